@@ -1,0 +1,203 @@
+#include "base/options.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define NAME_BYTES 64
+
+static char *trim(char *text)
+{
+    while (isspace((unsigned char)*text))
+        text++;
+    for (size_t length = strlen(text); length && isspace((unsigned char)text[length - 1]);)
+        text[--length] = '\0';
+    return text;
+}
+
+/* Compares without regard to case, and takes '-' and '_' as one. */
+static bool same_word(const char *typed, size_t length, const char *word)
+{
+    if (length != strlen(word))
+        return false;
+    for (size_t i = 0; i < length; i++) {
+        bool both_gaps = strchr("-_", typed[i]) && strchr("-_", word[i]);
+        if (!both_gaps && tolower((unsigned char)typed[i]) != word[i])
+            return false;
+    }
+    return true;
+}
+
+static int find_word(const char *typed, const char *const *words)
+{
+    for (int i = 0; words[i]; i++)
+        if (same_word(typed, strlen(typed), words[i]))
+            return i;
+    return -1;
+}
+
+static xpd_status_t parse_number(const char *what, const char *text, int32_t low, int32_t high,
+                                 int32_t *number)
+{
+    char *end;
+    errno = 0;
+    long long value = strtoll(text, &end, 10);
+    if (end != text && errno == 0 && tolower((unsigned char)*end) == 'k' &&
+        !__builtin_mul_overflow(value, 1024, &value))
+        end++;
+    if (end == text || *end || errno)
+        return xpd_fail(XPD_ERR_INVALID, "%s takes a whole number from %d to %d, not \"%s\"", what,
+                        low, high, text);
+    XPD_TRY(xpd_check_range(what, value, low, high));
+    *number = (int32_t)value;
+    return XPD_OK;
+}
+
+static xpd_status_t parse_list(const xpd_option_t *option, const char *what, char *text)
+{
+    xpd_list_t list = {.count = 0};
+    char *rest;
+    for (char *word = strtok_r(text, ", \t", &rest); word; word = strtok_r(NULL, ", \t", &rest)) {
+        if (list.count == XPD_LIST_MAX)
+            return xpd_fail(XPD_ERR_INVALID, "%s takes at most %d numbers", what, XPD_LIST_MAX);
+        if (word[0] == '0' && word[1]) /* The "096" of "4,096" is not a second number. */
+            return xpd_fail(XPD_ERR_INVALID,
+                            "%s has \"%s\": commas part the numbers, so write 4096, not 4,096",
+                            what, word);
+        XPD_TRY(parse_number(what, word, option->low, option->high, &list.values[list.count++]));
+    }
+    if (list.count == 0)
+        return xpd_fail(XPD_ERR_INVALID, "%s needs at least one number", what);
+    *(xpd_list_t *)option->value = list;
+    return XPD_OK;
+}
+
+static const char *join_choices(const char *const *choices, char *text, size_t bytes)
+{
+    text[0] = '\0';
+    for (int i = 0; choices[i]; i++)
+        snprintf(text + strlen(text), bytes - strlen(text), "%s%s", i ? "|" : "", choices[i]);
+    return text;
+}
+
+static xpd_status_t set(const xpd_option_t *option, const char *what, char *text)
+{
+    static const char *const switches[] = {"0",   "1",   "false", "true", "no",
+                                           "yes", "off", "on",    NULL};
+    char choices[256];
+    int index;
+    text = trim(text);
+    switch (option->kind) {
+    case XPD_OPTION_SWITCH:
+        index = find_word(text, switches);
+        if (index < 0)
+            return xpd_fail(XPD_ERR_INVALID, "%s takes true or false, not \"%s\"", what, text);
+        *(bool *)option->value = index % 2;
+        return XPD_OK;
+    case XPD_OPTION_TEXT:
+        if (!*text)
+            return xpd_fail(XPD_ERR_INVALID, "%s is empty", what);
+        *(const char **)option->value = text;
+        return XPD_OK;
+    case XPD_OPTION_NUMBER:
+        return parse_number(what, text, option->low, option->high, option->value);
+    case XPD_OPTION_LIST:
+        return parse_list(option, what, text);
+    default:
+        index = find_word(text, option->choices);
+        if (index < 0)
+            return xpd_fail(XPD_ERR_INVALID, "%s takes %s, not \"%s\"", what,
+                            join_choices(option->choices, choices, sizeof choices), text);
+        *(int32_t *)option->value = index;
+        return XPD_OK;
+    }
+}
+
+static const char *variable_name(const xpd_option_t *option, char name[NAME_BYTES])
+{
+    snprintf(name, NAME_BYTES, "EXPERTD_%s", option->name);
+    for (char *c = name; *c; c++)
+        *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
+    return name;
+}
+
+xpd_status_t xpd_options_parse(const xpd_option_t *options, int argc, char **argv)
+{
+    char what[NAME_BYTES];
+    uint64_t given = 0;
+    for (int i = 1; i < argc; i++) {
+        if (strncmp(argv[i], "--", 2) != 0)
+            return xpd_fail(XPD_ERR_INVALID, "unexpected argument \"%s\"", argv[i]);
+        char *name = argv[i] + 2;
+        size_t length = strcspn(name, "=");
+        const xpd_option_t *option = options;
+        while (option->name && !same_word(name, length, option->name))
+            option++;
+        if (!option->name)
+            return xpd_fail(XPD_ERR_INVALID, "unknown flag --%.*s", (int)length, name);
+        given |= 1ULL << (option - options);
+        snprintf(what, sizeof what, "--%s", option->name);
+        if (name[length] == '=')
+            XPD_TRY(set(option, what, name + length + 1));
+        else if (option->kind == XPD_OPTION_SWITCH)
+            *(bool *)option->value = true;
+        else if (i + 1 == argc || strncmp(argv[i + 1], "--", 2) == 0)
+            return xpd_fail(XPD_ERR_INVALID, "%s needs a value", what);
+        else
+            XPD_TRY(set(option, what, argv[++i]));
+    }
+    for (const xpd_option_t *option = options; option->name; option++) {
+        if (!option->variable || (given >> (option - options) & 1))
+            continue;
+        char *text = getenv(variable_name(option, what));
+        if (text && *trim(text)) /* Templates leave unset variables empty. */
+            XPD_TRY(set(option, what, text));
+    }
+    return XPD_OK;
+}
+
+void xpd_options_print(const xpd_option_t *options, FILE *to)
+{
+    char text[256];
+    for (const xpd_option_t *option = options; option->name; option++) {
+        const char *value = option->choices ? join_choices(option->choices, text, sizeof text)
+                                            : option->placeholder;
+        fprintf(to, "  --%s%s%s", option->name, value ? " " : "", value ? value : "");
+        if (option->variable)
+            fprintf(to, "  ($%s)", variable_name(option, text));
+        fprintf(to, "\n        %s\n", option->help);
+    }
+}
+
+xpd_status_t xpd_address_parse(const char *what, const char *text, xpd_address_t *address)
+{
+    const char *colon = strrchr(text, ':');
+    const char *host = text;
+    const char *port = colon ? colon + 1 : text;
+    size_t length = colon ? (size_t)(colon - text) : 0;
+    bool bracketed = length >= 2 && host[0] == '[' && host[length - 1] == ']';
+    if (bracketed) {
+        host++;
+        length -= 2;
+    }
+    if (!*port || port[strspn(port, "0123456789")] || length >= sizeof address->host ||
+        (!bracketed && memchr(host, ':', length)))
+        return xpd_fail(XPD_ERR_INVALID, "%s takes HOST:PORT or [IPV6]:PORT, not \"%s\"", what,
+                        text);
+    if (length)
+        snprintf(address->host, sizeof address->host, "%.*s", (int)length, host);
+    else
+        strcpy(address->host, "127.0.0.1");
+    char name[NAME_BYTES];
+    snprintf(name, sizeof name, "the port of %s", what);
+    return parse_number(name, port, 0, 65535, &address->port);
+}
+
+const char *xpd_address_text(const xpd_address_t *address, char text[XPD_ADDRESS_TEXT])
+{
+    snprintf(text, XPD_ADDRESS_TEXT, strchr(address->host, ':') ? "[%s]:%d" : "%s:%d",
+             address->host, address->port);
+    return text;
+}

@@ -1,0 +1,44 @@
+/* Regions: memory that travels as a descriptor, and rows of them mapped side by side. */
+#ifndef XPD_BASE_REGION_H
+#define XPD_BASE_REGION_H
+
+#include "base/gpu.h"
+
+/* These values cross the socket. */
+typedef enum {
+    XPD_MEMORY_HOST = 0,
+    XPD_MEMORY_PINNED = 1, /* Host memory that kernels reach at the same address. */
+    XPD_MEMORY_GPU = 2
+} xpd_memory_t;
+
+/* Region i is at base + i * stride, so a kernel finds a peer's memory without a load. */
+typedef struct {
+    xpd_memory_t memory;
+    const xpd_gpu_t *gpu;
+    char *base;
+    size_t stride;
+    uint32_t count;  /* Places reserved. */
+    uint32_t mapped; /* Places filled, from the first. */
+} xpd_mapping_t;
+
+/* Rounds up to the size in which such memory comes. */
+size_t xpd_region_size(xpd_memory_t memory, size_t bytes);
+
+/* Makes a region of a size from xpd_region_size(). Only host memory starts zeroed. */
+xpd_status_t xpd_region_create(xpd_memory_t memory, const xpd_gpu_t *gpu, size_t bytes,
+                               const char *name, int *fd);
+
+/* Reserves addresses. `gpu` may be NULL for XPD_MEMORY_HOST. */
+xpd_status_t xpd_mapping_open(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
+                              size_t stride, uint32_t count);
+/* Maps a region at the next place, for kernels on `gpu`. The descriptor stays the caller's. */
+xpd_status_t xpd_mapping_add(xpd_mapping_t *mapping, int fd, const xpd_gpu_t *gpu, bool writable);
+/* Both, for one writable region. */
+xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
+                                size_t bytes, int fd);
+/* Lets one more GPU read and write every region. */
+xpd_status_t xpd_mapping_grant(const xpd_mapping_t *mapping, const xpd_gpu_t *gpu);
+/* Does nothing to a zeroed struct. */
+void xpd_mapping_close(xpd_mapping_t *mapping);
+
+#endif

@@ -1,0 +1,31 @@
+/* Time, and sleeping on a word of shared memory. */
+#ifndef XPD_BASE_WAIT_H
+#define XPD_BASE_WAIT_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define XPD_US 1000LL
+#define XPD_MS 1000000LL
+#define XPD_SECOND 1000000000LL
+
+/*
+ * Words that CUDA code or another process also uses cannot be declared _Atomic.
+ * Each use names its partner.
+ */
+#define xpd_acquire(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
+#define xpd_release(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
+
+int64_t xpd_now_ns(void);
+void xpd_sleep_ns(int64_t ns);
+
+/* Spins for at most `ns` while *word is `value`. Returns whether it changed. */
+bool xpd_spin_while(const uint32_t *word, uint32_t value, int64_t ns);
+/* Sleeps for at most `ns` (without limit if negative) while *word is `value`. May wake early. */
+void xpd_sleep_while(const uint32_t *word, uint32_t value, int64_t ns);
+void xpd_wake(const uint32_t *word);
+
+/* The cores that this process may run on. */
+int xpd_core_count(void);
+
+#endif

@@ -1,0 +1,308 @@
+/*
+ * libexpertd: dispatch tokens to experts and combine the results, through the node's expertd.
+ *
+ * Errors
+ *   A fallible call returns xpd_status_t, and xpd_last_error() then names the cause. A call that
+ *   is refused (INVALID, BUSY, NO_MEMORY, UNSUPPORTED) has sent nothing and may be tried again.
+ *   A failure (MISMATCH, TIMEOUT, RANK_LOST, DAEMON_LOST, INTERRUPTED, DEVICE) is sticky: outputs
+ *   are undefined, every later operation returns it, and all that is left is xpd_leave().
+ *
+ * Structs
+ *   Zero a struct, set `size` to its sizeof, then set what you need. Zero always means the
+ *   default. Fields are only ever appended. Structs are read during the call and not kept.
+ *
+ * Order and threads
+ *   Every rank of a group publishes the same sequence of operations. Calls that publish
+ *   (xpd_dispatch, xpd_combine and their _publish halves) must not overlap on one group. All other
+ *   calls may come from any thread at any time, except that nothing may overlap xpd_leave().
+ *   Collects may come in any order, but operation e is refused until e - depth is collected.
+ *   A forked child cannot use its parent's groups.
+ *
+ * Streams
+ *   On the CPU `stream` is NULL, and a call returns when its work is done. On a GPU it is a
+ *   CUstream or cudaStream_t of the GPU's primary context; a call only queues its work, and
+ *   xpd_wait() or xpd_check() reports how that went. If publishes use several streams, order them
+ *   with events, and order a combine after its dispatch's collect. The library itself orders a
+ *   collect after its publish. Everything but xpd_dispatch_counts() and xpd_wait() can be
+ *   captured in a CUDA graph, and replays mix freely with eager calls.
+ *
+ * Arrays
+ *   Arrays are contiguous, aligned to their element and on the group's device. One with no
+ *   elements may be NULL. They must stay valid, and inputs unchanged, until the work of the call
+ *   that took them is done. Outputs must not overlap inputs. Under the daemon executor, an array
+ *   outside memory from xpd_alloc() costs a copy.
+ */
+#ifndef EXPERTD_H
+#define EXPERTD_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define XPD_VERSION "0.1.0"
+
+#define XPD_MAX_RANKS 1024
+#define XPD_MAX_EXPERTS 4096
+#define XPD_MAX_TOP_K 32
+#define XPD_MAX_HIDDEN 32768
+#define XPD_MAX_TOKENS 65536
+#define XPD_MAX_DEPTH 8
+#define XPD_MAX_NAME 127      /* Bytes in a group's name. */
+#define XPD_MAX_BUFFERS 4096  /* Live xpd_alloc() results per rank, and the library's own. */
+#define XPD_MAX_HANDLES 65536 /* Live handles per rank. */
+
+/* Later releases may add values. */
+typedef enum {
+    XPD_OK = 0,
+    XPD_ERR_INVALID = 1,     /* A bad argument, or one past a limit. */
+    XPD_ERR_BUSY = 2,        /* Not now: a slot, a rank's number or a handle is in use. */
+    XPD_ERR_NO_MEMORY = 3,   /* Out of memory, buffers or handles. */
+    XPD_ERR_UNSUPPORTED = 4, /* This build, daemon or machine cannot do it. */
+    XPD_ERR_NO_DAEMON = 5,   /* Nothing answers on the socket. */
+    XPD_ERR_CAPACITY = 6,    /* A dispatch's output was too small; see xpd_dispatch_out_t. */
+    XPD_ERR_MISMATCH = 7,    /* Ranks disagree on the group or on an operation. */
+    XPD_ERR_TIMEOUT = 8,
+    XPD_ERR_RANK_LOST = 9, /* A rank died, failed or left. */
+    XPD_ERR_DAEMON_LOST = 10,
+    XPD_ERR_INTERRUPTED = 11, /* The `interrupted` callback ended a wait. */
+    XPD_ERR_DEVICE = 12,      /* CUDA reported an error. */
+    XPD_ERR_SYSTEM = 13       /* The operating system reported an error. */
+} xpd_status_t;
+
+typedef enum { XPD_BF16 = 0, XPD_FP16 = 1, XPD_FP32 = 2 } xpd_dtype_t;
+typedef enum { XPD_INT32 = 0, XPD_INT64 = 1 } xpd_id_type_t;
+typedef enum { XPD_DEVICE_CPU = 0, XPD_DEVICE_CUDA = 1 } xpd_device_t;
+
+typedef enum {
+    XPD_EXECUTOR_AUTO = 0,   /* DAEMON on the CPU or when all run under MPS; otherwise INLINE. */
+    XPD_EXECUTOR_DAEMON = 1, /* The daemon runs the kernels. */
+    XPD_EXECUTOR_INLINE = 2  /* The library launches the daemon's kernels on your stream. */
+} xpd_executor_t;
+
+typedef enum {
+    XPD_ON_FAILURE_FAIL = 0 /* A lost rank ends every operation that it has not published. */
+} xpd_on_failure_t;
+
+/*
+ * How dispatched rows travel and arrive. FP8 is E4M3, and comes with 4-byte scale words.
+ * Quantising takes blocks of 128 channels (the last may be shorter), with
+ * a = max(largest magnitude, 1e-4), and rounds to nearest even, saturating at 448.
+ */
+typedef enum {
+    XPD_FORMAT_PLAIN = 0,       /* Rows of the group's dtype, bit for bit. */
+    XPD_FORMAT_FP8 = 1,         /* Quantise: x * (448 / a), and one float a / 448 per block. */
+    XPD_FORMAT_FP8_POW2 = 2,    /* The same, with the scale rounded up to a power of two. */
+    XPD_FORMAT_FP8_UE8M0 = 3,   /* As POW2, storing each scale's exponent byte, four to a word. */
+    XPD_FORMAT_PREQUANTISED = 4 /* FP8 rows and scale words of yours, bit for bit. */
+} xpd_format_t;
+
+/* Within an expert (or in all, for BY_TOKEN) rows ascend by source rank, token, then choice. */
+typedef enum {
+    XPD_LAYOUT_BY_EXPERT = 0,        /* [capacity, hidden]: one row per choice, packed by expert. */
+    XPD_LAYOUT_BY_EXPERT_PADDED = 1, /* [local experts, capacity, hidden]. */
+    XPD_LAYOUT_BY_TOKEN = 2          /* [capacity, hidden]: one row per token. */
+} xpd_layout_t;
+
+typedef enum {
+    XPD_SCALES_ROW_MAJOR = 0,   /* [capacity, words], for each expert if the layout is padded. */
+    XPD_SCALES_COLUMN_MAJOR = 1 /* [words, capacity], likewise. */
+} xpd_scale_order_t;
+
+/* One rank's membership of a group. */
+typedef struct xpd_group xpd_group_t;
+/* The routing of one dispatch. Never 0. */
+typedef uint64_t xpd_handle_t;
+/* An operation that is published and not yet collected. Never 0. */
+typedef uint64_t xpd_operation_t;
+
+/* The library's version, such as "0.1.0". */
+const char *xpd_version(void);
+/* The status as a word, such as "rank_lost". */
+const char *xpd_status_name(xpd_status_t status);
+/* The cause of this thread's last error. Valid until its next call into the library. */
+const char *xpd_last_error(void);
+
+/* Fields marked (all) must be equal on every rank. */
+typedef struct {
+    size_t size;
+    const char *name;   /* UTF-8 without control characters. */
+    const char *socket; /* Default: $EXPERTD_SOCKET, or /run/expertd/expertd.sock. */
+    int32_t rank;
+    int32_t ranks;      /* (all) */
+    int32_t experts;    /* (all) */
+    int32_t top_k;      /* (all) Choices per token. */
+    int32_t hidden;     /* (all) Elements per row. */
+    int32_t max_tokens; /* (all) The most tokens that one rank dispatches at once. */
+    /* (all) [experts]: each expert's rank. Default: contiguous runs, the longer ones first. */
+    const int32_t *placement;
+    xpd_dtype_t dtype;           /* (all) */
+    xpd_device_t device;         /* (all) */
+    xpd_executor_t executor;     /* (all) */
+    xpd_on_failure_t on_failure; /* (all) */
+    int32_t depth;               /* (all) Operations in flight. Default 2. */
+    int32_t folded_only; /* (all) Nonzero: no unfolded combines, for top_k times less memory. */
+    int32_t gpu;         /* This process's CUDA ordinal. */
+    int32_t sms;         /* SMs per kernel. Default, and limit: an equal share among the ranks
+                            of the group that are on this GPU. */
+    int32_t join_timeout_ms; /* How long to wait for the other ranks. Default 120,000. */
+    int32_t timeout_ms;      /* Fail the group if a rank is waited for this long. Default: never. */
+    /*
+     * Called about every 50 ms on a thread that waits inside the library. Returning nonzero ends
+     * the wait with XPD_ERR_INTERRUPTED, and the other ranks lose this one.
+     */
+    int (*interrupted)(void *context);
+    void *context;
+} xpd_config_t;
+
+/* Joins the named group, and returns when all its ranks have. */
+xpd_status_t xpd_join(const xpd_config_t *config, xpd_group_t **group);
+
+/*
+ * Leaves without waiting for any peer, and frees the group with its handles. Unfinished GPU work
+ * is abandoned, so call xpd_wait() first. Graphs that hold the group's operations must not be
+ * replayed afterwards. Synchronises the GPU. NULL is ignored.
+ */
+void xpd_leave(xpd_group_t *group);
+
+typedef struct {
+    size_t size;
+    const int32_t *local_experts; /* This rank's global expert ids, ascending; host memory. */
+    int32_t local_expert_count;
+    xpd_executor_t executor; /* Never AUTO. */
+    int32_t depth;
+    int32_t sms;
+    /* The sticky xpd_status_t. Host code and kernels can both read it at this address. */
+    const volatile uint32_t *failure;
+} xpd_group_info_t;
+
+/* Fills `info`, whose `size` you have set. Its pointers are valid until xpd_leave(). */
+xpd_status_t xpd_group_info(const xpd_group_t *group, xpd_group_info_t *info);
+
+/*
+ * Reports the group's failure, if any. Otherwise reports, once, bad input that only a GPU kernel
+ * could see and that it skipped: an id out of range (INVALID) or a small output (CAPACITY). The
+ * group goes on after those. Never blocks, and makes no CUDA call.
+ */
+xpd_status_t xpd_check(xpd_group_t *group);
+
+/* Waits for the work queued on `stream`, then does xpd_check(). */
+xpd_status_t xpd_wait(xpd_group_t *group, void *stream);
+
+/* Zeroed, daemon-owned memory on the group's device. Valid until xpd_free(), even after leaving. */
+xpd_status_t xpd_alloc(xpd_group_t *group, size_t bytes, void **memory);
+/* Frees a result of xpd_alloc(). For GPU memory, synchronises the GPU. NULL is ignored. */
+xpd_status_t xpd_free(void *memory);
+
+typedef struct {
+    size_t size;
+    int32_t tokens;
+    xpd_format_t format;  /* Equal on every rank. */
+    const void *rows;     /* [tokens, hidden] */
+    const void *ids;      /* [tokens, top_k] global expert ids; -1 is an empty choice. */
+    const float *weights; /* [tokens, top_k], applied by a folded combine. Default: ones. */
+    xpd_id_type_t id_type;
+    /* For PREQUANTISED only. */
+    int32_t scale_words; /* Per token, at most hidden / 4 rounded up; equal on every rank. */
+    const void *scales;
+    int32_t scale_token_stride; /* In words. If both are 0, scales are [tokens, scale_words]. */
+    int32_t scale_word_stride;
+    /* Repeats this handle's dispatch with new rows. Then ids and weights must be NULL. */
+    xpd_handle_t repeat;
+} xpd_dispatch_in_t;
+
+/*
+ * Where a dispatch puts what this rank receives. Ranks may differ in all of it. Only `rows`, and
+ * `scales` for an FP8 format, are required. Rows that no count covers are undefined.
+ *
+ * Rows past `capacity` are dropped and count as zeros in a combine. The operation still
+ * completes, gives a valid handle and reports XPD_ERR_CAPACITY.
+ */
+typedef struct {
+    size_t size;
+    xpd_layout_t layout;
+    int32_t capacity;  /* Rows in all; for BY_EXPERT_PADDED, rows per expert. */
+    int32_t alignment; /* BY_EXPERT: each expert starts at a multiple of this many rows. */
+    xpd_scale_order_t scale_order;
+    void *rows;
+    void *scales;
+    int32_t *counts;        /* [local experts] choices of each expert. */
+    int32_t *offsets;       /* [local experts] each expert's first row; not for BY_TOKEN. */
+    int32_t *source_counts; /* [ranks] tokens that came from each rank. */
+    int32_t *sources;       /* Per row: source rank * max_tokens + token. */
+    float *weights;         /* Per row. BY_TOKEN: [capacity, top_k], 0 where ids is -1. */
+    /* BY_TOKEN: [capacity, top_k] local expert ids; -1 for other ranks' and in unused rows. */
+    void *ids;
+    xpd_id_type_t id_type;
+    int32_t reserved;
+} xpd_dispatch_out_t;
+
+/*
+ * Sends each token to the ranks of its experts and receives this rank's. `handle` gets a new
+ * handle, or `in->repeat`; it gets 0 if the call is refused or fails.
+ */
+xpd_status_t xpd_dispatch(xpd_group_t *group, const xpd_dispatch_in_t *in,
+                          const xpd_dispatch_out_t *out, void *stream, xpd_handle_t *handle);
+
+/* The halves of xpd_dispatch(). A rank may use them while others make the whole call. */
+xpd_status_t xpd_dispatch_publish(xpd_group_t *group, const xpd_dispatch_in_t *in, void *stream,
+                                  xpd_handle_t *handle, xpd_operation_t *operation);
+xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
+                                  const xpd_dispatch_out_t *out, void *stream);
+
+/*
+ * Between the halves: waits for every source, and tells what the collect will receive, so that
+ * its output can be sized exactly. `counts` is [local experts]. Both results are in host memory,
+ * and either may be NULL. After this, a collect that is too small is refused and drops nothing.
+ */
+xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, void *stream,
+                                 int32_t *counts, int32_t *tokens);
+
+/*
+ * Sums are float32 fused multiply-adds in a fixed order, with the same bits on CPU and GPU.
+ *
+ * Folded: each expert's rank sums weight * row over a token's choices, with the dispatch's
+ * weights, and rounds to the dtype. (BY_TOKEN rows are taken to be that sum already.) The token's
+ * rank adds the biases, then those sums by ascending rank.
+ *
+ * Unfolded: the token's rank adds the biases, then weight * row by choice, and rounds only once.
+ * It needs a dispatch without weights, in a layout other than BY_TOKEN.
+ */
+typedef struct {
+    size_t size;
+    xpd_handle_t handle;
+    const void *rows;     /* The group's dtype, shaped like the handle's latest dispatch output. */
+    int32_t unfolded;     /* Equal on every rank. */
+    int32_t reserved;
+} xpd_combine_in_t;
+
+typedef struct {
+    size_t size;
+    void *rows;           /* [tokens, hidden], for the tokens that this rank dispatched. */
+    const float *weights; /* [tokens, top_k]; needed by an unfolded combine, else NULL. */
+    const void *bias[2];  /* Each NULL or [tokens, hidden]. */
+} xpd_combine_out_t;
+
+/* Returns the experts' outputs to their tokens. A handle serves any number of combines. */
+xpd_status_t xpd_combine(xpd_group_t *group, const xpd_combine_in_t *in,
+                         const xpd_combine_out_t *out, void *stream);
+
+/* The halves of xpd_combine(). */
+xpd_status_t xpd_combine_publish(xpd_group_t *group, const xpd_combine_in_t *in, void *stream,
+                                 xpd_operation_t *operation);
+xpd_status_t xpd_combine_collect(xpd_group_t *group, xpd_operation_t operation,
+                                 const xpd_combine_out_t *out, void *stream);
+
+/*
+ * Gives a handle back. Operations already published with it are not affected. Nor are graphs:
+ * the memory of a handle that was used in a capture serves nothing else until xpd_leave().
+ */
+xpd_status_t xpd_handle_release(xpd_group_t *group, xpd_handle_t handle);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

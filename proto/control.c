@@ -1,0 +1,76 @@
+#include "proto/control.h"
+
+#include "base/error.h"
+#include "base/wait.h"
+
+#include <assert.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+static_assert(offsetof(xpd_control_t, cells) == 896 && sizeof(xpd_cell_t) == 448,
+              "old clients rely on the control page's layout");
+
+#define OPERATION_TEXT 128
+
+static const char *describe(int64_t signature, int64_t origin, char text[OPERATION_TEXT])
+{
+    uint32_t format = signature >> 4 & 15, mode = signature >> 8 & 255;
+    if ((signature & 15) == XPD_KIND_COMBINE) {
+        snprintf(text, OPERATION_TEXT, "%s combine of dispatch %" PRId64,
+                 mode & XPD_JOB_UNFOLDED ? "an unfolded" : "a folded", origin);
+        return text;
+    }
+    int length = mode & XPD_JOB_REPEAT
+                     ? snprintf(text, OPERATION_TEXT, "a repeat of dispatch %" PRId64, origin)
+                     : snprintf(text, OPERATION_TEXT, "a dispatch");
+    snprintf(text + length, (size_t)(OPERATION_TEXT - length), " (%s rows, %u scale words)",
+             format <= XPD_FORMAT_PREQUANTISED ? xpd_format_names[format] : "unknown",
+             (uint32_t)signature >> 16);
+    return text;
+}
+
+xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shape, uint32_t rank)
+{
+    const int64_t *v = fault->values;
+    char theirs[OPERATION_TEXT], ours[OPERATION_TEXT];
+    switch (fault->kind) {
+    case XPD_FAULT_MISMATCH:
+        return xpd_fail(fault->status,
+                        "ranks disagree at epoch %" PRIu64 ": rank %u runs %s, but rank %" PRId64
+                        " runs %s",
+                        fault->epoch, rank, describe(v[3], v[4], ours), v[0],
+                        describe(v[1], v[2], theirs));
+    case XPD_FAULT_BAD_ID:
+        return xpd_fail(fault->status,
+                        "on rank %u, ids[%" PRId64 "][%" PRId64 "] is %" PRId64
+                        ", but must be -1 or from 0 to %u",
+                        rank, v[0], v[1], v[2], shape->experts - 1);
+    case XPD_FAULT_CAPACITY:
+        return xpd_fail(
+            fault->status, "rank %u receives %" PRId64 " rows%s, but the capacity is %" PRId64,
+            rank, v[0], v[2] == XPD_LAYOUT_BY_EXPERT_PADDED ? " for one expert" : "", v[1]);
+    default:
+        return xpd_fail(fault->status, "epoch %" PRIu64 " failed on rank %u: %s", fault->epoch,
+                        rank, xpd_status_name(fault->status));
+    }
+}
+
+void xpd_control_fail(xpd_control_t *control, const xpd_fault_t *fault)
+{
+    xpd_fault_t *failure = &control->failure;
+    if (xpd_acquire(&failure->status))
+        return;
+    failure->kind = fault->kind;
+    failure->epoch = fault->epoch;
+    memcpy(failure->values, fault->values, sizeof failure->values);
+    /* Pairs with the library's acquire of the status, publishing the fields above. */
+    xpd_release(&failure->status, fault->status);
+}
+
+void xpd_control_ring(xpd_control_t *control)
+{
+    /* Pairs with the executor's acquire, which comes before it looks for work. */
+    __atomic_fetch_add(&control->doorbell, 1, __ATOMIC_SEQ_CST);
+    xpd_wake(&control->doorbell);
+}

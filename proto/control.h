@@ -1,0 +1,88 @@
+/*
+ * A rank's control page: host memory that its library, its kernels and the daemon all use. It
+ * holds the rank's flags at the daemon, its status, its abort word and its job ring. Old clients
+ * rely on this layout.
+ */
+#ifndef XPD_PROTO_CONTROL_H
+#define XPD_PROTO_CONTROL_H
+
+#include "proto/job.h"
+
+#include <stdalign.h>
+
+/* While one job waits, fewer than this many can overtake it: three per operation in flight. */
+#define XPD_RING_CELLS 64
+#define XPD_CAUSE_BYTES 512
+
+enum {
+    XPD_FAULT_ABORTED = 1,  /* The cause is in the control page, or known to the library. */
+    XPD_FAULT_MISMATCH = 2, /* values: the other rank, its signature and origin, then ours. */
+    XPD_FAULT_BAD_ID = 3,   /* values: token, choice, id. */
+    XPD_FAULT_CAPACITY = 4  /* values: rows needed, capacity, layout. */
+};
+
+/* What a kernel reports. `status` is stored last, with release. */
+typedef struct {
+    uint32_t status;
+    uint32_t kind;
+    uint64_t epoch;
+    int64_t values[6];
+} xpd_fault_t;
+
+/* A parcel's operation and row format, which all ranks must agree on. */
+XPD_INLINE uint32_t xpd_signature(const xpd_job_t *job)
+{
+    uint32_t mode = job->flags & (XPD_JOB_REPEAT | XPD_JOB_UNFOLDED);
+    return job->kind | job->format << 4 | mode << 8 | job->scale_words << 16;
+}
+
+/*
+ * Job n, counted from 1 and wrapping, takes cell n % XPD_RING_CELLS. The client (or its stream)
+ * writes `job`, then releases `posted` = n. The daemon acquires that and copies the job before it
+ * checks it. On the CPU it then writes `result` and releases `done` = n. On a GPU, `done` is in
+ * the rank's GPU state instead, where the waiting stream sees it sooner.
+ */
+typedef struct {
+    alignas(64) xpd_job_t job;
+    uint32_t posted;
+    alignas(64) uint32_t done;
+    xpd_fault_t result;
+} xpd_cell_t;
+
+/* The job after `sequence`. Skips a lap's first, because 0 means "no job". */
+XPD_INLINE uint32_t xpd_next_sequence(uint32_t sequence)
+{
+    return sequence + 1 ? sequence + 1 : 1;
+}
+
+typedef struct {
+    /* Released by kernels after the flags and acknowledgements on the boards. */
+    alignas(64) uint64_t published;
+    alignas(64) uint64_t collected[XPD_MAX_DEPTH]; /* By slot; only under the daemon executor. */
+
+    alignas(64) xpd_fault_t failure; /* Sticky. */
+    alignas(64) xpd_fault_t skipped; /* Cleared by the library when it has reported it. */
+
+    /*
+     * If nonzero, a wait in this epoch or a later one gives up. Earlier ones can still finish,
+     * because the lost rank had published them. Released after `cause_status` and `cause`.
+     */
+    alignas(64) uint64_t abort_from;
+    uint32_t cause_status;
+    char cause[XPD_CAUSE_BYTES];
+
+    /* Bumped after posting a job or freeing a slot. The rank's executor sleeps on it. */
+    alignas(64) uint32_t doorbell;
+    xpd_cell_t cells[XPD_RING_CELLS];
+} xpd_control_t;
+
+#ifndef __CUDACC__
+/* Records the fault's message as this thread's error, and returns its status. */
+xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shape, uint32_t rank);
+
+/* Makes the rank's failure sticky, unless it has one. */
+void xpd_control_fail(xpd_control_t *control, const xpd_fault_t *fault);
+void xpd_control_ring(xpd_control_t *control);
+#endif
+
+#endif

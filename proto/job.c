@@ -1,0 +1,138 @@
+#include "proto/job.h"
+
+#include "base/error.h"
+
+#include <assert.h>
+
+static_assert(sizeof(xpd_job_t) == 256, "old clients rely on the job's layout");
+
+typedef struct {
+    const char *name;
+    uint64_t elements;
+    uint32_t element_bytes;
+    bool required;
+} array_t;
+
+static xpd_status_t check_fields(const xpd_extents_t *extents, const xpd_job_t *job)
+{
+    const xpd_shape_t *shape = &extents->shape;
+    XPD_TRY(xpd_check_range("the job's kind", job->kind, XPD_KIND_DISPATCH, XPD_KIND_COMBINE));
+    XPD_TRY(xpd_check_range("the job's phases", job->phases, XPD_PHASE_PUBLISH,
+                            XPD_PHASE_COUNT - (job->kind != XPD_KIND_DISPATCH)));
+    XPD_TRY(xpd_check_range("the job's ticket", job->ticket, 0, shape->depth - 1));
+    if (job->tokens > shape->max_tokens)
+        return xpd_fail(XPD_ERR_INVALID, "%d tokens, but this group takes 0 to %u (max_tokens)",
+                        (int32_t)job->tokens, shape->max_tokens);
+    XPD_TRY(xpd_check_range("format", (int32_t)job->format, 0, XPD_FORMAT_PREQUANTISED));
+    bool opaque = job->format == XPD_FORMAT_PREQUANTISED;
+    uint32_t words = xpd_scale_words(shape->hidden, job->format);
+    XPD_TRY(xpd_check_range("scale_words", (int32_t)job->scale_words, words,
+                            opaque ? xpd_ceil_div(shape->hidden, 4) : words));
+    XPD_TRY(xpd_check_range("scale_token_stride", (int32_t)job->scale_token_stride, 0, INT32_MAX));
+    XPD_TRY(xpd_check_range("scale_word_stride", (int32_t)job->scale_word_stride, 0, INT32_MAX));
+    XPD_TRY(xpd_check_range("layout", (int32_t)job->layout, 0, XPD_LAYOUT_BY_TOKEN));
+    XPD_TRY(xpd_check_range("capacity", (int32_t)job->capacity, 0, INT32_MAX));
+    XPD_TRY(xpd_check_range("local experts * capacity",
+                            (int64_t)xpd_job_rows(job, extents->local_experts), 0, INT32_MAX));
+    XPD_TRY(xpd_check_range("alignment", (int32_t)job->alignment, 1, 65536));
+    if (job->alignment > 1 && job->layout != XPD_LAYOUT_BY_EXPERT)
+        return xpd_fail(XPD_ERR_INVALID, "alignment %u needs layout by_expert, not %s",
+                        job->alignment, xpd_layout_names[job->layout]);
+    if (job->flags & XPD_JOB_UNFOLDED) {
+        if (shape->folded_only)
+            return xpd_fail(XPD_ERR_INVALID, "an unfolded combine (weights given at combine) does "
+                                             "not fit a group that joined with folded_only");
+        if (job->layout == XPD_LAYOUT_BY_TOKEN)
+            return xpd_fail(XPD_ERR_INVALID, "an unfolded combine needs one row per choice, but "
+                                             "the dispatch's layout was by_token");
+    }
+    return XPD_OK;
+}
+
+static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, array_t *arrays)
+{
+    bool opaque = job->format == XPD_FORMAT_PREQUANTISED;
+    uint64_t tokens = job->tokens;
+    arrays[XPD_ARG_ROWS] =
+        (array_t){"rows", tokens * shape->hidden, opaque ? 1 : xpd_dtype_bytes(shape->dtype), true};
+    if (opaque && tokens && job->scale_words) {
+        uint64_t last = (tokens - 1) * job->scale_token_stride +
+                        (uint64_t)(job->scale_words - 1) * job->scale_word_stride;
+        arrays[XPD_ARG_SCALES] = (array_t){"scales", last + 1, 4, true};
+    }
+    if (!(job->flags & XPD_JOB_REPEAT)) {
+        uint32_t id_bytes = job->flags & XPD_JOB_IDS_64 ? 8 : 4;
+        arrays[XPD_ARG_IDS] = (array_t){"ids", tokens * shape->top_k, id_bytes, true};
+        arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * shape->top_k, 4, false};
+    }
+}
+
+static void dispatch_outputs(const xpd_extents_t *extents, const xpd_job_t *job, array_t *arrays)
+{
+    const xpd_shape_t *shape = &extents->shape;
+    arrays[XPD_ARG_OUT_COUNTS] = (array_t){"counts", extents->local_experts, 4, false};
+    arrays[XPD_ARG_OUT_SOURCE_COUNTS] = (array_t){"source_counts", shape->ranks, 4, false};
+    if (job->phases == XPD_PHASE_COUNT)
+        return;
+    uint64_t rows = xpd_job_rows(job, extents->local_experts);
+    uint32_t element = xpd_row_bytes(shape, job->format) / shape->hidden;
+    arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", rows * shape->hidden, element, true};
+    arrays[XPD_ARG_OUT_SCALES] = (array_t){"the output's scales", rows * job->scale_words, 4, true};
+    arrays[XPD_ARG_OUT_SOURCES] = (array_t){"sources", rows, 4, false};
+    arrays[XPD_ARG_OUT_WEIGHTS] = (array_t){"the output's weights", rows, 4, false};
+    if (job->layout == XPD_LAYOUT_BY_TOKEN) {
+        uint32_t id_bytes = job->flags & XPD_JOB_OUT_IDS_64 ? 8 : 4;
+        arrays[XPD_ARG_OUT_IDS] =
+            (array_t){"the output's ids", rows * shape->top_k, id_bytes, false};
+        arrays[XPD_ARG_OUT_WEIGHTS].elements *= shape->top_k;
+    } else {
+        arrays[XPD_ARG_OUT_OFFSETS] = (array_t){"offsets", extents->local_experts, 4, false};
+    }
+}
+
+static void combine_arrays(const xpd_extents_t *extents, const xpd_job_t *job, array_t *arrays)
+{
+    const xpd_shape_t *shape = &extents->shape;
+    uint32_t element = xpd_dtype_bytes(shape->dtype);
+    uint64_t tokens = job->tokens;
+    if ((job->phases & XPD_PHASE_PUBLISH) || (job->flags & XPD_JOB_WHOLE))
+        arrays[XPD_ARG_ROWS] = (array_t){
+            "rows", xpd_job_rows(job, extents->local_experts) * shape->hidden, element, true};
+    if (!(job->phases & XPD_PHASE_COLLECT))
+        return;
+    arrays[XPD_ARG_OUT_ROWS] =
+        (array_t){"the output's rows", tokens * shape->hidden, element, true};
+    arrays[XPD_ARG_BIAS_0] = arrays[XPD_ARG_BIAS_1] =
+        (array_t){"bias", tokens * shape->hidden, element, false};
+    if (job->flags & XPD_JOB_UNFOLDED)
+        arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * shape->top_k, 4, true};
+}
+
+xpd_status_t xpd_job_check(const xpd_extents_t *extents, xpd_job_t *job,
+                           uint64_t bytes[XPD_ARG_COUNT])
+{
+    XPD_TRY(check_fields(extents, job));
+    array_t arrays[XPD_ARG_COUNT] = {
+        [XPD_ARG_HANDLE] = {"the handle", extents->handle_bytes / 16, 16, true}};
+    if (job->kind == XPD_KIND_COMBINE) {
+        combine_arrays(extents, job, arrays);
+    } else {
+        if (job->phases & XPD_PHASE_PUBLISH)
+            dispatch_inputs(&extents->shape, job, arrays);
+        if (job->phases != XPD_PHASE_PUBLISH)
+            dispatch_outputs(extents, job, arrays);
+    }
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
+        const array_t *array = &arrays[arg];
+        if (array->elements == 0)
+            job->at[arg] = 0;
+        else if (!job->at[arg] && array->required)
+            return xpd_fail(XPD_ERR_INVALID, "%s is NULL, but %llu elements are needed",
+                            array->name, (unsigned long long)array->elements);
+        else if (job->at[arg] & (array->element_bytes - 1))
+            return xpd_fail(XPD_ERR_INVALID, "%s is not aligned to %u bytes", array->name,
+                            array->element_bytes);
+        bytes[arg] = job->at[arg] ? array->elements * array->element_bytes : 0;
+    }
+    return XPD_OK;
+}

@@ -1,0 +1,90 @@
+/* A job: one call of the library, as the kernels take it. Old clients rely on this layout. */
+#ifndef XPD_PROTO_JOB_H
+#define XPD_PROTO_JOB_H
+
+#include "proto/shape.h"
+
+enum { XPD_KIND_DISPATCH = 1, XPD_KIND_COMBINE = 2 };
+
+enum {
+    XPD_PHASE_PUBLISH = 1,
+    XPD_PHASE_COLLECT = 2,
+    XPD_PHASE_COUNT = 4 /* A dispatch's collect that writes only counts and consumes nothing. */
+};
+
+enum {
+    XPD_JOB_IDS_64 = 1,
+    XPD_JOB_OUT_IDS_64 = 2,
+    XPD_JOB_REPEAT = 4,
+    XPD_JOB_UNFOLDED = 8,
+    XPD_JOB_COLUMN_MAJOR = 16,
+    /* The input outlives the collect, so a rank's rows for itself can skip the window. */
+    XPD_JOB_WHOLE = 32
+};
+
+/* A job's arrays. Those from XPD_ARG_OUT_ROWS on are outputs. */
+typedef enum {
+    XPD_ARG_HANDLE,
+    XPD_ARG_ROWS,
+    XPD_ARG_SCALES,
+    XPD_ARG_IDS,
+    XPD_ARG_WEIGHTS,
+    XPD_ARG_BIAS_0,
+    XPD_ARG_BIAS_1,
+    XPD_ARG_OUT_ROWS,
+    XPD_ARG_OUT_SCALES,
+    XPD_ARG_OUT_COUNTS,
+    XPD_ARG_OUT_OFFSETS,
+    XPD_ARG_OUT_SOURCE_COUNTS,
+    XPD_ARG_OUT_SOURCES,
+    XPD_ARG_OUT_WEIGHTS,
+    XPD_ARG_OUT_IDS,
+    XPD_ARG_COUNT
+} xpd_arg_t;
+
+typedef struct {
+    uint32_t kind, phases, flags;
+    uint32_t ticket;   /* Where in the handle a publish leaves its epoch for the collect. */
+    uint32_t sequence; /* Set by the daemon: the ring job that this launch completes, or 0. */
+    uint32_t tokens, format, scale_words, scale_token_stride, scale_word_stride;
+    uint32_t layout, capacity, alignment; /* Of a dispatch's output, and so a combine's input. */
+    uint32_t reserved[7];
+    /* Addresses for a kernel; references on the ring; 0 if absent. */
+    uint64_t at[22];
+} xpd_job_t;
+
+/* A reference names a byte of a daemon-owned buffer. Buffers are numbered from 1. */
+#define XPD_REFERENCE_SHIFT 48
+#define XPD_REFERENCE(buffer, offset) ((uint64_t)(buffer) << XPD_REFERENCE_SHIFT | (offset))
+
+/* The rows that a dispatch's output has room for. */
+XPD_INLINE uint64_t xpd_job_rows(const xpd_job_t *job, uint32_t local_experts)
+{
+    return (uint64_t)job->capacity *
+           (job->layout == XPD_LAYOUT_BY_EXPERT_PADDED ? local_experts : 1);
+}
+
+/* Whether the job routes anew, and so is its handle's origin. */
+XPD_INLINE bool xpd_job_makes_handle(const xpd_job_t *job)
+{
+    return job->kind == XPD_KIND_DISPATCH && !(job->flags & XPD_JOB_REPEAT);
+}
+
+#ifndef __CUDACC__
+/* What a job's arrays depend on, beside the job. */
+typedef struct {
+    xpd_shape_t shape;
+    uint32_t local_experts;
+    uint64_t handle_bytes;
+} xpd_extents_t;
+
+/*
+ * Checks every field, and that each array that is needed is there and aligned. Gives each array's
+ * size, and clears the addresses of those that the job does not use. The library runs this for
+ * its messages, and the daemon because it trusts no client.
+ */
+xpd_status_t xpd_job_check(const xpd_extents_t *extents, xpd_job_t *job,
+                           uint64_t bytes[XPD_ARG_COUNT]);
+#endif
+
+#endif

@@ -1,0 +1,107 @@
+/*
+ * Messages on the daemon's socket. Each is a header and a body, and may carry one descriptor.
+ * Bodies only grow: a reader drops the bytes that it does not know and zeroes those that it
+ * misses.
+ *
+ *   client                daemon
+ *   JOIN            ->
+ *                   <-    WELCOME, once every rank has asked, then its REGIONs
+ *   READY           ->
+ *                   <-    READY, once every rank has mapped its regions
+ *   ALLOC           ->
+ *                   <-    REGION
+ *   FREE, GOODBYE   ->    (no reply)
+ *
+ * ERROR can take the place of any reply.
+ */
+#ifndef XPD_PROTO_MESSAGE_H
+#define XPD_PROTO_MESSAGE_H
+
+#include "proto/plan.h"
+
+#include <sys/un.h>
+
+#define XPD_DEFAULT_SOCKET "/run/expertd/expertd.sock"
+#define XPD_DEFAULT_ADDRESS "127.0.0.1:7410"
+#define XPD_PROTOCOL_VERSION 1
+
+typedef enum {
+    XPD_MESSAGE_ERROR = 1,
+    XPD_MESSAGE_JOIN = 2,
+    XPD_MESSAGE_WELCOME = 3,
+    XPD_MESSAGE_REGION = 4,
+    XPD_MESSAGE_READY = 5,
+    XPD_MESSAGE_ALLOC = 6,
+    XPD_MESSAGE_FREE = 7,
+    XPD_MESSAGE_GOODBYE = 8
+} xpd_message_type_t;
+
+typedef struct {
+    uint32_t magic;
+    uint16_t version, type;
+    uint32_t bytes;
+} xpd_header_t;
+
+/* ERROR, and GOODBYE: there, XPD_OK means that the rank leaves of its own accord. */
+typedef struct {
+    uint32_t status;
+    char text[XPD_MESSAGE_BYTES];
+} xpd_report_t;
+
+typedef struct {
+    char name[XPD_MAX_NAME + 1];
+    xpd_shape_t shape;
+    uint32_t rank, sms, join_timeout_ms, timeout_ms;
+    uint32_t mps, reach_count;
+    xpd_uuid_t gpu;
+    xpd_uuid_t reach[XPD_MAX_GPUS]; /* The GPUs whose memory the client can map. */
+    int32_t placement[XPD_MAX_EXPERTS];
+} xpd_join_t;
+
+typedef struct {
+    uint32_t executor, sms;
+    uint32_t regions; /* How many REGION messages follow. */
+    uint32_t reserved;
+    uint64_t handle_bytes;
+    xpd_plan_t plan;
+} xpd_welcome_t;
+
+typedef enum {
+    XPD_ROLE_CONTROL,
+    XPD_ROLE_STATE,
+    XPD_ROLE_WINDOW, /* One for each rank, in order; likewise boards. */
+    XPD_ROLE_BOARD,
+    XPD_ROLE_IMAGE,
+    XPD_ROLE_BUFFER
+} xpd_role_t;
+
+/* REGION; also ALLOC (bytes alone) and FREE (index alone). */
+typedef struct {
+    uint32_t role, memory;
+    uint32_t index, count; /* Its place in its mapping, or a buffer's number. */
+    uint32_t writable, reserved;
+    uint64_t bytes;
+} xpd_region_t;
+
+typedef struct {
+    xpd_message_type_t type;
+    uint32_t version;
+    int fd; /* -1 if none came. The receiver closes it. */
+    union {
+        xpd_report_t report;
+        xpd_join_t join;
+        xpd_welcome_t welcome;
+        xpd_region_t region;
+    };
+} xpd_message_t;
+
+xpd_status_t xpd_socket_address(const char *path, struct sockaddr_un *address);
+
+/* Both return XPD_ERR_SYSTEM once the other side has gone. `fd` may be -1. */
+xpd_status_t xpd_send(int socket, xpd_message_type_t type, const void *body, size_t bytes, int fd);
+xpd_status_t xpd_receive(int socket, xpd_message_t *message);
+
+xpd_status_t xpd_send_report(int socket, xpd_message_type_t type, xpd_status_t status,
+                             const char *text);
+
+#endif

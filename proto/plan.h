@@ -1,0 +1,37 @@
+/* The launch plan: how to run the daemon's CUDA kernels without knowing them. */
+#ifndef XPD_PROTO_PLAN_H
+#define XPD_PROTO_PLAN_H
+
+#include "base/gpu.h"
+#include "proto/job.h"
+
+/* A kernel's first parameter, as a client sees it. The second is the job. */
+typedef struct {
+    uint64_t windows, boards, state, control; /* Where this process mapped them. */
+    uint64_t geometry[28];                    /* The daemon's own business. */
+} xpd_opaque_view_t;
+
+typedef struct {
+    char kernel[52]; /* Empty if the daemon has none for this kind of job. */
+    uint32_t blocks, threads, shared_bytes;
+} xpd_launch_t;
+
+#define XPD_PLAN_KINDS 16
+
+typedef struct {
+    xpd_opaque_view_t view;
+    xpd_launch_t launches[XPD_PLAN_KINDS]; /* By job kind. */
+} xpd_plan_t;
+
+/* A plan with its kernels loaded. Its functions need the GPU to be current. */
+typedef struct {
+    xpd_plan_t plan;
+    void *module;
+    void *kernels[XPD_PLAN_KINDS];
+} xpd_launcher_t;
+
+xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const void *image);
+xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *stream);
+void xpd_launcher_close(xpd_launcher_t *launcher);
+
+#endif

@@ -1,0 +1,50 @@
+#include "proto/shape.h"
+
+#include "base/error.h"
+
+const char *const xpd_dtype_names[] = {"bfloat16", "float16", "float32", NULL};
+const char *const xpd_device_names[] = {"cpu", "cuda", NULL};
+const char *const xpd_executor_names[] = {"auto", "daemon", "inline", NULL};
+const char *const xpd_format_names[] = {"plain",     "fp8",          "fp8_pow2",
+                                        "fp8_ue8m0", "prequantised", NULL};
+const char *const xpd_layout_names[] = {"by_expert", "by_expert_padded", "by_token", NULL};
+
+/* Callers pass signed values, so a negative one is shown as they wrote it. */
+#define CHECK(field, low, high) XPD_TRY(xpd_check_range(#field, (int32_t)shape->field, low, high))
+
+xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
+{
+    CHECK(ranks, 1, XPD_MAX_RANKS);
+    CHECK(experts, 1, XPD_MAX_EXPERTS);
+    CHECK(top_k, 1, XPD_MAX_TOP_K);
+    CHECK(hidden, 1, XPD_MAX_HIDDEN);
+    CHECK(max_tokens, 1, XPD_MAX_TOKENS);
+    CHECK(dtype, 0, XPD_FP32);
+    CHECK(device, 0, XPD_DEVICE_CUDA);
+    CHECK(executor, 0, XPD_EXECUTOR_INLINE);
+    CHECK(on_failure, 0, XPD_ON_FAILURE_FAIL);
+    CHECK(depth, 1, XPD_MAX_DEPTH);
+    CHECK(folded_only, 0, 1);
+    /* Row numbers and counts are int32. */
+    XPD_TRY(xpd_check_range("ranks * max_tokens * top_k",
+                            (int64_t)shape->ranks * shape->max_tokens * shape->top_k, 1,
+                            INT32_MAX));
+    if (shape->device == XPD_DEVICE_CPU && shape->executor == XPD_EXECUTOR_INLINE)
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "the inline executor needs device cuda; on the CPU "
+                                             "the daemon runs the kernels");
+    for (uint32_t e = 0; placement && e < shape->experts; e++)
+        if ((uint32_t)placement[e] >= shape->ranks)
+            return xpd_fail(XPD_ERR_INVALID,
+                            "placement puts expert %u on rank %d, but the ranks are 0 to %u", e,
+                            placement[e], shape->ranks - 1);
+    return XPD_OK;
+}
+
+void xpd_place_in_runs(const xpd_shape_t *shape, int32_t *placement)
+{
+    for (uint32_t rank = 0; rank < shape->ranks; rank++) {
+        uint32_t run = shape->experts / shape->ranks + (rank < shape->experts % shape->ranks);
+        while (run--)
+            *placement++ = (int32_t)rank;
+    }
+}

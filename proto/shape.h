@@ -1,0 +1,68 @@
+/* What the ranks of a group agree on when they join. */
+#ifndef XPD_PROTO_SHAPE_H
+#define XPD_PROTO_SHAPE_H
+
+#include "expertd.h"
+
+#include <stdbool.h>
+
+/* For functions that CPU and CUDA kernels share. */
+#ifdef __CUDACC__
+#define XPD_INLINE static __device__ __forceinline__
+#else
+#define XPD_INLINE static inline
+#endif
+
+#define XPD_BLOCK 128 /* Channels under one FP8 scale. */
+
+typedef struct {
+    uint32_t ranks, experts, top_k, hidden, max_tokens;
+    uint32_t dtype, device, executor, on_failure, depth, folded_only;
+    uint32_t reserved[5];
+} xpd_shape_t;
+
+XPD_INLINE uint32_t xpd_ceil_div(uint32_t a, uint32_t b)
+{
+    return (a + b - 1) / b;
+}
+
+XPD_INLINE uint64_t xpd_round_up(uint64_t a, uint64_t b)
+{
+    return (a + b - 1) / b * b;
+}
+
+XPD_INLINE uint32_t xpd_dtype_bytes(uint32_t dtype)
+{
+    return dtype == XPD_FP32 ? 4 : 2;
+}
+
+XPD_INLINE bool xpd_format_quantises(uint32_t format)
+{
+    return format != XPD_FORMAT_PLAIN && format != XPD_FORMAT_PREQUANTISED;
+}
+
+/* The bytes of a row as it travels and arrives. */
+XPD_INLINE uint32_t xpd_row_bytes(const xpd_shape_t *shape, uint32_t format)
+{
+    return shape->hidden * (format == XPD_FORMAT_PLAIN ? xpd_dtype_bytes(shape->dtype) : 1);
+}
+
+/* The scale words that quantising makes for each token. */
+XPD_INLINE uint32_t xpd_scale_words(uint32_t hidden, uint32_t format)
+{
+    if (!xpd_format_quantises(format))
+        return 0;
+    return xpd_ceil_div(hidden, format == XPD_FORMAT_FP8_UE8M0 ? 4 * XPD_BLOCK : XPD_BLOCK);
+}
+
+#ifndef __CUDACC__
+/* The words for each enum's values. Each list ends with NULL. */
+extern const char *const xpd_dtype_names[], *const xpd_device_names[], *const xpd_executor_names[],
+    *const xpd_format_names[], *const xpd_layout_names[];
+
+/* `placement` is [experts]: each expert's rank. With NULL, only the shape is checked. */
+xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement);
+void xpd_place_in_runs(const xpd_shape_t *shape, int32_t *placement);
+#endif
+
+#endif
