@@ -1,0 +1,39 @@
+"""Markers and fixtures for every test folder."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).resolve().parent
+sys.path[:0] = [str(TESTS), str(TESTS.parent / "client" / "python")]
+pytest.register_assert_rewrite("harness")
+
+from harness.build import LIB  # noqa: E402
+from harness.daemon import Daemon  # noqa: E402
+from harness.gpu import has_gpu  # noqa: E402
+
+os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
+# Child processes import the same code as the tests.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(TESTS), str(TESTS.parent / "client" / "python")]
+    + ([os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else [])
+)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "sanitize: a short subset that covers every kernel path")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
+
+
+@pytest.fixture
+def daemon():
+    with Daemon() as started:
+        yield started

@@ -1,0 +1,1 @@
+"""What the tests share: the build, daemons, rank processes and the reference."""

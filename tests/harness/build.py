@@ -1,0 +1,13 @@
+"""Where the programs and the library under test are."""
+
+import os
+import shlex
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("EXPERTD_BUILD", ROOT / "build")).resolve()
+BIN = BUILD / "bin"
+LIB = BUILD / "lib"
+
+# A command prefix for every daemon and rank process, such as compute-sanitizer.
+WRAPPER = shlex.split(os.environ.get("EXPERTD_TEST_WRAPPER", ""))

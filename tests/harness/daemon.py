@@ -1,0 +1,104 @@
+"""A private expertd, on its own socket and a free loopback port."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from harness.build import BIN, WRAPPER
+
+READY = re.compile(r"ready: socket .*, gRPC (\S+)\n")
+TIMEOUT = 30
+
+
+class Daemon:
+    """Serves once constructed. Leaving a `with` block stops it."""
+
+    def __init__(self, *flags, env=None):
+        # Not pytest's tmp_path: a socket's path must fit in 108 bytes.
+        self.directory = Path(tempfile.mkdtemp(prefix="xpd-"))
+        self.socket = str(self.directory / "expertd.sock")
+        self._log = self.directory / "log"
+        self._final_log = None
+        command = [BIN / "expertd", "--socket", self.socket, "--listen", "127.0.0.1:0", *flags]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*WRAPPER, *map(str, command)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **(env or {})},
+            )
+        self.pid = self.process.pid
+        deadline = time.monotonic() + TIMEOUT
+        while not (ready := READY.search(self.log())):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise RuntimeError(f"expertd did not start:\n{self.log()}")
+            time.sleep(0.005)
+        self.address = ready.group(1)
+        if WRAPPER:
+            self.pid = self._serving_pid()
+
+    def _serving_pid(self):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+            probe.connect(self.socket)
+            credentials = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return struct.unpack("3i", credentials)[0]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def log(self):
+        if self._final_log is not None:
+            return self._final_log
+        return self._log.read_text(errors="replace")
+
+    def ctl(self, *args):
+        return subprocess.run(
+            [BIN / "expertctl", "--addr", self.address, *map(str, args)],
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT,
+            check=False,
+        )
+
+    def status(self):
+        result = self.ctl("status", "--json")
+        assert result.returncode == 0, f"{result.stderr}\nexpertd's log:\n{self.log()}"
+        return json.loads(result.stdout)
+
+    def kill(self):
+        if self.process.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
+            self.process.kill()
+        self.process.wait()
+        self._remove_directory()
+
+    def stop(self):
+        """Ends the daemon, and fails unless it ends cleanly or a test has killed it."""
+        if self._final_log is not None:
+            return
+        if self.process.poll() is None:
+            os.kill(self.pid, signal.SIGTERM)
+        try:
+            status = self.process.wait(TIMEOUT)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            raise AssertionError(f"expertd ignored SIGTERM:\n{self.log()}") from None
+        self._remove_directory()
+        assert status in (0, -signal.SIGKILL), f"expertd ended with {status}:\n{self.log()}"
+
+    def _remove_directory(self):
+        self._final_log = self.log()
+        shutil.rmtree(self.directory, ignore_errors=True)
