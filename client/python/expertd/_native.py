@@ -1,0 +1,178 @@
+"""include/expertd.h in ctypes, name for name. Every call releases the GIL."""
+
+import ctypes
+import os
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from ._errors import Error, from_status
+
+OK = 0
+ERR_INVALID, ERR_BUSY, ERR_NO_MEMORY, ERR_UNSUPPORTED, ERR_NO_DAEMON, ERR_CAPACITY = range(1, 7)
+ERR_MISMATCH, ERR_TIMEOUT, ERR_RANK_LOST, ERR_DAEMON_LOST, ERR_INTERRUPTED = range(7, 12)
+ERR_DEVICE, ERR_SYSTEM = range(12, 14)
+BF16, FP16, FP32 = range(3)
+INT32, INT64 = range(2)
+DEVICE_CPU, DEVICE_CUDA = range(2)
+EXECUTOR_AUTO, EXECUTOR_DAEMON, EXECUTOR_INLINE = range(3)
+ON_FAILURE_FAIL = 0
+FORMAT_PLAIN, FORMAT_FP8, FORMAT_FP8_POW2, FORMAT_FP8_UE8M0, FORMAT_PREQUANTISED = range(5)
+LAYOUT_BY_EXPERT, LAYOUT_BY_EXPERT_PADDED, LAYOUT_BY_TOKEN = range(3)
+SCALES_ROW_MAJOR, SCALES_COLUMN_MAJOR = range(2)
+
+# The type of Config.interrupted. Cast one to c_void_p, and keep it alive until xpd_leave().
+Interrupted = ctypes.CFUNCTYPE(c_int, c_void_p)
+
+
+class _Sized(ctypes.Structure):
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(ctypes.sizeof(self), **fields)
+
+
+class Config(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("socket", c_char_p),
+        ("rank", c_int32),
+        ("ranks", c_int32),
+        ("experts", c_int32),
+        ("top_k", c_int32),
+        ("hidden", c_int32),
+        ("max_tokens", c_int32),
+        ("placement", c_void_p),
+        ("dtype", c_int),
+        ("device", c_int),
+        ("executor", c_int),
+        ("on_failure", c_int),
+        ("depth", c_int32),
+        ("folded_only", c_int32),
+        ("gpu", c_int32),
+        ("sms", c_int32),
+        ("join_timeout_ms", c_int32),
+        ("timeout_ms", c_int32),
+        ("interrupted", c_void_p),
+        ("context", c_void_p),
+    ]
+
+
+class GroupInfo(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("local_experts", c_void_p),
+        ("local_expert_count", c_int32),
+        ("executor", c_int),
+        ("depth", c_int32),
+        ("sms", c_int32),
+        ("failure", c_void_p),
+    ]
+
+
+class DispatchIn(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("tokens", c_int32),
+        ("format", c_int),
+        ("rows", c_void_p),
+        ("ids", c_void_p),
+        ("weights", c_void_p),
+        ("id_type", c_int),
+        ("scale_words", c_int32),
+        ("scales", c_void_p),
+        ("scale_token_stride", c_int32),
+        ("scale_word_stride", c_int32),
+        ("repeat", c_uint64),
+    ]
+
+
+class DispatchOut(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("layout", c_int),
+        ("capacity", c_int32),
+        ("alignment", c_int32),
+        ("scale_order", c_int),
+        ("rows", c_void_p),
+        ("scales", c_void_p),
+        ("counts", c_void_p),
+        ("offsets", c_void_p),
+        ("source_counts", c_void_p),
+        ("sources", c_void_p),
+        ("weights", c_void_p),
+        ("ids", c_void_p),
+        ("id_type", c_int),
+        ("reserved", c_int32),
+    ]
+
+
+class CombineIn(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("handle", c_uint64),
+        ("rows", c_void_p),
+        ("unfolded", c_int32),
+        ("reserved", c_int32),
+    ]
+
+
+class CombineOut(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("rows", c_void_p),
+        ("weights", c_void_p),
+        ("bias", c_void_p * 2),
+    ]
+
+
+_GROUP = _STREAM = c_void_p
+_ID_OUT = POINTER(c_uint64)  # A handle or an operation.
+_PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
+    "xpd_version": (c_char_p,),
+    "xpd_status_name": (c_char_p, c_int),
+    "xpd_last_error": (c_char_p,),
+    "xpd_join": (c_int, POINTER(Config), POINTER(_GROUP)),
+    "xpd_leave": (None, _GROUP),
+    "xpd_group_info": (c_int, _GROUP, POINTER(GroupInfo)),
+    "xpd_check": (c_int, _GROUP),
+    "xpd_wait": (c_int, _GROUP, _STREAM),
+    "xpd_alloc": (c_int, _GROUP, c_size_t, POINTER(c_void_p)),
+    "xpd_free": (c_int, c_void_p),
+    "xpd_dispatch": (c_int, _GROUP, POINTER(DispatchIn), POINTER(DispatchOut), _STREAM, _ID_OUT),
+    "xpd_dispatch_publish": (c_int, _GROUP, POINTER(DispatchIn), _STREAM, _ID_OUT, _ID_OUT),
+    "xpd_dispatch_collect": (c_int, _GROUP, c_uint64, POINTER(DispatchOut), _STREAM),
+    "xpd_dispatch_counts": (c_int, _GROUP, c_uint64, _STREAM, c_void_p, c_void_p),
+    "xpd_combine": (c_int, _GROUP, POINTER(CombineIn), POINTER(CombineOut), _STREAM),
+    "xpd_combine_publish": (c_int, _GROUP, POINTER(CombineIn), _STREAM, _ID_OUT),
+    "xpd_combine_collect": (c_int, _GROUP, c_uint64, POINTER(CombineOut), _STREAM),
+    "xpd_handle_release": (c_int, _GROUP, c_uint64),
+}
+
+
+def _load() -> ctypes.CDLL:
+    path = os.environ.get("EXPERTD_LIBRARY") or str(Path(__file__).with_name("libexpertd.so"))
+    try:
+        library = ctypes.CDLL(path)
+    except OSError as error:
+        raise ImportError(
+            f"cannot load libexpertd ({error}): run `pip install .`, or set EXPERTD_LIBRARY"
+        ) from None
+    for name, (result, *arguments) in _PROTOTYPES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+lib = _load()
+
+
+def last_error(status: int) -> Error:
+    """The exception for the status that this thread's last call returned."""
+    message = lib.xpd_last_error().decode(errors="replace")
+    return from_status(lib.xpd_status_name(status).decode(), message)
+
+
+def check(status: int) -> None:
+    """Raises the exception for a status, unless it is OK."""
+    if status != OK:
+        raise last_error(status)
