@@ -1,0 +1,74 @@
+/* Chooses the SIMD level. */
+#include "kernels/cpu/rows_levels.h"
+
+#include "base/error.h"
+
+#include <stdatomic.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+static const char *const best_first[] = {"avx512", "avx2", "portable"};
+#define LEVELS (sizeof best_first / sizeof *best_first)
+
+/* The tables are constant, so relaxed order is enough. */
+static _Atomic(const xpd_cpu_rows_t *) chosen;
+
+#ifdef __x86_64__
+/* Not every compiler's __builtin_cpu_supports() knows this one. */
+static bool has_f16c(void)
+{
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
+
+const xpd_cpu_rows_t *xpd_cpu_rows_named(const char *name)
+{
+#ifdef __x86_64__
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                  __builtin_cpu_supports("avx512vl");
+    if (avx512 && strcmp(name, xpd_rows_avx512.name) == 0)
+        return &xpd_rows_avx512;
+    if (avx2 && strcmp(name, xpd_rows_avx2.name) == 0)
+        return &xpd_rows_avx2;
+#endif
+    return strcmp(name, xpd_rows_portable.name) == 0 ? &xpd_rows_portable : NULL;
+}
+
+static const xpd_cpu_rows_t *best(void)
+{
+    for (size_t i = 0; i + 1 < LEVELS; i++) {
+        const xpd_cpu_rows_t *level = xpd_cpu_rows_named(best_first[i]);
+        if (level)
+            return level;
+    }
+    return &xpd_rows_portable;
+}
+
+const xpd_cpu_rows_t *xpd_cpu_rows(void)
+{
+    const xpd_cpu_rows_t *level = atomic_load_explicit(&chosen, memory_order_relaxed);
+    if (!level) {
+        level = best();
+        atomic_store_explicit(&chosen, level, memory_order_relaxed);
+    }
+    return level;
+}
+
+xpd_status_t xpd_cpu_rows_choose(const char *name)
+{
+    const xpd_cpu_rows_t *level = strcmp(name, "auto") == 0 ? best() : xpd_cpu_rows_named(name);
+    if (level) {
+        atomic_store_explicit(&chosen, level, memory_order_relaxed);
+        return XPD_OK;
+    }
+    for (size_t i = 0; i < LEVELS; i++)
+        if (strcmp(name, best_first[i]) == 0)
+            return xpd_fail(XPD_ERR_UNSUPPORTED,
+                            "this processor cannot run the %s kernels; its best are %s", name,
+                            best()->name);
+    return xpd_fail(XPD_ERR_INVALID,
+                    "the CPU kernels are auto, portable, avx2 or avx512, not \"%s\"", name);
+}

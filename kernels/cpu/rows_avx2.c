@@ -1,0 +1,77 @@
+/* The AVX2 level: the operations that rows_vector.h needs, on 256-bit vectors. */
+#include "kernels/cpu/rows_levels.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TARGET __attribute__((target("avx2,fma,f16c")))
+#define LANES 8
+
+typedef float floats_t __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words_t __attribute__((vector_size(4 * LANES)));
+typedef uint16_t shorts_t __attribute__((vector_size(4 * LANES)));
+
+XPD_SPECIALISED TARGET floats_t fused(floats_t a, floats_t b, floats_t c)
+{
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+XPD_SPECIALISED TARGET words_t max_words(words_t a, words_t b)
+{
+    return (words_t)_mm256_max_epu32((__m256i)a, (__m256i)b);
+}
+
+XPD_SPECIALISED TARGET words_t max_shorts(words_t a, words_t b)
+{
+    return (words_t)_mm256_max_epu16((__m256i)a, (__m256i)b);
+}
+
+XPD_SPECIALISED TARGET uint32_t largest_word(words_t words)
+{
+    __m128i most = _mm_max_epu32(_mm256_castsi256_si128((__m256i)words),
+                                 _mm256_extracti128_si256((__m256i)words, 1));
+    most = _mm_max_epu32(most, _mm_shuffle_epi32(most, _MM_SHUFFLE(1, 0, 3, 2)));
+    most = _mm_max_epu32(most, _mm_shuffle_epi32(most, _MM_SHUFFLE(2, 3, 0, 1)));
+    return (uint32_t)_mm_cvtsi128_si32(most);
+}
+
+XPD_SPECIALISED TARGET floats_t replace_nans(floats_t values, uint32_t bits)
+{
+    floats_t nan = (floats_t)_mm256_set1_epi32((int)bits);
+    return _mm256_blendv_ps(values, nan, _mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+}
+
+XPD_SPECIALISED TARGET floats_t widen_halves(const void *at)
+{
+    return _mm256_cvtph_ps(_mm_loadu_si128(at));
+}
+
+XPD_SPECIALISED TARGET void narrow_halves(void *at, floats_t values)
+{
+    _mm_storeu_si128(at, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+XPD_SPECIALISED TARGET words_t weigh_shorts(words_t words, uint32_t weights)
+{
+    return (words_t)_mm256_madd_epi16((__m256i)words, _mm256_set1_epi32((int)weights));
+}
+
+XPD_SPECIALISED TARGET words_t pack_words(words_t a, words_t b)
+{
+    return (words_t)_mm256_packs_epi32((__m256i)a, (__m256i)b);
+}
+
+XPD_SPECIALISED TARGET words_t pack_shorts(words_t a, words_t b)
+{
+    return (words_t)_mm256_packs_epi16((__m256i)a, (__m256i)b);
+}
+
+XPD_SPECIALISED TARGET words_t in_order(words_t packed)
+{
+    return (words_t)_mm256_permute4x64_epi64((__m256i)packed, _MM_SHUFFLE(3, 1, 2, 0));
+}
+
+#include "kernels/cpu/rows_vector.h"
+
+const xpd_cpu_rows_t xpd_rows_avx2 = {"avx2", quantise, sum};
+#endif

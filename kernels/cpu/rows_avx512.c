@@ -1,0 +1,74 @@
+/* The AVX-512 level: the operations that rows_vector.h needs, on 512-bit vectors. */
+#include "kernels/cpu/rows_levels.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vl")))
+#define LANES 16
+
+typedef float floats_t __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words_t __attribute__((vector_size(4 * LANES)));
+typedef uint16_t shorts_t __attribute__((vector_size(4 * LANES)));
+
+XPD_SPECIALISED TARGET floats_t fused(floats_t a, floats_t b, floats_t c)
+{
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+XPD_SPECIALISED TARGET words_t max_words(words_t a, words_t b)
+{
+    return (words_t)_mm512_max_epu32((__m512i)a, (__m512i)b);
+}
+
+XPD_SPECIALISED TARGET words_t max_shorts(words_t a, words_t b)
+{
+    return (words_t)_mm512_max_epu16((__m512i)a, (__m512i)b);
+}
+
+XPD_SPECIALISED TARGET uint32_t largest_word(words_t words)
+{
+    return _mm512_reduce_max_epu32((__m512i)words);
+}
+
+XPD_SPECIALISED TARGET floats_t replace_nans(floats_t values, uint32_t bits)
+{
+    floats_t nan = (floats_t)_mm512_set1_epi32((int)bits);
+    return _mm512_mask_mov_ps(values, _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q), nan);
+}
+
+XPD_SPECIALISED TARGET floats_t widen_halves(const void *at)
+{
+    return _mm512_cvtph_ps(_mm256_loadu_si256(at));
+}
+
+XPD_SPECIALISED TARGET void narrow_halves(void *at, floats_t values)
+{
+    _mm256_storeu_si256(at, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+XPD_SPECIALISED TARGET words_t weigh_shorts(words_t words, uint32_t weights)
+{
+    return (words_t)_mm512_madd_epi16((__m512i)words, _mm512_set1_epi32((int)weights));
+}
+
+XPD_SPECIALISED TARGET words_t pack_words(words_t a, words_t b)
+{
+    return (words_t)_mm512_packs_epi32((__m512i)a, (__m512i)b);
+}
+
+XPD_SPECIALISED TARGET words_t pack_shorts(words_t a, words_t b)
+{
+    return (words_t)_mm512_packs_epi16((__m512i)a, (__m512i)b);
+}
+
+XPD_SPECIALISED TARGET words_t in_order(words_t packed)
+{
+    return (words_t)_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0),
+                                             (__m512i)packed);
+}
+
+#include "kernels/cpu/rows_vector.h"
+
+const xpd_cpu_rows_t xpd_rows_avx512 = {"avx512", quantise, sum};
+#endif

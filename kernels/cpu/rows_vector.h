@@ -1,0 +1,265 @@
+/*
+ * quantise() and sum() for any vector width. A level's file defines these, then includes this:
+ *
+ *   TARGET, LANES                  its function attribute, and the floats in a vector
+ *   floats_t, words_t, shorts_t    vectors of float, uint32_t and uint16_t
+ *   fused(a, b, c)                 a * b + c, rounded once
+ *   max_words(), max_shorts()      unsigned, by lane; largest_word() is across lanes
+ *   replace_nans(values, bits)
+ *   widen_halves(at), narrow_halves(at, values)    load and store LANES FP16 values
+ *   weigh_shorts(words, weights)   the dot product of each word's two halves with those of weights
+ *   pack_words(), pack_shorts()    narrow two vectors into one, with signed saturation
+ *   in_order()                     undoes the way that packing interleaves them
+ */
+
+#define VECTOR XPD_SPECIALISED TARGET
+#define UNROLLED _Pragma("GCC unroll 16")
+
+#define PAIR ((size_t)2 * LANES)
+#define STEP ((size_t)64) /* Elements that a sum takes from each row at once. */
+#define LINE 64
+/* The hardware's prefetchers start afresh on every page, and a row has only a few. */
+#define PREFETCH_BYTES 1024
+
+/* PAIR elements. For BF16, the even ones and the odd ones, which needs no shuffle. */
+typedef struct {
+    floats_t first, second;
+} pair_t;
+
+VECTOR words_t load_words(const char *at)
+{
+    words_t words;
+    memcpy(&words, at, sizeof words);
+    return words;
+}
+
+VECTOR void store_words(void *at, words_t words)
+{
+    memcpy(at, &words, sizeof words);
+}
+
+VECTOR floats_t broadcast(float value)
+{
+    return (floats_t)((words_t){0} + xpd_float_bits(value));
+}
+
+VECTOR void prefetch_after(const char *at, size_t bytes)
+{
+    UNROLLED
+    for (size_t line = 0; line < bytes; line += LINE)
+        __builtin_prefetch(at + PREFETCH_BYTES + line);
+}
+
+/* The masks that clear the signs, and that keep everything, in a word of elements. */
+#define MAGNITUDES(dtype) ((dtype) == XPD_FP32 ? XPD_FLOAT_MAGNITUDE : 0x7fff7fffU)
+#define VALUES 0xffffffffU
+
+VECTOR pair_t load_pair(const char *at, uint32_t dtype, uint32_t mask)
+{
+    if (dtype == XPD_FP16) {
+        uint32_t wide_mask = mask | XPD_FLOAT_MAGNITUDE;
+        return (pair_t){(floats_t)((words_t)widen_halves(at) & wide_mask),
+                        (floats_t)((words_t)widen_halves(at + sizeof(words_t) / 2) & wide_mask)};
+    }
+    words_t words = load_words(at) & mask;
+    if (dtype == XPD_BF16)
+        return (pair_t){(floats_t)(words << 16), (floats_t)(words & 0xffff0000U)};
+    return (pair_t){(floats_t)words, (floats_t)(load_words(at + sizeof words) & mask)};
+}
+
+/* Leaves the result in each word's upper half. */
+VECTOR words_t round_to_bf16(floats_t values)
+{
+    words_t bits = (words_t)replace_nans(values, 0x7fff0000);
+    return bits + 0x7fff + (bits >> 16 & 1);
+}
+
+VECTOR void store_pair(char *at, uint32_t dtype, pair_t pair)
+{
+    if (dtype == XPD_BF16) {
+        store_words(at,
+                    round_to_bf16(pair.first) >> 16 | (round_to_bf16(pair.second) & 0xffff0000U));
+        return;
+    }
+    floats_t first = replace_nans(pair.first, XPD_FLOAT_MAGNITUDE);
+    floats_t second = replace_nans(pair.second, XPD_FLOAT_MAGNITUDE);
+    if (dtype == XPD_FP16) {
+        narrow_halves(at, first);
+        narrow_halves(at + sizeof first / 2, second);
+    } else {
+        store_words(at, (words_t)first);
+        store_words(at + sizeof first, (words_t)second);
+    }
+}
+
+/* Not finite if any value is not: magnitudes are ordered as their bits are, with NaNs on top. */
+VECTOR float largest_magnitude(const char *block, uint32_t dtype)
+{
+    words_t most = {0};
+    UNROLLED
+    for (size_t at = 0; at < (size_t)XPD_BLOCK * xpd_dtype_bytes(dtype); at += sizeof most) {
+        words_t words = load_words(block + at) & MAGNITUDES(dtype);
+        most = dtype == XPD_FP32 ? max_words(most, words) : max_shorts(most, words);
+    }
+    if (dtype == XPD_FP32)
+        return xpd_bits_float(largest_word(most));
+    uint32_t bits = largest_word(max_shorts(most, most << 16)) & 0xffff0000U;
+    return dtype == XPD_BF16 ? xpd_bits_float(bits) : _cvtsh_ss((uint16_t)(bits >> 16));
+}
+
+/* Gives 16 times the biased E4M3 code, as rows_levels.h explains. */
+VECTOR words_t round_to_fp8(floats_t magnitudes)
+{
+    words_t power = max_words((words_t)magnitudes & XPD_FLOAT_EXPONENT,
+                              (words_t)broadcast(XPD_FP8_LEAST_NORMAL));
+    words_t sums = (words_t)fused((floats_t)power, broadcast(XPD_FP8_SHIFTER), magnitudes);
+    return weigh_shorts(sums, 1U << 16 | 16);
+}
+
+/* The codes of PAIR elements without their signs, as shorts. */
+VECTOR words_t pair_codes(const char *at, uint32_t dtype, floats_t multiplier)
+{
+    pair_t pair = load_pair(at, dtype, MAGNITUDES(dtype));
+    words_t first = round_to_fp8(pair.first * multiplier);
+    words_t second = round_to_fp8(pair.second * multiplier);
+    words_t both = dtype == XPD_BF16 ? first | second << 16 : in_order(pack_words(first, second));
+    return (words_t)(((shorts_t)both >> 4) - XPD_FP8_BIAS);
+}
+
+/* Shorts with the signs of PAIR elements. Packing saturates, so it keeps signs. */
+VECTOR words_t pair_signs(const char *at, uint32_t dtype)
+{
+    words_t words = load_words(at);
+    return dtype == XPD_FP32 ? in_order(pack_words(words, load_words(at + sizeof words))) : words;
+}
+
+/* For finite values only. Their products round to 448 at most, so nothing needs a clamp. */
+VECTOR void convert_block(const char *block, uint32_t dtype, floats_t multiplier, uint8_t *to)
+{
+    UNROLLED
+    for (size_t i = 0; i < XPD_BLOCK; i += 2 * PAIR) {
+        const char *low = block + i * xpd_dtype_bytes(dtype);
+        const char *high = low + PAIR * xpd_dtype_bytes(dtype);
+        words_t codes =
+            pack_shorts(pair_codes(low, dtype, multiplier), pair_codes(high, dtype, multiplier));
+        words_t signs = pack_shorts(pair_signs(low, dtype), pair_signs(high, dtype));
+        store_words(to + i, in_order(codes | (signs & 0x80808080U)));
+    }
+}
+
+typedef struct {
+    bool finite;
+    float multiplier;
+    uint32_t bits;
+} scale_t;
+
+VECTOR scale_t block_scale(const char *block, uint32_t dtype, uint32_t format)
+{
+    float largest = largest_magnitude(block, dtype);
+    uint32_t bits;
+    float multiplier = xpd_block_scale(largest, format, &bits);
+    return (scale_t){xpd_float_bits(largest) < XPD_FLOAT_EXPONENT, multiplier, bits};
+}
+
+VECTOR uint32_t quantise_block(const char *block, uint32_t dtype, uint32_t format, scale_t scale,
+                               uint8_t *to)
+{
+    if (__builtin_expect(!scale.finite, 0))
+        return xpd_quantise_block(block, dtype, XPD_BLOCK, format, to);
+    convert_block(block, dtype, broadcast(scale.multiplier), to);
+    return scale.bits;
+}
+
+VECTOR void quantise_row(const char *row, uint32_t dtype, uint32_t hidden, uint32_t format,
+                         uint8_t *to, uint32_t *scales)
+{
+    const size_t block_bytes = (size_t)XPD_BLOCK * xpd_dtype_bytes(dtype);
+    const uint32_t whole = hidden / XPD_BLOCK, rest = hidden % XPD_BLOCK;
+    /* A scale is a long chain ending in a division, so it is begun one block early. */
+    scale_t next = whole ? block_scale(row, dtype, format) : (scale_t){0};
+    for (uint32_t b = 0; b < whole; b++, row += block_bytes, to += XPD_BLOCK) {
+        scale_t scale = next;
+        prefetch_after(row + block_bytes, block_bytes);
+        if (b + 1 < whole)
+            next = block_scale(row + block_bytes, dtype, format);
+        xpd_store_scale(scales, format, b, hidden, quantise_block(row, dtype, format, scale, to));
+    }
+    if (rest) {
+        float padded[XPD_BLOCK] = {0};
+        uint8_t codes[XPD_BLOCK];
+        const char *block = memcpy(padded, row, (size_t)rest * xpd_dtype_bytes(dtype));
+        uint32_t bits =
+            quantise_block(block, dtype, format, block_scale(block, dtype, format), codes);
+        xpd_store_scale(scales, format, whole, hidden, bits);
+        memcpy(to, codes, rest);
+    }
+}
+
+static TARGET void quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
+                            uint8_t *to, uint32_t *scales)
+{
+    if (dtype == XPD_BF16)
+        quantise_row(row, XPD_BF16, hidden, format, to, scales);
+    else if (dtype == XPD_FP16)
+        quantise_row(row, XPD_FP16, hidden, format, to, scales);
+    else
+        quantise_row(row, XPD_FP32, hidden, format, to, scales);
+}
+
+/* Sums `bytes` of each row from `offset`: STEP elements, or else fewer, through a padded copy. */
+VECTOR void sum_step(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
+                     size_t offset, size_t bytes, char *to)
+{
+    const size_t pair_bytes = PAIR * xpd_dtype_bytes(dtype);
+    const bool partial = bytes < STEP * xpd_dtype_bytes(dtype);
+    char padded[STEP * sizeof(float)];
+    if (partial)
+        memset(padded, 0, sizeof padded);
+
+    pair_t sums[STEP / PAIR];
+    UNROLLED
+    for (size_t p = 0; p < STEP / PAIR; p++)
+        sums[p] = (pair_t){broadcast(0), broadcast(0)};
+    for (uint32_t r = 0; r < count; r++) {
+        const char *from = (const char *)rows[r] + offset;
+        if (partial)
+            from = memcpy(padded, from, bytes);
+        else
+            prefetch_after(from, bytes);
+        floats_t weight = broadcast(weights[r]);
+        UNROLLED
+        for (size_t p = 0; p < STEP / PAIR; p++) {
+            pair_t pair = load_pair(from + p * pair_bytes, dtype, VALUES);
+            sums[p].first = fused(weight, pair.first, sums[p].first);
+            sums[p].second = fused(weight, pair.second, sums[p].second);
+        }
+    }
+    UNROLLED
+    for (size_t p = 0; p < STEP / PAIR; p++)
+        store_pair((partial ? padded : to + offset) + p * pair_bytes, dtype, sums[p]);
+    if (partial)
+        memcpy(to + offset, padded, bytes);
+}
+
+VECTOR void sum_row(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
+                    uint32_t hidden, char *to)
+{
+    const size_t step = STEP * xpd_dtype_bytes(dtype),
+                 bytes = (size_t)hidden * xpd_dtype_bytes(dtype);
+    size_t offset = 0;
+    for (; offset + step <= bytes; offset += step)
+        sum_step(rows, weights, count, dtype, offset, step, to);
+    if (bytes % step)
+        sum_step(rows, weights, count, dtype, offset, bytes % step, to);
+}
+
+static TARGET void sum(const void *const *rows, const float *weights, uint32_t count,
+                       uint32_t dtype, uint32_t hidden, void *to)
+{
+    if (dtype == XPD_BF16)
+        sum_row(rows, weights, count, XPD_BF16, hidden, to);
+    else if (dtype == XPD_FP16)
+        sum_row(rows, weights, count, XPD_FP16, hidden, to);
+    else
+        sum_row(rows, weights, count, XPD_FP32, hidden, to);
+}
