@@ -1,0 +1,74 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: moves to the repository's root, installs things and builds.
+
+cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." || exit
+
+step() {
+    printf '\n== %s\n' "$*" >&2
+}
+
+die() {
+    printf '%s: %s\n' "${0##*/}" "$*" >&2
+    exit 1
+}
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+    if ! command -v apt-get >/dev/null; then
+        echo "This is not Debian or Ubuntu, so install the equivalents of these yourself: $*" >&2
+        return
+    fi
+    local package missing=() as_root=()
+    for package in "$@"; do
+        if [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) != installed* ]]; then
+            missing+=("$package")
+        fi
+    done
+    ((${#missing[@]})) || return 0
+    if ((EUID != 0)); then
+        command -v sudo >/dev/null || die "as root, run: apt-get install ${missing[*]}"
+        as_root=(sudo)
+    fi
+    step "Installing ${missing[*]}"
+    # One broken third-party source fails the update, though the packages may well be there.
+    "${as_root[@]}" apt-get update -qq >&2 || echo "apt-get update failed; installing anyway" >&2
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+need_build_packages() {
+    need_packages build-essential cmake ninja-build pkg-config libgrpc-dev grpc-proto \
+        libprotobuf-c-dev protobuf-c-compiler libprotobuf-dev protobuf-compiler libcjson-dev "$@"
+}
+
+need_test_packages() {
+    need_build_packages libcmocka-dev libopenmpi-dev openmpi-bin "$@"
+}
+
+# Brings $EXPERTD_VENV (default: .venv) up to tests/requirements.txt, and puts it first on PATH.
+need_venv() {
+    local venv
+    venv=$(readlink -m "${EXPERTD_VENV:-.venv}")
+    if [[ ! -x $venv/bin/pip ]]; then
+        need_packages python3 python3-venv
+        step "Making $venv"
+        python3 -m venv "$venv"
+    fi
+    if ! cmp -s tests/requirements.txt "$venv/expertd-requirements.txt"; then
+        step "Installing tests/requirements.txt into $venv"
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+            -r tests/requirements.txt
+        cp tests/requirements.txt "$venv/expertd-requirements.txt"
+    fi
+    PATH=$venv/bin:$PATH
+}
+
+# configure FOLDER [CMAKE_OPTION...]. A folder that exists keeps its generator.
+configure() {
+    CMAKE_GENERATOR=Ninja cmake --log-level=WARNING -S . -B "$@" >&2
+}
+
+# build FOLDER [TARGET...]
+build() {
+    cmake --build "$1" --parallel "$(nproc)" --target "${2:-all}" "${@:3}" >&2
+}
