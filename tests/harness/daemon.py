@@ -21,7 +21,7 @@ TIMEOUT = 30
 class Daemon:
     """Serves once constructed. Leaving a `with` block stops it."""
 
-    def __init__(self, *flags, env=None):
+    def __init__(self, *flags, env=None, prefix=()):
         # Not pytest's tmp_path: a socket's path must fit in 108 bytes.
         self.directory = Path(tempfile.mkdtemp(prefix="xpd-"))
         self.socket = str(self.directory / "expertd.sock")
@@ -30,7 +30,7 @@ class Daemon:
         command = [BIN / "expertd", "--socket", self.socket, "--listen", "127.0.0.1:0", *flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*WRAPPER, *map(str, command)],
+                [*prefix, *WRAPPER, *map(str, command)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -44,7 +44,7 @@ class Daemon:
                 raise RuntimeError(f"expertd did not start:\n{self.log()}")
             time.sleep(0.005)
         self.address = ready.group(1)
-        if WRAPPER:
+        if WRAPPER or prefix:
             self.pid = self._serving_pid()
 
     def _serving_pid(self):

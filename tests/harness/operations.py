@@ -1,0 +1,257 @@
+"""One rank's dispatch or combine: its arrays, its calls, and its check against the reference."""
+
+from ctypes import byref, c_int32, c_uint64
+
+import numpy as np
+
+from expertd._native import CombineIn, CombineOut, DispatchIn, DispatchOut, check, lib
+from harness.arrays import assert_same_bits, read
+from harness.reference import DTYPES, FORMATS, LAYOUTS
+
+ID_TYPES = ("int32", "int64")
+
+
+class Operation:
+    def __init__(self, group, traffic, memory):
+        self.group, self.traffic, self.rank = group, traffic, group.rank
+        self.memory, self.stream = memory, group.device.stream
+        self.operation = c_uint64()
+        self.outputs = {}
+
+    def _input(self, dimensions, dtype):
+        # With no guards, a sanitizer sees any read past the end.
+        return self.group.array(dimensions, dtype, self.memory, guard=0)
+
+    def _output(self, name, dimensions, dtype):
+        self.outputs[name] = self.group.array(dimensions, dtype, self.memory)
+        return self.outputs[name].address
+
+    def _poison(self):
+        for array in self.outputs.values():
+            array.poison()
+
+    def verify(self):
+        """Waits, checks every defined output and returns them by name."""
+        self.group.wait()
+        result = self.result()
+        try:
+            self._compare(result)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\nin {self}") from None
+        return result
+
+
+class Dispatch(Operation):
+    """`strides` are those of prequantised scales. `optional` asks for the optional outputs."""
+
+    def __init__(
+        self, group, traffic, memory=None, id_type="int32", strides=None, repeat=None, optional=True
+    ):
+        super().__init__(group, traffic, memory)
+        self.handle, self.strides = c_uint64(), strides
+        shape, tokens = traffic.shape, traffic.tokens(self.rank)
+        self.input, self.inputs = DispatchIn(), {}
+        self.input.tokens, self.input.format = tokens, FORMATS.index(traffic.format)
+        self.input.id_type = ID_TYPES.index(id_type)
+        row_type = np.uint8 if traffic.format == "prequantised" else DTYPES[shape.dtype]
+        self.inputs["rows"] = self._input((tokens, shape.hidden), row_type)
+        if traffic.format == "prequantised":
+            self.input.scale_words = traffic.scale_words
+            self.input.scale_token_stride, self.input.scale_word_stride = strides or (0, 0)
+            self.inputs["scales"] = self._input(self._scale_places().max(initial=-1) + 1, np.uint32)
+        if repeat:
+            self.input.repeat = repeat.handle.value
+        else:
+            self.inputs["ids"] = self._input((tokens, shape.top_k), id_type)
+            if traffic.weighted:
+                self.inputs["weights"] = self._input((tokens, shape.top_k), np.float32)
+        for name, array in self.inputs.items():
+            setattr(self.input, name, array.address)
+        self._make_output(optional)
+        self.load(traffic)
+
+    def __str__(self):
+        traffic = self.traffic
+        return (
+            f"a {traffic.format} dispatch of {[len(ids) for ids in traffic.ids]} tokens "
+            f"to {traffic.output(self.rank)}, {traffic.shape}"[:500]
+        )
+
+    def _scale_places(self):
+        words, tokens = self.traffic.scale_words, self.traffic.tokens(self.rank)
+        by_token, by_word = self.strides or (words, 1)
+        return np.arange(tokens)[:, None] * by_token + np.arange(words) * by_word
+
+    def _make_output(self, optional):
+        traffic, shape = self.traffic, self.traffic.shape
+        wanted, at = traffic.output(self.rank), traffic.arrivals(self.rank)
+        out = self.output = DispatchOut()
+        out.layout, out.capacity = LAYOUTS.index(wanted.layout), at.capacity
+        out.alignment, out.scale_order = wanted.alignment, int(wanted.column_major)
+        out.id_type = ID_TYPES.index(wanted.id_type)
+        plain = traffic.format == "plain"
+        arrays = {"rows": ((at.rows, shape.hidden), DTYPES[shape.dtype] if plain else np.uint8)}
+        if not plain:
+            arrays["scales"] = ((at.rows, traffic.scale_words), np.uint32)
+        if optional:
+            arrays["counts"] = (len(at.experts), np.int32)
+            arrays["source_counts"] = (shape.ranks, np.int32)
+            arrays["sources"] = (at.rows, np.int32)
+            if wanted.layout == "by_token":
+                arrays["weights"] = ((at.rows, shape.top_k), np.float32)
+                arrays["ids"] = ((at.rows, shape.top_k), wanted.id_type)
+            else:
+                arrays["weights"] = (at.rows, np.float32)
+                arrays["offsets"] = (len(at.experts), np.int32)
+        for name, (dimensions, dtype) in arrays.items():
+            setattr(out, name, self._output(name, dimensions, dtype))
+
+    def load(self, traffic):
+        """Puts traffic of the same sizes in the same arrays, and poisons the outputs."""
+        self.traffic = traffic
+        values = {
+            "rows": traffic.rows(self.rank),
+            "ids": traffic.ids[self.rank],
+            "weights": traffic.weights[self.rank],
+        }
+        if traffic.format == "prequantised":
+            values["rows"], scales = traffic.sent(self.rank)
+            values["scales"] = np.zeros(self.inputs["scales"].dimensions, np.uint32)
+            values["scales"][self._scale_places()] = scales
+        for name, array in self.inputs.items():
+            array.write(values[name])
+        self._poison()
+
+    def run(self):
+        arguments = byref(self.input), byref(self.output), self.stream, byref(self.handle)
+        check(lib.xpd_dispatch(self.group.pointer, *arguments))
+        return self
+
+    def publish(self):
+        arguments = byref(self.input), self.stream, byref(self.handle), byref(self.operation)
+        check(lib.xpd_dispatch_publish(self.group.pointer, *arguments))
+        return self
+
+    def collect(self, stream=None):
+        arguments = self.operation, byref(self.output), stream or self.stream
+        check(lib.xpd_dispatch_collect(self.group.pointer, *arguments))
+        return self
+
+    def verify_counts(self):
+        at = self.traffic.arrivals(self.rank)
+        counts, tokens = (c_int32 * (len(at.experts) + 1))(), c_int32(-7)
+        counts[:] = [-7] * len(counts)
+        arguments = self.operation, self.stream, counts, byref(tokens)
+        check(lib.xpd_dispatch_counts(self.group.pointer, *arguments))
+        assert_same_bits("the early counts and their guard", np.array(counts), [*at.counts, -7])
+        assert tokens.value == at.tokens, f"{tokens.value} tokens were counted, not {at.tokens}"
+        return self
+
+    def release(self):
+        check(lib.xpd_handle_release(self.group.pointer, self.handle))
+
+    def result(self):
+        """The outputs. Rows, scales and sources are listed by choice, leaving out the undefined."""
+        wanted, at = self.traffic.output(self.rank), self.traffic.arrivals(self.rank)
+        got = read(self.group.device, self.outputs)
+        if "scales" in got and wanted.column_major and got["scales"].size:
+            words = self.traffic.scale_words
+            columns = got["scales"].reshape(-1, words, at.capacity)
+            got["scales"] = columns.transpose(0, 2, 1).reshape(at.rows, words)
+        by_row = ["rows", "scales", "sources"] + ["weights"] * (wanted.layout != "by_token")
+        for name in got.keys() & by_row:
+            got[name] = got[name][at.row[at.kept]]
+        return got
+
+    def _compare(self, got):
+        traffic, at = self.traffic, self.traffic.arrivals(self.rank)
+        rows, scales = zip(*map(traffic.sent, range(traffic.shape.ranks)), strict=True)
+        expected = {
+            "source_counts": at.source_counts,
+            "counts": at.kept_counts,
+            "offsets": at.offsets,
+            "sources": at.origin[at.kept],
+            "weights": at.weight[at.kept],
+            "scales": traffic.gather(scales, at)[at.kept],
+            "rows": traffic.gather(rows, at)[at.kept],
+        }
+        if traffic.output(self.rank).layout == "by_token":
+            places = at.row[at.kept], at.choice[at.kept]
+            expected["counts"] = at.counts
+            expected["ids"] = np.full((at.rows, traffic.shape.top_k), -1)
+            expected["ids"][places] = at.local[at.kept]
+            expected["weights"] = np.zeros((at.rows, traffic.shape.top_k), np.float32)
+            expected["weights"][places] = at.weight[at.kept]
+        for name, values in expected.items():
+            if name in got:
+                assert_same_bits(name, got[name], values)
+
+
+class Combine(Operation):
+    """Identity experts hand over the dispatch's own output; others' rows are the reference's."""
+
+    def __init__(self, dispatch, unfolded=False, biases=0, memory=None):
+        super().__init__(dispatch.group, dispatch.traffic, memory)
+        self.dispatch, self.unfolded = dispatch, unfolded
+        shape, tokens = self.traffic.shape, self.traffic.tokens(self.rank)
+        dtype, size = DTYPES[shape.dtype], (tokens, shape.hidden)
+        self.rows = dispatch.outputs["rows"]
+        if not self.traffic.identity:
+            self.rows = self._input(self.rows.dimensions, dtype)
+        self.weights = self._input((tokens * unfolded, shape.top_k), np.float32)
+        self.biases = [self._input(size, dtype) for _ in range(biases)]
+        self.input, self.output = CombineIn(), CombineOut()
+        self.input.rows, self.input.unfolded = self.rows.address, int(unfolded)
+        self.output.rows = self._output("combined rows", size, dtype)
+        self.output.weights = self.weights.address
+        # A single bias goes first on some ranks and second on others.
+        for i, bias in enumerate(self.biases):
+            self.output.bias[self.rank % 2 if biases == 1 else i] = bias.address
+        self.load()
+
+    def __str__(self):
+        kind = "an unfolded" if self.unfolded else "a folded"
+        return f"{kind} combine with {len(self.biases)} biases, of {self.dispatch}"
+
+    def load(self):
+        """Follows the dispatch's traffic, and poisons the output."""
+        traffic = self.traffic = self.dispatch.traffic
+        if not traffic.identity:
+            self.rows.write(traffic.expert_rows(self.rank))
+        if self.unfolded:
+            self.weights.write(traffic.weights[self.rank])
+        for i, values in enumerate(traffic.biases(self.rank, len(self.biases))):
+            self.biases[i].write(values)
+        self._poison()
+
+    def run(self):
+        self.input.handle = self.dispatch.handle.value
+        arguments = byref(self.input), byref(self.output), self.stream
+        check(lib.xpd_combine(self.group.pointer, *arguments))
+        return self
+
+    def publish(self):
+        self.input.handle = self.dispatch.handle.value
+        arguments = byref(self.input), self.stream, byref(self.operation)
+        check(lib.xpd_combine_publish(self.group.pointer, *arguments))
+        return self
+
+    def collect(self, stream=None):
+        arguments = self.operation, byref(self.output), stream or self.stream
+        check(lib.xpd_combine_collect(self.group.pointer, *arguments))
+        return self
+
+    def result(self):
+        return read(self.group.device, self.outputs)
+
+    def _compare(self, result):
+        got = result["combined rows"].astype(np.float64)
+        exact, bound = self.traffic.combined(self.rank, self.unfolded, len(self.biases))
+        wrong = ~(np.abs(got - exact) <= bound)
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            raise AssertionError(
+                f"{wrong.sum()} of {got.shape} sums are wrong, in {wrong.any(axis=1).sum()} "
+                f"tokens, first at {at}: {got[at]}, not {exact[at]} +- {bound[at]:.3g}; "
+                f"its ids are {self.traffic.ids[self.rank][at[0]]}"
+            )

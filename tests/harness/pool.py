@@ -1,0 +1,242 @@
+"""Rank processes and a daemon that serve one test after another."""
+
+import contextlib
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from multiprocessing.connection import Pipe, wait
+
+from harness import shipping
+from harness.build import ROOT, WRAPPER
+from harness.daemon import Daemon
+from harness.gpu import UNDER_MPS
+
+TIMEOUT = float(os.environ.get("EXPERTD_TEST_TIMEOUT", 90 if WRAPPER else 30))
+GRACE = 2  # How long the other ranks get to report, once one has failed.
+
+
+def until(condition, what):
+    deadline = time.monotonic() + TIMEOUT
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"no sign that {what() if callable(what) else what}"
+        time.sleep(0.02)
+    return value
+
+
+class Worker:
+    def __init__(self, prefix=()):
+        self.connection, theirs = Pipe()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self.pid, self.prefix, self.killed, self.calls = None, prefix, False, 0
+        path = os.pathsep.join([str(ROOT / "tests" / "suite"), os.environ["PYTHONPATH"]])
+        with theirs:
+            self.process = subprocess.Popen(
+                [*prefix, *WRAPPER, sys.executable, "-m", "harness.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+            )
+
+    def greet(self):
+        """Learns the rank's process id, which is not that of a wrapper."""
+        if self.pid is None:
+            with contextlib.suppress(EOFError, ConnectionError):
+                if self.connection.poll(TIMEOUT):
+                    _, self.pid = self.connection.recv()
+            assert self.pid, f"a rank's process did not start:\n{self.output()}"
+
+    def output(self):
+        return os.pread(self._output.fileno(), 1 << 16, 0).decode(errors="replace")
+
+    def signal(self, number):
+        if self.process.poll() is None:
+            # Under a prefix the id may be that of another PID namespace.
+            pid = self.process.pid if self.prefix or not self.pid else self.pid
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.killed = True
+        self.process.kill()
+        self.process.wait()
+
+    def finish(self, timeout):
+        """Waits for the end of a process whose connection is closed. Says what went wrong."""
+        try:
+            status = self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            status = "no exit"
+            if not UNDER_MPS:
+                self.kill()
+        else:
+            status = 0 if self.killed else status
+        problem = f"a rank's process ended with {status}:\n{self.output()}" if status else ""
+        self._output.close()
+        return problem
+
+
+class Pending:
+    """Calls that are running. `result` gives their values in the order of the ranks."""
+
+    def __init__(self, team):
+        self.team = team
+
+    def done(self):
+        """Whether any of the calls has returned."""
+        return bool(wait([worker.connection for worker in self.team.workers.values()], 0))
+
+    def result(self, timeout=TIMEOUT):
+        workers = self.team.workers
+        waiting = {worker.connection: rank for rank, worker in workers.items()}
+        values, errors, deadline = {}, [], time.monotonic() + timeout
+        while waiting and (ready := wait(list(waiting), max(deadline - time.monotonic(), 0))):
+            for connection in ready:
+                rank = waiting.pop(connection)
+                try:
+                    succeeded, values[rank] = connection.recv()
+                except (EOFError, ConnectionError):
+                    succeeded, values[rank] = False, f"its process died\n{workers[rank].output()}"
+                if succeeded:
+                    workers[rank].calls -= 1
+                else:
+                    errors.append(f"rank {rank}: {values[rank]}")
+                    deadline = min(deadline, time.monotonic() + GRACE)
+        if waiting:
+            errors += self._describe_hang(list(waiting.values()))
+        if errors:
+            log = self.team.daemon.log()[-1500:]
+            raise AssertionError("\n".join([*errors, f"the end of expertd's log:\n{log}"]))
+        return [values[rank] for rank in workers]
+
+    def _describe_hang(self, ranks):
+        for rank in ranks:
+            self.team.workers[rank].signal(signal.SIGUSR1)
+        time.sleep(0.2)
+        lines = [f"rank {r} did not return:\n{self.team.workers[r].output()}" for r in ranks]
+        with contextlib.suppress(Exception):
+            lines.append(f"status: {self.team.daemon.status()['groups']}")
+        return lines
+
+
+class Team:
+    """Some ranks of one test. Its functions take a harness.rank.Rank."""
+
+    def __init__(self, workers, target, daemon, name):
+        self.workers, self.target, self.daemon, self.name = workers, target, daemon, name
+
+    def only(self, *ranks):
+        return Team({r: self.workers[r] for r in ranks}, self.target, self.daemon, self.name)
+
+    def without(self, *ranks):
+        return self.only(*(rank for rank in self.workers if rank not in ranks))
+
+    def start(self, function):
+        for rank, worker in self.workers.items():
+            identity = rank, self.target, self.daemon.socket, self.name
+            worker.calls += 1
+            worker.connection.send_bytes(shipping.dumps((identity, function)))
+        return Pending(self)
+
+    def run(self, function, timeout=TIMEOUT):
+        return self.start(function).result(timeout)
+
+    def join(self, shape=None, **fields):
+        def join(me):
+            me.join(shape, **fields)
+
+        self.run(join)
+        return self
+
+    def round(self, seed=0):
+        return self.run(lambda me: me.group.round(seed))
+
+    def status(self):
+        """The daemon's newest entry for this team's group, or None."""
+        groups = [group for group in self.daemon.status()["groups"] if group["name"] == self.name]
+        return min(groups, key=lambda group: group["state"] == "ended", default=None)
+
+    def until_waiting_for(self, *ranks):
+        def waiting():
+            status = self.status()
+            return status and status["waiting_for"] == list(ranks) and status
+
+        return until(waiting, lambda: f"this group waits for {ranks}: {self.status()}")
+
+
+class Pool:
+    def __init__(self):
+        self._daemon, self._idle, self._teams, self._private = None, [], [], []
+        self._names = (f"group-{number}" for number in itertools.count())
+
+    def daemon(self, *flags, **options):
+        """A daemon that lasts until the end of the test."""
+        self._private.append(Daemon(*flags, **options))
+        return self._private[-1]
+
+    def team(self, target, ranks=4, daemon=None, fresh=False, prefix=()):
+        """`fresh` processes have run nothing before; so are those started under a `prefix`."""
+        if daemon is None:
+            daemon = self._daemon = self._daemon or Daemon()
+        reuse = not fresh and not prefix
+        workers = {
+            rank: self._idle.pop(0) if reuse and self._idle else Worker(prefix)
+            for rank in range(ranks)
+        }
+        self._teams.append(Team(workers, target, daemon, next(self._names)))
+        for worker in workers.values():
+            worker.greet()
+        return self._teams[-1]
+
+    def end_test(self):
+        """Takes back the test's processes. If any is stuck or has failed, starts afresh."""
+        teams = [
+            team.without(*(rank for rank, worker in team.workers.items() if worker.killed))
+            for team in self._teams
+        ]
+        workers = [worker for team in self._teams for worker in team.workers.values()]
+        self._teams, self._idle = [], workers + self._idle
+        if any(worker.calls and not worker.killed for worker in workers):
+            problems = self._stop(self._idle, everything=True, timeout=GRACE)
+            print(*problems, sep="\n")
+            return
+        try:
+            for pending in [team.start(None) for team in teams]:
+                pending.result()
+            if self._daemon:
+                assert self._daemon.process.poll() is None, f"expertd died:\n{self._daemon.log()}"
+        except BaseException:
+            print(*self._stop(self._idle, everything=True, timeout=GRACE), sep="\n")
+            raise
+        problems = self._stop([worker for worker in workers if worker.killed or worker.prefix])
+        assert not problems, "\n".join(problems)
+
+    def close(self):
+        problems = self._stop(self._idle, everything=True)
+        assert not problems, "\n".join(problems)
+
+    def _stop(self, workers, everything=False, timeout=TIMEOUT):
+        self._idle = [worker for worker in self._idle if worker not in workers]
+        daemons, self._private = self._private, []
+        if everything and self._daemon:
+            daemons.append(self._daemon)
+            self._daemon = None
+        for worker in workers:
+            worker.signal(signal.SIGCONT)
+            worker.connection.close()
+        problems = []
+        # The daemons go first, which releases any rank that still waits.
+        for daemon in daemons:
+            try:
+                daemon.stop()
+            except AssertionError as error:
+                problems.append(str(error))
+        deadline = time.monotonic() + timeout
+        problems += [worker.finish(max(deadline - time.monotonic(), 0)) for worker in workers]
+        return [problem for problem in problems if problem]

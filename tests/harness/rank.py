@@ -1,0 +1,162 @@
+"""What a test's function is given inside a rank's process."""
+
+import contextlib
+import ctypes
+import functools
+import re
+from ctypes import byref, c_void_p
+
+import numpy as np
+
+import expertd
+from expertd._native import Config, GroupInfo, check, lib
+from harness.arrays import GUARD, MEMORIES, Array
+from harness.devices import Cuda, Host
+from harness.operations import Combine, Dispatch
+from harness.reference import DTYPES, Shape, Traffic, ceil_div
+
+DEVICES = ("cpu", "cuda")
+EXECUTORS = ("auto", "daemon", "inline")
+ARENA_BYTES = 2 << 20
+
+
+@contextlib.contextmanager
+def fails(status, *words):
+    """The block must raise this status, with each of the words whole in its message."""
+    try:
+        yield
+    except expertd.Error as error:
+        allowed = [status] if isinstance(status, str) else status
+        assert error.status in allowed, f"expected {status}, got {error.status}: {error}"
+        for word in words:
+            found = re.search(rf"(?<!\w){re.escape(str(word))}(?!\w)", str(error))
+            assert found, f"{word!r} is missing from: {error}"
+    else:
+        raise AssertionError(f"expected {status}, but the call succeeded")
+
+
+@functools.cache
+def open_device(name):
+    return Cuda() if name == "cuda" else Host()
+
+
+class Group:
+    def __init__(self, pointer, shape, rank, device):
+        self.pointer, self.shape, self.rank, self.device = pointer, shape, rank, device
+        self.allocations = []
+        self._rng = np.random.default_rng([rank, shape.hidden, shape.experts])
+        self._next = self._end = 0
+
+    def info(self):
+        info = GroupInfo()
+        check(lib.xpd_group_info(self.pointer, byref(info)))
+        return info
+
+    def failure(self):
+        """The sticky status word, by name."""
+        word = ctypes.cast(self.info().failure, ctypes.POINTER(ctypes.c_uint32))[0]
+        return lib.xpd_status_name(word).decode()
+
+    def check(self):
+        check(lib.xpd_check(self.pointer))
+
+    def wait(self, stream=None):
+        check(lib.xpd_wait(self.pointer, stream or self.device.stream))
+
+    def alloc(self, size):
+        memory = c_void_p()
+        check(lib.xpd_alloc(self.pointer, size, byref(memory)))
+        self.allocations.append(memory.value)
+        return memory.value
+
+    def free(self, address):
+        self.allocations.remove(address)
+        check(lib.xpd_free(address))
+
+    def carve(self, size):
+        """Daemon-owned memory. Small arrays share an allocation, which is slow on a GPU."""
+        size = ceil_div(size, 256) * 256
+        if size > ARENA_BYTES // 2:
+            return self.alloc(size)
+        if self._next + size > self._end:
+            self._next = self.alloc(ARENA_BYTES)
+            self._end = self._next + ARENA_BYTES
+        self._next += size
+        return self._next - size
+
+    def array(self, dimensions, dtype, memory=None, guard=GUARD):
+        """Without `memory`, a seeded choice."""
+        memory = memory or MEMORIES[self._rng.choice(4, p=[0.5, 0.36, 0.07, 0.07])]
+        return Array(self, dimensions, dtype, memory, guard)
+
+    def traffic(self, seed=0, **fields):
+        return Traffic.random(self.shape, seed, **fields)
+
+    def prepare(self, traffic=0, unfolded=False, biases=0, memory=None, **fields):
+        """The dispatch and combine of a round, not yet run. `traffic` may be a seed."""
+        if not isinstance(traffic, Traffic):
+            traffic = self.traffic(traffic, weighted=not unfolded)
+        dispatch = Dispatch(self, traffic, memory, **fields)
+        return dispatch, Combine(dispatch, unfolded, biases, memory)
+
+    def round(self, traffic=0, **fields):
+        """Runs and checks a round, and returns its outputs by name."""
+        dispatch, combine = self.prepare(traffic, **fields)
+        dispatch.run()
+        combine.run()
+        result = dispatch.verify() | combine.verify()
+        dispatch.release()
+        return result
+
+    def leave(self):
+        pointer, self.pointer = self.pointer, None
+        lib.xpd_leave(pointer)
+
+
+class Rank:
+    """Lives for one test, so its functions can keep state on it between calls."""
+
+    def __init__(self, rank, target, socket, name):
+        self.rank, self.target, self.socket, self.name = rank, target, socket, name
+        self.device_name, self.executor = target.split("-")
+        self.on_gpu = self.device_name == "cuda"
+        self.group, self._groups, self._used_device = None, [], False
+
+    @property
+    def device(self):
+        self._used_device = True
+        return open_device(self.device_name)
+
+    def config(self, shape, name=None, socket=None, **fields):
+        config = Config()
+        config.name, config.socket = (name or self.name).encode(), (socket or self.socket).encode()
+        config.rank, config.dtype = self.rank, list(DTYPES).index(shape.dtype)
+        config.device = DEVICES.index(self.device_name)
+        config.executor = EXECUTORS.index(self.executor)
+        for name in ("ranks", "experts", "top_k", "hidden", "max_tokens", "depth", "folded_only"):
+            setattr(config, name, getattr(shape, name))
+        if shape.placement is not None:
+            config.table = np.array(shape.placement, np.int32)
+            config.placement = config.table.ctypes.data
+        for name, value in fields.items():
+            setattr(config, name, value)
+        return config
+
+    def join(self, shape=None, config=None, **fields):
+        """Joins with the default shape unless given one. `fields` are those of xpd_config_t."""
+        shape, device, pointer = shape or Shape(), self.device, c_void_p()
+        config = config or self.config(shape, **fields)
+        check(lib.xpd_join(byref(config), byref(pointer)))
+        self.group = group = Group(pointer, shape, config.rank, device)
+        self._groups.append(group)
+        return group
+
+    def close(self):
+        groups, self._groups = self._groups, []
+        for group in groups:
+            group.leave()
+        if self._used_device:
+            self.device.reset()
+        for group in groups:
+            for address in list(group.allocations):
+                group.free(address)

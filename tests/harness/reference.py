@@ -1,0 +1,277 @@
+"""What every rank must receive and get back, computed in one process from the header's rules."""
+
+import functools
+from dataclasses import dataclass, field, replace
+
+import ml_dtypes
+import numpy as np
+
+DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+FORMATS = ("plain", "fp8", "fp8_pow2", "fp8_ue8m0", "prequantised")
+LAYOUTS = ("by_expert", "by_expert_padded", "by_token")
+BLOCK = 128
+
+
+def ceil_div(a, b):
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The fields of a group that all its ranks share."""
+
+    ranks: int = 4
+    experts: int = 16
+    top_k: int = 4
+    hidden: int = 64
+    max_tokens: int = 128
+    dtype: str = "bfloat16"
+    placement: tuple | None = None
+    depth: int = 0
+    folded_only: int = 0
+
+    @functools.cached_property
+    def homes(self):
+        """Each expert's rank."""
+        if self.placement is not None:
+            return np.array(self.placement)
+        runs = np.array_split(np.arange(self.experts), self.ranks)
+        return np.repeat(np.arange(self.ranks), [len(run) for run in runs])
+
+    def local_experts(self, rank):
+        return np.flatnonzero(self.homes == rank)
+
+    def cast(self, values):
+        with np.errstate(all="ignore"):
+            return np.asarray(values, np.float32).astype(DTYPES[self.dtype])
+
+
+@dataclass(frozen=True)
+class Output:
+    """How one rank wants its rows. Without a capacity it gets what it needs, plus `spare`."""
+
+    layout: str = "by_expert"
+    capacity: int | None = None
+    spare: int = 0
+    alignment: int = 0
+    column_major: bool = False
+    id_type: str = "int32"
+
+
+def quantise(rows, format):
+    """FP8 bytes and scale words, in the float32 arithmetic that the format prescribes."""
+    tokens, hidden = rows.shape
+    blocks = ceil_div(hidden, BLOCK)
+    values = np.zeros((tokens, blocks * BLOCK), np.float32)
+    values[:, :hidden] = rows
+    values = values.reshape(tokens, blocks, BLOCK)
+    largest = np.maximum(np.abs(values).max(axis=2), np.float32(1e-4))
+    scales = largest * np.float32(1 / 448)
+    multipliers = np.float32(448) / largest
+    if format != "fp8":
+        fraction, exponent = np.frexp(scales)
+        exponent -= fraction == 0.5
+        scales = np.ldexp(np.float32(1), exponent)
+        multipliers = np.ldexp(np.float32(1), -exponent)
+    if format == "fp8_ue8m0":
+        scales = np.zeros((tokens, ceil_div(blocks, 4) * 4), np.uint8)
+        scales[:, :blocks] = exponent + 127
+    fp8 = np.clip(values * multipliers[..., None], -448, 448).astype(ml_dtypes.float8_e4m3fn)
+    return fp8.view(np.uint8).reshape(tokens, blocks * BLOCK)[:, :hidden], scales.view(np.uint32)
+
+
+class Arrivals:
+    """The choices that reach one rank, by source, token and choice, and the row of each."""
+
+    def __init__(self, traffic, rank):
+        shape, output = traffic.shape, traffic.output(rank)
+        self.experts = shape.local_experts(rank)
+        found = [np.nonzero(np.isin(ids, self.experts)) for ids in traffic.ids]
+        self.source = np.repeat(np.arange(shape.ranks), [len(token) for token, _ in found])
+        self.token = np.concatenate([token for token, _ in found])
+        self.choice = np.concatenate([choice for _, choice in found])
+        self.expert = np.concatenate([traffic.ids[s][at] for s, at in enumerate(found)])
+        self.weight = np.concatenate([traffic.weights[s][at] for s, at in enumerate(found)])
+        if not traffic.weighted:
+            self.weight = np.ones_like(self.weight)
+        self.local = np.searchsorted(self.experts, self.expert)
+        self.origin = self.source * shape.max_tokens + self.token
+        origins, token_row = np.unique(self.origin, return_inverse=True)
+        self.tokens = len(origins)
+        self.source_counts = np.bincount(origins // shape.max_tokens, minlength=shape.ranks)
+        self.counts = np.bincount(self.local, minlength=len(self.experts))
+
+        order = np.argsort(self.local, kind="stable")
+        number = np.empty_like(order)
+        number[order] = np.arange(len(order))
+        number -= (np.cumsum(self.counts) - self.counts)[self.local]
+        alignment = max(output.alignment, 1)
+        lengths = ceil_div(self.counts, alignment) * alignment
+        starts = np.cumsum(lengths) - lengths
+        place = {
+            "by_expert": starts[self.local] + number,
+            "by_expert_padded": number,
+            "by_token": token_row,
+        }[output.layout]
+
+        self.needed = int(place.max(initial=-1)) + 1
+        self.capacity = self.needed + output.spare if output.capacity is None else output.capacity
+        self.kept = place < self.capacity
+        self.kept_counts = np.bincount(self.local[self.kept], minlength=len(self.experts))
+        if output.layout == "by_expert_padded":
+            self.offsets = np.arange(len(self.experts)) * self.capacity
+            self.row = self.offsets[self.local] + place
+            self.rows = len(self.experts) * self.capacity
+        else:
+            self.offsets = np.minimum(starts, self.capacity)
+            self.row = place
+            self.rows = self.capacity
+
+
+@dataclass
+class Traffic:
+    """One dispatch, as all ranks make it. Each rank derives the others' inputs from the seed."""
+
+    shape: Shape
+    seed: int
+    ids: list
+    weights: list
+    weighted: bool = True  # Whether the dispatch takes the weights; an unfolded combine needs not.
+    format: str = "plain"
+    given_words: int = 1  # Scale words of prequantised rows.
+    outputs: tuple = (Output(),)  # Repeated over the ranks.
+    values: object = None  # (rng, dimensions) -> floats, in place of the default rows.
+    identity: bool = False  # Experts return their rows unchanged.
+    _cache: dict = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def random(cls, shape, seed=0, tokens=8, empty=0.1, pool=None, **fields):
+        """Choices are drawn from `pool` (default: all experts); a share `empty` of them is -1."""
+        rng = np.random.default_rng([seed, 0])
+        ids, weights = [], []
+        for count in np.broadcast_to(tokens, shape.ranks):
+            size = (count, shape.top_k)
+            ids.append(rng.choice(shape.experts if pool is None else pool, size).astype(np.int64))
+            weights.append(rng.uniform(-1, 1, size).astype(np.float32))
+            unused = rng.random(size) < empty
+            ids[-1][unused] = -1
+            weights[-1][unused] = np.nan
+        return cls(shape, seed, ids, weights, **fields)
+
+    def but(self, **fields):
+        return replace(self, **fields)
+
+    def _once(self, key, compute):
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]
+
+    def tokens(self, rank):
+        return len(self.ids[rank])
+
+    def output(self, rank):
+        return self.outputs[rank % len(self.outputs)]
+
+    def arrivals(self, rank):
+        return self._once(("arrivals", rank), lambda: Arrivals(self, rank))
+
+    def _draw(self, rank, purpose):
+        rng = np.random.default_rng([self.seed, purpose, rank])
+        size = (self.tokens(rank), self.shape.hidden)
+        if self.values:
+            return self.shape.cast(self.values(rng, size))
+        # Some blocks are zero, and some are below the floor of the FP8 scale.
+        blocks = (size[0], ceil_div(size[1], BLOCK))
+        scales = rng.choice([0, 1e-5, 0.03, 0.7, 1, 3], blocks, p=[0.03, 0.03] + [0.235] * 4)
+        scales = np.repeat(scales.astype(np.float32), BLOCK, axis=1)[:, : size[1]]
+        return self.shape.cast(rng.standard_normal(size, np.float32) * scales)
+
+    def rows(self, rank):
+        return self._once(("rows", rank), lambda: self._draw(rank, 1))
+
+    def biases(self, rank, count):
+        return [self._draw(rank, 2 + i) for i in range(count)]
+
+    @property
+    def scale_words(self):
+        blocks = ceil_div(self.shape.hidden, BLOCK)
+        other = {"plain": 0, "fp8_ue8m0": ceil_div(blocks, 4), "prequantised": self.given_words}
+        return other.get(self.format, blocks)
+
+    def sent(self, rank):
+        """The rows and scale words of a rank's tokens, as they must arrive."""
+        tokens = self.tokens(rank)
+        if self.format == "plain":
+            return self.rows(rank), np.zeros((tokens, 0), np.uint32)
+        if self.format != "prequantised":
+            return quantise(self.rows(rank), self.format)
+        rng = np.random.default_rng([self.seed, 4, rank])
+        return (
+            rng.integers(0, 2**8, (tokens, self.shape.hidden), np.uint8),
+            rng.integers(0, 2**32, (tokens, self.given_words), np.uint32),
+        )
+
+    def gather(self, by_rank, arrivals):
+        """For each choice that arrives, its token's entry in arrays that are listed by source."""
+        firsts = np.cumsum([0] + [len(array) for array in by_rank])
+        return np.concatenate(by_rank)[firsts[arrivals.source] + arrivals.token]
+
+    def expert(self, experts, rows):
+        """Expert e multiplies by e + 1, wrapped so that float16 sums stay finite."""
+        if self.identity:
+            return rows
+        with np.errstate(all="ignore"):
+            factors = (experts % 19 + 1).astype(np.float32)
+            return self.shape.cast(rows.astype(np.float32) * factors[:, None])
+
+    def expert_rows(self, rank):
+        """A rank's input to combine. Rows that no count covers are NaN."""
+        at = self.arrivals(rank)
+        inputs = self.gather([self.rows(s) for s in range(self.shape.ranks)], at)
+        results, row = self.expert(at.expert, inputs)[at.kept], at.row[at.kept]
+        rows = np.full((at.rows, self.shape.hidden), self.shape.cast(np.nan))
+        if self.output(rank).layout != "by_token":
+            rows[row] = results
+            return rows
+        sums = np.zeros((min(at.tokens, at.rows), self.shape.hidden))
+        with np.errstate(all="ignore"):
+            terms = results.astype(np.float64) * at.weight[at.kept, None]
+            for k in range(self.shape.top_k):
+                chosen = at.choice[at.kept] == k
+                sums[row[chosen]] += terms[chosen]
+        rows[: len(sums)] = self.shape.cast(sums)
+        return rows
+
+    def combined(self, rank, unfolded=False, biases=0):
+        """
+        A rank's combine in float64, and how far a correct result can be from it.
+
+        With A the sum of the terms' magnitudes, each float32 addition errs by at most 2^-24 A, and
+        a term passes through at most 2 top_k + 2 of them. Each rounding to the dtype errs by its
+        unit roundoff times the value, or by half a subnormal step. A folded combine rounds once on
+        each expert's rank, and every combine rounds once at the end.
+        """
+        shape, rows = self.shape, self.rows(rank)
+        info = ml_dtypes.finfo(DTYPES[shape.dtype])
+        unit, step = float(info.eps) / 2, float(info.smallest_subnormal)
+        total, magnitude, bound = np.zeros((3, *rows.shape))
+        for bias in self.biases(rank, biases):
+            total += bias.astype(np.float64)
+            magnitude += np.abs(bias.astype(np.float64))
+        for home in np.unique(shape.homes[self.ids[rank][self.ids[rank] >= 0]]):
+            at, partial = self.arrivals(home), np.zeros(rows.shape)
+            for k in range(shape.top_k):
+                chosen = (at.source == rank) & (at.choice == k) & at.kept
+                token = at.token[chosen]
+                weight = self.weights[rank][token, k] if unfolded else at.weight[chosen]
+                terms = self.expert(at.expert[chosen], rows[token]).astype(np.float64)
+                terms *= weight[:, None]
+                partial[token] += terms
+                magnitude[token] += np.abs(terms)
+            total += partial
+            if not unfolded:
+                bound += unit * np.abs(partial) + step / 2
+        bound += (2 * shape.top_k + 3) * 2.0**-24 * magnitude
+        bound += unit * np.abs(total) + step / 2
+        # The factor covers the rounding of the errors themselves.
+        return total, np.where(magnitude == 0, 0, bound * (1 + 4 * unit))

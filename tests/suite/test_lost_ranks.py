@@ -1,0 +1,295 @@
+"""Slow ranks are waited for and named. Dead ranks and daemons end every wait with an error."""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from expertd._native import Interrupted
+from harness.pool import until
+from harness.rank import fails
+from harness.reference import Shape
+from harness.targets import LONG, cpu_only, gpu_only, long
+
+
+def round_fails(status, *words):
+    """A rank's function: a round fails, and the failure sticks."""
+
+    def body(me):
+        dispatch, combine = me.group.prepare()
+        with fails(status, *words):
+            dispatch.run()
+            combine.run()
+            me.group.wait()
+        assert me.group.failure() == status
+        with fails(status, *words):
+            me.group.check()
+        with fails(status, *words):
+            dispatch.run()
+
+    return body
+
+
+@pytest.mark.parametrize("seconds", [10, pytest.param(150, marks=long)])
+def test_r01_a_stopped_rank_is_named_and_waited_for(team, may_kill, seconds):
+    ranks = team().join()
+    ranks.workers[2].signal(signal.SIGSTOP)
+    others = ranks.without(2).start(lambda me: me.group.round())
+    ranks.until_waiting_for(2)
+    time.sleep(seconds)
+    assert ranks.until_waiting_for(2)["state"] == "running"
+    assert not others.done()
+    ranks.workers[2].signal(signal.SIGCONT)
+    ranks.only(2).round()
+    others.result()
+
+
+def test_r02_a_rank_killed_before_dispatch_is_named(team, may_kill):
+    ranks = team().join()
+    survivors = ranks.without(2).start(round_fails("rank_lost", "rank 2"))
+    ranks.until_waiting_for(2)
+    ranks.workers[2].kill()
+    survivors.result()
+
+
+def test_r02_a_rank_killed_during_dispatch_is_named(team, may_kill):
+    ranks = team().join()
+    ranks.only(2).start(lambda me: me.group.round())
+    ranks.until_waiting_for(0, 1, 3)
+    ranks.workers[2].kill()
+    ranks.without(2).run(round_fails("rank_lost", "rank 2"))
+
+
+def test_r02_a_rank_killed_before_combine_is_named(team, may_kill):
+    def dispatch(me):
+        operation, me.combine = me.group.prepare()
+        operation.run().verify()
+
+    def combine(me):
+        with fails("rank_lost", "rank 2"):
+            me.combine.run()
+            me.group.wait()
+
+    ranks = team().join()
+    ranks.run(dispatch)
+    ranks.workers[2].kill()
+    ranks.without(2).run(combine)
+
+
+def test_r05_an_idle_rank_is_waited_for_until_it_leaves(team):
+    def nine_rounds(me):
+        for seed in range(9):
+            me.group.round(seed)
+
+    ranks = team().join()
+    ranks.run(nine_rounds)
+    others = ranks.without(3).start(round_fails("rank_lost", "rank 3"))
+    status = ranks.until_waiting_for(3)
+    assert (status["state"], status["epoch"]) == ("running", 19)
+    assert not others.done()
+    ranks.only(3).run(lambda me: me.group.leave())
+    others.result()
+    assert ranks.status()["state"] == "ended"
+
+
+def test_what_a_rank_published_before_leaving_is_still_collected(team):
+    def publish_combine(me):
+        dispatch, me.combine = me.group.prepare()
+        dispatch.run()
+        me.combine.publish()
+        me.group.wait()
+
+    ranks = team(3).join(Shape(3))
+    ranks.run(publish_combine)
+    ranks.only(2).run(lambda me: me.group.leave())
+    until(lambda: ranks.status()["state"] == "ended", "the group has ended")
+    ranks.without(2).run(lambda me: me.combine.collect().verify())
+    ranks.without(2).run(round_fails("rank_lost", "rank 2"))
+
+
+def test_r03_killing_the_daemon_ends_a_call(pool, team, may_kill):
+    daemon = pool.daemon()
+    ranks = team(3, daemon).join(Shape(3, hidden=7168))
+    ranks.round()
+    waiting = ranks.without(2).start(round_fails("daemon_lost"))
+    ranks.until_waiting_for(2)
+    daemon.kill()
+    waiting.result()
+    ranks.only(2).run(round_fails("daemon_lost"))
+
+
+@pytest.mark.parametrize(
+    ("target", "replay"),
+    [("cpu-daemon", False)]
+    + [pytest.param(f"cuda-{each}", True, marks=pytest.mark.gpu) for each in ("inline", "daemon")],
+)
+def test_r03_killing_the_daemon_ends_a_loop_of_calls_or_replays(pool, team, may_kill, replay):
+    def loop(me):
+        group = me.join(Shape(2, hidden=7168))
+        dispatch, combine = group.prepare(group.traffic(tokens=128, identity=True))
+
+        def launch():
+            dispatch.run()
+            combine.run()
+            dispatch.release()
+
+        if replay:
+            group.wait()
+            with me.device.capture() as graph:
+                launch()
+            launch = graph
+        with fails("daemon_lost"):
+            while True:
+                for _ in range(4):
+                    launch()
+                group.wait()
+        if replay:
+            launch()  # A replay cannot be refused, so it must end by itself.
+            me.device.read([])
+        assert group.failure() == "daemon_lost"
+
+    daemon = pool.daemon()
+    ranks = team(2, daemon)
+    looping = ranks.start(loop)
+    until(lambda: looping.done() or (ranks.status() or {}).get("epoch", 0) > 10, "rounds run")
+    daemon.kill()
+    looping.result()
+
+
+@gpu_only
+def test_a_lost_rank_ends_a_replay(team):
+    def replay(me):
+        dispatch, combine = me.group.prepare()
+        me.group.wait()
+        with me.device.capture() as launch:
+            dispatch.run()
+            combine.run()
+        launch()
+        launch()
+        me.device.read([])  # No call into the library may be needed to end the wait.
+        assert me.group.failure() == "rank_lost"
+        with fails("rank_lost", "rank 2"):
+            me.group.check()
+
+    ranks = team(3).join(Shape(3))
+    others = ranks.without(2).start(replay)
+    ranks.until_waiting_for(2)
+    ranks.only(2).run(lambda me: me.group.leave())
+    others.result()
+
+
+def test_timeout_ms_fails_the_group_and_names_the_late_rank(team):
+    ranks = team(3).join(Shape(3), timeout_ms=300)
+    ranks.without(2).run(round_fails("timeout", "rank 2"))
+
+
+def test_timeout_ms_spares_a_group_that_waits_for_nobody(team):
+    ranks = team(2).join(Shape(2), timeout_ms=200)
+    time.sleep(0.6)
+    ranks.run(lambda me: me.group.check())
+    assert ranks.status()["state"] == "running"
+
+
+def test_the_callback_interrupts_a_wait_and_the_others_lose_that_rank(team):
+    def join(me):
+        stop = me.stop = []
+        me.callback = Interrupted(lambda _: len(stop))
+        me.join(Shape(2), interrupted=ctypes.cast(me.callback, ctypes.c_void_p))
+
+    ranks = team(2)
+    ranks.run(join)
+    ranks.only(0).run(lambda me: me.stop.append(True))
+    ranks.only(0).run(round_fails("interrupted"))
+    ranks.only(1).run(round_fails("rank_lost", "rank 0"))
+
+
+@cpu_only
+def test_a_forked_child_does_not_keep_a_dead_rank_alive(team):
+    def fork(me):
+        child = os.fork()
+        if child == 0:
+            time.sleep(120)
+            os._exit(0)
+        return child
+
+    ranks = team().join()
+    [child] = ranks.only(2).run(fork)
+    try:
+        ranks.workers[2].kill()
+        ranks.without(2).run(round_fails("rank_lost", "rank 2"))
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def kill_a_group_in_mid_round(me):
+    """Forks both ranks of a group, which is quicker than starting them, and kills them."""
+    reader, writer = os.pipe()
+    children = []
+    for rank in range(2):
+        children.append(os.fork())
+        if children[-1] == 0:
+            try:
+                me.rank = rank
+                dispatch, combine = me.join(Shape(2)).prepare()
+                dispatch.run().verify()
+                os.write(writer, b"+")
+                if rank == 0:
+                    combine.run()
+                time.sleep(60)
+            except Exception as error:
+                os.write(writer, repr(error).encode())
+            finally:
+                os._exit(1)
+    os.close(writer)
+    with open(reader, "rb") as reports:
+        started = reports.read(2)
+        for child in children:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+        assert started == b"++", started + reports.read()
+
+
+def resources(pid):
+    process = Path(f"/proc/{pid}")
+    return {
+        "descriptors": len(os.listdir(process / "fd")),
+        "threads": len(os.listdir(process / "task")),
+        "shared mappings": (process / "maps").read_text().count("memfd:"),
+    }
+
+
+def test_r33_killed_groups_leave_nothing_behind_and_disturb_no_other(pool, team, target, may_kill):
+    daemon = pool.daemon()
+    bystanders, launcher = team(2, daemon).join(Shape(2)), team(1, daemon, fresh=True)
+
+    def prepare(me):
+        me.operations = me.group.prepare()
+
+    def reuse_arrays(me):  # New ones would add to what the daemon holds.
+        dispatch, combine = me.operations
+        dispatch.load(dispatch.traffic.but(seed=dispatch.traffic.seed + 1))
+        combine.load()
+        dispatch.run().verify()
+        combine.run().verify()
+        dispatch.release()
+
+    def cycle():
+        killing = launcher.start(kill_a_group_in_mid_round)
+        bystanders.run(reuse_arrays)
+        killing.result()
+
+    bystanders.run(prepare)
+    cycle()  # The daemon keeps what it sets up on first use.
+    until(lambda: len(daemon.status()["groups"]) == 1, "the killed group is gone")
+    baseline = resources(daemon.pid)
+    # Each GPU cycle starts two CUDA contexts.
+    for _ in range(100 if target == "cpu-daemon" or LONG else 3):
+        cycle()
+    until(
+        lambda: all(count <= baseline[name] for name, count in resources(daemon.pid).items()),
+        lambda: f"{resources(daemon.pid)} is back to {baseline}",
+    )
+    assert [group["name"] for group in daemon.status()["groups"]] == [bystanders.name]
