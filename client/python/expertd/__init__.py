@@ -1,5 +1,61 @@
-"""Dispatch tokens to experts and combine the results, through the node's expertd."""
+"""Dispatch tokens to experts and combine the results, through the node's expertd.
 
-from ._errors import Error
+    with expertd.join("moe", rank=r, ranks=4, experts=16, top_k=4, hidden=64, max_tokens=128,
+                      dtype="float32") as group:
+        batch = group.dispatch(x, ids, weights)
+        y = np.empty_like(batch.rows)
+        for expert, start, n in zip(group.local_experts, batch.offsets, batch.counts):
+            y[start:start + n] = ffn[expert](batch.rows[start:start + n])
+        out = group.combine(y, batch)
 
-__all__ = ["Error"]
+NumPy arrays or torch tensors go in, and the same kind comes out. Errors derive from `Error`.
+"""
+
+from ._batch import Batch
+from ._errors import (
+    BusyError,
+    CapacityError,
+    DaemonLostError,
+    DeviceError,
+    Error,
+    InterruptError,
+    InvalidError,
+    MismatchError,
+    NoDaemonError,
+    NoMemoryError,
+    OperatingSystemError,
+    RankLostError,
+    TimedOutError,
+    UnsupportedError,
+)
+from ._group import Group
+from ._join import join
+from ._native import lib as _lib
+from ._pending import Pending
+
+__version__: str = _lib.xpd_version().decode()
+
+__all__ = [
+    "Batch",
+    "BusyError",
+    "CapacityError",
+    "DaemonLostError",
+    "DeviceError",
+    "Error",
+    "Group",
+    "InterruptError",
+    "InvalidError",
+    "MismatchError",
+    "NoDaemonError",
+    "NoMemoryError",
+    "OperatingSystemError",
+    "Pending",
+    "RankLostError",
+    "TimedOutError",
+    "UnsupportedError",
+    "join",
+]
+
+# Tracebacks and help() then show the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

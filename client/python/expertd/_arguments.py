@@ -1,0 +1,57 @@
+"""Checks of arguments that are not arrays. ctypes alone would truncate them in silence."""
+
+import math
+import numbers
+import operator
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ._errors import InvalidError
+
+INT32_MAX = 2**31 - 1
+
+
+def integer(name: str, value: Any, low: int = -INT32_MAX, high: int = INT32_MAX) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidError(f"{name} is {value!r}, but must be an integer") from None
+    if not low <= number <= high:
+        raise InvalidError(f"{name} is {number}, but must be from {low} to {high}")
+    return number
+
+
+def choice(name: str, value: object, choices: Mapping[str, int]) -> int:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidError(f"{name} is {value!r}, but must be one of {', '.join(choices)}")
+    return choices[value]
+
+
+def milliseconds(name: str, seconds: object) -> int:
+    """0, the library's default, for None."""
+    if seconds is None:
+        return 0
+    if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise InvalidError(f"{name} is {seconds!r}, but must be a positive number of seconds")
+    return math.ceil(min(float(seconds) * 1000, INT32_MAX))
+
+
+def text(name: str, value: Any) -> bytes:
+    try:
+        encoded = os.fsencode(value)
+    except (TypeError, UnicodeError):
+        raise InvalidError(f"{name} is {value!r}, but must be text") from None
+    if b"\0" in encoded:
+        raise InvalidError(f"{name} is {value!r}, but must not hold a NUL")
+    return encoded
+
+
+def integers(name: str, values: Any) -> list[int]:
+    """A sequence or one-dimensional array of integers, as a list."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(listed, list | tuple | range):
+        raise InvalidError(f"{name} is {values!r}, but must be a sequence of integers")
+    return [integer(f"{name}[{i}]", value) for i, value in enumerate(listed)]

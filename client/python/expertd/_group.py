@@ -1,0 +1,309 @@
+"""One rank's membership of a group."""
+
+import ctypes
+import math
+import sys
+import warnings
+import weakref
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, Literal, overload
+
+from . import _arguments, _dtypes, _native
+from ._arrays import Array, Spec
+from ._batch import Batch
+from ._combine import Combine
+from ._context import Context
+from ._dispatch import Dispatch
+from ._errors import CapacityError, InvalidError
+from ._member import Member
+from ._native import lib
+from ._pending import Operation, Pending
+from ._pool import Pool, free_orphans
+from ._watch import Watch
+
+Layout = Literal["by_expert", "by_expert_padded", "by_token"]
+Quantise = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
+ScaleOrder = Literal["row_major", "column_major"]
+
+
+def _leave(context: Context, wait: bool) -> None:
+    try:
+        context.member.leave(wait)
+    finally:
+        context.pool.close()
+
+
+class Group:
+    """One rank's membership of a group, from `expertd.join()`.
+
+    Every rank issues the same sequence of operations, from one thread at a time. On a GPU they
+    are queued on torch's current stream. None of them records gradients.
+
+    Attributes:
+        local_experts: This rank's global expert ids, ascending.
+        executor: "daemon" or "inline", whichever was chosen.
+        device: "cpu" or "cuda:N".
+        name, rank, ranks, experts, top_k, hidden, max_tokens, dtype, depth, sms: As joined.
+    """
+
+    def __init__(self, member: Member, config: _native.Config, dtype: str) -> None:
+        info = _native.GroupInfo()
+        member.call(lib.xpd_group_info, info)
+        experts = ctypes.cast(info.local_experts, ctypes.POINTER(ctypes.c_int32))
+        self.local_experts: tuple[int, ...] = tuple(experts[: info.local_expert_count])
+        self.executor = "inline" if info.executor == _native.EXECUTOR_INLINE else "daemon"
+        self.device = member.device.name
+        self.name: str = config.name.decode()
+        self.rank: int = config.rank
+        self.ranks: int = config.ranks
+        self.experts: int = config.experts
+        self.top_k: int = config.top_k
+        self.hidden: int = config.hidden
+        self.max_tokens: int = config.max_tokens
+        self.dtype = dtype
+        self.depth: int = info.depth
+        self.sms: int = info.sms
+        self._member = member
+        self._pending: Watch[Operation[Any]] = Watch()
+        self._context = Context(
+            member,
+            Pool(member, for_outputs=self.executor == "daemon"),
+            self.ranks,
+            len(self.local_experts),
+            self.top_k,
+            self.hidden,
+            self.max_tokens,
+            dtype,
+        )
+        # The other ranks must not wait for a group that nobody holds. Exiting tells them anyway.
+        weakref.finalize(self, _leave, self._context, False).atexit = False
+
+    @overload
+    def dispatch(
+        self,
+        x: Array,
+        ids: Array | None = ...,
+        weights: Array | None = ...,
+        *,
+        layout: Layout | None = ...,
+        capacity: int | None = ...,
+        alignment: int | None = ...,
+        quantise: Quantise | None = ...,
+        scales: Array | None = ...,
+        scale_order: ScaleOrder = ...,
+        repeat: Batch | None = ...,
+        wait: Literal[True] = ...,
+    ) -> Batch: ...
+
+    @overload
+    def dispatch(
+        self,
+        x: Array,
+        ids: Array | None = ...,
+        weights: Array | None = ...,
+        *,
+        layout: Layout | None = ...,
+        capacity: int | None = ...,
+        alignment: int | None = ...,
+        quantise: Quantise | None = ...,
+        scales: Array | None = ...,
+        scale_order: ScaleOrder = ...,
+        repeat: Batch | None = ...,
+        wait: Literal[False],
+    ) -> Pending[Batch]: ...
+
+    def dispatch(
+        self,
+        x: Array,
+        ids: Array | None = None,
+        weights: Array | None = None,
+        *,
+        layout: Layout | None = None,
+        capacity: int | None = None,
+        alignment: int | None = None,
+        quantise: Quantise | None = None,
+        scales: Array | None = None,
+        scale_order: ScaleOrder = "row_major",
+        repeat: Batch | None = None,
+        wait: bool = True,
+    ) -> Batch | Pending[Batch]:
+        """Sends each token to the ranks of its experts, and receives this rank's.
+
+        Args:
+            x: `[tokens, hidden]` of the group's dtype. There may be no tokens.
+            ids: `[tokens, top_k]` int32 or int64 global expert ids; -1 is an empty choice.
+            weights: `[tokens, top_k]` float32, which the combine applies. Default: ones.
+            layout: "by_expert" (the default), "by_expert_padded" or "by_token".
+            capacity: The rows of output; per expert if padded. By default the host waits for the
+                counts and sizes it exactly, which a CUDA graph cannot do. Rows past it are
+                dropped, and reported by a `CapacityError`.
+            alignment: For "by_expert", each expert starts at a multiple of this many rows.
+            quantise: Sends FP8 E4M3 with a scale per 128 channels: a float32 ("fp8"), one that is
+                a power of two ("fp8_pow2"), or its exponent, four to an int32 ("fp8_ue8m0").
+            scales: `[tokens, words]` float32, int32 or uint32, for an `x` that is FP8 already.
+            scale_order: The order of `Batch.scales` in memory. Its shape is the same for both.
+            repeat: A batch whose routing to use again, in place of ids and weights. Its layout,
+                alignment and capacity become the defaults.
+            wait: If false, only publishes, and returns a `Pending` whose `wait()` collects.
+
+        On a GPU, bad input that an earlier kernel skipped is raised here before anything is sent,
+        so the call may be made again. See `check()`.
+        """
+        self._member.require_open()
+        operation = Dispatch(self._context)
+        operation.set_rows(x, quantise, scales)
+        operation.set_routing(ids, weights, repeat)
+        operation.set_output(layout, capacity, alignment, scale_order)
+        if not self._member.device.capturing():
+            self._tidy()
+            if self._member.device.is_gpu:
+                self._report_skipped_input()
+        if wait and operation.capacity is not None:
+            return operation.run()
+        pending = Pending(self, operation, self._pending)
+        return pending.wait() if wait else pending
+
+    @overload
+    def combine(
+        self,
+        y: Array,
+        batch: Batch,
+        weights: Array | None = ...,
+        *,
+        bias: Array | None = ...,
+        out: Array | None = ...,
+        wait: Literal[True] = ...,
+    ) -> Array: ...
+
+    @overload
+    def combine(
+        self,
+        y: Array,
+        batch: Batch,
+        weights: Array | None = ...,
+        *,
+        bias: Array | None = ...,
+        out: Array | None = ...,
+        wait: Literal[False],
+    ) -> Pending[Array]: ...
+
+    def combine(
+        self,
+        y: Array,
+        batch: Batch,
+        weights: Array | None = None,
+        *,
+        bias: Array | None = None,
+        out: Array | None = None,
+        wait: bool = True,
+    ) -> Array | Pending[Array]:
+        """Returns the experts' outputs to their tokens, as weighted sums `[tokens, hidden]`.
+
+        Args:
+            y: The experts' outputs, of the group's dtype and shaped like `batch.rows`. For
+                "by_token", each row is already the weighted sum over this rank's experts.
+            batch: The result of the dispatch. It serves any number of combines.
+            weights: `[tokens, top_k]` float32, if the dispatch had none. The combine is then
+                unfolded: it moves a row per choice and rounds once. Every rank must do the same.
+            bias: `[tokens, hidden]` to add to the sums, or a pair of them.
+            out: A contiguous array for the result, which overlaps no input.
+            wait: If false, only publishes, and returns a `Pending` whose `wait()` collects. Leave
+                `weights` and `bias` unchanged until then.
+        """
+        self._member.require_open()
+        operation = Combine(self._context, y, batch, weights, bias, out)
+        if not self._member.device.capturing():
+            self._tidy()
+        return operation.run() if wait else Pending(self, operation, self._pending)
+
+    def _tidy(self) -> None:
+        for operation in self._pending.dropped():
+            operation.discard()
+            kind = type(operation).__name__.lower()
+            warnings.warn(f"a {kind} was dropped before its wait()", RuntimeWarning, stacklevel=3)
+        for handle in self._context.handles.dropped():
+            self._member.call(lib.xpd_handle_release, handle)
+
+    def _report_skipped_input(self) -> None:
+        try:
+            self.check()
+        except (InvalidError, CapacityError) as error:
+            error.args = (f"in an earlier operation: {error} (this dispatch has sent nothing)",)
+            raise
+
+    def check(self) -> None:
+        """Raises the group's failure, if any, without blocking.
+
+        Otherwise raises, once, for bad input that only a GPU kernel could see and that it skipped:
+        an id out of range or too small a capacity. The group goes on after those.
+        """
+        self._member.call(lib.xpd_check)
+
+    def wait(self) -> None:
+        """Waits for the work on the current stream, then does `check()`. Ctrl-C ends the wait."""
+        if self._member.device.capturing():
+            raise InvalidError("wait() cannot be captured in a CUDA graph")
+        self._member.call(lib.xpd_wait, self._member.stream())
+
+    def empty(
+        self,
+        shape: int | Sequence[int],
+        dtype: Any = None,
+        *,
+        kind: Literal["numpy", "torch"] | None = None,
+    ) -> Array:
+        """An uninitialised array in daemon-owned memory, which the daemon uses without a copy.
+
+        `dtype` defaults to the group's. The array is a tensor on a GPU or for a torch dtype, and
+        otherwise a NumPy array, unless `kind` says. On a GPU its memory is recycled in the order
+        of the current stream, so hold it until other streams and graphs are done with it.
+        """
+        self._member.require_open()
+        device = self._member.device
+        name = self.dtype if dtype is None else _dtypes.parse(dtype)
+        _arguments.choice("dtype", name, _dtypes.ITEM_BYTES)
+        listed = shape if isinstance(shape, Sequence) else [shape]
+        extents = tuple(_arguments.integer("shape", extent, 0, sys.maxsize) for extent in listed)
+        _arguments.integer("the product of shape", math.prod(extents), 0, sys.maxsize // 16)
+        if kind is None:
+            tensor = device.is_gpu or type(dtype).__module__ == "torch"
+        else:
+            kinds = {"torch": True} if device.is_gpu else {"numpy": False, "torch": True}
+            tensor = bool(_arguments.choice("kind", kind, kinds))
+        if device.capturing():
+            raise InvalidError("empty() cannot be captured in a CUDA graph: call it beforehand")
+        return self._context.pool.carve({"array": Spec(extents, name)}, tensor)["array"]
+
+    def close(self) -> None:
+        """Leaves the group. Results stay valid, and closing again does nothing.
+
+        On a GPU it first waits for the current stream and those that operations were issued on,
+        and raises any error that is still unreported. Calls that wait on other threads end with
+        an error. Graphs that hold the group's operations must not be replayed afterwards.
+        """
+        self._close(wait=True)
+
+    def _close(self, wait: bool) -> None:
+        try:
+            _leave(self._context, wait)
+        finally:
+            self._pending = Watch()
+        if self._member.device.is_gpu:
+            free_orphans()
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        exception: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """Closes the group, without waiting for GPU work if there is an exception."""
+        self._close(wait=kind is None)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._member.closed else f"{self.device}, {self.executor}"
+        return f"<expertd.Group {self.name!r}, rank {self.rank} of {self.ranks}, {state}>"

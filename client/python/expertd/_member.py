@@ -1,0 +1,107 @@
+"""Owns an xpd_group_t, and keeps every call on it apart from xpd_leave()."""
+
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import _interrupt, _native
+from ._device import Device
+from ._errors import BusyError, InvalidError
+from ._native import lib
+
+_FAILURES = range(_native.ERR_MISMATCH, _native.ERR_DEVICE + 1)
+
+
+class Member:
+    def __init__(self, config: _native.Config, device: Device) -> None:
+        self.device = device
+        self.closed = False
+        self.failed = False  # Whether a call has raised the group's failure.
+        self._pid = os.getpid()
+        self._pointer = ctypes.c_void_p()
+        self._streams: set[int | None] = set()
+        self._inside: set[int] = set()  # Threads that are in a call.
+        self._publishing = threading.Lock()
+        self._leaving = threading.RLock()
+        self._stop = ctypes.c_bool()
+        self._callback = _interrupt.callback(self._stop)
+        config.interrupted = ctypes.cast(self._callback, ctypes.c_void_p)
+        try:
+            self._check(lib.xpd_join(config, ctypes.byref(self._pointer)))
+        except BaseException:
+            self.leave(wait=False)  # Ctrl-C may have come just after a join that worked.
+            raise
+
+    def _check(self, status: int) -> None:
+        error = _native.last_error(status) if status else None
+        if status in _FAILURES:
+            self.failed = True
+        _interrupt.reraise()
+        if error:
+            try:
+                raise error
+            finally:
+                del error  # A cycle through this frame would keep the callers' arrays alive.
+
+    def stream(self) -> int | None:
+        """The stream for a call that is about to be made."""
+        stream = self.device.stream()
+        self._streams.add(stream)
+        return stream
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise InvalidError("the group is closed")
+
+    def call(self, function: Callable[..., int], *arguments: Any) -> None:
+        thread = threading.get_ident()
+        try:
+            # leave() does the same two steps in the other order, so one of us sees the other.
+            self._inside.add(thread)
+            self.require_open()
+            self._check(function(self._pointer, *arguments))
+        finally:
+            self._inside.discard(thread)
+
+    def publish(self, function: Callable[..., int], *arguments: Any) -> None:
+        # Waiting for the lock would leave the order of operations to chance.
+        if self._publishing.locked():
+            raise BusyError("another thread is publishing on this group")
+        with self._publishing:
+            self.call(function, *arguments)
+
+    def leave(self, wait: bool) -> None:
+        """Ends other threads' waits, optionally waits for GPU work, and leaves."""
+        self.closed = True
+        if os.getpid() != self._pid:
+            return
+        self._stop.value = True
+        if threading.get_ident() in self._inside:
+            return  # A signal handler, on top of a call. A later close, or exit, frees the group.
+        with self._leaving:
+            while self._inside:
+                time.sleep(0.001)
+            self._stop.value = False
+            pointer, self._pointer = self._pointer, ctypes.c_void_p()
+            try:
+                if pointer and wait and self.device.is_gpu and not self.failed:
+                    # A graph's replays are not seen here, but are usually on the current stream.
+                    self.stream()
+                    self._wait_for_streams(pointer)
+            finally:
+                lib.xpd_leave(pointer)
+
+    def _wait_for_streams(self, pointer: ctypes.c_void_p) -> None:
+        # A report of skipped input must not cut short the work on the other streams.
+        skipped = None
+        for stream in tuple(self._streams):
+            status = lib.xpd_wait(pointer, stream)
+            if status in (_native.ERR_INVALID, _native.ERR_CAPACITY):
+                skipped = skipped or _native.last_error(status)
+                status = _native.OK
+            self._check(status)
+        if skipped:
+            raise skipped

@@ -1,0 +1,51 @@
+"""An operation between its two halves."""
+
+import threading
+from typing import Any, Generic, Protocol, TypeVar
+
+from ._errors import CapacityError
+from ._watch import Watch
+
+T = TypeVar("T", covariant=True)
+
+
+class Operation(Protocol[T]):
+    def publish(self) -> None: ...
+
+    def collect(self) -> T: ...
+
+    def discard(self) -> None:
+        """Collects, and throws the result away."""
+
+
+class Pending(Generic[T]):
+    """An operation that is published and not yet collected, from `wait=False`.
+
+    If it is dropped, the group's next operation collects it, discards the result and warns.
+    """
+
+    def __init__(self, group: object, operation: Operation[T], watch: Watch[Operation[Any]]):
+        self._group = group  # A group that becomes garbage leaves.
+        self._lock = threading.Lock()
+        self._operation: Operation[T] | None = operation
+        self._overflow: CapacityError | None = None
+        self._watch = watch
+        operation.publish()
+        self._key = watch.add(self, operation)
+
+    def wait(self) -> T:
+        """Issues the collect, on the current stream, and returns its result.
+
+        Any thread may call this. Later calls give the same result.
+        """
+        with self._lock:
+            if self._operation is not None:
+                try:
+                    self._result = self._operation.collect()
+                except CapacityError as error:  # Unlike the other errors, it ends the operation.
+                    self._overflow = error
+                self._watch.forget(self._key)
+                self._operation = self._group = None
+        if self._overflow is not None:
+            raise self._overflow
+        return self._result

@@ -1,0 +1,44 @@
+"""Learns which objects have become garbage, without running code when they do.
+
+A finalizer runs on any thread, in the middle of anything: with a lock held, in a graph capture,
+or while the group closes. It also swallows a Ctrl-C. So here it is only `deque.append`.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Watch(Generic[T]):
+    def __init__(self) -> None:
+        self._watched: dict[int, tuple[weakref.ref[Any], T]] = {}
+        self._dead: deque[weakref.ref[Any]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._watched)
+
+    def add(self, owner: object, value: T) -> int:
+        """Keeps `value` until `owner` is garbage. Returns a key for forget()."""
+        reference = weakref.ref(owner, self._dead.append)
+        self._watched[id(reference)] = reference, value
+        return id(reference)
+
+    def forget(self, key: int) -> None:
+        self._watched.pop(key, None)
+
+    def dropped(self) -> Iterator[T]:
+        """Takes out the values whose owners have gone."""
+        while self._dead:
+            try:
+                yield self._watched.pop(id(self._dead.popleft()))[1]
+            except LookupError:  # Another thread came first.
+                continue
+
+    def clear(self) -> Iterator[tuple[object | None, T]]:
+        """Takes out every value, with its owner if that still lives."""
+        while self._watched:
+            reference, value = self._watched.popitem()[1]
+            yield reference(), value
