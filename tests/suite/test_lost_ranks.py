@@ -182,8 +182,13 @@ def test_a_lost_rank_ends_a_replay(team):
 
 
 def test_timeout_ms_fails_the_group_and_names_the_late_rank(team):
-    ranks = team(3).join(Shape(3), timeout_ms=300)
-    ranks.without(2).run(round_fails("timeout", "rank 2"))
+    def come_late(me):
+        with fails(("timeout", "rank_lost")):
+            me.group.round()
+
+    ranks = team(2).join(Shape(2), timeout_ms=300)
+    ranks.only(0).run(round_fails("timeout", "rank 1"))
+    ranks.only(1).run(come_late)
 
 
 def test_timeout_ms_spares_a_group_that_waits_for_nobody(team):
