@@ -88,6 +88,7 @@ typedef struct {
     X(StreamEndCapture, cuStreamEndCapture, (void *, void **))                                     \
     X(GraphInstantiate, cuGraphInstantiateWithFlags, (void **, void *, uint64_t))                  \
     X(GraphLaunch, cuGraphLaunch, (void *, void *))                                                \
+    X(GraphUpload, cuGraphUpload, (void *, void *))                                                \
     X(GraphDestroy, cuGraphDestroy, (void *))                                                      \
     X(GraphExecDestroy, cuGraphExecDestroy, (void *))                                              \
     X(EventCreate, cuEventCreate, (void **, unsigned))                                             \

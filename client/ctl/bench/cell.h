@@ -1,0 +1,40 @@
+/* One cell of a benchmark's table: a shape and the way to time it. */
+#ifndef XPD_CTL_BENCH_CELL_H
+#define XPD_CTL_BENCH_CELL_H
+
+#include "base/error.h"
+
+#include <stdbool.h>
+
+#define XPD_CELL_MAX_RANKS 256
+#define XPD_CELL_MAX_PAIRS 1024
+#define XPD_CELL_MAX_REPLAYS 1024
+#define XPD_CELL_MAX_SETS 64
+#define XPD_DECODE_TOKENS 128 /* Larger batches are taken to be prefill. */
+
+/* Enums are int32_t, so that flags can set them. */
+typedef struct {
+    int32_t ranks, tokens, max_tokens;
+    int32_t hidden, experts, top_k;
+    int32_t dtype, format, layout, unfolded;
+    int32_t device, executor, sms;
+    int32_t sets;    /* Inputs that the calls rotate over. */
+    int32_t pairs;   /* Calls of each kind in one replay. */
+    int32_t replays; /* Timed ones, after the warm-up. */
+    int32_t seed;
+    bool eager; /* No CUDA graph. */
+} xpd_cell_t;
+
+/* DeepSeek-V3's decode step. */
+xpd_cell_t xpd_cell_default(void);
+
+/* Chooses max_tokens, sets, pairs and replays where they are 0, and checks the whole. */
+xpd_status_t xpd_cell_complete(xpd_cell_t *cell);
+
+/* Untimed replays that come first. */
+int xpd_cell_warm_ups(const xpd_cell_t *cell);
+
+/* Takes the slowest rank's time for each replay, sorts them, and gives the median per call. */
+double xpd_cell_median_us(const xpd_cell_t *cell, int64_t *replay_ns);
+
+#endif

@@ -1,0 +1,52 @@
+#include "client/ctl/bench/flags.h"
+
+#include "client/ctl/commands.h"
+#include "proto/shape.h"
+
+#include <string.h>
+
+#define MAX_OPTIONS 64
+
+int xpd_bench_refuse(const char *command)
+{
+    fprintf(stderr, "expertctl %s: %s\nTry expertctl %s --help.\n", command, xpd_last_error(),
+            command);
+    return XPD_EXIT_USAGE;
+}
+
+bool xpd_bench_parse(xpd_bench_flags_t *flags, const xpd_option_t *own, const char *about, int argc,
+                     char **argv, int *exit_status)
+{
+    const xpd_option_t shared[] = {
+        {"device", XPD_OPTION_CHOICE, &flags->device, .choices = xpd_device_names,
+         .help = "On cuda, rank r uses visible GPU r modulo their number. Default: cpu."},
+        {"socket", XPD_OPTION_TEXT, &flags->socket, "PATH",
+         .help = "Use the daemon on this socket instead of starting a private one."},
+        {"addr", XPD_OPTION_TEXT, &flags->addr, "HOST:PORT",
+         .help = "Has no effect here: ranks reach a daemon through its socket."},
+        {"json", XPD_OPTION_SWITCH, &flags->json, .help = "Print JSON."},
+        {"help", XPD_OPTION_SWITCH, &flags->help, .help = "Print this."},
+        {.name = NULL},
+    };
+    xpd_option_t options[MAX_OPTIONS];
+    size_t count = 0;
+    for (; own[count].name; count++)
+        options[count] = own[count];
+    memcpy(options + count, shared, sizeof shared);
+
+    if (xpd_options_parse(options, argc, argv) != XPD_OK) {
+        *exit_status = xpd_bench_refuse(argv[0]);
+        return false;
+    }
+    if (flags->help) {
+        printf("Usage: expertctl %s [FLAGS]\n\n%s\n\n", argv[0], about);
+        xpd_options_print(options, stdout);
+        *exit_status = XPD_EXIT_OK;
+        return false;
+    }
+    if (flags->addr && !flags->socket)
+        fprintf(stderr,
+                "expertctl %s: using a private daemon, not %s; --socket names a running one\n",
+                argv[0], flags->addr);
+    return true;
+}

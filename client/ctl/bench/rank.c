@@ -1,0 +1,178 @@
+#include "client/ctl/bench/rank.h"
+
+#include "proto/shape.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define TIMEOUT_MS 60000
+#define PAST_CACHE_BYTES ((size_t)256 << 20) /* Rotating over more than this changes nothing. */
+
+xpd_status_t xpd_bench_rank_copy(const xpd_bench_rank_t *rank, void *to, const void *from,
+                                 size_t bytes)
+{
+    if (bytes && rank->gpu)
+        return XPD_CUDA(MemcpyAsync, (uintptr_t)to, (uintptr_t)from, bytes, rank->stream);
+    if (bytes && to != from)
+        memcpy(to, from, bytes);
+    return XPD_OK;
+}
+
+static xpd_status_t spoil(const xpd_bench_rank_t *rank, void *memory, size_t bytes)
+{
+    if (bytes && rank->gpu)
+        return XPD_CUDA(MemsetD8Async, (uintptr_t)memory, XPD_POISON, bytes, rank->stream);
+    if (bytes)
+        memset(memory, XPD_POISON, bytes);
+    return XPD_OK;
+}
+
+static xpd_status_t finish(const xpd_bench_rank_t *rank)
+{
+    return rank->gpu ? XPD_CUDA(StreamSynchronize, rank->stream) : XPD_OK;
+}
+
+static xpd_status_t join(xpd_bench_rank_t *rank, const char *socket, const char *name)
+{
+    const xpd_cell_t *cell = &rank->work.cell;
+    xpd_config_t config = {.size = sizeof config,
+                           .name = name,
+                           .socket = socket,
+                           .rank = rank->work.rank,
+                           .ranks = cell->ranks,
+                           .experts = cell->experts,
+                           .top_k = cell->top_k,
+                           .hidden = cell->hidden,
+                           .max_tokens = cell->max_tokens,
+                           .dtype = (xpd_dtype_t)cell->dtype,
+                           .device = (xpd_device_t)cell->device,
+                           .executor = (xpd_executor_t)cell->executor,
+                           .folded_only = !cell->unfolded,
+                           .gpu = rank->gpu ? rank->gpu->ordinal : 0,
+                           .sms = cell->sms,
+                           .timeout_ms = TIMEOUT_MS,
+                           .interrupted = xpd_team_stopping,
+                           .context = rank->team};
+    return xpd_join(&config, &rank->group);
+}
+
+static xpd_status_t allocate(const xpd_bench_rank_t *rank, size_t bytes, uint8_t **memory)
+{
+    void *made;
+    XPD_TRY(xpd_alloc(rank->group, bytes, &made));
+    *memory = made;
+    return XPD_OK;
+}
+
+static xpd_status_t allocate_arrays(xpd_bench_rank_t *rank)
+{
+    xpd_workload_t *work = &rank->work;
+    for (int a = 0; a < XPD_ARRAY_COUNT; a++) {
+        if (!work->bytes[a])
+            continue;
+        XPD_TRY(allocate(rank, work->bytes[a], &rank->device[a]));
+        work->host[a] = rank->gpu ? calloc(1, work->bytes[a]) : rank->device[a];
+        if (!work->host[a])
+            return xpd_fail(XPD_ERR_NO_MEMORY, "no %zu bytes of host memory", work->bytes[a]);
+    }
+    return XPD_OK;
+}
+
+static xpd_status_t allocate_floor(xpd_bench_rank_t *rank)
+{
+    xpd_floor_t *floor = &rank->floor;
+    /* A copy reads and writes each of its bytes. */
+    floor->bytes[0] = xpd_workload_dispatch_bytes(&rank->work) / 2;
+    floor->bytes[1] = xpd_workload_combine_bytes(&rank->work) / 2;
+    for (int i = 0; i < 2; i++)
+        floor->part_bytes[i] = xpd_round_up(floor->bytes[i], 4096);
+    size_t slot = floor->part_bytes[0] + floor->part_bytes[1];
+    floor->sources = 1;
+    while (floor->sources < rank->work.cell.sets && floor->sources * slot < PAST_CACHE_BYTES)
+        floor->sources++;
+    XPD_TRY(allocate(rank, (floor->sources + 1) * slot, &floor->slots));
+    return spoil(rank, floor->slots, (floor->sources + 1) * slot); /* Faults its pages in. */
+}
+
+static xpd_status_t upload(const xpd_bench_rank_t *rank)
+{
+    const xpd_workload_t *work = &rank->work;
+    for (int a = 0; a < XPD_ARRAY_EXPERT_ROWS; a++)
+        XPD_TRY(xpd_bench_rank_copy(rank, rank->device[a], work->host[a], work->bytes[a]));
+    for (int i = 0; i < xpd_routing_run_count(&work->routing, work->rank); i++) {
+        xpd_run_t run = xpd_routing_longest_run(&work->routing, work->rank, i);
+        size_t at = run.first * work->pool.plain_bytes;
+        XPD_TRY(xpd_bench_rank_copy(rank, rank->device[XPD_ARRAY_EXPERT_ROWS] + at,
+                                    work->host[XPD_ARRAY_EXPERT_ROWS] + at,
+                                    run.count * work->pool.plain_bytes));
+    }
+    return finish(rank);
+}
+
+xpd_status_t xpd_bench_rank_open(xpd_bench_rank_t *rank, const char *socket, const char *name)
+{
+    if (rank->gpu) {
+        XPD_TRY(XPD_CUDA(StreamCreate, &rank->stream, XPD_CU_STREAM_NON_BLOCKING));
+        XPD_TRY(XPD_CUDA(EventCreate, &rank->start, 0));
+        XPD_TRY(XPD_CUDA(EventCreate, &rank->end, 0));
+    }
+    XPD_TRY(join(rank, socket, name));
+    XPD_TRY(allocate_arrays(rank));
+    XPD_TRY(allocate_floor(rank));
+    xpd_workload_fill(&rank->work);
+    return upload(rank);
+}
+
+void xpd_bench_rank_close(xpd_bench_rank_t *rank)
+{
+    xpd_leave(rank->group); /* First, because it ends any kernel that still waits. */
+    for (int a = 0; a < XPD_ARRAY_COUNT; a++) {
+        xpd_free(rank->device[a]);
+        if (rank->gpu)
+            free(rank->work.host[a]);
+    }
+    xpd_free(rank->floor.slots);
+    if (rank->start)
+        xpd_cuda.EventDestroy(rank->start);
+    if (rank->end)
+        xpd_cuda.EventDestroy(rank->end);
+    if (rank->stream)
+        xpd_cuda.StreamDestroy(rank->stream);
+}
+
+typedef xpd_status_t visit_t(const xpd_bench_rank_t *rank, int array, size_t at, size_t bytes);
+
+/* Visits the outputs, less the unused rows: in a padded layout those are nearly all. */
+static xpd_status_t visit_outputs(const xpd_bench_rank_t *rank, int set, visit_t *visit)
+{
+    const xpd_workload_t *work = &rank->work;
+    size_t row_bytes = work->pool.sent_bytes;
+    for (int i = 0; i < xpd_routing_run_count(&work->routing, work->rank); i++) {
+        xpd_run_t run = xpd_routing_run(&work->routing, set, work->rank, i);
+        XPD_TRY(visit(rank, XPD_ARRAY_ROWS, run.first * row_bytes, run.count * row_bytes));
+    }
+    for (int a = XPD_ARRAY_ROWS + 1; a < XPD_ARRAY_COUNT; a++)
+        if (work->bytes[a])
+            XPD_TRY(visit(rank, a, 0, work->bytes[a]));
+    return finish(rank);
+}
+
+static xpd_status_t poison_part(const xpd_bench_rank_t *rank, int array, size_t at, size_t bytes)
+{
+    return spoil(rank, rank->device[array] + at, bytes);
+}
+
+static xpd_status_t fetch_part(const xpd_bench_rank_t *rank, int array, size_t at, size_t bytes)
+{
+    return xpd_bench_rank_copy(rank, rank->work.host[array] + at, rank->device[array] + at, bytes);
+}
+
+xpd_status_t xpd_bench_rank_poison(const xpd_bench_rank_t *rank, int set)
+{
+    return visit_outputs(rank, set, poison_part);
+}
+
+xpd_status_t xpd_bench_rank_fetch(const xpd_bench_rank_t *rank, int set)
+{
+    return visit_outputs(rank, set, fetch_part);
+}

@@ -1,0 +1,43 @@
+/* One rank of a cell: its group, its stream and its arrays on the device. */
+#ifndef XPD_CTL_BENCH_RANK_H
+#define XPD_CTL_BENCH_RANK_H
+
+#include "base/gpu.h"
+#include "client/ctl/bench/team.h"
+#include "client/ctl/bench/workload.h"
+
+/* The plain copies that stand for a dispatch and a combine. */
+typedef struct {
+    size_t bytes[2];
+    size_t part_bytes[2]; /* Those, aligned. A slot holds one part of each. */
+    int sources;          /* Slots to read in turn. One more, the last, is written. */
+    uint8_t *slots;
+} xpd_floor_t;
+
+typedef struct {
+    xpd_team_t *team;
+    const xpd_gpu_t *gpu; /* NULL on the CPU, as are the stream and the events. */
+    void *stream, *start, *end;
+    xpd_group_t *group;
+    xpd_workload_t work;
+    uint8_t *device[XPD_ARRAY_COUNT]; /* On the CPU, the same as work.host. */
+    xpd_floor_t floor;
+} xpd_bench_rank_t;
+
+/*
+ * Joins, then allocates and fills the arrays. The caller has set `team`, `gpu` and `work`, and
+ * zeroed the rest. Close it even if this fails.
+ */
+xpd_status_t xpd_bench_rank_open(xpd_bench_rank_t *rank, const char *socket, const char *name);
+void xpd_bench_rank_close(xpd_bench_rank_t *rank);
+
+/* Queues a copy on the rank's stream, or makes it at once on the CPU. */
+xpd_status_t xpd_bench_rank_copy(const xpd_bench_rank_t *rank, void *to, const void *from,
+                                 size_t bytes);
+
+/* Spoils what a pair on `set` must write. */
+xpd_status_t xpd_bench_rank_poison(const xpd_bench_rank_t *rank, int set);
+/* Brings what it wrote to the host arrays. */
+xpd_status_t xpd_bench_rank_fetch(const xpd_bench_rank_t *rank, int set);
+
+#endif
