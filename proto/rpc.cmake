@@ -1,0 +1,38 @@
+# xpd_rpc: gRPC, the generated messages, and the helpers that expertd and expertctl share. It is
+# apart from xpd_proto because libexpertd must need only libc.
+include_guard(GLOBAL)
+
+# Debian's packages break find_package(gRPC).
+pkg_check_modules(XPD_GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc libprotobuf-c)
+find_program(XPD_PROTOC protoc REQUIRED)
+find_program(XPD_PROTOC_GEN_C protoc-gen-c REQUIRED)
+find_path(XPD_GRPC_PROTO grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto
+          DOC "The folder of gRPC's own .proto files")
+if(NOT XPD_GRPC_PROTO)
+  message(FATAL_ERROR "gRPC's .proto files are missing: install grpc-proto, or set XPD_GRPC_PROTO")
+endif()
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${generated})
+set(protoc ${XPD_PROTOC} -I${CMAKE_CURRENT_LIST_DIR} -I${XPD_GRPC_PROTO})
+set(served expertd.proto grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
+
+set(sources ${served} rpc_descriptor.proto)
+list(TRANSFORM sources REPLACE "(.*)\\.proto" "${generated}/\\1.pb-c.c")
+list(TRANSFORM sources REPLACE "c$" "h" OUTPUT_VARIABLE headers)
+add_custom_command(
+  OUTPUT ${sources} ${headers} ${generated}/descriptors.pb
+  COMMAND ${protoc} --plugin=${XPD_PROTOC_GEN_C} --c_out=${generated} ${served} rpc_descriptor.proto
+  # v1alpha has the wire format of v1, so it needs a descriptor but no code.
+  COMMAND ${protoc} --include_imports --descriptor_set_out=${generated}/descriptors.pb ${served}
+          grpc/reflection/v1alpha/reflection.proto
+  DEPENDS ${CMAKE_CURRENT_LIST_DIR}/expertd.proto ${CMAKE_CURRENT_LIST_DIR}/rpc_descriptor.proto
+  VERBATIM)
+xpd_embed(xpd_rpc_descriptors ${generated}/descriptors.pb)
+
+add_library(xpd_rpc STATIC ${CMAKE_CURRENT_LIST_DIR}/rpc_wire.c ${sources}
+                           ${CMAKE_CURRENT_BINARY_DIR}/xpd_rpc_descriptors.c)
+target_include_directories(xpd_rpc SYSTEM PUBLIC ${generated})
+target_link_libraries(xpd_rpc PUBLIC PkgConfig::XPD_GRPC xpd_base)
+# pkg-config lists dozens of libraries that only gRPC itself calls.
+target_link_options(xpd_rpc INTERFACE LINKER:--as-needed)

@@ -1,0 +1,27 @@
+/* What both ends of a gRPC call need: the library's start, and messages as its buffers. */
+#ifndef XPD_PROTO_RPC_WIRE_H
+#define XPD_PROTO_RPC_WIRE_H
+
+#include <grpc/grpc.h>
+#include <protobuf-c/protobuf-c.h>
+
+#define XPD_CONTROL_SERVICE "expertd.v1.Control"
+#define XPD_STATUS_PATH "/" XPD_CONTROL_SERVICE "/Status"
+#define XPD_HEALTH_CHECK_PATH "/grpc.health.v1.Health/Check"
+
+/*
+ * Starts gRPC, silent unless $GRPC_VERBOSITY is set. Call it before any other thread exists, and
+ * never before a fork: the child's calls would hang. grpc_shutdown() undoes it.
+ */
+void xpd_rpc_init(void);
+
+grpc_arg xpd_rpc_setting(const char *name, int value);
+
+grpc_byte_buffer *xpd_rpc_pack(const ProtobufCMessage *message);
+/* NULL if the bytes are no such message. Free it with protobuf_c_message_free_unpacked(). */
+ProtobufCMessage *xpd_rpc_unpack(const ProtobufCMessageDescriptor *type, grpc_byte_buffer *buffer);
+
+/* Copies as much of the slice as fits, made printable. */
+const char *xpd_rpc_slice_text(grpc_slice slice, char *text, size_t bytes);
+
+#endif

@@ -1,0 +1,306 @@
+#include "server/rpc/call.h"
+
+#include "base/text.h"
+
+#include <grpc/support/alloc.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/queue.h>
+
+#define PATH_TEXT 128
+
+/* What the queue hands back when a batch of operations is over. */
+typedef struct {
+    void (*on_done)(xpd_call_t *call, bool ok);
+    xpd_call_t *call;
+} tag_t;
+
+/* Has at most one step (a read or a write) under way, beside the wait for its close. */
+struct xpd_call {
+    LIST_ENTRY(xpd_call) link;
+    grpc_call *grpc;
+    grpc_call_details details;
+    grpc_metadata_array metadata;
+    const xpd_method_t *method;
+    ProtobufCMessage *request;          /* The latest. */
+    grpc_byte_buffer *incoming, *reply; /* The reply is not yet handed to gRPC. */
+    grpc_byte_buffer *outgoing;
+    tag_t step, close;
+    enum { IDLE, READING, WRITING } activity;
+    enum { OPEN, ENDING, ENDED } stage; /* ENDING: the status below is yet to be sent. */
+    bool headers_sent, closed;
+    int cancelled;
+    grpc_status_code code;
+    char cause[XPD_MESSAGE_BYTES];
+};
+
+static struct {
+    pthread_mutex_t lock;
+    grpc_server *server;
+    grpc_completion_queue *queue;
+    const xpd_method_t *const *methods;
+    LIST_HEAD(, xpd_call) open;
+    bool expecting, closing, shut_down;
+} calls = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static void drop_buffer(grpc_byte_buffer **buffer)
+{
+    if (*buffer)
+        grpc_byte_buffer_destroy(*buffer);
+    *buffer = NULL;
+}
+
+static void free_call(xpd_call_t *call)
+{
+    drop_buffer(&call->reply);
+    protobuf_c_message_free_unpacked(call->request, NULL);
+    grpc_call_details_destroy(&call->details);
+    grpc_metadata_array_destroy(&call->metadata);
+    if (call->grpc)
+        grpc_call_unref(call->grpc);
+    gpr_free(call);
+}
+
+void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply)
+{
+    drop_buffer(&call->reply);
+    call->reply = xpd_rpc_pack(reply);
+    if (call->method->kind == XPD_METHOD_UNARY)
+        call->stage = ENDING;
+}
+
+bool xpd_call_has_replied(const xpd_call_t *call)
+{
+    return call->reply || call->headers_sent;
+}
+
+void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, ...)
+{
+    if (call->stage != OPEN)
+        return;
+    va_list values;
+    va_start(values, format);
+    vsnprintf(call->cause, sizeof call->cause, format, values);
+    va_end(values);
+    xpd_make_printable(call->cause);
+    call->code = code;
+    call->stage = ENDING;
+}
+
+static void abandon(xpd_call_t *call)
+{
+    call->stage = ENDED;
+    grpc_call_cancel(call->grpc, NULL);
+}
+
+static void handle_incoming(xpd_call_t *call)
+{
+    const xpd_method_t *method = call->method;
+    if (!call->incoming) {
+        if (method->kind == XPD_METHOD_DIALOGUE)
+            call->stage = ENDING;
+        else
+            xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "%s needs a request", method->path);
+        return;
+    }
+    protobuf_c_message_free_unpacked(call->request, NULL);
+    call->request = xpd_rpc_unpack(method->request, call->incoming);
+    if (call->request)
+        method->handle(call, call->request);
+    else
+        xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "the request is not a valid %s",
+                     method->request->name);
+}
+
+static void start_step(xpd_call_t *call, const grpc_op *ops, size_t count)
+{
+    if (grpc_call_start_batch(call->grpc, ops, count, &call->step, NULL) == GRPC_CALL_OK)
+        return;
+    call->activity = IDLE;
+    drop_buffer(&call->outgoing);
+    abandon(call);
+}
+
+static void start_read(xpd_call_t *call)
+{
+    grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->incoming};
+    call->activity = READING;
+    start_step(call, &op, 1);
+}
+
+static void start_write(xpd_call_t *call)
+{
+    grpc_op ops[3];
+    size_t count = 0;
+    if (!call->headers_sent)
+        ops[count++] = (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA};
+    call->headers_sent = true;
+
+    call->outgoing = call->reply;
+    call->reply = NULL;
+    if (call->outgoing)
+        ops[count++] =
+            (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->outgoing};
+
+    grpc_slice cause = grpc_slice_from_copied_string(call->cause);
+    if (call->stage == ENDING) {
+        ops[count++] = (grpc_op){
+            .op = GRPC_OP_SEND_STATUS_FROM_SERVER,
+            .data.send_status_from_server = {.status = call->code, .status_details = &cause}};
+        call->stage = ENDED;
+    }
+    call->activity = WRITING;
+    start_step(call, ops, count);
+    grpc_slice_unref(cause);
+}
+
+/* Starts the call's next step, if it has one. */
+static void advance(xpd_call_t *call)
+{
+    if (call->activity != IDLE || call->stage == ENDED)
+        return;
+    if (call->stage == ENDING || call->reply)
+        start_write(call);
+    else if (!call->request || call->method->kind == XPD_METHOD_DIALOGUE)
+        start_read(call);
+}
+
+static void advance_or_free(xpd_call_t *call)
+{
+    if (!call->closed) {
+        advance(call);
+    } else if (call->activity == IDLE) {
+        LIST_REMOVE(call, link);
+        free_call(call);
+    }
+}
+
+static void on_step(xpd_call_t *call, bool ok)
+{
+    if (!ok)
+        abandon(call);
+    else if (call->activity == READING && call->stage == OPEN)
+        handle_incoming(call);
+    call->activity = IDLE;
+    drop_buffer(&call->incoming);
+    drop_buffer(&call->outgoing);
+    advance_or_free(call);
+}
+
+static void on_close(xpd_call_t *call, bool ok)
+{
+    (void)ok;
+    call->closed = true;
+    advance_or_free(call);
+}
+
+static void end_for_shutdown(xpd_call_t *call)
+{
+    xpd_call_end(call, GRPC_STATUS_UNAVAILABLE, "the daemon is stopping");
+    if (call->activity == READING) /* The client may never write. */
+        grpc_call_cancel_with_status(call->grpc, call->code, call->cause, NULL);
+}
+
+static void find_method(xpd_call_t *call)
+{
+    for (const xpd_method_t *const *method = calls.methods; *method; method++)
+        if (grpc_slice_str_cmp(call->details.method, (*method)->path) == 0)
+            call->method = *method;
+    char path[PATH_TEXT];
+    if (!call->method)
+        xpd_call_end(call, GRPC_STATUS_UNIMPLEMENTED, "expertd " XPD_VERSION " has no method %s",
+                     xpd_rpc_slice_text(call->details.method, path, sizeof path));
+}
+
+static void expect_call(void);
+
+static void on_arrival(xpd_call_t *call, bool ok)
+{
+    calls.expecting = false;
+    if (!calls.closing)
+        expect_call();
+    if (!ok) {
+        free_call(call);
+        return;
+    }
+    LIST_INSERT_HEAD(&calls.open, call, link);
+    call->step.on_done = on_step;
+    grpc_op op = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
+                  .data.recv_close_on_server.cancelled = &call->cancelled};
+    call->closed = grpc_call_start_batch(call->grpc, &op, 1, &call->close, NULL) != GRPC_CALL_OK;
+    find_method(call);
+    if (calls.closing)
+        end_for_shutdown(call);
+    advance_or_free(call);
+}
+
+static void expect_call(void)
+{
+    xpd_call_t *call = gpr_zalloc(sizeof *call);
+    call->step = (tag_t){on_arrival, call};
+    call->close = (tag_t){on_close, call};
+    grpc_call_details_init(&call->details);
+    grpc_metadata_array_init(&call->metadata);
+    calls.expecting =
+        grpc_server_request_call(calls.server, &call->grpc, &call->details, &call->metadata,
+                                 calls.queue, calls.queue, &call->step) == GRPC_CALL_OK;
+    if (!calls.expecting)
+        free_call(call);
+}
+
+static void on_shutdown(xpd_call_t *none, bool ok)
+{
+    (void)none;
+    (void)ok;
+    calls.shut_down = true;
+}
+
+void xpd_calls_open(grpc_server *server, grpc_completion_queue *queue,
+                    const xpd_method_t *const *methods)
+{
+    calls.server = server;
+    calls.queue = queue;
+    calls.methods = methods;
+    expect_call();
+}
+
+void xpd_calls_serve(void)
+{
+    for (bool done = false; !done;) {
+        grpc_event event =
+            grpc_completion_queue_next(calls.queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+        const tag_t *tag = event.tag;
+        pthread_mutex_lock(&calls.lock);
+        tag->on_done(tag->call, event.success);
+        done = calls.shut_down && !calls.expecting && LIST_EMPTY(&calls.open);
+        pthread_mutex_unlock(&calls.lock);
+    }
+}
+
+void xpd_calls_refresh(const xpd_method_t *method)
+{
+    pthread_mutex_lock(&calls.lock);
+    for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link)) {
+        if (call->method == method && call->request && call->stage == OPEN) {
+            method->handle(call, call->request);
+            advance(call);
+        }
+    }
+    pthread_mutex_unlock(&calls.lock);
+}
+
+bool xpd_calls_close(void)
+{
+    static tag_t shutdown_tag = {.on_done = on_shutdown};
+    pthread_mutex_lock(&calls.lock);
+    calls.closing = true;
+    bool any = !LIST_EMPTY(&calls.open);
+    for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link)) {
+        end_for_shutdown(call);
+        advance(call);
+    }
+    pthread_mutex_unlock(&calls.lock);
+    grpc_server_shutdown_and_notify(calls.server, calls.queue, &shutdown_tag);
+    return any;
+}

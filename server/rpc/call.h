@@ -1,0 +1,45 @@
+/*
+ * Calls, whatever their method: reads requests, hands them to handlers and sends what those queue.
+ * One lock covers every call and is held while a handler runs, so handlers must not wait.
+ */
+#ifndef XPD_SERVER_RPC_CALL_H
+#define XPD_SERVER_RPC_CALL_H
+
+#include "proto/rpc_wire.h"
+
+#include <stdbool.h>
+
+typedef struct xpd_call xpd_call_t;
+
+typedef enum {
+    XPD_METHOD_UNARY,   /* One request; the call ends with its reply. */
+    XPD_METHOD_WATCH,   /* One request, then replies until either side ends the call. */
+    XPD_METHOD_DIALOGUE /* A reply to each request, until the client has no more. */
+} xpd_method_kind_t;
+
+typedef struct {
+    const char *path;
+    xpd_method_kind_t kind;
+    const ProtobufCMessageDescriptor *request;
+    /* Calls xpd_call_reply() or xpd_call_end(). */
+    void (*handle)(xpd_call_t *call, const ProtobufCMessage *request);
+} xpd_method_t;
+
+/* For handlers. A reply takes the place of one that a slow watcher has not yet been sent. */
+void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply);
+bool xpd_call_has_replied(const xpd_call_t *call);
+void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/* Runs the handler again for each open call of a watch method. Not for handlers. */
+void xpd_calls_refresh(const xpd_method_t *method);
+
+/* Takes a started server. `methods` ends with NULL. */
+void xpd_calls_open(grpc_server *server, grpc_completion_queue *queue,
+                    const xpd_method_t *const *methods);
+/* Handles the queue's events, until the server has shut down and every call is freed. */
+void xpd_calls_serve(void);
+/* Ends every call and starts the server's shutdown. Returns whether any call was open. */
+bool xpd_calls_close(void);
+
+#endif

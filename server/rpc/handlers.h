@@ -1,0 +1,14 @@
+/* The methods that the daemon serves. */
+#ifndef XPD_SERVER_RPC_HANDLERS_H
+#define XPD_SERVER_RPC_HANDLERS_H
+
+#include "server/rpc/call.h"
+#include "server/rpc/server.h"
+
+extern const xpd_method_t xpd_health_check, xpd_health_watch;
+extern const xpd_method_t xpd_reflection_v1, xpd_reflection_v1alpha;
+extern const xpd_method_t xpd_status_method;
+
+void xpd_status_identify(const xpd_identity_t *identity);
+
+#endif
