@@ -22,3 +22,31 @@ foreach(level portable avx2 avx512)
   xpd_c_test(rows_${level} SOURCES rows_test.c LIBRARIES xpd_cpu_kernels xpd_reference)
   target_compile_definitions(rows_${level}_test PRIVATE LEVEL="${level}")
 endforeach()
+
+foreach(name options text job layout message)
+  xpd_c_test(${name} SOURCES ${name}_test.c LIBRARIES xpd_proto)
+endforeach()
+
+if(XPD_CUDA AND XPD_NVCC)
+  file(REAL_PATH ${XPD_NVCC} nvcc)
+  get_filename_component(toolkit ${nvcc}/../.. ABSOLUTE)
+  find_path(XPD_CUDA_INCLUDE cuda.h HINTS ${toolkit}/include NO_DEFAULT_PATH)
+  find_library(XPD_CUDA_STUB cuda HINTS ${toolkit} PATH_SUFFIXES lib64/stubs lib/stubs stubs)
+  if(XPD_CUDA_INCLUDE)
+    xpd_c_test(cuda_api SOURCES cuda_api_check.c LIBRARIES xpd_base)
+    target_include_directories(cuda_api_test SYSTEM PRIVATE ${XPD_CUDA_INCLUDE})
+    target_compile_definitions(cuda_api_test PRIVATE DRIVER_STUB="${XPD_CUDA_STUB}")
+  endif()
+endif()
+
+foreach(name rounds errors)
+  xpd_c_test(${name} SOURCES ${name}_test.c daemon.c
+             LIBRARIES xpd_library xpd_reference Threads::Threads)
+  add_dependencies(${name}_test expertd)
+endforeach()
+
+# A sanitized library needs the sanitizers' own.
+if(NOT XPD_SANITIZE)
+  add_test(NAME exports COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/exports.sh $<TARGET_FILE:xpd_library>
+                                ${PROJECT_SOURCE_DIR}/include/expertd.h)
+endif()

@@ -12,6 +12,7 @@
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define UNUSED __attribute__((unused))
+#define SKIPPED 77 /* The exit status of a program that cannot run here. */
 
 #define assert_ok(call) check_status(call, XPD_OK, "", __FILE__, __LINE__)
 /* The call returns `status`, with a message that holds `text`. */

@@ -42,7 +42,8 @@ static uint32_t encode(const format_t *format, float value)
         *(magnitude_of(format, middle) <= magnitude ? &below : &above) = middle;
     }
     double half_way = (magnitude_of(format, below) + magnitude_of(format, above)) / 2;
-    uint32_t code = magnitude < half_way || (magnitude == half_way && below % 2 == 0) ? below : above;
+    uint32_t code =
+        magnitude < half_way || (magnitude == half_way && below % 2 == 0) ? below : above;
     return code | (signbit(value) ? format->sign : 0);
 }
 

@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-#define SKIPPED 77
 #define HIDDEN XPD_MAX_HIDDEN
 #define ROW_BYTES ((size_t)4 * HIDDEN)
 #define ROWS (2 + XPD_MAX_TOP_K)
@@ -25,14 +24,15 @@ typedef struct {
 } output_t;
 static output_t got, wanted, got_scales, wanted_scales;
 
-static const float specials[] = {0.0F,    -0.0F,    1.0F,     -1.0F,    INFINITY,     -INFINITY,
-                                 NAN,     -NAN,     FLT_MAX,  -FLT_MAX, FLT_MIN,      FLT_TRUE_MIN,
-                                 1e-4F,   0.99e-4F, 65504.0F, 65520.0F, 0x1p-24F,     -0x1p-25F,
-                                 448.0F,  449.0F,   0x1p-133F, 0x1.fep127F};
+static const float specials[] = {0.0F,   -0.0F,    1.0F,      -1.0F,      INFINITY, -INFINITY,
+                                 NAN,    -NAN,     FLT_MAX,   -FLT_MAX,   FLT_MIN,  FLT_TRUE_MIN,
+                                 1e-4F,  0.99e-4F, 65504.0F,  65520.0F,   0x1p-24F, -0x1p-25F,
+                                 448.0F, 449.0F,   0x1p-133F, 0x1.fep127F};
 
 static int map_inputs(UNUSED void **state)
 {
-    char *at = mmap(NULL, (2 * ROWS + 1) * ROW_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *at =
+        mmap(NULL, (2 * ROWS + 1) * ROW_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (at == MAP_FAILED)
         return -1;
     for (size_t r = 0; r < ROWS; r++) {
@@ -108,12 +108,12 @@ static void the_reference_gives_known_codes(UNUSED void **state)
         uint8_t fp8;
         uint16_t bf16, fp16;
     } cases[] = {
-        {1.0F, 0x38, 0x3f80, 0x3c00},      {-0.0F, 0x80, 0x8000, 0x8000},
-        {448.0F, 0x7e, 0x43e0, 0x5f00},    {-INFINITY, 0xfe, 0xff80, 0xfc00},
-        {-NAN, 0x7f, 0x7fff, 0x7fff},      {0x1p-9F, 0x01, 0x3b00, 0x1800},
-        {0x1p-10F, 0x00, 0x3a80, 0x1400},  {1.0625F, 0x38, 0x3f88, 0x3c40},
-        {1.1875F, 0x3a, 0x3f98, 0x3cc0},   {65520.0F, 0x7e, 0x4780, 0x7c00},
-        {0x1p-24F, 0x00, 0x3380, 0x0001},  {0x1p-133F, 0x00, 0x0001, 0x0000},
+        {1.0F, 0x38, 0x3f80, 0x3c00},     {-0.0F, 0x80, 0x8000, 0x8000},
+        {448.0F, 0x7e, 0x43e0, 0x5f00},   {-INFINITY, 0xfe, 0xff80, 0xfc00},
+        {-NAN, 0x7f, 0x7fff, 0x7fff},     {0x1p-9F, 0x01, 0x3b00, 0x1800},
+        {0x1p-10F, 0x00, 0x3a80, 0x1400}, {1.0625F, 0x38, 0x3f88, 0x3c40},
+        {1.1875F, 0x3a, 0x3f98, 0x3cc0},  {65520.0F, 0x7e, 0x4780, 0x7c00},
+        {0x1p-24F, 0x00, 0x3380, 0x0001}, {0x1p-133F, 0x00, 0x0001, 0x0000},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         uint16_t halves[2];

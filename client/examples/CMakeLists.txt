@@ -1,0 +1,15 @@
+add_executable(example_cpu cpu.c)
+target_link_libraries(example_cpu PRIVATE xpd_library)
+
+if(XPD_CUDA AND XPD_NVCC)
+  file(REAL_PATH ${XPD_NVCC} nvcc)
+  get_filename_component(toolkit ${nvcc}/../.. ABSOLUTE)
+  find_path(XPD_CUDART_INCLUDE cuda_runtime_api.h HINTS ${toolkit}/include)
+  find_library(XPD_CUDART cudart_static HINTS ${toolkit} PATH_SUFFIXES lib64 lib)
+  if(XPD_CUDART_INCLUDE AND XPD_CUDART)
+    add_executable(example_gpu gpu.c)
+    target_include_directories(example_gpu SYSTEM PRIVATE ${XPD_CUDART_INCLUDE})
+    target_link_libraries(example_gpu PRIVATE xpd_library ${XPD_CUDART} Threads::Threads
+                                              ${CMAKE_DL_LIBS} rt stdc++)
+  endif()
+endif()

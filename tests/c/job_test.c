@@ -1,0 +1,178 @@
+/* The check that stands between a client's job and the kernels. */
+#include "proto/job.h"
+#include "tests/c/check.h"
+
+#define WHOLE (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT)
+
+static const xpd_extents_t extents = {
+    .shape = {.ranks = 4, .experts = 12, .top_k = 2, .hidden = 130, .max_tokens = 8, .depth = 2},
+    .local_experts = 3,
+    .handle_bytes = 1024,
+};
+
+/* 5 tokens and a capacity of 7, with every array given. */
+static xpd_job_t job_of(uint32_t kind, uint32_t phases)
+{
+    xpd_job_t job = {.kind = kind, .phases = phases, .tokens = 5, .capacity = 7, .alignment = 1};
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
+        job.at[arg] = 4096;
+    return job;
+}
+
+static xpd_status_t check(xpd_job_t job)
+{
+    uint64_t bytes[XPD_ARG_COUNT];
+    return xpd_job_check(&extents, &job, bytes);
+}
+
+/* Arrays that are not listed must have been cleared. */
+#define assert_sizes(job, ...)                                                                     \
+    check_sizes(job, (uint64_t[XPD_ARG_COUNT]){[XPD_ARG_HANDLE] = 1024, __VA_ARGS__})
+
+static void check_sizes(xpd_job_t job, const uint64_t *wanted)
+{
+    uint64_t bytes[XPD_ARG_COUNT];
+    assert_ok(xpd_job_check(&extents, &job, bytes));
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
+        assert_int_equal(bytes[arg], wanted[arg]);
+        assert_int_equal(job.at[arg], wanted[arg] ? 4096 : 0);
+    }
+}
+
+static void sizes_a_dispatch_s_inputs(UNUSED void **state)
+{
+    xpd_job_t job = job_of(XPD_KIND_DISPATCH, XPD_PHASE_PUBLISH);
+    assert_sizes(job, [XPD_ARG_ROWS] = 1300, [XPD_ARG_IDS] = 40, [XPD_ARG_WEIGHTS] = 40);
+    job.flags = XPD_JOB_IDS_64;
+    job.at[XPD_ARG_WEIGHTS] = 0;
+    assert_sizes(job, [XPD_ARG_ROWS] = 1300, [XPD_ARG_IDS] = 80);
+    job.flags = XPD_JOB_REPEAT;
+    assert_sizes(job, [XPD_ARG_ROWS] = 1300);
+
+    job.format = XPD_FORMAT_PREQUANTISED;
+    job.scale_words = 3;
+    job.scale_token_stride = 1;
+    job.scale_word_stride = 100;
+    assert_sizes(job, [XPD_ARG_ROWS] = 650, [XPD_ARG_SCALES] = 4 * (4 + 200 + 1));
+    job.tokens = 0;
+    assert_sizes(job, [XPD_ARG_ROWS] = 0);
+}
+
+static void sizes_a_dispatch_s_outputs(UNUSED void **state)
+{
+#define COUNTS [XPD_ARG_OUT_COUNTS] = 12, [XPD_ARG_OUT_SOURCE_COUNTS] = 16
+    assert_sizes(job_of(XPD_KIND_DISPATCH, XPD_PHASE_COUNT), COUNTS);
+
+    xpd_job_t job = job_of(XPD_KIND_DISPATCH, XPD_PHASE_COLLECT);
+    assert_sizes(job, COUNTS, [XPD_ARG_OUT_ROWS] = 7 * 260, [XPD_ARG_OUT_OFFSETS] = 12,
+                 [XPD_ARG_OUT_SOURCES] = 28, [XPD_ARG_OUT_WEIGHTS] = 28);
+    job.layout = XPD_LAYOUT_BY_TOKEN;
+    job.flags = XPD_JOB_OUT_IDS_64;
+    assert_sizes(job, COUNTS, [XPD_ARG_OUT_ROWS] = 7 * 260, [XPD_ARG_OUT_IDS] = 112,
+                 [XPD_ARG_OUT_SOURCES] = 28, [XPD_ARG_OUT_WEIGHTS] = 56);
+    job.layout = XPD_LAYOUT_BY_EXPERT_PADDED;
+    job.format = XPD_FORMAT_FP8;
+    job.scale_words = 2;
+    assert_sizes(
+        job, COUNTS, [XPD_ARG_OUT_ROWS] = 21 * 130, [XPD_ARG_OUT_SCALES] = 21 * 8,
+        [XPD_ARG_OUT_OFFSETS] = 12, [XPD_ARG_OUT_SOURCES] = 84, [XPD_ARG_OUT_WEIGHTS] = 84);
+}
+
+static void sizes_a_combine(UNUSED void **state)
+{
+#define SUMS [XPD_ARG_OUT_ROWS] = 1300, [XPD_ARG_BIAS_0] = 1300, [XPD_ARG_BIAS_1] = 1300
+    assert_sizes(job_of(XPD_KIND_COMBINE, XPD_PHASE_PUBLISH), [XPD_ARG_ROWS] = 7 * 260);
+    assert_sizes(job_of(XPD_KIND_COMBINE, XPD_PHASE_COLLECT), SUMS);
+    xpd_job_t job = job_of(XPD_KIND_COMBINE, WHOLE);
+    job.flags = XPD_JOB_UNFOLDED;
+    assert_sizes(job, SUMS, [XPD_ARG_ROWS] = 7 * 260, [XPD_ARG_WEIGHTS] = 40);
+}
+
+static void sizes_do_not_wrap_at_the_limits(UNUSED void **state)
+{
+    xpd_extents_t large = extents;
+    large.shape.hidden = XPD_MAX_HIDDEN;
+    large.shape.max_tokens = XPD_MAX_TOKENS;
+    large.shape.dtype = XPD_FP32;
+    xpd_job_t job = job_of(XPD_KIND_DISPATCH, WHOLE);
+    job.tokens = XPD_MAX_TOKENS;
+    job.capacity = INT32_MAX;
+    uint64_t bytes[XPD_ARG_COUNT];
+    assert_ok(xpd_job_check(&large, &job, bytes));
+    assert_int_equal(bytes[XPD_ARG_ROWS], 1ULL << 33);
+    assert_int_equal(bytes[XPD_ARG_OUT_ROWS], (uint64_t)INT32_MAX << 17);
+    job.layout = XPD_LAYOUT_BY_EXPERT_PADDED;
+    assert_fails(xpd_job_check(&large, &job, bytes), XPD_ERR_INVALID, "6442450941");
+}
+
+static void refuses_each_bad_field(UNUSED void **state)
+{
+#define FIELD(name) offsetof(xpd_job_t, name)
+    const struct {
+        size_t offset;
+        int32_t value;
+        const char *text;
+    } cases[] = {
+        {FIELD(kind), 0, "kind is 0"},
+        {FIELD(kind), 1000, "kind is 1000"},
+        {FIELD(phases), 0, "phases is 0"},
+        {FIELD(phases), 5, "phases is 5"},
+        {FIELD(ticket), 2, "ticket is 2"},
+        {FIELD(tokens), 9, "9 tokens"},
+        {FIELD(tokens), -1, "-1 tokens"},
+        {FIELD(format), 5, "format is 5"},
+        {FIELD(format), XPD_FORMAT_FP8, "scale_words is 0"},
+        {FIELD(scale_words), 1, "scale_words is 1"},
+        {FIELD(scale_token_stride), -1, "scale_token_stride is -1"},
+        {FIELD(scale_word_stride), -1, "scale_word_stride is -1"},
+        {FIELD(layout), 3, "layout is 3"},
+        {FIELD(capacity), -1, "capacity is -1"},
+        {FIELD(alignment), 0, "alignment is 0"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        xpd_job_t job = job_of(XPD_KIND_DISPATCH, WHOLE);
+        memcpy((char *)&job + cases[i].offset, &cases[i].value, sizeof cases[i].value);
+        assert_fails(check(job), XPD_ERR_INVALID, cases[i].text);
+    }
+}
+
+static void refuses_fields_that_conflict(UNUSED void **state)
+{
+    assert_fails(check(job_of(XPD_KIND_COMBINE, XPD_PHASE_COUNT)), XPD_ERR_INVALID, "phases");
+    xpd_job_t job = job_of(XPD_KIND_COMBINE, WHOLE);
+    uint64_t bytes[XPD_ARG_COUNT];
+    xpd_extents_t folded = extents;
+    folded.shape.folded_only = 1;
+    job.flags = XPD_JOB_UNFOLDED;
+    assert_fails(xpd_job_check(&folded, &job, bytes), XPD_ERR_INVALID, "folded_only");
+    job.layout = XPD_LAYOUT_BY_TOKEN;
+    assert_fails(check(job), XPD_ERR_INVALID, "by_token");
+    job.alignment = 4;
+    assert_fails(check(job), XPD_ERR_INVALID, "alignment 4");
+}
+
+static void refuses_missing_and_misaligned_arrays(UNUSED void **state)
+{
+    const xpd_arg_t required[] = {XPD_ARG_HANDLE, XPD_ARG_ROWS, XPD_ARG_IDS, XPD_ARG_OUT_ROWS};
+    for (size_t i = 0; i < COUNT(required); i++) {
+        xpd_job_t job = job_of(XPD_KIND_DISPATCH, WHOLE);
+        job.at[required[i]] = 0;
+        assert_fails(check(job), XPD_ERR_INVALID, "is NULL");
+        job.at[required[i]] = 4097;
+        assert_fails(check(job), XPD_ERR_INVALID, "not aligned");
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(sizes_a_dispatch_s_inputs),
+        cmocka_unit_test(sizes_a_dispatch_s_outputs),
+        cmocka_unit_test(sizes_a_combine),
+        cmocka_unit_test(sizes_do_not_wrap_at_the_limits),
+        cmocka_unit_test(refuses_each_bad_field),
+        cmocka_unit_test(refuses_fields_that_conflict),
+        cmocka_unit_test(refuses_missing_and_misaligned_arrays),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL) != 0;
+}

@@ -1,0 +1,170 @@
+/* Shapes, placement, and that windows, boards and handles hold their parts at the limits. */
+#include "proto/layout.h"
+#include "tests/c/check.h"
+
+static const xpd_shape_t shapes[] = {
+    {.ranks = 1, .experts = 1, .top_k = 1, .hidden = 1, .max_tokens = 1, .depth = 1},
+    {.ranks = 1, .experts = 3, .top_k = 1, .hidden = 129, .max_tokens = 999, .depth = 2},
+    {.ranks = 5, .experts = 3, .top_k = 3, .hidden = 7, .max_tokens = 9, .depth = 3},
+    {XPD_MAX_RANKS, XPD_MAX_EXPERTS, 31, XPD_MAX_HIDDEN, XPD_MAX_TOKENS, XPD_FP32,
+     .depth = XPD_MAX_DEPTH},
+    {XPD_MAX_RANKS - 1, XPD_MAX_EXPERTS, XPD_MAX_TOP_K, XPD_MAX_HIDDEN, XPD_MAX_TOKENS,
+     .depth = XPD_MAX_DEPTH, .folded_only = 1},
+};
+
+static int32_t placement[XPD_MAX_EXPERTS];
+
+/* The addresses are made up, and never used. */
+#define BASE (1ULL << 20)
+#define OFFSET(pointer) ((uint64_t)(pointer)-BASE)
+
+static xpd_view_t view_of(const xpd_shape_t *shape)
+{
+    xpd_view_t view;
+    xpd_place_in_runs(shape, placement);
+    assert_ok(xpd_shape_check(shape, placement));
+    xpd_layout_plan(&view, shape, placement);
+    view.windows = view.boards = BASE;
+    return view;
+}
+
+static void a_slot_holds_a_dispatch_of_any_format(UNUSED void **state)
+{
+    for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
+        xpd_view_t view = view_of(shape);
+        assert_true(view.window_stride / shape->depth >= view.slot_bytes);
+        for (uint32_t format = 0; format <= XPD_FORMAT_PREQUANTISED; format++) {
+            xpd_job_t job = {.format = format,
+                             .scale_words = xpd_scale_words(shape->hidden, format)};
+            if (format == XPD_FORMAT_PREQUANTISED)
+                job.scale_words = xpd_ceil_div(shape->hidden, 4);
+            uint32_t last = shape->max_tokens - 1;
+            uint64_t row = OFFSET(xpd_token_row(&view, &job, 0, 0, last));
+            assert_int_equal(row % 16, 0);
+            assert_in_range(row + xpd_row_bytes(shape, format),
+                            (uint64_t)shape->max_tokens * xpd_row_bytes(shape, format),
+                            OFFSET(xpd_token_scales(&view, &job, 0, 0, 0)));
+            assert_true(OFFSET(xpd_token_scales(&view, &job, 0, 0, last) + job.scale_words) <=
+                        view.slot_bytes);
+        }
+    }
+}
+
+static void a_slot_holds_every_combine_parcel(UNUSED void **state)
+{
+    for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
+        xpd_view_t view = view_of(shape);
+        uint64_t row_bytes = xpd_row_bytes(shape, XPD_FORMAT_PLAIN);
+        uint32_t rows = shape->max_tokens * (shape->folded_only ? 1 : shape->top_k);
+        assert_in_range(OFFSET(xpd_combine_rows(&view, 0, 0, 0, rows - 1, 1)) + row_bytes,
+                        rows * row_bytes, view.parcel_bytes);
+        /* Numbers that a client has overwritten still land in the last window. */
+        uint64_t wild =
+            OFFSET(xpd_combine_rows(&view, XPD_NONE, shape->depth - 1, XPD_NONE, XPD_NONE, 1));
+        assert_int_equal(wild / view.window_stride, shape->ranks - 1);
+        assert_int_equal((wild + row_bytes - 1) / view.window_stride, shape->ranks - 1);
+    }
+}
+
+static void a_board_s_parts_do_not_overlap(UNUSED void **state)
+{
+    for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
+        xpd_view_t view = view_of(shape);
+        uint32_t slot = shape->depth - 1, rank = shape->ranks - 1, token = shape->max_tokens - 1;
+        uint32_t experts = xpd_ceil_div(shape->experts, shape->ranks), route = shape->top_k + 1;
+        assert_true(OFFSET(xpd_flag(&view, 0, slot, rank) + 1) <=
+                    OFFSET(xpd_acknowledgement(&view, 0, 0, 0)));
+        assert_true(OFFSET(xpd_acknowledgement(&view, 0, slot, rank) + 1) <=
+                    OFFSET(xpd_counts(&view, 0, 0, 0)));
+        assert_true(OFFSET(xpd_counts(&view, 0, 0, 0) + experts) <=
+                    OFFSET(xpd_route(&view, 0, 0, 0, 0)));
+        assert_true(OFFSET(xpd_route(&view, 0, 0, 0, token) + route) <=
+                    OFFSET(xpd_counts(&view, 0, 0, 1)));
+        assert_in_range(OFFSET(xpd_route(&view, 0, slot, rank, token) + route),
+                        sizeof(xpd_route_t) * route * shape->max_tokens * shape->ranks *
+                            shape->depth,
+                        view.board_stride);
+    }
+}
+
+static void a_handle_s_parts_do_not_overlap(UNUSED void **state)
+{
+    const xpd_job_t job = {.at[XPD_ARG_HANDLE] = BASE};
+    for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
+        xpd_view_t view = view_of(shape);
+        uint32_t last = shape->ranks * shape->max_tokens - 1;
+        assert_true(OFFSET(xpd_handle_head(&job) + 1) <= OFFSET(xpd_sent(&view, &job, 0)));
+        assert_true(OFFSET(xpd_sent(&view, &job, shape->max_tokens - 1) + shape->top_k) <=
+                    OFFSET(xpd_received(&view, &job, 0)));
+        assert_true(OFFSET(xpd_received(&view, &job, last) + 1) <=
+                    OFFSET(xpd_places(&view, &job, 0)));
+        assert_in_range(OFFSET(xpd_places(&view, &job, last) + shape->top_k),
+                        sizeof(xpd_place_t) * shape->top_k * (last + 1), view.handle_bytes);
+    }
+}
+
+static void windows_do_not_grow_with_the_experts(UNUSED void **state)
+{
+    xpd_shape_t many = shapes[2];
+    many.experts = XPD_MAX_EXPERTS;
+    assert_int_equal(view_of(&many).window_stride, view_of(&shapes[2]).window_stride);
+}
+
+static void experts_go_in_runs_or_by_table(UNUSED void **state)
+{
+    const xpd_shape_t shape = {3, 7, 1, 1, 1, .depth = 1};
+    xpd_place_in_runs(&shape, placement);
+    assert_memory_equal(placement, ((int32_t[]){0, 0, 0, 1, 1, 2, 2}), 7 * sizeof(int32_t));
+
+    int32_t table[] = {2, 0, 2, 2, 0, 2, 0};
+    const xpd_home_t wanted[] = {{2, 0}, {0, 0}, {2, 1}, {2, 2}, {0, 1}, {2, 3}, {0, 2}};
+    xpd_home_t homes[COUNT(wanted)];
+    assert_int_equal(xpd_layout_homes(&shape, table, homes), 4);
+    assert_memory_equal(homes, wanted, sizeof wanted);
+    table[5] = -1;
+    assert_fails(xpd_shape_check(&shape, table), XPD_ERR_INVALID, "expert 5 on rank -1");
+    table[5] = 3;
+    assert_fails(xpd_shape_check(&shape, table), XPD_ERR_INVALID, "expert 5 on rank 3");
+}
+
+static void refuses_shapes_past_the_limits(UNUSED void **state)
+{
+    xpd_shape_t shape = shapes[0];
+    const struct {
+        uint32_t *field, most;
+        const char *name;
+    } limits[] = {
+        {&shape.ranks, XPD_MAX_RANKS, "ranks is"},
+        {&shape.experts, XPD_MAX_EXPERTS, "experts is"},
+        {&shape.top_k, XPD_MAX_TOP_K, "top_k is"},
+        {&shape.hidden, XPD_MAX_HIDDEN, "hidden is"},
+        {&shape.max_tokens, XPD_MAX_TOKENS, "max_tokens is"},
+        {&shape.depth, XPD_MAX_DEPTH, "depth is"},
+    };
+    for (size_t i = 0; i < COUNT(limits); i++) {
+        *limits[i].field = 0;
+        assert_fails(xpd_shape_check(&shape, NULL), XPD_ERR_INVALID, limits[i].name);
+        *limits[i].field = limits[i].most + 1;
+        assert_fails(xpd_shape_check(&shape, NULL), XPD_ERR_INVALID, limits[i].name);
+        *limits[i].field = limits[i].most;
+        assert_ok(xpd_shape_check(&shape, NULL));
+        *limits[i].field = 1;
+    }
+    shape = shapes[3];
+    shape.top_k = XPD_MAX_TOP_K;
+    assert_fails(xpd_shape_check(&shape, NULL), XPD_ERR_INVALID, "2147483648");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_slot_holds_a_dispatch_of_any_format),
+        cmocka_unit_test(a_slot_holds_every_combine_parcel),
+        cmocka_unit_test(a_board_s_parts_do_not_overlap),
+        cmocka_unit_test(a_handle_s_parts_do_not_overlap),
+        cmocka_unit_test(windows_do_not_grow_with_the_experts),
+        cmocka_unit_test(experts_go_in_runs_or_by_table),
+        cmocka_unit_test(refuses_shapes_past_the_limits),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL) != 0;
+}
