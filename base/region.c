@@ -170,6 +170,22 @@ xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, con
     return status;
 }
 
+xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, size_t bytes)
+{
+    void *stream;
+    int entered = xpd_gpu_enter(gpu);
+    xpd_status_t status = XPD_CUDA(StreamCreate, &stream, XPD_CU_STREAM_NON_BLOCKING);
+    if (status == XPD_OK) {
+        status = data ? XPD_CUDA(MemcpyAsync, (uint64_t)to, (uint64_t)data, bytes, stream)
+                      : XPD_CUDA(MemsetD8Async, (uint64_t)to, 0, bytes, stream);
+        if (status == XPD_OK)
+            status = XPD_CUDA(StreamSynchronize, stream);
+        xpd_cuda.StreamDestroy(stream);
+    }
+    xpd_gpu_exit(gpu, entered);
+    return status;
+}
+
 xpd_status_t xpd_mapping_grant(const xpd_mapping_t *mapping, const xpd_gpu_t *gpu)
 {
     if (mapping->memory != XPD_MEMORY_GPU)

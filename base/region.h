@@ -36,6 +36,8 @@ xpd_status_t xpd_mapping_add(xpd_mapping_t *mapping, int fd, const xpd_gpu_t *gp
 /* Both, for one writable region. */
 xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
                                 size_t bytes, int fd);
+/* Copies `data`, or zeros if it is NULL, into `gpu`'s memory, and waits for that alone. */
+xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, size_t bytes);
 /* Lets one more GPU read and write every region. */
 xpd_status_t xpd_mapping_grant(const xpd_mapping_t *mapping, const xpd_gpu_t *gpu);
 /* Does nothing to a zeroed struct. */

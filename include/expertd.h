@@ -255,7 +255,7 @@ xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
 /*
  * Between the halves: waits for every source, and tells what the collect will receive, so that
  * its output can be sized exactly. `counts` is [local experts]. Both results are in host memory,
- * and either may be NULL. After this, a collect that is too small is refused and drops nothing.
+ * and either may be NULL. After this, a collect that is too small is refused (INVALID) and drops nothing.
  */
 xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, void *stream,
                                  int32_t *counts, int32_t *tokens);

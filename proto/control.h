@@ -49,7 +49,7 @@ typedef struct {
     xpd_fault_t result;
 } xpd_cell_t;
 
-/* The job after `sequence`. Skips a lap's first, because 0 means "no job". */
+/* The job after `sequence`. It skips 0, because 0 means "no job". */
 XPD_INLINE uint32_t xpd_next_sequence(uint32_t sequence)
 {
     return sequence + 1 ? sequence + 1 : 1;
@@ -58,6 +58,9 @@ XPD_INLINE uint32_t xpd_next_sequence(uint32_t sequence)
 typedef struct {
     /* Released by kernels after the flags and acknowledgements on the boards. */
     alignas(64) uint64_t published;
+    /* While `held_epoch` is past `published`, its slot awaits `held_by`'s acknowledgement. */
+    uint64_t held_epoch;
+    uint32_t held_by;
     alignas(64) uint64_t collected[XPD_MAX_DEPTH]; /* By slot; only under the daemon executor. */
 
     alignas(64) xpd_fault_t failure; /* Sticky. */

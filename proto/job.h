@@ -64,6 +64,13 @@ XPD_INLINE uint64_t xpd_job_rows(const xpd_job_t *job, uint32_t local_experts)
            (job->layout == XPD_LAYOUT_BY_EXPERT_PADDED ? local_experts : 1);
 }
 
+XPD_INLINE int64_t xpd_job_id(const xpd_job_t *job, uint32_t index)
+{
+    if (job->flags & XPD_JOB_IDS_64)
+        return ((const int64_t *)job->at[XPD_ARG_IDS])[index];
+    return ((const int32_t *)job->at[XPD_ARG_IDS])[index];
+}
+
 /* Whether the job routes anew, and so is its handle's origin. */
 XPD_INLINE bool xpd_job_makes_handle(const xpd_job_t *job)
 {

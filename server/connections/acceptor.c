@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #define RETRY_MS 100
-/* gRPC 1.51 closes its port for good if an accept finds no descriptor, so it is left these. */
+/* gRPC 1.51 never accepts again once an accept finds no descriptor, so it is left these. */
 #define SPARE_DESCRIPTORS 32
 
 typedef enum { ACCEPTED, NOBODY, REFUSED, FAILED } outcome_t;

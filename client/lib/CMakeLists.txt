@@ -1,0 +1,20 @@
+add_library(xpd_library_objects OBJECT buffers.c combine.c connection.c dispatch.c failure.c
+            handles.c join.c operations.c staging.c structs.c submit.c)
+
+add_library(xpd_library_static STATIC $<TARGET_OBJECTS:xpd_library_objects>)
+target_link_libraries(xpd_library_static PUBLIC xpd_proto)
+
+add_library(xpd_library SHARED $<TARGET_OBJECTS:xpd_library_objects>)
+target_link_libraries(xpd_library PRIVATE xpd_proto)
+target_link_options(xpd_library PRIVATE
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libexpertd.map)
+set_target_properties(xpd_library PROPERTIES OUTPUT_NAME expertd
+                      LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/libexpertd.map)
+
+if(SKBUILD) # A wheel holds no links, so its library has no version in its name.
+  install(TARGETS xpd_library LIBRARY DESTINATION expertd)
+else()
+  set_target_properties(xpd_library PROPERTIES SOVERSION 1)
+  install(TARGETS xpd_library)
+  install(FILES ${PROJECT_SOURCE_DIR}/include/expertd.h TYPE INCLUDE)
+endif()

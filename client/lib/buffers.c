@@ -1,0 +1,172 @@
+/* Daemon-owned buffers. The list is the process's, because a buffer can outlive its group. */
+#include "client/lib/group.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+typedef struct buffer {
+    struct buffer *next;
+    xpd_group_t *group; /* NULL once that has left. */
+    uint32_t number;
+    bool own;
+    xpd_mapping_t mapping;
+} buffer_t;
+
+static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
+static buffer_t *buffers;
+
+static void lock_list(void)
+{
+    pthread_mutex_lock(&list_lock);
+}
+
+static void unlock_list(void)
+{
+    pthread_mutex_unlock(&list_lock);
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(lock_list, unlock_list, unlock_list);
+}
+
+static void tell_free(xpd_group_t *group, uint32_t number)
+{
+    const xpd_region_t region = {.index = number};
+    if (group->socket >= 0) /* If the daemon has gone, so has the buffer. */
+        xpd_tell(group, XPD_MESSAGE_FREE, &region, sizeof region);
+}
+
+static xpd_status_t request(xpd_group_t *group, size_t bytes, buffer_t *buffer)
+{
+    const xpd_region_t wanted = {.bytes = bytes};
+    xpd_message_t reply;
+    xpd_tell(group, XPD_MESSAGE_ALLOC, &wanted, sizeof wanted); /* The reply tells if it failed. */
+    XPD_TRY(xpd_hear(group, XPD_MESSAGE_REGION, &reply));
+    const xpd_region_t *region = &reply.region;
+    xpd_status_t status = xpd_check_range("the buffer's number", region->index, 1, XPD_MAX_BUFFERS);
+    if (status == XPD_OK)
+        status = xpd_mapping_single(&buffer->mapping, region->memory, group->gpu, region->bytes,
+                                    reply.fd);
+    close(reply.fd);
+    if (status != XPD_OK) {
+        tell_free(group, region->index);
+        return status;
+    }
+    buffer->number = region->index;
+    group->buffers[buffer->number - 1].base = (uint64_t)buffer->mapping.base;
+    group->buffers[buffer->number - 1].bytes = region->bytes;
+    if (buffer->number > group->buffer_count)
+        group->buffer_count = buffer->number;
+    return XPD_OK;
+}
+
+xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, bool own, void **memory)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    buffer_t *buffer = calloc(1, sizeof *buffer);
+    if (!buffer)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a buffer's record");
+    pthread_mutex_lock(&group->request_lock);
+    xpd_status_t status = xpd_failure(group); /* An interrupted request leaves its reply behind. */
+    if (status == XPD_OK)
+        status = request(group, bytes, buffer);
+    pthread_mutex_unlock(&group->request_lock);
+    if (status != XPD_OK) {
+        free(buffer);
+        return status == XPD_ERR_DEVICE ? xpd_give_up(group, status) : status;
+    }
+    buffer->group = group;
+    buffer->own = own;
+    *memory = buffer->mapping.base;
+    lock_list();
+    buffer->next = buffers;
+    buffers = buffer;
+    unlock_list();
+    return XPD_OK;
+}
+
+static buffer_t **find(const void *memory, bool own)
+{
+    buffer_t **link = &buffers;
+    while (*link && ((*link)->mapping.base != memory || (*link)->own != own))
+        link = &(*link)->next;
+    return link;
+}
+
+xpd_status_t xpd_buffer_remove(void *memory, bool own)
+{
+    lock_list();
+    const buffer_t *found = *find(memory, own);
+    const xpd_gpu_t *gpu = found ? found->mapping.gpu : NULL;
+    unlock_list();
+    if (gpu) { /* Without the lock: this can wait for another rank of the process. */
+        int entered = xpd_gpu_enter(gpu);
+        xpd_cuda.CtxSynchronize();
+        xpd_gpu_exit(gpu, entered);
+    }
+
+    lock_list();
+    buffer_t **link = find(memory, own), *buffer = *link;
+    if (buffer) {
+        *link = buffer->next;
+        if (buffer->group) {
+            buffer->group->buffers[buffer->number - 1].bytes = 0;
+            tell_free(buffer->group, buffer->number);
+        }
+    }
+    unlock_list();
+    if (!buffer)
+        return xpd_fail(XPD_ERR_INVALID, "%p is not from xpd_alloc, or is already freed", memory);
+    xpd_mapping_close(&buffer->mapping);
+    free(buffer);
+    return XPD_OK;
+}
+
+uint64_t xpd_buffer_reference(const xpd_group_t *group, uint64_t address, uint64_t bytes)
+{
+    for (uint32_t i = 0, count = group->buffer_count; i < count; i++) {
+        uint64_t size = group->buffers[i].bytes, offset = address - group->buffers[i].base;
+        /* The second look at the size catches a number that was reused between the two reads. */
+        if (offset < size && bytes <= size - offset && size == group->buffers[i].bytes)
+            return XPD_REFERENCE(i + 1, offset);
+    }
+    return 0;
+}
+
+void xpd_buffers_detach(const xpd_group_t *group)
+{
+    buffer_t *own = NULL;
+    lock_list();
+    for (buffer_t **link = &buffers, *buffer; (buffer = *link);) {
+        if (buffer->group == group && buffer->own) {
+            *link = buffer->next;
+            buffer->next = own;
+            own = buffer;
+            continue;
+        }
+        if (buffer->group == group)
+            buffer->group = NULL;
+        link = &buffer->next;
+    }
+    unlock_list();
+    for (buffer_t *next; own; own = next) {
+        next = own->next;
+        xpd_mapping_close(&own->mapping);
+        free(own);
+    }
+}
+
+xpd_status_t xpd_alloc(xpd_group_t *group, size_t bytes, void **memory)
+{
+    XPD_TRY(XPD_NEED(memory));
+    *memory = NULL;
+    XPD_TRY(xpd_failure(group));
+    return xpd_buffer_add(group, bytes, false, memory);
+}
+
+xpd_status_t xpd_free(void *memory)
+{
+    return memory ? xpd_buffer_remove(memory, false) : XPD_OK;
+}

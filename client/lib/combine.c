@@ -1,0 +1,64 @@
+/* The public combine calls. */
+#include "client/lib/group.h"
+
+static xpd_status_t read_input(const xpd_combine_in_t *in, xpd_job_t *job, xpd_handle_t *handle)
+{
+    xpd_combine_in_t own;
+    XPD_TRY(XPD_READ_STRUCT(in, &own));
+    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
+    *job = (xpd_job_t){.kind = XPD_KIND_COMBINE,
+                       .flags = own.unfolded ? XPD_JOB_UNFOLDED : 0,
+                       .alignment = 1,
+                       .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows}};
+    *handle = own.handle;
+    return XPD_OK;
+}
+
+static xpd_status_t read_output(const xpd_combine_out_t *out, xpd_job_t *job)
+{
+    xpd_combine_out_t own;
+    XPD_TRY(XPD_READ_STRUCT(out, &own));
+    if (own.weights && !(job->flags & XPD_JOB_UNFOLDED))
+        return xpd_fail(XPD_ERR_INVALID, "a folded combine takes its weights from the dispatch; "
+                                         "set unfolded to give them here");
+    job->at[XPD_ARG_OUT_ROWS] = (uint64_t)own.rows;
+    job->at[XPD_ARG_WEIGHTS] = (uint64_t)own.weights;
+    job->at[XPD_ARG_BIAS_0] = (uint64_t)own.bias[0];
+    job->at[XPD_ARG_BIAS_1] = (uint64_t)own.bias[1];
+    return XPD_OK;
+}
+
+xpd_status_t xpd_combine(xpd_group_t *group, const xpd_combine_in_t *in,
+                         const xpd_combine_out_t *out, void *stream)
+{
+    xpd_job_t job;
+    xpd_handle_t handle;
+    XPD_TRY(read_input(in, &job, &handle));
+    XPD_TRY(read_output(out, &job));
+    return xpd_publish(group, &job, stream, &handle, NULL);
+}
+
+xpd_status_t xpd_combine_publish(xpd_group_t *group, const xpd_combine_in_t *in, void *stream,
+                                 xpd_operation_t *operation)
+{
+    xpd_job_t job;
+    xpd_handle_t handle;
+    XPD_TRY(XPD_NEED(operation));
+    *operation = 0;
+    XPD_TRY(read_input(in, &job, &handle));
+    return xpd_publish(group, &job, stream, &handle, operation);
+}
+
+xpd_status_t xpd_combine_collect(xpd_group_t *group, xpd_operation_t operation,
+                                 const xpd_combine_out_t *out, void *stream)
+{
+    xpd_pending_t *pending;
+    XPD_TRY(xpd_pending_get(group, operation, XPD_KIND_COMBINE, &pending));
+    xpd_job_t job = pending->job;
+    job.phases = XPD_PHASE_COLLECT;
+    xpd_status_t status = read_output(out, &job);
+    if (status == XPD_OK)
+        status = xpd_collect(group, pending, &job, stream);
+    xpd_pending_put(pending);
+    return status;
+}

@@ -1,0 +1,155 @@
+/* The public dispatch calls. */
+#include "client/lib/group.h"
+
+#include <string.h>
+
+static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t *in,
+                               xpd_job_t *job, xpd_handle_t *repeat)
+{
+    xpd_dispatch_in_t own;
+    XPD_TRY(XPD_NEED(group));
+    XPD_TRY(XPD_READ_STRUCT(in, &own));
+    XPD_TRY(xpd_check_range("id_type", (int32_t)own.id_type, XPD_INT32, XPD_INT64));
+    bool opaque = own.format == XPD_FORMAT_PREQUANTISED;
+    if (!opaque && (own.scales || own.scale_words))
+        return xpd_fail(XPD_ERR_INVALID, "scales and scale_words go with the prequantised format");
+    if (own.repeat && (own.ids || own.weights))
+        return xpd_fail(XPD_ERR_INVALID, "a repeat takes its ids and weights from the handle");
+    bool dense = !own.scale_token_stride && !own.scale_word_stride;
+    *job = (xpd_job_t){
+        .kind = XPD_KIND_DISPATCH,
+        .flags = (own.id_type == XPD_INT64 ? XPD_JOB_IDS_64 : 0) | (own.repeat ? XPD_JOB_REPEAT : 0),
+        .tokens = (uint32_t)own.tokens,
+        .format = own.format,
+        .scale_words = opaque ? (uint32_t)own.scale_words
+                              : xpd_scale_words(group->extents.shape.hidden, own.format),
+        .scale_token_stride = (uint32_t)(dense ? own.scale_words : own.scale_token_stride),
+        .scale_word_stride = (uint32_t)(dense ? 1 : own.scale_word_stride),
+        .alignment = 1,
+        .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows,
+               [XPD_ARG_SCALES] = (uint64_t)own.scales,
+               [XPD_ARG_IDS] = (uint64_t)own.ids,
+               [XPD_ARG_WEIGHTS] = (uint64_t)own.weights}};
+    *repeat = own.repeat;
+    return XPD_OK;
+}
+
+static xpd_status_t read_output(const xpd_dispatch_out_t *out, xpd_job_t *job)
+{
+    xpd_dispatch_out_t own;
+    XPD_TRY(XPD_READ_STRUCT(out, &own));
+    XPD_TRY(xpd_check_range("id_type", (int32_t)own.id_type, XPD_INT32, XPD_INT64));
+    XPD_TRY(xpd_check_range("scale_order", (int32_t)own.scale_order, 0, XPD_SCALES_COLUMN_MAJOR));
+    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
+    job->layout = own.layout;
+    job->capacity = (uint32_t)own.capacity;
+    job->alignment = own.alignment ? (uint32_t)own.alignment : 1;
+    job->flags |= (own.id_type == XPD_INT64 ? XPD_JOB_OUT_IDS_64 : 0) |
+                  (own.scale_order == XPD_SCALES_COLUMN_MAJOR ? XPD_JOB_COLUMN_MAJOR : 0);
+    job->at[XPD_ARG_OUT_ROWS] = (uint64_t)own.rows;
+    job->at[XPD_ARG_OUT_SCALES] = (uint64_t)own.scales;
+    job->at[XPD_ARG_OUT_COUNTS] = (uint64_t)own.counts;
+    job->at[XPD_ARG_OUT_OFFSETS] = (uint64_t)own.offsets;
+    job->at[XPD_ARG_OUT_SOURCE_COUNTS] = (uint64_t)own.source_counts;
+    job->at[XPD_ARG_OUT_SOURCES] = (uint64_t)own.sources;
+    job->at[XPD_ARG_OUT_WEIGHTS] = (uint64_t)own.weights;
+    job->at[XPD_ARG_OUT_IDS] = (uint64_t)own.ids;
+    return XPD_OK;
+}
+
+/* Publishes, and with `out` also collects. */
+static xpd_status_t dispatch(xpd_group_t *group, const xpd_dispatch_in_t *in,
+                             const xpd_dispatch_out_t *out, void *stream, xpd_handle_t *handle,
+                             xpd_operation_t *operation)
+{
+    xpd_job_t job;
+    xpd_handle_t id = 0;
+    XPD_TRY(XPD_NEED(handle));
+    xpd_status_t status = read_input(group, in, &job, &id);
+    if (status == XPD_OK && !operation)
+        status = read_output(out, &job);
+    if (status == XPD_OK)
+        status = xpd_publish(group, &job, stream, &id, operation);
+    *handle = status == XPD_OK || status == XPD_ERR_CAPACITY ? id : 0;
+    return status;
+}
+
+xpd_status_t xpd_dispatch(xpd_group_t *group, const xpd_dispatch_in_t *in,
+                          const xpd_dispatch_out_t *out, void *stream, xpd_handle_t *handle)
+{
+    return dispatch(group, in, out, stream, handle, NULL);
+}
+
+xpd_status_t xpd_dispatch_publish(xpd_group_t *group, const xpd_dispatch_in_t *in, void *stream,
+                                  xpd_handle_t *handle, xpd_operation_t *operation)
+{
+    XPD_TRY(XPD_NEED(operation));
+    *operation = 0;
+    return dispatch(group, in, NULL, stream, handle, operation);
+}
+
+static int32_t received_tokens(const xpd_group_t *group, const xpd_pending_t *pending)
+{
+    int32_t tokens = 0;
+    for (uint32_t source = 0; source < group->extents.shape.ranks; source++)
+        tokens += pending->counts[group->extents.local_experts + source];
+    return tokens;
+}
+
+xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, void *stream,
+                                 int32_t *counts, int32_t *tokens)
+{
+    xpd_pending_t *pending;
+    XPD_TRY(xpd_pending_get(group, operation, XPD_KIND_DISPATCH, &pending));
+    size_t count_bytes = group->extents.local_experts * sizeof *counts;
+    xpd_status_t status = XPD_OK;
+    if (!pending->counted) {
+        xpd_job_t job = pending->job;
+        job.phases = XPD_PHASE_COUNT;
+        job.at[XPD_ARG_OUT_COUNTS] = pending->handle->memory + group->extents.handle_bytes;
+        job.at[XPD_ARG_OUT_SOURCE_COUNTS] = job.at[XPD_ARG_OUT_COUNTS] + count_bytes;
+        status = xpd_collect(group, pending, &job, stream);
+    }
+    if (status == XPD_OK && counts)
+        memcpy(counts, pending->counts, count_bytes);
+    if (status == XPD_OK && tokens)
+        *tokens = received_tokens(group, pending);
+    xpd_pending_put(pending);
+    return status;
+}
+
+/* Once the counts are known, an output that is too small need not lose rows. */
+static xpd_status_t check_room(const xpd_group_t *group, const xpd_pending_t *pending,
+                               const xpd_job_t *job)
+{
+    int64_t needed = job->layout == XPD_LAYOUT_BY_TOKEN ? received_tokens(group, pending) : 0;
+    int64_t start = 0;
+    for (uint32_t expert = 0; expert < group->extents.local_experts; expert++) {
+        int32_t count = pending->counts[expert];
+        if (job->layout != XPD_LAYOUT_BY_TOKEN && count && start + count > needed)
+            needed = start + count;
+        if (job->layout == XPD_LAYOUT_BY_EXPERT)
+            start += (int64_t)xpd_round_up((uint32_t)count, job->alignment);
+    }
+    if (needed <= job->capacity)
+        return XPD_OK;
+    const xpd_fault_t fault = {
+        XPD_ERR_INVALID, XPD_FAULT_CAPACITY, 0, {needed, job->capacity, job->layout}};
+    return xpd_fault_explain(&fault, &group->extents.shape, group->rank);
+}
+
+xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
+                                  const xpd_dispatch_out_t *out, void *stream)
+{
+    xpd_pending_t *pending;
+    XPD_TRY(xpd_pending_get(group, operation, XPD_KIND_DISPATCH, &pending));
+    xpd_job_t job = pending->job;
+    job.phases = XPD_PHASE_COLLECT;
+    xpd_status_t status = read_output(out, &job);
+    if (status == XPD_OK && pending->counted)
+        status = check_room(group, pending, &job);
+    if (status == XPD_OK)
+        status = xpd_collect(group, pending, &job, stream);
+    xpd_pending_put(pending);
+    return status;
+}

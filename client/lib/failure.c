@@ -1,0 +1,111 @@
+/* A rank's sticky failure, what its kernels skipped, and waiting for a stream. */
+#include "client/lib/group.h"
+
+#include <stdio.h>
+
+#define STREAM_SPIN_NS (2 * XPD_MS)
+#define STREAM_NAP_NS (50 * XPD_US)
+
+static xpd_status_t explain(const xpd_group_t *group, const xpd_fault_t *fault)
+{
+    const xpd_control_t *control = group->control;
+    if (fault->kind == XPD_FAULT_ABORTED && group->own_status == fault->status)
+        return xpd_fail(fault->status, "%s", group->own_cause);
+    if (fault->kind == XPD_FAULT_ABORTED && control->cause_status == fault->status)
+        return xpd_fail(fault->status, "%.*s", (int)sizeof control->cause, control->cause);
+    return xpd_fault_explain(fault, &group->extents.shape, group->rank);
+}
+
+xpd_status_t xpd_failure(xpd_group_t *group)
+{
+    XPD_TRY(XPD_NEED(group));
+    if (group->socket < 0)
+        return xpd_fail(XPD_ERR_INVALID, "the group belongs to the process that forked this one");
+    if (!group->control) /* Still joining. */
+        return group->own_status ? xpd_fail(group->own_status, "%s", group->own_cause) : XPD_OK;
+    /* Pairs with the release by a kernel, the daemon or xpd_give_up(). */
+    if (xpd_acquire(&group->control->failure.status) == XPD_OK)
+        return XPD_OK;
+    xpd_status_t status = explain(group, &group->control->failure);
+    xpd_say_goodbye(group, status, xpd_last_error());
+    return explain(group, &group->control->failure); /* The goodbye may have had its own error. */
+}
+
+xpd_status_t xpd_failure_ahead(xpd_group_t *group)
+{
+    XPD_TRY(xpd_failure(group));
+    xpd_control_t *control = group->control;
+    uint64_t from = xpd_acquire(&control->abort_from), next = xpd_acquire(&control->published) + 1;
+    if (from && next >= from && control->cause_status)
+        xpd_control_fail(control,
+                         &(xpd_fault_t){control->cause_status, XPD_FAULT_ABORTED, next, {0}});
+    return xpd_failure(group);
+}
+
+xpd_status_t xpd_give_up(xpd_group_t *group, xpd_status_t status)
+{
+    if (!atomic_flag_test_and_set(&group->giving_up)) {
+        snprintf(group->own_cause, sizeof group->own_cause, "%s", xpd_last_error());
+        group->own_status = status;
+        if (group->control) {
+            xpd_control_fail(group->control, &(xpd_fault_t){status, XPD_FAULT_ABORTED, 0, {0}});
+            /* Pairs with the acquire in waiting kernels. Needs no CUDA call, which could block. */
+            xpd_release(&group->control->abort_from, 1);
+            for (int i = 0; i < XPD_RING_CELLS; i++)
+                xpd_wake(&group->control->cells[i].done);
+        }
+    }
+    xpd_status_t failure = xpd_failure(group);
+    return failure ? failure : status; /* Another thread may be halfway through the above. */
+}
+
+xpd_status_t xpd_poll_interrupt(xpd_group_t *group)
+{
+    if (!group->interrupted || !group->interrupted(group->context))
+        return XPD_OK;
+    return xpd_give_up(group, xpd_fail(XPD_ERR_INTERRUPTED, "interrupted while waiting"));
+}
+
+xpd_status_t xpd_check(xpd_group_t *group)
+{
+    XPD_TRY(xpd_failure(group));
+    xpd_fault_t *skipped = &group->control->skipped;
+    if (xpd_acquire(&skipped->status) == XPD_OK) /* Pairs with the kernel's fence. */
+        return XPD_OK;
+    xpd_fault_t fault = *skipped;
+    fault.status = __atomic_exchange_n(&skipped->status, XPD_OK, __ATOMIC_ACQ_REL);
+    return fault.status ? xpd_fault_explain(&fault, &group->extents.shape, group->rank) : XPD_OK;
+}
+
+xpd_status_t xpd_await_stream(xpd_group_t *group, void *stream)
+{
+    int64_t start = xpd_now_ns(), polled = start;
+    int result;
+    while ((result = xpd_cuda.StreamQuery(stream)) == XPD_CUDA_ERROR_NOT_READY) {
+        int64_t now = xpd_now_ns();
+        if (now - start > STREAM_SPIN_NS)
+            xpd_sleep_ns(STREAM_NAP_NS);
+        if (now - polled > XPD_POLL_NS) {
+            XPD_TRY(xpd_poll_interrupt(group));
+            polled = now;
+        }
+    }
+    if (xpd_cuda_status(result, "cuStreamQuery") != XPD_OK)
+        return xpd_give_up(group, XPD_ERR_DEVICE);
+    return xpd_failure(group);
+}
+
+xpd_status_t xpd_wait(xpd_group_t *group, void *stream)
+{
+    XPD_TRY(XPD_NEED(group));
+    if (!group->gpu || group->socket < 0)
+        return xpd_check(group);
+    uint64_t capture = 0;
+    int entered = xpd_gpu_enter(group->gpu);
+    xpd_gpu_capture(stream, &capture); /* The wait reports a bad stream. */
+    xpd_status_t status = capture
+                              ? xpd_fail(XPD_ERR_INVALID, "cannot wait for a stream being captured")
+                              : xpd_await_stream(group, stream);
+    xpd_gpu_exit(group->gpu, entered);
+    return status == XPD_OK ? xpd_check(group) : status;
+}

@@ -1,0 +1,161 @@
+/* The library's side of a group, and what its files call in each other. */
+#ifndef XPD_CLIENT_LIB_GROUP_H
+#define XPD_CLIENT_LIB_GROUP_H
+
+#include "base/region.h"
+#include "base/wait.h"
+#include "proto/control.h"
+#include "proto/message.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* How often a waiting thread calls `interrupted`. */
+#define XPD_POLL_NS (50 * XPD_MS)
+#define XPD_MAX_STAGINGS 256
+
+typedef struct {
+    _Atomic uint64_t id;  /* 0 while free. */
+    atomic_bool complete; /* Its latest dispatch has been collected. */
+    uint64_t memory;      /* The kernels' part, then room for counts. */
+    /* Of its dispatch. */
+    uint32_t tokens, layout, capacity;
+    bool weighted;
+    /* The capture that it was last used in (0 for none), and that one's clock at the time. */
+    uint64_t capture, last_use;
+} xpd_handle_record_t;
+
+/* An operation between its halves. */
+typedef struct {
+    _Atomic uint64_t id; /* 0 while there is none. */
+    atomic_flag in_use;  /* A thread is counting or collecting it. */
+    xpd_job_t job;
+    xpd_handle_record_t *handle;
+    void *stream, *event; /* Where it was published, and the point after that. */
+    uint64_t capture;
+    bool counted;
+    int32_t *counts; /* By local expert, then by source. */
+} xpd_pending_t;
+
+/* `bytes` is released after `base`, and is 0 while the number is free. */
+typedef struct {
+    _Atomic uint64_t base, bytes;
+} xpd_buffer_span_t;
+
+typedef struct {
+    atomic_flag in_use;
+    void *stream;
+    char *memory;
+    uint64_t bytes;
+} xpd_staging_t;
+
+struct xpd_group {
+    xpd_group_t *next; /* In the process's list of connections. */
+    xpd_extents_t extents;
+    uint32_t rank, sms;
+    int32_t local_experts[XPD_MAX_EXPERTS];
+    int (*interrupted)(void *);
+    void *context;
+    bool spins; /* Whether there are cores to spare. */
+
+    atomic_int socket; /* -1 when not connected, as in a forked child. */
+    char socket_path[sizeof(struct sockaddr_un)];
+    pthread_mutex_t send_lock, request_lock;
+    pthread_t watcher;
+    bool watched;
+    atomic_bool said_goodbye;
+
+    /* A failure that the library itself found. */
+    atomic_flag giving_up;
+    _Atomic xpd_status_t own_status;
+    char own_cause[XPD_MESSAGE_BYTES];
+
+    const xpd_gpu_t *gpu; /* NULL on the CPU. */
+    void *idle_stream;
+    xpd_launcher_t launcher;
+    xpd_mapping_t mappings[XPD_ROLE_BUFFER];
+    xpd_control_t *control;
+    _Atomic uint32_t sequence; /* The last job put on the ring from the host. */
+
+    /* Whoever holds `publishing` owns the rest of this block. */
+    atomic_flag publishing;
+    uint64_t clocks[2]; /* Operations published eagerly, and into captures. */
+    xpd_handle_record_t *handles;
+    uint32_t handle_count, next_handle;
+    xpd_pending_t pending[XPD_MAX_DEPTH]; /* By ticket. */
+
+    _Atomic uint32_t buffer_count; /* The highest number yet. */
+    xpd_buffer_span_t buffers[XPD_MAX_BUFFERS];
+    xpd_staging_t stagings[XPD_MAX_STAGINGS];
+};
+
+/* structs.c */
+/* Copies a size-versioned struct, zeroing what it lacks and refusing set fields past ours. */
+xpd_status_t xpd_read_struct(const char *name, const void *from, void *to, size_t bytes);
+#define XPD_READ_STRUCT(from, to) xpd_read_struct(#from, from, to, sizeof *(to))
+#define XPD_NEED(pointer) ((pointer) ? XPD_OK : xpd_fail(XPD_ERR_INVALID, #pointer " is NULL"))
+/* A number that no other handle or operation in the process has had. */
+uint64_t xpd_unique(void);
+
+/* connection.c */
+xpd_status_t xpd_connect(xpd_group_t *group, const char *path);
+xpd_status_t xpd_tell(xpd_group_t *group, xpd_message_type_t type, const void *body, size_t bytes);
+/* Waits for a message of this type. An ERROR becomes the result. */
+xpd_status_t xpd_hear(xpd_group_t *group, xpd_message_type_t type, xpd_message_t *message);
+xpd_status_t xpd_watch(xpd_group_t *group);
+void xpd_say_goodbye(xpd_group_t *group, xpd_status_t status, const char *text);
+void xpd_disconnect(xpd_group_t *group);
+
+/* failure.c */
+/* Makes the thread's error the rank's failure, unless it has one, and returns the failure. */
+xpd_status_t xpd_give_up(xpd_group_t *group, xpd_status_t status);
+/* The sticky failure, or the refusal of a group that is NULL or a parent process's. */
+xpd_status_t xpd_failure(xpd_group_t *group);
+/* The same, but also fails if the group cannot finish another operation. */
+xpd_status_t xpd_failure_ahead(xpd_group_t *group);
+xpd_status_t xpd_poll_interrupt(xpd_group_t *group);
+/* Needs the GPU to be current. */
+xpd_status_t xpd_await_stream(xpd_group_t *group, void *stream);
+
+/* buffers.c */
+/* With `own`, the buffer is the library's, and goes with the group. */
+xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, bool own, void **memory);
+xpd_status_t xpd_buffer_remove(void *memory, bool own);
+/* Refers to the bytes if they lie in one buffer of the group, and gives 0 otherwise. */
+uint64_t xpd_buffer_reference(const xpd_group_t *group, uint64_t address, uint64_t bytes);
+/* Frees the library's buffers, and leaves the caller's mapped. */
+void xpd_buffers_detach(const xpd_group_t *group);
+
+/* handles.c */
+xpd_status_t xpd_handles_grow(xpd_group_t *group);
+/* Gives a handle that no kernel can still be using. It stays free until it gets an id. */
+xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, xpd_handle_record_t **handle);
+xpd_status_t xpd_handle_find(const xpd_group_t *group, xpd_handle_t id,
+                             xpd_handle_record_t **handle);
+/* Notes that an operation was published with the handle, and gives a free one its id. */
+xpd_handle_t xpd_handle_use(xpd_group_t *group, xpd_handle_record_t *handle, uint64_t capture,
+                            bool taken);
+
+/* staging.c */
+/* Borrows daemon-owned memory for one call on `stream`. */
+xpd_status_t xpd_staging_take(xpd_group_t *group, void *stream, uint64_t bytes,
+                              xpd_staging_t **staging);
+void xpd_staging_return(xpd_staging_t *staging);
+
+/* submit.c */
+/* Checks a job and runs it, or queues it on the stream. Needs the GPU to be current. */
+xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream);
+
+/* operations.c */
+/* Publishes a job, or runs it whole if `operation` is NULL. A `*handle` of 0 asks for a new one. */
+xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *handle,
+                         xpd_operation_t *operation);
+/* Holds a pending operation for one call, which ends with xpd_pending_put(). */
+xpd_status_t xpd_pending_get(xpd_group_t *group, xpd_operation_t operation, uint32_t kind,
+                             xpd_pending_t **pending);
+void xpd_pending_put(xpd_pending_t *pending);
+/* Runs a collect, or a count, after the operation's publish. */
+xpd_status_t xpd_collect(xpd_group_t *group, xpd_pending_t *pending, const xpd_job_t *job,
+                         void *stream);
+
+#endif

@@ -1,0 +1,97 @@
+/*
+ * The pool of handles.
+ *
+ * A released handle needs no event before it is used again: publishing epoch e waits on the
+ * device until this rank has collected e - depth, so `depth` operations later nothing reads it.
+ * A graph can run at any time, so a captured handle is reused only within its own capture.
+ */
+#include "client/lib/group.h"
+
+#include <inttypes.h>
+
+#define INDEX_BITS 16
+#define MANY_CAPTURES UINT64_MAX
+#define LEAST_ARENA_BYTES (2 << 20)
+#define LARGEST_ARENA_BYTES (64 << 20)
+
+static uint64_t handle_stride(const xpd_extents_t *extents)
+{
+    uint64_t counts = (extents->local_experts + extents->shape.ranks) * sizeof(int32_t);
+    return xpd_round_up(extents->handle_bytes + counts, 128);
+}
+
+xpd_status_t xpd_handles_grow(xpd_group_t *group)
+{
+    uint64_t stride = handle_stride(&group->extents), room = XPD_MAX_HANDLES - group->handle_count;
+    if (room == 0)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "all %d handles are held or captured; release some",
+                        XPD_MAX_HANDLES);
+    /* Enough at first for a steady loop, and then doubling. */
+    uint64_t bytes = group->handle_count * stride;
+    bytes = bytes < LEAST_ARENA_BYTES ? LEAST_ARENA_BYTES : bytes;
+    bytes = bytes > LARGEST_ARENA_BYTES ? LARGEST_ARENA_BYTES : bytes;
+    uint64_t count = bytes / stride, least = group->extents.shape.depth + 1;
+    count = count < least ? least : count;
+    count = count > room ? room : count;
+
+    void *arena;
+    XPD_TRY(xpd_buffer_add(group, count * stride, true, &arena));
+    for (uint64_t i = 0; i < count; i++)
+        group->handles[group->handle_count++].memory = (uint64_t)arena + i * stride;
+    return XPD_OK;
+}
+
+static bool is_idle(const xpd_group_t *group, const xpd_handle_record_t *handle, uint64_t capture)
+{
+    if (handle->id || (handle->capture && handle->capture != capture))
+        return false;
+    for (uint32_t i = 0; i < group->extents.shape.depth; i++)
+        if (group->pending[i].id && group->pending[i].handle == handle)
+            return false;
+    uint64_t next = group->clocks[handle->capture != 0] + 1;
+    return !handle->last_use || next - handle->last_use >= group->extents.shape.depth;
+}
+
+xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, xpd_handle_record_t **handle)
+{
+    /* Start a little before the last one taken, so that a few warm handles go round. */
+    uint32_t count = group->handle_count, back = 2 * XPD_MAX_DEPTH;
+    uint32_t start = group->next_handle > back ? group->next_handle - back : 0, index = count;
+    for (uint32_t i = 0; i < count && index == count; i++)
+        if (is_idle(group, &group->handles[(start + i) % count], capture))
+            index = (start + i) % count;
+    if (index == count)
+        XPD_TRY(xpd_handles_grow(group));
+    group->next_handle = index;
+    *handle = &group->handles[index];
+    return XPD_OK;
+}
+
+xpd_handle_t xpd_handle_use(xpd_group_t *group, xpd_handle_record_t *handle, uint64_t capture,
+                            bool taken)
+{
+    handle->capture = taken || handle->capture == capture ? capture : MANY_CAPTURES;
+    handle->last_use = ++group->clocks[capture != 0];
+    if (taken)
+        handle->id = xpd_unique() << INDEX_BITS | (uint64_t)(handle - group->handles);
+    return handle->id;
+}
+
+xpd_status_t xpd_handle_find(const xpd_group_t *group, xpd_handle_t id,
+                             xpd_handle_record_t **handle)
+{
+    *handle = &group->handles[id % XPD_MAX_HANDLES];
+    if (id == 0 || (*handle)->id != id)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "handle %#" PRIx64 " has been released, or is not of this group", id);
+    return XPD_OK;
+}
+
+xpd_status_t xpd_handle_release(xpd_group_t *group, xpd_handle_t handle)
+{
+    xpd_handle_record_t *record;
+    XPD_TRY(XPD_NEED(group));
+    XPD_TRY(xpd_handle_find(group, handle, &record));
+    atomic_compare_exchange_strong(&record->id, &handle, 0);
+    return XPD_OK;
+}

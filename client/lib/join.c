@@ -1,0 +1,231 @@
+/* Joining and leaving a group. */
+#include "base/text.h"
+#include "client/lib/group.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define DEFAULT_DEPTH 2
+#define DEFAULT_JOIN_TIMEOUT_MS 120000
+
+static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
+{
+    XPD_TRY(xpd_check_name("the group's name", config->name));
+    *join = (xpd_join_t){
+        .shape = {.ranks = (uint32_t)config->ranks,
+                  .experts = (uint32_t)config->experts,
+                  .top_k = (uint32_t)config->top_k,
+                  .hidden = (uint32_t)config->hidden,
+                  .max_tokens = (uint32_t)config->max_tokens,
+                  .dtype = config->dtype,
+                  .device = config->device,
+                  .executor = config->executor,
+                  .on_failure = config->on_failure,
+                  .depth = (uint32_t)(config->depth ? config->depth : DEFAULT_DEPTH),
+                  .folded_only = config->folded_only != 0},
+        .rank = (uint32_t)config->rank,
+        .sms = (uint32_t)config->sms,
+        .join_timeout_ms =
+            (uint32_t)(config->join_timeout_ms ? config->join_timeout_ms : DEFAULT_JOIN_TIMEOUT_MS),
+        .timeout_ms = (uint32_t)config->timeout_ms};
+    snprintf(join->name, sizeof join->name, "%s", config->name);
+    XPD_TRY(xpd_shape_check(&join->shape, config->placement));
+    XPD_TRY(xpd_check_range("rank", config->rank, 0, config->ranks - 1));
+    XPD_TRY(xpd_check_range("sms", config->sms, 0, INT32_MAX));
+    XPD_TRY(xpd_check_range("join_timeout_ms", config->join_timeout_ms, 0, INT32_MAX));
+    XPD_TRY(xpd_check_range("timeout_ms", config->timeout_ms, 0, INT32_MAX));
+    if (config->placement)
+        memcpy(join->placement, config->placement, join->shape.experts * sizeof *join->placement);
+    else
+        xpd_place_in_runs(&join->shape, join->placement);
+    return XPD_OK;
+}
+
+static const char *socket_path(const xpd_config_t *config)
+{
+    const char *variable = getenv("EXPERTD_SOCKET");
+    if (config->socket)
+        return config->socket;
+    return variable && *variable ? variable : XPD_DEFAULT_SOCKET;
+}
+
+static xpd_status_t map_region(xpd_group_t *group, const xpd_region_t *region, int fd)
+{
+    if (region->role >= XPD_ROLE_BUFFER)
+        return XPD_OK; /* A later daemon's, which this library's jobs do not use. */
+    xpd_mapping_t *mapping = &group->mappings[region->role];
+    if (!mapping->base)
+        XPD_TRY(
+            xpd_mapping_open(mapping, region->memory, group->gpu, region->bytes, region->count));
+    XPD_TRY(xpd_check_range("the region's place", mapping->mapped, 0, mapping->count - 1));
+    return xpd_mapping_add(mapping, fd, group->gpu, region->writable);
+}
+
+static xpd_status_t load_kernels(xpd_group_t *group)
+{
+    xpd_opaque_view_t *view = &group->launcher.plan.view;
+    view->windows = (uint64_t)group->mappings[XPD_ROLE_WINDOW].base;
+    view->boards = (uint64_t)group->mappings[XPD_ROLE_BOARD].base;
+    view->state = (uint64_t)group->mappings[XPD_ROLE_STATE].base;
+    view->control = (uint64_t)group->control;
+    XPD_TRY(xpd_launcher_open(&group->launcher, group->mappings[XPD_ROLE_IMAGE].base));
+    XPD_TRY(XPD_CUDA(StreamCreate, &group->idle_stream, XPD_CU_STREAM_NON_BLOCKING));
+    for (uint32_t i = 0; i < group->extents.shape.depth; i++)
+        XPD_TRY(XPD_CUDA(EventCreate, &group->pending[i].event, XPD_CU_EVENT_DISABLE_TIMING));
+    return XPD_OK;
+}
+
+static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
+{
+    XPD_TRY(xpd_hear(group, XPD_MESSAGE_WELCOME, message));
+    group->extents.shape.executor = message->welcome.executor;
+    group->extents.handle_bytes = message->welcome.handle_bytes;
+    group->sms = message->welcome.sms;
+    group->launcher.plan = message->welcome.plan;
+    for (uint32_t left = message->welcome.regions; left; left--) {
+        XPD_TRY(xpd_hear(group, XPD_MESSAGE_REGION, message));
+        xpd_status_t status = map_region(group, &message->region, message->fd);
+        close(message->fd);
+        XPD_TRY(status);
+    }
+    group->control = (xpd_control_t *)group->mappings[XPD_ROLE_CONTROL].base;
+    if (!group->control)
+        return xpd_fail(XPD_ERR_SYSTEM, "the daemon sent no control page");
+    if (!group->gpu)
+        return XPD_OK;
+    int entered = xpd_gpu_enter(group->gpu);
+    xpd_status_t status = load_kernels(group);
+    xpd_gpu_exit(group->gpu, entered);
+    return status;
+}
+
+static xpd_status_t allocate_tables(xpd_group_t *group)
+{
+    const xpd_extents_t *extents = &group->extents;
+    group->handles = calloc(XPD_MAX_HANDLES, sizeof *group->handles);
+    bool enough = group->handles;
+    for (uint32_t i = 0; i < extents->shape.depth; i++) {
+        group->pending[i].counts =
+            calloc(extents->local_experts + extents->shape.ranks, sizeof(int32_t));
+        enough = enough && group->pending[i].counts;
+    }
+    return enough ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate the group's tables");
+}
+
+static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
+{
+    xpd_message_t message;
+    xpd_join_t *request = &message.join;
+    XPD_TRY(make_request(config, request));
+    group->extents.shape = request->shape;
+    group->rank = request->rank;
+    group->interrupted = config->interrupted;
+    group->context = config->context;
+    group->spins = xpd_core_count() >= 2 * config->ranks;
+    for (int32_t expert = 0; expert < config->experts; expert++)
+        if (request->placement[expert] == config->rank)
+            group->local_experts[group->extents.local_experts++] = expert;
+    XPD_TRY(allocate_tables(group));
+    if (config->device == XPD_DEVICE_CUDA) {
+        XPD_TRY(xpd_gpu_open(config->gpu, &group->gpu));
+        request->gpu = group->gpu->uuid;
+        request->mps = group->gpu->mps;
+        request->reach_count = xpd_gpu_reach(group->gpu, request->reach);
+    }
+
+    /* If a send fails, the next reply says why: the daemon's refusal, or that it has gone. */
+    XPD_TRY(xpd_connect(group, socket_path(config)));
+    xpd_tell(group, XPD_MESSAGE_JOIN, request, sizeof *request);
+    XPD_TRY(attach(group, &message));
+    XPD_TRY(xpd_handles_grow(group));
+    /* No rank starts a waiting kernel before all have loaded theirs, which can synchronise. */
+    xpd_tell(group, XPD_MESSAGE_READY, NULL, 0);
+    XPD_TRY(xpd_hear(group, XPD_MESSAGE_READY, &message));
+    return xpd_watch(group);
+}
+
+static void release_gpu(xpd_group_t *group)
+{
+    int entered = xpd_gpu_enter(group->gpu);
+    xpd_cuda.CtxSynchronize();
+    for (int i = 0; i < XPD_MAX_DEPTH; i++)
+        if (group->pending[i].event)
+            xpd_cuda.EventDestroy(group->pending[i].event);
+    if (group->idle_stream)
+        xpd_cuda.StreamDestroy(group->idle_stream);
+    xpd_launcher_close(&group->launcher);
+    xpd_gpu_exit(group->gpu, entered);
+}
+
+static void leave(xpd_group_t *group, xpd_status_t status, const char *cause)
+{
+    if (group->socket >= 0)
+        xpd_say_goodbye(group, status, cause);
+    if (group->control) /* Ends the waits of kernels that are still queued. */
+        xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "this rank has left the group"));
+    xpd_disconnect(group);
+    if (group->gpu && group->control)
+        release_gpu(group);
+    xpd_buffers_detach(group);
+    for (int role = 0; role < XPD_ROLE_BUFFER; role++)
+        xpd_mapping_close(&group->mappings[role]);
+    for (int i = 0; i < XPD_MAX_DEPTH; i++)
+        free(group->pending[i].counts);
+    pthread_mutex_destroy(&group->send_lock);
+    pthread_mutex_destroy(&group->request_lock);
+    free(group->handles);
+    free(group);
+}
+
+xpd_status_t xpd_join(const xpd_config_t *config, xpd_group_t **group)
+{
+    xpd_config_t own;
+    XPD_TRY(XPD_NEED(group));
+    *group = NULL;
+    XPD_TRY(XPD_READ_STRUCT(config, &own));
+    xpd_group_t *joining = calloc(1, sizeof *joining);
+    if (!joining)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group");
+    joining->socket = -1;
+    pthread_mutex_init(&joining->send_lock, NULL);
+    pthread_mutex_init(&joining->request_lock, NULL);
+    xpd_status_t status = join(joining, &own);
+    if (status == XPD_OK) {
+        *group = joining;
+        return XPD_OK;
+    }
+    char cause[XPD_MESSAGE_BYTES];
+    snprintf(cause, sizeof cause, "%s", xpd_last_error());
+    leave(joining, status, cause);
+    return xpd_fail(status, "%s", cause);
+}
+
+void xpd_leave(xpd_group_t *group)
+{
+    if (!group || group->socket < 0) /* In a forked child, all of it is still the parent's. */
+        return;
+    /* So that a caller can leave first and report its error afterwards. */
+    char error[XPD_MESSAGE_BYTES];
+    snprintf(error, sizeof error, "%s", xpd_last_error());
+    leave(group, XPD_OK, "");
+    xpd_set_error("%s", error);
+}
+
+xpd_status_t xpd_group_info(const xpd_group_t *group, xpd_group_info_t *info)
+{
+    XPD_TRY(XPD_NEED(group));
+    XPD_TRY(XPD_NEED(info));
+    XPD_TRY(xpd_check_range("info->size", (int64_t)info->size, sizeof info->size, 4096));
+    const xpd_group_info_t own = {.size = info->size,
+                                  .local_experts = group->local_experts,
+                                  .local_expert_count = (int32_t)group->extents.local_experts,
+                                  .executor = group->extents.shape.executor,
+                                  .depth = (int32_t)group->extents.shape.depth,
+                                  .sms = (int32_t)group->sms,
+                                  .failure = &group->control->failure.status};
+    memset(info, 0, own.size);
+    memcpy(info, &own, own.size < sizeof own ? own.size : sizeof own);
+    return XPD_OK;
+}

@@ -1,0 +1,186 @@
+/* What every operation shares: its turn in the group, its handle, and the link between halves. */
+#include "client/lib/group.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* Whether the job ran, or was queued. */
+static bool went(xpd_status_t status)
+{
+    return status == XPD_OK || status == XPD_ERR_CAPACITY;
+}
+
+static xpd_status_t read_stream(const xpd_group_t *group, void *stream, uint64_t *capture)
+{
+    *capture = 0;
+    if (group->gpu)
+        return xpd_gpu_capture(stream, capture);
+    return stream ? xpd_fail(XPD_ERR_INVALID, "a CPU group takes no stream") : XPD_OK;
+}
+
+static xpd_status_t exit_gpu(xpd_group_t *group, int entered, xpd_status_t status)
+{
+    xpd_gpu_exit(group->gpu, entered);
+    return status == XPD_ERR_DEVICE ? xpd_give_up(group, status) : status;
+}
+
+static void note_output(xpd_handle_record_t *handle, const xpd_job_t *job)
+{
+    if (job->kind != XPD_KIND_DISPATCH)
+        return;
+    handle->layout = job->layout;
+    handle->capacity = job->capacity;
+    handle->complete = job->phases & XPD_PHASE_COLLECT; /* Publishes the two fields above. */
+}
+
+/* Checks a job against the dispatch that made its handle, and completes it from that. */
+static xpd_status_t follow_handle(const xpd_group_t *group, const xpd_handle_record_t *handle,
+                                  xpd_job_t *job)
+{
+    if (!handle->complete)
+        return xpd_fail(XPD_ERR_BUSY, "the handle's dispatch has not been collected");
+    if (job->kind == XPD_KIND_COMBINE) {
+        job->tokens = handle->tokens;
+        job->layout = handle->layout;
+        job->capacity = handle->capacity;
+        if ((job->flags & XPD_JOB_UNFOLDED) && handle->weighted)
+            return xpd_fail(XPD_ERR_INVALID, "weights came with the dispatch, so the combine is "
+                                             "folded; give them to one or the other");
+        return XPD_OK;
+    }
+    for (uint32_t i = 0; i < group->extents.shape.depth; i++)
+        if (group->pending[i].id && group->pending[i].handle == handle)
+            return xpd_fail(XPD_ERR_BUSY, "a combine with this handle has not been collected");
+    if (job->tokens != handle->tokens)
+        return xpd_fail(XPD_ERR_INVALID, "%d tokens, but the dispatch being repeated had %u",
+                        (int32_t)job->tokens, handle->tokens);
+    return XPD_OK;
+}
+
+static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *id,
+                            xpd_operation_t *operation)
+{
+    uint64_t capture;
+    XPD_TRY(read_stream(group, stream, &capture));
+    uint32_t depth = group->extents.shape.depth;
+    uint64_t published = group->clocks[0] + group->clocks[1];
+    job->ticket = (uint32_t)(published % depth);
+    xpd_pending_t *pending = &group->pending[job->ticket];
+    if (pending->id)
+        return xpd_fail(XPD_ERR_BUSY,
+                        "cannot publish operation %" PRIu64 " before collecting operation %" PRIu64
+                        ": the group's depth is %u",
+                        published + 1, published + 1 - depth, depth);
+
+    xpd_handle_record_t *handle;
+    bool fresh = xpd_job_makes_handle(job);
+    XPD_TRY(fresh ? xpd_handle_take(group, capture, &handle) : xpd_handle_find(group, *id, &handle));
+    if (!fresh)
+        XPD_TRY(follow_handle(group, handle, job));
+    job->at[XPD_ARG_HANDLE] = handle->memory;
+    job->phases = operation ? XPD_PHASE_PUBLISH : XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;
+    job->flags |= operation ? 0 : XPD_JOB_WHOLE;
+    xpd_status_t status = xpd_submit(group, *job, stream);
+    if (!went(status))
+        return status;
+    if (operation && group->gpu)
+        XPD_TRY(XPD_CUDA(EventRecord, pending->event, stream));
+
+    if (fresh) {
+        handle->tokens = job->tokens;
+        handle->weighted = job->at[XPD_ARG_WEIGHTS];
+    }
+    note_output(handle, job);
+    *id = xpd_handle_use(group, handle, capture, fresh);
+    if (operation) {
+        pending->job = *job;
+        pending->handle = handle;
+        pending->stream = stream;
+        pending->capture = capture;
+        pending->counted = false;
+        /* Publishes the fields above to the thread that collects. */
+        pending->id = *operation = xpd_unique() * XPD_MAX_DEPTH + job->ticket;
+    }
+    return status;
+}
+
+xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *handle,
+                         xpd_operation_t *operation)
+{
+    XPD_TRY(xpd_failure_ahead(group));
+    if (atomic_flag_test_and_set(&group->publishing))
+        return xpd_fail(XPD_ERR_BUSY, "another thread is publishing on this group; the ranks "
+                                      "could not agree on which comes first");
+    int entered = xpd_gpu_enter(group->gpu);
+    xpd_status_t status = exit_gpu(group, entered, publish(group, job, stream, handle, operation));
+    atomic_flag_clear(&group->publishing);
+    return status;
+}
+
+xpd_status_t xpd_pending_get(xpd_group_t *group, xpd_operation_t operation, uint32_t kind,
+                             xpd_pending_t **pending)
+{
+    XPD_TRY(xpd_failure(group));
+    *pending = &group->pending[operation % XPD_MAX_DEPTH];
+    if (operation && (*pending)->id == operation) {
+        if (atomic_flag_test_and_set(&(*pending)->in_use))
+            return xpd_fail(XPD_ERR_BUSY, "another thread is collecting this operation");
+        if ((*pending)->id == operation && (*pending)->job.kind == kind)
+            return XPD_OK;
+        xpd_pending_put(*pending);
+    }
+    return xpd_fail(XPD_ERR_INVALID,
+                    "operation %#" PRIx64 " is not a %s of this group that awaits its collect",
+                    operation, kind == XPD_KIND_DISPATCH ? "dispatch" : "combine");
+}
+
+void xpd_pending_put(xpd_pending_t *pending)
+{
+    atomic_flag_clear(&pending->in_use);
+}
+
+static xpd_status_t fetch_counts(xpd_group_t *group, xpd_pending_t *pending, const xpd_job_t *job,
+                                 void *stream)
+{
+    const xpd_extents_t *extents = &group->extents;
+    size_t bytes = (extents->local_experts + extents->shape.ranks) * sizeof *pending->counts;
+    uint64_t counts = job->at[XPD_ARG_OUT_COUNTS];
+    if (group->gpu) { /* Wait first: a copy to pageable memory blocks, and cannot be interrupted. */
+        XPD_TRY(xpd_await_stream(group, stream));
+        XPD_TRY(XPD_CUDA(MemcpyAsync, (uint64_t)pending->counts, counts, bytes, stream));
+        XPD_TRY(xpd_await_stream(group, stream));
+    } else {
+        memcpy(pending->counts, (const void *)counts, bytes);
+    }
+    pending->counted = true;
+    return XPD_OK;
+}
+
+static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, const xpd_job_t *job,
+                            void *stream)
+{
+    uint64_t capture;
+    XPD_TRY(read_stream(group, stream, &capture));
+    if (job->phases == XPD_PHASE_COUNT && (capture || pending->capture))
+        return xpd_fail(XPD_ERR_INVALID, "counts cannot be read in a capture; give a capacity");
+    if (!capture != !pending->capture)
+        return xpd_fail(XPD_ERR_INVALID, "capture both halves of an operation, or neither");
+    /* Between two graphs there is no event to wait for; the caller orders their replays. */
+    if (stream != pending->stream && capture == pending->capture)
+        XPD_TRY(XPD_CUDA(StreamWaitEvent, stream, pending->event, 0));
+    xpd_status_t status = xpd_submit(group, *job, stream);
+    if (!went(status))
+        return status;
+    if (job->phases == XPD_PHASE_COUNT)
+        return fetch_counts(group, pending, job, stream);
+    note_output(pending->handle, job);
+    pending->id = 0;
+    return status;
+}
+
+xpd_status_t xpd_collect(xpd_group_t *group, xpd_pending_t *pending, const xpd_job_t *job,
+                         void *stream)
+{
+    int entered = xpd_gpu_enter(group->gpu);
+    return exit_gpu(group, entered, collect(group, pending, job, stream));
+}

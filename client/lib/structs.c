@@ -1,0 +1,36 @@
+/* Callers' size-versioned structs, and the ids that they get back. */
+#include "client/lib/group.h"
+
+#include <string.h>
+
+#define LARGEST_STRUCT 4096
+
+const char *xpd_version(void)
+{
+    return XPD_VERSION;
+}
+
+xpd_status_t xpd_read_struct(const char *name, const void *from, void *to, size_t bytes)
+{
+    if (!from)
+        return xpd_fail(XPD_ERR_INVALID, "%s is NULL", name);
+    size_t given = *(const size_t *)from;
+    if (given < sizeof given || given > LARGEST_STRUCT || given % sizeof(int32_t))
+        return xpd_fail(XPD_ERR_INVALID, "%s->size is %zu; set it to the struct's size, %zu", name,
+                        given, bytes);
+    for (size_t at = bytes; at < given; at++)
+        if (((const char *)from)[at])
+            return xpd_fail(XPD_ERR_UNSUPPORTED,
+                            "%s sets a field at byte %zu, but libexpertd " XPD_VERSION
+                            " knows only the first %zu",
+                            name, at, bytes);
+    memset(to, 0, bytes);
+    memcpy(to, from, given < bytes ? given : bytes);
+    return XPD_OK;
+}
+
+uint64_t xpd_unique(void)
+{
+    static _Atomic uint64_t last;
+    return atomic_fetch_add_explicit(&last, 1, memory_order_relaxed) + 1;
+}

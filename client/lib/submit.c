@@ -1,0 +1,114 @@
+/* Getting a job to its kernels: a launch on the caller's stream, or the daemon's ring. */
+#include "client/lib/group.h"
+
+#include <string.h>
+
+#define SPIN_NS (100 * XPD_US)
+#define STAGING_ALIGNMENT 256
+
+/* Only the CPU's ids can be seen from here. A GPU kernel skips and reports bad ones. */
+static xpd_status_t check_ids(const xpd_group_t *group, const xpd_job_t *job)
+{
+    const xpd_shape_t *shape = &group->extents.shape;
+    for (uint32_t i = 0; job->at[XPD_ARG_IDS] && i < job->tokens * shape->top_k; i++) {
+        int64_t id = xpd_job_id(job, i);
+        if (id >= -1 && id < shape->experts)
+            continue;
+        const xpd_fault_t fault = {
+            XPD_ERR_INVALID, XPD_FAULT_BAD_ID, 0, {i / shape->top_k, i % shape->top_k, id}};
+        return xpd_fault_explain(&fault, shape, group->rank);
+    }
+    return XPD_OK;
+}
+
+static xpd_status_t ring_from_host(xpd_group_t *group, const xpd_job_t *job)
+{
+    uint32_t sequence;
+    do /* 0 is skipped, as in xpd_next_sequence(). */
+        sequence = ++group->sequence;
+    while (sequence == 0);
+    xpd_cell_t *cell = &group->control->cells[sequence % XPD_RING_CELLS];
+    uint32_t before = xpd_acquire(&cell->done);
+    cell->job = *job;
+    xpd_release(&cell->posted, sequence); /* Pairs with the executor's acquire. */
+    xpd_control_ring(group->control);
+
+    if (group->spins)
+        xpd_spin_while(&cell->done, before, SPIN_NS);
+    /* The acquire pairs with the kernel's release, after the outputs. */
+    for (bool slept = false; xpd_acquire(&cell->done) == before; slept = true) {
+        XPD_TRY(xpd_failure(group));
+        if (slept)
+            XPD_TRY(xpd_poll_interrupt(group));
+        xpd_sleep_while(&cell->done, before, XPD_POLL_NS);
+    }
+    XPD_TRY(xpd_failure(group));
+    if (cell->result.status != XPD_OK)
+        return xpd_fault_explain(&cell->result, &group->extents.shape, group->rank);
+    return XPD_OK;
+}
+
+/* Copies the inputs in, or the outputs out, for each array that has a place in the staging. */
+static xpd_status_t copy(const xpd_group_t *group, const xpd_job_t *job, char *const *staged,
+                         const uint64_t *bytes, bool outputs, void *stream)
+{
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
+        if (!staged[arg] || outputs != (arg >= XPD_ARG_OUT_ROWS))
+            continue;
+        char *array = (char *)job->at[arg];
+        char *to = outputs ? array : staged[arg], *from = outputs ? staged[arg] : array;
+        if (group->gpu)
+            XPD_TRY(XPD_CUDA(MemcpyAsync, (uint64_t)to, (uint64_t)from, bytes[arg], stream));
+        else
+            memcpy(to, from, bytes[arg]);
+    }
+    return XPD_OK;
+}
+
+static xpd_status_t ring(xpd_group_t *group, const xpd_job_t *job, const uint64_t *bytes,
+                         void *stream)
+{
+    xpd_job_t posted = *job;
+    uint64_t staged_bytes = 0;
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
+        posted.at[arg] = bytes[arg] ? xpd_buffer_reference(group, job->at[arg], bytes[arg]) : 0;
+        if (!posted.at[arg])
+            staged_bytes += xpd_round_up(bytes[arg], STAGING_ALIGNMENT);
+    }
+    xpd_staging_t *staging = NULL;
+    char *staged[XPD_ARG_COUNT] = {NULL};
+    if (staged_bytes) {
+        XPD_TRY(xpd_staging_take(group, stream, staged_bytes, &staging));
+        char *next = staging->memory;
+        for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
+            if (!bytes[arg] || posted.at[arg])
+                continue;
+            staged[arg] = next;
+            posted.at[arg] = xpd_buffer_reference(group, (uint64_t)next, bytes[arg]);
+            next += xpd_round_up(bytes[arg], STAGING_ALIGNMENT);
+        }
+    }
+
+    xpd_status_t status = copy(group, job, staged, bytes, false, stream);
+    if (status == XPD_OK)
+        status = group->gpu ? xpd_launcher_run(&group->launcher, &posted, stream)
+                            : ring_from_host(group, &posted);
+    if (status == XPD_OK || status == XPD_ERR_CAPACITY) {
+        xpd_status_t copied = copy(group, job, staged, bytes, true, stream);
+        status = copied == XPD_OK ? status : XPD_ERR_DEVICE;
+    }
+    if (staging)
+        xpd_staging_return(staging);
+    return status;
+}
+
+xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream)
+{
+    uint64_t bytes[XPD_ARG_COUNT];
+    XPD_TRY(xpd_job_check(&group->extents, &job, bytes));
+    if (!group->gpu)
+        XPD_TRY(check_ids(group, &job));
+    if (group->extents.shape.executor == XPD_EXECUTOR_INLINE)
+        return xpd_launcher_run(&group->launcher, &job, stream);
+    return ring(group, &job, bytes, stream);
+}

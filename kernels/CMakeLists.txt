@@ -1,0 +1,35 @@
+set(XPD_CUDA_ARCHITECTURES 80 90 100 CACHE STRING "GPUs to build for; the first also gives PTX")
+if(XPD_CUDA)
+  find_program(XPD_NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+endif()
+
+if(XPD_CUDA AND XPD_NVCC)
+  execute_process(COMMAND ${XPD_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
+  list(GET XPD_CUDA_ARCHITECTURES 0 oldest)
+  set(targets -gencode=arch=compute_${oldest},code=compute_${oldest})
+  foreach(arch ${XPD_CUDA_ARCHITECTURES})
+    if(known MATCHES "sm_${arch}\n")
+      list(APPEND targets -gencode=arch=compute_${arch},code=sm_${arch})
+    else()
+      message(STATUS "This nvcc lacks sm_${arch}; such GPUs will compile the PTX")
+    endif()
+  endforeach()
+  set(image ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
+  add_custom_command(
+    OUTPUT ${image}
+    COMMAND ${XPD_NVCC} -std=c++17 -O3 -fmad=false -fatbin -Xfatbin=-compress-all ${targets}
+            -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -MD -MF ${image}.d
+            ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu -o ${image}
+    DEPENDS cuda/kernels.cu
+    DEPFILE ${image}.d
+    VERBATIM)
+else()
+  message(STATUS "Building for the CPU only")
+  set(image ${CMAKE_CURRENT_BINARY_DIR}/empty)
+  file(CONFIGURE OUTPUT ${image} CONTENT "")
+endif()
+xpd_embed(xpd_cuda_image ${image})
+
+add_subdirectory(cpu)
+add_library(xpd_kernels STATIC cuda/runner.c ${CMAKE_CURRENT_BINARY_DIR}/xpd_cuda_image.c)
+target_link_libraries(xpd_kernels PUBLIC xpd_cpu_kernels xpd_proto)

@@ -1,0 +1,115 @@
+/* A dispatch's collect: place the experts, then copy each token to its rows. */
+#include "kernels/cpu/runner.h"
+#include "kernels/scale.h"
+
+#include <string.h>
+
+static void add_counts(xpd_cpu_runner_t *runner, uint32_t source)
+{
+    const xpd_view_t *view = &runner->view;
+    const uint32_t *counts = xpd_counts(view, view->rank, runner->slot, source);
+    for (uint32_t expert = 0; expert < view->local_experts; expert++)
+        runner->by_expert[expert] += counts[expert];
+}
+
+/* Writes the counts and offsets, and returns the capacity that the output needs. */
+static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    uint32_t tokens = 0, start = 0, needed = 0;
+    memset(runner->by_expert, 0, view->local_experts * sizeof *runner->by_expert);
+    for (uint32_t source = 0; source < view->shape.ranks; source++) {
+        add_counts(runner, source);
+        xpd_output_word(job, XPD_ARG_OUT_SOURCE_COUNTS, source, runner->tokens[source]);
+        tokens += runner->tokens[source];
+    }
+    for (uint32_t expert = 0; expert < view->local_experts; expert++) {
+        uint32_t count = runner->by_expert[expert];
+        uint32_t end = xpd_output_expert(job, expert, start, count);
+        needed = end > needed ? end : needed;
+        runner->starts[expert] = start;
+        start += (uint32_t)xpd_round_up(count, job->alignment);
+    }
+    return job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : needed;
+}
+
+static void copy_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
+                     uint32_t token, uint32_t row, uint32_t expert)
+{
+    const xpd_view_t *view = &runner->view;
+    uint64_t bytes = xpd_row_bytes(&view->shape, job->format);
+    memcpy((char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes,
+           xpd_token_row(view, job, source, runner->slot, token), bytes);
+    xpd_output_word(job, XPD_ARG_OUT_SOURCES, row, source * view->shape.max_tokens + token);
+    if (job->scale_words == 0)
+        return;
+    const uint32_t *scales = xpd_token_scales(view, job, source, runner->slot, token);
+    uint32_t *to = xpd_output_scales(job, row, expert);
+    for (uint64_t w = 0, words = job->scale_words, step = xpd_scale_step(job); w < words; w++)
+        to[w * step] = scales[w];
+}
+
+/* `by_expert` holds the rows from lower sources. */
+static void collect_token(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
+                          uint32_t number, uint32_t index)
+{
+    const xpd_view_t *view = &runner->view;
+    uint32_t top_k = view->shape.top_k;
+    const xpd_route_t *route = xpd_route(view, view->rank, runner->slot, source, number);
+    uint32_t token = xpd_min(XPD_ONCE(route->head.token), view->shape.max_tokens - 1);
+    uint32_t mask = route->head.mask & xpd_top_k_mask(view);
+    *xpd_received(view, job, index) =
+        (xpd_received_t){source, mask, number, route->head.first_choice};
+
+    bool by_token = job->layout == XPD_LAYOUT_BY_TOKEN, copied = false;
+    for (uint32_t k = 0; k < top_k; k++) {
+        uint32_t expert = xpd_min(XPD_ONCE(route[1 + k].choice.expert), view->local_experts - 1);
+        xpd_place_t place = {XPD_NONE, 0};
+        if (mask >> k & 1) {
+            place.weight = route[1 + k].choice.weight;
+            place.row = xpd_output_row(job, index, expert, runner->starts[expert],
+                                       runner->by_expert[expert] + route[1 + k].choice.number);
+        }
+        xpd_places(view, job, index)[k] = place;
+        bool placed = place.row != XPD_NONE;
+        if (by_token && index < job->capacity)
+            xpd_output_choice(job, (uint64_t)index * top_k + k, placed ? (int32_t)expert : -1,
+                              place.weight);
+        if (!placed || (by_token && copied))
+            continue;
+        copy_row(runner, job, source, token, place.row, expert);
+        copied = true;
+        if (!by_token)
+            xpd_output_word(job, XPD_ARG_OUT_WEIGHTS, place.row, xpd_float_bits(place.weight));
+    }
+}
+
+void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    uint32_t needed = place_experts(runner, job);
+    if (job->phases == XPD_PHASE_COUNT)
+        return;
+    if (needed > job->capacity)
+        runner->skipped = (xpd_fault_t){XPD_ERR_CAPACITY,
+                                        XPD_FAULT_CAPACITY,
+                                        runner->epoch,
+                                        {needed, job->capacity, job->layout}};
+
+    uint32_t index = 0;
+    memset(runner->by_expert, 0, view->local_experts * sizeof *runner->by_expert);
+    for (uint32_t source = 0; source < view->shape.ranks; source++) {
+        if (source == view->rank)
+            xpd_handle_head(job)->own_first = index;
+        for (uint32_t number = 0; number < runner->tokens[source]; number++)
+            collect_token(runner, job, source, number, index++);
+        add_counts(runner, source);
+    }
+    xpd_handle_head(job)->received = index;
+
+    if (job->layout != XPD_LAYOUT_BY_TOKEN)
+        return;
+    uint64_t top_k = view->shape.top_k;
+    for (uint64_t i = index * top_k; i < job->capacity * top_k; i++)
+        xpd_output_choice(job, i, -1, 0);
+}

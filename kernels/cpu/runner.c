@@ -1,0 +1,97 @@
+/* The CPU back end: the protocol around each operation's own work. */
+#include "kernels/cpu/runner.h"
+
+#include "base/wait.h"
+#include "kernels/backend.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, uint32_t sms,
+                                void **opened)
+{
+    (void)gpu;
+    (void)sms;
+    /* Mapped, so that scratch which the shape does not need takes no memory. */
+    xpd_cpu_runner_t *runner =
+        mmap(NULL, sizeof *runner, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (runner == MAP_FAILED)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a CPU runner: %m");
+    runner->view = *view;
+    runner->rows = xpd_cpu_rows();
+    *opened = runner;
+    return XPD_OK;
+}
+
+static void close_runner(void *runner)
+{
+    munmap(runner, sizeof(xpd_cpu_runner_t));
+}
+
+static void publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    memset(runner->tokens, 0, view->shape.ranks * sizeof *runner->tokens);
+    if (job->kind == XPD_KIND_DISPATCH)
+        xpd_cpu_dispatch_publish(runner, job);
+    else
+        xpd_cpu_combine_publish(runner, job);
+    for (uint32_t reader = 0; reader < view->shape.ranks; reader++)
+        xpd_flag(view, reader, runner->slot, view->rank)->parcel =
+            (xpd_parcel_t){xpd_signature(job), runner->tokens[reader], runner->origin};
+    /* Pairs with the acquire by which each reader's executor finds its flags up. */
+    xpd_release(&((xpd_control_t *)view->control)->published, runner->epoch);
+}
+
+static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    for (uint32_t source = 0; source < view->shape.ranks; source++) {
+        xpd_parcel_t theirs = xpd_flag(view, view->rank, runner->slot, source)->parcel;
+        if (theirs.signature != xpd_signature(job) || theirs.origin != runner->origin) {
+            const xpd_fault_t fault = {XPD_ERR_MISMATCH,
+                                       XPD_FAULT_MISMATCH,
+                                       runner->epoch,
+                                       {source, theirs.signature, (int64_t)theirs.origin,
+                                        xpd_signature(job), (int64_t)runner->origin}};
+            xpd_control_fail((xpd_control_t *)view->control, &fault);
+            return false;
+        }
+        runner->tokens[source] =
+            view->local_experts ? xpd_min(theirs.tokens, view->shape.max_tokens) : 0;
+    }
+    return true;
+}
+
+static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
+{
+    xpd_cpu_runner_t *runner = opened;
+    xpd_control_t *control = (xpd_control_t *)runner->view.control;
+    runner->epoch = epoch;
+    runner->slot = (uint32_t)(epoch % runner->view.shape.depth);
+    runner->origin = xpd_job_makes_handle(job) ? epoch : xpd_handle_head(job)->origin;
+    runner->skipped.status = XPD_OK;
+
+    if (job->phases == XPD_PHASE_PUBLISH) {
+        publish(runner, job);
+    } else if (read_headers(runner, job)) {
+        if (job->kind == XPD_KIND_DISPATCH)
+            xpd_cpu_dispatch_collect(runner, job);
+        else
+            xpd_cpu_combine_collect(runner, job);
+        /* Pairs with the acquire by which each source's executor finds its slot free. */
+        if (job->phases == XPD_PHASE_COLLECT)
+            xpd_release(&control->collected[runner->slot], epoch);
+    }
+    if (job->sequence) {
+        xpd_cell_t *cell = &control->cells[job->sequence % XPD_RING_CELLS];
+        cell->result = runner->skipped;
+        /* Pairs with the client's acquire, publishing the outputs and the result. */
+        xpd_release(&cell->done, job->sequence);
+        xpd_wake(&cell->done);
+    }
+    return XPD_OK;
+}
+
+const xpd_backend_t xpd_cpu_backend = {open_runner, run, NULL, close_runner};

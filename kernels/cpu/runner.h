@@ -1,0 +1,35 @@
+/*
+ * The CPU kernels of one rank. The daemon starts them only when they need not wait, and they
+ * raise their flags at the daemon, so of a board they use only the headers and inboxes.
+ */
+#ifndef XPD_KERNELS_CPU_RUNNER_H
+#define XPD_KERNELS_CPU_RUNNER_H
+
+#include "kernels/arrays.h"
+#include "kernels/cpu/rows.h"
+
+typedef struct {
+    xpd_view_t view;
+    const xpd_cpu_rows_t *rows;
+
+    /* The operation being run. */
+    uint64_t epoch, origin;
+    uint32_t slot;
+    xpd_fault_t skipped;
+
+    /* Scratch. */
+    uint32_t by_expert[XPD_MAX_EXPERTS], starts[XPD_MAX_EXPERTS];
+    uint32_t tokens[XPD_MAX_RANKS], choices[XPD_MAX_RANKS];
+    alignas(64) char row[XPD_MAX_HIDDEN * sizeof(float)];
+} xpd_cpu_runner_t;
+
+/* A collect starts with each source's token count in `tokens`. */
+void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+void xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+
+/* Reads once a word that a client could be changing, so that a bound on it holds. */
+#define XPD_ONCE(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)
+
+#endif

@@ -1,0 +1,71 @@
+/* A combine's publish: each received token's rows, folded or not, into its source's parcel. */
+#pragma once
+
+#include "kernels/arrays.h"
+#include "kernels/cuda/protocol.cuh"
+#include "kernels/cuda/rows.cuh"
+
+XPD_INLINE bool folds(const xpd_job_t &job)
+{
+    return !(job.flags & XPD_JOB_UNFOLDED) && job.layout != XPD_LAYOUT_BY_TOKEN;
+}
+
+/* Rows that a publish would only copy for this rank itself are read from the input instead. */
+XPD_INLINE bool skips_own_parcel(const xpd_job_t &job)
+{
+    return (job.flags & XPD_JOB_WHOLE) && !folds(job);
+}
+
+XPD_INLINE void prepare_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    uint32_t strips = xpd_ceil_div(xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN), STRIP_BYTES);
+    turn.collecting.cut(job.tokens, strips, LOADS);
+    turn.publishing.cut(turn.received, strips, LOADS);
+    turn.parts = parts_for(turn.publishing, gridDim.x);
+}
+
+template <class Type>
+XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
+                             const Piece &piece, Terms &terms)
+{
+    uint32_t k = lane_id();
+    xpd_received_t received = load_record(xpd_received(&view, &job, piece.row));
+    xpd_place_t place =
+        load_record(xpd_places(&view, &job, piece.row) + xpd_min(k, view.shape.top_k - 1));
+    if (received.source == view.rank && skips_own_parcel(job))
+        return;
+
+    const char *row = xpd_input_row(&view, &job, place.row);
+    uint32_t mask = received.mask & xpd_top_k_mask(&view);
+    uint32_t present = __ballot_sync(ALL_LANES, row != nullptr) & mask;
+    bool unfolded = job.flags & XPD_JOB_UNFOLDED;
+    if (!unfolded)
+        mask = folds(job) ? present : mask & -mask;
+    __syncwarp(); /* The last piece's terms have been read. */
+    if (mask >> k & 1)
+        terms[__popc(mask & lanes_below(k))] = {row, place.weight};
+    __syncwarp();
+
+    uint32_t n = __popc(mask);
+    Span span(piece, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN), job.at[XPD_ARG_ROWS]);
+    char *to = xpd_combine_rows(&view, view.rank, slot, received.source,
+                                unfolded ? received.unfolded_row : received.folded_row,
+                                unfolded ? n : 1);
+    if (folds(job))
+        sum_rows<Type, From::CALLER>(terms, n, span, to);
+    else
+        copy_rows(terms, n, mask & ~present, span, to,
+                  xpd_row_stride(&view.shape, XPD_FORMAT_PLAIN));
+}
+
+template <class Type>
+XPD_INLINE void publish_combine(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                                Terms &terms)
+{
+    if (turn.part == 0 && warp_id() == WARPS - 1)
+        for (uint32_t reader = lane_id(); reader < view.shape.ranks; reader += 32)
+            xpd_flag(&view, reader, turn.slot, view.rank)->parcel = parcel_of(job, turn, 0);
+    deal(turn.publishing.total, turn.part, turn.parts, [&](uint32_t i) {
+        answer_token<Type>(view, job, turn.slot, turn.publishing[i], terms);
+    });
+}

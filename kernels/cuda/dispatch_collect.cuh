@@ -1,0 +1,224 @@
+/* A dispatch's collect. Each block sums the counts for itself, then copies its share of rows. */
+#pragma once
+
+#include "kernels/arrays.h"
+#include "kernels/cuda/protocol.cuh"
+#include "kernels/cuda/rows.cuh"
+
+/* Enough for experts in runs. Only a lopsided placement has more sources * local experts. */
+constexpr uint32_t EARLIER_WORDS = XPD_MAX_EXPERTS + XPD_MAX_RANKS;
+
+struct Arrivals {
+    uint32_t first[XPD_MAX_RANKS];    /* By source: the tokens from lower ranks. */
+    uint32_t starts[XPD_MAX_EXPERTS]; /* By local expert: its rows, and later its first row. */
+    uint32_t earlier[EARLIER_WORDS];  /* [source][local expert]: the rows from lower ranks. */
+    uint32_t tokens;
+};
+
+/* One warp. */
+XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                             Arrivals &arrivals)
+{
+    uint32_t total = 0;
+    for (uint32_t base = 0; base < view.shape.ranks; base += 32) {
+        uint32_t source = base + lane_id();
+        bool real = source < view.shape.ranks;
+        uint32_t tokens = real && turn.arrived ? check_parcel(view, job, turn, source) : 0;
+        tokens = view.local_experts ? tokens : 0;
+        arrivals.first[source] = scan(tokens, total);
+        if (real && blockIdx.x == 0)
+            xpd_output_word(&job, XPD_ARG_OUT_SOURCE_COUNTS, source, tokens);
+    }
+    if (lane_id() != 0)
+        return;
+    arrivals.tokens = total;
+    uint32_t bytes = xpd_row_bytes(&view.shape, job.format);
+    turn.collecting.cut(total, xpd_ceil_div(bytes, STRIP_BYTES), LOADS);
+}
+
+XPD_INLINE void count_rows(const xpd_view_t &view, const Turn &turn, Arrivals &arrivals)
+{
+    uint32_t experts = view.local_experts, ranks = view.shape.ranks;
+    for (uint32_t expert = threadIdx.x; expert < experts; expert += XPD_CUDA_THREADS) {
+        const uint32_t *counts = xpd_counts(&view, view.rank, turn.slot, 0) + expert;
+        uint64_t step = view.inbox_bytes / sizeof *counts;
+        uint32_t sum = 0;
+#pragma unroll 1
+        for (uint32_t base = 0; turn.arrived && base < ranks; base += 8) {
+            uint32_t loaded[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                loaded[i] = base + i < ranks ? __ldcg(counts + (base + i) * step) : 0;
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                uint32_t at = (base + i) * experts + expert;
+                if (at < EARLIER_WORDS)
+                    arrivals.earlier[at] = sum;
+                sum += loaded[i];
+            }
+        }
+        arrivals.starts[expert] = sum;
+    }
+}
+
+XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const Turn &turn,
+                                          const Arrivals &arrivals, uint32_t source,
+                                          uint32_t expert)
+{
+    uint32_t at = source * view.local_experts + expert, sum = 0;
+    if (at < EARLIER_WORDS)
+        return arrivals.earlier[at];
+#pragma unroll 1
+    while (source--)
+        sum += __ldcg(xpd_counts(&view, view.rank, turn.slot, source) + expert);
+    return sum;
+}
+
+/* One warp. Packs the experts if the layout does, and with `reports` tells the caller. */
+XPD_INLINE void place_experts(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                              Arrivals &arrivals, bool reports)
+{
+    uint32_t total = 0, needed = job.layout == XPD_LAYOUT_BY_TOKEN ? arrivals.tokens : 0;
+    for (uint32_t base = 0; base < view.local_experts; base += 32) {
+        uint32_t expert = base + lane_id(), start = 0;
+        bool real = expert < view.local_experts;
+        uint32_t count = real ? arrivals.starts[expert] : 0;
+        if (job.layout == XPD_LAYOUT_BY_EXPERT) {
+            start = scan(xpd_ceil_div(count, job.alignment) * job.alignment, total);
+            arrivals.starts[expert] = start;
+        }
+        if (real && reports)
+            needed = max(needed, xpd_output_expert(&job, expert, start, count));
+    }
+    if (!reports || job.phases == XPD_PHASE_COUNT)
+        return;
+    needed = __reduce_max_sync(ALL_LANES, needed);
+    if (lane_id() != 0)
+        return;
+    xpd_handle_head(&job)->received = arrivals.tokens;
+    xpd_handle_head(&job)->own_first = arrivals.first[view.rank];
+    if (needed > job.capacity)
+        report_skipped(
+            view,
+            {XPD_ERR_CAPACITY, XPD_FAULT_CAPACITY, turn.epoch, {needed, job.capacity, job.layout}});
+}
+
+/* A received token as a warp sees it: lane k has choice k. */
+struct Arrival {
+    uint32_t source, number, token, mask, first_choice;
+    uint32_t expert, row;
+    float weight;
+    uint32_t targets; /* The lanes whose `row` gets a copy. */
+
+    __device__ __forceinline__ Arrival(const xpd_view_t &view, const xpd_job_t &job,
+                                       const Turn &turn, const Arrivals &arrivals, uint32_t index)
+    {
+        source = 0;
+        for (uint32_t base = 0; base < view.shape.ranks; base += 32) {
+            uint32_t s = base + lane_id();
+            source += __popc(
+                __ballot_sync(ALL_LANES, s < view.shape.ranks && arrivals.first[s] <= index));
+        }
+        source--;
+        number = index - arrivals.first[source];
+        const xpd_route_t *route = xpd_route(&view, view.rank, turn.slot, source, number);
+        xpd_route_t head = load_record(route);
+        xpd_route_t mine = load_record(route + 1 + xpd_min(lane_id(), view.shape.top_k - 1));
+
+        token = xpd_min(head.head.token, view.shape.max_tokens - 1);
+        mask = head.head.mask & xpd_top_k_mask(&view);
+        first_choice = head.head.first_choice;
+        expert = xpd_min(mine.choice.expert, view.local_experts - 1);
+        weight = mine.choice.weight;
+        row = XPD_NONE;
+        if (mask >> lane_id() & 1) {
+            uint32_t earlier = rows_from_lower_ranks(view, turn, arrivals, source, expert);
+            uint32_t start = job.layout == XPD_LAYOUT_BY_EXPERT ? arrivals.starts[expert] : 0;
+            row = xpd_output_row(&job, index, expert, start, earlier + mine.choice.number);
+        }
+        targets = __ballot_sync(ALL_LANES, row != XPD_NONE);
+        if (job.layout == XPD_LAYOUT_BY_TOKEN)
+            targets &= -targets;
+    }
+};
+
+/* All of a token but its row: the scales, the handle and the optional outputs. */
+XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                               const Arrival &arrival, uint32_t index)
+{
+    const uint32_t *scales =
+        xpd_token_scales(&view, &job, arrival.source, turn.slot, arrival.token);
+    uint32_t *to = xpd_output_scales(&job, arrival.row, arrival.expert);
+    uint64_t step = xpd_scale_step(&job);
+#pragma unroll 1
+    for (uint32_t base = 0; base < job.scale_words; base += 64) {
+        uint32_t low = base + lane_id(), high = low + 32;
+        uint32_t low_word = low < job.scale_words ? __ldcg(scales + low) : 0;
+        uint32_t high_word = high < job.scale_words ? __ldcg(scales + high) : 0;
+#pragma unroll 1
+        for (uint32_t left = arrival.targets; left; left &= left - 1) {
+            auto *target = (uint32_t *)__shfl_sync(ALL_LANES, (uint64_t)to, lowest_lane(left));
+            if (low < job.scale_words)
+                __stcg(target + low * step, low_word);
+            if (high < job.scale_words)
+                __stcg(target + high * step, high_word);
+        }
+    }
+
+    uint32_t k = lane_id(), top_k = view.shape.top_k;
+    if (k >= top_k)
+        return;
+    if (k == 0)
+        *xpd_received(&view, &job, index) = {arrival.source, arrival.mask, arrival.number,
+                                             arrival.first_choice};
+    bool placed = arrival.row != XPD_NONE, by_token = job.layout == XPD_LAYOUT_BY_TOKEN;
+    xpd_places(&view, &job, index)[k] = {arrival.row, arrival.weight};
+    if (by_token && index < job.capacity)
+        xpd_output_choice(&job, (uint64_t)index * top_k + k, placed ? (int32_t)arrival.expert : -1,
+                          placed ? arrival.weight : 0);
+    if (!(arrival.targets >> k & 1))
+        return;
+    xpd_output_word(&job, XPD_ARG_OUT_SOURCES, arrival.row,
+                    arrival.source * view.shape.max_tokens + arrival.token);
+    if (!by_token)
+        xpd_output_word(&job, XPD_ARG_OUT_WEIGHTS, arrival.row, __float_as_uint(arrival.weight));
+}
+
+XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                                 Arrivals &arrivals)
+{
+    bool last_warp = warp_id() == WARPS - 1, reports = blockIdx.x == gridDim.x - 1;
+    bool packs = job.layout == XPD_LAYOUT_BY_EXPERT;
+    if (last_warp)
+        count_tokens(view, job, turn, arrivals);
+    count_rows(view, turn, arrivals);
+    __syncthreads();
+    if (last_warp && (packs || reports)) /* The warp that is least likely to get rows. */
+        place_experts(view, job, turn, arrivals, reports);
+    if (job.phases == XPD_PHASE_COUNT)
+        return;
+    if (packs)
+        __syncthreads();
+
+    /* Each token is described by one warp, while others copy its pieces. */
+    uint32_t tokens = arrivals.tokens, bytes = xpd_row_bytes(&view.shape, job.format);
+    deal(tokens + turn.collecting.total, blockIdx.x, gridDim.x, [&](uint32_t i) {
+        Piece piece = i < tokens ? Piece{i, 0, 0} : turn.collecting[i - tokens];
+        Arrival arrival(view, job, turn, arrivals, piece.row);
+        uint64_t output = job.at[XPD_ARG_OUT_ROWS];
+        if (i < tokens)
+            describe_token(view, job, turn, arrival, i);
+        else
+            fan_out<From::WINDOW>(
+                xpd_token_row(&view, &job, arrival.source, turn.slot, arrival.token),
+                Span(piece, bytes, output), arrival.targets,
+                (char *)output + (uint64_t)arrival.row * bytes);
+    });
+
+    if (job.layout != XPD_LAYOUT_BY_TOKEN)
+        return;
+    uint64_t top_k = view.shape.top_k, threads = gridDim.x * XPD_CUDA_THREADS;
+    for (uint64_t i = tokens * top_k + blockIdx.x * XPD_CUDA_THREADS + threadIdx.x;
+         i < job.capacity * top_k; i += threads)
+        xpd_output_choice(&job, i, -1, 0);
+}

@@ -1,0 +1,59 @@
+/* The kernels' entry points. runner.c names them in the launch plan. */
+#include "kernels/cuda/combine_collect.cuh"
+#include "kernels/cuda/dispatch_collect.cuh"
+#include "kernels/cuda/dispatch_publish.cuh"
+#include "kernels/cuda/ring.cuh"
+
+template <class Type>
+struct Dispatch {
+    union Shared {
+        uint32_t tallies[TALLY_WORDS];
+        Arrivals arrivals;
+    };
+
+    XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+    {
+        prepare_dispatch(view, job, turn);
+    }
+    XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    {
+        publish_dispatch<Type>(view, job, turn, shared.tallies);
+    }
+    XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    {
+        collect_dispatch(view, job, turn, shared.arrivals);
+    }
+};
+
+template <class Type>
+struct Combine {
+    using Shared = Terms[WARPS];
+
+    XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+    {
+        prepare_combine(view, job, turn);
+    }
+    XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    {
+        publish_combine<Type>(view, job, turn, shared[warp_id()]);
+    }
+    XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    {
+        collect_combine<Type>(view, job, turn, shared[warp_id()]);
+    }
+};
+
+#define KERNEL(name, body)                                                                         \
+    extern "C" __global__ void __launch_bounds__(XPD_CUDA_THREADS, 1)                              \
+        name(const __grid_constant__ xpd_view_t view, const __grid_constant__ xpd_job_t job)       \
+    {                                                                                              \
+        body(view, job);                                                                           \
+    }
+
+KERNEL(xpd_dispatch_bfloat16, run<Dispatch<Bf16>>)
+KERNEL(xpd_dispatch_float16, run<Dispatch<Fp16>>)
+KERNEL(xpd_dispatch_float32, run<Dispatch<Fp32>>)
+KERNEL(xpd_combine_bfloat16, run<Combine<Bf16>>)
+KERNEL(xpd_combine_float16, run<Combine<Fp16>>)
+KERNEL(xpd_combine_float32, run<Combine<Fp32>>)
+KERNEL(xpd_ring, ring)

@@ -1,0 +1,213 @@
+/*
+ * Publish and collect, around any operation's own work.
+ *
+ * Publishing is cut into parts, which blocks claim. A block starts to wait for flags only when
+ * no part is left, so a launch finishes however few of its blocks are resident. Warp 0 does all
+ * of a block's waiting: the same line read by every warp of the grid would take microseconds.
+ */
+#pragma once
+
+#include "kernels/cuda/fault.cuh"
+#include "kernels/cuda/pieces.cuh"
+
+/* Polls between two looks at the abort word: some 100 us. */
+constexpr uint32_t POLLS_PER_LOOK = 256;
+
+/* What a block knows of its operation, in shared memory. */
+struct Turn {
+    uint64_t epoch;
+    uint32_t slot;
+    uint32_t part, parts;
+    bool live;    /* The rank had not failed, and the slot came free. */
+    bool arrived; /* And then every flag came up. */
+    uint64_t handle_origin;
+    uint32_t received, own_first;
+    Pieces publishing, collecting;
+};
+
+XPD_INLINE xpd_parcel_t parcel_of(const xpd_job_t &job, const Turn &turn, uint32_t tokens)
+{
+    return {xpd_signature(&job), tokens,
+            xpd_job_makes_handle(&job) ? turn.epoch : turn.handle_origin};
+}
+
+/* Gives the tokens in a source's parcel, or fails the rank if it is for another operation. */
+XPD_INLINE uint32_t check_parcel(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                                 uint32_t source)
+{
+    xpd_parcel_t theirs = load_record(&xpd_flag(&view, view.rank, turn.slot, source)->parcel);
+    xpd_parcel_t ours = parcel_of(job, turn, 0);
+    if (theirs.signature == ours.signature && theirs.origin == ours.origin)
+        return xpd_min(theirs.tokens, view.shape.max_tokens);
+    report_failure(view, {XPD_ERR_MISMATCH,
+                          XPD_FAULT_MISMATCH,
+                          turn.epoch,
+                          {source, theirs.signature, (int64_t)theirs.origin, ours.signature,
+                           (int64_t)ours.origin}});
+    return 0;
+}
+
+/* `reader` is whose acknowledgement the word is, or XPD_NONE for a flag. */
+XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const uint64_t *word, uint64_t value,
+                      uint32_t reader)
+{
+    for (uint32_t polls = 1; load_acquire(word) < value; polls++) {
+        if (polls % POLLS_PER_LOOK)
+            continue;
+        if (must_abort(view, epoch))
+            return false;
+        if (reader != XPD_NONE) { /* Who is late with a flag, the daemon sees for itself. */
+            store_relaxed(&control_of(view)->held_by, reader);
+            store_relaxed(&control_of(view)->held_epoch, epoch);
+        }
+    }
+    return true;
+}
+
+/* Warp 0. The claim, the epoch and every slot's acknowledgements take one round trip together. */
+XPD_INLINE void begin_publish(const xpd_view_t &view, Turn &turn)
+{
+    xpd_state_t *state = state_of(view);
+    uint32_t ranks = view.shape.ranks, depth = view.shape.depth;
+    uint32_t part = lane_id() == 0 ? atomicAdd(&state->publishing.claimed, 1) : 0;
+    uint64_t last_epoch = __ldcg(&state->epoch);
+    uint32_t failed = __ldcg(&state->failed);
+    const uint64_t *all = xpd_acknowledgement(&view, view.rank, 0, 0);
+    const uint32_t line = XPD_LINE / sizeof *all;
+    /* Pairs with finish(): what a reader has acknowledged, it has read. */
+    uint64_t seen = lane_id() < ranks * depth ? load_acquire(all + lane_id() * line) : 0;
+
+    uint64_t epoch = last_epoch + 1, needed = epoch > depth ? epoch - depth : 0;
+    uint32_t slot = epoch % depth;
+    bool live = !failed;
+    for (uint32_t i = lane_id(); live && i < (slot + 1) * ranks; i += 32, seen = 0)
+        if (i >= slot * ranks && seen < needed)
+            live = await(view, epoch, all + i * line, needed, i - slot * ranks);
+    live = __all_sync(ALL_LANES, live);
+    if (lane_id() == 0) {
+        turn.epoch = epoch;
+        turn.slot = slot;
+        turn.part = part;
+        turn.live = live;
+    }
+}
+
+XPD_INLINE void begin_collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    turn.epoch = __ldcg(&xpd_handle_head(&job)->epochs[job.ticket]);
+    turn.live = !__ldcg(&state_of(view)->failed);
+    turn.slot = turn.epoch % view.shape.depth;
+}
+
+/* Warp 0, after a part. Claims the next; the block that ends the last part raises the flags. */
+XPD_INLINE void end_part(const xpd_view_t &view, Turn &turn)
+{
+    xpd_counters_t *counters = &state_of(view)->publishing;
+    uint32_t next = 0, ended = 0;
+    if (lane_id() == 0) {
+        next = atomicAdd(&counters->claimed, 1);
+        fence_gpu(); /* Orders the block's stores, through its barrier, before the count. */
+        ended = atomicAdd(&counters->published, 1) + 1;
+        turn.part = next;
+    }
+    ended = __shfl_sync(ALL_LANES, ended, 0);
+    if (ended != turn.parts)
+        return;
+    __syncwarp();
+    fence_system(); /* Pairs with await() on every GPU, publishing all the parts. */
+    for (uint32_t reader = lane_id(); reader < view.shape.ranks; reader += 32)
+        store_relaxed(&xpd_flag(&view, reader, turn.slot, view.rank)->epoch, turn.epoch);
+#ifndef XPD_NO_HOST
+    if (lane_id() == 0)
+        store_relaxed(&control_of(view)->published, turn.epoch);
+#endif
+}
+
+/* Warp 0. */
+XPD_INLINE void await_flags(const xpd_view_t &view, Turn &turn)
+{
+    bool arrived = turn.live;
+    for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32)
+        arrived = await(view, turn.epoch, &xpd_flag(&view, view.rank, turn.slot, source)->epoch,
+                        turn.epoch, XPD_NONE);
+    arrived = __all_sync(ALL_LANES, arrived);
+    if (lane_id() == 0)
+        turn.arrived = arrived;
+}
+
+/* Warp 0, when its block is through. The grid's last block closes the operation. */
+XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    xpd_state_t *state = state_of(view);
+    bool publishes = job.phases & XPD_PHASE_PUBLISH, collects = job.phases & XPD_PHASE_COLLECT;
+    xpd_counters_t *counters = publishes ? &state->publishing : &state->collecting[turn.slot];
+    uint32_t finished = 0;
+    if (lane_id() == 0) {
+        if (job.sequence)
+            fence_gpu(); /* The client's stream goes on before this kernel has ended. */
+        finished = atomicAdd(&counters->finished, 1) + 1;
+    }
+    if (__shfl_sync(ALL_LANES, finished, 0) != gridDim.x)
+        return;
+
+    /*
+     * An acknowledgement only says that loads are over. They are: each block stored what it had
+     * loaded before its barrier. So no fence is needed, and the stores may still be under way.
+     */
+    for (uint32_t source = lane_id(); collects && source < view.shape.ranks; source += 32)
+        store_relaxed(xpd_acknowledgement(&view, source, turn.slot, view.rank), turn.epoch);
+    if (lane_id() != 0)
+        return;
+    counters->claimed = counters->published = counters->finished = 0;
+    if (publishes) /* Only now has every block read the old epoch. */
+        state->epoch = xpd_handle_head(&job)->epochs[job.ticket] = turn.epoch;
+    if (job.sequence) {
+        __threadfence_system(); /* Pairs with the ring kernel, and with the daemon's poll. */
+        store_relaxed(&state->done[job.sequence % XPD_RING_CELLS], job.sequence);
+        if (collects)
+            store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch);
+    }
+}
+
+/*
+ * An Operation has three functions. prepare() runs on one thread while warp 0 begins, and sets
+ * turn.parts. publish() does one part, and collect() the block's share, on all threads.
+ */
+template <class Operation>
+XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
+{
+    __shared__ Turn turn;
+    __shared__ typename Operation::Shared shared;
+    bool publishes = job.phases & XPD_PHASE_PUBLISH;
+    if (warp_id() == 0 && publishes) {
+        begin_publish(view, turn);
+    } else if (threadIdx.x == 0) {
+        begin_collect(view, job, turn);
+    } else if (threadIdx.x == 32) {
+        if (!xpd_job_makes_handle(&job)) {
+            uint4 head = __ldcg((const uint4 *)xpd_handle_head(&job));
+            turn.handle_origin = head.x | (uint64_t)head.y << 32;
+            turn.received = xpd_min(head.z, xpd_max_received(&view));
+            turn.own_first = head.w;
+        }
+        Operation::prepare(view, job, turn);
+    }
+    __syncthreads();
+
+    while (publishes && turn.live && turn.part < turn.parts) {
+        Operation::publish(view, job, turn, shared);
+        __syncthreads();
+        if (warp_id() == 0)
+            end_part(view, turn);
+        __syncthreads();
+    }
+    if (job.phases != XPD_PHASE_PUBLISH) {
+        if (warp_id() == 0)
+            await_flags(view, turn);
+        __syncthreads();
+        Operation::collect(view, job, turn, shared);
+        __syncthreads();
+    }
+    if (warp_id() == 0)
+        finish(view, job, turn);
+}

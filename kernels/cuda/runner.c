@@ -1,0 +1,90 @@
+/* The CUDA back end: launch plans, and the daemon's own launches. */
+#include "kernels/backend.h"
+#include "kernels/cuda/launch.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    const xpd_gpu_t *gpu;
+    xpd_launcher_t launcher;
+    void *stream;
+} runner_t;
+
+static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_plan_t *plan)
+{
+    static const char *const kinds[] = {
+        [XPD_KIND_DISPATCH] = "dispatch", [XPD_KIND_COMBINE] = "combine"};
+    *plan = (xpd_plan_t){0};
+    memcpy(&plan->view, view, sizeof *view);
+    for (int kind = XPD_KIND_DISPATCH; kind <= XPD_KIND_COMBINE; kind++) {
+        xpd_launch_t *launch = &plan->launches[kind];
+        if (ring) {
+            *launch = (xpd_launch_t){"xpd_ring", .blocks = 1, .threads = 32};
+            continue;
+        }
+        *launch = (xpd_launch_t){.blocks = sms, .threads = XPD_CUDA_THREADS};
+        snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s", kinds[kind],
+                 xpd_dtype_names[view->shape.dtype]);
+    }
+}
+
+void xpd_cuda_plan(const xpd_view_t *view, uint32_t sms, xpd_plan_t *plan)
+{
+    plan_kernels(view, sms, view->shape.executor == XPD_EXECUTOR_DAEMON, plan);
+    plan->view.windows = plan->view.boards = plan->view.state = plan->view.control = 0;
+}
+
+static void drain(void *opened)
+{
+    runner_t *runner = opened;
+    int entered = xpd_gpu_enter(runner->gpu);
+    if (runner->stream)
+        xpd_cuda.StreamSynchronize(runner->stream);
+    xpd_gpu_exit(runner->gpu, entered);
+}
+
+static void close_runner(void *opened)
+{
+    runner_t *runner = opened;
+    drain(runner);
+    int entered = xpd_gpu_enter(runner->gpu);
+    if (runner->stream)
+        xpd_cuda.StreamDestroy(runner->stream);
+    xpd_launcher_close(&runner->launcher);
+    xpd_gpu_exit(runner->gpu, entered);
+    free(runner);
+}
+
+static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, uint32_t sms,
+                                void **opened)
+{
+    runner_t *runner = calloc(1, sizeof *runner);
+    if (!runner)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a CUDA runner");
+    runner->gpu = gpu;
+    plan_kernels(view, sms, false, &runner->launcher.plan);
+    int entered = xpd_gpu_enter(gpu);
+    xpd_status_t status = xpd_launcher_open(&runner->launcher, xpd_cuda_image);
+    if (status == XPD_OK)
+        status = XPD_CUDA(StreamCreate, &runner->stream, XPD_CU_STREAM_NON_BLOCKING);
+    xpd_gpu_exit(gpu, entered);
+    if (status == XPD_OK)
+        *opened = runner;
+    else
+        close_runner(runner);
+    return status;
+}
+
+static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
+{
+    (void)epoch; /* The kernels count it themselves. */
+    runner_t *runner = opened;
+    int entered = xpd_gpu_enter(runner->gpu);
+    xpd_status_t status = xpd_launcher_run(&runner->launcher, job, runner->stream);
+    xpd_gpu_exit(runner->gpu, entered);
+    return status;
+}
+
+const xpd_backend_t xpd_cuda_backend = {open_runner, run, drain, close_runner};

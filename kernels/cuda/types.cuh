@@ -1,0 +1,90 @@
+/* The row types, as 16-byte vectors and one element at a time. */
+#pragma once
+
+#include "kernels/cuda/warp.cuh"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+/* Each type has PER_WORD elements in 32 bits. */
+struct Bf16 {
+    using Element = uint16_t;
+    static constexpr int PER_WORD = 2;
+
+    static __device__ void widen(uint32_t word, float *to)
+    {
+        to[0] = __uint_as_float(word << 16);
+        to[1] = __uint_as_float(word & 0xffff0000U);
+    }
+    static __device__ uint32_t narrow(const float *from)
+    {
+        __nv_bfloat162_raw pair = __floats2bfloat162_rn(from[0], from[1]);
+        return pair.x | (uint32_t)pair.y << 16;
+    }
+};
+
+struct Fp16 {
+    using Element = uint16_t;
+    static constexpr int PER_WORD = 2;
+
+    static __device__ void widen(uint32_t word, float *to)
+    {
+        to[0] = __half2float(__ushort_as_half((uint16_t)word));
+        to[1] = __half2float(__ushort_as_half((uint16_t)(word >> 16)));
+    }
+    static __device__ uint32_t narrow(const float *from)
+    {
+        __half2_raw pair = __floats2half2_rn(from[0], from[1]);
+        return pair.x | (uint32_t)pair.y << 16;
+    }
+};
+
+struct Fp32 {
+    using Element = uint32_t;
+    static constexpr int PER_WORD = 1;
+
+    static __device__ void widen(uint32_t word, float *to)
+    {
+        to[0] = __uint_as_float(word);
+    }
+    static __device__ uint32_t narrow(const float *from)
+    {
+        return __float_as_uint(from[0]);
+    }
+};
+
+template <class Type>
+constexpr int PER_VECTOR = 4 * Type::PER_WORD;
+
+template <class Type>
+XPD_INLINE void widen(const uint4 &vector, float *to)
+{
+    constexpr int n = Type::PER_WORD;
+    Type::widen(vector.x, to);
+    Type::widen(vector.y, to + n);
+    Type::widen(vector.z, to + 2 * n);
+    Type::widen(vector.w, to + 3 * n);
+}
+
+template <class Type>
+XPD_INLINE uint4 narrow(const float *from)
+{
+    constexpr int n = Type::PER_WORD;
+    return {Type::narrow(from), Type::narrow(from + n), Type::narrow(from + 2 * n),
+            Type::narrow(from + 3 * n)};
+}
+
+template <class Type>
+XPD_INLINE float load_element(const void *row, uint32_t index)
+{
+    float values[2];
+    Type::widen(__ldcg((const typename Type::Element *)row + index), values);
+    return values[0];
+}
+
+template <class Type>
+XPD_INLINE void store_element(void *row, uint32_t index, float value)
+{
+    const float values[2] = {value, 0};
+    ((typename Type::Element *)row)[index] = (typename Type::Element)Type::narrow(values);
+}

@@ -1,0 +1,91 @@
+/* Warp-level helpers, and loads and stores that say who observes them. */
+#pragma once
+
+#include "kernels/cuda/launch.h"
+#include "proto/layout.h"
+
+constexpr uint32_t ALL_LANES = 0xffffffffU;
+constexpr uint32_t WARPS = XPD_CUDA_THREADS / 32;
+
+XPD_INLINE uint32_t lane_id()
+{
+    return threadIdx.x % 32;
+}
+
+XPD_INLINE uint32_t warp_id()
+{
+    return threadIdx.x / 32;
+}
+
+XPD_INLINE uint32_t lanes_below(uint32_t lane)
+{
+    return (1U << lane) - 1;
+}
+
+XPD_INLINE uint32_t lowest_lane(uint32_t lanes)
+{
+    return __ffs(lanes) - 1;
+}
+
+/* Returns `total` plus the values of lower lanes, then adds all lanes' values to `total`. */
+XPD_INLINE uint32_t scan(uint32_t value, uint32_t &total)
+{
+    uint32_t sum = value;
+    for (uint32_t step = 1; step < 32; step *= 2) {
+        uint32_t lower = __shfl_up_sync(ALL_LANES, sum, step);
+        sum += lane_id() >= step ? lower : 0;
+    }
+    uint32_t before = total + sum - value;
+    total += __shfl_sync(ALL_LANES, sum, 31);
+    return before;
+}
+
+/* One load of a whole 8- or 16-byte record, past L1, where another rank's old one might be. */
+template <class Record>
+XPD_INLINE Record load_record(const Record *from)
+{
+    Record record;
+    if constexpr (sizeof record == 16) {
+        uint4 bits = __ldcg((const uint4 *)from);
+        memcpy(&record, &bits, sizeof record);
+    } else {
+        uint2 bits = __ldcg((const uint2 *)from);
+        memcpy(&record, &bits, sizeof record);
+    }
+    return record;
+}
+
+/* Seen by other GPUs and the host. */
+template <class Word>
+XPD_INLINE Word load_relaxed(const Word *from)
+{
+    return *(const volatile Word *)from;
+}
+
+template <class Word>
+XPD_INLINE void store_relaxed(Word *to, Word value)
+{
+    *(volatile Word *)to = value;
+}
+
+#ifndef XPD_SCOPE
+#define XPD_SCOPE "sys"
+#endif
+
+XPD_INLINE uint64_t load_acquire(const uint64_t *from)
+{
+    uint64_t value;
+    asm volatile("ld.acquire." XPD_SCOPE ".global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+    return value;
+}
+
+/* Unlike __threadfence(), these do not pay for sequential consistency. */
+XPD_INLINE void fence_gpu()
+{
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
+XPD_INLINE void fence_system()
+{
+    asm volatile("fence.acq_rel." XPD_SCOPE ";" ::: "memory");
+}

@@ -1,0 +1,262 @@
+#include "server/connections/rank.h"
+
+#include "base/text.h"
+#include "base/wait.h"
+#include "kernels/backend.h"
+#include "server/executors/executor.h"
+#include "server/groups/registry.h"
+#include "server/log.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define TICK_MS 20
+
+typedef struct {
+    int socket, wake_fd;
+    xpd_member_t *member;
+    xpd_rank_executor_t *executor;
+    uint32_t join_timeout_ms, timeout_ms;
+    int64_t join_deadline;
+    uint64_t waiting_epoch; /* What this rank had published when it was first seen waiting. */
+    int64_t waiting_since;
+    bool gone; /* The socket closed, or the client said goodbye. */
+    xpd_message_t message;
+    xpd_buffers_t buffers;
+} rank_t;
+
+/* Fails if the next message is not of the type; a goodbye or a closed socket sets `gone`. */
+static xpd_status_t receive(rank_t *rank, xpd_message_type_t type, xpd_message_type_t other_type)
+{
+    xpd_message_t *message = &rank->message;
+    xpd_status_t status = xpd_receive(rank->socket, message);
+    if (message->fd >= 0)
+        close(message->fd);
+    rank->gone = status == XPD_ERR_SYSTEM || message->type == XPD_MESSAGE_GOODBYE;
+    if (status == XPD_ERR_SYSTEM)
+        return xpd_fail(status, "died: its connection closed");
+    if (status != XPD_OK || message->type == type || message->type == other_type)
+        return status;
+    if (!rank->gone)
+        return xpd_fail(XPD_ERR_INVALID, "unexpected message of type %d", message->type);
+    if (message->report.status == XPD_OK)
+        return xpd_fail(XPD_ERR_RANK_LOST, "left");
+    return xpd_fail(XPD_ERR_RANK_LOST, "failed: %s", message->report.text);
+}
+
+static xpd_status_t check_join(xpd_message_t *message)
+{
+    xpd_join_t *join = &message->join;
+    if (message->version > XPD_PROTOCOL_VERSION)
+        return xpd_fail(XPD_ERR_UNSUPPORTED,
+                        "the library speaks version %u of the protocol, but the daemon (" XPD_VERSION
+                        ") only %d",
+                        message->version, XPD_PROTOCOL_VERSION);
+    join->name[XPD_MAX_NAME] = '\0';
+    XPD_TRY(xpd_check_name("the group's name", join->name));
+    XPD_TRY(xpd_shape_check(&join->shape, join->placement));
+    if (join->shape.device == XPD_DEVICE_CPU)
+        join->shape.executor = XPD_EXECUTOR_DAEMON; /* So that auto and daemon agree. */
+    return xpd_check_range("rank", join->rank, 0, join->shape.ranks - 1);
+}
+
+static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
+{
+    for (;;) {
+        bool reached;
+        XPD_TRY(xpd_member_reached(rank->member, stage, &reached));
+        if (reached)
+            return XPD_OK;
+        int64_t left_ms = (rank->join_deadline - xpd_now_ns()) / XPD_MS;
+        if (left_ms <= 0)
+            xpd_member_time_out(rank->member, stage, rank->join_timeout_ms);
+        struct pollfd events[] = {{rank->socket, POLLIN, 0}, {rank->wake_fd, POLLIN, 0}};
+        poll(events, 2, left_ms <= 0 ? TICK_MS : (int)(left_ms < INT32_MAX ? left_ms : INT32_MAX));
+        eventfd_t unused;
+        eventfd_read(rank->wake_fd, &unused);
+        if (events[0].revents) { /* The client has nothing to say now but goodbye. */
+            XPD_TRY(receive(rank, XPD_MESSAGE_READY, XPD_MESSAGE_READY));
+            return xpd_fail(XPD_ERR_INVALID, "unexpected READY message");
+        }
+    }
+}
+
+static xpd_status_t send_region(const rank_t *rank, xpd_role_t role, uint32_t owner)
+{
+    const xpd_group_state_t *group = rank->member->group;
+    bool all = role >= XPD_ROLE_WINDOW;
+    const xpd_region_t region = {.role = role,
+                                 .memory = group->memory[role],
+                                 .index = all ? owner : 0,
+                                 .count = all ? group->shape.ranks : 1,
+                                 .writable = role != XPD_ROLE_WINDOW || owner == rank->member->rank,
+                                 .bytes = group->mappings[role].stride};
+    return xpd_send(rank->socket, XPD_MESSAGE_REGION, &region, sizeof region,
+                    group->members[owner].fds[role]);
+}
+
+/* A client gets what its own kernels use: on the CPU there are none. */
+static xpd_status_t welcome(const rank_t *rank)
+{
+    const xpd_member_t *member = rank->member;
+    const xpd_shape_t *shape = &member->view.shape;
+    uint32_t peers = shape->executor == XPD_EXECUTOR_INLINE ? shape->ranks : 0;
+    xpd_welcome_t reply = {.executor = shape->executor,
+                           .regions = member->gpu ? 3 + 2 * peers : 1,
+                           .handle_bytes = member->view.handle_bytes};
+    if (member->gpu) {
+        reply.sms = member->sms;
+        xpd_cuda_plan(&member->view, member->sms, &reply.plan);
+    }
+    XPD_TRY(xpd_send(rank->socket, XPD_MESSAGE_WELCOME, &reply, sizeof reply, -1));
+    XPD_TRY(send_region(rank, XPD_ROLE_CONTROL, member->rank));
+    if (!member->gpu)
+        return XPD_OK;
+    XPD_TRY(send_region(rank, XPD_ROLE_STATE, member->rank));
+    for (uint32_t owner = 0; owner < peers; owner++) {
+        XPD_TRY(send_region(rank, XPD_ROLE_WINDOW, owner));
+        XPD_TRY(send_region(rank, XPD_ROLE_BOARD, owner));
+    }
+    const xpd_region_t image = {.role = XPD_ROLE_IMAGE,
+                                .count = 1,
+                                .bytes = xpd_region_size(XPD_MEMORY_HOST, xpd_cuda_image_bytes)};
+    return xpd_send(rank->socket, XPD_MESSAGE_REGION, &image, sizeof image,
+                    member->group->image_fd);
+}
+
+/* A buffer that cannot be made is the client's trouble, and the connection goes on. */
+static xpd_status_t allocate(rank_t *rank)
+{
+    xpd_region_t region;
+    int fd;
+    xpd_status_t status = xpd_buffers_add(&rank->buffers, rank->message.region.bytes, &region, &fd);
+    if (status != XPD_OK)
+        return xpd_send_report(rank->socket, XPD_MESSAGE_ERROR, status, xpd_last_error());
+    status = xpd_send(rank->socket, XPD_MESSAGE_REGION, &region, sizeof region, fd);
+    close(fd);
+    return status;
+}
+
+static xpd_status_t join(rank_t *rank, bool host_windows)
+{
+    XPD_TRY(receive(rank, XPD_MESSAGE_JOIN, XPD_MESSAGE_JOIN));
+    XPD_TRY(check_join(&rank->message));
+    const xpd_join_t *request = &rank->message.join;
+    rank->timeout_ms = request->timeout_ms;
+    rank->join_timeout_ms = request->join_timeout_ms;
+    rank->join_deadline = xpd_now_ns() + request->join_timeout_ms * XPD_MS;
+    XPD_TRY(xpd_group_enter(request, rank->wake_fd, host_windows, &rank->member));
+    XPD_TRY(await_stage(rank, XPD_STAGE_MAPPING));
+
+    rank->buffers.gpu = rank->member->gpu;
+    if (rank->member->view.shape.executor == XPD_EXECUTOR_DAEMON)
+        XPD_TRY(xpd_executor_start(rank->member, &rank->buffers, &rank->executor));
+    XPD_TRY(welcome(rank));
+    for (;;) {
+        XPD_TRY(receive(rank, XPD_MESSAGE_READY, XPD_MESSAGE_ALLOC));
+        if (rank->message.type == XPD_MESSAGE_READY)
+            break;
+        XPD_TRY(allocate(rank));
+    }
+    xpd_member_ready(rank->member);
+    XPD_TRY(await_stage(rank, XPD_STAGE_RUNNING));
+    return xpd_send(rank->socket, XPD_MESSAGE_READY, NULL, 0, -1);
+}
+
+static void check_timeout(rank_t *rank)
+{
+    xpd_member_t *member = rank->member;
+    bool late[XPD_MAX_RANKS] = {false};
+    uint64_t published = xpd_acquire(&xpd_member_control(member)->published);
+    int64_t now = xpd_now_ns();
+    if (!xpd_member_awaits(member, late)) {
+        rank->waiting_since = 0;
+    } else if (!rank->waiting_since || published != rank->waiting_epoch) {
+        rank->waiting_since = now;
+        rank->waiting_epoch = published;
+    } else if (now - rank->waiting_since >= rank->timeout_ms * XPD_MS) {
+        uint32_t ranks[XPD_MAX_RANKS];
+        uint32_t count = xpd_list_ranks(late, member->view.shape.ranks, ranks);
+        char names[XPD_RANKS_TEXT];
+        xpd_set_error("group \"%s\" timed out: it waited %u ms for %s at epoch %" PRIu64,
+                      member->group->name, rank->timeout_ms, xpd_ranks_text(ranks, count, names),
+                      published);
+        xpd_member_end_group(member, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
+        rank->timeout_ms = 0;
+    }
+}
+
+static xpd_status_t serve_buffers(rank_t *rank)
+{
+    for (;;) {
+        struct pollfd event = {rank->socket, POLLIN, 0};
+        int readable = poll(&event, 1, rank->timeout_ms ? TICK_MS : -1);
+        if (rank->timeout_ms)
+            check_timeout(rank);
+        if (readable <= 0)
+            continue;
+        XPD_TRY(receive(rank, XPD_MESSAGE_ALLOC, XPD_MESSAGE_FREE));
+        if (rank->message.type == XPD_MESSAGE_ALLOC) {
+            XPD_TRY(allocate(rank));
+            continue;
+        }
+        xpd_buffers_retire(&rank->buffers, rank->message.region.index);
+        if (rank->executor)
+            xpd_control_ring(xpd_member_control(rank->member));
+        else
+            xpd_buffers_reap(&rank->buffers, false);
+    }
+}
+
+/* The thread's error says why. Returns whether the member still holds its seat. */
+static bool tell_group(const rank_t *rank, bool stopping)
+{
+    xpd_member_t *member = rank->member;
+    if (stopping)
+        xpd_set_error("group \"%s\" lost its daemon, which was stopped", member->group->name);
+    else
+        xpd_set_error("rank %u of group \"%s\" %s%s", member->rank, member->group->name,
+                      rank->gone ? "" : "was dropped: ", xpd_last_error());
+    return xpd_member_lose(member, stopping ? XPD_ERR_DAEMON_LOST : XPD_ERR_RANK_LOST,
+                           xpd_last_error());
+}
+
+void xpd_serve_rank(int socket, bool host_windows, const atomic_bool *stopping)
+{
+    rank_t *rank = calloc(1, sizeof *rank);
+    int wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (!rank || wake_fd < 0) {
+        xpd_set_error("the daemon cannot take a connection: %m");
+        xpd_send_report(socket, XPD_MESSAGE_ERROR, XPD_ERR_SYSTEM, xpd_last_error());
+        goto free_rank;
+    }
+    rank->socket = socket;
+    rank->wake_fd = wake_fd;
+    xpd_status_t status = join(rank, host_windows);
+    if (status == XPD_OK)
+        status = serve_buffers(rank);
+
+    /* The group hears first, so that the client finds its name free when it hears. */
+    xpd_report_t report = {.status = status};
+    snprintf(report.text, sizeof report.text, "%s", xpd_last_error());
+    bool seated = rank->member && tell_group(rank, *stopping);
+    if (!rank->member && !rank->gone)
+        xpd_log("refused a client: %s", report.text);
+    if (!rank->gone)
+        xpd_send(socket, XPD_MESSAGE_ERROR, &report, sizeof report, -1);
+    shutdown(socket, SHUT_RDWR);
+
+    xpd_executor_stop(rank->executor);
+    xpd_buffers_reap(&rank->buffers, true);
+    if (seated)
+        xpd_member_release(rank->member);
+free_rank:
+    if (wake_fd >= 0)
+        close(wake_fd);
+    free(rank);
+}

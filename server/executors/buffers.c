@@ -1,0 +1,71 @@
+#include "server/executors/buffers.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+/* Each change of state hands the mapping to the other thread; the default ordering covers that. */
+enum { EMPTY, LIVE, RETIRED };
+
+#define MAX_BYTES (((uint64_t)1 << (XPD_REFERENCE_SHIFT - 1)))
+
+xpd_status_t xpd_buffers_add(xpd_buffers_t *buffers, uint64_t bytes, xpd_region_t *region, int *fd)
+{
+    if (bytes > MAX_BYTES)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate %" PRIu64 " bytes for a buffer", bytes);
+    uint32_t index = 0;
+    while (index < XPD_MAX_BUFFERS && buffers->states[index] != EMPTY)
+        index++;
+    if (index == XPD_MAX_BUFFERS)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "this rank already has the most buffers allowed, %d",
+                        XPD_MAX_BUFFERS);
+
+    xpd_memory_t memory = buffers->gpu ? XPD_MEMORY_GPU : XPD_MEMORY_HOST;
+    xpd_mapping_t *mapping = &buffers->mappings[index];
+    bytes = xpd_region_size(memory, bytes);
+    XPD_TRY(xpd_region_create(memory, buffers->gpu, bytes, "buffer", fd));
+    xpd_status_t status = xpd_mapping_single(mapping, memory, buffers->gpu, bytes, *fd);
+    if (status == XPD_OK && buffers->gpu)
+        status = xpd_gpu_write(buffers->gpu, mapping->base, NULL, bytes);
+    if (status != XPD_OK) {
+        xpd_mapping_close(mapping);
+        close(*fd);
+        return status;
+    }
+    buffers->states[index] = LIVE;
+    *region = (xpd_region_t){XPD_ROLE_BUFFER, memory, index + 1, 1, true, 0, bytes};
+    return XPD_OK;
+}
+
+void xpd_buffers_retire(xpd_buffers_t *buffers, uint32_t number)
+{
+    if (number - 1 >= XPD_MAX_BUFFERS || buffers->states[number - 1] != LIVE)
+        return;
+    buffers->states[number - 1] = RETIRED;
+    buffers->any_retired = true;
+}
+
+void xpd_buffers_reap(xpd_buffers_t *buffers, bool all)
+{
+    buffers->any_retired = false;
+    for (uint32_t i = 0; i < XPD_MAX_BUFFERS; i++) {
+        if (buffers->states[i] == RETIRED || (all && buffers->states[i] == LIVE)) {
+            xpd_mapping_close(&buffers->mappings[i]);
+            buffers->states[i] = EMPTY;
+        }
+    }
+}
+
+xpd_status_t xpd_buffers_resolve(const xpd_buffers_t *buffers, uint64_t *at, uint64_t bytes)
+{
+    uint32_t number = (uint32_t)(*at >> XPD_REFERENCE_SHIFT);
+    uint64_t offset = *at - XPD_REFERENCE(number, 0);
+    if (number - 1 >= XPD_MAX_BUFFERS || buffers->states[number - 1] != LIVE)
+        return xpd_fail(XPD_ERR_INVALID, "it names buffer %u, which is not allocated", number);
+    const xpd_mapping_t *mapping = &buffers->mappings[number - 1];
+    if (offset > mapping->stride || bytes > mapping->stride - offset)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "it needs %" PRIu64 " bytes at offset %" PRIu64 " of a buffer of %zu",
+                        bytes, offset, mapping->stride);
+    *at = (uint64_t)mapping->base + offset;
+    return XPD_OK;
+}

@@ -1,0 +1,30 @@
+/*
+ * One rank's daemon-owned buffers. The connection's thread adds and retires them. Only the thread
+ * that runs the rank's kernels unmaps one, so none goes from under a kernel.
+ */
+#ifndef XPD_SERVER_EXECUTORS_BUFFERS_H
+#define XPD_SERVER_EXECUTORS_BUFFERS_H
+
+#include "base/region.h"
+#include "proto/message.h"
+
+#include <stdatomic.h>
+
+typedef struct {
+    const xpd_gpu_t *gpu; /* NULL for host memory. */
+    atomic_bool any_retired;
+    atomic_uchar states[XPD_MAX_BUFFERS];
+    xpd_mapping_t mappings[XPD_MAX_BUFFERS];
+} xpd_buffers_t;
+
+/* Makes a zeroed buffer. The descriptor is the caller's to pass on and close. */
+xpd_status_t xpd_buffers_add(xpd_buffers_t *buffers, uint64_t bytes, xpd_region_t *region, int *fd);
+/* Ignores a number that is not in use. */
+void xpd_buffers_retire(xpd_buffers_t *buffers, uint32_t number);
+/* Unmaps the retired buffers, or all. */
+void xpd_buffers_reap(xpd_buffers_t *buffers, bool all);
+
+/* Turns a reference to `bytes` bytes into an address. */
+xpd_status_t xpd_buffers_resolve(const xpd_buffers_t *buffers, uint64_t *at, uint64_t bytes);
+
+#endif

@@ -1,0 +1,268 @@
+#include "server/executors/executor.h"
+
+#include "base/wait.h"
+#include "kernels/backend.h"
+#include "server/groups/registry.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+/* A GPU cannot wake a thread, so its executor polls: hot after a job, and then with naps. */
+#define GPU_HOT_NS (100 * XPD_MS)
+#define GPU_NAP_NS (100 * XPD_US)
+#define CPU_SPIN_NS (50 * XPD_US)
+
+typedef struct {
+    xpd_job_t job; /* With references. `phases` holds those still to run. */
+    uint32_t sequence;
+    uint64_t epoch;
+    uint64_t bytes[XPD_ARG_COUNT];
+} task_t;
+
+/* How a collect finds the epoch of its publish. */
+typedef struct {
+    uint64_t handle, epoch;
+    uint32_t ticket;
+} stub_t;
+
+struct xpd_rank_executor {
+    xpd_member_t *member;
+    xpd_control_t *control;
+    xpd_buffers_t *buffers;
+    const xpd_backend_t *backend;
+    void *runner;
+    pthread_t thread;
+    atomic_bool stop;
+    bool spins; /* Whether there are cores to spare. */
+
+    uint32_t sequence;       /* The last job taken. */
+    uint64_t taken, started; /* The last epochs taken and published. */
+    stub_t stubs[XPD_MAX_DEPTH];
+    uint32_t task_count;
+    task_t tasks[XPD_RING_CELLS];
+};
+
+/* Fails this rank with what ended the group. That ends its waits, on the host and on a GPU. */
+static void abandon(xpd_rank_executor_t *executor, uint64_t epoch)
+{
+    const xpd_fault_t fault = {executor->member->group->ended, XPD_FAULT_ABORTED, epoch, {0}};
+    xpd_control_fail(executor->control, &fault);
+    for (uint32_t i = 0; i < executor->task_count; i++)
+        xpd_wake(&executor->control->cells[executor->tasks[i].sequence % XPD_RING_CELLS].done);
+    executor->task_count = 0;
+}
+
+static void fail_job(xpd_rank_executor_t *executor, xpd_status_t status)
+{
+    xpd_member_t *member = executor->member;
+    xpd_set_error("the daemon cannot run a job of rank %u of group \"%s\": %s", member->rank,
+                  member->group->name, xpd_last_error());
+    xpd_member_end_group(member, status == XPD_ERR_DEVICE ? status : XPD_ERR_RANK_LOST,
+                         xpd_last_error(), 1);
+    abandon(executor, executor->taken);
+}
+
+static xpd_status_t assign_epoch(xpd_rank_executor_t *executor, task_t *task)
+{
+    uint32_t depth = executor->member->view.shape.depth;
+    stub_t stub = {task->job.at[XPD_ARG_HANDLE], 0, task->job.ticket};
+    task->epoch = 0;
+    if (task->job.phases & XPD_PHASE_PUBLISH) {
+        task->epoch = stub.epoch = ++executor->taken;
+        executor->stubs[stub.epoch % depth] = stub;
+        return XPD_OK;
+    }
+    for (const stub_t *kept = executor->stubs; kept < executor->stubs + depth; kept++)
+        if (kept->handle == stub.handle && kept->ticket == stub.ticket && kept->epoch > task->epoch)
+            task->epoch = kept->epoch;
+    return task->epoch ? XPD_OK : xpd_fail(XPD_ERR_INVALID, "it collects nothing published");
+}
+
+static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
+{
+    const xpd_view_t *view = &executor->member->view;
+    const xpd_extents_t extents = {view->shape, view->local_experts, view->handle_bytes};
+    while (executor->task_count < XPD_RING_CELLS) {
+        uint32_t sequence = xpd_next_sequence(executor->sequence);
+        const xpd_cell_t *cell = &executor->control->cells[sequence % XPD_RING_CELLS];
+        if (xpd_acquire(&cell->posted) != sequence) /* Pairs with the poster's release. */
+            break;
+        task_t *task = &executor->tasks[executor->task_count++];
+        task->sequence = executor->sequence = sequence;
+        task->job = cell->job;
+        atomic_signal_fence(memory_order_seq_cst); /* From here on, only the copy is read. */
+        XPD_TRY(xpd_job_check(&extents, &task->job, task->bytes));
+        XPD_TRY(assign_epoch(executor, task));
+    }
+    return XPD_OK;
+}
+
+/* The first rank that has not published `epoch`, or not collected it; else XPD_NONE. */
+static uint32_t first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected)
+{
+    for (uint32_t r = 0; r < group->shape.ranks; r++) {
+        const xpd_control_t *control = xpd_member_control(&group->members[r]);
+        /* Pairs with the kernels' releases, on the CPU or a GPU. */
+        if (xpd_acquire(collected ? &control->collected[epoch % group->shape.depth]
+                                  : &control->published) < epoch)
+            return r;
+    }
+    return XPD_NONE;
+}
+
+static bool can_run(xpd_rank_executor_t *executor, const task_t *task)
+{
+    const xpd_group_state_t *group = executor->member->group;
+    if (!(task->job.phases & XPD_PHASE_PUBLISH))
+        return first_behind(group, task->epoch, false) == XPD_NONE;
+    if (task->epoch != executor->started + 1)
+        return false;
+    if (task->epoch <= group->shape.depth)
+        return true;
+    uint32_t reader = first_behind(group, task->epoch - group->shape.depth, true);
+    if (reader != XPD_NONE) {
+        xpd_release(&executor->control->held_by, reader);
+        xpd_release(&executor->control->held_epoch, task->epoch);
+    }
+    return reader == XPD_NONE;
+}
+
+/* The last rank to finish a phase wakes those that wait for it. */
+static void wake_blocked(const xpd_member_t *member, uint64_t epoch, bool collected)
+{
+    const xpd_group_state_t *group = member->group;
+    /* With the fence in serve(): a rank either sees our flag, or we see that it is blocked. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (first_behind(group, epoch, collected) != XPD_NONE)
+        return;
+    for (uint32_t r = 0; r < group->shape.ranks; r++)
+        if (r != member->rank && group->members[r].blocked)
+            xpd_control_ring(xpd_member_control(&group->members[r]));
+}
+
+static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
+{
+    xpd_job_t job = task->job;
+    if (job.phases & XPD_PHASE_PUBLISH) {
+        job.phases = XPD_PHASE_PUBLISH;
+        executor->started = task->epoch;
+    }
+    task->job.phases &= ~job.phases;
+    job.sequence = task->job.phases ? 0 : task->sequence;
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
+        if (job.at[arg])
+            XPD_TRY(xpd_buffers_resolve(executor->buffers, &job.at[arg], task->bytes[arg]));
+    XPD_TRY(executor->backend->run(executor->runner, &job, task->epoch));
+    if (!executor->member->gpu && job.phases != XPD_PHASE_COUNT)
+        wake_blocked(executor->member, task->epoch, job.phases == XPD_PHASE_COLLECT);
+    return XPD_OK;
+}
+
+/* Runs the oldest phase that can run. Returns whether anything happened. */
+static bool advance(xpd_rank_executor_t *executor)
+{
+    /* Read first: an operation that was ready before the abort still runs. */
+    uint64_t abort_from = executor->member->group->abort_from;
+    for (uint32_t i = 0; i < executor->task_count; i++) {
+        task_t *task = &executor->tasks[i];
+        if (!can_run(executor, task))
+            continue;
+        executor->member->blocked = false;
+        xpd_status_t status = run_phase(executor, task);
+        if (status != XPD_OK)
+            fail_job(executor, status);
+        else if (!task->job.phases)
+            memmove(task, task + 1, (--executor->task_count - i) * sizeof *task);
+        return true;
+    }
+    for (uint32_t i = 0; abort_from && i < executor->task_count; i++)
+        if (executor->tasks[i].epoch >= abort_from)
+            abandon(executor, executor->tasks[i].epoch);
+    return false;
+}
+
+static void rest(xpd_rank_executor_t *executor, uint32_t rung, int64_t idle_since)
+{
+    const uint32_t *doorbell = &executor->control->doorbell;
+    if (!executor->member->gpu) {
+        if (!executor->spins || !xpd_spin_while(doorbell, rung, CPU_SPIN_NS))
+            xpd_sleep_while(doorbell, rung, -1);
+    } else if (xpd_now_ns() - idle_since > GPU_HOT_NS) {
+        xpd_sleep_while(doorbell, rung, GPU_NAP_NS);
+    } else if (!executor->spins) {
+        sched_yield();
+    }
+}
+
+static void *serve(void *argument)
+{
+    xpd_rank_executor_t *executor = argument;
+    int64_t idle_since = xpd_now_ns();
+    for (;;) {
+        uint32_t rung = xpd_acquire(&executor->control->doorbell);
+        if (executor->stop)
+            return NULL;
+        if (executor->buffers->any_retired) {
+            if (executor->backend->drain)
+                executor->backend->drain(executor->runner);
+            xpd_buffers_reap(executor->buffers, false);
+        }
+        xpd_status_t status = take_jobs(executor);
+        if (status != XPD_OK)
+            fail_job(executor, status);
+        executor->member->blocked = executor->task_count > 0;
+        atomic_thread_fence(memory_order_seq_cst); /* See wake_blocked(). */
+        if (advance(executor))
+            idle_since = xpd_now_ns();
+        else
+            rest(executor, rung, idle_since);
+    }
+}
+
+xpd_status_t xpd_executor_start(xpd_member_t *member, xpd_buffers_t *buffers,
+                                xpd_rank_executor_t **started)
+{
+    xpd_rank_executor_t *executor = calloc(1, sizeof *executor);
+    if (!executor)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate an executor");
+    executor->member = member;
+    executor->control = xpd_member_control(member);
+    executor->buffers = buffers;
+    executor->backend = member->gpu ? &xpd_cuda_backend : &xpd_cpu_backend;
+    executor->spins = (uint32_t)xpd_core_count() >= 2 * member->view.shape.ranks;
+    xpd_status_t status =
+        executor->backend->open(&member->view, member->gpu, member->sms, &executor->runner);
+    if (status != XPD_OK)
+        goto free_executor;
+    int error = pthread_create(&executor->thread, NULL, serve, executor);
+    if (error) {
+        status = xpd_fail(XPD_ERR_SYSTEM, "cannot start an executor: %s", strerror(error));
+        goto close_runner;
+    }
+    pthread_setname_np(executor->thread, "executor");
+    *started = executor;
+    return XPD_OK;
+
+close_runner:
+    executor->backend->close(executor->runner);
+free_executor:
+    free(executor);
+    return status;
+}
+
+void xpd_executor_stop(xpd_rank_executor_t *executor)
+{
+    if (!executor)
+        return;
+    executor->stop = true;
+    struct timespec deadline;
+    do { /* Again and again, because the client can write the doorbell too. */
+        xpd_control_ring(executor->control);
+        clock_gettime(CLOCK_REALTIME, &deadline);
+        deadline.tv_sec++;
+    } while (pthread_timedjoin_np(executor->thread, NULL, &deadline) != 0);
+    executor->backend->close(executor->runner);
+    free(executor);
+}
