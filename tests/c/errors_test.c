@@ -175,13 +175,13 @@ static void a_rank_that_leaves_is_named(xpd_group_t *group, const xpd_config_t *
 static void lose_the_daemon(xpd_group_t *group, const xpd_config_t *config, int signal)
 {
     call_t call;
-    if (config->rank == 0)
-        assert_ok(publish(group, prepare(&call, config, 1)));
-    pthread_barrier_wait(&both);
     if (config->rank == 1) {
+        pthread_barrier_wait(&both);
         end_daemon(signal);
         return;
     }
+    assert_ok(publish(group, prepare(&call, config, 1)));
+    pthread_barrier_wait(&both);
     assert_fails(collect(group, &call), XPD_ERR_DAEMON_LOST, "");
     assert_sticky(group, config, XPD_ERR_DAEMON_LOST);
 }
