@@ -67,7 +67,6 @@ def test_a_bad_dispatch_is_refused_and_sends_nothing(team):
         given, out = dispatch.input, dispatch.output
         for struct, field, value, *words in [
             (given, "tokens", -1, -1),
-            (given, "format", 5, 5),
             (given, "rows", None),
             (given, "ids", None),
             (given, "ids", given.ids + 1, "aligned"),
@@ -87,6 +86,9 @@ def test_a_bad_dispatch_is_refused_and_sends_nothing(team):
             with changed(struct, field, value), fails("invalid", field, *words):
                 dispatch.run()
         dispatch.run().verify()
+        plain = Dispatch(group, traffic.but(format="plain"))
+        with changed(plain.input, "format", 5), fails("invalid", "format", 5):
+            plain.run()
         repeat = Dispatch(group, traffic, repeat=dispatch)
         for field, value in [
             ("ids", given.ids),

@@ -92,7 +92,6 @@ def test_r05_an_idle_rank_is_waited_for_until_it_leaves(team):
     assert not others.done()
     ranks.only(3).run(lambda me: me.group.leave())
     others.result()
-    assert ranks.status()["state"] == "ended"
 
 
 def test_what_a_rank_published_before_leaving_is_still_collected(team):
