@@ -1,12 +1,11 @@
 """A private expertd, on its own socket and a free loopback port."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
 import signal
-import socket
-import struct
 import subprocess
 import tempfile
 import time
@@ -48,10 +47,19 @@ class Daemon:
             self.pid = self._serving_pid()
 
     def _serving_pid(self):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as probe:
-            probe.connect(self.socket)
-            credentials = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        return struct.unpack("3i", credentials)[0]
+        """The descendant that is expertd. Some sandboxes give a wrong id in SO_PEERCRED."""
+        children = {}
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError, IndexError):
+                head, _, tail = stat.read_text().rpartition(")")
+                parent, name = int(tail.split()[1]), head.partition("(")[2]
+                children.setdefault(parent, []).append((int(stat.parent.name), name))
+        descendants = list(children.get(self.process.pid, []))
+        for pid, name in descendants:
+            if name == "expertd":
+                return pid
+            descendants += children.get(pid, [])
+        return self.process.pid
 
     def __enter__(self):
         return self

@@ -149,7 +149,8 @@ class Team:
 
     def join(self, shape=None, **fields):
         def join(me):
-            me.join(shape, **fields)
+            # A later round may need daemon memory after the group has failed.
+            me.join(shape, **fields).carve(1)
 
         self.run(join)
         return self

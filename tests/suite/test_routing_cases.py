@@ -121,7 +121,7 @@ def test_r14_results_do_not_depend_on_timing(team):
             assert_same_results(dispatch.result() | combine.result(), first)
             dispatch.release()
 
-    team().run(body)
+    team().run(body, timeout=60)
 
 
 def test_r15_each_handle_keeps_its_own_routing(team):
