@@ -86,7 +86,7 @@ static void add_expert_starts(xpd_routing_t *routing, int set)
 {
     const xpd_cell_t *cell = &routing->cell;
     const int32_t *counts = routing->counts + (size_t)set * cell->experts;
-    int32_t starts[XPD_MAX_EXPERTS];
+    int32_t starts[XPD_MAX_EXPERTS] = {0};
     for (int rank = 0; rank < cell->ranks; rank++) {
         int32_t start = 0;
         for (int e = routing->first_expert[rank]; e < routing->first_expert[rank + 1]; e++) {
