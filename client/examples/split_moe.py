@@ -172,8 +172,8 @@ def private_daemon() -> Iterator[str]:
 
 
 def run_split(options: argparse.Namespace, prompts: list[list[int]]) -> list[tuple[Logits, int]]:
-    # Ranks fork from a server that has imported torch once, and has not touched the GPU.
-    context = multiprocessing.get_context("forkserver")
+    # Forking from a server saves each rank the imports, but CUDA does not survive a fork.
+    context = multiprocessing.get_context("forkserver" if options.device == "cpu" else "spawn")
     context.set_forkserver_preload(["torch", "transformers.modeling_utils"])
     daemon = contextlib.nullcontext(options.socket) if options.socket else private_daemon()
     with daemon as socket, ProcessPoolExecutor(options.ranks, context) as pool:

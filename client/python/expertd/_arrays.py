@@ -8,7 +8,7 @@ import numpy as np
 
 from . import _dtypes
 from ._device import Device, import_torch
-from ._errors import InvalidError
+from ._errors import InvalidError, NoMemoryError
 
 Array: TypeAlias = Any  # A numpy.ndarray or a torch.Tensor.
 
@@ -102,7 +102,10 @@ def overlap(first: Array, second: Array | None) -> bool:
 def empty(spec: Spec, device: Device, tensor: bool) -> Array:
     """An array in ordinary memory."""
     if not tensor:
-        return np.empty(spec.shape, _dtypes.for_numpy(spec.dtype))
+        try:
+            return np.empty(spec.shape, _dtypes.for_numpy(spec.dtype))
+        except MemoryError as error:
+            raise NoMemoryError(str(error)) from None
     torch = import_torch()
     return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=device.name)
 

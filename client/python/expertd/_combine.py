@@ -85,12 +85,12 @@ class Combine:
 
     def run(self) -> Array:
         rows, out = self._output()
-        self._member.publish(lib.xpd_combine, self._in, out, self._member.stream())
+        self._member.call(lib.xpd_combine, self._in, out, self._member.stream())
         return rows
 
     def publish(self) -> None:
         self._stream = self._member.stream()
-        self._member.publish(lib.xpd_combine_publish, self._in, self._stream, self._operation)
+        self._member.call(lib.xpd_combine_publish, self._in, self._stream, self._operation)
         self._y = None
 
     def collect(self) -> Array:

@@ -24,6 +24,7 @@ _FORMATS = {
 _SCALE_ORDERS = {"row_major": _native.SCALES_ROW_MAJOR, "column_major": _native.SCALES_COLUMN_MAJOR}
 _ID_TYPES = {"int32": _native.INT32, "int64": _native.INT64}
 _QUANTISED_BLOCK = 128
+_MAX_ALIGNMENT = 65536
 
 
 class Dispatch:
@@ -113,13 +114,20 @@ class Dispatch:
                 capacity = self._repeated.capacity if capacity is None else capacity
         self._layout = "by_expert" if layout is None else layout
         _arguments.choice("layout", self._layout, _LAYOUTS)
-        self._alignment = 1 if alignment is None else _arguments.integer("alignment", alignment, 1)
+        # The library would refuse a bad output only at the collect, when the rows have been sent.
+        alignment = 1 if alignment is None else alignment
+        self._alignment = _arguments.integer("alignment", alignment, 1, _MAX_ALIGNMENT)
         if self._alignment > 1 and self._layout != "by_expert":
             raise InvalidError(f"alignment is only for the by_expert layout, not {self._layout}")
         self._scale_order = _arguments.choice("scale_order", scale_order, _SCALE_ORDERS)
         if self._scale_order != _native.SCALES_ROW_MAJOR and self._scale_row is None:
             raise InvalidError("scale_order needs FP8 rows, from quantise or scales")
-        self.capacity = None if capacity is None else _arguments.integer("capacity", capacity, 0)
+        if capacity is not None:
+            parts = self._context.local_experts if self._layout == "by_expert_padded" else 1
+            capacity = _arguments.integer(
+                "capacity", capacity, 0, _arguments.INT32_MAX // (parts or 1)
+            )
+        self.capacity = capacity
         self._refuse_counts_in_capture()
 
     def _refuse_counts_in_capture(self) -> None:
@@ -200,7 +208,7 @@ class Dispatch:
         def call(out: _native.DispatchOut) -> None:
             handle = ctypes.c_uint64()
             try:
-                self._member.publish(lib.xpd_dispatch, self._in, out, self._member.stream(), handle)
+                self._member.call(lib.xpd_dispatch, self._in, out, self._member.stream(), handle)
             finally:
                 self._adopt(handle.value)
 
@@ -210,7 +218,7 @@ class Dispatch:
     def publish(self) -> None:
         handle = ctypes.c_uint64()
         stream = self._member.stream()
-        self._member.publish(lib.xpd_dispatch_publish, self._in, stream, handle, self._operation)
+        self._member.call(lib.xpd_dispatch_publish, self._in, stream, handle, self._operation)
         self._adopt(handle.value)
         self._inputs.clear()
 

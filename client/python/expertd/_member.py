@@ -9,7 +9,7 @@ from typing import Any
 
 from . import _interrupt, _native
 from ._device import Device
-from ._errors import BusyError, InvalidError
+from ._errors import InvalidError
 from ._native import lib
 
 _FAILURES = range(_native.ERR_MISMATCH, _native.ERR_DEVICE + 1)
@@ -24,7 +24,6 @@ class Member:
         self._pointer = ctypes.c_void_p()
         self._streams: set[int | None] = set()
         self._inside: set[int] = set()  # Threads that are in a call.
-        self._publishing = threading.Lock()
         self._leaving = threading.RLock()
         self._stop = ctypes.c_bool()
         self._callback = _interrupt.callback(self._stop)
@@ -65,13 +64,6 @@ class Member:
             self._check(function(self._pointer, *arguments))
         finally:
             self._inside.discard(thread)
-
-    def publish(self, function: Callable[..., int], *arguments: Any) -> None:
-        # Waiting for the lock would leave the order of operations to chance.
-        if self._publishing.locked():
-            raise BusyError("another thread is publishing on this group")
-        with self._publishing:
-            self.call(function, *arguments)
 
     def leave(self, wait: bool) -> None:
         """Ends other threads' waits, optionally waits for GPU work, and leaves."""
