@@ -1,0 +1,200 @@
+"""The package's operations, on NumPy arrays."""
+
+import gc
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from small_layer import (
+    HIDDEN,
+    RANKS,
+    TOKENS,
+    TOP_K,
+    expected,
+    identity,
+    in_daemon_memory,
+    inputs,
+    join,
+    on_each_rank,
+    run_experts,
+)
+
+import expertd
+
+
+@pytest.mark.parametrize("dtype", ["float32", np.float16, ml_dtypes.bfloat16])
+def test_a_layer_gives_the_weighted_sums(daemon, dtype):
+    def work(group):
+        x, ids, weights = inputs(group.rank)
+        batch = group.dispatch(x.astype(dtype), ids, weights)
+        assert len(batch.rows) == batch.counts.sum()
+        out = group.combine(run_experts(group, batch), batch)
+        assert out.dtype == dtype
+        assert_array_equal(out.astype(np.float32), expected(x, ids, weights))
+        return group.local_experts
+
+    assert on_each_rank(daemon.socket, work, dtype=dtype) == [(0, 1, 2), (3, 4, 5)]
+
+
+def test_a_rank_may_have_no_tokens_and_another_no_experts(daemon):
+    def work(group):
+        x, ids, weights = inputs(0, tokens=7 * group.rank)
+        for at_dispatch, at_combine in ((weights, None), (None, weights)):
+            batch = group.dispatch(x, ids.astype(np.int32), at_dispatch)
+            out = group.combine(run_experts(group, batch), batch, at_combine)
+            assert_array_equal(out, expected(x, ids, weights))
+        return len(group.local_experts)
+
+    assert on_each_rank(daemon.socket, work, placement=np.zeros(6, int)) == [6, 0]
+
+
+def test_each_layout_describes_its_rows(daemon):
+    everyone = [inputs(rank) for rank in range(RANKS)]
+    all_x, all_ids, all_weights = map(np.concatenate, zip(*everyone, strict=True))
+
+    def work(group):
+        x, ids, weights = everyone[group.rank]
+        packed = group.dispatch(x, ids, weights, alignment=16)
+        padded = group.dispatch(x, ids, weights, layout="by_expert_padded")
+        assert padded.rows.shape == (3, padded.counts.max(), HIDDEN)
+        assert not (packed.offsets % 16).any()
+        for local, expert in enumerate(group.local_experts):
+            tokens, choices = np.nonzero(all_ids == expert)
+            start, n = packed.offsets[local], len(tokens)
+            for batch, rows in ((packed, np.s_[start : start + n]), (padded, np.s_[local, :n])):
+                assert batch.counts[local] == n
+                assert_array_equal(batch.sources[rows], tokens)
+                assert_array_equal(batch.rows[rows], all_x[tokens])
+                assert_array_equal(batch.weights[rows], all_weights[tokens, choices])
+        for batch in (packed, padded):
+            assert_array_equal(group.combine(batch.rows, batch), identity(x, ids, weights))
+
+        batch = group.dispatch(x, ids, weights, layout="by_token")
+        mine = np.isin(all_ids, group.local_experts)
+        here = mine.any(axis=1)
+        assert_array_equal(batch.rows, all_x[here])
+        assert_array_equal(batch.ids, np.where(mine, all_ids - group.local_experts[0], -1)[here])
+        assert_array_equal(batch.source_counts, here.reshape(RANKS, -1).sum(axis=1))
+        y = batch.rows * batch.weights.sum(axis=1, keepdims=True)
+        assert_array_equal(group.combine(y, batch), identity(x, ids, weights))
+
+    on_each_rank(daemon.socket, work)
+
+
+@pytest.mark.parametrize("order", ["row_major", "column_major"])
+@pytest.mark.parametrize("quantise", ["fp8", "fp8_pow2", "fp8_ue8m0"])
+def test_quantised_rows_times_their_scales_are_the_input(daemon, quantise, order):
+    x, ids, _ = inputs(0)
+    x *= np.random.default_rng(0).uniform(0.1, 50, (TOKENS, 5)).repeat(128, axis=1)
+    with join(daemon.socket) as group:
+        batch = group.dispatch(x, ids, quantise=quantise, scale_order=order)
+    assert batch.rows.dtype == ml_dtypes.float8_e4m3fn
+    assert batch.scales.flags["C" if order == "row_major" else "F"]
+    scales = batch.scales
+    if quantise == "fp8_ue8m0":
+        scales = 2.0 ** (np.ascontiguousarray(scales).view(np.uint8)[:, :5].astype(int) - 127)
+    restored = batch.rows.astype(np.float32) * scales.repeat(128, axis=1)
+    assert_allclose(restored, x[batch.sources], rtol=1 / 16)
+
+
+def test_prequantised_scales_may_have_any_strides(daemon):
+    x, ids, _ = inputs(0)
+    rows = x.astype(ml_dtypes.float8_e4m3fn)
+    wide = np.arange(TOKENS * 10, dtype=np.float32).reshape(TOKENS, 10)
+    broadcast = np.broadcast_to(np.int32(7), (TOKENS, 5))
+    with join(daemon.socket) as group:
+        for scales in (wide, np.asfortranarray(wide), wide[:, ::2], wide[::-1], broadcast):
+            batch = group.dispatch(rows, ids, scales=scales)
+            assert_array_equal(batch.scales, scales[batch.sources], strict=True)
+            assert_array_equal(batch.rows.astype(np.float32), x[batch.sources])
+
+
+def test_repeats_biases_out_and_strided_inputs(daemon):
+    x, ids, weights = inputs(0)
+    other = inputs(1)[0]
+    with join(daemon.socket) as group:
+        first = group.dispatch(*map(np.asfortranarray, (x, ids, weights)), alignment=8)
+        again = group.dispatch(other, repeat=first)
+        assert_array_equal(again.offsets, first.offsets)
+        out = group.combine(run_experts(group, first), first, bias=other)
+        assert_array_equal(out, expected(x, ids, weights) + other)
+        first.release()
+        assert group.combine(run_experts(group, again), again, bias=(x, x[::-1]), out=out) is out
+        assert_array_equal(out, expected(other, ids, weights) + x + x[::-1])
+
+
+def test_halves_may_be_collected_in_any_order(daemon):
+    def work(group):
+        data = [inputs(group.rank), inputs(group.rank + 2)]
+        first, second = (group.dispatch(*one, wait=False) for one in data)
+        with pytest.raises(expertd.BusyError):
+            group.dispatch(*data[0])
+        batches = [second.wait(), first.wait()][::-1]
+        assert first.wait() is batches[0]
+        combines = [group.combine(run_experts(group, b), b, wait=False) for b in batches]
+        for index in (1, 0):
+            assert_array_equal(combines[index].wait(), expected(*data[index]))
+
+    on_each_rank(daemon.socket, work)
+
+
+def test_a_dropped_half_is_collected_with_a_warning(daemon):
+    data = inputs(0)
+    with join(daemon.socket, depth=1) as group:
+        group.dispatch(*data, wait=False)
+        with pytest.warns(RuntimeWarning, match="dispatch was dropped"):
+            batch = group.dispatch(*data)
+        out = np.zeros_like(data[0])
+        group.combine(batch.rows, batch, out=out, wait=False)
+        with pytest.warns(RuntimeWarning, match="combine was dropped"):
+            assert_array_equal(group.combine(batch.rows, batch), identity(*data))
+        assert not out.any()
+
+
+def test_a_batch_that_overflows_can_still_be_combined(daemon):
+    x = inputs(0, tokens=4)[0]
+    ids = np.array([[0, -1]] * 4)
+    with join(daemon.socket) as group:
+        with pytest.raises(expertd.CapacityError) as caught:
+            group.dispatch(x, ids, capacity=3)
+        batch = caught.value.batch
+        assert_array_equal(group.combine(batch.rows, batch), x * [[1], [1], [1], [0]])
+
+
+def test_large_results_are_daemon_owned_and_recycled_only_when_dropped(daemon):
+    data = inputs(0)
+    with join(daemon.socket) as group:
+        assert in_daemon_memory(group.empty((3, TOP_K), "int64").ctypes.data)
+        rows = group.dispatch(*data).rows
+        address, view, copy = rows.ctypes.data, rows[5:], rows[5:].copy()
+        assert in_daemon_memory(address)
+        del rows
+        other = group.dispatch(-data[0], *data[1:])
+        assert not np.shares_memory(other.rows, view)
+        assert_array_equal(view, copy)
+        del view
+        assert group.dispatch(*data).rows.ctypes.data == address
+
+
+def test_results_outlive_the_group_and_the_daemon(daemon):
+    data = inputs(0)
+    with join(daemon.socket) as group:
+        batch = group.dispatch(*data)
+        out = group.combine(batch.rows, batch)
+    del group
+    daemon.stop()
+    gc.collect()
+    assert_array_equal(batch.rows, data[0][batch.sources])
+    assert_array_equal(out, identity(*data))
+    address = out.ctypes.data
+    del out
+    assert not in_daemon_memory(address)
+
+
+def test_dropped_batches_give_their_handles_back(daemon):
+    data = inputs(0, tokens=1)
+    with join(daemon.socket) as group:
+        for _ in range(50):
+            group.dispatch(*data)
+        assert len(group._context.handles) == 1

@@ -1,0 +1,178 @@
+"""The package on torch tensors, on the CPU and under both executors on a GPU."""
+
+import gc
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from small_layer import (
+    HIDDEN,
+    RANKS,
+    TOKENS,
+    TOP_K,
+    expected,
+    identity,
+    in_daemon_memory,
+    inputs,
+    join,
+    on_each_rank,
+    results_of,
+    run_experts,
+)
+
+import expertd
+
+torch = pytest.importorskip("torch")
+
+
+def tensors(group, seed):
+    x, ids, weights = (torch.from_numpy(array).to(group.device) for array in inputs(seed))
+    return x.bfloat16(), ids, weights
+
+
+def host(tensor):
+    return tensor.float().cpu().numpy()
+
+
+def layer(group):
+    x, ids, weights = tensors(group, group.rank)
+    wanted = expected(*inputs(group.rank))
+    batch = group.dispatch(x.T.contiguous().T, ids.int(), weights)
+    assert len(batch.rows) == batch.counts.sum()
+    out = group.combine(run_experts(group, batch), batch)
+    assert (out.dtype, str(out.device)) == (torch.bfloat16, group.device)
+
+    batch = group.dispatch(x, ids, alignment=8, wait=False).wait()
+    y = group.empty(batch.rows.shape, torch.bfloat16).copy_(run_experts(group, batch))
+    unfolded = group.combine(y, batch, weights, bias=x, wait=False).wait()
+    group.close()
+    gc.collect()
+    assert_array_equal(host(out), wanted)
+    assert_array_equal(host(unfolded), wanted + host(x))
+
+
+def fp8(group):
+    x, ids, _ = tensors(group, 0)  # The same on each rank.
+    options = dict(layout="by_expert_padded", capacity=RANKS * TOKENS, scale_order="column_major")
+    batch = group.dispatch(x, ids, quantise="fp8", **options)
+    assert batch.rows.dtype == torch.float8_e4m3fn
+    assert batch.scales.stride() == (5 * RANKS * TOKENS, 1, RANKS * TOKENS)
+    for local, n in enumerate(batch.counts.tolist()):
+        restored = host(batch.rows[local, :n]) * host(batch.scales[local, :n]).repeat(128, axis=1)
+        tokens = batch.sources[local, :n].cpu().numpy() % TOKENS
+        assert_allclose(restored, host(x)[tokens], rtol=1 / 16)
+
+    scales = torch.arange(5.0 * TOKENS, device=group.device).view(5, TOKENS).T
+    batch = group.dispatch(x.to(torch.float8_e4m3fn), ids, scales=scales, layout="by_token")
+    tokens = batch.sources.cpu().numpy() % TOKENS
+    assert_array_equal(host(batch.rows), host(x)[tokens])
+    assert_array_equal(host(batch.scales), host(scales)[tokens])
+
+
+def bad_tensors(group):
+    x, ids, weights = tensors(group, 0)
+    elsewhere = "meta" if group.device == "cpu" else "cpu"
+    with pytest.raises(expertd.InvalidError, match=f"ids is on {elsewhere}"):
+        group.dispatch(x, ids.to(elsewhere))
+    with pytest.raises(expertd.InvalidError, match="x has dtype float16, but must be bfloat16"):
+        group.dispatch(x.half(), ids)
+    with pytest.raises(expertd.InvalidError, match="weights has dtype bfloat16"):
+        group.dispatch(x, ids, weights.bfloat16())
+    batch = group.dispatch(x[:0], ids[:0], weights[:0])
+    assert group.combine(batch.rows, batch).shape == (0, HIDDEN)
+
+
+def graph_replay(group):
+    x, ids, weights = tensors(group, 0)
+
+    def step():
+        batch = group.dispatch(x, ids, weights, capacity=RANKS * TOKENS * TOP_K)
+        return group.combine(batch.rows * 2, batch)
+
+    step()
+    group.wait()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(expertd.InvalidError, match="capacity is needed"):
+            group.dispatch(x, ids, weights)
+        out = step()
+    for seed in range(1 + group.rank, 9, RANKS):
+        for static, new in zip((x, ids, weights), tensors(group, seed), strict=True):
+            static.copy_(new)
+        graph.replay()
+        eager = step()
+        group.wait()
+        assert_array_equal(host(out), 2 * identity(*inputs(seed)), "replayed")
+        assert_array_equal(host(eager), 2 * identity(*inputs(seed)), "eager")
+
+
+def other_streams(group):
+    data = tensors(group, group.rank)
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+    first.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(first):
+        pending = group.dispatch(*data, capacity=RANKS * TOKENS * TOP_K, wait=False)
+    with torch.cuda.stream(second):
+        batch = pending.wait()
+        out = group.combine(batch.rows, batch)
+    group.close()  # Nothing else waits for `second`.
+    assert_array_equal(host(out), identity(*inputs(group.rank)))
+
+
+def skipped_input(group):
+    x, ids, weights = tensors(group, 0)
+    bad = torch.full_like(ids, 77)
+
+    def step(ids):
+        batch = group.dispatch(x, ids, weights, capacity=RANKS * TOKENS * TOP_K)
+        return host(group.combine(batch.rows, batch))
+
+    assert not step(bad).any()
+    with pytest.raises(expertd.InvalidError, match="earlier operation"):
+        step(ids)
+    assert_array_equal(step(ids), identity(*inputs(0)))
+    step(bad)
+    with pytest.raises(expertd.InvalidError):
+        group.close()
+
+
+@pytest.mark.parametrize("work", [layer, fp8, bad_tensors])
+def test_tensors_on_the_cpu(daemon, work):
+    on_each_rank(daemon.socket, work, dtype=torch.bfloat16, device=torch.device("cpu"))
+
+
+def test_large_cpu_tensors_are_daemon_owned(daemon):
+    with join(daemon.socket, dtype="bfloat16") as group:
+        assert in_daemon_memory(group.dispatch(*tensors(group, 0)).rows.data_ptr())
+        assert in_daemon_memory(group.empty(8, kind="torch").data_ptr())
+        assert isinstance(group.empty(8, "float32"), np.ndarray)
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with ProcessPoolExecutor(RANKS, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+def gpu_rank(work, socket, rank, executor):
+    try:
+        with join(socket, rank, RANKS, dtype="bfloat16", device="cuda", executor=executor) as group:
+            assert group.executor == executor
+            work(group)
+    except pytest.fail.Exception as failure:  # It cannot be pickled.
+        raise AssertionError(str(failure)) from failure
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("executor", ["inline", "daemon"])
+@pytest.mark.parametrize(
+    "work", [layer, fp8, bad_tensors, graph_replay, other_streams, skipped_input]
+)
+def test_tensors_on_a_gpu(daemon, processes, work, executor):
+    jobs = [processes.submit(gpu_rank, work, daemon.socket, r, executor) for r in range(RANKS)]
+    try:
+        results_of(jobs)
+    finally:
+        print(daemon.log())
