@@ -13,11 +13,13 @@ enum {
     XPD_CUDA_ERROR_OUT_OF_MEMORY = 2,
     XPD_CUDA_ERROR_NOT_READY = 600,
     XPD_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+    XPD_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     XPD_CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133,
     XPD_CU_STREAM_NON_BLOCKING = 1,
     XPD_CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
     XPD_CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     XPD_CU_EVENT_DISABLE_TIMING = 2,
+    XPD_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     XPD_CU_MEM_ALLOCATION_TYPE_PINNED = 1,
     XPD_CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1,
     XPD_CU_MEM_LOCATION_TYPE_DEVICE = 1,
@@ -41,6 +43,17 @@ typedef struct {
 typedef struct {
     int location_type, location_id, flags;
 } xpd_cu_access_t;
+
+typedef struct {
+    int id, padding, value, unused[15];
+} xpd_cu_launch_attribute_t;
+
+typedef struct {
+    unsigned grid[3], block[3], shared_bytes;
+    void *stream;
+    const xpd_cu_launch_attribute_t *attributes;
+    unsigned attribute_count;
+} xpd_cu_launch_t;
 
 /* X(name, exported symbol, parameters). Every call returns a CUresult. */
 #define XPD_CUDA_CALLS(X)                                                                          \
@@ -73,9 +86,7 @@ typedef struct {
     X(ModuleUnload, cuModuleUnload, (void *))                                                      \
     X(ModuleGetFunction, cuModuleGetFunction, (void **, void *, const char *))                     \
     X(FuncGetAttribute, cuFuncGetAttribute, (int *, int, void *))                                  \
-    X(LaunchKernel, cuLaunchKernel,                                                                \
-      (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,       \
-       void **, void **))                                                                          \
+    X(LaunchKernelEx, cuLaunchKernelEx, (const xpd_cu_launch_t *, void *, void **, void **))       \
     X(StreamCreate, cuStreamCreate, (void **, unsigned))                                           \
     X(StreamDestroy, cuStreamDestroy_v2, (void *))                                                 \
     X(StreamQuery, cuStreamQuery, (void *))                                                        \
@@ -97,7 +108,8 @@ typedef struct {
     X(EventElapsedTime, cuEventElapsedTime, (float *, void *, void *))
 
 typedef struct {
-#define XPD_CUDA_FIELD(name, symbol, parameters) int(*name) parameters; /* NOLINT: a declarator. */
+#define XPD_CUDA_FIELD(name, symbol, parameters) int(*name) parameters; /* NOLINT: a declarator.   \
+                                                                         */
     XPD_CUDA_CALLS(XPD_CUDA_FIELD)
 #undef XPD_CUDA_FIELD
 } xpd_cuda_api_t;

@@ -102,9 +102,9 @@ xpd_status_t xpd_mapping_open(xpd_mapping_t *mapping, xpd_memory_t memory, const
 
 static xpd_status_t set_access(const char *at, size_t bytes, const xpd_gpu_t *gpu, bool writable)
 {
-    const xpd_cu_access_t access = {
-        XPD_CU_MEM_LOCATION_TYPE_DEVICE, gpu->ordinal,
-        writable ? XPD_CU_MEM_ACCESS_FLAGS_PROT_READWRITE : XPD_CU_MEM_ACCESS_FLAGS_PROT_READ};
+    const xpd_cu_access_t access = {XPD_CU_MEM_LOCATION_TYPE_DEVICE, gpu->ordinal,
+                                    writable ? XPD_CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                             : XPD_CU_MEM_ACCESS_FLAGS_PROT_READ};
     return XPD_CUDA(MemSetAccess, (uint64_t)at, bytes, &access, 1);
 }
 

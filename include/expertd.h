@@ -50,6 +50,7 @@ extern "C" {
 #define XPD_MAX_HIDDEN 32768
 #define XPD_MAX_TOKENS 65536
 #define XPD_MAX_DEPTH 8
+#define XPD_MAX_ALIGNMENT 65536
 #define XPD_MAX_NAME 127      /* Bytes in a group's name. */
 #define XPD_MAX_BUFFERS 4096  /* Live xpd_alloc() results per rank, and the library's own. */
 #define XPD_MAX_HANDLES 65536 /* Live handles per rank. */
@@ -93,7 +94,7 @@ typedef enum {
  */
 typedef enum {
     XPD_FORMAT_PLAIN = 0,       /* Rows of the group's dtype, bit for bit. */
-    XPD_FORMAT_FP8 = 1,         /* Quantise: x * (448 / a), and one float a / 448 per block. */
+    XPD_FORMAT_FP8 = 1,         /* Quantise: x * (448 / a), and a float a * (1 / 448) per block. */
     XPD_FORMAT_FP8_POW2 = 2,    /* The same, with the scale rounded up to a power of two. */
     XPD_FORMAT_FP8_UE8M0 = 3,   /* As POW2, storing each scale's exponent byte, four to a word. */
     XPD_FORMAT_PREQUANTISED = 4 /* FP8 rows and scale words of yours, bit for bit. */
@@ -143,10 +144,10 @@ typedef struct {
     xpd_executor_t executor;     /* (all) */
     xpd_on_failure_t on_failure; /* (all) */
     int32_t depth;               /* (all) Operations in flight. Default 2. */
-    int32_t folded_only; /* (all) Nonzero: no unfolded combines, for top_k times less memory. */
-    int32_t gpu;         /* This process's CUDA ordinal. */
-    int32_t sms;         /* SMs per kernel. Default, and limit: an equal share among the ranks
-                            of the group that are on this GPU. */
+    int32_t folded_only;     /* (all) Nonzero: no unfolded combines, for top_k times less memory. */
+    int32_t gpu;             /* This process's CUDA ordinal. */
+    int32_t sms;             /* SMs per kernel. Default, and limit: an equal share among the ranks
+                                of the group that are on this GPU. */
     int32_t join_timeout_ms; /* How long to wait for the other ranks. Default 120,000. */
     int32_t timeout_ms;      /* Fail the group if a rank is waited for this long. Default: never. */
     /*
@@ -217,8 +218,9 @@ typedef struct {
  * Where a dispatch puts what this rank receives. Ranks may differ in all of it. Only `rows`, and
  * `scales` for an FP8 format, are required. Rows that no count covers are undefined.
  *
- * Rows past `capacity` are dropped and count as zeros in a combine. The operation still
- * completes, gives a valid handle and reports XPD_ERR_CAPACITY.
+ * Rows past `capacity` are dropped and count as zeros in a combine; `counts` is cut to what fits,
+ * except in BY_TOKEN. The operation still completes, gives a valid handle and reports
+ * XPD_ERR_CAPACITY.
  */
 typedef struct {
     size_t size;
@@ -255,7 +257,8 @@ xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
 /*
  * Between the halves: waits for every source, and tells what the collect will receive, so that
  * its output can be sized exactly. `counts` is [local experts]. Both results are in host memory,
- * and either may be NULL. After this, a collect that is too small is refused (INVALID) and drops nothing.
+ * and either may be NULL. After this, a collect that is too small is refused (INVALID) and drops
+ * nothing.
  */
 xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, void *stream,
                                  int32_t *counts, int32_t *tokens);
@@ -273,8 +276,8 @@ xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, 
 typedef struct {
     size_t size;
     xpd_handle_t handle;
-    const void *rows;     /* The group's dtype, shaped like the handle's latest dispatch output. */
-    int32_t unfolded;     /* Equal on every rank. */
+    const void *rows; /* The group's dtype, shaped like the handle's latest dispatch output. */
+    int32_t unfolded; /* Equal on every rank. */
     int32_t reserved;
 } xpd_combine_in_t;
 

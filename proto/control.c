@@ -36,20 +36,19 @@ xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shap
     char theirs[OPERATION_TEXT], ours[OPERATION_TEXT];
     switch (fault->kind) {
     case XPD_FAULT_MISMATCH:
-        return xpd_fail(fault->status,
-                        "ranks disagree at epoch %" PRIu64 ": rank %u runs %s, but rank %" PRId64
-                        " runs %s",
-                        fault->epoch, rank, describe(v[3], v[4], ours), v[0],
-                        describe(v[1], v[2], theirs));
+        return xpd_fail(
+            fault->status,
+            "ranks disagree at epoch %" PRIu64 ": rank %u runs %s, but rank %" PRId64 " runs %s",
+            fault->epoch, rank, describe(v[3], v[4], ours), v[0], describe(v[1], v[2], theirs));
     case XPD_FAULT_BAD_ID:
         return xpd_fail(fault->status,
                         "on rank %u, ids[%" PRId64 "][%" PRId64 "] is %" PRId64
                         ", but must be -1 or from 0 to %u",
                         rank, v[0], v[1], v[2], shape->experts - 1);
     case XPD_FAULT_CAPACITY:
-        return xpd_fail(
-            fault->status, "rank %u receives %" PRId64 " rows%s, but the capacity is %" PRId64,
-            rank, v[0], v[2] == XPD_LAYOUT_BY_EXPERT_PADDED ? " for one expert" : "", v[1]);
+        return xpd_fail(fault->status,
+                        "rank %u receives %" PRId64 " rows%s, but the capacity is %" PRId64, rank,
+                        v[0], v[2] == XPD_LAYOUT_BY_EXPERT_PADDED ? " for one expert" : "", v[1]);
     default:
         return xpd_fail(fault->status, "epoch %" PRIu64 " failed on rank %u: %s", fault->epoch,
                         rank, xpd_status_name(fault->status));

@@ -34,7 +34,7 @@ static xpd_status_t check_fields(const xpd_extents_t *extents, const xpd_job_t *
     XPD_TRY(xpd_check_range("capacity", (int32_t)job->capacity, 0, INT32_MAX));
     XPD_TRY(xpd_check_range("local experts * capacity",
                             (int64_t)xpd_job_rows(job, extents->local_experts), 0, INT32_MAX));
-    XPD_TRY(xpd_check_range("alignment", (int32_t)job->alignment, 1, 65536));
+    XPD_TRY(xpd_check_range("alignment", (int32_t)job->alignment, 1, XPD_MAX_ALIGNMENT));
     if (job->alignment > 1 && job->layout != XPD_LAYOUT_BY_EXPERT)
         return xpd_fail(XPD_ERR_INVALID, "alignment %u needs layout by_expert, not %s",
                         job->alignment, xpd_layout_names[job->layout]);

@@ -30,8 +30,8 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     uint64_t plain_row = xpd_row_stride(shape, XPD_FORMAT_PLAIN);
     view->parcel_bytes = xpd_round_up(xpd_parcel_rows(shape) * plain_row, XPD_LINE);
     uint64_t combine = ranks * view->parcel_bytes; /* Also covers a plain dispatch. */
-    uint64_t dispatch = tokens * (xpd_row_stride(shape, XPD_FORMAT_PREQUANTISED) +
-                                  xpd_round_up(shape->hidden, 4));
+    uint64_t dispatch =
+        tokens * (xpd_row_stride(shape, XPD_FORMAT_PREQUANTISED) + xpd_round_up(shape->hidden, 4));
     view->slot_bytes = xpd_round_up(combine > dispatch ? combine : dispatch, XPD_LINE);
     view->window_stride = shape->depth * view->slot_bytes;
 

@@ -19,8 +19,15 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *st
 {
     const xpd_launch_t *launch = &launcher->plan.launches[job->kind];
     void *parameters[] = {&launcher->plan.view, job};
-    return XPD_CUDA(LaunchKernel, launcher->kernels[job->kind], launch->blocks, 1, 1,
-                    launch->threads, 1, 1, launch->shared_bytes, stream, parameters, NULL);
+    const xpd_cu_launch_attribute_t early = {
+        .id = XPD_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = 1};
+    const xpd_cu_launch_t config = {.grid = {launch->blocks, 1, 1},
+                                    .block = {launch->threads, 1, 1},
+                                    .shared_bytes = launch->shared_bytes,
+                                    .stream = stream,
+                                    .attributes = &early,
+                                    .attribute_count = launch->early != 0};
+    return XPD_CUDA(LaunchKernelEx, &config, launcher->kernels[job->kind], parameters, NULL);
 }
 
 void xpd_launcher_close(xpd_launcher_t *launcher)

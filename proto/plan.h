@@ -12,8 +12,9 @@ typedef struct {
 } xpd_opaque_view_t;
 
 typedef struct {
-    char kernel[52]; /* Empty if the daemon has none for this kind of job. */
+    char kernel[48]; /* Empty if the daemon has none for this kind of job. */
     uint32_t blocks, threads, shared_bytes;
+    uint32_t early; /* It may start before the stream's last kernel ends, and waits for it. */
 } xpd_launch_t;
 
 #define XPD_PLAN_KINDS 16

@@ -57,8 +57,9 @@ XPD_INLINE uint32_t xpd_scale_words(uint32_t hidden, uint32_t format)
 
 #ifndef __CUDACC__
 /* The words for each enum's values. Each list ends with NULL. */
-extern const char *const xpd_dtype_names[], *const xpd_device_names[], *const xpd_executor_names[],
-    *const xpd_format_names[], *const xpd_layout_names[];
+extern const char *const xpd_dtype_names[],
+    *const xpd_device_names[], *const xpd_executor_names[], *const xpd_format_names[],
+                                                                *const xpd_layout_names[];
 
 /* `placement` is [experts]: each expert's rank. With NULL, only the shape is checked. */
 xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement);

@@ -18,7 +18,8 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
     bool dense = !own.scale_token_stride && !own.scale_word_stride;
     *job = (xpd_job_t){
         .kind = XPD_KIND_DISPATCH,
-        .flags = (own.id_type == XPD_INT64 ? XPD_JOB_IDS_64 : 0) | (own.repeat ? XPD_JOB_REPEAT : 0),
+        .flags =
+            (own.id_type == XPD_INT64 ? XPD_JOB_IDS_64 : 0) | (own.repeat ? XPD_JOB_REPEAT : 0),
         .tokens = (uint32_t)own.tokens,
         .format = own.format,
         .scale_words = opaque ? (uint32_t)own.scale_words

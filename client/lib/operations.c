@@ -74,7 +74,8 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
 
     xpd_handle_record_t *handle;
     bool fresh = xpd_job_makes_handle(job);
-    XPD_TRY(fresh ? xpd_handle_take(group, capture, &handle) : xpd_handle_find(group, *id, &handle));
+    XPD_TRY(fresh ? xpd_handle_take(group, capture, &handle)
+                  : xpd_handle_find(group, *id, &handle));
     if (!fresh)
         XPD_TRY(follow_handle(group, handle, job));
     job->at[XPD_ARG_HANDLE] = handle->memory;

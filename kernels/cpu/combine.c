@@ -61,10 +61,10 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         if (source == view->rank && (job->flags & XPD_JOB_WHOLE))
             continue;
         uint32_t mask = XPD_ONCE(received->mask) & xpd_top_k_mask(view);
-        char *to = xpd_combine_rows(
-            view, view->rank, runner->slot, source,
-            unfolded ? XPD_ONCE(received->unfolded_row) : XPD_ONCE(received->folded_row),
-            unfolded ? (uint32_t)__builtin_popcount(mask) : 1);
+        char *to = xpd_combine_rows(view, view->rank, runner->slot, source,
+                                    unfolded ? XPD_ONCE(received->unfolded_row)
+                                             : XPD_ONCE(received->folded_row),
+                                    unfolded ? (uint32_t)__builtin_popcount(mask) : 1);
         if (unfolded) {
             for (; mask; mask &= mask - 1, to += xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN))
                 copy_or_zero(view, to, choice_row(view, job, index, (uint32_t)__builtin_ctz(mask)));

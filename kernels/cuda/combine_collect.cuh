@@ -57,7 +57,7 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, co
     if (!turn.arrived)
         return;
     /* The rows need not wait for this: whatever the parcels hold, reading them is safe. */
-    if (blockIdx.x == gridDim.x - 1 && warp_id() == WARPS - 1)
+    if (blockIdx.x == gridDim.x - 1 && warp_id() == 0)
         for (uint32_t source = lane_id(); source < view.shape.ranks; source += 32)
             check_parcel(view, job, turn, source);
 

@@ -48,9 +48,9 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, uint3
 
     uint32_t n = __popc(mask);
     Span span(piece, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN), job.at[XPD_ARG_ROWS]);
-    char *to = xpd_combine_rows(&view, view.rank, slot, received.source,
-                                unfolded ? received.unfolded_row : received.folded_row,
-                                unfolded ? n : 1);
+    char *to =
+        xpd_combine_rows(&view, view.rank, slot, received.source,
+                         unfolded ? received.unfolded_row : received.folded_row, unfolded ? n : 1);
     if (folds(job))
         sum_rows<Type, From::CALLER>(terms, n, span, to);
     else
@@ -62,10 +62,9 @@ template <class Type>
 XPD_INLINE void publish_combine(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                                 Terms &terms)
 {
-    if (turn.part == 0 && warp_id() == WARPS - 1)
+    if (turn.part == 0 && warp_id() == 0)
         for (uint32_t reader = lane_id(); reader < view.shape.ranks; reader += 32)
             xpd_flag(&view, reader, turn.slot, view.rank)->parcel = parcel_of(job, turn, 0);
-    deal(turn.publishing.total, turn.part, turn.parts, [&](uint32_t i) {
-        answer_token<Type>(view, job, turn.slot, turn.publishing[i], terms);
-    });
+    deal(turn.publishing.total, turn.part, turn.parts,
+         [&](uint32_t i) { answer_token<Type>(view, job, turn.slot, turn.publishing[i], terms); });
 }

@@ -187,13 +187,13 @@ XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, con
 XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                                  Arrivals &arrivals)
 {
-    bool last_warp = warp_id() == WARPS - 1, reports = blockIdx.x == gridDim.x - 1;
+    bool reports = blockIdx.x == gridDim.x - 1;
     bool packs = job.layout == XPD_LAYOUT_BY_EXPERT;
-    if (last_warp)
+    if (warp_id() == WARPS - 1)
         count_tokens(view, job, turn, arrivals);
     count_rows(view, turn, arrivals);
     __syncthreads();
-    if (last_warp && (packs || reports)) /* The warp that is least likely to get rows. */
+    if (warp_id() == 0 && (packs || reports))
         place_experts(view, job, turn, arrivals, reports);
     if (job.phases == XPD_PHASE_COUNT)
         return;

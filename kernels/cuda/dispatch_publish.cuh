@@ -12,7 +12,8 @@ XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
     else
         turn.publishing.cut(
             job.tokens, xpd_ceil_div(xpd_row_bytes(&view.shape, job.format), STRIP_BYTES), LOADS);
-    turn.parts = 1 + parts_for(turn.publishing, gridDim.x - 1);
+    /* What one block can do while its first warp routes is not worth a count of parts. */
+    turn.parts = turn.publishing.total < WARPS ? 1 : 1 + parts_for(turn.publishing, gridDim.x - 1);
 }
 
 template <class Type>
@@ -41,10 +42,10 @@ template <class Type>
 XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                                  uint32_t *tallies)
 {
-    if (turn.part == 0) {
+    bool alone = turn.parts == 1;
+    if (alone || turn.part > 0)
+        deal(turn.publishing.total, alone ? 0 : turn.part - 1, alone ? 1 : turn.parts - 1,
+             [&](uint32_t i) { publish_token<Type>(view, job, turn.slot, turn.publishing[i]); });
+    if (turn.part == 0)
         route(view, job, turn, tallies);
-        return;
-    }
-    deal(turn.publishing.total, turn.part - 1, turn.parts - 1,
-         [&](uint32_t i) { publish_token<Type>(view, job, turn.slot, turn.publishing[i]); });
 }

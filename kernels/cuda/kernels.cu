@@ -15,11 +15,13 @@ struct Dispatch {
     {
         prepare_dispatch(view, job, turn);
     }
-    XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            Shared &shared)
     {
         publish_dispatch<Type>(view, job, turn, shared.tallies);
     }
-    XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            Shared &shared)
     {
         collect_dispatch(view, job, turn, shared.arrivals);
     }
@@ -33,11 +35,13 @@ struct Combine {
     {
         prepare_combine(view, job, turn);
     }
-    XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            Shared &shared)
     {
         publish_combine<Type>(view, job, turn, shared[warp_id()]);
     }
-    XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            Shared &shared)
     {
         collect_combine<Type>(view, job, turn, shared[warp_id()]);
     }

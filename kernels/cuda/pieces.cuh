@@ -30,11 +30,14 @@ struct Pieces {
     }
 };
 
-/* Calls work(i) for this warp's share of [0, total). Neighbours go to different SMs. */
+/*
+ * Calls work(i) for this warp's share of [0, total). Neighbours go to different SMs. The low warps
+ * are served last, because they have other duties.
+ */
 template <class Work>
 XPD_INLINE void deal(uint32_t total, uint32_t part, uint32_t parts, Work work)
 {
-    for (uint32_t i = part + parts * warp_id(); i < total; i += parts * WARPS)
+    for (uint32_t i = part + parts * (WARPS - 1 - warp_id()); i < total; i += parts * WARPS)
         work(i);
 }
 

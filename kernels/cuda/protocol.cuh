@@ -103,11 +103,13 @@ XPD_INLINE void begin_collect(const xpd_view_t &view, const xpd_job_t &job, Turn
 XPD_INLINE void end_part(const xpd_view_t &view, Turn &turn)
 {
     xpd_counters_t *counters = &state_of(view)->publishing;
-    uint32_t next = 0, ended = 0;
+    uint32_t next = 1, ended = 1;
     if (lane_id() == 0) {
-        next = atomicAdd(&counters->claimed, 1);
-        fence_gpu(); /* Orders the block's stores, through its barrier, before the count. */
-        ended = atomicAdd(&counters->published, 1) + 1;
+        if (turn.parts > 1) {
+            next = atomicAdd(&counters->claimed, 1);
+            fence_gpu(); /* Orders the block's stores, through its barrier, before the count. */
+            ended = atomicAdd(&counters->published, 1) + 1;
+        }
         turn.part = next;
     }
     ended = __shfl_sync(ALL_LANES, ended, 0);
@@ -179,6 +181,9 @@ XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
     __shared__ Turn turn;
     __shared__ typename Operation::Shared shared;
     bool publishes = job.phases & XPD_PHASE_PUBLISH;
+#ifdef XPD_PDL
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
     if (warp_id() == 0 && publishes) {
         begin_publish(view, turn);
     } else if (threadIdx.x == 0) {
@@ -205,6 +210,9 @@ XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
         if (warp_id() == 0)
             await_flags(view, turn);
         __syncthreads();
+#ifdef XPD_PDL
+        asm volatile("griddepcontrol.launch_dependents;");
+#endif
         Operation::collect(view, job, turn, shared);
         __syncthreads();
     }

@@ -66,7 +66,8 @@ struct Router {
                          bool push) const
     {
         bool valid = choice.expert >= 0;
-        uint32_t rank = choice.home.rank, first_lane = lane_id() - k, below = lanes_below(lane_id());
+        uint32_t rank = choice.home.rank, first_lane = lane_id() - k,
+                 below = lanes_below(lane_id());
         uint32_t same_expert = __match_any_sync(ALL_LANES, choice.expert);
         uint32_t same_rank = __match_any_sync(ALL_LANES, valid ? rank : XPD_NONE);
         uint32_t mask = same_rank >> first_lane & xpd_top_k_mask(&view);

@@ -64,7 +64,7 @@ XPD_INLINE void fan_out(const char *row, const Span &span, uint32_t targets, cha
         return;
     }
     uint32_t at = span.lane_begin();
-    uint4 vectors[LOADS];
+    uint4 vectors[LOADS] = {};
 #pragma unroll
     for (int i = 0; i < LOADS; i++)
         if (at + i * STRIP_BYTES < span.end)
@@ -91,7 +91,7 @@ using Terms = Term[2 + XPD_MAX_TOP_K];
 template <From from, int ROWS>
 struct Tile {
     static constexpr int STRIPS = LOADS / ROWS;
-    uint4 vectors[ROWS][STRIPS];
+    uint4 vectors[ROWS][STRIPS] = {}; /* Unset ones would stay live around every loop. */
 
     __device__ __forceinline__ void load(const Term *terms, uint32_t n, uint32_t at, uint32_t end)
     {
@@ -120,9 +120,9 @@ XPD_INLINE void add(const uint4 &vector, float weight, float *sums)
 template <class Type, From from, int ROWS>
 XPD_INLINE void sum_tiles(const Term *terms, uint32_t n, const Span &span, char *to)
 {
-    Tile<from, ROWS> tile;
 #pragma unroll 1
-    for (uint32_t at = span.lane_begin(); at < span.end; at += tile.STRIPS * STRIP_BYTES) {
+    for (uint32_t at = span.lane_begin(); at < span.end; at += LOADS / ROWS * STRIP_BYTES) {
+        Tile<from, ROWS> tile;
         tile.load(terms, n, at, span.end);
 #pragma unroll
         for (int s = 0; s < tile.STRIPS; s++) {
@@ -169,9 +169,9 @@ template <int ROWS>
 XPD_INLINE void copy_tiles(const Term *terms, uint32_t n, const Span &span, char *to,
                            uint32_t stride)
 {
-    Tile<From::CALLER, ROWS> tile;
 #pragma unroll 1
-    for (uint32_t at = span.lane_begin(); at < span.end; at += tile.STRIPS * STRIP_BYTES) {
+    for (uint32_t at = span.lane_begin(); at < span.end; at += LOADS / ROWS * STRIP_BYTES) {
+        Tile<From::CALLER, ROWS> tile;
         tile.load(terms, n, at, span.end);
 #pragma unroll
         for (int r = 0; r < ROWS; r++)

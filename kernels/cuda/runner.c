@@ -25,6 +25,9 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
             continue;
         }
         *launch = (xpd_launch_t){.blocks = sms, .threads = XPD_CUDA_THREADS};
+#ifdef XPD_PDL
+        launch->early = view->shape.executor == XPD_EXECUTOR_INLINE;
+#endif
         snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s", kinds[kind],
                  xpd_dtype_names[view->shape.dtype]);
     }

@@ -75,7 +75,10 @@ XPD_INLINE void store_relaxed(Word *to, Word value)
 XPD_INLINE uint64_t load_acquire(const uint64_t *from)
 {
     uint64_t value;
-    asm volatile("ld.acquire." XPD_SCOPE ".global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+    asm volatile("ld.acquire." XPD_SCOPE ".global.u64 %0, [%1];"
+                 : "=l"(value)
+                 : "l"(from)
+                 : "memory");
     return value;
 }
 

@@ -53,10 +53,11 @@ static xpd_status_t check_join(xpd_message_t *message)
 {
     xpd_join_t *join = &message->join;
     if (message->version > XPD_PROTOCOL_VERSION)
-        return xpd_fail(XPD_ERR_UNSUPPORTED,
-                        "the library speaks version %u of the protocol, but the daemon (" XPD_VERSION
-                        ") only %d",
-                        message->version, XPD_PROTOCOL_VERSION);
+        return xpd_fail(
+            XPD_ERR_UNSUPPORTED,
+            "the library speaks version %u of the protocol, but the daemon (" XPD_VERSION
+            ") only %d",
+            message->version, XPD_PROTOCOL_VERSION);
     join->name[XPD_MAX_NAME] = '\0';
     XPD_TRY(xpd_check_name("the group's name", join->name));
     XPD_TRY(xpd_shape_check(&join->shape, join->placement));

@@ -15,6 +15,8 @@ SAME(CUDA_ERROR_OUT_OF_MEMORY);
 SAME(CUDA_ERROR_NOT_READY);
 SAME(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 SAME(CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
+SAME(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+SAME(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 SAME(CU_STREAM_NON_BLOCKING);
 SAME(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
 SAME(CU_STREAM_CAPTURE_MODE_RELAXED);
@@ -44,6 +46,12 @@ static_assert(sizeof(xpd_cu_access_t) == sizeof(CUmemAccessDesc), "CUmemAccessDe
 SAME_FIELD(xpd_cu_access_t, location_type, CUmemAccessDesc, location.type);
 SAME_FIELD(xpd_cu_access_t, location_id, CUmemAccessDesc, location.id);
 SAME_FIELD(xpd_cu_access_t, flags, CUmemAccessDesc, flags);
+static_assert(sizeof(xpd_cu_launch_attribute_t) == sizeof(CUlaunchAttribute), "CUlaunchAttribute");
+SAME_FIELD(xpd_cu_launch_attribute_t, value, CUlaunchAttribute,
+           value.programmaticStreamSerializationAllowed);
+static_assert(sizeof(xpd_cu_launch_t) == sizeof(CUlaunchConfig), "CUlaunchConfig");
+SAME_FIELD(xpd_cu_launch_t, shared_bytes, CUlaunchConfig, sharedMemBytes);
+SAME_FIELD(xpd_cu_launch_t, attribute_count, CUlaunchConfig, numAttrs);
 
 static_assert(sizeof(CUresult) == sizeof(int) && sizeof(CUdevice) == sizeof(int), "int");
 static_assert(sizeof(CUdeviceptr) == sizeof(uint64_t) &&

@@ -207,6 +207,8 @@ def test_the_callback_interrupts_a_wait_and_the_others_lose_that_rank(team):
     ranks.run(join)
     ranks.only(0).run(lambda me: me.stop.append(True))
     ranks.only(0).run(round_fails("interrupted"))
+    # Until its queued kernels have given up, they could still complete rank 1's round.
+    ranks.only(0).run(lambda me: me.device.read([]))  # Waits for the stream.
     ranks.only(1).run(round_fails("rank_lost", "rank 0"))
 
 
