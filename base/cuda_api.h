@@ -108,8 +108,8 @@ typedef struct {
     X(EventElapsedTime, cuEventElapsedTime, (float *, void *, void *))
 
 typedef struct {
-#define XPD_CUDA_FIELD(name, symbol, parameters) int(*name) parameters; /* NOLINT: a declarator.   \
-                                                                         */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are parts of a declarator. */
+#define XPD_CUDA_FIELD(name, symbol, parameters) int(*name) parameters;
     XPD_CUDA_CALLS(XPD_CUDA_FIELD)
 #undef XPD_CUDA_FIELD
 } xpd_cuda_api_t;

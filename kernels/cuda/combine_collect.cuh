@@ -51,9 +51,14 @@ XPD_INLINE uint32_t list_terms(const xpd_view_t &view, const xpd_job_t &job, con
 }
 
 template <class Type>
-XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                                 Terms &terms)
 {
+    /* The terms come from the handle alone, so the first are listed while the flags travel. */
+    uint32_t first = first_dealt(blockIdx.x, gridDim.x), n = 0;
+    if (first < turn.collecting.total)
+        n = list_terms(view, job, turn, turn.collecting[first].row, terms);
+    await_flags(view, turn);
     if (!turn.arrived)
         return;
     /* The rows need not wait for this: whatever the parcels hold, reading them is safe. */
@@ -64,10 +69,11 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, co
     uint32_t bytes = xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN);
     deal(turn.collecting.total, blockIdx.x, gridDim.x, [&](uint32_t i) {
         Piece piece = turn.collecting[i];
+        if (i != first)
+            n = list_terms(view, job, turn, piece.row, terms);
         uint64_t output = job.at[XPD_ARG_OUT_ROWS];
         Span span(piece, bytes,
                   output | job.at[XPD_ARG_ROWS] | job.at[XPD_ARG_BIAS_0] | job.at[XPD_ARG_BIAS_1]);
-        sum_rows<Type, From::WINDOW>(terms, list_terms(view, job, turn, piece.row, terms), span,
-                                     (char *)output + (uint64_t)piece.row * bytes);
+        sum_rows<Type, From::WINDOW>(terms, n, span, (char *)output + (uint64_t)piece.row * bytes);
     });
 }

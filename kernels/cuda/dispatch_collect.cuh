@@ -159,9 +159,9 @@ XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, con
         for (uint32_t left = arrival.targets; left; left &= left - 1) {
             auto *target = (uint32_t *)__shfl_sync(ALL_LANES, (uint64_t)to, lowest_lane(left));
             if (low < job.scale_words)
-                __stcg(target + low * step, low_word);
+                target[low * step] = low_word;
             if (high < job.scale_words)
-                __stcg(target + high * step, high_word);
+                target[high * step] = high_word;
         }
     }
 
@@ -189,6 +189,7 @@ XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
 {
     bool reports = blockIdx.x == gridDim.x - 1;
     bool packs = job.layout == XPD_LAYOUT_BY_EXPERT;
+    await_flags(view, turn);
     if (warp_id() == WARPS - 1)
         count_tokens(view, job, turn, arrivals);
     count_rows(view, turn, arrivals);

@@ -30,14 +30,17 @@ struct Pieces {
     }
 };
 
-/*
- * Calls work(i) for this warp's share of [0, total). Neighbours go to different SMs. The low warps
- * are served last, because they have other duties.
- */
+/* Neighbours go to different SMs. The low warps are served last: they have other duties. */
+XPD_INLINE uint32_t first_dealt(uint32_t part, uint32_t parts)
+{
+    return part + parts * (WARPS - 1 - warp_id());
+}
+
+/* Calls work(i) for this warp's share of [0, total). */
 template <class Work>
 XPD_INLINE void deal(uint32_t total, uint32_t part, uint32_t parts, Work work)
 {
-    for (uint32_t i = part + parts * (WARPS - 1 - warp_id()); i < total; i += parts * WARPS)
+    for (uint32_t i = first_dealt(part, parts); i < total; i += parts * WARPS)
         work(i);
 }
 

@@ -69,7 +69,7 @@ XPD_INLINE void begin_publish(const xpd_view_t &view, Turn &turn)
 {
     xpd_state_t *state = state_of(view);
     uint32_t ranks = view.shape.ranks, depth = view.shape.depth;
-    uint32_t part = lane_id() == 0 ? atomicAdd(&state->publishing.claimed, 1) : 0;
+    uint32_t part = lane_id() == 0 ? increment(&state->publishing.claimed) : 0;
     uint64_t last_epoch = __ldcg(&state->epoch);
     uint32_t failed = __ldcg(&state->failed);
     const uint64_t *all = xpd_acknowledgement(&view, view.rank, 0, 0);
@@ -106,9 +106,9 @@ XPD_INLINE void end_part(const xpd_view_t &view, Turn &turn)
     uint32_t next = 1, ended = 1;
     if (lane_id() == 0) {
         if (turn.parts > 1) {
-            next = atomicAdd(&counters->claimed, 1);
+            next = increment(&counters->claimed);
             fence_gpu(); /* Orders the block's stores, through its barrier, before the count. */
-            ended = atomicAdd(&counters->published, 1) + 1;
+            ended = increment(&counters->published) + 1;
         }
         turn.part = next;
     }
@@ -125,16 +125,22 @@ XPD_INLINE void end_part(const xpd_view_t &view, Turn &turn)
 #endif
 }
 
-/* Warp 0. */
+/* All threads. Returns when every flag is up or the wait is given up, as turn.arrived tells. */
 XPD_INLINE void await_flags(const xpd_view_t &view, Turn &turn)
 {
-    bool arrived = turn.live;
-    for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32)
-        arrived = await(view, turn.epoch, &xpd_flag(&view, view.rank, turn.slot, source)->epoch,
-                        turn.epoch, XPD_NONE);
-    arrived = __all_sync(ALL_LANES, arrived);
-    if (lane_id() == 0)
-        turn.arrived = arrived;
+    if (warp_id() == 0) {
+        bool arrived = turn.live;
+        for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32)
+            arrived = await(view, turn.epoch, &xpd_flag(&view, view.rank, turn.slot, source)->epoch,
+                            turn.epoch, XPD_NONE);
+        arrived = __all_sync(ALL_LANES, arrived);
+        if (lane_id() == 0)
+            turn.arrived = arrived;
+    }
+    __syncthreads();
+#ifdef XPD_PDL
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 /* Warp 0, when its block is through. The grid's last block closes the operation. */
@@ -147,7 +153,7 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     if (lane_id() == 0) {
         if (job.sequence)
             fence_gpu(); /* The client's stream goes on before this kernel has ended. */
-        finished = atomicAdd(&counters->finished, 1) + 1;
+        finished = increment(&counters->finished) + 1;
     }
     if (__shfl_sync(ALL_LANES, finished, 0) != gridDim.x)
         return;
@@ -173,7 +179,7 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
 
 /*
  * An Operation has three functions. prepare() runs on one thread while warp 0 begins, and sets
- * turn.parts. publish() does one part, and collect() the block's share, on all threads.
+ * turn.parts. publish() does one part. collect() calls await_flags() and does the block's share.
  */
 template <class Operation>
 XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
@@ -207,12 +213,6 @@ XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
         __syncthreads();
     }
     if (job.phases != XPD_PHASE_PUBLISH) {
-        if (warp_id() == 0)
-            await_flags(view, turn);
-        __syncthreads();
-#ifdef XPD_PDL
-        asm volatile("griddepcontrol.launch_dependents;");
-#endif
         Operation::collect(view, job, turn, shared);
         __syncthreads();
     }

@@ -37,7 +37,7 @@ XPD_INLINE void quantise_strip(const float (&values)[8], uint32_t channel, uint3
     uint32_t scale;
     float multiplier = xpd_block_scale(largest, format, &scale);
     /* May pass the row's end, into the window's padding. */
-    __stcg((uint2 *)(row + channel), {to_fp8(values, multiplier), to_fp8(values + 4, multiplier)});
+    *(uint2 *)(row + channel) = {to_fp8(values, multiplier), to_fp8(values + 4, multiplier)};
     if (channel % XPD_BLOCK == 0)
         xpd_store_scale(scales, format, channel / XPD_BLOCK, hidden, scale);
 }

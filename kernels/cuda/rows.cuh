@@ -20,7 +20,11 @@ template <From from>
 XPD_INLINE uint4 load_vector(const char *at)
 {
 #ifdef XPD_NO_CS
-    return __ldcg((const uint4 *)at);
+    uint4 v;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(at));
+    return v;
 #else
     return from == From::CALLER ? __ldcs((const uint4 *)at) : __ldcg((const uint4 *)at);
 #endif
@@ -28,7 +32,8 @@ XPD_INLINE uint4 load_vector(const char *at)
 
 XPD_INLINE void store_vector(char *at, const uint4 &vector)
 {
-    __stcg((uint4 *)at, vector);
+    __builtin_assume(__isGlobal(at));
+    *(uint4 *)at = vector;
 }
 
 /* Bytes [begin, end) of a row. */

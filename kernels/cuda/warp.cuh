@@ -55,6 +55,15 @@ XPD_INLINE Record load_record(const Record *from)
     return record;
 }
 
+/*
+ * Returns the old value. The compiler merges a warp's atomicAdd()s, and so waits for the result at
+ * once; it leaves alone an increment that wraps.
+ */
+XPD_INLINE uint32_t increment(uint32_t *counter)
+{
+    return atomicInc(counter, INT32_MAX);
+}
+
 /* Seen by other GPUs and the host. */
 template <class Word>
 XPD_INLINE Word load_relaxed(const Word *from)

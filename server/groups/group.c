@@ -37,25 +37,22 @@ static const char *value_text(uint32_t value, const char *const *words, char tex
 xpd_status_t xpd_group_compare(const xpd_member_t *other, const xpd_join_t *join)
 {
     const xpd_group_state_t *group = other->group;
-#define FIELD(name, words)                                                                         \
-    {                                                                                              \
-#name, join->shape.name, group->shape.name, words                                          \
-    }
+#define FIELD(name) #name, join->shape.name, group->shape.name
     const struct {
         const char *name;
         uint32_t asked, held;
         const char *const *words;
-    } fields[] = {FIELD(ranks, NULL),
-                  FIELD(experts, NULL),
-                  FIELD(top_k, NULL),
-                  FIELD(hidden, NULL),
-                  FIELD(max_tokens, NULL),
-                  FIELD(dtype, xpd_dtype_names),
-                  FIELD(device, xpd_device_names),
-                  FIELD(executor, xpd_executor_names),
-                  FIELD(on_failure, NULL),
-                  FIELD(depth, NULL),
-                  FIELD(folded_only, NULL)};
+    } fields[] = {{FIELD(ranks), NULL},
+                  {FIELD(experts), NULL},
+                  {FIELD(top_k), NULL},
+                  {FIELD(hidden), NULL},
+                  {FIELD(max_tokens), NULL},
+                  {FIELD(dtype), xpd_dtype_names},
+                  {FIELD(device), xpd_device_names},
+                  {FIELD(executor), xpd_executor_names},
+                  {FIELD(on_failure), NULL},
+                  {FIELD(depth), NULL},
+                  {FIELD(folded_only), NULL}};
 #undef FIELD
     char asked[16], held[16];
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)

@@ -79,6 +79,22 @@ def test_r02_a_rank_killed_before_combine_is_named(team, may_kill):
     ranks.without(2).run(combine)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["cuda-inline"])
+def test_a_gpu_fault_is_reported_with_no_further_call(team, may_kill):
+    def fault(me):
+        dispatch, _ = me.group.prepare()
+        dispatch.input.rows = 4096  # Unmapped, which only the kernel finds out.
+        dispatch.run()
+        until(lambda: me.group.failure() == "device", "the library sees the fault")
+
+    ranks = team(2).join(Shape(2))
+    survivor = ranks.only(0).start(round_fails("rank_lost", "rank 1", "GPU fault"))
+    ranks.only(1).run(fault)
+    survivor.result()
+    ranks.workers[1].kill()  # Its CUDA context is beyond use.
+
+
 def test_r05_an_idle_rank_is_waited_for_until_it_leaves(team):
     def nine_rounds(me):
         for seed in range(9):

@@ -24,7 +24,7 @@ _FORMATS = {
 _SCALE_ORDERS = {"row_major": _native.SCALES_ROW_MAJOR, "column_major": _native.SCALES_COLUMN_MAJOR}
 _ID_TYPES = {"int32": _native.INT32, "int64": _native.INT64}
 _QUANTISED_BLOCK = 128
-_MAX_ALIGNMENT = 65536
+_MAX_ALIGNMENT = 65536  # XPD_MAX_ALIGNMENT
 
 
 class Dispatch:
