@@ -67,6 +67,17 @@ void xpd_control_fail(xpd_control_t *control, const xpd_fault_t *fault)
     xpd_release(&failure->status, fault->status);
 }
 
+void xpd_control_abort(xpd_control_t *control, uint64_t from)
+{
+    uint64_t seen = 0;
+    /* Pairs with the acquire in waiting kernels and in the library, publishing the cause. */
+    for (int tries = 0; tries < 4 && (seen == 0 || from < seen);
+         tries++) /* A client may scribble. */
+        if (__atomic_compare_exchange_n(&control->abort_from, &seen, from, false, __ATOMIC_RELEASE,
+                                        __ATOMIC_RELAXED))
+            return;
+}
+
 void xpd_control_ring(xpd_control_t *control)
 {
     /* Pairs with the executor's acquire, which comes before it looks for work. */

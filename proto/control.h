@@ -85,6 +85,8 @@ xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shap
 
 /* Makes the rank's failure sticky, unless it has one. */
 void xpd_control_fail(xpd_control_t *control, const xpd_fault_t *fault);
+/* Ends waits from epoch `from` on. The daemon and the library both do this, so it only lowers. */
+void xpd_control_abort(xpd_control_t *control, uint64_t from);
 void xpd_control_ring(xpd_control_t *control);
 #endif
 

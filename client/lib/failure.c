@@ -49,8 +49,7 @@ xpd_status_t xpd_give_up(xpd_group_t *group, xpd_status_t status)
         group->own_status = status;
         if (group->control) {
             xpd_control_fail(group->control, &(xpd_fault_t){status, XPD_FAULT_ABORTED, 0, {0}});
-            /* Pairs with the acquire in waiting kernels. Needs no CUDA call, which could block. */
-            xpd_release(&group->control->abort_from, 1);
+            xpd_control_abort(group->control, 1); /* Needs no CUDA call, which could block. */
             for (int i = 0; i < XPD_RING_CELLS; i++)
                 xpd_wake(&group->control->cells[i].done);
         }

@@ -44,9 +44,7 @@ static void end_group(xpd_group_state_t *group, xpd_status_t status, const char 
             control->cause_status = status;
             memcpy(control->cause, group->cause, sizeof control->cause);
         }
-        /* Pairs with the acquire in waiting kernels and in the library, publishing the cause. */
-        if (first || from < xpd_acquire(&control->abort_from))
-            xpd_release(&control->abort_from, from);
+        xpd_control_abort(control, from);
         xpd_control_ring(control);
     }
 }

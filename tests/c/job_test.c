@@ -1,5 +1,5 @@
 /* The check that stands between a client's job and the kernels. */
-#include "proto/job.h"
+#include "proto/control.h"
 #include "tests/c/check.h"
 
 #define WHOLE (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT)
@@ -163,6 +163,16 @@ static void refuses_missing_and_misaligned_arrays(UNUSED void **state)
     }
 }
 
+static void the_abort_word_only_falls(UNUSED void **state)
+{
+    static xpd_control_t control;
+    const uint64_t asked[] = {5, 7, 1, 2}, expected[] = {5, 5, 1, 1};
+    for (size_t i = 0; i < COUNT(asked); i++) {
+        xpd_control_abort(&control, asked[i]);
+        assert_int_equal(control.abort_from, expected[i]);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -173,6 +183,7 @@ int main(void)
         cmocka_unit_test(refuses_each_bad_field),
         cmocka_unit_test(refuses_fields_that_conflict),
         cmocka_unit_test(refuses_missing_and_misaligned_arrays),
+        cmocka_unit_test(the_abort_word_only_falls),
     };
     return cmocka_run_group_tests(tests, NULL, NULL) != 0;
 }
