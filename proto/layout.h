@@ -95,6 +95,14 @@ typedef struct {
     alignas(XPD_LINE) uint32_t finished;
 } xpd_counters_t;
 
+#define XPD_MAX_ROUTERS 16
+
+/* What one block has counted of a large dispatch, for the blocks with later tokens. */
+typedef struct {
+    alignas(XPD_LINE) uint64_t epoch;
+    uint32_t totals[XPD_MAX_EXPERTS + 2 * XPD_MAX_RANKS];
+} xpd_router_t;
+
 /* A rank's private state, on its device. CPU kernels use only `homes`. */
 typedef struct {
     uint64_t epoch;   /* Of the last publish. */
@@ -104,6 +112,7 @@ typedef struct {
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
     uint32_t done[XPD_RING_CELLS];
     xpd_home_t homes[XPD_MAX_EXPERTS];
+    xpd_router_t routers[XPD_MAX_ROUTERS];
 } xpd_state_t;
 
 XPD_INLINE uint32_t xpd_min(uint32_t a, uint32_t b)

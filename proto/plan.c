@@ -1,16 +1,65 @@
 #include "proto/plan.h"
 
-xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const void *image)
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A process's groups share one copy of an image: more would crowd the GPU's instruction caches. */
+typedef struct xpd_module {
+    struct xpd_module *next;
+    const xpd_gpu_t *gpu;
+    void *loaded;
+    uint32_t users;
+    size_t bytes;
+    char image[];
+} module_t;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static module_t *modules;
+
+static xpd_status_t find_module(const xpd_gpu_t *gpu, const void *image, size_t bytes,
+                                module_t **found)
 {
-    XPD_TRY(XPD_CUDA(ModuleLoadData, &launcher->module, image));
+    module_t *module = modules;
+    while (module && (module->gpu != gpu || module->bytes != bytes ||
+                      memcmp(module->image, image, bytes) != 0))
+        module = module->next;
+    if (!module) {
+        void *loaded;
+        XPD_TRY(XPD_CUDA(ModuleLoadData, &loaded, image));
+        module = malloc(sizeof *module + bytes);
+        if (!module) {
+            xpd_cuda.ModuleUnload(loaded);
+            return xpd_fail(XPD_ERR_NO_MEMORY, "cannot keep a kernel image of %zu bytes", bytes);
+        }
+        *module = (module_t){modules, gpu, loaded, 0, bytes};
+        memcpy(module->image, image, bytes);
+        modules = module;
+    }
+    module->users++;
+    *found = module;
+    return XPD_OK;
+}
+
+xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, const void *image,
+                               size_t bytes)
+{
+    pthread_mutex_lock(&lock);
+    xpd_status_t status = find_module(gpu, image, bytes, &launcher->module);
+    pthread_mutex_unlock(&lock);
+    XPD_TRY(status);
     for (int kind = 0; kind < XPD_PLAN_KINDS; kind++) {
-        const char *name = launcher->plan.launches[kind].kernel;
-        if (!name[0])
+        xpd_launch_t *launch = &launcher->plan.launches[kind];
+        if (!launch->kernel[0])
             continue;
-        XPD_TRY(XPD_CUDA(ModuleGetFunction, &launcher->kernels[kind], launcher->module, name));
+        XPD_TRY(XPD_CUDA(ModuleGetFunction, &launcher->kernels[kind], launcher->module->loaded,
+                         launch->kernel));
         /* Forces the load now: a lazy one would wait for kernels that wait for this one. */
-        int unused;
-        XPD_TRY(XPD_CUDA(FuncGetAttribute, &unused, 0, launcher->kernels[kind]));
+        int version;
+        XPD_TRY(XPD_CUDA(FuncGetAttribute, &version, XPD_CU_FUNC_ATTRIBUTE_PTX_VERSION,
+                         launcher->kernels[kind]));
+        /* Code made from older PTX lacks the wait, whatever GPU it runs on. */
+        launch->early = launch->early && version >= 90;
     }
     return XPD_OK;
 }
@@ -32,7 +81,19 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *st
 
 void xpd_launcher_close(xpd_launcher_t *launcher)
 {
-    if (launcher->module)
-        xpd_cuda.ModuleUnload(launcher->module);
+    module_t *module = launcher->module, **link = &modules;
+    if (!module)
+        return;
     launcher->module = NULL;
+    pthread_mutex_lock(&lock);
+    while (*link != module)
+        link = &(*link)->next;
+    bool last = --module->users == 0;
+    if (last)
+        *link = module->next;
+    pthread_mutex_unlock(&lock);
+    if (last) { /* Outside the lock, because it can wait for kernels. */
+        xpd_cuda.ModuleUnload(module->loaded);
+        free(module);
+    }
 }

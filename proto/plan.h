@@ -27,11 +27,12 @@ typedef struct {
 /* A plan with its kernels loaded. Its functions need the GPU to be current. */
 typedef struct {
     xpd_plan_t plan;
-    void *module;
+    struct xpd_module *module;
     void *kernels[XPD_PLAN_KINDS];
 } xpd_launcher_t;
 
-xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const void *image);
+xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, const void *image,
+                               size_t bytes);
 xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *stream);
 void xpd_launcher_close(xpd_launcher_t *launcher);
 

@@ -70,7 +70,8 @@ static xpd_status_t load_kernels(xpd_group_t *group)
     view->boards = (uint64_t)group->mappings[XPD_ROLE_BOARD].base;
     view->state = (uint64_t)group->mappings[XPD_ROLE_STATE].base;
     view->control = (uint64_t)group->control;
-    XPD_TRY(xpd_launcher_open(&group->launcher, group->mappings[XPD_ROLE_IMAGE].base));
+    const xpd_mapping_t *image = &group->mappings[XPD_ROLE_IMAGE];
+    XPD_TRY(xpd_launcher_open(&group->launcher, group->gpu, image->base, image->stride));
     XPD_TRY(XPD_CUDA(StreamCreate, &group->idle_stream, XPD_CU_STREAM_NON_BLOCKING));
     for (uint32_t i = 0; i < group->extents.shape.depth; i++)
         XPD_TRY(XPD_CUDA(EventCreate, &group->pending[i].event, XPD_CU_EVENT_DISABLE_TIMING));

@@ -31,6 +31,7 @@ XPD_INLINE uint32_t list_terms(const xpd_view_t &view, const xpd_job_t &job, con
         uint32_t rank = counts ? sent.rank : XPD_NONE;
         counts &= !(__match_any_sync(ALL_LANES, rank) & lanes_below(lane_id()));
         lanes = __ballot_sync(ALL_LANES, counts);
+#pragma unroll 1
         for (uint32_t left = lanes; left; left &= left - 1)
             position += __shfl_sync(ALL_LANES, rank, lowest_lane(left)) < rank;
     }
@@ -63,8 +64,8 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
         return;
     /* The rows need not wait for this: whatever the parcels hold, reading them is safe. */
     if (blockIdx.x == gridDim.x - 1 && warp_id() == 0)
-        for (uint32_t source = lane_id(); source < view.shape.ranks; source += 32)
-            check_parcel(view, job, turn, source);
+        for_lanes(view.shape.ranks,
+                  [&](uint32_t source) { check_parcel(view, job, turn, source); });
 
     uint32_t bytes = xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN);
     deal(turn.collecting.total, blockIdx.x, gridDim.x, [&](uint32_t i) {

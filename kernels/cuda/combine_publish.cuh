@@ -63,8 +63,9 @@ XPD_INLINE void publish_combine(const xpd_view_t &view, const xpd_job_t &job, co
                                 Terms &terms)
 {
     if (turn.part == 0 && warp_id() == 0)
-        for (uint32_t reader = lane_id(); reader < view.shape.ranks; reader += 32)
+        for_lanes(view.shape.ranks, [&](uint32_t reader) {
             xpd_flag(&view, reader, turn.slot, view.rank)->parcel = parcel_of(job, turn, 0);
+        });
     deal(turn.publishing.total, turn.part, turn.parts,
          [&](uint32_t i) { answer_token<Type>(view, job, turn.slot, turn.publishing[i], terms); });
 }

@@ -20,6 +20,7 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
                              Arrivals &arrivals)
 {
     uint32_t total = 0;
+#pragma unroll 1
     for (uint32_t base = 0; base < view.shape.ranks; base += 32) {
         uint32_t source = base + lane_id();
         bool real = source < view.shape.ranks;
@@ -39,6 +40,7 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
 XPD_INLINE void count_rows(const xpd_view_t &view, const Turn &turn, Arrivals &arrivals)
 {
     uint32_t experts = view.local_experts, ranks = view.shape.ranks;
+#pragma unroll 1
     for (uint32_t expert = threadIdx.x; expert < experts; expert += XPD_CUDA_THREADS) {
         const uint32_t *counts = xpd_counts(&view, view.rank, turn.slot, 0) + expert;
         uint64_t step = view.inbox_bytes / sizeof *counts;
@@ -79,6 +81,7 @@ XPD_INLINE void place_experts(const xpd_view_t &view, const xpd_job_t &job, cons
                               Arrivals &arrivals, bool reports)
 {
     uint32_t total = 0, needed = job.layout == XPD_LAYOUT_BY_TOKEN ? arrivals.tokens : 0;
+#pragma unroll 1
     for (uint32_t base = 0; base < view.local_experts; base += 32) {
         uint32_t expert = base + lane_id(), start = 0;
         bool real = expert < view.local_experts;
@@ -98,9 +101,7 @@ XPD_INLINE void place_experts(const xpd_view_t &view, const xpd_job_t &job, cons
     xpd_handle_head(&job)->received = arrivals.tokens;
     xpd_handle_head(&job)->own_first = arrivals.first[view.rank];
     if (needed > job.capacity)
-        report_skipped(
-            view,
-            {XPD_ERR_CAPACITY, XPD_FAULT_CAPACITY, turn.epoch, {needed, job.capacity, job.layout}});
+        report_skipped(view, turn.epoch, XPD_FAULT_CAPACITY, needed, job.capacity, job.layout);
 }
 
 /* A received token as a warp sees it: lane k has choice k. */
@@ -114,6 +115,7 @@ struct Arrival {
                                        const Turn &turn, const Arrivals &arrivals, uint32_t index)
     {
         source = 0;
+#pragma unroll 1
         for (uint32_t base = 0; base < view.shape.ranks; base += 32) {
             uint32_t s = base + lane_id();
             source += __popc(
@@ -219,6 +221,7 @@ XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
     if (job.layout != XPD_LAYOUT_BY_TOKEN)
         return;
     uint64_t top_k = view.shape.top_k, threads = gridDim.x * XPD_CUDA_THREADS;
+#pragma unroll 1
     for (uint64_t i = tokens * top_k + blockIdx.x * XPD_CUDA_THREADS + threadIdx.x;
          i < job.capacity * top_k; i += threads)
         xpd_output_choice(&job, i, -1, 0);

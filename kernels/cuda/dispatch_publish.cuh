@@ -1,4 +1,4 @@
-/* A dispatch's publish. Part 0 routes, while the others put each token's row in the window. */
+/* A dispatch's publish. The first parts route, and the others put the rows in the window. */
 #pragma once
 
 #include "kernels/cuda/quantise.cuh"
@@ -12,8 +12,13 @@ XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
     else
         turn.publishing.cut(
             job.tokens, xpd_ceil_div(xpd_row_bytes(&view.shape, job.format), STRIP_BYTES), LOADS);
+    prepare_route(view, job, turn);
     /* What one block can do while its first warp routes is not worth a count of parts. */
-    turn.parts = turn.publishing.total < WARPS ? 1 : 1 + parts_for(turn.publishing, gridDim.x - 1);
+    uint32_t routers = turn.routing.routers;
+    if (turn.publishing.total < WARPS && routers == 1)
+        turn.parts = 1;
+    else
+        turn.parts = routers + parts_for(turn.publishing, gridDim.x - (routers == 1));
 }
 
 template <class Type>
@@ -34,18 +39,20 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
                           row);
     const uint32_t *given =
         (const uint32_t *)job.at[XPD_ARG_SCALES] + (uint64_t)token * job.scale_token_stride;
-    for (uint32_t w = lane_id(); piece.first == 0 && w < job.scale_words; w += 32)
-        scales[w] = __ldg(given + (uint64_t)w * job.scale_word_stride);
+    for_lanes(piece.first == 0 ? job.scale_words : 0,
+              [&](uint32_t w) { scales[w] = __ldg(given + (uint64_t)w * job.scale_word_stride); });
 }
 
 template <class Type>
 XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                                 uint32_t *tallies)
+                                 uint32_t *table)
 {
     bool alone = turn.parts == 1;
-    if (alone || turn.part > 0)
-        deal(turn.publishing.total, alone ? 0 : turn.part - 1, alone ? 1 : turn.parts - 1,
+    uint32_t routers = turn.routing.routers;
+    if (alone || turn.part >= routers)
+        deal(turn.publishing.total, alone ? 0 : turn.part - routers,
+             alone ? 1 : turn.parts - routers,
              [&](uint32_t i) { publish_token<Type>(view, job, turn.slot, turn.publishing[i]); });
-    if (turn.part == 0)
-        route(view, job, turn, tallies);
+    if (turn.part < routers)
+        route(view, job, turn, table);
 }

@@ -1,7 +1,9 @@
-/* How kernels report trouble. They never trap. */
+/* How kernels report trouble. They never trap. All this is kept out of line, off the hot code. */
 #pragma once
 
 #include "kernels/cuda/warp.cuh"
+
+#define XPD_COLD static __device__ __noinline__
 
 XPD_INLINE xpd_state_t *state_of(const xpd_view_t &view)
 {
@@ -33,22 +35,43 @@ XPD_INLINE void report_failure(const xpd_view_t &view, const xpd_fault_t &fault)
         write_fault(&control_of(view)->failure, fault);
 }
 
-XPD_INLINE void report_skipped(const xpd_view_t &view, const xpd_fault_t &fault)
+XPD_COLD void report_mismatch(const xpd_view_t &view, uint64_t epoch, uint32_t source,
+                              uint32_t their_signature, int64_t their_origin, uint32_t signature,
+                              int64_t origin)
 {
-    if (atomicExch((unsigned long long *)&state_of(view)->skipped, fault.epoch) != fault.epoch)
-        write_fault(&control_of(view)->skipped, fault);
+    report_failure(view, {XPD_ERR_MISMATCH,
+                          XPD_FAULT_MISMATCH,
+                          epoch,
+                          {source, their_signature, their_origin, signature, origin}});
 }
 
-/* Reads host memory, so only a wait that has already been long calls it. */
-XPD_INLINE bool must_abort(const xpd_view_t &view, uint64_t epoch)
+/* `kind` is XPD_FAULT_BAD_ID or XPD_FAULT_CAPACITY, and the values are its. */
+XPD_COLD void report_skipped(const xpd_view_t &view, uint64_t epoch, uint32_t kind, uint32_t first,
+                             uint32_t second, int64_t third)
 {
+    uint32_t status = kind == XPD_FAULT_BAD_ID ? XPD_ERR_INVALID : XPD_ERR_CAPACITY;
+    if (atomicExch((unsigned long long *)&state_of(view)->skipped, epoch) != epoch)
+        write_fault(&control_of(view)->skipped, {status, kind, epoch, {first, second, third}});
+}
+
+/*
+ * Reads host memory, so only a wait that has already been long calls it. `reader` is whose
+ * acknowledgement is awaited, or XPD_NONE: who is late with a flag, the daemon sees for itself.
+ */
+XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, uint32_t reader)
+{
+    xpd_control_t *control = control_of(view);
     if (load_relaxed(&state_of(view)->failed))
         return true;
+    if (reader != XPD_NONE) {
+        store_relaxed(&control->held_by, reader);
+        store_relaxed(&control->held_epoch, epoch);
+    }
     /* Pairs with the daemon's or the library's release, after the cause. */
-    uint64_t from = load_acquire(&control_of(view)->abort_from);
+    uint64_t from = load_acquire(&control->abort_from);
     if (from == 0 || epoch < from)
         return false;
-    uint32_t status = load_relaxed(&control_of(view)->cause_status);
+    uint32_t status = load_relaxed(&control->cause_status);
     report_failure(view, {status ? status : XPD_ERR_RANK_LOST, XPD_FAULT_ABORTED, epoch, {}});
     return true;
 }

@@ -7,7 +7,7 @@
 template <class Type>
 struct Dispatch {
     union Shared {
-        uint32_t tallies[TALLY_WORDS];
+        uint32_t table[ROUTER_WORDS];
         Arrivals arrivals;
     };
 
@@ -15,10 +15,14 @@ struct Dispatch {
     {
         prepare_dispatch(view, job, turn);
     }
+    XPD_INLINE void preload(const xpd_view_t &view, Shared &shared)
+    {
+        preload_homes(view, shared.table);
+    }
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        publish_dispatch<Type>(view, job, turn, shared.tallies);
+        publish_dispatch<Type>(view, job, turn, shared.table);
     }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
@@ -34,6 +38,9 @@ struct Combine {
     XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
     {
         prepare_combine(view, job, turn);
+    }
+    XPD_INLINE void preload(const xpd_view_t &, Shared &)
+    {
     }
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)

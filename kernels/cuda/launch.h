@@ -2,8 +2,6 @@
 #ifndef XPD_KERNELS_CUDA_LAUNCH_H
 #define XPD_KERNELS_CUDA_LAUNCH_H
 
-#ifndef XPD_CUDA_THREADS
 #define XPD_CUDA_THREADS 1024
-#endif
 
 #endif

@@ -17,9 +17,9 @@ struct Pieces {
 
     __device__ void cut(uint32_t rows, uint32_t strips_per_row, uint32_t longest)
     {
-        uint32_t even = xpd_ceil_div(xpd_min(rows, 1 << 16) * strips_per_row, gridDim.x * WARPS);
-        per_row = xpd_ceil_div(strips_per_row, max(1U, xpd_min(even, longest)));
-        strips = xpd_ceil_div(strips_per_row, per_row);
+        uint32_t even = small_ceil_div(xpd_min(rows, 1 << 16) * strips_per_row, gridDim.x * WARPS);
+        per_row = small_ceil_div(strips_per_row, max(1U, xpd_min(even, longest)));
+        strips = small_ceil_div(strips_per_row, per_row);
         total = rows * per_row;
     }
 
@@ -40,6 +40,7 @@ XPD_INLINE uint32_t first_dealt(uint32_t part, uint32_t parts)
 template <class Work>
 XPD_INLINE void deal(uint32_t total, uint32_t part, uint32_t parts, Work work)
 {
+#pragma unroll 1
     for (uint32_t i = first_dealt(part, parts); i < total; i += parts * WARPS)
         work(i);
 }

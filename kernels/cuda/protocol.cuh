@@ -23,6 +23,9 @@ struct Turn {
     uint64_t handle_origin;
     uint32_t received, own_first;
     Pieces publishing, collecting;
+    struct {
+        uint32_t routers, warps, tokens_per_step, run;
+    } routing;
 };
 
 XPD_INLINE xpd_parcel_t parcel_of(const xpd_job_t &job, const Turn &turn, uint32_t tokens)
@@ -39,11 +42,8 @@ XPD_INLINE uint32_t check_parcel(const xpd_view_t &view, const xpd_job_t &job, c
     xpd_parcel_t ours = parcel_of(job, turn, 0);
     if (theirs.signature == ours.signature && theirs.origin == ours.origin)
         return xpd_min(theirs.tokens, view.shape.max_tokens);
-    report_failure(view, {XPD_ERR_MISMATCH,
-                          XPD_FAULT_MISMATCH,
-                          turn.epoch,
-                          {source, theirs.signature, (int64_t)theirs.origin, ours.signature,
-                           (int64_t)ours.origin}});
+    report_mismatch(view, turn.epoch, source, theirs.signature, theirs.origin, ours.signature,
+                    ours.origin);
     return 0;
 }
 
@@ -51,17 +51,19 @@ XPD_INLINE uint32_t check_parcel(const xpd_view_t &view, const xpd_job_t &job, c
 XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const uint64_t *word, uint64_t value,
                       uint32_t reader)
 {
-    for (uint32_t polls = 1; load_acquire(word) < value; polls++) {
-        if (polls % POLLS_PER_LOOK)
-            continue;
-        if (must_abort(view, epoch))
+#pragma unroll 1
+    for (uint32_t polls = 1; load_acquire(word) < value; polls++)
+        if (polls % POLLS_PER_LOOK == 0 && must_abort(view, epoch, reader))
             return false;
-        if (reader != XPD_NONE) { /* Who is late with a flag, the daemon sees for itself. */
-            store_relaxed(&control_of(view)->held_by, reader);
-            store_relaxed(&control_of(view)->held_epoch, epoch);
-        }
-    }
     return true;
+}
+
+/* epoch % depth, without a 64-bit division by a variable. */
+XPD_INLINE uint32_t slot_of(uint64_t epoch, uint32_t depth)
+{
+    static_assert(XPD_MAX_DEPTH == 8, "every depth divides 840");
+    uint32_t rest = epoch % 840;
+    return rest - small_div(rest, depth) * depth;
 }
 
 /* Warp 0. The claim, the epoch and every slot's acknowledgements take one round trip together. */
@@ -78,8 +80,9 @@ XPD_INLINE void begin_publish(const xpd_view_t &view, Turn &turn)
     uint64_t seen = lane_id() < ranks * depth ? load_acquire(all + lane_id() * line) : 0;
 
     uint64_t epoch = last_epoch + 1, needed = epoch > depth ? epoch - depth : 0;
-    uint32_t slot = epoch % depth;
+    uint32_t slot = slot_of(epoch, depth);
     bool live = !failed;
+#pragma unroll 1
     for (uint32_t i = lane_id(); live && i < (slot + 1) * ranks; i += 32, seen = 0)
         if (i >= slot * ranks && seen < needed)
             live = await(view, epoch, all + i * line, needed, i - slot * ranks);
@@ -96,7 +99,7 @@ XPD_INLINE void begin_collect(const xpd_view_t &view, const xpd_job_t &job, Turn
 {
     turn.epoch = __ldcg(&xpd_handle_head(&job)->epochs[job.ticket]);
     turn.live = !__ldcg(&state_of(view)->failed);
-    turn.slot = turn.epoch % view.shape.depth;
+    turn.slot = slot_of(turn.epoch, view.shape.depth);
 }
 
 /* Warp 0, after a part. Claims the next; the block that ends the last part raises the flags. */
@@ -117,12 +120,11 @@ XPD_INLINE void end_part(const xpd_view_t &view, Turn &turn)
         return;
     __syncwarp();
     fence_system(); /* Pairs with await() on every GPU, publishing all the parts. */
-    for (uint32_t reader = lane_id(); reader < view.shape.ranks; reader += 32)
+    for_lanes(view.shape.ranks, [&](uint32_t reader) {
         store_relaxed(&xpd_flag(&view, reader, turn.slot, view.rank)->epoch, turn.epoch);
-#ifndef XPD_NO_HOST
+    });
     if (lane_id() == 0)
         store_relaxed(&control_of(view)->published, turn.epoch);
-#endif
 }
 
 /* All threads. Returns when every flag is up or the wait is given up, as turn.arrived tells. */
@@ -130,6 +132,7 @@ XPD_INLINE void await_flags(const xpd_view_t &view, Turn &turn)
 {
     if (warp_id() == 0) {
         bool arrived = turn.live;
+#pragma unroll 1
         for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32)
             arrived = await(view, turn.epoch, &xpd_flag(&view, view.rank, turn.slot, source)->epoch,
                             turn.epoch, XPD_NONE);
@@ -138,7 +141,8 @@ XPD_INLINE void await_flags(const xpd_view_t &view, Turn &turn)
             turn.arrived = arrived;
     }
     __syncthreads();
-#ifdef XPD_PDL
+#if __CUDA_ARCH__ >= 900
+    /* Not before: the next kernel's blocks could take the SMs of a rank that this one awaits. */
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -162,8 +166,9 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
      * An acknowledgement only says that loads are over. They are: each block stored what it had
      * loaded before its barrier. So no fence is needed, and the stores may still be under way.
      */
-    for (uint32_t source = lane_id(); collects && source < view.shape.ranks; source += 32)
+    for_lanes(collects ? view.shape.ranks : 0, [&](uint32_t source) {
         store_relaxed(xpd_acknowledgement(&view, source, turn.slot, view.rank), turn.epoch);
+    });
     if (lane_id() != 0)
         return;
     counters->claimed = counters->published = counters->finished = 0;
@@ -178,8 +183,9 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
 }
 
 /*
- * An Operation has three functions. prepare() runs on one thread while warp 0 begins, and sets
- * turn.parts. publish() does one part. collect() calls await_flags() and does the block's share.
+ * An Operation has four functions. While warp 0 begins, prepare() runs on one thread and sets
+ * turn.parts, and preload() runs on the warps from 2 on. publish() does one part. collect() calls
+ * await_flags() and does the block's share.
  */
 template <class Operation>
 XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
@@ -187,8 +193,8 @@ XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
     __shared__ Turn turn;
     __shared__ typename Operation::Shared shared;
     bool publishes = job.phases & XPD_PHASE_PUBLISH;
-#ifdef XPD_PDL
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory"); /* See `early` in proto/plan.h. */
 #endif
     if (warp_id() == 0 && publishes) {
         begin_publish(view, turn);
@@ -202,6 +208,8 @@ XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
             turn.own_first = head.w;
         }
         Operation::prepare(view, job, turn);
+    } else if (warp_id() >= 2 && publishes) {
+        Operation::preload(view, shared);
     }
     __syncthreads();
 

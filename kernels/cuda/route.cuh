@@ -1,27 +1,37 @@
 /*
- * One block numbers a dispatch's choices, and pushes routes and counts to the readers' boards.
+ * Routers number a dispatch's choices, and push routes and counts to the readers' boards. They are
+ * the first parts of the publish: one block, or several for a large batch.
  *
  * Each warp takes a run of tokens, a lane for each choice, and keeps its own tallies. A first
- * pass counts; the tallies are summed over the warps; a second pass then gives the numbers.
+ * pass counts; the tallies are summed over warps and routers; a second pass gives the numbers.
  */
 #pragma once
 
 #include "kernels/arrays.h"
 #include "kernels/cuda/protocol.cuh"
 
-constexpr uint32_t TALLY_WORDS = 11264;
-static_assert(TALLY_WORDS >= XPD_MAX_EXPERTS + 2 * XPD_MAX_RANKS, "one warp's tallies must fit");
+/* The router's table holds each expert's home, then each warp's tallies. */
+constexpr uint32_t ROUTER_WORDS = 11264;
+static_assert(ROUTER_WORDS >= 2 * XPD_MAX_EXPERTS + 2 * XPD_MAX_RANKS, "one warp must fit");
+
+/* Every block does this while it learns its part, so that the router need not wait for it. */
+XPD_INLINE void preload_homes(const xpd_view_t &view, uint32_t *table)
+{
+#pragma unroll 1
+    for (uint32_t e = threadIdx.x - 64; e < view.shape.experts; e += XPD_CUDA_THREADS - 64)
+        table[e] = __ldg((const uint32_t *)state_of(view)->homes + e);
+}
 
 struct Choice {
-    int32_t expert; /* -1 if empty, out of range, or past the last token. */
+    int64_t id; /* -1 past the last token. */
     float weight;
-    xpd_home_t home;
 };
 
 struct Router {
     const xpd_view_t &view;
     const xpd_job_t &job;
     const Turn &turn;
+    const uint32_t *homes;
     uint32_t tokens_per_step;
     uint32_t k, step_token; /* This lane's choice, and its token within a step. */
 
@@ -32,32 +42,21 @@ struct Router {
 
     __device__ Choice load(uint32_t first_token) const
     {
-        Choice choice = {-1, 1, {}};
         if (!has(first_token))
-            return choice;
+            return {-1, 1};
         uint32_t token = first_token + step_token, index = token * view.shape.top_k + k;
-        int64_t id;
         if (job.flags & XPD_JOB_REPEAT) {
             xpd_sent_t sent = load_record(xpd_sent(&view, &job, token) + k);
-            id = sent.expert;
-            choice.weight = sent.weight;
-        } else {
-            id = xpd_job_id(&job, index);
-            if (job.at[XPD_ARG_WEIGHTS])
-                choice.weight = ((const float *)job.at[XPD_ARG_WEIGHTS])[index];
+            return {sent.expert, sent.weight};
         }
-        if ((uint64_t)id < view.shape.experts) {
-            choice.expert = (int32_t)id;
-            choice.home = home_of(choice.expert);
-        } else if (id != -1) {
-            report_skipped(view, {XPD_ERR_INVALID, XPD_FAULT_BAD_ID, turn.epoch, {token, k, id}});
-        }
-        return choice;
+        const float *weights = (const float *)job.at[XPD_ARG_WEIGHTS];
+        float weight = weights ? weights[index] : 1;
+        return {xpd_job_id(&job, index), weight};
     }
 
     __device__ xpd_home_t home_of(uint32_t expert) const
     {
-        uint32_t word = __ldg((const uint32_t *)state_of(view)->homes + expert);
+        uint32_t word = homes[expert];
         return {(uint16_t)xpd_min(word & 0xffff, view.shape.ranks - 1), (uint16_t)(word >> 16)};
     }
 
@@ -65,39 +64,45 @@ struct Router {
     __device__ void step(const Choice &choice, uint32_t first_token, uint32_t *tally,
                          bool push) const
     {
-        bool valid = choice.expert >= 0;
-        uint32_t rank = choice.home.rank, first_lane = lane_id() - k,
-                 below = lanes_below(lane_id());
-        uint32_t same_expert = __match_any_sync(ALL_LANES, choice.expert);
-        uint32_t same_rank = __match_any_sync(ALL_LANES, valid ? rank : XPD_NONE);
+        bool valid = (uint64_t)choice.id < view.shape.experts;
+        uint32_t expert = valid ? choice.id : 0;
+        xpd_home_t home = home_of(expert);
+        uint32_t rank = home.rank, first_lane = lane_id() - k, below = lanes_below(lane_id());
+        uint32_t same_rank = lanes_with(rank, view.shape.ranks, __ballot_sync(ALL_LANES, valid));
         uint32_t mask = same_rank >> first_lane & xpd_top_k_mask(&view);
-        bool leads_token = valid && lowest_lane(mask) == k;
+        bool leads_token = valid && !(mask & lanes_below(k));
         uint32_t token_leaders = __ballot_sync(ALL_LANES, leads_token) & same_rank;
 
-        uint32_t *rows = tally + max(choice.expert, 0);
         uint32_t *tokens = tally + view.shape.experts + rank, *choices = tokens + view.shape.ranks;
-        uint32_t number = *rows + __popc(same_expert & below);
+        uint32_t number = tally[expert];
         uint32_t folded_row = *tokens + __popc(token_leaders & lanes_below(first_lane));
         uint32_t unfolded_row = *choices + __popc(same_rank & below);
         __syncwarp();
-        if (valid && !(same_expert & below))
-            *rows += __popc(same_expert);
+        if (valid)
+            atomicAdd(tally + expert, 1);
         if (valid && !(same_rank & below)) {
             *tokens += __popc(token_leaders);
             *choices += __popc(same_rank);
         }
         __syncwarp();
+        if (!push)
+            return;
 
-        if (!push || !has(first_token))
+        if (__any_sync(ALL_LANES, valid && tally[expert] > number + 1))
+            number += __popc(lanes_with(expert, view.shape.experts, same_rank) & below);
+        if (!has(first_token))
             return;
         uint32_t token = first_token + step_token;
-        xpd_sent(&view, &job, token)[k] = {choice.expert, choice.weight, (uint16_t)rank,
-                                           (uint16_t)folded_row, unfolded_row};
-        if (!valid)
+        xpd_sent(&view, &job, token)[k] = {valid ? (int32_t)expert : -1, choice.weight,
+                                           (uint16_t)rank, (uint16_t)folded_row, unfolded_row};
+        if (!valid) {
+            if (choice.id != -1)
+                report_skipped(view, turn.epoch, XPD_FAULT_BAD_ID, token, k, choice.id);
             return;
+        }
         uint32_t last = view.shape.max_tokens - 1; /* The ids could change between the passes. */
         auto *route = (uint4 *)xpd_route(&view, rank, turn.slot, view.rank, min(folded_row, last));
-        route[1 + k] = {choice.home.local, number, __float_as_uint(choice.weight), 0};
+        route[1 + k] = {home.local, number, __float_as_uint(choice.weight), 0};
         if (leads_token)
             route[0] = {token, mask, unfolded_row, 0};
     }
@@ -115,50 +120,109 @@ struct Router {
     }
 };
 
+/* One thread. */
+XPD_INLINE void prepare_route(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    uint32_t experts = view.shape.experts, per_step = small_div(32, view.shape.top_k);
+    uint32_t steps = max(1U, small_ceil_div(job.tokens, per_step));
+    uint32_t room = small_div(ROUTER_WORDS - experts, experts + 2 * view.shape.ranks);
+    uint32_t warps = xpd_min(xpd_min(steps, WARPS), room);
+    uint32_t run = small_ceil_div(steps, warps), routers = 1;
+    if (run > 2) {
+        routers = xpd_min(run / 2, xpd_min(gridDim.x, XPD_MAX_ROUTERS));
+        run = small_ceil_div(run, routers);
+    }
+    turn.routing = {routers, warps, per_step, run * per_step};
+}
+
+/* Turns each warp's counts into the sum of the lower warps', and gives the block's totals. */
+template <class Take>
+XPD_INLINE void sum_warps(uint32_t *tallies, uint32_t warps, uint32_t width, Take take_total)
+{
+    for_threads(width, [&](uint32_t column) {
+        uint32_t sum = 0;
+#pragma unroll 4
+        for (uint32_t w = 0; w < warps; w++) {
+            uint32_t count = tallies[w * width + column];
+            tallies[w * width + column] = sum;
+            sum += count;
+        }
+        take_total(column, sum);
+    });
+    __syncthreads();
+}
+
+/* Lower routers were claimed first, so they are resident, and this wait needs no other block. */
+XPD_COLD void add_lower_routers(const xpd_view_t &view, const Turn &turn, uint32_t *tallies,
+                                uint32_t width)
+{
+    xpd_state_t *state = state_of(view);
+    if (threadIdx.x == 0) {
+        fence_gpu(); /* Pairs with the await() below, publishing the block's totals. */
+        store_relaxed(&state->routers[turn.part].epoch, turn.epoch);
+    }
+    __syncwarp();
+    if (threadIdx.x < turn.part)
+        await(view, turn.epoch, &state->routers[threadIdx.x].epoch, turn.epoch, XPD_NONE);
+    __syncthreads();
+    for_threads(width, [&](uint32_t column) {
+        uint32_t sum = 0;
+#pragma unroll 4
+        for (uint32_t router = 0; router < turn.part; router++)
+            sum += __ldcg(&state->routers[router].totals[column]);
+#pragma unroll 4
+        for (uint32_t w = 0; w < turn.routing.warps; w++)
+            tallies[w * width + column] += sum;
+    });
+    __syncthreads();
+}
+
 XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                      uint32_t *tallies)
+                      uint32_t *table)
 {
     uint32_t experts = view.shape.experts, ranks = view.shape.ranks, top_k = view.shape.top_k;
-    const Router router = {view, job, turn, 32 / top_k, lane_id() % top_k, lane_id() / top_k};
-    uint32_t width = experts + 2 * ranks;
-    uint32_t steps = max(1U, xpd_ceil_div(job.tokens, router.tokens_per_step));
-    uint32_t warps = xpd_min(xpd_min(steps, WARPS), TALLY_WORDS / width);
-    uint32_t run = xpd_ceil_div(steps, warps) * router.tokens_per_step;
-    uint32_t begin = warp_id() * run, end = xpd_min(begin + run, job.tokens);
-    uint32_t *tally = tallies + warp_id() * width;
-
-    Choice first = router.load(begin);
-    xpd_home_t home = router.home_of(xpd_min(threadIdx.x, experts - 1));
-    for (uint32_t i = threadIdx.x; i < warps * width; i += XPD_CUDA_THREADS)
-        tallies[i] = 0;
-    __syncthreads();
-    for (int push = warps == 1; push < 2; push++) {
+    uint32_t width = experts + 2 * ranks, warps = turn.routing.warps;
+    uint32_t routers = turn.routing.routers;
+    uint32_t *tallies = table + experts, *tally = tallies + warp_id() * width;
+    Router router = {view, job, turn, table, turn.routing.tokens_per_step};
+    uint32_t begin = 0, end = 0;
+    Choice first = {};
+    if (warp_id() < warps) {
+        router.step_token = small_div(lane_id(), top_k);
+        router.k = lane_id() - router.step_token * top_k;
+        begin = (turn.part * warps + warp_id()) * turn.routing.run;
+        end = xpd_min(begin + turn.routing.run, job.tokens);
+        first = router.load(begin);
+        for_lanes(width, [&](uint32_t i) { tally[i] = 0; });
+        __syncwarp();
+    }
+#pragma unroll 1
+    for (int push = warps * routers == 1; push < 2; push++) {
         router.pass(first, begin, end, tally, push);
         __syncthreads();
         if (push)
             break;
-        for (uint32_t column = threadIdx.x; column < width; column += XPD_CUDA_THREADS) {
-            uint32_t sum = 0;
-#pragma unroll 8
-            for (uint32_t w = 0; w < warps; w++) {
-                uint32_t count = tallies[w * width + column];
-                tallies[w * width + column] = sum;
-                sum += count;
-            }
-        }
-        __syncthreads();
+        sum_warps(tallies, warps, width, [&](uint32_t column, uint32_t total) {
+            if (turn.part + 1 < routers)
+                state_of(view)->routers[turn.part].totals[column] = total;
+        });
+        if (routers > 1)
+            add_lower_routers(view, turn, tallies, width);
     }
+    if (turn.part + 1 < routers)
+        return;
 
     const uint32_t *totals = tallies + (warps - 1) * width;
-    for (uint32_t e = threadIdx.x; e < experts; e += XPD_CUDA_THREADS) {
-        if (e != threadIdx.x)
-            home = router.home_of(e);
+    for_threads(experts + ranks, [&](uint32_t i) {
+        if (i >= experts) {
+            xpd_flag(&view, i - experts, turn.slot, view.rank)->parcel =
+                parcel_of(job, turn, totals[i]);
+            return;
+        }
+        xpd_home_t home = router.home_of(i);
         if (home.local * sizeof(uint32_t) < view.routes_offset)
-            xpd_counts(&view, home.rank, turn.slot, view.rank)[home.local] = totals[e];
-    }
-    for (uint32_t r = threadIdx.x; r < ranks; r += XPD_CUDA_THREADS)
-        xpd_flag(&view, r, turn.slot, view.rank)->parcel =
-            parcel_of(job, turn, totals[experts + r]);
-    if (threadIdx.x == 0 && xpd_job_makes_handle(&job))
+            xpd_counts(&view, home.rank, turn.slot, view.rank)[home.local] = totals[i];
+    });
+    if (threadIdx.x == XPD_CUDA_THREADS - 1 && xpd_job_makes_handle(&job))
         xpd_handle_head(&job)->origin = turn.epoch;
 }

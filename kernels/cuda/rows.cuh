@@ -8,10 +8,7 @@
 #include "kernels/cuda/types.cuh"
 
 /* Vectors that a lane holds at once. */
-#ifndef XPD_LOADS
-#define XPD_LOADS 8
-#endif
-constexpr int LOADS = XPD_LOADS;
+constexpr int LOADS = 8;
 
 /* The caller's rows are read once, and should not push parcels out of L2. */
 enum class From { CALLER, WINDOW };
@@ -19,15 +16,7 @@ enum class From { CALLER, WINDOW };
 template <From from>
 XPD_INLINE uint4 load_vector(const char *at)
 {
-#ifdef XPD_NO_CS
-    uint4 v;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(at));
-    return v;
-#else
     return from == From::CALLER ? __ldcs((const uint4 *)at) : __ldcg((const uint4 *)at);
-#endif
 }
 
 XPD_INLINE void store_vector(char *at, const uint4 &vector)

@@ -25,9 +25,7 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
             continue;
         }
         *launch = (xpd_launch_t){.blocks = sms, .threads = XPD_CUDA_THREADS};
-#ifdef XPD_PDL
         launch->early = view->shape.executor == XPD_EXECUTOR_INLINE;
-#endif
         snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s", kinds[kind],
                  xpd_dtype_names[view->shape.dtype]);
     }
@@ -69,7 +67,8 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
     runner->gpu = gpu;
     plan_kernels(view, sms, false, &runner->launcher.plan);
     int entered = xpd_gpu_enter(gpu);
-    xpd_status_t status = xpd_launcher_open(&runner->launcher, xpd_cuda_image);
+    xpd_status_t status =
+        xpd_launcher_open(&runner->launcher, gpu, xpd_cuda_image, xpd_cuda_image_bytes);
     if (status == XPD_OK)
         status = XPD_CUDA(StreamCreate, &runner->stream, XPD_CU_STREAM_NON_BLOCKING);
     xpd_gpu_exit(gpu, entered);

@@ -27,6 +27,51 @@ XPD_INLINE uint32_t lowest_lane(uint32_t lanes)
     return __ffs(lanes) - 1;
 }
 
+/*
+ * Calls work(i) for i in [0, count), dealt to the warp's lanes or the block's threads. Unrolling
+ * would only cost: a small operation runs its code once, and much of its time is fetching it.
+ */
+template <class Work>
+XPD_INLINE void for_lanes(uint32_t count, Work work)
+{
+#pragma unroll 1
+    for (uint32_t i = lane_id(); i < count; i += 32)
+        work(i);
+}
+
+template <class Work>
+XPD_INLINE void for_threads(uint32_t count, Work work)
+{
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < count; i += XPD_CUDA_THREADS)
+        work(i);
+}
+
+/* In a third of an integer division's time. Exact for a < 2^20, and close above that. */
+XPD_INLINE uint32_t small_div(uint32_t a, uint32_t b)
+{
+    return (uint32_t)__fdividef((float)a + 0.5F, (float)b);
+}
+
+XPD_INLINE uint32_t small_ceil_div(uint32_t a, uint32_t b)
+{
+    return small_div(a + b - 1, b);
+}
+
+/* Those of `lanes` whose key, under `limit`, is this lane's. __match_any_sync() is much slower. */
+XPD_INLINE uint32_t lanes_with(uint32_t key, uint32_t limit, uint32_t lanes)
+{
+#pragma unroll 1
+    for (uint32_t low = 1; low < limit; low *= 16, key /= 16) {
+#pragma unroll
+        for (uint32_t bit = 1; bit < 16; bit *= 2) {
+            uint32_t set = __ballot_sync(ALL_LANES, key & bit);
+            lanes &= key & bit ? set : ~set;
+        }
+    }
+    return lanes;
+}
+
 /* Returns `total` plus the values of lower lanes, then adds all lanes' values to `total`. */
 XPD_INLINE uint32_t scan(uint32_t value, uint32_t &total)
 {
@@ -77,17 +122,10 @@ XPD_INLINE void store_relaxed(Word *to, Word value)
     *(volatile Word *)to = value;
 }
 
-#ifndef XPD_SCOPE
-#define XPD_SCOPE "sys"
-#endif
-
 XPD_INLINE uint64_t load_acquire(const uint64_t *from)
 {
     uint64_t value;
-    asm volatile("ld.acquire." XPD_SCOPE ".global.u64 %0, [%1];"
-                 : "=l"(value)
-                 : "l"(from)
-                 : "memory");
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
     return value;
 }
 
@@ -99,5 +137,5 @@ XPD_INLINE void fence_gpu()
 
 XPD_INLINE void fence_system()
 {
-    asm volatile("fence.acq_rel." XPD_SCOPE ";" ::: "memory");
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
