@@ -9,11 +9,10 @@
 #include "server/connections/listener.h"
 #include "server/log.h"
 #include "server/rpc/server.h"
+#include "server/signals.h"
 
-#include <signal.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <sys/signalfd.h>
 #include <unistd.h>
 
 enum { EXIT_OK, EXIT_FAILED, EXIT_USAGE };
@@ -76,23 +75,6 @@ static void raise_descriptor_limit(void)
     }
 }
 
-/* Must precede every thread, so that all inherit the mask. */
-static xpd_status_t take_signals(int *fd)
-{
-    sigset_t set;
-    sigemptyset(&set);
-    sigaddset(&set, SIGTERM);
-    sigaddset(&set, SIGINT);
-    struct sigaction hangup;
-    sigaction(SIGHUP, NULL, &hangup);
-    if (hangup.sa_handler != SIG_IGN) /* Blocking it would defeat nohup. */
-        sigaddset(&set, SIGHUP);
-    pthread_sigmask(SIG_BLOCK, &set, NULL);
-    signal(SIGPIPE, SIG_IGN);
-    *fd = signalfd(-1, &set, SFD_CLOEXEC);
-    return *fd < 0 ? xpd_fail(XPD_ERR_SYSTEM, "cannot watch for signals: %m") : XPD_OK;
-}
-
 static xpd_status_t serve(xpd_address_t *address, int signals)
 {
     xpd_listener_t listener;
@@ -148,7 +130,7 @@ int main(int argc, char **argv)
 
     int signals;
     raise_descriptor_limit();
-    if (take_signals(&signals) != XPD_OK || serve(&address, signals) != XPD_OK)
+    if (xpd_signals_take(&signals) != XPD_OK || serve(&address, signals) != XPD_OK)
         return complain(EXIT_FAILED);
     xpd_log("stopped");
     return EXIT_OK;

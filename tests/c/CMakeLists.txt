@@ -1,3 +1,6 @@
+# Libraries that tests preload into the daemon.
+add_library(preload_early_thread MODULE early_thread.c)
+
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 if(NOT CMOCKA_FOUND)
   message(STATUS "Leaving out the C tests: cmocka is missing")

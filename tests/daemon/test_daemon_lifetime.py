@@ -51,6 +51,14 @@ def test_a_signal_stops_it_and_leaves_no_file(folder, own, number):
     assert not list(folder.iterdir())
 
 
+def test_a_thread_that_started_before_main_does_not_take_the_signal(own):
+    preload = f"LD_PRELOAD={LIB / 'libpreload_early_thread.so'}"
+    with launched(*own, prefix=["env", preload]) as process:
+        assert address_once_ready(process)
+        process.terminate()
+        assert process.wait(TIMEOUT) == 0, process.stderr.read()
+
+
 def test_it_outlives_its_terminal_under_nohup(own):
     with launched(*own, prefix=["env", "--ignore-signal=HUP"]) as process:
         address = address_once_ready(process)
