@@ -23,6 +23,8 @@ from daemon_tools import (
     launched,
 )
 
+from harness.build import LIB
+
 
 def core_share(pid, seconds):
     before = cpu_seconds(pid)
