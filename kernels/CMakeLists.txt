@@ -14,22 +14,33 @@ if(XPD_CUDA AND XPD_NVCC)
       message(STATUS "This nvcc lacks sm_${arch}; such GPUs will compile the PTX")
     endif()
   endforeach()
-  set(image ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
-  add_custom_command(
-    OUTPUT ${image}
-    COMMAND ${XPD_NVCC} -std=c++17 -O3 -fmad=false -fatbin -Xfatbin=-compress-all ${targets}
-            -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -MD -MF ${image}.d
-            ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu -o ${image}
-    DEPENDS cuda/kernels.cu
-    DEPFILE ${image}.d
-    VERBATIM)
 else()
   message(STATUS "Building for the CPU only")
-  set(image ${CMAKE_CURRENT_BINARY_DIR}/empty)
-  file(CONFIGURE OUTPUT ${image} CONTENT "")
 endif()
-xpd_embed(xpd_cuda_image ${image})
 
 add_subdirectory(cpu)
-add_library(xpd_kernels STATIC cuda/runner.c ${CMAKE_CURRENT_BINARY_DIR}/xpd_cuda_image.c)
+add_library(xpd_kernels STATIC cuda/runner.c)
 target_link_libraries(xpd_kernels PUBLIC xpd_cpu_kernels xpd_proto)
+
+function(xpd_cuda_image name spans_nodes)
+  if(XPD_CUDA AND XPD_NVCC)
+    set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
+    add_custom_command(
+      OUTPUT ${image}
+      COMMAND ${XPD_NVCC} -std=c++17 -O3 -fmad=false -fatbin -Xfatbin=-compress-all ${targets}
+              -DXPD_SPANS_NODES=${spans_nodes} -I${PROJECT_SOURCE_DIR}
+              -I${PROJECT_SOURCE_DIR}/include -MD -MF ${image}.d
+              ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu -o ${image}
+      DEPENDS cuda/kernels.cu
+      DEPFILE ${image}.d
+      VERBATIM)
+  else()
+    set(image ${CMAKE_CURRENT_BINARY_DIR}/empty)
+    file(CONFIGURE OUTPUT ${image} CONTENT "")
+  endif()
+  xpd_embed(${name} ${image})
+  target_sources(xpd_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
+endfunction()
+
+xpd_cuda_image(xpd_one_node_image false)
+xpd_cuda_image(xpd_spanning_image true)

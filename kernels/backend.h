@@ -20,9 +20,13 @@ typedef struct {
 
 extern const xpd_backend_t xpd_cpu_backend, xpd_cuda_backend;
 
+typedef struct {
+    const void *data;
+    size_t bytes;
+} xpd_image_t;
+
 /* The CUDA kernels for every architecture. Empty in a build without nvcc. */
-extern const unsigned char xpd_cuda_image[];
-extern const size_t xpd_cuda_image_bytes;
+xpd_image_t xpd_cuda_image(bool spans_nodes);
 
 void xpd_cuda_plan(const xpd_view_t *view, uint32_t sms, xpd_plan_t *plan);
 

@@ -58,10 +58,10 @@ XPD_INLINE uint32_t xpd_next_sequence(uint32_t sequence)
 typedef struct {
     /* Released by kernels after the flags and acknowledgements on the boards. */
     alignas(64) uint64_t published;
-    /* While `held_epoch` is past `published`, its slot awaits `held_by`'s acknowledgement. */
+    /* While `held_epoch` is past `published`, its slot awaits seat `held_by`'s acknowledgement. */
     uint64_t held_epoch;
     uint32_t held_by;
-    alignas(64) uint64_t collected[XPD_MAX_DEPTH]; /* By slot; only under the daemon executor. */
+    alignas(64) uint64_t collected[XPD_MAX_DEPTH]; /* By slot; only if the daemon needs it. */
 
     alignas(64) xpd_fault_t failure; /* Sticky. */
     alignas(64) xpd_fault_t skipped; /* Cleared by the library when it has reported it. */

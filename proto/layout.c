@@ -20,28 +20,52 @@ uint32_t xpd_layout_homes(const xpd_shape_t *shape, const int32_t *placement, xp
     return most;
 }
 
-void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *placement)
+static uint64_t larger(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+static uint64_t parcel_bytes(const xpd_shape_t *shape)
+{
+    uint64_t combine = (uint64_t)xpd_parcel_rows(shape) * xpd_row_stride(shape, XPD_FORMAT_PLAIN);
+    uint64_t token =
+        xpd_token_stride(shape, XPD_FORMAT_PREQUANTISED, xpd_ceil_div(shape->hidden, 4));
+    /* A combine's also covers a plain dispatch. */
+    return xpd_round_up(larger(larger(combine, shape->max_tokens * token), shape->exchange_bytes),
+                        XPD_LINE);
+}
+
+void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *placement,
+                     uint32_t locals, uint32_t nodes)
 {
     xpd_home_t homes[XPD_MAX_EXPERTS];
     uint64_t most_experts = xpd_layout_homes(shape, placement, homes);
     uint64_t ranks = shape->ranks, tokens = shape->max_tokens, top_k = shape->top_k;
-    *view = (xpd_view_t){.shape = *shape};
+    *view = (xpd_view_t){.shape = *shape, .locals = locals, .nodes = nodes};
 
-    uint64_t plain_row = xpd_row_stride(shape, XPD_FORMAT_PLAIN);
-    view->parcel_bytes = xpd_round_up(xpd_parcel_rows(shape) * plain_row, XPD_LINE);
-    uint64_t combine = ranks * view->parcel_bytes; /* Also covers a plain dispatch. */
-    uint64_t dispatch =
-        tokens * (xpd_row_stride(shape, XPD_FORMAT_PREQUANTISED) + xpd_round_up(shape->hidden, 4));
-    view->slot_bytes = xpd_round_up(combine > dispatch ? combine : dispatch, XPD_LINE);
+    view->parcel_bytes = parcel_bytes(shape);
+    view->slot_bytes = locals * view->parcel_bytes;
     view->window_stride = shape->depth * view->slot_bytes;
+    view->mirror_stride = xpd_ceil_div(xpd_remotes(view), locals) * view->window_stride;
 
     view->routes_offset = xpd_round_up(most_experts * sizeof(uint32_t), XPD_LINE);
-    view->inbox_bytes =
-        xpd_round_up(view->routes_offset + tokens * (top_k + 1) * sizeof(xpd_route_t), XPD_LINE);
-    view->board_stride = shape->depth * ranks * (2 * sizeof(xpd_flag_t) + view->inbox_bytes);
+    view->inbox_bytes = sizeof(xpd_flag_t) + view->routes_offset +
+                        xpd_round_up(tokens * (top_k + 1) * sizeof(xpd_route_t), XPD_LINE);
+    view->board_stride = shape->depth * ((uint64_t)locals * XPD_LINE + ranks * view->inbox_bytes);
 
     view->received_offset = XPD_LINE + tokens * top_k * sizeof(xpd_sent_t);
     view->places_offset = view->received_offset + ranks * tokens * sizeof(xpd_received_t);
+    view->owed_offset = view->places_offset + ranks * tokens * top_k * sizeof(xpd_place_t);
     view->handle_bytes =
-        xpd_round_up(view->places_offset + ranks * tokens * top_k * sizeof(xpd_place_t), XPD_LINE);
+        xpd_round_up(view->owed_offset + xpd_remotes(view) * sizeof(xpd_owed_t), XPD_LINE);
+}
+
+uint64_t xpd_outbox_bytes(const xpd_view_t *view)
+{
+    return view->parcel_bytes * view->shape.depth * xpd_remotes(view);
+}
+
+uint64_t xpd_host_board_bytes(const xpd_view_t *view)
+{
+    return XPD_LINE + 2 * view->inbox_bytes * view->shape.depth * xpd_remotes(view);
 }

@@ -3,11 +3,16 @@
  * it can change without breaking a client. Everything here can be written by some client: a
  * kernel bounds each number that it reads before using it as an index.
  *
- *   window   [slot] a dispatch parcel: rows[max_tokens], then scales[max_tokens]
- *                   or combine parcels: [reader] rows
- *   board    flags[slot][source], acknowledgements[slot][reader], then
- *            inboxes[slot][source]: counts[local experts], routes[token][1 + top_k]
- *   handle   head, sent[max_tokens][top_k], received[ranks * max_tokens], places[...][top_k]
+ * A node gives each rank a seat: its own ranks first, then the others, node by node. Node 0 is
+ * always this one. A parcel that a node's ranks share takes the place of the first one's.
+ *
+ *   window      [slot][local reader] parcel. A mirror is laid out likewise.
+ *   outbox      [slot][remote reader] parcel
+ *   board       acknowledgements[slot][local reader], then [slot][source rank] inbox
+ *   host board  released[slot], [slot][remote reader] inbox, then [slot][remote source] inbox
+ *   inbox       flag, counts[local experts], routes[token][1 + top_k]
+ *   handle      head, sent[max_tokens][top_k], received[ranks * max_tokens], places[...][top_k],
+ *               owed[remote source]
  */
 #ifndef XPD_PROTO_LAYOUT_H
 #define XPD_PROTO_LAYOUT_H
@@ -19,12 +24,14 @@
 
 /* One rank's view of its group. Begins like xpd_opaque_view_t. */
 typedef struct {
-    uint64_t windows, boards, state, control;
+    uint64_t control, state, host_board, outbox, windows, boards, mirrors, spare[3]; /* By role. */
     xpd_shape_t shape;
     uint32_t rank, local_experts;
+    uint32_t seat, locals, nodes, unused;
     uint64_t window_stride, slot_bytes, parcel_bytes;
     uint64_t board_stride, inbox_bytes, routes_offset;
-    uint64_t received_offset, places_offset, handle_bytes;
+    uint64_t received_offset, places_offset, owed_offset, handle_bytes;
+    uint64_t mirror_stride; /* Between the regions of mirrors, one on each local rank's device. */
 } xpd_view_t;
 
 /* A parcel's header. It sits beside the flag, so reading it costs no trip to the source. */
@@ -34,9 +41,23 @@ typedef struct {
     uint64_t origin; /* The epoch of the dispatch that made the handle. */
 } xpd_parcel_t;
 
+enum {
+    XPD_LABEL_SHARED = 1, /* The node's readers share one parcel. */
+    XPD_LABEL_WHOLE = 2   /* The source collects this operation before it publishes another. */
+};
+
+/* What only a parcel between nodes needs. */
+typedef struct {
+    alignas(16) uint64_t bytes; /* For the shipper. */
+    uint32_t flags;
+    uint32_t choices; /* For the reader, from its daemon: how many its routes have. */
+} xpd_label_t;
+
+/* The head of an inbox. */
 typedef struct {
     alignas(XPD_LINE) uint64_t epoch;
-    xpd_parcel_t parcel;
+    xpd_parcel_t parcel; /* If it has tokens, their routes are shipped too. */
+    xpd_label_t label;
 } xpd_flag_t;
 
 /* A token's route is one head, then top_k choices of which only those in `mask` are written. */
@@ -45,7 +66,7 @@ typedef union {
         alignas(16) uint32_t token;
         uint32_t mask;         /* The choices that are on this reader. */
         uint32_t first_choice; /* Choices that earlier tokens have on this reader. */
-        uint32_t unused;
+        uint32_t row;          /* In the parcel. */
     } head;
     struct {
         uint32_t expert; /* Local to the reader. */
@@ -64,7 +85,8 @@ typedef struct {
 
 /* One choice of this rank's tokens, and its row in the combine parcel that will answer it. */
 typedef struct {
-    alignas(16) int32_t expert; /* -1 if empty or skipped. */
+    alignas(16) int16_t expert; /* -1 if empty or skipped. */
+    uint16_t node_row;          /* In the dispatch parcel, if that is for another node. */
     float weight;
     uint16_t rank;
     uint16_t folded_row;
@@ -84,14 +106,34 @@ typedef struct {
     float weight;
 } xpd_place_t;
 
+/* The rows that a combine owes a remote source. */
+typedef struct {
+    alignas(8) uint32_t folded;
+    uint32_t unfolded;
+} xpd_owed_t;
+
 typedef struct {
     uint16_t rank, local;
 } xpd_home_t;
+
+typedef struct {
+    alignas(4) uint16_t seat;
+    uint16_t node;
+} xpd_whereabouts_t;
+
+/* Where a group's experts and ranks are. */
+typedef struct {
+    xpd_home_t homes[XPD_MAX_EXPERTS];
+    xpd_whereabouts_t ranks[XPD_MAX_RANKS];
+    uint16_t seated[XPD_MAX_RANKS];          /* By seat: the rank. */
+    uint16_t first_seats[XPD_MAX_RANKS + 1]; /* By node, and then the number of ranks. */
+} xpd_tables_t;
 
 /* Lets the blocks of one launch share work and find the last to finish, in any order. */
 typedef struct {
     alignas(XPD_LINE) uint32_t claimed;
     alignas(XPD_LINE) uint32_t published;
+    alignas(XPD_LINE) uint32_t fetching;
     alignas(XPD_LINE) uint32_t finished;
 } xpd_counters_t;
 
@@ -100,10 +142,10 @@ typedef struct {
 /* What one block has counted of a large dispatch, for the blocks with later tokens. */
 typedef struct {
     alignas(XPD_LINE) uint64_t epoch;
-    uint32_t totals[XPD_MAX_EXPERTS + 2 * XPD_MAX_RANKS];
+    uint32_t totals[XPD_MAX_EXPERTS + 3 * XPD_MAX_RANKS];
 } xpd_router_t;
 
-/* A rank's private state, on its device. CPU kernels use only `homes`. */
+/* A rank's private state, on its device. CPU kernels use only `tables`. */
 typedef struct {
     uint64_t epoch;   /* Of the last publish. */
     uint32_t failed;  /* Set with the control page's failure, which is slow to read. */
@@ -111,7 +153,8 @@ typedef struct {
     uint64_t skipped; /* The last epoch that reported skipped input. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
     uint32_t done[XPD_RING_CELLS];
-    xpd_home_t homes[XPD_MAX_EXPERTS];
+    uint64_t released[XPD_MAX_DEPTH]; /* As last seen on the host board. */
+    xpd_tables_t tables;
     xpd_router_t routers[XPD_MAX_ROUTERS];
 } xpd_state_t;
 
@@ -131,22 +174,105 @@ XPD_INLINE uint32_t xpd_row_stride(const xpd_shape_t *shape, uint32_t format)
     return (xpd_row_bytes(shape, format) + 15) & ~15U;
 }
 
-XPD_INLINE char *xpd_slot(const xpd_view_t *view, uint32_t rank, uint32_t slot)
+/* In a dispatch parcel, a token's scales follow its row. Rows of whole lines stay on lines. */
+XPD_INLINE uint32_t xpd_token_stride(const xpd_shape_t *shape, uint32_t format, uint32_t words)
 {
-    return (char *)(view->windows + rank * view->window_stride + slot * view->slot_bytes);
+    uint32_t row = xpd_row_stride(shape, format), mask = row % XPD_LINE ? 15 : XPD_LINE - 1;
+    return (row + 4 * words + mask) & ~mask;
 }
 
-XPD_INLINE char *xpd_token_row(const xpd_view_t *view, const xpd_job_t *job, uint32_t rank,
-                               uint32_t slot, uint32_t token)
+XPD_INLINE bool xpd_spans_nodes(const xpd_view_t *view)
 {
-    return xpd_slot(view, rank, slot) + (uint64_t)token * xpd_row_stride(&view->shape, job->format);
+#ifdef XPD_SPANS_NODES /* CUDA kernels are built for each case: code that is skipped still costs.  \
+                        */
+    return XPD_SPANS_NODES;
+#else
+    return view->nodes > 1;
+#endif
 }
 
-XPD_INLINE uint32_t *xpd_token_scales(const xpd_view_t *view, const xpd_job_t *job, uint32_t rank,
-                                      uint32_t slot, uint32_t token)
+XPD_INLINE uint32_t xpd_remotes(const xpd_view_t *view)
 {
-    return (uint32_t *)xpd_token_row(view, job, rank, slot, view->shape.max_tokens) +
-           (uint64_t)token * job->scale_words;
+    return xpd_spans_nodes(view) ? view->shape.ranks - view->locals : 0;
+}
+
+XPD_INLINE bool xpd_is_remote(const xpd_view_t *view, uint32_t seat)
+{
+    return xpd_spans_nodes(view) && seat >= view->locals;
+}
+
+XPD_INLINE const xpd_tables_t *xpd_tables(const xpd_view_t *view)
+{
+    return &((const xpd_state_t *)view->state)->tables;
+}
+
+XPD_INLINE xpd_whereabouts_t xpd_whereabouts(const xpd_view_t *view, uint32_t rank)
+{
+    uint32_t last = view->shape.ranks - 1;
+    xpd_whereabouts_t found = {(uint16_t)xpd_min(rank, last), 0};
+    if (xpd_spans_nodes(view)) {
+        found = xpd_tables(view)->ranks[found.seat];
+        found.seat = (uint16_t)xpd_min(found.seat, last);
+        found.node = (uint16_t)xpd_min(found.node, view->nodes - 1);
+    }
+    return found;
+}
+
+XPD_INLINE uint32_t xpd_seat(const xpd_view_t *view, uint32_t rank)
+{
+    return xpd_whereabouts(view, rank).seat;
+}
+
+XPD_INLINE uint32_t xpd_seated(const xpd_view_t *view, uint32_t seat)
+{
+    return xpd_spans_nodes(view) ? xpd_min(xpd_tables(view)->seated[seat], view->shape.ranks - 1)
+                                 : seat;
+}
+
+/* The seat under which a node's shared parcel is written. */
+XPD_INLINE uint32_t xpd_first_seat(const xpd_view_t *view, uint32_t node)
+{
+    return node ? xpd_min(xpd_tables(view)->first_seats[node], view->shape.ranks - 1) : 0;
+}
+
+/* A seat's window or mirror, and so the parcel that this node's readers share. */
+XPD_INLINE char *xpd_shared_parcel(const xpd_view_t *view, uint32_t slot, uint32_t source_seat)
+{
+    if (!xpd_is_remote(view, source_seat))
+        return (char *)(view->windows + source_seat * view->window_stride +
+                        slot * view->slot_bytes);
+    uint32_t remote = source_seat - view->locals;
+    return (char *)(view->mirrors + remote % view->locals * view->mirror_stride +
+                    (remote / view->locals * view->shape.depth + slot) * view->slot_bytes);
+}
+
+/* The parcel that a source has for this rank alone. */
+XPD_INLINE char *xpd_parcel_from(const xpd_view_t *view, uint32_t slot, uint32_t source_seat)
+{
+    return xpd_shared_parcel(view, slot, source_seat) + view->seat * view->parcel_bytes;
+}
+
+/* Where this rank writes a reader's parcel, of up to parcel_bytes. */
+XPD_INLINE char *xpd_parcel_to(const xpd_view_t *view, uint32_t slot, uint32_t reader_seat)
+{
+    if (xpd_is_remote(view, reader_seat))
+        return (char *)view->outbox +
+               (slot * xpd_remotes(view) + reader_seat - view->locals) * view->parcel_bytes;
+    return (char *)(view->windows + view->seat * view->window_stride + slot * view->slot_bytes +
+                    reader_seat * view->parcel_bytes);
+}
+
+/* A row of a dispatch parcel, kept within it. */
+XPD_INLINE char *xpd_token_row(const xpd_view_t *view, const xpd_job_t *job, char *parcel,
+                               uint32_t row)
+{
+    return parcel + (uint64_t)xpd_min(row, view->shape.max_tokens - 1) *
+                        xpd_token_stride(&view->shape, job->format, job->scale_words);
+}
+
+XPD_INLINE uint32_t *xpd_token_scales(const xpd_view_t *view, const xpd_job_t *job, char *row)
+{
+    return (uint32_t *)(row + xpd_row_stride(&view->shape, job->format));
 }
 
 /* The rows that one combine parcel can hold. */
@@ -156,42 +282,82 @@ XPD_INLINE uint32_t xpd_parcel_rows(const xpd_shape_t *shape)
 }
 
 /* The first of `rows` rows in a combine parcel, kept within it. */
-XPD_INLINE char *xpd_combine_rows(const xpd_view_t *view, uint32_t writer, uint32_t slot,
-                                  uint32_t reader, uint32_t row, uint32_t rows)
+XPD_INLINE char *xpd_combine_rows(const xpd_view_t *view, char *parcel, uint32_t row, uint32_t rows)
 {
-    uint32_t last_rank = view->shape.ranks - 1;
-    return xpd_slot(view, xpd_min(writer, last_rank), slot) +
-           xpd_min(reader, last_rank) * view->parcel_bytes +
-           (uint64_t)xpd_min(row, xpd_parcel_rows(&view->shape) - rows) *
-               xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN);
+    return parcel + (uint64_t)xpd_min(row, xpd_parcel_rows(&view->shape) - rows) *
+                        xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN);
 }
 
-XPD_INLINE xpd_flag_t *xpd_flag(const xpd_view_t *view, uint32_t reader, uint32_t slot,
-                                uint32_t source)
+XPD_INLINE uint64_t *xpd_acknowledgement(const xpd_view_t *view, uint32_t source_seat,
+                                         uint32_t slot, uint32_t reader_seat)
 {
-    return (xpd_flag_t *)(view->boards + reader * view->board_stride) + slot * view->shape.ranks +
-           source;
+    return (uint64_t *)(view->boards + source_seat * view->board_stride +
+                        (uint64_t)(slot * view->locals + reader_seat) * XPD_LINE);
 }
 
-XPD_INLINE uint64_t *xpd_acknowledgement(const xpd_view_t *view, uint32_t source, uint32_t slot,
-                                         uint32_t reader)
+/* The last epoch of a slot that every other node has acknowledged. The daemon raises it. */
+XPD_INLINE uint64_t *xpd_released(const xpd_view_t *view, uint32_t slot)
 {
-    return &xpd_flag(view, source, view->shape.depth + slot, reader)->epoch;
+    return (uint64_t *)view->host_board + slot;
 }
 
-XPD_INLINE uint32_t *xpd_counts(const xpd_view_t *view, uint32_t reader, uint32_t slot,
-                                uint32_t source)
+XPD_INLINE xpd_flag_t *xpd_board_inbox(const xpd_view_t *view, uint32_t reader_seat, uint32_t slot,
+                                       uint32_t source)
 {
-    char *inboxes = (char *)xpd_flag(view, reader, 2 * view->shape.depth, 0);
-    return (uint32_t *)(inboxes + (slot * view->shape.ranks + source) * view->inbox_bytes);
+    char *inboxes = (char *)xpd_acknowledgement(view, reader_seat, view->shape.depth, 0);
+    return (xpd_flag_t *)(inboxes + (slot * view->shape.ranks + source) * view->inbox_bytes);
 }
 
-/* The route of the source's `number`th token for this reader. */
-XPD_INLINE xpd_route_t *xpd_route(const xpd_view_t *view, uint32_t reader, uint32_t slot,
-                                  uint32_t source, uint32_t number)
+XPD_INLINE xpd_flag_t *xpd_host_inbox(const xpd_view_t *view, uint32_t row, uint32_t remote_seat)
 {
-    char *routes = (char *)xpd_counts(view, reader, slot, source) + view->routes_offset;
-    return (xpd_route_t *)routes + number * (view->shape.top_k + 1);
+    return (xpd_flag_t *)(view->host_board + XPD_LINE +
+                          (row * xpd_remotes(view) + remote_seat - view->locals) *
+                              view->inbox_bytes);
+}
+
+/* Where this rank's collect reads what a source rank has told it. */
+XPD_INLINE xpd_flag_t *xpd_inbox_from(const xpd_view_t *view, uint32_t slot, uint32_t source)
+{
+    return xpd_board_inbox(view, view->seat, slot, source);
+}
+
+/* Where this rank's publish tells a reader, or the shipper on its behalf. */
+XPD_INLINE xpd_flag_t *xpd_inbox_to(const xpd_view_t *view, uint32_t slot, uint32_t reader_seat)
+{
+    return xpd_is_remote(view, reader_seat) ? xpd_host_inbox(view, slot, reader_seat)
+                                            : xpd_board_inbox(view, reader_seat, slot, view->rank);
+}
+
+/* Where the daemon leaves a remote source's inbox for a GPU, whose collect then fetches it. */
+XPD_INLINE xpd_flag_t *xpd_landed_inbox(const xpd_view_t *view, uint32_t slot, uint32_t source_seat)
+{
+    return xpd_host_inbox(view, view->shape.depth + slot, source_seat);
+}
+
+/* Heads the parcel for a reader. `bytes` of it are shipped if that reader is on another node. */
+XPD_INLINE void xpd_head_parcel(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
+                                uint32_t reader_seat, xpd_parcel_t parcel, uint64_t bytes,
+                                bool shared)
+{
+    xpd_flag_t *inbox = xpd_inbox_to(view, slot, reader_seat);
+    inbox->parcel = parcel;
+    uint32_t flags =
+        (shared ? XPD_LABEL_SHARED : 0) | (job->flags & XPD_JOB_WHOLE ? XPD_LABEL_WHOLE : 0);
+    xpd_label_t label = {bytes, flags, 0};
+    if (xpd_is_remote(view, reader_seat))
+        inbox->label = label;
+}
+
+XPD_INLINE uint32_t *xpd_counts(xpd_flag_t *inbox)
+{
+    return (uint32_t *)(inbox + 1);
+}
+
+/* The route of the source's `number`th token for the reader. */
+XPD_INLINE xpd_route_t *xpd_route(const xpd_view_t *view, xpd_flag_t *inbox, uint32_t number)
+{
+    return (xpd_route_t *)((char *)xpd_counts(inbox) + view->routes_offset) +
+           number * (view->shape.top_k + 1);
 }
 
 XPD_INLINE xpd_handle_head_t *xpd_handle_head(const xpd_job_t *job)
@@ -216,6 +382,21 @@ XPD_INLINE xpd_place_t *xpd_places(const xpd_view_t *view, const xpd_job_t *job,
            index * view->shape.top_k;
 }
 
+XPD_INLINE xpd_owed_t *xpd_owed(const xpd_view_t *view, const xpd_job_t *job, uint32_t remote_seat)
+{
+    return (xpd_owed_t *)(job->at[XPD_ARG_HANDLE] + view->owed_offset) + remote_seat - view->locals;
+}
+
+/* The bytes of a combine's parcel, if its reader is on another node. */
+XPD_INLINE uint64_t xpd_owed_bytes(const xpd_view_t *view, const xpd_job_t *job, uint32_t seat)
+{
+    if (!xpd_is_remote(view, seat))
+        return 0;
+    const xpd_owed_t *owed = xpd_owed(view, job, seat);
+    return (uint64_t)(job->flags & XPD_JOB_UNFOLDED ? owed->unfolded : owed->folded) *
+           xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN);
+}
+
 /* The most tokens that a rank can receive. */
 XPD_INLINE uint32_t xpd_max_received(const xpd_view_t *view)
 {
@@ -223,8 +404,14 @@ XPD_INLINE uint32_t xpd_max_received(const xpd_view_t *view)
 }
 
 #ifndef __CUDACC__
-/* Fills in the shape and every size. The strides are the least that will do. */
-void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *placement);
+/*
+ * Fills in the shape and every size, for a node that has `locals` of the ranks. The strides are the
+ * least that will do. Parcels and inboxes have one size on every node.
+ */
+void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *placement,
+                     uint32_t locals, uint32_t nodes);
+uint64_t xpd_outbox_bytes(const xpd_view_t *view);
+uint64_t xpd_host_board_bytes(const xpd_view_t *view);
 /* Gives each expert's home. Returns the most experts that one rank has. */
 uint32_t xpd_layout_homes(const xpd_shape_t *shape, const int32_t *placement, xpd_home_t *homes);
 #endif

@@ -69,9 +69,12 @@ typedef struct {
 typedef enum {
     XPD_ROLE_CONTROL,
     XPD_ROLE_STATE,
-    XPD_ROLE_WINDOW, /* One for each rank, in order; likewise boards. */
+    XPD_ROLE_HOST_BOARD,
+    XPD_ROLE_OUTBOX,
+    XPD_ROLE_WINDOW, /* One for each of the node's ranks, in order; likewise the next two. */
     XPD_ROLE_BOARD,
-    XPD_ROLE_IMAGE,
+    XPD_ROLE_MIRRORS,
+    XPD_ROLE_IMAGE = XPD_KERNEL_ROLES,
     XPD_ROLE_BUFFER
 } xpd_role_t;
 

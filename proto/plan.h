@@ -5,10 +5,13 @@
 #include "base/gpu.h"
 #include "proto/job.h"
 
+/* A client maps regions of these roles for its kernels, without knowing what they hold. */
+#define XPD_KERNEL_ROLES 10
+
 /* A kernel's first parameter, as a client sees it. The second is the job. */
 typedef struct {
-    uint64_t windows, boards, state, control; /* Where this process mapped them. */
-    uint64_t geometry[28];                    /* The daemon's own business. */
+    uint64_t bases[XPD_KERNEL_ROLES]; /* Where this process mapped each role's regions. */
+    uint64_t geometry[54];            /* The daemon's own business. */
 } xpd_opaque_view_t;
 
 typedef struct {

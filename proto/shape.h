@@ -18,7 +18,8 @@
 typedef struct {
     uint32_t ranks, experts, top_k, hidden, max_tokens;
     uint32_t dtype, device, executor, on_failure, depth, folded_only;
-    uint32_t reserved[5];
+    uint32_t exchange_bytes; /* The least that a parcel holds. */
+    uint32_t reserved[4];
 } xpd_shape_t;
 
 XPD_INLINE uint32_t xpd_ceil_div(uint32_t a, uint32_t b)

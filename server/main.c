@@ -82,7 +82,7 @@ static xpd_status_t serve(xpd_address_t *address, int signals)
     const xpd_identity_t identity = {.node = flags.node,
                                      .socket = flags.socket,
                                      .cpu_kernels = xpd_cpu_rows()->name,
-                                     .cuda_kernels = xpd_cuda_image_bytes > 0};
+                                     .cuda_kernels = xpd_cuda_image(false).bytes > 0};
     xpd_status_t status = xpd_rpc_start(address, &identity);
     if (status != XPD_OK)
         goto close_listener;

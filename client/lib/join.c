@@ -66,10 +66,8 @@ static xpd_status_t map_region(xpd_group_t *group, const xpd_region_t *region, i
 static xpd_status_t load_kernels(xpd_group_t *group)
 {
     xpd_opaque_view_t *view = &group->launcher.plan.view;
-    view->windows = (uint64_t)group->mappings[XPD_ROLE_WINDOW].base;
-    view->boards = (uint64_t)group->mappings[XPD_ROLE_BOARD].base;
-    view->state = (uint64_t)group->mappings[XPD_ROLE_STATE].base;
-    view->control = (uint64_t)group->control;
+    for (int role = 0; role < XPD_KERNEL_ROLES; role++)
+        view->bases[role] = (uint64_t)group->mappings[role].base;
     const xpd_mapping_t *image = &group->mappings[XPD_ROLE_IMAGE];
     XPD_TRY(xpd_launcher_open(&group->launcher, group->gpu, image->base, image->stride));
     XPD_TRY(XPD_CUDA(StreamCreate, &group->idle_stream, XPD_CU_STREAM_NON_BLOCKING));

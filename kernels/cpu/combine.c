@@ -61,7 +61,7 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         if (source == view->rank && (job->flags & XPD_JOB_WHOLE))
             continue;
         uint32_t mask = XPD_ONCE(received->mask) & xpd_top_k_mask(view);
-        char *to = xpd_combine_rows(view, view->rank, runner->slot, source,
+        char *to = xpd_combine_rows(view, xpd_parcel_to(view, runner->slot, xpd_seat(view, source)),
                                     unfolded ? XPD_ONCE(received->unfolded_row)
                                              : XPD_ONCE(received->folded_row),
                                     unfolded ? (uint32_t)__builtin_popcount(mask) : 1);
@@ -74,6 +74,9 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             fold(runner, job, index, to);
         }
     }
+    for (uint32_t seat = 0; seat < view->shape.ranks; seat++)
+        xpd_head_parcel(view, job, runner->slot, seat, xpd_cpu_parcel(runner, job, 0),
+                        xpd_owed_bytes(view, job, seat), false);
 }
 
 /* The row that answers choice k of one of this rank's tokens; NULL if it was dropped here. */
@@ -83,7 +86,8 @@ static const char *answer(xpd_cpu_runner_t *runner, const xpd_job_t *job, const 
     const xpd_view_t *view = &runner->view;
     bool unfolded = job->flags & XPD_JOB_UNFOLDED;
     if (sent->rank != view->rank || !(job->flags & XPD_JOB_WHOLE))
-        return xpd_combine_rows(view, sent->rank, runner->slot, view->rank,
+        return xpd_combine_rows(view,
+                                xpd_parcel_from(view, runner->slot, xpd_seat(view, sent->rank)),
                                 unfolded ? sent->unfolded_row : sent->folded_row, 1);
     uint32_t index = xpd_min(XPD_ONCE(xpd_handle_head(job)->own_first) + sent->folded_row,
                              xpd_max_received(view) - 1);

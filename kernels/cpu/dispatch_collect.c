@@ -7,7 +7,7 @@
 static void add_counts(xpd_cpu_runner_t *runner, uint32_t source)
 {
     const xpd_view_t *view = &runner->view;
-    const uint32_t *counts = xpd_counts(view, view->rank, runner->slot, source);
+    const uint32_t *counts = xpd_counts(xpd_inbox_from(view, runner->slot, source));
     for (uint32_t expert = 0; expert < view->local_experts; expert++)
         runner->by_expert[expert] += counts[expert];
 }
@@ -34,16 +34,18 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 }
 
 static void copy_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
-                     uint32_t token, uint32_t row, uint32_t expert)
+                     const xpd_route_t *route, uint32_t row, uint32_t expert)
 {
     const xpd_view_t *view = &runner->view;
     uint64_t bytes = xpd_row_bytes(&view->shape, job->format);
-    memcpy((char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes,
-           xpd_token_row(view, job, source, runner->slot, token), bytes);
+    uint32_t token = xpd_min(XPD_ONCE(route->head.token), view->shape.max_tokens - 1);
+    char *parcel = xpd_shared_parcel(view, runner->slot, xpd_seat(view, source));
+    char *from = xpd_token_row(view, job, parcel, XPD_ONCE(route->head.row));
+    memcpy((char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes, from, bytes);
     xpd_output_word(job, XPD_ARG_OUT_SOURCES, row, source * view->shape.max_tokens + token);
     if (job->scale_words == 0)
         return;
-    const uint32_t *scales = xpd_token_scales(view, job, source, runner->slot, token);
+    const uint32_t *scales = xpd_token_scales(view, job, from);
     uint32_t *to = xpd_output_scales(job, row, expert);
     for (uint64_t w = 0, words = job->scale_words, step = xpd_scale_step(job); w < words; w++)
         to[w * step] = scales[w];
@@ -55,8 +57,7 @@ static void collect_token(const xpd_cpu_runner_t *runner, const xpd_job_t *job, 
 {
     const xpd_view_t *view = &runner->view;
     uint32_t top_k = view->shape.top_k;
-    const xpd_route_t *route = xpd_route(view, view->rank, runner->slot, source, number);
-    uint32_t token = xpd_min(XPD_ONCE(route->head.token), view->shape.max_tokens - 1);
+    const xpd_route_t *route = xpd_route(view, xpd_inbox_from(view, runner->slot, source), number);
     uint32_t mask = route->head.mask & xpd_top_k_mask(view);
     *xpd_received(view, job, index) =
         (xpd_received_t){source, mask, number, route->head.first_choice};
@@ -77,7 +78,7 @@ static void collect_token(const xpd_cpu_runner_t *runner, const xpd_job_t *job, 
                               place.weight);
         if (!placed || (by_token && copied))
             continue;
-        copy_row(runner, job, source, token, place.row, expert);
+        copy_row(runner, job, source, route, place.row, expert);
         copied = true;
         if (!by_token)
             xpd_output_word(job, XPD_ARG_OUT_WEIGHTS, place.row, xpd_float_bits(place.weight));
@@ -104,6 +105,10 @@ void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         for (uint32_t number = 0; number < runner->tokens[source]; number++)
             collect_token(runner, job, source, number, index++);
         add_counts(runner, source);
+        uint32_t seat = xpd_seat(view, source);
+        if (xpd_is_remote(view, seat))
+            *xpd_owed(view, job, seat) = (xpd_owed_t){
+                runner->tokens[source], xpd_inbox_from(view, runner->slot, source)->label.choices};
     }
     xpd_handle_head(job)->received = index;
 

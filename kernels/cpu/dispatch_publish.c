@@ -1,4 +1,4 @@
-/* A dispatch's publish: number each choice, push the routes, and put the rows in the window. */
+/* A dispatch's publish: number each choice, push the routes, and put the rows in the parcels. */
 #include "kernels/cpu/runner.h"
 
 #include <string.h>
@@ -17,53 +17,65 @@ static xpd_sent_t read_choice(const xpd_view_t *view, const xpd_job_t *job, uint
         id = xpd_job_id(job, index);
     }
     /* The library has refused bad ids; this only guards the daemon. */
-    sent.expert = (uint64_t)id < view->shape.experts ? (int32_t)id : -1;
+    sent.expert = (uint64_t)id < view->shape.experts ? (int16_t)id : -1;
     return sent;
 }
 
-/* Returns whether any rank wants the token. */
-static bool route_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token)
+/* The ranks or the nodes that one token goes to. */
+typedef struct {
+    uint16_t members[XPD_MAX_TOP_K];
+    uint32_t count;
+} set_t;
+
+/* Returns whether it is new. */
+static bool add(set_t *set, uint16_t member)
+{
+    for (uint32_t i = 0; i < set->count; i++)
+        if (set->members[i] == member)
+            return false;
+    set->members[set->count++] = member;
+    return true;
+}
+
+static void route_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token,
+                        set_t *nodes)
 {
     const xpd_view_t *view = &runner->view;
-    const xpd_home_t *homes = ((const xpd_state_t *)view->state)->homes;
-    uint16_t readers[XPD_MAX_TOP_K];
-    uint32_t reader_count = 0;
+    set_t readers = {.count = 0};
     for (uint32_t k = 0; k < view->shape.top_k; k++) {
         xpd_sent_t sent = read_choice(view, job, token, k);
         if (sent.expert >= 0) {
-            xpd_home_t home = homes[sent.expert];
+            xpd_home_t home = xpd_tables(view)->homes[sent.expert];
+            xpd_whereabouts_t reader = xpd_whereabouts(view, home.rank);
             sent.rank = home.rank;
+            sent.node_row = (uint16_t)runner->by_node[reader.node];
             sent.folded_row = (uint16_t)runner->tokens[home.rank];
             sent.unfolded_row = runner->choices[home.rank]++;
             xpd_route_t *route =
-                xpd_route(view, home.rank, runner->slot, view->rank, sent.folded_row);
-            uint32_t known = 0;
-            while (known < reader_count && readers[known] != home.rank)
-                known++;
-            if (known == reader_count) {
-                readers[reader_count++] = home.rank;
-                route[0] = (xpd_route_t){.head = {token, 0, sent.unfolded_row, 0}};
-            }
+                xpd_route(view, xpd_inbox_to(view, runner->slot, reader.seat), sent.folded_row);
+            add(nodes, reader.node);
+            if (add(&readers, home.rank))
+                route[0] = (xpd_route_t){
+                    .head = {token, 0, sent.unfolded_row, reader.node ? sent.node_row : token}};
             route[0].head.mask |= 1U << k;
             route[1 + k] = (xpd_route_t){
                 .choice = {home.local, runner->by_expert[sent.expert]++, sent.weight, 0}};
         }
         xpd_sent(view, job, token)[k] = sent;
     }
-    for (uint32_t i = 0; i < reader_count; i++)
-        runner->tokens[readers[i]]++;
-    return reader_count > 0;
+    for (uint32_t i = 0; i < readers.count; i++)
+        runner->tokens[readers.members[i]]++;
 }
 
-static void publish_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token)
+static void write_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token,
+                      char *row)
 {
     const xpd_view_t *view = &runner->view;
     const xpd_shape_t *shape = &view->shape;
     bool quantises = xpd_format_quantises(job->format);
     uint64_t bytes = xpd_row_bytes(shape, quantises ? XPD_FORMAT_PLAIN : job->format);
     const char *from = (const char *)job->at[XPD_ARG_ROWS] + token * bytes;
-    char *row = xpd_token_row(view, job, view->rank, runner->slot, token);
-    uint32_t *scales = xpd_token_scales(view, job, view->rank, runner->slot, token);
+    uint32_t *scales = xpd_token_scales(view, job, row);
     if (quantises) {
         runner->rows->quantise(from, shape->dtype, shape->hidden, job->format, (uint8_t *)row,
                                scales);
@@ -78,15 +90,37 @@ static void publish_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, ui
 void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
+    uint64_t stride = xpd_token_stride(&view->shape, job->format, job->scale_words);
     memset(runner->by_expert, 0, view->shape.experts * sizeof *runner->by_expert);
+    memset(runner->tokens, 0, view->shape.ranks * sizeof *runner->tokens);
     memset(runner->choices, 0, view->shape.ranks * sizeof *runner->choices);
+    memset(runner->by_node, 0, view->nodes * sizeof *runner->by_node);
     xpd_handle_head(job)->origin = runner->origin;
-    for (uint32_t token = 0; token < job->tokens; token++)
-        if (route_token(runner, job, token))
-            publish_row(runner, job, token);
+    for (uint32_t token = 0; token < job->tokens; token++) {
+        set_t nodes = {.count = 0};
+        route_token(runner, job, token, &nodes);
+        const char *first = NULL;
+        for (uint32_t i = 0; i < nodes.count; i++) {
+            uint32_t node = nodes.members[i];
+            char *parcel = xpd_parcel_to(view, runner->slot, xpd_first_seat(view, node));
+            char *row = xpd_token_row(view, job, parcel, node ? runner->by_node[node]++ : token);
+            if (first)
+                memcpy(row, first, stride);
+            else
+                write_row(runner, job, token, row);
+            first = row;
+        }
+    }
 
-    const xpd_home_t *homes = ((const xpd_state_t *)view->state)->homes;
-    for (uint32_t e = 0; e < view->shape.experts; e++)
-        xpd_counts(view, homes[e].rank, runner->slot, view->rank)[homes[e].local] =
+    for (uint32_t e = 0; e < view->shape.experts; e++) {
+        xpd_home_t home = xpd_tables(view)->homes[e];
+        xpd_counts(xpd_inbox_to(view, runner->slot, xpd_seat(view, home.rank)))[home.local] =
             runner->by_expert[e];
+    }
+    for (uint32_t rank = 0; rank < view->shape.ranks; rank++) {
+        xpd_whereabouts_t reader = xpd_whereabouts(view, rank);
+        xpd_head_parcel(view, job, runner->slot, reader.seat,
+                        xpd_cpu_parcel(runner, job, runner->tokens[rank]),
+                        runner->by_node[reader.node] * stride, true);
+    }
 }

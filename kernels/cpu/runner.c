@@ -5,7 +5,6 @@
 #include "kernels/backend.h"
 
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 
 static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, uint32_t sms,
@@ -32,15 +31,11 @@ static void close_runner(void *runner)
 static void publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    memset(runner->tokens, 0, view->shape.ranks * sizeof *runner->tokens);
     if (job->kind == XPD_KIND_DISPATCH)
         xpd_cpu_dispatch_publish(runner, job);
     else
         xpd_cpu_combine_publish(runner, job);
-    for (uint32_t reader = 0; reader < view->shape.ranks; reader++)
-        xpd_flag(view, reader, runner->slot, view->rank)->parcel =
-            (xpd_parcel_t){xpd_signature(job), runner->tokens[reader], runner->origin};
-    /* Pairs with the acquire by which each reader's executor finds its flags up. */
+    /* Pairs with the acquire by which the shipper and each reader's executor find the flag up. */
     xpd_release(&((xpd_control_t *)view->control)->published, runner->epoch);
 }
 
@@ -48,7 +43,7 @@ static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
     for (uint32_t source = 0; source < view->shape.ranks; source++) {
-        xpd_parcel_t theirs = xpd_flag(view, view->rank, runner->slot, source)->parcel;
+        xpd_parcel_t theirs = xpd_inbox_from(view, runner->slot, source)->parcel;
         if (theirs.signature != xpd_signature(job) || theirs.origin != runner->origin) {
             const xpd_fault_t fault = {XPD_ERR_MISMATCH,
                                        XPD_FAULT_MISMATCH,

@@ -19,15 +19,22 @@ typedef struct {
 
     /* Scratch. */
     uint32_t by_expert[XPD_MAX_EXPERTS], starts[XPD_MAX_EXPERTS];
-    uint32_t tokens[XPD_MAX_RANKS], choices[XPD_MAX_RANKS];
+    uint32_t tokens[XPD_MAX_RANKS], choices[XPD_MAX_RANKS], by_node[XPD_MAX_RANKS];
     alignas(64) char row[XPD_MAX_HIDDEN * sizeof(float)];
 } xpd_cpu_runner_t;
 
-/* A collect starts with each source's token count in `tokens`. */
+/* A publish heads every reader's parcel. A collect starts with each source's token count in
+ * `tokens`. */
 void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 void xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+
+static inline xpd_parcel_t xpd_cpu_parcel(const xpd_cpu_runner_t *runner, const xpd_job_t *job,
+                                          uint32_t tokens)
+{
+    return (xpd_parcel_t){xpd_signature(job), tokens, runner->origin};
+}
 
 /* Reads once a word that a client could be changing, so that a bound on it holds. */
 #define XPD_ONCE(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)

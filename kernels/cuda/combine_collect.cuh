@@ -10,7 +10,8 @@ XPD_INLINE uint32_t list_terms(const xpd_view_t &view, const xpd_job_t &job, con
     uint32_t k = xpd_min(lane_id(), view.shape.top_k - 1);
     bool unfolded = job.flags & XPD_JOB_UNFOLDED;
     xpd_sent_t sent = load_record(xpd_sent(&view, &job, token) + k);
-    Term term = {xpd_combine_rows(&view, sent.rank, turn.slot, view.rank,
+    Term term = {xpd_combine_rows(&view,
+                                  xpd_parcel_from(&view, turn.slot, xpd_seat(&view, sent.rank)),
                                   unfolded ? sent.unfolded_row : sent.folded_row, 1),
                  1};
     if (unfolded)
@@ -59,7 +60,7 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
     uint32_t first = first_dealt(blockIdx.x, gridDim.x), n = 0;
     if (first < turn.collecting.total)
         n = list_terms(view, job, turn, turn.collecting[first].row, terms);
-    await_flags(view, turn);
+    await_flags(view, job, turn);
     if (!turn.arrived)
         return;
     /* The rows need not wait for this: whatever the parcels hold, reading them is safe. */

@@ -49,7 +49,7 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, uint3
     uint32_t n = __popc(mask);
     Span span(piece, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN), job.at[XPD_ARG_ROWS]);
     char *to =
-        xpd_combine_rows(&view, view.rank, slot, received.source,
+        xpd_combine_rows(&view, xpd_parcel_to(&view, slot, xpd_seat(&view, received.source)),
                          unfolded ? received.unfolded_row : received.folded_row, unfolded ? n : 1);
     if (folds(job))
         sum_rows<Type, From::CALLER>(terms, n, span, to);
@@ -63,8 +63,9 @@ XPD_INLINE void publish_combine(const xpd_view_t &view, const xpd_job_t &job, co
                                 Terms &terms)
 {
     if (turn.part == 0 && warp_id() == 0)
-        for_lanes(view.shape.ranks, [&](uint32_t reader) {
-            xpd_flag(&view, reader, turn.slot, view.rank)->parcel = parcel_of(job, turn, 0);
+        for_lanes(view.shape.ranks, [&](uint32_t seat) {
+            xpd_head_parcel(&view, &job, turn.slot, seat, parcel_of(job, turn, 0),
+                            xpd_owed_bytes(&view, &job, seat), false);
         });
     deal(turn.publishing.total, turn.part, turn.parts,
          [&](uint32_t i) { answer_token<Type>(view, job, turn.slot, turn.publishing[i], terms); });

@@ -29,6 +29,10 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
         arrivals.first[source] = scan(tokens, total);
         if (real && blockIdx.x == 0)
             xpd_output_word(&job, XPD_ARG_OUT_SOURCE_COUNTS, source, tokens);
+        uint32_t seat = xpd_seat(&view, source);
+        if (real && blockIdx.x == 0 && xpd_is_remote(&view, seat))
+            *xpd_owed(&view, &job, seat) = {
+                tokens, __ldcg(&xpd_inbox_from(&view, turn.slot, source)->label.choices)};
     }
     if (lane_id() != 0)
         return;
@@ -42,7 +46,7 @@ XPD_INLINE void count_rows(const xpd_view_t &view, const Turn &turn, Arrivals &a
     uint32_t experts = view.local_experts, ranks = view.shape.ranks;
 #pragma unroll 1
     for (uint32_t expert = threadIdx.x; expert < experts; expert += XPD_CUDA_THREADS) {
-        const uint32_t *counts = xpd_counts(&view, view.rank, turn.slot, 0) + expert;
+        const uint32_t *counts = xpd_counts(xpd_inbox_from(&view, turn.slot, 0)) + expert;
         uint64_t step = view.inbox_bytes / sizeof *counts;
         uint32_t sum = 0;
 #pragma unroll 1
@@ -72,7 +76,7 @@ XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const Turn &tu
         return arrivals.earlier[at];
 #pragma unroll 1
     while (source--)
-        sum += __ldcg(xpd_counts(&view, view.rank, turn.slot, source) + expert);
+        sum += __ldcg(xpd_counts(xpd_inbox_from(&view, turn.slot, source)) + expert);
     return sum;
 }
 
@@ -108,6 +112,7 @@ XPD_INLINE void place_experts(const xpd_view_t &view, const xpd_job_t &job, cons
 struct Arrival {
     uint32_t source, number, token, mask, first_choice;
     uint32_t expert, row;
+    char *from;
     float weight;
     uint32_t targets; /* The lanes whose `row` gets a copy. */
 
@@ -123,11 +128,15 @@ struct Arrival {
         }
         source--;
         number = index - arrivals.first[source];
-        const xpd_route_t *route = xpd_route(&view, view.rank, turn.slot, source, number);
+        const xpd_route_t *route =
+            xpd_route(&view, xpd_inbox_from(&view, turn.slot, source), number);
         xpd_route_t head = load_record(route);
         xpd_route_t mine = load_record(route + 1 + xpd_min(lane_id(), view.shape.top_k - 1));
 
         token = xpd_min(head.head.token, view.shape.max_tokens - 1);
+        from =
+            xpd_token_row(&view, &job, xpd_shared_parcel(&view, turn.slot, xpd_seat(&view, source)),
+                          head.head.row);
         mask = head.head.mask & xpd_top_k_mask(&view);
         first_choice = head.head.first_choice;
         expert = xpd_min(mine.choice.expert, view.local_experts - 1);
@@ -145,11 +154,10 @@ struct Arrival {
 };
 
 /* All of a token but its row: the scales, the handle and the optional outputs. */
-XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                               const Arrival &arrival, uint32_t index)
+XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, const Arrival &arrival,
+                               uint32_t index)
 {
-    const uint32_t *scales =
-        xpd_token_scales(&view, &job, arrival.source, turn.slot, arrival.token);
+    const uint32_t *scales = xpd_token_scales(&view, &job, arrival.from);
     uint32_t *to = xpd_output_scales(&job, arrival.row, arrival.expert);
     uint64_t step = xpd_scale_step(&job);
 #pragma unroll 1
@@ -191,7 +199,7 @@ XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
 {
     bool reports = blockIdx.x == gridDim.x - 1;
     bool packs = job.layout == XPD_LAYOUT_BY_EXPERT;
-    await_flags(view, turn);
+    await_flags(view, job, turn);
     if (warp_id() == WARPS - 1)
         count_tokens(view, job, turn, arrivals);
     count_rows(view, turn, arrivals);
@@ -210,12 +218,10 @@ XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
         Arrival arrival(view, job, turn, arrivals, piece.row);
         uint64_t output = job.at[XPD_ARG_OUT_ROWS];
         if (i < tokens)
-            describe_token(view, job, turn, arrival, i);
+            describe_token(view, job, arrival, i);
         else
-            fan_out<From::WINDOW>(
-                xpd_token_row(&view, &job, arrival.source, turn.slot, arrival.token),
-                Span(piece, bytes, output), arrival.targets,
-                (char *)output + (uint64_t)arrival.row * bytes);
+            fan_out<From::WINDOW>(arrival.from, Span(piece, bytes, output), arrival.targets,
+                                  (char *)output + (uint64_t)arrival.row * bytes);
     });
 
     if (job.layout != XPD_LAYOUT_BY_TOKEN)

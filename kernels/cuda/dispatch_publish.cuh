@@ -1,4 +1,7 @@
-/* A dispatch's publish. The first parts route, and the others put the rows in the window. */
+/*
+ * A dispatch's publish. The first parts route, and the next put each token's row in the window.
+ * The last, if there are other nodes, pack those rows into their parcels.
+ */
 #pragma once
 
 #include "kernels/cuda/quantise.cuh"
@@ -19,6 +22,12 @@ XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
         turn.parts = 1;
     else
         turn.parts = routers + parts_for(turn.publishing, gridDim.x - (routers == 1));
+    if (!xpd_spans_nodes(&view))
+        return;
+    uint32_t stride = xpd_token_stride(&view.shape, job.format, job.scale_words);
+    turn.packing.cut(job.tokens, xpd_ceil_div(stride, STRIP_BYTES), LOADS);
+    turn.first_packing = turn.parts;
+    turn.parts += parts_for(turn.packing, gridDim.x);
 }
 
 template <class Type>
@@ -27,8 +36,8 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
 {
     const char *input = (const char *)job.at[XPD_ARG_ROWS];
     uint32_t token = piece.row, hidden = view.shape.hidden;
-    char *row = xpd_token_row(&view, &job, view.rank, slot, token);
-    uint32_t *scales = xpd_token_scales(&view, &job, view.rank, slot, token);
+    char *row = xpd_token_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat), token);
+    uint32_t *scales = xpd_token_scales(&view, &job, row);
     if (xpd_format_quantises(job.format)) {
         quantise<Type>(input + (uint64_t)token * hidden * sizeof(typename Type::Element), piece,
                        hidden, job.format, row, scales);
@@ -43,15 +52,39 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
               [&](uint32_t w) { scales[w] = __ldg(given + (uint64_t)w * job.scale_word_stride); });
 }
 
+/* Lane k brings choice k. The first choice on each other node takes the copy. */
+XPD_INLINE void pack_token(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
+                           const Piece &piece)
+{
+    uint32_t k = xpd_min(lane_id(), view.shape.top_k - 1);
+    xpd_sent_t sent = load_record(xpd_sent(&view, &job, piece.row) + k);
+    uint32_t node = xpd_whereabouts(&view, sent.rank).node;
+    bool leaves = k == lane_id() && sent.expert >= 0 && node != 0;
+    uint32_t same = lanes_with(node, view.nodes, __ballot_sync(ALL_LANES, leaves));
+    uint32_t targets = __ballot_sync(ALL_LANES, leaves && !(same & lanes_below(lane_id())));
+    char *parcel = xpd_parcel_to(&view, slot, xpd_first_seat(&view, node));
+    if (targets)
+        fan_out<From::WINDOW>(
+            xpd_token_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat), piece.row),
+            Span(piece, xpd_token_stride(&view.shape, job.format, job.scale_words), 0), targets,
+            xpd_token_row(&view, &job, parcel, sent.node_row));
+}
+
 template <class Type>
 XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                                  uint32_t *table)
 {
-    bool alone = turn.parts == 1;
+    uint32_t parts = xpd_spans_nodes(&view) ? turn.first_packing : turn.parts;
+    if (xpd_spans_nodes(&view) && turn.part >= parts) {
+        await_parts(view, turn, parts);
+        deal(turn.packing.total, turn.part - parts, turn.parts - parts,
+             [&](uint32_t i) { pack_token(view, job, turn.slot, turn.packing[i]); });
+        return;
+    }
+    bool alone = parts == 1;
     uint32_t routers = turn.routing.routers;
     if (alone || turn.part >= routers)
-        deal(turn.publishing.total, alone ? 0 : turn.part - routers,
-             alone ? 1 : turn.parts - routers,
+        deal(turn.publishing.total, alone ? 0 : turn.part - routers, alone ? 1 : parts - routers,
              [&](uint32_t i) { publish_token<Type>(view, job, turn.slot, turn.publishing[i]); });
     if (turn.part < routers)
         route(view, job, turn, table);

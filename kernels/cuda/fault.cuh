@@ -1,4 +1,4 @@
-/* How kernels report trouble. They never trap. All this is kept out of line, off the hot code. */
+/* How kernels wait and report trouble. They never trap. Reports are kept out of the hot code. */
 #pragma once
 
 #include "kernels/cuda/warp.cuh"
@@ -55,8 +55,9 @@ XPD_COLD void report_skipped(const xpd_view_t &view, uint64_t epoch, uint32_t ki
 }
 
 /*
- * Reads host memory, so only a wait that has already been long calls it. `reader` is whose
- * acknowledgement is awaited, or XPD_NONE: who is late with a flag, the daemon sees for itself.
+ * Reads host memory, so only a wait that has already been long calls it. `reader` is the seat
+ * whose acknowledgement is awaited, or XPD_NONE: who is late with a flag, the daemon sees for
+ * itself.
  */
 XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, uint32_t reader)
 {
@@ -73,5 +74,20 @@ XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, uint32_t reader
         return false;
     uint32_t status = load_relaxed(&control->cause_status);
     report_failure(view, {status ? status : XPD_ERR_RANK_LOST, XPD_FAULT_ABORTED, epoch, {}});
+    return true;
+}
+
+/* Polls between two looks at the abort word: some 100 us. */
+constexpr uint32_t POLLS_PER_LOOK = 256;
+
+/* Waits until *word has reached `value`. Returns false if the wait is given up. */
+template <class Word>
+XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const Word *word, Word value,
+                      uint32_t reader)
+{
+#pragma unroll 1
+    for (uint32_t polls = 1; load_acquire(word) < value; polls++)
+        if (polls % POLLS_PER_LOOK == 0 && must_abort(view, epoch, reader))
+            return false;
     return true;
 }

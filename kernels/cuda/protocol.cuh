@@ -7,22 +7,21 @@
  */
 #pragma once
 
-#include "kernels/cuda/fault.cuh"
+#include "kernels/cuda/fetch.cuh"
 #include "kernels/cuda/pieces.cuh"
-
-/* Polls between two looks at the abort word: some 100 us. */
-constexpr uint32_t POLLS_PER_LOOK = 256;
 
 /* What a block knows of its operation, in shared memory. */
 struct Turn {
     uint64_t epoch;
     uint32_t slot;
     uint32_t part, parts;
+    uint32_t first_packing; /* The first part that fills parcels for other nodes. */
+    uint32_t most_tokens;
     bool live;    /* The rank had not failed, and the slot came free. */
     bool arrived; /* And then every flag came up. */
     uint64_t handle_origin;
     uint32_t received, own_first;
-    Pieces publishing, collecting;
+    Pieces publishing, packing, collecting;
     struct {
         uint32_t routers, warps, tokens_per_step, run;
     } routing;
@@ -38,24 +37,13 @@ XPD_INLINE xpd_parcel_t parcel_of(const xpd_job_t &job, const Turn &turn, uint32
 XPD_INLINE uint32_t check_parcel(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                                  uint32_t source)
 {
-    xpd_parcel_t theirs = load_record(&xpd_flag(&view, view.rank, turn.slot, source)->parcel);
+    xpd_parcel_t theirs = load_record(&xpd_inbox_from(&view, turn.slot, source)->parcel);
     xpd_parcel_t ours = parcel_of(job, turn, 0);
     if (theirs.signature == ours.signature && theirs.origin == ours.origin)
         return xpd_min(theirs.tokens, view.shape.max_tokens);
     report_mismatch(view, turn.epoch, source, theirs.signature, theirs.origin, ours.signature,
                     ours.origin);
     return 0;
-}
-
-/* `reader` is whose acknowledgement the word is, or XPD_NONE for a flag. */
-XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const uint64_t *word, uint64_t value,
-                      uint32_t reader)
-{
-#pragma unroll 1
-    for (uint32_t polls = 1; load_acquire(word) < value; polls++)
-        if (polls % POLLS_PER_LOOK == 0 && must_abort(view, epoch, reader))
-            return false;
-    return true;
 }
 
 /* epoch % depth, without a 64-bit division by a variable. */
@@ -70,14 +58,16 @@ XPD_INLINE uint32_t slot_of(uint64_t epoch, uint32_t depth)
 XPD_INLINE void begin_publish(const xpd_view_t &view, Turn &turn)
 {
     xpd_state_t *state = state_of(view);
-    uint32_t ranks = view.shape.ranks, depth = view.shape.depth;
+    uint32_t ranks = view.locals, depth = view.shape.depth;
     uint32_t part = lane_id() == 0 ? increment(&state->publishing.claimed) : 0;
     uint64_t last_epoch = __ldcg(&state->epoch);
     uint32_t failed = __ldcg(&state->failed);
-    const uint64_t *all = xpd_acknowledgement(&view, view.rank, 0, 0);
+    const uint64_t *all = xpd_acknowledgement(&view, view.seat, 0, 0);
     const uint32_t line = XPD_LINE / sizeof *all;
     /* Pairs with finish(): what a reader has acknowledged, it has read. */
     uint64_t seen = lane_id() < ranks * depth ? load_acquire(all + lane_id() * line) : 0;
+    bool knows_nodes = xpd_spans_nodes(&view) && lane_id() < depth;
+    uint64_t released = knows_nodes ? __ldcg(&state->released[lane_id()]) : 0;
 
     uint64_t epoch = last_epoch + 1, needed = epoch > depth ? epoch - depth : 0;
     uint32_t slot = slot_of(epoch, depth);
@@ -86,6 +76,8 @@ XPD_INLINE void begin_publish(const xpd_view_t &view, Turn &turn)
     for (uint32_t i = lane_id(); live && i < (slot + 1) * ranks; i += 32, seen = 0)
         if (i >= slot * ranks && seen < needed)
             live = await(view, epoch, all + i * line, needed, i - slot * ranks);
+    if (live && knows_nodes && lane_id() == slot && released < needed)
+        live = await(view, epoch, xpd_released(&view, slot), needed, view.locals);
     live = __all_sync(ALL_LANES, live);
     if (lane_id() == 0) {
         turn.epoch = epoch;
@@ -119,22 +111,49 @@ XPD_INLINE void end_part(const xpd_view_t &view, Turn &turn)
     if (ended != turn.parts)
         return;
     __syncwarp();
-    fence_system(); /* Pairs with await() on every GPU, publishing all the parts. */
-    for_lanes(view.shape.ranks, [&](uint32_t reader) {
-        store_relaxed(&xpd_flag(&view, reader, turn.slot, view.rank)->epoch, turn.epoch);
+    fence_system(); /* Pairs with await() on every GPU and with the shipper, publishing all the
+                       parts. */
+    for_lanes(view.locals, [&](uint32_t seat) {
+        store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->epoch, turn.epoch);
     });
     if (lane_id() == 0)
         store_relaxed(&control_of(view)->published, turn.epoch);
 }
 
-/* All threads. Returns when every flag is up or the wait is given up, as turn.arrived tells. */
-XPD_INLINE void await_flags(const xpd_view_t &view, Turn &turn)
+XPD_INLINE xpd_counters_t *counters_of(const xpd_view_t &view, const xpd_job_t &job,
+                                       const Turn &turn)
 {
+    xpd_state_t *state = state_of(view);
+    return job.phases & XPD_PHASE_PUBLISH ? &state->publishing : &state->collecting[turn.slot];
+}
+
+/* All threads. Returns when the parts before `first` have ended, and what they wrote can be read.
+ */
+XPD_INLINE void await_parts(const xpd_view_t &view, const Turn &turn, uint32_t first)
+{
+    /* They were claimed earlier, so their blocks are resident. Pairs with end_part(). */
+    if (threadIdx.x == 0)
+        await(view, turn.epoch, &state_of(view)->publishing.published, first, XPD_NONE);
+    __syncthreads();
+}
+
+/* All threads. Returns when every flag is up or the wait is given up, as turn.arrived tells. */
+XPD_INLINE void await_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    if (xpd_spans_nodes(&view)) {
+        bool first = false;
+        if (threadIdx.x == 0) {
+            turn.most_tokens = 0;
+            first = increment(&counters_of(view, job, turn)->fetching) == 0 && turn.live;
+        }
+        if (__syncthreads_or(first))
+            fetch(view, turn.epoch, turn.slot, job.kind == XPD_KIND_DISPATCH, turn.most_tokens);
+    }
     if (warp_id() == 0) {
         bool arrived = turn.live;
 #pragma unroll 1
         for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32)
-            arrived = await(view, turn.epoch, &xpd_flag(&view, view.rank, turn.slot, source)->epoch,
+            arrived = await(view, turn.epoch, &xpd_inbox_from(&view, turn.slot, source)->epoch,
                             turn.epoch, XPD_NONE);
         arrived = __all_sync(ALL_LANES, arrived);
         if (lane_id() == 0)
@@ -152,7 +171,7 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
 {
     xpd_state_t *state = state_of(view);
     bool publishes = job.phases & XPD_PHASE_PUBLISH, collects = job.phases & XPD_PHASE_COLLECT;
-    xpd_counters_t *counters = publishes ? &state->publishing : &state->collecting[turn.slot];
+    xpd_counters_t *counters = counters_of(view, job, turn);
     uint32_t finished = 0;
     if (lane_id() == 0) {
         if (job.sequence)
@@ -166,12 +185,14 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
      * An acknowledgement only says that loads are over. They are: each block stored what it had
      * loaded before its barrier. So no fence is needed, and the stores may still be under way.
      */
-    for_lanes(collects ? view.shape.ranks : 0, [&](uint32_t source) {
-        store_relaxed(xpd_acknowledgement(&view, source, turn.slot, view.rank), turn.epoch);
+    if (collects && xpd_spans_nodes(&view) && !job.sequence && lane_id() == 0)
+        store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch); /* For the shipper. */
+    for_lanes(collects ? view.locals : 0, [&](uint32_t seat) {
+        store_relaxed(xpd_acknowledgement(&view, seat, turn.slot, view.seat), turn.epoch);
     });
     if (lane_id() != 0)
         return;
-    counters->claimed = counters->published = counters->finished = 0;
+    counters->claimed = counters->published = counters->fetching = counters->finished = 0;
     if (publishes) /* Only now has every block read the old epoch. */
         state->epoch = xpd_handle_head(&job)->epochs[job.ticket] = turn.epoch;
     if (job.sequence) {

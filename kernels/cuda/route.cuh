@@ -12,14 +12,24 @@
 
 /* The router's table holds each expert's home, then each warp's tallies. */
 constexpr uint32_t ROUTER_WORDS = 11264;
-static_assert(ROUTER_WORDS >= 2 * XPD_MAX_EXPERTS + 2 * XPD_MAX_RANKS, "one warp must fit");
+static_assert(ROUTER_WORDS >= 2 * XPD_MAX_EXPERTS + 3 * XPD_MAX_RANKS, "one warp must fit");
 
 /* Every block does this while it learns its part, so that the router need not wait for it. */
 XPD_INLINE void preload_homes(const xpd_view_t &view, uint32_t *table)
 {
 #pragma unroll 1
     for (uint32_t e = threadIdx.x - 64; e < view.shape.experts; e += XPD_CUDA_THREADS - 64)
-        table[e] = __ldg((const uint32_t *)state_of(view)->homes + e);
+        table[e] = __ldg((const uint32_t *)xpd_tables(&view)->homes + e);
+}
+
+XPD_INLINE uint32_t node_column(const xpd_view_t &view)
+{
+    return view.shape.experts + 2 * view.shape.ranks;
+}
+
+XPD_INLINE uint32_t tally_width(const xpd_view_t &view)
+{
+    return node_column(view) + view.nodes;
 }
 
 struct Choice {
@@ -60,7 +70,21 @@ struct Router {
         return {(uint16_t)xpd_min(word & 0xffff, view.shape.ranks - 1), (uint16_t)(word >> 16)};
     }
 
-    /* `tally` is rows by expert, then tokens by rank, then choices by rank. */
+    /* Gives the token's row in the node's parcel. */
+    __device__ uint32_t count_for_node(uint32_t node, bool valid, uint32_t *tally) const
+    {
+        uint32_t first_lane = lane_id() - k;
+        uint32_t same = lanes_with(node, view.nodes, __ballot_sync(ALL_LANES, valid));
+        bool leads = valid && !(same >> first_lane & lanes_below(k));
+        uint32_t leaders = __ballot_sync(ALL_LANES, leads) & same;
+        uint32_t row = tally[node] + __popc(leaders & lanes_below(first_lane));
+        __syncwarp();
+        if (valid && !(same & lanes_below(lane_id())))
+            tally[node] += __popc(leaders);
+        return row;
+    }
+
+    /* `tally` is rows by expert, then tokens by rank, then choices by rank, then tokens by node. */
     __device__ void step(const Choice &choice, uint32_t first_token, uint32_t *tally,
                          bool push) const
     {
@@ -72,6 +96,11 @@ struct Router {
         uint32_t mask = same_rank >> first_lane & xpd_top_k_mask(&view);
         bool leads_token = valid && !(mask & lanes_below(k));
         uint32_t token_leaders = __ballot_sync(ALL_LANES, leads_token) & same_rank;
+
+        xpd_whereabouts_t reader = xpd_whereabouts(&view, rank);
+        uint32_t node_row = 0;
+        if (xpd_spans_nodes(&view))
+            node_row = count_for_node(reader.node, valid, tally + node_column(view));
 
         uint32_t *tokens = tally + view.shape.experts + rank, *choices = tokens + view.shape.ranks;
         uint32_t number = tally[expert];
@@ -93,18 +122,23 @@ struct Router {
         if (!has(first_token))
             return;
         uint32_t token = first_token + step_token;
-        xpd_sent(&view, &job, token)[k] = {valid ? (int32_t)expert : -1, choice.weight,
-                                           (uint16_t)rank, (uint16_t)folded_row, unfolded_row};
+        xpd_sent(&view, &job, token)[k] = {(int16_t)(valid ? (int32_t)expert : -1),
+                                           (uint16_t)node_row,
+                                           choice.weight,
+                                           (uint16_t)rank,
+                                           (uint16_t)folded_row,
+                                           unfolded_row};
         if (!valid) {
             if (choice.id != -1)
                 report_skipped(view, turn.epoch, XPD_FAULT_BAD_ID, token, k, choice.id);
             return;
         }
         uint32_t last = view.shape.max_tokens - 1; /* The ids could change between the passes. */
-        auto *route = (uint4 *)xpd_route(&view, rank, turn.slot, view.rank, min(folded_row, last));
+        auto *route = (uint4 *)xpd_route(&view, xpd_inbox_to(&view, turn.slot, reader.seat),
+                                         min(folded_row, last));
         route[1 + k] = {home.local, number, __float_as_uint(choice.weight), 0};
         if (leads_token)
-            route[0] = {token, mask, unfolded_row, 0};
+            route[0] = {token, mask, unfolded_row, reader.node ? node_row : token};
     }
 
     __device__ void pass(Choice choice, uint32_t token, uint32_t end, uint32_t *tally,
@@ -125,7 +159,7 @@ XPD_INLINE void prepare_route(const xpd_view_t &view, const xpd_job_t &job, Turn
 {
     uint32_t experts = view.shape.experts, per_step = small_div(32, view.shape.top_k);
     uint32_t steps = max(1U, small_ceil_div(job.tokens, per_step));
-    uint32_t room = small_div(ROUTER_WORDS - experts, experts + 2 * view.shape.ranks);
+    uint32_t room = small_div(ROUTER_WORDS - experts, tally_width(view));
     uint32_t warps = xpd_min(xpd_min(steps, WARPS), room);
     uint32_t run = small_ceil_div(steps, warps), routers = 1;
     if (run > 2) {
@@ -181,7 +215,7 @@ XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &
                       uint32_t *table)
 {
     uint32_t experts = view.shape.experts, ranks = view.shape.ranks, top_k = view.shape.top_k;
-    uint32_t width = experts + 2 * ranks, warps = turn.routing.warps;
+    uint32_t width = tally_width(view), warps = turn.routing.warps;
     uint32_t routers = turn.routing.routers;
     uint32_t *tallies = table + experts, *tally = tallies + warp_id() * width;
     Router router = {view, job, turn, table, turn.routing.tokens_per_step};
@@ -215,13 +249,17 @@ XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &
     const uint32_t *totals = tallies + (warps - 1) * width;
     for_threads(experts + ranks, [&](uint32_t i) {
         if (i >= experts) {
-            xpd_flag(&view, i - experts, turn.slot, view.rank)->parcel =
-                parcel_of(job, turn, totals[i]);
+            xpd_whereabouts_t reader = xpd_whereabouts(&view, i - experts);
+            uint64_t rows = totals[node_column(view) + reader.node];
+            xpd_head_parcel(&view, &job, turn.slot, reader.seat, parcel_of(job, turn, totals[i]),
+                            rows * xpd_token_stride(&view.shape, job.format, job.scale_words),
+                            true);
             return;
         }
         xpd_home_t home = router.home_of(i);
         if (home.local * sizeof(uint32_t) < view.routes_offset)
-            xpd_counts(&view, home.rank, turn.slot, view.rank)[home.local] = totals[i];
+            xpd_counts(xpd_inbox_to(&view, turn.slot, xpd_seat(&view, home.rank)))[home.local] =
+                totals[i];
     });
     if (threadIdx.x == XPD_CUDA_THREADS - 1 && xpd_job_makes_handle(&job))
         xpd_handle_head(&job)->origin = turn.epoch;

@@ -12,6 +12,15 @@ typedef struct {
     void *stream;
 } runner_t;
 
+extern const unsigned char xpd_one_node_image[], xpd_spanning_image[];
+extern const size_t xpd_one_node_image_bytes, xpd_spanning_image_bytes;
+
+xpd_image_t xpd_cuda_image(bool spans_nodes)
+{
+    return spans_nodes ? (xpd_image_t){xpd_spanning_image, xpd_spanning_image_bytes}
+                       : (xpd_image_t){xpd_one_node_image, xpd_one_node_image_bytes};
+}
+
 static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_plan_t *plan)
 {
     static const char *const kinds[] = {
@@ -34,7 +43,7 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
 void xpd_cuda_plan(const xpd_view_t *view, uint32_t sms, xpd_plan_t *plan)
 {
     plan_kernels(view, sms, view->shape.executor == XPD_EXECUTOR_DAEMON, plan);
-    plan->view.windows = plan->view.boards = plan->view.state = plan->view.control = 0;
+    memset(plan->view.bases, 0, sizeof plan->view.bases);
 }
 
 static void drain(void *opened)
@@ -66,9 +75,9 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a CUDA runner");
     runner->gpu = gpu;
     plan_kernels(view, sms, false, &runner->launcher.plan);
+    xpd_image_t image = xpd_cuda_image(xpd_spans_nodes(view));
     int entered = xpd_gpu_enter(gpu);
-    xpd_status_t status =
-        xpd_launcher_open(&runner->launcher, gpu, xpd_cuda_image, xpd_cuda_image_bytes);
+    xpd_status_t status = xpd_launcher_open(&runner->launcher, gpu, image.data, image.bytes);
     if (status == XPD_OK)
         status = XPD_CUDA(StreamCreate, &runner->stream, XPD_CU_STREAM_NON_BLOCKING);
     xpd_gpu_exit(gpu, entered);

@@ -129,6 +129,13 @@ XPD_INLINE uint64_t load_acquire(const uint64_t *from)
     return value;
 }
 
+XPD_INLINE uint32_t load_acquire(const uint32_t *from)
+{
+    uint32_t value;
+    asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
 /* Unlike __threadfence(), these do not pay for sequential consistency. */
 XPD_INLINE void fence_gpu()
 {

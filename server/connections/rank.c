@@ -125,7 +125,8 @@ static xpd_status_t welcome(const rank_t *rank)
     }
     const xpd_region_t image = {.role = XPD_ROLE_IMAGE,
                                 .count = 1,
-                                .bytes = xpd_region_size(XPD_MEMORY_HOST, xpd_cuda_image_bytes)};
+                                .bytes =
+                                    xpd_region_size(XPD_MEMORY_HOST, xpd_cuda_image(false).bytes)};
     return xpd_send(rank->socket, XPD_MESSAGE_REGION, &image, sizeof image,
                     member->group->image_fd);
 }

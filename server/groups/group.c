@@ -52,7 +52,8 @@ xpd_status_t xpd_group_compare(const xpd_member_t *other, const xpd_join_t *join
                   {FIELD(executor), xpd_executor_names},
                   {FIELD(on_failure), NULL},
                   {FIELD(depth), NULL},
-                  {FIELD(folded_only), NULL}};
+                  {FIELD(folded_only), NULL},
+                  {FIELD(exchange_bytes), NULL}};
 #undef FIELD
     char asked[16], held[16];
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)

@@ -8,8 +8,7 @@
 
 #include <stdatomic.h>
 
-/* A member's regions are those of the roles before the image. */
-#define XPD_MEMBER_REGIONS XPD_ROLE_IMAGE
+#define XPD_MEMBER_REGIONS (XPD_ROLE_MIRRORS + 1)
 
 typedef enum {
     XPD_STAGE_GATHERING, /* Ranks are missing. */

@@ -6,7 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-static const char *const role_names[] = {"control page", "state", "window", "board"};
+static const char *const role_names[] = {"control page", "state",  "host board",
+                                         "outbox",       "window", "board"};
 
 static bool reaches(const xpd_member_t *from, const xpd_member_t *to)
 {
@@ -19,7 +20,7 @@ static bool reaches(const xpd_member_t *from, const xpd_member_t *to)
 /* Finds each member's GPU and its share of the SMs, and any GPU that a member cannot map. */
 static xpd_status_t survey_gpus(xpd_group_state_t *group, bool *all_mps)
 {
-    if (xpd_cuda_image_bytes == 0)
+    if (xpd_cuda_image(false).bytes == 0)
         return xpd_fail(XPD_ERR_UNSUPPORTED, "the daemon was built without nvcc, so for CPU only");
     for (uint32_t r = 0; r < group->shape.ranks; r++) {
         xpd_member_t *member = &group->members[r];
@@ -97,10 +98,10 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
 
 static xpd_status_t make_image(xpd_group_state_t *group)
 {
-    size_t bytes = xpd_region_size(XPD_MEMORY_HOST, xpd_cuda_image_bytes);
+    xpd_image_t image = xpd_cuda_image(false);
+    size_t bytes = xpd_region_size(XPD_MEMORY_HOST, image.bytes);
     XPD_TRY(xpd_region_create(XPD_MEMORY_HOST, NULL, bytes, "kernel image", &group->image_fd));
-    if (write(group->image_fd, xpd_cuda_image, xpd_cuda_image_bytes) !=
-        (ssize_t)xpd_cuda_image_bytes)
+    if (write(group->image_fd, image.data, image.bytes) != (ssize_t)image.bytes)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot copy the kernel image: %m");
     return XPD_OK;
 }
@@ -118,12 +119,12 @@ static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
     xpd_layout_homes(&view.shape, group->placement, homes);
     for (uint32_t r = 0; r < view.shape.ranks; r++) {
         xpd_member_t *member = &group->members[r];
-        view.rank = r;
+        view.rank = view.seat = r;
         view.state = (uint64_t)mappings[XPD_ROLE_STATE].base + r * mappings[XPD_ROLE_STATE].stride;
         view.control =
             (uint64_t)mappings[XPD_ROLE_CONTROL].base + r * mappings[XPD_ROLE_CONTROL].stride;
         member->view = view;
-        void *table = (char *)view.state + offsetof(xpd_state_t, homes);
+        void *table = (char *)view.state + offsetof(xpd_state_t, tables);
         if (member->gpu)
             XPD_TRY(xpd_gpu_write(member->gpu, table, homes, homes_bytes));
         else
@@ -139,7 +140,7 @@ xpd_status_t xpd_group_build(xpd_group_state_t *group, bool host_windows)
     xpd_shape_t shape;
     xpd_view_t view;
     XPD_TRY(choose(group, host_windows, &shape));
-    xpd_layout_plan(&view, &shape, group->placement);
+    xpd_layout_plan(&view, &shape, group->placement, shape.ranks, 1);
     bool daemon_runs = shape.executor == XPD_EXECUTOR_DAEMON;
 
     xpd_status_t status = make_regions(group, XPD_ROLE_WINDOW, view.window_stride, daemon_runs);

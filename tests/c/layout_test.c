@@ -18,51 +18,80 @@ static int32_t placement[XPD_MAX_EXPERTS];
 #define BASE (1ULL << 20)
 #define OFFSET(pointer) ((uint64_t)(pointer)-BASE)
 
-static xpd_view_t view_of(const xpd_shape_t *shape)
+static xpd_view_t view_on_node(const xpd_shape_t *shape, uint32_t locals)
 {
     xpd_view_t view;
     xpd_place_in_runs(shape, placement);
     assert_ok(xpd_shape_check(shape, placement));
-    xpd_layout_plan(&view, shape, placement);
-    view.windows = view.boards = BASE;
+    xpd_layout_plan(&view, shape, placement, locals, locals == shape->ranks ? 1 : 2);
+    view.windows = view.boards = view.mirrors = view.outbox = view.host_board = BASE;
     return view;
 }
 
-static void a_slot_holds_a_dispatch_of_any_format(UNUSED void **state)
+static xpd_view_t view_of(const xpd_shape_t *shape)
+{
+    return view_on_node(shape, shape->ranks);
+}
+
+static void a_parcel_holds_a_dispatch_of_any_format(UNUSED void **state)
 {
     for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
         xpd_view_t view = view_of(shape);
-        assert_true(view.window_stride / shape->depth >= view.slot_bytes);
         for (uint32_t format = 0; format <= XPD_FORMAT_PREQUANTISED; format++) {
             xpd_job_t job = {.format = format,
                              .scale_words = xpd_scale_words(shape->hidden, format)};
             if (format == XPD_FORMAT_PREQUANTISED)
                 job.scale_words = xpd_ceil_div(shape->hidden, 4);
-            uint32_t last = shape->max_tokens - 1;
-            uint64_t row = OFFSET(xpd_token_row(&view, &job, 0, 0, last));
-            assert_int_equal(row % 16, 0);
-            assert_in_range(row + xpd_row_bytes(shape, format),
-                            (uint64_t)shape->max_tokens * xpd_row_bytes(shape, format),
-                            OFFSET(xpd_token_scales(&view, &job, 0, 0, 0)));
-            assert_true(OFFSET(xpd_token_scales(&view, &job, 0, 0, last) + job.scale_words) <=
-                        view.slot_bytes);
+            /* A number that a client has overwritten names the last row. */
+            char *row = xpd_token_row(&view, &job, (char *)BASE, XPD_NONE);
+            uint64_t bytes = xpd_row_bytes(shape, format) + 4 * job.scale_words;
+            assert_int_equal(OFFSET(row) % 16, 0);
+            assert_true((char *)xpd_token_scales(&view, &job, row) >=
+                        row + xpd_row_bytes(shape, format));
+            assert_in_range(OFFSET(xpd_token_scales(&view, &job, row) + job.scale_words),
+                            shape->max_tokens * bytes, view.parcel_bytes);
         }
     }
 }
 
-static void a_slot_holds_every_combine_parcel(UNUSED void **state)
+static void a_parcel_holds_a_combine(UNUSED void **state)
 {
     for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
         xpd_view_t view = view_of(shape);
         uint64_t row_bytes = xpd_row_bytes(shape, XPD_FORMAT_PLAIN);
         uint32_t rows = shape->max_tokens * (shape->folded_only ? 1 : shape->top_k);
-        assert_in_range(OFFSET(xpd_combine_rows(&view, 0, 0, 0, rows - 1, 1)) + row_bytes,
+        assert_in_range(OFFSET(xpd_combine_rows(&view, (char *)BASE, XPD_NONE, 1)) + row_bytes,
                         rows * row_bytes, view.parcel_bytes);
-        /* Numbers that a client has overwritten still land in the last window. */
-        uint64_t wild =
-            OFFSET(xpd_combine_rows(&view, XPD_NONE, shape->depth - 1, XPD_NONE, XPD_NONE, 1));
-        assert_int_equal(wild / view.window_stride, shape->ranks - 1);
-        assert_int_equal((wild + row_bytes - 1) / view.window_stride, shape->ranks - 1);
+        view.seat = shape->ranks - 1;
+        char *last = xpd_parcel_from(&view, shape->depth - 1, xpd_seat(&view, XPD_NONE));
+        assert_int_equal(OFFSET(last) + view.parcel_bytes, shape->ranks * view.window_stride);
+    }
+}
+
+static void mirrors_and_outboxes_fill_their_regions_without_overlap(UNUSED void **state)
+{
+    const xpd_shape_t *shape = &shapes[2];
+    for (uint32_t locals = 1; locals < shape->ranks; locals++) {
+        xpd_view_t view = view_on_node(shape, locals);
+        bool mirror_taken[64] = {false}, outbox_taken[64] = {false};
+        for (uint32_t i = locals * shape->depth; i < shape->ranks * shape->depth; i++) {
+            uint32_t seat = i / shape->depth, slot = i % shape->depth;
+            uint64_t mirror = OFFSET(xpd_shared_parcel(&view, slot, seat));
+            uint64_t parcel = OFFSET(xpd_parcel_to(&view, slot, seat));
+            assert_true(mirror % view.slot_bytes == 0 && mirror < locals * view.mirror_stride);
+            assert_true(parcel % view.parcel_bytes == 0 && parcel < xpd_outbox_bytes(&view));
+            assert_false(mirror_taken[mirror / view.slot_bytes]);
+            assert_false(outbox_taken[parcel / view.parcel_bytes]);
+            mirror_taken[mirror / view.slot_bytes] = outbox_taken[parcel / view.parcel_bytes] =
+                true;
+        }
+        uint32_t slot = shape->depth - 1, seat = shape->ranks - 1;
+        assert_true(OFFSET(xpd_released(&view, XPD_MAX_DEPTH)) <=
+                    OFFSET(xpd_inbox_to(&view, 0, locals)));
+        assert_int_equal(OFFSET(xpd_inbox_to(&view, slot, seat)) + view.inbox_bytes,
+                         OFFSET(xpd_landed_inbox(&view, 0, locals)));
+        assert_int_equal(OFFSET(xpd_landed_inbox(&view, slot, seat)) + view.inbox_bytes,
+                         xpd_host_board_bytes(&view));
     }
 }
 
@@ -72,15 +101,12 @@ static void a_board_s_parts_do_not_overlap(UNUSED void **state)
         xpd_view_t view = view_of(shape);
         uint32_t slot = shape->depth - 1, rank = shape->ranks - 1, token = shape->max_tokens - 1;
         uint32_t experts = xpd_ceil_div(shape->experts, shape->ranks), route = shape->top_k + 1;
-        assert_true(OFFSET(xpd_flag(&view, 0, slot, rank) + 1) <=
-                    OFFSET(xpd_acknowledgement(&view, 0, 0, 0)));
-        assert_true(OFFSET(xpd_acknowledgement(&view, 0, slot, rank) + 1) <=
-                    OFFSET(xpd_counts(&view, 0, 0, 0)));
-        assert_true(OFFSET(xpd_counts(&view, 0, 0, 0) + experts) <=
-                    OFFSET(xpd_route(&view, 0, 0, 0, 0)));
-        assert_true(OFFSET(xpd_route(&view, 0, 0, 0, token) + route) <=
-                    OFFSET(xpd_counts(&view, 0, 0, 1)));
-        assert_in_range(OFFSET(xpd_route(&view, 0, slot, rank, token) + route),
+        xpd_flag_t *first = xpd_inbox_from(&view, 0, 0), *last = xpd_inbox_from(&view, slot, rank);
+        assert_true(OFFSET(xpd_acknowledgement(&view, 0, slot, rank) + 1) <= OFFSET(first));
+        assert_true(OFFSET(xpd_counts(first) + experts) <= OFFSET(xpd_route(&view, first, 0)));
+        assert_true(OFFSET(xpd_route(&view, first, token) + route) <=
+                    OFFSET(xpd_inbox_from(&view, 0, 1)));
+        assert_in_range(OFFSET(xpd_route(&view, last, token) + route),
                         sizeof(xpd_route_t) * route * shape->max_tokens * shape->ranks *
                             shape->depth,
                         view.board_stride);
@@ -158,8 +184,9 @@ static void refuses_shapes_past_the_limits(UNUSED void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_slot_holds_a_dispatch_of_any_format),
-        cmocka_unit_test(a_slot_holds_every_combine_parcel),
+        cmocka_unit_test(a_parcel_holds_a_dispatch_of_any_format),
+        cmocka_unit_test(a_parcel_holds_a_combine),
+        cmocka_unit_test(mirrors_and_outboxes_fill_their_regions_without_overlap),
         cmocka_unit_test(a_board_s_parts_do_not_overlap),
         cmocka_unit_test(a_handle_s_parts_do_not_overlap),
         cmocka_unit_test(windows_do_not_grow_with_the_experts),

@@ -1,0 +1,65 @@
+/*
+ * The daemon leaves remote sources' flags and routes in host memory. One block of a collect waits
+ * for them and brings them to the board, where the others find them as they would a local rank's.
+ */
+#pragma once
+
+#include "kernels/cuda/fault.cuh"
+
+/* All threads. Copies the first `vectors` after each flag, with many reads in flight. */
+XPD_INLINE void fetch_routes(const xpd_view_t &view, uint32_t slot, uint32_t vectors)
+{
+    constexpr uint32_t AT_ONCE = 4;
+    uint32_t per_source = xpd_ceil_div(vectors, AT_ONCE);
+    for_threads(xpd_remotes(&view) * per_source, [&](uint32_t i) {
+        uint32_t seat = view.locals + i / per_source, first = i % per_source;
+        auto *from = (const uint4 *)xpd_counts(xpd_landed_inbox(&view, slot, seat));
+        auto *to = (uint4 *)xpd_counts(xpd_inbox_from(&view, slot, xpd_seated(&view, seat)));
+        uint4 held[AT_ONCE] = {};
+#pragma unroll
+        for (uint32_t j = 0; j < AT_ONCE; j++)
+            if (first + j * per_source < vectors)
+                held[j] = __ldcv(from + first + j * per_source);
+#pragma unroll
+        for (uint32_t j = 0; j < AT_ONCE; j++)
+            if (first + j * per_source < vectors)
+                to[first + j * per_source] = held[j];
+    });
+}
+
+/* All threads. `most_tokens` is shared, and starts at 0. */
+XPD_INLINE void fetch(const xpd_view_t &view, uint64_t epoch, uint32_t slot, bool routes,
+                      uint32_t &most_tokens)
+{
+    static_assert(XPD_CUDA_THREADS >= XPD_MAX_RANKS, "a thread for each source");
+    uint32_t seat = view.locals + threadIdx.x;
+    xpd_flag_t *inbox = nullptr;
+    bool arrived = true;
+    if (seat < view.shape.ranks) {
+        const xpd_flag_t *landed = xpd_landed_inbox(&view, slot, seat);
+        inbox = xpd_inbox_from(&view, slot, xpd_seated(&view, seat));
+        /* Pairs with the shipper's release, after the mirror and the inbox. */
+        arrived = await(view, epoch, &landed->epoch, epoch, XPD_NONE);
+        uint4 parcel = __ldcv((const uint4 *)&landed->parcel);
+        uint4 label = __ldcv((const uint4 *)&landed->label);
+        *(uint4 *)&inbox->parcel = parcel;
+        *(uint4 *)&inbox->label = label;
+        atomicMax(&most_tokens, xpd_min(parcel.y, view.shape.max_tokens));
+    }
+    if (!__syncthreads_and(arrived))
+        return;
+
+    /* Acknowledgements ride on parcels, so this spares the next publish a trip to the host. */
+    uint32_t last = XPD_CUDA_THREADS - 1 - threadIdx.x;
+    if (last < view.shape.depth)
+        store_relaxed(&state_of(view)->released[last], load_acquire(xpd_released(&view, last)));
+    if (routes) {
+        fetch_routes(view, slot,
+                     view.routes_offset / sizeof(uint4) + most_tokens * (view.shape.top_k + 1));
+        __syncthreads();
+    }
+    if (inbox) {
+        fence_gpu(); /* Pairs with every block's await() of the flag. */
+        store_relaxed(&inbox->epoch, epoch);
+    }
+}
