@@ -38,7 +38,8 @@ need_packages() {
 
 need_build_packages() {
     need_packages build-essential cmake ninja-build pkg-config libgrpc-dev grpc-proto \
-        libprotobuf-c-dev protobuf-c-compiler libprotobuf-dev protobuf-compiler libcjson-dev "$@"
+        libprotobuf-c-dev protobuf-c-compiler libprotobuf-dev protobuf-compiler libcjson-dev \
+        libibverbs-dev "$@"
 }
 
 need_test_packages() {

@@ -1,6 +1,8 @@
 include(${PROJECT_SOURCE_DIR}/proto/rpc.cmake)
 
+pkg_check_modules(XPD_VERBS REQUIRED IMPORTED_TARGET libibverbs)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 add_executable(expertd ${sources})
-target_link_libraries(expertd PRIVATE xpd_kernels xpd_rpc)
+target_link_libraries(expertd PRIVATE xpd_kernels xpd_rpc PkgConfig::XPD_VERBS)
 install(TARGETS expertd DESTINATION ${CMAKE_INSTALL_BINDIR})

@@ -20,13 +20,13 @@ typedef struct {
 typedef struct {
     char name[XPD_NIC_NAME]; /* As UCX takes it, such as "mlx5_0:1". */
     const char *state;       /* down, init, armed, active or unknown. */
-    const char *link_layer;  /* infiniband or ethernet. */
+    const char *link_layer;  /* infiniband, ethernet or unknown. */
     uint32_t rate_mbps;
     int32_t gid_index; /* -1 on InfiniBand unless one was asked for, and if none will do. */
     char gid[48];
-    char pci_path[256]; /* Its folder under /sys/devices; empty for a software device. */
-    bool used;          /* It gets a rail. */
-    char unused_reason[128];
+    char pci_path[256];      /* Its folder under /sys/devices; empty for a software device. */
+    bool used;               /* It gets a rail. */
+    char unused_reason[128]; /* Follows the name in a sentence, such as "is down". */
 } xpd_nic_t;
 
 typedef struct {

@@ -1,0 +1,157 @@
+#include "server/nics/survey.h"
+
+#include "server/log.h"
+#include "server/nics/locked_memory.h"
+#include "server/nics/named.h"
+
+#include <stdlib.h>
+
+static uint32_t count_used(const xpd_inventory_t *inventory)
+{
+    uint32_t used = 0;
+    for (uint32_t i = 0; i < inventory->count; i++)
+        used += inventory->ports[i].nic.used;
+    return used;
+}
+
+static void explain_no_rdma(const xpd_inventory_t *inventory, bool named, bool loopback,
+                            xpd_nics_t *nics)
+{
+    char *reason = nics->no_rdma_reason;
+    if (named) {
+        snprintf(reason, XPD_MESSAGE_BYTES, "--net-devices names no RDMA port");
+    } else if (!inventory->count) {
+        snprintf(reason, XPD_MESSAGE_BYTES, "%s", inventory->empty_reason);
+    } else if (loopback) {
+        snprintf(reason, XPD_MESSAGE_BYTES,
+                 "the listen address is loopback, and --net-devices names no RDMA port");
+    } else {
+        char list[XPD_LIST_TEXT] = "", item[XPD_MESSAGE_BYTES];
+        for (uint32_t i = 0; i < inventory->count; i++) {
+            const xpd_nic_t *nic = &inventory->ports[i].nic;
+            snprintf(item, sizeof item, "%s %s", nic->name, nic->unused_reason);
+            xpd_list_add(list, item);
+        }
+        snprintf(reason, XPD_MESSAGE_BYTES, "no RDMA port can be used: %s", list);
+    }
+}
+
+/* Settles the ports that could be used, but were not named. */
+static void choose_unnamed(xpd_inventory_t *inventory, bool named, bool loopback)
+{
+    for (uint32_t i = 0; i < inventory->count; i++) {
+        xpd_nic_t *nic = &inventory->ports[i].nic;
+        if (nic->used || nic->unused_reason[0])
+            continue;
+        nic->used = !named && !loopback;
+        if (!nic->used)
+            snprintf(nic->unused_reason, sizeof nic->unused_reason, "is not in --net-devices%s",
+                     named ? "" : ", and the listen address is loopback");
+    }
+}
+
+static xpd_status_t check_gids(const xpd_inventory_t *inventory, int32_t index)
+{
+    for (uint32_t i = 0; i < inventory->count; i++) {
+        const xpd_port_t *port = &inventory->ports[i];
+        if (port->nic.used && port->gid_fault[0])
+            return xpd_fail(XPD_ERR_INVALID,
+                            "GID index %d of %s %s. Leave out --gid-index to have one chosen",
+                            index, port->nic.name, port->gid_fault);
+    }
+    return XPD_OK;
+}
+
+static void log_port(const xpd_nic_t *nic)
+{
+    char gid[96] = "";
+    if (nic->gid_index >= 0)
+        snprintf(gid, sizeof gid, ", GID index %d (%s)", nic->gid_index, nic->gid);
+    xpd_log("RDMA port %s: %s, %s, %g Gb/s%s; %s%s", nic->name, nic->state, nic->link_layer,
+            nic->rate_mbps / 1000.0, gid, nic->used ? "used" : "not used, as it ",
+            nic->unused_reason);
+}
+
+/* Logs every port, and keeps the used ones and as many others as fit. */
+static xpd_status_t keep_ports(const xpd_inventory_t *inventory, xpd_nics_t *nics)
+{
+    uint32_t used = count_used(inventory);
+    if (used > XPD_MAX_NICS)
+        return xpd_fail(XPD_ERR_CAPACITY,
+                        "%u RDMA ports would be used: name at most %d in --net-devices", used,
+                        XPD_MAX_NICS);
+    for (uint32_t i = 0, others = 0; i < inventory->count; i++) {
+        const xpd_nic_t *nic = &inventory->ports[i].nic;
+        log_port(nic);
+        if (nic->used || used + others++ < XPD_MAX_NICS)
+            nics->ports[nics->count++] = *nic;
+    }
+    return XPD_OK;
+}
+
+static xpd_status_t choose_tcp(const xpd_host_t *host, const xpd_listen_place_t *place,
+                               bool require_rdma, xpd_nics_t *nics)
+{
+    if (require_rdma) {
+        xpd_log("TCP carries no parcels, as --require-rdma is set");
+        nics->tcp_device[0] = '\0';
+        return XPD_OK;
+    }
+    char text[XPD_LIST_TEXT];
+    if (!nics->tcp_device[0])
+        snprintf(nics->tcp_device, sizeof nics->tcp_device, "%s", place->interface);
+    if (!nics->tcp_device[0])
+        return xpd_fail(XPD_ERR_INVALID,
+                        "%s, so name the interface for TCP in --net-devices. Interfaces: %s",
+                        place->problem, xpd_interfaces_text(host->interfaces, text));
+    if (nics->no_rdma_reason[0])
+        xpd_log("using TCP on %s and no RDMA: %s", nics->tcp_device, nics->no_rdma_reason);
+    else
+        xpd_log("using TCP on %s for peers without RDMA", nics->tcp_device);
+    return XPD_OK;
+}
+
+static xpd_status_t choose(const xpd_host_t *host, const xpd_nic_wishes_t *wishes,
+                           const xpd_listen_place_t *place, xpd_inventory_t *inventory,
+                           xpd_nics_t *nics)
+{
+    bool named = xpd_named_any(wishes->devices);
+    if (named)
+        XPD_TRY(xpd_named_choose(wishes->devices, host->interfaces, inventory, nics->tcp_device));
+    choose_unnamed(inventory, named, place->loopback);
+    XPD_TRY(check_gids(inventory, wishes->gid_index));
+    XPD_TRY(keep_ports(inventory, nics));
+
+    uint32_t used = count_used(inventory);
+    if (!used)
+        explain_no_rdma(inventory, named, place->loopback, nics);
+    if (!used && wishes->require_rdma)
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "--require-rdma is set, but %s", nics->no_rdma_reason);
+    XPD_TRY(xpd_locked_memory_check(nics->locked_memory_limit, used));
+    return choose_tcp(host, place, wishes->require_rdma, nics);
+}
+
+xpd_status_t xpd_survey_host(const xpd_host_t *host, const xpd_nic_wishes_t *wishes,
+                             xpd_nics_t *nics)
+{
+    *nics = (xpd_nics_t){.locked_memory_limit = host->locked_memory_limit};
+    xpd_listen_place_t place;
+    xpd_interfaces_place(host->interfaces, host->root, wishes->listen_host, &place);
+
+    xpd_inventory_t inventory;
+    xpd_status_t status = xpd_inventory_take(wishes->gid_index, &place.address, &inventory);
+    if (status == XPD_OK)
+        status = choose(host, wishes, &place, &inventory, nics);
+    free(inventory.ports);
+    return status;
+}
+
+xpd_status_t xpd_nics_survey(const xpd_nic_wishes_t *wishes, xpd_nics_t *nics)
+{
+    xpd_host_t host = {.root = "", .locked_memory_limit = xpd_locked_memory_limit()};
+    if (getifaddrs(&host.interfaces) != 0)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot list the network interfaces: %m");
+    xpd_status_t status = xpd_survey_host(&host, wishes, nics);
+    freeifaddrs(host.interfaces);
+    return status;
+}
