@@ -1,5 +1,8 @@
 # Libraries that tests preload into the daemon.
 add_library(preload_early_thread MODULE early_thread.c)
+add_library(preload_verbs MODULE mock_verbs.c)
+target_include_directories(preload_verbs SYSTEM PRIVATE ${XPD_VERBS_INCLUDE_DIRS})
+target_link_libraries(preload_verbs PRIVATE ${CMAKE_DL_LIBS})
 
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 if(NOT CMOCKA_FOUND)
@@ -29,6 +32,11 @@ endforeach()
 foreach(name options text job layout message)
   xpd_c_test(${name} SOURCES ${name}_test.c LIBRARIES xpd_proto)
 endforeach()
+
+file(GLOB nics_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/nics/*.c)
+xpd_c_test(nics SOURCES nics_test.c mock_verbs.c ${nics_sources} ${PROJECT_SOURCE_DIR}/server/log.c
+           LIBRARIES xpd_base)
+target_include_directories(nics_test SYSTEM PRIVATE ${XPD_VERBS_INCLUDE_DIRS})
 
 if(XPD_CUDA AND XPD_NVCC)
   file(REAL_PATH ${XPD_NVCC} nvcc)
