@@ -13,7 +13,15 @@ enum {
     XPD_CUDA_ERROR_OUT_OF_MEMORY = 2,
     XPD_CUDA_ERROR_NOT_READY = 600,
     XPD_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+    XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED = 110,
+    XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS = 117,
+    XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING = 118,
+    XPD_CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124,
     XPD_CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133,
+    XPD_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST = 1,
+    XPD_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX = 0,
+    XPD_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES = 200,
+    XPD_CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES = 200,
     XPD_CU_FUNC_ATTRIBUTE_PTX_VERSION = 5,
     XPD_CU_STREAM_NON_BLOCKING = 1,
     XPD_CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
@@ -37,7 +45,7 @@ typedef struct {
 typedef struct {
     int type, handle_types, location_type, location_id;
     void *unused;
-    uint8_t flags[8];
+    uint8_t compression, gpu_direct, other_flags[6];
 } xpd_cu_allocation_t;
 
 typedef struct {
@@ -62,12 +70,15 @@ typedef struct {
     X(DeviceGetCount, cuDeviceGetCount, (int *))                                                   \
     X(DeviceGetUuid, cuDeviceGetUuid_v2, (xpd_uuid_t *, int))                                      \
     X(DeviceGetName, cuDeviceGetName, (char *, int, int))                                          \
+    X(DeviceGetPCIBusId, cuDeviceGetPCIBusId, (char *, int, int))                                  \
     X(DeviceGetAttribute, cuDeviceGetAttribute, (int *, int, int))                                 \
     X(DeviceCanAccessPeer, cuDeviceCanAccessPeer, (int *, int, int))                               \
     X(DevicePrimaryCtxRetain, cuDevicePrimaryCtxRetain, (void **, int))                            \
     X(CtxPushCurrent, cuCtxPushCurrent_v2, (void *))                                               \
     X(CtxPopCurrent, cuCtxPopCurrent_v2, (void **))                                                \
     X(CtxSynchronize, cuCtxSynchronize, (void))                                                    \
+    X(CtxSetCurrent, cuCtxSetCurrent, (void *))                                                    \
+    X(FlushGPUDirectRDMAWrites, cuFlushGPUDirectRDMAWrites, (int, int))                            \
     X(MemCreate, cuMemCreate, (uint64_t *, size_t, const xpd_cu_allocation_t *, uint64_t))         \
     X(MemRelease, cuMemRelease, (uint64_t))                                                        \
     X(MemExportToShareableHandle, cuMemExportToShareableHandle, (void *, uint64_t, int, uint64_t)) \

@@ -46,6 +46,29 @@ static xpd_status_t load_driver(void)
     return XPD_OK;
 }
 
+/* 0 where an older driver lacks the attribute. */
+static int ask(int ordinal, int attribute)
+{
+    int value = 0;
+    xpd_cuda.DeviceGetAttribute(&value, attribute, ordinal);
+    return value;
+}
+
+static xpd_gpu_t describe(int i)
+{
+    xpd_gpu_t gpu = {
+        .ordinal = i,
+        .mps = ask(i, XPD_CU_DEVICE_ATTRIBUTE_MPS_ENABLED),
+        .direct = ask(i, XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
+        .dma_buf = ask(i, XPD_CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED),
+        .needs_flush = ask(i, XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+                       XPD_CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES,
+        .can_flush = ask(i, XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
+                     XPD_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST};
+    xpd_cuda.DeviceGetPCIBusId(gpu.bus_id, sizeof gpu.bus_id, i);
+    return gpu;
+}
+
 static xpd_status_t list_gpus(void)
 {
     int count;
@@ -55,9 +78,7 @@ static xpd_status_t list_gpus(void)
         return xpd_fail(XPD_ERR_UNSUPPORTED, "the CUDA driver shows no GPU");
     count = count < XPD_MAX_GPUS ? count : XPD_MAX_GPUS;
     for (int i = 0; i < count; i++) {
-        int mps = 0; /* Older drivers lack the attribute. */
-        xpd_cuda.DeviceGetAttribute(&mps, XPD_CU_DEVICE_ATTRIBUTE_MPS_ENABLED, i);
-        gpus[i] = (xpd_gpu_t){.ordinal = i, .mps = mps != 0};
+        gpus[i] = describe(i);
         XPD_TRY(XPD_CUDA(DeviceGetUuid, &gpus[i].uuid, i));
         XPD_TRY(XPD_CUDA(DeviceGetAttribute, &gpus[i].sms,
                          XPD_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, i));

@@ -13,7 +13,10 @@
 typedef struct {
     int ordinal;
     int sms;
-    bool mps; /* This process reaches the GPU through MPS. */
+    bool mps;             /* This process reaches the GPU through MPS. */
+    bool direct, dma_buf; /* A NIC can reach its regions; and does so with no kernel module. */
+    bool needs_flush, can_flush; /* Of a NIC's writes, before other GPUs read them. */
+    char bus_id[16];
     xpd_uuid_t uuid;
     void *context; /* The primary one, kept for the life of the process. */
 } xpd_gpu_t;

@@ -74,6 +74,56 @@ static xpd_status_t parse_list(const xpd_option_t *option, const char *what, cha
     return XPD_OK;
 }
 
+typedef struct {
+    const char *names; /* Each with a space on both sides. */
+    double size;
+} unit_t;
+
+/* A number, perhaps with a fraction, and one of the units. Negative if it is none. */
+static double parse_quantity(const char *text, const unit_t *units)
+{
+    char *end, name[16];
+    double number = strtod(text, &end);
+    if (end == text || (size_t)(end - text) > strspn(text, "0123456789."))
+        return -1;
+    const char *unit = end + strspn(end, " \t");
+    snprintf(name, sizeof name, " %s ", unit);
+    for (; units->names; units++)
+        if (strcasestr(units->names, name) && !strchr(unit, ' '))
+            return number * units->size;
+    return -1;
+}
+
+static xpd_status_t parse_bytes(const xpd_option_t *option, const char *what, const char *text)
+{
+    static const unit_t units[] = {{"  b ", 1},
+                                   {" k kb ki kib ", 1 << 10},
+                                   {" m mb mi mib ", 1 << 20},
+                                   {" g gb gi gib ", 1 << 30},
+                                   {NULL, 0}};
+    double bytes = parse_quantity(text, units);
+    if (bytes < option->low * 1024.0 || bytes > option->high * 1024.0)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "%s takes a size from %d KiB to %d MiB, such as 512K or 4MiB, not \"%s\"",
+                        what, option->low, option->high / 1024, text);
+    *(int64_t *)option->value = (int64_t)bytes;
+    return XPD_OK;
+}
+
+static xpd_status_t parse_time(const xpd_option_t *option, const char *what, const char *text)
+{
+    static const unit_t units[] = {
+        {"  s sec secs second seconds ", 1e3}, {" ms ", 1}, {" m min mins ", 6e4}, {NULL, 0}};
+    double ms = parse_quantity(text, units);
+    if (ms < option->low || ms > option->high)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "%s takes a time from %d ms to %d seconds, such as 2, 0.5s or 200ms, not "
+                        "\"%s\"",
+                        what, option->low, option->high / 1000, text);
+    *(int64_t *)option->value = (int64_t)(ms * 1e6);
+    return XPD_OK;
+}
+
 static const char *join_choices(const char *const *choices, char *text, size_t bytes)
 {
     text[0] = '\0';
@@ -105,6 +155,10 @@ static xpd_status_t set(const xpd_option_t *option, const char *what, char *text
         return parse_number(what, text, option->low, option->high, option->value);
     case XPD_OPTION_LIST:
         return parse_list(option, what, text);
+    case XPD_OPTION_BYTES:
+        return parse_bytes(option, what, text);
+    case XPD_OPTION_TIME:
+        return parse_time(option, what, text);
     default:
         index = find_word(text, option->choices);
         if (index < 0)

@@ -19,7 +19,9 @@ typedef enum {
     XPD_OPTION_TEXT,   /* const char * */
     XPD_OPTION_NUMBER, /* int32_t, from low to high */
     XPD_OPTION_LIST,   /* xpd_list_t of such numbers */
-    XPD_OPTION_CHOICE  /* int32_t: an index into choices */
+    XPD_OPTION_CHOICE, /* int32_t: an index into choices */
+    XPD_OPTION_BYTES,  /* int64_t, from low to high KiB; 1K, 1KB and 1KiB are all 1,024 */
+    XPD_OPTION_TIME    /* int64_t nanoseconds, from low to high ms; a bare number is seconds */
 } xpd_option_kind_t;
 
 /* A table of these ends with an entry whose name is NULL. */

@@ -54,6 +54,7 @@ static xpd_status_t create_gpu(const xpd_gpu_t *gpu, size_t bytes, int *fd)
         .handle_types = XPD_CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
         .location_type = XPD_CU_MEM_LOCATION_TYPE_DEVICE,
         .location_id = gpu->ordinal,
+        .gpu_direct = gpu->direct,
     };
     uint64_t allocation;
     int entered = xpd_gpu_enter(gpu);

@@ -61,7 +61,7 @@ typedef struct {
 typedef struct {
     uint32_t executor, sms;
     uint32_t regions; /* How many REGION messages follow. */
-    uint32_t reserved;
+    uint32_t spins;   /* The node has cores to spare, so the library may poll before it sleeps. */
     uint64_t handle_bytes;
     xpd_plan_t plan;
 } xpd_welcome_t;

@@ -15,7 +15,7 @@ endif()
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 set(protoc ${XPD_PROTOC} -I${CMAKE_CURRENT_LIST_DIR} -I${XPD_GRPC_PROTO})
-set(served expertd.proto grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
+set(served expertd.proto peer.proto grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
 
 set(sources ${served} rpc_descriptor.proto)
 list(TRANSFORM sources REPLACE "(.*)\\.proto" "${generated}/\\1.pb-c.c")
@@ -26,11 +26,13 @@ add_custom_command(
   # v1alpha has the wire format of v1, so it needs a descriptor but no code.
   COMMAND ${protoc} --include_imports --descriptor_set_out=${generated}/descriptors.pb ${served}
           grpc/reflection/v1alpha/reflection.proto
-  DEPENDS ${CMAKE_CURRENT_LIST_DIR}/expertd.proto ${CMAKE_CURRENT_LIST_DIR}/rpc_descriptor.proto
+  DEPENDS ${CMAKE_CURRENT_LIST_DIR}/expertd.proto ${CMAKE_CURRENT_LIST_DIR}/peer.proto
+          ${CMAKE_CURRENT_LIST_DIR}/rpc_descriptor.proto
   VERBATIM)
 xpd_embed(xpd_rpc_descriptors ${generated}/descriptors.pb)
 
-add_library(xpd_rpc STATIC ${CMAKE_CURRENT_LIST_DIR}/rpc_wire.c ${sources}
+add_library(xpd_rpc STATIC ${CMAKE_CURRENT_LIST_DIR}/rpc_wire.c
+                           ${CMAKE_CURRENT_LIST_DIR}/rpc_client.c ${sources}
                            ${CMAKE_CURRENT_BINARY_DIR}/xpd_rpc_descriptors.c)
 target_include_directories(xpd_rpc SYSTEM PUBLIC ${generated})
 target_link_libraries(xpd_rpc PUBLIC PkgConfig::XPD_GRPC xpd_base)

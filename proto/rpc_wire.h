@@ -7,10 +7,11 @@
 
 #define XPD_CONTROL_SERVICE "expertd.v1.Control"
 #define XPD_STATUS_PATH "/" XPD_CONTROL_SERVICE "/Status"
+#define XPD_SYNC_PATH "/expertd.v1.Peer/Sync"
 #define XPD_HEALTH_CHECK_PATH "/grpc.health.v1.Health/Check"
 
 /*
- * Starts gRPC, silent unless $GRPC_VERBOSITY is set. Call it before any other thread exists, and
+ * Starts gRPC, silent unless $GRPC_VERBOSITY is set. Call it before any other thread is busy, and
  * never before a fork: the child's calls would hang. grpc_shutdown() undoes it.
  */
 void xpd_rpc_init(void);

@@ -1,8 +1,9 @@
 include(${PROJECT_SOURCE_DIR}/proto/rpc.cmake)
 
 pkg_check_modules(XPD_VERBS REQUIRED IMPORTED_TARGET libibverbs)
+pkg_check_modules(XPD_UCX REQUIRED IMPORTED_TARGET ucx>=1.13)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 add_executable(expertd ${sources})
-target_link_libraries(expertd PRIVATE xpd_kernels xpd_rpc PkgConfig::XPD_VERBS)
+target_link_libraries(expertd PRIVATE xpd_kernels xpd_rpc PkgConfig::XPD_VERBS PkgConfig::XPD_UCX)
 install(TARGETS expertd DESTINATION ${CMAKE_INSTALL_BINDIR})

@@ -11,8 +11,10 @@ sys.path[:0] = [str(TESTS), str(TESTS.parent / "client" / "python")]
 pytest.register_assert_rewrite("harness")
 
 from harness.build import LIB  # noqa: E402
+from harness.cluster import Topology  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 from harness.gpu import has_gpu  # noqa: E402
+from harness.pool import Pool  # noqa: E402
 
 os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
 # Child processes import the same code as the tests.
@@ -37,3 +39,17 @@ def pytest_collection_modifyitems(items):
 def daemon():
     with Daemon() as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def session_pool():
+    pool = Pool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def pool(session_pool):
+    session_pool.topology = Topology()
+    yield session_pool
+    session_pool.end_test()

@@ -1,5 +1,6 @@
 #include "client/ctl/rpc_command.h"
 
+#include "base/wait.h"
 #include "client/ctl/commands.h"
 #include "client/ctl/rpc_json.h"
 #include "proto/message.h"
@@ -7,46 +8,30 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define DEFAULT_TIMEOUT "5"
-#define MAX_TIMEOUT_S 3600
-
 static struct {
-    const char *addr, *timeout;
+    const char *addr;
+    int64_t timeout_ns;
     bool json, help;
-} flags = {.addr = XPD_DEFAULT_ADDRESS, .timeout = DEFAULT_TIMEOUT};
+} flags = {.addr = XPD_DEFAULT_ADDRESS, .timeout_ns = 5 * XPD_SECOND};
 
 static const xpd_option_t options[] = {
     {"addr", XPD_OPTION_TEXT, &flags.addr, "HOST:PORT",
      "The daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS, .variable = true},
-    {"timeout", XPD_OPTION_TEXT, &flags.timeout, "SECONDS",
-     .help = "How long to wait for the reply, such as 2, 0.5s or 200ms. Default: " DEFAULT_TIMEOUT},
+    {"timeout", XPD_OPTION_TIME, &flags.timeout_ns, "SECONDS",
+     .help = "How long to wait for the reply, such as 2, 0.5s or 200ms. Default: 5", .low = 1,
+     .high = 3600000},
     {"json", XPD_OPTION_SWITCH, &flags.json, .help = "Print the reply as JSON"},
     {"help", XPD_OPTION_SWITCH, &flags.help, .help = "Print this and exit"},
     {.name = NULL},
 };
-
-static xpd_status_t parse_timeout(const char *text, double *seconds)
-{
-    char *unit;
-    *seconds = strtod(text, &unit);
-    bool milliseconds = strcmp(unit, "ms") == 0;
-    if (milliseconds)
-        *seconds /= 1000;
-    if ((milliseconds || !*unit || strcmp(unit, "s") == 0) && *seconds > 0 &&
-        *seconds <= MAX_TIMEOUT_S)
-        return XPD_OK;
-    return xpd_fail(XPD_ERR_INVALID,
-                    "--timeout takes a time above 0 and up to %d seconds, such as 2, 0.5s or "
-                    "200ms, not \"%s\"",
-                    MAX_TIMEOUT_S, text);
-}
 
 static xpd_status_t configure(int argc, char **argv, xpd_address_t *address, double *timeout_s)
 {
     XPD_TRY(xpd_options_parse(options, argc, argv));
     XPD_TRY(xpd_address_parse("--addr", flags.addr, address));
     XPD_TRY(xpd_check_range("the port of --addr", address->port, 1, UINT16_MAX));
-    return parse_timeout(flags.timeout, timeout_s);
+    *timeout_s = (double)flags.timeout_ns / XPD_SECOND;
+    return XPD_OK;
 }
 
 static int complain(int exit_status)

@@ -82,6 +82,7 @@ static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
     group->extents.shape.executor = message->welcome.executor;
     group->extents.handle_bytes = message->welcome.handle_bytes;
     group->sms = message->welcome.sms;
+    group->spins = message->welcome.spins && xpd_core_count() > 1;
     group->launcher.plan = message->welcome.plan;
     for (uint32_t left = message->welcome.regions; left; left--) {
         XPD_TRY(xpd_hear(group, XPD_MESSAGE_REGION, message));
@@ -122,7 +123,6 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
     group->rank = request->rank;
     group->interrupted = config->interrupted;
     group->context = config->context;
-    group->spins = xpd_core_count() >= 2 * config->ranks;
     for (int32_t expert = 0; expert < config->experts; expert++)
         if (request->placement[expert] == config->rank)
             group->local_experts[group->extents.local_experts++] = expert;

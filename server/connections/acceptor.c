@@ -16,7 +16,7 @@
 
 typedef enum { ACCEPTED, NOBODY, REFUSED, FAILED } outcome_t;
 
-static outcome_t accept_one(int listening, bool host_windows)
+static outcome_t accept_one(int listening)
 {
     int client = accept4(listening, NULL, NULL, SOCK_CLOEXEC);
     if (client < 0) {
@@ -35,16 +35,16 @@ static outcome_t accept_one(int listening, bool host_windows)
         close(client);
         return REFUSED;
     }
-    xpd_connection_start(client, host_windows);
+    xpd_connection_start(client);
     return ACCEPTED;
 }
 
-void xpd_accept_until(int stop, int listening, bool host_windows)
+void xpd_accept_until(int stop, int listening)
 {
     struct pollfd watched[] = {{.fd = stop, .events = POLLIN}, {.fd = listening, .events = POLLIN}};
     bool logged = false; /* One line for each spell of trouble. */
     while (poll(watched, 2, -1) < 0 || !watched[0].revents) {
-        outcome_t outcome = accept_one(listening, host_windows);
+        outcome_t outcome = accept_one(listening);
         if (outcome == NOBODY)
             continue;
         if (outcome != ACCEPTED && !logged)

@@ -2,9 +2,7 @@
 #ifndef XPD_SERVER_CONNECTIONS_ACCEPTOR_H
 #define XPD_SERVER_CONNECTIONS_ACCEPTOR_H
 
-#include <stdbool.h>
-
 /* Starts a connection for each client of the non-blocking `listening`, until `stop` is readable. */
-void xpd_accept_until(int stop, int listening, bool host_windows);
+void xpd_accept_until(int stop, int listening);
 
 #endif

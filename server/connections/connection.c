@@ -2,7 +2,6 @@
 
 #include "proto/message.h"
 #include "server/connections/rank.h"
-#include "server/groups/registry.h"
 #include "server/log.h"
 
 #include <pthread.h>
@@ -14,7 +13,6 @@
 typedef struct connection {
     struct connection *next;
     int socket;
-    bool host_windows;
 } connection_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -30,7 +28,7 @@ static bool any_ended;
 static void *serve(void *argument)
 {
     connection_t *connection = argument;
-    xpd_serve_rank(connection->socket, connection->host_windows, &stopping);
+    xpd_serve_rank(connection->socket, &stopping);
 
     pthread_mutex_lock(&lock);
     connection_t **link = &connections;
@@ -49,7 +47,7 @@ static void *serve(void *argument)
     return NULL;
 }
 
-static xpd_status_t add_connection(int socket, bool host_windows)
+static xpd_status_t add_connection(int socket)
 {
     if (connection_count == XPD_MAX_CONNECTIONS)
         return xpd_fail(XPD_ERR_BUSY, "the daemon has the most connections allowed, %d",
@@ -57,7 +55,7 @@ static xpd_status_t add_connection(int socket, bool host_windows)
     connection_t *connection = malloc(sizeof *connection);
     if (!connection)
         return xpd_fail(XPD_ERR_NO_MEMORY, "the daemon cannot allocate a connection");
-    *connection = (connection_t){connections, socket, host_windows};
+    *connection = (connection_t){connections, socket};
     pthread_t thread;
     int error = pthread_create(&thread, NULL, serve, connection);
     if (error) {
@@ -70,10 +68,10 @@ static xpd_status_t add_connection(int socket, bool host_windows)
     return XPD_OK;
 }
 
-void xpd_connection_start(int socket, bool host_windows)
+void xpd_connection_start(int socket)
 {
     pthread_mutex_lock(&lock);
-    xpd_status_t status = add_connection(socket, host_windows);
+    xpd_status_t status = add_connection(socket);
     pthread_mutex_unlock(&lock);
     if (status == XPD_OK)
         return;
@@ -94,5 +92,4 @@ void xpd_connections_stop(void)
         pthread_join(latest_ended, NULL);
     any_ended = false;
     pthread_mutex_unlock(&lock);
-    xpd_groups_clear();
 }

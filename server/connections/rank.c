@@ -4,8 +4,11 @@
 #include "base/wait.h"
 #include "kernels/backend.h"
 #include "server/executors/executor.h"
+#include "server/groups/flags.h"
+#include "server/groups/memory.h"
 #include "server/groups/registry.h"
 #include "server/log.h"
+#include "server/shippers/shippers.h"
 
 #include <inttypes.h>
 #include <poll.h>
@@ -66,10 +69,22 @@ static xpd_status_t check_join(xpd_message_t *message)
     return xpd_check_range("rank", join->rank, 0, join->shape.ranks - 1);
 }
 
+static xpd_status_t build(xpd_group_state_t *group)
+{
+    bool spans = group->node_count > 1;
+    XPD_TRY(xpd_group_choose(group));
+    if (spans)
+        XPD_TRY(xpd_span_choose_path(group));
+    XPD_TRY(xpd_group_make_memory(group));
+    return spans ? xpd_span_open(group) : XPD_OK;
+}
+
 static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
 {
     for (;;) {
         bool reached;
+        if (xpd_member_must_build(rank->member))
+            xpd_group_built(rank->member->group, build(rank->member->group));
         XPD_TRY(xpd_member_reached(rank->member, stage, &reached));
         if (reached)
             return XPD_OK;
@@ -87,48 +102,58 @@ static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
     }
 }
 
-static xpd_status_t send_region(const rank_t *rank, xpd_role_t role, uint32_t owner)
+static xpd_status_t send_regions(const rank_t *rank, xpd_role_t role, uint32_t count)
 {
-    const xpd_group_state_t *group = rank->member->group;
-    bool all = role >= XPD_ROLE_WINDOW;
-    const xpd_region_t region = {.role = role,
-                                 .memory = group->memory[role],
-                                 .index = all ? owner : 0,
-                                 .count = all ? group->shape.ranks : 1,
-                                 .writable = role != XPD_ROLE_WINDOW || owner == rank->member->rank,
-                                 .bytes = group->mappings[role].stride};
-    return xpd_send(rank->socket, XPD_MESSAGE_REGION, &region, sizeof region,
-                    group->members[owner].fds[role]);
+    const xpd_member_t *member = rank->member;
+    const xpd_group_state_t *group = member->group;
+    for (uint32_t i = 0; i < count; i++) {
+        const xpd_member_t *owner = role >= XPD_ROLE_WINDOW ? xpd_member_at(group, i) : member;
+        bool writable = role == XPD_ROLE_WINDOW ? owner == member : role != XPD_ROLE_MIRRORS;
+        const xpd_region_t region = {.role = role,
+                                     .memory = group->memory[role],
+                                     .index = i,
+                                     .count = count,
+                                     .writable = writable,
+                                     .bytes = group->mappings[role].stride};
+        XPD_TRY(
+            xpd_send(rank->socket, XPD_MESSAGE_REGION, &region, sizeof region, owner->fds[role]));
+    }
+    return XPD_OK;
 }
 
 /* A client gets what its own kernels use: on the CPU there are none. */
+static uint32_t regions_for(const xpd_group_state_t *group, xpd_role_t role)
+{
+    if (role == XPD_ROLE_CONTROL || role == XPD_ROLE_STATE)
+        return role == XPD_ROLE_CONTROL || group->shape.device == XPD_DEVICE_CUDA;
+    if (group->executor != XPD_EXECUTOR_INLINE || !group->mappings[role].base)
+        return 0;
+    return role >= XPD_ROLE_WINDOW ? group->locals : 1;
+}
+
 static xpd_status_t welcome(const rank_t *rank)
 {
     const xpd_member_t *member = rank->member;
-    const xpd_shape_t *shape = &member->view.shape;
-    uint32_t peers = shape->executor == XPD_EXECUTOR_INLINE ? shape->ranks : 0;
-    xpd_welcome_t reply = {.executor = shape->executor,
-                           .regions = member->gpu ? 3 + 2 * peers : 1,
+    const xpd_group_state_t *group = member->group;
+    xpd_welcome_t reply = {.executor = group->executor,
+                           .regions = member->gpu != NULL,
+                           .spins = xpd_group_spins(group),
                            .handle_bytes = member->view.handle_bytes};
+    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
+        reply.regions += regions_for(group, role);
     if (member->gpu) {
         reply.sms = member->sms;
         xpd_cuda_plan(&member->view, member->sms, &reply.plan);
     }
     XPD_TRY(xpd_send(rank->socket, XPD_MESSAGE_WELCOME, &reply, sizeof reply, -1));
-    XPD_TRY(send_region(rank, XPD_ROLE_CONTROL, member->rank));
+    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
+        XPD_TRY(send_regions(rank, role, regions_for(group, role)));
     if (!member->gpu)
         return XPD_OK;
-    XPD_TRY(send_region(rank, XPD_ROLE_STATE, member->rank));
-    for (uint32_t owner = 0; owner < peers; owner++) {
-        XPD_TRY(send_region(rank, XPD_ROLE_WINDOW, owner));
-        XPD_TRY(send_region(rank, XPD_ROLE_BOARD, owner));
-    }
-    const xpd_region_t image = {.role = XPD_ROLE_IMAGE,
-                                .count = 1,
-                                .bytes =
-                                    xpd_region_size(XPD_MEMORY_HOST, xpd_cuda_image(false).bytes)};
-    return xpd_send(rank->socket, XPD_MESSAGE_REGION, &image, sizeof image,
-                    member->group->image_fd);
+    size_t bytes = xpd_cuda_image(group->node_count > 1).bytes;
+    const xpd_region_t image = {
+        .role = XPD_ROLE_IMAGE, .count = 1, .bytes = xpd_region_size(XPD_MEMORY_HOST, bytes)};
+    return xpd_send(rank->socket, XPD_MESSAGE_REGION, &image, sizeof image, group->image_fd);
 }
 
 /* A buffer that cannot be made is the client's trouble, and the connection goes on. */
@@ -144,7 +169,7 @@ static xpd_status_t allocate(rank_t *rank)
     return status;
 }
 
-static xpd_status_t join(rank_t *rank, bool host_windows)
+static xpd_status_t join(rank_t *rank)
 {
     XPD_TRY(receive(rank, XPD_MESSAGE_JOIN, XPD_MESSAGE_JOIN));
     XPD_TRY(check_join(&rank->message));
@@ -152,7 +177,7 @@ static xpd_status_t join(rank_t *rank, bool host_windows)
     rank->timeout_ms = request->timeout_ms;
     rank->join_timeout_ms = request->join_timeout_ms;
     rank->join_deadline = xpd_now_ns() + request->join_timeout_ms * XPD_MS;
-    XPD_TRY(xpd_group_enter(request, rank->wake_fd, host_windows, &rank->member));
+    XPD_TRY(xpd_group_enter(request, rank->wake_fd, &rank->member));
     XPD_TRY(await_stage(rank, XPD_STAGE_MAPPING));
 
     rank->buffers.gpu = rank->member->gpu;
@@ -228,7 +253,7 @@ static bool tell_group(const rank_t *rank, bool stopping)
                            xpd_last_error());
 }
 
-void xpd_serve_rank(int socket, bool host_windows, const atomic_bool *stopping)
+void xpd_serve_rank(int socket, const atomic_bool *stopping)
 {
     rank_t *rank = calloc(1, sizeof *rank);
     int wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -239,7 +264,7 @@ void xpd_serve_rank(int socket, bool host_windows, const atomic_bool *stopping)
     }
     rank->socket = socket;
     rank->wake_fd = wake_fd;
-    xpd_status_t status = join(rank, host_windows);
+    xpd_status_t status = join(rank);
     if (status == XPD_OK)
         status = serve_buffers(rank);
 
@@ -255,8 +280,9 @@ void xpd_serve_rank(int socket, bool host_windows, const atomic_bool *stopping)
 
     xpd_executor_stop(rank->executor);
     xpd_buffers_reap(&rank->buffers, true);
-    if (seated)
-        xpd_member_release(rank->member);
+    xpd_group_state_t *group = seated ? rank->member->group : NULL;
+    if (group && xpd_member_release(rank->member) && xpd_span_close(group))
+        xpd_group_destroy(group);
 free_rank:
     if (wake_fd >= 0)
         close(wake_fd);

@@ -9,6 +9,6 @@
  * Returns when the socket has closed and all that the client held is freed. If `stopping` is set
  * by then, the other ranks are told that the daemon went, not this rank.
  */
-void xpd_serve_rank(int socket, bool host_windows, const atomic_bool *stopping);
+void xpd_serve_rank(int socket, const atomic_bool *stopping);
 
 #endif

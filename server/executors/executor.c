@@ -2,7 +2,10 @@
 
 #include "base/wait.h"
 #include "kernels/backend.h"
+#include "server/groups/flags.h"
 #include "server/groups/registry.h"
+#include "server/settings.h"
+#include "server/shippers/shippers.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -99,29 +102,16 @@ static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
     return XPD_OK;
 }
 
-/* The first rank that has not published `epoch`, or not collected it; else XPD_NONE. */
-static uint32_t first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected)
-{
-    for (uint32_t r = 0; r < group->shape.ranks; r++) {
-        const xpd_control_t *control = xpd_member_control(&group->members[r]);
-        /* Pairs with the kernels' releases, on the CPU or a GPU. */
-        if (xpd_acquire(collected ? &control->collected[epoch % group->shape.depth]
-                                  : &control->published) < epoch)
-            return r;
-    }
-    return XPD_NONE;
-}
-
 static bool can_run(xpd_rank_executor_t *executor, const task_t *task)
 {
     const xpd_group_state_t *group = executor->member->group;
     if (!(task->job.phases & XPD_PHASE_PUBLISH))
-        return first_behind(group, task->epoch, false) == XPD_NONE;
+        return xpd_first_behind(group, task->epoch, false) == XPD_NONE;
     if (task->epoch != executor->started + 1)
         return false;
     if (task->epoch <= group->shape.depth)
         return true;
-    uint32_t reader = first_behind(group, task->epoch - group->shape.depth, true);
+    uint32_t reader = xpd_first_behind(group, task->epoch - group->shape.depth, true);
     if (reader != XPD_NONE) {
         xpd_release(&executor->control->held_by, reader);
         xpd_release(&executor->control->held_epoch, task->epoch);
@@ -129,17 +119,12 @@ static bool can_run(xpd_rank_executor_t *executor, const task_t *task)
     return reader == XPD_NONE;
 }
 
-/* The last rank to finish a phase wakes those that wait for it. */
-static void wake_blocked(const xpd_member_t *member, uint64_t epoch, bool collected)
+/* On the CPU, whoever waits for the phase may be asleep. */
+static void announce(const xpd_member_t *member, uint64_t epoch, bool collected)
 {
-    const xpd_group_state_t *group = member->group;
-    /* With the fence in serve(): a rank either sees our flag, or we see that it is blocked. */
-    atomic_thread_fence(memory_order_seq_cst);
-    if (first_behind(group, epoch, collected) != XPD_NONE)
-        return;
-    for (uint32_t r = 0; r < group->shape.ranks; r++)
-        if (r != member->rank && group->members[r].blocked)
-            xpd_control_ring(xpd_member_control(&group->members[r]));
+    if (member->group->span)
+        xpd_span_notify(member, epoch, collected);
+    xpd_wake_blocked(member->group, epoch, collected);
 }
 
 static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
@@ -156,7 +141,7 @@ static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
             XPD_TRY(xpd_buffers_resolve(executor->buffers, &job.at[arg], task->bytes[arg]));
     XPD_TRY(executor->backend->run(executor->runner, &job, task->epoch));
     if (!executor->member->gpu && job.phases != XPD_PHASE_COUNT)
-        wake_blocked(executor->member, task->epoch, job.phases == XPD_PHASE_COLLECT);
+        announce(executor->member, task->epoch, job.phases == XPD_PHASE_COLLECT);
     return XPD_OK;
 }
 
@@ -186,6 +171,8 @@ static bool advance(xpd_rank_executor_t *executor)
 static void rest(xpd_rank_executor_t *executor, uint32_t rung, int64_t idle_since)
 {
     const uint32_t *doorbell = &executor->control->doorbell;
+    if (xpd_settings.pollers == XPD_POLLERS_HOT)
+        return;
     if (!executor->member->gpu) {
         if (!executor->spins || !xpd_spin_while(doorbell, rung, CPU_SPIN_NS))
             xpd_sleep_while(doorbell, rung, -1);
@@ -213,7 +200,7 @@ static void *serve(void *argument)
         if (status != XPD_OK)
             fail_job(executor, status);
         executor->member->blocked = executor->task_count > 0;
-        atomic_thread_fence(memory_order_seq_cst); /* See wake_blocked(). */
+        atomic_thread_fence(memory_order_seq_cst); /* See xpd_wake_blocked(). */
         if (advance(executor))
             idle_since = xpd_now_ns();
         else
@@ -231,7 +218,7 @@ xpd_status_t xpd_executor_start(xpd_member_t *member, xpd_buffers_t *buffers,
     executor->control = xpd_member_control(member);
     executor->buffers = buffers;
     executor->backend = member->gpu ? &xpd_cuda_backend : &xpd_cpu_backend;
-    executor->spins = (uint32_t)xpd_core_count() >= 2 * member->view.shape.ranks;
+    executor->spins = xpd_group_spins(member->group);
     xpd_status_t status =
         executor->backend->open(&member->view, member->gpu, member->sms, &executor->runner);
     if (status != XPD_OK)

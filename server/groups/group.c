@@ -1,31 +1,23 @@
 #include "server/groups/group.h"
 
 #include "base/wait.h"
+#include "server/settings.h"
 
 #include <stdio.h>
 
-bool xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS])
+bool xpd_member_is_awaited(const xpd_member_t *member)
 {
     const xpd_group_state_t *group = member->group;
-    const xpd_control_t *control = xpd_member_control(member);
-    uint64_t published = xpd_acquire(&control->published);
-    uint32_t held_by =
-        xpd_acquire(&control->held_epoch) > published ? xpd_acquire(&control->held_by) : XPD_NONE;
-    bool any = false;
-    for (uint32_t r = 0; r < group->shape.ranks; r++)
-        if (r == held_by ||
-            xpd_acquire(&xpd_member_control(&group->members[r])->published) < published)
-            any = late[r] = true;
-    return any;
+    if (group->stage != XPD_STAGE_MAPPING)
+        return !member->present && !member->elsewhere;
+    return member->elsewhere ? !group->nodes[group->tables.ranks[member->rank].node].ready
+                             : !member->ready;
 }
 
-uint32_t xpd_list_ranks(const bool *marked, uint32_t ranks, uint32_t list[XPD_MAX_RANKS])
+bool xpd_group_spins(const xpd_group_state_t *group)
 {
-    uint32_t count = 0;
-    for (uint32_t r = 0; r < ranks; r++)
-        if (marked[r])
-            list[count++] = r;
-    return count;
+    uint32_t threads = 2 * group->locals + (group->node_count > 1 ? 2 : 0);
+    return xpd_settings.pollers == XPD_POLLERS_HOT || (uint32_t)xpd_core_count() >= threads;
 }
 
 static const char *value_text(uint32_t value, const char *const *words, char text[16])
@@ -34,10 +26,13 @@ static const char *value_text(uint32_t value, const char *const *words, char tex
     return words ? words[value] : text;
 }
 
-xpd_status_t xpd_group_compare(const xpd_member_t *other, const xpd_join_t *join)
+xpd_status_t xpd_group_compare(const xpd_group_state_t *group, uint32_t rank,
+                               const xpd_shape_t *shape, const int32_t *placement)
 {
-    const xpd_group_state_t *group = other->group;
-#define FIELD(name) #name, join->shape.name, group->shape.name
+    const xpd_member_t *other = group->members;
+    while (!other->present)
+        other++;
+#define FIELD(name) #name, shape->name, group->shape.name
     const struct {
         const char *name;
         uint32_t asked, held;
@@ -61,15 +56,14 @@ xpd_status_t xpd_group_compare(const xpd_member_t *other, const xpd_join_t *join
             return xpd_fail(XPD_ERR_MISMATCH,
                             "the ranks of group \"%s\" disagree on %s: rank %u has %s, but rank %u "
                             "has %s",
-                            group->name, fields[i].name, join->rank,
+                            group->name, fields[i].name, rank,
                             value_text(fields[i].asked, fields[i].words, asked), other->rank,
                             value_text(fields[i].held, fields[i].words, held));
-    for (uint32_t e = 0; e < group->shape.experts; e++)
-        if (join->placement[e] != group->placement[e])
+    for (uint32_t e = 0; placement && e < group->shape.experts; e++)
+        if (placement[e] != group->placement[e])
             return xpd_fail(XPD_ERR_MISMATCH,
                             "the ranks of group \"%s\" disagree on placement: rank %u puts expert "
                             "%u on rank %d, but rank %u puts it on rank %d",
-                            group->name, join->rank, e, join->placement[e], other->rank,
-                            group->placement[e]);
+                            group->name, rank, e, placement[e], other->rank, group->placement[e]);
     return XPD_OK;
 }

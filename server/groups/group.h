@@ -5,6 +5,7 @@
 #include "base/region.h"
 #include "proto/layout.h"
 #include "proto/message.h"
+#include "server/peers/peer.h"
 
 #include <stdatomic.h>
 
@@ -12,8 +13,8 @@
 
 typedef enum {
     XPD_STAGE_GATHERING, /* Ranks are missing. */
-    XPD_STAGE_BUILDING,  /* The last to come makes the memory. */
-    XPD_STAGE_MAPPING,   /* Clients map it. */
+    XPD_STAGE_BUILDING,  /* One member's thread makes the memory. */
+    XPD_STAGE_MAPPING,   /* Clients map it, here and on the other nodes. */
     XPD_STAGE_RUNNING
 } xpd_stage_t;
 
@@ -23,19 +24,37 @@ typedef struct {
     xpd_group_state_t *group;
     uint32_t rank;
     bool present, ready;
-    bool told;   /* Of the mismatch that ended the group. */
-    int wake_fd; /* An eventfd, written when the group's stage changes or it ends. */
+    bool elsewhere;      /* It has joined on another node. */
+    const char *refusal; /* Set if it turns out that it may not have its rank. */
+    int wake_fd;         /* An eventfd, written when the group's stage changes or it ends. */
+    uint64_t joined_ns;
 
     bool mps;
     uint32_t sms, reach_count;
     xpd_uuid_t uuid, reach[XPD_MAX_GPUS];
 
     /* From MAPPING on. */
+    uint32_t rail; /* Its daemon's RDMA rail for it. */
     const xpd_gpu_t *gpu;
     xpd_view_t view;
     int fds[XPD_MEMBER_REGIONS]; /* Open until every client has them. */
     atomic_bool blocked;         /* Its executor holds a job that waits for another rank. */
+    _Atomic uint64_t landed[XPD_MAX_DEPTH]; /* A remote rank's flags at the daemon, by slot. */
 } xpd_member_t;
+
+/* One of the nodes that a group spans. The first is this one, and has no peer. */
+typedef struct {
+    xpd_peer_t *peer;
+    uint64_t share, seating;
+    uint32_t first_seat, count;
+    uint32_t our_seat; /* Of this node's first rank there. */
+    bool finished;     /* Nothing more can be heard of it. */
+
+    bool direct;
+    atomic_bool ready; /* Parcels can land there. Stored after `direct` and its members' rails. */
+    atomic_bool gone;  /* It needs no more of them. */
+    _Atomic uint64_t acknowledged[XPD_MAX_DEPTH]; /* By slot: what all its ranks have collected. */
+} xpd_node_t;
 
 struct xpd_group_state {
     xpd_group_state_t *next;
@@ -44,18 +63,31 @@ struct xpd_group_state {
     int32_t placement[XPD_MAX_EXPERTS];
     xpd_stage_t stage;
     uint32_t present, ready;
+    struct xpd_share *share;
 
     xpd_status_t ended; /* XPD_OK until then. */
     char cause[XPD_MESSAGE_BYTES];
-    int64_t linger_until; /* Till then, ranks that come late hear of a mismatch too. */
     /* The daemon's own copy of the abort word. Released after `ended` and `cause`. */
     _Atomic uint64_t abort_from;
 
+    /* From BUILDING on. */
+    bool has_builder;
+    uint32_t locals, node_count;
+    xpd_node_t *nodes;
+    xpd_tables_t tables;
+    uint64_t key;
+
+    /* From MAPPING on. */
+    xpd_executor_t executor;
     xpd_memory_t memory[XPD_MEMBER_REGIONS]; /* As clients map it. */
     xpd_mapping_t mappings[XPD_MEMBER_REGIONS];
-    char windows_reason[XPD_MESSAGE_BYTES];
+    char windows_reason[XPD_MESSAGE_BYTES], path_reason[XPD_MESSAGE_BYTES];
+    bool direct; /* Outboxes and mirrors are in GPU memory. */
     int image_fd;
-    xpd_member_t members[];
+    struct xpd_span *span;                    /* The shippers' part, if there are other nodes. */
+    _Atomic uint64_t released[XPD_MAX_DEPTH]; /* By slot: what every other node has collected. */
+
+    xpd_member_t members[]; /* By rank. */
 };
 
 static inline xpd_control_t *xpd_member_control(const xpd_member_t *member)
@@ -63,15 +95,19 @@ static inline xpd_control_t *xpd_member_control(const xpd_member_t *member)
     return (xpd_control_t *)member->view.control;
 }
 
-/*
- * Marks the ranks that `member` is waiting for, or would be if it collected now. Returns whether
- * there is one. Needs the group's memory.
- */
-bool xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS]);
-/* Lists the marked ranks, and returns how many. */
-uint32_t xpd_list_ranks(const bool *marked, uint32_t ranks, uint32_t list[XPD_MAX_RANKS]);
+static inline xpd_member_t *xpd_member_at(const xpd_group_state_t *group, uint32_t seat)
+{
+    return (xpd_member_t *)&group->members[group->tables.seated[seat]];
+}
 
-/* Fails with the first field in which `join` differs from the group that `other` is in. */
-xpd_status_t xpd_group_compare(const xpd_member_t *other, const xpd_join_t *join);
+/* Whether a group that does not run yet is waiting for this rank. */
+bool xpd_member_is_awaited(const xpd_member_t *member);
+
+/* Whether the node has a core for each thread that the group keeps busy. */
+bool xpd_group_spins(const xpd_group_state_t *group);
+
+/* Fails with the first field in which rank `rank`'s wishes differ from the group's. */
+xpd_status_t xpd_group_compare(const xpd_group_state_t *group, uint32_t rank,
+                               const xpd_shape_t *shape, const int32_t *placement);
 
 #endif

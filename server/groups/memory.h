@@ -1,11 +1,13 @@
-/* A group's memory: each member's control page, state, window and board. */
+/* A group's memory on this node: the regions of each local member. */
 #ifndef XPD_SERVER_GROUPS_MEMORY_H
 #define XPD_SERVER_GROUPS_MEMORY_H
 
 #include "server/groups/group.h"
 
-/* With every rank present: chooses the executor and where windows go, and makes the memory. */
-xpd_status_t xpd_group_build(xpd_group_state_t *group, bool host_windows);
+/* With every rank seated: finds the GPUs, and chooses the executor and where windows go. */
+xpd_status_t xpd_group_choose(xpd_group_state_t *group);
+/* Then, with `direct` set, makes the memory and the members' views. */
+xpd_status_t xpd_group_make_memory(xpd_group_state_t *group);
 
 void xpd_group_close_descriptors(xpd_group_state_t *group);
 /* Also after a build that failed, or none. */

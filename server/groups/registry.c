@@ -3,71 +3,12 @@
 #include "base/text.h"
 #include "base/wait.h"
 #include "server/groups/memory.h"
-#include "server/log.h"
+#include "server/groups/table.h"
+#include "server/settings.h"
 
-#include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
-
-/* Long enough for ranks that start together, and over before a job is started again. */
-#define LINGER_NS (10 * XPD_SECOND)
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static xpd_group_state_t *groups;
-
-static void wake_members(const xpd_group_state_t *group)
-{
-    for (uint32_t r = 0; r < group->shape.ranks; r++)
-        if (group->members[r].present)
-            eventfd_write(group->members[r].wake_fd, 1);
-}
-
-static void end_group(xpd_group_state_t *group, xpd_status_t status, const char *cause,
-                      uint64_t from)
-{
-    bool first = !group->ended;
-    if (first) {
-        group->ended = status;
-        snprintf(group->cause, sizeof group->cause, "%s", cause);
-        xpd_make_printable(group->cause); /* It may have been cut within a character. */
-        xpd_log("%s", group->cause);
-        wake_members(group);
-    }
-    if (group->stage != XPD_STAGE_RUNNING || (!first && from >= group->abort_from))
-        return;
-    group->abort_from = from;
-    for (uint32_t r = 0; r < group->shape.ranks; r++) {
-        xpd_control_t *control = xpd_member_control(&group->members[r]);
-        if (first) {
-            control->cause_status = status;
-            memcpy(control->cause, group->cause, sizeof control->cause);
-        }
-        xpd_control_abort(control, from);
-        xpd_control_ring(control);
-    }
-}
-
-static void unlink_group(const xpd_group_state_t *group)
-{
-    xpd_group_state_t **link = &groups;
-    while (*link != group)
-        link = &(*link)->next;
-    *link = group->next;
-}
-
-/* Only a group that lingers is listed with no member, and it has no memory. */
-static void drop_lingering(int64_t now)
-{
-    for (xpd_group_state_t *group = groups, *next; group; group = next) {
-        next = group->next;
-        if (group->present == 0 && group->linger_until <= now) {
-            unlink_group(group);
-            free(group);
-        }
-    }
-}
+#include <time.h>
 
 static xpd_status_t create_group(const xpd_join_t *join, xpd_group_state_t **created)
 {
@@ -84,216 +25,247 @@ static xpd_status_t create_group(const xpd_join_t *join, xpd_group_state_t **cre
         group->members[r].rank = r;
         memset(group->members[r].fds, -1, sizeof group->members[r].fds);
     }
-    xpd_group_state_t **link = &groups;
-    while (*link)
+    xpd_status_t status = xpd_share_create(group);
+    if (status == XPD_OK)
+        *created = group;
+    else
+        free(group);
+    return status;
+}
+
+/* A group that has ended gives up its name. */
+static xpd_status_t find_group(const xpd_join_t *join, xpd_group_state_t **found)
+{
+    xpd_group_state_t **link = &xpd_table.groups;
+    while (*link && ((*link)->ended || strcmp((*link)->name, join->name) != 0))
         link = &(*link)->next;
-    *link = *created = group;
+    if (!*link)
+        XPD_TRY(create_group(join, link));
+    *found = *link;
     return XPD_OK;
 }
 
-/* A group that has ended gives up its name, except to tell each rank once of a mismatch. */
-static xpd_status_t find_group(const xpd_join_t *join, xpd_group_state_t **found)
+static void unlink_group(const xpd_group_state_t *group)
 {
-    int64_t now = xpd_now_ns();
-    xpd_group_state_t *mismatched = NULL;
-    drop_lingering(now);
-    for (*found = groups; *found; *found = (*found)->next) {
-        xpd_group_state_t *group = *found;
-        if (strcmp(group->name, join->name) != 0)
-            continue;
-        if (!group->ended)
-            return XPD_OK;
-        if (group->linger_until > now)
-            mismatched = group;
-    }
-    if (!mismatched || join->rank >= mismatched->shape.ranks ||
-        mismatched->members[join->rank].told)
-        return create_group(join, found);
-    mismatched->members[join->rank].told = true;
-    return xpd_fail(XPD_ERR_MISMATCH, "%s", mismatched->cause);
+    xpd_group_state_t **link = &xpd_table.groups;
+    while (*link != group)
+        link = &(*link)->next;
+    *link = group->next;
+    xpd_share_finish(group);
+}
+
+static xpd_status_t refuse(const xpd_group_state_t *group, uint32_t rank, const char *refusal)
+{
+    return xpd_fail(XPD_ERR_BUSY, "rank %u cannot join group \"%s\": %s", rank, group->name,
+                    refusal);
 }
 
 static xpd_status_t check_seat(xpd_group_state_t *group, const xpd_join_t *join)
 {
     if (group->present == 0)
         return XPD_OK;
-    if (group->stage != XPD_STAGE_GATHERING ||
-        (join->rank < group->shape.ranks && group->members[join->rank].present))
-        return xpd_fail(XPD_ERR_BUSY, "rank %u cannot join group \"%s\": %s", join->rank,
-                        group->name,
-                        join->rank < group->shape.ranks ? "another process is that rank"
-                                                        : "it is full, with fewer ranks");
-    const xpd_member_t *other = group->members;
-    while (!other->present)
-        other++;
-    if (xpd_group_compare(other, join) == XPD_OK)
+    bool exists = join->rank < group->shape.ranks;
+    if (group->stage != XPD_STAGE_GATHERING || (exists && group->members[join->rank].present))
+        return refuse(group, join->rank,
+                      exists ? "another process is that rank" : "it is full, with fewer ranks");
+    if (xpd_group_compare(group, join->rank, &join->shape, join->placement) == XPD_OK)
         return XPD_OK;
-    for (uint32_t r = 0; r < group->shape.ranks; r++)
-        group->members[r].told = group->members[r].present || r == join->rank;
-    group->linger_until = xpd_now_ns() + LINGER_NS;
-    end_group(group, XPD_ERR_MISMATCH, xpd_last_error(), 1);
+    xpd_share_linger(group, join->rank);
+    xpd_group_end(group, XPD_ERR_MISMATCH, xpd_last_error(), 1);
     return XPD_ERR_MISMATCH;
 }
 
 static void seat(xpd_member_t *member, const xpd_join_t *join, int wake_fd)
 {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
     member->present = true;
+    member->refusal = NULL;
+    member->joined_ns = (uint64_t)(now.tv_sec * XPD_SECOND + now.tv_nsec);
     member->wake_fd = wake_fd;
     member->mps = join->mps;
     member->sms = join->sms;
     member->uuid = join->gpu;
     member->reach_count = xpd_min(join->reach_count, XPD_MAX_GPUS);
     memcpy(member->reach, join->reach, sizeof member->reach);
-    if (++member->group->present == member->group->shape.ranks)
-        member->group->stage = XPD_STAGE_BUILDING;
+    member->group->present++;
+    xpd_share_reseat(member->group);
+    xpd_group_gather(member->group);
 }
 
-static void build(xpd_group_state_t *group, bool host_windows)
-{
-    xpd_status_t status = xpd_group_build(group, host_windows);
-    pthread_mutex_lock(&lock);
-    if (status == XPD_OK) {
-        group->stage = XPD_STAGE_MAPPING;
-        wake_members(group);
-    } else {
-        xpd_set_error("cannot create group \"%s\": %s", group->name, xpd_last_error());
-        end_group(group, status, xpd_last_error(), 1);
-    }
-    pthread_mutex_unlock(&lock);
-}
-
-xpd_status_t xpd_group_enter(const xpd_join_t *join, int wake_fd, bool host_windows,
-                             xpd_member_t **member)
+xpd_status_t xpd_group_enter(const xpd_join_t *join, int wake_fd, xpd_member_t **member)
 {
     xpd_group_state_t *group;
-    bool builds = false;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&xpd_table.lock);
+    xpd_shares_expire(false);
     xpd_status_t status = find_group(join, &group);
     if (status == XPD_OK)
         status = check_seat(group, join);
     if (status == XPD_OK) {
         *member = &group->members[join->rank];
         seat(*member, join, wake_fd);
-        builds = group->stage == XPD_STAGE_BUILDING;
     }
-    pthread_mutex_unlock(&lock);
-    if (builds)
-        build(group, host_windows);
+    pthread_mutex_unlock(&xpd_table.lock);
     return status;
+}
+
+bool xpd_member_must_build(xpd_member_t *member)
+{
+    xpd_group_state_t *group = member->group;
+    pthread_mutex_lock(&xpd_table.lock);
+    bool must = group->stage == XPD_STAGE_BUILDING && !group->has_builder && !group->ended;
+    group->has_builder |= must;
+    pthread_mutex_unlock(&xpd_table.lock);
+    return must;
+}
+
+void xpd_group_built(xpd_group_state_t *group, xpd_status_t status)
+{
+    bool spans = group->node_count > 1;
+    pthread_mutex_lock(&xpd_table.lock);
+    if (status == XPD_OK) {
+        group->stage = XPD_STAGE_MAPPING;
+        xpd_group_wake(group);
+    } else {
+        xpd_set_error("cannot create group \"%s\"%s%s: %s", group->name, spans ? " on node " : "",
+                      spans ? xpd_settings.node : "", xpd_last_error());
+        xpd_group_end(group, status, xpd_last_error(), 1);
+    }
+    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_member_ready(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&xpd_table.lock);
     member->ready = true;
-    if (++group->ready == group->shape.ranks && !group->ended) {
-        group->stage = XPD_STAGE_RUNNING;
-        xpd_group_close_descriptors(group);
-        xpd_log("group \"%s\" runs: %u ranks on %s, %s executor", group->name, group->shape.ranks,
-                xpd_device_names[group->shape.device],
-                xpd_executor_names[member->view.shape.executor]);
-        if (group->windows_reason[0])
-            xpd_log("group \"%s\" has its windows in pinned host memory: %s", group->name,
-                    group->windows_reason);
-        wake_members(group);
+    if (++group->ready == group->locals) {
+        xpd_share_update(group);
+        xpd_group_follow(group);
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 xpd_status_t xpd_member_reached(xpd_member_t *member, xpd_stage_t stage, bool *reached)
 {
     const xpd_group_state_t *group = member->group;
     xpd_status_t status = XPD_OK;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&xpd_table.lock);
     *reached = group->stage >= stage;
-    if (group->ended && group->stage != XPD_STAGE_RUNNING)
+    if (member->refusal)
+        status = refuse(group, member->rank, member->refusal);
+    else if (group->ended && group->stage != XPD_STAGE_RUNNING)
         status = xpd_fail(group->ended, "%s", group->cause);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&xpd_table.lock);
     return status;
+}
+
+static void time_out(xpd_group_state_t *group, uint32_t timeout_ms)
+{
+    uint32_t missing[XPD_MAX_RANKS], count = 0;
+    for (uint32_t r = 0; r < group->shape.ranks; r++)
+        if (xpd_member_is_awaited(&group->members[r]))
+            missing[count++] = r;
+    bool absent = group->stage == XPD_STAGE_GATHERING && count > 0;
+    if (count == 0) /* All have come, but some daemon has not answered since. */
+        for (uint32_t r = 0; r < group->shape.ranks; r++)
+            if (group->members[r].elsewhere)
+                missing[count++] = r;
+    char names[XPD_RANKS_TEXT];
+    xpd_set_error("%s did not %s group \"%s\" within %u ms%s",
+                  xpd_ranks_text(missing, count, names), absent ? "join" : "finish joining",
+                  group->name, timeout_ms,
+                  absent && xpd_settings.peers
+                      ? "; expertctl status shows whether the other nodes are reached"
+                      : "");
+    xpd_group_end(group, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
 }
 
 void xpd_member_time_out(xpd_member_t *member, xpd_stage_t stage, uint32_t timeout_ms)
 {
     xpd_group_state_t *group = member->group;
-    uint32_t missing[XPD_MAX_RANKS], count = 0;
-    char names[XPD_RANKS_TEXT];
-    pthread_mutex_lock(&lock);
-    bool gathering = group->stage == XPD_STAGE_GATHERING;
-    for (uint32_t r = 0; r < group->shape.ranks; r++)
-        if (gathering ? !group->members[r].present : !group->members[r].ready)
-            missing[count++] = r;
+    pthread_mutex_lock(&xpd_table.lock);
     /* While it builds, no rank is late: the daemon is. */
-    if (group->stage < stage && group->stage != XPD_STAGE_BUILDING) {
-        xpd_set_error("%s did not %s group \"%s\" within %u ms",
-                      xpd_ranks_text(missing, count, names), gathering ? "join" : "finish joining",
-                      group->name, timeout_ms);
-        end_group(group, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
-    }
-    pthread_mutex_unlock(&lock);
+    if (group->stage < stage && group->stage != XPD_STAGE_BUILDING)
+        time_out(group, timeout_ms);
+    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_member_end_group(xpd_member_t *member, xpd_status_t status, const char *cause,
                           uint64_t from)
 {
-    pthread_mutex_lock(&lock);
-    end_group(member->group, status, cause, from);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_lock(&xpd_table.lock);
+    xpd_group_end(member->group, status, cause, from);
+    pthread_mutex_unlock(&xpd_table.lock);
 }
 
-/* Returns the group if the caller must now free it. */
-static xpd_group_state_t *unseat(xpd_member_t *member)
+void xpd_group_lose_node(xpd_group_state_t *group, xpd_node_t *node, const char *fate)
+{
+    pthread_mutex_lock(&xpd_table.lock);
+    xpd_group_give_up_on(group, node, fate);
+    pthread_mutex_unlock(&xpd_table.lock);
+}
+
+static void leave_gathering(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;
     member->present = false;
-    if (--group->present > 0 || group->linger_until > xpd_now_ns())
-        return NULL;
+    group->present--;
+    xpd_share_reseat(group);
+    if (group->present) {
+        xpd_group_gather(group);
+        return;
+    }
     unlink_group(group);
-    return group;
+    free(group);
 }
 
 bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *cause)
 {
     xpd_group_state_t *group = member->group;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&xpd_table.lock);
     bool gathering = group->stage == XPD_STAGE_GATHERING;
     if (gathering) {
-        free(unseat(member));
+        leave_gathering(member);
     } else {
         uint64_t published = 0;
         if (group->stage == XPD_STAGE_RUNNING)
             published = xpd_acquire(&xpd_member_control(member)->published);
-        end_group(group, status, cause, published + 1 ? published + 1 : 1);
+        xpd_group_end(group, status, cause, published + 1);
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&xpd_table.lock);
     return !gathering;
 }
 
-void xpd_member_release(xpd_member_t *member)
+bool xpd_member_release(xpd_member_t *member)
 {
-    pthread_mutex_lock(&lock);
-    xpd_group_state_t *empty = unseat(member);
-    pthread_mutex_unlock(&lock);
-    if (empty)
-        xpd_group_free_memory(empty);
-    free(empty);
+    xpd_group_state_t *group = member->group;
+    pthread_mutex_lock(&xpd_table.lock);
+    member->present = false;
+    bool last = --group->present == 0;
+    if (last)
+        xpd_share_update(group);
+    pthread_mutex_unlock(&xpd_table.lock);
+    return last;
 }
 
-xpd_status_t xpd_groups_visit(xpd_status_t (*visit)(const xpd_group_state_t *, void *),
-                              void *context)
+void xpd_group_destroy(xpd_group_state_t *group)
 {
-    xpd_status_t status = XPD_OK;
-    pthread_mutex_lock(&lock);
-    for (const xpd_group_state_t *group = groups; group && status == XPD_OK; group = group->next)
+    pthread_mutex_lock(&xpd_table.lock);
+    unlink_group(group);
+    pthread_mutex_unlock(&xpd_table.lock);
+    xpd_group_free_memory(group);
+    for (uint32_t i = 0; i < group->node_count; i++)
+        xpd_peer_release(group->nodes[i].peer);
+    free(group->nodes);
+    free(group);
+}
+
+void xpd_groups_visit(void (*visit)(const xpd_group_state_t *, void *), void *context)
+{
+    pthread_mutex_lock(&xpd_table.lock);
+    for (const xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
         if (group->present)
-            status = visit(group, context);
-    pthread_mutex_unlock(&lock);
-    return status;
-}
-
-void xpd_groups_clear(void)
-{
-    pthread_mutex_lock(&lock);
-    drop_lingering(INT64_MAX);
-    pthread_mutex_unlock(&lock);
+            visit(group, context);
+    pthread_mutex_unlock(&xpd_table.lock);
 }

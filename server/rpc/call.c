@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/queue.h>
 
 #define PATH_TEXT 128
@@ -68,6 +69,14 @@ void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply)
     call->reply = xpd_rpc_pack(reply);
     if (call->method->kind == XPD_METHOD_UNARY)
         call->stage = ENDING;
+}
+
+void xpd_call_origin(const xpd_call_t *call, char *text, size_t bytes)
+{
+    char *peer = grpc_call_get_peer(call->grpc); /* Such as "ipv4:10.0.0.1:40000". */
+    const char *colon = strchr(peer, ':');
+    snprintf(text, bytes, "%s", colon ? colon + 1 : peer);
+    gpr_free(peer);
 }
 
 bool xpd_call_has_replied(const xpd_call_t *call)

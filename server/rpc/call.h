@@ -27,6 +27,8 @@ typedef struct {
 
 /* For handlers. A reply takes the place of one that a slow watcher has not yet been sent. */
 void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply);
+/* Where the call comes from. */
+void xpd_call_origin(const xpd_call_t *call, char *text, size_t bytes);
 bool xpd_call_has_replied(const xpd_call_t *call);
 void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

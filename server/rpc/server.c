@@ -1,7 +1,9 @@
 #include "server/rpc/server.h"
 
+#include "server/rpc/caller.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/port.h"
+#include "server/settings.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -12,8 +14,13 @@
 #define FAREWELL_SECONDS 1
 
 static const xpd_method_t *const methods[] = {
-    &xpd_health_check,  &xpd_health_watch,       &xpd_reflection_v1,
-    &xpd_status_method, &xpd_reflection_v1alpha, NULL,
+    &xpd_health_check,
+    &xpd_health_watch,
+    &xpd_reflection_v1,
+    &xpd_status_method,
+    &xpd_reflection_v1alpha,
+    &xpd_sync_method,
+    NULL,
 };
 
 static grpc_server *server;
@@ -32,7 +39,8 @@ static void create(void)
     grpc_arg settings[] = {
         /* Or two daemons would share one port without a word. */
         xpd_rpc_setting(GRPC_ARG_ALLOW_REUSEPORT, 0),
-        xpd_rpc_setting(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MAX_REQUEST_BYTES),
+        xpd_rpc_setting(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH,
+                        xpd_settings.peers ? XPD_MAX_STATE_BYTES : MAX_REQUEST_BYTES),
         xpd_rpc_setting(GRPC_ARG_MAX_CONCURRENT_STREAMS, MAX_CALLS_PER_CLIENT),
     };
     xpd_rpc_init();
@@ -50,9 +58,8 @@ static void destroy(void)
     grpc_shutdown_blocking();
 }
 
-xpd_status_t xpd_rpc_start(xpd_address_t *address, const xpd_identity_t *identity)
+xpd_status_t xpd_rpc_start(xpd_address_t *address)
 {
-    xpd_status_identify(identity);
     create();
     xpd_status_t status = xpd_rpc_bind(server, address);
     /* Even after a failure: only a server that has started can release its ports. */

@@ -34,6 +34,7 @@ def test_every_service_is_listed_and_described(converse):
     names = sorted(service.name for service in reply.list_services_response.service)
     assert names == [
         "expertd.v1.Control",
+        "expertd.v1.Peer",
         "grpc.health.v1.Health",
         "grpc.reflection.v1.ServerReflection",
         "grpc.reflection.v1alpha.ServerReflection",

@@ -20,13 +20,13 @@ TIMEOUT = 30
 class Daemon:
     """Serves once constructed. Leaving a `with` block stops it."""
 
-    def __init__(self, *flags, env=None, prefix=()):
+    def __init__(self, *flags, env=None, prefix=(), listen="127.0.0.1:0"):
         # Not pytest's tmp_path: a socket's path must fit in 108 bytes.
         self.directory = Path(tempfile.mkdtemp(prefix="xpd-"))
         self.socket = str(self.directory / "expertd.sock")
         self._log = self.directory / "log"
         self._final_log = None
-        command = [BIN / "expertd", "--socket", self.socket, "--listen", "127.0.0.1:0", *flags]
+        command = [BIN / "expertd", "--socket", self.socket, "--listen", listen, *flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*prefix, *WRAPPER, *map(str, command)],
@@ -98,6 +98,7 @@ class Daemon:
         if self._final_log is not None:
             return
         if self.process.poll() is None:
+            os.kill(self.pid, signal.SIGCONT)
             os.kill(self.pid, signal.SIGTERM)
         try:
             status = self.process.wait(TIMEOUT)

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import os
 
+from harness.daemon import Daemon
+
 # Killing a client of MPS can take down its server, and every other client with it.
 UNDER_MPS = "CUDA_MPS_PIPE_DIRECTORY" in os.environ
 
@@ -18,3 +20,9 @@ def has_gpu():
     if cuda.cuInit(0) != 0 or cuda.cuDeviceGetCount(ctypes.byref(count)) != 0:
         return False
     return count.value > 0
+
+
+@functools.cache
+def ucx_takes_gpus():
+    with Daemon("--peers", "127.0.0.1") as daemon:
+        return tuple(map(int, daemon.status()["ucx_version"].split(".")[:2])) >= (1, 19)

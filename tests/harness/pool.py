@@ -1,6 +1,7 @@
-"""Rank processes and a daemon that serve one test after another."""
+"""Rank processes and daemons that serve one test after another."""
 
 import contextlib
+import copy
 import itertools
 import os
 import signal
@@ -12,7 +13,7 @@ from multiprocessing.connection import Pipe, wait
 
 from harness import shipping
 from harness.build import ROOT, WRAPPER
-from harness.daemon import Daemon
+from harness.cluster import Cluster, Topology
 from harness.gpu import UNDER_MPS
 
 TIMEOUT = float(os.environ.get("EXPERTD_TEST_TIMEOUT", 90 if WRAPPER else 30))
@@ -111,7 +112,7 @@ class Pending:
         if waiting:
             errors += self._describe_hang(list(waiting.values()))
         if errors:
-            log = self.team.daemon.log()[-1500:]
+            log = self.team.daemon.log()
             raise AssertionError("\n".join([*errors, f"the end of expertd's log:\n{log}"]))
         return [values[rank] for rank in workers]
 
@@ -121,7 +122,7 @@ class Pending:
         time.sleep(0.2)
         lines = [f"rank {r} did not return:\n{self.team.workers[r].output()}" for r in ranks]
         with contextlib.suppress(Exception):
-            lines.append(f"status: {self.team.daemon.status()['groups']}")
+            lines.append(f"status: {self.team.daemon.groups()}")
         return lines
 
 
@@ -130,16 +131,19 @@ class Team:
 
     def __init__(self, workers, target, daemon, name):
         self.workers, self.target, self.daemon, self.name = workers, target, daemon, name
+        self.sockets = [daemon.socket_for(rank, len(workers)) for rank in range(len(workers))]
 
     def only(self, *ranks):
-        return Team({r: self.workers[r] for r in ranks}, self.target, self.daemon, self.name)
+        some = copy.copy(self)
+        some.workers = {rank: self.workers[rank] for rank in ranks}
+        return some
 
     def without(self, *ranks):
         return self.only(*(rank for rank in self.workers if rank not in ranks))
 
     def start(self, function):
         for rank, worker in self.workers.items():
-            identity = rank, self.target, self.daemon.socket, self.name
+            identity = rank, self.target, self.sockets[rank], self.name
             worker.calls += 1
             worker.connection.send_bytes(shipping.dumps((identity, function)))
         return Pending(self)
@@ -158,33 +162,42 @@ class Team:
     def round(self, seed=0):
         return self.run(lambda me: me.group.round(seed))
 
+    def statuses(self):
+        """The newest entry for this team's group, from each daemon that has one."""
+        lists = [[g for g in groups if g["name"] == self.name] for groups in self.daemon.groups()]
+        return [min(groups, key=lambda g: g["state"] == "ended") for groups in lists if groups]
+
     def status(self):
-        """The daemon's newest entry for this team's group, or None."""
-        groups = [group for group in self.daemon.status()["groups"] if group["name"] == self.name]
-        return min(groups, key=lambda group: group["state"] == "ended", default=None)
+        """The entry that is furthest from its end, or None."""
+        return min(self.statuses(), key=lambda group: group["state"] == "ended", default=None)
 
     def until_waiting_for(self, *ranks):
         def waiting():
-            status = self.status()
-            return status and status["waiting_for"] == list(ranks) and status
+            statuses = self.statuses()
+            agree = all(status["waiting_for"] == list(ranks) for status in statuses)
+            return statuses and agree and statuses[0]
 
-        return until(waiting, lambda: f"this group waits for {ranks}: {self.status()}")
+        return until(waiting, lambda: f"this group waits for {ranks}: {self.statuses()}")
 
 
 class Pool:
     def __init__(self):
-        self._daemon, self._idle, self._teams, self._private = None, [], [], []
+        self.topology = Topology()
+        self._shared, self._idle, self._teams, self._private = {}, [], [], []
         self._names = (f"group-{number}" for number in itertools.count())
 
-    def daemon(self, *flags, **options):
-        """A daemon that lasts until the end of the test."""
-        self._private.append(Daemon(*flags, **options))
+    def daemon(self, *flags, nodes=None, **options):
+        """Daemons that last until the end of the test: as many as its topology has, or `nodes`."""
+        topology = Topology(nodes) if nodes else self.topology
+        self._private.append(Cluster(topology, *flags, **options))
         return self._private[-1]
 
     def team(self, target, ranks=4, daemon=None, fresh=False, prefix=()):
         """`fresh` processes have run nothing before; so are those started under a `prefix`."""
         if daemon is None:
-            daemon = self._daemon = self._daemon or Daemon()
+            if self.topology not in self._shared:
+                self._shared[self.topology] = Cluster(self.topology)
+            daemon = self._shared[self.topology]
         reuse = not fresh and not prefix
         workers = {
             rank: self._idle.pop(0) if reuse and self._idle else Worker(prefix)
@@ -210,8 +223,8 @@ class Pool:
         try:
             for pending in [team.start(None) for team in teams]:
                 pending.result()
-            if self._daemon:
-                assert self._daemon.process.poll() is None, f"expertd died:\n{self._daemon.log()}"
+            for cluster in self._shared.values():
+                assert cluster.running() == cluster.daemons, f"expertd died:\n{cluster.log()}"
         except BaseException:
             print(*self._stop(self._idle, everything=True, timeout=GRACE), sep="\n")
             raise
@@ -225,9 +238,9 @@ class Pool:
     def _stop(self, workers, everything=False, timeout=TIMEOUT):
         self._idle = [worker for worker in self._idle if worker not in workers]
         daemons, self._private = self._private, []
-        if everything and self._daemon:
-            daemons.append(self._daemon)
-            self._daemon = None
+        if everything:
+            daemons += self._shared.values()
+            self._shared = {}
         for worker in workers:
             worker.signal(signal.SIGCONT)
             worker.connection.close()

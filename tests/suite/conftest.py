@@ -1,25 +1,30 @@
-"""Every test that takes `team` or `target` runs on each device and executor."""
+"""Every test that takes `team` runs on each device and executor, and over 1, 2 and 3 daemons."""
 
 import functools
 
 import pytest
 
-from harness.gpu import UNDER_MPS
-from harness.pool import Pool
+from harness.cluster import Topology
+from harness.gpu import UNDER_MPS, ucx_takes_gpus
 from harness.targets import TARGETS
 
+TOPOLOGIES = {
+    "1node": Topology(),
+    "2nodes": Topology(2),
+    "3nodes": Topology(3),
+    "2direct": Topology(2, ("--gpu-path", "direct")),
+}
 
-@pytest.fixture(scope="session")
-def session_pool():
-    pool = Pool()
-    yield pool
-    pool.close()
 
+def pytest_collection_modifyitems(items):
+    """The direct path is for GPUs. A third daemon on the same GPU would only add time slices."""
 
-@pytest.fixture
-def pool(session_pool):
-    yield session_pool
-    session_pool.end_test()
+    def applies(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        on_gpu = parameters.get("target", "cpu").startswith("cuda")
+        return parameters.get("topology") != ("3nodes" if on_gpu else "2direct")
+
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(params=TARGETS)
@@ -27,9 +32,17 @@ def target(request):
     return request.param
 
 
+@pytest.fixture(params=TOPOLOGIES)
+def topology(request):
+    if request.param == "2direct" and not ucx_takes_gpus():
+        pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
+    return TOPOLOGIES[request.param]
+
+
 @pytest.fixture
-def team(pool, target):
+def team(pool, target, topology):
     """Makes a team of ranks on the target: 4, unless given a number."""
+    pool.topology = topology
     return functools.partial(pool.team, target)
 
 

@@ -116,9 +116,12 @@ def test_a_stalled_group_holds_up_no_other(team):
 
 @cpu_only
 def test_64_ranks_as_threads_of_one_process(team):
+    launcher = team(1)
+    sockets = [launcher.daemon.socket_for(rank, 64) for rank in range(64)]
+
     def body(me):
         def rank(number):
-            thread = Rank(number, me.target, me.socket, me.name)
+            thread = Rank(number, me.target, sockets[number], me.name)
             group = thread.join(Shape(64, 100, 3, 24, 4), join_timeout_ms=25_000)
             try:
                 for unfolded in (False, True):
@@ -130,7 +133,7 @@ def test_64_ranks_as_threads_of_one_process(team):
         with ThreadPoolExecutor(64) as threads:
             list(threads.map(rank, range(64)))
 
-    team(1).run(body, timeout=90)
+    launcher.run(body, timeout=90)
 
 
 def test_group_info_and_status_describe_the_group(team, target):

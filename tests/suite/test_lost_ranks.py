@@ -246,7 +246,7 @@ def test_a_forked_child_does_not_keep_a_dead_rank_alive(team):
         os.kill(child, signal.SIGKILL)
 
 
-def kill_a_group_in_mid_round(me):
+def kill_a_group_in_mid_round(me, sockets):
     """Forks both ranks of a group, which is quicker than starting them, and kills them."""
     reader, writer = os.pipe()
     children = []
@@ -254,7 +254,7 @@ def kill_a_group_in_mid_round(me):
         children.append(os.fork())
         if children[-1] == 0:
             try:
-                me.rank = rank
+                me.rank, me.socket = rank, sockets[rank]
                 dispatch, combine = me.join(Shape(2)).prepare()
                 dispatch.run().verify()
                 os.write(writer, b"+")
@@ -274,12 +274,12 @@ def kill_a_group_in_mid_round(me):
         assert started == b"++", started + reports.read()
 
 
-def resources(pid):
-    process = Path(f"/proc/{pid}")
+def resources(cluster):
+    processes = [Path(f"/proc/{daemon.pid}") for daemon in cluster.daemons]
     return {
-        "descriptors": len(os.listdir(process / "fd")),
-        "threads": len(os.listdir(process / "task")),
-        "shared mappings": (process / "maps").read_text().count("memfd:"),
+        "descriptors": sum(len(os.listdir(each / "fd")) for each in processes),
+        "threads": sum(len(os.listdir(each / "task")) for each in processes),
+        "shared mappings": sum((each / "maps").read_text().count("memfd:") for each in processes),
     }
 
 
@@ -298,20 +298,24 @@ def test_r33_killed_groups_leave_nothing_behind_and_disturb_no_other(pool, team,
         combine.run().verify()
         dispatch.release()
 
+    def names():
+        return {group["name"] for groups in daemon.groups() for group in groups}
+
     def cycle():
-        killing = launcher.start(kill_a_group_in_mid_round)
+        sockets = bystanders.sockets
+        killing = launcher.start(lambda me: kill_a_group_in_mid_round(me, sockets))
         bystanders.run(reuse_arrays)
         killing.result()
 
     bystanders.run(prepare)
     cycle()  # The daemon keeps what it sets up on first use.
-    until(lambda: len(daemon.status()["groups"]) == 1, "the killed group is gone")
-    baseline = resources(daemon.pid)
+    until(lambda: names() == {bystanders.name}, "the killed group is gone")
+    baseline = resources(daemon)
     # Each GPU cycle starts two CUDA contexts.
     for _ in range(100 if target == "cpu-daemon" or LONG else 3):
         cycle()
     until(
-        lambda: all(count <= baseline[name] for name, count in resources(daemon.pid).items()),
-        lambda: f"{resources(daemon.pid)} is back to {baseline}",
+        lambda: all(count <= baseline[name] for name, count in resources(daemon).items()),
+        lambda: f"{resources(daemon)} is back to {baseline}",
     )
-    assert [group["name"] for group in daemon.status()["groups"]] == [bystanders.name]
+    assert names() == {bystanders.name}

@@ -1,0 +1,77 @@
+#include "proto/rpc_client.h"
+
+#include "base/options.h"
+
+#include <grpc/grpc_security.h>
+#include <string.h>
+
+grpc_channel *xpd_rpc_channel(const char *address, int most_reply_bytes)
+{
+    grpc_arg settings[] = {
+        /* Or $http_proxy would be obeyed, even for loopback. */
+        xpd_rpc_setting(GRPC_ARG_ENABLE_HTTP_PROXY, 0),
+        xpd_rpc_setting(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1),
+        xpd_rpc_setting(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, most_reply_bytes),
+    };
+    /* Without a scheme, a host named "unix" would be taken for one. */
+    char target[sizeof "dns:///" + XPD_ADDRESS_TEXT];
+    snprintf(target, sizeof target, "dns:///%s", address);
+    grpc_channel_credentials *plaintext = grpc_insecure_credentials_create();
+    grpc_channel *channel = grpc_channel_create(
+        target, plaintext, &(grpc_channel_args){sizeof settings / sizeof *settings, settings});
+    grpc_channel_credentials_release(plaintext);
+    return channel;
+}
+
+void xpd_rpc_exchange_start(xpd_rpc_exchange_t *exchange, grpc_channel *channel,
+                            grpc_completion_queue *queue, const char *path,
+                            const ProtobufCMessage *request, int64_t timeout_ns)
+{
+    gpr_timespec deadline =
+        gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(timeout_ns, GPR_TIMESPAN));
+    *exchange = (xpd_rpc_exchange_t){
+        .call = grpc_channel_create_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS, queue,
+                                         grpc_slice_from_static_string(path), NULL, deadline, NULL),
+        .request = xpd_rpc_pack(request),
+        .cause = grpc_empty_slice()};
+    grpc_metadata_array_init(&exchange->headers);
+    grpc_metadata_array_init(&exchange->trailers);
+    const grpc_op ops[] = {
+        {.op = GRPC_OP_SEND_INITIAL_METADATA},
+        {.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = exchange->request},
+        {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT},
+        {.op = GRPC_OP_RECV_INITIAL_METADATA,
+         .data.recv_initial_metadata.recv_initial_metadata = &exchange->headers},
+        {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &exchange->reply},
+        {.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
+         .data.recv_status_on_client = {.trailing_metadata = &exchange->trailers,
+                                        .status = &exchange->code,
+                                        .status_details = &exchange->cause}},
+    };
+    /* It refuses only a batch that is wrongly made. */
+    grpc_call_start_batch(exchange->call, ops, sizeof ops / sizeof *ops, exchange, NULL);
+}
+
+xpd_status_t xpd_rpc_exchange_finish(xpd_rpc_exchange_t *exchange,
+                                     const ProtobufCMessageDescriptor *type,
+                                     ProtobufCMessage **reply)
+{
+    bool ok = exchange->code == GRPC_STATUS_OK;
+    *reply = ok && exchange->reply ? xpd_rpc_unpack(type, exchange->reply) : NULL;
+    char cause[XPD_MESSAGE_BYTES];
+    xpd_rpc_slice_text(exchange->cause, cause, sizeof cause);
+    if (exchange->reply)
+        grpc_byte_buffer_destroy(exchange->reply);
+    grpc_byte_buffer_destroy(exchange->request);
+    grpc_slice_unref(exchange->cause);
+    grpc_metadata_array_destroy(&exchange->trailers);
+    grpc_metadata_array_destroy(&exchange->headers);
+    grpc_call_unref(exchange->call);
+    exchange->call = NULL;
+    if (ok)
+        return *reply ? XPD_OK
+                      : xpd_fail(XPD_ERR_SYSTEM, "the reply is not a valid %s", type->name);
+    /* gRPC ends a chain of causes with the system's, which is the one that helps. */
+    const char *last = exchange->code == GRPC_STATUS_UNAVAILABLE ? strrchr(cause, ':') : NULL;
+    return xpd_fail(XPD_ERR_SYSTEM, "%s", last && last[1] == ' ' ? last + 2 : cause);
+}

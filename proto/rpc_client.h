@@ -1,0 +1,29 @@
+/* The calling end of a unary gRPC call, for expertctl and for daemons that call their peers. */
+#ifndef XPD_PROTO_RPC_CLIENT_H
+#define XPD_PROTO_RPC_CLIENT_H
+
+#include "base/error.h"
+#include "proto/rpc_wire.h"
+
+typedef struct {
+    grpc_call *call; /* NULL unless one is under way. */
+    grpc_metadata_array headers, trailers;
+    grpc_byte_buffer *request, *reply;
+    grpc_status_code code;
+    grpc_slice cause;
+} xpd_rpc_exchange_t;
+
+/* A plaintext channel to HOST:PORT, with a connection of its own. */
+grpc_channel *xpd_rpc_channel(const char *address, int most_reply_bytes);
+
+/* When the call is over, the queue gives `exchange` as its tag. */
+void xpd_rpc_exchange_start(xpd_rpc_exchange_t *exchange, grpc_channel *channel,
+                            grpc_completion_queue *queue, const char *path,
+                            const ProtobufCMessage *request, int64_t timeout_ns);
+
+/* Then gives the reply, or fails with the bare cause and leaves gRPC's status in `code`. */
+xpd_status_t xpd_rpc_exchange_finish(xpd_rpc_exchange_t *exchange,
+                                     const ProtobufCMessageDescriptor *type,
+                                     ProtobufCMessage **reply);
+
+#endif

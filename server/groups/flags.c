@@ -1,0 +1,83 @@
+#include "server/groups/flags.h"
+
+#include "base/wait.h"
+
+uint64_t xpd_next_landing(const xpd_member_t *member, uint32_t slot)
+{
+    uint64_t landed = member->landed[slot];
+    return landed || !slot ? landed + member->group->shape.depth : slot;
+}
+
+uint64_t xpd_seat_epoch(const xpd_group_state_t *group, uint32_t seat)
+{
+    const xpd_member_t *member = xpd_member_at(group, seat);
+    if (seat < group->locals) /* Pairs with the kernels' release, on the CPU or a GPU. */
+        return xpd_acquire(&xpd_member_control(member)->published);
+    uint64_t missing = UINT64_MAX;
+    for (uint32_t slot = 0; slot < group->shape.depth; slot++) {
+        uint64_t next = xpd_next_landing(member, slot);
+        missing = next < missing ? next : missing;
+    }
+    return missing - 1;
+}
+
+uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected)
+{
+    uint32_t slot = (uint32_t)(epoch % group->shape.depth), seat = 0;
+    for (; seat < group->locals; seat++) {
+        const xpd_control_t *control = xpd_member_control(xpd_member_at(group, seat));
+        /* Pairs with the kernels' releases, on the CPU or a GPU. */
+        if (xpd_acquire(collected ? &control->collected[slot] : &control->published) < epoch)
+            return seat;
+    }
+    if (collected)
+        return group->node_count > 1 && group->released[slot] < epoch ? seat : XPD_NONE;
+    for (; seat < group->shape.ranks; seat++)
+        if (xpd_member_at(group, seat)->landed[slot] < epoch)
+            return seat;
+    return XPD_NONE;
+}
+
+void xpd_wake_blocked(const xpd_group_state_t *group, uint64_t epoch, bool collected)
+{
+    /* With the executor's fence: it either sees the flag, or we see that it is blocked. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (group->executor != XPD_EXECUTOR_DAEMON ||
+        xpd_first_behind(group, epoch, collected) != XPD_NONE)
+        return;
+    for (uint32_t seat = 0; seat < group->locals; seat++)
+        if (xpd_member_at(group, seat)->blocked)
+            xpd_control_ring(xpd_member_control(xpd_member_at(group, seat)));
+}
+
+/* Acknowledgements come from whole nodes, so all the ranks of one that owes one are named. */
+static bool holds_slot(const xpd_group_state_t *group, uint32_t seat, uint32_t held_by,
+                       uint64_t held_epoch)
+{
+    if (seat < group->locals || held_by != group->locals)
+        return seat == held_by;
+    const xpd_node_t *node = &group->nodes[group->tables.ranks[group->tables.seated[seat]].node];
+    return node->acknowledged[held_epoch % group->shape.depth] + group->shape.depth < held_epoch;
+}
+
+bool xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS])
+{
+    const xpd_group_state_t *group = member->group;
+    const xpd_control_t *control = xpd_member_control(member);
+    uint64_t published = xpd_acquire(&control->published), held = xpd_acquire(&control->held_epoch);
+    uint32_t held_by = held > published ? xpd_acquire(&control->held_by) : XPD_NONE;
+    bool any = false;
+    for (uint32_t seat = 0; seat < group->shape.ranks; seat++)
+        if (xpd_seat_epoch(group, seat) < published || holds_slot(group, seat, held_by, held))
+            any = late[group->tables.seated[seat]] = true;
+    return any;
+}
+
+uint32_t xpd_list_ranks(const bool *marked, uint32_t ranks, uint32_t list[XPD_MAX_RANKS])
+{
+    uint32_t count = 0;
+    for (uint32_t r = 0; r < ranks; r++)
+        if (marked[r])
+            list[count++] = r;
+    return count;
+}

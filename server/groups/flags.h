@@ -1,0 +1,27 @@
+/* What the flags at the daemon say of a running group. Any thread may read them. */
+#ifndef XPD_SERVER_GROUPS_FLAGS_H
+#define XPD_SERVER_GROUPS_FLAGS_H
+
+#include "server/groups/group.h"
+
+/* The epoch up to which a seat has published, or a remote one's parcels have all landed. */
+uint64_t xpd_seat_epoch(const xpd_group_state_t *group, uint32_t seat);
+
+/* The only epoch that can land next in a remote member's slot. */
+uint64_t xpd_next_landing(const xpd_member_t *member, uint32_t slot);
+
+/*
+ * The first seat whose parcel of `epoch` is not here, or which has not collected it; else XPD_NONE.
+ * For collects, the first remote seat stands for them all.
+ */
+uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected);
+
+/* Call it after raising a flag. If that was the last, it wakes the executors that wait for it. */
+void xpd_wake_blocked(const xpd_group_state_t *group, uint64_t epoch, bool collected);
+
+/* Marks the ranks that `member` waits for, or would if it collected now. Returns whether any. */
+bool xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS]);
+/* Lists the marked ranks, and returns how many. */
+uint32_t xpd_list_ranks(const bool *marked, uint32_t ranks, uint32_t list[XPD_MAX_RANKS]);
+
+#endif

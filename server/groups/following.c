@@ -1,0 +1,111 @@
+/* A formed group follows its other nodes' shares: it starts with them, and ends with them. */
+#include "base/text.h"
+#include "server/groups/flags.h"
+#include "server/groups/memory.h"
+#include "server/groups/table.h"
+#include "server/log.h"
+
+void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate)
+{
+    if (node->finished)
+        return;
+    node->finished = node->gone = true;
+    uint32_t ranks[XPD_MAX_RANKS];
+    uint64_t landed = UINT64_MAX;
+    for (uint32_t i = 0; i < node->count; i++) {
+        uint64_t epoch = xpd_seat_epoch(group, node->first_seat + i);
+        landed = epoch < landed ? epoch : landed;
+        ranks[i] = group->tables.seated[node->first_seat + i];
+    }
+    char names[XPD_RANKS_TEXT];
+    xpd_set_error("group \"%s\" lost %s: node %s (%s) %s", group->name,
+                  xpd_ranks_text(ranks, node->count, names), node->peer->card->node,
+                  node->peer->address, fate);
+    xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), landed + 1);
+}
+
+static const Expertd__V1__Share *share_of(const xpd_node_t *node)
+{
+    const Expertd__V1__PeerState *state = node->peer->state;
+    for (size_t i = 0; i < state->n_shares; i++)
+        if (state->shares[i]->id == node->share)
+            return state->shares[i];
+    return NULL;
+}
+
+static bool is_partner(const xpd_group_state_t *group, const xpd_node_t *node,
+                       const Expertd__V1__Share *share)
+{
+    return share->seating == node->seating && share->n_ranks == node->count &&
+           (share->stage == EXPERTD__V1__SHARE__STAGE__GATHERING || share->key == group->key);
+}
+
+/* Returns whether the node runs, which shows that every node was ready. */
+static bool note_readiness(xpd_group_state_t *group, xpd_node_t *node)
+{
+    const Expertd__V1__Share *share = node->finished ? NULL : share_of(node);
+    if (!share || share->stage < EXPERTD__V1__SHARE__STAGE__READY ||
+        !is_partner(group, node, share))
+        return false;
+    if (!node->ready) {
+        for (uint32_t i = 0; i < node->count; i++)
+            xpd_member_at(group, node->first_seat + i)->rail =
+                share->rails[i] % (uint32_t)node->peer->card->n_rails;
+        node->direct = share->direct;
+        node->ready = true;
+    }
+    return share->stage == EXPERTD__V1__SHARE__STAGE__RUNNING;
+}
+
+static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
+{
+    if (node->finished)
+        return;
+    const Expertd__V1__Share *share = share_of(node);
+    if (node->peer->lost) {
+        xpd_group_give_up_on(group, node, node->peer->fate);
+    } else if (!share) {
+        xpd_group_give_up_on(group, node, "has given up on this one");
+    } else if (!is_partner(group, node, share) || (share->empty && !share->status)) {
+        xpd_group_give_up_on(group, node, "had a rank come or go as the group formed");
+    } else if (share->status) {
+        node->gone = share->empty;
+        node->finished = share->finished;
+        xpd_group_end(group, share->status, share->cause, share->abort_from);
+    }
+}
+
+static void start(xpd_group_state_t *group)
+{
+    group->stage = XPD_STAGE_RUNNING;
+    xpd_group_close_descriptors(group);
+    xpd_log("group \"%s\" runs: %u ranks on %s, %s executor", group->name, group->shape.ranks,
+            xpd_device_names[group->shape.device], xpd_executor_names[group->executor]);
+    if (group->node_count > 1)
+        xpd_log("group \"%s\" spans %u nodes, with %u of its ranks here", group->name,
+                group->node_count, group->locals);
+    if (group->windows_reason[0])
+        xpd_log("group \"%s\" has its windows in pinned host memory: %s", group->name,
+                group->windows_reason);
+    if (group->path_reason[0])
+        xpd_log("group \"%s\" takes the %s path between nodes: %s", group->name,
+                group->direct ? "direct" : "host", group->path_reason);
+    xpd_share_update(group);
+    xpd_group_wake(group);
+}
+
+void xpd_group_follow(xpd_group_state_t *group)
+{
+    xpd_node_t *end = group->nodes + group->node_count;
+    bool all_ready = true, one_runs = false;
+    for (xpd_node_t *node = group->nodes + 1; node < end; node++) {
+        one_runs |= note_readiness(group, node);
+        all_ready &= node->ready;
+    }
+    /* Before any ending: a join that has succeeded on one node succeeds on all. */
+    if (group->stage == XPD_STAGE_MAPPING && group->ready == group->locals && !group->ended &&
+        (all_ready || one_runs))
+        start(group);
+    for (xpd_node_t *node = group->nodes + 1; node < end; node++)
+        note_ending(group, node);
+}

@@ -1,0 +1,158 @@
+/*
+ * Groups form by name, with no coordinator: each daemon looks at its peers' shares, and all come to
+ * the same set. A share counts against a rank only if it is fresh, which means that its daemon
+ * wrote it knowing of that rank. An older one might be of an earlier group of the same name.
+ */
+#include "server/groups/table.h"
+
+#include <string.h>
+
+typedef struct {
+    xpd_partner_t partners[XPD_MAX_RANKS];
+    uint32_t count, ranks;
+    bool stale;
+    uint64_t rival_key; /* Of a group that has formed under this name without this node. */
+    uint32_t rival_ranks;
+} survey_t;
+
+static bool includes(const Expertd__V1__Share *theirs, const Expertd__V1__Share *ours)
+{
+    for (size_t i = 0; i < theirs->n_partners; i++)
+        if (theirs->partners[i] == ours->id)
+            return theirs->partner_seatings[i] == ours->seating ||
+                   (theirs->status && theirs->partner_seatings[i] == 0);
+    return false;
+}
+
+static void refuse(xpd_member_t *member, const char *refusal)
+{
+    if (!member->present || member->refusal)
+        return;
+    member->refusal = refusal;
+    xpd_group_wake(member->group);
+    xpd_share_reseat(member->group);
+}
+
+static void note_rival(xpd_group_state_t *group, survey_t *survey, const Expertd__V1__Share *share)
+{
+    if (survey->rival_ranks && survey->rival_key != share->key)
+        return;
+    survey->rival_key = share->key;
+    survey->rival_ranks += (uint32_t)share->n_ranks;
+    /* With any of its shares missing or ended, it is about to give up the name. */
+    uint32_t ranks = ((const xpd_shape_t *)share->shape)->ranks;
+    for (uint32_t r = 0; survey->rival_ranks == ranks && r < group->shape.ranks; r++)
+        refuse(&group->members[r], r < ranks ? "a process on another node is that rank"
+                                             : "it is full, with fewer ranks");
+}
+
+/* Returns whether the share has a rank that is taken. Of two processes, the later is refused. */
+static bool clashes(xpd_group_state_t *group, const Expertd__V1__Share *share, bool fresh)
+{
+    bool any = false;
+    for (size_t i = 0; i < share->n_ranks && share->ranks[i] < group->shape.ranks; i++) {
+        xpd_member_t *member = &group->members[share->ranks[i]];
+        any = any || member->present || member->elsewhere;
+        bool later = member->joined_ns != share->joined_ns[i]
+                         ? member->joined_ns > share->joined_ns[i]
+                         : group->share->message.id > share->id;
+        if (fresh && later)
+            refuse(member, "a process on another node is that rank");
+    }
+    return any;
+}
+
+static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *peer,
+                     const Expertd__V1__Share *share)
+{
+    const Expertd__V1__Share *ours = &group->share->message;
+    bool fresh = peer->heard >= ours->seating;
+    if (share->status && includes(share, ours))
+        xpd_group_end(group, share->status, share->cause, 1);
+    if (share->status || share->empty || share->n_ranks == 0)
+        return;
+    if (share->stage != EXPERTD__V1__SHARE__STAGE__GATHERING && !includes(share, ours)) {
+        if (fresh)
+            note_rival(group, survey, share);
+        return;
+    }
+    if (clashes(group, share, fresh))
+        return;
+    if (xpd_group_compare(group, share->ranks[0], (const xpd_shape_t *)share->shape,
+                          share->n_placement ? share->placement : NULL) != XPD_OK) {
+        if (fresh)
+            xpd_group_end(group, XPD_ERR_MISMATCH, xpd_last_error(), 1);
+        return;
+    }
+    for (size_t i = 0; i < share->n_ranks; i++)
+        group->members[share->ranks[i]].elsewhere = true;
+    survey->partners[survey->count++] = (xpd_partner_t){peer, share};
+    survey->ranks += (uint32_t)share->n_ranks;
+    survey->stale = survey->stale || !fresh;
+}
+
+typedef struct {
+    const char *cause;
+    bool known; /* To one of the group's ranks, which is therefore trying again. */
+} mismatch_t;
+
+static void recall(const xpd_group_state_t *group, const Expertd__V1__Share *share,
+                   mismatch_t *mismatch)
+{
+    if (!share->n_told || strcmp(share->name, group->name) != 0)
+        return;
+    if (group->share->message.ranks[0] < ((const xpd_shape_t *)share->shape)->ranks)
+        mismatch->cause = share->cause;
+    for (size_t i = 0; i < share->n_told; i++)
+        if (share->told[i] < group->shape.ranks)
+            mismatch->known |=
+                group->members[share->told[i]].present || group->members[share->told[i]].elsewhere;
+}
+
+/* Ranks that come soon after a mismatch would wait in vain, so each hears of it once. */
+static void tell_latecomers(xpd_group_state_t *group)
+{
+    mismatch_t mismatch = {NULL, false};
+    for (const xpd_share_t *share = xpd_table.shares; share; share = share->next)
+        recall(group, &share->message, &mismatch);
+    for (const xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next)
+        for (size_t i = 0; !peer->refused && i < peer->state->n_shares; i++)
+            recall(group, peer->state->shares[i], &mismatch);
+    if (mismatch.cause && !mismatch.known)
+        xpd_group_end(group, XPD_ERR_MISMATCH, mismatch.cause, 1);
+}
+
+void xpd_group_gather(xpd_group_state_t *group)
+{
+    static survey_t survey; /* Under the lock. */
+    Expertd__V1__Share *ours = &group->share->message;
+    if (group->ended || ours->n_ranks == 0)
+        return;
+    survey.partners[0] = (xpd_partner_t){NULL, ours};
+    survey.count = 1;
+    survey.ranks = (uint32_t)ours->n_ranks;
+    survey.stale = false;
+    survey.rival_ranks = 0;
+    for (uint32_t r = 0; r < group->shape.ranks; r++)
+        group->members[r].elsewhere = false;
+    for (xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next)
+        for (size_t i = 0; !peer->refused && i < peer->state->n_shares; i++)
+            if (strcmp(peer->state->shares[i]->name, group->name) == 0)
+                consider(group, &survey, peer, peer->state->shares[i]);
+    if (!group->ended)
+        tell_latecomers(group);
+    if (group->ended)
+        return;
+
+    /* So that they end too if this one does. */
+    ours->n_partners = ours->n_partner_seatings = survey.count;
+    for (uint32_t i = 0; i < survey.count; i++) {
+        ours->partners[i] = survey.partners[i].share->id;
+        ours->partner_seatings[i] = 0;
+    }
+    if (survey.ranks < group->shape.ranks || survey.stale || ours->n_ranks < group->present)
+        return;
+    xpd_status_t status = xpd_group_seat(group, survey.partners, survey.count);
+    if (status != XPD_OK)
+        xpd_group_end(group, status, xpd_last_error(), 1);
+}

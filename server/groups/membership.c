@@ -1,0 +1,185 @@
+#include "server/groups/membership.h"
+
+#include "base/wait.h"
+#include "server/groups/table.h"
+#include "server/log.h"
+#include "server/peers/contacts.h"
+#include "server/settings.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static bool stopping;
+static uint32_t peer_count;
+
+static xpd_peer_t **find_peer(uint64_t daemon)
+{
+    xpd_peer_t **link = &xpd_table.peers;
+    while (*link && (*link)->card->daemon != daemon)
+        link = &(*link)->next;
+    return link;
+}
+
+static xpd_status_t tell(uint64_t addressee, void (*take)(const Expertd__V1__PeerState *, void *),
+                         void *context)
+{
+    const xpd_peer_t *peer = *find_peer(addressee);
+    Expertd__V1__PeerState state = xpd_self;
+    state.stopping = stopping;
+    state.serial = xpd_self_serial();
+    if (peer) {
+        state.addressee = addressee;
+        state.heard = peer->state->serial;
+        state.resets = peer->own_resets;
+    }
+    size_t count = 1;
+    for (const xpd_share_t *share = xpd_table.shares; share; share = share->next)
+        count++;
+    state.shares = (Expertd__V1__Share **)calloc(count, sizeof(void *));
+    if (!state.shares)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot list %zu groups", count);
+    for (xpd_share_t *share = xpd_table.shares; share; share = share->next)
+        if (!share->message.finished || share->message.n_told || !peer ||
+            peer->heard < share->serial)
+            state.shares[state.n_shares++] = &share->message;
+    take(&state, context);
+    free((void *)state.shares);
+    return XPD_OK;
+}
+
+xpd_status_t xpd_membership_tell(uint64_t addressee,
+                                 void (*take)(const Expertd__V1__PeerState *, void *),
+                                 void *context)
+{
+    pthread_mutex_lock(&xpd_table.lock);
+    xpd_status_t status = tell(addressee, take, context);
+    pthread_mutex_unlock(&xpd_table.lock);
+    return status;
+}
+
+static void update_groups(void)
+{
+    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
+        if (group->stage == XPD_STAGE_GATHERING)
+            xpd_group_gather(group);
+        if (group->stage != XPD_STAGE_GATHERING)
+            xpd_group_follow(group);
+    }
+}
+
+/* The caller has set its fate. */
+static void lose_peer(xpd_peer_t **link)
+{
+    xpd_peer_t *peer = *link;
+    *link = peer->next;
+    peer_count--;
+    peer->lost = true;
+    xpd_log("peer %s at %s %s", peer->card->node, peer->address, peer->fate);
+    update_groups();
+    xpd_peer_release(peer);
+}
+
+static xpd_status_t add_peer(const Expertd__V1__PeerState *state, const char *address,
+                             xpd_peer_t **link)
+{
+    if (peer_count == XPD_MAX_PEERS)
+        return xpd_fail(XPD_ERR_BUSY, "this daemon has the most peers allowed, %d", XPD_MAX_PEERS);
+    XPD_TRY(xpd_peer_create(state, address, link));
+    peer_count++;
+    xpd_contacts_hurry(); /* If it is new in DNS, this daemon should be calling it too. */
+    return XPD_OK;
+}
+
+/* Takes `*state` if it is the newest, and then leaves the old one in its place. */
+static xpd_status_t hear(Expertd__V1__PeerState **state, const char *address, bool called)
+{
+    Expertd__V1__PeerState *heard = *state;
+    xpd_peer_t **link = find_peer(heard->daemon);
+    if (stopping || heard->daemon == xpd_self.daemon || (heard->stopping && !*link))
+        return XPD_OK;
+    if (!*link)
+        XPD_TRY(add_peer(heard, address, link));
+    xpd_peer_t *peer = *link;
+    peer->silent_since = xpd_now_ns();
+    if (called && !peer->called)
+        snprintf(peer->address, sizeof peer->address, "%s", address);
+    peer->called |= called;
+    if (heard->addressee != xpd_self.daemon)
+        heard->heard = heard->resets = 0;
+    if (heard->resets > peer->its_resets)
+        peer->its_resets = heard->resets;
+    /* Its calls and its replies can overtake each other. */
+    if (peer->state && (heard->serial < peer->state->serial ||
+                        (heard->serial == peer->state->serial && heard->heard <= peer->heard)))
+        return XPD_OK;
+
+    *state = peer->state;
+    peer->state = heard;
+    peer->heard = heard->heard;
+    *link = peer->next;
+    peer->next = xpd_table.peers;
+    xpd_table.peers = peer;
+    update_groups();
+    if (heard->stopping) {
+        strcpy(peer->fate, "was stopped");
+        lose_peer(&xpd_table.peers);
+    }
+    return XPD_OK;
+}
+
+xpd_status_t xpd_membership_hear(const Expertd__V1__PeerState *state, const char *address,
+                                 bool called)
+{
+    Expertd__V1__PeerState *copy;
+    XPD_TRY(xpd_peer_state_copy(state, &copy));
+    pthread_mutex_lock(&xpd_table.lock);
+    xpd_status_t status = hear(&copy, address, called);
+    pthread_mutex_unlock(&xpd_table.lock);
+    expertd__v1__peer_state__free_unpacked(copy, NULL);
+    return status;
+}
+
+void xpd_membership_tick(void)
+{
+    static int64_t last;
+    pthread_mutex_lock(&xpd_table.lock);
+    int64_t now = xpd_now_ns(), grace = xpd_settings.grace_ns;
+    bool was_paused = now - last > grace / 2; /* Then the silence was this daemon's own. */
+    last = now;
+    for (xpd_peer_t **link = &xpd_table.peers, *peer; (peer = *link);) {
+        if (was_paused)
+            peer->silent_since = now;
+        if (now - peer->silent_since < grace) {
+            link = &peer->next;
+            continue;
+        }
+        snprintf(peer->fate, sizeof peer->fate, "has been silent for %g s",
+                 (double)grace / XPD_SECOND);
+        lose_peer(link);
+    }
+    xpd_shares_expire(false);
+    pthread_mutex_unlock(&xpd_table.lock);
+}
+
+void xpd_membership_visit(void (*visit)(const xpd_peer_t *, void *), void *context)
+{
+    pthread_mutex_lock(&xpd_table.lock);
+    for (const xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next)
+        visit(peer, context);
+    pthread_mutex_unlock(&xpd_table.lock);
+}
+
+void xpd_membership_leave(void)
+{
+    pthread_mutex_lock(&xpd_table.lock);
+    stopping = true;
+    xpd_self_changed();
+    pthread_mutex_unlock(&xpd_table.lock);
+}
+
+void xpd_membership_clear(void)
+{
+    xpd_shares_expire(true);
+    for (xpd_peer_t *peer; (peer = xpd_table.peers); xpd_peer_release(peer))
+        xpd_table.peers = peer->next;
+}

@@ -1,0 +1,63 @@
+/* Gives every rank of a full group its seat. Nodes are in order of their shares' ids. */
+#include "server/groups/table.h"
+
+#include <stdlib.h>
+
+static int by_id(const void *a, const void *b)
+{
+    uint64_t x = ((const xpd_partner_t *)a)->share->id, y = ((const xpd_partner_t *)b)->share->id;
+    return (x > y) - (x < y);
+}
+
+static uint64_t mix(uint64_t hash, uint64_t word)
+{
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
+    return hash ^ hash >> 32;
+}
+
+static void add_node(xpd_group_state_t *group, const xpd_partner_t *partner, uint32_t our_seat)
+{
+    xpd_tables_t *tables = &group->tables;
+    const Expertd__V1__Share *share = partner->share;
+    uint32_t index = group->node_count++, seat = tables->first_seats[index];
+    xpd_node_t *node = &group->nodes[index];
+    node->peer = partner->peer ? xpd_peer_hold(partner->peer) : NULL;
+    node->share = share->id;
+    node->seating = share->seating;
+    node->first_seat = seat;
+    node->count = (uint32_t)share->n_ranks;
+    node->our_seat = our_seat;
+    for (size_t i = 0; i < share->n_ranks; i++, seat++) {
+        tables->ranks[share->ranks[i]] = (xpd_whereabouts_t){(uint16_t)seat, (uint16_t)index};
+        tables->seated[seat] = (uint16_t)share->ranks[i];
+    }
+    tables->first_seats[index + 1] = (uint16_t)seat;
+}
+
+xpd_status_t xpd_group_seat(xpd_group_state_t *group, xpd_partner_t *partners, uint32_t count)
+{
+    Expertd__V1__Share *ours = &group->share->message;
+    group->nodes = calloc(count, sizeof *group->nodes);
+    if (!group->nodes)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %u nodes", count);
+    qsort(partners, count, sizeof *partners, by_id);
+    uint32_t own = 0, before = 0;
+    while (partners[own].peer)
+        before += (uint32_t)partners[own++].share->n_ranks;
+
+    add_node(group, &partners[own], 0);
+    for (uint32_t i = 0; i < count; i++) {
+        const Expertd__V1__Share *share = partners[i].share;
+        if (i != own) /* A later node moves its own ranks ahead of ours. */
+            add_node(group, &partners[i], before + (i > own ? (uint32_t)share->n_ranks : 0));
+        ours->partners[i] = share->id;
+        ours->partner_seatings[i] = share->seating;
+        group->key = mix(mix(group->key, share->id), share->seating);
+    }
+    xpd_layout_homes(&group->shape, group->placement, group->tables.homes);
+    group->locals = group->present;
+    group->stage = XPD_STAGE_BUILDING;
+    xpd_share_update(group);
+    xpd_group_wake(group);
+    return XPD_OK;
+}

@@ -1,0 +1,129 @@
+/* Keeps each group's share in step with the group. */
+#include "base/wait.h"
+#include "server/groups/table.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Long enough for ranks that start together, and over before a job is started again. */
+#define LINGER_NS (10 * XPD_SECOND)
+
+xpd_status_t xpd_share_create(xpd_group_state_t *group)
+{
+    size_t ranks = group->shape.ranks;
+    xpd_share_t *share = calloc(1, sizeof *share + (5 * ranks + 1) * sizeof *share->lists);
+    if (!share)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %zu ranks", ranks);
+    memcpy(share->name, group->name, sizeof share->name);
+    share->shape = group->shape;
+    Expertd__V1__Share *message = &share->message;
+    expertd__v1__share__init(message);
+    message->id = xpd_random_id();
+    message->name = share->name;
+    message->cause = share->cause;
+    message->shape = &share->shape.ranks;
+    message->n_shape = sizeof share->shape / sizeof *message->shape;
+    message->placement = group->placement;
+    message->joined_ns = share->lists;
+    message->partners = message->joined_ns + ranks;
+    message->partner_seatings = message->partners + ranks;
+    message->ranks = (uint32_t *)(message->partner_seatings + ranks);
+    message->rails = message->ranks + ranks;
+    message->told = message->rails + ranks;
+    share->next = xpd_table.shares;
+    xpd_table.shares = group->share = share;
+    return XPD_OK;
+}
+
+static Expertd__V1__Share__Stage stage_of(const xpd_group_state_t *group)
+{
+    if (group->stage == XPD_STAGE_GATHERING)
+        return EXPERTD__V1__SHARE__STAGE__GATHERING;
+    if (group->stage == XPD_STAGE_RUNNING)
+        return EXPERTD__V1__SHARE__STAGE__RUNNING;
+    return group->ready == group->locals ? EXPERTD__V1__SHARE__STAGE__READY
+                                         : EXPERTD__V1__SHARE__STAGE__FORMED;
+}
+
+void xpd_share_update(const xpd_group_state_t *group)
+{
+    xpd_share_t *share = group->share;
+    Expertd__V1__Share *message = &share->message;
+    message->stage = stage_of(group);
+    message->empty = group->present == 0;
+    bool gathers = group->stage == XPD_STAGE_GATHERING && !group->ended && !message->empty;
+    message->n_placement = gathers ? group->shape.experts : 0;
+    message->key = group->key;
+    if (message->stage >= EXPERTD__V1__SHARE__STAGE__READY) {
+        message->direct = group->direct;
+        for (size_t i = 0; i < message->n_ranks; i++)
+            message->rails[i] = group->members[message->ranks[i]].rail;
+    }
+    message->status = group->ended;
+    message->abort_from = group->abort_from;
+    memcpy(share->cause, group->cause, sizeof share->cause);
+    share->serial = xpd_self_changed();
+}
+
+void xpd_share_reseat(const xpd_group_state_t *group)
+{
+    Expertd__V1__Share *message = &group->share->message;
+    xpd_share_update(group);
+    if (group->ended)
+        return;
+    size_t count = 0;
+    for (uint32_t r = 0; r < group->shape.ranks; r++) {
+        if (group->members[r].present && !group->members[r].refusal) {
+            message->ranks[count] = r;
+            message->joined_ns[count++] = group->members[r].joined_ns;
+        }
+    }
+    message->n_ranks = message->n_joined_ns = message->n_rails = count;
+    message->seating = group->share->serial;
+}
+
+void xpd_share_linger(const xpd_group_state_t *group, uint32_t also)
+{
+    Expertd__V1__Share *message = &group->share->message;
+    if (group->share->linger_until)
+        return;
+    for (uint32_t r = 0; r < group->shape.ranks; r++)
+        if (group->members[r].present || r == also)
+            message->told[message->n_told++] = r;
+    group->share->linger_until = xpd_now_ns() + LINGER_NS;
+}
+
+void xpd_share_finish(const xpd_group_state_t *group)
+{
+    group->share->message.finished = true;
+    group->share->finished_at = xpd_now_ns();
+    xpd_share_update(group);
+    xpd_shares_expire(false);
+}
+
+static bool all_have_heard(const xpd_share_t *share)
+{
+    for (const xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next)
+        if (peer->heard < share->serial)
+            return false;
+    return true;
+}
+
+void xpd_shares_expire(bool all)
+{
+    /* A peer that was given up on may come back, and should then learn why. */
+    const int64_t now = xpd_now_ns(), kept_ns = xpd_self.daemon ? 60 * XPD_SECOND : 0;
+    for (xpd_share_t **link = &xpd_table.shares, *share; (share = *link);) {
+        if (share->message.n_told && share->linger_until <= now) {
+            share->message.n_told = 0;
+            share->serial = xpd_self_changed();
+        }
+        if (all || (share->message.finished && !share->message.n_told && all_have_heard(share) &&
+                    now - share->finished_at >= kept_ns)) {
+            *link = share->next;
+            free(share);
+        } else {
+            link = &share->next;
+        }
+    }
+}

@@ -1,0 +1,68 @@
+/*
+ * What the files of this folder share: the groups and the peers, under one lock. It guards stages,
+ * membership and endings. It is never held over a kernel, a socket or the making of memory.
+ */
+#ifndef XPD_SERVER_GROUPS_TABLE_H
+#define XPD_SERVER_GROUPS_TABLE_H
+
+#include "server/groups/group.h"
+
+#include <pthread.h>
+
+/* What peers are told of a group. It outlives the group, until they have heard how that ended. */
+typedef struct xpd_share {
+    struct xpd_share *next;
+    Expertd__V1__Share message;
+    uint64_t serial;      /* Of its last change. */
+    int64_t linger_until; /* Till then, ranks that come late hear of its mismatch too. */
+    int64_t finished_at;
+    char name[XPD_MAX_NAME + 1], cause[XPD_MESSAGE_BYTES];
+    xpd_shape_t shape;
+    uint64_t lists[];
+} xpd_share_t;
+
+typedef struct {
+    pthread_mutex_t lock;
+    xpd_group_state_t *groups; /* Oldest first. */
+    xpd_share_t *shares;
+    xpd_peer_t *peers; /* Those not lost, the last heard first. */
+} xpd_table_t;
+
+extern xpd_table_t xpd_table;
+
+/* Everything below needs the lock. */
+
+/* table.c */
+void xpd_group_wake(const xpd_group_state_t *group);
+/* Ends the group, and every wait in it from epoch `from` on. The first cause stays. */
+void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *cause, uint64_t from);
+
+/* share.c */
+xpd_status_t xpd_share_create(xpd_group_state_t *group);
+/* Call it after any change of the group that its peers should hear of. */
+void xpd_share_update(const xpd_group_state_t *group);
+/* The same, after a rank has come or gone. */
+void xpd_share_reseat(const xpd_group_state_t *group);
+/* Notes that the ranks present, and `also` unless it is XPD_NONE, have heard of a mismatch. */
+void xpd_share_linger(const xpd_group_state_t *group, uint32_t also);
+void xpd_share_finish(const xpd_group_state_t *group);
+/* Drops the finished shares that nobody needs, or all. */
+void xpd_shares_expire(bool all);
+
+/* gathering.c: looks for the group's other ranks, and forms it once all are there. */
+void xpd_group_gather(xpd_group_state_t *group);
+
+/* seating.c */
+typedef struct {
+    xpd_peer_t *peer; /* NULL for this node. */
+    const Expertd__V1__Share *share;
+} xpd_partner_t;
+
+/* Takes the shares that hold every rank once, and moves the group on to BUILDING. */
+xpd_status_t xpd_group_seat(xpd_group_state_t *group, xpd_partner_t *partners, uint32_t count);
+
+/* following.c: brings a formed group up to date with its other nodes, and starts it. */
+void xpd_group_follow(xpd_group_state_t *group);
+void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate);
+
+#endif

@@ -1,0 +1,147 @@
+#include "server/peers/peer.h"
+
+#include "base/text.h"
+#include "proto/shape.h"
+#include "proto/wire.h"
+#include "server/log.h"
+#include "server/settings.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static bool rails_are_sound(const Expertd__V1__PeerState *state)
+{
+    for (size_t i = 0; i < state->n_rails; i++)
+        if (!state->rails[i]->address.len || (!state->rails[i]->rdma && i + 1 < state->n_rails))
+            return false;
+    return state->n_rails > 0 && state->n_rails <= XPD_MAX_RAILS;
+}
+
+static xpd_status_t check_share(const Expertd__V1__Share *share, size_t rails)
+{
+    xpd_shape_t shape;
+    XPD_TRY(xpd_check_name("a group's name", share->name));
+    if (share->n_shape < sizeof shape / sizeof *share->shape ||
+        share->n_joined_ns != share->n_ranks || share->n_rails != share->n_ranks ||
+        share->n_partner_seatings != share->n_partners)
+        return xpd_fail(XPD_ERR_INVALID, "group \"%s\" has lists of the wrong length", share->name);
+    memcpy(&shape, share->shape, sizeof shape);
+    /* These index lists of words. The other fields need only equal this node's. */
+    XPD_TRY(xpd_check_range("dtype", shape.dtype, 0, XPD_FP32));
+    XPD_TRY(xpd_check_range("device", shape.device, 0, XPD_DEVICE_CUDA));
+    XPD_TRY(xpd_check_range("executor", shape.executor, 0, XPD_EXECUTOR_INLINE));
+    XPD_TRY(xpd_check_range("ranks", shape.ranks, 1, XPD_MAX_RANKS));
+    if (share->n_placement)
+        XPD_TRY(xpd_check_range("placement", (int64_t)share->n_placement, shape.experts,
+                                shape.experts));
+    for (size_t i = 0; i < share->n_ranks; i++) {
+        XPD_TRY(xpd_check_range("a rank", share->ranks[i], i ? share->ranks[i - 1] + 1 : 0,
+                                shape.ranks - 1));
+        XPD_TRY(xpd_check_range("a rail", share->rails[i], 0, (int64_t)rails - 1));
+    }
+    return XPD_OK;
+}
+
+static xpd_status_t check_state(const Expertd__V1__PeerState *state)
+{
+    if (!state->daemon)
+        return xpd_fail(XPD_ERR_INVALID, "the daemon's id is missing");
+    XPD_TRY(xpd_check_name("the node's name", state->node));
+    XPD_TRY(xpd_check_name("the version", state->version));
+    XPD_TRY(xpd_check_name("tcp_segments", state->tcp_segments));
+    if (!rails_are_sound(state))
+        return xpd_fail(XPD_ERR_INVALID, "its rails are missing, too many or out of order");
+    for (size_t i = 0; i < state->n_shares; i++)
+        XPD_TRY(check_share(state->shares[i], state->n_rails));
+    return XPD_OK;
+}
+
+xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state, Expertd__V1__PeerState **copy)
+{
+    XPD_TRY(check_state(state));
+    size_t bytes = expertd__v1__peer_state__get_packed_size(state);
+    uint8_t *packed = malloc(bytes);
+    *copy = packed ? expertd__v1__peer_state__unpack(
+                         NULL, expertd__v1__peer_state__pack(state, packed), packed)
+                   : NULL;
+    free(packed);
+    if (!*copy)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot keep a peer's state of %zu bytes", bytes);
+    for (size_t i = 0; i < (*copy)->n_shares; i++)
+        if (*(*copy)->shares[i]->cause)
+            xpd_make_printable((*copy)->shares[i]->cause);
+    return XPD_OK;
+}
+
+/* Succeeds with the reason for TCP as the thread's error, if that is what the two will use. */
+static xpd_status_t shake_hands(const Expertd__V1__PeerState *other, bool *rdma)
+{
+    if (other->oldest_wire > XPD_WIRE_VERSION || other->newest_wire < XPD_OLDEST_WIRE_VERSION)
+        return xpd_fail(XPD_ERR_UNSUPPORTED,
+                        "it is expertd %s, with wire versions %u to %u, but this is " XPD_VERSION
+                        ", with %d to %d",
+                        other->version, other->oldest_wire, other->newest_wire,
+                        XPD_OLDEST_WIRE_VERSION, XPD_WIRE_VERSION);
+    bool ours = xpd_self.rails[0]->rdma;
+    *rdma = ours && other->rails[0]->rdma;
+    if (*rdma)
+        return XPD_OK;
+    const char *lacking = ours ? "it" : "this node";
+    if (xpd_tcp_rail(&xpd_self) < 0 || xpd_tcp_rail(other) < 0)
+        return xpd_fail(XPD_ERR_UNSUPPORTED,
+                        "%s uses no RDMA port, and %s runs with --require-rdma", lacking,
+                        ours ? "this node" : "it");
+    if (strcmp(other->tcp_segments, xpd_self.tcp_segments) != 0)
+        return xpd_fail(XPD_ERR_MISMATCH,
+                        "its UCX_TCP_TX_SEG_SIZE and UCX_TCP_RX_SEG_SIZE are %s, but this node's "
+                        "are %s",
+                        other->tcp_segments, xpd_self.tcp_segments);
+    return xpd_fail(XPD_OK, "%s uses no RDMA port", lacking);
+}
+
+xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *address,
+                             xpd_peer_t **created)
+{
+    xpd_peer_t *peer = calloc(1, sizeof *peer);
+    if (!peer)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a peer");
+    Expertd__V1__PeerState card = *state;
+    card.n_shares = 0;
+    xpd_status_t status = xpd_peer_state_copy(&card, &peer->card);
+    if (status != XPD_OK) {
+        free(peer);
+        return status;
+    }
+    peer->references = 1;
+    snprintf(peer->address, sizeof peer->address, "%s", address);
+    peer->refused = shake_hands(state, &peer->rdma) != XPD_OK;
+    if (!peer->rdma)
+        snprintf(peer->reason, sizeof peer->reason, "%s", xpd_last_error());
+    xpd_log("peer %s at %s %s%s", state->node, address,
+            peer->refused ? "is refused: "
+            : peer->rdma  ? "is reached by RDMA"
+                          : "is reached by TCP: ",
+            peer->reason);
+    *created = peer;
+    return XPD_OK;
+}
+
+xpd_peer_t *xpd_peer_hold(xpd_peer_t *peer)
+{
+    peer->references++;
+    return peer;
+}
+
+void xpd_peer_release(xpd_peer_t *peer)
+{
+    if (!peer || --peer->references > 0)
+        return;
+    expertd__v1__peer_state__free_unpacked(peer->card, NULL);
+    expertd__v1__peer_state__free_unpacked(peer->state, NULL);
+    free(peer);
+}
+
+void xpd_peer_reset(xpd_peer_t *peer)
+{
+    peer->own_resets++; /* The next heartbeat tells it, which also paces a fault that recurs. */
+}

@@ -1,0 +1,44 @@
+/* Another daemon, from its handshake until it is given up. */
+#ifndef XPD_SERVER_PEERS_PEER_H
+#define XPD_SERVER_PEERS_PEER_H
+
+#include "base/options.h"
+#include "server/peers/self.h"
+
+#include <stdatomic.h>
+
+typedef struct xpd_peer {
+    atomic_uint references;
+    /* These never change. */
+    Expertd__V1__PeerState *card; /* Its first state: who it is, and its rails. */
+    bool refused, rdma;
+    char reason[XPD_MESSAGE_BYTES]; /* Why it is refused, or reached by TCP. */
+
+    atomic_bool lost; /* For good. If it comes back, it is a new peer. */
+    _Atomic uint64_t own_resets, its_resets;
+    _Atomic uint64_t bytes_sent, bytes_received;
+
+    /* Under the groups' lock. */
+    struct xpd_peer *next;
+    Expertd__V1__PeerState *state; /* The latest. */
+    uint64_t heard;                /* The newest of our serials that `state` answers. */
+    int64_t silent_since;
+    bool called; /* So `address` is where it listens. */
+    char address[XPD_ADDRESS_TEXT];
+    char fate[64]; /* Why it was lost, such as "was stopped". */
+} xpd_peer_t;
+
+/* Checks a state's form, and gives a copy with its text made printable. */
+xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state,
+                                 Expertd__V1__PeerState **copy);
+
+/* Does the handshake with a checked state. A peer that fails it is made too, as `refused`. */
+xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *address,
+                             xpd_peer_t **peer);
+xpd_peer_t *xpd_peer_hold(xpd_peer_t *peer);
+void xpd_peer_release(xpd_peer_t *peer);
+
+/* Says that messages to or from it may have been lost, so that both sides ship theirs again. */
+void xpd_peer_reset(xpd_peer_t *peer);
+
+#endif

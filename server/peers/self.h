@@ -1,0 +1,31 @@
+/* This daemon, as it presents itself to its peers. */
+#ifndef XPD_SERVER_PEERS_SELF_H
+#define XPD_SERVER_PEERS_SELF_H
+
+#include "server/nics/nics.h"
+
+#include <peer.pb-c.h>
+
+#define XPD_MAX_RAILS (XPD_MAX_NICS + 1)
+
+/* Filled in while the shippers start. RDMA rails come first, and then one for TCP. */
+extern Expertd__V1__PeerState xpd_self;
+
+void xpd_self_begin(const char *tcp_segments);
+/* Borrows the device and the address for good. */
+void xpd_self_add_rail(const char *device, bool rdma, void *address, size_t bytes);
+
+/* The index of a daemon's TCP rail, or -1. */
+int xpd_tcp_rail(const Expertd__V1__PeerState *daemon);
+
+/* Never 0. */
+uint64_t xpd_random_id(void);
+
+/* The serial of this daemon's state. Raising it wakes xpd_self_await_change(). */
+uint64_t xpd_self_serial(void);
+uint64_t xpd_self_changed(void);
+/* Sleeps for at most `ns`, unless there has been a change or a nudge since it last returned. */
+void xpd_self_await_change(int64_t ns);
+void xpd_self_nudge(void);
+
+#endif

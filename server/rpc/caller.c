@@ -1,0 +1,239 @@
+#include "server/rpc/caller.h"
+
+#include "base/wait.h"
+#include "proto/rpc_client.h"
+#include "server/groups/membership.h"
+#include "server/log.h"
+#include "server/peers/contacts.h"
+#include "server/rpc/server.h"
+#include "server/settings.h"
+
+#include <grpc/support/alloc.h>
+#include <pthread.h>
+#include <string.h>
+
+#define FIRST_RETRY_NS (20 * XPD_MS)
+#define FAREWELL_NS (500 * XPD_MS)
+
+/* One contact. It has at most one call under way. */
+typedef struct line {
+    struct line *next;
+    char address[XPD_ADDRESS_TEXT];
+    char fault[XPD_MESSAGE_BYTES];
+    bool listed, resolved;
+    grpc_channel *channel;
+    uint64_t daemon;
+    uint64_t telling, told; /* Serials. */
+    int64_t next_at, retry_ns;
+    xpd_rpc_exchange_t exchange;
+} line_t;
+
+static struct {
+    pthread_mutex_t lock; /* Taken before the groups'. */
+    line_t *lines;
+    grpc_completion_queue *queue;
+    pthread_t dialler, listener;
+    bool started;
+    atomic_bool stop;
+} caller = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static void set_fault(line_t *line, const char *fault)
+{
+    if (!line->fault[0] && !caller.stop)
+        xpd_log("peer %s is not reached: %s", line->address, fault);
+    snprintf(line->fault, sizeof line->fault, "%s", fault);
+}
+
+static void take_contacts(const xpd_contact_t *contacts, size_t count)
+{
+    pthread_mutex_lock(&caller.lock);
+    for (line_t *line = caller.lines; line; line = line->next)
+        line->listed = false;
+    for (const xpd_contact_t *contact = contacts; contact < contacts + count; contact++) {
+        line_t **link = &caller.lines;
+        while (*link && strcmp((*link)->address, contact->address) != 0)
+            link = &(*link)->next;
+        if (!*link)
+            *link = gpr_zalloc(sizeof **link);
+        memcpy((*link)->address, contact->address, sizeof contact->address);
+        (*link)->listed = true;
+        (*link)->resolved = !contact->fault;
+        if (contact->fault)
+            set_fault(*link, contact->fault);
+    }
+    pthread_mutex_unlock(&caller.lock);
+    xpd_self_nudge();
+}
+
+static void send_state(const Expertd__V1__PeerState *state, void *context)
+{
+    line_t *line = context;
+    line->telling = state->serial;
+    if (!line->channel)
+        line->channel = xpd_rpc_channel(line->address, XPD_MAX_STATE_BYTES);
+    xpd_rpc_exchange_start(&line->exchange, line->channel, caller.queue, XPD_SYNC_PATH,
+                           &state->base, xpd_settings.grace_ns / 2);
+}
+
+static void close_channel(line_t *line)
+{
+    if (line->channel)
+        grpc_channel_destroy(line->channel);
+    line->channel = NULL;
+}
+
+static bool is_callable(const line_t *line)
+{
+    return line->listed && line->resolved && line->daemon != xpd_self.daemon;
+}
+
+/* Returns when it should next run. */
+static int64_t dial(int64_t now)
+{
+    int64_t next = now + xpd_heartbeat_ns();
+    for (line_t **link = &caller.lines, *line; (line = *link);) {
+        bool news = line->told < xpd_self_serial() && !line->fault[0];
+        if (!line->exchange.call && is_callable(line)) {
+            if (news || now >= line->next_at)
+                xpd_membership_tell(line->daemon, send_state, line);
+            else if (line->next_at < next)
+                next = line->next_at;
+        }
+        if (line->listed || line->exchange.call) {
+            link = &line->next;
+            continue;
+        }
+        *link = line->next;
+        close_channel(line);
+        gpr_free(line);
+    }
+    return next;
+}
+
+static void *run_dialler(void *unused)
+{
+    pthread_setname_np(pthread_self(), "xpd-heartbeat");
+    while (!caller.stop) {
+        xpd_membership_tick();
+        pthread_mutex_lock(&caller.lock);
+        int64_t now = xpd_now_ns(), next = dial(now);
+        pthread_mutex_unlock(&caller.lock);
+        xpd_self_await_change(next - now);
+    }
+    return unused;
+}
+
+static xpd_status_t hear_reply(line_t *line)
+{
+    ProtobufCMessage *reply;
+    XPD_TRY(xpd_rpc_exchange_finish(&line->exchange, &expertd__v1__peer_state__descriptor, &reply));
+    const Expertd__V1__PeerState *state = (const Expertd__V1__PeerState *)reply;
+    xpd_status_t status = xpd_membership_hear(state, line->address, true);
+    if (status == XPD_OK)
+        line->daemon = state->daemon;
+    protobuf_c_message_free_unpacked(reply, NULL);
+    return status;
+}
+
+static void finish(line_t *line)
+{
+    int64_t heartbeat = xpd_heartbeat_ns();
+    if (hear_reply(line) == XPD_OK) {
+        line->fault[0] = '\0';
+        line->told = line->telling;
+        line->retry_ns = 0;
+        line->next_at = xpd_now_ns() + heartbeat;
+        return;
+    }
+    set_fault(line, xpd_last_error());
+    close_channel(line); /* A new one is free of gRPC's back-off, and of a stuck connection. */
+    line->retry_ns = line->retry_ns ? 2 * line->retry_ns : FIRST_RETRY_NS;
+    line->retry_ns = line->retry_ns < heartbeat ? line->retry_ns : heartbeat;
+    line->next_at = xpd_now_ns() + line->retry_ns;
+}
+
+static void *run_listener(void *unused)
+{
+    pthread_setname_np(pthread_self(), "xpd-replies");
+    for (;;) {
+        grpc_event event =
+            grpc_completion_queue_next(caller.queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+        if (event.type == GRPC_QUEUE_SHUTDOWN)
+            return unused;
+        pthread_mutex_lock(&caller.lock);
+        finish((line_t *)((char *)event.tag - offsetof(line_t, exchange)));
+        pthread_mutex_unlock(&caller.lock);
+        xpd_self_nudge();
+    }
+}
+
+xpd_status_t xpd_rpc_call_peers(int32_t port)
+{
+    caller.queue = grpc_completion_queue_create_for_next(NULL);
+    int error = pthread_create(&caller.listener, NULL, run_listener, NULL);
+    if (!error && (error = pthread_create(&caller.dialler, NULL, run_dialler, NULL))) {
+        grpc_completion_queue_shutdown(caller.queue);
+        pthread_join(caller.listener, NULL);
+    }
+    if (error) {
+        grpc_completion_queue_destroy(caller.queue);
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot start a thread: %s", strerror(error));
+    }
+    caller.started = true;
+    return xpd_contacts_watch(port, take_contacts);
+}
+
+static bool all_are_told(void)
+{
+    bool all = true;
+    pthread_mutex_lock(&caller.lock);
+    for (const line_t *line = caller.lines; line; line = line->next)
+        all = all && (!is_callable(line) || line->fault[0] || line->told >= xpd_self_serial());
+    pthread_mutex_unlock(&caller.lock);
+    return all;
+}
+
+void xpd_rpc_hang_up_on_peers(void)
+{
+    if (!caller.started)
+        return;
+    xpd_contacts_stop();
+    for (int64_t end = xpd_now_ns() + FAREWELL_NS; !all_are_told() && xpd_now_ns() < end;)
+        xpd_sleep_ns(XPD_MS);
+    caller.stop = true;
+    xpd_self_nudge();
+    pthread_join(caller.dialler, NULL);
+    pthread_mutex_lock(&caller.lock);
+    for (line_t *line = caller.lines; line; line = line->next) {
+        line->listed = false;
+        if (line->exchange.call)
+            grpc_call_cancel(line->exchange.call, NULL);
+    }
+    pthread_mutex_unlock(&caller.lock);
+    grpc_completion_queue_shutdown(caller.queue);
+    pthread_join(caller.listener, NULL);
+    grpc_completion_queue_destroy(caller.queue);
+    pthread_mutex_lock(&caller.lock);
+    dial(0); /* With nothing listed, it only frees. */
+    pthread_mutex_unlock(&caller.lock);
+}
+
+void xpd_caller_retry(void)
+{
+    pthread_mutex_lock(&caller.lock);
+    for (line_t *line = caller.lines; line; line = line->next)
+        if (line->fault[0])
+            line->next_at = 0;
+    pthread_mutex_unlock(&caller.lock);
+    xpd_self_nudge();
+}
+
+void xpd_caller_visit_failures(void (*visit)(const char *address, const char *fault, void *),
+                               void *context)
+{
+    pthread_mutex_lock(&caller.lock);
+    for (const line_t *line = caller.lines; line; line = line->next)
+        if (line->listed && line->fault[0])
+            visit(line->address, line->fault, context);
+    pthread_mutex_unlock(&caller.lock);
+}

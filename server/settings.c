@@ -1,0 +1,107 @@
+#include "server/settings.h"
+
+#include "base/text.h"
+#include "base/wait.h"
+#include "kernels/cpu/rows.h"
+#include "proto/message.h"
+
+#include <string.h>
+#include <unistd.h>
+
+xpd_settings_t xpd_settings = {.socket = XPD_DEFAULT_SOCKET,
+                               .grace_ns = 10 * XPD_SECOND,
+                               .in_flight_bytes = 4 << 20,
+                               .gid_index = -1,
+                               .traffic_class = -1,
+                               .service_level = -1};
+static const char *listen_text = XPD_DEFAULT_ADDRESS;
+static int32_t cpu_kernels;
+
+static const char *const window_choices[] = {"auto", "host", NULL};
+static const char *const kernel_choices[] = {"auto", "portable", "avx2", "avx512", NULL};
+static const char *const poller_choices[] = {"auto", "hot", NULL};
+static const char *const path_choices[] = {"auto", "host", "direct", NULL};
+
+static const xpd_option_t options[] = {
+    {"socket", XPD_OPTION_TEXT, &xpd_settings.socket, "PATH",
+     "The Unix socket that ranks connect to. Default: " XPD_DEFAULT_SOCKET, .variable = true},
+    {"listen", XPD_OPTION_TEXT, &listen_text, "HOST:PORT",
+     "Where gRPC is served; port 0 picks a free one. Default: " XPD_DEFAULT_ADDRESS,
+     .variable = true},
+    {"node", XPD_OPTION_TEXT, &xpd_settings.node, "NAME",
+     "This node's name. Default: the host name", .variable = true},
+    {"gpu-windows", XPD_OPTION_CHOICE, &xpd_settings.gpu_windows, NULL,
+     "host puts GPU groups' windows in pinned host memory; auto does so only where it must",
+     .choices = window_choices, .variable = true},
+    {"cpu-kernels", XPD_OPTION_CHOICE, &cpu_kernels, NULL,
+     "The SIMD level of the CPU kernels; auto takes the best that the processor has",
+     .choices = kernel_choices, .variable = true},
+    {"pollers", XPD_OPTION_CHOICE, &xpd_settings.pollers, NULL,
+     "hot keeps shippers and executors from ever sleeping, at the cost of a core each",
+     .choices = poller_choices, .variable = true},
+    {"peers", XPD_OPTION_TEXT, &xpd_settings.peers, "HOST[:PORT],...",
+     "The daemons of other nodes; this one may be among them. Names are looked up again and again",
+     .variable = true},
+    {"grace-period", XPD_OPTION_TIME, &xpd_settings.grace_ns, "TIME",
+     "How long a peer may be silent before its ranks count as lost. Default: 10s", .low = 100,
+     .high = 3600000, .variable = true},
+    {"in-flight", XPD_OPTION_BYTES, &xpd_settings.in_flight_bytes, "SIZE",
+     "The most bytes on their way from one rail to one of a peer's. Default: 4MiB", .low = 256,
+     .high = 1 << 20, .variable = true},
+    {"gpu-path", XPD_OPTION_CHOICE, &xpd_settings.gpu_path, NULL,
+     "How GPU parcels cross the network: through pinned host memory, or direct from GPU memory",
+     .choices = path_choices, .variable = true},
+    {"net-devices", XPD_OPTION_TEXT, &xpd_settings.net_devices, "NAME,...",
+     "RDMA ports, and an interface for TCP. Default: that of --listen, and off loopback every port",
+     .variable = true},
+    {"require-rdma", XPD_OPTION_SWITCH, &xpd_settings.require_rdma,
+     .help = "Never fall back to TCP", .variable = true},
+    {"gid-index", XPD_OPTION_NUMBER, &xpd_settings.gid_index, "N",
+     "Default: each RoCE port's v2 entry with an IPv4 address", .high = 65535, .variable = true},
+    {"traffic-class", XPD_OPTION_NUMBER, &xpd_settings.traffic_class, "N",
+     "For RDMA; on RoCE, four times the DSCP, plus the ECN bits. Default: UCX's", .high = 255,
+     .variable = true},
+    {"service-level", XPD_OPTION_NUMBER, &xpd_settings.service_level, "N",
+     "For RDMA. Default: UCX's", .high = 15, .variable = true},
+    {"help", XPD_OPTION_SWITCH, &xpd_settings.help, .help = "Print this and exit"},
+    {"version", XPD_OPTION_SWITCH, &xpd_settings.version, .help = "Print the version and exit"},
+    {.name = NULL},
+};
+
+xpd_status_t xpd_settings_read(int argc, char **argv)
+{
+    static char host_name[256];
+    xpd_settings_t *settings = &xpd_settings;
+    settings->help = argc == 2 && strcmp(argv[1], "-h") == 0;
+    xpd_status_t status = settings->help ? XPD_OK : xpd_options_parse(options, argc, argv);
+    if (settings->help || settings->version)
+        return XPD_OK; /* Even with a bad variable, which the help may explain. */
+    XPD_TRY(status);
+
+    if (!settings->node) {
+        gethostname(host_name, sizeof host_name - 1);
+        XPD_TRY(xpd_check_name("the host name, which is the default of --node,", host_name));
+        settings->node = host_name;
+    }
+    XPD_TRY(xpd_check_name("--node", settings->node));
+    XPD_TRY(xpd_address_parse("--listen", listen_text, &settings->listen));
+    if (settings->gpu_path == XPD_PATH_DIRECT && settings->gpu_windows == XPD_WINDOWS_HOST)
+        return xpd_fail(XPD_ERR_INVALID, "--gpu-path direct needs windows in GPU memory, so it "
+                                         "excludes --gpu-windows host");
+    return xpd_cpu_rows_choose(kernel_choices[cpu_kernels]);
+}
+
+void xpd_settings_print_help(void)
+{
+    puts(
+        "Usage: expertd [FLAGS]\n\n"
+        "Moves tokens between the ranks of mixture-of-experts models, on this node and its peers.\n"
+        "A flag overrides its variable. SIGTERM, SIGINT or SIGHUP stops the daemon.\n");
+    xpd_options_print(options, stdout);
+}
+
+int64_t xpd_heartbeat_ns(void)
+{
+    /* No slower than this, because a peer may have a shorter grace period. */
+    return xpd_settings.grace_ns < 10 * XPD_SECOND ? xpd_settings.grace_ns / 10 : XPD_SECOND;
+}

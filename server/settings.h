@@ -1,0 +1,34 @@
+/* What the flags and variables say. Set before any thread starts, and only read afterwards. */
+#ifndef XPD_SERVER_SETTINGS_H
+#define XPD_SERVER_SETTINGS_H
+
+#include "base/options.h"
+
+enum { XPD_WINDOWS_AUTO, XPD_WINDOWS_HOST };
+enum { XPD_PATH_AUTO, XPD_PATH_HOST, XPD_PATH_DIRECT };
+enum { XPD_POLLERS_AUTO, XPD_POLLERS_HOT };
+
+typedef struct {
+    const char *socket, *node;
+    xpd_address_t listen;
+    int32_t gpu_windows, pollers;
+    bool help, version;
+
+    const char *peers; /* NULL for a daemon that stands alone. */
+    int64_t grace_ns, in_flight_bytes;
+    int32_t gpu_path;
+    const char *net_devices;
+    int32_t gid_index, traffic_class, service_level; /* -1 if not given. */
+    bool require_rdma;
+} xpd_settings_t;
+
+extern xpd_settings_t xpd_settings;
+
+/* With --help or --version, it checks nothing more. */
+xpd_status_t xpd_settings_read(int argc, char **argv);
+void xpd_settings_print_help(void);
+
+/* How often a peer is asked for a sign of life. */
+int64_t xpd_heartbeat_ns(void);
+
+#endif

@@ -1,0 +1,245 @@
+/* Checks each message, lands its chunk, and raises the flags when a parcel is whole. */
+#include "base/wait.h"
+#include "server/groups/flags.h"
+#include "server/groups/registry.h"
+#include "server/shippers/span.h"
+
+#include <string.h>
+
+static xpd_duty_t *find_duty(xpd_rail_t *rail, uint64_t key)
+{
+    xpd_duty_t *duty = rail->duties;
+    while (duty && duty->span->group->key != key)
+        duty = duty->next;
+    return duty;
+}
+
+/* The link back to the sender, if that is a peer which this rail has had a group with. */
+static xpd_link_t *find_link(xpd_rail_t *rail, const xpd_wire_header_t *header)
+{
+    for (const xpd_link_t *link = rail->links; link; link = link->next) {
+        const Expertd__V1__PeerState *card = link->peer->card;
+        if (card->daemon == header->daemon && !link->peer->lost && header->rail < card->n_rails &&
+            (bool)card->rails[header->rail]->rdma == rail->rdma)
+            return xpd_link_to(rail, link->peer, header->rail);
+    }
+    return NULL;
+}
+
+static uint32_t slot_of(const xpd_group_state_t *group, const xpd_wire_header_t *header)
+{
+    return (uint32_t)(header->epoch % group->shape.depth);
+}
+
+static xpd_landing_t *landing_of(const xpd_span_t *span, const xpd_wire_header_t *header)
+{
+    const xpd_group_state_t *group = span->group;
+    uint32_t remote = group->tables.ranks[header->source].seat - group->locals;
+    return &span->landings[remote * group->shape.depth + slot_of(group, header)];
+}
+
+static xpd_member_t *holder_of(const xpd_group_state_t *group, uint32_t source)
+{
+    return xpd_member_at(group, group->tables.ranks[source].seat % group->locals);
+}
+
+static void drop(xpd_rail_t *rail, xpd_link_t *link, xpd_drop_t kind)
+{
+    rail->counters.dropped[kind]++;
+    /* It may have been a chunk that was damaged on its way, and is still needed. */
+    if (link && kind != XPD_DROP_REPEATED && kind != XPD_DROP_UNKNOWN_GROUP)
+        xpd_peer_reset(link->peer);
+}
+
+/* A NIC's writes are ordered before the flag only for the GPU that they went to, if for that. */
+static void flush_gpu_writes(xpd_member_t *holder)
+{
+    const xpd_gpu_t *gpu = holder->gpu;
+    if (!gpu->needs_flush)
+        return;
+    int entered = xpd_gpu_enter(gpu);
+    xpd_status_t status =
+        XPD_CUDA(FlushGPUDirectRDMAWrites, XPD_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                 XPD_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES);
+    xpd_gpu_exit(gpu, entered);
+    if (status == XPD_OK)
+        return;
+    xpd_set_error("group \"%s\" cannot land a parcel on rank %u's GPU: %s", holder->group->name,
+                  holder->rank, xpd_last_error());
+    xpd_member_end_group(holder, status, xpd_last_error(), 1);
+    holder->group->span->broken = true;
+}
+
+static void raise_flags(xpd_span_t *span, const xpd_wire_header_t *header, bool whole)
+{
+    xpd_group_state_t *group = span->group;
+    xpd_whereabouts_t source = group->tables.ranks[header->source];
+    uint32_t slot = slot_of(group, header);
+    xpd_raise(&span->debts[source.node].newest[whole], header->epoch);
+    /* Pairs with the acquire in fetch(), publishing the mirror and the inboxes. */
+    for (uint32_t seat = 0; group->shape.device == XPD_DEVICE_CUDA && seat < group->locals; seat++)
+        xpd_release(&xpd_landed_inbox(&xpd_member_at(group, seat)->view, slot, source.seat)->epoch,
+                    header->epoch);
+    /* Last, because the daemon executor starts a collect on this. */
+    group->members[header->source].landed[slot] = header->epoch;
+    xpd_wake_blocked(group, header->epoch, false);
+}
+
+static void owe_receipt(xpd_link_t *link, uint64_t mark)
+{
+    if (mark > link->owed_receipt)
+        link->owed_receipt = mark;
+}
+
+static void note_chunk(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header_t *header)
+{
+    xpd_span_t *span = duty->span;
+    xpd_group_state_t *group = span->group;
+    xpd_landing_t *landing = landing_of(span, header);
+    if (header->section == 0)
+        landing->manifest_bytes += header->bytes;
+    if (++landing->landed < landing->chunks)
+        return;
+    bool whole = false;
+    bool sound =
+        landing->manifest_bytes <= xpd_manifest_capacity(&group->shape, group->locals) &&
+        xpd_manifest_read(group, group->tables.ranks[header->source].seat, slot_of(group, header),
+                          landing->manifest, landing->manifest_bytes, &whole);
+    if (sound && group->direct && landing->chunks > 1)
+        flush_gpu_writes(holder_of(group, header->source));
+    memset(landing->begun, 0, landing->chunks);
+    landing->chunks = landing->landed = 0;
+    landing->manifest_bytes = 0;
+    if (!sound)
+        drop(duty->rail, link, XPD_DROP_MALFORMED);
+    else if (!span->broken)
+        raise_flags(span, header, whole);
+}
+
+static void on_pulled(xpd_transfer_t *transfer, bool ok)
+{
+    xpd_letter_t *letter = (xpd_letter_t *)transfer;
+    if (ok) {
+        note_chunk(letter->duty, letter->link, &letter->header);
+    } else {
+        landing_of(letter->duty->span, &letter->header)->begun[letter->header.chunk] = false;
+        xpd_peer_reset(letter->link->peer);
+    }
+    owe_receipt(letter->link, letter->header.mark);
+    xpd_letter_return(letter);
+}
+
+static xpd_drop_t check_chunk(const xpd_duty_t *duty, const xpd_wire_header_t *header,
+                              const xpd_arrival_t *arrival)
+{
+    const xpd_span_t *span = duty->span;
+    const xpd_group_state_t *group = span->group;
+    uint32_t node = group->tables.ranks[header->source].node, slot = slot_of(group, header);
+    if (xpd_rail_for(holder_of(group, header->source), &group->nodes[node]) != duty->rail->index ||
+        header->section > group->locals || header->chunk >= header->chunks)
+        return XPD_DROP_MALFORMED;
+    uint64_t room = header->section ? span->view->parcel_bytes
+                                    : xpd_manifest_capacity(&group->shape, group->locals);
+    if (header->bytes > XPD_CHUNK_BYTES || header->offset > room ||
+        header->bytes > room - header->offset || header->chunks > span->most_chunks)
+        return XPD_DROP_TOO_LONG;
+
+    const xpd_landing_t *landing = landing_of(span, header);
+    uint64_t next = xpd_next_landing(&group->members[header->source], slot);
+    if (header->epoch < next || (header->epoch == next && landing->begun[header->chunk]))
+        return XPD_DROP_REPEATED;
+    /* A slot is filled again only after this node has acknowledged it. */
+    if (header->epoch > next || span->debts[node].told[slot] + group->shape.depth < next ||
+        (landing->chunks && landing->chunks != header->chunks) ||
+        (group->direct && header->section && !arrival->rendezvous))
+        return XPD_DROP_MALFORMED;
+    return XPD_KEEP;
+}
+
+static xpd_drop_t land(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header_t *header,
+                       xpd_arrival_t *arrival)
+{
+    const xpd_group_state_t *group = duty->span->group;
+    xpd_landing_t *landing = landing_of(duty->span, header);
+    xpd_bytes_t to = {.at = landing->manifest};
+    if (header->section > 0) {
+        to = duty->mirrors[holder_of(group, header->source)->view.seat];
+        to.at = xpd_parcel_from(&xpd_member_at(group, header->section - 1)->view,
+                                slot_of(group, header), group->tables.ranks[header->source].seat);
+    }
+    to.at = (char *)to.at + header->offset;
+    to.bytes = header->bytes;
+    xpd_letter_t *letter = arrival->rendezvous ? xpd_letter_take(link, duty) : NULL;
+    if (arrival->rendezvous && !letter)
+        return XPD_DROP_TOO_LONG;
+    landing->chunks = header->chunks;
+    landing->begun[header->chunk] = true;
+    if (letter) {
+        letter->header = *header;
+        letter->transfer.done = on_pulled;
+        xpd_worker_pull(duty->rail->worker, arrival, &to, &letter->transfer);
+    } else {
+        if (to.bytes)
+            memcpy(to.at, arrival->data, to.bytes);
+        note_chunk(duty, link, header);
+    }
+    return XPD_KEEP;
+}
+
+static xpd_drop_t take_for_group(xpd_link_t *link, const xpd_wire_header_t *header,
+                                 xpd_arrival_t *arrival)
+{
+    xpd_duty_t *duty = find_duty(link->rail, header->key);
+    if (!duty || header->generation != XPD_GENERATION)
+        return XPD_DROP_UNKNOWN_GROUP;
+    const xpd_group_state_t *group = duty->span->group;
+    if (header->source >= group->shape.ranks)
+        return XPD_DROP_MALFORMED;
+    uint32_t node = group->tables.ranks[header->source].node;
+    if (group->nodes[node].peer != link->peer)
+        return XPD_DROP_MALFORMED;
+    if (duty->span->closing) /* Nobody is left to read it. */
+        return XPD_KEEP;
+    bool is_chunk = header->kind == XPD_WIRE_CHUNK;
+    xpd_drop_t verdict = is_chunk ? check_chunk(duty, header, arrival) : XPD_KEEP;
+    if (verdict == XPD_KEEP || verdict == XPD_DROP_REPEATED)
+        xpd_acknowledgements_read(duty->span, node, header);
+    return is_chunk && verdict == XPD_KEEP ? land(duty, link, header, arrival) : verdict;
+}
+
+static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_arrival_t *arrival)
+{
+    if (arrival->bytes != header->bytes)
+        return arrival->bytes < header->bytes ? XPD_DROP_TRUNCATED : XPD_DROP_TOO_LONG;
+    if (header->version < XPD_OLDEST_WIRE_VERSION || header->version > XPD_WIRE_VERSION ||
+        header->kind < XPD_WIRE_CHUNK || header->kind > XPD_WIRE_RECEIPT)
+        return XPD_DROP_MALFORMED;
+    if (!link)
+        return XPD_DROP_UNKNOWN_GROUP;
+    if (header->kind == XPD_WIRE_RECEIPT) {
+        xpd_link_take_receipt(link, header->mark);
+        return XPD_KEEP;
+    }
+    xpd_drop_t verdict =
+        header->kind == XPD_WIRE_PING ? XPD_KEEP : take_for_group(link, header, arrival);
+    if (!arrival->pulled)
+        owe_receipt(link, header->mark);
+    return verdict;
+}
+
+void xpd_rail_receive(void *context, xpd_arrival_t *arrival)
+{
+    xpd_rail_t *rail = context;
+    xpd_wire_header_t header = {0};
+    bool complete = arrival->header_bytes >= sizeof header;
+    if (arrival->header_bytes)
+        memcpy(&header, arrival->header, complete ? sizeof header : arrival->header_bytes);
+    xpd_rail_take_duties(rail); /* A group's first parcel can come before the loop has seen it. */
+    xpd_link_t *link = find_link(rail, &header);
+    rail->counters.bytes_received += arrival->header_bytes + arrival->bytes;
+    if (link)
+        link->peer->bytes_received += arrival->header_bytes + arrival->bytes;
+    xpd_drop_t verdict = complete ? take(link, &header, arrival) : XPD_DROP_TRUNCATED;
+    if (verdict != XPD_KEEP)
+        drop(rail, link, verdict);
+}

@@ -1,0 +1,201 @@
+/*
+ * Links. Receipts tell a link how much of what it sent has landed. That bounds the bytes in flight,
+ * shows that the path is alive, and lets a group know when it may go.
+ */
+#include "base/wait.h"
+#include "server/log.h"
+#include "server/settings.h"
+#include "server/shippers/span.h"
+
+#include <stdlib.h>
+
+#define FIRST_BACKOFF_NS (20 * XPD_MS)
+
+xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail)
+{
+    xpd_link_t **link = &rail->links;
+    while (*link && ((*link)->peer != peer || (*link)->far_rail != far_rail))
+        link = &(*link)->next;
+    if (!*link && (*link = calloc(1, sizeof **link)))
+        **link = (xpd_link_t){.rail = rail,
+                              .peer = xpd_peer_hold(peer),
+                              .far_rail = far_rail,
+                              .its_resets = peer->its_resets,
+                              .heard_at = rail->now};
+    return *link;
+}
+
+xpd_letter_t *xpd_letter_take(xpd_link_t *link, xpd_duty_t *duty)
+{
+    xpd_rail_t *rail = link->rail;
+    xpd_letter_t *letter = rail->spare_letters;
+    if (letter)
+        rail->spare_letters = letter->next;
+    else if (!(letter = malloc(sizeof *letter)))
+        return NULL;
+    *letter = (xpd_letter_t){.link = link, .duty = duty};
+    link->transfers++;
+    if (duty)
+        duty->transfers++;
+    return letter;
+}
+
+void xpd_letter_return(xpd_letter_t *letter)
+{
+    xpd_rail_t *rail = letter->link->rail;
+    letter->link->transfers--;
+    if (letter->duty)
+        letter->duty->transfers--;
+    letter->next = rail->spare_letters;
+    rail->spare_letters = letter;
+}
+
+static void on_sent(xpd_transfer_t *transfer, bool ok)
+{
+    xpd_letter_t *letter = (xpd_letter_t *)transfer;
+    xpd_link_t *link = letter->link;
+    if (!ok && letter->resets == link->resets && !link->endpoint.fault)
+        link->endpoint.fault = "a send failed";
+    xpd_letter_return(letter);
+}
+
+bool xpd_link_can_send(const xpd_link_t *link, bool bulk)
+{
+    return link->endpoint.ucx && !link->endpoint.fault &&
+           (!bulk || link->sent - link->landed < (uint64_t)xpd_settings.in_flight_bytes);
+}
+
+void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_t mode)
+{
+    xpd_link_t *link = letter->link;
+    xpd_wire_header_t *header = &letter->header;
+    uint64_t bytes = sizeof *header + data->bytes;
+    header->version = XPD_WIRE_VERSION;
+    header->rail = link->rail->index;
+    header->daemon = xpd_self.daemon;
+    header->bytes = (uint32_t)data->bytes;
+    if (header->kind != XPD_WIRE_RECEIPT) {
+        link->sent += bytes;
+        if (header->kind == XPD_WIRE_PING ||
+            link->sent - link->marked >= (uint64_t)xpd_settings.in_flight_bytes / 4)
+            header->mark = link->marked = link->sent;
+    }
+    link->rail->counters.bytes_sent += bytes;
+    link->peer->bytes_sent += bytes;
+    letter->resets = link->resets;
+    letter->transfer.done = on_sent;
+    xpd_endpoint_send(&link->endpoint, header, sizeof *header, data, mode, &letter->transfer);
+}
+
+static bool send_bare(xpd_link_t *link, uint16_t kind, uint64_t mark)
+{
+    xpd_letter_t *letter = xpd_link_can_send(link, false) ? xpd_letter_take(link, NULL) : NULL;
+    if (!letter)
+        return false;
+    letter->header = (xpd_wire_header_t){.kind = kind, .mark = mark};
+    xpd_link_send(letter, &(xpd_bytes_t){0}, XPD_SEND_EAGER);
+    return true;
+}
+
+void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark)
+{
+    if (link->marked < mark)
+        send_bare(link, XPD_WIRE_PING, 0);
+}
+
+void xpd_link_take_receipt(xpd_link_t *link, uint64_t mark)
+{
+    if (mark > link->landed && mark <= link->sent)
+        link->landed = mark;
+    if (link->last_fault)
+        xpd_log("rail %u reaches peer %s again", link->rail->index, link->peer->card->node);
+    link->heard_at = link->rail->now;
+    link->backoff_ns = 0;
+    link->last_fault = NULL;
+}
+
+bool xpd_link_is_silent(const xpd_link_t *link)
+{
+    /* A heartbeat more, so that a peer which is silent altogether is reported as that. */
+    return link->rail->now - link->heard_at > xpd_settings.grace_ns + 2 * xpd_heartbeat_ns();
+}
+
+/* The streams then ship again all that has not been acknowledged. */
+static void forget_sent(xpd_link_t *link)
+{
+    link->resets++;
+    link->landed = link->marked = link->sent;
+}
+
+static void break_off(xpd_link_t *link, const char *fault)
+{
+    if (!link->last_fault && link->streams && !link->peer->lost && !link->rail->abandoned)
+        xpd_log("rail %u lost its link to peer %s: %s", link->rail->index, link->peer->card->node,
+                fault);
+    link->last_fault = link->streams ? fault : NULL;
+    forget_sent(link);
+    xpd_endpoint_close(&link->endpoint);
+    xpd_peer_reset(link->peer);
+    link->open_at = link->rail->now + link->backoff_ns;
+    link->backoff_ns = link->backoff_ns ? 2 * link->backoff_ns : FIRST_BACKOFF_NS;
+    if (link->backoff_ns > xpd_heartbeat_ns())
+        link->backoff_ns = xpd_heartbeat_ns();
+}
+
+static void tend(xpd_link_t *link)
+{
+    xpd_rail_t *rail = link->rail;
+    bool over = link->peer->lost || rail->abandoned;
+    if (link->endpoint.fault)
+        break_off(link, link->endpoint.fault);
+    else if (link->endpoint.ucx && (over || (link->dead && xpd_link_is_silent(link))))
+        break_off(link, "it is silent");
+    link->dead = false;
+    if (over)
+        return;
+    if (link->its_resets != link->peer->its_resets) {
+        link->its_resets = link->peer->its_resets;
+        forget_sent(link);
+    }
+    if (!link->endpoint.ucx && (link->streams || link->owed_receipt) && rail->now >= link->open_at)
+        xpd_endpoint_open(&link->endpoint, rail->worker,
+                          link->peer->card->rails[link->far_rail]->address.data);
+    if (link->owed_receipt && send_bare(link, XPD_WIRE_RECEIPT, link->owed_receipt))
+        link->owed_receipt = 0;
+    int64_t quiet_since = link->heard_at > link->pinged_at ? link->heard_at : link->pinged_at;
+    if (link->streams && rail->now - quiet_since > xpd_heartbeat_ns() &&
+        send_bare(link, XPD_WIRE_PING, 0))
+        link->pinged_at = rail->now;
+}
+
+static void drop(xpd_link_t **place)
+{
+    xpd_link_t *link = *place;
+    *place = link->next;
+    xpd_peer_release(link->peer);
+    free(link);
+}
+
+void xpd_links_tend(xpd_rail_t *rail)
+{
+    for (xpd_link_t **place = &rail->links, *link; (link = *place);) {
+        tend(link);
+        if (link->peer->lost && !link->endpoint.ucx && !link->streams && !link->transfers)
+            drop(place);
+        else
+            place = &link->next;
+    }
+}
+
+void xpd_links_close(xpd_rail_t *rail)
+{
+    for (xpd_link_t *link = rail->links; link; link = link->next)
+        xpd_endpoint_close(&link->endpoint);
+    while (xpd_worker_progress(rail->worker))
+        continue;
+    xpd_worker_close(rail->worker); /* First, because it may still call back. */
+    while (rail->links)
+        drop(&rail->links);
+    for (xpd_letter_t *letter; (letter = rail->spare_letters); free(letter))
+        rail->spare_letters = letter->next;
+}

@@ -1,0 +1,216 @@
+/* Ships each stream's parcels, a chunk at a time. */
+#include "base/wait.h"
+#include "server/groups/flags.h"
+#include "server/groups/registry.h"
+#include "server/settings.h"
+#include "server/shippers/span.h"
+
+/* A source's mirror is with one of the node's ranks, and is filled by that rank's rail. */
+static uint32_t far_rail(const xpd_group_state_t *group, const xpd_stream_t *stream)
+{
+    const xpd_node_t *node = &group->nodes[stream->node];
+    if (!node->peer->rdma)
+        return (uint32_t)xpd_tcp_rail(node->peer->card);
+    uint32_t holder = (node->our_seat + stream->source->view.seat) % node->count;
+    return xpd_member_at(group, node->first_seat + holder)->rail;
+}
+
+static void attach(xpd_duty_t *duty, xpd_stream_t *stream)
+{
+    const xpd_group_state_t *group = duty->span->group;
+    xpd_link_t *link =
+        xpd_link_to(duty->rail, group->nodes[stream->node].peer, far_rail(group, stream));
+    if (!link)
+        return;
+    if (link->streams++ == 0) /* It was not pinged while it had none. */
+        link->heard_at = duty->rail->now;
+    stream->link = link;
+    stream->resets = link->resets;
+}
+
+static void rewind_stream(xpd_duty_t *duty, xpd_stream_t *stream)
+{
+    uint32_t depth = duty->span->group->shape.depth;
+    stream->resets = stream->link->resets;
+    stream->epoch = stream->epoch > depth ? stream->epoch - depth : 1;
+    stream->chunks = 0;
+    duty->span->debts[stream->node].must_repeat = true;
+}
+
+/* Moves past what has been acknowledged, and says whether a parcel is then waiting. */
+static bool has_parcel(const xpd_group_state_t *group, xpd_stream_t *stream)
+{
+    const xpd_node_t *node = &group->nodes[stream->node];
+    uint64_t published = xpd_seat_epoch(group, stream->source->view.seat), from = group->abort_from;
+    uint32_t depth = group->shape.depth;
+    for (; stream->epoch <= published && (!from || stream->epoch < from); stream->epoch++) {
+        uint64_t acknowledged = node->acknowledged[stream->epoch % depth];
+        if (acknowledged < stream->epoch) /* Only a client that cheats finds the slot taken. */
+            return acknowledged + depth >= stream->epoch;
+        stream->chunks = 0;
+    }
+    return false;
+}
+
+static char *manifest_of(const xpd_group_state_t *group, const xpd_stream_t *stream)
+{
+    return stream->manifests +
+           stream->epoch % group->shape.depth *
+               xpd_manifest_capacity(&group->shape, group->nodes[stream->node].count);
+}
+
+static void pack(const xpd_group_state_t *group, xpd_stream_t *stream)
+{
+    const xpd_node_t *node = &group->nodes[stream->node];
+    xpd_manifest_write(stream->source, node, (uint32_t)(stream->epoch % group->shape.depth),
+                       manifest_of(group, stream), stream->sizes);
+    stream->chunk = stream->section = 0;
+    stream->offset = 0;
+    for (uint32_t section = 0; section <= node->count; section++)
+        stream->chunks +=
+            (uint32_t)((stream->sizes[section] + XPD_CHUNK_BYTES - 1) / XPD_CHUNK_BYTES);
+}
+
+static xpd_letter_t *begin_letter(xpd_duty_t *duty, const xpd_stream_t *stream, uint16_t kind)
+{
+    xpd_letter_t *letter = xpd_letter_take(stream->link, duty);
+    if (!letter)
+        return NULL;
+    letter->header = (xpd_wire_header_t){.kind = kind,
+                                         .generation = XPD_GENERATION,
+                                         .key = duty->span->group->key,
+                                         .source = stream->source->rank};
+    xpd_acknowledgements_write(duty, stream->node, &letter->header);
+    return letter;
+}
+
+static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
+{
+    const xpd_group_state_t *group = duty->span->group;
+    const xpd_node_t *node = &group->nodes[stream->node];
+    const xpd_view_t *view = &stream->source->view;
+    if (!stream->chunks) {
+        pack(group, stream);
+        /* Again, now that the publish is seen, so that it carries every collect before it. */
+        xpd_duty_read_collects(duty);
+    }
+    xpd_letter_t *letter = begin_letter(duty, stream, XPD_WIRE_CHUNK);
+    if (!letter)
+        return false;
+    for (; stream->offset == stream->sizes[stream->section]; stream->offset = 0)
+        stream->section++;
+    xpd_wire_header_t *header = &letter->header;
+    header->epoch = stream->epoch;
+    header->section = stream->section;
+    header->offset = stream->offset;
+    header->chunk = stream->chunk;
+    header->chunks = stream->chunks;
+
+    xpd_bytes_t data = {.at = manifest_of(group, stream)};
+    xpd_send_mode_t mode = XPD_SEND_EAGER;
+    if (stream->section > 0) {
+        data = duty->outboxes[view->seat];
+        data.at = xpd_parcel_to(view, (uint32_t)(stream->epoch % group->shape.depth),
+                                node->first_seat + stream->section - 1);
+        /* Over TCP a rendezvous would add a round trip and spare no copy. */
+        if (group->direct || node->direct)
+            mode = XPD_SEND_RENDEZVOUS;
+        else if (duty->rail->rdma)
+            mode = XPD_SEND_AUTO;
+    }
+    uint64_t left = stream->sizes[stream->section] - stream->offset;
+    data.at = (char *)data.at + stream->offset;
+    data.bytes = left < XPD_CHUNK_BYTES ? left : XPD_CHUNK_BYTES;
+    xpd_link_send(letter, &data, mode);
+
+    stream->mark = stream->link->sent;
+    stream->offset += data.bytes;
+    if (++stream->chunk == stream->chunks) {
+        stream->chunks = 0;
+        stream->epoch++;
+    }
+    return true;
+}
+
+static bool ship_acknowledgements(xpd_duty_t *duty, const xpd_stream_t *stream)
+{
+    const xpd_span_t *span = duty->span;
+    bool due = span->debts[stream->node].must_repeat;
+    for (uint32_t slot = 0; slot < span->group->shape.depth; slot++)
+        due = due || xpd_acknowledgement_is_due(span, stream->node, duty->collected[slot]);
+    xpd_letter_t *letter = due ? begin_letter(duty, stream, XPD_WIRE_ACKNOWLEDGEMENTS) : NULL;
+    if (letter)
+        xpd_link_send(letter, &(xpd_bytes_t){0}, XPD_SEND_EAGER);
+    return letter;
+}
+
+static void report_silence(const xpd_duty_t *duty, const xpd_stream_t *stream)
+{
+    xpd_group_state_t *group = duty->span->group;
+    xpd_link_t *link = stream->link;
+    char fate[XPD_MESSAGE_BYTES];
+    snprintf(
+        fate, sizeof fate, "answers gRPC, but %s from %s to its %s has not worked for %g s (%s)",
+        duty->rail->rdma ? "RDMA" : "TCP", xpd_self.rails[duty->rail->index]->device,
+        link->peer->card->rails[link->far_rail]->device, (double)xpd_settings.grace_ns / XPD_SECOND,
+        link->last_fault ? link->last_fault : "no reply");
+    xpd_group_lose_node(group, &group->nodes[stream->node], fate);
+}
+
+/* Returns whether the stream can send. */
+static bool tend(xpd_duty_t *duty, xpd_stream_t *stream)
+{
+    const xpd_node_t *node = &duty->span->group->nodes[stream->node];
+    if (!stream->link && node->ready && !node->gone) {
+        attach(duty, stream);
+        xpd_links_tend(duty->rail);
+    }
+    if (!stream->link)
+        return false;
+    if (xpd_link_is_silent(stream->link)) {
+        if (!stream->reported)
+            report_silence(duty, stream);
+        stream->reported = true;
+        stream->link->dead |= duty->transfers > 0;
+    }
+    if (stream->resets != stream->link->resets)
+        rewind_stream(duty, stream);
+    return !node->gone && xpd_link_can_send(stream->link, false);
+}
+
+bool xpd_duty_ship(xpd_duty_t *duty)
+{
+    const xpd_group_state_t *group = duty->span->group;
+    xpd_stream_t *end = duty->streams + duty->stream_count;
+    bool sent = false;
+    for (xpd_stream_t *stream = duty->streams; stream < end; stream++)
+        if (tend(duty, stream) && xpd_link_can_send(stream->link, true) &&
+            has_parcel(group, stream))
+            sent |= ship_chunk(duty, stream);
+    if (sent || !duty->stream_count)
+        return sent;
+    xpd_duty_read_collects(duty);
+    for (xpd_stream_t *stream = duty->streams; stream < end; stream++)
+        if ((stream == duty->streams || stream[-1].node != stream->node) && stream->link &&
+            !group->nodes[stream->node].gone && xpd_link_can_send(stream->link, false))
+            sent |= ship_acknowledgements(duty, stream);
+    return sent;
+}
+
+bool xpd_duty_is_done(xpd_duty_t *duty)
+{
+    const xpd_group_state_t *group = duty->span->group;
+    bool done = duty->transfers == 0;
+    for (uint32_t i = 0; i < duty->stream_count && !duty->rail->abandoned; i++) {
+        xpd_stream_t *stream = &duty->streams[i];
+        if (group->nodes[stream->node].gone)
+            continue;
+        if (has_parcel(group, stream)) {
+            done = false;
+        } else if (stream->link && stream->link->landed < stream->mark) {
+            xpd_link_ask_receipt(stream->link, stream->mark);
+            done = false;
+        }
+    }
+    return done;
+}

@@ -1,0 +1,69 @@
+/* Chooses a group's rails, and how its GPUs' parcels reach them. */
+#include "server/settings.h"
+#include "server/shippers/span.h"
+#include "server/ucx/library.h"
+
+#include <unistd.h>
+
+static uint32_t nearest_rail(const xpd_member_t *member, uint32_t seat)
+{
+    const xpd_nics_t *nics = xpd_shippers_nics();
+    int port = xpd_nics_nearest(nics, member->gpu ? member->gpu->bus_id : NULL, seat);
+    uint32_t rail = 0;
+    for (int i = 0; i < port; i++)
+        rail += nics->ports[i].used;
+    return rail;
+}
+
+#define NO(...) xpd_fail(XPD_ERR_UNSUPPORTED, __VA_ARGS__)
+
+static xpd_status_t check_gpu(const xpd_member_t *member, const xpd_node_t *node)
+{
+    const xpd_rail_t *rail = &xpd_rails[xpd_rail_for(member, node)];
+    const xpd_gpu_t *gpu = member->gpu;
+    if (!xpd_worker_takes_gpu_memory(rail->worker))
+        return NO("this UCX %s has no CUDA support", xpd_ucx_version());
+    if (gpu->needs_flush && !gpu->can_flush)
+        return NO("rank %u's GPU can neither order nor flush a NIC's writes", member->rank);
+    if (rail->rdma && !gpu->direct)
+        return NO("rank %u's GPU lacks GPUDirect RDMA", member->rank);
+    if (rail->rdma && !gpu->dma_buf && access("/sys/module/nvidia_peermem/version", F_OK) != 0)
+        return NO("rank %u's GPU lacks dma-buf, and nvidia_peermem is not loaded", member->rank);
+    return XPD_OK;
+}
+
+/* Fails with what speaks against the direct path. */
+static xpd_status_t check_direct(const xpd_group_state_t *group)
+{
+    if (xpd_settings.gpu_path == XPD_PATH_HOST)
+        return NO("the daemon runs with --gpu-path host");
+    if (group->windows_reason[0])
+        return NO("%s", group->windows_reason);
+    for (const xpd_node_t *node = group->nodes + 1; node < group->nodes + group->node_count;
+         node++) {
+        if (xpd_settings.gpu_path == XPD_PATH_AUTO && !node->peer->rdma)
+            return NO("node %s is reached by TCP", node->peer->card->node);
+        if (!xpd_ucx_takes_gpus())
+            return NO("UCX is %s, and GPU memory needs 1.19", xpd_ucx_version());
+        for (uint32_t seat = 0; seat < group->locals; seat++)
+            XPD_TRY(check_gpu(xpd_member_at(group, seat), node));
+    }
+    return XPD_OK;
+}
+
+xpd_status_t xpd_span_choose_path(xpd_group_state_t *group)
+{
+    for (uint32_t seat = 0; seat < group->locals; seat++)
+        xpd_member_at(group, seat)->rail = nearest_rail(xpd_member_at(group, seat), seat);
+    if (group->shape.device == XPD_DEVICE_CPU)
+        return XPD_OK;
+    bool forced = xpd_settings.gpu_path == XPD_PATH_DIRECT;
+    group->direct = check_direct(group) == XPD_OK;
+    if (forced && !group->direct)
+        return NO("the daemon runs with --gpu-path direct, but %s", xpd_last_error());
+    const char *reason =
+        forced ? "the daemon runs with --gpu-path direct" : "GPUDirect RDMA is there";
+    snprintf(group->path_reason, sizeof group->path_reason, "%s",
+             group->direct ? reason : xpd_last_error());
+    return XPD_OK;
+}

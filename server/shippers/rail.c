@@ -1,0 +1,125 @@
+/* A shipper's loop. */
+#include "base/wait.h"
+#include "server/settings.h"
+#include "server/shippers/span.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+
+/* A GPU cannot wake a thread, so its flags are polled: hot after a parcel, and then with naps. */
+#define GPU_HOT_NS (100 * XPD_MS)
+#define GPU_NAP_NS (100 * XPD_US)
+#define CPU_SPIN_NS (200 * XPD_US)
+#define TICK_NS (20 * XPD_MS)
+
+void xpd_rail_wake(xpd_rail_t *rail)
+{
+    /* With the fence in rest(): the rail either sees the work, or we see that it sleeps. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (rail->asleep && atomic_exchange(&rail->asleep, false))
+        eventfd_write(rail->wake_fd, 1);
+}
+
+void xpd_rail_take_duties(xpd_rail_t *rail)
+{
+    if (!rail->new_duties)
+        return;
+    for (xpd_duty_t *duty = atomic_exchange(&rail->new_duties, NULL), *next; duty; duty = next) {
+        next = duty->next;
+        duty->next = rail->duties;
+        rail->duties = duty;
+        const xpd_group_state_t *group = duty->span->group;
+        for (uint32_t node = 1; node < group->node_count; node++) /* So that its pings are known. */
+            xpd_link_to(rail, group->nodes[node].peer, 0);
+        if (group->direct && duty->stream_count) /* UCX makes no context of its own. */
+            xpd_cuda.CtxSetCurrent(duty->streams->source->gpu->context);
+    }
+}
+
+static void let_go(xpd_duty_t *duty)
+{
+    for (uint32_t i = 0; i < duty->stream_count; i++)
+        if (duty->streams[i].link)
+            duty->streams[i].link->streams--;
+    sem_post(&duty->span->left); /* The duty may be freed from here on. */
+}
+
+/* Groups take turns at going first, so one's decode can overtake another's prefill. */
+static bool serve_duties(xpd_rail_t *rail)
+{
+    bool sent = false;
+    xpd_duty_t **link = &rail->duties;
+    for (xpd_duty_t *duty; (duty = *link);) {
+        bool closing = duty->span->closing; /* Read first: all that it published is then seen. */
+        sent |= xpd_duty_ship(duty);
+        if (closing && xpd_duty_is_done(duty)) {
+            *link = duty->next;
+            let_go(duty);
+        } else {
+            link = &duty->next;
+        }
+    }
+    xpd_duty_t *first = rail->duties;
+    if (sent && first && first->next) {
+        rail->duties = first->next;
+        first->next = NULL;
+        *link = first;
+    }
+    return sent;
+}
+
+static bool work(xpd_rail_t *rail)
+{
+    int64_t before = rail->now;
+    rail->now = xpd_now_ns();
+    if (rail->now - before > xpd_settings.grace_ns / 2) /* The silence was this daemon's own. */
+        for (xpd_link_t *link = rail->links; link; link = link->next)
+            link->heard_at = rail->now;
+    xpd_rail_take_duties(rail);
+    bool busy = xpd_worker_progress(rail->worker);
+    xpd_links_tend(rail);
+    return serve_duties(rail) || busy;
+}
+
+/* Returns whether there was work after all. */
+static bool rest(xpd_rail_t *rail, int64_t idle_ns)
+{
+    bool polled = false, spins = false, waiting = false;
+    for (const xpd_duty_t *duty = rail->duties; duty; duty = duty->next) {
+        const xpd_group_state_t *group = duty->span->group;
+        polled |= duty->stream_count && group->shape.device == XPD_DEVICE_CUDA;
+        spins |= duty->stream_count && duty->span->spins;
+        waiting |= duty->stream_count > 0;
+    }
+    if (spins && (xpd_settings.pollers == XPD_POLLERS_HOT || idle_ns < CPU_SPIN_NS))
+        return false;
+    if (polled && idle_ns < GPU_HOT_NS) {
+        if (!spins)
+            sched_yield();
+        return false;
+    }
+    rail->asleep = true;
+    atomic_thread_fence(memory_order_seq_cst); /* See xpd_rail_wake(). */
+    bool busy = work(rail) || rail->stop;
+    struct pollfd events[] = {{rail->wake_fd, POLLIN, 0},
+                              {busy ? -1 : xpd_worker_arm(rail->worker), POLLIN, 0}};
+    int64_t ns = polled ? GPU_NAP_NS : xpd_heartbeat_ns();
+    ns = waiting && ns > TICK_NS ? TICK_NS : ns;
+    if (events[1].fd >= 0)
+        ppoll(events, 2, &(struct timespec){ns / XPD_SECOND, ns % XPD_SECOND}, NULL);
+    rail->asleep = false;
+    eventfd_t unused;
+    if (events[0].revents)
+        eventfd_read(rail->wake_fd, &unused);
+    return busy;
+}
+
+void *xpd_rail_run(void *argument)
+{
+    xpd_rail_t *rail = argument;
+    for (int64_t busy_at = 0; !rail->stop;)
+        if (work(rail) || rest(rail, rail->now - busy_at))
+            busy_at = rail->now;
+    return NULL;
+}

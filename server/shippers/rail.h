@@ -1,0 +1,93 @@
+/*
+ * A rail: one device, one UCX worker and one thread. That thread alone touches the rail's links and
+ * duties, so the data path takes no lock.
+ */
+#ifndef XPD_SERVER_SHIPPERS_RAIL_H
+#define XPD_SERVER_SHIPPERS_RAIL_H
+
+#include "proto/wire.h"
+#include "server/shippers/shippers.h"
+#include "server/ucx/worker.h"
+
+#include <pthread.h>
+
+typedef struct xpd_rail xpd_rail_t;
+typedef struct xpd_duty xpd_duty_t;
+
+/* The way from one rail to one of a peer's, which all groups share. */
+typedef struct xpd_link {
+    struct xpd_link *next;
+    xpd_rail_t *rail;
+    xpd_peer_t *peer;
+    uint32_t far_rail;
+    uint32_t streams, transfers; /* What refers to it. */
+    xpd_endpoint_t endpoint;
+    int64_t open_at, backoff_ns;
+    const char *last_fault;
+
+    uint64_t resets;     /* Raised when what was sent may be lost. */
+    uint64_t its_resets; /* The peer's count, as last acted on. */
+    uint64_t sent;       /* Bytes. */
+    uint64_t marked;     /* Up to here, a receipt has been asked for. */
+    uint64_t landed;     /* Up to here, one has come. */
+    uint64_t owed_receipt;
+    int64_t heard_at, pinged_at; /* Heard: the last receipt. */
+    bool dead;                   /* A stream has found it silent, and wants its sends ended. */
+} xpd_link_t;
+
+/* A message on its way out, or being pulled in. */
+typedef struct xpd_letter {
+    xpd_transfer_t transfer;
+    struct xpd_letter *next;
+    xpd_link_t *link;
+    xpd_duty_t *duty; /* NULL for a ping or a receipt. */
+    uint64_t resets;  /* The link's, when it was sent. */
+    xpd_wire_header_t header;
+} xpd_letter_t;
+
+struct xpd_rail {
+    uint32_t index;
+    bool rdma;
+    xpd_worker_t *worker;
+    xpd_rail_counters_t counters;
+    pthread_t thread;
+    int wake_fd;
+    atomic_bool asleep, stop, abandoned;
+    _Atomic(xpd_duty_t *) new_duties;
+
+    int64_t now;
+    xpd_duty_t *duties;
+    xpd_link_t *links;
+    xpd_letter_t *spare_letters;
+};
+
+extern xpd_rail_t xpd_rails[XPD_MAX_RAILS];
+
+/* rail.c */
+void *xpd_rail_run(void *rail);
+/* Any thread. Call it after the store that gives the rail work. */
+void xpd_rail_wake(xpd_rail_t *rail);
+void xpd_rail_take_duties(xpd_rail_t *rail);
+
+/* link.c */
+/* NULL for want of memory; likewise the next. */
+xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail);
+xpd_letter_t *xpd_letter_take(xpd_link_t *link, xpd_duty_t *duty);
+void xpd_letter_return(xpd_letter_t *letter);
+/* Whether it is open, and with `bulk`, under its cap. */
+bool xpd_link_can_send(const xpd_link_t *link, bool bulk);
+/* Completes the letter's header, sends it, and returns the letter in time. */
+void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_t mode);
+/* Asks for a receipt that covers `mark`, unless one has been asked for. */
+void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark);
+void xpd_link_take_receipt(xpd_link_t *link, uint64_t mark);
+bool xpd_link_is_silent(const xpd_link_t *link);
+/* Opens, mends, pings and drops links, and sends their receipts. */
+void xpd_links_tend(xpd_rail_t *rail);
+/* Once its thread has ended. Closes the worker too. */
+void xpd_links_close(xpd_rail_t *rail);
+
+/* incoming.c */
+void xpd_rail_receive(void *rail, xpd_arrival_t *arrival);
+
+#endif

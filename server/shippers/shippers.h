@@ -1,0 +1,46 @@
+/* The shippers, as the rest of the daemon sees them: a thread for each rail. */
+#ifndef XPD_SERVER_SHIPPERS_SHIPPERS_H
+#define XPD_SERVER_SHIPPERS_SHIPPERS_H
+
+#include "server/groups/group.h"
+
+typedef enum {
+    XPD_DROP_TRUNCATED,
+    XPD_DROP_TOO_LONG,
+    XPD_DROP_REPEATED,
+    XPD_DROP_UNKNOWN_GROUP,
+    XPD_DROP_MALFORMED,
+    XPD_DROP_KINDS,
+    XPD_KEEP = XPD_DROP_KINDS
+} xpd_drop_t;
+
+typedef struct {
+    _Atomic uint64_t bytes_sent, bytes_received, dropped[XPD_DROP_KINDS];
+} xpd_rail_counters_t;
+
+/* Surveys the NICs, opens the rails and fills in xpd_self. No other thread may exist yet. */
+xpd_status_t xpd_shippers_start(void);
+/* Stops shipping, so that no group waits for its parcels to land. */
+void xpd_shippers_abandon(void);
+/* Once every group has gone. Also after a start that failed, or none. */
+void xpd_shippers_stop(void);
+
+const xpd_nics_t *xpd_shippers_nics(void);
+/* By the index of xpd_self's rails. */
+const xpd_rail_counters_t *xpd_rail_counters(uint32_t rail);
+
+/* For a group with other nodes, before its memory is made: sets its members' rails and its path. */
+xpd_status_t xpd_span_choose_path(xpd_group_state_t *group);
+/* Registers its memory and hands it to the rails. */
+xpd_status_t xpd_span_open(xpd_group_state_t *group);
+
+/* Wakes the rails that have work because the member has published or collected `epoch`. */
+void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected);
+
+/*
+ * Waits until what the group has published has landed, or its readers have gone. Returns false if
+ * the daemon is stopping and UCX still holds the group's memory, which must then not be freed.
+ */
+bool xpd_span_close(xpd_group_state_t *group);
+
+#endif

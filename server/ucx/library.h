@@ -1,0 +1,14 @@
+/* The UCX that this process has loaded. */
+#ifndef XPD_SERVER_UCX_LIBRARY_H
+#define XPD_SERVER_UCX_LIBRARY_H
+
+#include <stdbool.h>
+
+/* Sets the variables that the user has not. Returns the TCP segment sizes, for the handshake. */
+const char *xpd_ucx_configure(void);
+
+const char *xpd_ucx_version(void);
+/* From 1.19 on, one process can use UCX with several GPUs. */
+bool xpd_ucx_takes_gpus(void);
+
+#endif

@@ -1,0 +1,253 @@
+#include "server/ucx/worker.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <ucp/api/ucp.h>
+
+#define MESSAGE_ID 1
+
+struct xpd_worker {
+    ucp_context_h context;
+    ucp_worker_h worker;
+    ucp_address_t *address;
+    size_t address_bytes;
+    int fd;
+    xpd_receiver_t *receiver;
+    void *receiver_context;
+};
+
+#define UCX(call, ...) translate(call(__VA_ARGS__), #call)
+
+static xpd_status_t translate(ucs_status_t status, const char *call)
+{
+    if (status == UCS_OK)
+        return XPD_OK;
+    return xpd_fail(status == UCS_ERR_NO_MEMORY ? XPD_ERR_NO_MEMORY : XPD_ERR_SYSTEM, "%s: %s",
+                    call, ucs_status_string(status));
+}
+
+static void set_number(const char *variable, int32_t number)
+{
+    char text[16];
+    snprintf(text, sizeof text, "%d", number);
+    if (number >= 0)
+        setenv(variable, text, 1);
+}
+
+/* Each worker has one device and one kind of transport, so UCX cannot fall back to another. */
+static xpd_status_t open_context(const xpd_worker_options_t *options, xpd_worker_t *worker)
+{
+    if (options->rdma) {
+        set_number("UCX_IB_GID_INDEX", options->gid_index);
+        set_number("UCX_IB_TRAFFIC_CLASS", options->traffic_class);
+        set_number("UCX_IB_SL", options->service_level);
+    }
+    char transports[32];
+    snprintf(transports, sizeof transports, "%s%s", options->rdma ? "rc" : "tcp",
+             options->gpus ? ",cuda_copy" : "");
+    /* Never UCP_FEATURE_RMA: over TCP a put is not checked against its key. */
+    const ucp_params_t params = {.field_mask =
+                                     UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                                 .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+                                 .mt_workers_shared = 1};
+    ucp_config_t *config;
+    XPD_TRY(UCX(ucp_config_read, NULL, NULL, &config));
+    xpd_status_t status = UCX(ucp_config_modify, config, "NET_DEVICES", options->device);
+    if (status == XPD_OK)
+        status = UCX(ucp_config_modify, config, "TLS", transports);
+    if (status == XPD_OK)
+        status = UCX(ucp_init, &params, config, &worker->context);
+    ucp_config_release(config);
+    return status;
+}
+
+static ucs_status_t on_message(void *context, const void *header, size_t header_bytes, void *data,
+                               size_t bytes, const ucp_am_recv_param_t *about)
+{
+    const xpd_worker_t *worker = context;
+    xpd_arrival_t arrival = {header, header_bytes, data, bytes,
+                             .rendezvous = about->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV};
+    worker->receiver(worker->receiver_context, &arrival);
+    return arrival.pulled ? UCS_INPROGRESS : UCS_OK;
+}
+
+static xpd_status_t start(const xpd_worker_options_t *options, xpd_worker_t *worker)
+{
+    XPD_TRY(open_context(options, worker));
+    /* Not SINGLE: it is made on one thread and used on another. */
+    const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                        .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    XPD_TRY(UCX(ucp_worker_create, worker->context, &params, &worker->worker));
+    const ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = MESSAGE_ID,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = on_message,
+        .arg = worker};
+    XPD_TRY(UCX(ucp_worker_set_am_recv_handler, worker->worker, &handler));
+    XPD_TRY(UCX(ucp_worker_get_efd, worker->worker, &worker->fd));
+    return UCX(ucp_worker_get_address, worker->worker, &worker->address, &worker->address_bytes);
+}
+
+xpd_status_t xpd_worker_open(const xpd_worker_options_t *options, xpd_receiver_t *receiver,
+                             void *context, xpd_worker_t **opened)
+{
+    xpd_worker_t *worker = calloc(1, sizeof *worker);
+    if (!worker)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a UCX worker");
+    worker->receiver = receiver;
+    worker->receiver_context = context;
+    xpd_status_t status = start(options, worker);
+    if (status == XPD_OK)
+        *opened = worker;
+    else
+        xpd_worker_close(worker);
+    return status;
+}
+
+void xpd_worker_close(xpd_worker_t *worker)
+{
+    if (worker->address)
+        ucp_worker_release_address(worker->worker, worker->address);
+    if (worker->worker)
+        ucp_worker_destroy(worker->worker);
+    if (worker->context)
+        ucp_cleanup(worker->context);
+    free(worker);
+}
+
+void *xpd_worker_address(const xpd_worker_t *worker, size_t *bytes)
+{
+    *bytes = worker->address_bytes;
+    return worker->address;
+}
+
+bool xpd_worker_takes_gpu_memory(const xpd_worker_t *worker)
+{
+    ucp_context_attr_t about = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    return ucp_context_query(worker->context, &about) == UCS_OK &&
+           (about.memory_types >> UCS_MEMORY_TYPE_CUDA & 1);
+}
+
+static ucs_memory_type_t type_of(const xpd_bytes_t *memory)
+{
+    return memory->on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+}
+
+xpd_status_t xpd_worker_register(xpd_worker_t *worker, xpd_bytes_t *memory)
+{
+    const ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
+                                                       UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+                                         .address = memory->at,
+                                         .length = memory->bytes,
+                                         .memory_type = type_of(memory)};
+    ucp_mem_h registration;
+    XPD_TRY(UCX(ucp_mem_map, worker->context, &params, &registration));
+    memory->registration = registration;
+    return XPD_OK;
+}
+
+void xpd_worker_unregister(xpd_worker_t *worker, xpd_bytes_t *memory)
+{
+    if (memory->registration)
+        ucp_mem_unmap(worker->context, memory->registration);
+    memory->registration = NULL;
+}
+
+bool xpd_worker_progress(xpd_worker_t *worker)
+{
+    return ucp_worker_progress(worker->worker) != 0;
+}
+
+int xpd_worker_arm(xpd_worker_t *worker)
+{
+    return ucp_worker_arm(worker->worker) == UCS_OK ? worker->fd : -1;
+}
+
+static void on_sent(void *request, ucs_status_t status, void *context)
+{
+    xpd_transfer_t *transfer = context;
+    ucp_request_free(request);
+    transfer->done(transfer, status == UCS_OK);
+}
+
+static void on_pulled(void *request, ucs_status_t status, size_t bytes, void *context)
+{
+    (void)bytes;
+    on_sent(request, status, context);
+}
+
+static ucp_request_param_t request_for(const xpd_bytes_t *memory, xpd_transfer_t *transfer)
+{
+    return (ucp_request_param_t){.op_attr_mask =
+                                     UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                     UCP_OP_ATTR_FIELD_MEMORY_TYPE |
+                                     (memory->registration ? UCP_OP_ATTR_FIELD_MEMH : 0),
+                                 .user_data = transfer,
+                                 .memory_type = type_of(memory),
+                                 .memh = memory->registration};
+}
+
+void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
+                     xpd_transfer_t *transfer)
+{
+    ucp_request_param_t request = request_for(to, transfer);
+    request.cb.recv_am = on_pulled;
+    void *started =
+        ucp_am_recv_data_nbx(worker->worker, arrival->data, to->at, to->bytes, &request);
+    arrival->pulled = !UCS_PTR_IS_ERR(started);
+    if (!UCS_PTR_IS_PTR(started))
+        transfer->done(transfer, arrival->pulled);
+}
+
+static void on_failure(void *context, ucp_ep_h ucx, ucs_status_t status)
+{
+    (void)ucx;
+    ((xpd_endpoint_t *)context)->fault = ucs_status_string(status);
+}
+
+void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address)
+{
+    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                    .address = address,
+                                    .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                    .err_handler = {on_failure, endpoint}};
+    ucp_ep_h ucx;
+    *endpoint = (xpd_endpoint_t){NULL, NULL};
+    ucs_status_t status = ucp_ep_create(worker->worker, &params, &ucx);
+    if (status == UCS_OK)
+        endpoint->ucx = ucx;
+    else
+        endpoint->fault = ucs_status_string(status);
+}
+
+void xpd_endpoint_close(xpd_endpoint_t *endpoint)
+{
+    const ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                        .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void *request = endpoint->ucx ? ucp_ep_close_nbx(endpoint->ucx, &params) : NULL;
+    if (UCS_PTR_IS_PTR(request))
+        ucp_request_free(request); /* It goes on by itself. */
+    *endpoint = (xpd_endpoint_t){NULL, NULL};
+}
+
+void xpd_endpoint_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
+                       const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_transfer_t *transfer)
+{
+    static const uint32_t flags[] = {
+        [XPD_SEND_EAGER] = UCP_AM_SEND_FLAG_EAGER, [XPD_SEND_RENDEZVOUS] = UCP_AM_SEND_FLAG_RNDV};
+    ucp_request_param_t request = request_for(data, transfer);
+    request.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+    request.flags = flags[mode];
+    request.cb.send = on_sent;
+    void *started = ucp_am_send_nbx(endpoint->ucx, MESSAGE_ID, header, header_bytes, data->at,
+                                    data->bytes, &request);
+    if (UCS_PTR_IS_ERR(started))
+        endpoint->fault = ucs_status_string(UCS_PTR_STATUS(started));
+    if (!UCS_PTR_IS_PTR(started))
+        transfer->done(transfer, !started);
+}
