@@ -13,8 +13,9 @@
  *
  * Order and threads
  *   Every rank of a group publishes the same sequence of operations. Calls that publish
- *   (xpd_dispatch, xpd_combine and their _publish halves) must not overlap on one group. All other
- *   calls may come from any thread at any time, except that nothing may overlap xpd_leave().
+ *   (xpd_dispatch, xpd_combine, their _publish halves, xpd_barrier, xpd_all_reduce and
+ *   xpd_exchange) must not overlap on one group. All other calls may come from any thread at any
+ *   time, except that nothing may overlap xpd_leave().
  *   Collects may come in any order, but operation e is refused until e - depth is collected.
  *   A forked child cannot use its parent's groups.
  *
@@ -29,8 +30,8 @@
  * Arrays
  *   Arrays are contiguous, aligned to their element and on the group's device. One with no
  *   elements may be NULL. They must stay valid, and inputs unchanged, until the work of the call
- *   that took them is done. Outputs must not overlap inputs. Under the daemon executor, an array
- *   outside memory from xpd_alloc() costs a copy.
+ *   that took them is done. Outputs must not overlap inputs, unless a call says that they may.
+ *   Under the daemon executor, an array outside memory from xpd_alloc() costs a copy.
  */
 #ifndef EXPERTD_H
 #define EXPERTD_H
@@ -54,6 +55,8 @@ extern "C" {
 #define XPD_MAX_NAME 127      /* Bytes in a group's name. */
 #define XPD_MAX_BUFFERS 4096  /* Live xpd_alloc() results per rank, and the library's own. */
 #define XPD_MAX_HANDLES 65536 /* Live handles per rank. */
+#define XPD_MIN_EXCHANGE_BYTES 16
+#define XPD_MAX_EXCHANGE_BYTES (1 << 30)
 
 /* Later releases may add values. */
 typedef enum {
@@ -156,6 +159,11 @@ typedef struct {
      */
     int (*interrupted)(void *context);
     void *context;
+    /*
+     * (all) The most that an exchange moves to one peer, and the unit of a long all-reduce. Every
+     * parcel is at least this large. Default: 1 MiB, or 64 MiB / ranks if that is less.
+     */
+    size_t exchange_bytes;
 } xpd_config_t;
 
 /* Joins the named group, and returns when all its ranks have. */
@@ -177,6 +185,7 @@ typedef struct {
     int32_t sms;
     /* The sticky xpd_status_t. Host code and kernels can both read it at this address. */
     const volatile uint32_t *failure;
+    size_t exchange_bytes;
 } xpd_group_info_t;
 
 /* Fills `info`, whose `size` you have set. Its pointers are valid until xpd_leave(). */
@@ -303,6 +312,61 @@ xpd_status_t xpd_combine_collect(xpd_group_t *group, xpd_operation_t operation,
  * the memory of a handle that was used in a capture serves nothing else until xpd_leave().
  */
 xpd_status_t xpd_handle_release(xpd_group_t *group, xpd_handle_t handle);
+
+/* One operation that ends on no rank before all have begun it. On a GPU, it holds `stream`. */
+xpd_status_t xpd_barrier(xpd_group_t *group, void *stream);
+
+/*
+ * Every rank gets the same bits, on CPU and GPU alike, however the call is cut. A result that is
+ * NaN has every bit set but the sign.
+ */
+typedef enum {
+    XPD_REDUCE_SUM = 0, /* In float32, from +0, by ascending rank; rounded once, to nearest even. */
+    XPD_REDUCE_MAX = 1  /* NaN if any rank has one. +0 is larger than -0. */
+} xpd_reduce_op_t;
+
+typedef struct {
+    size_t size;
+    const void *in;    /* [count] */
+    void *out;         /* [count]. Either `in` itself, or apart from it. */
+    size_t count;      /* Equal on every rank, like the next two. */
+    xpd_dtype_t dtype; /* Need not be the group's. */
+    xpd_reduce_op_t op;
+} xpd_all_reduce_t;
+
+/*
+ * Reduces a vector of any length over the ranks. Let E be exchange_bytes, rounded down to a
+ * multiple of 16. A vector of up to E bytes, and up to 1 MiB / (ranks - 2), is one operation.
+ * A longer one takes two for every ranks * E bytes (or 1 GiB); with 1 or 2 ranks, one for every E.
+ * The call is refused (BUSY) if any of these would come `depth` after an uncollected operation.
+ */
+xpd_status_t xpd_all_reduce(xpd_group_t *group, const xpd_all_reduce_t *call, void *stream);
+
+/* One send or receive. These come in arrays, so this struct has no size and never grows. */
+typedef struct {
+    void *data; /* Of any alignment. A send's is only read. */
+    size_t bytes;
+    int32_t peer; /* May be this rank. */
+    int32_t reserved;
+} xpd_transfer_t;
+
+typedef struct {
+    size_t size;
+    const xpd_transfer_t *sends, *receives; /* Both lists are in host memory. */
+    int32_t send_count, receive_count;
+} xpd_exchange_t;
+
+/*
+ * Runs any batch of sends and receives as one operation, which every rank must call, even with
+ * none. A rank's nth send to a peer goes to that peer's nth receive from it. If their number or
+ * sizes differ, the receiver fails with XPD_ERR_MISMATCH, and the others then lose it.
+ *
+ * The sends to one peer must fit in exchange_bytes, where each after the first takes up to 19 bytes
+ * more than its size. All sends are read before any receive is written, so receives may overlap
+ * sends, but not each other. The daemon executor copies the sends unless they all lie in one
+ * result of xpd_alloc(), and likewise the receives.
+ */
+xpd_status_t xpd_exchange(xpd_group_t *group, const xpd_exchange_t *call, void *stream);
 
 #ifdef __cplusplus
 }

@@ -16,6 +16,16 @@ static_assert(offsetof(xpd_control_t, cells) == 896 && sizeof(xpd_cell_t) == 448
 static const char *describe(int64_t signature, int64_t origin, char text[OPERATION_TEXT])
 {
     uint32_t format = signature >> 4 & 15, mode = signature >> 8 & 255;
+    if ((signature & 15) == XPD_KIND_BARRIER)
+        return "a barrier";
+    if ((signature & 15) == XPD_KIND_EXCHANGE)
+        return "an exchange";
+    if ((signature & 15) == XPD_KIND_ALL_REDUCE) {
+        snprintf(text, OPERATION_TEXT, "an all-reduce (%s of %" PRId64 " %s elements)",
+                 mode == XPD_REDUCE_MAX ? "max" : "sum", origin,
+                 format <= XPD_FP32 ? xpd_dtype_names[format] : "unknown");
+        return text;
+    }
     if ((signature & 15) == XPD_KIND_COMBINE) {
         snprintf(text, OPERATION_TEXT, "%s combine of dispatch %" PRId64,
                  mode & XPD_JOB_UNFOLDED ? "an unfolded" : "a folded", origin);
@@ -30,12 +40,37 @@ static const char *describe(int64_t signature, int64_t origin, char text[OPERATI
     return text;
 }
 
+static xpd_status_t explain_size(const xpd_fault_t *fault, uint32_t rank, uint32_t number,
+                                 uint32_t sent, uint32_t expected)
+{
+    return xpd_fail(fault->status,
+                    "ranks disagree at epoch %" PRIu64 ": send %u from rank %" PRId64
+                    " to rank %u has %u bytes, but its receive has %u",
+                    fault->epoch, number, fault->values[0], rank, sent, expected);
+}
+
+/* An exchange's origin is its number of moves above the size of the first. */
+static xpd_status_t explain_exchange(const xpd_fault_t *fault, uint32_t rank)
+{
+    uint64_t theirs = (uint64_t)fault->values[2], ours = (uint64_t)fault->values[4];
+    if (theirs >> 32 == ours >> 32)
+        return explain_size(fault, rank, 0, (uint32_t)theirs, (uint32_t)ours);
+    return xpd_fail(fault->status,
+                    "ranks disagree at epoch %" PRIu64 ": the sends from rank %" PRId64
+                    " to rank %u number %" PRIu64 ", but their receives number %" PRIu64,
+                    fault->epoch, fault->values[0], rank, theirs >> 32, ours >> 32);
+}
+
 xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shape, uint32_t rank)
 {
     const int64_t *v = fault->values;
     char theirs[OPERATION_TEXT], ours[OPERATION_TEXT];
     switch (fault->kind) {
+    case XPD_FAULT_SEND_SIZE:
+        return explain_size(fault, rank, (uint32_t)v[1], (uint32_t)v[2], (uint32_t)v[3]);
     case XPD_FAULT_MISMATCH:
+        if (v[1] == XPD_KIND_EXCHANGE && v[3] == XPD_KIND_EXCHANGE)
+            return explain_exchange(fault, rank);
         return xpd_fail(
             fault->status,
             "ranks disagree at epoch %" PRIu64 ": rank %u runs %s, but rank %" PRId64 " runs %s",

@@ -18,7 +18,8 @@ enum {
     XPD_FAULT_ABORTED = 1,  /* The cause is in the control page, or known to the library. */
     XPD_FAULT_MISMATCH = 2, /* values: the other rank, its signature and origin, then ours. */
     XPD_FAULT_BAD_ID = 3,   /* values: token, choice, id. */
-    XPD_FAULT_CAPACITY = 4  /* values: rows needed, capacity, layout. */
+    XPD_FAULT_CAPACITY = 4, /* values: rows needed, capacity, layout. */
+    XPD_FAULT_SEND_SIZE = 5 /* values: the other rank, which of its sends, its bytes, then ours. */
 };
 
 /* What a kernel reports. `status` is stored last, with release. */

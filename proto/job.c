@@ -1,6 +1,7 @@
 #include "proto/job.h"
 
 #include "base/error.h"
+#include "proto/collective.h"
 
 #include <assert.h>
 
@@ -16,7 +17,7 @@ typedef struct {
 static xpd_status_t check_fields(const xpd_extents_t *extents, const xpd_job_t *job)
 {
     const xpd_shape_t *shape = &extents->shape;
-    XPD_TRY(xpd_check_range("the job's kind", job->kind, XPD_KIND_DISPATCH, XPD_KIND_COMBINE));
+    XPD_TRY(xpd_check_range("the job's kind", job->kind, XPD_KIND_DISPATCH, XPD_KIND_EXCHANGE));
     XPD_TRY(xpd_check_range("the job's phases", job->phases, XPD_PHASE_PUBLISH,
                             XPD_PHASE_COUNT - (job->kind != XPD_KIND_DISPATCH)));
     XPD_TRY(xpd_check_range("the job's ticket", job->ticket, 0, shape->depth - 1));
@@ -46,6 +47,61 @@ static xpd_status_t check_fields(const xpd_extents_t *extents, const xpd_job_t *
             return xpd_fail(XPD_ERR_INVALID, "an unfolded combine needs one row per choice, but "
                                              "the dispatch's layout was by_token");
     }
+    return XPD_OK;
+}
+
+static xpd_status_t check_step(const xpd_shape_t *shape, const xpd_job_t *job)
+{
+    XPD_TRY(xpd_check_range("dtype", job->reduce.dtype, 0, XPD_FP32));
+    XPD_TRY(xpd_check_range("op", job->reduce.op, 0, XPD_REDUCE_MAX));
+    XPD_TRY(xpd_check_range("the job's step", job->reduce.step, 0, XPD_STEP_GATHER));
+    const uint64_t sizes[] = {job->in_bytes, job->out_bytes};
+    const uint32_t sliced_in[] = {XPD_STEP_SCATTER, XPD_STEP_GATHER};
+    for (int i = 0; i < 2; i++) {
+        XPD_TRY(xpd_check_range("a step's bytes", (int64_t)sizes[i], 0, XPD_MAX_EXCHANGE_BYTES));
+        uint32_t bytes = (uint32_t)sizes[i];
+        if (bytes % xpd_dtype_bytes(job->reduce.dtype))
+            return xpd_fail(XPD_ERR_INVALID, "a step's %u bytes are not whole %s elements", bytes,
+                            xpd_dtype_names[job->reduce.dtype]);
+        if (job->reduce.step == sliced_in[i])
+            bytes = xpd_slice(bytes, shape->ranks, 0).bytes;
+        XPD_TRY(xpd_check_range("a parcel's bytes", bytes, 0, shape->exchange_bytes));
+    }
+    return XPD_OK;
+}
+
+static xpd_status_t check_exchange(const xpd_shape_t *shape, const xpd_job_t *job)
+{
+    for (int side = XPD_SENDS; side <= XPD_RECEIVES; side++) {
+        int64_t moves = job->exchange.moves[side];
+        XPD_TRY(xpd_check_range("the job's moves", moves, 0, INT32_MAX));
+        /* Full parcels, and a short last page for every move. */
+        XPD_TRY(xpd_check_range("the job's pages", job->exchange.pages[side], 0,
+                                (int64_t)shape->ranks * shape->exchange_bytes / XPD_PAGE + moves));
+    }
+    return XPD_OK;
+}
+
+static xpd_status_t collective_arrays(const xpd_shape_t *shape, const xpd_job_t *job,
+                                      array_t *arrays)
+{
+    if (job->phases != (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT))
+        return xpd_fail(XPD_ERR_INVALID, "the job's phases is %u, but a collective has no halves",
+                        job->phases);
+    arrays[XPD_ARG_HANDLE].elements = XPD_BARE_HANDLE_BYTES / 16;
+    if (job->kind == XPD_KIND_BARRIER)
+        return XPD_OK;
+    uint32_t element = 1;
+    if (job->kind == XPD_KIND_ALL_REDUCE) {
+        XPD_TRY(check_step(shape, job));
+        element = xpd_dtype_bytes(job->reduce.dtype);
+    } else {
+        XPD_TRY(check_exchange(shape, job));
+        uint64_t moves = (uint64_t)job->exchange.moves[0] + job->exchange.moves[1];
+        arrays[XPD_ARG_MOVES] = (array_t){"the table", moves * sizeof(xpd_move_t) / 8, 8, true};
+    }
+    arrays[XPD_ARG_ROWS] = (array_t){"in", job->in_bytes / element, element, true};
+    arrays[XPD_ARG_OUT_ROWS] = (array_t){"out", job->out_bytes / element, element, true};
     return XPD_OK;
 }
 
@@ -114,7 +170,9 @@ xpd_status_t xpd_job_check(const xpd_extents_t *extents, xpd_job_t *job,
     XPD_TRY(check_fields(extents, job));
     array_t arrays[XPD_ARG_COUNT] = {
         [XPD_ARG_HANDLE] = {"the handle", extents->handle_bytes / 16, 16, true}};
-    if (job->kind == XPD_KIND_COMBINE) {
+    if (xpd_job_is_collective(job)) {
+        XPD_TRY(collective_arrays(&extents->shape, job, arrays));
+    } else if (job->kind == XPD_KIND_COMBINE) {
         combine_arrays(extents, job, arrays);
     } else {
         if (job->phases & XPD_PHASE_PUBLISH)

@@ -4,7 +4,14 @@
 
 #include "proto/shape.h"
 
-enum { XPD_KIND_DISPATCH = 1, XPD_KIND_COMBINE = 2 };
+enum {
+    XPD_KIND_DISPATCH = 1,
+    XPD_KIND_COMBINE = 2,
+    /* The collectives, which are always whole. See proto/collective.h. */
+    XPD_KIND_BARRIER = 3,
+    XPD_KIND_ALL_REDUCE = 4,
+    XPD_KIND_EXCHANGE = 5
+};
 
 enum {
     XPD_PHASE_PUBLISH = 1,
@@ -31,6 +38,7 @@ typedef enum {
     XPD_ARG_WEIGHTS,
     XPD_ARG_BIAS_0,
     XPD_ARG_BIAS_1,
+    XPD_ARG_MOVES,
     XPD_ARG_OUT_ROWS,
     XPD_ARG_OUT_SCALES,
     XPD_ARG_OUT_COUNTS,
@@ -48,9 +56,19 @@ typedef struct {
     uint32_t sequence; /* Set by the daemon: the ring job that this launch completes, or 0. */
     uint32_t tokens, format, scale_words, scale_token_stride, scale_word_stride;
     uint32_t layout, capacity, alignment; /* Of a dispatch's output, and so a combine's input. */
-    uint32_t reserved[7];
+    uint32_t reserved[3];
+    uint64_t in_bytes, out_bytes; /* Of a collective's ROWS and OUT_ROWS. */
+    union {
+        struct {
+            uint64_t count; /* The whole call's. */
+            uint32_t dtype, op, step;
+        } reduce;
+        struct {
+            uint32_t moves[2], pages[2]; /* By side. */
+        } exchange;
+    };
     /* Addresses for a kernel; references on the ring; 0 if absent. */
-    uint64_t at[22];
+    uint64_t at[19];
 } xpd_job_t;
 
 /* A reference names a byte of a daemon-owned buffer. Buffers are numbered from 1. */
@@ -69,6 +87,11 @@ XPD_INLINE int64_t xpd_job_id(const xpd_job_t *job, uint32_t index)
     if (job->flags & XPD_JOB_IDS_64)
         return ((const int64_t *)job->at[XPD_ARG_IDS])[index];
     return ((const int32_t *)job->at[XPD_ARG_IDS])[index];
+}
+
+XPD_INLINE bool xpd_job_is_collective(const xpd_job_t *job)
+{
+    return job->kind >= XPD_KIND_BARRIER;
 }
 
 /* Whether the job routes anew, and so is its handle's origin. */

@@ -1,5 +1,6 @@
 #include "proto/layout.h"
 
+#include "proto/collective.h"
 #include "proto/plan.h"
 
 #include <assert.h>
@@ -8,6 +9,7 @@ static_assert(sizeof(xpd_view_t) <= sizeof(xpd_opaque_view_t) &&
                   offsetof(xpd_view_t, shape) == offsetof(xpd_opaque_view_t, geometry),
               "a client passes the view on without knowing it");
 static_assert(sizeof(xpd_handle_head_t) <= XPD_LINE, "sent choices start at the second line");
+static_assert(sizeof(xpd_handle_head_t) <= XPD_BARE_HANDLE_BYTES, "a collective uses the head");
 
 uint32_t xpd_layout_homes(const xpd_shape_t *shape, const int32_t *placement, xpd_home_t *homes)
 {

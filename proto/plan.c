@@ -1,5 +1,7 @@
 #include "proto/plan.h"
 
+#include "proto/note.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -64,10 +66,10 @@ xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, c
     return XPD_OK;
 }
 
-xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *stream)
+static xpd_status_t launch_kind(xpd_launcher_t *launcher, uint32_t kind, void **parameters,
+                                void *stream)
 {
-    const xpd_launch_t *launch = &launcher->plan.launches[job->kind];
-    void *parameters[] = {&launcher->plan.view, job};
+    const xpd_launch_t *launch = &launcher->plan.launches[kind];
     const xpd_cu_launch_attribute_t early = {
         .id = XPD_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = 1};
     const xpd_cu_launch_t config = {.grid = {launch->blocks, 1, 1},
@@ -76,7 +78,28 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *st
                                     .stream = stream,
                                     .attributes = &early,
                                     .attribute_count = launch->early != 0};
-    return XPD_CUDA(LaunchKernelEx, &config, launcher->kernels[job->kind], parameters, NULL);
+    return XPD_CUDA(LaunchKernelEx, &config, launcher->kernels[kind], parameters, NULL);
+}
+
+xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *stream)
+{
+    void *parameters[] = {&launcher->plan.view, job};
+    return launch_kind(launcher, job->kind, parameters, stream);
+}
+
+xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *from, size_t bytes,
+                                void *stream)
+{
+    xpd_note_t note = {0};
+    void *parameters[] = {&note};
+    for (size_t at = 0; at < bytes; at += sizeof note.words) {
+        size_t taken = bytes - at < sizeof note.words ? bytes - at : sizeof note.words;
+        note.to = (uint64_t)to + at;
+        note.count = taken / sizeof *note.words;
+        memcpy(note.words, (const char *)from + at, taken);
+        XPD_TRY(launch_kind(launcher, XPD_PLAN_NOTE, parameters, stream));
+    }
+    return XPD_OK;
 }
 
 void xpd_launcher_close(xpd_launcher_t *launcher)

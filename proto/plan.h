@@ -21,6 +21,8 @@ typedef struct {
 } xpd_launch_t;
 
 #define XPD_PLAN_KINDS 16
+/* No job has this kind. Its kernel takes only an xpd_note_t. */
+#define XPD_PLAN_NOTE 0
 
 typedef struct {
     xpd_opaque_view_t view;
@@ -37,6 +39,9 @@ typedef struct {
 xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, const void *image,
                                size_t bytes);
 xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *stream);
+/* Queues a write of whole 8-byte words to GPU memory. `from` is read before this returns. */
+xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *from, size_t bytes,
+                                void *stream);
 void xpd_launcher_close(xpd_launcher_t *launcher);
 
 #endif

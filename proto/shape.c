@@ -25,6 +25,7 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     CHECK(on_failure, 0, XPD_ON_FAILURE_FAIL);
     CHECK(depth, 1, XPD_MAX_DEPTH);
     CHECK(folded_only, 0, 1);
+    CHECK(exchange_bytes, 0, XPD_MAX_EXCHANGE_BYTES);
     /* Row numbers and counts are int32. */
     XPD_TRY(xpd_check_range("ranks * max_tokens * top_k",
                             (int64_t)shape->ranks * shape->max_tokens * shape->top_k, 1,

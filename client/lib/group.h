@@ -4,6 +4,7 @@
 
 #include "base/region.h"
 #include "base/wait.h"
+#include "proto/collective.h"
 #include "proto/control.h"
 #include "proto/message.h"
 
@@ -13,6 +14,7 @@
 /* How often a waiting thread calls `interrupted`. */
 #define XPD_POLL_NS (50 * XPD_MS)
 #define XPD_MAX_STAGINGS 256
+#define XPD_STAGING_ALIGNMENT 256
 
 typedef struct {
     _Atomic uint64_t id;  /* 0 while free. */
@@ -83,11 +85,23 @@ struct xpd_group {
     xpd_handle_record_t *handles;
     uint32_t handle_count, next_handle;
     xpd_pending_t pending[XPD_MAX_DEPTH]; /* By ticket. */
+    uint64_t bare_handle; /* Serves every collective: each ends before the next is published. */
+    xpd_move_t *moves;    /* Where an exchange's table is made. */
+    size_t move_room;
 
     _Atomic uint32_t buffer_count; /* The highest number yet. */
     xpd_buffer_span_t buffers[XPD_MAX_BUFFERS];
     xpd_staging_t stagings[XPD_MAX_STAGINGS];
 };
+
+/* A collective call's hold on `publishing`, for operations in a row. */
+typedef struct {
+    xpd_group_t *group;
+    void *stream;
+    uint64_t capture;
+    int entered;
+    bool sent;
+} xpd_turn_t;
 
 /* structs.c */
 /* Copies a size-versioned struct, zeroing what it lacks and refusing set fields past ours. */
@@ -141,6 +155,9 @@ xpd_handle_t xpd_handle_use(xpd_group_t *group, xpd_handle_record_t *handle, uin
 xpd_status_t xpd_staging_take(xpd_group_t *group, void *stream, uint64_t bytes,
                               xpd_staging_t **staging);
 void xpd_staging_return(xpd_staging_t *staging);
+/* Copies on the group's device, or queues that on the stream. Needs the GPU to be current. */
+xpd_status_t xpd_copy(const xpd_group_t *group, void *to, const void *from, size_t bytes,
+                      void *stream);
 
 /* submit.c */
 /* Checks a job and runs it, or queues it on the stream. Needs the GPU to be current. */
@@ -150,6 +167,13 @@ xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream);
 /* Publishes a job, or runs it whole if `operation` is NULL. A `*handle` of 0 asks for a new one. */
 xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *handle,
                          xpd_operation_t *operation);
+/* Refuses unless that many operations can be published. Makes the GPU current until the end. */
+xpd_status_t xpd_turn_begin(xpd_group_t *group, uint64_t operations, void *stream,
+                            xpd_turn_t *turn);
+/* Runs a collective's job whole. */
+xpd_status_t xpd_turn_run(xpd_turn_t *turn, xpd_job_t job);
+/* Gives the call's result. An error after something was sent becomes the rank's failure. */
+xpd_status_t xpd_turn_end(xpd_turn_t *turn, xpd_status_t status);
 /* Holds a pending operation for one call, which ends with xpd_pending_put(). */
 xpd_status_t xpd_pending_get(xpd_group_t *group, xpd_operation_t operation, uint32_t kind,
                              xpd_pending_t **pending);

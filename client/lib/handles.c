@@ -30,12 +30,15 @@ xpd_status_t xpd_handles_grow(xpd_group_t *group)
     uint64_t bytes = group->handle_count * stride;
     bytes = bytes < LEAST_ARENA_BYTES ? LEAST_ARENA_BYTES : bytes;
     bytes = bytes > LARGEST_ARENA_BYTES ? LARGEST_ARENA_BYTES : bytes;
-    uint64_t count = bytes / stride, least = group->extents.shape.depth + 1;
+    uint64_t bare = group->bare_handle ? 0 : XPD_BARE_HANDLE_BYTES; /* It ends the first arena. */
+    uint64_t count = (bytes - bare) / stride, least = group->extents.shape.depth + 1;
     count = count < least ? least : count;
     count = count > room ? room : count;
 
     void *arena;
-    XPD_TRY(xpd_buffer_add(group, count * stride, true, &arena));
+    XPD_TRY(xpd_buffer_add(group, count * stride + bare, true, &arena));
+    if (bare)
+        group->bare_handle = (uint64_t)arena + count * stride;
     for (uint64_t i = 0; i < count; i++)
         group->handles[group->handle_count++].memory = (uint64_t)arena + i * stride;
     return XPD_OK;

@@ -9,6 +9,19 @@
 
 #define DEFAULT_DEPTH 2
 #define DEFAULT_JOIN_TIMEOUT_MS 120000
+#define DEFAULT_EXCHANGE_BYTES (1 << 20)
+/* A rank has a parcel for every rank, so in a large group the default shrinks to fit this. */
+#define DEFAULT_SLOT_BYTES (64 << 20)
+
+static xpd_status_t choose_exchange_bytes(size_t wanted, xpd_shape_t *shape)
+{
+    uint32_t share = DEFAULT_SLOT_BYTES / shape->ranks;
+    if (wanted == 0)
+        wanted = share < DEFAULT_EXCHANGE_BYTES ? share : DEFAULT_EXCHANGE_BYTES;
+    shape->exchange_bytes = (uint32_t)wanted;
+    return xpd_check_range("exchange_bytes", (int64_t)wanted, XPD_MIN_EXCHANGE_BYTES,
+                           XPD_MAX_EXCHANGE_BYTES);
+}
 
 static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
 {
@@ -32,6 +45,7 @@ static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
         .timeout_ms = (uint32_t)config->timeout_ms};
     snprintf(join->name, sizeof join->name, "%s", config->name);
     XPD_TRY(xpd_shape_check(&join->shape, config->placement));
+    XPD_TRY(choose_exchange_bytes(config->exchange_bytes, &join->shape));
     XPD_TRY(xpd_check_range("rank", config->rank, 0, config->ranks - 1));
     XPD_TRY(xpd_check_range("sms", config->sms, 0, INT32_MAX));
     XPD_TRY(xpd_check_range("join_timeout_ms", config->join_timeout_ms, 0, INT32_MAX));
@@ -175,6 +189,7 @@ static void leave(xpd_group_t *group, xpd_status_t status, const char *cause)
     pthread_mutex_destroy(&group->send_lock);
     pthread_mutex_destroy(&group->request_lock);
     free(group->handles);
+    free(group->moves);
     free(group);
 }
 
@@ -223,7 +238,8 @@ xpd_status_t xpd_group_info(const xpd_group_t *group, xpd_group_info_t *info)
                                   .executor = group->extents.shape.executor,
                                   .depth = (int32_t)group->extents.shape.depth,
                                   .sms = (int32_t)group->sms,
-                                  .failure = &group->control->failure.status};
+                                  .failure = &group->control->failure.status,
+                                  .exchange_bytes = group->extents.shape.exchange_bytes};
     memset(info, 0, own.size);
     memcpy(info, &own, own.size < sizeof own ? own.size : sizeof own);
     return XPD_OK;

@@ -57,20 +57,47 @@ static xpd_status_t follow_handle(const xpd_group_t *group, const xpd_handle_rec
     return XPD_OK;
 }
 
+static uint32_t next_ticket(const xpd_group_t *group)
+{
+    return (uint32_t)((group->clocks[0] + group->clocks[1]) % group->extents.shape.depth);
+}
+
+/* Refuses a call if any of its operations needs the slot of one that is not collected. */
+static xpd_status_t check_depth(const xpd_group_t *group, uint64_t operations)
+{
+    uint32_t depth = group->extents.shape.depth;
+    uint64_t published = group->clocks[0] + group->clocks[1];
+    for (uint64_t i = 0; i < operations && i < depth; i++) {
+        if (!group->pending[(published + i) % depth].id)
+            continue;
+        xpd_set_error("cannot publish operation %" PRIu64 " before collecting operation %" PRIu64
+                      ": the group's depth is %u",
+                      published + i + 1, published + i + 1 - depth, depth);
+        if (operations > 1)
+            xpd_set_error("%s, and this call takes %" PRIu64 " operations", xpd_last_error(),
+                          operations);
+        return XPD_ERR_BUSY;
+    }
+    return XPD_OK;
+}
+
+static xpd_status_t start_publishing(xpd_group_t *group)
+{
+    XPD_TRY(xpd_failure_ahead(group));
+    if (atomic_flag_test_and_set(&group->publishing))
+        return xpd_fail(XPD_ERR_BUSY, "another thread is publishing on this group; the ranks "
+                                      "could not agree on which comes first");
+    return XPD_OK;
+}
+
 static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *id,
                             xpd_operation_t *operation)
 {
     uint64_t capture;
     XPD_TRY(read_stream(group, stream, &capture));
-    uint32_t depth = group->extents.shape.depth;
-    uint64_t published = group->clocks[0] + group->clocks[1];
-    job->ticket = (uint32_t)(published % depth);
+    XPD_TRY(check_depth(group, 1));
+    job->ticket = next_ticket(group);
     xpd_pending_t *pending = &group->pending[job->ticket];
-    if (pending->id)
-        return xpd_fail(XPD_ERR_BUSY,
-                        "cannot publish operation %" PRIu64 " before collecting operation %" PRIu64
-                        ": the group's depth is %u",
-                        published + 1, published + 1 - depth, depth);
 
     xpd_handle_record_t *handle;
     bool fresh = xpd_job_makes_handle(job);
@@ -108,12 +135,46 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
 xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *handle,
                          xpd_operation_t *operation)
 {
-    XPD_TRY(xpd_failure_ahead(group));
-    if (atomic_flag_test_and_set(&group->publishing))
-        return xpd_fail(XPD_ERR_BUSY, "another thread is publishing on this group; the ranks "
-                                      "could not agree on which comes first");
+    XPD_TRY(start_publishing(group));
     int entered = xpd_gpu_enter(group->gpu);
     xpd_status_t status = exit_gpu(group, entered, publish(group, job, stream, handle, operation));
+    atomic_flag_clear(&group->publishing);
+    return status;
+}
+
+xpd_status_t xpd_turn_begin(xpd_group_t *group, uint64_t operations, void *stream, xpd_turn_t *turn)
+{
+    XPD_TRY(start_publishing(group));
+    *turn = (xpd_turn_t){.group = group, .stream = stream, .entered = xpd_gpu_enter(group->gpu)};
+    xpd_status_t status = read_stream(group, stream, &turn->capture);
+    if (status == XPD_OK)
+        status = check_depth(group, operations);
+    return status == XPD_OK ? XPD_OK : xpd_turn_end(turn, status);
+}
+
+xpd_status_t xpd_turn_run(xpd_turn_t *turn, xpd_job_t job)
+{
+    xpd_group_t *group = turn->group;
+    if (turn->sent) /* A GPU's launches would go on long after the group had failed. */
+        XPD_TRY(xpd_failure(group));
+    job.phases = XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;
+    job.flags = XPD_JOB_WHOLE;
+    job.ticket = next_ticket(group);
+    job.alignment = 1;
+    job.at[XPD_ARG_HANDLE] = group->bare_handle;
+    XPD_TRY(xpd_submit(group, job, turn->stream));
+    group->clocks[turn->capture != 0]++;
+    turn->sent = true;
+    return XPD_OK;
+}
+
+xpd_status_t xpd_turn_end(xpd_turn_t *turn, xpd_status_t status)
+{
+    xpd_group_t *group = turn->group;
+    status = exit_gpu(group, turn->entered, status);
+    if (status != XPD_OK && turn->sent && xpd_failure(group) == XPD_OK)
+        status = xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "rank %u cannot finish a call: %s",
+                                             group->rank, xpd_last_error()));
     atomic_flag_clear(&group->publishing);
     return status;
 }

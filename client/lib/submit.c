@@ -1,10 +1,7 @@
 /* Getting a job to its kernels: a launch on the caller's stream, or the daemon's ring. */
 #include "client/lib/group.h"
 
-#include <string.h>
-
 #define SPIN_NS (100 * XPD_US)
-#define STAGING_ALIGNMENT 256
 
 /* Only the CPU's ids can be seen from here. A GPU kernel skips and reports bad ones. */
 static xpd_status_t check_ids(const xpd_group_t *group, const xpd_job_t *job)
@@ -57,10 +54,7 @@ static xpd_status_t copy(const xpd_group_t *group, const xpd_job_t *job, char *c
             continue;
         char *array = (char *)job->at[arg];
         char *to = outputs ? array : staged[arg], *from = outputs ? staged[arg] : array;
-        if (group->gpu)
-            XPD_TRY(XPD_CUDA(MemcpyAsync, (uint64_t)to, (uint64_t)from, bytes[arg], stream));
-        else
-            memcpy(to, from, bytes[arg]);
+        XPD_TRY(xpd_copy(group, to, from, bytes[arg], stream));
     }
     return XPD_OK;
 }
@@ -73,7 +67,7 @@ static xpd_status_t ring(xpd_group_t *group, const xpd_job_t *job, const uint64_
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
         posted.at[arg] = bytes[arg] ? xpd_buffer_reference(group, job->at[arg], bytes[arg]) : 0;
         if (!posted.at[arg])
-            staged_bytes += xpd_round_up(bytes[arg], STAGING_ALIGNMENT);
+            staged_bytes += xpd_round_up(bytes[arg], XPD_STAGING_ALIGNMENT);
     }
     xpd_staging_t *staging = NULL;
     char *staged[XPD_ARG_COUNT] = {NULL};
@@ -85,7 +79,7 @@ static xpd_status_t ring(xpd_group_t *group, const xpd_job_t *job, const uint64_
                 continue;
             staged[arg] = next;
             posted.at[arg] = xpd_buffer_reference(group, (uint64_t)next, bytes[arg]);
-            next += xpd_round_up(bytes[arg], STAGING_ALIGNMENT);
+            next += xpd_round_up(bytes[arg], XPD_STAGING_ALIGNMENT);
         }
     }
 

@@ -33,8 +33,10 @@ static void publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     const xpd_view_t *view = &runner->view;
     if (job->kind == XPD_KIND_DISPATCH)
         xpd_cpu_dispatch_publish(runner, job);
-    else
+    else if (job->kind == XPD_KIND_COMBINE)
         xpd_cpu_combine_publish(runner, job);
+    else
+        xpd_cpu_collective_publish(runner, job);
     /* Pairs with the acquire by which the shipper and each reader's executor find the flag up. */
     xpd_release(&((xpd_control_t *)view->control)->published, runner->epoch);
 }
@@ -44,18 +46,34 @@ static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     const xpd_view_t *view = &runner->view;
     for (uint32_t source = 0; source < view->shape.ranks; source++) {
         xpd_parcel_t theirs = xpd_inbox_from(view, runner->slot, source)->parcel;
-        if (theirs.signature != xpd_signature(job) || theirs.origin != runner->origin) {
+        xpd_parcel_t ours = xpd_job_is_collective(job) ? xpd_expected_parcel(view, job, source)
+                                                       : xpd_cpu_parcel(runner, job, 0);
+        if (theirs.signature != ours.signature || theirs.origin != ours.origin) {
             const xpd_fault_t fault = {XPD_ERR_MISMATCH,
                                        XPD_FAULT_MISMATCH,
                                        runner->epoch,
                                        {source, theirs.signature, (int64_t)theirs.origin,
-                                        xpd_signature(job), (int64_t)runner->origin}};
+                                        ours.signature, (int64_t)ours.origin}};
             xpd_control_fail((xpd_control_t *)view->control, &fault);
             return false;
         }
         runner->tokens[source] =
             view->local_experts ? xpd_min(theirs.tokens, view->shape.max_tokens) : 0;
     }
+    return true;
+}
+
+/* Returns false if it has failed the rank. */
+static bool collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    if (!read_headers(runner, job))
+        return false;
+    if (xpd_job_is_collective(job))
+        return xpd_cpu_collective_collect(runner, job);
+    if (job->kind == XPD_KIND_DISPATCH)
+        xpd_cpu_dispatch_collect(runner, job);
+    else
+        xpd_cpu_combine_collect(runner, job);
     return true;
 }
 
@@ -70,14 +88,9 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
 
     if (job->phases == XPD_PHASE_PUBLISH) {
         publish(runner, job);
-    } else if (read_headers(runner, job)) {
-        if (job->kind == XPD_KIND_DISPATCH)
-            xpd_cpu_dispatch_collect(runner, job);
-        else
-            xpd_cpu_combine_collect(runner, job);
+    } else if (collect(runner, job) && job->phases == XPD_PHASE_COLLECT) {
         /* Pairs with the acquire by which each source's executor finds its slot free. */
-        if (job->phases == XPD_PHASE_COLLECT)
-            xpd_release(&control->collected[runner->slot], epoch);
+        xpd_release(&control->collected[runner->slot], epoch);
     }
     if (job->sequence) {
         xpd_cell_t *cell = &control->cells[job->sequence % XPD_RING_CELLS];

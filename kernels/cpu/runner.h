@@ -6,6 +6,7 @@
 #define XPD_KERNELS_CPU_RUNNER_H
 
 #include "kernels/arrays.h"
+#include "kernels/collective.h"
 #include "kernels/cpu/rows.h"
 
 typedef struct {
@@ -29,6 +30,9 @@ void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 void xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+void xpd_cpu_collective_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+/* Returns false if it has failed the rank. */
+bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 
 static inline xpd_parcel_t xpd_cpu_parcel(const xpd_cpu_runner_t *runner, const xpd_job_t *job,
                                           uint32_t tokens)

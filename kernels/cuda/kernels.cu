@@ -1,8 +1,10 @@
 /* The kernels' entry points. runner.c names them in the launch plan. */
+#include "kernels/cuda/collective.cuh"
 #include "kernels/cuda/combine_collect.cuh"
 #include "kernels/cuda/dispatch_collect.cuh"
 #include "kernels/cuda/dispatch_publish.cuh"
 #include "kernels/cuda/ring.cuh"
+#include "proto/note.h"
 
 template <class Type>
 struct Dispatch {
@@ -54,6 +56,28 @@ struct Combine {
     }
 };
 
+struct Collective {
+    using Shared = Sources;
+
+    XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+    {
+        turn.publishing.total = xpd_publish_pages(&view, &job);
+        turn.parts = parts_for(turn.publishing, gridDim.x);
+    }
+    XPD_INLINE void preload(const xpd_view_t &, Shared &)
+    {
+    }
+    XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &)
+    {
+        publish_collective(view, job, turn);
+    }
+    XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            Shared &shared)
+    {
+        collect_collective(view, job, turn, shared);
+    }
+};
+
 #define KERNEL(name, body)                                                                         \
     extern "C" __global__ void __launch_bounds__(XPD_CUDA_THREADS, 1)                              \
         name(const __grid_constant__ xpd_view_t view, const __grid_constant__ xpd_job_t job)       \
@@ -67,4 +91,11 @@ KERNEL(xpd_dispatch_float32, run<Dispatch<Fp32>>)
 KERNEL(xpd_combine_bfloat16, run<Combine<Bf16>>)
 KERNEL(xpd_combine_float16, run<Combine<Fp16>>)
 KERNEL(xpd_combine_float32, run<Combine<Fp32>>)
+KERNEL(xpd_collective, run<Collective>)
 KERNEL(xpd_ring, ring)
+
+extern "C" __global__ void xpd_note(const __grid_constant__ xpd_note_t note)
+{
+    if (threadIdx.x < note.count)
+        ((uint64_t *)note.to)[threadIdx.x] = note.words[threadIdx.x];
+}

@@ -1,6 +1,7 @@
 /* The CUDA back end: launch plans, and the daemon's own launches. */
 #include "kernels/backend.h"
 #include "kernels/cuda/launch.h"
+#include "proto/note.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,16 +28,20 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
         [XPD_KIND_DISPATCH] = "dispatch", [XPD_KIND_COMBINE] = "combine"};
     *plan = (xpd_plan_t){0};
     memcpy(&plan->view, view, sizeof *view);
-    for (int kind = XPD_KIND_DISPATCH; kind <= XPD_KIND_COMBINE; kind++) {
+    plan->launches[XPD_PLAN_NOTE] =
+        (xpd_launch_t){"xpd_note", .blocks = 1, .threads = XPD_NOTE_WORDS};
+    for (int kind = XPD_KIND_DISPATCH; kind <= XPD_KIND_EXCHANGE; kind++) {
         xpd_launch_t *launch = &plan->launches[kind];
         if (ring) {
             *launch = (xpd_launch_t){"xpd_ring", .blocks = 1, .threads = 32};
             continue;
         }
-        *launch = (xpd_launch_t){.blocks = sms, .threads = XPD_CUDA_THREADS};
+        *launch = (xpd_launch_t){"xpd_collective", .blocks = kind == XPD_KIND_BARRIER ? 1 : sms,
+                                 .threads = XPD_CUDA_THREADS};
         launch->early = view->shape.executor == XPD_EXECUTOR_INLINE;
-        snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s", kinds[kind],
-                 xpd_dtype_names[view->shape.dtype]);
+        if (kind <= XPD_KIND_COMBINE)
+            snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s", kinds[kind],
+                     xpd_dtype_names[view->shape.dtype]);
     }
 }
 

@@ -1,11 +1,17 @@
 /* The check that stands between a client's job and the kernels. */
-#include "proto/control.h"
+#include "kernels/collective.h"
 #include "tests/c/check.h"
 
 #define WHOLE (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT)
 
 static const xpd_extents_t extents = {
-    .shape = {.ranks = 4, .experts = 12, .top_k = 2, .hidden = 130, .max_tokens = 8, .depth = 2},
+    .shape = {.ranks = 4,
+              .experts = 12,
+              .top_k = 2,
+              .hidden = 130,
+              .max_tokens = 8,
+              .depth = 2,
+              .exchange_bytes = 64},
     .local_experts = 3,
     .handle_bytes = 1024,
 };
@@ -163,6 +169,68 @@ static void refuses_missing_and_misaligned_arrays(UNUSED void **state)
     }
 }
 
+static xpd_job_t step_of(uint32_t step, uint64_t in_bytes, uint64_t out_bytes)
+{
+    xpd_job_t job = job_of(XPD_KIND_ALL_REDUCE, WHOLE);
+    job.reduce.step = step;
+    job.in_bytes = in_bytes;
+    job.out_bytes = out_bytes;
+    return job;
+}
+
+static void sizes_the_collectives(UNUSED void **state)
+{
+#define BARE [XPD_ARG_HANDLE] = XPD_BARE_HANDLE_BYTES
+    check_sizes(job_of(XPD_KIND_BARRIER, WHOLE), (uint64_t[XPD_ARG_COUNT]){BARE});
+    check_sizes(step_of(XPD_STEP_SCATTER, 256, 64),
+                (uint64_t[XPD_ARG_COUNT]){BARE, [XPD_ARG_ROWS] = 256, [XPD_ARG_OUT_ROWS] = 64});
+    check_sizes(step_of(XPD_STEP_GATHER, 0, 2),
+                (uint64_t[XPD_ARG_COUNT]){BARE, [XPD_ARG_OUT_ROWS] = 2});
+    xpd_job_t job = job_of(XPD_KIND_EXCHANGE, WHOLE);
+    job.in_bytes = 1ULL << 40;
+    job.exchange.moves[XPD_SENDS] = 2;
+    job.exchange.moves[XPD_RECEIVES] = 3;
+    check_sizes(job,
+                (uint64_t[XPD_ARG_COUNT]){
+                    BARE, [XPD_ARG_ROWS] = 1ULL << 40, [XPD_ARG_MOVES] = 5 * sizeof(xpd_move_t)});
+}
+
+static void refuses_collectives_that_pass_their_parcels(UNUSED void **state)
+{
+    assert_fails(check(job_of(XPD_KIND_BARRIER, XPD_PHASE_PUBLISH)), XPD_ERR_INVALID, "no halves");
+    assert_fails(check(step_of(3, 2, 2)), XPD_ERR_INVALID, "step is 3");
+    assert_fails(check(step_of(XPD_STEP_DIRECT, 3, 3)), XPD_ERR_INVALID, "whole bfloat16");
+    assert_fails(check(step_of(XPD_STEP_DIRECT, 66, 64)), XPD_ERR_INVALID, "is 66");
+    assert_fails(check(step_of(XPD_STEP_DIRECT, 64, 66)), XPD_ERR_INVALID, "is 66");
+    assert_fails(check(step_of(XPD_STEP_DIRECT, 1ULL << 32, 0)), XPD_ERR_INVALID, "4294967296");
+    assert_fails(check(step_of(XPD_STEP_SCATTER, 258, 64)), XPD_ERR_INVALID, "is 80");
+    assert_fails(check(step_of(XPD_STEP_SCATTER, 256, 66)), XPD_ERR_INVALID, "is 66");
+    assert_fails(check(step_of(XPD_STEP_GATHER, 66, 256)), XPD_ERR_INVALID, "is 66");
+    assert_fails(check(step_of(XPD_STEP_GATHER, 64, 258)), XPD_ERR_INVALID, "is 80");
+    xpd_job_t job = job_of(XPD_KIND_EXCHANGE, WHOLE);
+    job.exchange.pages[XPD_RECEIVES] = 1;
+    assert_fails(check(job), XPD_ERR_INVALID, "pages is 1");
+}
+
+static void a_bad_move_is_kept_within_its_array_and_parcel(UNUSED void **state)
+{
+    const xpd_move_t table[] = {{.offset = 90, .bytes = 10, .place = 48, .peer = 3},
+                                {.offset = 91, .bytes = 10, .peer = 4},
+                                {.offset = UINT64_MAX, .bytes = 10},
+                                {.bytes = UINT32_MAX, .place = 17},
+                                {.bytes = 10, .place = UINT32_MAX}};
+    const uint32_t kept[] = {10, 0, 0, 48, 0};
+    const xpd_view_t view = {.shape = extents.shape};
+    xpd_job_t job = job_of(XPD_KIND_EXCHANGE, WHOLE);
+    job.in_bytes = 100;
+    job.at[XPD_ARG_MOVES] = (uint64_t)table;
+    for (uint32_t i = 0; i < COUNT(table); i++) {
+        xpd_move_t move = xpd_move(&view, &job, XPD_SENDS, i);
+        assert_int_equal(move.bytes, kept[i]);
+        assert_true(move.peer < 4 && move.place % 16 == 0 && move.place + move.bytes <= 64);
+    }
+}
+
 static void the_abort_word_only_falls(UNUSED void **state)
 {
     static xpd_control_t control;
@@ -183,6 +251,9 @@ int main(void)
         cmocka_unit_test(refuses_each_bad_field),
         cmocka_unit_test(refuses_fields_that_conflict),
         cmocka_unit_test(refuses_missing_and_misaligned_arrays),
+        cmocka_unit_test(sizes_the_collectives),
+        cmocka_unit_test(refuses_collectives_that_pass_their_parcels),
+        cmocka_unit_test(a_bad_move_is_kept_within_its_array_and_parcel),
         cmocka_unit_test(the_abort_word_only_falls),
     };
     return cmocka_run_group_tests(tests, NULL, NULL) != 0;

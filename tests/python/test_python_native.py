@@ -19,6 +19,9 @@ STRUCTS = {
     "xpd_dispatch_out_t": _native.DispatchOut,
     "xpd_combine_in_t": _native.CombineIn,
     "xpd_combine_out_t": _native.CombineOut,
+    "xpd_all_reduce_t": _native.AllReduce,
+    "xpd_transfer_t": _native.Transfer,
+    "xpd_exchange_t": _native.Exchange,
 }
 
 
@@ -26,7 +29,7 @@ STRUCTS = {
 def test_structs_and_constants_match_the_header():
     facts = [f"XPD_{k} == {v}" for k, v in vars(_native).items() if type(v) is int]
     for name, struct in STRUCTS.items():
-        facts.append(f"sizeof({name}) == {struct().size}")
+        facts.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
         for field, kind in struct._fields_:
             facts.append(f"offsetof({name}, {field}) == {getattr(struct, field).offset}")
             facts.append(f"sizeof((({name} *)0)->{field}) == {ctypes.sizeof(kind)}")

@@ -20,6 +20,8 @@ ON_FAILURE_FAIL = 0
 FORMAT_PLAIN, FORMAT_FP8, FORMAT_FP8_POW2, FORMAT_FP8_UE8M0, FORMAT_PREQUANTISED = range(5)
 LAYOUT_BY_EXPERT, LAYOUT_BY_EXPERT_PADDED, LAYOUT_BY_TOKEN = range(3)
 SCALES_ROW_MAJOR, SCALES_COLUMN_MAJOR = range(2)
+REDUCE_SUM, REDUCE_MAX = range(2)
+MIN_EXCHANGE_BYTES, MAX_EXCHANGE_BYTES = 16, 1 << 30
 
 # The type of Config.interrupted. Cast one to c_void_p, and keep it alive until xpd_leave().
 Interrupted = ctypes.CFUNCTYPE(c_int, c_void_p)
@@ -54,6 +56,7 @@ class Config(_Sized):
         ("timeout_ms", c_int32),
         ("interrupted", c_void_p),
         ("context", c_void_p),
+        ("exchange_bytes", c_size_t),
     ]
 
 
@@ -66,6 +69,7 @@ class GroupInfo(_Sized):
         ("depth", c_int32),
         ("sms", c_int32),
         ("failure", c_void_p),
+        ("exchange_bytes", c_size_t),
     ]
 
 
@@ -125,6 +129,36 @@ class CombineOut(_Sized):
     ]
 
 
+class AllReduce(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("in", c_void_p),
+        ("out", c_void_p),
+        ("count", c_size_t),
+        ("dtype", c_int),
+        ("op", c_int),
+    ]
+
+
+class Transfer(ctypes.Structure):
+    _fields_ = [
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+        ("peer", c_int32),
+        ("reserved", c_int32),
+    ]
+
+
+class Exchange(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("sends", POINTER(Transfer)),
+        ("receives", POINTER(Transfer)),
+        ("send_count", c_int32),
+        ("receive_count", c_int32),
+    ]
+
+
 _GROUP = _STREAM = c_void_p
 _ID_OUT = POINTER(c_uint64)  # A handle or an operation.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
@@ -146,6 +180,9 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_combine_publish": (c_int, _GROUP, POINTER(CombineIn), _STREAM, _ID_OUT),
     "xpd_combine_collect": (c_int, _GROUP, c_uint64, POINTER(CombineOut), _STREAM),
     "xpd_handle_release": (c_int, _GROUP, c_uint64),
+    "xpd_barrier": (c_int, _GROUP, _STREAM),
+    "xpd_all_reduce": (c_int, _GROUP, POINTER(AllReduce), _STREAM),
+    "xpd_exchange": (c_int, _GROUP, POINTER(Exchange), _STREAM),
 }
 
 

@@ -1,0 +1,95 @@
+/* A barrier, a step of an all-reduce, or an exchange. */
+#include "kernels/cpu/runner.h"
+
+#include <string.h>
+
+static void copy_page(xpd_copy_t copy)
+{
+    if (copy.bytes)
+        memcpy((void *)copy.to, (const void *)copy.from, copy.bytes);
+}
+
+void xpd_cpu_collective_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    for (uint32_t page = 0, pages = xpd_publish_pages(view, job); page < pages; page++)
+        copy_page(xpd_publish_page(view, job, runner->slot, page));
+    for (uint32_t send = 0; send < xpd_move_count(job, XPD_SENDS); send++)
+        xpd_write_size(view, job, runner->slot, send);
+    for (uint32_t seat = 0; seat < view->shape.ranks; seat++)
+        xpd_head_collective(view, job, runner->slot, seat);
+}
+
+/* Forced inline, so that a whole block's constant length and width let it be vectorised. */
+static inline __attribute__((always_inline)) void max_block(const void *const *terms,
+                                                            uint32_t ranks, bool wide,
+                                                            int32_t infinity, size_t at,
+                                                            size_t length, void *to)
+{
+    int32_t keys[XPD_BLOCK];
+    for (size_t i = 0; i < length; i++)
+        keys[i] = INT32_MIN;
+    for (uint32_t source = 0; source < ranks; source++) {
+        for (size_t i = 0; i < length; i++) {
+            uint32_t bits = wide ? ((const uint32_t *)terms[source])[at + i]
+                                 : (uint32_t)((const uint16_t *)terms[source])[at + i] << 16;
+            int32_t key = xpd_max_key((int32_t)bits, infinity);
+            keys[i] = key > keys[i] ? key : keys[i];
+        }
+    }
+    for (size_t i = 0; i < length; i++) {
+        uint32_t bits = (uint32_t)xpd_flip_negative(keys[i]);
+        if (wide)
+            ((uint32_t *)to)[at + i] = bits;
+        else
+            ((uint16_t *)to)[at + i] = (uint16_t)(bits >> 16);
+    }
+}
+
+/* A max only picks, so it needs no conversion: 16-bit floats are compared in a word's top half. */
+static void take_max(const void *const *terms, uint32_t ranks, uint32_t dtype, size_t count,
+                     void *to)
+{
+    int32_t infinity = dtype == XPD_FP16 ? 0x7c000000 : 0x7f800000;
+    size_t at = 0;
+    for (; at + XPD_BLOCK <= count; at += XPD_BLOCK)
+        if (dtype == XPD_FP32)
+            max_block(terms, ranks, true, infinity, at, XPD_BLOCK, to);
+        else
+            max_block(terms, ranks, false, infinity, at, XPD_BLOCK, to);
+    max_block(terms, ranks, dtype == XPD_FP32, infinity, at, count - at, to);
+}
+
+static void reduce(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const void *terms[XPD_MAX_RANKS];
+    float ones[XPD_MAX_RANKS];
+    uint32_t ranks = runner->view.shape.ranks, dtype = job->reduce.dtype;
+    for (uint32_t source = 0; source < ranks; source++) {
+        terms[source] = xpd_term(&runner->view, job, runner->slot, source);
+        ones[source] = 1;
+    }
+    uint32_t count = (uint32_t)job->out_bytes / xpd_dtype_bytes(dtype);
+    void *to = (void *)job->at[XPD_ARG_OUT_ROWS];
+    if (job->reduce.op == XPD_REDUCE_MAX)
+        take_max(terms, ranks, dtype, count, to);
+    else
+        runner->rows->sum(terms, ones, ranks, dtype, count, to);
+}
+
+bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    for (uint32_t receive = 0; receive < xpd_move_count(job, XPD_RECEIVES); receive++) {
+        if (xpd_size_matches(view, job, runner->slot, receive))
+            continue;
+        xpd_fault_t fault = xpd_size_fault(view, job, runner->slot, runner->epoch, receive);
+        xpd_control_fail((xpd_control_t *)view->control, &fault);
+        return false;
+    }
+    if (xpd_reduces(job) && job->out_bytes)
+        reduce(runner, job);
+    for (uint32_t page = 0, pages = xpd_collect_pages(view, job); page < pages; page++)
+        copy_page(xpd_collect_page(view, job, runner->slot, page));
+    return true;
+}

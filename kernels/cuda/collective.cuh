@@ -1,0 +1,109 @@
+/*
+ * A barrier, a step of an all-reduce, or an exchange. A rank waits for its own flag too, so all of
+ * its input has been read before any output is written, and the two may overlap.
+ */
+#pragma once
+
+#include "kernels/cuda/protocol.cuh"
+#include "kernels/cuda/reduce.cuh"
+
+/* A warp copies the whole Words from byte `done` on. Returns how far that got. */
+template <class Word>
+XPD_INLINE uint32_t copy_words(const xpd_copy_t &copy, uint32_t done)
+{
+    if ((copy.to | copy.from) % sizeof(Word))
+        return done;
+    uint32_t count = copy.bytes / sizeof(Word);
+#pragma unroll 1
+    for (uint32_t i = done / sizeof(Word) + lane_id(); i < count; i += 32 * LOADS) {
+        const Word *from = (const Word *)copy.from + i;
+        Word *to = (Word *)copy.to + i;
+        __builtin_assume(__isGlobal(to));
+        Word held[LOADS] = {};
+#pragma unroll
+        for (int j = 0; j < LOADS; j++)
+            if (i + 32 * j < count)
+                held[j] = __ldcg(from + 32 * j);
+#pragma unroll
+        for (int j = 0; j < LOADS; j++)
+            if (i + 32 * j < count)
+                to[32 * j] = held[j];
+    }
+    return count * sizeof(Word);
+}
+
+/* A warp copies in the widest words that the addresses allow, and the rest in narrower ones. */
+XPD_INLINE void copy_page(const xpd_copy_t &copy)
+{
+    copy_words<uint8_t>(copy, copy_words<uint32_t>(copy, copy_words<uint4>(copy, 0)));
+}
+
+XPD_INLINE void publish_collective(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    if (turn.part == 0) {
+        for_threads(view.shape.ranks,
+                    [&](uint32_t seat) { xpd_head_collective(&view, &job, turn.slot, seat); });
+        for_threads(xpd_move_count(&job, XPD_SENDS),
+                    [&](uint32_t send) { xpd_write_size(&view, &job, turn.slot, send); });
+    }
+    deal(turn.publishing.total, turn.part, turn.parts,
+         [&](uint32_t page) { copy_page(xpd_publish_page(&view, &job, turn.slot, page)); });
+}
+
+struct Sources {
+    const char *terms[XPD_MAX_RANKS];
+    uint32_t first_wrong; /* Of the receives. */
+};
+
+/* All threads of one block. Fails the rank if a source disagrees with it. */
+XPD_INLINE void check_sources(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                              uint32_t &first_wrong)
+{
+    bool wrong = false;
+    for_threads(view.shape.ranks, [&](uint32_t source) {
+        xpd_parcel_t theirs = load_record(&xpd_inbox_from(&view, turn.slot, source)->parcel);
+        xpd_parcel_t ours = xpd_expected_parcel(&view, &job, source);
+        if (theirs.signature == ours.signature && theirs.origin == ours.origin)
+            return;
+        wrong = true;
+        report_mismatch(view, turn.epoch, source, theirs.signature, theirs.origin, ours.signature,
+                        ours.origin);
+    });
+    uint32_t receives = xpd_move_count(&job, XPD_RECEIVES);
+    if (receives == 0 || __syncthreads_or(wrong))
+        return;
+    for_threads(receives, [&](uint32_t receive) {
+        if (!xpd_size_matches(&view, &job, turn.slot, receive))
+            atomicMin(&first_wrong, receive);
+    });
+    __syncthreads();
+    if (threadIdx.x == 0 && first_wrong != XPD_NONE)
+        report_failure(view, xpd_size_fault(&view, &job, turn.slot, turn.epoch, first_wrong));
+}
+
+XPD_INLINE void collect_collective(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                                   Sources &sources)
+{
+    /* The barrier that ends await_flags() publishes these to the block. */
+    for_threads(xpd_reduces(&job) ? view.shape.ranks : 0, [&](uint32_t source) {
+        sources.terms[source] = xpd_term(&view, &job, turn.slot, source);
+    });
+    if (threadIdx.x == 0)
+        sources.first_wrong = XPD_NONE;
+    await_flags(view, job, turn);
+    if (!turn.arrived)
+        return;
+    /* The other blocks need not wait for this: whatever the parcels hold, reading them is safe. */
+    if (blockIdx.x == gridDim.x - 1)
+        check_sources(view, job, turn, sources.first_wrong);
+
+    if (!xpd_reduces(&job))
+        deal(xpd_collect_pages(&view, &job), blockIdx.x, gridDim.x,
+             [&](uint32_t page) { copy_page(xpd_collect_page(&view, &job, turn.slot, page)); });
+    else if (job.reduce.dtype == XPD_BF16)
+        reduce<Bf16>(view, job, sources.terms);
+    else if (job.reduce.dtype == XPD_FP16)
+        reduce<Fp16>(view, job, sources.terms);
+    else
+        reduce<Fp32>(view, job, sources.terms);
+}
