@@ -84,6 +84,24 @@ def bad_tensors(group):
     assert group.combine(batch.rows, batch).shape == (0, HIDDEN)
 
 
+def collectives(group):
+    x, mine, theirs = (
+        tensors(group, group.rank)[0],
+        inputs(group.rank)[0],
+        inputs(1 - group.rank)[0],
+    )
+    received = torch.zeros(x.T.shape, dtype=x.dtype, device=x.device)
+    group.barrier()
+    total, largest = group.all_reduce(x), x.half()
+    group.all_reduce(largest, "max", out=largest)
+    group.exchange([(1 - group.rank, x.T)], [(1 - group.rank, received)])
+    group.wait()
+    assert (total.dtype, str(total.device)) == (torch.bfloat16, group.device)
+    assert_array_equal(host(total), mine + theirs)
+    assert_array_equal(host(largest), np.maximum(mine, theirs))
+    assert_array_equal(host(received), theirs.T)
+
+
 def graph_replay(group):
     x, ids, weights = tensors(group, 0)
 
@@ -138,7 +156,7 @@ def skipped_input(group):
         group.close()
 
 
-@pytest.mark.parametrize("work", [layer, fp8, bad_tensors])
+@pytest.mark.parametrize("work", [layer, fp8, bad_tensors, collectives])
 def test_tensors_on_the_cpu(daemon, work):
     on_each_rank(daemon.socket, work, dtype=torch.bfloat16, device=torch.device("cpu"))
 
@@ -168,7 +186,7 @@ def gpu_rank(work, socket, rank, executor):
 @pytest.mark.gpu
 @pytest.mark.parametrize("executor", ["inline", "daemon"])
 @pytest.mark.parametrize(
-    "work", [layer, fp8, bad_tensors, graph_replay, other_streams, skipped_input]
+    "work", [layer, fp8, bad_tensors, collectives, graph_replay, other_streams, skipped_input]
 )
 def test_tensors_on_a_gpu(daemon, processes, work, executor):
     jobs = [processes.submit(gpu_rank, work, daemon.socket, r, executor) for r in range(RANKS)]

@@ -26,10 +26,8 @@ def is_tensor(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-def require(
-    name: str, array: Array, device: Device, dtypes: Collection[str], shape: tuple[int | str, ...]
-) -> None:
-    """Refuses an array that does not fit. Text in `shape` names an extent that is free."""
+def require_on(name: str, array: Array, device: Device) -> None:
+    """Refuses anything but a dense array on the device."""
     if isinstance(array, np.ndarray):
         where = "cpu"
     elif is_tensor(array):
@@ -41,6 +39,13 @@ def require(
         raise InvalidError(f"{name} is a {kind}, but must be a NumPy array or a torch tensor")
     if where != device.name:
         raise InvalidError(f"{name} is on {where}, but the group is on {device.name}")
+
+
+def require(
+    name: str, array: Array, device: Device, dtypes: Collection[str], shape: tuple[int | str, ...]
+) -> None:
+    """Refuses an array that does not fit. Text in `shape` names an extent that is free."""
+    require_on(name, array, device)
     if (dtype := _dtypes.name_of(array.dtype)) not in dtypes:
         raise InvalidError(f"{name} has dtype {dtype}, but must be {' or '.join(dtypes)}")
     found = tuple(array.shape)
@@ -55,7 +60,15 @@ def require(
 def is_contiguous(array: Array) -> bool:
     if isinstance(array, np.ndarray):
         return array.flags.c_contiguous and array.flags.aligned
-    return bool(array.is_contiguous() and not array.is_neg())
+    return bool(array.is_contiguous() and not array.is_neg() and not array.is_conj())
+
+
+def require_writable(name: str, array: Array) -> None:
+    """Refuses an array that cannot be an output."""
+    if not is_contiguous(array):
+        raise InvalidError(f"{name} must be contiguous")
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise InvalidError(f"{name} is read-only")
 
 
 def contiguous(array: Array) -> Array:
@@ -63,7 +76,7 @@ def contiguous(array: Array) -> Array:
         return array
     if isinstance(array, np.ndarray):
         return np.array(array, order="C")
-    return array.detach().resolve_neg().contiguous()
+    return array.detach().resolve_neg().resolve_conj().contiguous()
 
 
 def take(

@@ -2,8 +2,6 @@
 
 import ctypes
 
-import numpy as np
-
 from . import _arrays, _native
 from ._arrays import Array, Spec, address
 from ._batch import Batch, row_shape, unpack
@@ -65,10 +63,7 @@ class Combine:
 
     def _check_out(self, out: Array) -> None:
         _arrays.require("out", out, self._device, (self._result.dtype,), self._result.shape)
-        if not _arrays.is_contiguous(out):
-            raise InvalidError("out must be contiguous")
-        if isinstance(out, np.ndarray) and not out.flags.writeable:
-            raise InvalidError("out is read-only")
+        _arrays.require_writable("out", out)
         inputs = [("y", self._y), ("weights", self._weights), *(("bias", b) for b in self._biases)]
         for name, array in inputs:
             if _arrays.overlap(out, array):

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from . import _native
 from ._errors import InvalidError, UnsupportedError
 
+FLOATS = {"bfloat16": _native.BF16, "float16": _native.FP16, "float32": _native.FP32}
 FP8 = "float8_e4m3fn"
 ITEM_BYTES = {
     FP8: 1,

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Literal, overload
 
-from . import _arguments, _dtypes, _native
+from . import _arguments, _collectives, _dtypes, _native
 from ._arrays import Array, Spec
 from ._batch import Batch
+from ._collectives import Transfers
 from ._combine import Combine
 from ._context import Context
 from ._dispatch import Dispatch
@@ -44,6 +45,7 @@ class Group:
         local_experts: This rank's global expert ids, ascending.
         executor: "daemon" or "inline", whichever was chosen.
         device: "cpu" or "cuda:N".
+        exchange_bytes: The most that an exchange moves to one peer.
         name, rank, ranks, experts, top_k, hidden, max_tokens, dtype, depth, sms: As joined.
     """
 
@@ -64,6 +66,7 @@ class Group:
         self.dtype = dtype
         self.depth: int = info.depth
         self.sms: int = info.sms
+        self.exchange_bytes: int = info.exchange_bytes
         self._member = member
         self._pending: Watch[Operation[Any]] = Watch()
         self._context = Context(
@@ -216,6 +219,50 @@ class Group:
         if not self._member.device.capturing():
             self._tidy()
         return operation.run() if wait else Pending(self, operation, self._pending)
+
+    def barrier(self) -> None:
+        """Returns when every rank has called it. On a GPU, the current stream waits instead."""
+        self._member.require_open()
+        if not self._member.device.capturing():
+            self._tidy()
+        self._member.call(lib.xpd_barrier, self._member.stream())
+
+    def all_reduce(
+        self, v: Array, op: Literal["sum", "max"] = "sum", *, out: Array | None = None
+    ) -> Array:
+        """Reduces an array over the ranks. All get the same bits, on the CPU or a GPU.
+
+        Args:
+            v: bfloat16, float16 or float32, whatever the group's dtype, and of any shape. Its
+                dtype and number of elements must be the same on every rank.
+            op: A "sum" is in float32, by ascending rank, and rounds once. A "max" is NaN if any
+                rank has one, and takes +0 to be larger than -0.
+            out: A contiguous array for the result: `v` itself, or one that does not overlap it.
+
+        A long array takes several operations, and each counts against `depth`. If they do not fit
+        beside a `Pending`, the call raises `BusyError` and sends nothing.
+        """
+        self._member.require_open()
+        if not self._member.device.capturing():
+            self._tidy()
+        return _collectives.all_reduce(self._context, v, op, out)
+
+    def exchange(self, sends: Transfers = (), receives: Transfers = ()) -> None:
+        """Runs any batch of sends and receives as one operation, which every rank must call.
+
+        A rank's nth send to a peer fills that peer's nth receive from it. Arrays of any dtype
+        travel as bytes, and the two must have equally many.
+
+        Args:
+            sends: `(peer, array)` pairs. Those for one peer must fit in `exchange_bytes`, where
+                each after the first takes up to 19 bytes more than its size.
+            receives: `(peer, array)` pairs to fill. The arrays are contiguous, and may overlap
+                sends but not each other.
+        """
+        self._member.require_open()
+        if not self._member.device.capturing():
+            self._tidy()
+        _collectives.exchange(self._context, sends, receives)
 
     def _tidy(self) -> None:
         for operation in self._pending.dropped():

@@ -14,7 +14,6 @@ from ._group import Group
 from ._member import Member
 from ._pool import free_orphans
 
-_DTYPES = {"bfloat16": _native.BF16, "float16": _native.FP16, "float32": _native.FP32}
 _EXECUTORS = {
     "auto": _native.EXECUTOR_AUTO,
     "daemon": _native.EXECUTOR_DAEMON,
@@ -40,6 +39,7 @@ def join(
     executor: Literal["auto", "daemon", "inline"] = "auto",
     depth: int = 2,
     folded_only: bool = False,
+    exchange_bytes: int | None = None,
     sms: int | None = None,
     join_timeout: float | None = None,
     timeout: float | None = None,
@@ -64,6 +64,8 @@ def join(
         executor: "auto" is "daemon" on the CPU or under MPS, and otherwise "inline".
         depth: Operations in flight.
         folded_only: Forbids `combine(weights=...)`, for top_k times less memory.
+        exchange_bytes: The most that `exchange()` moves to one peer, and the unit of a long
+            `all_reduce()`. Default: 1 MiB, or 64 MiB / ranks if that is less.
         sms: SMs per kernel. Default: an equal share among the group's ranks on this GPU.
         join_timeout: Seconds to wait for the other ranks. Default: 120.
         timeout: Fails the group if a rank is waited for this many seconds. Default: never.
@@ -79,7 +81,7 @@ def join(
         top_k=integer("top_k", top_k),
         hidden=integer("hidden", hidden),
         max_tokens=integer("max_tokens", max_tokens),
-        dtype=choice("dtype", dtype_name, _DTYPES),
+        dtype=choice("dtype", dtype_name, _dtypes.FLOATS),
         device=_native.DEVICE_CUDA if where.is_gpu else _native.DEVICE_CPU,
         executor=choice("executor", executor, _EXECUTORS),
         on_failure=choice("on_failure", on_failure, _POLICIES),
@@ -90,6 +92,9 @@ def join(
         join_timeout_ms=milliseconds("join_timeout", join_timeout),
         timeout_ms=milliseconds("timeout", timeout),
     )
+    if exchange_bytes is not None:
+        limits = _native.MIN_EXCHANGE_BYTES, _native.MAX_EXCHANGE_BYTES
+        config.exchange_bytes = integer("exchange_bytes", exchange_bytes, *limits)
     if placement is not None:
         owners = integers("placement", placement)
         if len(owners) != config.experts:
