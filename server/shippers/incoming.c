@@ -116,7 +116,7 @@ static void note_chunk(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header
         raise_flags(span, header, whole);
 }
 
-static void on_pulled(xpd_transfer_t *transfer, bool ok)
+static void on_pulled(xpd_completion_t *transfer, bool ok)
 {
     xpd_letter_t *letter = (xpd_letter_t *)transfer;
     if (ok) {

@@ -50,7 +50,7 @@ void xpd_letter_return(xpd_letter_t *letter)
     rail->spare_letters = letter;
 }
 
-static void on_sent(xpd_transfer_t *transfer, bool ok)
+static void on_sent(xpd_completion_t *transfer, bool ok)
 {
     xpd_letter_t *letter = (xpd_letter_t *)transfer;
     xpd_link_t *link = letter->link;

@@ -37,7 +37,7 @@ typedef struct xpd_link {
 
 /* A message on its way out, or being pulled in. */
 typedef struct xpd_letter {
-    xpd_transfer_t transfer;
+    xpd_completion_t transfer;
     struct xpd_letter *next;
     xpd_link_t *link;
     xpd_duty_t *duty; /* NULL for a ping or a receipt. */

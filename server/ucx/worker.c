@@ -168,7 +168,7 @@ int xpd_worker_arm(xpd_worker_t *worker)
 
 static void on_sent(void *request, ucs_status_t status, void *context)
 {
-    xpd_transfer_t *transfer = context;
+    xpd_completion_t *transfer = context;
     ucp_request_free(request);
     transfer->done(transfer, status == UCS_OK);
 }
@@ -179,7 +179,7 @@ static void on_pulled(void *request, ucs_status_t status, size_t bytes, void *co
     on_sent(request, status, context);
 }
 
-static ucp_request_param_t request_for(const xpd_bytes_t *memory, xpd_transfer_t *transfer)
+static ucp_request_param_t request_for(const xpd_bytes_t *memory, xpd_completion_t *transfer)
 {
     return (ucp_request_param_t){.op_attr_mask =
                                      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
@@ -191,7 +191,7 @@ static ucp_request_param_t request_for(const xpd_bytes_t *memory, xpd_transfer_t
 }
 
 void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
-                     xpd_transfer_t *transfer)
+                     xpd_completion_t *transfer)
 {
     ucp_request_param_t request = request_for(to, transfer);
     request.cb.recv_am = on_pulled;
@@ -236,7 +236,7 @@ void xpd_endpoint_close(xpd_endpoint_t *endpoint)
 }
 
 void xpd_endpoint_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
-                       const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_transfer_t *transfer)
+                       const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer)
 {
     static const uint32_t flags[] = {
         [XPD_SEND_EAGER] = UCP_AM_SEND_FLAG_EAGER, [XPD_SEND_RENDEZVOUS] = UCP_AM_SEND_FLAG_RNDV};

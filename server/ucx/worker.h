@@ -36,9 +36,9 @@ typedef struct {
 } xpd_bytes_t;
 
 /* A send or a pull. `done` is called once, perhaps before the call that starts it returns. */
-typedef struct xpd_transfer {
-    void (*done)(struct xpd_transfer *transfer, bool ok);
-} xpd_transfer_t;
+typedef struct xpd_completion {
+    void (*done)(struct xpd_completion *transfer, bool ok);
+} xpd_completion_t;
 
 typedef struct {
     void *ucx;
@@ -64,7 +64,7 @@ int xpd_worker_arm(xpd_worker_t *worker);
 
 /* From the receiver, for a rendezvous. One that is not pulled is dropped. */
 void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
-                     xpd_transfer_t *transfer);
+                     xpd_completion_t *transfer);
 
 /* Does not wait for the connection. The endpoint must stay at its address. */
 void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address);
@@ -72,6 +72,6 @@ void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const voi
 void xpd_endpoint_close(xpd_endpoint_t *endpoint);
 /* The header and the data must last until it is done. */
 void xpd_endpoint_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
-                       const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_transfer_t *transfer);
+                       const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer);
 
 #endif

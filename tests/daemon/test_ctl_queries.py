@@ -161,7 +161,7 @@ def test_status_names_the_ranks_that_are_waited_for(daemon, threads):
     (group,) = eventually(lambda: daemon.status()["groups"])
     assert (group["state"], group["waiting_for"], group["cause"]) == ("joining", [0, 2], "")
     assert {key: group[key] for key in SHAPE} == SHAPE
-    assert group["members"] == [{"rank": 1, "epoch": 0, "gpu": ""}]
+    assert group["members"] == [{"rank": 1, "epoch": 0, "gpu": "", "nic": ""}]
     (row,) = table(daemon)
     assert (row["RANKS"], row["WAITING FOR"]) == ("1/3", "ranks 0, 2")
 
