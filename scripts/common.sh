@@ -47,7 +47,7 @@ need_test_packages() {
     if [[ $(uname -m) == x86_64 ]]; then
         guest=(qemu-system-x86 kmod cpio iproute2 ibverbs-providers)
     fi
-    need_build_packages libcmocka-dev libopenmpi-dev openmpi-bin "${guest[@]}" "$@"
+    need_build_packages libcmocka-dev libopenmpi-dev openmpi-bin ucx-utils "${guest[@]}" "$@"
 }
 
 # Brings $EXPERTD_VENV (default: .venv) up to tests/requirements.txt, and puts it first on PATH.

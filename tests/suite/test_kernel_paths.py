@@ -225,6 +225,6 @@ def test_windows_in_pinned_host_memory(pool, team):
             traffic = group.traffic(i, tokens=40, format=format, weighted=i % 2 == 0)
             group.round(traffic, unfolded=i % 2 == 1)
 
-    ranks = team(2, pool.daemon("--gpu-windows", "host"))
+    ranks = team(2, pool.daemon("--gpu-windows", "host", "--gpu-path", "auto"))
     ranks.run(body)
     assert ranks.status()["windows"] == "pinned_host"
