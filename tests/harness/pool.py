@@ -18,6 +18,8 @@ from harness.gpu import UNDER_MPS
 
 TIMEOUT = float(os.environ.get("EXPERTD_TEST_TIMEOUT", 90 if WRAPPER else 30))
 GRACE = 2  # How long the other ranks get to report, once one has failed.
+# Ranks import a test's module by its name.
+TEST_FOLDERS = [str(ROOT / "tests" / folder) for folder in ("suite", "nodes", "rdma")]
 
 
 def until(condition, what):
@@ -33,7 +35,7 @@ class Worker:
         self.connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.pid, self.prefix, self.killed, self.calls = None, prefix, False, 0
-        path = os.pathsep.join([str(ROOT / "tests" / "suite"), os.environ["PYTHONPATH"]])
+        path = os.pathsep.join([*TEST_FOLDERS, os.environ["PYTHONPATH"]])
         with theirs:
             self.process = subprocess.Popen(
                 [*prefix, *WRAPPER, sys.executable, "-m", "harness.worker", str(theirs.fileno())],
