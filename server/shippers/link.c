@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #define FIRST_BACKOFF_NS (20 * XPD_MS)
+#define YIELD_NS (100 * XPD_MS)
 
 xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail)
 {
@@ -59,9 +60,14 @@ static void on_sent(xpd_completion_t *transfer, bool ok)
     xpd_letter_return(letter);
 }
 
+static bool is_open(const xpd_link_t *link)
+{
+    return link->endpoint.ucx && !link->endpoint.fault;
+}
+
 bool xpd_link_can_send(const xpd_link_t *link, bool bulk)
 {
-    return link->endpoint.ucx && !link->endpoint.fault &&
+    return is_open(link) && link->proven &&
            (!bulk || link->sent - link->landed < (uint64_t)xpd_settings.in_flight_bytes);
 }
 
@@ -89,7 +95,7 @@ void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_
 
 static bool send_bare(xpd_link_t *link, uint16_t kind, uint64_t mark)
 {
-    xpd_letter_t *letter = xpd_link_can_send(link, false) ? xpd_letter_take(link, NULL) : NULL;
+    xpd_letter_t *letter = is_open(link) ? xpd_letter_take(link, NULL) : NULL;
     if (!letter)
         return false;
     letter->header = (xpd_wire_header_t){.kind = kind, .mark = mark};
@@ -107,6 +113,9 @@ void xpd_link_take_receipt(xpd_link_t *link, uint64_t mark)
 {
     if (mark > link->landed && mark <= link->sent)
         link->landed = mark;
+    if (mark <= link->opened_at_mark || !is_open(link))
+        return;
+    link->proven = true;
     if (link->last_fault)
         xpd_log("rail %u reaches peer %s again", link->rail->index, link->peer->card->node);
     link->heard_at = link->rail->now;
@@ -133,13 +142,35 @@ static void break_off(xpd_link_t *link, const char *fault)
         xpd_log("rail %u lost its link to peer %s: %s", link->rail->index, link->peer->card->node,
                 fault);
     link->last_fault = link->streams ? fault : NULL;
+    link->owed_receipt = 0;
     forget_sent(link);
     xpd_endpoint_close(&link->endpoint);
     xpd_peer_reset(link->peer);
-    link->open_at = link->rail->now + link->backoff_ns;
+    link->proven = false;
     link->backoff_ns = link->backoff_ns ? 2 * link->backoff_ns : FIRST_BACKOFF_NS;
     if (link->backoff_ns > xpd_heartbeat_ns())
         link->backoff_ns = xpd_heartbeat_ns();
+    link->open_at = link->rail->now + link->backoff_ns;
+}
+
+/*
+ * UCX 1.13 can abort if both sides connect at once, or if an endpoint is made before it has cleared
+ * the last away. So there is a pause, and one side gives the other time to come first.
+ */
+static void open_if_due(xpd_link_t *link)
+{
+    xpd_rail_t *rail = link->rail;
+    if (!link->streams && !link->owed_receipt)
+        return;
+    link->open_at = link->open_at ? link->open_at : rail->now;
+    bool yields = xpd_self.daemon > link->peer->card->daemon && !link->owed_receipt;
+    if (rail->now < link->open_at + (yields ? YIELD_NS : 0))
+        return;
+    xpd_endpoint_open(&link->endpoint, rail->worker,
+                      link->peer->card->rails[link->far_rail]->address.data);
+    link->opened_at_mark = link->sent;
+    link->pinged_at = rail->now;
+    send_bare(link, XPD_WIRE_PING, 0);
 }
 
 static void tend(xpd_link_t *link)
@@ -157,9 +188,8 @@ static void tend(xpd_link_t *link)
         link->its_resets = link->peer->its_resets;
         forget_sent(link);
     }
-    if (!link->endpoint.ucx && (link->streams || link->owed_receipt) && rail->now >= link->open_at)
-        xpd_endpoint_open(&link->endpoint, rail->worker,
-                          link->peer->card->rails[link->far_rail]->address.data);
+    if (!link->endpoint.ucx && !link->endpoint.fault)
+        open_if_due(link);
     if (link->owed_receipt && send_bare(link, XPD_WIRE_RECEIPT, link->owed_receipt))
         link->owed_receipt = 0;
     int64_t quiet_since = link->heard_at > link->pinged_at ? link->heard_at : link->pinged_at;

@@ -24,6 +24,8 @@ typedef struct xpd_link {
     xpd_endpoint_t endpoint;
     int64_t open_at, backoff_ns;
     const char *last_fault;
+    uint64_t opened_at_mark;
+    bool proven; /* A receipt has come since it was opened. Until then it carries only pings. */
 
     uint64_t resets;     /* Raised when what was sent may be lost. */
     uint64_t its_resets; /* The peer's count, as last acted on. */
@@ -74,7 +76,7 @@ void xpd_rail_take_duties(xpd_rail_t *rail);
 xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail);
 xpd_letter_t *xpd_letter_take(xpd_link_t *link, xpd_duty_t *duty);
 void xpd_letter_return(xpd_letter_t *letter);
-/* Whether it is open, and with `bulk`, under its cap. */
+/* Whether it is proven, and with `bulk`, under its cap. */
 bool xpd_link_can_send(const xpd_link_t *link, bool bulk);
 /* Completes the letter's header, sends it, and returns the letter in time. */
 void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_t mode);

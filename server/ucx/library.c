@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <ucp/api/ucp.h>
+#include <ucs/config/global_opts.h>
 #include <ucs/config/parser.h>
 
 static size_t size_in(const char *variable)
@@ -21,8 +22,12 @@ const char *xpd_ucx_configure(void)
     setenv("UCX_TCP_RX_SEG_SIZE", XPD_TCP_SEGMENT, 0);
     /* Or connecting to a node that is cut off would stop the rail for minutes. */
     setenv("UCX_TCP_CONN_NB", "y", 1);
-    /* A daemon with no RDMA rail has no use for the variables that are set for those. */
-    setenv("UCX_WARN_UNUSED_ENV_VARS", "n", 0);
+    /* One try for each endpoint: UCX 1.13 can abort at a peer's second. Links try again. */
+    setenv("UCX_TCP_MAX_CONN_RETRIES", "1", 0);
+    /* UCX has read the variables for these before main(). Each rail uses only some of ours. */
+    ucs_global_opts_set_value("WARN_UNUSED_ENV_VARS", "n");
+    /* This cache takes for host memory whatever its hooks on CUDA's calls have not seen. */
+    ucs_global_opts_set_value("MEMTYPE_CACHE", "n");
     static char sizes[64];
     snprintf(sizes, sizeof sizes, "%zu and %zu", size_in("UCX_TCP_TX_SEG_SIZE"),
              size_in("UCX_TCP_RX_SEG_SIZE"));

@@ -42,6 +42,9 @@ static xpd_status_t open_context(const xpd_worker_options_t *options, xpd_worker
         set_number("UCX_IB_TRAFFIC_CLASS", options->traffic_class);
         set_number("UCX_IB_SL", options->service_level);
     }
+    /* Without hooks on CUDA's calls, it would keep a registration whose address has been reused. */
+    if (options->gpus)
+        setenv("UCX_RCACHE_ENABLE", "n", 0);
     char transports[32];
     snprintf(transports, sizeof transports, "%s%s", options->rdma ? "rc" : "tcp",
              options->gpus ? ",cuda_copy" : "");

@@ -4,6 +4,8 @@ add_library(preload_verbs MODULE mock_verbs.c)
 target_include_directories(preload_verbs SYSTEM PRIVATE ${XPD_VERBS_INCLUDE_DIRS})
 target_link_libraries(preload_verbs PRIVATE ${CMAKE_DL_LIBS})
 
+add_library(preload_damage MODULE damage_messages.c)
+
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 if(NOT CMOCKA_FOUND)
   message(STATUS "Leaving out the C tests: cmocka is missing")

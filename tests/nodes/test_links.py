@@ -1,0 +1,122 @@
+"""Messages between daemons that are damaged, repeated or lost, and the cap on bytes in flight."""
+
+import time
+
+import pytest
+
+from harness.build import LIB
+from harness.pool import until
+from harness.reference import Shape
+
+CHUNK = 255 << 10
+# A round with every token in use has parcels of several chunks; one with two has enclosed ones.
+SHAPE = Shape(4, hidden=7168, max_tokens=48)
+
+
+def damaged(pool, damage, *flags, nodes=(0,), **variables):
+    env = {"LD_PRELOAD": str(LIB / "libpreload_damage.so"), "DAMAGE": damage, **variables}
+    return pool.daemon(*flags, nodes=2, each={node: {"env": env} for node in nodes})
+
+
+def rounds(me):
+    for seed in range(6):
+        me.group.round(me.group.traffic(seed, tokens=(2, 48)[seed % 2], empty=0))
+
+
+def drops(daemon):
+    (rail,) = daemon.status()["rails"]
+    return {kind: count for kind, count in rail["dropped"].items() if count}
+
+
+@pytest.mark.parametrize(
+    ("damage", "kind"),
+    [
+        ("repeat", "repeated"),
+        ("truncate", "truncated"),
+        ("cut_header", "truncated"),
+        ("lengthen", "too_long"),
+        ("overrun", "too_long"),
+        ("rekey", "unknown_group"),
+        ("regenerate", "unknown_group"),
+        ("resource", "malformed"),
+        ("garble", "malformed"),
+    ],
+)
+def test_a_bad_message_is_dropped_and_counted(pool, damage, kind):
+    cluster = damaged(pool, f"{damage} 3")
+    pool.team("cpu-daemon", 4, cluster).join(SHAPE).run(rounds)
+    counted = drops(cluster[1])
+    # Damage makes the receiver ask for all that is unacknowledged again.
+    assert kind in counted and set(counted) <= {kind, "repeated"}
+
+
+def test_a_sound_group_has_nothing_dropped_or_reset(pool):
+    cluster = pool.daemon(nodes=2)
+    pool.team("cpu-daemon", 4, cluster).join(SHAPE).run(rounds)
+    for daemon in cluster.daemons:
+        assert not drops(daemon)
+        assert [peer["resets"] for peer in daemon.status()["peers"]] == [0]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("damage", ["replace", "fail", "disconnect"])
+def test_what_is_lost_is_shipped_again(pool, damage, depth):
+    cluster = damaged(pool, f"{damage} 29", nodes=(0, 1))
+    ranks = pool.team("cpu-daemon", 4, cluster).join(SHAPE, depth=depth)
+    ranks.run(rounds, timeout=90)
+    assert all(daemon.status()["peers"][0]["resets"] > 0 for daemon in cluster.daemons)
+
+
+def sent(daemon):
+    return daemon.status()["peers"][0]["bytes_sent"]
+
+
+def publish_everything(me):
+    traffic = me.group.traffic(tokens=me.group.shape.max_tokens, empty=0)
+    me.dispatch, _ = me.group.prepare(traffic)
+    me.dispatch.publish()
+
+
+def test_no_more_than_the_cap_is_sent_without_a_receipt(pool, tmp_path):
+    hold = tmp_path / "hold"
+    hold.touch()
+    flags = "--in-flight", "1MiB", "--grace-period", "60s"
+    cluster = damaged(pool, "hold 1", *flags, nodes=(1,), DAMAGE_FILE=str(hold))
+    ranks = pool.team("cpu-daemon", 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
+    ranks.only(0).run(publish_everything)
+    until(lambda: sent(cluster[0]) >= 1 << 20, "the cap is reached")
+    time.sleep(0.5)
+    assert sent(cluster[0]) < (1 << 20) + CHUNK + 4096
+    hold.unlink()
+    ranks.only(1).run(publish_everything)
+    ranks.run(lambda me: me.dispatch.collect().verify() and None)
+    assert sent(cluster[0]) > 6 << 20
+
+
+def test_a_small_parcel_overtakes_another_group_s_large_one(pool, tmp_path):
+    hold = tmp_path / "hold"
+    hold.touch()
+    flags = "--in-flight", "512K", "--grace-period", "60s"
+    cluster = damaged(pool, "hold 1", *flags, nodes=(1,), DAMAGE_FILE=str(hold))
+    small = pool.team("cpu-daemon", 2, cluster).join(Shape(2))
+    large = pool.team("cpu-daemon", 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
+    large.only(0).run(publish_everything)
+    until(lambda: sent(cluster[0]) >= 512 << 10, "the cap is reached")
+    small.run(publish_everything)
+    hold.write_text("1")  # One receipt, which makes room for two or three chunks.
+    small.run(lambda me: me.dispatch.collect().verify() and None)
+    assert large.statuses()[1]["epoch"] == 0 and sent(cluster[0]) < 2 << 20
+
+
+def test_a_daemon_ships_what_its_last_rank_published_before_leaving(pool, tmp_path):
+    hold = tmp_path / "hold"
+    hold.touch()
+    flags = "--in-flight", "512K", "--grace-period", "60s"
+    cluster = damaged(pool, "hold 1", *flags, nodes=(1,), DAMAGE_FILE=str(hold))
+    ranks = pool.team("cpu-daemon", 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
+    ranks.run(publish_everything)
+    ranks.only(0).run(lambda me: me.group.leave())
+    until(lambda: [s["state"] for s in ranks.statuses()] == ["ended"], "rank 0 has gone")
+    assert sent(cluster[0]) < 1 << 20
+    hold.unlink()
+    ranks.only(1).run(lambda me: me.dispatch.collect().verify() and None)
