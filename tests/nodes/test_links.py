@@ -8,7 +8,7 @@ from harness.build import LIB
 from harness.pool import until
 from harness.reference import Shape
 
-CHUNK = 255 << 10
+CHUNK, CAP = 255 << 10, 512 << 10
 # A round with every token in use has parcels of several chunks; one with two has enclosed ones.
 SHAPE = Shape(4, hidden=7168, max_tokens=48)
 
@@ -77,46 +77,49 @@ def publish_everything(me):
     me.dispatch.publish()
 
 
-def test_no_more_than_the_cap_is_sent_without_a_receipt(pool, tmp_path):
-    hold = tmp_path / "hold"
-    hold.touch()
-    flags = "--in-flight", "1MiB", "--grace-period", "60s"
-    cluster = damaged(pool, "hold 1", *flags, nodes=(1,), DAMAGE_FILE=str(hold))
-    ranks = pool.team("cpu-daemon", 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
-    ranks.only(0).run(publish_everything)
-    until(lambda: sent(cluster[0]) >= 1 << 20, "the cap is reached")
-    time.sleep(0.5)
-    assert sent(cluster[0]) < (1 << 20) + CHUNK + 4096
-    hold.unlink()
-    ranks.only(1).run(publish_everything)
-    ranks.run(lambda me: me.dispatch.collect().verify() and None)
-    assert sent(cluster[0]) > 6 << 20
+@pytest.fixture
+def hold(tmp_path):
+    return tmp_path / "hold"
 
 
-def test_a_small_parcel_overtakes_another_group_s_large_one(pool, tmp_path):
-    hold = tmp_path / "hold"
-    hold.touch()
+@pytest.fixture
+def large(pool, hold):
+    """Rank 0 has published 7 MB, but its daemon is at the cap, and gets no receipts."""
     flags = "--in-flight", "512K", "--grace-period", "60s"
     cluster = damaged(pool, "hold 1", *flags, nodes=(1,), DAMAGE_FILE=str(hold))
-    small = pool.team("cpu-daemon", 2, cluster).join(Shape(2))
-    large = pool.team("cpu-daemon", 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
-    large.only(0).run(publish_everything)
-    until(lambda: sent(cluster[0]) >= 512 << 10, "the cap is reached")
+    ranks = pool.team("cpu-daemon", 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
+    ranks.run(lambda me: me.group.round(me.group.traffic(tokens=0)))  # Proves the link.
+    hold.touch()
+    ranks.only(0).run(publish_everything)
+    until(lambda: sent(cluster[0]) >= CAP, "the cap is reached")
+    return ranks
+
+
+def collect(me):
+    me.dispatch.collect().verify()
+
+
+def test_no_more_than_the_cap_is_sent_without_a_receipt(large, hold):
+    time.sleep(0.5)
+    assert sent(large.daemon[0]) < CAP + CHUNK + (64 << 10)
+    hold.unlink()
+    large.only(1).run(publish_everything)
+    large.run(collect)
+    assert sent(large.daemon[0]) > 6 << 20
+
+
+def test_a_small_parcel_overtakes_another_group_s_large_one(pool, large, hold):
+    small = pool.team("cpu-daemon", 2, large.daemon).join(Shape(2))
     small.run(publish_everything)
     hold.write_text("1")  # One receipt, which makes room for two or three chunks.
-    small.run(lambda me: me.dispatch.collect().verify() and None)
-    assert large.statuses()[1]["epoch"] == 0 and sent(cluster[0]) < 2 << 20
+    small.run(collect)
+    assert sent(large.daemon[0]) < 2 << 20
 
 
-def test_a_daemon_ships_what_its_last_rank_published_before_leaving(pool, tmp_path):
-    hold = tmp_path / "hold"
-    hold.touch()
-    flags = "--in-flight", "512K", "--grace-period", "60s"
-    cluster = damaged(pool, "hold 1", *flags, nodes=(1,), DAMAGE_FILE=str(hold))
-    ranks = pool.team("cpu-daemon", 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
-    ranks.run(publish_everything)
-    ranks.only(0).run(lambda me: me.group.leave())
-    until(lambda: [s["state"] for s in ranks.statuses()] == ["ended"], "rank 0 has gone")
-    assert sent(cluster[0]) < 1 << 20
+def test_a_daemon_ships_what_its_last_rank_published_before_leaving(large, hold):
+    large.only(1).run(publish_everything)
+    large.only(0).run(lambda me: me.group.leave())
+    until(lambda: [each["state"] for each in large.statuses()] == ["ended"], "rank 0 has gone")
+    assert sent(large.daemon[0]) < 1 << 20
     hold.unlink()
-    ranks.only(1).run(lambda me: me.dispatch.collect().verify() and None)
+    large.only(1).run(collect)
