@@ -28,6 +28,8 @@ static cJSON *from_element(const ProtobufCFieldDescriptor *field, const void *ar
     switch (field->type) {
     case PROTOBUF_C_TYPE_BOOL:
         return cJSON_CreateBool(((const protobuf_c_boolean *)array)[i]);
+    case PROTOBUF_C_TYPE_INT32:
+        return cJSON_CreateNumber(((const int32_t *)array)[i]);
     case PROTOBUF_C_TYPE_UINT32:
         return from_uint64(((const uint32_t *)array)[i]);
     case PROTOBUF_C_TYPE_UINT64:

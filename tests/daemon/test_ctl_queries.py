@@ -12,6 +12,7 @@ import pytest
 from daemon_tools import TIMEOUT, eventually, run
 
 import expertd
+from harness.cluster import Cluster, Topology
 
 SHAPE = {"experts": 6, "top_k": 2, "hidden": 8, "max_tokens": 4, "dtype": "float32"}
 
@@ -20,11 +21,32 @@ def join(daemon, name, rank=0, ranks=1):
     return expertd.join(name, rank=rank, ranks=ranks, device="cpu", socket=daemon.socket, **SHAPE)
 
 
-def table(daemon):
-    heading, *rows = (
-        re.split(r"  +", line) for line in daemon.ctl("status").stdout.splitlines()[2:]
-    )
+def table_in(text, title):
+    """The rows of the table whose first heading is `title`, without their notes."""
+    (block,) = (block for block in text.split("\n\n") if block.startswith(f"{title}  "))
+    heading, *rows = (re.split(r"  +", line) for line in block.splitlines())
     return [dict(zip(heading, row, strict=True)) for row in rows if row[0]]
+
+
+def table(daemon, title="GROUP"):
+    return table_in(daemon.ctl("status").stdout, title)
+
+
+def encode(fields):
+    """A protobuf message, from a dict of field numbers to ints, strings, dicts and lists."""
+
+    def varint(n):
+        return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + varint(n >> 7)
+
+    def field(number, value):
+        if isinstance(value, list):
+            return b"".join(field(number, each) for each in value)
+        if isinstance(value, int):
+            return varint(number << 3) + varint(value % 2**64)
+        body = value.encode() if isinstance(value, str) else encode(value)
+        return varint(number << 3 | 2) + varint(len(body)) + body
+
+    return b"".join(field(*item) for item in fields.items())
 
 
 @pytest.fixture
@@ -43,11 +65,11 @@ def unanswered():
 
 
 @contextlib.contextmanager
-def mock_server(health_reply):
-    handler = grpc.unary_unary_rpc_method_handler(lambda request, context: health_reply)
-    health = grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": handler})
+def mock_server(reply, service="grpc.health.v1.Health", method="Check"):
+    handler = grpc.unary_unary_rpc_method_handler(lambda request, context: reply)
+    methods = grpc.method_handlers_generic_handler(service, {method: handler})
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        server = grpc.server(pool, handlers=[health])
+        server = grpc.server(pool, handlers=[methods])
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         try:
@@ -184,3 +206,57 @@ def test_status_names_the_ranks_that_are_waited_for(daemon, threads):
         late.close()
         eventually(lambda: daemon.status()["groups"][0]["state"] == "ended")
         assert re.search(r"\n  ended: .*rank 2", daemon.ctl("status").stdout)
+
+
+def test_status_shows_the_other_nodes():
+    with concurrent.futures.ThreadPoolExecutor(3) as pool, Cluster(Topology(nodes=2)) as cluster:
+        here, there = cluster.daemons
+        joins = [pool.submit(join, here, "moe", 0, 3), pool.submit(join, there, "moe", 1, 3)]
+        eventually(lambda: [g["ranks_elsewhere"] for g in here.status()["groups"]] == [1])
+        assert table(here)[0]["RANKS"] == "2/3"
+
+        joins.append(pool.submit(join, there, "moe", 2, 3))
+        with contextlib.ExitStack() as stack:
+            for joined in joins:
+                stack.enter_context(joined.result(TIMEOUT))
+            text, status = here.ctl("status").stdout, here.status()
+    assert table_in(text, "GROUP")[0]["RANKS"] == "3/3"
+    assert re.search(r"\n  on node-1 \(127.0.0.1:\d+\): ranks 1\D+2, over tcp\n", text)
+    (peer,), (rail,) = table_in(text, "PEER"), table_in(text, "RAIL")
+    assert (peer["NODE"], peer["STATE"], peer["TRANSPORT"]) == ("node-1", "live", "tcp")
+    assert (rail["RAIL"], rail["DROPPED"]) == ("lo", "0")
+    assert f"No RDMA: {status['no_rdma_reason']}\n" in text
+    assert status["groups"][0]["nodes"][0]["ranks"] == [1, 2]
+
+
+def test_status_shows_every_network_field_and_no_control_character():
+    odd = "a\x1b[2J\n%s"
+    reply = {
+        6: {1: "moe", 4: 2, 18: {1: odd, 2: odd, 3: 1, 4: "rdma"}, 19: "host", 20: odd},
+        7: "1.22.0",
+        8: {1: "127.0.0.1:1", 2: "refused", 3: odd, 6: odd, 7: 2**64 - 1},
+        9: [{1: "mlx5_0:1", 2: "rdma", 3: 3 << 29, 4: 7, 5: {3: 2, 5: 1}}, {1: "lo"}],
+        10: [{1: "mlx5_0:1", 4: 2500, 5: 3, 6: "::1"}, {1: "mlx5_1:1", 5: -1, 7: "it is down"}],
+        11: odd,
+        12: 64 << 10,
+    }
+    with mock_server(encode(reply), "expertd.v1.Control", "Status") as address:
+        text = run("expertctl", "status", "--addr", address).stdout
+        status = json.loads(run("expertctl", "status", "--json", "--addr", address).stdout)
+    shown = "a?[2J?%s"
+    assert "\x1b" not in text
+    assert f"  on {shown} ({shown}): rank 1, over rdma\n  GPU path: host: {shown}\n" in text
+    (peer,) = table_in(text, "PEER")
+    assert (peer["NODE"], peer["REASON"], peer["SENT"]) == (shown, shown, "16.0 EiB")
+    assert [list(row.values())[2:] for row in table_in(text, "RAIL")] == [
+        ["1.5 GiB", "7 B", "2 repeated, 1 malformed"],
+        ["0 B", "0 B", "0"],
+    ]
+    assert [list(row.values())[3:] for row in table_in(text, "NIC")] == [
+        ["2.5 Gb/s", "::1 (index 3)", "-"],
+        ["0 Gb/s", "-", "it is down"],
+    ]
+    assert text.endswith(f"UCX 1.22.0, locked-memory limit: 64.0 KiB\nNo RDMA: {shown}\n")
+    assert [nic["gid_index"] for nic in status["nics"]] == [3, -1]
+    assert (status["peers"][0]["reason"], status["peers"][0]["bytes_sent"]) == (odd, 2**64 - 1)
+    assert status["rails"][0]["dropped"]["repeated"] == 2
