@@ -6,7 +6,7 @@
 #include "proto/shape.h"
 
 static const char about[] =
-    "Starts a private daemon and some ranks. They dispatch tokens to each other's experts and\n"
+    "Starts private daemons and some ranks. They dispatch tokens to each other's experts and\n"
     "combine the results, in several layouts and formats, and check what they get.";
 
 static const struct {
@@ -24,10 +24,16 @@ static const struct {
 
 enum { ROUNDS = sizeof rounds / sizeof *rounds };
 
-static xpd_status_t plan(int32_t device, int32_t ranks, xpd_result_t *results)
+static xpd_status_t plan(const xpd_bench_flags_t *flags, int32_t ranks, xpd_result_t *results)
 {
+    if (flags->socket && flags->nodes > 1)
+        return xpd_fail(XPD_ERR_INVALID, "--nodes starts private daemons, so it excludes --socket; "
+                                         "expertctl bench --node-rank spans running ones");
+    if (!ranks)
+        ranks = flags->nodes > 4 ? flags->nodes : 4;
     for (int i = 0; i < ROUNDS; i++) {
-        results[i] = (xpd_result_t){.cell = {.ranks = ranks,
+        results[i] = (xpd_result_t){.cell = {.nodes = flags->nodes,
+                                             .ranks = ranks,
                                              .tokens = 32,
                                              .max_tokens = 32,
                                              .hidden = 2048,
@@ -37,7 +43,7 @@ static xpd_status_t plan(int32_t device, int32_t ranks, xpd_result_t *results)
                                              .format = (int32_t)rounds[i].format,
                                              .layout = (int32_t)rounds[i].layout,
                                              .unfolded = rounds[i].unfolded,
-                                             .device = device,
+                                             .device = flags->device,
                                              .sets = 2,
                                              .pairs = 2,
                                              .replays = 3,
@@ -50,8 +56,12 @@ static xpd_status_t plan(int32_t device, int32_t ranks, xpd_result_t *results)
 static xpd_status_t print_table(const xpd_result_t *results)
 {
     const xpd_cell_t *cell = &results->cell;
-    printf("One expertd and %d rank %s on %s.\n", cell->ranks,
-           cell->ranks == 1 ? "process" : "processes", results->device_name);
+    if (cell->nodes == 1)
+        printf("One expertd");
+    else
+        printf("%d nodes, each an expertd on loopback,", cell->nodes);
+    printf(" and %d rank %s on %s.\n", cell->ranks, cell->ranks == 1 ? "process" : "processes",
+           results->setup.device_name);
     printf("Each rank sends %d tokens of %d channels, each to %d of %d experts, and combines the "
            "results.\n\n",
            cell->tokens, cell->hidden, cell->top_k, cell->experts);
@@ -63,7 +73,7 @@ static xpd_status_t print_table(const xpd_result_t *results)
                xpd_report_combine_names[cell->unfolded], result->us[XPD_STEP_PAIR]);
     }
     puts("\nEvery rank's rows, scales and sums match an independent reference.");
-    if (cell->device == XPD_DEVICE_CUDA && !results->mps && cell->ranks > 1)
+    if (cell->device == XPD_DEVICE_CUDA && !results->setup.mps && cell->ranks > 1)
         puts("Without MPS, processes that share a GPU take turns, which costs milliseconds.");
     printf("To measure speed: expertctl bench --device %s\n", xpd_device_names[cell->device]);
     return xpd_report_flush();
@@ -72,9 +82,10 @@ static xpd_status_t print_table(const xpd_result_t *results)
 int xpd_ctl_demo(int argc, char **argv)
 {
     xpd_bench_flags_t flags = {0};
-    int32_t ranks = 4;
+    int32_t ranks = 0;
     const xpd_option_t options[] = {
-        {"ranks", XPD_OPTION_NUMBER, &ranks, "N", "Default: 4.", .low = 1,
+        {"ranks", XPD_OPTION_NUMBER, &ranks, "N",
+         "In all. Default: 4, or the nodes if they are more.", .low = 1,
          .high = XPD_CELL_MAX_RANKS},
         {.name = NULL},
     };
@@ -82,13 +93,13 @@ int xpd_ctl_demo(int argc, char **argv)
     if (!xpd_bench_parse(&flags, options, about, argc, argv, &exit_status))
         return exit_status;
     xpd_result_t results[ROUNDS];
-    if (plan(flags.device, ranks, results) != XPD_OK)
+    if (plan(&flags, ranks, results) != XPD_OK)
         return xpd_bench_refuse(argv[0]);
 
     xpd_site_t site;
-    xpd_status_t status = xpd_site_open(&site, flags.socket, false);
+    xpd_status_t status = xpd_site_open(&site, flags.nodes, flags.socket, 0, false);
     if (status == XPD_OK)
-        status = xpd_measure(site.socket, results, ROUNDS);
+        status = xpd_measure(&site.nodes, 0, results, ROUNDS);
     if (status == XPD_OK)
         status = flags.json ? xpd_report_json(results, ROUNDS) : print_table(results);
     return xpd_site_close(&site, argv[0], status);

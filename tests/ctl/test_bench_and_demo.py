@@ -1,97 +1,11 @@
 """expertctl bench and demo: their output, their flags, and what they leave behind."""
 
-import contextlib
-import json
 import os
-import shlex
-import shutil
 import signal
-import subprocess
-import tempfile
-import time
 from pathlib import Path
 
 import pytest
-
-from harness.build import BIN
-
-TIMEOUT = 120
-SMALL = "--hidden 300 --experts 10 --top-k 3 --pairs 3 --replays 2 --sets 2"
-ENDLESS = "bench --ranks 2 --tokens 128 --pairs 1024 --replays 1024 --hidden 2048"
-TIMES = ("dispatch_us", "combine_us", "pair_us", "floor_us")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return value
-
-
-class Ctl:
-    """One expertctl, in a Unix session and a temporary folder of its own."""
-
-    def __init__(self, line, env=None):
-        self.folder = Path(tempfile.mkdtemp(prefix="xpd-", dir="/tmp"))
-        self.process = subprocess.Popen(
-            [BIN / "expertctl", *shlex.split(line)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            env={**os.environ, "TMPDIR": str(self.folder), **(env or {})},
-            start_new_session=True,
-        )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.process.terminate()
-        self.process.communicate(timeout=TIMEOUT)
-        shutil.rmtree(self.folder)
-
-    def children(self):
-        """The names of its live descendants, by process id."""
-        found = {}
-        for path in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError):
-                head, _, tail = path.read_text().rpartition(") ")
-                state, _, _, session = tail.split()[:4]
-                if int(session) == self.process.pid and state != "Z":
-                    found[int(path.parent.name)] = head.partition("(")[2]
-        found.pop(self.process.pid, None)
-        return found
-
-    def await_two_ranks(self):
-        """Returns the ranks' process ids and the daemon's."""
-        children = wait_until(lambda: len(found := self.children()) == 3 and found)
-        (daemon,) = (pid for pid, name in children.items() if name == "expertd")
-        return sorted(set(children) - {daemon}), daemon
-
-    def finish(self):
-        out, err = self.process.communicate(timeout=TIMEOUT)
-        assert self.children() == {}, err
-        assert list(self.folder.iterdir()) == [], err
-        return subprocess.CompletedProcess(self.process.args, self.process.returncode, out, err)
-
-
-def run(line, **options):
-    with Ctl(line, **options) as ctl:
-        return ctl.finish()
-
-
-def results(line):
-    done = run(f"{line} --json")
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
-    report = json.loads(done.stdout)
-    assert report["device_name"]
-    for result in report["results"]:
-        assert result["checked"]
-        assert all(result[field] > 0 for field in TIMES), result
-    return report["results"]
+from ctl_tools import DEVICES, ENDLESS, SMALL, TIMES, Ctl, results, run, wait_until
 
 
 def test_demo_prints_a_line_for_each_round():
@@ -171,8 +85,8 @@ def test_bench_prints_a_table():
     done = run(f"bench --ranks 1,2 --tokens 4 {SMALL}")
     assert done.returncode == 0, done.stderr
     heading, *rows = (line.split() for line in done.stdout.splitlines()[-3:])
-    assert heading == ["ranks", "tokens", *TIMES]
-    assert [row[:2] for row in rows] == [["1", "4"], ["2", "4"]]
+    assert heading == ["nodes", "ranks", "tokens", *TIMES]
+    assert [row[:3] for row in rows] == [["1", "1", "4"], ["1", "2", "4"]]
 
 
 def test_flags_as_people_type_them():
@@ -198,6 +112,13 @@ def test_flags_as_people_type_them():
         ("bench --layout by_token --combine unfolded", "by_token"),
         ("bench --executor inline", "needs device cuda"),
         ("bench --mps", "--mps needs --device cuda"),
+        ("bench --nodes 3 --ranks 4,2", "--nodes 3 is more than --ranks 2"),
+        ("demo --nodes 3 --ranks 2", "--nodes 3 is more than --ranks 2"),
+        ("demo --nodes 2 --socket absent", "excludes --socket"),
+        ("bench --nodes 2 --socket absent", "needs --node-rank"),
+        ("bench --nodes 2 --node-rank 1", "needs the --socket"),
+        ("bench --nodes 2 --node-rank 2 --socket absent", "counts from 0"),
+        ("bench --group mine", "--group needs --node-rank"),
         ("demo --ranks", "--ranks needs a value"),
     ],
 )

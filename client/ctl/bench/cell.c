@@ -6,7 +6,8 @@
 
 xpd_cell_t xpd_cell_default(void)
 {
-    return (xpd_cell_t){.hidden = 7168,
+    return (xpd_cell_t){.nodes = 1,
+                        .hidden = 7168,
                         .experts = 256,
                         .top_k = 8,
                         .dtype = XPD_BF16,
@@ -36,6 +37,10 @@ static void choose_method(xpd_cell_t *cell)
 xpd_status_t xpd_cell_complete(xpd_cell_t *cell)
 {
     choose_method(cell);
+    if (cell->nodes > cell->ranks)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "--nodes %d is more than --ranks %d, but every node needs a rank",
+                        cell->nodes, cell->ranks);
     if (cell->tokens > cell->max_tokens)
         return xpd_fail(XPD_ERR_INVALID, "--tokens %d is more than --max-tokens %d", cell->tokens,
                         cell->max_tokens);

@@ -14,7 +14,7 @@
 
 /* Enums are int32_t, so that flags can set them. */
 typedef struct {
-    int32_t ranks, tokens, max_tokens;
+    int32_t nodes, ranks, tokens, max_tokens;
     int32_t hidden, experts, top_k;
     int32_t dtype, format, layout, unfolded;
     int32_t device, executor, sms;

@@ -1,5 +1,6 @@
 #include "client/ctl/bench/flags.h"
 
+#include "client/ctl/bench/nodes.h"
 #include "client/ctl/commands.h"
 #include "proto/shape.h"
 
@@ -19,7 +20,11 @@ bool xpd_bench_parse(xpd_bench_flags_t *flags, const xpd_option_t *own, const ch
 {
     const xpd_option_t shared[] = {
         {"device", XPD_OPTION_CHOICE, &flags->device, .choices = xpd_device_names,
-         .help = "On cuda, rank r uses visible GPU r modulo their number. Default: cpu."},
+         .help = "On cuda, this machine's ranks take its visible GPUs in turn. Default: cpu."},
+        {"nodes", XPD_OPTION_NUMBER, &flags->nodes, "N",
+         "Daemons to spread the ranks over, in runs. Private ones are peers on loopback. Default: "
+         "1.",
+         .low = 1, .high = XPD_MAX_NODES},
         {"socket", XPD_OPTION_TEXT, &flags->socket, "PATH",
          .help = "Use the daemon on this socket instead of starting a private one."},
         {"addr", XPD_OPTION_TEXT, &flags->addr, "HOST:PORT",
@@ -34,6 +39,7 @@ bool xpd_bench_parse(xpd_bench_flags_t *flags, const xpd_option_t *own, const ch
         options[count] = own[count];
     memcpy(options + count, shared, sizeof shared);
 
+    flags->nodes = 1;
     if (xpd_options_parse(options, argc, argv) != XPD_OK) {
         *exit_status = xpd_bench_refuse(argv[0]);
         return false;

@@ -5,7 +5,7 @@
 #include "base/options.h"
 
 typedef struct {
-    int32_t device;
+    int32_t device, nodes;
     const char *socket, *addr;
     bool json, help;
 } xpd_bench_flags_t;

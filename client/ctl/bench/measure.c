@@ -1,23 +1,22 @@
 #include "client/ctl/bench/measure.h"
 
-#include "base/wait.h"
 #include "client/ctl/bench/check.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 /* Shared by the ranks and the caller. */
 typedef struct {
-    const char *socket;
-    char name[64]; /* Other benchmarks may use the same daemon. */
+    const xpd_nodes_t *nodes;
+    int first_rank, ranks; /* The team's. */
+    int first_cell;
     int64_t rank_ns[XPD_CELL_MAX_RANKS];
     int count;
     xpd_result_t results[];
 } sheet_t;
 
-/* Every rank gets the slowest one's time. */
+/* Every rank gets the time of the team's slowest. */
 static xpd_status_t run_slowest(sheet_t *sheet, const xpd_replay_t *replay, int64_t *slowest)
 {
     const xpd_workload_t *work = &replay->rank->work;
@@ -34,6 +33,7 @@ static xpd_status_t run_timed(sheet_t *sheet, const xpd_replay_t *replay, double
     int64_t ns[XPD_CELL_MAX_REPLAYS];
     for (int i = -xpd_cell_warm_ups(cell); i < cell->replays; i++)
         XPD_TRY(run_slowest(sheet, replay, &ns[i < 0 ? 0 : i]));
+    XPD_TRY(xpd_bench_rank_slowest(replay->rank, ns, cell->replays));
     *us = xpd_cell_median_us(cell, ns);
     return XPD_OK;
 }
@@ -110,38 +110,41 @@ static xpd_status_t describe(const xpd_bench_rank_t *rank, xpd_result_t *result)
 {
     xpd_group_info_t info = {.size = sizeof info};
     XPD_TRY(xpd_group_info(rank->group, &info));
-    result->executor = (int32_t)info.executor;
+    result->setup.executor = (int32_t)info.executor;
     result->capacity = rank->work.routing.capacity;
     if (!rank->gpu) {
-        name_cpu(result->device_name);
+        name_cpu(result->setup.device_name);
         return XPD_OK;
     }
-    result->sms = info.sms;
-    result->mps = rank->gpu->mps;
-    return XPD_CUDA(DeviceGetName, result->device_name, XPD_DEVICE_NAME_BYTES, rank->gpu->ordinal);
+    result->setup.sms = info.sms;
+    result->setup.mps = rank->gpu->mps;
+    return XPD_CUDA(DeviceGetName, result->setup.device_name, XPD_DEVICE_NAME_BYTES,
+                    rank->gpu->ordinal);
 }
 
 static xpd_status_t measure_cell(sheet_t *sheet, int index, xpd_bench_rank_t *rank)
 {
     xpd_result_t result = sheet->results[index];
     char name[XPD_MAX_NAME + 1];
-    snprintf(name, sizeof name, "%s-%d", sheet->name, index);
-    XPD_TRY(xpd_bench_rank_open(rank, sheet->socket, name));
+    snprintf(name, sizeof name, "%s-%d", sheet->nodes->name, sheet->first_cell + index);
+    XPD_TRY(xpd_bench_rank_open(rank, name));
     XPD_TRY(describe(rank, &result));
     XPD_TRY(xpd_team_barrier(rank->team));
     XPD_TRY(time_and_check(sheet, rank, &result));
-    XPD_TRY(xpd_team_barrier(rank->team));
+    XPD_TRY(xpd_bench_rank_agree(rank));
     result.checked = true;
-    if (rank->work.rank == 0)
+    if (rank->work.rank == sheet->first_rank)
         sheet->results[index] = result;
     return XPD_OK;
 }
 
 static xpd_status_t run_cell(sheet_t *sheet, int index, xpd_team_t *team, int number,
-                             const xpd_gpu_t *gpu)
+                             const xpd_gpu_t *gpu, int sms)
 {
     xpd_cell_t cell = sheet->results[index].cell;
-    xpd_bench_rank_t rank = {.team = team, .gpu = gpu};
+    if (gpu && (!cell.sms || cell.sms > sms))
+        cell.sms = sms;
+    xpd_bench_rank_t rank = {.team = team, .nodes = sheet->nodes, .gpu = gpu};
     xpd_status_t status = xpd_workload_make(&rank.work, &cell, number);
     if (status == XPD_OK)
         status = measure_cell(sheet, index, &rank);
@@ -153,35 +156,65 @@ static xpd_status_t run_cell(sheet_t *sheet, int index, xpd_team_t *team, int nu
     return status == XPD_OK ? xpd_team_barrier(team) : status;
 }
 
-static xpd_status_t run_rank(xpd_team_t *team, int number, void *context)
+/*
+ * A daemon shares a GPU only among its own ranks. If those of several daemons each took that much,
+ * kernels that wait would leave no SM for the ones that they wait for.
+ */
+static xpd_status_t share_gpu(int member, int members, const xpd_gpu_t **gpu, int *sms)
+{
+    int gpus;
+    XPD_TRY(xpd_gpu_count(&gpus));
+    XPD_TRY(xpd_gpu_open(member % gpus, gpu));
+    int sharers = members / gpus + (member % gpus < members % gpus);
+    *sms = (*gpu)->sms / sharers;
+    if (*sms == 0)
+        return xpd_fail(XPD_ERR_INVALID, "%d ranks share a GPU that has only %d SMs", sharers,
+                        (*gpu)->sms);
+    return XPD_OK;
+}
+
+static xpd_status_t run_rank(xpd_team_t *team, int rank, void *context)
 {
     sheet_t *sheet = context;
     const xpd_gpu_t *gpu = NULL;
-    if (sheet->results[0].cell.device == XPD_DEVICE_CUDA) {
-        int gpus;
-        XPD_TRY(xpd_gpu_count(&gpus));
-        XPD_TRY(xpd_gpu_open(number % gpus, &gpu));
-    }
+    int sms = 0;
+    if (sheet->results[0].cell.device == XPD_DEVICE_CUDA)
+        XPD_TRY(share_gpu(rank - sheet->first_rank, sheet->ranks, &gpu, &sms));
     int entered = xpd_gpu_enter(gpu);
     xpd_status_t status = XPD_OK;
     for (int i = 0; i < sheet->count && status == XPD_OK; i++)
-        status = run_cell(sheet, i, team, number, gpu);
+        status = run_cell(sheet, i, team, rank, gpu, sms);
     xpd_gpu_exit(gpu, entered);
     return status;
 }
 
-xpd_status_t xpd_measure(const char *socket, xpd_result_t *results, int count)
+static xpd_status_t open_gpu(xpd_team_t *team, int rank, void *context)
+{
+    (void)team, (void)context;
+    const xpd_gpu_t *gpu;
+    int sms;
+    return share_gpu(rank, 1, &gpu, &sms);
+}
+
+xpd_status_t xpd_measure_probe(int32_t device)
+{
+    return device == XPD_DEVICE_CUDA ? xpd_team_run(0, 1, false, open_gpu, NULL) : XPD_OK;
+}
+
+xpd_status_t xpd_measure(const xpd_nodes_t *nodes, int first, xpd_result_t *results, int count)
 {
     size_t bytes = count * sizeof *results;
     void *memory;
     XPD_TRY(xpd_team_share(sizeof(sheet_t) + bytes, &memory));
     sheet_t *sheet = memory;
-    sheet->socket = socket;
+    sheet->nodes = nodes;
+    sheet->first_rank = xpd_nodes_first_rank(nodes, nodes->first, results->cell.ranks);
+    sheet->ranks = xpd_nodes_first_rank(nodes, nodes->end, results->cell.ranks) - sheet->first_rank;
+    sheet->first_cell = first;
     sheet->count = count;
-    snprintf(sheet->name, sizeof sheet->name, "bench-%d-%llx", (int)getpid(),
-             (unsigned long long)xpd_now_ns());
     memcpy(sheet->results, results, bytes);
-    xpd_status_t status = xpd_team_run(results->cell.ranks, results->threads, run_rank, sheet);
+    xpd_status_t status =
+        xpd_team_run(sheet->first_rank, sheet->ranks, results->threads, run_rank, sheet);
     memcpy(results, sheet->results, bytes);
     munmap(sheet, sizeof(sheet_t) + bytes);
     return status;

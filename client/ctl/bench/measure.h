@@ -6,21 +6,30 @@
 
 #define XPD_DEVICE_NAME_BYTES 128
 
+/* What a cell ran on, as rank 0 saw it. */
+typedef struct {
+    int32_t executor, sms, mps;
+    char device_name[XPD_DEVICE_NAME_BYTES];
+} xpd_setup_t;
+
 typedef struct {
     xpd_cell_t cell;
     bool threads; /* The ranks are threads of one process. */
-    /* The rest is measured, as rank 0 saw it. */
+    /* The rest is measured. */
     bool checked;
     double us[XPD_STEP_COUNT];
-    int32_t executor, sms, capacity;
-    bool mps;
-    char device_name[XPD_DEVICE_NAME_BYTES];
+    int32_t capacity;
+    xpd_setup_t setup;
 } xpd_result_t;
 
 /*
  * Fills results whose `cell` and `threads` are set. One team runs them all, so they must agree on
  * ranks, device and `threads`. After a failure, the earlier results are still marked as checked.
+ * `first` is the number of cells that the run has measured before these.
  */
-xpd_status_t xpd_measure(const char *socket, xpd_result_t *results, int count);
+xpd_status_t xpd_measure(const xpd_nodes_t *nodes, int first, xpd_result_t *results, int count);
+
+/* Fails if no rank could run on `device` here. */
+xpd_status_t xpd_measure_probe(int32_t device);
 
 #endif

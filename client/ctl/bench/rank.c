@@ -32,12 +32,13 @@ static xpd_status_t finish(const xpd_bench_rank_t *rank)
     return rank->gpu ? XPD_CUDA(StreamSynchronize, rank->stream) : XPD_OK;
 }
 
-static xpd_status_t join(xpd_bench_rank_t *rank, const char *socket, const char *name)
+static xpd_status_t join(xpd_bench_rank_t *rank, const char *name)
 {
     const xpd_cell_t *cell = &rank->work.cell;
+    int node = xpd_nodes_of_rank(rank->nodes, rank->work.rank, cell->ranks);
     xpd_config_t config = {.size = sizeof config,
                            .name = name,
-                           .socket = socket,
+                           .socket = rank->nodes->sockets[node],
                            .rank = rank->work.rank,
                            .ranks = cell->ranks,
                            .experts = cell->experts,
@@ -50,6 +51,7 @@ static xpd_status_t join(xpd_bench_rank_t *rank, const char *socket, const char 
                            .folded_only = !cell->unfolded,
                            .gpu = rank->gpu ? rank->gpu->ordinal : 0,
                            .sms = cell->sms,
+                           .join_timeout_ms = rank->nodes->join_timeout_ms,
                            .timeout_ms = TIMEOUT_MS,
                            .interrupted = xpd_team_stopping,
                            .context = rank->team};
@@ -109,16 +111,18 @@ static xpd_status_t upload(const xpd_bench_rank_t *rank)
     return finish(rank);
 }
 
-xpd_status_t xpd_bench_rank_open(xpd_bench_rank_t *rank, const char *socket, const char *name)
+xpd_status_t xpd_bench_rank_open(xpd_bench_rank_t *rank, const char *name)
 {
     if (rank->gpu) {
         XPD_TRY(XPD_CUDA(StreamCreate, &rank->stream, XPD_CU_STREAM_NON_BLOCKING));
         XPD_TRY(XPD_CUDA(EventCreate, &rank->start, 0));
         XPD_TRY(XPD_CUDA(EventCreate, &rank->end, 0));
     }
-    XPD_TRY(join(rank, socket, name));
+    XPD_TRY(join(rank, name));
     XPD_TRY(allocate_arrays(rank));
     XPD_TRY(allocate_floor(rank));
+    if (xpd_nodes_apart(rank->nodes))
+        XPD_TRY(allocate(rank, rank->work.cell.replays * sizeof(float), &rank->times));
     xpd_workload_fill(&rank->work);
     return upload(rank);
 }
@@ -132,12 +136,54 @@ void xpd_bench_rank_close(xpd_bench_rank_t *rank)
             free(rank->work.host[a]);
     }
     xpd_free(rank->floor.slots);
+    xpd_free(rank->times);
     if (rank->start)
         xpd_cuda.EventDestroy(rank->start);
     if (rank->end)
         xpd_cuda.EventDestroy(rank->end);
     if (rank->stream)
         xpd_cuda.StreamDestroy(rank->stream);
+}
+
+xpd_status_t xpd_bench_rank_line_up(const xpd_bench_rank_t *rank)
+{
+    return xpd_nodes_apart(rank->nodes) ? xpd_barrier(rank->group, rank->stream) : XPD_OK;
+}
+
+/* Between the team's barriers, because a copy from pageable memory may wait for the whole GPU. */
+static xpd_status_t reduce_times(const xpd_bench_rank_t *rank, int count)
+{
+    const xpd_all_reduce_t call = {sizeof call,   rank->times, rank->times,
+                                   (size_t)count, XPD_FP32,    XPD_REDUCE_MAX};
+    XPD_TRY(xpd_team_barrier(rank->team));
+    XPD_TRY(xpd_all_reduce(rank->group, &call, rank->stream));
+    XPD_TRY(xpd_wait(rank->group, rank->stream));
+    return xpd_team_barrier(rank->team);
+}
+
+xpd_status_t xpd_bench_rank_slowest(const xpd_bench_rank_t *rank, int64_t *ns, int count)
+{
+    if (!xpd_nodes_apart(rank->nodes))
+        return XPD_OK;
+    float times[XPD_CELL_MAX_REPLAYS];
+    for (int i = 0; i < count; i++)
+        times[i] = (float)ns[i];
+    XPD_TRY(xpd_bench_rank_copy(rank, rank->times, times, count * sizeof *times));
+    XPD_TRY(finish(rank));
+    XPD_TRY(reduce_times(rank, count));
+    XPD_TRY(xpd_bench_rank_copy(rank, times, rank->times, count * sizeof *times));
+    XPD_TRY(finish(rank));
+    for (int i = 0; i < count; i++)
+        ns[i] = (int64_t)times[i];
+    return XPD_OK;
+}
+
+xpd_status_t xpd_bench_rank_agree(const xpd_bench_rank_t *rank)
+{
+    XPD_TRY(xpd_team_barrier(rank->team));
+    XPD_TRY(xpd_bench_rank_line_up(rank));
+    XPD_TRY(xpd_wait(rank->group, rank->stream));
+    return xpd_team_barrier(rank->team);
 }
 
 typedef xpd_status_t visit_t(const xpd_bench_rank_t *rank, int array, size_t at, size_t bytes);

@@ -138,6 +138,7 @@ static xpd_status_t time_on_gpu(const xpd_replay_t *replay, int64_t *ns)
 xpd_status_t xpd_replay_run(const xpd_replay_t *replay, int64_t *ns)
 {
     XPD_TRY(xpd_team_barrier(replay->rank->team));
+    XPD_TRY(xpd_bench_rank_line_up(replay->rank)); /* On a GPU, the start event follows it. */
     XPD_TRY(replay->rank->gpu ? time_on_gpu(replay, ns) : time_on_cpu(replay, ns));
     return xpd_team_barrier(replay->rank->team);
 }

@@ -17,7 +17,8 @@ static bool add_result(cJSON *list, const xpd_result_t *result)
 {
     const xpd_cell_t *cell = &result->cell;
     cJSON *to = cJSON_CreateObject();
-    return cJSON_AddItemToArray(list, to) && cJSON_AddNumberToObject(to, "ranks", cell->ranks) &&
+    return cJSON_AddItemToArray(list, to) && cJSON_AddNumberToObject(to, "nodes", cell->nodes) &&
+           cJSON_AddNumberToObject(to, "ranks", cell->ranks) &&
            cJSON_AddNumberToObject(to, "tokens", cell->tokens) &&
            add_us(to, "dispatch_us", result->us[XPD_STEP_DISPATCH]) &&
            add_us(to, "combine_us", result->us[XPD_STEP_COMBINE]) &&
@@ -33,9 +34,9 @@ static bool add_result(cJSON *list, const xpd_result_t *result)
            cJSON_AddStringToObject(to, "format", xpd_format_names[cell->format]) &&
            cJSON_AddStringToObject(to, "layout", xpd_layout_names[cell->layout]) &&
            cJSON_AddStringToObject(to, "combine", xpd_report_combine_names[cell->unfolded]) &&
-           cJSON_AddStringToObject(to, "executor", xpd_executor_names[result->executor]) &&
-           cJSON_AddNumberToObject(to, "sms", result->sms) &&
-           cJSON_AddBoolToObject(to, "mps", result->mps) &&
+           cJSON_AddStringToObject(to, "executor", xpd_executor_names[result->setup.executor]) &&
+           cJSON_AddNumberToObject(to, "sms", result->setup.sms) &&
+           cJSON_AddBoolToObject(to, "mps", result->setup.mps) &&
            cJSON_AddBoolToObject(to, "processes", !result->threads) &&
            cJSON_AddBoolToObject(to, "eager", cell->eager) &&
            cJSON_AddNumberToObject(to, "pairs", cell->pairs) &&
@@ -48,7 +49,7 @@ xpd_status_t xpd_report_json(const xpd_result_t *results, int count)
 {
     cJSON *root = cJSON_CreateObject();
     bool made = cJSON_AddStringToObject(root, "device", xpd_device_names[results->cell.device]) &&
-                cJSON_AddStringToObject(root, "device_name", results->device_name);
+                cJSON_AddStringToObject(root, "device_name", results->setup.device_name);
     cJSON *list = cJSON_AddArrayToObject(root, "results");
     for (int i = 0; i < count; i++)
         made = made && list && add_result(list, &results[i]);

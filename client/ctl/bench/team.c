@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 struct xpd_team {
-    int ranks;
+    int first, ranks;
     int64_t spin_ns;
     xpd_team_body_t *body;
     void *context;
@@ -81,7 +81,7 @@ static void run_threads(xpd_team_t *team)
     int started = 0;
     for (; started < team->ranks; started++) {
         member_t *member = &members[started];
-        *member = (member_t){.team = team, .rank = started};
+        *member = (member_t){.team = team, .rank = team->first + started};
         int error = pthread_create(&member->thread, NULL, run_member, member);
         if (error) {
             xpd_team_fail(team,
@@ -97,7 +97,7 @@ static void note_end(xpd_team_t *team, bool threads, int child, int wait_status)
 {
     char name[32] = "the ranks' process";
     if (!threads)
-        snprintf(name, sizeof name, "rank %d", child);
+        snprintf(name, sizeof name, "rank %d", team->first + child);
     xpd_team_fail(team, xpd_child_status(name, wait_status));
 }
 
@@ -120,11 +120,12 @@ static void await_children(xpd_team_t *team, bool threads, pid_t *pids, int coun
             xpd_child_reap(pids[i]);
 }
 
-xpd_status_t xpd_team_run(int ranks, bool threads, xpd_team_body_t *body, void *context)
+xpd_status_t xpd_team_run(int first, int ranks, bool threads, xpd_team_body_t *body, void *context)
 {
     void *memory;
     XPD_TRY(xpd_team_share(sizeof(xpd_team_t), &memory));
     xpd_team_t *team = memory;
+    team->first = first;
     team->ranks = ranks;
     team->body = body;
     team->context = context;
@@ -143,7 +144,7 @@ xpd_status_t xpd_team_run(int ranks, bool threads, xpd_team_body_t *body, void *
         if (threads)
             run_threads(team);
         else
-            run_member(&(member_t){.team = team, .rank = started});
+            run_member(&(member_t){.team = team, .rank = team->first + started});
         exit(0); /* Not _exit: CUDA says goodbye to MPS in an exit handler. */
     }
     await_children(team, threads, pids, started);

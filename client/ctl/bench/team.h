@@ -11,9 +11,10 @@ typedef xpd_status_t xpd_team_body_t(xpd_team_t *team, int rank, void *context);
 
 /*
  * Each rank is a child process, or with `threads` a thread of one child. So the caller never
- * initialises CUDA, and can fork again. Returns the first failure, once every rank has gone.
+ * initialises CUDA, and can fork again. Ranks count from `first`. Returns the first failure, once
+ * every rank has gone.
  */
-xpd_status_t xpd_team_run(int ranks, bool threads, xpd_team_body_t *body, void *context);
+xpd_status_t xpd_team_run(int first, int ranks, bool threads, xpd_team_body_t *body, void *context);
 
 /* Fails if the team is stopping. */
 xpd_status_t xpd_team_barrier(xpd_team_t *team);
