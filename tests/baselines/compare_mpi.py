@@ -18,8 +18,8 @@ FIELDS = ("dispatch_us", "combine_us", "pair_us")
 Times = dict[str, float]
 
 
-def mpirun(ranks: int) -> list[str]:
-    """Open MPI's launcher, on shared memory alone, with each rank bound to a core of its own."""
+def mpirun(ranks: int, tcp: bool = False) -> list[str]:
+    """Open MPI's launcher, on shared memory or loopback TCP alone, with a core for each rank."""
     cpus = os.sched_getaffinity(0)
     lists = (Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") for n in cpus)
     cores = {path.read_text() if path.exists() else str(path) for path in lists}
@@ -29,9 +29,10 @@ def mpirun(ranks: int) -> list[str]:
         binding = ["--use-hwthread-cpus", "--bind-to", "hwthread"]
     else:
         binding = ["--bind-to", "none"]
+    transport = ["tcp,self", "--mca", "btl_tcp_if_include", "lo"] if tcp else ["self,vader"]
     return [
         *("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks), *binding),
-        *("--mca", "pml", "ob1", "--mca", "btl", "self,vader"),
+        *("--mca", "pml", "ob1", "--mca", "btl", *transport),
         *("--mca", "oob_tcp_if_include", "lo"),
     ]
 
@@ -46,11 +47,12 @@ def measure(command: Sequence[str]) -> Times:
 
 
 def compare(
-    programs: Path, ranks: int, tokens: int, rounds: int, flags: Sequence[str]
+    programs: Path, ranks: int, tcp: bool, tokens: int, rounds: int, flags: Sequence[str]
 ) -> dict[str, Times]:
+    layout = ["--ranks", str(ranks), "--nodes", str(ranks if tcp else 1)]
     commands = {
-        "expertd": [str(programs / "expertctl"), "bench", "--json", "--ranks", str(ranks)],
-        "mpi": [*mpirun(ranks), str(programs / "mpi_pair")],
+        "expertd": [str(programs / "expertctl"), "bench", "--json", *layout],
+        "mpi": [*mpirun(ranks, tcp), str(programs / "mpi_pair")],
     }
     runs: dict[str, list[Times]] = {name: [] for name in commands}
     for _ in range(rounds):
@@ -78,7 +80,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--build", type=Path, default=build, help="default: %(default)s")
     parser.add_argument("--ranks", type=positive, default=2, help="default: 2")
-    parser.add_argument("--tokens", type=numbers, default=[128, 4096], help="default: 128,4096")
+    parser.add_argument("--tokens", type=numbers, help="default: 128,4096; with --tcp, 1,128")
+    parser.add_argument(
+        "--tcp", action="store_true", help="a daemon for each rank, and MPI too on loopback TCP"
+    )
     parser.add_argument("--rounds", type=positive, default=3, help="default: 3")
     parser.add_argument("--json", action="store_true")
     args, flags = parser.parse_known_args()
@@ -86,10 +91,13 @@ def main() -> None:
     if not (programs / "mpi_pair").exists():
         sys.exit(f"compare_mpi: no mpi_pair in {programs}; it is built only if CMake finds MPI")
 
-    cells = [(n, compare(programs, args.ranks, n, args.rounds, flags)) for n in args.tokens]
+    if args.tcp:
+        os.environ["EXPERTD_NET_DEVICES"] = "lo"
+    sizes = args.tokens or ([1, 128] if args.tcp else [128, 4096])
+    cells = [(n, compare(programs, args.ranks, args.tcp, n, args.rounds, flags)) for n in sizes]
     if args.json:
         results = [{"ranks": args.ranks, "tokens": tokens, **cell} for tokens, cell in cells]
-        print(json.dumps({"results": results}, indent=2))
+        print(json.dumps({"tcp": args.tcp, "results": results}, indent=2))
         return
     print("ranks  tokens  step       expertd_us      mpi_us  mpi/expertd")
     for tokens, cell in cells:

@@ -46,11 +46,14 @@ def test_the_check_names_a_flipped_bit(output, place):
     assert place in done.stderr
 
 
-def test_compare_mpi_reports_both_and_their_ratio():
+@pytest.mark.parametrize("transport", [[], ["--tcp"]], ids=["shared_memory", "tcp"])
+def test_compare_mpi_reports_both_and_their_ratio(transport):
     script = ROOT / "tests" / "baselines" / "compare_mpi.py"
     flags = ["--build", BUILD, "--tokens", "5", "--rounds", "1", "--json", *SMALL]
-    done = run(sys.executable, script, *flags)
+    done = run(sys.executable, script, *transport, *flags)
     assert done.returncode == 0, done.stderr
-    (cell,) = json.loads(done.stdout)["results"]
+    report = json.loads(done.stdout)
+    assert report["tcp"] == bool(transport)
+    (cell,) = report["results"]
     ratio = cell["mpi"]["pair_us"] / cell["expertd"]["pair_us"]
     assert cell["ratio"]["pair_us"] == pytest.approx(ratio)
