@@ -1,3 +1,6 @@
+add_executable(ship_rate ship_rate.c)
+target_link_libraries(ship_rate PRIVATE xpd_library_static xpd_base)
+
 find_package(MPI QUIET COMPONENTS C)
 if(NOT MPI_C_FOUND)
   message(STATUS "No MPI, so no mpi_pair baseline")
