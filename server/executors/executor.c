@@ -171,12 +171,11 @@ static bool advance(xpd_rank_executor_t *executor)
 static void rest(xpd_rank_executor_t *executor, uint32_t rung, int64_t idle_since)
 {
     const uint32_t *doorbell = &executor->control->doorbell;
-    if (xpd_settings.pollers == XPD_POLLERS_HOT)
-        return;
-    if (!executor->member->gpu) {
+    bool hot = xpd_settings.pollers == XPD_POLLERS_HOT;
+    if (!hot && !executor->member->gpu) {
         if (!executor->spins || !xpd_spin_while(doorbell, rung, CPU_SPIN_NS))
             xpd_sleep_while(doorbell, rung, -1);
-    } else if (xpd_now_ns() - idle_since > GPU_HOT_NS) {
+    } else if (!hot && xpd_now_ns() - idle_since > GPU_HOT_NS) {
         xpd_sleep_while(doorbell, rung, GPU_NAP_NS);
     } else if (!executor->spins) {
         sched_yield();

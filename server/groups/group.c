@@ -1,7 +1,6 @@
 #include "server/groups/group.h"
 
 #include "base/wait.h"
-#include "server/settings.h"
 
 #include <stdio.h>
 
@@ -17,7 +16,7 @@ bool xpd_member_is_awaited(const xpd_member_t *member)
 bool xpd_group_spins(const xpd_group_state_t *group)
 {
     uint32_t threads = 2 * group->locals + (group->node_count > 1 ? 2 : 0);
-    return xpd_settings.pollers == XPD_POLLERS_HOT || (uint32_t)xpd_core_count() >= threads;
+    return (uint32_t)xpd_core_count() >= threads;
 }
 
 static const char *value_text(uint32_t value, const char *const *words, char text[16])

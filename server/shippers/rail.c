@@ -92,9 +92,8 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
         spins |= duty->stream_count && duty->span->spins;
         waiting |= duty->stream_count > 0;
     }
-    if (spins && (xpd_settings.pollers == XPD_POLLERS_HOT || idle_ns < CPU_SPIN_NS))
-        return false;
-    if (polled && idle_ns < GPU_HOT_NS) {
+    if ((waiting && xpd_settings.pollers == XPD_POLLERS_HOT) || (spins && idle_ns < CPU_SPIN_NS) ||
+        (polled && idle_ns < GPU_HOT_NS)) {
         if (!spins)
             sched_yield();
         return false;

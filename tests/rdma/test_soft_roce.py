@@ -1,0 +1,76 @@
+"""Two daemons over real verbs: Soft-RoCE devices in a guest."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness.build import BIN
+
+HERE = Path(__file__).parent
+MTU = 4096  # RoCE's largest.
+# Two tokens travel in one eager message, and 48 as chunks, by rendezvous.
+BENCH = "--ranks 4 --tokens 2,48 --experts 16 --top-k 4 --pairs 2 --replays 1 --sets 1"
+
+pytestmark = [
+    pytest.mark.timeout(700),
+    pytest.mark.skipif(
+        platform.machine() != "x86_64"
+        or not shutil.which("qemu-system-x86_64")
+        or platform.freedesktop_os_release()["ID"] != "debian",
+        reason="the guest needs QEMU, and Debian on x86-64",
+    ),
+]
+
+
+def run_in_guest(*devices, bench=BENCH):
+    result = subprocess.run(
+        [HERE / "rxe-vm.sh", HERE / "two_nodes.sh", BIN, *devices, *bench.split()],
+        env={**os.environ, "RXE_VM_MEM": "4G"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    *log, last = result.stdout.strip().splitlines()
+    report = json.loads(last)
+    assert report["bench"]["results"] and all(r["checked"] for r in report["bench"]["results"])
+    return report, "\n".join(log)
+
+
+def bytes_by_device(status):
+    return {rail["device"]: rail["bytes_sent"] for rail in status["rails"]}
+
+
+def test_checked_rounds_cross_the_rdma_devices():
+    report, log = run_in_guest("rxe0", "rxe1")
+    for node, status in enumerate(report["status"]):
+        (peer,) = status["peers"]
+        assert (peer["transport"], peer["resets"]) == ("rdma", 0), log
+        port = status["nics"][node]
+        assert (port["state"], port["gid_index"]) == ("active", 1)
+        sent = bytes_by_device(status)
+        assert sent[f"veth{node}"] == 0 and sent[f"rxe{node}:1"] > 5 << 20
+        # The device counts no bytes, but each of its packets holds an MTU at most.
+        assert report["sent"][node] * MTU >= sent[f"rxe{node}:1"]
+        assert report["received"][1 - node] * MTU >= sent[f"rxe{node}:1"]
+
+
+def test_ranks_are_spread_over_a_node_s_rails():
+    report, log = run_in_guest("rxe0,rxe1", "rxe0,rxe1")
+    for status in report["status"]:
+        sent = bytes_by_device(status)
+        assert min(sent["rxe0:1"], sent["rxe1:1"]) > 2 << 20, log
+
+
+def test_a_fall_back_to_tcp_is_logged_and_shown():
+    report, log = run_in_guest("rxe0", "veth1", bench=BENCH.replace("2,48", "2"))
+    first = report["status"][0]
+    (peer,) = first["peers"]
+    assert (peer["transport"], peer["reason"]) == ("tcp", "it uses no RDMA port")
+    assert "is reached by TCP: it uses no RDMA port" in log
+    assert bytes_by_device(first)["rxe0:1"] == 0 and report["sent"] == [0, 0]

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Usage, in the guest of rxe-vm.sh: two_nodes.sh PROGRAMS DEVICES_0 DEVICES_1 [BENCH_FLAG...]
+#
+# Starts two daemons with those --net-devices, runs a benchmark across them, and prints one line of
+# JSON: the benchmark's and the daemons' reports, and the packets that each Soft-RoCE device counted.
+set -euo pipefail
+programs=$1 devices=("$2" "$3") daemons=() benches=()
+trap 'cat /run/log*' ERR
+
+packets() {
+    cat /sys/class/infiniband/rxe{0,1}/ports/1/hw_counters/"$1" | paste -sd,
+}
+
+for node in 0 1; do
+    "$programs/expertd" --socket /run/socket$node --listen 192.0.2.$((node + 1)):7410 \
+        --peers 192.0.2.1,192.0.2.2 --node node-$node --net-devices "${devices[node]}" \
+        --traffic-class 106 --service-level 3 --grace-period 120s >/run/log$node 2>&1 &
+    daemons+=($!)
+done
+for node in 0 1; do
+    until grep -q 'ready:' /run/log$node; do
+        kill -0 "${daemons[node]}"
+        sleep 0.2
+    done
+    "$programs/expertctl" bench --socket /run/socket$node --nodes 2 --node-rank $node --json \
+        "${@:4}" >/run/bench$node 2>/run/log-bench$node &
+    benches+=($!)
+done
+for bench in "${benches[@]}"; do
+    wait "$bench"
+done
+for node in 0 1; do
+    "$programs/expertctl" --addr 192.0.2.$((node + 1)):7410 status --json --timeout 60 >/run/status$node
+done
+kill "${daemons[@]}"
+for daemon in "${daemons[@]}"; do
+    wait "$daemon"
+done
+cat /run/log[01]
+echo "{\"bench\": $(</run/bench0), \"status\": [$(</run/status0), $(</run/status1)],
+    \"sent\": [$(packets sent_pkts)], \"received\": [$(packets rcvd_pkts)]}" | tr -d '\n\t'
+echo
