@@ -110,11 +110,33 @@ static xpd_status_t parse_bytes(const xpd_option_t *option, const char *what, co
     return XPD_OK;
 }
 
+/* Also takes a sum, such as 1m30s, which is how Go and so Kubernetes print times. */
+static double parse_duration(const char *text, const unit_t *units)
+{
+    static const char digits[] = "0123456789.";
+    double sum = 0;
+    for (const char *at = text; *at;) {
+        char part[32];
+        size_t number = strspn(at, digits), length = number + strcspn(at + number, digits);
+        snprintf(part, sizeof part, "%.*s", (int)length, at);
+        bool whole = at == text && !at[length], has_unit = isalpha((unsigned char)at[length - 1]);
+        double value = parse_quantity(part, units);
+        if (value < 0 || length >= sizeof part || (!whole && !has_unit))
+            return -1;
+        sum += value;
+        at += length;
+    }
+    return sum;
+}
+
 static xpd_status_t parse_time(const xpd_option_t *option, const char *what, const char *text)
 {
-    static const unit_t units[] = {
-        {"  s sec secs second seconds ", 1e3}, {" ms ", 1}, {" m min mins ", 6e4}, {NULL, 0}};
-    double ms = parse_quantity(text, units);
+    static const unit_t units[] = {{"  s sec secs second seconds ", 1e3},
+                                   {" ms ", 1},
+                                   {" m min mins minute minutes ", 6e4},
+                                   {" h hour hours ", 3.6e6},
+                                   {NULL, 0}};
+    double ms = parse_duration(text, units);
     if (ms < option->low || ms > option->high)
         return xpd_fail(XPD_ERR_INVALID,
                         "%s takes a time from %d ms to %d seconds, such as 2, 0.5s or 200ms, not "

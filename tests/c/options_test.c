@@ -9,6 +9,7 @@ static struct {
     const char *node;
     int32_t tokens, windows;
     xpd_list_t ranks;
+    int64_t bytes, ns;
 } set;
 
 static const char *const choices[] = {"auto", "pinned_host", NULL};
@@ -18,6 +19,8 @@ static const xpd_option_t options[] = {
     {"max-tokens", XPD_OPTION_NUMBER, &set.tokens, "N", "Tokens.", -1, 65536, .variable = true},
     {"ranks", XPD_OPTION_LIST, &set.ranks, "N,...", "Ranks.", .low = 1, .high = 4096},
     {"windows", XPD_OPTION_CHOICE, &set.windows, .help = "Where.", .choices = choices},
+    {"cap", XPD_OPTION_BYTES, &set.bytes, "SIZE", "Cap.", .low = 256, .high = 1 << 20},
+    {"grace", XPD_OPTION_TIME, &set.ns, "TIME", "Grace.", .low = 100, .high = 3600000},
     {.name = NULL},
 };
 
@@ -150,6 +153,47 @@ static void refuses_bad_addresses(UNUSED void **state)
     }
 }
 
+static xpd_status_t parse_flag(const char *flag, const char *value)
+{
+    char line[128];
+    snprintf(line, sizeof line, "%s=%s", flag, value);
+    return parse(line);
+}
+
+static void reads_sizes(UNUSED void **state)
+{
+    const struct {
+        const char *text;
+        int64_t kib;
+    } good[] = {{"512K", 512}, {"512 kb", 512}, {"4MiB", 4096}, {"4Mi", 4096},
+                {"0.5m", 512}, {"262144", 256}, {"1G", 1 << 20}};
+    for (size_t i = 0; i < COUNT(good); i++) {
+        assert_ok(parse_flag("--cap", good[i].text));
+        assert_int_equal(set.bytes, good[i].kib * 1024);
+    }
+    const char *const bad[] = {"",       "4",     "2G",  "-4M",      "M",
+                               "4,096K", "4 M B", "nan", "0x100000", "4Mb/s"};
+    for (size_t i = 0; i < COUNT(bad); i++)
+        assert_fails(parse_flag("--cap", bad[i]), XPD_ERR_INVALID, "--cap takes a size");
+}
+
+static void reads_times(UNUSED void **state)
+{
+    const struct {
+        const char *text;
+        int64_t ms;
+    } good[] = {{"2", 2000},    {".5s", 500},        {"200ms", 200},   {"10 Seconds", 10000},
+                {"2m", 120000}, {"1 minute", 60000}, {"1m30s", 90000}, {"1h0m0s", 3600000}};
+    for (size_t i = 0; i < COUNT(good); i++) {
+        assert_ok(parse_flag("--grace", good[i].text));
+        assert_int_equal(set.ns, good[i].ms * 1000000);
+    }
+    const char *const bad[] = {"",     "0",    "99ms", "2h",  "-1",  "s",     "1,5s",
+                               "1 5s", "1m30", "1:30", "inf", "1e3", "1.2.3s"};
+    for (size_t i = 0; i < COUNT(bad); i++)
+        assert_fails(parse_flag("--grace", bad[i]), XPD_ERR_INVALID, "--grace takes a time");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -159,6 +203,8 @@ int main(void)
         cmocka_unit_test(names_what_is_wrong),
         cmocka_unit_test_teardown(variables_yield_to_flags, clear_variables),
         cmocka_unit_test(help_lists_choices_and_variables),
+        cmocka_unit_test(reads_sizes),
+        cmocka_unit_test(reads_times),
         cmocka_unit_test(reads_addresses),
         cmocka_unit_test(refuses_bad_addresses),
     };
