@@ -2,6 +2,8 @@
 
 #include "base/wait.h"
 
+#include <arpa/inet.h>
+#include <ctype.h>
 #include <netdb.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -24,21 +26,44 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Held while `tell` ru
 static void (*tell)(const xpd_contact_t *, size_t);
 static uint32_t hurried;
 
+static bool is_ipv6(const char *host)
+{
+    char bare[XPD_ADDRESS_TEXT]; /* Without its zone. */
+    snprintf(bare, sizeof bare, "%.*s", (int)strcspn(host, "%"), host);
+    return inet_pton(AF_INET6, bare, &(struct in6_addr){0}) == 1;
+}
+
+static bool is_number(const char *text)
+{
+    return !text[strspn(text, "0123456789")];
+}
+
+/* Or an IPv4 address. Anything else is a mistake, which DNS would only call unknown. */
+static bool is_name(const char *host)
+{
+    for (const char *c = host; *c; c++)
+        if (!isalnum((unsigned char)*c) && !strchr(".-_", *c))
+            return false;
+    return !is_number(host);
+}
+
 static xpd_status_t parse_entry(const char *text, xpd_address_t *address)
 {
-    size_t length = strlen(text);
-    if (length >= sizeof address->host || strpbrk(text, "/@\"'") || text[0] == ':' ||
-        strspn(text, "0123456789") == length)
-        return xpd_fail(XPD_ERR_INVALID, "--peers takes HOST, HOST:PORT or [IPV6]:PORT, not \"%s\"",
-                        text);
-    const char *colon = strchr(text, ':');
-    bool bracketed = text[0] == '[';
-    if (bracketed ? text[length - 1] != ']' : colon && colon == strrchr(text, ':')) {
-        XPD_TRY(xpd_address_parse("--peers", text, address));
-        return xpd_check_range("the port of --peers", address->port, 1, UINT16_MAX);
-    }
+    const char *colon = strrchr(text, ':');
+    bool has_port = colon && colon[1] && is_number(colon + 1) && !is_ipv6(text);
+    size_t length = has_port ? (size_t)(colon - text) : strlen(text);
+    bool bracketed = text[0] == '[' && text[length - 1] == ']';
     snprintf(address->host, sizeof address->host, "%.*s", (int)length - 2 * bracketed,
              text + bracketed);
+    bool sound = is_ipv6(address->host) ? bracketed || !has_port : is_name(address->host);
+    if (!sound || length >= sizeof address->host)
+        return xpd_fail(XPD_ERR_INVALID, "--peers takes HOST, HOST:PORT or [IPV6]:PORT, not \"%s\"",
+                        text);
+    if (!has_port)
+        return XPD_OK;
+    long long port = strtoll(colon + 1, NULL, 10);
+    XPD_TRY(xpd_check_range("the port of --peers", port, 1, UINT16_MAX));
+    address->port = (int32_t)port;
     return XPD_OK;
 }
 

@@ -75,7 +75,11 @@ void xpd_call_origin(const xpd_call_t *call, char *text, size_t bytes)
 {
     char *peer = grpc_call_get_peer(call->grpc); /* Such as "ipv4:10.0.0.1:40000". */
     const char *colon = strchr(peer, ':');
-    snprintf(text, bytes, "%s", colon ? colon + 1 : peer);
+    const char *address = colon ? colon + 1 : peer, *end = strstr(address, "%5D");
+    if (end && strncmp(address, "%5B", 3) == 0) /* It is a URI, with its brackets escaped. */
+        snprintf(text, bytes, "[%.*s]%s", (int)(end - address) - 3, address + 3, end + 3);
+    else
+        snprintf(text, bytes, "%s", address);
     gpr_free(peer);
 }
 
