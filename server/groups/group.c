@@ -22,7 +22,10 @@ bool xpd_group_spins(const xpd_group_state_t *group)
 static const char *value_text(uint32_t value, const char *const *words, char text[16])
 {
     snprintf(text, 16, "%u", value);
-    return words ? words[value] : text;
+    for (uint32_t i = 0; words && words[i]; i++) /* A newer peer may have more. */
+        if (i == value)
+            return words[i];
+    return text;
 }
 
 xpd_status_t xpd_group_compare(const xpd_group_state_t *group, uint32_t rank,

@@ -26,10 +26,7 @@ static xpd_status_t check_share(const Expertd__V1__Share *share, size_t rails)
         share->n_partner_seatings != share->n_partners)
         return xpd_fail(XPD_ERR_INVALID, "group \"%s\" has lists of the wrong length", share->name);
     memcpy(&shape, share->shape, sizeof shape);
-    /* These index lists of words. The other fields need only equal this node's. */
-    XPD_TRY(xpd_check_range("dtype", shape.dtype, 0, XPD_FP32));
-    XPD_TRY(xpd_check_range("device", shape.device, 0, XPD_DEVICE_CUDA));
-    XPD_TRY(xpd_check_range("executor", shape.executor, 0, XPD_EXECUTOR_INLINE));
+    /* The other fields need only equal this node's. */
     XPD_TRY(xpd_check_range("ranks", shape.ranks, 1, XPD_MAX_RANKS));
     if (share->n_placement)
         XPD_TRY(xpd_check_range("placement", (int64_t)share->n_placement, shape.experts,
@@ -51,32 +48,50 @@ static xpd_status_t check_state(const Expertd__V1__PeerState *state)
     XPD_TRY(xpd_check_name("tcp_segments", state->tcp_segments));
     if (!rails_are_sound(state))
         return xpd_fail(XPD_ERR_INVALID, "its rails are missing, too many or out of order");
+    for (size_t i = 0; i < state->n_rails; i++)
+        XPD_TRY(xpd_check_name("a rail's device", state->rails[i]->device));
     for (size_t i = 0; i < state->n_shares; i++)
         XPD_TRY(check_share(state->shares[i], state->n_rails));
     return XPD_OK;
 }
 
+static bool speaks_our_wire(const Expertd__V1__PeerState *other)
+{
+    return other->oldest_wire <= XPD_WIRE_VERSION && other->newest_wire >= XPD_OLDEST_WIRE_VERSION;
+}
+
+/* Its ending is passed on to clients. */
+static void tidy_share(Expertd__V1__Share *share)
+{
+    if (*share->cause)
+        xpd_make_printable(share->cause);
+    if (share->status > XPD_ERR_SYSTEM)
+        share->status = XPD_ERR_RANK_LOST;
+}
+
 xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state, Expertd__V1__PeerState **copy)
 {
-    XPD_TRY(check_state(state));
-    size_t bytes = expertd__v1__peer_state__get_packed_size(state);
+    Expertd__V1__PeerState kept = *state;
+    if (!speaks_our_wire(state)) /* It is refused for that, not for the form of its shares. */
+        kept.n_shares = 0;
+    XPD_TRY(check_state(&kept));
+    size_t bytes = expertd__v1__peer_state__get_packed_size(&kept);
     uint8_t *packed = malloc(bytes);
     *copy = packed ? expertd__v1__peer_state__unpack(
-                         NULL, expertd__v1__peer_state__pack(state, packed), packed)
+                         NULL, expertd__v1__peer_state__pack(&kept, packed), packed)
                    : NULL;
     free(packed);
     if (!*copy)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot keep a peer's state of %zu bytes", bytes);
     for (size_t i = 0; i < (*copy)->n_shares; i++)
-        if (*(*copy)->shares[i]->cause)
-            xpd_make_printable((*copy)->shares[i]->cause);
+        tidy_share((*copy)->shares[i]);
     return XPD_OK;
 }
 
 /* Succeeds with the reason for TCP as the thread's error, if that is what the two will use. */
 static xpd_status_t shake_hands(const Expertd__V1__PeerState *other, bool *rdma)
 {
-    if (other->oldest_wire > XPD_WIRE_VERSION || other->newest_wire < XPD_OLDEST_WIRE_VERSION)
+    if (!speaks_our_wire(other))
         return xpd_fail(XPD_ERR_UNSUPPORTED,
                         "it is expertd %s, with wire versions %u to %u, but this is " XPD_VERSION
                         ", with %d to %d",
