@@ -19,6 +19,7 @@
 #include <unistd.h>
 
 #define TICK_MS 20
+#define DOUBT_MS 2
 
 typedef struct {
     int socket, wake_fd;
@@ -79,6 +80,23 @@ static xpd_status_t build(xpd_group_state_t *group)
     return spans ? xpd_span_open(group) : XPD_OK;
 }
 
+/* For a client that speaks while it should be waiting: it has nothing to say but goodbye. */
+static xpd_status_t hear_goodbye(rank_t *rank)
+{
+    XPD_TRY(receive(rank, XPD_MESSAGE_READY, XPD_MESSAGE_READY));
+    return xpd_fail(XPD_ERR_INVALID, "unexpected READY message");
+}
+
+/* A rank can leave on one node and join on another sooner than the news travels. */
+static xpd_status_t await_news(rank_t *rank)
+{
+    uint64_t asked = 0;
+    while (xpd_group_is_in_doubt(&rank->message.join, &asked) && xpd_now_ns() < rank->join_deadline)
+        if (poll(&(struct pollfd){rank->socket, POLLIN, 0}, 1, DOUBT_MS) > 0)
+            return hear_goodbye(rank);
+    return XPD_OK;
+}
+
 static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
 {
     for (;;) {
@@ -95,10 +113,8 @@ static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
         poll(events, 2, left_ms <= 0 ? TICK_MS : (int)(left_ms < INT32_MAX ? left_ms : INT32_MAX));
         eventfd_t unused;
         eventfd_read(rank->wake_fd, &unused);
-        if (events[0].revents) { /* The client has nothing to say now but goodbye. */
-            XPD_TRY(receive(rank, XPD_MESSAGE_READY, XPD_MESSAGE_READY));
-            return xpd_fail(XPD_ERR_INVALID, "unexpected READY message");
-        }
+        if (events[0].revents)
+            return hear_goodbye(rank);
     }
 }
 
@@ -177,6 +193,7 @@ static xpd_status_t join(rank_t *rank)
     rank->timeout_ms = request->timeout_ms;
     rank->join_timeout_ms = request->join_timeout_ms;
     rank->join_deadline = xpd_now_ns() + request->join_timeout_ms * XPD_MS;
+    XPD_TRY(await_news(rank));
     XPD_TRY(xpd_group_enter(request, rank->wake_fd, &rank->member));
     XPD_TRY(await_stage(rank, XPD_STAGE_MAPPING));
 

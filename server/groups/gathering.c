@@ -5,6 +5,7 @@
  */
 #include "server/groups/table.h"
 
+#include <stdio.h>
 #include <string.h>
 
 typedef struct {
@@ -13,7 +14,19 @@ typedef struct {
     bool stale;
     uint64_t rival_key; /* Of a group that has formed under this name without this node. */
     uint32_t rival_ranks;
+    xpd_status_t ending; /* The first reason found to end the group, and whose share gave it. */
+    uint64_t ending_share;
+    char cause[XPD_MESSAGE_BYTES];
 } survey_t;
+
+static void note_ending(survey_t *survey, uint64_t share, xpd_status_t status, const char *cause)
+{
+    if (survey->ending)
+        return;
+    survey->ending = status;
+    survey->ending_share = share;
+    snprintf(survey->cause, sizeof survey->cause, "%s", cause);
+}
 
 static bool includes(const Expertd__V1__Share *theirs, const Expertd__V1__Share *ours)
 {
@@ -68,7 +81,7 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
     const Expertd__V1__Share *ours = &group->share->message;
     bool fresh = peer->heard >= ours->seating;
     if (share->status && includes(share, ours))
-        xpd_group_end(group, share->status, share->cause, 1);
+        note_ending(survey, share->id, share->status, share->cause);
     if (share->status || share->empty || share->n_ranks == 0)
         return;
     if (share->stage != EXPERTD__V1__SHARE__STAGE__GATHERING && !includes(share, ours)) {
@@ -81,7 +94,7 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
     if (xpd_group_compare(group, share->ranks[0], (const xpd_shape_t *)share->shape,
                           share->n_placement ? share->placement : NULL) != XPD_OK) {
         if (fresh)
-            xpd_group_end(group, XPD_ERR_MISMATCH, xpd_last_error(), 1);
+            note_ending(survey, share->id, XPD_ERR_MISMATCH, xpd_last_error());
         return;
     }
     for (size_t i = 0; i < share->n_ranks; i++)
@@ -91,35 +104,41 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
     survey->stale = survey->stale || !fresh;
 }
 
-typedef struct {
-    const char *cause;
-    bool known; /* To one of the group's ranks, which is therefore trying again. */
-} mismatch_t;
-
-static void recall(const xpd_group_state_t *group, const Expertd__V1__Share *share,
-                   mismatch_t *mismatch)
+static void recall(xpd_group_state_t *group, const Expertd__V1__Share *share, const char **cause)
 {
     if (!share->n_told || strcmp(share->name, group->name) != 0)
         return;
     if (group->share->message.ranks[0] < ((const xpd_shape_t *)share->shape)->ranks)
-        mismatch->cause = share->cause;
+        *cause = share->cause;
     for (size_t i = 0; i < share->n_told; i++)
         if (share->told[i] < group->shape.ranks)
-            mismatch->known |=
+            group->retries |=
                 group->members[share->told[i]].present || group->members[share->told[i]].elsewhere;
 }
 
 /* Ranks that come soon after a mismatch would wait in vain, so each hears of it once. */
 static void tell_latecomers(xpd_group_state_t *group)
 {
-    mismatch_t mismatch = {NULL, false};
+    const char *cause = NULL;
     for (const xpd_share_t *share = xpd_table.shares; share; share = share->next)
-        recall(group, &share->message, &mismatch);
+        recall(group, &share->message, &cause);
     for (const xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next)
         for (size_t i = 0; !peer->refused && i < peer->state->n_shares; i++)
-            recall(group, peer->state->shares[i], &mismatch);
-    if (mismatch.cause && !mismatch.known)
-        xpd_group_end(group, XPD_ERR_MISMATCH, mismatch.cause, 1);
+            recall(group, peer->state->shares[i], &cause);
+    if (cause && !group->retries)
+        xpd_group_end(group, XPD_ERR_MISMATCH, cause, 1);
+}
+
+/* So that they end too if this one does. A share that differs may not have seen so itself. */
+static void name_partners(Expertd__V1__Share *ours, const survey_t *survey)
+{
+    size_t count = 0;
+    for (; count < survey->count; count++)
+        ours->partners[count] = survey->partners[count].share->id;
+    if (survey->ending)
+        ours->partners[count++] = survey->ending_share;
+    memset(ours->partner_seatings, 0, count * sizeof *ours->partner_seatings);
+    ours->n_partners = ours->n_partner_seatings = count;
 }
 
 void xpd_group_gather(xpd_group_state_t *group)
@@ -133,24 +152,20 @@ void xpd_group_gather(xpd_group_state_t *group)
     survey.ranks = (uint32_t)ours->n_ranks;
     survey.stale = false;
     survey.rival_ranks = 0;
+    survey.ending = XPD_OK;
     for (uint32_t r = 0; r < group->shape.ranks; r++)
         group->members[r].elsewhere = false;
     for (xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next)
         for (size_t i = 0; !peer->refused && i < peer->state->n_shares; i++)
             if (strcmp(peer->state->shares[i]->name, group->name) == 0)
                 consider(group, &survey, peer, peer->state->shares[i]);
-    if (!group->ended)
+    name_partners(ours, &survey);
+    if (survey.ending)
+        xpd_group_end(group, survey.ending, survey.cause, 1);
+    else
         tell_latecomers(group);
-    if (group->ended)
-        return;
-
-    /* So that they end too if this one does. */
-    ours->n_partners = ours->n_partner_seatings = survey.count;
-    for (uint32_t i = 0; i < survey.count; i++) {
-        ours->partners[i] = survey.partners[i].share->id;
-        ours->partner_seatings[i] = 0;
-    }
-    if (survey.ranks < group->shape.ranks || survey.stale || ours->n_ranks < group->present)
+    if (group->ended || survey.ranks < group->shape.ranks || survey.stale ||
+        ours->n_ranks < group->present)
         return;
     xpd_status_t status = xpd_group_seat(group, survey.partners, survey.count);
     if (status != XPD_OK)

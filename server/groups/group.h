@@ -64,6 +64,7 @@ struct xpd_group_state {
     xpd_stage_t stage;
     uint32_t present, ready;
     struct xpd_share *share;
+    bool retries; /* One of its ranks has heard of an earlier mismatch under this name. */
 
     xpd_status_t ended; /* XPD_OK until then. */
     char cause[XPD_MESSAGE_BYTES];

@@ -34,11 +34,30 @@ static xpd_status_t create_group(const xpd_join_t *join, xpd_group_state_t **cre
 }
 
 /* A group that has ended gives up its name. */
-static xpd_status_t find_group(const xpd_join_t *join, xpd_group_state_t **found)
+static xpd_group_state_t **find_name(const char *name)
 {
     xpd_group_state_t **link = &xpd_table.groups;
-    while (*link && ((*link)->ended || strcmp((*link)->name, join->name) != 0))
+    while (*link && ((*link)->ended || strcmp((*link)->name, name) != 0))
         link = &(*link)->next;
+    return link;
+}
+
+bool xpd_group_is_in_doubt(const xpd_join_t *join, uint64_t *asked)
+{
+    bool doubt = false;
+    pthread_mutex_lock(&xpd_table.lock);
+    const xpd_group_state_t *group = *find_name(join->name);
+    for (uint32_t node = 1; group && node < group->node_count; node++) {
+        *asked = *asked ? *asked : xpd_self_changed();
+        doubt = doubt || group->nodes[node].peer->heard < *asked;
+    }
+    pthread_mutex_unlock(&xpd_table.lock);
+    return doubt;
+}
+
+static xpd_status_t find_group(const xpd_join_t *join, xpd_group_state_t **found)
+{
+    xpd_group_state_t **link = find_name(join->name);
     if (!*link)
         XPD_TRY(create_group(join, link));
     *found = *link;

@@ -4,6 +4,12 @@
 
 #include "server/groups/group.h"
 
+/*
+ * Whether the group that holds the request's name may have ended on another node, unknown to this
+ * one. The first call asks those nodes, and notes that in `*asked`, which starts as 0.
+ */
+bool xpd_group_is_in_doubt(const xpd_join_t *join, uint64_t *asked);
+
 /* Seats a checked request. */
 xpd_status_t xpd_group_enter(const xpd_join_t *join, int wake_fd, xpd_member_t **member);
 

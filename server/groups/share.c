@@ -11,7 +11,7 @@
 xpd_status_t xpd_share_create(xpd_group_state_t *group)
 {
     size_t ranks = group->shape.ranks;
-    xpd_share_t *share = calloc(1, sizeof *share + (5 * ranks + 1) * sizeof *share->lists);
+    xpd_share_t *share = calloc(1, sizeof *share + (5 * ranks + 3) * sizeof *share->lists);
     if (!share)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %zu ranks", ranks);
     memcpy(share->name, group->name, sizeof share->name);
@@ -26,8 +26,8 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     message->placement = group->placement;
     message->joined_ns = share->lists;
     message->partners = message->joined_ns + ranks;
-    message->partner_seatings = message->partners + ranks;
-    message->ranks = (uint32_t *)(message->partner_seatings + ranks);
+    message->partner_seatings = message->partners + ranks + 1; /* One may be a mismatch. */
+    message->ranks = (uint32_t *)(message->partner_seatings + ranks + 1);
     message->rails = message->ranks + ranks;
     message->told = message->rails + ranks;
     share->next = xpd_table.shares;
