@@ -9,8 +9,22 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define REMEMBERED_STOPS 64
+
 static bool stopping;
 static uint32_t peer_count;
+/* A peer that returns may still hold the count of resets that it was last told. */
+static uint64_t past_resets;
+/* Daemons that have said that they stop. An earlier message of theirs may yet arrive. */
+static uint64_t stopped[REMEMBERED_STOPS], stop_count;
+
+static bool has_stopped(uint64_t daemon)
+{
+    for (size_t i = 0; i < REMEMBERED_STOPS; i++)
+        if (stopped[i] == daemon)
+            return true;
+    return false;
+}
 
 static xpd_peer_t **find_peer(uint64_t daemon)
 {
@@ -30,7 +44,7 @@ static xpd_status_t tell(uint64_t addressee, void (*take)(const Expertd__V1__Pee
     if (peer) {
         state.addressee = addressee;
         state.heard = peer->state->serial;
-        state.resets = peer->own_resets;
+        state.resets = peer->resets_before + peer->own_resets;
     }
     size_t count = 1;
     for (const xpd_share_t *share = xpd_table.shares; share; share = share->next)
@@ -74,6 +88,8 @@ static void lose_peer(xpd_peer_t **link)
     *link = peer->next;
     peer_count--;
     peer->lost = true;
+    if (past_resets <= peer->resets_before + peer->own_resets)
+        past_resets = peer->resets_before + peer->own_resets + 1;
     xpd_log("peer %s at %s %s", peer->card->node, peer->address, peer->fate);
     update_groups();
     xpd_peer_release(peer);
@@ -85,9 +101,20 @@ static xpd_status_t add_peer(const Expertd__V1__PeerState *state, const char *ad
     if (peer_count == XPD_MAX_PEERS)
         return xpd_fail(XPD_ERR_BUSY, "this daemon has the most peers allowed, %d", XPD_MAX_PEERS);
     XPD_TRY(xpd_peer_create(state, address, link));
+    (*link)->resets_before = past_resets;
     peer_count++;
     xpd_contacts_hurry(); /* If it is new in DNS, this daemon should be calling it too. */
     return XPD_OK;
+}
+
+static void note_answer(xpd_peer_t *peer, const char *address)
+{
+    if (!peer->called)
+        snprintf(peer->address, sizeof peer->address, "%s", address);
+    peer->called = true;
+    for (xpd_peer_t *other = xpd_table.peers; other; other = other->next)
+        if (strcmp(other->address, address) == 0)
+            other->replaced = other != peer;
 }
 
 /* Takes `*state` if it is the newest, and then leaves the old one in its place. */
@@ -95,15 +122,18 @@ static xpd_status_t hear(Expertd__V1__PeerState **state, const char *address, bo
 {
     Expertd__V1__PeerState *heard = *state;
     xpd_peer_t **link = find_peer(heard->daemon);
-    if (stopping || heard->daemon == xpd_self.daemon || (heard->stopping && !*link))
+    if (stopping || heard->daemon == xpd_self.daemon || (!*link && has_stopped(heard->daemon)))
+        return XPD_OK;
+    if (heard->stopping)
+        stopped[stop_count++ % REMEMBERED_STOPS] = heard->daemon;
+    if (heard->stopping && !*link)
         return XPD_OK;
     if (!*link)
         XPD_TRY(add_peer(heard, address, link));
     xpd_peer_t *peer = *link;
     peer->silent_since = xpd_now_ns();
-    if (called && !peer->called)
-        snprintf(peer->address, sizeof peer->address, "%s", address);
-    peer->called |= called;
+    if (called)
+        note_answer(peer, address);
     if (heard->addressee != xpd_self.daemon)
         heard->heard = heard->resets = 0;
     if (heard->resets > peer->its_resets)
@@ -159,6 +189,18 @@ void xpd_membership_tick(void)
     }
     xpd_shares_expire(false);
     pthread_mutex_unlock(&xpd_table.lock);
+}
+
+bool xpd_membership_depends_on(uint64_t daemon)
+{
+    bool depends = false;
+    pthread_mutex_lock(&xpd_table.lock);
+    const xpd_peer_t *peer = *find_peer(daemon);
+    for (const xpd_group_state_t *group = xpd_table.groups; peer && group; group = group->next)
+        for (uint32_t node = 1; node < group->node_count; node++)
+            depends = depends || group->nodes[node].peer == peer;
+    pthread_mutex_unlock(&xpd_table.lock);
+    return depends;
 }
 
 void xpd_membership_visit(void (*visit)(const xpd_peer_t *, void *), void *context)

@@ -18,6 +18,9 @@ xpd_status_t xpd_membership_hear(const Expertd__V1__PeerState *state, const char
 /* Gives up on peers that have been silent too long. Call it at least once a heartbeat. */
 void xpd_membership_tick(void);
 
+/* Whether the daemon is a peer still, and has ranks of a group that is here. */
+bool xpd_membership_depends_on(uint64_t daemon);
+
 /* Calls `visit` on each peer, under the lock. */
 void xpd_membership_visit(void (*visit)(const xpd_peer_t *, void *), void *context);
 

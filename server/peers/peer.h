@@ -23,7 +23,9 @@ typedef struct xpd_peer {
     Expertd__V1__PeerState *state; /* The latest. */
     uint64_t heard;                /* The newest of our serials that `state` answers. */
     int64_t silent_since;
-    bool called; /* So `address` is where it listens. */
+    uint64_t resets_before; /* Added to `own_resets` when it is told. */
+    bool called;            /* So `address` is where it listens. */
+    bool replaced;          /* Another daemon has since answered there. */
     char address[XPD_ADDRESS_TEXT];
     char fate[64]; /* Why it was lost, such as "was stopped". */
 } xpd_peer_t;

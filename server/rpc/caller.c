@@ -82,9 +82,15 @@ static void close_channel(line_t *line)
     line->channel = NULL;
 }
 
+/* A name can lose its addresses while their daemons are well, which must end no group. */
+static bool is_wanted(const line_t *line)
+{
+    return line->listed || (!caller.stop && xpd_membership_depends_on(line->daemon));
+}
+
 static bool is_callable(const line_t *line)
 {
-    return line->listed && line->resolved && line->daemon != xpd_self.daemon;
+    return is_wanted(line) && line->resolved && line->daemon != xpd_self.daemon;
 }
 
 /* Returns when it should next run. */
@@ -99,7 +105,7 @@ static int64_t dial(int64_t now)
             else if (line->next_at < next)
                 next = line->next_at;
         }
-        if (line->listed || line->exchange.call) {
+        if (line->exchange.call || is_wanted(line)) {
             link = &line->next;
             continue;
         }
@@ -233,7 +239,7 @@ void xpd_caller_visit_failures(void (*visit)(const char *address, const char *fa
 {
     pthread_mutex_lock(&caller.lock);
     for (const line_t *line = caller.lines; line; line = line->next)
-        if (line->listed && line->fault[0])
+        if (line->fault[0] && is_wanted(line))
             visit(line->address, line->fault, context);
     pthread_mutex_unlock(&caller.lock);
 }

@@ -20,6 +20,10 @@ static void describe_peer(const xpd_peer_t *peer, void *context)
     if (!peer->refused)
         shown->transport = peer->rdma ? "rdma" : "tcp";
     shown->reason = xpd_arena_text(arena, peer->reason);
+    if (peer->replaced) {
+        shown->state = "unreachable";
+        shown->reason = "another daemon now answers at its address";
+    }
     shown->bytes_sent = peer->bytes_sent;
     shown->bytes_received = peer->bytes_received;
     shown->resets = peer->own_resets;
@@ -29,15 +33,21 @@ static void describe_peer(const xpd_peer_t *peer, void *context)
 static void describe_failure(const char *address, const char *fault, void *context)
 {
     xpd_status_report_t *report = context;
-    Expertd__V1__PeerStatus *shown = NULL;
+    bool known = false;
     for (size_t i = 0; i < report->reply.n_peers; i++)
-        if (strcmp(report->reply.peers[i]->address, address) == 0)
-            shown = report->reply.peers[i];
-    if (!shown)
-        shown = XPD_APPEND(&report->arena, &report->reply, peers, peer_status);
-    shown->address = xpd_arena_text(&report->arena, address);
-    shown->state = "unreachable";
-    shown->reason = xpd_arena_text(&report->arena, fault);
+        known = known || strcmp(report->reply.peers[i]->address, address) == 0;
+    if (!known) {
+        Expertd__V1__PeerStatus *added =
+            XPD_APPEND(&report->arena, &report->reply, peers, peer_status);
+        added->address = xpd_arena_text(&report->arena, address);
+    }
+    for (size_t i = 0; i < report->reply.n_peers; i++) {
+        Expertd__V1__PeerStatus *shown = report->reply.peers[i];
+        if (strcmp(shown->address, address) == 0) {
+            shown->state = "unreachable";
+            shown->reason = xpd_arena_text(&report->arena, fault);
+        }
+    }
 }
 
 static int by_address(const void *a, const void *b)
