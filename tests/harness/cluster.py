@@ -29,12 +29,19 @@ def reserved_ports(count):
 
 
 class Cluster:
-    """Stands in for one daemon. `each` maps a node to its own "flags" and keywords of Daemon."""
+    """Stands in for one daemon.
 
-    def __init__(self, topology, *flags, each=None, **options):
-        self.topology, self.daemons = topology, []
+    `each` maps a node to its own "flags" and keywords of Daemon. With a `network` from
+    harness.network, the daemons run on its hosts instead of loopback.
+    """
+
+    def __init__(self, topology, *flags, each=None, network=None, **options):
+        self.topology, self.daemons, self._network = topology, [], network
         self._held = contextlib.ExitStack()
-        self.addresses = self._held.enter_context(reserved_ports(topology.nodes))
+        if network:
+            self.addresses = [network.address(node) for node in range(topology.nodes)]
+        else:
+            self.addresses = self._held.enter_context(reserved_ports(topology.nodes))
         self._flags, self._options, self._each = (*topology.flags, *flags), options, each or {}
         try:
             for node in range(topology.nodes):
@@ -43,12 +50,20 @@ class Cluster:
             self.kill()
             raise
 
-    def start(self, node):
+    def start(self, node, **changes):
         options = {"listen": self.addresses[node], **self._options, **self._each.get(node, {})}
+        options |= changes
+        if self._network:
+            options["inside"] = self._network.hosts[node].inside
         flags = ["--node", f"node-{node}"]
         if self.topology.nodes > 1:
             flags += ["--peers", ",".join(self.addresses)]
         return Daemon(*flags, *self._flags, *options.pop("flags", ()), **options)
+
+    def restart(self, node, **changes):
+        """Starts a new daemon at the node's address. `changes` are as for `each`."""
+        self[node].stop()
+        self.daemons[node] = self.start(node, **changes)
 
     def __getitem__(self, node):
         return self.daemons[node]

@@ -18,9 +18,13 @@ TIMEOUT = 30
 
 
 class Daemon:
-    """Serves once constructed. Leaving a `with` block stops it."""
+    """Serves once constructed. Leaving a `with` block stops it.
 
-    def __init__(self, *flags, env=None, prefix=(), listen="127.0.0.1:0"):
+    `inside` enters its namespaces: a prefix for expertctl too.
+    """
+
+    def __init__(self, *flags, env=None, prefix=(), listen="127.0.0.1:0", inside=()):
+        self._inside = inside
         # Not pytest's tmp_path: a socket's path must fit in 108 bytes.
         self.directory = Path(tempfile.mkdtemp(prefix="xpd-"))
         self.socket = str(self.directory / "expertd.sock")
@@ -29,7 +33,7 @@ class Daemon:
         command = [BIN / "expertd", "--socket", self.socket, "--listen", listen, *flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*prefix, *WRAPPER, *map(str, command)],
+                [*inside, *prefix, *WRAPPER, *map(str, command)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -74,7 +78,7 @@ class Daemon:
 
     def ctl(self, *args):
         return subprocess.run(
-            [BIN / "expertctl", "--addr", self.address, *map(str, args)],
+            [*self._inside, BIN / "expertctl", "--addr", self.address, *map(str, args)],
             capture_output=True,
             text=True,
             timeout=TIMEOUT,
@@ -85,6 +89,13 @@ class Daemon:
         result = self.ctl("status", "--json")
         assert result.returncode == 0, f"{result.stderr}\nexpertd's log:\n{self.log()}"
         return json.loads(result.stdout)
+
+    def peers(self, state="live"):
+        """The peers in that state, as status lists them."""
+        return [peer for peer in self.status()["peers"] if peer["state"] == state]
+
+    def signal(self, number):
+        os.kill(self.pid, number)
 
     def kill(self):
         if self.process.poll() is None:

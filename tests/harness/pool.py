@@ -135,6 +135,11 @@ class Team:
         self.workers, self.target, self.daemon, self.name = workers, target, daemon, name
         self.sockets = [daemon.socket_for(rank, len(workers)) for rank in range(len(workers))]
 
+    def place(self, *nodes):
+        """Gives each rank its node, before its first call."""
+        self.sockets = [self.daemon[node].socket for node in nodes]
+        return self
+
     def only(self, *ranks):
         some = copy.copy(self)
         some.workers = {rank: self.workers[rank] for rank in ranks}
@@ -163,6 +168,12 @@ class Team:
 
     def round(self, seed=0):
         return self.run(lambda me: me.group.round(seed))
+
+    def until_linked(self):
+        """Waits until each daemon has every other as a live peer."""
+        daemons = self.daemon.running()
+        until(lambda: all(len(d.peers()) == len(daemons) - 1 for d in daemons), "peers have met")
+        return self
 
     def statuses(self):
         """The newest entry for this team's group, from each daemon that has one."""
@@ -218,7 +229,7 @@ class Pool:
         ]
         workers = [worker for team in self._teams for worker in team.workers.values()]
         self._teams, self._idle = [], workers + self._idle
-        if any(worker.calls and not worker.killed for worker in workers):
+        if any((worker.calls or not worker.pid) and not worker.killed for worker in workers):
             problems = self._stop(self._idle, everything=True, timeout=GRACE)
             print(*problems, sep="\n")
             return

@@ -1,0 +1,54 @@
+"""A client that speaks to a daemon as its peers do."""
+
+import grpc
+import pytest
+from google.protobuf import descriptor_pool, message_factory
+
+from harness.daemon import TIMEOUT
+
+database = pytest.importorskip("grpc_reflection.v1alpha.proto_reflection_descriptor_database")
+
+
+class Visitor:
+    def __init__(self, daemon):
+        self._channel = grpc.insecure_channel(daemon.address, [("grpc.enable_http_proxy", 0)])
+        types = descriptor_pool.DescriptorPool(
+            database.ProtoReflectionDescriptorDatabase(self._channel)
+        )
+        self._State = message_factory.GetMessageClass(
+            types.FindMessageTypeByName("expertd.v1.PeerState")
+        )
+        self.serial = 0
+
+    def close(self):
+        self._channel.close()
+
+    def send(self, request):
+        reply = self._channel.unary_unary("/expertd.v1.Peer/Sync")(request, timeout=TIMEOUT)
+        return self._State.FromString(reply)
+
+    def sync(self, **changes):
+        """Sends a sound state, but for the changes, and returns the daemon's."""
+        self.serial += 1
+        fields = {
+            "daemon": 7,
+            "node": "visitor",
+            "version": "0.0.1",
+            "oldest_wire": 1,
+            "newest_wire": 1,
+            "tcp_segments": "262144 and 262144",
+            "rails": [{"device": "lo", "address": b"unused"}],
+            "serial": self.serial,
+        }
+        return self.send(self._State(**fields | changes).SerializeToString())
+
+
+def shape_words(ranks=2, dtype=0):
+    """Those of the default shape, on the CPU."""
+    return [ranks, 16, 4, 64, 128, dtype, 0, 1, 0, 2] + [0] * 6
+
+
+def share(**changes):
+    """Rank 1 of two, waiting for the other."""
+    fields = {"id": 1, "name": "visiting", "shape": shape_words(), "seating": 1}
+    return fields | {"ranks": [1], "joined_ns": [1], "rails": [0]} | changes
