@@ -3,6 +3,9 @@ add_library(preload_early_thread MODULE early_thread.c)
 add_library(preload_verbs MODULE mock_verbs.c)
 target_include_directories(preload_verbs SYSTEM PRIVATE ${XPD_VERBS_INCLUDE_DIRS})
 target_link_libraries(preload_verbs PRIVATE ${CMAKE_DL_LIBS})
+add_library(preload_fail_registration MODULE fail_registration.c)
+target_include_directories(preload_fail_registration SYSTEM PRIVATE ${XPD_UCX_INCLUDE_DIRS})
+target_link_libraries(preload_fail_registration PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(preload_damage MODULE damage_messages.c)
 

@@ -1,0 +1,82 @@
+"""The flags for several nodes, as people type them."""
+
+import socket
+
+import pytest
+from daemon_tools import eventually, run
+
+from harness.cluster import reserved_ports
+from harness.daemon import Daemon
+
+
+def listed(daemon):
+    return sorted(peer["address"] for peer in daemon.peers("unreachable"))
+
+
+@pytest.mark.parametrize("form", ["{},{}", " {} , {} ,", "{} {}", "{}\n{}\n", ",{0},{1},{0}"])
+def test_lists_of_peers(form):
+    with reserved_ports(2) as absent, Daemon(env={"EXPERTD_PEERS": form.format(*absent)}) as daemon:
+        assert eventually(lambda: listed(daemon) == sorted(absent))
+
+
+def test_a_peer_without_a_port_has_this_daemons():
+    with Daemon("--peers", "127.0.0.2") as daemon:
+        assert eventually(lambda: listed(daemon)) == [daemon.address.replace(".1:", ".2:")]
+
+
+@pytest.mark.parametrize("own_address", ["::1", "[::1]"])
+def test_ipv6_peers(own_address):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("no IPv6 loopback")
+    with (
+        Daemon("--peers", own_address, listen="[::1]:0") as first,
+        Daemon("--peers", first.address, listen="[::1]:0") as second,
+    ):
+        assert eventually(second.peers)[0]["address"] == first.address
+        assert eventually(first.peers)[0]["address"].startswith("[::1]:")
+
+
+def test_variables_for_the_network():
+    variables = {"PEERS": "127.0.0.1", "GRACE_PERIOD": "2.5 s", "IN_FLIGHT": "512k"}
+    variables |= {"NET_DEVICES": " lo, ", "REQUIRE_RDMA": "False", "GID_INDEX": ""}
+    with Daemon(env={f"EXPERTD_{name}": value for name, value in variables.items()}) as daemon:
+        assert [rail["device"] for rail in daemon.status()["rails"]] == ["lo"]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        *("http://localhost:7410", "dns:localhost:7410", "localhost:7410/", "root@localhost"),
+        *("127.0.0.1:7410;127.0.0.2:7410", "127.0.0.1;127.0.0.2", "${PEERS}", "127.0.0.0/24"),
+        *("7410", ":7410", "localhost:", "localhost:grpc", "[::1", "[::1]7410", "[]", "[]:7410"),
+        *("[127.0.0.1", "127.0.0.2]", "node[1-4]", "'localhost'", "*.localhost"),
+    ],
+)
+def test_a_bad_peer_is_quoted(own, entry):
+    result = run("expertd", *own, "--peers", f"127.0.0.1,{entry}")
+    assert result.returncode == 2
+    assert f'--peers takes HOST, HOST:PORT or [IPV6]:PORT, not "{entry}"' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["--peers", ", ,"], "--peers names no host"),
+        (["--peers", "127.0.0.1:0"], "the port of --peers is 0"),
+        (["--peers", "127.0.0.1:70000"], "the port of --peers is 70000"),
+        (["--peers", "127.0.0.1," * 1025], "at most 1024"),
+        (["--peers", "n" * 300], "--peers takes HOST"),
+        (["--peers", "127.0.0.1", "127.0.0.2"], 'unexpected argument "127.0.0.2"'),
+        (["--grace-period", "0"], "--grace-period takes a time from 100 ms"),
+        (["--grace-period", "10000"], 'not "10000"'),
+        (["--in-flight", "4"], "--in-flight takes a size from 256 KiB"),
+        (["--traffic-class", "256"], "--traffic-class is 256"),
+        (["--gpu-path", "direct", "--gpu-windows", "host"], "excludes --gpu-windows host"),
+    ],
+)
+def test_bad_network_flags_are_named(own, args, cause):
+    result = run("expertd", *own, *args)
+    assert result.returncode == 2
+    assert cause in result.stderr
