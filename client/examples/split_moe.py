@@ -2,6 +2,7 @@
 
     python split_moe.py [MODEL] [--device cpu|cuda] [--ranks 4]
     python split_moe.py --seeded qwen3_moe
+    python split_moe.py --socket /tmp/a.sock,/tmp/b.sock
 
 Each process keeps the model's dense layers and only its own experts, and runs its own prompt.
 The Granite-MoE, Qwen3-MoE and Mixtral classes of transformers 5 are supported.
@@ -151,8 +152,8 @@ def run_rank(
 
 
 @contextlib.contextmanager
-def private_daemon() -> Iterator[str]:
-    """Runs an expertd, and gives its socket."""
+def private_daemon() -> Iterator[list[str]]:
+    """Runs an expertd, and gives a list of its one socket."""
     path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
     program = shutil.which("expertd", path=path) or sys.exit("expertd is not on the PATH")
     with tempfile.TemporaryDirectory(prefix="xpd-") as folder:
@@ -165,7 +166,7 @@ def private_daemon() -> Iterator[str]:
                 if daemon.poll() is not None:
                     sys.exit(f"expertd did not start:\n{log.read_text()}")
                 time.sleep(0.01)
-            yield socket
+            yield [socket]
         finally:
             daemon.terminate()
             daemon.wait()
@@ -175,9 +176,12 @@ def run_split(options: argparse.Namespace, prompts: list[list[int]]) -> list[tup
     # Forking from a server saves each rank the imports, but CUDA does not survive a fork.
     context = multiprocessing.get_context("forkserver" if options.device == "cpu" else "spawn")
     context.set_forkserver_preload(["torch", "transformers.modeling_utils"])
-    daemon = contextlib.nullcontext(options.socket) if options.socket else private_daemon()
-    with daemon as socket, ProcessPoolExecutor(options.ranks, context) as pool:
-        jobs = [pool.submit(run_rank, options, socket, r, prompts) for r in range(options.ranks)]
+    daemon = contextlib.nullcontext(options.sockets) if options.sockets else private_daemon()
+    with daemon as sockets, ProcessPoolExecutor(options.ranks, context) as pool:
+        jobs = [
+            pool.submit(run_rank, options, sockets[r * len(sockets) // options.ranks], r, prompts)
+            for r in range(options.ranks)
+        ]
         errors = [error for job in jobs if (error := job.exception())]
     if errors:
         # One rank's error makes the others lose it. Show the cause.
@@ -196,10 +200,19 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=4, help="processes (default 4)")
-    parser.add_argument("--socket", help="a running daemon's socket (default: start a daemon)")
+    parser.add_argument(
+        "--socket",
+        dest="sockets",
+        metavar="PATH,...",
+        action="extend",
+        type=lambda text: [path.strip() for path in text.split(",") if path.strip()],
+        help="sockets of running daemons, to spread the ranks over (default: start a daemon)",
+    )
     options = parser.parse_args()
     if options.ranks < 1:
         parser.error(f"--ranks is {options.ranks}, but must be at least 1")
+    if options.sockets is not None and not 1 <= len(options.sockets) <= options.ranks:
+        parser.error(f"--socket has {len(options.sockets)} paths, but takes 1 to {options.ranks}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device is cuda, but torch finds no GPU")
     return options

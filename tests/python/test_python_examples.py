@@ -36,6 +36,18 @@ def test_a_split_model_gives_the_unsplit_logits(family, device):
     assert "seeded weights" in output and "rank 3:" in output and "the logits match" in output
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no transformers")
+@pytest.mark.parametrize(("family", "nodes"), [("qwen3_moe", 2), ("mixtral", 3)])
+def test_a_model_split_over_several_daemons_gives_the_unsplit_logits(pool, family, nodes):
+    daemons = pool.daemon(nodes=nodes).daemons
+    first, *others = (daemon.socket for daemon in daemons)
+    flags = "--seeded", family, "--socket", first, "--socket", ",".join(others)
+    env = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    assert "the logits match" in run(sys.executable, EXAMPLES / "split_moe.py", *flags, env=env)
+    for daemon in daemons:
+        assert [int(peer["bytes_sent"]) > 0 for peer in daemon.peers()] == [True] * (nodes - 1)
+
+
 @pytest.mark.install
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not (ROOT / "CMakeLists.txt").exists(), reason="no source tree")
