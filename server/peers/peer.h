@@ -36,7 +36,7 @@ xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state,
 
 /* Does the handshake with a checked state. A peer that fails it is made too, as `refused`. */
 xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *address,
-                             xpd_peer_t **peer);
+                             xpd_peer_t **created);
 xpd_peer_t *xpd_peer_hold(xpd_peer_t *peer);
 void xpd_peer_release(xpd_peer_t *peer);
 
