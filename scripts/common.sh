@@ -45,9 +45,10 @@ need_build_packages() {
 need_test_packages() {
     local guest=() # For tests/rdma/rxe-vm.sh, whose guest runs the host's programs.
     if [[ $(uname -m) == x86_64 ]]; then
-        guest=(qemu-system-x86 kmod cpio iproute2 ibverbs-providers)
+        guest=(qemu-system-x86 kmod cpio ibverbs-providers)
     fi
-    need_build_packages libcmocka-dev libopenmpi-dev openmpi-bin ucx-utils "${guest[@]}" "$@"
+    need_build_packages libcmocka-dev libopenmpi-dev openmpi-bin ucx-utils iproute2 util-linux mount \
+        "${guest[@]}" "$@"
 }
 
 # Brings $EXPERTD_VENV (default: .venv) up to tests/requirements.txt, and puts it first on PATH.

@@ -14,7 +14,8 @@ typedef struct xpd_peer {
     bool refused, rdma;
     char reason[XPD_MESSAGE_BYTES]; /* Why it is refused, or reached by TCP. */
 
-    atomic_bool lost; /* For good. If it comes back, it is a new peer. */
+    atomic_bool lost;             /* For good. If it comes back, it is a new peer. */
+    _Atomic int64_t silent_since; /* Over gRPC. */
     _Atomic uint64_t own_resets, its_resets;
     _Atomic uint64_t bytes_sent, bytes_received;
 
@@ -22,10 +23,9 @@ typedef struct xpd_peer {
     struct xpd_peer *next;
     Expertd__V1__PeerState *state; /* The latest. */
     uint64_t heard;                /* The newest of our serials that `state` answers. */
-    int64_t silent_since;
-    uint64_t resets_before; /* Added to `own_resets` when it is told. */
-    bool called;            /* So `address` is where it listens. */
-    bool replaced;          /* Another daemon has since answered there. */
+    uint64_t resets_before;        /* Added to `own_resets` when it is told. */
+    bool called;                   /* So `address` is where it listens. */
+    bool replaced;                 /* Another daemon has since answered there. */
     char address[XPD_ADDRESS_TEXT];
     char fate[64]; /* Why it was lost, such as "was stopped". */
 } xpd_peer_t;

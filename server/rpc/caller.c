@@ -72,7 +72,7 @@ static void send_state(const Expertd__V1__PeerState *state, void *context)
     if (!line->channel)
         line->channel = xpd_rpc_channel(line->address, XPD_MAX_STATE_BYTES);
     xpd_rpc_exchange_start(&line->exchange, line->channel, caller.queue, XPD_SYNC_PATH,
-                           &state->base, xpd_settings.grace_ns / 2);
+                           &state->base, xpd_settings.grace_ns / 3);
 }
 
 static void close_channel(line_t *line)

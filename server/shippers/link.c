@@ -169,8 +169,17 @@ static void open_if_due(xpd_link_t *link)
     xpd_endpoint_open(&link->endpoint, rail->worker,
                       link->peer->card->rails[link->far_rail]->address.data);
     link->opened_at_mark = link->sent;
-    link->pinged_at = rail->now;
+    link->open_at = link->pinged_at = rail->now;
     send_bare(link, XPD_WIRE_PING, 0);
+}
+
+/* After a partition, TCP's back-off could outlast the grace period. A new connection has none. */
+static bool is_stuck(const xpd_link_t *link)
+{
+    int64_t now = link->rail->now,
+            tried = link->heard_at > link->open_at ? link->heard_at : link->open_at;
+    return link->streams && now - tried > xpd_settings.grace_ns / 3 &&
+           now - link->peer->silent_since < 2 * xpd_heartbeat_ns();
 }
 
 static void tend(xpd_link_t *link)
@@ -179,9 +188,8 @@ static void tend(xpd_link_t *link)
     bool over = link->peer->lost || rail->abandoned;
     if (link->endpoint.fault)
         break_off(link, link->endpoint.fault);
-    else if (link->endpoint.ucx && (over || (link->dead && xpd_link_is_silent(link))))
-        break_off(link, "it is silent");
-    link->dead = false;
+    else if (link->endpoint.ucx && (over || is_stuck(link)))
+        break_off(link, "no reply");
     if (over)
         return;
     if (link->its_resets != link->peer->its_resets) {

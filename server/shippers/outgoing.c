@@ -167,11 +167,9 @@ static bool tend(xpd_duty_t *duty, xpd_stream_t *stream)
     }
     if (!stream->link)
         return false;
-    if (xpd_link_is_silent(stream->link)) {
-        if (!stream->reported)
-            report_silence(duty, stream);
+    if (!stream->reported && xpd_link_is_silent(stream->link)) {
+        report_silence(duty, stream);
         stream->reported = true;
-        stream->link->dead |= duty->transfers > 0;
     }
     if (stream->resets != stream->link->resets)
         rewind_stream(duty, stream);

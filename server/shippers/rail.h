@@ -34,7 +34,6 @@ typedef struct xpd_link {
     uint64_t landed;     /* Up to here, one has come. */
     uint64_t owed_receipt;
     int64_t heard_at, pinged_at; /* Heard: the last receipt. */
-    bool dead;                   /* A stream has found it silent, and wants its sends ended. */
 } xpd_link_t;
 
 /* A message on its way out, or being pulled in. */
