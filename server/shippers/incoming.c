@@ -107,6 +107,8 @@ static void note_chunk(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header
                           landing->manifest, landing->manifest_bytes, &whole);
     if (sound && group->direct && landing->chunks > 1)
         flush_gpu_writes(holder_of(group, header->source));
+    duty->landings--;
+    duty->last_was_small = landing->chunks == 1;
     memset(landing->begun, 0, landing->chunks);
     landing->chunks = landing->landed = 0;
     landing->manifest_bytes = 0;
@@ -172,6 +174,7 @@ static xpd_drop_t land(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header
     xpd_letter_t *letter = arrival->rendezvous ? xpd_letter_take(link, duty) : NULL;
     if (arrival->rendezvous && !letter)
         return XPD_DROP_TOO_LONG;
+    duty->landings += landing->chunks == 0;
     landing->chunks = header->chunks;
     landing->begun[header->chunk] = true;
     if (letter) {

@@ -85,14 +85,17 @@ static bool work(xpd_rail_t *rail)
 /* Returns whether there was work after all. */
 static bool rest(xpd_rail_t *rail, int64_t idle_ns)
 {
-    bool polled = false, spins = false, waiting = false;
+    bool polled = false, spins = false, waiting = false, expecting = false;
     for (const xpd_duty_t *duty = rail->duties; duty; duty = duty->next) {
         const xpd_group_state_t *group = duty->span->group;
         polled |= duty->stream_count && group->shape.device == XPD_DEVICE_CUDA;
         spins |= duty->stream_count && duty->span->spins;
+        /* With no core to spare, the executors need this one once a large parcel has landed. */
+        expecting |= duty->landings > 0 || duty->last_was_small;
         waiting |= duty->stream_count > 0;
     }
-    if ((waiting && xpd_settings.pollers == XPD_POLLERS_HOT) || (spins && idle_ns < CPU_SPIN_NS) ||
+    if ((waiting && xpd_settings.pollers == XPD_POLLERS_HOT) ||
+        ((spins || expecting) && idle_ns < CPU_SPIN_NS) ||
         (polled && idle_ns < GPU_HOT_NS)) {
         if (!spins)
             sched_yield();
