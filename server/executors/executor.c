@@ -122,9 +122,9 @@ static bool can_run(xpd_rank_executor_t *executor, const task_t *task)
 /* On the CPU, whoever waits for the phase may be asleep. */
 static void announce(const xpd_member_t *member, uint64_t epoch, bool collected)
 {
+    xpd_wake_blocked(member->group, epoch, collected);
     if (member->group->span)
         xpd_span_notify(member, epoch, collected);
-    xpd_wake_blocked(member->group, epoch, collected);
 }
 
 static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)

@@ -34,7 +34,10 @@ xpd_status_t xpd_span_choose_path(xpd_group_state_t *group);
 /* Registers its memory and hands it to the rails. */
 xpd_status_t xpd_span_open(xpd_group_state_t *group);
 
-/* Wakes the rails that have work because the member has published or collected `epoch`. */
+/*
+ * Wakes the rails that have work because the member has published or collected `epoch`. With no
+ * core to spare, it gives them this one for a moment.
+ */
 void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected);
 
 /*

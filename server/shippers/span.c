@@ -5,11 +5,13 @@
 #include "server/log.h"
 
 #include <inttypes.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <time.h>
 
 #define STOP_SECONDS 2
+#define GIVE_WAY_NS XPD_MS
 
 /* Hands out one mapping piece by piece. With no memory yet, it only adds up the sizes. */
 static void *carve(xpd_span_t *span, uint64_t count, uint64_t size)
@@ -152,6 +154,23 @@ xpd_status_t xpd_span_open(xpd_group_state_t *group)
     return XPD_OK;
 }
 
+static bool has_shipped(const xpd_span_t *span, const xpd_member_t *member, uint64_t epoch)
+{
+    for (const xpd_duty_t *duty = span->duties; duty < span->duties + xpd_self.n_rails; duty++)
+        for (uint32_t i = 0; i < duty->stream_count; i++)
+            if (duty->streams[i].source == member && duty->streams[i].epoch <= epoch)
+                return false;
+    return true;
+}
+
+/* Or the rank could keep the shipper's core for its collect, and the nodes would work in turns. */
+static void give_way(const xpd_span_t *span, const xpd_member_t *member, uint64_t epoch)
+{
+    for (int64_t end = xpd_now_ns() + GIVE_WAY_NS;
+         !has_shipped(span, member, epoch) && xpd_now_ns() < end;)
+        sched_yield();
+}
+
 void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected)
 {
     const xpd_group_state_t *group = member->group;
@@ -160,6 +179,8 @@ void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected)
     for (uint32_t node = 1; node < group->node_count; node++)
         if (!collected || xpd_acknowledgement_is_due(group->span, node, epoch))
             xpd_rail_wake(&xpd_rails[xpd_rail_for(member, &group->nodes[node])]);
+    if (!collected && !group->span->spins)
+        give_way(group->span, member, epoch);
 }
 
 bool xpd_span_close(xpd_group_state_t *group)

@@ -21,7 +21,7 @@ typedef struct {
     bool reported;    /* As silent. */
     char *manifests;  /* By slot. */
 
-    uint64_t epoch;
+    _Atomic uint64_t epoch; /* Executors read it too. */
     uint32_t chunk, chunks; /* `chunks` is 0 until the parcel has been packed. */
     uint32_t section;
     uint64_t offset;
@@ -42,8 +42,8 @@ struct xpd_duty {
     xpd_span_t *span;
     xpd_rail_t *rail;
     uint32_t stream_count, transfers;
-    uint32_t landings; /* Parcels of which some chunks have come. */
- bool last_was_small; /* The last parcel to land was one message. */
+    uint32_t landings;                 /* Parcels of which some chunks have come. */
+    bool last_was_small;               /* The last parcel to land was one message. */
     xpd_stream_t *streams;             /* In order of node. */
     xpd_bytes_t *outboxes, *mirrors;   /* By local seat; registered if this rail serves it. */
     uint64_t collected[XPD_MAX_DEPTH]; /* By slot: what every local rank has, when last read. */
