@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Compare two daemons on loopback TCP with UCX's own active messages, as ucx_perftest times them.
 
-Bandwidth: one large parcel, from the end of its publish until it has landed, against the best of
-ucp_am_bw. Latency: what the daemons add to each operation of a 1-token pair, which is
+Bandwidth: one large parcel, from the end of its publish until it has landed, against ucp_am_bw
+with messages of that size, and with the size that suits it best, whose one buffer stays in the
+cache. Latency: what the daemons add to each operation of a 1-token pair, which is
 (the pair on 2 daemons - the pair on 1) / 2 - ucp_am_lat's one-way time for a row.
 The programs take turns, so that all meet the same noise. Each figure is the median of the rounds.
 """
@@ -24,10 +25,14 @@ from baselines.perftest import Perftest  # noqa: E402
 from harness.build import BIN  # noqa: E402
 from harness.cluster import Cluster, Topology  # noqa: E402
 
-MESSAGES = [(kib, protocol) for kib in (64, 256, 1024) for protocol in ("eager", "default")]
 HIDDEN = 7168
 ROW_BYTES = 2 * HIDDEN  # Plain rows, so that dispatch and combine both send this much.
 SHIPPED_ROWS_PER_MIB = 64
+
+
+def messages(mib: int) -> list[tuple[int, str]]:
+    sizes = sorted({64, 256, 1024, mib << 10})
+    return [(kib, protocol) for kib in sizes for protocol in ("eager", "default")]
 
 
 def output_of(*command: object) -> dict:
@@ -54,7 +59,10 @@ def pair_us(nodes: int, pairs: int) -> float:
 def one_round(perftest: Perftest, args: argparse.Namespace) -> dict[object, float]:
     return {
         **shipping(args.mib),
-        **{(k, p): perftest.bandwidth(k << 10, 4 * args.mib << 20, p) for k, p in MESSAGES},
+        **{
+            (k, p): perftest.bandwidth(k << 10, 4 * args.mib << 20, p)
+            for k, p in messages(args.mib)
+        },
         "one_daemon": pair_us(1, args.pairs),
         "two_daemons": pair_us(2, args.pairs),
         "one_way": perftest.latency(ROW_BYTES, 16 * args.pairs),
@@ -64,17 +72,19 @@ def one_round(perftest: Perftest, args: argparse.Namespace) -> dict[object, floa
 def compare(perftest: Perftest, args: argparse.Namespace) -> dict:
     rounds = [one_round(perftest, args) for _ in range(args.rounds)]
     median = {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
-    best = max(median[message] for message in MESSAGES)
+    best = max(median[message] for message in messages(args.mib))
+    alike = max(median[k, p] for k, p in messages(args.mib) if k == args.mib << 10)
     return {
         "pollers": args.pollers,
         "perftest_processes": 2 if perftest.two_processes else 1,
         "bandwidth": {
             "parcel_mib": args.mib,
-            "ucx": [{"kib": k, "protocol": p, "gb_s": median[k, p]} for k, p in MESSAGES],
+            "ucx": [{"kib": k, "protocol": p, "gb_s": median[k, p]} for k, p in messages(args.mib)],
             "ucx_best_gb_s": best,
             "expertd_gb_s": median["shipping"],
             "expertd_with_publish_gb_s": median["with_publish"],
             "ratio": median["shipping"] / best,
+            "ratio_at_its_size": median["shipping"] / alike,
         },
         "latency": {
             "message_bytes": ROW_BYTES,
@@ -97,6 +107,7 @@ def print_report(report: dict) -> None:
     line(f"expertd, shipping {bandwidth['parcel_mib']} MiB", bandwidth["expertd_gb_s"])
     line("expertd, with the publish too", bandwidth["expertd_with_publish_gb_s"])
     line("shipping / the best of ucp_am_bw", bandwidth["ratio"])
+    line("shipping / ucp_am_bw at its size", bandwidth["ratio_at_its_size"])
     print("\nLatency with 1 token, us")
     line("pair on 2 daemons", latency["pair_on_two_daemons_us"])
     line("pair on 1 daemon", latency["pair_on_one_daemon_us"])
