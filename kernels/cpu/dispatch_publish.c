@@ -17,7 +17,7 @@ static xpd_sent_t read_choice(const xpd_view_t *view, const xpd_job_t *job, uint
         id = xpd_job_id(job, index);
     }
     /* The library has refused bad ids; this only guards the daemon. */
-    sent.expert = (uint64_t)id < view->shape.experts ? (int16_t)id : -1;
+    sent.expert = (int16_t)((uint64_t)id < view->shape.experts ? id : -1);
     return sent;
 }
 

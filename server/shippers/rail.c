@@ -95,8 +95,7 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
         waiting |= duty->stream_count > 0;
     }
     if ((waiting && xpd_settings.pollers == XPD_POLLERS_HOT) ||
-        ((spins || expecting) && idle_ns < CPU_SPIN_NS) ||
-        (polled && idle_ns < GPU_HOT_NS)) {
+        ((spins || expecting) && idle_ns < CPU_SPIN_NS) || (polled && idle_ns < GPU_HOT_NS)) {
         if (!spins)
             sched_yield();
         return false;

@@ -65,7 +65,7 @@ struct xpd_rail {
 extern xpd_rail_t xpd_rails[XPD_MAX_RAILS];
 
 /* rail.c */
-void *xpd_rail_run(void *rail);
+void *xpd_rail_run(void *argument);
 /* Any thread. Call it after the store that gives the rail work. */
 void xpd_rail_wake(xpd_rail_t *rail);
 void xpd_rail_take_duties(xpd_rail_t *rail);
@@ -89,6 +89,6 @@ void xpd_links_tend(xpd_rail_t *rail);
 void xpd_links_close(xpd_rail_t *rail);
 
 /* incoming.c */
-void xpd_rail_receive(void *rail, xpd_arrival_t *arrival);
+void xpd_rail_receive(void *context, xpd_arrival_t *arrival);
 
 #endif

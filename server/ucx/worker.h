@@ -49,7 +49,7 @@ typedef enum { XPD_SEND_AUTO, XPD_SEND_EAGER, XPD_SEND_RENDEZVOUS } xpd_send_mod
 
 /* Changes the environment, so no other thread of the daemon's may exist yet. */
 xpd_status_t xpd_worker_open(const xpd_worker_options_t *options, xpd_receiver_t *receiver,
-                             void *context, xpd_worker_t **worker);
+                             void *context, xpd_worker_t **opened);
 void xpd_worker_close(xpd_worker_t *worker);
 void *xpd_worker_address(const xpd_worker_t *worker, size_t *bytes);
 bool xpd_worker_takes_gpu_memory(const xpd_worker_t *worker);

@@ -30,18 +30,34 @@ static send_t *real_send;
 static bool ucx_sockets[MOST_DESCRIPTORS];
 static _Thread_local bool is_shipper;
 
+static const char *variable(const char *name)
+{
+    const char *value = getenv(name);
+    return value ? value : "";
+}
+
 static bool is(const char *word)
 {
-    const char *damage = getenv("DAMAGE");
+    const char *damage = variable("DAMAGE");
     return strncmp(damage, word, strlen(word)) == 0 && damage[strlen(word)] == ' ';
 }
 
+static bool is_next_in_turn(void)
+{
+    static long chunks;
+    const char *damage = variable("DAMAGE");
+    if (++chunks < strtol(damage + strcspn(damage, " "), NULL, 10))
+        return false;
+    chunks = 0;
+    return true;
+}
+
 /* Only UCX sends on the shipper's thread, so this finds its sockets. */
-ssize_t send(int fd, const void *data, size_t bytes, int flags)
+ssize_t send(int fd, const void *buf, size_t n, int flags)
 {
     if (is_shipper && fd < MOST_DESCRIPTORS)
         ucx_sockets[fd] = true;
-    return sendto(fd, data, bytes, flags, NULL, 0);
+    return sendto(fd, buf, n, flags, NULL, 0);
 }
 
 static void disconnect(void)
@@ -85,15 +101,16 @@ static bool may_send_receipt(void)
 {
     static off_t sent;
     struct stat file;
-    if (stat(getenv("DAMAGE_FILE"), &file) != 0)
+    if (stat(variable("DAMAGE_FILE"), &file) != 0)
         return true;
-    return sent < file.st_size && ++sent;
+    bool may = sent < file.st_size;
+    sent += may;
+    return may;
 }
 
 ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, size_t header_length,
                                  const void *buffer, size_t count, const ucp_request_param_t *param)
 {
-    static long chunks;
     const xpd_wire_header_t *ours = header;
     is_shipper = true;
     if (!real_send)
@@ -102,8 +119,7 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
         return NULL;
     /* Garbled rows cannot be told from good ones, and one manifest must be the whole parcel. */
     bool hit = ours->kind == XPD_WIRE_CHUNK && !is("hold") &&
-               (!is("garble") || ours->chunks == 1) &&
-               ++chunks % strtol(strchr(getenv("DAMAGE"), ' '), NULL, 10) == 0;
+               (!is("garble") || ours->chunks == 1) && is_next_in_turn();
     if (hit && is("fail"))
         return UCS_STATUS_PTR(UCS_ERR_IO_ERROR);
     if (hit && !is("disconnect"))

@@ -63,11 +63,12 @@ def test_rounds_are_correct_while_packets_are_lost(network, pool):
 
 
 def test_a_round_outlasts_a_partition_shorter_than_the_grace_period(network, pool):
-    ranks = pool.team(CPU, 4, pool.daemon("--grace-period", 60, nodes=2, network=network)).join()
+    """Long enough that TCP's next try, at about 26 s, would come too late."""
+    ranks = pool.team(CPU, 4, pool.daemon("--grace-period", 22, nodes=2, network=network)).join()
     ranks.round()
     network.cut(1)
     waiting = ranks.start(lambda me: me.group.round(1))
-    time.sleep(2)
+    time.sleep(14)
     assert network.dropped(1) and not waiting.done()
     network.heal(1)
     waiting.result()
