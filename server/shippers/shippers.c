@@ -68,7 +68,7 @@ xpd_status_t xpd_shippers_start(void)
     const xpd_nic_wishes_t wishes = {xpd_settings.listen.host, xpd_settings.net_devices,
                                      xpd_settings.gid_index, xpd_settings.require_rdma};
     XPD_TRY(xpd_nics_survey(&wishes, &nics));
-    xpd_self_begin(xpd_ucx_configure());
+    xpd_self_begin(xpd_ucx_configure(wants_gpus(!nics.no_rdma_reason[0])));
     for (const xpd_nic_t *nic = nics.ports; nic < nics.ports + nics.count; nic++)
         if (nic->used)
             XPD_TRY(open_rail(nic->name, true, nic->gid_index));

@@ -15,7 +15,7 @@ static size_t size_in(const char *variable)
     return bytes;
 }
 
-const char *xpd_ucx_configure(void)
+const char *xpd_ucx_configure(bool gpus)
 {
     /* Variables, because they also override a ucx.conf that happens to be in the folder. */
     setenv("UCX_TCP_TX_SEG_SIZE", XPD_TCP_SEGMENT, 0);
@@ -28,6 +28,8 @@ const char *xpd_ucx_configure(void)
     ucs_global_opts_set_value("WARN_UNUSED_ENV_VARS", "n");
     /* This cache takes for host memory whatever its hooks on CUDA's calls have not seen. */
     ucs_global_opts_set_value("MEMTYPE_CACHE", "n");
+    if (!gpus && !getenv("UCX_MODULES"))
+        ucs_global_opts_set_value("MODULES", "^cuda");
     static char sizes[64];
     snprintf(sizes, sizeof sizes, "%zu and %zu", size_in("UCX_TCP_TX_SEG_SIZE"),
              size_in("UCX_TCP_RX_SEG_SIZE"));

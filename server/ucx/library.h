@@ -4,8 +4,11 @@
 
 #include <stdbool.h>
 
-/* Sets the variables that the user has not. Returns the TCP segment sizes, for the handshake. */
-const char *xpd_ucx_configure(void);
+/*
+ * Sets the variables that the user has not. Without `gpus`, UCX leaves CUDA alone. Returns the TCP
+ * segment sizes, for the handshake.
+ */
+const char *xpd_ucx_configure(bool gpus);
 
 const char *xpd_ucx_version(void);
 /* From 1.19 on, one process can use UCX with several GPUs. */

@@ -1,0 +1,36 @@
+"""How a GPU group's parcels cross the network, and what status says of that."""
+
+import pytest
+
+from harness.gpu import ucx_takes_gpus
+from harness.rank import fails
+from harness.reference import Shape
+
+pytestmark = pytest.mark.gpu
+REASONS = {"auto": "is reached by TCP", "host": "--gpu-path host", "direct": "--gpu-path direct"}
+
+
+def rounds(me):
+    for tokens in (1, 64):
+        me.group.round(me.group.traffic(tokens=tokens, empty=0))
+
+
+@pytest.mark.parametrize("paths", [("auto", "host"), ("direct", "auto")], ids="-".join)
+def test_each_node_chooses_its_path_and_says_why(pool, paths):
+    if "direct" in paths and not ucx_takes_gpus():
+        pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
+    each = {node: {"flags": ("--gpu-path", path)} for node, path in enumerate(paths)}
+    ranks = pool.team("cuda-inline", 2, pool.daemon(nodes=2, each=each))
+    ranks.join(Shape(2, hidden=7168)).run(rounds)
+    for path, status in zip(paths, ranks.statuses(), strict=True):
+        assert status["gpu_path"] == path.replace("auto", "host")
+        assert REASONS[path] in status["gpu_path_reason"]
+
+
+def test_a_direct_path_that_cannot_be_had_is_refused_with_the_reason(pool):
+    def join(me):
+        with fails("unsupported", "--gpu-path direct", "UCX"):
+            me.join(Shape(2))
+
+    cluster = pool.daemon("--gpu-path", "direct", nodes=2, env={"UCX_MODULES": "^cuda"})
+    pool.team("cuda-inline", 2, cluster).run(join)
