@@ -18,6 +18,7 @@ def available_gib():
     return min(int(kib) / 2**20, float("inf") if text == "max" else int(text) / 2**30)
 
 
+@pytest.mark.xdist_group("memory")
 def test_r31_an_output_of_more_than_4_gib(team, target):
     def body(me):
         # An unfolded combine doubles the memory again, which only a GPU is sure to have.

@@ -1,5 +1,6 @@
 """Slow ranks are waited for and named. Dead ranks and daemons end every wait with an error."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -274,11 +275,20 @@ def kill_a_group_in_mid_round(me, sockets):
         assert started == b"++", started + reports.read()
 
 
+def threads_for_ranks(process):
+    """Not gRPC's, whose pools grow to a fixed size as they are used."""
+    names = []
+    for thread in (process / "task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((thread / "comm").read_text().strip())
+    return names.count("connection") + names.count("executor")
+
+
 def resources(cluster):
     processes = [Path(f"/proc/{daemon.pid}") for daemon in cluster.daemons]
     return {
         "descriptors": sum(len(os.listdir(each / "fd")) for each in processes),
-        "threads": sum(len(os.listdir(each / "task")) for each in processes),
+        "threads": sum(threads_for_ranks(each) for each in processes),
         "shared mappings": sum((each / "maps").read_text().count("memfd:") for each in processes),
     }
 
@@ -310,7 +320,9 @@ def test_r33_killed_groups_leave_nothing_behind_and_disturb_no_other(pool, team,
     bystanders.run(prepare)
     cycle()  # The daemon keeps what it sets up on first use.
     until(lambda: names() == {bystanders.name}, "the killed group is gone")
+    bystanders.until_linked()
     baseline = resources(daemon)
+    assert baseline["threads"] >= 4
     # Each GPU cycle starts two CUDA contexts.
     for _ in range(100 if target == "cpu-daemon" or LONG else 3):
         cycle()
