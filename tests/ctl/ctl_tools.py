@@ -7,12 +7,12 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 
 from harness.build import BIN
+from harness.pool import until
 
 TIMEOUT = 120
 SMALL = "--hidden 300 --experts 10 --top-k 3 --pairs 3 --replays 2 --sets 2"
@@ -22,11 +22,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return value
+    return until(condition, "the condition holds", TIMEOUT)
 
 
 class Ctl:

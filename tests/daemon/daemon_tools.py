@@ -5,12 +5,12 @@ import os
 import re
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import grpc
 
 from harness.build import BIN
+from harness.pool import until
 
 TIMEOUT = 60
 
@@ -70,11 +70,7 @@ def is_healthy(address):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return result
+    return until(condition, "the condition holds", TIMEOUT)
 
 
 def cpu_seconds(pid):

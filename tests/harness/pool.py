@@ -22,8 +22,8 @@ GRACE = 2  # How long the other ranks get to report, once one has failed.
 TEST_FOLDERS = [str(ROOT / "tests" / folder) for folder in ("suite", "nodes", "rdma")]
 
 
-def until(condition, what):
-    deadline = time.monotonic() + TIMEOUT
+def until(condition, what, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"no sign that {what() if callable(what) else what}"
         time.sleep(0.02)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import re
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_void_p
 
 import numpy as np
@@ -160,3 +161,20 @@ class Rank:
         for group in groups:
             for address in list(group.allocations):
                 group.free(address)
+
+
+def rounds_as_threads(me, sockets, join_timeout_ms):
+    """Runs a rank for each socket in this process, through a folded and an unfolded round."""
+
+    def rank(number):
+        thread = Rank(number, me.target, sockets[number], me.name)
+        group = thread.join(Shape(len(sockets), 100, 3, 24, 4), join_timeout_ms=join_timeout_ms)
+        try:
+            for unfolded in (False, True):
+                traffic = group.traffic(tokens=2, weighted=not unfolded)
+                group.round(traffic, unfolded=unfolded, memory="ordinary")
+        finally:
+            group.leave()
+
+    with ThreadPoolExecutor(len(sockets)) as threads:
+        list(threads.map(rank, range(len(sockets))))

@@ -1,13 +1,11 @@
 """Groups that form across daemons, with no coordinator to settle their races."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 import expertd
 from harness.nodes import CPU
 from harness.pool import until
-from harness.rank import Rank, fails
+from harness.rank import fails, rounds_as_threads
 from harness.reference import Shape
 
 
@@ -26,22 +24,7 @@ def mismatched(me):
 def test_64_ranks_on_16_daemons(pool):
     cluster = pool.daemon("--grace-period", 60, nodes=16)
     sockets = [cluster.socket_for(rank, 64) for rank in range(64)]
-
-    def body(me):
-        def rank(number):
-            thread = Rank(number, me.target, sockets[number], me.name)
-            group = thread.join(Shape(64, 100, 3, 24, 4), join_timeout_ms=60_000)
-            try:
-                for unfolded in (False, True):
-                    traffic = group.traffic(tokens=2, weighted=not unfolded)
-                    group.round(traffic, unfolded=unfolded, memory="ordinary")
-            finally:
-                group.leave()
-
-        with ThreadPoolExecutor(64) as threads:
-            list(threads.map(rank, range(64)))
-
-    pool.team(CPU, 1, cluster).run(body, timeout=120)
+    pool.team(CPU, 1, cluster).run(lambda me: rounds_as_threads(me, sockets, 60_000), timeout=120)
     for daemon in cluster.daemons:
         assert [int(peer["bytes_received"]) > 0 for peer in daemon.peers()] == [True] * 15
     until(lambda: not any(cluster.groups()), "the group is gone")

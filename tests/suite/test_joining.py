@@ -1,14 +1,13 @@
 """Forming groups: agreement, deadlines, names, and many groups on one daemon."""
 
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 from harness.gpu import UNDER_MPS
 from harness.pool import until
-from harness.rank import EXECUTORS, Rank, fails
+from harness.rank import EXECUTORS, fails, rounds_as_threads
 from harness.reference import Shape
 from harness.targets import cpu_only
 
@@ -118,22 +117,7 @@ def test_a_stalled_group_holds_up_no_other(team):
 def test_64_ranks_as_threads_of_one_process(team):
     launcher = team(1)
     sockets = [launcher.daemon.socket_for(rank, 64) for rank in range(64)]
-
-    def body(me):
-        def rank(number):
-            thread = Rank(number, me.target, sockets[number], me.name)
-            group = thread.join(Shape(64, 100, 3, 24, 4), join_timeout_ms=25_000)
-            try:
-                for unfolded in (False, True):
-                    traffic = group.traffic(tokens=2, weighted=not unfolded)
-                    group.round(traffic, unfolded=unfolded, memory="ordinary")
-            finally:
-                group.leave()
-
-        with ThreadPoolExecutor(64) as threads:
-            list(threads.map(rank, range(64)))
-
-    launcher.run(body, timeout=90)
+    launcher.run(lambda me: rounds_as_threads(me, sockets, 25_000), timeout=90)
 
 
 def test_group_info_and_status_describe_the_group(team, target):
