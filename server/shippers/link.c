@@ -125,7 +125,7 @@ void xpd_link_take_receipt(xpd_link_t *link, uint64_t mark)
 
 bool xpd_link_is_silent(const xpd_link_t *link)
 {
-    /* A heartbeat more, so that a peer which is silent altogether is reported as that. */
+    /* Two heartbeats more, so that a peer which is silent altogether is reported as that. */
     return link->rail->now - link->heard_at > xpd_settings.grace_ns + 2 * xpd_heartbeat_ns();
 }
 
@@ -196,7 +196,7 @@ static void tend(xpd_link_t *link)
         link->its_resets = link->peer->its_resets;
         forget_sent(link);
     }
-    if (!link->endpoint.ucx && !link->endpoint.fault)
+    if (!link->endpoint.ucx)
         open_if_due(link);
     if (link->owed_receipt && send_bare(link, XPD_WIRE_RECEIPT, link->owed_receipt))
         link->owed_receipt = 0;

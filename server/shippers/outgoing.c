@@ -91,7 +91,7 @@ static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
     const xpd_view_t *view = &stream->source->view;
     if (!stream->chunks) {
         pack(group, stream);
-        /* Again, now that the publish is seen, so that it carries every collect before it. */
+        /* After the publish is seen, so that the parcel carries every collect before it. */
         xpd_duty_read_collects(duty);
     }
     xpd_letter_t *letter = begin_letter(duty, stream, XPD_WIRE_CHUNK);
