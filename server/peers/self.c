@@ -24,12 +24,13 @@ void xpd_self_begin(const char *tcp_segments)
     xpd_self.rails = card_list;
 }
 
-void xpd_self_add_rail(const char *device, bool rdma, void *address, size_t bytes)
+void xpd_self_add_rail(const char *device, bool rdma, bool gpus, void *address, size_t bytes)
 {
     Expertd__V1__RailCard *card = &cards[xpd_self.n_rails];
     expertd__v1__rail_card__init(card);
     card->device = (char *)device;
     card->rdma = rdma;
+    card->gpus = gpus;
     card->address = (ProtobufCBinaryData){bytes, address};
     card_list[xpd_self.n_rails++] = card;
 }

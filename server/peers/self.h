@@ -13,7 +13,7 @@ extern Expertd__V1__PeerState xpd_self;
 
 void xpd_self_begin(const char *tcp_segments);
 /* Borrows the device and the address for good. */
-void xpd_self_add_rail(const char *device, bool rdma, void *address, size_t bytes);
+void xpd_self_add_rail(const char *device, bool rdma, bool gpus, void *address, size_t bytes);
 
 /* The index of a daemon's TCP rail, or -1. */
 int xpd_tcp_rail(const Expertd__V1__PeerState *daemon);

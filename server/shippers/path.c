@@ -32,6 +32,14 @@ static xpd_status_t check_gpu(const xpd_member_t *member, const xpd_node_t *node
     return XPD_OK;
 }
 
+static xpd_status_t check_peer(const xpd_peer_t *peer)
+{
+    for (size_t i = 0; i < peer->card->n_rails; i++)
+        if ((bool)peer->card->rails[i]->rdma == peer->rdma && !peer->card->rails[i]->gpus)
+            return NO("node %s runs UCX without CUDA", peer->card->node);
+    return XPD_OK;
+}
+
 /* Fails with what speaks against the direct path. */
 static xpd_status_t check_direct(const xpd_group_state_t *group)
 {
@@ -47,6 +55,7 @@ static xpd_status_t check_direct(const xpd_group_state_t *group)
             return NO("UCX is %s, and GPU memory needs 1.19", xpd_ucx_version());
         for (uint32_t seat = 0; seat < group->locals; seat++)
             XPD_TRY(check_gpu(xpd_member_at(group, seat), node));
+        XPD_TRY(check_peer(node->peer));
     }
     return XPD_OK;
 }

@@ -7,6 +7,7 @@
 #include "server/ucx/library.h"
 
 #include <dlfcn.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -19,10 +20,9 @@ static uint32_t started;
 /* UCX's CUDA transport costs time and memory to load, so a rail has it only if it may be used. */
 static bool wants_gpus(bool rdma)
 {
-    if (xpd_settings.gpu_path == XPD_PATH_HOST || !xpd_ucx_takes_gpus() ||
-        (xpd_settings.gpu_path == XPD_PATH_AUTO && !rdma))
-        return false;
-    return dlopen("libcuda.so.1", RTLD_NOW) != NULL;
+    bool may = xpd_settings.gpu_path == XPD_PATH_DIRECT || getenv("UCX_MODULES") ||
+               (xpd_settings.gpu_path == XPD_PATH_AUTO && rdma);
+    return may && xpd_ucx_takes_gpus() && dlopen("libcuda.so.1", RTLD_NOW) != NULL;
 }
 
 static xpd_status_t open_rail(const char *device, bool rdma, int32_t gid_index)
@@ -43,7 +43,7 @@ static xpd_status_t open_rail(const char *device, bool rdma, int32_t gid_index)
                         xpd_ucx_version(), device, rdma ? "RDMA" : "TCP", xpd_last_error());
     size_t bytes;
     void *address = xpd_worker_address(rail->worker, &bytes);
-    xpd_self_add_rail(device, rdma, address, bytes);
+    xpd_self_add_rail(device, rdma, xpd_worker_takes_gpu_memory(rail->worker), address, bytes);
     xpd_log("rail %u: %s on %s, with UCX %s", rail->index, rdma ? "RDMA" : "TCP", device,
             xpd_ucx_version());
     return XPD_OK;

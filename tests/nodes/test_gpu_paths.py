@@ -20,7 +20,8 @@ def test_each_node_chooses_its_path_and_says_why(pool, paths):
     if "direct" in paths and not ucx_takes_gpus():
         pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
     each = {node: {"flags": ("--gpu-path", path)} for node, path in enumerate(paths)}
-    ranks = pool.team("cuda-inline", 2, pool.daemon(nodes=2, each=each))
+    env = {"UCX_MODULES": "all"} if "direct" in paths else {}
+    ranks = pool.team("cuda-inline", 2, pool.daemon(nodes=2, each=each, env=env))
     ranks.join(Shape(2, hidden=7168)).run(rounds)
     for path, status in zip(paths, ranks.statuses(), strict=True):
         assert status["gpu_path"] == path.replace("auto", "host")
@@ -34,3 +35,15 @@ def test_a_direct_path_that_cannot_be_had_is_refused_with_the_reason(pool):
 
     cluster = pool.daemon("--gpu-path", "direct", nodes=2, env={"UCX_MODULES": "^cuda"})
     pool.team("cuda-inline", 2, cluster).run(join)
+
+
+@pytest.mark.parametrize("other", ["auto", "host"])
+def test_a_direct_path_to_a_node_whose_ucx_lacks_cuda_is_refused(pool, other):
+    def join(me):
+        with fails("unsupported", "--gpu-path direct", "node node-1 runs UCX without CUDA"):
+            me.join(Shape(2))
+
+    if not ucx_takes_gpus():
+        pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
+    each = {node: {"flags": ("--gpu-path", path)} for node, path in enumerate(("direct", other))}
+    pool.team("cuda-inline", 2, pool.daemon(nodes=2, each=each)).run(join)
