@@ -55,6 +55,7 @@ extern "C" {
 #define XPD_MAX_NAME 127      /* Bytes in a group's name. */
 #define XPD_MAX_BUFFERS 4096  /* Live xpd_alloc() results per rank, and the library's own. */
 #define XPD_MAX_HANDLES 65536 /* Live handles per rank. */
+#define XPD_MAX_LABELS 64     /* Different labels of one rank's marks. */
 #define XPD_MIN_EXCHANGE_BYTES 16
 #define XPD_MAX_EXCHANGE_BYTES (1 << 30)
 
@@ -164,6 +165,8 @@ typedef struct {
      * parcel is at least this large. Default: 1 MiB, or 64 MiB / ranks if that is less.
      */
     size_t exchange_bytes;
+    /* Names this process in diagnoses; like `name`. Default: $EXPERTD_LABEL, or the host name. */
+    const char *label;
 } xpd_config_t;
 
 /* Joins the named group, and returns when all its ranks have. */
@@ -367,6 +370,31 @@ typedef struct {
  * result of xpd_alloc(), and likewise the receives.
  */
 xpd_status_t xpd_exchange(xpd_group_t *group, const xpd_exchange_t *call, void *stream);
+
+/*
+ * Stamps the time on `stream`, to put around a collective of another library's. A mark ends the
+ * span that the rank's last one began, and begins one with this label unless that is NULL. Spans
+ * get statistics and diagnosis like operations, for which the ranks' nth spans with one label must
+ * be the same call. A label is like a group's name. A mark is no operation, and waits for nobody.
+ */
+xpd_status_t xpd_mark(xpd_group_t *group, void *stream, const char *label);
+
+/* Where one operation's time went, in nanoseconds. Time between its halves is in none of these. */
+typedef struct {
+    size_t size;
+    uint64_t epoch;      /* 0 if none has ended yet. */
+    uint64_t peer_ns;    /* Waiting for a rank to publish, or to free a slot. */
+    uint64_t network_ns; /* Waiting for a parcel that was on its way. */
+    uint64_t moving_ns;
+    int32_t last_rank; /* The rank that was waited for longest, or -1. */
+    int32_t reserved;
+} xpd_timing_t;
+
+/*
+ * Fills `timing`, whose `size` you have set, for the newest of this rank's operations that has
+ * ended. On a GPU, call xpd_wait() first. It asks the daemon, so keep it off the hot path.
+ */
+xpd_status_t xpd_last_timing(xpd_group_t *group, xpd_timing_t *timing);
 
 #ifdef __cplusplus
 }

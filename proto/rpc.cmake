@@ -15,7 +15,9 @@ endif()
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 set(protoc ${XPD_PROTOC} -I${CMAKE_CURRENT_LIST_DIR} -I${XPD_GRPC_PROTO})
-set(served expertd.proto peer.proto grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
+set(own expertd.proto network.proto peer.proto report.proto)
+set(served ${own} grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
+list(TRANSFORM own PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 set(sources ${served} rpc_descriptor.proto)
 list(TRANSFORM sources REPLACE "(.*)\\.proto" "${generated}/\\1.pb-c.c")
@@ -26,8 +28,7 @@ add_custom_command(
   # v1alpha has the wire format of v1, so it needs a descriptor but no code.
   COMMAND ${protoc} --include_imports --descriptor_set_out=${generated}/descriptors.pb ${served}
           grpc/reflection/v1alpha/reflection.proto
-  DEPENDS ${CMAKE_CURRENT_LIST_DIR}/expertd.proto ${CMAKE_CURRENT_LIST_DIR}/peer.proto
-          ${CMAKE_CURRENT_LIST_DIR}/rpc_descriptor.proto
+  DEPENDS ${own} ${CMAKE_CURRENT_LIST_DIR}/rpc_descriptor.proto
   VERBATIM)
 xpd_embed(xpd_rpc_descriptors ${generated}/descriptors.pb)
 

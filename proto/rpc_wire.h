@@ -7,8 +7,13 @@
 
 #define XPD_CONTROL_SERVICE "expertd.v1.Control"
 #define XPD_STATUS_PATH "/" XPD_CONTROL_SERVICE "/Status"
+#define XPD_STATS_PATH "/" XPD_CONTROL_SERVICE "/Stats"
+#define XPD_RECORDS_PATH "/" XPD_CONTROL_SERVICE "/Records"
 #define XPD_SYNC_PATH "/expertd.v1.Peer/Sync"
 #define XPD_HEALTH_CHECK_PATH "/grpc.health.v1.Health/Check"
+
+/* A file of records is this line, and then one packed Report. */
+#define XPD_DUMP_HEADER "expertd records 1\n"
 
 /*
  * Starts gRPC, silent unless $GRPC_VERBOSITY is set. Call it before any other thread is busy, and

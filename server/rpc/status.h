@@ -2,7 +2,7 @@
 #ifndef XPD_SERVER_RPC_STATUS_H
 #define XPD_SERVER_RPC_STATUS_H
 
-#include "server/rpc/arena.h"
+#include "server/arena.h"
 
 #include <expertd.pb-c.h>
 

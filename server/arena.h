@@ -1,6 +1,6 @@
 /* Memory for one reply, freed all at once. Like gRPC's own, it aborts when there is none. */
-#ifndef XPD_SERVER_RPC_ARENA_H
-#define XPD_SERVER_RPC_ARENA_H
+#ifndef XPD_SERVER_ARENA_H
+#define XPD_SERVER_ARENA_H
 
 #include <protobuf-c/protobuf-c.h>
 

@@ -1,8 +1,8 @@
-#include "server/rpc/arena.h"
+#include "server/arena.h"
 
 #include "base/text.h"
 
-#include <grpc/support/alloc.h>
+#include <stdlib.h>
 #include <string.h>
 
 struct xpd_piece {
@@ -12,7 +12,9 @@ struct xpd_piece {
 
 void *xpd_arena_take(xpd_arena_t *arena, size_t bytes)
 {
-    struct xpd_piece *piece = gpr_zalloc(sizeof *piece + bytes);
+    struct xpd_piece *piece = calloc(1, sizeof *piece + bytes);
+    if (!piece)
+        abort();
     piece->next = arena->pieces;
     arena->pieces = piece;
     return piece->bytes;
@@ -50,6 +52,6 @@ void *xpd_arena_append(xpd_arena_t *arena, const ProtobufCMessageDescriptor *typ
 
 void xpd_arena_free(xpd_arena_t *arena)
 {
-    for (struct xpd_piece *piece; (piece = arena->pieces); gpr_free(piece))
+    for (struct xpd_piece *piece; (piece = arena->pieces); free(piece))
         arena->pieces = piece->next;
 }
