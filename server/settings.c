@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 xpd_settings_t xpd_settings = {.socket = XPD_DEFAULT_SOCKET,
+                               .stall_ns = 5 * XPD_SECOND,
                                .grace_ns = 10 * XPD_SECOND,
                                .in_flight_bytes = 4 << 20,
                                .gid_index = -1,
@@ -39,6 +40,9 @@ static const xpd_option_t options[] = {
     {"pollers", XPD_OPTION_CHOICE, &xpd_settings.pollers, NULL,
      "hot keeps shippers and executors from ever sleeping, at the cost of a core each",
      .choices = poller_choices, .variable = true},
+    {"stall-after", XPD_OPTION_TIME, &xpd_settings.stall_ns, "TIME",
+     "How long a rank waits before that is reported as a stall. Default: 5s", .low = 50,
+     .high = 86400000, .variable = true},
     {"peers", XPD_OPTION_TEXT, &xpd_settings.peers, "HOST[:PORT],...",
      "The daemons of other nodes; this one may be among them. Names are looked up again and again",
      .variable = true},

@@ -12,6 +12,7 @@ typedef struct {
     const char *socket, *node;
     xpd_address_t listen;
     int32_t gpu_windows, pollers;
+    int64_t stall_ns;
     bool help, version;
 
     const char *peers; /* NULL for a daemon that stands alone. */
