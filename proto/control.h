@@ -1,7 +1,7 @@
 /*
  * A rank's control page: host memory that its library, its kernels and the daemon all use. It
- * holds the rank's flags at the daemon, its status, its abort word and its job ring. Old clients
- * rely on this layout.
+ * holds the rank's flags at the daemon, its status, its abort word, its job ring and its marks.
+ * Old clients rely on this layout.
  */
 #ifndef XPD_PROTO_CONTROL_H
 #define XPD_PROTO_CONTROL_H
@@ -46,6 +46,7 @@ XPD_INLINE uint32_t xpd_signature(const xpd_job_t *job)
 typedef struct {
     alignas(64) xpd_job_t job;
     uint32_t posted;
+    uint64_t posted_ns; /* By the rank's clock: its GPU's, or the node's. */
     alignas(64) uint32_t done;
     xpd_fault_t result;
 } xpd_cell_t;
@@ -54,6 +55,22 @@ typedef struct {
 XPD_INLINE uint32_t xpd_next_sequence(uint32_t sequence)
 {
     return sequence + 1 ? sequence + 1 : 1;
+}
+
+#define XPD_MARKS 4096
+#define XPD_MARK_LABEL_BITS 8
+
+/* Mark n, counted from 1 and wrapping, takes place n % XPD_MARKS. `sequence` = n is stored last. */
+typedef struct {
+    alignas(16) uint64_t ns;
+    uint32_t tag, sequence;
+} xpd_mark_t;
+
+/* Labels are numbered from 1, and 0 is none. `number` counts the marks with that label, and wraps.
+ */
+XPD_INLINE uint32_t xpd_mark_tag(uint32_t label, uint32_t number)
+{
+    return number << XPD_MARK_LABEL_BITS | label;
 }
 
 typedef struct {
@@ -78,6 +95,9 @@ typedef struct {
     /* Bumped after posting a job or freeing a slot. The rank's executor sleeps on it. */
     alignas(64) uint32_t doorbell;
     xpd_cell_t cells[XPD_RING_CELLS];
+
+    char labels[XPD_MAX_LABELS][XPD_MAX_NAME + 1]; /* Each is written before its first mark. */
+    xpd_mark_t marks[XPD_MARKS];
 } xpd_control_t;
 
 #ifndef __CUDACC__

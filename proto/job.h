@@ -26,7 +26,8 @@ enum {
     XPD_JOB_UNFOLDED = 8,
     XPD_JOB_COLUMN_MAJOR = 16,
     /* The input outlives the collect, so a rank's rows for itself can skip the window. */
-    XPD_JOB_WHOLE = 32
+    XPD_JOB_WHOLE = 32,
+    XPD_JOB_COUNTED = 64 /* A collect whose count has done the waiting. */
 };
 
 /* A job's arrays. Those from XPD_ARG_OUT_ROWS on are outputs. */

@@ -2,8 +2,14 @@
 
 #include "proto/collective.h"
 #include "proto/plan.h"
+#include "proto/record.h"
 
 #include <assert.h>
+
+/* Records for two of the daemon's looks at the fastest operations, if they fit. */
+#define MOST_RECORDS 4096
+#define MOST_RECORDS_ACROSS_NODES 1024
+#define MOST_RECORD_BYTES (8 << 20)
 
 static_assert(sizeof(xpd_view_t) <= sizeof(xpd_opaque_view_t) &&
                   offsetof(xpd_view_t, shape) == offsetof(xpd_opaque_view_t, geometry),
@@ -60,6 +66,13 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     view->owed_offset = view->places_offset + ranks * tokens * top_k * sizeof(xpd_place_t);
     view->handle_bytes =
         xpd_round_up(view->owed_offset + xpd_remotes(view) * sizeof(xpd_owed_t), XPD_LINE);
+
+    view->record_bytes = (uint32_t)xpd_round_up(sizeof(xpd_record_t) + ranks * sizeof(uint64_t) +
+                                                    most_experts * sizeof(uint32_t),
+                                                XPD_LINE);
+    view->record_count = nodes > 1 ? MOST_RECORDS_ACROSS_NODES : MOST_RECORDS;
+    while (view->record_count * view->record_bytes > MOST_RECORD_BYTES)
+        view->record_count /= 2;
 }
 
 uint64_t xpd_outbox_bytes(const xpd_view_t *view)

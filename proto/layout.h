@@ -22,9 +22,9 @@
 #define XPD_LINE 128
 #define XPD_NONE 0xffffffffU
 
-/* One rank's view of its group. Begins like xpd_opaque_view_t. */
+/* One rank's view of its group. Like xpd_opaque_view_t, it begins with an address for each role. */
 typedef struct {
-    uint64_t control, state, host_board, outbox, windows, boards, mirrors, spare[3]; /* By role. */
+    uint64_t control, state, host_board, outbox, records, windows, boards, mirrors, spare[2];
     xpd_shape_t shape;
     uint32_t rank, local_experts;
     uint32_t seat, locals, nodes, unused;
@@ -32,6 +32,7 @@ typedef struct {
     uint64_t board_stride, inbox_bytes, routes_offset;
     uint64_t received_offset, places_offset, owed_offset, handle_bytes;
     uint64_t mirror_stride; /* Between the regions of mirrors, one on each local rank's device. */
+    uint32_t record_bytes, record_count; /* The count is a power of two. */
 } xpd_view_t;
 
 /* A parcel's header. It sits beside the flag, so reading it costs no trip to the source. */
@@ -153,7 +154,8 @@ typedef struct {
     uint64_t skipped; /* The last epoch that reported skipped input. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
     uint32_t done[XPD_RING_CELLS];
-    uint64_t released[XPD_MAX_DEPTH]; /* As last seen on the host board. */
+    uint64_t released[XPD_MAX_DEPTH];          /* As last seen on the host board. */
+    uint32_t marks, spans[1 + XPD_MAX_LABELS]; /* Counts; the second by label. */
     xpd_tables_t tables;
     xpd_router_t routers[XPD_MAX_ROUTERS];
 } xpd_state_t;

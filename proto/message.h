@@ -10,6 +10,8 @@
  *                   <-    READY, once every rank has mapped its regions
  *   ALLOC           ->
  *                   <-    REGION
+ *   TIMING          ->
+ *                   <-    TIMING
  *   FREE, GOODBYE   ->    (no reply)
  *
  * ERROR can take the place of any reply.
@@ -33,7 +35,8 @@ typedef enum {
     XPD_MESSAGE_READY = 5,
     XPD_MESSAGE_ALLOC = 6,
     XPD_MESSAGE_FREE = 7,
-    XPD_MESSAGE_GOODBYE = 8
+    XPD_MESSAGE_GOODBYE = 8,
+    XPD_MESSAGE_TIMING = 9
 } xpd_message_type_t;
 
 typedef struct {
@@ -56,6 +59,8 @@ typedef struct {
     xpd_uuid_t gpu;
     xpd_uuid_t reach[XPD_MAX_GPUS]; /* The GPUs whose memory the client can map. */
     int32_t placement[XPD_MAX_EXPERTS];
+    char label[XPD_MAX_NAME + 1];
+    uint32_t pid;
 } xpd_join_t;
 
 typedef struct {
@@ -71,6 +76,7 @@ typedef enum {
     XPD_ROLE_STATE,
     XPD_ROLE_HOST_BOARD,
     XPD_ROLE_OUTBOX,
+    XPD_ROLE_RECORDS,
     XPD_ROLE_WINDOW, /* One for each of the node's ranks, in order; likewise the next two. */
     XPD_ROLE_BOARD,
     XPD_ROLE_MIRRORS,
@@ -95,6 +101,7 @@ typedef struct {
         xpd_join_t join;
         xpd_welcome_t welcome;
         xpd_region_t region;
+        xpd_timing_t timing;
     };
 } xpd_message_t;
 

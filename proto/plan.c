@@ -102,6 +102,12 @@ xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *
     return XPD_OK;
 }
 
+xpd_status_t xpd_launcher_mark(xpd_launcher_t *launcher, uint32_t label, void *stream)
+{
+    void *parameters[] = {&launcher->plan.view, &label};
+    return launch_kind(launcher, XPD_PLAN_MARK, parameters, stream);
+}
+
 void xpd_launcher_close(xpd_launcher_t *launcher)
 {
     module_t *module = launcher->module, **link = &modules;

@@ -23,6 +23,8 @@ typedef struct {
 #define XPD_PLAN_KINDS 16
 /* No job has this kind. Its kernel takes only an xpd_note_t. */
 #define XPD_PLAN_NOTE 0
+/* Nor this. Its kernel takes the view and a label's number. */
+#define XPD_PLAN_MARK 15
 
 typedef struct {
     xpd_opaque_view_t view;
@@ -42,6 +44,7 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *st
 /* Queues a write of whole 8-byte words to GPU memory. `from` is read before this returns. */
 xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *from, size_t bytes,
                                 void *stream);
+xpd_status_t xpd_launcher_mark(xpd_launcher_t *launcher, uint32_t label, void *stream);
 void xpd_launcher_close(xpd_launcher_t *launcher);
 
 #endif

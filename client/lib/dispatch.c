@@ -147,6 +147,7 @@ xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
     xpd_job_t job = pending->job;
     job.phases = XPD_PHASE_COLLECT;
     xpd_status_t status = read_output(out, &job);
+    job.flags |= pending->counted ? XPD_JOB_COUNTED : 0;
     if (status == XPD_OK && pending->counted)
         status = check_room(group, pending, &job);
     if (status == XPD_OK)

@@ -89,6 +89,10 @@ struct xpd_group {
     xpd_move_t *moves;    /* Where an exchange's table is made. */
     size_t move_room;
 
+    _Atomic uint32_t label_count; /* Released after the label, under `request_lock`. */
+    _Atomic uint32_t marks,
+        spans[1 + XPD_MAX_LABELS]; /* On the CPU: counts; the second by label. */
+
     _Atomic uint32_t buffer_count; /* The highest number yet. */
     xpd_buffer_span_t buffers[XPD_MAX_BUFFERS];
     xpd_staging_t stagings[XPD_MAX_STAGINGS];
@@ -107,6 +111,8 @@ typedef struct {
 /* Copies a size-versioned struct, zeroing what it lacks and refusing set fields past ours. */
 xpd_status_t xpd_read_struct(const char *name, const void *from, void *to, size_t bytes);
 #define XPD_READ_STRUCT(from, to) xpd_read_struct(#from, from, to, sizeof *(to))
+/* Fills a size-versioned struct of the caller's, all but its size. */
+xpd_status_t xpd_write_struct(const char *name, void *to, const void *from, size_t bytes);
 #define XPD_NEED(pointer) ((pointer) ? XPD_OK : xpd_fail(XPD_ERR_INVALID, #pointer " is NULL"))
 /* A number that no other handle or operation in the process has had. */
 uint64_t xpd_unique(void);
@@ -164,6 +170,9 @@ xpd_status_t xpd_copy(const xpd_group_t *group, void *to, const void *from, size
 xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream);
 
 /* operations.c */
+xpd_status_t xpd_check_stream(const xpd_group_t *group, const void *stream);
+/* Undoes xpd_gpu_enter(), and makes a CUDA error the rank's failure. */
+xpd_status_t xpd_exit_gpu(xpd_group_t *group, int entered, xpd_status_t status);
 /* Publishes a job, or runs it whole if `operation` is NULL. A `*handle` of 0 asks for a new one. */
 xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *handle,
                          xpd_operation_t *operation);

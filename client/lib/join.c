@@ -23,6 +23,18 @@ static xpd_status_t choose_exchange_bytes(size_t wanted, xpd_shape_t *shape)
                            XPD_MAX_EXCHANGE_BYTES);
 }
 
+static xpd_status_t choose_label(const char *given, char label[XPD_MAX_NAME + 1])
+{
+    const char *variable = getenv("EXPERTD_LABEL");
+    if (!given && (!variable || !*variable)) {
+        gethostname(label, XPD_MAX_NAME);
+        return XPD_OK;
+    }
+    XPD_TRY(xpd_check_name(given ? "the label" : "$EXPERTD_LABEL", given ? given : variable));
+    snprintf(label, XPD_MAX_NAME + 1, "%s", given ? given : variable);
+    return XPD_OK;
+}
+
 static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
 {
     XPD_TRY(xpd_check_name("the group's name", config->name));
@@ -42,7 +54,9 @@ static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
         .sms = (uint32_t)config->sms,
         .join_timeout_ms =
             (uint32_t)(config->join_timeout_ms ? config->join_timeout_ms : DEFAULT_JOIN_TIMEOUT_MS),
-        .timeout_ms = (uint32_t)config->timeout_ms};
+        .timeout_ms = (uint32_t)config->timeout_ms,
+        .pid = (uint32_t)getpid()};
+    XPD_TRY(choose_label(config->label, join->label));
     snprintf(join->name, sizeof join->name, "%s", config->name);
     XPD_TRY(xpd_shape_check(&join->shape, config->placement));
     XPD_TRY(choose_exchange_bytes(config->exchange_bytes, &join->shape));
@@ -230,17 +244,12 @@ void xpd_leave(xpd_group_t *group)
 xpd_status_t xpd_group_info(const xpd_group_t *group, xpd_group_info_t *info)
 {
     XPD_TRY(XPD_NEED(group));
-    XPD_TRY(XPD_NEED(info));
-    XPD_TRY(xpd_check_range("info->size", (int64_t)info->size, sizeof info->size, 4096));
-    const xpd_group_info_t own = {.size = info->size,
-                                  .local_experts = group->local_experts,
+    const xpd_group_info_t own = {.local_experts = group->local_experts,
                                   .local_expert_count = (int32_t)group->extents.local_experts,
                                   .executor = group->extents.shape.executor,
                                   .depth = (int32_t)group->extents.shape.depth,
                                   .sms = (int32_t)group->sms,
                                   .failure = &group->control->failure.status,
                                   .exchange_bytes = group->extents.shape.exchange_bytes};
-    memset(info, 0, own.size);
-    memcpy(info, &own, own.size < sizeof own ? own.size : sizeof own);
-    return XPD_OK;
+    return xpd_write_struct("info", info, &own, sizeof own);
 }

@@ -10,15 +10,19 @@ static bool went(xpd_status_t status)
     return status == XPD_OK || status == XPD_ERR_CAPACITY;
 }
 
+xpd_status_t xpd_check_stream(const xpd_group_t *group, const void *stream)
+{
+    return stream && !group->gpu ? xpd_fail(XPD_ERR_INVALID, "a CPU group takes no stream")
+                                 : XPD_OK;
+}
+
 static xpd_status_t read_stream(const xpd_group_t *group, void *stream, uint64_t *capture)
 {
     *capture = 0;
-    if (group->gpu)
-        return xpd_gpu_capture(stream, capture);
-    return stream ? xpd_fail(XPD_ERR_INVALID, "a CPU group takes no stream") : XPD_OK;
+    return group->gpu ? xpd_gpu_capture(stream, capture) : xpd_check_stream(group, stream);
 }
 
-static xpd_status_t exit_gpu(xpd_group_t *group, int entered, xpd_status_t status)
+xpd_status_t xpd_exit_gpu(xpd_group_t *group, int entered, xpd_status_t status)
 {
     xpd_gpu_exit(group->gpu, entered);
     return status == XPD_ERR_DEVICE ? xpd_give_up(group, status) : status;
@@ -137,7 +141,8 @@ xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_h
 {
     XPD_TRY(start_publishing(group));
     int entered = xpd_gpu_enter(group->gpu);
-    xpd_status_t status = exit_gpu(group, entered, publish(group, job, stream, handle, operation));
+    xpd_status_t status =
+        xpd_exit_gpu(group, entered, publish(group, job, stream, handle, operation));
     atomic_flag_clear(&group->publishing);
     return status;
 }
@@ -171,7 +176,7 @@ xpd_status_t xpd_turn_run(xpd_turn_t *turn, xpd_job_t job)
 xpd_status_t xpd_turn_end(xpd_turn_t *turn, xpd_status_t status)
 {
     xpd_group_t *group = turn->group;
-    status = exit_gpu(group, turn->entered, status);
+    status = xpd_exit_gpu(group, turn->entered, status);
     if (status != XPD_OK && turn->sent && xpd_failure(group) == XPD_OK)
         status = xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "rank %u cannot finish a call: %s",
                                              group->rank, xpd_last_error()));
@@ -244,5 +249,5 @@ xpd_status_t xpd_collect(xpd_group_t *group, xpd_pending_t *pending, const xpd_j
                          void *stream)
 {
     int entered = xpd_gpu_enter(group->gpu);
-    return exit_gpu(group, entered, collect(group, pending, job, stream));
+    return xpd_exit_gpu(group, entered, collect(group, pending, job, stream));
 }

@@ -29,6 +29,20 @@ xpd_status_t xpd_read_struct(const char *name, const void *from, void *to, size_
     return XPD_OK;
 }
 
+xpd_status_t xpd_write_struct(const char *name, void *to, const void *from, size_t bytes)
+{
+    if (!to)
+        return xpd_fail(XPD_ERR_INVALID, "%s is NULL", name);
+    size_t given = *(const size_t *)to;
+    if (given < sizeof given || given > LARGEST_STRUCT)
+        return xpd_fail(XPD_ERR_INVALID, "%s->size is %zu; set it to the struct's size, %zu", name,
+                        given, bytes);
+    memset(to, 0, given);
+    memcpy(to, from, given < bytes ? given : bytes);
+    *(size_t *)to = given;
+    return XPD_OK;
+}
+
 uint64_t xpd_unique(void)
 {
     static _Atomic uint64_t last;

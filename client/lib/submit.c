@@ -27,6 +27,7 @@ static xpd_status_t ring_from_host(xpd_group_t *group, const xpd_job_t *job)
     xpd_cell_t *cell = &group->control->cells[sequence % XPD_RING_CELLS];
     uint32_t before = xpd_acquire(&cell->done);
     cell->job = *job;
+    cell->posted_ns = (uint64_t)xpd_now_ns();
     xpd_release(&cell->posted, sequence); /* Pairs with the executor's acquire. */
     xpd_control_ring(group->control);
 

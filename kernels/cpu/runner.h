@@ -8,6 +8,7 @@
 #include "kernels/arrays.h"
 #include "kernels/collective.h"
 #include "kernels/cpu/rows.h"
+#include "proto/record.h"
 
 typedef struct {
     xpd_view_t view;

@@ -4,13 +4,12 @@
 #include "base/wait.h"
 #include "kernels/backend.h"
 #include "server/executors/executor.h"
-#include "server/groups/flags.h"
 #include "server/groups/memory.h"
 #include "server/groups/registry.h"
 #include "server/log.h"
 #include "server/shippers/shippers.h"
+#include "server/timing/timing.h"
 
-#include <inttypes.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,15 +26,16 @@ typedef struct {
     xpd_rank_executor_t *executor;
     uint32_t join_timeout_ms, timeout_ms;
     int64_t join_deadline;
-    uint64_t waiting_epoch; /* What this rank had published when it was first seen waiting. */
-    int64_t waiting_since;
     bool gone; /* The socket closed, or the client said goodbye. */
+    bool left; /* Of its own accord. */
     xpd_message_t message;
     xpd_buffers_t buffers;
 } rank_t;
 
-/* Fails if the next message is not of the type; a goodbye or a closed socket sets `gone`. */
-static xpd_status_t receive(rank_t *rank, xpd_message_type_t type, xpd_message_type_t other_type)
+#define ONE(type) (1U << XPD_MESSAGE_##type)
+
+/* Fails if the next message is of none of the types; a goodbye or a closed socket sets `gone`. */
+static xpd_status_t receive(rank_t *rank, uint32_t types)
 {
     xpd_message_t *message = &rank->message;
     xpd_status_t status = xpd_receive(rank->socket, message);
@@ -44,11 +44,12 @@ static xpd_status_t receive(rank_t *rank, xpd_message_type_t type, xpd_message_t
     rank->gone = status == XPD_ERR_SYSTEM || message->type == XPD_MESSAGE_GOODBYE;
     if (status == XPD_ERR_SYSTEM)
         return xpd_fail(status, "died: its connection closed");
-    if (status != XPD_OK || message->type == type || message->type == other_type)
+    if (status != XPD_OK || (message->type < 32 && types >> message->type & 1))
         return status;
     if (!rank->gone)
         return xpd_fail(XPD_ERR_INVALID, "unexpected message of type %d", message->type);
-    if (message->report.status == XPD_OK)
+    rank->left = message->report.status == XPD_OK;
+    if (rank->left)
         return xpd_fail(XPD_ERR_RANK_LOST, "left");
     return xpd_fail(XPD_ERR_RANK_LOST, "failed: %s", message->report.text);
 }
@@ -62,7 +63,8 @@ static xpd_status_t check_join(xpd_message_t *message)
             "the library speaks version %u of the protocol, but the daemon (" XPD_VERSION
             ") only %d",
             message->version, XPD_PROTOCOL_VERSION);
-    join->name[XPD_MAX_NAME] = '\0';
+    join->name[XPD_MAX_NAME] = join->label[XPD_MAX_NAME] = '\0';
+    xpd_make_printable(join->label);
     XPD_TRY(xpd_check_name("the group's name", join->name));
     XPD_TRY(xpd_shape_check(&join->shape, join->placement));
     if (join->shape.device == XPD_DEVICE_CPU)
@@ -77,13 +79,14 @@ static xpd_status_t build(xpd_group_state_t *group)
     if (spans)
         XPD_TRY(xpd_span_choose_path(group));
     XPD_TRY(xpd_group_make_memory(group));
+    XPD_TRY(xpd_timing_open(group));
     return spans ? xpd_span_open(group) : XPD_OK;
 }
 
 /* For a client that speaks while it should be waiting: it has nothing to say but goodbye. */
 static xpd_status_t hear_goodbye(rank_t *rank)
 {
-    XPD_TRY(receive(rank, XPD_MESSAGE_READY, XPD_MESSAGE_READY));
+    XPD_TRY(receive(rank, ONE(READY)));
     return xpd_fail(XPD_ERR_INVALID, "unexpected READY message");
 }
 
@@ -95,6 +98,17 @@ static xpd_status_t await_news(rank_t *rank)
         if (poll(&(struct pollfd){rank->socket, POLLIN, 0}, 1, DOUBT_MS) > 0)
             return hear_goodbye(rank);
     return XPD_OK;
+}
+
+/* Returns whether one has come, rather than news of the group or nothing. */
+static bool await_message(const rank_t *rank, int most_ms)
+{
+    struct pollfd events[] = {{rank->socket, POLLIN, 0}, {rank->wake_fd, POLLIN, 0}};
+    poll(events, 2, most_ms);
+    eventfd_t unused;
+    if (events[1].revents)
+        eventfd_read(rank->wake_fd, &unused);
+    return events[0].revents;
 }
 
 static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
@@ -109,11 +123,8 @@ static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
         int64_t left_ms = (rank->join_deadline - xpd_now_ns()) / XPD_MS;
         if (left_ms <= 0)
             xpd_member_time_out(rank->member, stage, rank->join_timeout_ms);
-        struct pollfd events[] = {{rank->socket, POLLIN, 0}, {rank->wake_fd, POLLIN, 0}};
-        poll(events, 2, left_ms <= 0 ? TICK_MS : (int)(left_ms < INT32_MAX ? left_ms : INT32_MAX));
-        eventfd_t unused;
-        eventfd_read(rank->wake_fd, &unused);
-        if (events[0].revents)
+        if (await_message(rank, left_ms <= 0 ? TICK_MS
+                                             : (int)(left_ms < INT32_MAX ? left_ms : INT32_MAX)))
             return hear_goodbye(rank);
     }
 }
@@ -187,7 +198,7 @@ static xpd_status_t allocate(rank_t *rank)
 
 static xpd_status_t join(rank_t *rank)
 {
-    XPD_TRY(receive(rank, XPD_MESSAGE_JOIN, XPD_MESSAGE_JOIN));
+    XPD_TRY(receive(rank, ONE(JOIN)));
     XPD_TRY(check_join(&rank->message));
     const xpd_join_t *request = &rank->message.join;
     rank->timeout_ms = request->timeout_ms;
@@ -202,7 +213,7 @@ static xpd_status_t join(rank_t *rank)
         XPD_TRY(xpd_executor_start(rank->member, &rank->buffers, &rank->executor));
     XPD_TRY(welcome(rank));
     for (;;) {
-        XPD_TRY(receive(rank, XPD_MESSAGE_READY, XPD_MESSAGE_ALLOC));
+        XPD_TRY(receive(rank, ONE(READY) | ONE(ALLOC)));
         if (rank->message.type == XPD_MESSAGE_READY)
             break;
         XPD_TRY(allocate(rank));
@@ -212,48 +223,45 @@ static xpd_status_t join(rank_t *rank)
     return xpd_send(rank->socket, XPD_MESSAGE_READY, NULL, 0, -1);
 }
 
-static void check_timeout(rank_t *rank)
+/* Returns how long until the next. */
+static int look(rank_t *rank)
 {
-    xpd_member_t *member = rank->member;
-    bool late[XPD_MAX_RANKS] = {false};
-    uint64_t published = xpd_acquire(&xpd_member_control(member)->published);
-    int64_t now = xpd_now_ns();
-    if (!xpd_member_awaits(member, late)) {
-        rank->waiting_since = 0;
-    } else if (!rank->waiting_since || published != rank->waiting_epoch) {
-        rank->waiting_since = now;
-        rank->waiting_epoch = published;
-    } else if (now - rank->waiting_since >= rank->timeout_ms * XPD_MS) {
-        uint32_t ranks[XPD_MAX_RANKS];
-        uint32_t count = xpd_list_ranks(late, member->view.shape.ranks, ranks);
-        char names[XPD_RANKS_TEXT];
-        xpd_set_error("group \"%s\" timed out: it waited %u ms for %s at epoch %" PRIu64,
-                      member->group->name, rank->timeout_ms, xpd_ranks_text(ranks, count, names),
-                      published);
-        xpd_member_end_group(member, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
+    int next_ms;
+    if (xpd_timing_look(rank->member, rank->timeout_ms, &next_ms) != XPD_OK) {
+        xpd_member_end_group(rank->member, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
         rank->timeout_ms = 0;
     }
+    return next_ms;
 }
 
-static xpd_status_t serve_buffers(rank_t *rank)
+static void free_buffer(rank_t *rank)
+{
+    xpd_buffers_retire(&rank->buffers, rank->message.region.index);
+    if (rank->executor)
+        xpd_control_ring(xpd_member_control(rank->member));
+    else
+        xpd_buffers_reap(&rank->buffers, false);
+}
+
+static xpd_status_t send_timing(const rank_t *rank)
+{
+    xpd_timing_t timing;
+    xpd_timing_last(rank->member, &timing);
+    return xpd_send(rank->socket, XPD_MESSAGE_TIMING, &timing, sizeof timing, -1);
+}
+
+static xpd_status_t serve(rank_t *rank)
 {
     for (;;) {
-        struct pollfd event = {rank->socket, POLLIN, 0};
-        int readable = poll(&event, 1, rank->timeout_ms ? TICK_MS : -1);
-        if (rank->timeout_ms)
-            check_timeout(rank);
-        if (readable <= 0)
+        if (!await_message(rank, look(rank)))
             continue;
-        XPD_TRY(receive(rank, XPD_MESSAGE_ALLOC, XPD_MESSAGE_FREE));
-        if (rank->message.type == XPD_MESSAGE_ALLOC) {
+        XPD_TRY(receive(rank, ONE(ALLOC) | ONE(FREE) | ONE(TIMING)));
+        if (rank->message.type == XPD_MESSAGE_ALLOC)
             XPD_TRY(allocate(rank));
-            continue;
-        }
-        xpd_buffers_retire(&rank->buffers, rank->message.region.index);
-        if (rank->executor)
-            xpd_control_ring(xpd_member_control(rank->member));
+        else if (rank->message.type == XPD_MESSAGE_TIMING)
+            XPD_TRY(send_timing(rank));
         else
-            xpd_buffers_reap(&rank->buffers, false);
+            free_buffer(rank);
     }
 }
 
@@ -266,8 +274,8 @@ static bool tell_group(const rank_t *rank, bool stopping)
     else
         xpd_set_error("rank %u of group \"%s\" %s%s", member->rank, member->group->name,
                       rank->gone ? "" : "was dropped: ", xpd_last_error());
-    return xpd_member_lose(member, stopping ? XPD_ERR_DAEMON_LOST : XPD_ERR_RANK_LOST,
-                           xpd_last_error());
+    xpd_status_t status = rank->left ? XPD_OK : XPD_ERR_RANK_LOST;
+    return xpd_member_lose(member, stopping ? XPD_ERR_DAEMON_LOST : status, xpd_last_error());
 }
 
 void xpd_serve_rank(int socket, const atomic_bool *stopping)
@@ -283,7 +291,7 @@ void xpd_serve_rank(int socket, const atomic_bool *stopping)
     rank->wake_fd = wake_fd;
     xpd_status_t status = join(rank);
     if (status == XPD_OK)
-        status = serve_buffers(rank);
+        status = serve(rank);
 
     /* The group hears first, so that the client finds its name free when it hears. */
     xpd_report_t report = {.status = status};

@@ -2,6 +2,7 @@
 
 #include "base/wait.h"
 #include "kernels/backend.h"
+#include "server/executors/stamps.h"
 #include "server/groups/flags.h"
 #include "server/groups/registry.h"
 #include "server/settings.h"
@@ -10,6 +11,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <time.h>
 
 /* A GPU cannot wake a thread, so its executor polls: hot after a job, and then with naps. */
@@ -20,7 +22,9 @@
 typedef struct {
     xpd_job_t job; /* With references. `phases` holds those still to run. */
     uint32_t sequence;
+    uint32_t held_by; /* The last seat that kept it from its slot, or XPD_NONE. */
     uint64_t epoch;
+    int64_t skew_ns;
     uint64_t bytes[XPD_ARG_COUNT];
 } task_t;
 
@@ -42,6 +46,7 @@ struct xpd_rank_executor {
 
     uint32_t sequence;       /* The last job taken. */
     uint64_t taken, started; /* The last epochs taken and published. */
+    uint64_t noted;          /* The last whose flag was seen to come up. */
     stub_t stubs[XPD_MAX_DEPTH];
     uint32_t task_count;
     task_t tasks[XPD_RING_CELLS];
@@ -98,11 +103,13 @@ static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
         atomic_signal_fence(memory_order_seq_cst); /* From here on, only the copy is read. */
         XPD_TRY(xpd_job_check(&extents, &task->job, task->bytes));
         XPD_TRY(assign_epoch(executor, task));
+        task->held_by = XPD_NONE;
+        task->skew_ns = xpd_stamp_taken(executor->member, &task->job, task->epoch, cell->posted_ns);
     }
     return XPD_OK;
 }
 
-static bool can_run(xpd_rank_executor_t *executor, const task_t *task)
+static bool can_run(xpd_rank_executor_t *executor, task_t *task)
 {
     const xpd_group_state_t *group = executor->member->group;
     if (!(task->job.phases & XPD_PHASE_PUBLISH))
@@ -113,6 +120,7 @@ static bool can_run(xpd_rank_executor_t *executor, const task_t *task)
         return true;
     uint32_t reader = xpd_first_behind(group, task->epoch - group->shape.depth, true);
     if (reader != XPD_NONE) {
+        task->held_by = reader;
         xpd_release(&executor->control->held_by, reader);
         xpd_release(&executor->control->held_epoch, task->epoch);
     }
@@ -127,12 +135,27 @@ static void announce(const xpd_member_t *member, uint64_t epoch, bool collected)
         xpd_span_notify(member, epoch, collected);
 }
 
+static void note_flags(xpd_rank_executor_t *executor)
+{
+    xpd_member_t *member = executor->member;
+    while (executor->noted < executor->started &&
+           executor->noted < xpd_acquire(&executor->control->published)) {
+        xpd_note_raised(member, ++executor->noted);
+        if (executor->noted % (member->view.record_count / 4) == 0) /* Before the ring is full. */
+            eventfd_write(member->wake_fd, 1);
+    }
+}
+
 static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
 {
     xpd_job_t job = task->job;
     if (job.phases & XPD_PHASE_PUBLISH) {
         job.phases = XPD_PHASE_PUBLISH;
         executor->started = task->epoch;
+        if (task->held_by != XPD_NONE)
+            xpd_stamp_freed(executor->member, task->epoch, task->skew_ns, task->held_by);
+    } else if (!(job.flags & XPD_JOB_COUNTED)) {
+        xpd_stamp_arrivals(executor->member, task->epoch, task->skew_ns);
     }
     task->job.phases &= ~job.phases;
     job.sequence = task->job.phases ? 0 : task->sequence;
@@ -140,6 +163,7 @@ static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
         if (job.at[arg])
             XPD_TRY(xpd_buffers_resolve(executor->buffers, &job.at[arg], task->bytes[arg]));
     XPD_TRY(executor->backend->run(executor->runner, &job, task->epoch));
+    note_flags(executor);
     if (!executor->member->gpu && job.phases != XPD_PHASE_COUNT)
         announce(executor->member, task->epoch, job.phases == XPD_PHASE_COLLECT);
     return XPD_OK;
@@ -195,6 +219,7 @@ static void *serve(void *argument)
                 executor->backend->drain(executor->runner);
             xpd_buffers_reap(executor->buffers, false);
         }
+        note_flags(executor);
         xpd_status_t status = take_jobs(executor);
         if (status != XPD_OK)
             fail_job(executor, status);

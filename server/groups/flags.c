@@ -38,6 +38,13 @@ uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool c
     return XPD_NONE;
 }
 
+void xpd_note_raised(xpd_member_t *member, uint64_t epoch)
+{
+    uint32_t slot = (uint32_t)(epoch % member->group->shape.depth);
+    atomic_store_explicit(&member->raised[slot].ns, xpd_now_ns(), memory_order_relaxed);
+    atomic_store_explicit(&member->raised[slot].epoch, epoch, memory_order_release);
+}
+
 void xpd_wake_blocked(const xpd_group_state_t *group, uint64_t epoch, bool collected)
 {
     /* With the executor's fence: it either sees the flag, or we see that it is blocked. */
@@ -60,17 +67,22 @@ static bool holds_slot(const xpd_group_state_t *group, uint32_t seat, uint32_t h
     return node->acknowledged[held_epoch % group->shape.depth] + group->shape.depth < held_epoch;
 }
 
-bool xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS])
+uint64_t xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS])
 {
     const xpd_group_state_t *group = member->group;
     const xpd_control_t *control = xpd_member_control(member);
     uint64_t published = xpd_acquire(&control->published), held = xpd_acquire(&control->held_epoch);
     uint32_t held_by = held > published ? xpd_acquire(&control->held_by) : XPD_NONE;
-    bool any = false;
-    for (uint32_t seat = 0; seat < group->shape.ranks; seat++)
-        if (xpd_seat_epoch(group, seat) < published || holds_slot(group, seat, held_by, held))
-            any = late[group->tables.seated[seat]] = true;
-    return any;
+    bool lacks_parcel = false, lacks_slot = false;
+    for (uint32_t seat = 0; seat < group->shape.ranks; seat++) {
+        if (xpd_seat_epoch(group, seat) < published)
+            lacks_parcel = late[group->tables.seated[seat]] = true;
+        else if (holds_slot(group, seat, held_by, held))
+            lacks_slot = late[group->tables.seated[seat]] = true;
+    }
+    if (lacks_parcel)
+        return published;
+    return lacks_slot ? held : 0;
 }
 
 uint32_t xpd_list_ranks(const bool *marked, uint32_t ranks, uint32_t list[XPD_MAX_RANKS])

@@ -1,9 +1,11 @@
 /* A formed group follows its other nodes' shares: it starts with them, and ends with them. */
 #include "base/text.h"
+#include "server/events.h"
 #include "server/groups/flags.h"
 #include "server/groups/memory.h"
 #include "server/groups/table.h"
 #include "server/log.h"
+#include "server/timing/timing.h"
 
 void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate)
 {
@@ -71,6 +73,7 @@ static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
     } else if (share->status) {
         node->gone = share->empty;
         node->finished = share->finished;
+        group->left |= !group->ended && share->left;
         xpd_group_end(group, share->status, share->cause, share->abort_from);
     }
 }
@@ -79,8 +82,10 @@ static void start(xpd_group_state_t *group)
 {
     group->stage = XPD_STAGE_RUNNING;
     xpd_group_close_descriptors(group);
-    xpd_log("group \"%s\" runs: %u ranks on %s, %s executor", group->name, group->shape.ranks,
-            xpd_device_names[group->shape.device], xpd_executor_names[group->executor]);
+    xpd_timing_start(group);
+    xpd_event(XPD_EVENT_GROUP_STARTED, group->name,
+              "group \"%s\" runs: %u ranks on %s, %s executor", group->name, group->shape.ranks,
+              xpd_device_names[group->shape.device], xpd_executor_names[group->executor]);
     if (group->node_count > 1)
         xpd_log("group \"%s\" spans %u nodes, with %u of its ranks here", group->name,
                 group->node_count, group->locals);

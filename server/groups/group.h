@@ -26,8 +26,10 @@ typedef struct {
     bool present, ready;
     bool elsewhere;      /* It has joined on another node. */
     const char *refusal; /* Set if it turns out that it may not have its rank. */
-    int wake_fd;         /* An eventfd, written when the group's stage changes or it ends. */
+    int wake_fd;         /* An eventfd, written when its connection's thread has work. */
     uint64_t joined_ns;
+    char label[XPD_MAX_NAME + 1];
+    uint32_t pid;
 
     bool mps;
     uint32_t sms, reach_count;
@@ -40,6 +42,11 @@ typedef struct {
     int fds[XPD_MEMBER_REGIONS]; /* Open until every client has them. */
     atomic_bool blocked;         /* Its executor holds a job that waits for another rank. */
     _Atomic uint64_t landed[XPD_MAX_DEPTH]; /* A remote rank's flags at the daemon, by slot. */
+    /* By slot: when the daemon first knew of its flag. The epoch is stored last. */
+    struct {
+        _Atomic int64_t ns;
+        _Atomic uint64_t epoch;
+    } raised[XPD_MAX_DEPTH];
 } xpd_member_t;
 
 /* One of the nodes that a group spans. The first is this one, and has no peer. */
@@ -67,6 +74,7 @@ struct xpd_group_state {
     bool retries; /* One of its ranks has heard of an earlier mismatch under this name. */
 
     xpd_status_t ended; /* XPD_OK until then. */
+    bool left;          /* It ended because a rank left of its own accord. */
     char cause[XPD_MESSAGE_BYTES];
     /* The daemon's own copy of the abort word. Released after `ended` and `cause`. */
     _Atomic uint64_t abort_from;
@@ -85,7 +93,8 @@ struct xpd_group_state {
     char windows_reason[XPD_MESSAGE_BYTES], path_reason[XPD_MESSAGE_BYTES];
     bool direct; /* Outboxes and mirrors are in GPU memory. */
     int image_fd;
-    struct xpd_span *span;                    /* The shippers' part, if there are other nodes. */
+    struct xpd_span *span; /* The shippers' part, if there are other nodes. */
+    struct xpd_group_history *history;
     _Atomic uint64_t released[XPD_MAX_DEPTH]; /* By slot: what every other node has collected. */
 
     xpd_member_t members[]; /* By rank. */
@@ -99,6 +108,12 @@ static inline xpd_control_t *xpd_member_control(const xpd_member_t *member)
 static inline xpd_member_t *xpd_member_at(const xpd_group_state_t *group, uint32_t seat)
 {
     return (xpd_member_t *)&group->members[group->tables.seated[seat]];
+}
+
+/* The rail on which a local member's parcels leave for a node, and its mirrors are filled. */
+static inline uint32_t xpd_rail_for(const xpd_member_t *member, const xpd_node_t *node)
+{
+    return node->peer->rdma ? member->rail : (uint32_t)xpd_tcp_rail(&xpd_self);
 }
 
 /* Whether a group that does not run yet is waiting for this rank. */

@@ -7,8 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
-static const char *const role_names[] = {"control page", "state", "host board",    "outbox",
-                                         "window",       "board", "set of mirrors"};
+static const char *const role_names[] = {"control page", "state",           "host board",
+                                         "outbox",       "ring of records", "window",
+                                         "board",        "set of mirrors"};
 
 static bool reaches(const xpd_member_t *from, const xpd_member_t *to)
 {
@@ -133,6 +134,7 @@ static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
         view.state = region_of(group, XPD_ROLE_STATE, view.seat);
         view.host_board = region_of(group, XPD_ROLE_HOST_BOARD, view.seat);
         view.outbox = region_of(group, XPD_ROLE_OUTBOX, view.seat);
+        view.records = region_of(group, XPD_ROLE_RECORDS, view.seat);
         member->view = view;
         void *tables = (char *)view.state + offsetof(xpd_state_t, tables);
         if (member->gpu)
@@ -169,6 +171,7 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
     XPD_TRY(make_regions(group, XPD_ROLE_BOARD, view.board_stride));
     XPD_TRY(make_regions(group, XPD_ROLE_STATE, sizeof(xpd_state_t)));
     XPD_TRY(make_regions(group, XPD_ROLE_CONTROL, sizeof(xpd_control_t)));
+    XPD_TRY(make_regions(group, XPD_ROLE_RECORDS, (size_t)view.record_count * view.record_bytes));
     if (group->node_count > 1)
         XPD_TRY(make_regions(group, XPD_ROLE_HOST_BOARD, xpd_host_board_bytes(&view)));
     if (shape.device == XPD_DEVICE_CUDA)

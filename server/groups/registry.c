@@ -5,6 +5,7 @@
 #include "server/groups/memory.h"
 #include "server/groups/table.h"
 #include "server/settings.h"
+#include "server/timing/timing.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -102,6 +103,8 @@ static void seat(xpd_member_t *member, const xpd_join_t *join, int wake_fd)
     member->refusal = NULL;
     member->joined_ns = (uint64_t)(now.tv_sec * XPD_SECOND + now.tv_nsec);
     member->wake_fd = wake_fd;
+    memcpy(member->label, join->label, sizeof member->label);
+    member->pid = join->pid;
     member->mps = join->mps;
     member->sms = join->sms;
     member->uuid = join->gpu;
@@ -250,7 +253,8 @@ bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *caus
         uint64_t published = 0;
         if (group->stage == XPD_STAGE_RUNNING)
             published = xpd_acquire(&xpd_member_control(member)->published);
-        xpd_group_end(group, status, cause, published + 1);
+        group->left |= !group->ended && status == XPD_OK;
+        xpd_group_end(group, status ? status : XPD_ERR_RANK_LOST, cause, published + 1);
     }
     pthread_mutex_unlock(&xpd_table.lock);
     return !gathering;
@@ -273,6 +277,7 @@ void xpd_group_destroy(xpd_group_state_t *group)
     pthread_mutex_lock(&xpd_table.lock);
     unlink_group(group);
     pthread_mutex_unlock(&xpd_table.lock);
+    xpd_timing_close(group);
     xpd_group_free_memory(group);
     for (uint32_t i = 0; i < group->node_count; i++)
         xpd_peer_release(group->nodes[i].peer);

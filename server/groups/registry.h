@@ -38,7 +38,7 @@ void xpd_group_lose_node(xpd_group_state_t *group, xpd_node_t *node, const char 
  * A member leaves in two steps: the others learn of it at once, and its seat is given up when
  * nothing uses the group's memory on its behalf. The first returns whether the second is needed;
  * from a group that is still gathering, a member just goes. The second returns whether it was the
- * last, which must then destroy the group.
+ * last, which must then destroy the group. `status` is XPD_OK if it goes of its own accord.
  */
 bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *cause);
 bool xpd_member_release(xpd_member_t *member);

@@ -1,7 +1,9 @@
 #include "server/groups/table.h"
 
 #include "base/text.h"
+#include "server/events.h"
 #include "server/log.h"
+#include "server/timing/timing.h"
 
 #include <string.h>
 #include <sys/eventfd.h>
@@ -15,6 +17,18 @@ void xpd_group_wake(const xpd_group_state_t *group)
             eventfd_write(group->members[r].wake_fd, 1);
 }
 
+static void announce_end(xpd_group_state_t *group)
+{
+    if (group->stage != XPD_STAGE_RUNNING) {
+        xpd_log("%s", group->cause);
+        return;
+    }
+    xpd_timing_end(group);
+    bool meant = group->left || group->ended == XPD_ERR_DAEMON_LOST;
+    xpd_event(meant ? XPD_EVENT_GROUP_ENDED : XPD_EVENT_GROUP_FAILED, group->name, "%s",
+              group->cause);
+}
+
 void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *cause, uint64_t from)
 {
     bool first = !group->ended, runs = group->stage == XPD_STAGE_RUNNING;
@@ -25,7 +39,7 @@ void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *ca
         group->ended = status;
         snprintf(group->cause, sizeof group->cause, "%s", cause);
         xpd_make_printable(group->cause); /* It may have been cut within a character. */
-        xpd_log("%s", group->cause);
+        announce_end(group);
         xpd_group_wake(group);
     }
     for (uint32_t seat = 0; runs && first && seat < group->locals; seat++) {

@@ -76,12 +76,6 @@ static inline void xpd_raise(_Atomic uint64_t *word, uint64_t value)
         continue;
 }
 
-/* The rail on which a local member's parcels leave for a node, and its mirrors are filled. */
-static inline uint32_t xpd_rail_for(const xpd_member_t *member, const xpd_node_t *node)
-{
-    return node->peer->rdma ? member->rail : (uint32_t)xpd_tcp_rail(&xpd_self);
-}
-
 /* outgoing.c */
 /* Sends a chunk for each stream that has one, and acknowledgements. Returns whether it sent any. */
 bool xpd_duty_ship(xpd_duty_t *duty);

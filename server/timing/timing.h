@@ -13,6 +13,21 @@ typedef struct {
     uint32_t from_rail, to_rail;
 } xpd_shipment_t;
 
+/* Once the group has its memory, and before its parcels can land. */
+xpd_status_t xpd_timing_open(xpd_group_state_t *group);
+/* Under the groups' lock, as it starts to run; and as it ends, if it ran. */
+void xpd_timing_start(xpd_group_state_t *group);
+void xpd_timing_end(xpd_group_state_t *group);
+/* Before its memory is freed, whether or not it was opened. */
+void xpd_timing_close(xpd_group_state_t *group);
+
+/*
+ * Reads a running rank's new records and marks, and says when to look again. Fails with
+ * XPD_ERR_TIMEOUT once it has waited for `timeout_ms`, unless that is 0.
+ */
+xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, int *next_ms);
+void xpd_timing_last(const xpd_member_t *member, xpd_timing_t *timing);
+
 /* For the rail that lands a remote rank's parcel, before it raises the flags. Takes no lock. */
 void xpd_timing_landed(xpd_group_state_t *group, uint32_t rank, uint64_t epoch,
                        const xpd_shipment_t *shipment);

@@ -22,6 +22,7 @@ STRUCTS = {
     "xpd_all_reduce_t": _native.AllReduce,
     "xpd_transfer_t": _native.Transfer,
     "xpd_exchange_t": _native.Exchange,
+    "xpd_timing_t": _native.Timing,
 }
 
 

@@ -32,6 +32,7 @@ from ._group import Group
 from ._join import join
 from ._native import lib as _lib
 from ._pending import Pending
+from ._timing import Timing
 
 __version__: str = _lib.xpd_version().decode()
 
@@ -52,6 +53,7 @@ __all__ = [
     "Pending",
     "RankLostError",
     "TimedOutError",
+    "Timing",
     "UnsupportedError",
     "join",
 ]

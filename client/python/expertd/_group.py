@@ -6,10 +6,11 @@ import sys
 import warnings
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal, overload
 
-from . import _arguments, _collectives, _dtypes, _native
+from . import _arguments, _collectives, _dtypes, _native, _timing
 from ._arrays import Array, Spec
 from ._batch import Batch
 from ._collectives import Transfers
@@ -263,6 +264,18 @@ class Group:
         if not self._member.device.capturing():
             self._tidy()
         _collectives.exchange(self._context, sends, receives)
+
+    def mark(self, label: str) -> AbstractContextManager[None]:
+        """Times a `with` block that holds another library's collective, which all ranks call.
+
+        It then gets statistics and diagnosis like an operation. On a GPU its two stamps are queued
+        on the current stream, and can be captured. Blocks do not nest: a new one ends the last.
+        """
+        return _timing.mark(self._member, _arguments.text("label", label))
+
+    def last_timing(self) -> _timing.Timing | None:
+        """Where the newest operation that has ended spent its time. On a GPU, `wait()` first."""
+        return _timing.last(self._member)
 
     def _tidy(self) -> None:
         for operation in self._pending.dropped():

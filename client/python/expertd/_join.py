@@ -43,10 +43,12 @@ def join(
     sms: int | None = None,
     join_timeout: float | None = None,
     timeout: float | None = None,
+    label: str | None = None,
 ) -> Group:
     """Joins the named group, and returns when all its ranks have.
 
-    Ranks must agree on everything but `rank`, `socket`, `sms`, the timeouts and the GPU's number.
+    Ranks must agree on everything but `rank`, `socket`, `sms`, `label`, the timeouts and the
+    GPU's number.
 
     Args:
         name: The group's name on the daemon.
@@ -69,6 +71,7 @@ def join(
         sms: SMs per kernel. Default: an equal share among the group's ranks on this GPU.
         join_timeout: Seconds to wait for the other ranks. Default: 120.
         timeout: Fails the group if a rank is waited for this many seconds. Default: never.
+        label: Names this process in diagnoses. Default: $EXPERTD_LABEL, or the host name.
     """
     dtype_name = _dtypes.parse(dtype)
     where = Device(device)
@@ -91,6 +94,7 @@ def join(
         sms=0 if sms is None else integer("sms", sms, 1),
         join_timeout_ms=milliseconds("join_timeout", join_timeout),
         timeout_ms=milliseconds("timeout", timeout),
+        label=None if label is None else text("label", label),
     )
     if exchange_bytes is not None:
         limits = _native.MIN_EXCHANGE_BYTES, _native.MAX_EXCHANGE_BYTES

@@ -57,6 +57,7 @@ class Config(_Sized):
         ("interrupted", c_void_p),
         ("context", c_void_p),
         ("exchange_bytes", c_size_t),
+        ("label", c_char_p),
     ]
 
 
@@ -159,6 +160,18 @@ class Exchange(_Sized):
     ]
 
 
+class Timing(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("epoch", c_uint64),
+        ("peer_ns", c_uint64),
+        ("network_ns", c_uint64),
+        ("moving_ns", c_uint64),
+        ("last_rank", c_int32),
+        ("reserved", c_int32),
+    ]
+
+
 _GROUP = _STREAM = c_void_p
 _ID_OUT = POINTER(c_uint64)  # A handle or an operation.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
@@ -183,6 +196,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_barrier": (c_int, _GROUP, _STREAM),
     "xpd_all_reduce": (c_int, _GROUP, POINTER(AllReduce), _STREAM),
     "xpd_exchange": (c_int, _GROUP, POINTER(Exchange), _STREAM),
+    "xpd_mark": (c_int, _GROUP, _STREAM, c_char_p),
+    "xpd_last_timing": (c_int, _GROUP, POINTER(Timing)),
 }
 
 

@@ -1,0 +1,41 @@
+#include "server/executors/stamps.h"
+
+#include "base/wait.h"
+#include "proto/record.h"
+
+int64_t xpd_stamp_taken(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch,
+                        uint64_t posted_ns)
+{
+    uint64_t now = (uint64_t)xpd_now_ns();
+    if (!member->gpu && now - posted_ns > XPD_SECOND) /* It may be in another time namespace. */
+        posted_ns = now;
+    xpd_record_t *record = xpd_record(&member->view, epoch);
+    if (job->phases & XPD_PHASE_PUBLISH)
+        record->entered = (struct xpd_entry){posted_ns, (uint32_t)epoch, (uint16_t)job->kind, 0};
+    else if (job->flags & XPD_JOB_COUNTED)
+        record->resumed_ns = posted_ns;
+    else
+        record->collecting_ns = posted_ns;
+    return member->gpu ? (int64_t)(posted_ns - now) : 0;
+}
+
+void xpd_stamp_freed(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns, uint32_t held_by)
+{
+    xpd_record_t *record = xpd_record(&member->view, epoch);
+    record->entered.held_by = (uint16_t)held_by;
+    record->publishing.freed_ns = (uint64_t)xpd_now_ns() + (uint64_t)skew_ns;
+}
+
+void xpd_stamp_arrivals(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns)
+{
+    const xpd_group_state_t *group = member->group;
+    uint64_t *missed = xpd_missed(xpd_record(&member->view, epoch));
+    uint32_t slot = (uint32_t)(epoch % group->shape.depth);
+    int64_t now = xpd_now_ns();
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
+        const xpd_member_t *source = &group->members[rank];
+        /* A flag that is not noted yet has only just come up. */
+        int64_t ns = source->raised[slot].epoch == epoch ? source->raised[slot].ns : now;
+        missed[rank] = (uint64_t)ns + (uint64_t)skew_ns;
+    }
+}

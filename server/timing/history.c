@@ -1,0 +1,170 @@
+/* The histories of the groups that run, and of the last few that have ended. */
+#include "server/timing/history.h"
+
+#include "base/wait.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define MOST_ENDED 8
+#define ENDED_NS (600 * XPD_SECOND)
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static xpd_group_history_t *histories;
+
+static void free_history(xpd_group_history_t *history)
+{
+    for (uint32_t seat = 0; history->ranks && seat < history->locals; seat++) {
+        free(history->ranks[seat].waits);
+        free(history->ranks[seat].loads);
+    }
+    for (uint32_t node = 1; history->traffic && node < history->nodes; node++)
+        xpd_peer_release(history->traffic[node].peer);
+    if (history->ranks)
+        munmap(history->ranks, history->locals * sizeof *history->ranks);
+    free(history->traffic);
+    free(history->landed);
+    free(history);
+}
+
+static void release(xpd_group_history_t *history)
+{
+    if (--history->references == 0)
+        free_history(history);
+}
+
+/* Only the list holds a group that has been destroyed, unless it is being reported. */
+static void expire(void)
+{
+    uint32_t ended = 0;
+    for (const xpd_group_history_t *history = histories; history; history = history->next)
+        ended += history->references == 1;
+    int64_t now = xpd_now_ns();
+    for (xpd_group_history_t **link = &histories, *history; (history = *link);) {
+        if (history->references == 1 &&
+            (ended > MOST_ENDED || now - history->ended_at > ENDED_NS)) {
+            ended--;
+            *link = history->next;
+            release(history);
+        } else {
+            link = &history->next;
+        }
+    }
+}
+
+static bool open_rank(xpd_rank_history_t *rank, const xpd_member_t *member)
+{
+    const xpd_group_state_t *group = member->group;
+    rank->group = group->history;
+    rank->rank = member->rank;
+    rank->pid = member->pid;
+    rank->next_epoch = 1;
+    rank->nic = "";
+    memcpy(rank->label, member->label, sizeof rank->label);
+    if (member->gpu)
+        xpd_uuid_text(&member->uuid, rank->gpu);
+    for (uint32_t node = 1; node < group->node_count; node++)
+        if (group->nodes[node].peer->rdma || !rank->nic[0])
+            rank->nic = xpd_self.rails[xpd_rail_for(member, &group->nodes[node])]->device;
+    pthread_mutex_init(&rank->lock, NULL);
+    rank->waits = calloc(group->shape.ranks, sizeof *rank->waits);
+    rank->loads = calloc(member->view.local_experts + 1, sizeof *rank->loads);
+    for (uint32_t expert = 0; rank->loads && expert < group->shape.experts; expert++)
+        if (group->placement[expert] == (int32_t)member->rank)
+            rank->loads[rank->expert_count++].expert = expert;
+    return rank->waits && rank->loads;
+}
+
+xpd_status_t xpd_timing_open(xpd_group_state_t *group)
+{
+    xpd_group_history_t *history = group->history = calloc(1, sizeof *history);
+    if (!history)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate its history");
+    const xpd_view_t *view = &xpd_member_at(group, 0)->view;
+    history->references = 1;
+    history->id = group->key;
+    history->shape = view->shape;
+    history->locals = group->locals;
+    history->nodes = group->node_count;
+    history->record_count = view->record_count;
+    memcpy(history->name, group->name, sizeof history->name);
+    memcpy(history->whereabouts, group->tables.ranks, sizeof history->whereabouts);
+    /* Mapped, so that it takes pages only as records come, and gives them back. */
+    void *ranks = mmap(NULL, group->locals * sizeof *history->ranks, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    history->ranks = ranks == MAP_FAILED ? NULL : ranks;
+    history->traffic = calloc(group->node_count, sizeof *history->traffic);
+    history->landed = calloc(view->record_count * xpd_remotes(view) + 1, sizeof *history->landed);
+    bool enough = history->ranks && history->traffic && history->landed;
+    for (uint32_t seat = 0; enough && seat < group->locals; seat++)
+        enough = open_rank(&history->ranks[seat], xpd_member_at(group, seat));
+    return enough ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate its history");
+}
+
+void xpd_timing_start(xpd_group_state_t *group)
+{
+    xpd_group_history_t *history = group->history, **link = &histories;
+    for (uint32_t node = 1; node < group->node_count; node++) {
+        xpd_traffic_t *traffic = &history->traffic[node];
+        traffic->peer = xpd_peer_hold(group->nodes[node].peer);
+        memcpy(traffic->address, traffic->peer->address, sizeof traffic->address);
+    }
+    for (uint32_t seat = 0; seat < group->locals; seat++)
+        history->ranks[seat].member = xpd_member_at(group, seat);
+    pthread_mutex_lock(&lock);
+    history->started_at = xpd_now_ns();
+    history->references++;
+    while (*link)
+        link = &(*link)->next;
+    *link = history;
+    pthread_mutex_unlock(&lock);
+}
+
+void xpd_timing_end(xpd_group_state_t *group)
+{
+    xpd_group_history_t *history = group->history;
+    pthread_mutex_lock(&lock);
+    history->ended_at = xpd_now_ns();
+    history->status = group->left ? "left" : xpd_status_name(group->ended);
+    memcpy(history->cause, group->cause, sizeof history->cause);
+    pthread_mutex_unlock(&lock);
+}
+
+void xpd_timing_close(xpd_group_state_t *group)
+{
+    xpd_group_history_t *history = group->history;
+    if (!history)
+        return;
+    for (uint32_t seat = 0; history->started_at && seat < history->locals; seat++) {
+        xpd_rank_history_t *rank = &history->ranks[seat];
+        pthread_mutex_lock(&rank->lock);
+        xpd_history_update(rank);
+        rank->member = NULL;
+        pthread_mutex_unlock(&rank->lock);
+    }
+    free(history->landed);
+    history->landed = NULL;
+    pthread_mutex_lock(&lock);
+    release(history);
+    expire();
+    pthread_mutex_unlock(&lock);
+}
+
+void xpd_histories_visit(void (*visit)(xpd_group_history_t *, const xpd_ending_t *ending, void *),
+                         void *context)
+{
+    pthread_mutex_lock(&lock);
+    expire();
+    for (xpd_group_history_t *history = histories; history; history = history->next) {
+        xpd_ending_t ending = {.status = history->status};
+        ending.age_ns = (history->status ? history->ended_at : xpd_now_ns()) - history->started_at;
+        memcpy(ending.cause, history->cause, sizeof ending.cause);
+        history->references++; /* Keeps it in the list. */
+        pthread_mutex_unlock(&lock);
+        visit(history, &ending, context);
+        pthread_mutex_lock(&lock);
+        history->references--;
+    }
+    pthread_mutex_unlock(&lock);
+}
