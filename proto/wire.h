@@ -22,6 +22,8 @@
 #define XPD_TCP_SEGMENT "256K"
 /* Up to here, copying a parcel into its manifest costs less than a second message. */
 #define XPD_ENCLOSED_BYTES (32U << 10)
+/* So 32 bits hold 275 s. A longer time is sent as that. */
+#define XPD_TICK_NS 64
 
 enum {
     XPD_WIRE_CHUNK = 1,
@@ -36,6 +38,8 @@ typedef struct {
     uint64_t daemon; /* Likewise. */
     /* If nonzero, the bytes sent on this link so far. A receipt brings the number back. */
     uint64_t mark;
+    /* The sender's clock, and the least lag of what it has received. See flight.h. */
+    uint64_t sent_at, least_lag;
     uint32_t bytes; /* Of data. */
 
     uint32_t generation;
@@ -46,6 +50,8 @@ typedef struct {
     uint32_t source, section;
     uint64_t offset;
     uint32_t chunk, chunks; /* Counted over the whole parcel. */
+    /* In the last chunk, in ticks. See Shipment in report.proto. */
+    uint32_t waking, queued, sending, unused;
 } xpd_wire_header_t;
 
 typedef struct {

@@ -18,6 +18,7 @@ typedef struct xpd_peer {
     _Atomic int64_t silent_since; /* Over gRPC. */
     _Atomic uint64_t own_resets, its_resets;
     _Atomic uint64_t bytes_sent, bytes_received;
+    _Atomic int64_t round_trip_ns; /* Of the link that was last heard from. */
 
     /* Under the groups' lock. */
     struct xpd_peer *next;

@@ -91,13 +91,30 @@ static void owe_receipt(xpd_link_t *link, uint64_t mark)
         link->owed_receipt = mark;
 }
 
-static void note_chunk(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header_t *header)
+static void note_stamps(xpd_landing_t *landing, const xpd_link_t *link,
+                        const xpd_wire_header_t *header, int64_t left_at)
+{
+    xpd_shipment_t *shipment = &landing->shipment;
+    shipment->bytes = (landing->landed ? shipment->bytes : 0) + header->bytes;
+    if (header->chunk + 1 < header->chunks)
+        return;
+    shipment->waking_ns = (uint64_t)header->waking * XPD_TICK_NS;
+    shipment->queued_ns = (uint64_t)header->queued * XPD_TICK_NS;
+    shipment->sending_ns = (uint64_t)header->sending * XPD_TICK_NS;
+    shipment->from_rail = link->far_rail;
+    shipment->to_rail = link->rail->index;
+    landing->left_at = left_at;
+}
+
+static void note_chunk(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header_t *header,
+                       int64_t left_at)
 {
     xpd_span_t *span = duty->span;
     xpd_group_state_t *group = span->group;
     xpd_landing_t *landing = landing_of(span, header);
     if (header->section == 0)
         landing->manifest_bytes += header->bytes;
+    note_stamps(landing, link, header, left_at);
     if (++landing->landed < landing->chunks)
         return;
     bool whole = false;
@@ -112,17 +129,21 @@ static void note_chunk(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header
     memset(landing->begun, 0, landing->chunks);
     landing->chunks = landing->landed = 0;
     landing->manifest_bytes = 0;
-    if (!sound)
+    if (!sound) {
         drop(duty->rail, link, XPD_DROP_MALFORMED);
-    else if (!span->broken)
+    } else if (!span->broken) {
+        /* Until now, so that it covers a rendezvous, and chunks that the last one overtook. */
+        landing->shipment.flight_ns = (uint64_t)(xpd_now_ns() - landing->left_at);
+        xpd_timing_landed(group, header->source, header->epoch, &landing->shipment);
         raise_flags(span, header, whole);
+    }
 }
 
 static void on_pulled(xpd_completion_t *transfer, bool ok)
 {
     xpd_letter_t *letter = (xpd_letter_t *)transfer;
     if (ok) {
-        note_chunk(letter->duty, letter->link, &letter->header);
+        note_chunk(letter->duty, letter->link, &letter->header, letter->left_at);
     } else {
         landing_of(letter->duty->span, &letter->header)->begun[letter->header.chunk] = false;
         xpd_peer_reset(letter->link->peer);
@@ -159,7 +180,7 @@ static xpd_drop_t check_chunk(const xpd_duty_t *duty, const xpd_wire_header_t *h
 }
 
 static xpd_drop_t land(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header_t *header,
-                       xpd_arrival_t *arrival)
+                       xpd_arrival_t *arrival, int64_t left_at)
 {
     const xpd_group_state_t *group = duty->span->group;
     xpd_landing_t *landing = landing_of(duty->span, header);
@@ -179,18 +200,19 @@ static xpd_drop_t land(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header
     landing->begun[header->chunk] = true;
     if (letter) {
         letter->header = *header;
+        letter->left_at = left_at;
         letter->transfer.done = on_pulled;
         xpd_worker_pull(duty->rail->worker, arrival, &to, &letter->transfer);
     } else {
         if (to.bytes)
             memcpy(to.at, arrival->data, to.bytes);
-        note_chunk(duty, link, header);
+        note_chunk(duty, link, header, left_at);
     }
     return XPD_KEEP;
 }
 
 static xpd_drop_t take_for_group(xpd_link_t *link, const xpd_wire_header_t *header,
-                                 xpd_arrival_t *arrival)
+                                 xpd_arrival_t *arrival, int64_t left_at)
 {
     xpd_duty_t *duty = find_duty(link->rail, header->key);
     if (!duty || header->generation != XPD_GENERATION)
@@ -207,7 +229,7 @@ static xpd_drop_t take_for_group(xpd_link_t *link, const xpd_wire_header_t *head
     xpd_drop_t verdict = is_chunk ? check_chunk(duty, header, arrival) : XPD_KEEP;
     if (verdict == XPD_KEEP || verdict == XPD_DROP_REPEATED)
         xpd_acknowledgements_read(duty->span, node, header);
-    return is_chunk && verdict == XPD_KEEP ? land(duty, link, header, arrival) : verdict;
+    return is_chunk && verdict == XPD_KEEP ? land(duty, link, header, arrival, left_at) : verdict;
 }
 
 static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_arrival_t *arrival)
@@ -219,12 +241,13 @@ static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_ar
         return XPD_DROP_MALFORMED;
     if (!link)
         return XPD_DROP_UNKNOWN_GROUP;
+    int64_t left_at = xpd_link_time(link, header);
     if (header->kind == XPD_WIRE_RECEIPT) {
         xpd_link_take_receipt(link, header->mark);
         return XPD_KEEP;
     }
     xpd_drop_t verdict =
-        header->kind == XPD_WIRE_PING ? XPD_KEEP : take_for_group(link, header, arrival);
+        header->kind == XPD_WIRE_PING ? XPD_KEEP : take_for_group(link, header, arrival, left_at);
     if (!arrival->pulled)
         owe_receipt(link, header->mark);
     return verdict;

@@ -51,6 +51,26 @@ void xpd_letter_return(xpd_letter_t *letter)
     rail->spare_letters = letter;
 }
 
+void xpd_link_use(xpd_link_t *link)
+{
+    if (link->streams++ > 0)
+        return;
+    /* It was not pinged while it had none, and the clocks have drifted since. */
+    link->heard_at = link->rail->now;
+    if (link->state == XPD_LINK_PROVEN)
+        link->state = XPD_LINK_CONNECTED;
+}
+
+int64_t xpd_link_time(xpd_link_t *link, const xpd_wire_header_t *header)
+{
+    int64_t now = xpd_now_ns();
+    int64_t flight = xpd_flight_measure(&link->flights, now, header->sent_at, header->least_lag);
+    if (link->flights.round_trip_ns)
+        atomic_store_explicit(&link->peer->round_trip_ns, link->flights.round_trip_ns,
+                              memory_order_relaxed);
+    return now - flight;
+}
+
 static void on_sent(xpd_completion_t *transfer, bool ok)
 {
     xpd_letter_t *letter = (xpd_letter_t *)transfer;
@@ -67,7 +87,7 @@ static bool is_open(const xpd_link_t *link)
 
 bool xpd_link_can_send(const xpd_link_t *link, bool bulk)
 {
-    return is_open(link) && link->proven &&
+    return is_open(link) && link->state == XPD_LINK_PROVEN &&
            (!bulk || link->sent - link->landed < (uint64_t)xpd_settings.in_flight_bytes);
 }
 
@@ -90,6 +110,8 @@ void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_
     link->peer->bytes_sent += bytes;
     letter->resets = link->resets;
     letter->transfer.done = on_sent;
+    header->least_lag = link->flights.least_lag;
+    header->sent_at = (uint64_t)xpd_now_ns();
     xpd_endpoint_send(&link->endpoint, header, sizeof *header, data, mode, &letter->transfer);
 }
 
@@ -113,9 +135,13 @@ void xpd_link_take_receipt(xpd_link_t *link, uint64_t mark)
 {
     if (mark > link->landed && mark <= link->sent)
         link->landed = mark;
-    if (mark <= link->opened_at_mark || !is_open(link))
+    if (mark <= link->tried_at_mark || !is_open(link))
         return;
-    link->proven = true;
+    /* The first round trip includes the connection's handshake, so flights need another. */
+    if (link->state == XPD_LINK_CONNECTING)
+        link->state = XPD_LINK_CONNECTED;
+    else if (link->state == XPD_LINK_TIMING)
+        link->state = XPD_LINK_PROVEN;
     if (link->last_fault)
         xpd_log("rail %u reaches peer %s again", link->rail->index, link->peer->card->node);
     link->heard_at = link->rail->now;
@@ -146,7 +172,7 @@ static void break_off(xpd_link_t *link, const char *fault)
     forget_sent(link);
     xpd_endpoint_close(&link->endpoint);
     xpd_peer_reset(link->peer);
-    link->proven = false;
+    link->state = XPD_LINK_CONNECTING;
     link->backoff_ns = link->backoff_ns ? 2 * link->backoff_ns : FIRST_BACKOFF_NS;
     if (link->backoff_ns > xpd_heartbeat_ns())
         link->backoff_ns = xpd_heartbeat_ns();
@@ -168,7 +194,7 @@ static void open_if_due(xpd_link_t *link)
         return;
     xpd_endpoint_open(&link->endpoint, rail->worker,
                       link->peer->card->rails[link->far_rail]->address.data);
-    link->opened_at_mark = link->sent;
+    link->tried_at_mark = link->sent;
     link->open_at = link->pinged_at = rail->now;
     send_bare(link, XPD_WIRE_PING, 0);
 }
@@ -200,6 +226,11 @@ static void tend(xpd_link_t *link)
         open_if_due(link);
     if (link->owed_receipt && send_bare(link, XPD_WIRE_RECEIPT, link->owed_receipt))
         link->owed_receipt = 0;
+    if (link->state == XPD_LINK_CONNECTED) {
+        link->state = XPD_LINK_TIMING;
+        link->tried_at_mark = link->sent;
+        send_bare(link, XPD_WIRE_PING, 0);
+    }
     int64_t quiet_since = link->heard_at > link->pinged_at ? link->heard_at : link->pinged_at;
     if (link->streams && rail->now - quiet_since > xpd_heartbeat_ns() &&
         send_bare(link, XPD_WIRE_PING, 0))

@@ -22,8 +22,7 @@ static void attach(xpd_duty_t *duty, xpd_stream_t *stream)
         xpd_link_to(duty->rail, group->nodes[stream->node].peer, far_rail(group, stream));
     if (!link)
         return;
-    if (link->streams++ == 0) /* It was not pinged while it had none. */
-        link->heard_at = duty->rail->now;
+    xpd_link_use(link);
     stream->link = link;
     stream->resets = link->resets;
 }
@@ -37,12 +36,22 @@ static void rewind_stream(xpd_duty_t *duty, xpd_stream_t *stream)
     duty->span->debts[stream->node].must_repeat = true;
 }
 
+static void stamp_flags(xpd_stream_t *stream, uint64_t published, uint32_t depth)
+{
+    int64_t now = xpd_now_ns();
+    for (uint32_t back = 0; back < depth && back < published - stream->seen; back++)
+        stream->seen_at[(published - back) % depth] = now;
+    stream->seen = published;
+}
+
 /* Moves past what has been acknowledged, and says whether a parcel is then waiting. */
 static bool has_parcel(const xpd_group_state_t *group, xpd_stream_t *stream)
 {
     const xpd_node_t *node = &group->nodes[stream->node];
     uint64_t published = xpd_seat_epoch(group, stream->source->view.seat), from = group->abort_from;
     uint32_t depth = group->shape.depth;
+    if (published > stream->seen)
+        stamp_flags(stream, published, depth);
     for (; stream->epoch <= published && (!from || stream->epoch < from); stream->epoch++) {
         uint64_t acknowledged = node->acknowledged[stream->epoch % depth];
         if (acknowledged < stream->epoch) /* Only a client that cheats finds the slot taken. */
@@ -84,6 +93,25 @@ static xpd_letter_t *begin_letter(xpd_duty_t *duty, const xpd_stream_t *stream, 
     return letter;
 }
 
+static uint32_t ticks(int64_t from, int64_t to)
+{
+    uint64_t count = from > 0 && from < to ? (uint64_t)(to - from) / XPD_TICK_NS : 0;
+    return count < UINT32_MAX ? (uint32_t)count : UINT32_MAX;
+}
+
+/* Call it just before each chunk is sent. */
+static void stamp_chunk(xpd_stream_t *stream, xpd_wire_header_t *header)
+{
+    if (header->chunk == 0)
+        stream->begun_at = xpd_now_ns();
+    if (header->chunk + 1 < header->chunks)
+        return;
+    int64_t seen_at = stream->seen_at[header->epoch % stream->source->group->shape.depth];
+    header->waking = ticks(xpd_timing_published(stream->source, header->epoch), seen_at);
+    header->queued = ticks(seen_at, stream->begun_at);
+    header->sending = header->chunk ? ticks(stream->begun_at, xpd_now_ns()) : 0;
+}
+
 static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
 {
     const xpd_group_state_t *group = duty->span->group;
@@ -121,6 +149,7 @@ static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
     uint64_t left = stream->sizes[stream->section] - stream->offset;
     data.at = (char *)data.at + stream->offset;
     data.bytes = left < XPD_CHUNK_BYTES ? left : XPD_CHUNK_BYTES;
+    stamp_chunk(stream, header);
     xpd_link_send(letter, &data, mode);
 
     stream->mark = stream->link->sent;
@@ -181,10 +210,12 @@ bool xpd_duty_ship(xpd_duty_t *duty)
     const xpd_group_state_t *group = duty->span->group;
     xpd_stream_t *end = duty->streams + duty->stream_count;
     bool sent = false;
-    for (xpd_stream_t *stream = duty->streams; stream < end; stream++)
-        if (tend(duty, stream) && xpd_link_can_send(stream->link, true) &&
-            has_parcel(group, stream))
+    for (xpd_stream_t *stream = duty->streams; stream < end; stream++) {
+        bool usable = tend(duty, stream);
+        /* The flags are read even so, because a parcel is queued from when its flag is seen. */
+        if (has_parcel(group, stream) && usable && xpd_link_can_send(stream->link, true))
             sent |= ship_chunk(duty, stream);
+    }
     if (sent || !duty->stream_count)
         return sent;
     xpd_duty_read_collects(duty);

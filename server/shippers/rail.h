@@ -6,6 +6,7 @@
 #define XPD_SERVER_SHIPPERS_RAIL_H
 
 #include "proto/wire.h"
+#include "server/shippers/flight.h"
 #include "server/shippers/shippers.h"
 #include "server/ucx/worker.h"
 
@@ -24,8 +25,10 @@ typedef struct xpd_link {
     xpd_endpoint_t endpoint;
     int64_t open_at, backoff_ns;
     const char *last_fault;
-    uint64_t opened_at_mark;
-    bool proven; /* A receipt has come since it was opened. Until then it carries only pings. */
+    /* It carries only pings until one sent after `tried_at_mark` has had its receipt. */
+    enum { XPD_LINK_CONNECTING, XPD_LINK_CONNECTED, XPD_LINK_TIMING, XPD_LINK_PROVEN } state;
+    uint64_t tried_at_mark;
+    xpd_flights_t flights;
 
     uint64_t resets;     /* Raised when what was sent may be lost. */
     uint64_t its_resets; /* The peer's count, as last acted on. */
@@ -43,6 +46,7 @@ typedef struct xpd_letter {
     xpd_link_t *link;
     xpd_duty_t *duty; /* NULL for a ping or a receipt. */
     uint64_t resets;  /* The link's, when it was sent. */
+    int64_t left_at;  /* When one that is pulled in was sent, by our clock. */
     xpd_wire_header_t header;
 } xpd_letter_t;
 
@@ -75,6 +79,10 @@ void xpd_rail_take_duties(xpd_rail_t *rail);
 xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail);
 xpd_letter_t *xpd_letter_take(xpd_link_t *link, xpd_duty_t *duty);
 void xpd_letter_return(xpd_letter_t *letter);
+/* Counts a stream, so that the link is opened and kept alive. */
+void xpd_link_use(xpd_link_t *link);
+/* Learns from a message's stamps, and returns when it was sent, by our clock. */
+int64_t xpd_link_time(xpd_link_t *link, const xpd_wire_header_t *header);
 /* Whether it is proven, and with `bulk`, under its cap. */
 bool xpd_link_can_send(const xpd_link_t *link, bool bulk);
 /* Completes the letter's header, sends it, and returns the letter in time. */

@@ -3,6 +3,7 @@
 #define XPD_SERVER_SHIPPERS_SPAN_H
 
 #include "server/shippers/rail.h"
+#include "server/timing/timing.h"
 
 #include <semaphore.h>
 
@@ -26,13 +27,19 @@ typedef struct {
     uint32_t section;
     uint64_t offset;
     uint64_t *sizes; /* By section. */
+
+    uint64_t seen;                  /* The newest epoch whose flag the shipper has seen. */
+    int64_t seen_at[XPD_MAX_DEPTH]; /* By slot. */
+    int64_t begun_at;               /* When this parcel's first chunk went. */
 } xpd_stream_t;
 
 /* A parcel as it lands. One rail owns it. */
 typedef struct {
     uint32_t chunks, landed;
     uint64_t manifest_bytes;
-    uint8_t *begun; /* By chunk. */
+    xpd_shipment_t shipment;
+    int64_t left_at; /* When its last chunk was sent, by our clock. */
+    uint8_t *begun;  /* By chunk. */
     char *manifest;
 } xpd_landing_t;
 

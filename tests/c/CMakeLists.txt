@@ -38,6 +38,9 @@ foreach(name options text job layout message)
   xpd_c_test(${name} SOURCES ${name}_test.c LIBRARIES xpd_proto)
 endforeach()
 
+xpd_c_test(flight SOURCES flight_test.c ${PROJECT_SOURCE_DIR}/server/shippers/flight.c
+           LIBRARIES xpd_base)
+
 file(GLOB nics_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/nics/*.c)
 xpd_c_test(nics SOURCES nics_test.c mock_verbs.c ${nics_sources} ${PROJECT_SOURCE_DIR}/server/log.c
            LIBRARIES xpd_base)
