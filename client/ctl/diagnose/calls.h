@@ -1,0 +1,41 @@
+/* The ranks' records, lined up so that one call can be compared across ranks. */
+#ifndef XPD_CLIENT_CTL_DIAGNOSE_CALLS_H
+#define XPD_CLIENT_CTL_DIAGNOSE_CALLS_H
+
+#include "client/ctl/diagnose/inquiry.h"
+
+/* One rank's part in one call. Exactly one of `record` and `span` is set, if it took part. */
+typedef struct {
+    const Expertd__V1__Record *record, *before; /* The second is of the epoch before, or NULL. */
+    const Expertd__V1__Span *span;
+} xpd_part_t;
+
+/* The operations of one kind, or the spans with one label, that all ranks recorded. */
+typedef struct xpd_series {
+    struct xpd_series *next;
+    const char *name;
+    bool marked;
+    size_t count;
+    xpd_part_t *parts; /* [count][ranks], oldest first. */
+} xpd_series_t;
+
+typedef struct {
+    xpd_series_t *series;
+    size_t operations, marked_calls;
+} xpd_calls_t;
+
+xpd_calls_t xpd_calls_line_up(xpd_inquiry_t *inquiry);
+
+/* How long the rank was in the call. */
+double xpd_part_ns(const xpd_part_t *part);
+/* 0 if the stamps are out of order. */
+double xpd_between(uint64_t from_ns, uint64_t to_ns);
+
+/* NULL if the rank has run none. `label` is empty unless `kind` is mark. */
+const Expertd__V1__OperationStats *xpd_stats_of(const xpd_rank_report_t *member, const char *kind,
+                                                const char *label);
+
+/* Sorts the values, and returns the one that far along, rounding down. 0 if there is none. */
+double xpd_quantile(double *values, size_t count, double share);
+
+#endif

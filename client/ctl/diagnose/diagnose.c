@@ -1,0 +1,80 @@
+#include "client/ctl/diagnose/diagnose.h"
+
+#include "client/ctl/diagnose/calls.h"
+
+#include <string.h>
+
+typedef struct {
+    xpd_inquiry_t inquiry;
+    const char *only;
+    cJSON *groups;
+} survey_t;
+
+static bool has_ended(const Expertd__V1__GroupReport *group)
+{
+    return strcmp(group->state, "ended") == 0;
+}
+
+static bool runs_again(const xpd_node_report_t *node, const char *name)
+{
+    for (size_t i = 0; i < node->n_groups; i++)
+        if (!has_ended(node->groups[i]) && strcmp(node->groups[i]->name, name) == 0)
+            return true;
+    return false;
+}
+
+static void examine(const xpd_whole_group_t *group, void *context)
+{
+    survey_t *survey = context;
+    xpd_inquiry_t *inquiry = &survey->inquiry;
+    const Expertd__V1__GroupReport *first = group->first;
+    if (survey->only && *survey->only && strcmp(survey->only, first->name) != 0)
+        return;
+    inquiry->group = group;
+    inquiry->ranks = first->ranks;
+    inquiry->on_gpu = strcmp(first->device, "cuda") == 0;
+    inquiry->ended = has_ended(first);
+
+    /* How fast its predecessor was says nothing about a group that was started again. */
+    if (inquiry->ended && runs_again(inquiry->report->nodes[0], first->name))
+        return;
+    xpd_calls_t calls = xpd_calls_line_up(inquiry);
+    xpd_inquiry_release(inquiry);
+
+    cJSON *entry = xpd_inquiry_add(inquiry, survey->groups, NULL, cJSON_CreateObject());
+    xpd_inquiry_add(inquiry, entry, "name", xpd_printable_json(first->name));
+    xpd_inquiry_add(inquiry, entry, "state", xpd_printable_json(first->state));
+    xpd_inquiry_add(inquiry, entry, "operations", cJSON_CreateNumber((double)calls.operations));
+    xpd_inquiry_add(inquiry, entry, "marked_calls", cJSON_CreateNumber((double)calls.marked_calls));
+}
+
+static void list_missing(xpd_inquiry_t *inquiry, cJSON *list)
+{
+    for (size_t i = 0; i < inquiry->report->n_missing; i++) {
+        const Expertd__V1__MissingNode *missing = inquiry->report->missing[i];
+        cJSON *entry = xpd_inquiry_add(inquiry, list, NULL, cJSON_CreateObject());
+        xpd_inquiry_add(inquiry, entry, "node", xpd_printable_json(missing->node));
+        xpd_inquiry_add(inquiry, entry, "address", xpd_printable_json(missing->address));
+        xpd_inquiry_add(inquiry, entry, "reason", xpd_printable_json(missing->reason));
+    }
+}
+
+xpd_status_t xpd_diagnose(const Expertd__V1__Report *report, const xpd_diagnose_options_t *options,
+                          cJSON *object)
+{
+    survey_t survey = {.inquiry.report = report};
+    xpd_inquiry_t *inquiry = &survey.inquiry;
+    if (options) {
+        survey.only = options->group;
+        inquiry->threshold_ns = (double)options->threshold_ns;
+    }
+    inquiry->findings = xpd_inquiry_add(inquiry, object, "findings", cJSON_CreateArray());
+    survey.groups = xpd_inquiry_add(inquiry, object, "groups", cJSON_CreateArray());
+    list_missing(inquiry, xpd_inquiry_add(inquiry, object, "missing", cJSON_CreateArray()));
+    xpd_report_visit(report, examine, &survey);
+    inquiry->group = NULL;
+    inquiry->ended = false;
+    if (inquiry->out_of_memory)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "there is not enough memory for the diagnosis");
+    return XPD_OK;
+}
