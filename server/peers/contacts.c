@@ -1,11 +1,11 @@
 #include "server/peers/contacts.h"
 
 #include "base/wait.h"
+#include "server/thread.h"
 
 #include <arpa/inet.h>
 #include <ctype.h>
 #include <netdb.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -135,7 +135,6 @@ static void *watch(void *unused)
 {
     static xpd_contact_t list[XPD_MAX_CONTACTS], told[XPD_MAX_CONTACTS];
     size_t told_count = 0;
-    pthread_setname_np(pthread_self(), "xpd-contacts");
     for (bool going = true; going;) {
         uint32_t seen = xpd_acquire(&hurried);
         size_t count = list_contacts(list);
@@ -157,9 +156,7 @@ xpd_status_t xpd_contacts_watch(int32_t port, void (*changed)(const xpd_contact_
     pthread_t thread;
     own_port = port;
     tell = changed;
-    int error = pthread_create(&thread, NULL, watch, NULL);
-    if (error)
-        return xpd_fail(XPD_ERR_SYSTEM, "cannot start a thread: %s", strerror(error));
+    XPD_TRY(xpd_thread_start(&thread, "xpd-contacts", watch, NULL));
     pthread_detach(thread); /* A slow look-up must not hold up the daemon's end. */
     return XPD_OK;
 }

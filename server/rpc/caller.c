@@ -7,9 +7,9 @@
 #include "server/peers/contacts.h"
 #include "server/rpc/server.h"
 #include "server/settings.h"
+#include "server/thread.h"
 
 #include <grpc/support/alloc.h>
-#include <pthread.h>
 #include <string.h>
 
 #define FIRST_RETRY_NS (20 * XPD_MS)
@@ -118,7 +118,6 @@ static int64_t dial(int64_t now)
 
 static void *run_dialler(void *unused)
 {
-    pthread_setname_np(pthread_self(), "xpd-heartbeat");
     while (!caller.stop) {
         xpd_membership_tick();
         pthread_mutex_lock(&caller.lock);
@@ -160,7 +159,6 @@ static void finish(line_t *line)
 
 static void *run_listener(void *unused)
 {
-    pthread_setname_np(pthread_self(), "xpd-replies");
     for (;;) {
         grpc_event event =
             grpc_completion_queue_next(caller.queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
@@ -176,14 +174,15 @@ static void *run_listener(void *unused)
 xpd_status_t xpd_rpc_call_peers(int32_t port)
 {
     caller.queue = grpc_completion_queue_create_for_next(NULL);
-    int error = pthread_create(&caller.listener, NULL, run_listener, NULL);
-    if (!error && (error = pthread_create(&caller.dialler, NULL, run_dialler, NULL))) {
+    xpd_status_t status = xpd_thread_start(&caller.listener, "xpd-replies", run_listener, NULL);
+    if (status == XPD_OK && (status = xpd_thread_start(&caller.dialler, "xpd-heartbeat",
+                                                       run_dialler, NULL)) != XPD_OK) {
         grpc_completion_queue_shutdown(caller.queue);
         pthread_join(caller.listener, NULL);
     }
-    if (error) {
+    if (status != XPD_OK) {
         grpc_completion_queue_destroy(caller.queue);
-        return xpd_fail(XPD_ERR_SYSTEM, "cannot start a thread: %s", strerror(error));
+        return status;
     }
     caller.started = true;
     return xpd_contacts_watch(port, take_contacts);
