@@ -46,7 +46,13 @@ def test_every_service_is_listed_and_described(converse):
 def test_status_can_be_called_by_its_reflected_descriptor(daemon, channel, converse):
     (reply,) = converse({"file_containing_symbol": "expertd.v1.Control"})
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(file_in(reply))
+
+    def add(file):
+        for imported in converse(*({"file_by_filename": name} for name in file.dependency)):
+            add(file_in(imported))
+        pool.Add(file)
+
+    add(file_in(reply))
     method = pool.FindMethodByName("expertd.v1.Control.Status")
     request = message_factory.GetMessageClass(method.input_type)()
     call = channel.unary_unary("/expertd.v1.Control/Status")
