@@ -27,8 +27,7 @@ void xpd_rpc_exchange_start(xpd_rpc_exchange_t *exchange, grpc_channel *channel,
                             grpc_completion_queue *queue, const char *path,
                             const ProtobufCMessage *request, int64_t timeout_ns)
 {
-    gpr_timespec deadline =
-        gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(timeout_ns, GPR_TIMESPAN));
+    gpr_timespec deadline = xpd_rpc_after(timeout_ns);
     *exchange = (xpd_rpc_exchange_t){
         .call = grpc_channel_create_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS, queue,
                                          grpc_slice_from_static_string(path), NULL, deadline, NULL),

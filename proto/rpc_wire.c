@@ -19,6 +19,11 @@ grpc_arg xpd_rpc_setting(const char *name, int value)
     return (grpc_arg){.type = GRPC_ARG_INTEGER, .key = (char *)name, .value.integer = value};
 }
 
+gpr_timespec xpd_rpc_after(int64_t ns)
+{
+    return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(ns, GPR_TIMESPAN));
+}
+
 grpc_byte_buffer *xpd_rpc_pack(const ProtobufCMessage *message)
 {
     grpc_slice slice = grpc_slice_malloc(protobuf_c_message_get_packed_size(message));

@@ -22,6 +22,8 @@
 void xpd_rpc_init(void);
 
 grpc_arg xpd_rpc_setting(const char *name, int value);
+/* A deadline, `ns` from now. */
+gpr_timespec xpd_rpc_after(int64_t ns);
 
 grpc_byte_buffer *xpd_rpc_pack(const ProtobufCMessage *message);
 /* NULL if the bytes are no such message. Free it with protobuf_c_message_free_unpacked(). */

@@ -7,6 +7,7 @@
 
 struct xpd_piece {
     struct xpd_piece *next;
+    ProtobufCMessage *adopted;
     max_align_t bytes[];
 };
 
@@ -50,8 +51,16 @@ void *xpd_arena_append(xpd_arena_t *arena, const ProtobufCMessageDescriptor *typ
     return message;
 }
 
+void xpd_arena_adopt(xpd_arena_t *arena, ProtobufCMessage *message)
+{
+    xpd_arena_take(arena, 0);
+    arena->pieces->adopted = message;
+}
+
 void xpd_arena_free(xpd_arena_t *arena)
 {
-    for (struct xpd_piece *piece; (piece = arena->pieces); free(piece))
+    for (struct xpd_piece *piece; (piece = arena->pieces); free(piece)) {
         arena->pieces = piece->next;
+        protobuf_c_message_free_unpacked(piece->adopted, NULL);
+    }
 }

@@ -18,6 +18,8 @@ void *xpd_arena_append(xpd_arena_t *arena, const ProtobufCMessageDescriptor *typ
 #define XPD_APPEND(arena, parent, field, type)                                                     \
     xpd_arena_append(arena, &expertd__v1__##type##__descriptor, (void *)&(parent)->field,          \
                      &(parent)->n_##field)
+/* Takes over a message that protobuf-c has unpacked, to free it with the rest. */
+void xpd_arena_adopt(xpd_arena_t *arena, ProtobufCMessage *message);
 void xpd_arena_free(xpd_arena_t *arena);
 
 #endif

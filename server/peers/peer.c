@@ -6,6 +6,7 @@
 #include "server/log.h"
 #include "server/settings.h"
 
+#include <arpa/inet.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -46,6 +47,11 @@ static xpd_status_t check_state(const Expertd__V1__PeerState *state)
     XPD_TRY(xpd_check_name("the node's name", state->node));
     XPD_TRY(xpd_check_name("the version", state->version));
     XPD_TRY(xpd_check_name("tcp_segments", state->tcp_segments));
+    XPD_TRY(xpd_check_range("its port", state->port, 0, UINT16_MAX));
+    struct in6_addr numeric;
+    if (*state->host && inet_pton(AF_INET, state->host, &numeric) != 1 &&
+        inet_pton(AF_INET6, state->host, &numeric) != 1)
+        return xpd_fail(XPD_ERR_INVALID, "its host is not a numeric address");
     if (!rails_are_sound(state))
         return xpd_fail(XPD_ERR_INVALID, "its rails are missing, too many or out of order");
     for (size_t i = 0; i < state->n_rails; i++)
@@ -154,6 +160,19 @@ void xpd_peer_release(xpd_peer_t *peer)
     expertd__v1__peer_state__free_unpacked(peer->card, NULL);
     expertd__v1__peer_state__free_unpacked(peer->state, NULL);
     free(peer);
+}
+
+void xpd_peer_listening_address(const xpd_peer_t *peer, char text[XPD_ADDRESS_TEXT])
+{
+    xpd_address_t address;
+    memcpy(text, peer->address, XPD_ADDRESS_TEXT);
+    if (peer->called || !peer->card->port ||
+        xpd_address_parse("a peer's address", peer->address, &address) != XPD_OK)
+        return;
+    if (*peer->card->host)
+        snprintf(address.host, sizeof address.host, "%s", peer->card->host);
+    address.port = (int32_t)peer->card->port;
+    xpd_address_text(&address, text);
 }
 
 void xpd_peer_reset(xpd_peer_t *peer)

@@ -41,6 +41,9 @@ xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *ad
 xpd_peer_t *xpd_peer_hold(xpd_peer_t *peer);
 void xpd_peer_release(xpd_peer_t *peer);
 
+/* Where to call it, even if only it has called so far. Needs the groups' lock. */
+void xpd_peer_listening_address(const xpd_peer_t *peer, char text[XPD_ADDRESS_TEXT]);
+
 /* Says that messages to or from it may have been lost, so that both sides ship theirs again. */
 void xpd_peer_reset(xpd_peer_t *peer);
 

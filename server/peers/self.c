@@ -4,6 +4,7 @@
 #include "proto/wire.h"
 #include "server/settings.h"
 
+#include <arpa/inet.h>
 #include <stdatomic.h>
 #include <sys/random.h>
 
@@ -33,6 +34,19 @@ void xpd_self_add_rail(const char *device, bool rdma, bool gpus, void *address, 
     card->gpus = gpus;
     card->address = (ProtobufCBinaryData){bytes, address};
     card_list[xpd_self.n_rails++] = card;
+}
+
+void xpd_self_listens(const xpd_address_t *address)
+{
+    static xpd_address_t kept;
+    struct in_addr v4;
+    struct in6_addr v6;
+    kept = *address;
+    xpd_self.port = (uint32_t)kept.port;
+    /* A wildcard says nothing, and a name may mean another host to a peer. */
+    if ((inet_pton(AF_INET, kept.host, &v4) == 1 && v4.s_addr != INADDR_ANY) ||
+        (inet_pton(AF_INET6, kept.host, &v6) == 1 && !IN6_IS_ADDR_UNSPECIFIED(&v6)))
+        xpd_self.host = kept.host;
 }
 
 int xpd_tcp_rail(const Expertd__V1__PeerState *daemon)

@@ -2,6 +2,7 @@
 #ifndef XPD_SERVER_PEERS_SELF_H
 #define XPD_SERVER_PEERS_SELF_H
 
+#include "base/options.h"
 #include "server/nics/nics.h"
 
 #include <peer.pb-c.h>
@@ -14,6 +15,8 @@ extern Expertd__V1__PeerState xpd_self;
 void xpd_self_begin(const char *tcp_segments);
 /* Borrows the device and the address for good. */
 void xpd_self_add_rail(const char *device, bool rdma, bool gpus, void *address, size_t bytes);
+/* Takes the address of its gRPC server, before that serves. */
+void xpd_self_listens(const xpd_address_t *address);
 
 /* The index of a daemon's TCP rail, or -1. */
 int xpd_tcp_rail(const Expertd__V1__PeerState *daemon);

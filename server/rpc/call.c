@@ -10,6 +10,7 @@
 #include <sys/queue.h>
 
 #define PATH_TEXT 128
+#define MOST_UNREAD_BYTES (256 << 20)
 
 /* What the queue hands back when a batch of operations is over. */
 typedef struct {
@@ -27,6 +28,8 @@ struct xpd_call {
     ProtobufCMessage *request;          /* The latest. */
     grpc_byte_buffer *incoming, *reply; /* The reply is not yet handed to gRPC. */
     grpc_byte_buffer *outgoing;
+    xpd_deferral_t *deferral;
+    size_t unread_bytes; /* Of a deferred reply. */
     tag_t step, close;
     enum { IDLE, READING, WRITING } activity;
     enum { OPEN, ENDING, ENDED } stage; /* ENDING: the status below is yet to be sent. */
@@ -52,8 +55,18 @@ static void drop_buffer(grpc_byte_buffer **buffer)
     *buffer = NULL;
 }
 
+static void cut_deferral(xpd_call_t *call)
+{
+    if (!call->deferral)
+        return;
+    call->deferral->call = NULL;
+    call->deferral->abandoned = true;
+    call->deferral = NULL;
+}
+
 static void free_call(xpd_call_t *call)
 {
+    cut_deferral(call);
     drop_buffer(&call->reply);
     protobuf_c_message_free_unpacked(call->request, NULL);
     grpc_call_details_destroy(&call->details);
@@ -99,6 +112,7 @@ void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, .
     xpd_make_printable(call->cause);
     call->code = code;
     call->stage = ENDING;
+    cut_deferral(call);
 }
 
 static void abandon(xpd_call_t *call)
@@ -175,8 +189,52 @@ static void advance(xpd_call_t *call)
         return;
     if (call->stage == ENDING || call->reply)
         start_write(call);
-    else if (!call->request || call->method->kind == XPD_METHOD_DIALOGUE)
+    else if (!call->deferral && (!call->request || call->method->kind == XPD_METHOD_DIALOGUE))
         start_read(call);
+}
+
+void xpd_call_defer(xpd_call_t *call, xpd_deferral_t *deferral)
+{
+    deferral->call = call;
+    deferral->request = call->request;
+    call->request = NULL;
+    call->deferral = deferral;
+}
+
+/* Clients that never read must not fill the memory, nor keep others out: the oldest calls go. */
+static void limit_unread(const xpd_call_t *newest)
+{
+    size_t bytes = 0;
+    for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link)) {
+        bytes += call->unread_bytes;
+        if (call->unread_bytes && bytes > MOST_UNREAD_BYTES && call != newest) {
+            call->unread_bytes = 0;
+            abandon(call);
+        }
+    }
+}
+
+void xpd_call_resume(xpd_deferral_t *deferral, grpc_byte_buffer *reply, grpc_status_code code,
+                     const char *cause, atomic_bool *done)
+{
+    protobuf_c_message_free_unpacked(deferral->request, NULL);
+    pthread_mutex_lock(&calls.lock);
+    xpd_call_t *call = deferral->call;
+    if (!call) {
+        drop_buffer(&reply);
+    } else if (reply) {
+        cut_deferral(call);
+        call->reply = reply;
+        call->stage = ENDING;
+        call->unread_bytes = grpc_byte_buffer_length(reply);
+        limit_unread(call);
+    } else {
+        xpd_call_end(call, code, "%s", cause);
+    }
+    if (call)
+        advance(call);
+    *done = true;
+    pthread_mutex_unlock(&calls.lock);
 }
 
 static void advance_or_free(xpd_call_t *call)

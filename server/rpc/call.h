@@ -1,12 +1,15 @@
 /*
  * Calls, whatever their method: reads requests, hands them to handlers and sends what those queue.
  * One lock covers every call and is held while a handler runs, so handlers must not wait.
+ * One that has to starts a task: see task.h.
  */
 #ifndef XPD_SERVER_RPC_CALL_H
 #define XPD_SERVER_RPC_CALL_H
 
+#include "base/error.h"
 #include "proto/rpc_wire.h"
 
+#include <stdatomic.h>
 #include <stdbool.h>
 
 typedef struct xpd_call xpd_call_t;
@@ -21,7 +24,7 @@ typedef struct {
     const char *path;
     xpd_method_kind_t kind;
     const ProtobufCMessageDescriptor *request;
-    /* Calls xpd_call_reply() or xpd_call_end(). */
+    /* Calls xpd_call_reply(), xpd_call_end() or xpd_task_start(). */
     void (*handle)(xpd_call_t *call, const ProtobufCMessage *request);
 } xpd_method_t;
 
@@ -32,6 +35,22 @@ void xpd_call_origin(const xpd_call_t *call, char *text, size_t bytes);
 bool xpd_call_has_replied(const xpd_call_t *call);
 void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+
+/* Ties a unary call to the thread that will answer it. The call may end first. */
+typedef struct {
+    xpd_call_t *call;          /* Under the lock. NULL once it has ended. */
+    ProtobufCMessage *request; /* Taken from the call. */
+    atomic_bool abandoned;
+} xpd_deferral_t;
+
+/* For a handler. */
+void xpd_call_defer(xpd_call_t *call, xpd_deferral_t *deferral);
+/*
+ * For that thread. Sends the reply, or with none the failure, and frees both reply and request.
+ * It sets `done` before the client can have heard.
+ */
+void xpd_call_resume(xpd_deferral_t *deferral, grpc_byte_buffer *reply, grpc_status_code code,
+                     const char *cause, atomic_bool *done);
 
 /* Runs the handler again for each open call of a watch method. Not for handlers. */
 void xpd_calls_refresh(const xpd_method_t *method);

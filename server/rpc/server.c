@@ -1,12 +1,13 @@
 #include "server/rpc/server.h"
 
+#include "server/peers/self.h"
 #include "server/rpc/caller.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/port.h"
+#include "server/rpc/task.h"
 #include "server/settings.h"
+#include "server/thread.h"
 
-#include <pthread.h>
-#include <string.h>
 #include <time.h>
 
 #define MAX_REQUEST_BYTES (64 << 10)
@@ -25,7 +26,6 @@ static pthread_t thread;
 
 static void *serve(void *unused)
 {
-    pthread_setname_np(pthread_self(), "xpd-rpc");
     xpd_calls_serve();
     return unused;
 }
@@ -48,6 +48,7 @@ static void create(void)
 
 static void destroy(void)
 {
+    xpd_tasks_join();
     grpc_server_destroy(server);
     grpc_completion_queue_shutdown(queue);
     grpc_completion_queue_destroy(queue);
@@ -58,12 +59,12 @@ xpd_status_t xpd_rpc_start(xpd_address_t *address)
 {
     create();
     xpd_status_t status = xpd_rpc_bind(server, address);
+    xpd_self_listens(address);
     /* Even after a failure: only a server that has started can release its ports. */
     grpc_server_start(server);
     xpd_calls_open(server, queue, methods);
-    int error = status == XPD_OK ? pthread_create(&thread, NULL, serve, NULL) : 0;
-    if (error)
-        status = xpd_fail(XPD_ERR_SYSTEM, "cannot start the gRPC thread: %s", strerror(error));
+    if (status == XPD_OK)
+        status = xpd_thread_start(&thread, "xpd-rpc", serve, NULL);
     if (status != XPD_OK) {
         xpd_calls_close();
         grpc_server_cancel_all_calls(server);

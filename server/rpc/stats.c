@@ -1,29 +1,80 @@
 /* expertd.v1.Control/Stats and Records */
+#include "base/text.h"
 #include "server/node_report.h"
+#include "server/rpc/gather.h"
 #include "server/rpc/handlers.h"
+#include "server/rpc/task.h"
+
+#include <stdio.h>
+#include <string.h>
 
 #define DEFAULT_RECORDS 256
+#define NAMES_TEXT 200
 
-static void reply(xpd_call_t *call, const Expertd__V1__ReportRequest *request, uint32_t records)
+/* An ended group can have the name of a later one. */
+static bool repeats_a_name(const Expertd__V1__NodeReport *node, size_t index)
 {
-    xpd_arena_t arena = {0};
-    Expertd__V1__NodeReport *own = xpd_node_report(&arena, request->group, records);
-    Expertd__V1__Report report = EXPERTD__V1__REPORT__INIT;
-    report.nodes = &own;
-    report.n_nodes = 1;
-    xpd_call_reply(call, &report.base);
-    xpd_arena_free(&arena);
+    for (size_t g = 0; g < index; g++)
+        if (strcmp(node->groups[g]->name, node->groups[index]->name) == 0)
+            return true;
+    return false;
+}
+
+static const ProtobufCMessage *refuse_name(xpd_task_t *task, const char *name)
+{
+    const Expertd__V1__NodeReport *node = xpd_node_report(&task->arena, "", 0);
+    char names[NAMES_TEXT + sizeof ", ..."] = "no group";
+    for (size_t g = 0, used = 0; g < node->n_groups; g++) {
+        if (repeats_a_name(node, g))
+            continue;
+        size_t room = NAMES_TEXT - used;
+        size_t length =
+            (size_t)snprintf(names + used, room, "%s\"%s\"", g ? ", " : "", node->groups[g]->name);
+        if (length >= room) {
+            strcpy(names + used, ", ...");
+            break;
+        }
+        used += length;
+    }
+    return xpd_task_fail(task, GRPC_STATUS_NOT_FOUND, "unknown group \"%s\"; node %s has run %s",
+                         name, node->node, names);
+}
+
+static const ProtobufCMessage *make_report(xpd_task_t *task)
+{
+    const Expertd__V1__ReportRequest *request = (const Expertd__V1__ReportRequest *)task->request;
+    const Expertd__V1__Report *report = xpd_gather(&task->arena, request, task->abandoned);
+    if (*request->group && !report->nodes[0]->n_groups)
+        return refuse_name(task, request->group);
+    return &report->base;
+}
+
+/* Counted apart, so that reports which wait for other nodes never keep out those nodes' calls. */
+static const xpd_work_t whole_reports = {"reports", 8, make_report};
+static const xpd_work_t local_reports = {"local reports", 8, make_report};
+
+static void start(xpd_call_t *call, const ProtobufCMessage *message, bool with_records)
+{
+    /* The call's own copy, in which `records` from here on tells the two methods apart. */
+    Expertd__V1__ReportRequest *request = (Expertd__V1__ReportRequest *)message;
+    if (!with_records)
+        request->records = 0;
+    else if (!request->records)
+        request->records = DEFAULT_RECORDS;
+    if (*request->group && xpd_check_name("a group's name", request->group) != XPD_OK)
+        xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "%s", xpd_last_error());
+    else
+        xpd_task_start(call, request->local_only ? &local_reports : &whole_reports);
 }
 
 static void handle_stats(xpd_call_t *call, const ProtobufCMessage *request)
 {
-    reply(call, (const Expertd__V1__ReportRequest *)request, 0);
+    start(call, request, false);
 }
 
-static void handle_records(xpd_call_t *call, const ProtobufCMessage *message)
+static void handle_records(xpd_call_t *call, const ProtobufCMessage *request)
 {
-    const Expertd__V1__ReportRequest *request = (const Expertd__V1__ReportRequest *)message;
-    reply(call, request, request->records ? request->records : DEFAULT_RECORDS);
+    start(call, request, true);
 }
 
 const xpd_method_t xpd_stats_method = {XPD_STATS_PATH, XPD_METHOD_UNARY,

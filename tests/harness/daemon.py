@@ -94,6 +94,13 @@ class Daemon:
         """The peers in that state, as status lists them."""
         return [peer for peer in self.status()["peers"] if peer["state"] == state]
 
+    def thread_names(self):
+        names = []
+        for comm in Path(f"/proc/{self.pid}/task").glob("*/comm"):
+            with contextlib.suppress(OSError):
+                names.append(comm.read_text().strip())
+        return names
+
     def signal(self, number):
         os.kill(self.pid, number)
 

@@ -1,30 +1,17 @@
 """A client that speaks to a daemon as its peers do."""
 
-import grpc
-import pytest
-from google.protobuf import descriptor_pool, message_factory
-
+from harness.control import Control
 from harness.daemon import TIMEOUT
 
-database = pytest.importorskip("grpc_reflection.v1alpha.proto_reflection_descriptor_database")
 
-
-class Visitor:
+class Visitor(Control):
     def __init__(self, daemon):
-        self._channel = grpc.insecure_channel(daemon.address, [("grpc.enable_http_proxy", 0)])
-        types = descriptor_pool.DescriptorPool(
-            database.ProtoReflectionDescriptorDatabase(self._channel)
-        )
-        self._State = message_factory.GetMessageClass(
-            types.FindMessageTypeByName("expertd.v1.PeerState")
-        )
+        super().__init__(daemon)
+        self._State = self.type("PeerState")
         self.serial = 0
 
-    def close(self):
-        self._channel.close()
-
     def send(self, request):
-        reply = self._channel.unary_unary("/expertd.v1.Peer/Sync")(request, timeout=TIMEOUT)
+        reply = self.channel.unary_unary("/expertd.v1.Peer/Sync")(request, timeout=TIMEOUT)
         return self._State.FromString(reply)
 
     def sync(self, **changes):
