@@ -7,7 +7,7 @@
 
 typedef struct {
     struct in6_addr address;
-    bool roce_v2;
+    bool roce_v1, roce_v2;
 } entry_t;
 
 /* From worst to best. RoCE v1 and link-local addresses do not cross routers. */
@@ -21,6 +21,7 @@ static int read_entry(const xpd_gid_table_t *table, int32_t index, entry_t *entr
     if (code != 0)
         return code;
     memcpy(&entry->address, raw.gid.raw, sizeof entry->address);
+    entry->roce_v1 = raw.gid_type == IBV_GID_TYPE_ROCE_V1;
     entry->roce_v2 = raw.gid_type == IBV_GID_TYPE_ROCE_V2;
     /* InfiniBand shows an empty entry as the subnet prefix alone. */
     bool bare = raw.gid_type == IBV_GID_TYPE_IB || raw.gid.global.subnet_prefix == 0;
@@ -41,6 +42,7 @@ static merit_t merit_of(const entry_t *entry, const struct in6_addr *listen)
 static void set_gid(xpd_nic_t *nic, int32_t index, const entry_t *entry)
 {
     nic->gid_index = index;
+    nic->roce_v1 = entry->roce_v1;
     inet_ntop(AF_INET6, &entry->address, nic->gid, sizeof nic->gid);
 }
 

@@ -11,7 +11,7 @@
 #define RULE_OUT(port, ...)                                                                        \
     snprintf((port)->nic.unused_reason, sizeof(port)->nic.unused_reason, __VA_ARGS__)
 
-static const char *state_name(enum ibv_port_state state)
+const char *xpd_port_state_name(uint64_t state)
 {
     static const char *const names[] = {"unknown", "down", "init", "armed", "active"};
     return names[state <= IBV_PORT_ACTIVE ? state : 0];
@@ -36,6 +36,8 @@ static xpd_status_t add_port(xpd_inventory_t *inventory, const struct ibv_device
     xpd_port_t *port = *added = &ports[inventory->count++];
     *port = (xpd_port_t){.nic = {.state = "unknown", .link_layer = "unknown", .gid_index = -1}};
     snprintf(port->nic.name, sizeof port->nic.name, "%s:%u", device->name, number);
+    snprintf(port->nic.class_path, sizeof port->nic.class_path, "%s", device->ibdev_path);
+    port->nic.number = number;
     xpd_topology_locate(device->ibdev_path, &port->nic);
     return XPD_OK;
 }
@@ -52,7 +54,7 @@ static void query_port(struct ibv_context *context, uint8_t number, int32_t gid_
     /* Old InfiniBand drivers leave the link layer unspecified. */
     bool ethernet = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
     port->nic.link_layer = ethernet ? "ethernet" : "infiniband";
-    port->nic.state = state_name(attributes.state);
+    port->nic.state = xpd_port_state_name(attributes.state);
     port->nic.rate_mbps = rate_mbps(&attributes);
 
     const xpd_gid_table_t table = {context, number, attributes.gid_tbl_len};

@@ -24,6 +24,9 @@ typedef struct {
     uint32_t rate_mbps;
     int32_t gid_index; /* -1 on InfiniBand unless one was asked for, and if none will do. */
     char gid[48];
+    bool roce_v1;
+    char class_path[256]; /* Its device's folder under /sys/class/infiniband. */
+    uint8_t number;
     char pci_path[256];      /* Its folder under /sys/devices; empty for a software device. */
     bool used;               /* It gets a rail. */
     char unused_reason[128]; /* Follows the name in a sentence, such as "is down". */
@@ -36,6 +39,9 @@ typedef struct {
     char no_rdma_reason[XPD_MESSAGE_BYTES]; /* Empty if a port is used. */
     uint64_t locked_memory_limit; /* UINT64_MAX if there is none, or privilege lifts it. */
 } xpd_nics_t;
+
+/* Takes an enum ibv_port_state, which sysfs shows too. */
+const char *xpd_port_state_name(uint64_t state);
 
 /* Lists the ports, chooses among them and logs that. Fails if the wishes cannot be met. */
 xpd_status_t xpd_nics_survey(const xpd_nic_wishes_t *wishes, xpd_nics_t *nics);

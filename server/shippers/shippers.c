@@ -2,6 +2,7 @@
 #include "server/shippers/shippers.h"
 
 #include "server/log.h"
+#include "server/nics/rates.h"
 #include "server/settings.h"
 #include "server/shippers/rail.h"
 #include "server/ucx/library.h"
@@ -76,7 +77,7 @@ xpd_status_t xpd_shippers_start(void)
         XPD_TRY(open_rail(nics.tcp_device, false, -1));
     for (; started < xpd_self.n_rails; started++)
         XPD_TRY(start_rail(&xpd_rails[started]));
-    return XPD_OK;
+    return xpd_rates_start(&nics);
 }
 
 void xpd_shippers_abandon(void)
@@ -89,6 +90,7 @@ void xpd_shippers_abandon(void)
 
 void xpd_shippers_stop(void)
 {
+    xpd_rates_stop();
     for (xpd_rail_t *rail = xpd_rails; rail < xpd_rails + started; rail++) {
         rail->stop = true;
         xpd_rail_wake(rail);
