@@ -132,6 +132,7 @@ static double parse_duration(const char *text, const unit_t *units)
 static xpd_status_t parse_time(const xpd_option_t *option, const char *what, const char *text)
 {
     static const unit_t units[] = {{"  s sec secs second seconds ", 1e3},
+                                   {" us ", 1e-3},
                                    {" ms ", 1},
                                    {" m min mins minute minutes ", 6e4},
                                    {" h hour hours ", 3.6e6},

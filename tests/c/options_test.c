@@ -182,8 +182,9 @@ static void reads_times(UNUSED void **state)
     const struct {
         const char *text;
         int64_t ms;
-    } good[] = {{"2", 2000},    {".5s", 500},        {"200ms", 200},   {"10 Seconds", 10000},
-                {"2m", 120000}, {"1 minute", 60000}, {"1m30s", 90000}, {"1h0m0s", 3600000}};
+    } good[] = {{"2", 2000},         {".5s", 500},          {"200ms", 200},
+                {"300000us", 300},   {"10 Seconds", 10000}, {"2m", 120000},
+                {"1 minute", 60000}, {"1m30s", 90000},      {"1h0m0s", 3600000}};
     for (size_t i = 0; i < COUNT(good); i++) {
         assert_ok(parse_flag("--grace", good[i].text));
         assert_int_equal(set.ns, good[i].ms * 1000000);
