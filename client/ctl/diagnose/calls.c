@@ -1,7 +1,5 @@
 #include "client/ctl/diagnose/calls.h"
 
-#include "client/ctl/diagnose/diagnose.h"
-
 #include <stdlib.h>
 #include <string.h>
 

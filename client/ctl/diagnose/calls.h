@@ -2,6 +2,7 @@
 #ifndef XPD_CLIENT_CTL_DIAGNOSE_CALLS_H
 #define XPD_CLIENT_CTL_DIAGNOSE_CALLS_H
 
+#include "client/ctl/diagnose/diagnose.h"
 #include "client/ctl/diagnose/inquiry.h"
 
 /* One rank's part in one call. Exactly one of `record` and `span` is set, if it took part. */

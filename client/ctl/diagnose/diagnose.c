@@ -1,6 +1,6 @@
 #include "client/ctl/diagnose/diagnose.h"
 
-#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/families.h"
 
 #include <string.h>
 
@@ -35,10 +35,18 @@ static void examine(const xpd_whole_group_t *group, void *context)
     inquiry->on_gpu = strcmp(first->device, "cuda") == 0;
     inquiry->ended = has_ended(first);
 
+    if (inquiry->ended)
+        xpd_find_failure(inquiry);
+    else
+        xpd_find_stalls(inquiry);
     /* How fast its predecessor was says nothing about a group that was started again. */
     if (inquiry->ended && runs_again(inquiry->report->nodes[0], first->name))
         return;
     xpd_calls_t calls = xpd_calls_line_up(inquiry);
+    xpd_find_late_ranks(inquiry, &calls);
+    xpd_find_slow_links(inquiry);
+    xpd_find_hot_experts(inquiry);
+    xpd_find_cold_starts(inquiry, &calls);
     xpd_inquiry_release(inquiry);
 
     cJSON *entry = xpd_inquiry_add(inquiry, survey->groups, NULL, cJSON_CreateObject());
@@ -46,6 +54,27 @@ static void examine(const xpd_whole_group_t *group, void *context)
     xpd_inquiry_add(inquiry, entry, "state", xpd_printable_json(first->state));
     xpd_inquiry_add(inquiry, entry, "operations", cJSON_CreateNumber((double)calls.operations));
     xpd_inquiry_add(inquiry, entry, "marked_calls", cJSON_CreateNumber((double)calls.marked_calls));
+}
+
+static void check_overlap(const xpd_whole_group_t *group, void *needs_more)
+{
+    uint64_t least = UINT64_MAX, most = 0;
+    for (uint32_t rank = 0; rank < group->first->ranks; rank++) {
+        const xpd_rank_report_t *member = group->members[rank];
+        if (!member || !member->n_records)
+            continue;
+        uint64_t newest = member->records[member->n_records - 1]->epoch;
+        least = newest < least ? newest : least;
+        most = newest > most ? newest : most;
+    }
+    *(bool *)needs_more |= most > least && most - least > XPD_DIAGNOSE_RECORDS / 2;
+}
+
+bool xpd_diagnose_needs_more(const Expertd__V1__Report *report)
+{
+    bool needs_more = false;
+    xpd_report_visit(report, check_overlap, &needs_more);
+    return needs_more;
 }
 
 static void list_missing(xpd_inquiry_t *inquiry, cJSON *list)
@@ -74,6 +103,7 @@ xpd_status_t xpd_diagnose(const Expertd__V1__Report *report, const xpd_diagnose_
     xpd_report_visit(report, examine, &survey);
     inquiry->group = NULL;
     inquiry->ended = false;
+    xpd_find_nic_faults(inquiry);
     if (inquiry->out_of_memory)
         return xpd_fail(XPD_ERR_NO_MEMORY, "there is not enough memory for the diagnosis");
     return XPD_OK;

@@ -6,6 +6,7 @@
 
 #include <cJSON.h>
 #include <report.pb-c.h>
+#include <stdbool.h>
 
 #define XPD_DIAGNOSE_RECORDS 256 /* How many of each rank's to ask for. */
 
@@ -20,6 +21,9 @@ typedef struct {
  */
 xpd_status_t xpd_diagnose(const Expertd__V1__Report *report, const xpd_diagnose_options_t *options,
                           cJSON *object);
+
+/* Whether a group is so fast that its nodes' records hardly overlap, and more would help. */
+bool xpd_diagnose_needs_more(const Expertd__V1__Report *report);
 
 /* Prints those arrays as text. */
 void xpd_diagnosis_print(const cJSON *object);
