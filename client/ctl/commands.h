@@ -11,5 +11,6 @@ int xpd_ctl_demo(int argc, char **argv);
 int xpd_ctl_bench(int argc, char **argv);
 int xpd_ctl_health(int argc, char **argv);
 int xpd_ctl_status(int argc, char **argv);
+int xpd_ctl_diagnose(int argc, char **argv);
 
 #endif

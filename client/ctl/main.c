@@ -16,6 +16,7 @@ static const command_t commands[] = {
     {"bench", xpd_ctl_bench, "Time dispatch and combine"},
     {"health", xpd_ctl_health, "Ask a daemon whether it is serving"},
     {"status", xpd_ctl_status, "List a daemon's groups, and whom each is waiting for"},
+    {"diagnose", xpd_ctl_diagnose, "Say why a group is slow or stuck"},
     {.name = NULL},
 };
 
@@ -23,7 +24,7 @@ static void print_usage(FILE *to)
 {
     fputs("Usage: expertctl [--addr HOST:PORT] COMMAND [--json] [FLAGS]\n\n", to);
     for (const command_t *command = commands; command->name; command++)
-        fprintf(to, "  %-8s%s\n", command->name, command->summary);
+        fprintf(to, "  %-10s%s\n", command->name, command->summary);
     fputs("\n--addr ($EXPERTD_ADDR) is the daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS
           "\nexpertctl COMMAND --help lists a command's flags, and --version prints the version.\n"
           "The exit status is 0, 1 for a failure, or 2 for bad usage.\n",
