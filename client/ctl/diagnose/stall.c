@@ -34,9 +34,19 @@ static bool is_stalled(const xpd_rank_report_t *member)
     return member && member->open_span && member->open_span->stalled;
 }
 
-static bool has_collected(const xpd_rank_report_t *member, uint64_t epoch)
+static uint64_t collected(const xpd_rank_report_t *member)
 {
-    return member->n_records && member->records[member->n_records - 1]->epoch >= epoch;
+    return member->n_records ? member->records[member->n_records - 1]->epoch : 0;
+}
+
+/* By all the ranks of that one's node. */
+static uint64_t collected_on_node(const xpd_whole_group_t *group, uint32_t rank)
+{
+    uint64_t least = UINT64_MAX;
+    for (uint32_t other = 0; other < group->first->ranks; other++)
+        if (group->nodes[other] == group->nodes[rank] && collected(group->members[other]) < least)
+            least = collected(group->members[other]);
+    return least;
 }
 
 static hold_t hold_in_operation(const xpd_whole_group_t *group, uint32_t waiter, uint32_t awaited)
@@ -44,11 +54,17 @@ static hold_t hold_in_operation(const xpd_whole_group_t *group, uint32_t waiter,
     const xpd_rank_report_t *member = group->members[waiter], *other = group->members[awaited];
     if (!other)
         return FOR_NODE;
-    uint64_t epoch = member->waiting->epoch;
-    bool needs_slot = member->epoch < epoch;
-    bool done = needs_slot ? has_collected(other, epoch - 1) : other->epoch >= epoch;
-    if (!done || group->nodes[waiter] == group->nodes[awaited])
+    if (group->nodes[waiter] == group->nodes[awaited])
         return FOR_RANK;
+    uint64_t epoch = member->waiting->epoch;
+    if (member->epoch < epoch) {
+        /* It needs a slot. A node acknowledges as one, so the list has all its ranks. */
+        uint64_t least = collected_on_node(group, awaited);
+        if (least < epoch - 1)
+            return collected(other) == least ? FOR_RANK : FREE;
+    } else if (other->epoch < epoch) {
+        return FOR_RANK;
+    }
     /* Nodes reply at different moments, so a short wait for a parcel may be over by now. */
     return member->waiting->stalled ? FOR_LINK : FREE;
 }
