@@ -94,8 +94,11 @@ XPD_INLINE void place_experts(const xpd_view_t &view, const xpd_job_t &job, cons
             start = scan(xpd_ceil_div(count, job.alignment) * job.alignment, total);
             arrivals.starts[expert] = start;
         }
-        if (real && reports)
+        if (real && reports) {
             needed = max(needed, xpd_output_expert(&job, expert, start, count));
+            if (STAMPS)
+                xpd_expert_rows(&view, xpd_record(&view, turn.epoch))[expert] = count;
+        }
     }
     if (!reports || job.phases == XPD_PHASE_COUNT)
         return;

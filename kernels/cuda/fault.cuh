@@ -80,14 +80,21 @@ XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, uint32_t reader
 /* Polls between two looks at the abort word: some 100 us. */
 constexpr uint32_t POLLS_PER_LOOK = 256;
 
-/* Waits until *word has reached `value`. Returns false if the wait is given up. */
+/*
+ * Waits until *word has reached `value`. Returns false if the wait is given up. `missed_ns` gets
+ * the time of the last poll that failed, if any: after the loop, a lane has waited for the others
+ * too.
+ */
 template <class Word>
 XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const Word *word, Word value,
-                      uint32_t reader)
+                      uint32_t reader, uint64_t *missed_ns = nullptr)
 {
 #pragma unroll 1
-    for (uint32_t polls = 1; load_acquire(word) < value; polls++)
+    for (uint32_t polls = 1; load_acquire(word) < value; polls++) {
+        if (missed_ns)
+            *missed_ns = clock_ns();
         if (polls % POLLS_PER_LOOK == 0 && must_abort(view, epoch, reader))
             return false;
+    }
     return true;
 }

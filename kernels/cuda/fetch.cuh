@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "kernels/cuda/fault.cuh"
+#include "kernels/cuda/stamps.cuh"
 
 /* All threads. Copies the first `vectors` after each flag, with many reads in flight. */
 XPD_INLINE void fetch_routes(const xpd_view_t &view, uint32_t slot, uint32_t vectors)
@@ -35,11 +35,12 @@ XPD_INLINE void fetch(const xpd_view_t &view, uint64_t epoch, uint32_t slot, boo
     uint32_t seat = view.locals + threadIdx.x;
     xpd_flag_t *inbox = nullptr;
     bool arrived = true;
+    uint64_t missed_ns = 0;
     if (seat < view.shape.ranks) {
         const xpd_flag_t *landed = xpd_landed_inbox(&view, slot, seat);
         inbox = xpd_inbox_from(&view, slot, xpd_seated(&view, seat));
         /* Pairs with the shipper's release, after the mirror and the inbox. */
-        arrived = await(view, epoch, &landed->epoch, epoch, XPD_NONE);
+        arrived = await(view, epoch, &landed->epoch, epoch, XPD_NONE, &missed_ns);
         uint4 parcel = __ldcv((const uint4 *)&landed->parcel);
         uint4 label = __ldcv((const uint4 *)&landed->label);
         *(uint4 *)&inbox->parcel = parcel;
@@ -61,5 +62,6 @@ XPD_INLINE void fetch(const xpd_view_t &view, uint64_t epoch, uint32_t slot, boo
     if (inbox) {
         fence_gpu(); /* Pairs with every block's await() of the flag. */
         store_relaxed(&inbox->epoch, epoch);
+        stamp_missed(view, epoch, xpd_seated(&view, seat), missed_ns);
     }
 }

@@ -99,3 +99,8 @@ extern "C" __global__ void xpd_note(const __grid_constant__ xpd_note_t note)
     if (threadIdx.x < note.count)
         ((uint64_t *)note.to)[threadIdx.x] = note.words[threadIdx.x];
 }
+
+extern "C" __global__ void xpd_stamp(const __grid_constant__ xpd_view_t view, uint32_t label)
+{
+    mark(view, label);
+}

@@ -19,6 +19,8 @@ struct Turn {
     uint32_t most_tokens;
     bool live;    /* The rank had not failed, and the slot came free. */
     bool arrived; /* And then every flag came up. */
+    uint16_t held_by;
+    uint64_t entered_ns, freed_ns;
     uint64_t handle_origin;
     uint32_t received, own_first;
     Pieces publishing, packing, collecting;
@@ -54,6 +56,19 @@ XPD_INLINE uint32_t slot_of(uint64_t epoch, uint32_t depth)
     return rest - small_div(rest, depth) * depth;
 }
 
+/* Waits until a reader has acknowledged the slot's last epoch. The last lane to wait names it. */
+XPD_INLINE bool await_slot(const xpd_view_t &view, Turn &turn, uint64_t epoch, const uint64_t *word,
+                           uint32_t reader)
+{
+    uint64_t missed_ns = 0;
+    bool live = await(view, epoch, word, epoch - view.shape.depth, reader, &missed_ns);
+    if (missed_ns > load_relaxed(&turn.freed_ns)) {
+        store_relaxed(&turn.freed_ns, missed_ns);
+        store_relaxed(&turn.held_by, (uint16_t)reader);
+    }
+    return live;
+}
+
 /* Warp 0. The claim, the epoch and every slot's acknowledgements take one round trip together. */
 XPD_INLINE void begin_publish(const xpd_view_t &view, Turn &turn)
 {
@@ -72,12 +87,14 @@ XPD_INLINE void begin_publish(const xpd_view_t &view, Turn &turn)
     uint64_t epoch = last_epoch + 1, needed = epoch > depth ? epoch - depth : 0;
     uint32_t slot = slot_of(epoch, depth);
     bool live = !failed;
+    turn.freed_ns = 0;
+    __syncwarp();
 #pragma unroll 1
     for (uint32_t i = lane_id(); live && i < (slot + 1) * ranks; i += 32, seen = 0)
         if (i >= slot * ranks && seen < needed)
-            live = await(view, epoch, all + i * line, needed, i - slot * ranks);
+            live = await_slot(view, turn, epoch, all + i * line, i - slot * ranks);
     if (live && knows_nodes && lane_id() == slot && released < needed)
-        live = await(view, epoch, xpd_released(&view, slot), needed, view.locals);
+        live = await_slot(view, turn, epoch, xpd_released(&view, slot), view.locals);
     live = __all_sync(ALL_LANES, live);
     if (lane_id() == 0) {
         turn.epoch = epoch;
@@ -92,10 +109,13 @@ XPD_INLINE void begin_collect(const xpd_view_t &view, const xpd_job_t &job, Turn
     turn.epoch = __ldcg(&xpd_handle_head(&job)->epochs[job.ticket]);
     turn.live = !__ldcg(&state_of(view)->failed);
     turn.slot = slot_of(turn.epoch, view.shape.depth);
+    xpd_record_t *record = xpd_record(&view, turn.epoch);
+    if (blockIdx.x == 0 && stamps_waits(view))
+        *(job.flags & XPD_JOB_COUNTED ? &record->resumed_ns : &record->collecting_ns) = clock_ns();
 }
 
 /* Warp 0, after a part. Claims the next; the block that ends the last part raises the flags. */
-XPD_INLINE void end_part(const xpd_view_t &view, Turn &turn)
+XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     xpd_counters_t *counters = &state_of(view)->publishing;
     uint32_t next = 1, ended = 1;
@@ -116,8 +136,17 @@ XPD_INLINE void end_part(const xpd_view_t &view, Turn &turn)
     for_lanes(view.locals, [&](uint32_t seat) {
         store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->epoch, turn.epoch);
     });
-    if (lane_id() == 0)
-        store_relaxed(&control_of(view)->published, turn.epoch);
+    if (lane_id() != 0)
+        return;
+    store_relaxed(&control_of(view)->published, turn.epoch);
+    xpd_record_t *record = xpd_record(&view, turn.epoch);
+    if (stamps_waits(view)) {
+        store_record(&record->publishing, {turn.freed_ns, clock_ns()});
+        store_record(&record->entered,
+                     {turn.entered_ns, (uint32_t)turn.epoch, (uint16_t)job.kind, turn.held_by});
+    } else if (STAMPS) {
+        record->publishing.published_ns = clock_ns();
+    }
 }
 
 XPD_INLINE xpd_counters_t *counters_of(const xpd_view_t &view, const xpd_job_t &job,
@@ -152,9 +181,14 @@ XPD_INLINE void await_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &
     if (warp_id() == 0) {
         bool arrived = turn.live;
 #pragma unroll 1
-        for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32)
+        for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32) {
+            uint64_t missed_ns = 0;
             arrived = await(view, turn.epoch, &xpd_inbox_from(&view, turn.slot, source)->epoch,
-                            turn.epoch, XPD_NONE);
+                            turn.epoch, XPD_NONE, &missed_ns);
+            if (blockIdx.x == 0 && stamps_waits(view) &&
+                !xpd_is_remote(&view, xpd_seat(&view, source)))
+                stamp_missed(view, turn.epoch, source, missed_ns);
+        }
         arrived = __all_sync(ALL_LANES, arrived);
         if (lane_id() == 0)
             turn.arrived = arrived;
@@ -192,6 +226,8 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     });
     if (lane_id() != 0)
         return;
+    if (STAMPS && collects && turn.arrived)
+        store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
     counters->claimed = counters->published = counters->fetching = counters->finished = 0;
     if (publishes) /* Only now has every block read the old epoch. */
         state->epoch = xpd_handle_head(&job)->epochs[job.ticket] = turn.epoch;
@@ -222,6 +258,7 @@ XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
     } else if (threadIdx.x == 0) {
         begin_collect(view, job, turn);
     } else if (threadIdx.x == 32) {
+        turn.entered_ns = clock_ns();
         if (!xpd_job_makes_handle(&job)) {
             uint4 head = __ldcg((const uint4 *)xpd_handle_head(&job));
             turn.handle_origin = head.x | (uint64_t)head.y << 32;
@@ -238,7 +275,7 @@ XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
         Operation::publish(view, job, turn, shared);
         __syncthreads();
         if (warp_id() == 0)
-            end_part(view, turn);
+            end_part(view, job, turn);
         __syncthreads();
     }
     if (job.phases != XPD_PHASE_PUBLISH) {

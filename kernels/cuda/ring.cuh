@@ -7,6 +7,7 @@ XPD_INLINE void ring(const xpd_view_t &view, const xpd_job_t &job)
 {
     xpd_state_t *state = state_of(view);
     xpd_control_t *control = control_of(view);
+    uint64_t entered_ns = clock_ns();
     uint32_t sequence = 0;
     while (lane_id() == 0 && sequence == 0) /* 0 is skipped, as in xpd_next_sequence(). */
         sequence = atomicAdd(&state->posted, 1) + 1;
@@ -18,6 +19,7 @@ XPD_INLINE void ring(const xpd_view_t &view, const xpd_job_t &job)
     __syncwarp();
     if (lane_id() != 0)
         return;
+    cell->posted_ns = entered_ns;
     __threadfence_system(); /* Pairs with the daemon's acquire of `posted`, on the host. */
     store_relaxed(&cell->posted, sequence);
 

@@ -30,6 +30,8 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
     memcpy(&plan->view, view, sizeof *view);
     plan->launches[XPD_PLAN_NOTE] =
         (xpd_launch_t){"xpd_note", .blocks = 1, .threads = XPD_NOTE_WORDS};
+    plan->launches[XPD_PLAN_MARK] =
+        (xpd_launch_t){"xpd_stamp", .blocks = 1, .threads = 1, .early = true};
     for (int kind = XPD_KIND_DISPATCH; kind <= XPD_KIND_EXCHANGE; kind++) {
         xpd_launch_t *launch = &plan->launches[kind];
         if (ring) {

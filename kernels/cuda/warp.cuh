@@ -7,6 +7,12 @@
 constexpr uint32_t ALL_LANES = 0xffffffffU;
 constexpr uint32_t WARPS = XPD_CUDA_THREADS / 32;
 
+#ifdef XPD_WITHOUT_STAMPS /* Only to measure what they cost. */
+constexpr bool STAMPS = false;
+#else
+constexpr bool STAMPS = true;
+#endif
+
 XPD_INLINE uint32_t lane_id()
 {
     return threadIdx.x % 32;
@@ -98,6 +104,24 @@ XPD_INLINE Record load_record(const Record *from)
         memcpy(&record, &bits, sizeof record);
     }
     return record;
+}
+
+/* One store of a whole 16-byte record, which the host then sees all at once. */
+template <class Record>
+XPD_INLINE void store_record(Record *to, const Record &record)
+{
+    uint4 bits;
+    static_assert(sizeof record == sizeof bits, "one vector");
+    memcpy(&bits, &record, sizeof bits);
+    __stcg((uint4 *)to, bits);
+}
+
+XPD_INLINE uint64_t clock_ns()
+{
+    uint64_t ns = 0;
+    if (STAMPS)
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+    return ns;
 }
 
 /*
