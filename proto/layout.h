@@ -59,6 +59,11 @@ typedef struct {
     alignas(XPD_LINE) uint64_t epoch;
     xpd_parcel_t parcel; /* If it has tokens, their routes are shipped too. */
     xpd_label_t label;
+    /*
+     * For the shipper, the CPU raises `epoch` as soon as all but the rows is written, and then
+     * releases here how many of the parcel's bytes are. So shipping overlaps the publish.
+     */
+    uint64_t filled;
 } xpd_flag_t;
 
 /* A token's route is one head, then top_k choices of which only those in `mask` are written. */

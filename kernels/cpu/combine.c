@@ -55,28 +55,33 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     const xpd_view_t *view = &runner->view;
     uint32_t tokens = xpd_min(XPD_ONCE(xpd_handle_head(job)->received), xpd_max_received(view));
     bool unfolded = job->flags & XPD_JOB_UNFOLDED;
+    uint32_t stride = xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN);
+    for (uint32_t seat = 0; seat < view->shape.ranks; seat++)
+        xpd_head_parcel(view, job, runner->slot, seat, xpd_cpu_parcel(runner, job, 0),
+                        xpd_owed_bytes(view, job, seat), false);
+    xpd_cpu_begin_shipping(runner);
     for (uint32_t index = 0; index < tokens; index++) {
         const xpd_received_t *received = xpd_received(view, job, index);
         uint32_t source = XPD_ONCE(received->source);
         if (source == view->rank && (job->flags & XPD_JOB_WHOLE))
             continue;
         uint32_t mask = XPD_ONCE(received->mask) & xpd_top_k_mask(view);
-        char *to = xpd_combine_rows(view, xpd_parcel_to(view, runner->slot, xpd_seat(view, source)),
-                                    unfolded ? XPD_ONCE(received->unfolded_row)
-                                             : XPD_ONCE(received->folded_row),
-                                    unfolded ? (uint32_t)__builtin_popcount(mask) : 1);
+        uint32_t seat = xpd_seat(view, source);
+        uint32_t rows = unfolded ? (uint32_t)__builtin_popcount(mask) : 1;
+        char *to = xpd_combine_rows(
+            view, xpd_parcel_to(view, runner->slot, seat),
+            unfolded ? XPD_ONCE(received->unfolded_row) : XPD_ONCE(received->folded_row), rows);
+        const char *end = to + (uint64_t)rows * stride;
         if (unfolded) {
-            for (; mask; mask &= mask - 1, to += xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN))
+            for (; mask; mask &= mask - 1, to += stride)
                 copy_or_zero(view, to, choice_row(view, job, index, (uint32_t)__builtin_ctz(mask)));
         } else if (job->layout == XPD_LAYOUT_BY_TOKEN) {
             copy_or_zero(view, to, xpd_input_row(view, job, index));
         } else {
             fold(runner, job, index, to);
         }
+        xpd_cpu_filled(runner, seat, end);
     }
-    for (uint32_t seat = 0; seat < view->shape.ranks; seat++)
-        xpd_head_parcel(view, job, runner->slot, seat, xpd_cpu_parcel(runner, job, 0),
-                        xpd_owed_bytes(view, job, seat), false);
 }
 
 /* The row that answers choice k of one of this rank's tokens; NULL if it was dropped here. */

@@ -37,11 +37,10 @@ static bool add(set_t *set, uint16_t member)
     return true;
 }
 
-static void route_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token,
-                        set_t *nodes)
+static void route_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token)
 {
     const xpd_view_t *view = &runner->view;
-    set_t readers = {.count = 0};
+    set_t readers = {.count = 0}, nodes = {.count = 0};
     for (uint32_t k = 0; k < view->shape.top_k; k++) {
         xpd_sent_t sent = read_choice(view, job, token, k);
         if (sent.expert >= 0) {
@@ -53,7 +52,7 @@ static void route_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t
             sent.unfolded_row = runner->choices[home.rank]++;
             xpd_route_t *route =
                 xpd_route(view, xpd_inbox_to(view, runner->slot, reader.seat), sent.folded_row);
-            add(nodes, reader.node);
+            add(&nodes, reader.node);
             if (add(&readers, home.rank))
                 route[0] = (xpd_route_t){
                     .head = {token, 0, sent.unfolded_row, reader.node ? sent.node_row : token}};
@@ -65,6 +64,8 @@ static void route_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t
     }
     for (uint32_t i = 0; i < readers.count; i++)
         runner->tokens[readers.members[i]]++;
+    for (uint32_t i = 0; i < nodes.count; i++)
+        runner->by_node[nodes.members[i]]++;
 }
 
 static void write_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token,
@@ -87,6 +88,30 @@ static void write_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint
         scales[w] = given[(uint64_t)token * job->scale_token_stride + w * job->scale_word_stride];
 }
 
+/* Puts the token's row in the parcel of each node that needs it. */
+static void pack_token(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token,
+                       uint64_t stride)
+{
+    const xpd_view_t *view = &runner->view;
+    set_t nodes = {.count = 0};
+    const char *first = NULL;
+    for (uint32_t k = 0; k < view->shape.top_k; k++) {
+        const xpd_sent_t *sent = &xpd_sent(view, job, token)[k];
+        uint16_t node = xpd_whereabouts(view, XPD_ONCE(sent->rank)).node;
+        if (sent->expert < 0 || !add(&nodes, node))
+            continue;
+        uint32_t seat = xpd_first_seat(view, node);
+        char *row = xpd_token_row(view, job, xpd_parcel_to(view, runner->slot, seat),
+                                  node ? XPD_ONCE(sent->node_row) : token);
+        if (first)
+            memcpy(row, first, stride);
+        else
+            write_row(runner, job, token, row);
+        first = row;
+        xpd_cpu_filled(runner, seat, row + stride);
+    }
+}
+
 void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
@@ -96,22 +121,8 @@ void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     memset(runner->choices, 0, view->shape.ranks * sizeof *runner->choices);
     memset(runner->by_node, 0, view->nodes * sizeof *runner->by_node);
     xpd_handle_head(job)->origin = runner->origin;
-    for (uint32_t token = 0; token < job->tokens; token++) {
-        set_t nodes = {.count = 0};
-        route_token(runner, job, token, &nodes);
-        const char *first = NULL;
-        for (uint32_t i = 0; i < nodes.count; i++) {
-            uint32_t node = nodes.members[i];
-            char *parcel = xpd_parcel_to(view, runner->slot, xpd_first_seat(view, node));
-            char *row = xpd_token_row(view, job, parcel, node ? runner->by_node[node]++ : token);
-            if (first)
-                memcpy(row, first, stride);
-            else
-                write_row(runner, job, token, row);
-            first = row;
-        }
-    }
-
+    for (uint32_t token = 0; token < job->tokens; token++)
+        route_token(runner, job, token);
     for (uint32_t e = 0; e < view->shape.experts; e++) {
         xpd_home_t home = xpd_tables(view)->homes[e];
         xpd_counts(xpd_inbox_to(view, runner->slot, xpd_seat(view, home.rank)))[home.local] =
@@ -123,4 +134,7 @@ void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
                         xpd_cpu_parcel(runner, job, runner->tokens[rank]),
                         runner->by_node[reader.node] * stride, true);
     }
+    xpd_cpu_begin_shipping(runner);
+    for (uint32_t token = 0; token < job->tokens; token++)
+        pack_token(runner, job, token, stride);
 }

@@ -5,6 +5,7 @@
 #ifndef XPD_KERNELS_CPU_RUNNER_H
 #define XPD_KERNELS_CPU_RUNNER_H
 
+#include "base/wait.h"
 #include "kernels/arrays.h"
 #include "kernels/collective.h"
 #include "kernels/cpu/rows.h"
@@ -39,6 +40,27 @@ static inline xpd_parcel_t xpd_cpu_parcel(const xpd_cpu_runner_t *runner, const 
                                           uint32_t tokens)
 {
     return (xpd_parcel_t){xpd_signature(job), tokens, runner->origin};
+}
+
+/* Call it once the parcels are headed, and before their rows are written. */
+static inline void xpd_cpu_begin_shipping(const xpd_cpu_runner_t *runner)
+{
+    const xpd_view_t *view = &runner->view;
+    /* Downwards, since the shipper looks at each node's first. Pairs with its acquire. */
+    for (uint32_t seat = view->shape.ranks; seat-- > view->locals;) {
+        xpd_flag_t *inbox = xpd_inbox_to(view, runner->slot, seat);
+        xpd_release(&inbox->filled, 0);
+        xpd_release(&inbox->epoch, runner->epoch);
+    }
+}
+
+/* Says that a reader's parcel is written up to `end`. */
+static inline void xpd_cpu_filled(const xpd_cpu_runner_t *runner, uint32_t seat, const char *end)
+{
+    const xpd_view_t *view = &runner->view;
+    if (xpd_is_remote(view, seat))
+        xpd_release(&xpd_inbox_to(view, runner->slot, seat)->filled,
+                    (uint64_t)(end - xpd_parcel_to(view, runner->slot, seat)));
 }
 
 /* Reads once a word that a client could be changing, so that a bound on it holds. */

@@ -18,6 +18,7 @@
 #define GPU_HOT_NS (100 * XPD_MS)
 #define GPU_NAP_NS (100 * XPD_US)
 #define CPU_SPIN_NS (50 * XPD_US)
+#define NETWORK_SPIN_NS XPD_MS
 
 typedef struct {
     xpd_job_t job; /* With references. `phases` holds those still to run. */
@@ -152,6 +153,7 @@ static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
     if (job.phases & XPD_PHASE_PUBLISH) {
         job.phases = XPD_PHASE_PUBLISH;
         executor->started = task->epoch;
+        xpd_span_prepare(executor->member);
         if (task->held_by != XPD_NONE)
             xpd_stamp_freed(executor->member, task->epoch, task->skew_ns, task->held_by);
     } else if (!(job.flags & XPD_JOB_COUNTED)) {
@@ -197,7 +199,9 @@ static void rest(xpd_rank_executor_t *executor, uint32_t rung, int64_t idle_sinc
     const uint32_t *doorbell = &executor->control->doorbell;
     bool hot = xpd_settings.pollers == XPD_POLLERS_HOT;
     if (!hot && !executor->member->gpu) {
-        if (!executor->spins || !xpd_spin_while(doorbell, rung, CPU_SPIN_NS))
+        bool awaits_nodes = executor->task_count && executor->member->group->span;
+        if (!executor->spins ||
+            !xpd_spin_while(doorbell, rung, awaits_nodes ? NETWORK_SPIN_NS : CPU_SPIN_NS))
             xpd_sleep_while(doorbell, rung, -1);
     } else if (!hot && xpd_now_ns() - idle_since > GPU_HOT_NS) {
         xpd_sleep_while(doorbell, rung, GPU_NAP_NS);

@@ -44,6 +44,17 @@ static void stamp_flags(xpd_stream_t *stream, uint64_t published, uint32_t depth
     stream->seen = published;
 }
 
+/* Whether a CPU rank is writing the rows of a long parcel. */
+static bool is_filling(const xpd_stream_t *stream, const xpd_node_t *node, uint64_t epoch)
+{
+    const xpd_view_t *view = &stream->source->view;
+    const xpd_flag_t *inbox =
+        xpd_inbox_to(view, (uint32_t)(epoch % view->shape.depth), node->first_seat);
+    /* Pairs with xpd_cpu_begin_shipping(). */
+    return stream->source->group->span->overlaps && xpd_acquire(&inbox->epoch) == epoch &&
+           xpd_acquire(&inbox->label.bytes) > XPD_CHUNK_BYTES;
+}
+
 /* Moves past what has been acknowledged, and says whether a parcel is then waiting. */
 static bool has_parcel(const xpd_group_state_t *group, xpd_stream_t *stream)
 {
@@ -52,7 +63,8 @@ static bool has_parcel(const xpd_group_state_t *group, xpd_stream_t *stream)
     uint32_t depth = group->shape.depth;
     if (published > stream->seen)
         stamp_flags(stream, published, depth);
-    for (; stream->epoch <= published && (!from || stream->epoch < from); stream->epoch++) {
+    uint64_t newest = published + is_filling(stream, node, published + 1);
+    for (; stream->epoch <= newest && (!from || stream->epoch < from); stream->epoch++) {
         uint64_t acknowledged = node->acknowledged[stream->epoch % depth];
         if (acknowledged < stream->epoch) /* Only a client that cheats finds the slot taken. */
             return acknowledged + depth >= stream->epoch;
@@ -109,7 +121,21 @@ static void stamp_chunk(xpd_stream_t *stream, xpd_wire_header_t *header)
     int64_t seen_at = stream->seen_at[header->epoch % stream->source->group->shape.depth];
     header->waking = ticks(xpd_timing_published(stream->source, header->epoch), seen_at);
     header->queued = ticks(seen_at, stream->begun_at);
-    header->sending = header->chunk ? ticks(stream->begun_at, xpd_now_ns()) : 0;
+    int64_t since = stream->begun_at > seen_at ? stream->begun_at : seen_at;
+    header->sending = header->chunk ? ticks(since, xpd_now_ns()) : 0;
+}
+
+/* The last chunk waits for the flag, so that a parcel which has landed has been published. */
+static bool is_written(const xpd_stream_t *stream, const xpd_node_t *node, uint64_t bytes)
+{
+    const xpd_view_t *view = &stream->source->view;
+    if (stream->epoch <= stream->seen || stream->chunk + 1 == stream->chunks)
+        return stream->epoch <= stream->seen;
+    uint32_t slot = (uint32_t)(stream->epoch % view->shape.depth);
+    /* Pairs with xpd_cpu_filled(). */
+    return stream->section == 0 ||
+           xpd_acquire(&xpd_inbox_to(view, slot, node->first_seat + stream->section - 1)->filled) >=
+               stream->offset + bytes;
 }
 
 static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
@@ -122,11 +148,14 @@ static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
         /* After the publish is seen, so that the parcel carries every collect before it. */
         xpd_duty_read_collects(duty);
     }
-    xpd_letter_t *letter = begin_letter(duty, stream, XPD_WIRE_CHUNK);
-    if (!letter)
-        return false;
     for (; stream->offset == stream->sizes[stream->section]; stream->offset = 0)
         stream->section++;
+    uint64_t left = stream->sizes[stream->section] - stream->offset;
+    uint64_t bytes = left < XPD_CHUNK_BYTES ? left : XPD_CHUNK_BYTES;
+    xpd_letter_t *letter =
+        is_written(stream, node, bytes) ? begin_letter(duty, stream, XPD_WIRE_CHUNK) : NULL;
+    if (!letter)
+        return false;
     xpd_wire_header_t *header = &letter->header;
     header->epoch = stream->epoch;
     header->section = stream->section;
@@ -146,9 +175,8 @@ static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
         else if (duty->rail->rdma)
             mode = XPD_SEND_AUTO;
     }
-    uint64_t left = stream->sizes[stream->section] - stream->offset;
     data.at = (char *)data.at + stream->offset;
-    data.bytes = left < XPD_CHUNK_BYTES ? left : XPD_CHUNK_BYTES;
+    data.bytes = bytes;
     stamp_chunk(stream, header);
     xpd_link_send(letter, &data, mode);
 

@@ -10,6 +10,8 @@
 /* A GPU cannot wake a thread, so its flags are polled: hot after a parcel, and then with naps. */
 #define GPU_HOT_NS (100 * XPD_MS)
 #define GPU_NAP_NS (100 * XPD_US)
+/* Waking a core costs as much as shipping a few chunks, so a spare one is kept for longer. */
+#define SPARE_SPIN_NS (2 * XPD_MS)
 #define CPU_SPIN_NS (200 * XPD_US)
 #define TICK_NS (20 * XPD_MS)
 
@@ -95,7 +97,8 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
         waiting |= duty->stream_count > 0;
     }
     if ((waiting && xpd_settings.pollers == XPD_POLLERS_HOT) ||
-        ((spins || expecting) && idle_ns < CPU_SPIN_NS) || (polled && idle_ns < GPU_HOT_NS)) {
+        (spins && idle_ns < SPARE_SPIN_NS) || (expecting && idle_ns < CPU_SPIN_NS) ||
+        (polled && idle_ns < GPU_HOT_NS)) {
         if (!spins)
             sched_yield();
         return false;
@@ -113,7 +116,7 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
     eventfd_t unused;
     if (events[0].revents)
         eventfd_read(rail->wake_fd, &unused);
-    return busy;
+    return busy || events[0].revents; /* It may have been woken ahead of the work. */
 }
 
 void *xpd_rail_run(void *argument)

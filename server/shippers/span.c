@@ -3,6 +3,7 @@
 
 #include "base/wait.h"
 #include "server/log.h"
+#include "server/settings.h"
 
 #include <inttypes.h>
 #include <sched.h>
@@ -138,6 +139,8 @@ xpd_status_t xpd_span_open(xpd_group_state_t *group)
     span->group = group;
     span->view = &xpd_member_at(group, 0)->view;
     span->spins = xpd_group_spins(group);
+    span->overlaps = group->shape.device == XPD_DEVICE_CPU &&
+                     (span->spins || xpd_settings.pollers == XPD_POLLERS_HOT);
     sem_init(&span->left, 0, 0);
     xpd_status_t status = prepare(span);
     if (status != XPD_OK) {
@@ -169,6 +172,13 @@ static void give_way(const xpd_span_t *span, const xpd_member_t *member, uint64_
     for (int64_t end = xpd_now_ns() + GIVE_WAY_NS;
          !has_shipped(span, member, epoch) && xpd_now_ns() < end;)
         sched_yield();
+}
+
+void xpd_span_prepare(const xpd_member_t *member)
+{
+    const xpd_group_state_t *group = member->group;
+    for (uint32_t node = 1; node < group->node_count && group->span->overlaps; node++)
+        xpd_rail_wake(&xpd_rails[xpd_rail_for(member, &group->nodes[node])]);
 }
 
 void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected)

@@ -69,6 +69,7 @@ struct xpd_span {
     xpd_landing_t *landings; /* [remote seat][slot] */
     uint64_t most_chunks;
     bool spins;
+    bool overlaps;     /* Shipping and a CPU rank's publish have a core each, and so run at once. */
     xpd_debt_t *debts; /* By node. */
     char *memory;
     size_t memory_bytes;

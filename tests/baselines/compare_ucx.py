@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Compare two daemons on loopback TCP with UCX's own active messages, as ucx_perftest times them.
 
-Bandwidth: one large parcel, from the end of its publish until it has landed, against ucp_am_bw
-with messages of that size, and with the size that suits it best, whose one buffer stays in the
-cache. Latency: what the daemons add to each operation of a 1-token pair, which is
+Bandwidth: one large parcel until it has landed, against ucp_am_bw with messages of that size, and
+with the size that suits it best, whose one buffer stays in the cache. It is timed from the end of
+its publish, or from the start where the daemon has the cores to ship meanwhile.
+Latency: what the daemons add to each operation of a 1-token pair, which is
 (the pair on 2 daemons - the pair on 1) / 2 - ucp_am_lat's one-way time for a row.
 The programs take turns, so that all meet the same noise. Each figure is the median of the rounds.
 """
@@ -28,6 +29,7 @@ from harness.cluster import Cluster, Topology  # noqa: E402
 HIDDEN = 7168
 ROW_BYTES = 2 * HIDDEN  # Plain rows, so that dispatch and combine both send this much.
 SHIPPED_ROWS_PER_MIB = 64
+OVERLAP_CORES = 4
 
 
 def messages(mib: int) -> list[tuple[int, str]]:
@@ -46,6 +48,8 @@ def shipping(mib: int) -> dict[str, float]:
         report = output_of(BIN / "ship_rate", *sockets, "--tokens", mib * SHIPPED_ROWS_PER_MIB)
     ship = statistics.median(each["ship_ns"] for each in report["replays"])
     whole = statistics.median(each["publish_ns"] + each["ship_ns"] for each in report["replays"])
+    if os.environ["EXPERTD_POLLERS"] == "hot" or len(os.sched_getaffinity(0)) >= OVERLAP_CORES:
+        ship = whole
     # A sender that wakes late starts the clock late. The second figure cannot gain from that.
     return {"shipping": report["bytes"] / max(ship, 1), "with_publish": report["bytes"] / whole}
 

@@ -50,6 +50,18 @@ def test_a_bad_message_is_dropped_and_counted(pool, damage, kind):
     assert kind in counted and set(counted) <= {kind, "repeated"}
 
 
+@pytest.mark.parametrize("damage", ["repeat 1000000", "garble 23"], ids=["sound", "damaged"])
+def test_parcels_that_are_shipped_while_they_are_written_arrive_whole(pool, damage):
+    def body(me):
+        for seed in range(4):
+            unfolded = seed == 3
+            traffic = me.group.traffic(seed, tokens=192, weighted=not unfolded)
+            me.group.round(traffic, unfolded=unfolded, memory="ordinary")
+
+    ranks = pool.team("cpu-daemon", 3, damaged(pool, damage, "--pollers", "hot"))
+    ranks.join(Shape(3, top_k=2, hidden=7168, max_tokens=192)).run(body, timeout=90)
+
+
 def test_a_sound_group_has_nothing_dropped_or_reset(pool):
     cluster = pool.daemon(nodes=2)
     pool.team("cpu-daemon", 4, cluster).join(SHAPE).run(rounds)
