@@ -1,7 +1,15 @@
-/* The daemon's log: one line for each event, on standard error. */
+/*
+ * The daemon's log: lines of text or JSON, on standard error. While nobody reads that, lines are
+ * dropped and counted, so that no thread is held up.
+ */
 #ifndef XPD_SERVER_LOG_H
 #define XPD_SERVER_LOG_H
 
+#define XPD_LOG_BYTES 1024
+
 void xpd_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* In JSON, `kind` and `group` become fields unless they are empty. */
+void xpd_log_event(const char *kind, const char *group, const char *text);
 
 #endif

@@ -11,6 +11,7 @@
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/signals.h"
+#include "server/ucx/own_log.h"
 
 #include <sys/resource.h>
 
@@ -54,6 +55,8 @@ static xpd_status_t run(void)
 {
     int signals;
     xpd_listener_t listener;
+    if (xpd_settings.log_format == XPD_LOG_JSON)
+        xpd_ucx_capture_log();
     raise_descriptor_limit();
     XPD_TRY(xpd_signals_take(&signals));
     XPD_TRY(xpd_listener_open(&listener, xpd_settings.socket));
@@ -69,8 +72,11 @@ static xpd_status_t run(void)
 
 static int complain(int exit_status)
 {
-    fprintf(stderr, "expertd: %s\n%s", xpd_last_error(),
-            exit_status == EXIT_USAGE ? "Try expertd --help.\n" : "");
+    if (xpd_settings.log_format == XPD_LOG_JSON)
+        xpd_log("%s", xpd_last_error());
+    else
+        fprintf(stderr, "expertd: %s\n%s", xpd_last_error(),
+                exit_status == EXIT_USAGE ? "Try expertd --help.\n" : "");
     return exit_status;
 }
 

@@ -21,6 +21,7 @@ static int32_t cpu_kernels;
 static const char *const window_choices[] = {"auto", "host", NULL};
 static const char *const kernel_choices[] = {"auto", "portable", "avx2", "avx512", NULL};
 static const char *const poller_choices[] = {"auto", "hot", NULL};
+static const char *const log_choices[] = {"text", "json", NULL};
 static const char *const path_choices[] = {"auto", "host", "direct", NULL};
 
 static const xpd_option_t options[] = {
@@ -43,6 +44,8 @@ static const xpd_option_t options[] = {
     {"stall-after", XPD_OPTION_TIME, &xpd_settings.stall_ns, "TIME",
      "How long a rank waits before that is reported as a stall. Default: 5s", .low = 50,
      .high = 86400000, .variable = true},
+    {"log-format", XPD_OPTION_CHOICE, &xpd_settings.log_format, NULL,
+     "Of the lines on standard error. Default: text", .choices = log_choices, .variable = true},
     {"peers", XPD_OPTION_TEXT, &xpd_settings.peers, "HOST[:PORT],...",
      "The daemons of other nodes; this one may be among them. Names are looked up again and again",
      .variable = true},

@@ -1,5 +1,6 @@
 #include "server/rpc/server.h"
 
+#include "server/log.h"
 #include "server/peers/self.h"
 #include "server/rpc/caller.h"
 #include "server/rpc/handlers.h"
@@ -8,6 +9,7 @@
 #include "server/settings.h"
 #include "server/thread.h"
 
+#include <grpc/support/log.h>
 #include <time.h>
 
 #define MAX_REQUEST_BYTES (64 << 10)
@@ -30,8 +32,15 @@ static void *serve(void *unused)
     return unused;
 }
 
+static void capture_line(gpr_log_func_args *line)
+{
+    xpd_log("gRPC %s: %s", gpr_log_severity_string(line->severity), line->message);
+}
+
 static void create(void)
 {
+    if (xpd_settings.log_format == XPD_LOG_JSON)
+        gpr_set_log_function(capture_line);
     grpc_arg settings[] = {
         /* Or two daemons would share one port without a word. */
         xpd_rpc_setting(GRPC_ARG_ALLOW_REUSEPORT, 0),

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from harness.build import BIN, WRAPPER
 
-READY = re.compile(r"ready: socket .*, gRPC (\S+)\n")
+READY = re.compile(r'ready: socket .*, gRPC ([^\s"]+)("})?\n')
 TIMEOUT = 30
 
 
