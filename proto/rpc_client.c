@@ -23,40 +23,51 @@ grpc_channel *xpd_rpc_channel(const char *address, int most_reply_bytes)
     return channel;
 }
 
-void xpd_rpc_exchange_start(xpd_rpc_exchange_t *exchange, grpc_channel *channel,
-                            grpc_completion_queue *queue, const char *path,
-                            const ProtobufCMessage *request, int64_t timeout_ns)
+static grpc_op read_reply(xpd_rpc_exchange_t *exchange)
 {
-    gpr_timespec deadline = xpd_rpc_after(timeout_ns);
+    return (grpc_op){.op = GRPC_OP_RECV_MESSAGE,
+                     .data.recv_message.recv_message = &exchange->reply};
+}
+
+static grpc_op read_status(xpd_rpc_exchange_t *exchange)
+{
+    return (grpc_op){.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
+                     .data.recv_status_on_client = {.trailing_metadata = &exchange->trailers,
+                                                    .status = &exchange->code,
+                                                    .status_details = &exchange->cause}};
+}
+
+static void create(xpd_rpc_exchange_t *exchange, grpc_channel *channel,
+                   grpc_completion_queue *queue, const char *path, gpr_timespec deadline)
+{
     *exchange = (xpd_rpc_exchange_t){
         .call = grpc_channel_create_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS, queue,
                                          grpc_slice_from_static_string(path), NULL, deadline, NULL),
-        .request = xpd_rpc_pack(request),
         .cause = grpc_empty_slice()};
     grpc_metadata_array_init(&exchange->headers);
     grpc_metadata_array_init(&exchange->trailers);
+}
+
+/* Also reads the first reply, and the status if that reply is to be the only one. */
+static void send_request(xpd_rpc_exchange_t *exchange, const ProtobufCMessage *request, bool unary)
+{
+    exchange->request = xpd_rpc_pack(request);
     const grpc_op ops[] = {
         {.op = GRPC_OP_SEND_INITIAL_METADATA},
         {.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = exchange->request},
         {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT},
         {.op = GRPC_OP_RECV_INITIAL_METADATA,
          .data.recv_initial_metadata.recv_initial_metadata = &exchange->headers},
-        {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &exchange->reply},
-        {.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
-         .data.recv_status_on_client = {.trailing_metadata = &exchange->trailers,
-                                        .status = &exchange->code,
-                                        .status_details = &exchange->cause}},
+        read_reply(exchange),
+        read_status(exchange),
     };
     /* It refuses only a batch that is wrongly made. */
-    grpc_call_start_batch(exchange->call, ops, sizeof ops / sizeof *ops, exchange, NULL);
+    grpc_call_start_batch(exchange->call, ops, sizeof ops / sizeof *ops - !unary, exchange, NULL);
 }
 
-xpd_status_t xpd_rpc_exchange_finish(xpd_rpc_exchange_t *exchange,
-                                     const ProtobufCMessageDescriptor *type,
-                                     ProtobufCMessage **reply)
+/* Fails with the bare cause, unless the call's status is OK. */
+static xpd_status_t destroy(xpd_rpc_exchange_t *exchange)
 {
-    bool ok = exchange->code == GRPC_STATUS_OK;
-    *reply = ok && exchange->reply ? xpd_rpc_unpack(type, exchange->reply) : NULL;
     char cause[XPD_MESSAGE_BYTES];
     xpd_rpc_slice_text(exchange->cause, cause, sizeof cause);
     if (exchange->reply)
@@ -67,10 +78,72 @@ xpd_status_t xpd_rpc_exchange_finish(xpd_rpc_exchange_t *exchange,
     grpc_metadata_array_destroy(&exchange->headers);
     grpc_call_unref(exchange->call);
     exchange->call = NULL;
-    if (ok)
-        return *reply ? XPD_OK
-                      : xpd_fail(XPD_ERR_SYSTEM, "the reply is not a valid %s", type->name);
+    if (exchange->code == GRPC_STATUS_OK)
+        return XPD_OK;
     /* gRPC ends a chain of causes with the system's, which is the one that helps. */
     const char *last = exchange->code == GRPC_STATUS_UNAVAILABLE ? strrchr(cause, ':') : NULL;
     return xpd_fail(XPD_ERR_SYSTEM, "%s", last && last[1] == ' ' ? last + 2 : cause);
+}
+
+static xpd_status_t unpack(const xpd_rpc_exchange_t *exchange,
+                           const ProtobufCMessageDescriptor *type, ProtobufCMessage **reply)
+{
+    *reply = exchange->reply ? xpd_rpc_unpack(type, exchange->reply) : NULL;
+    return *reply ? XPD_OK : xpd_fail(XPD_ERR_SYSTEM, "the reply is not a valid %s", type->name);
+}
+
+void xpd_rpc_exchange_start(xpd_rpc_exchange_t *exchange, grpc_channel *channel,
+                            grpc_completion_queue *queue, const char *path,
+                            const ProtobufCMessage *request, int64_t timeout_ns)
+{
+    create(exchange, channel, queue, path, xpd_rpc_after(timeout_ns));
+    send_request(exchange, request, true);
+}
+
+xpd_status_t xpd_rpc_exchange_finish(xpd_rpc_exchange_t *exchange,
+                                     const ProtobufCMessageDescriptor *type,
+                                     ProtobufCMessage **reply)
+{
+    *reply = NULL;
+    if (exchange->code != GRPC_STATUS_OK)
+        return destroy(exchange);
+    xpd_status_t status = unpack(exchange, type, reply);
+    destroy(exchange);
+    return status;
+}
+
+static void run_op(xpd_rpc_exchange_t *exchange, grpc_completion_queue *queue, grpc_op op)
+{
+    grpc_call_start_batch(exchange->call, &op, 1, exchange, NULL);
+    grpc_completion_queue_next(queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+}
+
+xpd_status_t xpd_rpc_stream(grpc_channel *channel, const char *path,
+                            const ProtobufCMessage *request, const ProtobufCMessageDescriptor *type,
+                            xpd_status_t (*take)(const ProtobufCMessage *reply))
+{
+    grpc_completion_queue *queue = grpc_completion_queue_create_for_next(NULL);
+    xpd_rpc_exchange_t exchange;
+    create(&exchange, channel, queue, path, gpr_inf_future(GPR_CLOCK_MONOTONIC));
+    send_request(&exchange, request, false);
+    grpc_completion_queue_next(queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+    xpd_status_t status = XPD_OK;
+    while (exchange.reply) {
+        ProtobufCMessage *reply;
+        status = unpack(&exchange, type, &reply);
+        if (status == XPD_OK)
+            status = take(reply);
+        protobuf_c_message_free_unpacked(reply, NULL);
+        if (status != XPD_OK)
+            break;
+        grpc_byte_buffer_destroy(exchange.reply);
+        exchange.reply = NULL;
+        run_op(&exchange, queue, read_reply(&exchange));
+    }
+    if (status == XPD_OK)
+        run_op(&exchange, queue, read_status(&exchange));
+    xpd_status_t ending = destroy(&exchange); /* Which cancels a call that has not ended. */
+    grpc_completion_queue_shutdown(queue);
+    grpc_completion_queue_destroy(queue);
+    return status == XPD_OK ? ending : status;
 }

@@ -1,4 +1,4 @@
-/* The calling end of a unary gRPC call, for expertctl and for daemons that call their peers. */
+/* The calling end of a gRPC call, for expertctl and for daemons that call their peers. */
 #ifndef XPD_PROTO_RPC_CLIENT_H
 #define XPD_PROTO_RPC_CLIENT_H
 
@@ -25,5 +25,10 @@ void xpd_rpc_exchange_start(xpd_rpc_exchange_t *exchange, grpc_channel *channel,
 xpd_status_t xpd_rpc_exchange_finish(xpd_rpc_exchange_t *exchange,
                                      const ProtobufCMessageDescriptor *type,
                                      ProtobufCMessage **reply);
+
+/* Passes each reply of a stream to `take`, until either fails or the stream ends. No deadline. */
+xpd_status_t xpd_rpc_stream(grpc_channel *channel, const char *path,
+                            const ProtobufCMessage *request, const ProtobufCMessageDescriptor *type,
+                            xpd_status_t (*take)(const ProtobufCMessage *reply));
 
 #endif

@@ -9,6 +9,7 @@
 #define XPD_STATUS_PATH "/" XPD_CONTROL_SERVICE "/Status"
 #define XPD_STATS_PATH "/" XPD_CONTROL_SERVICE "/Stats"
 #define XPD_RECORDS_PATH "/" XPD_CONTROL_SERVICE "/Records"
+#define XPD_EVENTS_PATH "/" XPD_CONTROL_SERVICE "/Events"
 #define XPD_SYNC_PATH "/expertd.v1.Peer/Sync"
 #define XPD_HEALTH_CHECK_PATH "/grpc.health.v1.Health/Check"
 

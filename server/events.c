@@ -1,18 +1,73 @@
 #include "server/events.h"
 
-#include "base/error.h"
+#include "base/text.h"
+#include "base/wait.h"
 #include "server/log.h"
 
+#include <pthread.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
+#include <time.h>
+
+const char *const xpd_event_names[XPD_EVENT_KINDS] = {
+    [XPD_EVENT_GROUP_STARTED] = "group_started", [XPD_EVENT_GROUP_ENDED] = "group_ended",
+    [XPD_EVENT_GROUP_FAILED] = "group_failed",   [XPD_EVENT_STALL] = "stall",
+    [XPD_EVENT_STALL_OVER] = "stall_over",       [XPD_EVENT_RECORDS_WRITTEN] = "records_written",
+    [XPD_EVENT_PEER_FOUND] = "peer_found",       [XPD_EVENT_PEER_LOST] = "peer_lost",
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Held only to copy one event. */
+static xpd_event_t ring[XPD_KEPT_EVENTS];
+static _Atomic uint64_t newest, counts[XPD_EVENT_KINDS];
+static void (*tell)(const xpd_event_t *);
 
 void xpd_event(xpd_event_kind_t kind, const char *group, const char *format, ...)
 {
-    (void)kind, (void)group;
-    char text[XPD_MESSAGE_BYTES];
+    xpd_event_t event = {.kind = kind};
     va_list values;
     va_start(values, format);
-    vsnprintf(text, sizeof text, format, values);
+    vsnprintf(event.text, sizeof event.text, format, values);
     va_end(values);
-    xpd_log("%s", text);
+    xpd_make_printable(event.text);
+    snprintf(event.group, sizeof event.group, "%s", group);
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    event.unix_ns = now.tv_sec * XPD_SECOND + now.tv_nsec;
+
+    pthread_mutex_lock(&lock);
+    counts[kind]++;
+    event.sequence = ++newest;
+    ring[event.sequence % XPD_KEPT_EVENTS] = event;
+    pthread_mutex_unlock(&lock);
+    xpd_log_event(xpd_event_names[kind], event.group, event.text);
+    if (tell)
+        tell(&event);
+}
+
+void xpd_events_listen(void (*listener)(const xpd_event_t *))
+{
+    tell = listener;
+}
+
+uint64_t xpd_events_newest(void)
+{
+    return newest;
+}
+
+bool xpd_events_next(uint64_t sequence, xpd_event_t *event)
+{
+    if (sequence >= newest)
+        return false;
+    pthread_mutex_lock(&lock);
+    if (newest - sequence > XPD_KEPT_EVENTS)
+        sequence = newest - XPD_KEPT_EVENTS;
+    *event = ring[(sequence + 1) % XPD_KEPT_EVENTS];
+    pthread_mutex_unlock(&lock);
+    return true;
+}
+
+uint64_t xpd_events_count(xpd_event_kind_t kind)
+{
+    return counts[kind];
 }

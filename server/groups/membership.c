@@ -1,8 +1,8 @@
 #include "server/groups/membership.h"
 
 #include "base/wait.h"
+#include "server/events.h"
 #include "server/groups/table.h"
-#include "server/log.h"
 #include "server/peers/contacts.h"
 #include "server/settings.h"
 
@@ -90,7 +90,8 @@ static void lose_peer(xpd_peer_t **link)
     peer->lost = true;
     if (past_resets <= peer->resets_before + peer->own_resets)
         past_resets = peer->resets_before + peer->own_resets + 1;
-    xpd_log("peer %s at %s %s", peer->card->node, peer->address, peer->fate);
+    xpd_event(XPD_EVENT_PEER_LOST, "", "peer %s at %s %s", peer->card->node, peer->address,
+              peer->fate);
     update_groups();
     xpd_peer_release(peer);
 }

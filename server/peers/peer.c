@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "proto/shape.h"
 #include "proto/wire.h"
-#include "server/log.h"
+#include "server/events.h"
 #include "server/settings.h"
 
 #include <arpa/inet.h>
@@ -138,11 +138,11 @@ xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *ad
     peer->refused = shake_hands(state, &peer->rdma) != XPD_OK;
     if (!peer->rdma)
         snprintf(peer->reason, sizeof peer->reason, "%s", xpd_last_error());
-    xpd_log("peer %s at %s %s%s", state->node, address,
-            peer->refused ? "is refused: "
-            : peer->rdma  ? "is reached by RDMA"
-                          : "is reached by TCP: ",
-            peer->reason);
+    xpd_event(XPD_EVENT_PEER_FOUND, "", "peer %s at %s %s%s", state->node, address,
+              peer->refused ? "is refused: "
+              : peer->rdma  ? "is reached by RDMA"
+                            : "is reached by TCP: ",
+              peer->reason);
     *created = peer;
     return XPD_OK;
 }

@@ -1,6 +1,7 @@
 #include "server/rpc/call.h"
 
 #include "base/text.h"
+#include "base/wait.h"
 
 #include <grpc/support/alloc.h>
 #include <pthread.h>
@@ -10,6 +11,8 @@
 #include <sys/queue.h>
 
 #define PATH_TEXT 128
+#define STOPPING "the daemon is stopping"
+#define FEED_NS (50 * XPD_MS)
 #define MOST_UNREAD_BYTES (256 << 20)
 
 /* What the queue hands back when a batch of operations is over. */
@@ -30,6 +33,7 @@ struct xpd_call {
     grpc_byte_buffer *outgoing;
     xpd_deferral_t *deferral;
     size_t unread_bytes; /* Of a deferred reply. */
+    uint64_t cursor;
     tag_t step, close;
     enum { IDLE, READING, WRITING } activity;
     enum { OPEN, ENDING, ENDED } stage; /* ENDING: the status below is yet to be sent. */
@@ -45,6 +49,7 @@ static struct {
     grpc_completion_queue *queue;
     const xpd_method_t *const *methods;
     LIST_HEAD(, xpd_call) open;
+    int64_t feed_at; /* When to look at the feeds next, or 0 if none waits. */
     bool expecting, closing, shut_down;
 } calls = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -99,6 +104,11 @@ void xpd_call_origin(const xpd_call_t *call, char *text, size_t bytes)
 bool xpd_call_has_replied(const xpd_call_t *call)
 {
     return call->reply || call->headers_sent;
+}
+
+uint64_t *xpd_call_cursor(xpd_call_t *call)
+{
+    return &call->cursor;
 }
 
 void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, ...)
@@ -182,12 +192,30 @@ static void start_write(xpd_call_t *call)
     grpc_slice_unref(cause);
 }
 
+static bool is_feeding(const xpd_call_t *call)
+{
+    return call->stage == OPEN && call->request && call->method->kind == XPD_METHOD_FEED;
+}
+
+/* Feeds are polled, because their news comes from threads that may not take the lock. */
+static void feed(xpd_call_t *call)
+{
+    if (call->headers_sent)
+        call->method->handle(call, call->request);
+    if (calls.closing && !call->reply)
+        xpd_call_end(call, GRPC_STATUS_UNAVAILABLE, STOPPING);
+    if (!calls.feed_at && !calls.closing)
+        calls.feed_at = xpd_now_ns() + FEED_NS;
+}
+
 /* Starts the call's next step, if it has one. */
 static void advance(xpd_call_t *call)
 {
     if (call->activity != IDLE || call->stage == ENDED)
         return;
-    if (call->stage == ENDING || call->reply)
+    if (is_feeding(call))
+        feed(call);
+    if (call->stage == ENDING || call->reply || (is_feeding(call) && !call->headers_sent))
         start_write(call);
     else if (!call->deferral && (!call->request || call->method->kind == XPD_METHOD_DIALOGUE))
         start_read(call);
@@ -268,7 +296,9 @@ static void on_close(xpd_call_t *call, bool ok)
 
 static void end_for_shutdown(xpd_call_t *call)
 {
-    xpd_call_end(call, GRPC_STATUS_UNAVAILABLE, "the daemon is stopping");
+    if (is_feeding(call)) /* It first gets the news that is left. */
+        return;
+    xpd_call_end(call, GRPC_STATUS_UNAVAILABLE, STOPPING);
     if (call->activity == READING) /* The client may never write. */
         grpc_call_cancel_with_status(call->grpc, call->code, call->cause, NULL);
 }
@@ -336,14 +366,28 @@ void xpd_calls_open(grpc_server *server, grpc_completion_queue *queue,
     expect_call();
 }
 
+static gpr_timespec feed_if_due(void)
+{
+    if (calls.feed_at && xpd_now_ns() >= calls.feed_at) {
+        calls.feed_at = 0;
+        for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link))
+            if (is_feeding(call))
+                advance(call);
+    }
+    return calls.feed_at ? xpd_rpc_after(calls.feed_at - xpd_now_ns())
+                         : gpr_inf_future(GPR_CLOCK_MONOTONIC);
+}
+
 void xpd_calls_serve(void)
 {
+    gpr_timespec until = gpr_inf_future(GPR_CLOCK_MONOTONIC);
     for (bool done = false; !done;) {
-        grpc_event event =
-            grpc_completion_queue_next(calls.queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+        grpc_event event = grpc_completion_queue_next(calls.queue, until, NULL);
         const tag_t *tag = event.tag;
         pthread_mutex_lock(&calls.lock);
-        tag->on_done(tag->call, event.success);
+        if (event.type == GRPC_OP_COMPLETE)
+            tag->on_done(tag->call, event.success);
+        until = feed_if_due();
         done = calls.shut_down && !calls.expecting && LIST_EMPTY(&calls.open);
         pthread_mutex_unlock(&calls.lock);
     }

@@ -17,6 +17,7 @@ typedef struct xpd_call xpd_call_t;
 typedef enum {
     XPD_METHOD_UNARY,   /* One request; the call ends with its reply. */
     XPD_METHOD_WATCH,   /* One request, then replies until either side ends the call. */
+    XPD_METHOD_FEED,    /* A watch whose handler runs after each reply is sent, and every 50 ms. */
     XPD_METHOD_DIALOGUE /* A reply to each request, until the client has no more. */
 } xpd_method_kind_t;
 
@@ -32,7 +33,10 @@ typedef struct {
 void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply);
 /* Where the call comes from. */
 void xpd_call_origin(const xpd_call_t *call, char *text, size_t bytes);
+/* A feed has, once its handler has run. */
 bool xpd_call_has_replied(const xpd_call_t *call);
+/* A number that a feed's handler keeps for the call. At first 0. */
+uint64_t *xpd_call_cursor(xpd_call_t *call);
 void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
