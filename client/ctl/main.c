@@ -14,6 +14,7 @@ typedef struct {
 static const command_t commands[] = {
     {"demo", xpd_ctl_demo, "Start a private daemon and ranks, and run checked rounds"},
     {"bench", xpd_ctl_bench, "Time dispatch and combine"},
+    {"events", xpd_ctl_events, "Print what happens to a daemon's groups and peers"},
     {"health", xpd_ctl_health, "Ask a daemon whether it is serving"},
     {"status", xpd_ctl_status, "List a daemon's groups, and whom each is waiting for"},
     {"diagnose", xpd_ctl_diagnose, "Say why a group is slow or stuck"},
