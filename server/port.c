@@ -1,0 +1,99 @@
+#include "server/port.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef struct {
+    int32_t port;
+    xpd_port_taker_t *take;
+    void *context;
+} binding_t;
+
+/* Returns 0 or an errno. */
+static int bind_one(const struct addrinfo *entry, binding_t *binding)
+{
+    xpd_address_t numeric;
+    if (getnameinfo(entry->ai_addr, entry->ai_addrlen, numeric.host, sizeof numeric.host, NULL, 0,
+                    NI_NUMERICHOST) != 0)
+        return EAFNOSUPPORT;
+    union {
+        struct sockaddr any;
+        struct sockaddr_in v4;
+        struct sockaddr_in6 v6;
+    } address;
+    socklen_t length = entry->ai_addrlen;
+    memcpy(&address, entry->ai_addr, length);
+    in_port_t *port = entry->ai_family == AF_INET6 ? &address.v6.sin6_port : &address.v4.sin_port;
+    *port = htons((uint16_t)binding->port);
+    int fd = socket(entry->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return errno;
+    /* So that the last daemon's closed connections do not hold the port. */
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (bind(fd, &address.any, length) != 0 || getsockname(fd, &address.any, &length) != 0) {
+        int error = errno;
+        close(fd);
+        return error;
+    }
+    numeric.port = binding->port;
+    int error = binding->take(fd, &numeric, binding->context);
+    if (!error)
+        binding->port = numeric.port ? numeric.port : ntohs(*port);
+    return error;
+}
+
+/* A hosts file may list an address twice. */
+static bool repeats(const struct addrinfo *list, const struct addrinfo *entry)
+{
+    for (; list != entry; list = list->ai_next)
+        if (list->ai_addrlen == entry->ai_addrlen &&
+            memcmp(list->ai_addr, entry->ai_addr, entry->ai_addrlen) == 0)
+            return true;
+    return false;
+}
+
+/* Returns 0 or an errno. */
+static int bind_all(const struct addrinfo *list, binding_t *binding)
+{
+    int result = EADDRNOTAVAIL;
+    for (const struct addrinfo *entry = list; entry; entry = entry->ai_next) {
+        if (repeats(list, entry))
+            continue;
+        int error = bind_one(entry, binding);
+        if (error == 0)
+            result = 0;
+        else if (error != EADDRNOTAVAIL && error != EAFNOSUPPORT) /* Such as ::1 without IPv6. */
+            return error;
+    }
+    return result;
+}
+
+xpd_status_t xpd_port_bind(const char *flag, xpd_address_t *address, xpd_port_taker_t *take,
+                           void *context)
+{
+    char text[XPD_ADDRESS_TEXT];
+    xpd_address_text(address, text);
+    struct addrinfo *list;
+    int error =
+        getaddrinfo(address->host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &list);
+    if (error)
+        return xpd_fail(XPD_ERR_INVALID, "cannot listen on %s: %s", text, gai_strerror(error));
+    binding_t binding = {address->port, take, context};
+    error = bind_all(list, &binding);
+    address->port = binding.port;
+    freeaddrinfo(list);
+    if (error == EADDRINUSE)
+        return xpd_fail(XPD_ERR_BUSY,
+                        "cannot listen on %s: the port is in use, perhaps by another daemon; "
+                        "choose another with %s",
+                        text, flag);
+    if (error == EADDRNOTAVAIL)
+        return xpd_fail(XPD_ERR_INVALID, "cannot listen on %s: this node has no such address",
+                        text);
+    if (error)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot listen on %s: %s", text, strerror(error));
+    return XPD_OK;
+}
