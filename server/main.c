@@ -4,8 +4,10 @@
 #include "server/connections/acceptor.h"
 #include "server/connections/connection.h"
 #include "server/connections/listener.h"
+#include "server/dumps/dumps.h"
 #include "server/groups/membership.h"
 #include "server/log.h"
+#include "server/metrics/http.h"
 #include "server/peers/contacts.h"
 #include "server/rpc/server.h"
 #include "server/settings.h"
@@ -32,6 +34,8 @@ static xpd_status_t serve(xpd_listener_t *listener, int signals)
     xpd_address_t address = xpd_settings.listen;
     XPD_TRY(xpd_rpc_start(&address));
     xpd_status_t status = xpd_settings.peers ? xpd_rpc_call_peers(address.port) : XPD_OK;
+    if (status == XPD_OK && xpd_settings.serves_metrics)
+        status = xpd_metrics_start(xpd_settings.metrics_listen);
     if (status == XPD_OK) {
         char text[XPD_ADDRESS_TEXT];
         xpd_log("expertd " XPD_VERSION " on %s, with %s CPU kernels and %s CUDA kernels",
@@ -47,6 +51,8 @@ static xpd_status_t serve(xpd_listener_t *listener, int signals)
     xpd_rpc_hang_up_on_peers();
     xpd_shippers_abandon();
     xpd_connections_stop();
+    xpd_dumps_stop();
+    xpd_metrics_stop();
     xpd_rpc_stop();
     return status;
 }
@@ -57,6 +63,7 @@ static xpd_status_t run(void)
     xpd_listener_t listener;
     if (xpd_settings.log_format == XPD_LOG_JSON)
         xpd_ucx_capture_log();
+    xpd_dumps_start();
     raise_descriptor_limit();
     XPD_TRY(xpd_signals_take(&signals));
     XPD_TRY(xpd_listener_open(&listener, xpd_settings.socket));

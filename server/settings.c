@@ -8,6 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#define MOST_PATH_BYTES 240 /* So that an event has room for a file's whole path. */
+
 xpd_settings_t xpd_settings = {.socket = XPD_DEFAULT_SOCKET,
                                .stall_ns = 5 * XPD_SECOND,
                                .grace_ns = 10 * XPD_SECOND,
@@ -15,7 +17,7 @@ xpd_settings_t xpd_settings = {.socket = XPD_DEFAULT_SOCKET,
                                .gid_index = -1,
                                .traffic_class = -1,
                                .service_level = -1};
-static const char *listen_text = XPD_DEFAULT_ADDRESS;
+static const char *listen_text = XPD_DEFAULT_ADDRESS, *metrics_text;
 static int32_t cpu_kernels;
 
 static const char *const window_choices[] = {"auto", "host", NULL};
@@ -44,6 +46,12 @@ static const xpd_option_t options[] = {
     {"stall-after", XPD_OPTION_TIME, &xpd_settings.stall_ns, "TIME",
      "How long a rank waits before that is reported as a stall. Default: 5s", .low = 50,
      .high = 86400000, .variable = true},
+    {"records-dir", XPD_OPTION_TEXT, &xpd_settings.records_dir, "PATH|none",
+     "Where a stalled or failed group's records go. Default: the socket's path, plus .records",
+     .variable = true},
+    {"metrics-listen", XPD_OPTION_TEXT, &metrics_text, "HOST:PORT",
+     "Where Prometheus finds /metrics; port 0 picks a free one. Default: nowhere",
+     .variable = true},
     {"log-format", XPD_OPTION_CHOICE, &xpd_settings.log_format, NULL,
      "Of the lines on standard error. Default: text", .choices = log_choices, .variable = true},
     {"peers", XPD_OPTION_TEXT, &xpd_settings.peers, "HOST[:PORT],...",
@@ -92,6 +100,13 @@ xpd_status_t xpd_settings_read(int argc, char **argv)
     }
     XPD_TRY(xpd_check_name("--node", settings->node));
     XPD_TRY(xpd_address_parse("--listen", listen_text, &settings->listen));
+    settings->serves_metrics = metrics_text;
+    if (metrics_text)
+        XPD_TRY(xpd_address_parse("--metrics-listen", metrics_text, &settings->metrics_listen));
+    if (settings->records_dir)
+        XPD_TRY(xpd_check_range("the length of --records-dir",
+                                (int64_t)strlen(settings->records_dir), 1, MOST_PATH_BYTES));
+    settings->no_records = settings->records_dir && strcmp(settings->records_dir, "none") == 0;
     if (settings->gpu_path == XPD_PATH_DIRECT && settings->gpu_windows == XPD_WINDOWS_HOST)
         return xpd_fail(XPD_ERR_INVALID, "--gpu-path direct needs windows in GPU memory, so it "
                                          "excludes --gpu-windows host");

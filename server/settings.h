@@ -16,6 +16,10 @@ typedef struct {
     int64_t stall_ns;
     bool help, version;
 
+    bool serves_metrics, no_records;
+    xpd_address_t metrics_listen;
+    const char *records_dir; /* NULL for the one beside the socket. */
+
     const char *peers; /* NULL for a daemon that stands alone. */
     int64_t grace_ns, in_flight_bytes;
     int32_t gpu_path;

@@ -3,7 +3,6 @@
 #include "base/wait.h"
 #include "proto/rpc_client.h"
 #include "server/groups/membership.h"
-#include "server/node_report.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -29,7 +28,7 @@ typedef struct ask {
 
 typedef struct {
     xpd_arena_t *arena;
-    Expertd__V1__NodeReport *own;
+    const Expertd__V1__NodeReport *own;
     Expertd__V1__ReportRequest request; /* For the others. */
     int64_t deadline;
     grpc_completion_queue *queue;
@@ -182,12 +181,11 @@ static Expertd__V1__Report *put_together(const gathering_t *gathering)
     return report;
 }
 
-Expertd__V1__Report *xpd_gather(xpd_arena_t *arena, const Expertd__V1__ReportRequest *request,
+Expertd__V1__Report *xpd_gather(xpd_arena_t *arena, const Expertd__V1__NodeReport *own,
+                                const Expertd__V1__ReportRequest *request,
                                 const atomic_bool *abandoned)
 {
-    gathering_t gathering = {.arena = arena,
-                             .own = xpd_node_report(arena, request->group, request->records),
-                             .request = *request};
+    gathering_t gathering = {.arena = arena, .own = own, .request = *request};
     uint32_t timeout_ms = request->timeout_ms ? request->timeout_ms : DEFAULT_TIMEOUT_MS;
     gathering.request.timeout_ms = timeout_ms < MOST_TIMEOUT_MS ? timeout_ms : MOST_TIMEOUT_MS;
     gathering.request.local_only = true;

@@ -8,10 +8,11 @@
 #include <stdatomic.h>
 
 /*
- * With no `records` in the request, only statistics. It waits for the other nodes until the
- * request's time is up or `abandoned` is set, so it is not for a handler. gRPC must be running.
+ * Adds the other parts of the groups in `own`; with no `records` in the request, only statistics.
+ * It waits until the request's time is up or `abandoned` is set, so it is not for a handler.
  */
-Expertd__V1__Report *xpd_gather(xpd_arena_t *arena, const Expertd__V1__ReportRequest *request,
+Expertd__V1__Report *xpd_gather(xpd_arena_t *arena, const Expertd__V1__NodeReport *own,
+                                const Expertd__V1__ReportRequest *request,
                                 const atomic_bool *abandoned);
 
 #endif

@@ -43,10 +43,11 @@ static const ProtobufCMessage *refuse_name(xpd_task_t *task, const char *name)
 static const ProtobufCMessage *make_report(xpd_task_t *task)
 {
     const Expertd__V1__ReportRequest *request = (const Expertd__V1__ReportRequest *)task->request;
-    const Expertd__V1__Report *report = xpd_gather(&task->arena, request, task->abandoned);
-    if (*request->group && !report->nodes[0]->n_groups)
+    const Expertd__V1__NodeReport *own =
+        xpd_node_report(&task->arena, request->group, request->records);
+    if (*request->group && !own->n_groups)
         return refuse_name(task, request->group);
-    return &report->base;
+    return &xpd_gather(&task->arena, own, request, task->abandoned)->base;
 }
 
 /* Counted apart, so that reports which wait for other nodes never keep out those nodes' calls. */

@@ -58,8 +58,10 @@ static const char *daemon_program(char path[PATH_MAX])
 xpd_status_t xpd_bench_daemon_start(xpd_bench_daemon_t *daemon, const char *peers)
 {
     char path[PATH_MAX];
-    /* Flags override the other variables that place a daemon, but no flag says "no peers". */
+    /* Flags override the other variables that place a daemon, but none restores these defaults. */
     unsetenv("EXPERTD_PEERS");
+    unsetenv("EXPERTD_METRICS_LISTEN");
+    unsetenv("EXPERTD_RECORDS_DIR");
     const char *argv[] = {daemon_program(path),
                           "--socket",
                           daemon->socket,

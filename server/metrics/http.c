@@ -1,0 +1,100 @@
+#include "server/metrics/http.h"
+
+#include "server/log.h"
+#include "server/metrics/families.h"
+#include "server/node_report.h"
+#include "server/port.h"
+
+#include <errno.h>
+#include <microhttpd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define MOST_ADDRESSES 8
+#define MOST_CONNECTIONS 64
+#define IDLE_SECONDS 10
+
+static struct MHD_Daemon *servers[MOST_ADDRESSES];
+static size_t server_count;
+
+static enum MHD_Result send_response(struct MHD_Connection *connection, unsigned status,
+                                     struct MHD_Response *response)
+{
+    if (!response)
+        return MHD_NO;
+    MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE,
+                            "text/plain; version=0.0.4; charset=utf-8");
+    MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, "GET, HEAD");
+    enum MHD_Result result = MHD_queue_response(connection, status, response);
+    MHD_destroy_response(response);
+    return result;
+}
+
+static enum MHD_Result refuse(struct MHD_Connection *connection, unsigned status)
+{
+    static char advice[] = "expertd serves only GET /metrics here.\n";
+    return send_response(
+        connection, status,
+        MHD_create_response_from_buffer(strlen(advice), advice, MHD_RESPMEM_PERSISTENT));
+}
+
+static struct MHD_Response *make_metrics(void)
+{
+    xpd_page_t page = {0};
+    const Expertd__V1__NodeReport *node = xpd_node_report(&page.arena, "", 0);
+    xpd_metrics_add_node(&page, node);
+    xpd_metrics_add_groups(&page, node);
+    size_t bytes;
+    char *text = xpd_page_finish(&page, &bytes);
+    struct MHD_Response *response =
+        text ? MHD_create_response_from_buffer(bytes, text, MHD_RESPMEM_MUST_FREE) : NULL;
+    if (!response)
+        free(text);
+    return response;
+}
+
+/* It answers as soon as the headers are in, which also closes the connection afterwards. */
+static enum MHD_Result answer(void *unused, struct MHD_Connection *connection, const char *path,
+                              const char *method, const char *version, const char *body,
+                              size_t *body_bytes, void **state)
+{
+    (void)unused, (void)version, (void)body, (void)body_bytes, (void)state;
+    if (strcmp(path, "/metrics") != 0)
+        return refuse(connection, MHD_HTTP_NOT_FOUND);
+    if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0)
+        return refuse(connection, MHD_HTTP_METHOD_NOT_ALLOWED);
+    return send_response(connection, MHD_HTTP_OK, make_metrics());
+}
+
+static int serve_on(int socket, xpd_address_t *numeric, void *unused)
+{
+    (void)numeric, (void)unused;
+    int error = server_count == MOST_ADDRESSES ? E2BIG : listen(socket, SOMAXCONN) ? errno : 0;
+    if (error) {
+        close(socket);
+        return error;
+    }
+    struct MHD_Daemon *server = MHD_start_daemon(
+        MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, NULL,
+        MHD_OPTION_LISTEN_SOCKET, socket, MHD_OPTION_CONNECTION_LIMIT, MOST_CONNECTIONS,
+        MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, MHD_OPTION_END);
+    if (!server) /* It may have closed the socket, and the daemon is about to end. */
+        return errno ? errno : EIO;
+    servers[server_count++] = server;
+    return 0;
+}
+
+xpd_status_t xpd_metrics_start(xpd_address_t address)
+{
+    char text[XPD_ADDRESS_TEXT];
+    XPD_TRY(xpd_port_bind("--metrics-listen", &address, serve_on, NULL));
+    xpd_log("metrics: http://%s/metrics", xpd_address_text(&address, text));
+    return XPD_OK;
+}
+
+void xpd_metrics_stop(void)
+{
+    while (server_count)
+        MHD_stop_daemon(servers[--server_count]);
+}

@@ -1,0 +1,41 @@
+/* A page in Prometheus's text format. Samples come in any order, and those of one series merge. */
+#ifndef XPD_SERVER_METRICS_PAGE_H
+#define XPD_SERVER_METRICS_PAGE_H
+
+#include "server/arena.h"
+
+typedef enum {
+    XPD_COUNTER,
+    XPD_GAUGE,
+    XPD_PEAK, /* A gauge whose samples merge to their greatest. The others add up. */
+    XPD_HISTOGRAM
+} xpd_family_type_t;
+
+#define XPD_FAMILY_LABELS 3
+
+typedef struct {
+    const char *name; /* Without "expertd_". */
+    xpd_family_type_t type;
+    const char *labels; /* Their names, split by spaces. */
+    const char *help;
+} xpd_family_t;
+
+typedef struct {
+    xpd_arena_t arena;
+    struct xpd_sample *samples;
+    size_t count;
+} xpd_page_t;
+
+/* The values of a family's labels. */
+#define XPD_LABELS(...) ((const char *const[XPD_FAMILY_LABELS]){__VA_ARGS__})
+
+void xpd_page_add(xpd_page_t *page, const xpd_family_t *family, const char *const *labels,
+                  double value);
+/* Borrows buckets that are those of OperationStats. */
+void xpd_page_add_histogram(xpd_page_t *page, const xpd_family_t *family, const char *const *labels,
+                            double sum, const uint64_t *buckets, size_t count);
+
+/* Frees the page, and returns its text for free(), or NULL if there is no memory. */
+char *xpd_page_finish(xpd_page_t *page, size_t *bytes);
+
+#endif
