@@ -51,6 +51,41 @@ need_test_packages() {
         "${guest[@]}" "$@"
 }
 
+# unpack_packages FOLDER PACKAGE... Takes those that the distribution has, and starts no service.
+unpack_packages() (
+    mkdir -p "$1/apt/lists/partial"
+    cd "$1/apt" || exit
+    # Lists of its own, because the system's may be stale and only root can update them.
+    local package apt=(-qq -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD"
+        -o "APT::Sandbox::User=$(id -un)")
+    apt-get "${apt[@]}" update >&2 || echo "apt-get update failed; going on" >&2
+    for package in "${@:2}"; do
+        if [[ $(apt-cache "${apt[@]}" search --names-only "^$package\$") == *"$package - "* ]]; then
+            apt-get "${apt[@]}" download "$package" >&2
+            dpkg-deb --extract "$package"_*.deb ..
+        fi
+    done
+    rm -rf "$PWD"
+)
+
+# Puts prometheus, promtool and grpcurl on PATH, if they can be had. Their tests skip otherwise.
+need_clients() {
+    local clients=$PWD/build/clients program
+    PATH=$PATH:$clients/usr/bin:$clients/conda/bin
+    if ! { command -v prometheus && command -v promtool; } >/dev/null &&
+        command -v apt-get >/dev/null; then
+        step "Unpacking Prometheus into $clients"
+        unpack_packages "$clients" prometheus promtool # Once these were one package.
+    fi
+    if ! command -v grpcurl >/dev/null && command -v micromamba >/dev/null; then
+        step "Installing grpcurl into $clients"
+        micromamba create --yes --quiet --prefix "$clients/conda" --channel conda-forge grpcurl >&2
+    fi
+    for program in prometheus promtool grpcurl; do
+        command -v $program >/dev/null || echo "There is no $program, so its tests will skip." >&2
+    done
+}
+
 # Brings $EXPERTD_VENV (default: .venv) up to tests/requirements.txt, and puts it first on PATH.
 need_venv() {
     local venv
