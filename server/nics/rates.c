@@ -1,9 +1,7 @@
 #include "server/nics/rates.h"
 
 #include "base/wait.h"
-
-#include <pthread.h>
-#include <string.h>
+#include "server/thread.h"
 
 /* A rate covers between one and two of these. */
 #define PERIOD_NS (3 * XPD_SECOND)
@@ -45,11 +43,7 @@ xpd_status_t xpd_rates_start(const xpd_nics_t *nics)
 {
     devices = nics;
     read_all();
-    int error = pthread_create(&thread, NULL, watch, NULL);
-    if (error)
-        return xpd_fail(XPD_ERR_SYSTEM, "cannot start the thread that reads port counters: %s",
-                        strerror(error));
-    pthread_setname_np(thread, "xpd-counters");
+    XPD_TRY(xpd_thread_start(&thread, "xpd-counters", watch, NULL));
     started = true;
     return XPD_OK;
 }

@@ -8,6 +8,7 @@ target_include_directories(preload_fail_registration SYSTEM PRIVATE ${XPD_UCX_IN
 target_link_libraries(preload_fail_registration PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(preload_damage MODULE damage_messages.c)
+add_library(preload_stale_rows MODULE stale_rows.c)
 
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 if(NOT CMOCKA_FOUND)
@@ -38,10 +39,12 @@ foreach(name options text job layout message)
   xpd_c_test(${name} SOURCES ${name}_test.c LIBRARIES xpd_proto)
 endforeach()
 
+xpd_c_test(pause SOURCES pause_test.c ${PROJECT_SOURCE_DIR}/server/nics/pause.c LIBRARIES xpd_base)
 xpd_c_test(flight SOURCES flight_test.c ${PROJECT_SOURCE_DIR}/server/shippers/flight.c
            LIBRARIES xpd_base)
 
 file(GLOB nics_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/nics/*.c)
+list(FILTER nics_sources EXCLUDE REGEX "/rates.c$")
 xpd_c_test(nics SOURCES nics_test.c mock_verbs.c ${nics_sources} ${PROJECT_SOURCE_DIR}/server/log.c
            LIBRARIES xpd_base)
 target_include_directories(nics_test SYSTEM PRIVATE ${XPD_VERBS_INCLUDE_DIRS})

@@ -11,3 +11,10 @@ LIB = BUILD / "lib"
 
 # A command prefix for every daemon and rank process, such as compute-sanitizer.
 WRAPPER = shlex.split(os.environ.get("EXPERTD_TEST_WRAPPER", ""))
+
+
+def preload(name, **variables):
+    """The environment of a process that loads tests/c's library of that name."""
+    libraries = [os.environ.get("LD_PRELOAD", ""), str(LIB / f"libpreload_{name}.so")]
+    options = f"{os.environ.get('ASAN_OPTIONS', '')}:verify_asan_link_order=0"
+    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options, **variables}

@@ -1,12 +1,11 @@
 """Failures that users of similar libraries have met between nodes."""
 
-import os
 import subprocess
 import time
 
 import pytest
 
-from harness.build import LIB
+from harness.build import preload
 from harness.daemon import Daemon
 from harness.nodes import CPU, GRACE_SECONDS, SHORT_GRACE
 from harness.pool import until
@@ -16,12 +15,6 @@ from harness.reference import Shape
 GIDS = "mlx5_0 gids=x,x,x,x,x,x,v1/192.0.2.1,v2/192.0.2.1"
 # In a user namespace, even root cannot exceed the limit.
 LITTLE_LOCKED_MEMORY = ("unshare", "--map-root-user", "sh", "-c", 'ulimit -l 64 && exec "$@"', "sh")
-
-
-def preload(name, **variables):
-    libraries = [os.environ.get("LD_PRELOAD", ""), str(LIB / f"libpreload_{name}.so")]
-    options = f"{os.environ.get('ASAN_OPTIONS', '')}:verify_asan_link_order=0"
-    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options, **variables}
 
 
 def failed_start(*flags, prefix=()):

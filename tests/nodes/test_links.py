@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from harness.build import LIB
+from harness.build import preload
+from harness.control import ask
 from harness.pool import until
 from harness.reference import Shape
 
@@ -14,7 +15,7 @@ SHAPE = Shape(4, hidden=7168, max_tokens=48)
 
 
 def damaged(pool, damage, *flags, nodes=(0,), **variables):
-    env = {"LD_PRELOAD": str(LIB / "libpreload_damage.so"), "DAMAGE": damage, **variables}
+    env = preload("damage", DAMAGE=damage, **variables)
     return pool.daemon(*flags, nodes=2, each={node: {"env": env} for node in nodes})
 
 
@@ -118,6 +119,24 @@ def test_no_more_than_the_cap_is_sent_without_a_receipt(large, hold):
     large.only(1).run(publish_everything)
     large.run(collect)
     assert sent(large.daemon[0]) > 6 << 20
+
+
+def test_a_parcel_behind_the_cap_is_queued_from_when_it_was_published(pool, large, hold):
+    small = pool.team("cpu-daemon", 2, large.daemon).join(Shape(2))
+    small.run(publish_everything)
+    until(lambda: small.statuses()[0]["epoch"] == 1, "rank 0 has published")
+    time.sleep(0.5)
+    hold.unlink()
+    large.only(1).run(publish_everything)
+    for team in (small, large):
+        team.run(collect)
+    groups = ask(large.daemon[1], "Records", local_only=True).nodes[0].groups
+    behind, held = sorted(
+        (group.members[0].records[-1].shipments[0] for group in groups), key=lambda s: s.bytes
+    )
+    assert behind.waking_ns + behind.queued_ns > 0.4e9 and behind.queued_ns > behind.waking_ns
+    assert behind.sending_ns == 0
+    assert held.sending_ns > 0.4e9 and held.bytes > 6 << 20
 
 
 def test_a_small_parcel_overtakes_another_group_s_large_one(pool, large, hold):
