@@ -10,6 +10,8 @@
 #define XPD_STATS_PATH "/" XPD_CONTROL_SERVICE "/Stats"
 #define XPD_RECORDS_PATH "/" XPD_CONTROL_SERVICE "/Records"
 #define XPD_EVENTS_PATH "/" XPD_CONTROL_SERVICE "/Events"
+#define XPD_PROBE_PATH "/" XPD_CONTROL_SERVICE "/Probe"
+#define XPD_INSPECT_PATH "/" XPD_CONTROL_SERVICE "/Inspect"
 #define XPD_SYNC_PATH "/expertd.v1.Peer/Sync"
 #define XPD_HEALTH_CHECK_PATH "/grpc.health.v1.Health/Check"
 

@@ -28,8 +28,11 @@
 enum {
     XPD_WIRE_CHUNK = 1,
     XPD_WIRE_ACKNOWLEDGEMENTS = 2, /* When no parcel is there to carry them. */
-    XPD_WIRE_PING = 3,             /* Of no group; likewise the next. */
-    XPD_WIRE_RECEIPT = 4
+    XPD_WIRE_PING = 3,             /* Of no group; likewise the rest. */
+    XPD_WIRE_RECEIPT = 4,
+    /* Message `epoch` of the run `key`, to land at `offset`. One word in `section` bytes is set. */
+    XPD_WIRE_PROBE = 5,
+    XPD_WIRE_ANSWER = 6 /* To that: its data was right up to `offset`. */
 };
 
 typedef struct {

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MOST_OWN_FLAGS 16
+
 static struct {
     const char *addr;
     int64_t timeout_ns;
@@ -25,37 +27,50 @@ static const xpd_option_t options[] = {
     {.name = NULL},
 };
 
-static xpd_status_t configure(int argc, char **argv, xpd_address_t *address, double *timeout_s)
+static xpd_status_t configure(const xpd_option_t *all, int argc, char **argv, xpd_rpc_flags_t *read)
 {
-    XPD_TRY(xpd_options_parse(options, argc, argv));
-    XPD_TRY(xpd_address_parse("--addr", flags.addr, address));
-    XPD_TRY(xpd_check_range("the port of --addr", address->port, 1, UINT16_MAX));
-    *timeout_s = (double)flags.timeout_ns / XPD_SECOND;
+    XPD_TRY(xpd_options_parse(all, argc, argv));
+    XPD_TRY(xpd_address_parse("--addr", flags.addr, &read->address));
+    XPD_TRY(xpd_check_range("the port of --addr", read->address.port, 1, UINT16_MAX));
+    read->timeout_s = (double)flags.timeout_ns / XPD_SECOND;
+    read->json = flags.json;
     return XPD_OK;
 }
 
-static int complain(int exit_status)
+int xpd_ctl_complain(int exit_status)
 {
     fprintf(stderr, "expertctl: %s\n", xpd_last_error());
     return exit_status;
 }
 
-int xpd_ctl_run_rpc(const xpd_rpc_command_t *command, int argc, char **argv)
+int xpd_rpc_flags_read(xpd_rpc_flags_t *read, const xpd_option_t *own, const char *about, int argc,
+                       char **argv)
 {
-    xpd_address_t address;
-    double timeout_s;
-    xpd_status_t status = configure(argc, argv, &address, &timeout_s);
+    xpd_option_t all[MOST_OWN_FLAGS + sizeof options / sizeof *options];
+    size_t count = 0;
+    for (; own && own[count].name && count < MOST_OWN_FLAGS; count++)
+        all[count] = own[count];
+    memcpy(all + count, options, sizeof options);
+    xpd_status_t status = configure(all, argc, argv, read);
     if (flags.help) {
-        printf("Usage: expertctl %s [FLAGS]\n\n%s\n\n", argv[0], command->about);
-        xpd_options_print(options, stdout);
+        printf("Usage: expertctl %s [FLAGS]\n\n%s\n\n", argv[0], about);
+        xpd_options_print(all, stdout);
         return XPD_EXIT_OK;
     }
-    if (status != XPD_OK)
-        return complain(XPD_EXIT_USAGE);
+    return status == XPD_OK ? -1 : xpd_ctl_complain(XPD_EXIT_USAGE);
+}
 
+int xpd_ctl_run_rpc(const xpd_rpc_command_t *command, int argc, char **argv)
+{
+    xpd_rpc_flags_t read;
+    int exit_status = xpd_rpc_flags_read(&read, NULL, command->about, argc, argv);
+    if (exit_status >= 0)
+        return exit_status;
+
+    xpd_status_t status = XPD_OK;
     ProtobufCMessage *reply;
-    if (xpd_ctl_call(&address, timeout_s, &command->rpc, &reply) != XPD_OK)
-        return complain(XPD_EXIT_FAILURE);
+    if (xpd_ctl_call(&read.address, read.timeout_s, &command->rpc, &reply) != XPD_OK)
+        return xpd_ctl_complain(XPD_EXIT_FAILURE);
     if (flags.json)
         status = xpd_ctl_print_message(reply);
     else
@@ -63,6 +78,6 @@ int xpd_ctl_run_rpc(const xpd_rpc_command_t *command, int argc, char **argv)
     bool good = !command->is_good || command->is_good(reply);
     protobuf_c_message_free_unpacked(reply, NULL);
     if (status != XPD_OK)
-        return complain(XPD_EXIT_FAILURE);
+        return xpd_ctl_complain(XPD_EXIT_FAILURE);
     return good ? XPD_EXIT_OK : XPD_EXIT_FAILURE;
 }

@@ -12,6 +12,22 @@ typedef struct {
     bool (*is_good)(const ProtobufCMessage *reply);
 } xpd_rpc_command_t;
 
+typedef struct {
+    xpd_address_t address;
+    double timeout_s;
+    bool json;
+} xpd_rpc_flags_t;
+
+/*
+ * Reads --addr, --timeout, --json and --help, and the command's `own` flags, which may be NULL.
+ * Returns -1 to go on, or else the exit status, having printed the help or the error.
+ */
+int xpd_rpc_flags_read(xpd_rpc_flags_t *read, const xpd_option_t *own, const char *about, int argc,
+                       char **argv);
+
+/* Prints the thread's error, and returns `exit_status`. */
+int xpd_ctl_complain(int exit_status);
+
 /* Returns the exit status. */
 int xpd_ctl_run_rpc(const xpd_rpc_command_t *command, int argc, char **argv);
 

@@ -1,7 +1,9 @@
 /* Checks each message, lands its chunk, and raises the flags when a parcel is whole. */
 #include "base/wait.h"
 #include "server/groups/flags.h"
+#include "server/groups/membership.h"
 #include "server/groups/registry.h"
+#include "server/shippers/probe.h"
 #include "server/shippers/span.h"
 
 #include <string.h>
@@ -14,16 +16,39 @@ static xpd_duty_t *find_duty(xpd_rail_t *rail, uint64_t key)
     return duty;
 }
 
-/* The link back to the sender, if that is a peer which this rail has had a group with. */
+static bool is_sender(const xpd_peer_t *peer, const xpd_rail_t *rail,
+                      const xpd_wire_header_t *header)
+{
+    const Expertd__V1__PeerState *card = peer->card;
+    return card->daemon == header->daemon && !peer->lost && header->rail < card->n_rails &&
+           (bool)card->rails[header->rail]->rdma == rail->rdma;
+}
+
+typedef struct {
+    xpd_rail_t *rail;
+    const xpd_wire_header_t *header;
+    xpd_link_t *link;
+} greeting_t;
+
+static void greet(const xpd_peer_t *peer, void *context)
+{
+    greeting_t *greeting = context;
+    xpd_rail_t *rail = greeting->rail;
+    if (!peer->refused && peer->rdma == rail->rdma && is_sender(peer, rail, greeting->header))
+        greeting->link = xpd_link_to(rail, (xpd_peer_t *)peer, greeting->header->rail);
+}
+
+/* The link back to the sender, if that is a peer. */
 static xpd_link_t *find_link(xpd_rail_t *rail, const xpd_wire_header_t *header)
 {
-    for (const xpd_link_t *link = rail->links; link; link = link->next) {
-        const Expertd__V1__PeerState *card = link->peer->card;
-        if (card->daemon == header->daemon && !link->peer->lost && header->rail < card->n_rails &&
-            (bool)card->rails[header->rail]->rdma == rail->rdma)
+    for (const xpd_link_t *link = rail->links; link; link = link->next)
+        if (is_sender(link->peer, rail, header))
             return xpd_link_to(rail, link->peer, header->rail);
-    }
-    return NULL;
+    /* A probe needs no group. Only the ping that opens a peer's first link takes this lock. */
+    greeting_t greeting = {rail, header, NULL};
+    if (header->kind == XPD_WIRE_PING)
+        xpd_membership_visit(greet, &greeting);
+    return greeting.link;
 }
 
 static uint32_t slot_of(const xpd_group_state_t *group, const xpd_wire_header_t *header)
@@ -85,12 +110,6 @@ static void raise_flags(xpd_span_t *span, const xpd_wire_header_t *header, bool 
     xpd_wake_blocked(group, header->epoch, false);
 }
 
-static void owe_receipt(xpd_link_t *link, uint64_t mark)
-{
-    if (mark > link->owed_receipt)
-        link->owed_receipt = mark;
-}
-
 static void note_stamps(xpd_landing_t *landing, const xpd_link_t *link,
                         const xpd_wire_header_t *header, int64_t left_at)
 {
@@ -148,7 +167,7 @@ static void on_pulled(xpd_completion_t *transfer, bool ok)
         landing_of(letter->duty->span, &letter->header)->begun[letter->header.chunk] = false;
         xpd_peer_reset(letter->link->peer);
     }
-    owe_receipt(letter->link, letter->header.mark);
+    xpd_link_owe_receipt(letter->link, letter->header.mark);
     xpd_letter_return(letter);
 }
 
@@ -237,7 +256,7 @@ static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_ar
     if (arrival->bytes != header->bytes)
         return arrival->bytes < header->bytes ? XPD_DROP_TRUNCATED : XPD_DROP_TOO_LONG;
     if (header->version < XPD_OLDEST_WIRE_VERSION || header->version > XPD_WIRE_VERSION ||
-        header->kind < XPD_WIRE_CHUNK || header->kind > XPD_WIRE_RECEIPT)
+        header->kind < XPD_WIRE_CHUNK || header->kind > XPD_WIRE_ANSWER)
         return XPD_DROP_MALFORMED;
     if (!link)
         return XPD_DROP_UNKNOWN_GROUP;
@@ -246,10 +265,15 @@ static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_ar
         xpd_link_take_receipt(link, header->mark);
         return XPD_KEEP;
     }
-    xpd_drop_t verdict =
-        header->kind == XPD_WIRE_PING ? XPD_KEEP : take_for_group(link, header, arrival, left_at);
+    xpd_drop_t verdict = XPD_KEEP;
+    if (header->kind < XPD_WIRE_PING)
+        verdict = take_for_group(link, header, arrival, left_at);
+    else if (header->kind == XPD_WIRE_PROBE)
+        verdict = xpd_probe_land(link, header, arrival);
+    else if (header->kind == XPD_WIRE_ANSWER)
+        xpd_probe_take_answer(link, header);
     if (!arrival->pulled)
-        owe_receipt(link, header->mark);
+        xpd_link_owe_receipt(link, header->mark);
     return verdict;
 }
 

@@ -5,12 +5,14 @@
 #include "base/wait.h"
 #include "server/log.h"
 #include "server/settings.h"
+#include "server/shippers/probe.h"
 #include "server/shippers/span.h"
 
 #include <stdlib.h>
 
 #define FIRST_BACKOFF_NS (20 * XPD_MS)
 #define YIELD_NS (100 * XPD_MS)
+#define KEEP_PROBE_BUFFERS_NS (2 * XPD_SECOND)
 
 xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail)
 {
@@ -115,14 +117,25 @@ void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_
     xpd_endpoint_send(&link->endpoint, header, sizeof *header, data, mode, &letter->transfer);
 }
 
-static bool send_bare(xpd_link_t *link, uint16_t kind, uint64_t mark)
+bool xpd_link_send_bare(xpd_link_t *link, const xpd_wire_header_t *header)
 {
     xpd_letter_t *letter = is_open(link) ? xpd_letter_take(link, NULL) : NULL;
     if (!letter)
         return false;
-    letter->header = (xpd_wire_header_t){.kind = kind, .mark = mark};
+    letter->header = *header;
     xpd_link_send(letter, &(xpd_bytes_t){0}, XPD_SEND_EAGER);
     return true;
+}
+
+static bool send_bare(xpd_link_t *link, uint16_t kind, uint64_t mark)
+{
+    return xpd_link_send_bare(link, &(xpd_wire_header_t){.kind = kind, .mark = mark});
+}
+
+void xpd_link_owe_receipt(xpd_link_t *link, uint64_t mark)
+{
+    if (mark > link->owed_receipt)
+        link->owed_receipt = mark;
 }
 
 void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark)
@@ -216,6 +229,9 @@ static void tend(xpd_link_t *link)
         break_off(link, link->endpoint.fault);
     else if (link->endpoint.ucx && (over || is_stuck(link)))
         break_off(link, "no reply");
+    if (link->probed_at && !link->transfers &&
+        (over || rail->now - link->probed_at > KEEP_PROBE_BUFFERS_NS))
+        xpd_probe_buffers_free(link);
     if (over)
         return;
     if (link->its_resets != link->peer->its_resets) {
@@ -249,7 +265,8 @@ void xpd_links_tend(xpd_rail_t *rail)
 {
     for (xpd_link_t **place = &rail->links, *link; (link = *place);) {
         tend(link);
-        if (link->peer->lost && !link->endpoint.ucx && !link->streams && !link->transfers)
+        if (link->peer->lost && !link->endpoint.ucx && !link->streams && !link->transfers &&
+            !link->probed_at)
             drop(place);
         else
             place = &link->next;
@@ -262,6 +279,9 @@ void xpd_links_close(xpd_rail_t *rail)
         xpd_endpoint_close(&link->endpoint);
     while (xpd_worker_progress(rail->worker))
         continue;
+    for (xpd_link_t *link = rail->links; link; link = link->next)
+        if (!link->transfers)
+            xpd_probe_buffers_free(link);
     xpd_worker_close(rail->worker); /* First, because it may still call back. */
     while (rail->links)
         drop(&rail->links);

@@ -5,10 +5,10 @@
 
 #include <unistd.h>
 
-static uint32_t nearest_rail(const xpd_member_t *member, uint32_t seat)
+uint32_t xpd_nearest_rail(const xpd_gpu_t *gpu, uint32_t turn)
 {
     const xpd_nics_t *nics = xpd_shippers_nics();
-    int port = xpd_nics_nearest(nics, member->gpu ? member->gpu->bus_id : NULL, seat);
+    int port = xpd_nics_nearest(nics, gpu ? gpu->bus_id : NULL, turn);
     uint32_t rail = 0;
     for (int i = 0; i < port; i++)
         rail += nics->ports[i].used;
@@ -17,19 +17,27 @@ static uint32_t nearest_rail(const xpd_member_t *member, uint32_t seat)
 
 #define NO(...) xpd_fail(XPD_ERR_UNSUPPORTED, __VA_ARGS__)
 
-static xpd_status_t check_gpu(const xpd_member_t *member, const xpd_node_t *node)
+xpd_status_t xpd_check_direct_gpu(const xpd_gpu_t *gpu, uint32_t rail_index, const char *name)
 {
-    const xpd_rail_t *rail = &xpd_rails[xpd_rail_for(member, node)];
-    const xpd_gpu_t *gpu = member->gpu;
+    const xpd_rail_t *rail = &xpd_rails[rail_index];
+    if (!xpd_ucx_takes_gpus())
+        return NO("UCX is %s, and GPU memory needs 1.19", xpd_ucx_version());
     if (!xpd_worker_takes_gpu_memory(rail->worker))
         return NO("this UCX %s has no CUDA support", xpd_ucx_version());
     if (gpu->needs_flush && !gpu->can_flush)
-        return NO("rank %u's GPU can neither order nor flush a NIC's writes", member->rank);
+        return NO("%s can neither order nor flush a NIC's writes", name);
     if (rail->rdma && !gpu->direct)
-        return NO("rank %u's GPU lacks GPUDirect RDMA", member->rank);
+        return NO("%s lacks GPUDirect RDMA", name);
     if (rail->rdma && !gpu->dma_buf && access("/sys/module/nvidia_peermem/version", F_OK) != 0)
-        return NO("rank %u's GPU lacks dma-buf, and nvidia_peermem is not loaded", member->rank);
+        return NO("%s lacks dma-buf, and nvidia_peermem is not loaded", name);
     return XPD_OK;
+}
+
+static xpd_status_t check_gpu(const xpd_member_t *member, const xpd_node_t *node)
+{
+    char name[32];
+    snprintf(name, sizeof name, "rank %u's GPU", member->rank);
+    return xpd_check_direct_gpu(member->gpu, xpd_rail_for(member, node), name);
 }
 
 static xpd_status_t check_peer(const xpd_peer_t *peer)
@@ -51,8 +59,6 @@ static xpd_status_t check_direct(const xpd_group_state_t *group)
          node++) {
         if (xpd_settings.gpu_path == XPD_PATH_AUTO && !node->peer->rdma)
             return NO("node %s is reached by TCP", node->peer->card->node);
-        if (!xpd_ucx_takes_gpus())
-            return NO("UCX is %s, and GPU memory needs 1.19", xpd_ucx_version());
         for (uint32_t seat = 0; seat < group->locals; seat++)
             XPD_TRY(check_gpu(xpd_member_at(group, seat), node));
         XPD_TRY(check_peer(node->peer));
@@ -63,7 +69,7 @@ static xpd_status_t check_direct(const xpd_group_state_t *group)
 xpd_status_t xpd_span_choose_path(xpd_group_state_t *group)
 {
     for (uint32_t seat = 0; seat < group->locals; seat++)
-        xpd_member_at(group, seat)->rail = nearest_rail(xpd_member_at(group, seat), seat);
+        xpd_member_at(group, seat)->rail = xpd_nearest_rail(xpd_member_at(group, seat)->gpu, seat);
     if (group->shape.device == XPD_DEVICE_CPU)
         return XPD_OK;
     bool forced = xpd_settings.gpu_path == XPD_PATH_DIRECT;

@@ -1,6 +1,7 @@
 /* A shipper's loop. */
 #include "base/wait.h"
 #include "server/settings.h"
+#include "server/shippers/probe.h"
 #include "server/shippers/span.h"
 
 #include <poll.h>
@@ -9,9 +10,9 @@
 
 /* A GPU cannot wake a thread, so its flags are polled: hot after a parcel, and then with naps. */
 #define GPU_HOT_NS (100 * XPD_MS)
-#define GPU_NAP_NS (100 * XPD_US)
 /* Waking a core costs as much as shipping a few chunks, so a spare one is kept for longer. */
 #define SPARE_SPIN_NS (2 * XPD_MS)
+#define NAP_NS (100 * XPD_US) /* Also between a probe's messages. */
 #define CPU_SPIN_NS (200 * XPD_US)
 #define TICK_NS (20 * XPD_MS)
 
@@ -71,6 +72,18 @@ static bool serve_duties(xpd_rail_t *rail)
     return sent;
 }
 
+/* A probe and the groups take turns at going first too, so that neither keeps the cap filled. */
+static bool serve(xpd_rail_t *rail)
+{
+    bool probed = rail->probe_first && xpd_probe_serve(rail);
+    bool shipped = serve_duties(rail);
+    if (!rail->probe_first)
+        probed = xpd_probe_serve(rail);
+    if (probed != shipped)
+        rail->probe_first = shipped;
+    return probed || shipped;
+}
+
 static bool work(xpd_rail_t *rail)
 {
     int64_t before = rail->now;
@@ -81,13 +94,14 @@ static bool work(xpd_rail_t *rail)
     xpd_rail_take_duties(rail);
     bool busy = xpd_worker_progress(rail->worker);
     xpd_links_tend(rail);
-    return serve_duties(rail) || busy;
+    return serve(rail) || busy;
 }
 
 /* Returns whether there was work after all. */
 static bool rest(xpd_rail_t *rail, int64_t idle_ns)
 {
-    bool polled = false, spins = false, waiting = false, expecting = false;
+    bool polled = false, spins = false, waiting = false;
+    bool expecting = rail->now - rail->probed_at < CPU_SPIN_NS;
     for (const xpd_duty_t *duty = rail->duties; duty; duty = duty->next) {
         const xpd_group_state_t *group = duty->span->group;
         polled |= duty->stream_count && group->shape.device == XPD_DEVICE_CUDA;
@@ -108,7 +122,7 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
     bool busy = work(rail) || rail->stop;
     struct pollfd events[] = {{rail->wake_fd, POLLIN, 0},
                               {busy ? -1 : xpd_worker_arm(rail->worker), POLLIN, 0}};
-    int64_t ns = polled ? GPU_NAP_NS : xpd_heartbeat_ns();
+    int64_t ns = polled || rail->probe ? NAP_NS : xpd_heartbeat_ns();
     ns = waiting && ns > TICK_NS ? TICK_NS : ns;
     if (events[1].fd >= 0)
         ppoll(events, 2, &(struct timespec){ns / XPD_SECOND, ns % XPD_SECOND}, NULL);

@@ -14,6 +14,7 @@
 
 typedef struct xpd_rail xpd_rail_t;
 typedef struct xpd_duty xpd_duty_t;
+typedef struct xpd_probe xpd_probe_t;
 
 /* The way from one rail to one of a peer's, which all groups share. */
 typedef struct xpd_link {
@@ -37,6 +38,9 @@ typedef struct xpd_link {
     uint64_t landed;     /* Up to here, one has come. */
     uint64_t owed_receipt;
     int64_t heard_at, pinged_at; /* Heard: the last receipt. */
+
+    xpd_bytes_t probe_buffers[2]; /* By whether they are for incoming messages. */
+    int64_t probed_at;            /* 0 while it has neither. */
 } xpd_link_t;
 
 /* A message on its way out, or being pulled in. */
@@ -44,7 +48,7 @@ typedef struct xpd_letter {
     xpd_completion_t transfer;
     struct xpd_letter *next;
     xpd_link_t *link;
-    xpd_duty_t *duty; /* NULL for a ping or a receipt. */
+    xpd_duty_t *duty; /* NULL if it is of no group. */
     uint64_t resets;  /* The link's, when it was sent. */
     int64_t left_at;  /* When one that is pulled in was sent, by our clock. */
     xpd_wire_header_t header;
@@ -59,11 +63,14 @@ struct xpd_rail {
     int wake_fd;
     atomic_bool asleep, stop, abandoned;
     _Atomic(xpd_duty_t *) new_duties;
+    _Atomic(xpd_probe_t *) probe;
 
     int64_t now;
     xpd_duty_t *duties;
     xpd_link_t *links;
     xpd_letter_t *spare_letters;
+    int64_t probed_at; /* When a probe's message last came or went. */
+    bool probe_first;  /* Before the duties. */
 };
 
 extern xpd_rail_t xpd_rails[XPD_MAX_RAILS];
@@ -79,7 +86,7 @@ void xpd_rail_take_duties(xpd_rail_t *rail);
 xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail);
 xpd_letter_t *xpd_letter_take(xpd_link_t *link, xpd_duty_t *duty);
 void xpd_letter_return(xpd_letter_t *letter);
-/* Counts a stream, so that the link is opened and kept alive. */
+/* Counts a stream or a probe, so that the link is opened and kept alive. */
 void xpd_link_use(xpd_link_t *link);
 /* Learns from a message's stamps, and returns when it was sent, by our clock. */
 int64_t xpd_link_time(xpd_link_t *link, const xpd_wire_header_t *header);
@@ -87,6 +94,9 @@ int64_t xpd_link_time(xpd_link_t *link, const xpd_wire_header_t *header);
 bool xpd_link_can_send(const xpd_link_t *link, bool bulk);
 /* Completes the letter's header, sends it, and returns the letter in time. */
 void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_t mode);
+/* The same for a message with no data, if the link is open. Returns whether it went. */
+bool xpd_link_send_bare(xpd_link_t *link, const xpd_wire_header_t *header);
+void xpd_link_owe_receipt(xpd_link_t *link, uint64_t mark);
 /* Asks for a receipt that covers `mark`, unless one has been asked for. */
 void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark);
 void xpd_link_take_receipt(xpd_link_t *link, uint64_t mark);

@@ -7,6 +7,7 @@
  *   replace     only a truncated copy goes
  *   fail        the send fails
  *   disconnect  the daemon's UCX sockets are shut down, with the chunk half sent
+ *   stale       the data of the last such message goes instead; this hits rows, and probes too
  *   hold        N is ignored: while the file $DAMAGE_FILE exists, one receipt goes for each byte
  */
 #include "proto/wire.h"
@@ -108,6 +109,18 @@ static bool may_send_receipt(void)
     return may;
 }
 
+static const void *stale_data(const xpd_wire_header_t *header, const void *data, size_t bytes)
+{
+    static char copies[COPIES][XPD_CHUNK_BYTES];
+    static unsigned last;
+    if (header->kind != XPD_WIRE_PROBE && (header->kind != XPD_WIRE_CHUNK || !header->section))
+        return data;
+    if (is_next_in_turn())
+        return copies[last % COPIES];
+    memcpy(copies[++last % COPIES], data, bytes);
+    return data;
+}
+
 ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, size_t header_length,
                                  const void *buffer, size_t count, const ucp_request_param_t *param)
 {
@@ -117,6 +130,9 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
         *(void **)&real_send = dlsym(RTLD_NEXT, "ucp_am_send_nbx");
     if (is("hold") && ours->kind == XPD_WIRE_RECEIPT && !may_send_receipt())
         return NULL;
+    if (is("stale"))
+        return real_send(ep, id, header, header_length, stale_data(ours, buffer, count), count,
+                         param);
     /* Garbled rows cannot be told from good ones, and one manifest must be the whole parcel. */
     bool hit = ours->kind == XPD_WIRE_CHUNK && !is("hold") &&
                (!is("garble") || ours->chunks == 1) && is_next_in_turn();
