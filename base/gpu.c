@@ -96,6 +96,11 @@ xpd_status_t xpd_gpu_count(int *count)
     return status;
 }
 
+const xpd_gpu_t *xpd_gpu_at(int ordinal)
+{
+    return &gpus[ordinal];
+}
+
 xpd_status_t xpd_gpu_open(int ordinal, const xpd_gpu_t **gpu)
 {
     int count;

@@ -29,6 +29,8 @@ extern xpd_cuda_api_t xpd_cuda;
 xpd_status_t xpd_cuda_status(int result, const char *call);
 
 xpd_status_t xpd_gpu_count(int *count);
+/* One of those that were counted. Unlike opening it, this makes no context. */
+const xpd_gpu_t *xpd_gpu_at(int ordinal);
 xpd_status_t xpd_gpu_open(int ordinal, const xpd_gpu_t **gpu);
 xpd_status_t xpd_gpu_find(const xpd_uuid_t *uuid, const xpd_gpu_t **gpu);
 

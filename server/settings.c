@@ -24,7 +24,7 @@ static const char *const window_choices[] = {"auto", "host", NULL};
 static const char *const kernel_choices[] = {"auto", "portable", "avx2", "avx512", NULL};
 static const char *const poller_choices[] = {"auto", "hot", NULL};
 static const char *const log_choices[] = {"text", "json", NULL};
-static const char *const path_choices[] = {"auto", "host", "direct", NULL};
+const char *const xpd_path_choices[] = {"auto", "host", "direct", NULL};
 
 static const xpd_option_t options[] = {
     {"socket", XPD_OPTION_TEXT, &xpd_settings.socket, "PATH",
@@ -65,7 +65,7 @@ static const xpd_option_t options[] = {
      .high = 1 << 20, .variable = true},
     {"gpu-path", XPD_OPTION_CHOICE, &xpd_settings.gpu_path, NULL,
      "How GPU parcels cross the network: through pinned host memory, or direct from GPU memory",
-     .choices = path_choices, .variable = true},
+     .choices = xpd_path_choices, .variable = true},
     {"net-devices", XPD_OPTION_TEXT, &xpd_settings.net_devices, "NAME,...",
      "RDMA ports, and an interface for TCP. Default: that of --listen, and off loopback every port",
      .variable = true},

@@ -6,6 +6,7 @@
 
 enum { XPD_WINDOWS_AUTO, XPD_WINDOWS_HOST };
 enum { XPD_PATH_AUTO, XPD_PATH_HOST, XPD_PATH_DIRECT };
+extern const char *const xpd_path_choices[];
 enum { XPD_POLLERS_AUTO, XPD_POLLERS_HOT };
 enum { XPD_LOG_TEXT, XPD_LOG_JSON };
 

@@ -73,6 +73,15 @@ static xpd_status_t run_once(xpd_replay_t replay)
     return status;
 }
 
+static xpd_status_t check_sets(const xpd_bench_rank_t *rank, int except)
+{
+    for (int set = 0; set < rank->work.cell.sets; set++)
+        if (set != except)
+            XPD_TRY(run_once(
+                (xpd_replay_t){.rank = rank, .step = XPD_STEP_PAIR, .first_set = set, .steps = 1}));
+    return XPD_OK;
+}
+
 static xpd_status_t time_and_check(sheet_t *sheet, const xpd_bench_rank_t *rank,
                                    xpd_result_t *result)
 {
@@ -87,11 +96,7 @@ static xpd_status_t time_and_check(sheet_t *sheet, const xpd_bench_rank_t *rank,
     XPD_TRY(time_step(sheet, rank, XPD_STEP_DISPATCH, NULL, result));
     XPD_TRY(time_step(sheet, rank, XPD_STEP_PAIR, NULL, result));
     XPD_TRY(time_step(sheet, rank, XPD_STEP_FLOOR, NULL, result));
-    for (int set = 0; set < sets; set++)
-        if (set != (result->cell.pairs - 1) % sets) /* The timed pairs' last is done. */
-            XPD_TRY(run_once(
-                (xpd_replay_t){.rank = rank, .step = XPD_STEP_PAIR, .first_set = set, .steps = 1}));
-    return XPD_OK;
+    return check_sets(rank, (result->cell.pairs - 1) % sets); /* The timed pairs' last is done. */
 }
 
 static void name_cpu(char name[XPD_DEVICE_NAME_BYTES])
@@ -130,7 +135,7 @@ static xpd_status_t measure_cell(sheet_t *sheet, int index, xpd_bench_rank_t *ra
     XPD_TRY(xpd_bench_rank_open(rank, name));
     XPD_TRY(describe(rank, &result));
     XPD_TRY(xpd_team_barrier(rank->team));
-    XPD_TRY(time_and_check(sheet, rank, &result));
+    XPD_TRY(result.untimed ? check_sets(rank, -1) : time_and_check(sheet, rank, &result));
     XPD_TRY(xpd_bench_rank_agree(rank));
     result.checked = true;
     if (rank->work.rank == sheet->first_rank)

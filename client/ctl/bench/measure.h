@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     xpd_cell_t cell;
     bool threads; /* The ranks are threads of one process. */
+    bool untimed; /* One checked pair on each set, and nothing else. */
     /* The rest is measured. */
     bool checked;
     double us[XPD_STEP_COUNT];

@@ -72,12 +72,17 @@ static xpd_status_t start_daemons(xpd_site_t *site)
     return XPD_OK;
 }
 
+void xpd_site_name(xpd_site_t *site, const char *command)
+{
+    snprintf(site->nodes.name, sizeof site->nodes.name, "%s-%d-%llx", command, (int)getpid(),
+             (unsigned long long)xpd_now_ns());
+}
+
 xpd_status_t xpd_site_open(xpd_site_t *site, int count, const char *socket, int node, bool mps)
 {
     *site = (xpd_site_t){.nodes = {.count = count, .end = count}};
     xpd_nodes_t *nodes = &site->nodes;
-    snprintf(nodes->name, sizeof nodes->name, "bench-%d-%llx", (int)getpid(),
-             (unsigned long long)xpd_now_ns());
+    xpd_site_name(site, "bench");
     xpd_stop_catch();
     if (socket) {
         nodes->first = node;

@@ -19,6 +19,9 @@ typedef struct {
  */
 xpd_status_t xpd_site_open(xpd_site_t *site, int count, const char *socket, int node, bool mps);
 
+/* Starts the names of its groups with `command`, not with "bench". They stay unique. */
+void xpd_site_name(xpd_site_t *site, const char *command);
+
 /*
  * Ends and removes everything, once the ranks have gone. If `status` is an error, prints it with
  * the logs. Returns the command's exit status, or dies of the signal that asked it to stop.

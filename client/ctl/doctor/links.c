@@ -1,0 +1,69 @@
+/* The self-test of each link: a probe, with messages large enough for a rendezvous. */
+#include "client/ctl/doctor/doctor.h"
+#include "proto/probe_limits.h"
+#include "proto/wire.h"
+
+#include <string.h>
+
+#define MESSAGES 64
+
+/* A link's runs end with the first that fails, so its last one speaks for it. */
+static void judge(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run, uint32_t messages)
+{
+    char subject[XPD_MESSAGE_BYTES];
+    snprintf(subject, sizeof subject, "%s to %s's %s", run->from_device, run->peer, run->to_device);
+    if (strcmp(run->outcome, "ok") == 0)
+        xpd_judge(checks, "self_test", subject, XPD_PASS, NULL,
+                  "%u messages landed with the right data", messages);
+    else if (strcmp(run->outcome, "wrong_data") == 0)
+        xpd_judge(checks, "self_test", subject, XPD_FAIL,
+                  "Do not use this link: leave its port out of --net-devices. Then update both "
+                  "NICs' firmware, and try the daemons with UCX_IB_PCI_RELAXED_ORDERING=off.",
+                  "%s", run->reason);
+    else if (strcmp(run->outcome, "unreachable") == 0)
+        xpd_judge(checks, "self_test", subject, XPD_FAIL,
+                  strcmp(run->transport, "rdma") == 0
+                      ? "Every used port must reach every port of the peers: check the routes, the "
+                        "GIDs and the MTU, or leave other fabrics out of --net-devices."
+                      : "Let UCX's TCP ports through the firewall; UCX_TCP_PORT_RANGE sets them. "
+                        "Check that the peer is running, too.",
+                  "%s", run->reason);
+    else
+        xpd_judge(checks, "self_test", subject, XPD_SKIP, NULL, "%s", run->reason);
+}
+
+static void test_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node)
+{
+    Expertd__V1__ProbeRequest request = EXPERTD__V1__PROBE_REQUEST__INIT;
+    request.peer = node;
+    request.bytes = XPD_CHUNK_BYTES;
+    request.messages = MESSAGES;
+    request.interval_us = 1;
+    request.timeout_ms = xpd_probe_timeout_ms(facts->flags->timeout_s);
+    request.all_pairs = true;
+    const xpd_rpc_t rpc = {XPD_PROBE_PATH, &request.base, &expertd__v1__probe_response__descriptor};
+    ProtobufCMessage *message;
+    if (xpd_facts_ask(facts, XPD_PROBE_REPLY_SECONDS, &rpc, &message) != XPD_OK) {
+        xpd_judge(checks, "self_test", node, XPD_WARN, "Run expertctl probe, or this again.",
+                  "its links were not tested: %s", xpd_last_error());
+        return;
+    }
+    const Expertd__V1__ProbeResponse *reply = (const Expertd__V1__ProbeResponse *)message;
+    uint32_t messages = 0;
+    for (size_t i = 0; i < reply->n_runs; i++) {
+        const Expertd__V1__ProbeRun *run = reply->runs[i];
+        messages += run->messages;
+        if (strcmp(run->mode, "paced") == 0 && strcmp(run->outcome, "ok") == 0)
+            continue;
+        judge(checks, run, messages);
+        messages = 0;
+    }
+    protobuf_c_message_free_unpacked(message, NULL);
+}
+
+void xpd_doctor_test_links(xpd_checks_t *checks, const xpd_facts_t *facts)
+{
+    for (size_t i = 0; i < facts->status->n_peers; i++)
+        if (strcmp(facts->status->peers[i]->state, "live") == 0)
+            test_peer(checks, facts, facts->status->peers[i]->node);
+}
