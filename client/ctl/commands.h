@@ -10,6 +10,8 @@ enum { XPD_EXIT_OK = 0, XPD_EXIT_FAILURE = 1, XPD_EXIT_USAGE = 2 };
 int xpd_ctl_demo(int argc, char **argv);
 int xpd_ctl_bench(int argc, char **argv);
 int xpd_ctl_events(int argc, char **argv);
+int xpd_ctl_probe(int argc, char **argv);
+int xpd_ctl_doctor(int argc, char **argv);
 int xpd_ctl_health(int argc, char **argv);
 int xpd_ctl_status(int argc, char **argv);
 int xpd_ctl_diagnose(int argc, char **argv);

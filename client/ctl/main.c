@@ -16,6 +16,8 @@ static const command_t commands[] = {
     {"bench", xpd_ctl_bench, "Time dispatch and combine"},
     {"events", xpd_ctl_events, "Print what happens to a daemon's groups and peers"},
     {"health", xpd_ctl_health, "Ask a daemon whether it is serving"},
+    {"doctor", xpd_ctl_doctor, "Check a daemon's GPUs, NICs and peers, and test each path"},
+    {"probe", xpd_ctl_probe, "Time the links to a daemon's peers"},
     {"status", xpd_ctl_status, "List a daemon's groups, and whom each is waiting for"},
     {"diagnose", xpd_ctl_diagnose, "Say why a group is slow or stuck"},
     {.name = NULL},

@@ -7,6 +7,7 @@
 
 extern const xpd_method_t xpd_health_check, xpd_health_watch;
 extern const xpd_method_t xpd_reflection_v1, xpd_reflection_v1alpha;
+extern const xpd_method_t xpd_probe_method, xpd_inspect_method;
 extern const xpd_method_t xpd_status_method, xpd_sync_method;
 extern const xpd_method_t xpd_stats_method, xpd_records_method;
 extern const xpd_method_t xpd_events_method;

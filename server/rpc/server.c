@@ -17,11 +17,9 @@
 #define FAREWELL_SECONDS 1
 
 static const xpd_method_t *const methods[] = {
-    &xpd_health_check,       &xpd_health_watch,
-    &xpd_reflection_v1,      &xpd_status_method,
-    &xpd_reflection_v1alpha, &xpd_sync_method,
-    &xpd_stats_method,       &xpd_records_method,
-    &xpd_events_method,      NULL,
+    &xpd_events_method, &xpd_probe_method,  &xpd_inspect_method, &xpd_health_check,
+    &xpd_health_watch,  &xpd_reflection_v1, &xpd_status_method,  &xpd_reflection_v1alpha,
+    &xpd_sync_method,   &xpd_stats_method,  &xpd_records_method, NULL,
 };
 
 static grpc_server *server;
