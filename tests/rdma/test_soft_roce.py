@@ -46,6 +46,16 @@ def bytes_by_device(status):
     return {rail["device"]: rail["bytes_sent"] for rail in status["rails"]}
 
 
+def probed_links(report):
+    runs = report["probe"]["runs"]
+    assert all(run["outcome"] == "ok" and run["messages"] for run in runs)
+    return [(run["from_device"], run["to_device"]) for run in runs if run["mode"] == "burst"]
+
+
+def verdicts(report):
+    return {(c["name"], c["subject"]): c["verdict"] for c in report["doctor"]["checks"]}
+
+
 def test_checked_rounds_cross_the_rdma_devices():
     report, log = run_in_guest("rxe0", "rxe1")
     for node, status in enumerate(report["status"]):
@@ -58,6 +68,14 @@ def test_checked_rounds_cross_the_rdma_devices():
         # The device counts no bytes, but each of its packets holds an MTU at most.
         assert report["sent"][node] * MTU >= sent[f"rxe{node}:1"]
         assert report["received"][1 - node] * MTU >= sent[f"rxe{node}:1"]
+        device = report["stats"][node]["nodes"][0]["network"]["devices"][node]
+        assert (device["name"], device["state"]) == (f"rxe{node}:1", "active")
+        assert device["bytes_sent"] > 5 << 20
+        present = [counter["name"] for counter in device["counters"] if not counter["missing"]]
+        assert present == ["retransmits", "sequence_errors"]
+    assert probed_links(report) == [("rxe0:1", "rxe1:1")]
+    for check in [("rdma", "rxe0:1"), ("gid", "rxe0:1"), ("memlock", ""), ("peers", "node-1")]:
+        assert verdicts(report)[check] == "ok", report["doctor"]
 
 
 def test_ranks_are_spread_over_a_node_s_rails():
@@ -65,6 +83,7 @@ def test_ranks_are_spread_over_a_node_s_rails():
     for status in report["status"]:
         sent = bytes_by_device(status)
         assert min(sent["rxe0:1"], sent["rxe1:1"]) > 2 << 20, log
+    assert probed_links(report) == [(f"rxe{a}:1", f"rxe{b}:1") for a in (0, 1) for b in (0, 1)]
 
 
 def test_a_fall_back_to_tcp_is_logged_and_shown():
@@ -74,3 +93,6 @@ def test_a_fall_back_to_tcp_is_logged_and_shown():
     assert (peer["transport"], peer["reason"]) == ("tcp", "it uses no RDMA port")
     assert "is reached by TCP: it uses no RDMA port" in log
     assert bytes_by_device(first)["rxe0:1"] == 0 and report["sent"] == [0, 0]
+    assert all(stats["nodes"][0]["network"]["peers"][0]["fell_back"] for stats in report["stats"])
+    assert probed_links(report) == [("veth0", "veth1")]
+    assert verdicts(report)["peers", "node-1"] == "warning"

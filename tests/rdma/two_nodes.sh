@@ -2,7 +2,8 @@
 # Usage, in the guest of rxe-vm.sh: two_nodes.sh PROGRAMS DEVICES_0 DEVICES_1 [BENCH_FLAG...]
 #
 # Starts two daemons with those --net-devices, runs a benchmark across them, and prints one line of
-# JSON: the benchmark's and the daemons' reports, and the packets that each Soft-RoCE device counted.
+# JSON: the benchmark's and the daemons' reports, the packets that each Soft-RoCE device counted, and
+# then node 0's probe and doctor.
 set -euo pipefail
 programs=$1 devices=("$2" "$3") daemons=() benches=()
 trap 'cat /run/log*' ERR
@@ -31,12 +32,18 @@ for bench in "${benches[@]}"; do
 done
 for node in 0 1; do
     "$programs/expertctl" --addr 192.0.2.$((node + 1)):7410 status --json --timeout 60 >/run/status$node
+    "$programs/expertctl" --addr 192.0.2.$((node + 1)):7410 stats --json --timeout 60 >/run/stats$node
 done
+sent=$(packets sent_pkts) received=$(packets rcvd_pkts)
+"$programs/expertctl" --addr 192.0.2.1:7410 probe --json --timeout 30 --messages 4 --all-pairs \
+    --bytes 65536 >/run/probe 2>/run/log-probe
+"$programs/expertctl" --addr 192.0.2.1:7410 doctor --json --timeout 60 --no-self-test >/run/doctor
 kill "${daemons[@]}"
 for daemon in "${daemons[@]}"; do
     wait "$daemon"
 done
 cat /run/log[01]
 echo "{\"bench\": $(</run/bench0), \"status\": [$(</run/status0), $(</run/status1)],
-    \"sent\": [$(packets sent_pkts)], \"received\": [$(packets rcvd_pkts)]}" | tr -d '\n\t'
+    \"stats\": [$(</run/stats0), $(</run/stats1)], \"probe\": $(</run/probe),
+    \"doctor\": $(</run/doctor), \"sent\": [$sent], \"received\": [$received]}" | tr -d '\n\t'
 echo
