@@ -11,12 +11,18 @@
 
 #define CPU_FLOOR_NS 1e6 /* Ranks may share cores. */
 #define GPU_FLOOR_NS 50e3
-#define STEADY_CALLS 3
-#define STEADY_PART 0.75 /* Of the calls. */
-#define STEADY_SHARE 0.1 /* Of the time. */
-#define OCCASIONAL_CALLS 5
-#define OCCASIONAL_SHARE 0.2
+#define CYCLE_SHARE 0.1
 #define OVER_NOISE 4
+
+/* The least that makes a rank late. */
+typedef struct {
+    double floors; /* In one call. */
+    size_t calls;
+    double part_of_calls, share_of_time;
+} rule_t;
+
+/* Steadily, or now and then by more than a scheduler's time slice. */
+static const rule_t rules[] = {{1, 3, 0.75, 0.1}, {5, 5, 0, 0.2}};
 
 /* One rank in one call. */
 typedef struct {
@@ -171,11 +177,13 @@ static double median_at(const sample_t *const *samples, size_t count, size_t off
     return xpd_quantile(values, count, 0.5);
 }
 
-static verdict_t weigh(const study_t *study, const xpd_series_t *series, uint32_t rank)
+static verdict_t weigh(const study_t *study, const xpd_series_t *series, const rule_t *rule,
+                       uint32_t rank)
 {
     double cycle = cycle_ns(study, series, rank);
-    double least =
-        fmax(xpd_inquiry_floor(study->inquiry, CPU_FLOOR_NS, GPU_FLOOR_NS), STEADY_SHARE * cycle);
+    double least = fmax(
+        xpd_inquiry_floor(study->inquiry, rule->floors * CPU_FLOOR_NS, rule->floors * GPU_FLOOR_NS),
+        CYCLE_SHARE * cycle);
     const sample_t *late[XPD_DIAGNOSE_RECORDS];
     verdict_t verdict = {.series = series};
     for (size_t i = 0; i < series->count; i++) {
@@ -197,23 +205,19 @@ static verdict_t weigh(const study_t *study, const xpd_series_t *series, uint32_
 }
 
 /* Noise makes every rank late now and then, so a rank must stand out from the usual one. */
-static bool is_late(const verdict_t *verdict, double usual_lost_ns)
+static bool is_late(const verdict_t *verdict, const rule_t *rule, double usual_lost_ns)
 {
-    if (verdict->lost_ns < OVER_NOISE * usual_lost_ns)
-        return false;
-    if ((double)verdict->late_calls >= STEADY_PART * (double)verdict->calls)
-        return verdict->late_calls >= STEADY_CALLS && verdict->share >= STEADY_SHARE;
-    return verdict->late_calls >= OCCASIONAL_CALLS && verdict->share >= OCCASIONAL_SHARE;
+    return verdict->lost_ns >= OVER_NOISE * usual_lost_ns && verdict->late_calls >= rule->calls &&
+           (double)verdict->late_calls >= rule->part_of_calls * (double)verdict->calls &&
+           verdict->share >= rule->share_of_time;
 }
 
-static void study_series(study_t *study, const xpd_series_t *series)
+static void apply(study_t *study, const xpd_series_t *series, const rule_t *rule)
 {
-    for (size_t i = 0; i < series->count; i++)
-        sample_call(study, series->parts + i * study->ranks, study->samples + i * study->ranks);
     double lost[XPD_MAX_RANKS];
     size_t count = 0;
     for (uint32_t rank = 0; rank < study->ranks; rank++) {
-        study->candidates[rank] = weigh(study, series, rank);
+        study->candidates[rank] = weigh(study, series, rule, rank);
         if (study->candidates[rank].calls)
             lost[count++] = study->candidates[rank].lost_ns;
     }
@@ -223,15 +227,23 @@ static void study_series(study_t *study, const xpd_series_t *series)
         verdict_t *verdict = &study->verdicts[rank];
         /* A mark around one of our own operations shows the same, with less detail. */
         double needed = verdict->series && series->marked && !verdict->series->marked ? 1.5 : 1;
-        if (is_late(candidate, usual) && candidate->lost_ns > needed * verdict->lost_ns)
+        if (is_late(candidate, rule, usual) && candidate->lost_ns > needed * verdict->lost_ns)
             *verdict = *candidate;
     }
+}
+
+static void study_series(study_t *study, const xpd_series_t *series)
+{
+    for (size_t i = 0; i < series->count; i++)
+        sample_call(study, series->parts + i * study->ranks, study->samples + i * study->ranks);
+    for (size_t i = 0; i < sizeof rules / sizeof *rules; i++)
+        apply(study, series, &rules[i]);
 }
 
 static void explain(xpd_inquiry_t *inquiry, const verdict_t *verdict)
 {
     const sample_t *typical = &verdict->typical;
-    xpd_evidence(inquiry, "It was late in %zu of the last %zu, which is %.0f%% of the time.",
+    xpd_evidence(inquiry, "It was late in %zu of the last %zu, which cost %.0f%% of the time.",
                  verdict->late_calls, verdict->calls, 100 * verdict->share);
     xpd_evidence(inquiry,
                  "Before those it was busy for %s by its own clock, and the others for %s.",
@@ -320,7 +332,7 @@ void xpd_find_late_ranks(xpd_inquiry_t *inquiry, const xpd_calls_t *calls)
     if (inquiry->out_of_memory || study.ranks < 2)
         return;
     for (const xpd_series_t *series = calls->series; series; series = series->next)
-        if (series->count >= STEADY_CALLS)
+        if (series->count > 1)
             study_series(&study, series);
     for (;;) {
         uint32_t latest = 0;

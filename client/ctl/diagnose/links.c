@@ -126,7 +126,8 @@ static void measure_way(xpd_link_t *link, const parcel_t *parcels, size_t count,
         }
         double delay = fmax(parcel->ns - load_bytes / rate, 0);
         way->parcels++;
-        if (fmin(delay, awaited_ns) >= link->floor_ns)
+        way->awaited += fmin(delay, awaited_ns) >= link->floor_ns;
+        if (delay >= link->floor_ns)
             delays[way->delayed++] = delay;
         way->mean_ns += parcel->ns;
         way->mean_bytes += parcel->bytes;

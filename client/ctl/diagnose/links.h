@@ -12,8 +12,8 @@ typedef struct {
 /* One direction of a link. Of each operation, the parcel that took longest counts. */
 typedef struct {
     size_t parcels;
-    /* Those that took the floor longer than their size allows, while a rank waited as long. */
-    size_t delayed;
+    size_t delayed; /* Those that took the floor longer than their size allows. */
+    size_t awaited; /* Those of them for which a rank waited that long. */
     /* Their median delay, spread over all parcels, so that one long pause counts for little. */
     double typical_loss_ns;
     double mean_ns, best_ns, mean_bytes;

@@ -10,12 +10,13 @@
 #define STEADY_PART 0.75    /* Of the parcels. */
 #define OCCASIONAL_PART 0.1 /* Likewise. */
 #define OCCASIONAL_FLOORS 4 /* What their delays must then come to, as a mean over all. */
+#define AWAITED_PART 0.25   /* Of those delayed. A delay that computing hides costs nothing. */
 #define FAR 4
 
 static bool is_slow(const xpd_link_t *link, int from)
 {
     const xpd_way_t *way = &link->ways[from];
-    if (way->delayed < LEAST_PARCELS)
+    if (way->delayed < LEAST_PARCELS || (double)way->awaited < AWAITED_PART * (double)way->delayed)
         return false;
     double part = (double)way->delayed / (double)way->parcels;
     return part >= STEADY_PART ||
