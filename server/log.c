@@ -1,13 +1,13 @@
 #include "server/log.h"
 
+#include "base/quote.h"
 #include "base/text.h"
-#include "server/quote.h"
-#include "server/settings.h"
 
 #include <limits.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -16,6 +16,12 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static unsigned long dropped;
+static bool as_json;
+
+void xpd_log_as_json(void)
+{
+    as_json = true;
+}
 
 static int add_field(char *line, int length, const char *name, const char *value)
 {
@@ -35,7 +41,7 @@ static int format_line(char line[PIPE_BUF], const char *kind, const char *group,
     clock_gettime(CLOCK_REALTIME, &now);
     strftime(stamp, sizeof stamp, "%FT%T", gmtime_r(&now.tv_sec, &utc));
     long ms = now.tv_nsec / 1000000;
-    if (xpd_settings.log_format == XPD_LOG_TEXT) {
+    if (!as_json) {
         int length = sprintf(line, "%s.%03ldZ %.*s", stamp, ms, XPD_LOG_BYTES, text);
         xpd_make_printable(line);
         return length + sprintf(line + length, "\n");

@@ -7,6 +7,9 @@
 
 #define XPD_LOG_BYTES 1024
 
+/* Call it before any thread starts. */
+void xpd_log_as_json(void);
+
 void xpd_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* In JSON, `kind` and `group` become fields unless they are empty. */

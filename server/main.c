@@ -61,8 +61,6 @@ static xpd_status_t run(void)
 {
     int signals;
     xpd_listener_t listener;
-    if (xpd_settings.log_format == XPD_LOG_JSON)
-        xpd_ucx_capture_log();
     xpd_dumps_start();
     raise_descriptor_limit();
     XPD_TRY(xpd_signals_take(&signals));
@@ -89,7 +87,12 @@ static int complain(int exit_status)
 
 int main(int argc, char **argv)
 {
-    if (xpd_settings_read(argc, argv) != XPD_OK)
+    xpd_status_t status = xpd_settings_read(argc, argv);
+    if (xpd_settings.log_format == XPD_LOG_JSON) {
+        xpd_log_as_json();
+        xpd_ucx_capture_log();
+    }
+    if (status != XPD_OK)
         return complain(EXIT_USAGE);
     if (xpd_settings.help) {
         xpd_settings_print_help();

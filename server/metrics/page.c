@@ -1,7 +1,7 @@
 #include "server/metrics/page.h"
 
+#include "base/quote.h"
 #include "expertd.h"
-#include "server/quote.h"
 
 #include <inttypes.h>
 #include <stdbool.h>

@@ -1,6 +1,6 @@
 /* Users' text as a string of JSON, or as a label's value for Prometheus. */
-#ifndef XPD_SERVER_QUOTE_H
-#define XPD_SERVER_QUOTE_H
+#ifndef XPD_BASE_QUOTE_H
+#define XPD_BASE_QUOTE_H
 
 #include <stddef.h>
 

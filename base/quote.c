@@ -1,4 +1,4 @@
-#include "server/quote.h"
+#include "base/quote.h"
 
 #include "base/text.h"
 
