@@ -1,33 +1,20 @@
 #include "client/ctl/status_network.h"
 
 #include "client/ctl/table.h"
+#include "client/ctl/units.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 
-#define SIZE_TEXT 24
-
-static const char *size_text(uint64_t bytes, char text[SIZE_TEXT])
-{
-    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-    int unit = 0;
-    while (bytes >> (10 * unit) >= 1024)
-        unit++;
-    snprintf(text, SIZE_TEXT, "%.*f %s", unit > 0, (double)bytes / (double)(1ULL << (10 * unit)),
-             units[unit]);
-    return text;
-}
-
 static void describe_peer(const void *peers, size_t index, xpd_row_t *row)
 {
     const Expertd__V1__PeerStatus *peer = ((Expertd__V1__PeerStatus *const *)peers)[index];
-    char text[SIZE_TEXT];
     xpd_row_add(row, "%s", peer->address);
     xpd_row_add(row, "%s", peer->node);
     xpd_row_add(row, "%s", peer->state);
     xpd_row_add(row, "%s", peer->transport);
-    xpd_row_add(row, "%s", size_text(peer->bytes_sent, text));
-    xpd_row_add(row, "%s", size_text(peer->bytes_received, text));
+    xpd_row_add(row, "%s", XPD_SIZE(peer->bytes_sent));
+    xpd_row_add(row, "%s", XPD_SIZE(peer->bytes_received));
     xpd_row_add(row, "%" PRIu64, peer->resets);
     xpd_row_add(row, "%s", peer->reason);
 }
@@ -54,11 +41,10 @@ static void describe_rail(const void *rails, size_t index, xpd_row_t *row)
 {
     static const Expertd__V1__Drops none = EXPERTD__V1__DROPS__INIT;
     const Expertd__V1__Rail *rail = ((Expertd__V1__Rail *const *)rails)[index];
-    char text[SIZE_TEXT];
     xpd_row_add(row, "%s", rail->device);
     xpd_row_add(row, "%s", rail->transport);
-    xpd_row_add(row, "%s", size_text(rail->bytes_sent, text));
-    xpd_row_add(row, "%s", size_text(rail->bytes_received, text));
+    xpd_row_add(row, "%s", XPD_SIZE(rail->bytes_sent));
+    xpd_row_add(row, "%s", XPD_SIZE(rail->bytes_received));
     add_drops(row, rail->dropped ? rail->dropped : &none);
 }
 
@@ -101,11 +87,9 @@ void xpd_ctl_print_network(const Expertd__V1__StatusResponse *status)
     print_table(&peer_table, (const void *)status->peers, status->n_peers);
     print_table(&rail_table, (const void *)status->rails, status->n_rails);
     print_table(&nic_table, (const void *)status->nics, status->n_nics);
-    char text[SIZE_TEXT];
     putchar('\n');
     xpd_print_line("UCX %s, locked-memory limit: %s", status->ucx_version,
-                   status->locked_memory_limit ? size_text(status->locked_memory_limit, text)
-                                               : "none");
+                   status->locked_memory_limit ? XPD_SIZE(status->locked_memory_limit) : "none");
     if (*status->no_rdma_reason)
         xpd_print_line("No RDMA: %s", status->no_rdma_reason);
 }

@@ -19,7 +19,7 @@ void xpd_row_add(xpd_row_t *row, const char *format, ...)
         snprintf(cell, sizeof *row->cells, "-");
 }
 
-void xpd_print_line(const char *format, ...)
+void xpd_write_line(FILE *to, const char *format, ...)
 {
     char line[2 * XPD_MESSAGE_BYTES];
     va_list values;
@@ -27,7 +27,7 @@ void xpd_print_line(const char *format, ...)
     vsnprintf(line, sizeof line, format, values);
     va_end(values);
     xpd_make_printable(line);
-    puts(line);
+    fprintf(to, "%s\n", line);
 }
 
 /* The columns that the text takes on a terminal. */
@@ -48,17 +48,17 @@ static void widen(int widths[XPD_TABLE_COLUMNS], const xpd_row_t *row)
     }
 }
 
-static void print_row(const int widths[XPD_TABLE_COLUMNS], const xpd_row_t *row)
+static void print_row(FILE *to, const int widths[XPD_TABLE_COLUMNS], const xpd_row_t *row)
 {
     for (int column = 0; column < row->count; column++) {
         const char *cell = row->cells[column];
-        printf("%s%*s", cell, column + 1 < row->count ? widths[column] - width_of(cell) + 2 : 0,
-               "");
+        fprintf(to, "%s%*s", cell,
+                column + 1 < row->count ? widths[column] - width_of(cell) + 2 : 0, "");
     }
-    putchar('\n');
+    fputc('\n', to);
 }
 
-void xpd_table_print(const xpd_table_t *table, const void *items, size_t count)
+void xpd_table_write(FILE *to, const xpd_table_t *table, const void *items, size_t count)
 {
     setlocale(LC_CTYPE, "C.UTF-8"); /* Names are UTF-8 whatever the user's locale is. */
     int widths[XPD_TABLE_COLUMNS] = {0};
@@ -71,12 +71,17 @@ void xpd_table_print(const xpd_table_t *table, const void *items, size_t count)
         table->describe(items, i, &row);
         widen(widths, &row);
     }
-    print_row(widths, &heading);
+    print_row(to, widths, &heading);
     for (size_t i = 0; i < count; i++) {
         row.count = 0;
         table->describe(items, i, &row);
-        print_row(widths, &row);
+        print_row(to, widths, &row);
         if (table->print_notes)
             table->print_notes(items, i);
     }
+}
+
+void xpd_table_print(const xpd_table_t *table, const void *items, size_t count)
+{
+    xpd_table_write(stdout, table, items, count);
 }

@@ -5,7 +5,9 @@
 
 #include "base/text.h"
 
-#define XPD_TABLE_COLUMNS 10
+#include <stdio.h>
+
+#define XPD_TABLE_COLUMNS 12
 
 typedef struct {
     char cells[XPD_TABLE_COLUMNS][XPD_MESSAGE_BYTES];
@@ -22,8 +24,10 @@ typedef struct {
 } xpd_table_t;
 
 void xpd_table_print(const xpd_table_t *table, const void *items, size_t count);
+void xpd_table_write(FILE *to, const xpd_table_t *table, const void *items, size_t count);
 
-/* Ends the line itself. */
-void xpd_print_line(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* These end the line themselves. */
+void xpd_write_line(FILE *to, const char *format, ...) __attribute__((format(printf, 2, 3)));
+#define xpd_print_line(...) xpd_write_line(stdout, __VA_ARGS__)
 
 #endif

@@ -1,0 +1,23 @@
+#include "client/ctl/units.h"
+
+#include <stdio.h>
+
+const char *xpd_time_text(double ns, char text[XPD_UNITS_TEXT])
+{
+    static const char *const units[] = {"ns", "µs", "ms", "s"};
+    int unit = 0;
+    for (; unit < 3 && ns >= 999.5; unit++)
+        ns /= 1000;
+    snprintf(text, XPD_UNITS_TEXT, "%.*f %s", unit > 0 && ns < 99.95, ns, units[unit]);
+    return ns == 0 ? "0" : text;
+}
+
+const char *xpd_size_text(double bytes, char text[XPD_UNITS_TEXT])
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    int unit = 0;
+    for (; unit < 6 && bytes >= 1024; unit++)
+        bytes /= 1024;
+    snprintf(text, XPD_UNITS_TEXT, "%.*f %s", unit > 0, bytes, units[unit]);
+    return text;
+}
