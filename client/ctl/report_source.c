@@ -1,8 +1,10 @@
 #include "client/ctl/report_source.h"
 
+#include "base/text.h"
 #include "base/wait.h"
 #include "client/ctl/commands.h"
 #include "client/ctl/rpc.h"
+#include "client/ctl/table.h"
 #include "proto/message.h"
 
 #include <fcntl.h>
@@ -45,6 +47,8 @@ int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, co
     if (status == XPD_OK)
         status = xpd_address_parse("--addr", flags->addr, &address);
     if (status == XPD_OK)
+        status = xpd_check_range("the port of --addr", address.port, 1, UINT16_MAX);
+    if (status == XPD_OK)
         return -1;
     fprintf(stderr, "expertctl: %s\n", xpd_last_error());
     return XPD_EXIT_USAGE;
@@ -53,11 +57,11 @@ int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, co
 static xpd_status_t read_file(const char *path, Expertd__V1__Report **report)
 {
     size_t header = strlen(XPD_DUMP_HEADER);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    struct stat about;
-    if (fd < 0 || fstat(fd, &about) != 0)
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* A FIFO must not hang it. */
+    if (fd < 0)
         return xpd_fail(XPD_ERR_INVALID, "cannot read %s: %m", path);
-    size_t size = (size_t)about.st_size;
+    struct stat about;
+    size_t size = fstat(fd, &about) == 0 && S_ISREG(about.st_mode) ? (size_t)about.st_size : 0;
     uint8_t *bytes = size > header ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0) : MAP_FAILED;
     close(fd);
     *report = NULL;
@@ -68,11 +72,43 @@ static xpd_status_t read_file(const char *path, Expertd__V1__Report **report)
     return *report ? XPD_OK : xpd_fail(XPD_ERR_INVALID, "%s is not a whole file of records", path);
 }
 
-xpd_status_t xpd_report_get(const xpd_report_flags_t *flags, uint32_t records,
-                            Expertd__V1__Report **report)
+static void keep_group(Expertd__V1__NodeReport *node, const char *name)
 {
-    if (flags->file)
-        return read_file(flags->file, report);
+    size_t kept = 0;
+    for (size_t g = 0; g < node->n_groups; g++) {
+        if (strcmp(node->groups[g]->name, name) == 0)
+            node->groups[kept++] = node->groups[g];
+        else
+            expertd__v1__group_report__free_unpacked(node->groups[g], NULL);
+    }
+    node->n_groups = kept;
+}
+
+static void make_printable(ProtobufCMessage *message)
+{
+    for (unsigned f = 0; message && f < message->descriptor->n_fields; f++) {
+        const ProtobufCFieldDescriptor *field = &message->descriptor->fields[f];
+        bool text = field->type == PROTOBUF_C_TYPE_STRING;
+        if (!text && field->type != PROTOBUF_C_TYPE_MESSAGE)
+            continue;
+        void **values = (void **)((char *)message + field->offset);
+        size_t count = 1;
+        if (field->label == PROTOBUF_C_LABEL_REPEATED) {
+            count = *(size_t *)((char *)message + field->quantifier_offset);
+            values = *values;
+        }
+        for (size_t i = 0; i < count; i++) {
+            if (text)
+                xpd_make_printable(values[i]);
+            else
+                make_printable(values[i]);
+        }
+    }
+}
+
+static xpd_status_t ask(const xpd_report_flags_t *flags, uint32_t records,
+                        Expertd__V1__Report **report)
+{
     xpd_address_t address;
     XPD_TRY(xpd_address_parse("--addr", flags->addr, &address));
     Expertd__V1__ReportRequest request = EXPERTD__V1__REPORT_REQUEST__INIT;
@@ -83,6 +119,22 @@ xpd_status_t xpd_report_get(const xpd_report_flags_t *flags, uint32_t records,
                            &expertd__v1__report__descriptor};
     return xpd_ctl_call(&address, (double)flags->timeout_ns / XPD_SECOND, &rpc,
                         (ProtobufCMessage **)report);
+}
+
+xpd_status_t xpd_report_get(const xpd_report_flags_t *flags, uint32_t records,
+                            Expertd__V1__Report **report)
+{
+    XPD_TRY(flags->file ? read_file(flags->file, report) : ask(flags, records, report));
+    for (size_t n = 0; flags->file && *flags->group && n < (*report)->n_nodes; n++)
+        keep_group((*report)->nodes[n], flags->group);
+    make_printable(&(*report)->base);
+    return XPD_OK;
+}
+
+int xpd_report_complain(void)
+{
+    xpd_write_line(stderr, "expertctl: %s", xpd_last_error());
+    return XPD_EXIT_FAILURE;
 }
 
 static void add_part(xpd_whole_group_t *whole, const Expertd__V1__NodeReport *node,

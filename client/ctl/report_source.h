@@ -19,9 +19,15 @@ typedef struct {
 int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, const char *about,
                           int argc, char **argv);
 
-/* With no `records`, only statistics. Free it with protobuf_c_message_free_unpacked(). */
+/*
+ * With no `records`, only statistics. Its text is printable UTF-8, whatever the source held. Free
+ * it with protobuf_c_message_free_unpacked().
+ */
 xpd_status_t xpd_report_get(const xpd_report_flags_t *flags, uint32_t records,
                             Expertd__V1__Report **report);
+
+/* Prints xpd_last_error(), and returns the exit status of a failure. */
+int xpd_report_complain(void);
 
 /* One group, put together from its nodes' parts. It points into the report. */
 typedef struct {

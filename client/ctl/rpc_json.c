@@ -16,6 +16,13 @@ static cJSON *from_uint64(uint64_t value)
     return cJSON_CreateRaw(digits);
 }
 
+static cJSON *from_int64(int64_t value)
+{
+    char digits[24];
+    snprintf(digits, sizeof digits, "%" PRId64, value);
+    return cJSON_CreateRaw(digits);
+}
+
 static cJSON *from_enum(const ProtobufCEnumDescriptor *type, int value)
 {
     const ProtobufCEnumValue *known = protobuf_c_enum_descriptor_get_value(type, value);
@@ -34,6 +41,10 @@ static cJSON *from_element(const ProtobufCFieldDescriptor *field, const void *ar
         return from_uint64(((const uint32_t *)array)[i]);
     case PROTOBUF_C_TYPE_UINT64:
         return from_uint64(((const uint64_t *)array)[i]);
+    case PROTOBUF_C_TYPE_INT64:
+        return from_int64(((const int64_t *)array)[i]);
+    case PROTOBUF_C_TYPE_DOUBLE:
+        return cJSON_CreateNumber(((const double *)array)[i]); /* null unless it is finite. */
     case PROTOBUF_C_TYPE_ENUM:
         return from_enum(field->descriptor, ((const int *)array)[i]);
     case PROTOBUF_C_TYPE_STRING:
