@@ -20,6 +20,9 @@ static const command_t commands[] = {
     {"probe", xpd_ctl_probe, "Time the links to a daemon's peers"},
     {"status", xpd_ctl_status, "List a daemon's groups, and whom each is waiting for"},
     {"diagnose", xpd_ctl_diagnose, "Say why a group is slow or stuck"},
+    {"stats", xpd_ctl_stats, "Show where each rank's operations spend their time"},
+    {"top", xpd_ctl_top, "Watch rates, stalls and who waits for whom"},
+    {"trace", xpd_ctl_trace, "Write the recent records as a Perfetto trace"},
     {.name = NULL},
 };
 
