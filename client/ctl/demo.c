@@ -3,11 +3,13 @@
 #include "client/ctl/bench/report.h"
 #include "client/ctl/bench/site.h"
 #include "client/ctl/commands.h"
+#include "client/ctl/scenario/play.h"
 #include "proto/shape.h"
 
 static const char about[] =
     "Starts private daemons and some ranks. They dispatch tokens to each other's experts and\n"
-    "combine the results, in several layouts and formats, and check what they get.";
+    "combine the results, in several layouts and formats, and check what they get.\n"
+    "With --scenario they act out a slowdown instead, and the daemons' records explain it.";
 
 static const struct {
     xpd_dtype_t dtype;
@@ -79,19 +81,35 @@ static xpd_status_t print_table(const xpd_result_t *results)
     return xpd_report_flush();
 }
 
+static int play_scenario(const char *name, const xpd_bench_flags_t *flags, int32_t ranks)
+{
+    const xpd_scenario_t *scenario;
+    xpd_status_t status = xpd_scenario_find(name, &scenario);
+    if (status == XPD_OK &&
+        (ranks || flags->nodes > 1 || flags->socket || flags->device != XPD_DEVICE_CPU))
+        status = xpd_fail(XPD_ERR_INVALID, "--scenario has its own daemons and CPU ranks, so it "
+                                           "excludes --ranks, --nodes, --socket and --device");
+    return status == XPD_OK ? xpd_scenario_play(scenario, flags->json) : xpd_bench_refuse("demo");
+}
+
 int xpd_ctl_demo(int argc, char **argv)
 {
     xpd_bench_flags_t flags = {0};
     int32_t ranks = 0;
+    const char *scenario = NULL;
     const xpd_option_t options[] = {
         {"ranks", XPD_OPTION_NUMBER, &ranks, "N",
          "In all. Default: 4, or the nodes if they are more.", .low = 1,
          .high = XPD_CELL_MAX_RANKS},
+        {"scenario", XPD_OPTION_TEXT, &scenario, "NAME",
+         .help = "idle, slow-link, late-rank, ring or marks; or A to E for those."},
         {.name = NULL},
     };
     int exit_status;
     if (!xpd_bench_parse(&flags, options, about, argc, argv, &exit_status))
         return exit_status;
+    if (scenario)
+        return play_scenario(scenario, &flags, ranks);
     xpd_result_t results[ROUNDS];
     if (plan(&flags, ranks, results) != XPD_OK)
         return xpd_bench_refuse(argv[0]);
