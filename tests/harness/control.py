@@ -8,10 +8,15 @@ from harness.daemon import TIMEOUT
 
 database = pytest.importorskip("grpc_reflection.v1alpha.proto_reflection_descriptor_database")
 
+# Options with which gRPC takes in little more than its caller has read.
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+
 
 class Control:
-    def __init__(self, daemon):
-        self.channel = grpc.insecure_channel(daemon.address, [("grpc.enable_http_proxy", 0)])
+    def __init__(self, daemon, options=()):
+        self.channel = grpc.insecure_channel(
+            daemon.address, [("grpc.enable_http_proxy", 0), *options]
+        )
         self._types = descriptor_pool.DescriptorPool(
             database.ProtoReflectionDescriptorDatabase(self.channel)
         )

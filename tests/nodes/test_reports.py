@@ -1,12 +1,14 @@
 """Any one daemon answers Stats and Records for the whole group, and no client can hold it up."""
 
+import contextlib
 import signal
 import socket
 
 import grpc
 import pytest
 
-from harness.control import Control, ask
+from harness.control import SMALL_WINDOW, Control, ask
+from harness.happenings import lone_rank
 from harness.nodes import CPU
 from harness.pool import until
 from harness.reference import Shape
@@ -179,3 +181,25 @@ def test_clients_that_never_read_or_vanish_stop_no_round_and_no_other_client(poo
             lambda: b"application/grpc" in deaf.recv(1 << 16, socket.MSG_PEEK), "they were served"
         )
         cluster[0].stop()
+
+
+def test_unread_reports_are_dropped_oldest_first(daemon):
+    options = [*SMALL_WINDOW, ("grpc.max_receive_message_length", -1)]
+    with contextlib.ExitStack() as stack, Control(daemon, options) as control:
+        for number in range(8):
+            group = stack.enter_context(lone_rank(daemon, f"g{number}"))
+            for span in range(1024):
+                with group.mark("x" * 127):
+                    if span % 128 == 0:  # So that the daemon keeps up.
+                        control.call("Stats")
+        size = control.call("Records", records=1024).ByteSize()
+        request = control.type("ReportRequest")(records=1024).SerializeToString()
+        calls = []
+        for _ in range((256 << 20) // size + 3):
+            # As a stream, the reply is read only when it is asked for.
+            calls.append(control.channel.unary_stream("/expertd.v1.Control/Records")(request))
+            calls[-1].initial_metadata()
+        with pytest.raises(grpc.RpcError) as caught:
+            next(calls[0])
+        assert caught.value.code() == grpc.StatusCode.CANCELLED
+        assert len(next(calls[-1])) == pytest.approx(size, 0.01)
