@@ -31,7 +31,7 @@ static const ProtobufCMessage *refuse_name(xpd_task_t *task, const char *name)
         size_t length =
             (size_t)snprintf(names + used, room, "%s\"%s\"", g ? ", " : "", node->groups[g]->name);
         if (length >= room) {
-            strcpy(names + used, ", ...");
+            memcpy(names + used, ", ...", sizeof ", ...");
             break;
         }
         used += length;
