@@ -93,21 +93,20 @@ static double moving_ns(const xpd_part_t *part)
 /* The lower quartile of all but the highest: most may be late, but one idle rank sets no norm. */
 static double usual_of(double *values, size_t count)
 {
-    return xpd_quantile(values, count,
-                        count < 2 ? 0 : (double)(count - 2) / 4 / (double)(count - 1));
+    double lowest = xpd_quantile(values, count, 0); /* It sorts them. */
+    return count < 2 ? lowest : values[(count - 2) / 4];
 }
 
-/* A late node may hold nearly all ranks, so nodes are compared too. */
-static double usual_over_ranks(const study_t *study, const xpd_part_t *call,
-                               double (*measure)(const xpd_part_t *))
+/* Of values by rank, where NAN is none. A late node may hold nearly all, so nodes count too. */
+static double usual_over_ranks(const study_t *study, const double *values)
 {
     double all[XPD_MAX_RANKS], medians[XPD_MAX_RANKS];
     size_t count = 0, nodes = 0;
     for (uint32_t node = 0; node < study->nodes; node++) {
         size_t first = count;
         for (uint32_t rank = 0; rank < study->ranks; rank++)
-            if (study->node_of[rank] == node && busy_ns(&call[rank]) > 0)
-                all[count++] = measure(&call[rank]);
+            if (study->node_of[rank] == node && !isnan(values[rank]))
+                all[count++] = values[rank];
         if (count > first)
             medians[nodes++] = xpd_quantile(all + first, count - first, 0.5);
     }
@@ -131,15 +130,18 @@ static void note_waits(const study_t *study, const Expertd__V1__Record *record, 
 static void sample_call(const study_t *study, const xpd_part_t *call, sample_t *samples)
 {
     memset(samples, 0, study->ranks * sizeof *samples);
-    double longest = 0;
+    double longest = 0, busy[XPD_MAX_RANKS], moving[XPD_MAX_RANKS];
     for (uint32_t rank = 0; rank < study->ranks; rank++) {
+        bool known = busy_ns(&call[rank]) > 0;
+        busy[rank] = known ? busy_ns(&call[rank]) : NAN;
+        moving[rank] = known ? moving_ns(&call[rank]) : NAN;
         if (call[rank].record)
             note_waits(study, call[rank].record, rank, samples);
         if (call[rank].record || call[rank].span)
             longest = fmax(longest, samples[rank].call_ns = xpd_part_ns(&call[rank]));
     }
-    double usual_busy = usual_over_ranks(study, call, busy_ns);
-    double usual_moving = usual_over_ranks(study, call, moving_ns);
+    double usual_busy = usual_over_ranks(study, busy);
+    double usual_moving = usual_over_ranks(study, moving);
     for (uint32_t rank = 0; rank < study->ranks; rank++) {
         sample_t *sample = &samples[rank];
         if (call[rank].span) /* All ranks leave a collective together. */
@@ -215,13 +217,11 @@ static bool is_late(const verdict_t *verdict, const rule_t *rule, double usual_l
 static void apply(study_t *study, const xpd_series_t *series, const rule_t *rule)
 {
     double lost[XPD_MAX_RANKS];
-    size_t count = 0;
     for (uint32_t rank = 0; rank < study->ranks; rank++) {
         study->candidates[rank] = weigh(study, series, rule, rank);
-        if (study->candidates[rank].calls)
-            lost[count++] = study->candidates[rank].lost_ns;
+        lost[rank] = study->candidates[rank].calls ? study->candidates[rank].lost_ns : NAN;
     }
-    double usual = usual_of(lost, count);
+    double usual = usual_over_ranks(study, lost);
     for (uint32_t rank = 0; rank < study->ranks; rank++) {
         const verdict_t *candidate = &study->candidates[rank];
         verdict_t *verdict = &study->verdicts[rank];
