@@ -67,12 +67,12 @@ class Network:
     """Host n has 10.77.0.(n + 1) on eth0, and no route to anywhere else."""
 
     def __init__(self, stack, count):
-        self._hub = stack.enter_context(contextlib.closing(Host()))
-        self._hub.run("ip link add name hub type bridge; ip link set dev hub up")
+        self.hub = stack.enter_context(contextlib.closing(Host()))
+        self.hub.run("ip link add name hub type bridge; ip link set dev hub up")
         self.hosts = []
         for n in range(count):
-            host = stack.enter_context(contextlib.closing(Host(self._hub)))
-            self._hub.run(
+            host = stack.enter_context(contextlib.closing(Host(self.hub)))
+            self.hub.run(
                 f"ip link add name port{n} type veth peer name eth0 netns {host.pid};"
                 f"ip link set dev port{n} master hub up; tc qdisc add dev port{n} clsact"
             )
@@ -97,7 +97,7 @@ class Network:
         program += [DROP, PASS]
         code = ",".join([str(len(program)), *(" ".join(map(str, step)) for step in program)])
         for way in ("ingress", "egress"):
-            self._hub.run(f"tc filter add dev port{node} {way} bpf da bytecode '{code}'")
+            self.hub.run(f"tc filter add dev port{node} {way} bpf da bytecode '{code}'")
 
     def lose(self, node, share):
         for host in self.hosts:  # Or a whole burst would count as one packet.
@@ -115,10 +115,10 @@ class Network:
         )
 
     def heal(self, node):
-        self._hub.run(f"tc filter del dev port{node} ingress; tc filter del dev port{node} egress")
+        self.hub.run(f"tc filter del dev port{node} ingress; tc filter del dev port{node} egress")
 
     def dropped(self, node):
-        queues = json.loads(self._hub.run(f"tc -s -j qdisc show dev port{node}"))
+        queues = json.loads(self.hub.run(f"tc -s -j qdisc show dev port{node}"))
         return sum(queue["drops"] for queue in queues if queue["kind"] == "clsact")
 
 
