@@ -13,6 +13,7 @@
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/signals.h"
+#include "server/timing/timing.h"
 #include "server/ucx/own_log.h"
 
 #include <sys/resource.h>
@@ -69,6 +70,7 @@ static xpd_status_t run(void)
     if (status == XPD_OK)
         status = serve(&listener, signals);
     xpd_shippers_stop();
+    xpd_timing_clear();
     xpd_membership_clear();
     /* Last, so that a successor which gets the socket also finds the port free. */
     xpd_listener_close(&listener);

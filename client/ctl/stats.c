@@ -18,15 +18,19 @@ static void print_group(const xpd_whole_group_t *group, void *all)
 int xpd_ctl_stats(int argc, char **argv)
 {
     bool all = false;
+    int32_t records = 0;
     const xpd_option_t own[] = {
-        {"all", XPD_OPTION_SWITCH, &all, .help = "Print every row of long tables"}, {.name = NULL}};
+        {"all", XPD_OPTION_SWITCH, &all, .help = "Print every row of long tables"},
+        {"records", XPD_OPTION_NUMBER, &records, "N", "With --json, add each rank's last N records",
+         .high = 1024},
+        {.name = NULL}};
     xpd_report_flags_t flags;
     int exit_status = xpd_report_flags_read(&flags, own, about, argc, argv);
     if (exit_status >= 0)
         return exit_status;
 
     Expertd__V1__Report *report;
-    if (xpd_report_get(&flags, 0, &report) != XPD_OK)
+    if (xpd_report_get(&flags, (uint32_t)records, &report) != XPD_OK)
         return xpd_report_complain();
     xpd_status_t status = XPD_OK;
     if (flags.json) {

@@ -151,6 +151,12 @@ void xpd_timing_close(xpd_group_state_t *group)
     pthread_mutex_unlock(&lock);
 }
 
+void xpd_timing_clear(void)
+{
+    for (xpd_group_history_t *history; (history = histories); release(history))
+        histories = history->next;
+}
+
 void xpd_histories_visit(void (*visit)(xpd_group_history_t *, const xpd_ending_t *ending, void *),
                          void *context)
 {

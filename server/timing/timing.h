@@ -20,6 +20,8 @@ void xpd_timing_start(xpd_group_state_t *group);
 void xpd_timing_end(xpd_group_state_t *group);
 /* Before its memory is freed, whether or not it was opened. */
 void xpd_timing_close(xpd_group_state_t *group);
+/* Frees what is left once every group has gone, and nothing reports. */
+void xpd_timing_clear(void);
 
 /*
  * Reads a running rank's new records and marks, and says when to look again. Fails with

@@ -1,4 +1,7 @@
-"""Barrier, all-reduce and exchange on NumPy arrays."""
+"""Barrier, all-reduce and exchange on NumPy arrays, and their timing."""
+
+import json
+import os
 
 import ml_dtypes
 import numpy as np
@@ -87,3 +90,21 @@ def test_bad_arguments_are_refused(daemon):
     for call in (group.barrier, group.exchange, lambda: group.all_reduce(v)):
         with pytest.raises(expertd.InvalidError, match="closed"):
             call()
+
+
+def test_marks_and_the_last_timing(daemon):
+    with join(daemon.socket, label="pod é") as group:
+        assert group.last_timing() is None
+        with group.mark("outer"):
+            group.barrier()
+        with pytest.raises(KeyError), group.mark("raises"):
+            raise KeyError
+        with pytest.raises(expertd.InvalidError, match="label"), group.mark(""):
+            pass
+        timing = group.last_timing()
+        assert timing == expertd.Timing(1, 0, 0, timing.moving_ns, None) and timing.moving_ns > 0
+        (node,) = json.loads(daemon.ctl("stats", "--json").stdout)["nodes"]
+    (member,) = node["groups"][0]["members"]
+    assert (member["label"], member["pid"]) == ("pod é", os.getpid())
+    counts = {each["label"]: each["total"]["count"] for each in member["operations"]}
+    assert counts == {"": 1, "outer": 1, "raises": 1}
