@@ -13,7 +13,7 @@ from harness.collectives import AllReduce, Exchange, barrier, ring
 from harness.pool import until
 from harness.rank import fails
 from harness.reference import Output, Shape, Traffic
-from harness.targets import gpu_only
+from harness.targets import CPU, GPU, gpu_only
 
 HELD = 0.3
 # A wait is at least as long as the hold. The margin is for a GPU that ranks have by turns.
@@ -243,6 +243,8 @@ def test_what_the_rings_cannot_hold_is_counted_as_lost(pool):
     assert 0 < member["lost_records"] <= 5000 - counts(member)["a"] <= member["lost_records"] + 1
 
 
+# Without MPS, a GPU's daemon executor takes milliseconds for each. It stamps as the CPU's does.
+@pytest.mark.parametrize("target", CPU + GPU[:1])
 def test_records_go_on_past_the_end_of_the_ring(pool, target):
     def body(me):
         group = me.join(Shape(1))
