@@ -38,12 +38,15 @@ def test_a_rank_may_be_late_for_one_kind_of_operation(craft):
     group.expect(blames(2, operation="combine"))
 
 
-@pytest.mark.parametrize(("every", "findings"), [(8, [blames(3)]), (25, [])])
-def test_a_rank_may_be_late_now_and_then_but_a_few_pauses_are_noise(craft, every, findings):
+@pytest.mark.parametrize(
+    ("every", "ms", "found"),
+    [(4, 3, False), (8, 9, True), (16, 9, False), (16, 30, True), (25, 500, False)],
+)
+def test_the_more_seldom_a_rank_is_late_the_later_it_must_be(craft, every, ms, found):
     group = craft()
     for round in range(1, 101):
-        group.rounds(1, work=late(3, by=30 * MS * (round % every == 0)))
-    group.expect(*findings)
+        group.rounds(1, work=late(3, by=ms * MS * (round % every == 0)))
+    group.expect(*[blames(3)] * found)
 
 
 def test_several_ranks_may_be_late(craft):

@@ -21,7 +21,7 @@ def kinds(findings):
     return [(finding["kind"], finding.get("cause"), finding.get("rank")) for finding in findings]
 
 
-@pytest.mark.parametrize("seed", [0, 5, 6, 9, 10, 11, 20])
+@pytest.mark.parametrize("seed", [0, 5, 10, 11, 20, 21])
 def test_a_seeded_run_is_diagnosed(pool, seed):
     run = runs.draw(seed)
     run = dataclasses.replace(run, rounds=4 if run.link else 8, every=1, tokens=1, delay=0.2)

@@ -21,8 +21,8 @@ typedef struct {
     double part_of_calls, share_of_time;
 } rule_t;
 
-/* Steadily, or now and then by more than a scheduler's time slice. */
-static const rule_t rules[] = {{1, 3, 0.75, 0.1}, {5, 5, 0, 0.2}};
+/* Steadily; often, by more than a scheduler's time slice; or seldom, by far more. */
+static const rule_t rules[] = {{1, 3, 0.75, 0.1}, {5, 10, 0, 0.2}, {25, 5, 0, 0.2}};
 
 /* One rank in one call. */
 typedef struct {
@@ -42,9 +42,9 @@ typedef struct {
     xpd_inquiry_t *inquiry;
     uint32_t ranks, nodes;
     uint32_t node_of[XPD_MAX_RANKS];
-    double *doubt_ns;  /* [node][node]: how much of a wait for a peer may be the network's. */
-    sample_t *samples; /* [call][rank] of one series. */
-    verdict_t *verdicts, *candidates; /* By rank: over all series, and in this one. */
+    double *doubt_ns;    /* [node][node]: how much of a wait for a peer may be the network's. */
+    sample_t *samples;   /* [call][rank] of one series. */
+    verdict_t *verdicts; /* By rank, over all series. */
 } study_t;
 
 static double round_trip_ns(const xpd_node_report_t *node, const char *peer)
@@ -206,38 +206,49 @@ static verdict_t weigh(const study_t *study, const xpd_series_t *series, const r
     return verdict;
 }
 
-/* Noise makes every rank late now and then, so a rank must stand out from the usual one. */
-static bool is_late(const verdict_t *verdict, const rule_t *rule, double usual_lost_ns)
+/* By how much the rank was busier than usual in all its calls but the worst few, or NAN. */
+static double jitter_ns(const study_t *study, const xpd_series_t *series, uint32_t rank)
 {
-    return verdict->lost_ns >= OVER_NOISE * usual_lost_ns && verdict->late_calls >= rule->calls &&
-           (double)verdict->late_calls >= rule->part_of_calls * (double)verdict->calls &&
-           verdict->share >= rule->share_of_time;
+    double extras[XPD_DIAGNOSE_RECORDS], sum = 0;
+    size_t count = 0;
+    for (size_t i = 0; i < series->count; i++) {
+        const sample_t *sample = &study->samples[i * study->ranks + rank];
+        if (sample->busy_ns > 0)
+            extras[count++] = fmax(sample->busy_ns - sample->usual_busy_ns, 0);
+    }
+    double most = xpd_quantile(extras, count, 0.95);
+    for (size_t i = 0; i < count; i++)
+        sum += fmin(extras[i], most);
+    return count ? sum : NAN;
 }
 
-static void apply(study_t *study, const xpd_series_t *series, const rule_t *rule)
+static bool is_late(const verdict_t *verdict, const rule_t *rule)
 {
-    double lost[XPD_MAX_RANKS];
-    for (uint32_t rank = 0; rank < study->ranks; rank++) {
-        study->candidates[rank] = weigh(study, series, rule, rank);
-        lost[rank] = study->candidates[rank].calls ? study->candidates[rank].lost_ns : NAN;
-    }
-    double usual = usual_over_ranks(study, lost);
-    for (uint32_t rank = 0; rank < study->ranks; rank++) {
-        const verdict_t *candidate = &study->candidates[rank];
-        verdict_t *verdict = &study->verdicts[rank];
-        /* A mark around one of our own operations shows the same, with less detail. */
-        double needed = verdict->series && series->marked && !verdict->series->marked ? 1.5 : 1;
-        if (is_late(candidate, rule, usual) && candidate->lost_ns > needed * verdict->lost_ns)
-            *verdict = *candidate;
-    }
+    return verdict->late_calls >= rule->calls &&
+           (double)verdict->late_calls >= rule->part_of_calls * (double)verdict->calls &&
+           verdict->share >= rule->share_of_time;
 }
 
 static void study_series(study_t *study, const xpd_series_t *series)
 {
     for (size_t i = 0; i < series->count; i++)
         sample_call(study, series->parts + i * study->ranks, study->samples + i * study->ranks);
-    for (size_t i = 0; i < sizeof rules / sizeof *rules; i++)
-        apply(study, series, &rules[i]);
+    /* Noise makes every rank late now and then, so a rank must stand out from the usual one. */
+    double jitters[XPD_MAX_RANKS];
+    for (uint32_t rank = 0; rank < study->ranks; rank++)
+        jitters[rank] = jitter_ns(study, series, rank);
+    double noise = OVER_NOISE * usual_over_ranks(study, jitters);
+    for (uint32_t rank = 0; rank < study->ranks; rank++) {
+        verdict_t *verdict = &study->verdicts[rank];
+        for (const rule_t *rule = rules; rule < rules + sizeof rules / sizeof *rules; rule++) {
+            verdict_t candidate = weigh(study, series, rule, rank);
+            /* A mark around one of our own operations shows the same, with less detail. */
+            double needed = verdict->series && series->marked && !verdict->series->marked ? 1.5 : 1;
+            if (is_late(&candidate, rule) &&
+                candidate.lost_ns > fmax(noise, needed * verdict->lost_ns))
+                *verdict = candidate;
+        }
+    }
 }
 
 static void explain(xpd_inquiry_t *inquiry, const verdict_t *verdict)
@@ -328,7 +339,6 @@ void xpd_find_late_ranks(xpd_inquiry_t *inquiry, const xpd_calls_t *calls)
     study.samples =
         xpd_inquiry_alloc(inquiry, XPD_DIAGNOSE_RECORDS * study.ranks, sizeof(sample_t));
     study.verdicts = xpd_inquiry_alloc(inquiry, study.ranks, sizeof(verdict_t));
-    study.candidates = xpd_inquiry_alloc(inquiry, study.ranks, sizeof(verdict_t));
     if (inquiry->out_of_memory || study.ranks < 2)
         return;
     for (const xpd_series_t *series = calls->series; series; series = series->next)
