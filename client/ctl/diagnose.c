@@ -50,7 +50,6 @@ int xpd_ctl_diagnose(int argc, char **argv)
     int exit_status = xpd_report_flags_read(&flags, own, about, argc, argv);
     if (exit_status >= 0)
         return exit_status;
-    options.group = flags.group;
 
     cJSON *diagnosis = cJSON_CreateObject();
     xpd_status_t status = diagnose(&flags, &options, diagnosis);
@@ -59,8 +58,5 @@ int xpd_ctl_diagnose(int argc, char **argv)
     else if (status == XPD_OK)
         xpd_diagnosis_print(diagnosis);
     cJSON_Delete(diagnosis);
-    if (status == XPD_OK)
-        return XPD_EXIT_OK;
-    fprintf(stderr, "expertctl: %s\n", xpd_last_error());
-    return XPD_EXIT_FAILURE;
+    return status == XPD_OK ? XPD_EXIT_OK : xpd_report_complain();
 }

@@ -124,7 +124,7 @@ def test_the_rank_with_the_shortest_marked_call_is_the_late_one(craft):
     for _ in range(4):
         group.marked("nccl", lambda rank: [41, 1, 118, 21][rank] * MS, 43 * MS)
     group.expect(blames(2, mark="nccl", operation=None))
-    assert "takes 43 ms on it and up to 160 ms on the others" in group.text()
+    assert "takes 43.0 ms on it and up to 160 ms on the others" in group.text()
 
 
 def test_a_short_marked_call_alone_blames_nobody(craft):
@@ -146,7 +146,7 @@ def pauses(group, count=5, **cold):
 def test_a_cold_start_shows_the_wait_for_ranks_that_wake_apart(craft):
     group = pauses(craft(device="cuda"), work=lambda rank: 60 * MS + rank * 220 * US)
     group.expect({"kind": "cold_start", "where": "peer", "cold_ns": 400 * US, "warm_ns": 70 * US})
-    assert "different times: 330 µs, against 0 µs. - Moving data: 70 µs" in group.text()
+    assert "different times: 330 µs, against 0. - Moving data: 70.0 µs" in group.text()
 
 
 def test_a_cold_start_may_be_in_moving_data(craft):

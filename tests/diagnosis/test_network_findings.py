@@ -56,7 +56,7 @@ def test_a_link_whose_best_is_far_below_its_mean_is_congested(craft):
     for round in range(20):
         group.rounds(1, transit=600 * US if round % 2 else 167_400 * US, size=21_840_000)
     group.expect(link(cause="congested", bytes_per_second=260_000_000))
-    assert "a mean of 84 ms (0.26 GB/s) and 600 µs at best" in group.text()
+    assert "a mean of 84.0 ms (0.26 GB/s) and 600 µs at best" in group.text()
 
 
 @pytest.mark.parametrize(

@@ -65,12 +65,12 @@ static void report(xpd_inquiry_t *inquiry, const char *kind, const double *cold,
                     "have gone cold: check power saving, and try --pollers hot."}};
     xpd_find(inquiry, "cold_start",
              "After 50 ms or more of idleness the %s takes %s, against %s back to back.", kind,
-             xpd_say_time(cold[TOTAL]).text, xpd_say_time(warm[TOTAL]).text);
+             XPD_TIME(cold[TOTAL]), XPD_TIME(warm[TOTAL]));
     int most = PEER;
     for (int part = PEER; part < PARTS; part++) {
         if (part != NETWORK || cold[part] > 0)
-            xpd_evidence(inquiry, "%s: %s, against %s.", parts[part].what,
-                         xpd_say_time(cold[part]).text, xpd_say_time(warm[part]).text);
+            xpd_evidence(inquiry, "%s: %s, against %s.", parts[part].what, XPD_TIME(cold[part]),
+                         XPD_TIME(warm[part]));
         if (cold[part] - warm[part] > cold[most] - warm[most])
             most = part;
     }

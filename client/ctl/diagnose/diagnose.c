@@ -6,7 +6,6 @@
 
 typedef struct {
     xpd_inquiry_t inquiry;
-    const char *only;
     cJSON *groups;
 } survey_t;
 
@@ -28,8 +27,6 @@ static void examine(const xpd_whole_group_t *group, void *context)
     survey_t *survey = context;
     xpd_inquiry_t *inquiry = &survey->inquiry;
     const Expertd__V1__GroupReport *first = group->first;
-    if (survey->only && *survey->only && strcmp(survey->only, first->name) != 0)
-        return;
     inquiry->group = group;
     inquiry->ranks = first->ranks;
     inquiry->on_gpu = strcmp(first->device, "cuda") == 0;
@@ -93,10 +90,7 @@ xpd_status_t xpd_diagnose(const Expertd__V1__Report *report, const xpd_diagnose_
 {
     survey_t survey = {.inquiry.report = report};
     xpd_inquiry_t *inquiry = &survey.inquiry;
-    if (options) {
-        survey.only = options->group;
-        inquiry->threshold_ns = (double)options->threshold_ns;
-    }
+    inquiry->threshold_ns = options ? (double)options->threshold_ns : 0;
     inquiry->findings = xpd_inquiry_add(inquiry, object, "findings", cJSON_CreateArray());
     survey.groups = xpd_inquiry_add(inquiry, object, "groups", cJSON_CreateArray());
     list_missing(inquiry, xpd_inquiry_add(inquiry, object, "missing", cJSON_CreateArray()));

@@ -11,7 +11,6 @@
 #define XPD_DIAGNOSE_RECORDS 256 /* How many of each rank's to ask for. */
 
 typedef struct {
-    const char *group;    /* NULL or empty for all. */
     int64_t threshold_ns; /* Shorter delays are noise. 0 for the default of the group's device. */
 } xpd_diagnose_options_t;
 

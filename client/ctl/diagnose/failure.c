@@ -43,6 +43,6 @@ void xpd_find_failure(xpd_inquiry_t *inquiry)
         xpd_find(inquiry, "rank_lost", "The group ended by a failure.");
         xpd_next_step(inquiry, "Read the daemon's log on the node that the cause names.");
     }
-    xpd_evidence(inquiry, "After %s: %s.", xpd_say_time((double)group->age_ns).text, group->cause);
+    xpd_evidence(inquiry, "After %s: %s.", XPD_TIME(group->age_ns), group->cause);
     xpd_field_text(inquiry, "status", group->status);
 }

@@ -258,17 +258,17 @@ static void explain(xpd_inquiry_t *inquiry, const verdict_t *verdict)
                  verdict->late_calls, verdict->calls, 100 * verdict->share);
     xpd_evidence(inquiry,
                  "Before those it was busy for %s by its own clock, and the others for %s.",
-                 xpd_say_time(typical->busy_ns).text, xpd_say_time(typical->usual_busy_ns).text);
+                 XPD_TIME(typical->busy_ns), XPD_TIME(typical->usual_busy_ns));
     xpd_evidence(inquiry,
                  "The call takes %s on it and up to %s on the others, which wait %s for it: the "
                  "late rank has the shortest time.",
-                 xpd_say_time(typical->call_ns).text, xpd_say_time(typical->others_call_ns).text,
-                 xpd_say_time(typical->awaited_ns).text);
+                 XPD_TIME(typical->call_ns), XPD_TIME(typical->others_call_ns),
+                 XPD_TIME(typical->awaited_ns));
     bool moving = typical->moving_ns > typical->late_ns / 2;
     xpd_field_text(inquiry, "where", moving ? "moving" : "outside");
     if (moving) {
         xpd_evidence(inquiry, "It spends %s more than the others moving data in expertd.",
-                     xpd_say_time(typical->moving_ns).text);
+                     XPD_TIME(typical->moving_ns));
         xpd_next_step(inquiry,
                       "Compare its rows with the others' in expertctl stats. If they are "
                       "alike, see what else uses its %s.",
@@ -309,7 +309,7 @@ static void report(study_t *study, uint32_t rank)
                       inquiry->group->node_names[rank], xpd_say_ranks(inquiry, chosen).text,
                       who.text);
     xpd_find(inquiry, "late_rank", "%s arrives %s late at %s %s.", who.text,
-             xpd_say_time(verdict.typical.late_ns).text,
+             XPD_TIME(verdict.typical.late_ns),
              verdict.late_calls == verdict.calls ? "every" : "the",
              xpd_say_call(verdict.series).text);
     xpd_field_culprit(inquiry, rank);

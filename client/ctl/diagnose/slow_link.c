@@ -66,8 +66,8 @@ static void describe_way(xpd_inquiry_t *inquiry, const xpd_link_t *link, int fro
                  "From %s to %s, parcels of %.3g kB take a mean of %s (%.2g GB/s) and %s at best. "
                  "%zu of %zu took longer than their size explains.",
                  link->ends[from].node, link->ends[!from].node, way->mean_bytes / 1e3,
-                 xpd_say_time(way->mean_ns).text, way->mean_bytes / fmax(way->mean_ns, 1),
-                 xpd_say_time(way->best_ns).text, way->delayed, way->parcels);
+                 XPD_TIME(way->mean_ns), way->mean_bytes / fmax(way->mean_ns, 1),
+                 XPD_TIME(way->best_ns), way->delayed, way->parcels);
 }
 
 /* `own` is the end that the finding calls its node. */

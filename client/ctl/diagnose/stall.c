@@ -176,7 +176,7 @@ static void add_waiters(const chain_t *chain, uint32_t awaited, hold_t how, wait
 static void add_wait(xpd_inquiry_t *inquiry, const char *cause, const place_t *place,
                      const bool *waiting)
 {
-    xpd_evidence(inquiry, "Waiting for up to %s: %s.", xpd_say_time(place->for_ns).text,
+    xpd_evidence(inquiry, "Waiting for up to %s: %s.", XPD_TIME(place->for_ns),
                  xpd_say_ranks(inquiry, waiting).text);
     xpd_field_text(inquiry, "cause", cause);
     if (place->operation) {
@@ -211,8 +211,7 @@ static void find_absent(const chain_t *chain, uint32_t rank)
                  member->epoch);
     if (member->open_span) {
         place_t own = place_in_span(member->open_span);
-        xpd_evidence(inquiry, "It has been in %s for %s.", own.name.text,
-                     xpd_say_time(own.for_ns).text);
+        xpd_evidence(inquiry, "It has been in %s for %s.", own.name.text, XPD_TIME(own.for_ns));
     }
     xpd_next_step(inquiry,
                   "See what that process (pid %u) is doing, with py-spy dump or gdb -p, and "
@@ -318,7 +317,7 @@ static void report_out_of_step(const chain_t *chain, uint32_t a, uint32_t b)
     xpd_field_ranks(inquiry, "other_ranks", sides[!few]);
     for (int side = 0; side < 2; side++)
         xpd_evidence(inquiry, "%s has been in %s for %s.", xpd_say_rank(inquiry, first[side]).text,
-                     places[side].name.text, xpd_say_time(places[side].for_ns).text);
+                     places[side].name.text, XPD_TIME(places[side].for_ns));
     xpd_next_step(inquiry, "Every rank must make the same calls in the same order. Look for a "
                            "branch that only one side took.");
 }

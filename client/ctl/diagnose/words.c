@@ -14,15 +14,6 @@ xpd_words_t xpd_say(const char *format, ...)
     return words;
 }
 
-xpd_words_t xpd_say_time(double ns)
-{
-    if (ns < 999.5e3)
-        return xpd_say("%.3g µs", ns / 1e3);
-    if (ns < 999.5e6)
-        return xpd_say("%.3g ms", ns / 1e6);
-    return xpd_say("%.1f s", ns / 1e9);
-}
-
 xpd_words_t xpd_say_rank(const xpd_inquiry_t *inquiry, uint32_t rank)
 {
     const xpd_rank_report_t *member = inquiry->group->members[rank];

@@ -3,14 +3,13 @@
 #define XPD_CLIENT_CTL_DIAGNOSE_WORDS_H
 
 #include "client/ctl/diagnose/calls.h"
+#include "client/ctl/units.h"
 
 typedef struct {
     char text[640];
 } xpd_words_t;
 
 xpd_words_t xpd_say(const char *format, ...) XPD_PRINTF(1);
-/* 1.25 ms */
-xpd_words_t xpd_say_time(double ns);
 /* rank 2 (node a, process b, GPU c) */
 xpd_words_t xpd_say_rank(const xpd_inquiry_t *inquiry, uint32_t rank);
 /* ranks 0, 3-7. `chosen` is by rank. */
