@@ -91,6 +91,13 @@ typedef enum {
     XPD_ON_FAILURE_FAIL = 0 /* A lost rank ends every operation that it has not published. */
 } xpd_on_failure_t;
 
+/* Whose work the daemon does first when groups compete. The values are not in that order. */
+typedef enum {
+    XPD_PRIORITY_NORMAL = 0,
+    XPD_PRIORITY_LOW = 1,
+    XPD_PRIORITY_HIGH = 2
+} xpd_priority_t;
+
 /*
  * How dispatched rows travel and arrive. FP8 is E4M3, and comes with 4-byte scale words.
  * Quantising takes blocks of 128 channels (the last may be shorter), with
@@ -167,6 +174,8 @@ typedef struct {
     size_t exchange_bytes;
     /* Names this process in diagnoses; like `name`. Default: $EXPERTD_LABEL, or the host name. */
     const char *label;
+    xpd_priority_t priority; /* (all) */
+    int32_t reserved;
 } xpd_config_t;
 
 /* Joins the named group, and returns when all its ranks have. */

@@ -5,6 +5,7 @@
 const char *const xpd_dtype_names[] = {"bfloat16", "float16", "float32", NULL};
 const char *const xpd_device_names[] = {"cpu", "cuda", NULL};
 const char *const xpd_executor_names[] = {"auto", "daemon", "inline", NULL};
+const char *const xpd_priority_names[] = {"normal", "low", "high", NULL};
 const char *const xpd_format_names[] = {"plain",     "fp8",          "fp8_pow2",
                                         "fp8_ue8m0", "prequantised", NULL};
 const char *const xpd_layout_names[] = {"by_expert", "by_expert_padded", "by_token", NULL};
@@ -25,6 +26,7 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     CHECK(on_failure, 0, XPD_ON_FAILURE_FAIL);
     CHECK(depth, 1, XPD_MAX_DEPTH);
     CHECK(folded_only, 0, 1);
+    CHECK(priority, 0, XPD_PRIORITY_HIGH);
     CHECK(exchange_bytes, 0, XPD_MAX_EXCHANGE_BYTES);
     /* Row numbers and counts are int32. */
     XPD_TRY(xpd_check_range("ranks * max_tokens * top_k",

@@ -19,7 +19,8 @@ typedef struct {
     uint32_t ranks, experts, top_k, hidden, max_tokens;
     uint32_t dtype, device, executor, on_failure, depth, folded_only;
     uint32_t exchange_bytes; /* The least that a parcel holds. */
-    uint32_t reserved[4];
+    uint32_t priority;
+    uint32_t reserved[3];
 } xpd_shape_t;
 
 XPD_INLINE uint32_t xpd_ceil_div(uint32_t a, uint32_t b)
@@ -61,6 +62,7 @@ XPD_INLINE uint32_t xpd_scale_words(uint32_t hidden, uint32_t format)
 extern const char *const xpd_dtype_names[],
     *const xpd_device_names[], *const xpd_executor_names[], *const xpd_format_names[],
                                                                 *const xpd_layout_names[];
+extern const char *const xpd_priority_names[];
 
 /* `placement` is [experts]: each expert's rank. With NULL, only the shape is checked. */
 xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement);

@@ -17,6 +17,7 @@ static void describe(const void *groups, size_t index, xpd_row_t *row)
     xpd_row_add(row, "%u", group->top_k);
     xpd_row_add(row, "%ux%u %s", group->max_tokens, group->hidden, group->dtype);
     xpd_row_add(row, "%s/%s", group->device, group->executor);
+    xpd_row_add(row, "%s", group->priority);
     if (*group->windows)
         xpd_row_add(row, "%.1f MiB %s", (double)group->window_bytes / (1 << 20), group->windows);
     else
@@ -47,7 +48,7 @@ static void print_notes(const void *groups, size_t index)
 }
 
 static const xpd_table_t group_table = {{"GROUP", "STATE", "RANKS", "EXPERTS", "TOP-K", "TOKENS",
-                                         "EXECUTOR", "WINDOW", "EPOCH", "WAITING FOR"},
+                                         "EXECUTOR", "PRIORITY", "WINDOW", "EPOCH", "WAITING FOR"},
                                         describe,
                                         print_notes};
 

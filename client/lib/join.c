@@ -49,7 +49,8 @@ static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
                   .executor = config->executor,
                   .on_failure = config->on_failure,
                   .depth = (uint32_t)(config->depth ? config->depth : DEFAULT_DEPTH),
-                  .folded_only = config->folded_only != 0},
+                  .folded_only = config->folded_only != 0,
+                  .priority = config->priority},
         .rank = (uint32_t)config->rank,
         .sms = (uint32_t)config->sms,
         .join_timeout_ms =
@@ -64,6 +65,7 @@ static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
     XPD_TRY(xpd_check_range("sms", config->sms, 0, INT32_MAX));
     XPD_TRY(xpd_check_range("join_timeout_ms", config->join_timeout_ms, 0, INT32_MAX));
     XPD_TRY(xpd_check_range("timeout_ms", config->timeout_ms, 0, INT32_MAX));
+    XPD_TRY(xpd_check_range("reserved", config->reserved, 0, 0));
     if (config->placement)
         memcpy(join->placement, config->placement, join->shape.experts * sizeof *join->placement);
     else

@@ -50,6 +50,7 @@ xpd_status_t xpd_group_compare(const xpd_group_state_t *group, uint32_t rank,
                   {FIELD(on_failure), NULL},
                   {FIELD(depth), NULL},
                   {FIELD(folded_only), NULL},
+                  {FIELD(priority), xpd_priority_names},
                   {FIELD(exchange_bytes), NULL}};
 #undef FIELD
     char asked[16], held[16];

@@ -83,6 +83,7 @@ static void describe(const xpd_group_state_t *group, void *context)
     shown->dtype = (char *)xpd_dtype_names[shape->dtype];
     shown->device = (char *)xpd_device_names[shape->device];
     shown->executor = (char *)xpd_executor_names[shape->executor];
+    shown->priority = (char *)xpd_priority_names[shape->priority];
     if (group->stage >= XPD_STAGE_MAPPING)
         describe_memory(arena, group, shown);
     describe_waiting(arena, group, shown);

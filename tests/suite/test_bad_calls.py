@@ -41,6 +41,7 @@ def test_a_config_past_a_limit_is_refused_with_the_numbers(team):
             ("device", 2),
             ("executor", 3),
             ("on_failure", 7),
+            ("priority", 3),
             ("sms", -1),
             ("timeout_ms", -1),
             ("join_timeout_ms", -1),

@@ -19,6 +19,11 @@ _EXECUTORS = {
     "daemon": _native.EXECUTOR_DAEMON,
     "inline": _native.EXECUTOR_INLINE,
 }
+_PRIORITIES = {
+    "low": _native.PRIORITY_LOW,
+    "normal": _native.PRIORITY_NORMAL,
+    "high": _native.PRIORITY_HIGH,
+}
 _POLICIES = {"fail": _native.ON_FAILURE_FAIL}
 
 
@@ -44,6 +49,7 @@ def join(
     join_timeout: float | None = None,
     timeout: float | None = None,
     label: str | None = None,
+    priority: Literal["low", "normal", "high"] = "normal",
 ) -> Group:
     """Joins the named group, and returns when all its ranks have.
 
@@ -72,6 +78,7 @@ def join(
         join_timeout: Seconds to wait for the other ranks. Default: 120.
         timeout: Fails the group if a rank is waited for this many seconds. Default: never.
         label: Names this process in diagnoses. Default: $EXPERTD_LABEL, or the host name.
+        priority: Whose work the daemon does first when groups compete. None is starved.
     """
     dtype_name = _dtypes.parse(dtype)
     where = Device(device)
@@ -95,6 +102,7 @@ def join(
         join_timeout_ms=milliseconds("join_timeout", join_timeout),
         timeout_ms=milliseconds("timeout", timeout),
         label=None if label is None else text("label", label),
+        priority=choice("priority", priority, _PRIORITIES),
     )
     if exchange_bytes is not None:
         limits = _native.MIN_EXCHANGE_BYTES, _native.MAX_EXCHANGE_BYTES

@@ -17,6 +17,7 @@ INT32, INT64 = range(2)
 DEVICE_CPU, DEVICE_CUDA = range(2)
 EXECUTOR_AUTO, EXECUTOR_DAEMON, EXECUTOR_INLINE = range(3)
 ON_FAILURE_FAIL = 0
+PRIORITY_NORMAL, PRIORITY_LOW, PRIORITY_HIGH = range(3)
 FORMAT_PLAIN, FORMAT_FP8, FORMAT_FP8_POW2, FORMAT_FP8_UE8M0, FORMAT_PREQUANTISED = range(5)
 LAYOUT_BY_EXPERT, LAYOUT_BY_EXPERT_PADDED, LAYOUT_BY_TOKEN = range(3)
 SCALES_ROW_MAJOR, SCALES_COLUMN_MAJOR = range(2)
@@ -58,6 +59,8 @@ class Config(_Sized):
         ("context", c_void_p),
         ("exchange_bytes", c_size_t),
         ("label", c_char_p),
+        ("priority", c_int),
+        ("reserved", c_int32),
     ]
 
 
