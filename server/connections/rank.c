@@ -26,8 +26,8 @@ typedef struct {
     xpd_rank_executor_t *executor;
     uint32_t join_timeout_ms, timeout_ms;
     int64_t join_deadline;
-    bool gone; /* The socket closed, or the client said goodbye. */
-    bool left; /* Of its own accord. */
+    bool gone;            /* The socket closed, or the client said goodbye. */
+    xpd_status_t verdict; /* From its goodbye. */
     xpd_message_t message;
     xpd_buffers_t buffers;
 } rank_t;
@@ -48,8 +48,9 @@ static xpd_status_t receive(rank_t *rank, uint32_t types)
         return status;
     if (!rank->gone)
         return xpd_fail(XPD_ERR_INVALID, "unexpected message of type %d", message->type);
-    rank->left = message->report.status == XPD_OK;
-    if (rank->left)
+    if (message->report.status == XPD_OK || message->report.status == XPD_ERR_MISMATCH)
+        rank->verdict = message->report.status;
+    if (rank->verdict == XPD_OK)
         return xpd_fail(XPD_ERR_RANK_LOST, "left");
     return xpd_fail(XPD_ERR_RANK_LOST, "failed: %s", message->report.text);
 }
@@ -274,8 +275,8 @@ static bool tell_group(const rank_t *rank, bool stopping)
     else
         xpd_set_error("rank %u of group \"%s\" %s%s", member->rank, member->group->name,
                       rank->gone ? "" : "was dropped: ", xpd_last_error());
-    xpd_status_t status = rank->left ? XPD_OK : XPD_ERR_RANK_LOST;
-    return xpd_member_lose(member, stopping ? XPD_ERR_DAEMON_LOST : status, xpd_last_error());
+    return xpd_member_lose(member, stopping ? XPD_ERR_DAEMON_LOST : rank->verdict,
+                           xpd_last_error());
 }
 
 void xpd_serve_rank(int socket, const atomic_bool *stopping)
@@ -289,6 +290,7 @@ void xpd_serve_rank(int socket, const atomic_bool *stopping)
     }
     rank->socket = socket;
     rank->wake_fd = wake_fd;
+    rank->verdict = XPD_ERR_RANK_LOST;
     xpd_status_t status = join(rank);
     if (status == XPD_OK)
         status = serve(rank);

@@ -73,8 +73,7 @@ static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
     } else if (share->status) {
         node->gone = share->empty;
         node->finished = share->finished;
-        group->left |= !group->ended && share->left;
-        xpd_group_end(group, share->status, share->cause, share->abort_from);
+        xpd_group_end_with(group, share->status, share->verdict, share->cause, share->abort_from);
     }
 }
 

@@ -73,8 +73,8 @@ struct xpd_group_state {
     struct xpd_share *share;
     bool retries; /* One of its ranks has heard of an earlier mismatch under this name. */
 
-    xpd_status_t ended; /* XPD_OK until then. */
-    bool left;          /* It ended because a rank left of its own accord. */
+    xpd_status_t ended;   /* XPD_OK until then. */
+    xpd_status_t verdict; /* The same, but what a rank reported as it went: XPD_OK if it left. */
     char cause[XPD_MESSAGE_BYTES];
     /* The daemon's own copy of the abort word. Released after `ended` and `cause`. */
     _Atomic uint64_t abort_from;

@@ -253,8 +253,8 @@ bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *caus
         uint64_t published = 0;
         if (group->stage == XPD_STAGE_RUNNING)
             published = xpd_acquire(&xpd_member_control(member)->published);
-        group->left |= !group->ended && status == XPD_OK;
-        xpd_group_end(group, status ? status : XPD_ERR_RANK_LOST, cause, published + 1);
+        xpd_group_end_with(group, status == XPD_ERR_DAEMON_LOST ? status : XPD_ERR_RANK_LOST,
+                           status, cause, published + 1);
     }
     pthread_mutex_unlock(&xpd_table.lock);
     return !gathering;

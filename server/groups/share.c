@@ -60,7 +60,7 @@ void xpd_share_update(const xpd_group_state_t *group)
             message->rails[i] = group->members[message->ranks[i]].rail;
     }
     message->status = group->ended;
-    message->left = group->left;
+    message->verdict = group->verdict;
     message->abort_from = group->abort_from;
     memcpy(share->cause, group->cause, sizeof share->cause);
     share->serial = xpd_self_changed();

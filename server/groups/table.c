@@ -24,12 +24,18 @@ static void announce_end(xpd_group_state_t *group)
         return;
     }
     xpd_timing_end(group);
-    bool meant = group->left || group->ended == XPD_ERR_DAEMON_LOST;
+    bool meant = group->verdict == XPD_OK || group->ended == XPD_ERR_DAEMON_LOST;
     xpd_event(meant ? XPD_EVENT_GROUP_ENDED : XPD_EVENT_GROUP_FAILED, group->name, "%s",
               group->cause);
 }
 
 void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *cause, uint64_t from)
+{
+    xpd_group_end_with(group, status, status, cause, from);
+}
+
+void xpd_group_end_with(xpd_group_state_t *group, xpd_status_t status, xpd_status_t verdict,
+                        const char *cause, uint64_t from)
 {
     bool first = !group->ended, runs = group->stage == XPD_STAGE_RUNNING;
     from = runs && from ? from : 1;
@@ -37,6 +43,7 @@ void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *ca
         return;
     if (first) {
         group->ended = status;
+        group->verdict = verdict;
         snprintf(group->cause, sizeof group->cause, "%s", cause);
         xpd_make_printable(group->cause); /* It may have been cut within a character. */
         announce_end(group);

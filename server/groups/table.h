@@ -36,6 +36,9 @@ extern xpd_table_t xpd_table;
 void xpd_group_wake(const xpd_group_state_t *group);
 /* Ends the group, and every wait in it from epoch `from` on. The first cause stays. */
 void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *cause, uint64_t from);
+/* The same, where reports should give another status than the ranks get. */
+void xpd_group_end_with(xpd_group_state_t *group, xpd_status_t status, xpd_status_t verdict,
+                        const char *cause, uint64_t from);
 
 /* share.c */
 xpd_status_t xpd_share_create(xpd_group_state_t *group);

@@ -126,7 +126,7 @@ void xpd_timing_end(xpd_group_state_t *group)
     xpd_group_history_t *history = group->history;
     pthread_mutex_lock(&lock);
     history->ended_at = xpd_now_ns();
-    history->status = group->left ? "left" : xpd_status_name(group->ended);
+    history->status = group->verdict ? xpd_status_name(group->verdict) : "left";
     memcpy(history->cause, group->cause, sizeof history->cause);
     pthread_mutex_unlock(&lock);
 }

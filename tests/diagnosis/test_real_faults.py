@@ -76,7 +76,6 @@ def test_a_killed_rank_is_named(pool):
     team.without(2).run(runs.leave)
 
 
-@pytest.mark.xfail(strict=True, reason="the daemon reports a kernel's mismatch as rank_lost")
 def test_ranks_in_different_operations_are_out_of_step(pool):
     cluster = pool.daemon(nodes=2)
     team = start_team(pool, cluster, [0, 1])
