@@ -2,7 +2,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -75,6 +78,22 @@ xpd_status_t xpd_region_create(xpd_memory_t memory, const xpd_gpu_t *gpu, size_t
     if (status != XPD_OK)
         return xpd_fail(status, "cannot allocate %zu bytes of %s memory for a %s: %s", bytes,
                         on_gpu ? "GPU" : "host", name, xpd_last_error());
+    return XPD_OK;
+}
+
+xpd_status_t xpd_region_check(xpd_memory_t memory, size_t bytes, const char *name, int fd)
+{
+    if (memory == XPD_MEMORY_GPU) /* The driver checks it as it is mapped. */
+        return XPD_OK;
+    struct stat file;
+    struct statfs system;
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstatfs(fd, &system) != 0 ||
+        system.f_type != TMPFS_MAGIC || fstat(fd, &file) != 0)
+        return xpd_fail(XPD_ERR_INVALID, "a %s is missing, or is not a sealed memfd", name);
+    if ((size_t)file.st_size != bytes)
+        return xpd_fail(XPD_ERR_INVALID, "a %s has %zu bytes, not %zu", name, (size_t)file.st_size,
+                        bytes);
     return XPD_OK;
 }
 

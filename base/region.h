@@ -28,6 +28,9 @@ size_t xpd_region_size(xpd_memory_t memory, size_t bytes);
 xpd_status_t xpd_region_create(xpd_memory_t memory, const xpd_gpu_t *gpu, size_t bytes,
                                const char *name, int *fd);
 
+/* Checks that a host region from a client has that size, and can never fault. */
+xpd_status_t xpd_region_check(xpd_memory_t memory, size_t bytes, const char *name, int fd);
+
 /* Reserves addresses. `gpu` may be NULL for XPD_MEMORY_HOST. */
 xpd_status_t xpd_mapping_open(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
                               size_t stride, uint32_t count);
@@ -36,7 +39,7 @@ xpd_status_t xpd_mapping_add(xpd_mapping_t *mapping, int fd, const xpd_gpu_t *gp
 /* Both, for one writable region. */
 xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
                                 size_t bytes, int fd);
-/* Copies `data`, or zeros if it is NULL, into `gpu`'s memory, and waits for that alone. */
+/* Copies `data` to or from `gpu`'s memory, or zeros to it if that is NULL. Waits for that alone. */
 xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, size_t bytes);
 /* Lets one more GPU read and write every region. */
 xpd_status_t xpd_mapping_grant(const xpd_mapping_t *mapping, const xpd_gpu_t *gpu);

@@ -73,6 +73,20 @@ XPD_INLINE uint32_t xpd_mark_tag(uint32_t label, uint32_t number)
     return number << XPD_MARK_LABEL_BITS | label;
 }
 
+/* How a collect finds the epoch of its publish. */
+typedef struct {
+    uint64_t handle, epoch;
+    uint32_t ticket;
+} xpd_stub_t;
+
+/* What a daemon executor leaves for its successor. `sequence` is released after the rest. */
+typedef struct {
+    uint32_t sequence; /* The last job taken. */
+    uint32_t phases[XPD_RING_CELLS];
+    uint64_t epochs[XPD_RING_CELLS];
+    xpd_stub_t stubs[XPD_MAX_DEPTH];
+} xpd_recovery_t;
+
 typedef struct {
     /* Released by kernels after the flags and acknowledgements on the boards. */
     alignas(64) uint64_t published;
@@ -98,6 +112,8 @@ typedef struct {
 
     char labels[XPD_MAX_LABELS][XPD_MAX_NAME + 1]; /* Each is written before its first mark. */
     xpd_mark_t marks[XPD_MARKS];
+
+    alignas(64) xpd_recovery_t recovery;
 } xpd_control_t;
 
 #ifndef __CUDACC__

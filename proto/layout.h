@@ -1,7 +1,7 @@
 /*
  * Where things are in windows, boards and handles. Only the daemon and its kernels know this, so
- * it can change without breaking a client. Everything here can be written by some client: a
- * kernel bounds each number that it reads before using it as an index.
+ * it can change without breaking a client; but see XPD_LAYOUT_VERSION. Everything here can be
+ * written by some client: a kernel bounds each number that it reads before using it as an index.
  *
  * A node gives each rank a seat: its own ranks first, then the others, node by node. Node 0 is
  * always this one. A parcel that a node's ranks share takes the place of the first one's.

@@ -14,6 +14,11 @@
  *                   <-    TIMING
  *   FREE, GOODBYE   ->    (no reply)
  *
+ * A rank whose daemon has gone resumes with the next one:
+ *
+ *   JOIN            ->    with its ticket, then a REGION for each that it kept, and each buffer
+ *                   <-    READY, once every rank has come back
+ *
  * ERROR can take the place of any reply.
  */
 #ifndef XPD_PROTO_MESSAGE_H
@@ -26,6 +31,7 @@
 #define XPD_DEFAULT_SOCKET "/run/expertd/expertd.sock"
 #define XPD_DEFAULT_ADDRESS "127.0.0.1:7410"
 #define XPD_PROTOCOL_VERSION 1
+#define XPD_TICKET_BYTES 256
 
 typedef enum {
     XPD_MESSAGE_ERROR = 1,
@@ -61,7 +67,15 @@ typedef struct {
     int32_t placement[XPD_MAX_EXPERTS];
     char label[XPD_MAX_NAME + 1];
     uint32_t pid;
+    uint32_t regions;                 /* How many REGION messages follow. */
+    uint8_t ticket[XPD_TICKET_BYTES]; /* All zeros, unless it resumes. */
 } xpd_join_t;
+
+/* The daemon's READY. */
+typedef struct {
+    uint32_t grace_ms; /* How long to wait for its successor. */
+    uint8_t ticket[XPD_TICKET_BYTES];
+} xpd_ready_t;
 
 typedef struct {
     uint32_t executor, sms;
@@ -88,7 +102,8 @@ typedef enum {
 typedef struct {
     uint32_t role, memory;
     uint32_t index, count; /* Its place in its mapping, or a buffer's number. */
-    uint32_t writable, reserved;
+    uint32_t writable;
+    uint32_t kept; /* Not to be mapped, but handed to the daemon's successor. */
     uint64_t bytes;
 } xpd_region_t;
 
@@ -100,6 +115,7 @@ typedef struct {
         xpd_report_t report;
         xpd_join_t join;
         xpd_welcome_t welcome;
+        xpd_ready_t ready;
         xpd_region_t region;
         xpd_timing_t timing;
     };

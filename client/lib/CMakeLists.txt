@@ -1,5 +1,5 @@
 add_library(xpd_library_objects OBJECT all_reduce.c buffers.c combine.c connection.c dispatch.c
-            exchange.c failure.c handles.c join.c operations.c staging.c structs.c submit.c
+            exchange.c failure.c handles.c join.c operations.c reconnect.c staging.c structs.c submit.c
             timing.c)
 
 add_library(xpd_library_static STATIC $<TARGET_OBJECTS:xpd_library_objects>)

@@ -8,6 +8,7 @@ typedef struct buffer {
     struct buffer *next;
     xpd_group_t *group; /* NULL once that has left. */
     uint32_t number;
+    size_t wanted;
     bool own;
     xpd_mapping_t mapping;
 } buffer_t;
@@ -37,9 +38,10 @@ static void tell_free(xpd_group_t *group, uint32_t number)
         xpd_tell(group, XPD_MESSAGE_FREE, &region, sizeof region);
 }
 
-static xpd_status_t request(xpd_group_t *group, size_t bytes, buffer_t *buffer)
+static xpd_status_t request(xpd_group_t *group, void *context)
 {
-    const xpd_region_t wanted = {.bytes = bytes};
+    buffer_t *buffer = context;
+    const xpd_region_t wanted = {.bytes = buffer->wanted};
     xpd_message_t reply;
     xpd_tell(group, XPD_MESSAGE_ALLOC, &wanted, sizeof wanted); /* The reply tells if it failed. */
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_REGION, &reply));
@@ -48,12 +50,13 @@ static xpd_status_t request(xpd_group_t *group, size_t bytes, buffer_t *buffer)
     if (status == XPD_OK)
         status = xpd_mapping_single(&buffer->mapping, region->memory, group->gpu, region->bytes,
                                     reply.fd);
-    close(reply.fd);
     if (status != XPD_OK) {
+        close(reply.fd);
         tell_free(group, region->index);
         return status;
     }
     buffer->number = region->index;
+    group->buffers[buffer->number - 1].fd = reply.fd;
     group->buffers[buffer->number - 1].base = (uint64_t)buffer->mapping.base;
     group->buffers[buffer->number - 1].bytes = region->bytes;
     if (buffer->number > group->buffer_count)
@@ -68,11 +71,8 @@ xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, bool own, void **m
     buffer_t *buffer = calloc(1, sizeof *buffer);
     if (!buffer)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a buffer's record");
-    pthread_mutex_lock(&group->request_lock);
-    xpd_status_t status = xpd_failure(group); /* An interrupted request leaves its reply behind. */
-    if (status == XPD_OK)
-        status = request(group, bytes, buffer);
-    pthread_mutex_unlock(&group->request_lock);
+    buffer->wanted = bytes;
+    xpd_status_t status = xpd_request(group, request, buffer);
     if (status != XPD_OK) {
         free(buffer);
         return status == XPD_ERR_DEVICE ? xpd_give_up(group, status) : status;
@@ -95,6 +95,18 @@ static buffer_t **find(const void *memory, bool own)
     return link;
 }
 
+static void give_back(xpd_group_t *group, uint32_t number)
+{
+    bool forked = group->socket < 0; /* Then the lock may have been held. */
+    if (!forked)
+        pthread_mutex_lock(&group->descriptor_lock);
+    close(group->buffers[number - 1].fd);
+    group->buffers[number - 1].bytes = 0;
+    tell_free(group, number);
+    if (!forked)
+        pthread_mutex_unlock(&group->descriptor_lock);
+}
+
 xpd_status_t xpd_buffer_remove(void *memory, bool own)
 {
     lock_list();
@@ -112,8 +124,7 @@ xpd_status_t xpd_buffer_remove(void *memory, bool own)
     if (buffer) {
         *link = buffer->next;
         if (buffer->group) {
-            buffer->group->buffers[buffer->number - 1].bytes = 0;
-            tell_free(buffer->group, buffer->number);
+            give_back(buffer->group, buffer->number);
         }
     }
     unlock_list();
@@ -140,6 +151,8 @@ void xpd_buffers_detach(const xpd_group_t *group)
     buffer_t *own = NULL;
     lock_list();
     for (buffer_t **link = &buffers, *buffer; (buffer = *link);) {
+        if (buffer->group == group)
+            close(group->buffers[buffer->number - 1].fd);
         if (buffer->group == group && buffer->own) {
             *link = buffer->next;
             buffer->next = own;

@@ -31,7 +31,9 @@ static void after_fork_in_child(void)
 {
     for (xpd_group_t *group = connected; group; group = group->next) {
         close(group->socket);
-        group->socket = -1;
+        if (group->next_socket >= 0)
+            close(group->next_socket);
+        group->socket = group->next_socket = -1;
     }
     connected = NULL;
     pthread_mutex_unlock(&list_lock);
@@ -42,33 +44,50 @@ static void watch_forks(void)
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
-xpd_status_t xpd_connect(xpd_group_t *group, const char *path)
+int xpd_open_socket(xpd_group_t *group, atomic_int *place)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
-    struct sockaddr_un address;
-    XPD_TRY(xpd_socket_address(path, &address));
-    snprintf(group->socket_path, sizeof group->socket_path, "%s", path);
-
     pthread_mutex_lock(&list_lock);
-    group->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (group->socket >= 0) {
+    int made = *place = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (made >= 0 && place == &group->socket) {
         group->next = connected;
         connected = group;
     }
     pthread_mutex_unlock(&list_lock);
-    if (group->socket < 0)
-        return xpd_fail(XPD_ERR_SYSTEM, "cannot make a socket: %m");
-    while (connect(group->socket, (struct sockaddr *)&address, sizeof address) != 0)
+    return made;
+}
+
+void xpd_close_socket(atomic_int *place)
+{
+    pthread_mutex_lock(&list_lock);
+    close(atomic_exchange(place, -1));
+    pthread_mutex_unlock(&list_lock);
+}
+
+xpd_status_t xpd_dial(int socket, const char *path)
+{
+    struct sockaddr_un address;
+    XPD_TRY(xpd_socket_address(path, &address));
+    while (connect(socket, (struct sockaddr *)&address, sizeof address) != 0)
         if (errno != EINTR)
             return xpd_fail(XPD_ERR_NO_DAEMON, "no expertd answers at %s: %m", path);
     return XPD_OK;
 }
 
+xpd_status_t xpd_connect(xpd_group_t *group, const char *path)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    snprintf(group->socket_path, sizeof group->socket_path, "%s", path);
+    if (xpd_open_socket(group, &group->socket) < 0)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot make a socket: %m");
+    return xpd_dial(group->socket, path);
+}
+
+/* Once it has joined, the rank's watcher decides whether that is the end. */
 static xpd_status_t lose_daemon(xpd_group_t *group)
 {
     xpd_set_error("lost the daemon at %s: its connection closed", group->socket_path);
-    return xpd_give_up(group, XPD_ERR_DAEMON_LOST);
+    return group->watched ? XPD_ERR_DAEMON_LOST : xpd_give_up(group, XPD_ERR_DAEMON_LOST);
 }
 
 xpd_status_t xpd_tell(xpd_group_t *group, xpd_message_type_t type, const void *body, size_t bytes)
@@ -115,13 +134,19 @@ static void check_gpu(xpd_group_t *group)
 static void *watch(void *argument)
 {
     xpd_group_t *group = argument;
-    struct pollfd event = {group->socket, POLLRDHUP, 0};
-    while (poll(&event, 1, group->gpu ? GPU_CHECK_MS : -1) <= 0)
-        if (group->gpu && !group->said_goodbye)
-            check_gpu(group);
-    if (!group->said_goodbye)
-        lose_daemon(group);
-    return NULL;
+    for (;;) {
+        struct pollfd event = {group->socket, POLLRDHUP, 0};
+        while (poll(&event, 1, group->gpu ? GPU_CHECK_MS : -1) <= 0)
+            if (group->gpu && !group->said_goodbye)
+                check_gpu(group);
+        if (group->said_goodbye)
+            return NULL;
+        xpd_status_t status = xpd_reconnect(group);
+        if (status != XPD_OK) {
+            xpd_give_up(group, status);
+            return NULL;
+        }
+    }
 }
 
 xpd_status_t xpd_watch(xpd_group_t *group)
@@ -130,11 +155,11 @@ xpd_status_t xpd_watch(xpd_group_t *group)
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(&group->watcher, NULL, watch, group);
+    group->watched = !error;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot start a thread: %s", strerror(error));
     pthread_setname_np(group->watcher, "expertd-watch");
-    group->watched = true;
     return XPD_OK;
 }
 
@@ -156,7 +181,9 @@ void xpd_disconnect(xpd_group_t *group)
     int64_t deadline = xpd_now_ns() + GOODBYE_SECONDS * XPD_SECOND;
     while (poll(&event, 1, XPD_POLL_NS / XPD_MS) <= 0 && xpd_now_ns() < deadline)
         ;
+    pthread_mutex_lock(&group->send_lock); /* The watcher may be changing the socket. */
     shutdown(group->socket, SHUT_RDWR);
+    pthread_mutex_unlock(&group->send_lock);
     if (group->watched)
         pthread_join(group->watcher, NULL);
 

@@ -42,7 +42,14 @@ typedef struct {
 /* `bytes` is released after `base`, and is 0 while the number is free. */
 typedef struct {
     _Atomic uint64_t base, bytes;
+    int fd;
 } xpd_buffer_span_t;
+
+/* A region for the daemon's successor. */
+typedef struct {
+    xpd_region_t region;
+    int fd;
+} xpd_kept_t;
 
 typedef struct {
     atomic_flag in_use;
@@ -66,6 +73,16 @@ struct xpd_group {
     pthread_t watcher;
     bool watched;
     atomic_bool said_goodbye;
+
+    /* For going on with the daemon's successor. */
+    xpd_join_t request;
+    int64_t grace_ns;
+    xpd_kept_t kept[XPD_ROLE_BUFFER];
+    uint32_t kept_count;
+    pthread_mutex_t descriptor_lock; /* Keeps a buffer's open while it is handed over. */
+    atomic_int next_socket;
+    atomic_bool away; /* Set under `request_lock`. */
+    atomic_uint reconnections;
 
     /* A failure that the library itself found. */
     atomic_flag giving_up;
@@ -118,6 +135,10 @@ xpd_status_t xpd_write_struct(const char *name, void *to, const void *from, size
 uint64_t xpd_unique(void);
 
 /* connection.c */
+/* Makes a socket that a forked child closes, as `*place`, and returns it or -1. */
+int xpd_open_socket(xpd_group_t *group, atomic_int *place);
+void xpd_close_socket(atomic_int *place);
+xpd_status_t xpd_dial(int socket, const char *path);
 xpd_status_t xpd_connect(xpd_group_t *group, const char *path);
 xpd_status_t xpd_tell(xpd_group_t *group, xpd_message_type_t type, const void *body, size_t bytes);
 /* Waits for a message of this type. An ERROR becomes the result. */
@@ -125,6 +146,14 @@ xpd_status_t xpd_hear(xpd_group_t *group, xpd_message_type_t type, xpd_message_t
 xpd_status_t xpd_watch(xpd_group_t *group);
 void xpd_say_goodbye(xpd_group_t *group, xpd_status_t status, const char *text);
 void xpd_disconnect(xpd_group_t *group);
+
+/* reconnect.c */
+void xpd_take_ticket(xpd_group_t *group, const xpd_ready_t *ready);
+/* For the watcher, once the socket has closed. */
+xpd_status_t xpd_reconnect(xpd_group_t *group);
+/* Runs `ask` under `request_lock`, and again with the daemon's successor if the daemon goes. */
+xpd_status_t xpd_request(xpd_group_t *group, xpd_status_t (*ask)(xpd_group_t *, void *),
+                         void *context);
 
 /* failure.c */
 /* Makes the thread's error the rank's failure, unless it has one, and returns the failure. */

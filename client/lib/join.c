@@ -93,6 +93,18 @@ static xpd_status_t map_region(xpd_group_t *group, const xpd_region_t *region, i
     return xpd_mapping_add(mapping, fd, group->gpu, region->writable);
 }
 
+/* Takes the descriptor. */
+static xpd_status_t take_region(xpd_group_t *group, const xpd_region_t *region, int fd)
+{
+    if (region->kept && group->kept_count < XPD_ROLE_BUFFER) {
+        group->kept[group->kept_count++] = (xpd_kept_t){*region, fd};
+        return XPD_OK;
+    }
+    xpd_status_t status = region->kept ? XPD_OK : map_region(group, region, fd);
+    close(fd);
+    return status;
+}
+
 static xpd_status_t load_kernels(xpd_group_t *group)
 {
     xpd_opaque_view_t *view = &group->launcher.plan.view;
@@ -116,9 +128,7 @@ static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
     group->launcher.plan = message->welcome.plan;
     for (uint32_t left = message->welcome.regions; left; left--) {
         XPD_TRY(xpd_hear(group, XPD_MESSAGE_REGION, message));
-        xpd_status_t status = map_region(group, &message->region, message->fd);
-        close(message->fd);
-        XPD_TRY(status);
+        XPD_TRY(take_region(group, &message->region, message->fd));
     }
     group->control = (xpd_control_t *)group->mappings[XPD_ROLE_CONTROL].base;
     if (!group->control)
@@ -147,7 +157,7 @@ static xpd_status_t allocate_tables(xpd_group_t *group)
 static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
 {
     xpd_message_t message;
-    xpd_join_t *request = &message.join;
+    xpd_join_t *request = &group->request;
     XPD_TRY(make_request(config, request));
     group->extents.shape = request->shape;
     group->rank = request->rank;
@@ -172,6 +182,7 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
     /* No rank starts a waiting kernel before all have loaded theirs, which can synchronise. */
     xpd_tell(group, XPD_MESSAGE_READY, NULL, 0);
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_READY, &message));
+    xpd_take_ticket(group, &message.ready);
     return xpd_watch(group);
 }
 
@@ -202,6 +213,9 @@ static void leave(xpd_group_t *group, xpd_status_t status, const char *cause)
         xpd_mapping_close(&group->mappings[role]);
     for (int i = 0; i < XPD_MAX_DEPTH; i++)
         free(group->pending[i].counts);
+    for (uint32_t i = 0; i < group->kept_count; i++)
+        close(group->kept[i].fd);
+    pthread_mutex_destroy(&group->descriptor_lock);
     pthread_mutex_destroy(&group->send_lock);
     pthread_mutex_destroy(&group->request_lock);
     free(group->handles);
@@ -218,7 +232,8 @@ xpd_status_t xpd_join(const xpd_config_t *config, xpd_group_t **group)
     xpd_group_t *joining = calloc(1, sizeof *joining);
     if (!joining)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group");
-    joining->socket = -1;
+    joining->socket = joining->next_socket = -1;
+    pthread_mutex_init(&joining->descriptor_lock, NULL);
     pthread_mutex_init(&joining->send_lock, NULL);
     pthread_mutex_init(&joining->request_lock, NULL);
     xpd_status_t status = join(joining, &own);

@@ -53,17 +53,16 @@ xpd_status_t xpd_mark(xpd_group_t *group, void *stream, const char *label)
     return xpd_exit_gpu(group, entered, xpd_launcher_mark(&group->launcher, number, stream));
 }
 
+static xpd_status_t ask_timing(xpd_group_t *group, void *reply)
+{
+    xpd_tell(group, XPD_MESSAGE_TIMING, NULL, 0); /* The reply tells if it failed. */
+    return xpd_hear(group, XPD_MESSAGE_TIMING, reply);
+}
+
 xpd_status_t xpd_last_timing(xpd_group_t *group, xpd_timing_t *timing)
 {
-    XPD_TRY(XPD_NEED(group));
+    XPD_TRY(xpd_failure(group));
     xpd_message_t reply;
-    pthread_mutex_lock(&group->request_lock);
-    xpd_status_t status = xpd_failure(group); /* An interrupted request leaves its reply behind. */
-    if (status == XPD_OK) {
-        xpd_tell(group, XPD_MESSAGE_TIMING, NULL, 0); /* The reply tells if it failed. */
-        status = xpd_hear(group, XPD_MESSAGE_TIMING, &reply);
-    }
-    pthread_mutex_unlock(&group->request_lock);
-    XPD_TRY(status);
+    XPD_TRY(xpd_request(group, ask_timing, &reply));
     return xpd_write_struct("timing", timing, &reply.timing, sizeof reply.timing);
 }

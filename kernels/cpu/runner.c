@@ -87,9 +87,15 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     runner->origin = xpd_job_makes_handle(job) ? epoch : xpd_handle_head(job)->origin;
     runner->skipped.status = XPD_OK;
 
-    if (job->phases == XPD_PHASE_PUBLISH) {
+    bool collected = false;
+    if (job->phases == XPD_PHASE_PUBLISH)
         publish(runner, job);
-    } else if (collect(runner, job) && job->phases == XPD_PHASE_COLLECT) {
+    else
+        collected = collect(runner, job) && job->phases == XPD_PHASE_COLLECT;
+    xpd_cell_t *cell = &control->cells[job->sequence % XPD_RING_CELLS];
+    if (job->sequence) /* First, because a successor takes an acknowledged job for done. */
+        cell->result = runner->skipped;
+    if (collected) {
         xpd_record_t *record = xpd_record(&runner->view, epoch);
         record->done.ns = (uint64_t)xpd_now_ns();
         xpd_release(&record->done.epoch, epoch); /* Pairs with the acquire of its reader. */
@@ -97,8 +103,6 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
         xpd_release(&control->collected[runner->slot], epoch);
     }
     if (job->sequence) {
-        xpd_cell_t *cell = &control->cells[job->sequence % XPD_RING_CELLS];
-        cell->result = runner->skipped;
         /* Pairs with the client's acquire, publishing the outputs and the result. */
         xpd_release(&cell->done, job->sequence);
         xpd_wake(&cell->done);

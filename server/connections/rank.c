@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "base/wait.h"
-#include "kernels/backend.h"
+#include "server/connections/welcome.h"
 #include "server/executors/executor.h"
 #include "server/groups/memory.h"
 #include "server/groups/registry.h"
@@ -13,6 +13,7 @@
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -24,7 +25,9 @@ typedef struct {
     int socket, wake_fd;
     xpd_member_t *member;
     xpd_rank_executor_t *executor;
-    uint32_t join_timeout_ms, timeout_ms;
+    xpd_join_t request;
+    xpd_ticket_t ticket;
+    int fds[XPD_MEMBER_REGIONS]; /* Handed back, until the group takes them. */
     int64_t join_deadline;
     bool gone;            /* The socket closed, or the client said goodbye. */
     xpd_status_t verdict; /* From its goodbye. */
@@ -34,12 +37,14 @@ typedef struct {
 
 #define ONE(type) (1U << XPD_MESSAGE_##type)
 
-/* Fails if the next message is of none of the types; a goodbye or a closed socket sets `gone`. */
+/* Fails if the next message is of none of the types; a goodbye or a closed socket sets `gone`. Only
+ * a REGION's descriptor is left open. */
 static xpd_status_t receive(rank_t *rank, uint32_t types)
 {
     xpd_message_t *message = &rank->message;
     xpd_status_t status = xpd_receive(rank->socket, message);
-    if (message->fd >= 0)
+    if (message->fd >= 0 &&
+        !(status == XPD_OK && message->type == XPD_MESSAGE_REGION && types == ONE(REGION)))
         close(message->fd);
     rank->gone = status == XPD_ERR_SYSTEM || message->type == XPD_MESSAGE_GOODBYE;
     if (status == XPD_ERR_SYSTEM)
@@ -95,7 +100,7 @@ static xpd_status_t hear_goodbye(rank_t *rank)
 static xpd_status_t await_news(rank_t *rank)
 {
     uint64_t asked = 0;
-    while (xpd_group_is_in_doubt(&rank->message.join, &asked) && xpd_now_ns() < rank->join_deadline)
+    while (xpd_group_is_in_doubt(&rank->request, &asked) && xpd_now_ns() < rank->join_deadline)
         if (poll(&(struct pollfd){rank->socket, POLLIN, 0}, 1, DOUBT_MS) > 0)
             return hear_goodbye(rank);
     return XPD_OK;
@@ -123,65 +128,11 @@ static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
             return XPD_OK;
         int64_t left_ms = (rank->join_deadline - xpd_now_ns()) / XPD_MS;
         if (left_ms <= 0)
-            xpd_member_time_out(rank->member, stage, rank->join_timeout_ms);
+            xpd_member_time_out(rank->member, stage, rank->request.join_timeout_ms);
         if (await_message(rank, left_ms <= 0 ? TICK_MS
                                              : (int)(left_ms < INT32_MAX ? left_ms : INT32_MAX)))
             return hear_goodbye(rank);
     }
-}
-
-static xpd_status_t send_regions(const rank_t *rank, xpd_role_t role, uint32_t count)
-{
-    const xpd_member_t *member = rank->member;
-    const xpd_group_state_t *group = member->group;
-    for (uint32_t i = 0; i < count; i++) {
-        const xpd_member_t *owner = role >= XPD_ROLE_WINDOW ? xpd_member_at(group, i) : member;
-        bool writable = role == XPD_ROLE_WINDOW ? owner == member : role != XPD_ROLE_MIRRORS;
-        const xpd_region_t region = {.role = role,
-                                     .memory = group->memory[role],
-                                     .index = i,
-                                     .count = count,
-                                     .writable = writable,
-                                     .bytes = group->mappings[role].stride};
-        XPD_TRY(
-            xpd_send(rank->socket, XPD_MESSAGE_REGION, &region, sizeof region, owner->fds[role]));
-    }
-    return XPD_OK;
-}
-
-/* A client gets what its own kernels use: on the CPU there are none. */
-static uint32_t regions_for(const xpd_group_state_t *group, xpd_role_t role)
-{
-    if (role == XPD_ROLE_CONTROL || role == XPD_ROLE_STATE)
-        return role == XPD_ROLE_CONTROL || group->shape.device == XPD_DEVICE_CUDA;
-    if (group->executor != XPD_EXECUTOR_INLINE || !group->mappings[role].base)
-        return 0;
-    return role >= XPD_ROLE_WINDOW ? group->locals : 1;
-}
-
-static xpd_status_t welcome(const rank_t *rank)
-{
-    const xpd_member_t *member = rank->member;
-    const xpd_group_state_t *group = member->group;
-    xpd_welcome_t reply = {.executor = group->executor,
-                           .regions = member->gpu != NULL,
-                           .spins = xpd_group_spins(group),
-                           .handle_bytes = member->view.handle_bytes};
-    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
-        reply.regions += regions_for(group, role);
-    if (member->gpu) {
-        reply.sms = member->sms;
-        xpd_cuda_plan(&member->view, member->sms, &reply.plan);
-    }
-    XPD_TRY(xpd_send(rank->socket, XPD_MESSAGE_WELCOME, &reply, sizeof reply, -1));
-    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
-        XPD_TRY(send_regions(rank, role, regions_for(group, role)));
-    if (!member->gpu)
-        return XPD_OK;
-    size_t bytes = xpd_cuda_image(group->node_count > 1).bytes;
-    const xpd_region_t image = {
-        .role = XPD_ROLE_IMAGE, .count = 1, .bytes = xpd_region_size(XPD_MEMORY_HOST, bytes)};
-    return xpd_send(rank->socket, XPD_MESSAGE_REGION, &image, sizeof image, group->image_fd);
 }
 
 /* A buffer that cannot be made is the client's trouble, and the connection goes on. */
@@ -197,40 +148,96 @@ static xpd_status_t allocate(rank_t *rank)
     return status;
 }
 
+static xpd_status_t enter(rank_t *rank)
+{
+    XPD_TRY(
+        xpd_group_enter(&rank->request, &rank->ticket, rank->wake_fd, rank->fds, &rank->member));
+    return await_stage(rank, XPD_STAGE_MAPPING);
+}
+
+static xpd_status_t start_executor(rank_t *rank)
+{
+    if (rank->member->view.shape.executor != XPD_EXECUTOR_DAEMON)
+        return XPD_OK;
+    return xpd_executor_start(rank->member, &rank->buffers, &rank->executor);
+}
+
+static xpd_status_t await_start(rank_t *rank)
+{
+    xpd_member_ready(rank->member);
+    return await_stage(rank, XPD_STAGE_RUNNING);
+}
+
 static xpd_status_t join(rank_t *rank)
 {
-    XPD_TRY(receive(rank, ONE(JOIN)));
-    XPD_TRY(check_join(&rank->message));
-    const xpd_join_t *request = &rank->message.join;
-    rank->timeout_ms = request->timeout_ms;
-    rank->join_timeout_ms = request->join_timeout_ms;
-    rank->join_deadline = xpd_now_ns() + request->join_timeout_ms * XPD_MS;
     XPD_TRY(await_news(rank));
-    XPD_TRY(xpd_group_enter(request, rank->wake_fd, &rank->member));
-    XPD_TRY(await_stage(rank, XPD_STAGE_MAPPING));
-
+    XPD_TRY(enter(rank));
     rank->buffers.gpu = rank->member->gpu;
-    if (rank->member->view.shape.executor == XPD_EXECUTOR_DAEMON)
-        XPD_TRY(xpd_executor_start(rank->member, &rank->buffers, &rank->executor));
-    XPD_TRY(welcome(rank));
+    XPD_TRY(start_executor(rank));
+    XPD_TRY(xpd_send_welcome(rank->socket, rank->member));
     for (;;) {
         XPD_TRY(receive(rank, ONE(READY) | ONE(ALLOC)));
         if (rank->message.type == XPD_MESSAGE_READY)
-            break;
+            return await_start(rank);
         XPD_TRY(allocate(rank));
     }
-    xpd_member_ready(rank->member);
-    XPD_TRY(await_stage(rank, XPD_STAGE_RUNNING));
-    return xpd_send(rank->socket, XPD_MESSAGE_READY, NULL, 0, -1);
+}
+
+static xpd_status_t take_region(rank_t *rank)
+{
+    XPD_TRY(receive(rank, ONE(REGION)));
+    const xpd_region_t *region = &rank->message.region;
+    int fd = rank->message.fd;
+    if (fd < 0)
+        return xpd_fail(XPD_ERR_INVALID, "a region came without its descriptor");
+    if (region->role < XPD_MEMBER_REGIONS && rank->fds[region->role] < 0) {
+        rank->fds[region->role] = fd;
+        return XPD_OK;
+    }
+    xpd_status_t status =
+        region->role == XPD_ROLE_BUFFER
+            ? xpd_buffers_inherit(&rank->buffers, region, fd)
+            : xpd_fail(XPD_ERR_INVALID, "a region of role %u is one too many", region->role);
+    close(fd);
+    return status;
+}
+
+static xpd_status_t resume(rank_t *rank)
+{
+    if (rank->ticket.layout != XPD_LAYOUT_VERSION)
+        return xpd_fail(XPD_ERR_UNSUPPORTED,
+                        "its memory has layout %u, but expertd " XPD_VERSION
+                        " knows only %d; drain a node before such an upgrade",
+                        rank->ticket.layout, XPD_LAYOUT_VERSION);
+    if (rank->request.shape.device == XPD_DEVICE_CUDA)
+        XPD_TRY(xpd_gpu_find(&rank->request.gpu, &rank->buffers.gpu));
+    for (uint32_t left = rank->request.regions; left; left--)
+        XPD_TRY(take_region(rank));
+    XPD_TRY(enter(rank));
+    XPD_TRY(await_start(rank));
+    return start_executor(rank); /* Only now, because it has jobs to run at once. */
+}
+
+static xpd_status_t admit(rank_t *rank)
+{
+    XPD_TRY(receive(rank, ONE(JOIN)));
+    XPD_TRY(check_join(&rank->message));
+    rank->request = rank->message.join;
+    rank->join_deadline = xpd_now_ns() + rank->request.join_timeout_ms * XPD_MS;
+    memcpy(&rank->ticket, rank->request.ticket, sizeof rank->ticket);
+    if (!rank->ticket.layout)
+        rank->ticket = (xpd_ticket_t){0};
+    XPD_TRY(rank->ticket.layout ? resume(rank) : join(rank));
+    return xpd_send_ready(rank->socket, rank->member->group);
 }
 
 /* Returns how long until the next. */
 static int look(rank_t *rank)
 {
     int next_ms;
-    if (xpd_timing_look(rank->member, rank->timeout_ms, &next_ms) != XPD_OK) {
+    if (xpd_timing_look(rank->member, rank->request.timeout_ms, &next_ms) != XPD_OK) {
         xpd_member_end_group(rank->member, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
-        rank->timeout_ms = 0;
+        rank->request.timeout_ms = 0;
     }
     return next_ms;
 }
@@ -291,7 +298,8 @@ void xpd_serve_rank(int socket, const atomic_bool *stopping)
     rank->socket = socket;
     rank->wake_fd = wake_fd;
     rank->verdict = XPD_ERR_RANK_LOST;
-    xpd_status_t status = join(rank);
+    memset(rank->fds, -1, sizeof rank->fds);
+    xpd_status_t status = admit(rank);
     if (status == XPD_OK)
         status = serve(rank);
 
@@ -306,6 +314,9 @@ void xpd_serve_rank(int socket, const atomic_bool *stopping)
     shutdown(socket, SHUT_RDWR);
 
     xpd_executor_stop(rank->executor);
+    for (int role = 0; role < XPD_MEMBER_REGIONS; role++)
+        if (rank->fds[role] >= 0)
+            close(rank->fds[role]);
     xpd_buffers_reap(&rank->buffers, true);
     xpd_group_state_t *group = seated ? rank->member->group : NULL;
     if (group && xpd_member_release(rank->member) && xpd_span_close(group))

@@ -36,6 +36,20 @@ xpd_status_t xpd_buffers_add(xpd_buffers_t *buffers, uint64_t bytes, xpd_region_
     return XPD_OK;
 }
 
+xpd_status_t xpd_buffers_inherit(xpd_buffers_t *buffers, const xpd_region_t *region, int fd)
+{
+    uint32_t index = region->index - 1;
+    xpd_memory_t memory = buffers->gpu ? XPD_MEMORY_GPU : XPD_MEMORY_HOST;
+    if (index >= XPD_MAX_BUFFERS || buffers->states[index] != EMPTY || region->bytes > MAX_BYTES ||
+        region->bytes != xpd_region_size(memory, region->bytes))
+        return xpd_fail(XPD_ERR_INVALID, "there can be no buffer %u of %" PRIu64 " bytes",
+                        region->index, region->bytes);
+    XPD_TRY(xpd_region_check(memory, region->bytes, "buffer", fd));
+    XPD_TRY(xpd_mapping_single(&buffers->mappings[index], memory, buffers->gpu, region->bytes, fd));
+    buffers->states[index] = LIVE;
+    return XPD_OK;
+}
+
 void xpd_buffers_retire(xpd_buffers_t *buffers, uint32_t number)
 {
     if (number - 1 >= XPD_MAX_BUFFERS || buffers->states[number - 1] != LIVE)

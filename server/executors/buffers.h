@@ -19,6 +19,8 @@ typedef struct {
 
 /* Makes a zeroed buffer. The descriptor is the caller's to pass on and close. */
 xpd_status_t xpd_buffers_add(xpd_buffers_t *buffers, uint64_t bytes, xpd_region_t *region, int *fd);
+/* Maps a buffer that a rank has kept from an earlier daemon. The descriptor stays the caller's. */
+xpd_status_t xpd_buffers_inherit(xpd_buffers_t *buffers, const xpd_region_t *region, int fd);
 /* Ignores a number that is not in use. */
 void xpd_buffers_retire(xpd_buffers_t *buffers, uint32_t number);
 /* Unmaps the retired buffers, or all. */

@@ -2,6 +2,7 @@
 
 #include "base/wait.h"
 #include "kernels/backend.h"
+#include "server/executors/recovery.h"
 #include "server/executors/stamps.h"
 #include "server/groups/flags.h"
 #include "server/groups/registry.h"
@@ -29,12 +30,6 @@ typedef struct {
     uint64_t bytes[XPD_ARG_COUNT];
 } task_t;
 
-/* How a collect finds the epoch of its publish. */
-typedef struct {
-    uint64_t handle, epoch;
-    uint32_t ticket;
-} stub_t;
-
 struct xpd_rank_executor {
     xpd_member_t *member;
     xpd_control_t *control;
@@ -48,7 +43,6 @@ struct xpd_rank_executor {
     uint32_t sequence;       /* The last job taken. */
     uint64_t taken, started; /* The last epochs taken and published. */
     uint64_t noted;          /* The last whose flag was seen to come up. */
-    stub_t stubs[XPD_MAX_DEPTH];
     uint32_t task_count;
     task_t tasks[XPD_RING_CELLS];
 };
@@ -76,14 +70,15 @@ static void fail_job(xpd_rank_executor_t *executor, xpd_status_t status)
 static xpd_status_t assign_epoch(xpd_rank_executor_t *executor, task_t *task)
 {
     uint32_t depth = executor->member->view.shape.depth;
-    stub_t stub = {task->job.at[XPD_ARG_HANDLE], 0, task->job.ticket};
+    xpd_stub_t *stubs = executor->control->recovery.stubs;
+    xpd_stub_t stub = {task->job.at[XPD_ARG_HANDLE], 0, task->job.ticket};
     task->epoch = 0;
     if (task->job.phases & XPD_PHASE_PUBLISH) {
         task->epoch = stub.epoch = ++executor->taken;
-        executor->stubs[stub.epoch % depth] = stub;
+        stubs[stub.epoch % depth] = stub;
         return XPD_OK;
     }
-    for (const stub_t *kept = executor->stubs; kept < executor->stubs + depth; kept++)
+    for (const xpd_stub_t *kept = stubs; kept < stubs + depth; kept++)
         if (kept->handle == stub.handle && kept->ticket == stub.ticket && kept->epoch > task->epoch)
             task->epoch = kept->epoch;
     return task->epoch ? XPD_OK : xpd_fail(XPD_ERR_INVALID, "it collects nothing published");
@@ -104,8 +99,31 @@ static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
         atomic_signal_fence(memory_order_seq_cst); /* From here on, only the copy is read. */
         XPD_TRY(xpd_job_check(&extents, &task->job, task->bytes));
         XPD_TRY(assign_epoch(executor, task));
+        xpd_recovery_t *recovery = &executor->control->recovery;
+        recovery->epochs[sequence % XPD_RING_CELLS] = task->epoch;
+        recovery->phases[sequence % XPD_RING_CELLS] = task->job.phases;
+        xpd_release(&recovery->sequence, sequence);
         task->held_by = XPD_NONE;
         task->skew_ns = xpd_stamp_taken(executor->member, &task->job, task->epoch, cell->posted_ns);
+    }
+    return XPD_OK;
+}
+
+static xpd_status_t take_over(xpd_rank_executor_t *executor)
+{
+    const xpd_view_t *view = &executor->member->view;
+    const xpd_extents_t extents = {view->shape, view->local_experts, view->handle_bytes};
+    xpd_unfinished_t jobs[XPD_RING_CELLS];
+    XPD_TRY(xpd_recover_jobs(executor->member, executor->buffers, jobs, &executor->task_count));
+    executor->sequence = xpd_acquire(&executor->control->recovery.sequence);
+    executor->taken = executor->started = executor->noted =
+        xpd_acquire(&executor->control->published);
+    for (uint32_t i = 0; i < executor->task_count; i++) {
+        task_t *task = &executor->tasks[i];
+        *task = (task_t){jobs[i].job, jobs[i].sequence, XPD_NONE, .epoch = jobs[i].epoch};
+        XPD_TRY(xpd_job_check(&extents, &task->job, task->bytes));
+        task->job.phases &= jobs[i].phases;
+        executor->taken += (task->job.phases & XPD_PHASE_PUBLISH) != 0;
     }
     return XPD_OK;
 }
@@ -251,6 +269,8 @@ xpd_status_t xpd_executor_start(xpd_member_t *member, xpd_buffers_t *buffers,
         executor->backend->open(&member->view, member->gpu, member->sms, &executor->runner);
     if (status != XPD_OK)
         goto free_executor;
+    if (member->group->resumed && (status = take_over(executor)) != XPD_OK)
+        goto close_runner;
     int error = pthread_create(&executor->thread, NULL, serve, executor);
     if (error) {
         status = xpd_fail(XPD_ERR_SYSTEM, "cannot start an executor: %s", strerror(error));

@@ -26,15 +26,6 @@ void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char
     xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), landed + 1);
 }
 
-static const Expertd__V1__Share *share_of(const xpd_node_t *node)
-{
-    const Expertd__V1__PeerState *state = node->peer->state;
-    for (size_t i = 0; i < state->n_shares; i++)
-        if (state->shares[i]->id == node->share)
-            return state->shares[i];
-    return NULL;
-}
-
 static bool is_partner(const xpd_group_state_t *group, const xpd_node_t *node,
                        const Expertd__V1__Share *share)
 {
@@ -45,14 +36,16 @@ static bool is_partner(const xpd_group_state_t *group, const xpd_node_t *node,
 /* Returns whether the node runs, which shows that every node was ready. */
 static bool note_readiness(xpd_group_state_t *group, xpd_node_t *node)
 {
-    const Expertd__V1__Share *share = node->finished ? NULL : share_of(node);
+    const Expertd__V1__Share *share = node->finished ? NULL : xpd_share_at(node->peer, node->share);
     if (!share || share->stage < EXPERTD__V1__SHARE__STAGE__READY ||
         !is_partner(group, node, share))
         return false;
+    /* Until it has heard that this daemon has taken over, it would drop our parcels. */
+    if (group->resumed &&
+        (group->ready < group->locals || node->peer->heard < group->share->ready_serial))
+        return false;
     if (!node->ready) {
-        for (uint32_t i = 0; i < node->count; i++)
-            xpd_member_at(group, node->first_seat + i)->rail =
-                share->rails[i] % (uint32_t)node->peer->card->n_rails;
+        xpd_node_take_rails(group, node, node->peer, share);
         node->direct = share->direct;
         node->ready = true;
     }
@@ -63,7 +56,9 @@ static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
 {
     if (node->finished)
         return;
-    const Expertd__V1__Share *share = share_of(node);
+    const Expertd__V1__Share *share = xpd_share_at(node->peer, node->share);
+    if (node->peer->lost && !(share && share->status) && xpd_node_may_return(group, node))
+        return;
     if (node->peer->lost) {
         xpd_group_give_up_on(group, node, node->peer->fate);
     } else if (!share) {
@@ -82,8 +77,8 @@ static void start(xpd_group_state_t *group)
     group->stage = XPD_STAGE_RUNNING;
     xpd_group_close_descriptors(group);
     xpd_timing_start(group);
-    xpd_event(XPD_EVENT_GROUP_STARTED, group->name,
-              "group \"%s\" runs: %u ranks on %s, %s executor", group->name, group->shape.ranks,
+    xpd_event(XPD_EVENT_GROUP_STARTED, group->name, "group \"%s\" %s: %u ranks on %s, %s executor",
+              group->name, group->resumed ? "is taken over" : "runs", group->shape.ranks,
               xpd_device_names[group->shape.device], xpd_executor_names[group->executor]);
     if (group->node_count > 1)
         xpd_log("group \"%s\" spans %u nodes, with %u of its ranks here", group->name,
@@ -103,6 +98,7 @@ void xpd_group_follow(xpd_group_state_t *group)
     xpd_node_t *end = group->nodes + group->node_count;
     bool all_ready = true, one_runs = false;
     for (xpd_node_t *node = group->nodes + 1; node < end; node++) {
+        xpd_node_seek_successor(group, node);
         one_runs |= note_readiness(group, node);
         all_ready &= node->ready;
     }

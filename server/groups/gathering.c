@@ -79,7 +79,10 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
                      const Expertd__V1__Share *share)
 {
     const Expertd__V1__Share *ours = &group->share->message;
-    bool fresh = peer->heard >= ours->seating;
+    bool fresh = peer->heard >= group->share->seated_serial;
+    bool resumes = share->stage == EXPERTD__V1__SHARE__STAGE__GATHERING && share->key;
+    if (group->resumed ? share->key != group->key : resumes)
+        return;
     if (share->status && includes(share, ours))
         note_ending(survey, share->id, share->status, share->cause);
     if (share->status || share->empty || share->n_ranks == 0)
@@ -162,7 +165,7 @@ void xpd_group_gather(xpd_group_state_t *group)
     name_partners(ours, &survey);
     if (survey.ending)
         xpd_group_end(group, survey.ending, survey.cause, 1);
-    else
+    else if (!group->resumed)
         tell_latecomers(group);
     if (group->ended || survey.ranks < group->shape.ranks || survey.stale ||
         ours->n_ranks < group->present)

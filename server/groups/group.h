@@ -5,6 +5,7 @@
 #include "base/region.h"
 #include "proto/layout.h"
 #include "proto/message.h"
+#include "server/groups/ticket.h"
 #include "server/peers/peer.h"
 
 #include <stdatomic.h>
@@ -39,7 +40,7 @@ typedef struct {
     uint32_t rail; /* Its daemon's RDMA rail for it. */
     const xpd_gpu_t *gpu;
     xpd_view_t view;
-    int fds[XPD_MEMBER_REGIONS]; /* Open until every client has them. */
+    int fds[XPD_MEMBER_REGIONS]; /* Open until the group runs. */
     atomic_bool blocked;         /* Its executor holds a job that waits for another rank. */
     _Atomic uint64_t landed[XPD_MAX_DEPTH]; /* A remote rank's flags at the daemon, by slot. */
     /* By slot: when the daemon first knew of its flag. The epoch is stored last. */
@@ -51,7 +52,7 @@ typedef struct {
 
 /* One of the nodes that a group spans. The first is this one, and has no peer. */
 typedef struct {
-    xpd_peer_t *peer;
+    _Atomic(xpd_peer_t *) peer; /* Its daemon's successor may take its place. */
     uint64_t share, seating;
     uint32_t first_seat, count;
     uint32_t our_seat; /* Of this node's first rank there. */
@@ -63,6 +64,12 @@ typedef struct {
     _Atomic uint64_t acknowledged[XPD_MAX_DEPTH]; /* By slot: what all its ranks have collected. */
 } xpd_node_t;
 
+/* Kept until the group goes, because shippers read a node's peer without a lock. */
+typedef struct xpd_past_peer {
+    struct xpd_past_peer *next;
+    xpd_peer_t *peer;
+} xpd_past_peer_t;
+
 struct xpd_group_state {
     xpd_group_state_t *next;
     char name[XPD_MAX_NAME + 1];
@@ -71,6 +78,9 @@ struct xpd_group_state {
     xpd_stage_t stage;
     uint32_t present, ready;
     struct xpd_share *share;
+    bool resumed;    /* It ran under an earlier daemon, which wrote `ticket`. */
+    bool bequeathed; /* This daemon is stopping, and leaves it to the next. */
+    xpd_ticket_t ticket;
     bool retries; /* One of its ranks has heard of an earlier mismatch under this name. */
 
     xpd_status_t ended;   /* XPD_OK until then. */
@@ -83,6 +93,7 @@ struct xpd_group_state {
     bool has_builder;
     uint32_t locals, node_count;
     xpd_node_t *nodes;
+    xpd_past_peer_t *past_peers;
     xpd_tables_t tables;
     uint64_t key;
 

@@ -170,6 +170,15 @@ xpd_status_t xpd_membership_hear(const Expertd__V1__PeerState *state, const char
     return status;
 }
 
+static bool has_groups(const xpd_peer_t *peer)
+{
+    for (const xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
+        for (uint32_t node = 1; node < group->node_count; node++)
+            if (group->nodes[node].peer == peer)
+                return true;
+    return false;
+}
+
 void xpd_membership_tick(void)
 {
     static int64_t last;
@@ -180,26 +189,27 @@ void xpd_membership_tick(void)
     for (xpd_peer_t **link = &xpd_table.peers, *peer; (peer = *link);) {
         if (was_paused)
             peer->silent_since = now;
-        if (now - peer->silent_since < grace) {
+        if (now - peer->silent_since < grace && !(peer->superseded && !has_groups(peer))) {
             link = &peer->next;
             continue;
         }
-        snprintf(peer->fate, sizeof peer->fate, "has been silent for %g s",
-                 (double)grace / XPD_SECOND);
+        if (now - peer->silent_since < grace)
+            strcpy(peer->fate, "was replaced");
+        else
+            snprintf(peer->fate, sizeof peer->fate, "has been silent for %g s",
+                     (double)grace / XPD_SECOND);
         lose_peer(link);
     }
+    update_groups(); /* Some may have been waiting for a successor. */
     xpd_shares_expire(false);
     pthread_mutex_unlock(&xpd_table.lock);
 }
 
 bool xpd_membership_depends_on(uint64_t daemon)
 {
-    bool depends = false;
     pthread_mutex_lock(&xpd_table.lock);
     const xpd_peer_t *peer = *find_peer(daemon);
-    for (const xpd_group_state_t *group = xpd_table.groups; peer && group; group = group->next)
-        for (uint32_t node = 1; node < group->node_count; node++)
-            depends = depends || group->nodes[node].peer == peer;
+    bool depends = peer && has_groups(peer);
     pthread_mutex_unlock(&xpd_table.lock);
     return depends;
 }
@@ -216,6 +226,8 @@ void xpd_membership_leave(void)
 {
     pthread_mutex_lock(&xpd_table.lock);
     stopping = true;
+    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
+        group->bequeathed = !group->ended && (group->stage == XPD_STAGE_RUNNING || group->resumed);
     xpd_self_changed();
     pthread_mutex_unlock(&xpd_table.lock);
 }

@@ -62,6 +62,13 @@ xpd_status_t xpd_group_choose(xpd_group_state_t *group)
     XPD_TRY(survey_gpus(group, &all_mps));
     if (group->executor == XPD_EXECUTOR_AUTO)
         group->executor = all_mps ? XPD_EXECUTOR_DAEMON : XPD_EXECUTOR_INLINE;
+    if (!group->resumed)
+        return XPD_OK;
+    group->executor =
+        group->ticket.executor == XPD_EXECUTOR_INLINE ? XPD_EXECUTOR_INLINE : XPD_EXECUTOR_DAEMON;
+    if (!group->ticket.host_windows || !group->windows_reason[0])
+        strcpy(group->windows_reason,
+               group->ticket.host_windows ? "an earlier daemon put them there" : "");
     return XPD_OK;
 }
 
@@ -77,6 +84,19 @@ static xpd_memory_t memory_for(const xpd_group_state_t *group, xpd_role_t role)
     return on_gpu ? XPD_MEMORY_GPU : XPD_MEMORY_PINNED;
 }
 
+static void close_once(int *fd)
+{
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+}
+
+bool xpd_role_is_kept(const xpd_group_state_t *group, xpd_role_t role)
+{
+    /* The CPU kernels run in the daemon and trust their tables, so no client may hold those. */
+    return role != XPD_ROLE_STATE || group->shape.device == XPD_DEVICE_CUDA;
+}
+
 static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size_t bytes)
 {
     bool daemon_runs = group->executor == XPD_EXECUTOR_DAEMON;
@@ -88,16 +108,16 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
     for (uint32_t seat = 0; seat < group->locals; seat++) {
         xpd_member_t *member = xpd_member_at(group, seat);
         int *fd = &member->fds[role];
-        XPD_TRY(xpd_region_create(memory, member->gpu, bytes, role_names[role], fd));
+        bool inherited = group->resumed && xpd_role_is_kept(group, role);
+        if (!inherited)
+            close_once(fd);
+        XPD_TRY(inherited ? xpd_region_check(memory, bytes, role_names[role], *fd)
+                          : xpd_region_create(memory, member->gpu, bytes, role_names[role], fd));
         if (seat == 0)
             XPD_TRY(xpd_mapping_open(mapping, memory, member->gpu, bytes, group->locals));
         XPD_TRY(xpd_mapping_add(mapping, *fd, member->gpu, true));
-        if (memory == XPD_MEMORY_GPU)
+        if (memory == XPD_MEMORY_GPU && !inherited)
             XPD_TRY(xpd_gpu_write(member->gpu, mapping->base + seat * bytes, NULL, bytes));
-        if (!member->gpu && role != XPD_ROLE_CONTROL) { /* A CPU client maps nothing else. */
-            close(*fd);
-            *fd = -1;
-        }
     }
     for (uint32_t seat = 0; daemon_runs && role >= XPD_ROLE_WINDOW && seat < group->locals; seat++)
         XPD_TRY(xpd_mapping_grant(mapping, xpd_member_at(group, seat)->gpu));
@@ -137,10 +157,10 @@ static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
         view.records = region_of(group, XPD_ROLE_RECORDS, view.seat);
         member->view = view;
         void *tables = (char *)view.state + offsetof(xpd_state_t, tables);
-        if (member->gpu)
-            XPD_TRY(xpd_gpu_write(member->gpu, tables, &group->tables, sizeof group->tables));
-        else
+        if (!member->gpu)
             memcpy(tables, &group->tables, sizeof group->tables);
+        else if (!group->resumed)
+            XPD_TRY(xpd_gpu_write(member->gpu, tables, &group->tables, sizeof group->tables));
     }
     for (uint32_t e = 0; e < view.shape.experts; e++)
         group->members[group->placement[e]].view.local_experts++;
@@ -174,24 +194,22 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
     XPD_TRY(make_regions(group, XPD_ROLE_RECORDS, (size_t)view.record_count * view.record_bytes));
     if (group->node_count > 1)
         XPD_TRY(make_regions(group, XPD_ROLE_HOST_BOARD, xpd_host_board_bytes(&view)));
-    if (shape.device == XPD_DEVICE_CUDA)
+    if (shape.device == XPD_DEVICE_CUDA && !group->resumed)
         XPD_TRY(make_image(group));
     return make_views(group, view);
 }
 
-static void close_once(int *fd)
+void xpd_member_close_descriptors(xpd_member_t *member)
 {
-    if (*fd >= 0)
-        close(*fd);
-    *fd = -1;
+    for (int role = 0; role < XPD_MEMBER_REGIONS; role++)
+        close_once(&member->fds[role]);
 }
 
 void xpd_group_close_descriptors(xpd_group_state_t *group)
 {
     close_once(&group->image_fd);
     for (uint32_t r = 0; r < group->shape.ranks; r++)
-        for (int role = 0; role < XPD_MEMBER_REGIONS; role++)
-            close_once(&group->members[r].fds[role]);
+        xpd_member_close_descriptors(&group->members[r]);
 }
 
 void xpd_group_free_memory(xpd_group_state_t *group)

@@ -12,5 +12,9 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group);
 void xpd_group_close_descriptors(xpd_group_state_t *group);
 /* Also after a build that failed, or none. */
 void xpd_group_free_memory(xpd_group_state_t *group);
+void xpd_member_close_descriptors(xpd_member_t *member);
+
+/* Whether ranks keep their regions of this role for the daemon's successor. */
+bool xpd_role_is_kept(const xpd_group_state_t *group, xpd_role_t role);
 
 #endif

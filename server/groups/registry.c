@@ -11,7 +11,8 @@
 #include <string.h>
 #include <time.h>
 
-static xpd_status_t create_group(const xpd_join_t *join, xpd_group_state_t **created)
+static xpd_status_t create_group(const xpd_join_t *join, const xpd_ticket_t *ticket,
+                                 xpd_group_state_t **created)
 {
     uint32_t ranks = join->shape.ranks;
     xpd_group_state_t *group = calloc(1, sizeof *group + ranks * sizeof *group->members);
@@ -21,6 +22,9 @@ static xpd_status_t create_group(const xpd_join_t *join, xpd_group_state_t **cre
     memcpy(group->placement, join->placement, sizeof group->placement);
     group->shape = join->shape;
     group->image_fd = -1;
+    group->resumed = ticket->layout;
+    group->ticket = *ticket;
+    group->key = ticket->key;
     for (uint32_t r = 0; r < ranks; r++) {
         group->members[r].group = group;
         group->members[r].rank = r;
@@ -56,12 +60,30 @@ bool xpd_group_is_in_doubt(const xpd_join_t *join, uint64_t *asked)
     return doubt;
 }
 
-static xpd_status_t find_group(const xpd_join_t *join, xpd_group_state_t **found)
+/* A rank that resumes looks for its own group: a new one may have taken the name meanwhile. */
+static xpd_group_state_t **find_share(uint64_t id)
 {
-    xpd_group_state_t **link = find_name(join->name);
+    xpd_group_state_t **link = &xpd_table.groups;
+    while (*link && (*link)->share->message.id != id)
+        link = &(*link)->next;
+    return link;
+}
+
+static xpd_status_t find_group(const xpd_join_t *join, const xpd_ticket_t *ticket,
+                               xpd_group_state_t **found)
+{
+    xpd_group_state_t **link = ticket->layout ? find_share(ticket->share) : find_name(join->name);
     if (!*link)
-        XPD_TRY(create_group(join, link));
+        XPD_TRY(create_group(join, ticket, link));
     *found = *link;
+    if ((*found)->ended)
+        return xpd_fail((*found)->ended, "%s", (*found)->cause);
+    if (memcmp(ticket, &(*found)->ticket, sizeof *ticket) != 0 ||
+        strcmp(join->name, (*found)->name) != 0)
+        return xpd_fail(XPD_ERR_BUSY, "rank %u cannot join group \"%s\": %s", join->rank,
+                        join->name,
+                        ticket->layout ? "its ticket is not that group's"
+                                       : "the ranks that had that name are going on with it");
     return XPD_OK;
 }
 
@@ -115,16 +137,19 @@ static void seat(xpd_member_t *member, const xpd_join_t *join, int wake_fd)
     xpd_group_gather(member->group);
 }
 
-xpd_status_t xpd_group_enter(const xpd_join_t *join, int wake_fd, xpd_member_t **member)
+xpd_status_t xpd_group_enter(const xpd_join_t *join, const xpd_ticket_t *ticket, int wake_fd,
+                             int *fds, xpd_member_t **member)
 {
     xpd_group_state_t *group;
     pthread_mutex_lock(&xpd_table.lock);
     xpd_shares_expire(false);
-    xpd_status_t status = find_group(join, &group);
+    xpd_status_t status = find_group(join, ticket, &group);
     if (status == XPD_OK)
         status = check_seat(group, join);
     if (status == XPD_OK) {
         *member = &group->members[join->rank];
+        memcpy((*member)->fds, fds, sizeof(*member)->fds);
+        memset(fds, -1, sizeof(*member)->fds);
         seat(*member, join, wake_fd);
     }
     pthread_mutex_unlock(&xpd_table.lock);
@@ -194,6 +219,12 @@ static void time_out(xpd_group_state_t *group, uint32_t timeout_ms)
             if (group->members[r].elsewhere)
                 missing[count++] = r;
     char names[XPD_RANKS_TEXT];
+    if (group->resumed) {
+        xpd_set_error("%s of group \"%s\" did not come back within the grace period",
+                      xpd_ranks_text(missing, count, names), group->name);
+        xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), 1);
+        return;
+    }
     xpd_set_error("%s did not %s group \"%s\" within %u ms%s",
                   xpd_ranks_text(missing, count, names), absent ? "join" : "finish joining",
                   group->name, timeout_ms,
@@ -228,10 +259,23 @@ void xpd_group_lose_node(xpd_group_state_t *group, xpd_node_t *node, const char 
     pthread_mutex_unlock(&xpd_table.lock);
 }
 
+static void free_group(xpd_group_state_t *group)
+{
+    for (uint32_t i = 0; i < group->node_count; i++)
+        xpd_peer_release(group->nodes[i].peer);
+    for (xpd_past_peer_t *past; (past = group->past_peers); free(past)) {
+        group->past_peers = past->next;
+        xpd_peer_release(past->peer);
+    }
+    free(group->nodes);
+    free(group);
+}
+
 static void leave_gathering(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;
     member->present = false;
+    xpd_member_close_descriptors(member);
     group->present--;
     xpd_share_reseat(group);
     if (group->present) {
@@ -239,7 +283,7 @@ static void leave_gathering(xpd_member_t *member)
         return;
     }
     unlink_group(group);
-    free(group);
+    free_group(group);
 }
 
 bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *cause)
@@ -279,10 +323,7 @@ void xpd_group_destroy(xpd_group_state_t *group)
     pthread_mutex_unlock(&xpd_table.lock);
     xpd_timing_close(group);
     xpd_group_free_memory(group);
-    for (uint32_t i = 0; i < group->node_count; i++)
-        xpd_peer_release(group->nodes[i].peer);
-    free(group->nodes);
-    free(group);
+    free_group(group);
 }
 
 void xpd_groups_visit(void (*visit)(const xpd_group_state_t *, void *), void *context)

@@ -10,8 +10,10 @@
  */
 bool xpd_group_is_in_doubt(const xpd_join_t *join, uint64_t *asked);
 
-/* Seats a checked request. */
-xpd_status_t xpd_group_enter(const xpd_join_t *join, int wake_fd, xpd_member_t **member);
+/* Seats a checked request. If it does, it takes `fds`: the regions of a rank that resumes, or -1.
+ */
+xpd_status_t xpd_group_enter(const xpd_join_t *join, const xpd_ticket_t *ticket, int wake_fd,
+                             int *fds, xpd_member_t **member);
 
 /* True for one member, once the group is full. It builds the group, and then says how that went. */
 bool xpd_member_must_build(xpd_member_t *member);

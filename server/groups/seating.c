@@ -45,6 +45,7 @@ xpd_status_t xpd_group_seat(xpd_group_state_t *group, xpd_partner_t *partners, u
     while (partners[own].peer)
         before += (uint32_t)partners[own++].share->n_ranks;
 
+    group->key = 0;
     add_node(group, &partners[own], 0);
     for (uint32_t i = 0; i < count; i++) {
         const Expertd__V1__Share *share = partners[i].share;
@@ -54,6 +55,8 @@ xpd_status_t xpd_group_seat(xpd_group_state_t *group, xpd_partner_t *partners, u
         ours->partner_seatings[i] = share->seating;
         group->key = mix(mix(group->key, share->id), share->seating);
     }
+    if (group->resumed && group->key != group->ticket.key)
+        return xpd_fail(XPD_ERR_INVALID, "group \"%s\" has other nodes than before", group->name);
     xpd_layout_homes(&group->shape, group->placement, group->tables.homes);
     group->locals = group->present;
     group->stage = XPD_STAGE_BUILDING;

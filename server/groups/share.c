@@ -18,7 +18,7 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     share->shape = group->shape;
     Expertd__V1__Share *message = &share->message;
     expertd__v1__share__init(message);
-    message->id = xpd_random_id();
+    message->id = group->resumed ? group->ticket.share : xpd_random_id();
     message->name = share->name;
     message->cause = share->cause;
     message->shape = &share->shape.ranks;
@@ -49,6 +49,9 @@ void xpd_share_update(const xpd_group_state_t *group)
 {
     xpd_share_t *share = group->share;
     Expertd__V1__Share *message = &share->message;
+    if (group->bequeathed) /* Peers must go on seeing it as it ran. */
+        return;
+    bool was_ready = message->stage >= EXPERTD__V1__SHARE__STAGE__READY;
     message->stage = stage_of(group);
     message->empty = group->present == 0;
     bool gathers = group->stage == XPD_STAGE_GATHERING && !group->ended && !message->empty;
@@ -64,6 +67,8 @@ void xpd_share_update(const xpd_group_state_t *group)
     message->abort_from = group->abort_from;
     memcpy(share->cause, group->cause, sizeof share->cause);
     share->serial = xpd_self_changed();
+    if (!was_ready)
+        share->ready_serial = share->serial;
 }
 
 void xpd_share_reseat(const xpd_group_state_t *group)
@@ -80,7 +85,8 @@ void xpd_share_reseat(const xpd_group_state_t *group)
         }
     }
     message->n_ranks = message->n_joined_ns = message->n_rails = count;
-    message->seating = group->share->serial;
+    group->share->seated_serial = group->share->serial;
+    message->seating = group->resumed ? group->ticket.seating : group->share->serial;
 }
 
 void xpd_share_linger(const xpd_group_state_t *group, uint32_t also)
@@ -96,7 +102,7 @@ void xpd_share_linger(const xpd_group_state_t *group, uint32_t also)
 
 void xpd_share_finish(const xpd_group_state_t *group)
 {
-    group->share->message.finished = true;
+    group->share->message.finished = !group->bequeathed;
     group->share->finished_at = xpd_now_ns();
     xpd_share_update(group);
     xpd_shares_expire(false);

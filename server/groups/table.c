@@ -39,7 +39,7 @@ void xpd_group_end_with(xpd_group_state_t *group, xpd_status_t status, xpd_statu
 {
     bool first = !group->ended, runs = group->stage == XPD_STAGE_RUNNING;
     from = runs && from ? from : 1;
-    if (!first && from >= group->abort_from)
+    if (group->bequeathed || (!first && from >= group->abort_from))
         return;
     if (first) {
         group->ended = status;

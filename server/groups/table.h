@@ -13,7 +13,8 @@
 typedef struct xpd_share {
     struct xpd_share *next;
     Expertd__V1__Share message;
-    uint64_t serial;      /* Of its last change. */
+    uint64_t serial;                      /* Of its last change. */
+    uint64_t seated_serial, ready_serial; /* When its ranks last changed, and it became READY. */
     int64_t linger_until; /* Till then, ranks that come late hear of its mismatch too. */
     int64_t finished_at;
     char name[XPD_MAX_NAME + 1], cause[XPD_MESSAGE_BYTES];
@@ -63,6 +64,16 @@ typedef struct {
 
 /* Takes the shares that hold every rank once, and moves the group on to BUILDING. */
 xpd_status_t xpd_group_seat(xpd_group_state_t *group, xpd_partner_t *partners, uint32_t count);
+
+/* succession.c */
+const Expertd__V1__Share *xpd_share_at(const xpd_peer_t *peer, uint64_t id);
+/* Notes the rails of the node's ranks from its share. */
+void xpd_node_take_rails(xpd_group_state_t *group, const xpd_node_t *node, const xpd_peer_t *peer,
+                         const Expertd__V1__Share *share);
+/* For a node whose daemon is lost. */
+bool xpd_node_may_return(const xpd_group_state_t *group, const xpd_node_t *node);
+/* Goes on with a daemon that has taken the node's share over, or gives up if that has failed to. */
+void xpd_node_seek_successor(xpd_group_state_t *group, xpd_node_t *node);
 
 /* following.c: brings a formed group up to date with its other nodes, and starts it. */
 void xpd_group_follow(xpd_group_state_t *group);

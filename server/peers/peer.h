@@ -27,6 +27,7 @@ typedef struct xpd_peer {
     uint64_t resets_before;        /* Added to `own_resets` when it is told. */
     bool called;                   /* So `address` is where it listens. */
     bool replaced;                 /* Another daemon has since answered there. */
+    bool superseded;               /* Another daemon has taken a group of its over. */
     char address[XPD_ADDRESS_TEXT];
     char fate[64]; /* Why it was lost, such as "was stopped". */
 } xpd_peer_t;

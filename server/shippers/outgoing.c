@@ -24,7 +24,7 @@ static void attach(xpd_duty_t *duty, xpd_stream_t *stream)
         return;
     xpd_link_use(link);
     stream->link = link;
-    stream->resets = link->resets;
+    stream->resets = link->resets - 1; /* So it starts from what is not acknowledged. */
 }
 
 static void rewind_stream(xpd_duty_t *duty, xpd_stream_t *stream)
@@ -218,13 +218,18 @@ static void report_silence(const xpd_duty_t *duty, const xpd_stream_t *stream)
 static bool tend(xpd_duty_t *duty, xpd_stream_t *stream)
 {
     const xpd_node_t *node = &duty->span->group->nodes[stream->node];
+    if (stream->link && stream->link->peer != node->peer) { /* Its daemon has a successor. */
+        stream->link->streams--;
+        stream->link = NULL;
+        stream->mark = 0;
+    }
     if (!stream->link && node->ready && !node->gone) {
         attach(duty, stream);
         xpd_links_tend(duty->rail);
     }
     if (!stream->link)
         return false;
-    if (!stream->reported && xpd_link_is_silent(stream->link)) {
+    if (!stream->reported && !stream->link->peer->lost && xpd_link_is_silent(stream->link)) {
         report_silence(duty, stream);
         stream->reported = true;
     }

@@ -3,6 +3,7 @@
 #include "server/shippers/span.h"
 #include "server/ucx/library.h"
 
+#include <string.h>
 #include <unistd.h>
 
 uint32_t xpd_nearest_rail(const xpd_gpu_t *gpu, uint32_t turn)
@@ -72,6 +73,13 @@ xpd_status_t xpd_span_choose_path(xpd_group_state_t *group)
         xpd_member_at(group, seat)->rail = xpd_nearest_rail(xpd_member_at(group, seat)->gpu, seat);
     if (group->shape.device == XPD_DEVICE_CPU)
         return XPD_OK;
+    if (group->resumed) { /* Its outboxes and mirrors stay where they are. */
+        group->direct = group->ticket.direct;
+        strcpy(group->path_reason, "an earlier daemon chose it");
+        return group->direct && check_direct(group) != XPD_OK
+                   ? NO("it takes the direct path, but %s", xpd_last_error())
+                   : XPD_OK;
+    }
     bool forced = xpd_settings.gpu_path == XPD_PATH_DIRECT;
     group->direct = check_direct(group) == XPD_OK;
     if (forced && !group->direct)

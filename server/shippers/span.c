@@ -147,6 +147,8 @@ xpd_status_t xpd_span_open(xpd_group_state_t *group)
         free_span(span);
         return status;
     }
+    if (group->resumed)
+        xpd_span_recover(span);
     group->span = span;
     for (xpd_duty_t *duty = span->duties; duty < span->duties + xpd_self.n_rails; duty++) {
         duty->next = duty->rail->new_duties;

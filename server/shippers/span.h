@@ -97,6 +97,9 @@ bool xpd_acknowledgement_is_due(const xpd_span_t *span, uint32_t node, uint64_t 
 void xpd_acknowledgements_write(xpd_duty_t *duty, uint32_t node, xpd_wire_header_t *header);
 void xpd_acknowledgements_read(xpd_span_t *span, uint32_t node, const xpd_wire_header_t *header);
 
+/* recovery.c: before the rails have the span. */
+void xpd_span_recover(xpd_span_t *span);
+
 /* manifest.c */
 uint64_t xpd_manifest_capacity(const xpd_shape_t *shape, uint32_t readers);
 /* Writes the manifest of a source's parcel for a node, and gives the size of each section. */

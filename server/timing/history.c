@@ -2,6 +2,7 @@
 #include "server/timing/history.h"
 
 #include "base/wait.h"
+#include "server/groups/flags.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -59,7 +60,10 @@ static bool open_rank(xpd_rank_history_t *rank, const xpd_member_t *member)
     rank->group = group->history;
     rank->rank = member->rank;
     rank->pid = member->pid;
-    rank->next_epoch = 1;
+    /* What an earlier daemon has seen is not counted again. */
+    rank->next_epoch = xpd_seat_epoch(group, member->view.seat) + 1;
+    if (group->resumed)
+        rank->last_mark = xpd_newest_mark(member);
     rank->nic = "";
     memcpy(rank->label, member->label, sizeof rank->label);
     if (member->gpu)
@@ -102,14 +106,21 @@ xpd_status_t xpd_timing_open(xpd_group_state_t *group)
     return enough ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate its history");
 }
 
+void xpd_timing_follow(xpd_group_state_t *group, uint32_t node)
+{
+    xpd_traffic_t *traffic = &group->history->traffic[node];
+    pthread_mutex_lock(&group->history->ranks->lock);
+    /* The group still holds the one before, for a report that is reading it. */
+    xpd_peer_release(atomic_exchange(&traffic->peer, xpd_peer_hold(group->nodes[node].peer)));
+    memcpy(traffic->address, traffic->peer->address, sizeof traffic->address);
+    pthread_mutex_unlock(&group->history->ranks->lock);
+}
+
 void xpd_timing_start(xpd_group_state_t *group)
 {
     xpd_group_history_t *history = group->history, **link = &histories;
-    for (uint32_t node = 1; node < group->node_count; node++) {
-        xpd_traffic_t *traffic = &history->traffic[node];
-        traffic->peer = xpd_peer_hold(group->nodes[node].peer);
-        memcpy(traffic->address, traffic->peer->address, sizeof traffic->address);
-    }
+    for (uint32_t node = 1; node < group->node_count; node++)
+        xpd_timing_follow(group, node);
     for (uint32_t seat = 0; seat < group->locals; seat++)
         history->ranks[seat].member = xpd_member_at(group, seat);
     pthread_mutex_lock(&lock);

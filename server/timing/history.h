@@ -87,7 +87,7 @@ typedef struct {
 
 /* The group's first rank here keeps the counts, under its lock. */
 typedef struct {
-    xpd_peer_t *peer;
+    _Atomic(xpd_peer_t *) peer;
     char address[XPD_ADDRESS_TEXT];
     uint64_t parcels, bytes, transit_ns, transits[XPD_KEPT];
 } xpd_traffic_t;
@@ -153,6 +153,9 @@ typedef struct {
 /* Calls `visit` on each group, oldest first, with no lock held. */
 void xpd_histories_visit(void (*visit)(xpd_group_history_t *, const xpd_ending_t *ending, void *),
                          void *context);
+
+/* spans.c */
+uint32_t xpd_newest_mark(const xpd_member_t *member);
 
 /* These need the rank's lock, and its member. */
 

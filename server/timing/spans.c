@@ -28,6 +28,16 @@ static void begin_span(xpd_rank_history_t *rank, uint32_t label, uint32_t tag, u
     rank->open_since = rank->looked_at;
 }
 
+uint32_t xpd_newest_mark(const xpd_member_t *member)
+{
+    const xpd_mark_t *marks = xpd_member_control(member)->marks;
+    uint32_t newest = xpd_acquire(&marks[1].sequence);
+    for (uint32_t left = XPD_MARKS;
+         left && xpd_acquire(&marks[(newest + 1) % XPD_MARKS].sequence) == newest + 1; left--)
+        newest++;
+    return newest;
+}
+
 bool xpd_read_marks(xpd_rank_history_t *rank)
 {
     const xpd_mark_t *marks = xpd_member_control(rank->member)->marks;

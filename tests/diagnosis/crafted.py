@@ -176,7 +176,7 @@ class Crafted:
         return findings
 
     def expect(self, *expected, flags=()):
-        """There must be just these findings, with at least these fields. None means absent."""
+        """Just these findings must be there, with at least these fields. None is absent."""
         found = self.findings(*flags)
         assert len(found) == len(expected), found
         for finding, fields in zip(found, expected, strict=True):

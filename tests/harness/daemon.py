@@ -30,14 +30,19 @@ class Daemon:
         self.socket = str(self.directory / "expertd.sock")
         self._log = self.directory / "log"
         self._final_log = None
-        command = [BIN / "expertd", "--socket", self.socket, "--listen", listen, *flags]
+        self._flags, self._env, self._prefix, self.address = flags, env, prefix, listen
+        self.begin()
+
+    def begin(self, listen=None):
+        """Starts a process on the socket, by default at the address of the one before."""
+        flags = ["--socket", self.socket, "--listen", listen or self.address, *self._flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*inside, *prefix, *WRAPPER, *map(str, command)],
+                [*self._inside, *self._prefix, *WRAPPER, BIN / "expertd", *map(str, flags)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, **(self._env or {})},
             )
         self.pid = self.process.pid
         deadline = time.monotonic() + TIMEOUT
@@ -47,8 +52,17 @@ class Daemon:
                 raise RuntimeError(f"expertd did not start:\n{self.log()}")
             time.sleep(0.005)
         self.address = ready.group(1)
-        if WRAPPER or prefix:
+        if WRAPPER or self._prefix:
             self.pid = self._serving_pid()
+
+    def end(self, number):
+        """Ends the process with a signal, and leaves its folder for a successor."""
+        self.signal(number)
+        assert self.process.wait(TIMEOUT) in (0, -signal.SIGKILL), self.log()
+
+    def replace(self, number):
+        self.end(number)
+        self.begin()
 
     def _serving_pid(self):
         """The descendant that is expertd. Some sandboxes give a wrong id in SO_PEERCRED."""

@@ -46,7 +46,7 @@ def test_a_killed_daemon_is_waited_for_and_its_successor_serves_new_groups(pool)
     old = pool.team(CPU, 2, cluster).join(Shape(2))
     old.round()
     cluster[1].kill()
-    waiting = old.only(0).start(round_fails(status="daemon_lost"))
+    waiting = old.only(0).start(lambda me: me.group.round())
     (peer,) = until(lambda: cluster[0].peers("unreachable"), "its calls fail")
     assert (peer["node"], peer["address"]) == ("node-1", cluster.addresses[1])
 
@@ -57,12 +57,12 @@ def test_a_killed_daemon_is_waited_for_and_its_successor_serves_new_groups(pool)
         "only the successor shows as live",
     )
     assert not waiting.done()
-    cluster[0].stop()
-    waiting.result()
+    old.workers[0].kill()
+    old.workers[1].kill()
 
 
-def test_a_daemon_that_stops_tells_its_peers_at_once(pool):
-    cluster = pool.daemon(*LONG_GRACE, nodes=3)
+def test_a_daemon_that_stops_and_has_no_successor_is_named_as_that(pool):
+    cluster = pool.daemon(*SHORT_GRACE, nodes=3)
     ranks = pool.team(CPU, 3, cluster).join(Shape(3))
     ranks.round()
     waiting = ranks.only(0, 1).start(round_fails("rank 2", "node-2", "was stopped"))

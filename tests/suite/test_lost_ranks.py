@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from expertd._native import Interrupted
+from harness.nodes import SHORT_GRACE
 from harness.pool import until
 from harness.rank import fails
 from harness.reference import Shape
@@ -127,7 +128,7 @@ def test_what_a_rank_published_before_leaving_is_still_collected(team):
 
 
 def test_r03_killing_the_daemon_ends_a_call(pool, team, may_kill):
-    daemon = pool.daemon()
+    daemon = pool.daemon(*SHORT_GRACE)
     ranks = team(3, daemon).join(Shape(3, hidden=7168))
     ranks.round()
     waiting = ranks.without(2).start(round_fails("daemon_lost"))
@@ -167,7 +168,7 @@ def test_r03_killing_the_daemon_ends_a_loop_of_calls_or_replays(pool, team, may_
             me.device.read([])
         assert group.failure() == "daemon_lost"
 
-    daemon = pool.daemon()
+    daemon = pool.daemon(*SHORT_GRACE)
     ranks = team(2, daemon)
     looping = ranks.start(loop)
     until(lambda: looping.done() or (ranks.status() or {}).get("epoch", 0) > 10, "rounds run")

@@ -59,9 +59,10 @@ static size_t list_parcels(const xpd_inquiry_t *inquiry, uint32_t rank, parcel_t
     const xpd_rank_report_t *member = group->members[rank];
     double local = 0, on_its_rail = 0;
     for (uint32_t other = 0; other < inquiry->ranks; other++) {
-        if (group->members[other] && group->nodes[other] == group->nodes[rank]) {
+        const xpd_rank_report_t *neighbour = group->members[other];
+        if (neighbour && group->nodes[other] == group->nodes[rank]) {
             local++;
-            on_its_rail += strcmp(group->members[other]->nic, member->nic) == 0;
+            on_its_rail += strcmp(neighbour->nic, member->nic) == 0;
         }
     }
     /* Every remote rank sends a dispatch's parcel to the node, and any other's to each rank. */

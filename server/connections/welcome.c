@@ -1,0 +1,85 @@
+#include "server/connections/welcome.h"
+
+#include "base/wait.h"
+#include "kernels/backend.h"
+#include "server/groups/memory.h"
+#include "server/settings.h"
+
+#include <assert.h>
+#include <string.h>
+
+static xpd_status_t send_regions(int socket, const xpd_member_t *member, xpd_role_t role,
+                                 uint32_t count)
+{
+    const xpd_group_state_t *group = member->group;
+    for (uint32_t i = 0; i < count; i++) {
+        const xpd_member_t *owner = role >= XPD_ROLE_WINDOW ? xpd_member_at(group, i) : member;
+        bool writable = role == XPD_ROLE_WINDOW ? owner == member : role != XPD_ROLE_MIRRORS;
+        const xpd_region_t region = {.role = role,
+                                     .memory = group->memory[role],
+                                     .index = i,
+                                     .count = count,
+                                     .writable = writable,
+                                     .bytes = group->mappings[role].stride};
+        XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &region, sizeof region, owner->fds[role]));
+    }
+    return XPD_OK;
+}
+
+/* A client gets what its own kernels use: on the CPU there are none. */
+static uint32_t regions_for(const xpd_group_state_t *group, xpd_role_t role)
+{
+    if (role == XPD_ROLE_CONTROL || role == XPD_ROLE_STATE)
+        return role == XPD_ROLE_CONTROL || group->shape.device == XPD_DEVICE_CUDA;
+    if (group->executor != XPD_EXECUTOR_INLINE || !group->mappings[role].base)
+        return 0;
+    return role >= XPD_ROLE_WINDOW ? group->locals : 1;
+}
+
+static bool is_kept(const xpd_group_state_t *group, xpd_role_t role)
+{
+    return group->mappings[role].base && xpd_role_is_kept(group, role);
+}
+
+xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
+{
+    const xpd_group_state_t *group = member->group;
+    xpd_welcome_t reply = {.executor = group->executor,
+                           .regions = member->gpu != NULL,
+                           .spins = xpd_group_spins(group),
+                           .handle_bytes = member->view.handle_bytes};
+    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
+        reply.regions += regions_for(group, role) + is_kept(group, role);
+    if (member->gpu) {
+        reply.sms = member->sms;
+        xpd_cuda_plan(&member->view, member->sms, &reply.plan);
+    }
+    XPD_TRY(xpd_send(socket, XPD_MESSAGE_WELCOME, &reply, sizeof reply, -1));
+    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++) {
+        XPD_TRY(send_regions(socket, member, role, regions_for(group, role)));
+        const xpd_region_t kept = {.role = role, .kept = true};
+        if (is_kept(group, role))
+            XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &kept, sizeof kept, member->fds[role]));
+    }
+    if (!member->gpu)
+        return XPD_OK;
+    size_t bytes = xpd_cuda_image(group->node_count > 1).bytes;
+    const xpd_region_t image = {
+        .role = XPD_ROLE_IMAGE, .count = 1, .bytes = xpd_region_size(XPD_MEMORY_HOST, bytes)};
+    return xpd_send(socket, XPD_MESSAGE_REGION, &image, sizeof image, group->image_fd);
+}
+
+xpd_status_t xpd_send_ready(int socket, const xpd_group_state_t *group)
+{
+    const xpd_ticket_t ticket = {.layout = XPD_LAYOUT_VERSION,
+                                 .executor = group->executor,
+                                 .host_windows = group->windows_reason[0] != '\0',
+                                 .direct = group->direct,
+                                 .share = group->nodes->share,
+                                 .seating = group->nodes->seating,
+                                 .key = group->key};
+    xpd_ready_t ready = {.grace_ms = (uint32_t)(xpd_settings.grace_ns / XPD_MS)};
+    static_assert(sizeof ticket <= sizeof ready.ticket, "old clients keep only this much");
+    memcpy(ready.ticket, &ticket, sizeof ticket);
+    return xpd_send(socket, XPD_MESSAGE_READY, &ready, sizeof ready, -1);
+}
