@@ -23,6 +23,7 @@ static int32_t cpu_kernels;
 static const char *const window_choices[] = {"auto", "host", NULL};
 static const char *const kernel_choices[] = {"auto", "portable", "avx2", "avx512", NULL};
 static const char *const poller_choices[] = {"auto", "hot", NULL};
+static const char *const priority_choices[] = {"on", "off", NULL};
 static const char *const log_choices[] = {"text", "json", NULL};
 const char *const xpd_path_choices[] = {"auto", "host", "direct", NULL};
 
@@ -43,6 +44,9 @@ static const xpd_option_t options[] = {
     {"pollers", XPD_OPTION_CHOICE, &xpd_settings.pollers, NULL,
      "hot keeps shippers and executors from ever sleeping, at the cost of a core each",
      .choices = poller_choices, .variable = true},
+    {"priorities", XPD_OPTION_CHOICE, &xpd_settings.priorities, NULL,
+     "off treats every group as if its priority were normal", .choices = priority_choices,
+     .variable = true},
     {"stall-after", XPD_OPTION_TIME, &xpd_settings.stall_ns, "TIME",
      "How long a rank waits before that is reported as a stall. Default: 5s", .low = 50,
      .high = 86400000, .variable = true},

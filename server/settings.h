@@ -8,12 +8,13 @@ enum { XPD_WINDOWS_AUTO, XPD_WINDOWS_HOST };
 enum { XPD_PATH_AUTO, XPD_PATH_HOST, XPD_PATH_DIRECT };
 extern const char *const xpd_path_choices[];
 enum { XPD_POLLERS_AUTO, XPD_POLLERS_HOT };
+enum { XPD_PRIORITIES_ON, XPD_PRIORITIES_OFF };
 enum { XPD_LOG_TEXT, XPD_LOG_JSON };
 
 typedef struct {
     const char *socket, *node;
     xpd_address_t listen;
-    int32_t gpu_windows, pollers, log_format;
+    int32_t gpu_windows, pollers, priorities, log_format;
     int64_t stall_ns;
     bool help, version;
 

@@ -181,6 +181,8 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
     xpd_view_t view;
     xpd_shape_t shape = group->shape;
     shape.executor = group->executor;
+    if (xpd_settings.priorities == XPD_PRIORITIES_OFF) /* Kernels and shippers go by the view. */
+        shape.priority = XPD_PRIORITY_NORMAL;
     xpd_layout_plan(&view, &shape, group->placement, group->locals, group->node_count);
 
     xpd_status_t status = make_parcel_regions(group, &view);
