@@ -99,6 +99,7 @@ typedef struct {
     X(FuncGetAttribute, cuFuncGetAttribute, (int *, int, void *))                                  \
     X(LaunchKernelEx, cuLaunchKernelEx, (const xpd_cu_launch_t *, void *, void **, void **))       \
     X(StreamCreate, cuStreamCreate, (void **, unsigned))                                           \
+    X(StreamCreateWithPriority, cuStreamCreateWithPriority, (void **, unsigned, int))              \
     X(StreamDestroy, cuStreamDestroy_v2, (void *))                                                 \
     X(StreamQuery, cuStreamQuery, (void *))                                                        \
     X(StreamSynchronize, cuStreamSynchronize, (void *))                                            \

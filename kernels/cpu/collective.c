@@ -3,17 +3,20 @@
 
 #include <string.h>
 
-static void copy_page(xpd_copy_t copy)
+#define REDUCED_AT_ONCE (32U << 10) /* Bytes, between which a higher group can have the core. */
+
+static void copy_page(xpd_cpu_runner_t *runner, xpd_copy_t copy)
 {
     if (copy.bytes)
         memcpy((void *)copy.to, (const void *)copy.from, copy.bytes);
+    xpd_courtesy_count(&runner->courtesy, copy.bytes);
 }
 
 void xpd_cpu_collective_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
     for (uint32_t page = 0, pages = xpd_publish_pages(view, job); page < pages; page++)
-        copy_page(xpd_publish_page(view, job, runner->slot, page));
+        copy_page(runner, xpd_publish_page(view, job, runner->slot, page));
     for (uint32_t send = 0; send < xpd_move_count(job, XPD_SENDS); send++)
         xpd_write_size(view, job, runner->slot, send);
     for (uint32_t seat = 0; seat < view->shape.ranks; seat++)
@@ -60,7 +63,7 @@ static void take_max(const void *const *terms, uint32_t ranks, uint32_t dtype, s
     max_block(terms, ranks, dtype == XPD_FP32, infinity, at, count - at, to);
 }
 
-static void reduce(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
+static void reduce(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const void *terms[XPD_MAX_RANKS];
     float ones[XPD_MAX_RANKS];
@@ -69,12 +72,18 @@ static void reduce(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
         terms[source] = xpd_term(&runner->view, job, runner->slot, source);
         ones[source] = 1;
     }
-    uint32_t count = (uint32_t)job->out_bytes / xpd_dtype_bytes(dtype);
-    void *to = (void *)job->at[XPD_ARG_OUT_ROWS];
-    if (job->reduce.op == XPD_REDUCE_MAX)
-        take_max(terms, ranks, dtype, count, to);
-    else
-        runner->rows->sum(terms, ones, ranks, dtype, count, to);
+    for (uint32_t at = 0; at < job->out_bytes; at += REDUCED_AT_ONCE) {
+        uint32_t bytes = xpd_min((uint32_t)job->out_bytes - at, REDUCED_AT_ONCE);
+        uint32_t count = bytes / xpd_dtype_bytes(dtype);
+        void *to = (char *)job->at[XPD_ARG_OUT_ROWS] + at;
+        if (job->reduce.op == XPD_REDUCE_MAX)
+            take_max(terms, ranks, dtype, count, to);
+        else
+            runner->rows->sum(terms, ones, ranks, dtype, count, to);
+        for (uint32_t source = 0; source < ranks; source++)
+            terms[source] = (const char *)terms[source] + bytes;
+        xpd_courtesy_count(&runner->courtesy, (uint64_t)ranks * bytes);
+    }
 }
 
 bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
@@ -90,6 +99,6 @@ bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     if (xpd_reduces(job) && job->out_bytes)
         reduce(runner, job);
     for (uint32_t page = 0, pages = xpd_collect_pages(view, job); page < pages; page++)
-        copy_page(xpd_collect_page(view, job, runner->slot, page));
+        copy_page(runner, xpd_collect_page(view, job, runner->slot, page));
     return true;
 }

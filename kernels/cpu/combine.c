@@ -20,10 +20,12 @@ static void add_term(terms_t *terms, const void *row, float weight)
     terms->weights[terms->count++] = weight;
 }
 
-static void sum(const xpd_cpu_runner_t *runner, const terms_t *terms, void *to)
+static void sum(xpd_cpu_runner_t *runner, const terms_t *terms, void *to)
 {
     const xpd_shape_t *shape = &runner->view.shape;
     runner->rows->sum(terms->rows, terms->weights, terms->count, shape->dtype, shape->hidden, to);
+    xpd_courtesy_count(&runner->courtesy,
+                       (1ULL + terms->count) * xpd_row_bytes(shape, XPD_FORMAT_PLAIN));
 }
 
 static const char *choice_row(const xpd_view_t *view, const xpd_job_t *job, uint32_t index,
@@ -32,7 +34,7 @@ static const char *choice_row(const xpd_view_t *view, const xpd_job_t *job, uint
     return xpd_input_row(view, job, XPD_ONCE(xpd_places(view, job, index)[k].row));
 }
 
-static void fold(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t index, void *to)
+static void fold(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t index, void *to)
 {
     const xpd_view_t *view = &runner->view;
     terms_t terms = {.count = 0};
@@ -41,13 +43,14 @@ static void fold(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t 
     sum(runner, &terms, to);
 }
 
-static void copy_or_zero(const xpd_view_t *view, char *to, const char *row)
+static void copy_or_zero(xpd_cpu_runner_t *runner, char *to, const char *row)
 {
-    size_t bytes = xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);
+    size_t bytes = xpd_row_bytes(&runner->view.shape, XPD_FORMAT_PLAIN);
     if (row)
         memcpy(to, row, bytes);
     else
         memset(to, 0, bytes);
+    xpd_courtesy_count(&runner->courtesy, bytes);
 }
 
 void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
@@ -74,9 +77,10 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         const char *end = to + (uint64_t)rows * stride;
         if (unfolded) {
             for (; mask; mask &= mask - 1, to += stride)
-                copy_or_zero(view, to, choice_row(view, job, index, (uint32_t)__builtin_ctz(mask)));
+                copy_or_zero(runner, to,
+                             choice_row(view, job, index, (uint32_t)__builtin_ctz(mask)));
         } else if (job->layout == XPD_LAYOUT_BY_TOKEN) {
-            copy_or_zero(view, to, xpd_input_row(view, job, index));
+            copy_or_zero(runner, to, xpd_input_row(view, job, index));
         } else {
             fold(runner, job, index, to);
         }

@@ -33,7 +33,7 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     return job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : needed;
 }
 
-static void copy_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
+static void copy_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
                      const xpd_route_t *route, uint32_t row, uint32_t expert)
 {
     const xpd_view_t *view = &runner->view;
@@ -42,6 +42,7 @@ static void copy_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint3
     char *parcel = xpd_shared_parcel(view, runner->slot, xpd_seat(view, source));
     char *from = xpd_token_row(view, job, parcel, XPD_ONCE(route->head.row));
     memcpy((char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes, from, bytes);
+    xpd_courtesy_count(&runner->courtesy, bytes + XPD_CHOICE_COST);
     xpd_output_word(job, XPD_ARG_OUT_SOURCES, row, source * view->shape.max_tokens + token);
     if (job->scale_words == 0)
         return;
@@ -52,7 +53,7 @@ static void copy_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint3
 }
 
 /* `by_expert` holds the rows from lower sources. */
-static void collect_token(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
+static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
                           uint32_t number, uint32_t index)
 {
     const xpd_view_t *view = &runner->view;

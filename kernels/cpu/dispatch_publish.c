@@ -66,6 +66,7 @@ static void route_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t
         runner->tokens[readers.members[i]]++;
     for (uint32_t i = 0; i < nodes.count; i++)
         runner->by_node[nodes.members[i]]++;
+    xpd_courtesy_count(&runner->courtesy, view->shape.top_k * XPD_CHOICE_COST);
 }
 
 static void write_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token,
@@ -89,7 +90,7 @@ static void write_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint
 }
 
 /* Puts the token's row in the parcel of each node that needs it. */
-static void pack_token(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token,
+static void pack_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token,
                        uint64_t stride)
 {
     const xpd_view_t *view = &runner->view;
@@ -109,6 +110,7 @@ static void pack_token(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uin
             write_row(runner, job, token, row);
         first = row;
         xpd_cpu_filled(runner, seat, row + stride);
+        xpd_courtesy_count(&runner->courtesy, stride);
     }
 }
 

@@ -19,6 +19,7 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a CPU runner: %m");
     runner->view = *view;
     runner->rows = xpd_cpu_rows();
+    runner->courtesy.level = xpd_level(&view->shape);
     *opened = runner;
     return XPD_OK;
 }
@@ -86,6 +87,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     runner->slot = (uint32_t)(epoch % runner->view.shape.depth);
     runner->origin = xpd_job_makes_handle(job) ? epoch : xpd_handle_head(job)->origin;
     runner->skipped.status = XPD_OK;
+    xpd_courtesy_claim(runner->courtesy.level, xpd_now_ns());
 
     bool collected = false;
     if (job->phases == XPD_PHASE_PUBLISH)

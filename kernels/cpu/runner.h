@@ -8,12 +8,17 @@
 #include "base/wait.h"
 #include "kernels/arrays.h"
 #include "kernels/collective.h"
+#include "kernels/cpu/courtesy.h"
 #include "kernels/cpu/rows.h"
 #include "proto/record.h"
+
+/* Routing a choice takes about as long as copying this many bytes. */
+#define XPD_CHOICE_COST 128UL
 
 typedef struct {
     xpd_view_t view;
     const xpd_cpu_rows_t *rows;
+    xpd_courtesy_t courtesy;
 
     /* The operation being run. */
     uint64_t epoch, origin;

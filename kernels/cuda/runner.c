@@ -1,5 +1,6 @@
 /* The CUDA back end: launch plans, and the daemon's own launches. */
 #include "kernels/backend.h"
+#include "kernels/cpu/courtesy.h"
 #include "kernels/cuda/launch.h"
 #include "proto/note.h"
 
@@ -11,6 +12,7 @@ typedef struct {
     const xpd_gpu_t *gpu;
     xpd_launcher_t launcher;
     void *stream;
+    xpd_level_t level;
 } runner_t;
 
 extern const unsigned char xpd_one_node_image[], xpd_spanning_image[];
@@ -81,12 +83,14 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
     if (!runner)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a CUDA runner");
     runner->gpu = gpu;
+    runner->level = xpd_level(&view->shape);
     plan_kernels(view, sms, false, &runner->launcher.plan);
     xpd_image_t image = xpd_cuda_image(xpd_spans_nodes(view));
     int entered = xpd_gpu_enter(gpu);
     xpd_status_t status = xpd_launcher_open(&runner->launcher, gpu, image.data, image.bytes);
-    if (status == XPD_OK)
-        status = XPD_CUDA(StreamCreate, &runner->stream, XPD_CU_STREAM_NON_BLOCKING);
+    if (status == XPD_OK) /* 0 is the default and the least; the driver clamps the others. */
+        status = XPD_CUDA(StreamCreateWithPriority, &runner->stream, XPD_CU_STREAM_NON_BLOCKING,
+                          -(int)runner->level);
     xpd_gpu_exit(gpu, entered);
     if (status == XPD_OK)
         *opened = runner;
@@ -99,6 +103,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
 {
     (void)epoch; /* The kernels count it themselves. */
     runner_t *runner = opened;
+    xpd_courtesy_claim(runner->level, xpd_now_ns()); /* Launching takes a core too. */
     int entered = xpd_gpu_enter(runner->gpu);
     xpd_status_t status = xpd_launcher_run(&runner->launcher, job, runner->stream);
     xpd_gpu_exit(runner->gpu, entered);
