@@ -3,6 +3,7 @@
  * shows that the path is alive, and lets a group know when it may go.
  */
 #include "base/wait.h"
+#include "kernels/cpu/courtesy.h"
 #include "server/log.h"
 #include "server/settings.h"
 #include "server/shippers/probe.h"
@@ -87,10 +88,40 @@ static bool is_open(const xpd_link_t *link)
     return link->endpoint.ucx && !link->endpoint.fault;
 }
 
-bool xpd_link_can_send(const xpd_link_t *link, bool bulk)
+bool xpd_link_can_send(const xpd_link_t *link)
 {
-    return is_open(link) && link->state == XPD_LINK_PROVEN &&
-           (!bulk || link->sent - link->landed < (uint64_t)xpd_settings.in_flight_bytes);
+    return is_open(link) && link->state == XPD_LINK_PROVEN;
+}
+
+bool xpd_link_has_room(xpd_link_t *link, xpd_level_t level, uint64_t bytes)
+{
+    xpd_rail_t *rail = link->rail;
+    uint64_t in_flight = link->sent - link->landed;
+    xpd_turns_want(&link->turns, level, rail->now);
+    xpd_courtesy_claim(level, rail->now); /* An inline group has no executor to do so. */
+    if (in_flight >= (uint64_t)xpd_settings.in_flight_bytes) {
+        rail->lowest_first |= xpd_turns_is_owed(&link->turns, level, bytes);
+        return false;
+    }
+    if (xpd_turns_allow(&link->turns, level, bytes, in_flight, rail->now))
+        return true;
+    if (link->marked <= link->landed) /* Under the cap, none need be on its way. */
+        xpd_link_ask_receipt(link, link->sent);
+    return false;
+}
+
+/* Counts data that is being sent. Returns whether the next of its level may wait for its receipt.
+ */
+static bool take_turn(const xpd_letter_t *letter, uint64_t bytes)
+{
+    xpd_link_t *link = letter->link;
+    xpd_level_t level = letter->duty ? xpd_duty_level(letter->duty) : XPD_PROBE_LEVEL;
+    xpd_turns_charge(&link->turns, level, bytes);
+    if (!xpd_turns_is_outranked(&link->turns, level, link->rail->now) ||
+        link->sent - link->marked < XPD_CHUNK_BYTES / 2)
+        return false;
+    xpd_turns_time(&link->turns, link->sent, link->sent - link->landed, xpd_now_ns());
+    return true;
 }
 
 void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_t mode)
@@ -104,7 +135,8 @@ void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_
     header->bytes = (uint32_t)data->bytes;
     if (header->kind != XPD_WIRE_RECEIPT) {
         link->sent += bytes;
-        if (header->kind == XPD_WIRE_PING ||
+        bool outranked = data->bytes && take_turn(letter, data->bytes);
+        if (outranked || header->kind == XPD_WIRE_PING ||
             link->sent - link->marked >= (uint64_t)xpd_settings.in_flight_bytes / 4)
             header->mark = link->marked = link->sent;
     }
@@ -146,8 +178,10 @@ void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark)
 
 void xpd_link_take_receipt(xpd_link_t *link, uint64_t mark)
 {
-    if (mark > link->landed && mark <= link->sent)
+    if (mark > link->landed && mark <= link->sent) {
         link->landed = mark;
+        xpd_turns_take_receipt(&link->turns, mark, link->flights.round_trip_ns, xpd_now_ns());
+    }
     if (mark <= link->tried_at_mark || !is_open(link))
         return;
     /* The first round trip includes the connection's handshake, so flights need another. */

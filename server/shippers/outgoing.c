@@ -15,16 +15,25 @@ static uint32_t far_rail(const xpd_group_state_t *group, const xpd_stream_t *str
     return xpd_member_at(group, node->first_seat + holder)->rail;
 }
 
-static void attach(xpd_duty_t *duty, xpd_stream_t *stream)
+/* Returns whether the stream has just got its link, which the rail's next pass opens. */
+static bool attach(xpd_duty_t *duty, xpd_stream_t *stream)
 {
     const xpd_group_state_t *group = duty->span->group;
-    xpd_link_t *link =
-        xpd_link_to(duty->rail, group->nodes[stream->node].peer, far_rail(group, stream));
+    const xpd_node_t *node = &group->nodes[stream->node];
+    if (stream->link && stream->link->peer != node->peer) { /* Its daemon has a successor. */
+        stream->link->streams--;
+        stream->link = NULL;
+        stream->mark = 0;
+    }
+    if (stream->link || !node->ready || node->gone)
+        return false;
+    xpd_link_t *link = xpd_link_to(duty->rail, node->peer, far_rail(group, stream));
     if (!link)
-        return;
+        return false;
     xpd_link_use(link);
     stream->link = link;
     stream->resets = link->resets - 1; /* So it starts from what is not acknowledged. */
+    return true;
 }
 
 static void rewind_stream(xpd_duty_t *duty, xpd_stream_t *stream)
@@ -152,8 +161,10 @@ static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
         stream->section++;
     uint64_t left = stream->sizes[stream->section] - stream->offset;
     uint64_t bytes = left < XPD_CHUNK_BYTES ? left : XPD_CHUNK_BYTES;
-    xpd_letter_t *letter =
-        is_written(stream, node, bytes) ? begin_letter(duty, stream, XPD_WIRE_CHUNK) : NULL;
+    if (!is_written(stream, node, bytes) ||
+        !xpd_link_has_room(stream->link, xpd_duty_level(duty), bytes))
+        return false;
+    xpd_letter_t *letter = begin_letter(duty, stream, XPD_WIRE_CHUNK);
     if (!letter)
         return false;
     xpd_wire_header_t *header = &letter->header;
@@ -218,15 +229,6 @@ static void report_silence(const xpd_duty_t *duty, const xpd_stream_t *stream)
 static bool tend(xpd_duty_t *duty, xpd_stream_t *stream)
 {
     const xpd_node_t *node = &duty->span->group->nodes[stream->node];
-    if (stream->link && stream->link->peer != node->peer) { /* Its daemon has a successor. */
-        stream->link->streams--;
-        stream->link = NULL;
-        stream->mark = 0;
-    }
-    if (!stream->link && node->ready && !node->gone) {
-        attach(duty, stream);
-        xpd_links_tend(duty->rail);
-    }
     if (!stream->link)
         return false;
     if (!stream->reported && !stream->link->peer->lost && xpd_link_is_silent(stream->link)) {
@@ -235,28 +237,30 @@ static bool tend(xpd_duty_t *duty, xpd_stream_t *stream)
     }
     if (stream->resets != stream->link->resets)
         rewind_stream(duty, stream);
-    return !node->gone && xpd_link_can_send(stream->link, false);
+    return !node->gone && xpd_link_can_send(stream->link);
 }
 
 bool xpd_duty_ship(xpd_duty_t *duty)
 {
     const xpd_group_state_t *group = duty->span->group;
     xpd_stream_t *end = duty->streams + duty->stream_count;
-    bool sent = false;
+    bool busy = false;
     for (xpd_stream_t *stream = duty->streams; stream < end; stream++) {
+        busy |= attach(duty, stream);
         bool usable = tend(duty, stream);
         /* The flags are read even so, because a parcel is queued from when its flag is seen. */
-        if (has_parcel(group, stream) && usable && xpd_link_can_send(stream->link, true))
-            sent |= ship_chunk(duty, stream);
+        if (has_parcel(group, stream) && usable)
+            busy |= ship_chunk(duty, stream);
     }
-    if (sent || !duty->stream_count)
-        return sent;
+    if (!duty->stream_count)
+        return false;
+    /* In every pass, or one could wait for the end of a long parcel. */
     xpd_duty_read_collects(duty);
     for (xpd_stream_t *stream = duty->streams; stream < end; stream++)
         if ((stream == duty->streams || stream[-1].node != stream->node) && stream->link &&
-            !group->nodes[stream->node].gone && xpd_link_can_send(stream->link, false))
-            sent |= ship_acknowledgements(duty, stream);
-    return sent;
+            !group->nodes[stream->node].gone && xpd_link_can_send(stream->link))
+            busy |= ship_acknowledgements(duty, stream);
+    return busy;
 }
 
 bool xpd_duty_is_done(xpd_duty_t *duty)

@@ -5,6 +5,8 @@
 #include "server/shippers/probe_run.h"
 #include "server/shippers/rail.h"
 
+#define XPD_PROBE_LEVEL XPD_LEVEL_NORMAL
+
 /* Messages leave from such a buffer and land in one, at the same offset, over and over. */
 #define XPD_PROBE_BUFFER_BYTES (4U << 20)
 

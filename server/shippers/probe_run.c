@@ -83,8 +83,8 @@ static bool has_more(const xpd_probe_t *probe)
 static bool may_send(const xpd_probe_t *probe, int64_t now)
 {
     return has_more(probe) && now >= probe->next_at && !(probe->sent == 1 && probe->awaited) &&
-           !probe->ahead[probe->sent % probe->slots].sent_at &&
-           xpd_link_can_send(probe->link, true);
+           !probe->ahead[probe->sent % probe->slots].sent_at && xpd_link_can_send(probe->link) &&
+           xpd_link_has_room(probe->link, XPD_PROBE_LEVEL, probe->plan.bytes);
 }
 
 static xpd_status_t send_next(xpd_probe_t *probe)

@@ -48,27 +48,39 @@ static void let_go(xpd_duty_t *duty)
     sem_post(&duty->span->left); /* The duty may be freed from here on. */
 }
 
-/* Groups take turns at going first, so one's decode can overtake another's prefill. */
-static bool serve_duties(xpd_rail_t *rail)
+/* A level's groups take turns at going first, so one's decode can overtake another's prefill. */
+static bool serve_level(xpd_rail_t *rail, xpd_level_t level)
 {
     bool sent = false;
-    xpd_duty_t **link = &rail->duties;
+    xpd_duty_t **link = &rail->duties, **first = NULL;
     for (xpd_duty_t *duty; (duty = *link);) {
-        bool closing = duty->span->closing; /* Read first: all that it published is then seen. */
-        sent |= xpd_duty_ship(duty);
-        if (closing && xpd_duty_is_done(duty)) {
-            *link = duty->next;
-            let_go(duty);
-        } else {
-            link = &duty->next;
+        if (xpd_duty_level(duty) == level) {
+            bool closing =
+                duty->span->closing; /* Read first: all that it published is then seen. */
+            sent |= xpd_duty_ship(duty);
+            if (closing && xpd_duty_is_done(duty)) {
+                *link = duty->next;
+                let_go(duty);
+                continue;
+            }
+            first = first ? first : link;
         }
+        link = &duty->next;
     }
-    xpd_duty_t *first = rail->duties;
-    if (sent && first && first->next) {
-        rail->duties = first->next;
-        first->next = NULL;
-        *link = first;
+    if (sent && first && (*first)->next) {
+        xpd_duty_t *moved = *link = *first;
+        *first = moved->next;
+        moved->next = NULL;
     }
+    return sent;
+}
+
+static bool serve_duties(xpd_rail_t *rail)
+{
+    bool sent = false, lowest_first = rail->lowest_first;
+    rail->lowest_first = false;
+    for (xpd_level_t i = 0; i < XPD_LEVELS; i++)
+        sent |= serve_level(rail, lowest_first ? i : XPD_LEVEL_HIGH - i);
     return sent;
 }
 

@@ -8,6 +8,7 @@
 #include "proto/wire.h"
 #include "server/shippers/flight.h"
 #include "server/shippers/shippers.h"
+#include "server/shippers/turns.h"
 #include "server/ucx/worker.h"
 
 #include <pthread.h>
@@ -30,6 +31,7 @@ typedef struct xpd_link {
     enum { XPD_LINK_CONNECTING, XPD_LINK_CONNECTED, XPD_LINK_TIMING, XPD_LINK_PROVEN } state;
     uint64_t tried_at_mark;
     xpd_flights_t flights;
+    xpd_turns_t turns;
 
     uint64_t resets;     /* Raised when what was sent may be lost. */
     uint64_t its_resets; /* The peer's count, as last acted on. */
@@ -71,6 +73,7 @@ struct xpd_rail {
     xpd_letter_t *spare_letters;
     int64_t probed_at; /* When a probe's message last came or went. */
     bool probe_first;  /* Before the duties. */
+    bool lowest_first; /* A lower level that is owed a turn has found its link at the cap. */
 };
 
 extern xpd_rail_t xpd_rails[XPD_MAX_RAILS];
@@ -90,8 +93,10 @@ void xpd_letter_return(xpd_letter_t *letter);
 void xpd_link_use(xpd_link_t *link);
 /* Learns from a message's stamps, and returns when it was sent, by our clock. */
 int64_t xpd_link_time(xpd_link_t *link, const xpd_wire_header_t *header);
-/* Whether it is proven, and with `bulk`, under its cap. */
-bool xpd_link_can_send(const xpd_link_t *link, bool bulk);
+/* Whether it is open and proven. Messages without data need no more. */
+bool xpd_link_can_send(const xpd_link_t *link);
+/* Whether the cap and priorities let `bytes` of data go now. Ask only with the data ready. */
+bool xpd_link_has_room(xpd_link_t *link, xpd_level_t level, uint64_t bytes);
 /* Completes the letter's header, sends it, and returns the letter in time. */
 void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_t mode);
 /* The same for a message with no data, if the link is open. Returns whether it went. */

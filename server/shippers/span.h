@@ -78,6 +78,11 @@ struct xpd_span {
     xpd_duty_t duties[];
 };
 
+static inline xpd_level_t xpd_duty_level(const xpd_duty_t *duty)
+{
+    return xpd_level(&duty->span->view->shape);
+}
+
 static inline void xpd_raise(_Atomic uint64_t *word, uint64_t value)
 {
     for (uint64_t seen = *word; seen < value && !atomic_compare_exchange_weak(word, &seen, value);)
@@ -85,7 +90,7 @@ static inline void xpd_raise(_Atomic uint64_t *word, uint64_t value)
 }
 
 /* outgoing.c */
-/* Sends a chunk for each stream that has one, and acknowledgements. Returns whether it sent any. */
+/* Sends a chunk for each stream that may, and acknowledgements. Returns whether it did anything. */
 bool xpd_duty_ship(xpd_duty_t *duty);
 /* Whether the rail can let go of a group that is closing. */
 bool xpd_duty_is_done(xpd_duty_t *duty);

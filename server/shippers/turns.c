@@ -1,0 +1,63 @@
+#include "server/shippers/turns.h"
+
+#include "proto/wire.h"
+
+/* The allowance aims at a queue of one round trip and this, so that a late receipt leaves no gap.
+ */
+#define QUEUE_NS (30 * XPD_US)
+/* More than a chunk's worth, or what is earned between two turns would be cut off. */
+#define MOST_CREDIT (2ULL * XPD_CHUNK_BYTES * XPD_HIGHER_PARTS)
+
+void xpd_turns_want(xpd_turns_t *turns, xpd_level_t level, int64_t now)
+{
+    for (xpd_level_t lower = 0; lower < level; lower++)
+        turns->outranked_until[lower] = now + XPD_ACTIVE_NS;
+}
+
+bool xpd_turns_is_outranked(const xpd_turns_t *turns, xpd_level_t level, int64_t now)
+{
+    return now < turns->outranked_until[level];
+}
+
+bool xpd_turns_is_owed(const xpd_turns_t *turns, xpd_level_t level, uint64_t bytes)
+{
+    return turns->credit[level] > bytes * XPD_HIGHER_PARTS;
+}
+
+bool xpd_turns_allow(const xpd_turns_t *turns, xpd_level_t level, uint64_t bytes,
+                     uint64_t in_flight, int64_t now)
+{
+    /* To the nearest chunk, so that small messages in flight keep none back. */
+    uint64_t most = XPD_CHUNK_BYTES + turns->allowance + XPD_CHUNK_BYTES / 2;
+    return !xpd_turns_is_outranked(turns, level, now) || in_flight + bytes <= most ||
+           xpd_turns_is_owed(turns, level, bytes);
+}
+
+void xpd_turns_charge(xpd_turns_t *turns, xpd_level_t level, uint64_t bytes)
+{
+    uint64_t *credit = turns->credit, cost = bytes * XPD_HIGHER_PARTS;
+    credit[level] -= cost < credit[level] ? cost : credit[level];
+    for (xpd_level_t lower = 0; lower < level; lower++)
+        credit[lower] = credit[lower] + bytes < MOST_CREDIT ? credit[lower] + bytes : MOST_CREDIT;
+}
+
+void xpd_turns_time(xpd_turns_t *turns, uint64_t mark, uint64_t in_flight, int64_t now)
+{
+    if (turns->timed.mark)
+        return;
+    turns->timed.mark = mark;
+    turns->timed.in_flight = in_flight;
+    turns->timed.sent_at = now;
+}
+
+void xpd_turns_take_receipt(xpd_turns_t *turns, uint64_t mark, int64_t round_trip_ns, int64_t now)
+{
+    if (!turns->timed.mark || mark < turns->timed.mark)
+        return;
+    turns->timed.mark = 0;
+    double aim = 2 * (double)round_trip_ns + QUEUE_NS, took = (double)(now - turns->timed.sent_at);
+    /* At most twice what was tried, so that it grows only on evidence. */
+    uint64_t fits = (uint64_t)((double)turns->timed.in_flight * (2 * took > aim ? aim / took : 2));
+    turns->allowance =
+        (turns->allowance + (fits > XPD_CHUNK_BYTES ? fits - XPD_CHUNK_BYTES : 0)) / 2;
+}

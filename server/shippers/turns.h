@@ -1,0 +1,39 @@
+/*
+ * Whose chunk may go on a link.
+ *
+ * What has been sent cannot be overtaken. So while a higher level is active, lower ones get only an
+ * allowance of bytes in flight: about what keeps the link busy, and never less than a chunk. Each
+ * byte of a higher level earns them credit, and with enough they go first, whatever is in flight.
+ */
+#ifndef XPD_SERVER_SHIPPERS_TURNS_H
+#define XPD_SERVER_SHIPPERS_TURNS_H
+
+#include "proto/priority.h"
+
+/* One link's. It starts as zeros. */
+typedef struct {
+    int64_t outranked_until[XPD_LEVELS];
+    uint64_t credit[XPD_LEVELS]; /* In bytes of the higher levels. */
+    uint64_t allowance;          /* Beyond one chunk. */
+    struct {
+        uint64_t mark, in_flight; /* `mark` is 0 while no chunk is being timed. */
+        int64_t sent_at;
+    } timed;
+} xpd_turns_t;
+
+/* Call it whenever a level has a chunk to send, whether or not that can go. */
+void xpd_turns_want(xpd_turns_t *turns, xpd_level_t level, int64_t now);
+bool xpd_turns_is_outranked(const xpd_turns_t *turns, xpd_level_t level, int64_t now);
+/* Whether a chunk of `bytes` should go before those of higher levels. */
+bool xpd_turns_is_owed(const xpd_turns_t *turns, xpd_level_t level, uint64_t bytes);
+/* Whether it may go, as far as priorities are concerned. The link's cap holds as well. */
+bool xpd_turns_allow(const xpd_turns_t *turns, xpd_level_t level, uint64_t bytes,
+                     uint64_t in_flight, int64_t now);
+void xpd_turns_charge(xpd_turns_t *turns, xpd_level_t level, uint64_t bytes);
+
+/* An outranked chunk has gone, asking for the receipt `mark`. `in_flight` includes it. */
+void xpd_turns_time(xpd_turns_t *turns, uint64_t mark, uint64_t in_flight, int64_t now);
+/* Fits the allowance to how long that took. `round_trip_ns` is of the clear link. */
+void xpd_turns_take_receipt(xpd_turns_t *turns, uint64_t mark, int64_t round_trip_ns, int64_t now);
+
+#endif
