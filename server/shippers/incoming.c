@@ -225,6 +225,7 @@ static xpd_drop_t land(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header
     } else {
         if (to.bytes)
             memcpy(to.at, arrival->data, to.bytes);
+        xpd_rail_count(duty->rail, xpd_duty_level(duty), to.bytes);
         note_chunk(duty, link, header, left_at);
     }
     return XPD_KEEP;

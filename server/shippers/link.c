@@ -3,7 +3,6 @@
  * shows that the path is alive, and lets a group know when it may go.
  */
 #include "base/wait.h"
-#include "kernels/cpu/courtesy.h"
 #include "server/log.h"
 #include "server/settings.h"
 #include "server/shippers/probe.h"
@@ -116,6 +115,7 @@ static bool take_turn(const xpd_letter_t *letter, uint64_t bytes)
 {
     xpd_link_t *link = letter->link;
     xpd_level_t level = letter->duty ? xpd_duty_level(letter->duty) : XPD_PROBE_LEVEL;
+    xpd_rail_count(link->rail, level, bytes);
     xpd_turns_charge(&link->turns, level, bytes);
     if (!xpd_turns_is_outranked(&link->turns, level, link->rail->now) ||
         link->sent - link->marked < XPD_CHUNK_BYTES / 2)

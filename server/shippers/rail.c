@@ -40,6 +40,15 @@ void xpd_rail_take_duties(xpd_rail_t *rail)
     }
 }
 
+void xpd_rail_count(xpd_rail_t *rail, xpd_level_t level, uint64_t bytes)
+{
+    /* A small message must not lend its level to the bulk around it. */
+    if (rail->rdma || bytes < XPD_COURTESY_BYTES)
+        return;
+    rail->courtesy.level = level;
+    rail->courtesy.bytes += bytes;
+}
+
 static void let_go(xpd_duty_t *duty)
 {
     for (uint32_t i = 0; i < duty->stream_count; i++)
@@ -106,7 +115,9 @@ static bool work(xpd_rail_t *rail)
     xpd_rail_take_duties(rail);
     bool busy = xpd_worker_progress(rail->worker);
     xpd_links_tend(rail);
-    return serve(rail) || busy;
+    busy |= serve(rail);
+    xpd_courtesy_count(&rail->courtesy, 0);
+    return busy;
 }
 
 /* Returns whether there was work after all. */

@@ -5,6 +5,7 @@
 #ifndef XPD_SERVER_SHIPPERS_RAIL_H
 #define XPD_SERVER_SHIPPERS_RAIL_H
 
+#include "kernels/cpu/courtesy.h"
 #include "proto/wire.h"
 #include "server/shippers/flight.h"
 #include "server/shippers/shippers.h"
@@ -71,9 +72,10 @@ struct xpd_rail {
     xpd_duty_t *duties;
     xpd_link_t *links;
     xpd_letter_t *spare_letters;
-    int64_t probed_at; /* When a probe's message last came or went. */
-    bool probe_first;  /* Before the duties. */
-    bool lowest_first; /* A lower level that is owed a turn has found its link at the cap. */
+    xpd_courtesy_t courtesy; /* For the chunks that it has lately copied. */
+    int64_t probed_at;       /* When a probe's message last came or went. */
+    bool probe_first;        /* Before the duties. */
+    bool lowest_first;       /* A lower level that is owed a turn has found its link at the cap. */
 };
 
 extern xpd_rail_t xpd_rails[XPD_MAX_RAILS];
@@ -83,6 +85,9 @@ void *xpd_rail_run(void *argument);
 /* Any thread. Call it after the store that gives the rail work. */
 void xpd_rail_wake(xpd_rail_t *rail);
 void xpd_rail_take_duties(xpd_rail_t *rail);
+
+/* Notes data that the rail has sent or landed. Over TCP that is a copy, as a kernel's is. */
+void xpd_rail_count(xpd_rail_t *rail, xpd_level_t level, uint64_t bytes);
 
 /* link.c */
 /* NULL for want of memory; likewise the next. */

@@ -27,10 +27,12 @@ bool xpd_turns_is_owed(const xpd_turns_t *turns, xpd_level_t level, uint64_t byt
 bool xpd_turns_allow(const xpd_turns_t *turns, xpd_level_t level, uint64_t bytes,
                      uint64_t in_flight, int64_t now)
 {
+    if (!xpd_turns_is_outranked(turns, level, now) || xpd_turns_is_owed(turns, level, bytes))
+        return true;
+    bool higher_is_sending = turns->outranked_until[level] == now + XPD_ACTIVE_NS;
     /* To the nearest chunk, so that small messages in flight keep none back. */
-    uint64_t most = XPD_CHUNK_BYTES + turns->allowance + XPD_CHUNK_BYTES / 2;
-    return !xpd_turns_is_outranked(turns, level, now) || in_flight + bytes <= most ||
-           xpd_turns_is_owed(turns, level, bytes);
+    return !higher_is_sending &&
+           in_flight + bytes <= XPD_CHUNK_BYTES + turns->allowance + XPD_CHUNK_BYTES / 2;
 }
 
 void xpd_turns_charge(xpd_turns_t *turns, xpd_level_t level, uint64_t bytes)

@@ -4,6 +4,8 @@
  * What has been sent cannot be overtaken. So while a higher level is active, lower ones get only an
  * allowance of bytes in flight: about what keeps the link busy, and never less than a chunk. Each
  * byte of a higher level earns them credit, and with enough they go first, whatever is in flight.
+ *
+ * `now` is the same throughout one pass of the shipper, which asks for the higher levels first.
  */
 #ifndef XPD_SERVER_SHIPPERS_TURNS_H
 #define XPD_SERVER_SHIPPERS_TURNS_H
