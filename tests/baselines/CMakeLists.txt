@@ -1,6 +1,12 @@
 add_executable(ship_rate ship_rate.c)
 target_link_libraries(ship_rate PRIVATE xpd_library_static xpd_base)
 
+set(site bench/child.c bench/daemon.c bench/site.c scenario/throttle.c)
+list(TRANSFORM site PREPEND ${PROJECT_SOURCE_DIR}/client/ctl/)
+add_executable(compare_priorities compare_priorities.c load.c ${site})
+target_link_libraries(compare_priorities PRIVATE xpd_library_static xpd_base)
+add_dependencies(compare_priorities expertd)
+
 find_package(MPI QUIET COMPONENTS C)
 if(NOT MPI_C_FOUND)
   message(STATUS "No MPI, so no mpi_pair baseline")
