@@ -43,6 +43,9 @@ xpd_c_test(pause SOURCES pause_test.c ${PROJECT_SOURCE_DIR}/server/nics/pause.c 
 xpd_c_test(flight SOURCES flight_test.c ${PROJECT_SOURCE_DIR}/server/shippers/flight.c
            LIBRARIES xpd_base)
 
+xpd_c_test(priority SOURCES priority_test.c ${PROJECT_SOURCE_DIR}/server/shippers/turns.c
+           LIBRARIES xpd_cpu_kernels)
+
 file(GLOB nics_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/nics/*.c)
 list(FILTER nics_sources EXCLUDE REGEX "/rates.c$")
 xpd_c_test(nics SOURCES nics_test.c mock_verbs.c ${nics_sources} ${PROJECT_SOURCE_DIR}/server/log.c

@@ -30,6 +30,7 @@ X, IDS, WEIGHTS = inputs(0)
         (dict(placement=[0, 0]), "placement has 2 entries"),
         (dict(timeout=0), "timeout is 0"),
         (dict(executor="fast"), "executor is 'fast'"),
+        (dict(priority="urgent"), "priority is 'urgent'"),
     ],
 )
 def test_join_names_a_bad_argument(daemon, options, message):
