@@ -11,7 +11,8 @@ void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char
 {
     if (node->finished)
         return;
-    node->finished = node->gone = true;
+    node->finished = true;
+    node->gone = true;
     uint32_t ranks[XPD_MAX_RANKS];
     uint64_t landed = UINT64_MAX;
     for (uint32_t i = 0; i < node->count; i++) {
