@@ -70,6 +70,7 @@ static xpd_status_t parse_entry(const char *text, xpd_address_t *address)
 xpd_status_t xpd_contacts_parse(const char *peers)
 {
     static const char gaps[] = ", \t\r\n";
+    entry_count = 0;
     for (const char *at = peers + strspn(peers, gaps); *at; at += strspn(at, gaps)) {
         char text[XPD_ADDRESS_TEXT];
         size_t length = strcspn(at, gaps);
