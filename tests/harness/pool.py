@@ -19,7 +19,9 @@ from harness.gpu import UNDER_MPS
 TIMEOUT = float(os.environ.get("EXPERTD_TEST_TIMEOUT", 90 if WRAPPER else 30))
 GRACE = 2  # How long the other ranks get to report, once one has failed.
 # Ranks import a test's module by its name.
-TEST_FOLDERS = [str(ROOT / "tests" / folder) for folder in ("suite", "nodes", "rdma", "diagnosis")]
+TEST_FOLDERS = [
+    str(ROOT / "tests" / folder) for folder in ("suite", "nodes", "rdma", "diagnosis", "hardening")
+]
 
 
 def until(condition, what, timeout=TIMEOUT):
