@@ -8,6 +8,8 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("EXPERTD_BUILD", ROOT / "build")).resolve()
 BIN = BUILD / "bin"
 LIB = BUILD / "lib"
+# One from another build, such as with ThreadSanitizer, whose library Python could not load.
+DAEMON = Path(os.environ.get("EXPERTD_TEST_DAEMON", BIN / "expertd")).resolve()
 
 # A command prefix for every daemon and rank process, such as compute-sanitizer.
 WRAPPER = shlex.split(os.environ.get("EXPERTD_TEST_WRAPPER", ""))

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.build import BIN, WRAPPER
+from harness.build import BIN, DAEMON, WRAPPER
 
 READY = re.compile(r'ready: socket .*, gRPC ([^\s"]+)("})?\n')
 TIMEOUT = 30
@@ -38,7 +38,7 @@ class Daemon:
         flags = ["--socket", self.socket, "--listen", listen or self.address, *self._flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*self._inside, *self._prefix, *WRAPPER, BIN / "expertd", *map(str, flags)],
+                [*self._inside, *self._prefix, *WRAPPER, DAEMON, *map(str, flags)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
