@@ -1,0 +1,110 @@
+"""A group that must stay correct, and a client that speaks to the socket without the library."""
+
+import contextlib
+import os
+import socket
+import struct
+from pathlib import Path
+
+from harness.daemon import TIMEOUT
+from harness.nodes import CPU
+from harness.pool import until
+from harness.reference import Shape
+
+ERROR, JOIN, WELCOME, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = range(1, 10)
+
+
+def checked_rounds(me, count=3):
+    """New contents in the same arrays, so that the daemon holds no more than before."""
+    dispatch, combine = me.operations
+    for _ in range(count):
+        dispatch.load(dispatch.traffic.but(seed=dispatch.traffic.seed + 1))
+        combine.load()
+        dispatch.run().verify()
+        combine.run().verify()
+        dispatch.release()
+
+
+class Bystanders:
+    """Two ranks, one on each node if there are two."""
+
+    def __init__(self, pool, cluster):
+        self.team = pool.team(CPU, 2, cluster).join(Shape(2))
+        self.team.run(lambda me: setattr(me, "operations", me.group.prepare()))
+        self.check()
+
+    def check(self):
+        self.team.run(checked_rounds)
+
+    def check_during(self, pending):
+        while not pending.done():
+            self.check()
+        self.check()
+        return pending.result()
+
+    def allocate(self):
+        self.team.run(lambda me: me.group.free(me.group.alloc(4096)))
+
+    def until_alone(self):
+        def names():
+            return {group["name"] for groups in self.team.daemon.groups() for group in groups}
+
+        until(lambda: names() == {self.team.name}, lambda: f"only one of {names()} is left")
+
+
+def descriptors(daemon):
+    return len(os.listdir(f"/proc/{daemon.pid}/fd"))
+
+
+def is_sanitized(daemon):
+    maps = Path(f"/proc/{daemon.pid}/maps").read_text()
+    return "libasan" in maps or "libtsan" in maps
+
+
+def message(kind, body=b""):
+    return b"xpd\n" + struct.pack("<HHI", 1, kind, len(body)) + body
+
+
+def alloc_message(size):
+    return message(ALLOC, struct.pack("<24xQ", size))
+
+
+class RawClient(socket.socket):
+    def __init__(self, daemon):
+        super().__init__(socket.AF_UNIX)
+        self.connect(daemon.socket)
+        self.settimeout(TIMEOUT)
+
+    def _read(self, size):
+        data = b""
+        with contextlib.suppress(ConnectionResetError):
+            while len(data) < size and (chunk := self.recv(size - len(data))):
+                data += chunk
+        return data
+
+    def hear(self):
+        """The next message's type and body, or None at the end. Its descriptor is dropped."""
+        header = self._read(12)
+        if len(header) < 12:
+            return None
+        kind, size = struct.unpack("<6xHI", header)
+        return kind, self._read(size)
+
+    def hear_error(self):
+        """The text of the next error, or None if the connection ends without one."""
+        while (heard := self.hear()) and heard[0] != ERROR:
+            pass
+        return heard and heard[1][4:].partition(b"\0")[0].decode()
+
+    def join(self, name):
+        """As the only rank of a group."""
+        shape = struct.pack("<12I16x", 1, 2, 1, 8, 4, 0, 0, 0, 0, 2, 0, 64)
+        rest = struct.pack("<4I", 0, 0, TIMEOUT * 1000, 0)
+        self.sendall(message(JOIN, name.encode().ljust(128, b"\0") + shape + rest))
+        kind, body = self.hear()
+        assert kind == WELCOME, body
+        for _ in range(struct.unpack_from("<8xI", body)[0]):
+            assert self.hear()[0] == REGION
+        self.sendall(message(READY))
+        assert self.hear()[0] == READY
+        return self
