@@ -73,6 +73,9 @@ static bool has_parcel(const xpd_group_state_t *group, xpd_stream_t *stream)
     if (published > stream->seen)
         stamp_flags(stream, published, depth);
     uint64_t newest = published + is_filling(stream, node, published + 1);
+    /* A rewind leaves `depth` to pass. Clients that cheat on both nodes could leave any number. */
+    if (newest > stream->epoch + depth)
+        newest = stream->epoch + depth;
     for (; stream->epoch <= newest && (!from || stream->epoch < from); stream->epoch++) {
         uint64_t acknowledged = node->acknowledged[stream->epoch % depth];
         if (acknowledged < stream->epoch) /* Only a client that cheats finds the slot taken. */
