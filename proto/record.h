@@ -31,6 +31,9 @@ typedef struct {
     } done;
 } xpd_record_t;
 
+/* How the host writes a record: its reader may be there at any time, and holds no writer back. */
+#define XPD_STAMP(word, value) __atomic_store_n(&(word), value, __ATOMIC_RELAXED)
+
 XPD_INLINE xpd_record_t *xpd_record(const xpd_view_t *view, uint64_t epoch)
 {
     return (xpd_record_t *)(view->records +

@@ -92,8 +92,9 @@ void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     uint32_t needed = place_experts(runner, job);
     if (job->phases == XPD_PHASE_COUNT)
         return;
-    memcpy(xpd_expert_rows(view, xpd_record(view, runner->epoch)), runner->by_expert,
-           view->local_experts * sizeof *runner->by_expert);
+    uint32_t *rows = xpd_expert_rows(view, xpd_record(view, runner->epoch));
+    for (uint32_t expert = 0; expert < view->local_experts; expert++)
+        XPD_STAMP(rows[expert], runner->by_expert[expert]);
     if (needed > job->capacity)
         runner->skipped = (xpd_fault_t){XPD_ERR_CAPACITY,
                                         XPD_FAULT_CAPACITY,

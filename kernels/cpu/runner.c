@@ -38,7 +38,7 @@ static void publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         xpd_cpu_combine_publish(runner, job);
     else
         xpd_cpu_collective_publish(runner, job);
-    xpd_record(view, runner->epoch)->publishing.published_ns = (uint64_t)xpd_now_ns();
+    XPD_STAMP(xpd_record(view, runner->epoch)->publishing.published_ns, (uint64_t)xpd_now_ns());
     /* Pairs with the acquire by which the shipper and each reader's executor find the flag up. */
     xpd_release(&((xpd_control_t *)view->control)->published, runner->epoch);
 }
@@ -99,7 +99,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
         cell->result = runner->skipped;
     if (collected) {
         xpd_record_t *record = xpd_record(&runner->view, epoch);
-        record->done.ns = (uint64_t)xpd_now_ns();
+        XPD_STAMP(record->done.ns, (uint64_t)xpd_now_ns());
         xpd_release(&record->done.epoch, epoch); /* Pairs with the acquire of its reader. */
         /* Pairs with the acquire by which each source's executor finds its slot free. */
         xpd_release(&control->collected[runner->slot], epoch);

@@ -10,20 +10,24 @@ int64_t xpd_stamp_taken(const xpd_member_t *member, const xpd_job_t *job, uint64
     if (!member->gpu && now - posted_ns > XPD_SECOND) /* It may be in another time namespace. */
         posted_ns = now;
     xpd_record_t *record = xpd_record(&member->view, epoch);
-    if (job->phases & XPD_PHASE_PUBLISH)
-        record->entered = (struct xpd_entry){posted_ns, (uint32_t)epoch, (uint16_t)job->kind, 0};
-    else if (job->flags & XPD_JOB_COUNTED)
-        record->resumed_ns = posted_ns;
-    else
-        record->collecting_ns = posted_ns;
+    if (job->phases & XPD_PHASE_PUBLISH) {
+        XPD_STAMP(record->entered.ns, posted_ns);
+        XPD_STAMP(record->entered.kind, (uint16_t)job->kind);
+        XPD_STAMP(record->entered.held_by, 0);
+        xpd_release(&record->entered.epoch, (uint32_t)epoch); /* Pairs with note_waiting(). */
+    } else if (job->flags & XPD_JOB_COUNTED) {
+        XPD_STAMP(record->resumed_ns, posted_ns);
+    } else {
+        XPD_STAMP(record->collecting_ns, posted_ns);
+    }
     return member->gpu ? (int64_t)(posted_ns - now) : 0;
 }
 
 void xpd_stamp_freed(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns, uint32_t held_by)
 {
     xpd_record_t *record = xpd_record(&member->view, epoch);
-    record->entered.held_by = (uint16_t)held_by;
-    record->publishing.freed_ns = (uint64_t)xpd_now_ns() + (uint64_t)skew_ns;
+    XPD_STAMP(record->entered.held_by, (uint16_t)held_by);
+    XPD_STAMP(record->publishing.freed_ns, (uint64_t)xpd_now_ns() + (uint64_t)skew_ns);
 }
 
 void xpd_stamp_arrivals(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns)
@@ -36,6 +40,6 @@ void xpd_stamp_arrivals(const xpd_member_t *member, uint64_t epoch, int64_t skew
         const xpd_member_t *source = &group->members[rank];
         /* A flag that is not noted yet has only just come up. */
         int64_t ns = source->raised[slot].epoch == epoch ? source->raised[slot].ns : now;
-        missed[rank] = (uint64_t)ns + (uint64_t)skew_ns;
+        XPD_STAMP(missed[rank], (uint64_t)ns + (uint64_t)skew_ns);
     }
 }
