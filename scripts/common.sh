@@ -109,6 +109,11 @@ configure() {
     CMAKE_GENERATOR=Ninja cmake --log-level=WARNING -S . -B "$@" >&2
 }
 
+# configure_instrumented FOLDER [CMAKE_OPTION...]. For the CPU only, and quick to compile.
+configure_instrumented() {
+    configure "$@" -DXPD_CUDA=OFF -DXPD_WERROR=ON -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
+}
+
 # build FOLDER [TARGET...]
 build() {
     cmake --build "$1" --parallel "$(nproc)" --target "${2:-all}" "${@:3}" >&2

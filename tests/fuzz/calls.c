@@ -1,0 +1,194 @@
+#include "tests/fuzz/calls.h"
+
+#include "base/wait.h"
+#include "proto/collective.h"
+
+#define HANDLE 1 /* Each rank's first buffer. */
+#define MOST_ARRAY_BYTES (1 << 20)
+
+static xpd_job_t last_dispatch;
+static uint32_t move_bytes, seed;
+
+static void *allocate(player_t *player, uint64_t bytes, uint64_t *reference)
+{
+    xpd_region_t region;
+    int fd;
+    *reference = 0;
+    if (bytes > MOST_ARRAY_BYTES || xpd_buffers_add(&player->buffers, bytes, &region, &fd))
+        return NULL;
+    *reference = XPD_REFERENCE(region.index, 0);
+    return player->buffers.mappings[region.index - 1].base;
+}
+
+void begin_calls(void)
+{
+    uint64_t reference;
+    for (player_t *player = stage.players; player < stage.players + stage.locals; player++) {
+        allocate(player, player->member->view.handle_bytes, &reference);
+        REQUIRE(reference == XPD_REFERENCE(HANDLE, 0));
+    }
+    last_dispatch = (xpd_job_t){.alignment = 1};
+    move_bytes = seed = 0;
+}
+
+static void take_dispatch(const xpd_shape_t *shape, xpd_job_t *job)
+{
+    job->flags |= take_below(32) & ~(uint32_t)XPD_JOB_UNFOLDED;
+    job->tokens = shape->max_tokens - take_below(shape->max_tokens + 1);
+    job->format = take_below(XPD_FORMAT_PREQUANTISED + 1);
+    job->scale_words = xpd_scale_words(shape->hidden, job->format);
+    if (job->format == XPD_FORMAT_PREQUANTISED) {
+        job->scale_words = take_below(xpd_ceil_div(shape->hidden, 4) + 1);
+        job->scale_token_stride = take_below(8);
+        job->scale_word_stride = take_below(8);
+    }
+    job->layout = take_below(XPD_LAYOUT_BY_TOKEN + 1);
+    job->capacity = take_below(64);
+    job->alignment = job->layout == XPD_LAYOUT_BY_EXPERT ? 1 + take_below(4) : 1;
+    last_dispatch = *job;
+}
+
+static void take_combine(const xpd_shape_t *shape, xpd_job_t *job)
+{
+    job->tokens = last_dispatch.tokens;
+    job->layout = last_dispatch.layout;
+    job->capacity = last_dispatch.capacity;
+    if (take_bool() && !shape->folded_only && job->layout != XPD_LAYOUT_BY_TOKEN)
+        job->flags |= XPD_JOB_UNFOLDED;
+}
+
+static void take_all_reduce(const xpd_shape_t *shape, xpd_job_t *job)
+{
+    job->reduce.dtype = take_below(XPD_FP32 + 1);
+    job->reduce.op = take_below(XPD_REDUCE_MAX + 1);
+    job->reduce.step = take_below(XPD_STEP_GATHER + 1);
+    job->reduce.count = take_below(shape->exchange_bytes / 4 + 1);
+    uint32_t piece = (uint32_t)job->reduce.count * xpd_dtype_bytes(job->reduce.dtype);
+    uint32_t slice = xpd_slice(piece, shape->ranks, 0).bytes;
+    slice = slice < piece ? slice : piece;
+    job->in_bytes = job->reduce.step == XPD_STEP_GATHER ? slice : piece;
+    job->out_bytes = job->reduce.step == XPD_STEP_SCATTER ? slice : piece;
+}
+
+/* Each rank sends every rank two moves, all of one size. */
+static void take_exchange(const xpd_shape_t *shape, xpd_job_t *job)
+{
+    move_bytes = shape->exchange_bytes > 64 ? take_below(shape->exchange_bytes / 2 - 24) : 0;
+    uint32_t moves = 2 * shape->ranks;
+    job->in_bytes = job->out_bytes = (uint64_t)moves * move_bytes;
+    for (int side = XPD_SENDS; side <= XPD_RECEIVES; side++) {
+        job->exchange.moves[side] = moves;
+        job->exchange.pages[side] = moves * xpd_ceil_div(move_bytes, XPD_PAGE);
+    }
+}
+
+xpd_job_t take_job(void)
+{
+    const xpd_shape_t *shape = &stage.group->shape;
+    static const uint32_t kinds[] = {XPD_KIND_DISPATCH,   XPD_KIND_COMBINE,  XPD_KIND_DISPATCH,
+                                     XPD_KIND_COMBINE,    XPD_KIND_DISPATCH, XPD_KIND_BARRIER,
+                                     XPD_KIND_ALL_REDUCE, XPD_KIND_EXCHANGE};
+    xpd_job_t job = {kinds[take_below(8)], XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT, XPD_JOB_WHOLE,
+                     .alignment = 1};
+    seed = take_below(256);
+    if (job.kind == XPD_KIND_DISPATCH)
+        take_dispatch(shape, &job);
+    else if (job.kind == XPD_KIND_COMBINE)
+        take_combine(shape, &job);
+    else if (job.kind == XPD_KIND_ALL_REDUCE)
+        take_all_reduce(shape, &job);
+    else if (job.kind == XPD_KIND_EXCHANGE)
+        take_exchange(shape, &job);
+    return job;
+}
+
+/* From -1 to the number of experts, which is out of range. */
+static void write_ids(const xpd_job_t *job, void *ids, uint64_t bytes)
+{
+    bool wide = job->flags & XPD_JOB_IDS_64;
+    for (uint64_t i = 0; i < bytes / (wide ? 8 : 4); i++) {
+        uint32_t noise = ((const uint32_t *)ids)[wide ? 2 * i : i];
+        int32_t id = (int32_t)(noise % (stage.group->shape.experts + 2)) - 1;
+        if (wide)
+            ((int64_t *)ids)[i] = id;
+        else
+            ((int32_t *)ids)[i] = id;
+    }
+}
+
+static void write_moves(xpd_move_t *moves, uint64_t count)
+{
+    for (uint64_t i = 0; i < count; i++) {
+        uint32_t n = (uint32_t)(i % (2 * (uint64_t)stage.group->shape.ranks));
+        moves[i] = (xpd_move_t){(uint64_t)n * move_bytes, move_bytes,
+                                n % 2 ? (uint32_t)xpd_next_place(move_bytes) : 0, n / 2,
+                                n * xpd_ceil_div(move_bytes, XPD_PAGE)};
+    }
+}
+
+void furnish(player_t *player, xpd_job_t *job)
+{
+    const xpd_view_t *view = &player->member->view;
+    xpd_job_t sized = *job;
+    uint64_t bytes[XPD_ARG_COUNT];
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
+        sized.at[arg] = XPD_REFERENCE(HANDLE, 0);
+    const xpd_extents_t extents = {view->shape, view->local_experts, view->handle_bytes};
+    if (xpd_job_check(&extents, &sized, bytes) != XPD_OK)
+        return;
+    job->at[XPD_ARG_HANDLE] = XPD_REFERENCE(HANDLE, 0);
+    for (int arg = XPD_ARG_HANDLE + 1; arg < XPD_ARG_COUNT; arg++) {
+        void *array = bytes[arg] ? allocate(player, bytes[arg], &job->at[arg]) : NULL;
+        if (array && arg < XPD_ARG_OUT_ROWS) /* The start is enough for every kind of number. */
+            fill(array, bytes[arg] < 4096 ? bytes[arg] : 4096, seed + view->rank);
+        if (array && arg == XPD_ARG_IDS)
+            write_ids(job, array, bytes[arg]);
+        if (array && arg == XPD_ARG_MOVES)
+            write_moves(array, bytes[arg] / sizeof(xpd_move_t));
+    }
+}
+
+void post(player_t *player, const xpd_job_t *job)
+{
+    xpd_cell_t *cell =
+        &xpd_member_control(player->member)->cells[++player->sequence % XPD_RING_CELLS];
+    cell->job = *job;
+    cell->posted_ns = (uint64_t)xpd_now_ns();
+    cell->posted = player->sequence;
+}
+
+static void post_everywhere(xpd_job_t job, uint32_t phases, void (*pause)(void))
+{
+    job.phases = phases;
+    for (player_t *player = stage.players; player < stage.players + stage.locals; player++) {
+        xpd_job_t own = job;
+        furnish(player, &own);
+        post(player, &own);
+    }
+    pause();
+}
+
+void call(void (*pause)(void))
+{
+    xpd_job_t job = take_job();
+    if (xpd_job_is_collective(&job) || take_bool()) {
+        post_everywhere(job, job.phases, pause);
+        return;
+    }
+    job.flags &= ~(uint32_t)XPD_JOB_WHOLE;
+    post_everywhere(job, XPD_PHASE_PUBLISH, pause);
+    if (job.kind == XPD_KIND_DISPATCH && take_bool()) {
+        post_everywhere(job, XPD_PHASE_COUNT, pause);
+        job.flags |= XPD_JOB_COUNTED;
+    }
+    post_everywhere(job, XPD_PHASE_COLLECT, pause);
+}
+
+const xpd_mapping_t *take_buffer(const player_t *player)
+{
+    const xpd_mapping_t *mappings = player->buffers.mappings;
+    uint32_t count = 0, back = take_below(16);
+    while (count < XPD_MAX_BUFFERS && mappings[count].base)
+        count++;
+    return count ? &mappings[back < 8 && back < count ? count - 1 - back : 0] : NULL;
+}

@@ -1,0 +1,58 @@
+/*
+ * Manifests, in buffers of exactly their size: the shippers keep theirs side by side, where ASan
+ * would miss an overrun. Whatever a rank has left in its inboxes must fit the capacity.
+ */
+#include "server/shippers/span.h"
+#include "tests/fuzz/calls.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static bool read_copy(const void *manifest, size_t bytes)
+{
+    bool whole;
+    char *copy = malloc(bytes);
+    REQUIRE(copy);
+    memcpy(copy, manifest, bytes);
+    bool sound = xpd_manifest_read(stage.group, stage.locals, 0, copy, bytes, &whole);
+    free(copy);
+    return sound;
+}
+
+static void write_and_read(void)
+{
+    const xpd_group_state_t *group = stage.group;
+    uint64_t capacity = xpd_manifest_capacity(&group->shape, stage.locals), sizes[1 + MOST_LOCALS];
+    char *manifest = calloc(1, capacity);
+    REQUIRE(manifest);
+    uint32_t scribbles = take_below(8);
+    for (uint32_t i = 0; i < scribbles; i++) {
+        const xpd_view_t *view = &stage.players->member->view;
+        xpd_flag_t *inbox = xpd_inbox_to(view, 0, stage.locals + take_below(stage.locals));
+        if (take_bool())
+            scribble(inbox, offsetof(xpd_flag_t, filled));
+        else
+            fill(xpd_counts(inbox), view->inbox_bytes - sizeof *inbox, take_below(256));
+    }
+    xpd_manifest_write(stage.players->member, &group->nodes[1], 0, manifest, sizes);
+    REQUIRE(sizes[0] <= capacity);
+    REQUIRE(read_copy(manifest, sizes[0]) || scribbles);
+    for (uint32_t left = take_below(4); left; left--) {
+        scribble(manifest, sizes[0]);
+        read_copy(manifest, sizes[0] - take_below(2) * take_below((uint32_t)sizes[0]));
+    }
+    free(manifest);
+}
+
+void fuzz(void)
+{
+    open_stage(true);
+    begin_calls();
+    for (uint32_t calls = take_below(4); calls; calls--)
+        call(settle);
+    write_and_read();
+    size_t bytes = input_left();
+    const uint8_t *rest = take_span(&bytes);
+    read_copy(rest, bytes);
+    close_stage();
+}

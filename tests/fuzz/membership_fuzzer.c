@@ -1,0 +1,122 @@
+/*
+ * Peers' states into the membership, while ranks of a group of four come and go here. A step is a
+ * byte; that for a state is followed by a byte of HINTs, a 16-bit length and a PeerState.
+ */
+#include "base/wait.h"
+#include "server/groups/membership.h"
+#include "server/groups/registry.h"
+#include "server/groups/table.h"
+#include "tests/fuzz/stage.h"
+
+#define RANKS 4
+
+enum { HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT };
+
+/* What only a peer that has heard from this daemon could know. */
+enum { HINT_FRESH = 1, HINT_KEY = 2, HINT_PARTNER = 4, HINT_CALLED = 8 };
+
+static xpd_member_t *members[RANKS];
+
+static void give_hints(Expertd__V1__PeerState *state, uint32_t hints)
+{
+    if (state->daemon) /* Ids are not used twice, since those that have stopped are remembered. */
+        state->daemon =
+            state->daemon == UINT64_MAX ? xpd_self.daemon : stage.echo + state->daemon % 4;
+    if (hints & HINT_FRESH) {
+        state->addressee = xpd_self.daemon;
+        state->heard = xpd_self_serial();
+    }
+    const xpd_group_state_t *group = xpd_table.groups;
+    for (size_t i = 0; group && i < state->n_shares; i++) {
+        Expertd__V1__Share *share = state->shares[i];
+        if (hints & HINT_KEY)
+            share->key = group->key;
+        if ((hints & HINT_PARTNER) && share->n_partners && share->n_partner_seatings) {
+            share->partners[0] = group->share->message.id;
+            share->partner_seatings[0] = group->share->message.seating;
+        }
+    }
+}
+
+/* Whatever it has heard, what this daemon says must pass its peers' checks. */
+static void check_own_state(const Expertd__V1__PeerState *state, void *unused)
+{
+    (void)unused;
+    Expertd__V1__PeerState *copy;
+    REQUIRE(xpd_peer_state_copy(state, &copy) == XPD_OK);
+    expertd__v1__peer_state__free_unpacked(copy, NULL);
+}
+
+static void hear(void)
+{
+    uint32_t hints = take_below(256);
+    size_t bytes = take_below(1 << 16);
+    const uint8_t *packed = take_span(&bytes);
+    Expertd__V1__PeerState *state = expertd__v1__peer_state__unpack(NULL, bytes, packed);
+    if (!state)
+        return;
+    give_hints(state, hints);
+    xpd_status_t status = xpd_membership_hear(state, "127.0.0.1:1", hints & HINT_CALLED);
+    REQUIRE(status == XPD_OK || (status == XPD_ERR_INVALID && *xpd_last_error()));
+    REQUIRE(xpd_membership_tell(state->daemon, check_own_state, NULL) == XPD_OK);
+    xpd_membership_depends_on(state->daemon);
+    expertd__v1__peer_state__free_unpacked(state, NULL);
+}
+
+static void enter(uint32_t rank)
+{
+    static xpd_join_t join = {"fuzzed",
+                              {RANKS, 4, 2, 8, 2, .executor = XPD_EXECUTOR_DAEMON, .depth = 2},
+                              .placement = {0, 1, 2, 3}};
+    uint64_t asked = 0;
+    join.rank = rank;
+    xpd_group_is_in_doubt(&join, &asked);
+    if (!members[rank])
+        xpd_group_enter(&join, -1, &members[rank]);
+}
+
+static void leave(uint32_t rank, xpd_status_t status)
+{
+    if (members[rank])
+        depart(members[rank], status);
+    members[rank] = NULL;
+}
+
+static void find_address(const xpd_peer_t *peer, void *unused)
+{
+    (void)unused;
+    char address[XPD_ADDRESS_TEXT];
+    xpd_peer_listening_address(peer, address);
+    require_printable(address);
+}
+
+void fuzz(void)
+{
+    begin_daemon();
+    for (int steps = 0; steps < 64 && input_left(); steps++) {
+        uint32_t byte = take_below(256), step = byte % 8, rank = byte / 8 % RANKS;
+        if (step == ENTER) {
+            enter(rank);
+        } else if (step == ATTEND) {
+            for (rank = 0; rank < RANKS; rank++)
+                if (members[rank])
+                    attend(members[rank]);
+            turn_rail();
+        } else if (step == DEPART) {
+            leave(rank, byte < 128 ? XPD_OK : XPD_ERR_RANK_LOST);
+        } else if (step == TICK) {
+            pass_time((1 + rank) * XPD_SECOND);
+            xpd_membership_tick();
+        } else if (step == TIME_OUT && members[rank]) {
+            xpd_member_time_out(members[rank], XPD_STAGE_RUNNING, 1);
+        } else if (step == REPORT) {
+            xpd_membership_visit(find_address, NULL);
+            report();
+        } else if (step == HEAR) {
+            hear();
+        }
+    }
+    for (uint32_t rank = 0; rank < RANKS; rank++)
+        leave(rank, XPD_OK);
+    end_daemon();
+}

@@ -1,0 +1,77 @@
+/* A peer's messages, damaged, lost, repeated and made up, from the rail's receiver to a collect. */
+#include "base/wait.h"
+#include "server/shippers/probe.h"
+#include "tests/fuzz/calls.h"
+
+#include <stdlib.h>
+
+enum { SOUND = 3, HEADER, DATA, LENGTHS, LOST, REPEATED, FAILED, HOWS };
+
+static void deliver_somehow(sent_t *echo)
+{
+    size_t header_bytes = sizeof echo->header, bytes = echo->bytes;
+    uint32_t how = take_below(HOWS);
+    bool rendezvous = take_bool();
+    for (uint32_t left = how == HEADER ? 1 + take_below(3) : 0; left; left--)
+        scribble(&echo->header, sizeof echo->header);
+    if (how == DATA)
+        scribble(echo->data, bytes < 256 || take_bool() ? bytes : 256);
+    if (how == LENGTHS && take_bool()) {
+        header_bytes = take_below(256);
+    } else if (how == LENGTHS) {
+        bytes = take_bool() ? take_below((uint32_t)bytes + 64) : XPD_CHUNK_BYTES + take_below(2);
+        echo->header.bytes = take_bool() ? (uint32_t)bytes : echo->header.bytes;
+    }
+    mock_transfers_fail = how == FAILED;
+    for (int left = how == REPEATED ? 2 : how != LOST; left; left--)
+        deliver(echo, header_bytes, bytes, rendezvous);
+    mock_transfers_fail = false;
+}
+
+static void make_one_up(void)
+{
+    uint32_t bytes = 8 * take_below(64);
+    sent_t *made = calloc(1, sizeof *made + bytes);
+    REQUIRE(made);
+    made->bytes = bytes;
+    made->header = (xpd_wire_header_t){XPD_WIRE_VERSION, .daemon = stage.echo,    .bytes = bytes,
+                                       .generation = 1,  .key = stage.group->key, .chunks = 1};
+    made->header.kind = (uint16_t)take_below(8);
+    made->header.epoch = take_below(8);
+    made->header.source = take_below(stage.group->shape.ranks);
+    made->header.section = made->header.kind == XPD_WIRE_PROBE ? 8 : take_below(stage.locals + 1);
+    if (made->header.kind == XPD_WIRE_PROBE)
+        xpd_probe_fill(&made->header, made->data);
+    else if (take_bool())
+        take_bytes(made->data, bytes);
+    deliver_somehow(made);
+    free(made);
+}
+
+static void meddle(void)
+{
+    for (uint32_t turns = take_below(4); turns; turns--) {
+        turn_executors();
+        turn_rail();
+        for (sent_t *echo; (echo = next_echo(take_below(8) == 7)); free(echo))
+            deliver_somehow(echo);
+    }
+    uint32_t extra = take_below(8);
+    if (extra == 5)
+        pass_time(take_below(4) * XPD_SECOND);
+    else if (extra == 6)
+        stage.group->nodes[1].peer->its_resets++; /* It asks for everything again. */
+    else if (extra == 7)
+        make_one_up();
+    settle();
+}
+
+void fuzz(void)
+{
+    open_stage(true);
+    begin_calls();
+    for (int calls = 0; calls < MOST_CALLS && input_left(); calls++)
+        call(meddle);
+    report();
+    close_stage();
+}
