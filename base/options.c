@@ -155,7 +155,7 @@ static const char *join_choices(const char *const *choices, char *text, size_t b
     return text;
 }
 
-static xpd_status_t set(const xpd_option_t *option, const char *what, char *text)
+xpd_status_t xpd_option_set(const xpd_option_t *option, const char *what, char *text)
 {
     static const char *const switches[] = {"0",   "1",   "false", "true", "no",
                                            "yes", "off", "on",    NULL};
@@ -217,20 +217,20 @@ xpd_status_t xpd_options_parse(const xpd_option_t *options, int argc, char **arg
         given |= 1ULL << (option - options);
         snprintf(what, sizeof what, "--%s", option->name);
         if (name[length] == '=')
-            XPD_TRY(set(option, what, name + length + 1));
+            XPD_TRY(xpd_option_set(option, what, name + length + 1));
         else if (option->kind == XPD_OPTION_SWITCH)
             *(bool *)option->value = true;
         else if (i + 1 == argc || strncmp(argv[i + 1], "--", 2) == 0)
             return xpd_fail(XPD_ERR_INVALID, "%s needs a value", what);
         else
-            XPD_TRY(set(option, what, argv[++i]));
+            XPD_TRY(xpd_option_set(option, what, argv[++i]));
     }
     for (const xpd_option_t *option = options; option->name; option++) {
         if (!option->variable || (given >> (option - options) & 1))
             continue;
         char *text = getenv(variable_name(option, what));
         if (text && *trim(text)) /* Templates leave unset variables empty. */
-            XPD_TRY(set(option, what, text));
+            XPD_TRY(xpd_option_set(option, what, text));
     }
     return XPD_OK;
 }

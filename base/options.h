@@ -41,6 +41,8 @@ typedef struct {
  * into argv or the environment, with surrounding spaces cut off in place.
  */
 xpd_status_t xpd_options_parse(const xpd_option_t *options, int argc, char **argv);
+/* Reads one value. Errors call it `what`. */
+xpd_status_t xpd_option_set(const xpd_option_t *option, const char *what, char *text);
 void xpd_options_print(const xpd_option_t *options, FILE *to);
 
 typedef struct {

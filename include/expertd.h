@@ -7,6 +7,11 @@
  *   A failure (MISMATCH, TIMEOUT, RANK_LOST, DAEMON_LOST, INTERRUPTED, DEVICE) is sticky: outputs
  *   are undefined, every later operation returns it, and all that is left is xpd_leave().
  *
+ * The daemon
+ *   If it is killed or replaced, a thread of the library hands the group to its successor, and
+ * calls that need it wait meanwhile. DAEMON_LOST comes only after the daemon's grace period. For
+ * that, the library holds up to 8 descriptors for each group, and one for each xpd_alloc().
+ *
  * Structs
  *   Zero a struct, set `size` to its sizeof, then set what you need. Zero always means the
  *   default. Fields are only ever appended. Structs are read during the call and not kept.
@@ -53,6 +58,7 @@ extern "C" {
 #define XPD_MAX_DEPTH 8
 #define XPD_MAX_ALIGNMENT 65536
 #define XPD_MAX_NAME 127      /* Bytes in a group's name. */
+#define XPD_MAX_SECRET 255    /* Bytes. */
 #define XPD_MAX_BUFFERS 4096  /* Live xpd_alloc() results per rank, and the library's own. */
 #define XPD_MAX_HANDLES 65536 /* Live handles per rank. */
 #define XPD_MAX_LABELS 64     /* Different labels of one rank's marks. */
@@ -74,7 +80,8 @@ typedef enum {
     XPD_ERR_DAEMON_LOST = 10,
     XPD_ERR_INTERRUPTED = 11, /* The `interrupted` callback ended a wait. */
     XPD_ERR_DEVICE = 12,      /* CUDA reported an error. */
-    XPD_ERR_SYSTEM = 13       /* The operating system reported an error. */
+    XPD_ERR_SYSTEM = 13,      /* The operating system reported an error. */
+    XPD_ERR_DENIED = 14       /* The socket's tenant may not do that, or the secret is wrong. */
 } xpd_status_t;
 
 typedef enum { XPD_BF16 = 0, XPD_FP16 = 1, XPD_FP32 = 2 } xpd_dtype_t;
@@ -176,6 +183,8 @@ typedef struct {
     const char *label;
     xpd_priority_t priority; /* (all) */
     int32_t reserved;
+    /* (all) Only ranks that give this text can join. Default: $EXPERTD_SECRET, or none. */
+    const char *secret;
 } xpd_config_t;
 
 /* Joins the named group, and returns when all its ranks have. */

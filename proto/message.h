@@ -69,6 +69,7 @@ typedef struct {
     uint32_t pid;
     uint32_t regions;                 /* How many REGION messages follow. */
     uint8_t ticket[XPD_TICKET_BYTES]; /* All zeros, unless it resumes. */
+    char secret[XPD_MAX_SECRET + 1];
 } xpd_join_t;
 
 /* The daemon's READY. */

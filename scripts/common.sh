@@ -39,7 +39,7 @@ need_packages() {
 need_build_packages() {
     need_packages build-essential cmake ninja-build pkg-config libgrpc-dev grpc-proto \
         libprotobuf-c-dev protobuf-c-compiler libprotobuf-dev protobuf-compiler libcjson-dev \
-        libibverbs-dev libucx-dev libmicrohttpd-dev "$@"
+        libibverbs-dev libucx-dev libmicrohttpd-dev libssl-dev "$@"
 }
 
 need_test_packages() {

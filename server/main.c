@@ -3,7 +3,6 @@
 #include "kernels/cpu/rows.h"
 #include "server/connections/acceptor.h"
 #include "server/connections/connection.h"
-#include "server/connections/listener.h"
 #include "server/dumps/dumps.h"
 #include "server/groups/membership.h"
 #include "server/log.h"
@@ -30,7 +29,7 @@ static void raise_descriptor_limit(void)
     }
 }
 
-static xpd_status_t serve(xpd_listener_t *listener, int signals)
+static xpd_status_t serve(int signals)
 {
     xpd_address_t address = xpd_settings.listen;
     XPD_TRY(xpd_rpc_start(&address));
@@ -43,11 +42,11 @@ static xpd_status_t serve(xpd_listener_t *listener, int signals)
                 xpd_settings.node, xpd_cpu_rows()->name,
                 xpd_cuda_image(false).bytes ? "the" : "no");
         xpd_log("ready: socket %s, gRPC %s", xpd_settings.socket, xpd_address_text(&address, text));
-        xpd_accept_until(signals, listener->socket);
+        xpd_accept_until(signals);
         xpd_log("stopping");
     }
     xpd_rpc_set_serving(false);
-    xpd_listener_refuse(listener);
+    xpd_sockets_refuse();
     xpd_membership_leave();
     xpd_rpc_hang_up_on_peers();
     xpd_shippers_abandon();
@@ -61,19 +60,18 @@ static xpd_status_t serve(xpd_listener_t *listener, int signals)
 static xpd_status_t run(void)
 {
     int signals;
-    xpd_listener_t listener;
     xpd_dumps_start();
     raise_descriptor_limit();
     XPD_TRY(xpd_signals_take(&signals));
-    XPD_TRY(xpd_listener_open(&listener, xpd_settings.socket));
+    XPD_TRY(xpd_sockets_open());
     xpd_status_t status = xpd_settings.peers ? xpd_shippers_start() : XPD_OK;
     if (status == XPD_OK)
-        status = serve(&listener, signals);
+        status = serve(signals);
     xpd_shippers_stop();
     xpd_timing_clear();
     xpd_membership_clear();
     /* Last, so that a successor which gets the socket also finds the port free. */
-    xpd_listener_close(&listener);
+    xpd_sockets_close();
     return status;
 }
 

@@ -4,6 +4,7 @@
 #include "base/wait.h"
 #include "kernels/cpu/rows.h"
 #include "proto/message.h"
+#include "server/tenants/tenant.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -30,6 +31,10 @@ const char *const xpd_path_choices[] = {"auto", "host", "direct", NULL};
 static const xpd_option_t options[] = {
     {"socket", XPD_OPTION_TEXT, &xpd_settings.socket, "PATH",
      "The Unix socket that ranks connect to. Default: " XPD_DEFAULT_SOCKET, .variable = true},
+    {"tenants", XPD_OPTION_TEXT, &xpd_settings.tenants, "'name=NAME socket=PATH ...; ...'",
+     "More sockets, each with its own groups, and optional users=, gpus=, memory=, groups=, "
+     "connections= and priority=",
+     .variable = true},
     {"listen", XPD_OPTION_TEXT, &listen_text, "HOST:PORT",
      "Where gRPC is served; port 0 picks a free one. Default: " XPD_DEFAULT_ADDRESS,
      .variable = true},
@@ -103,6 +108,7 @@ xpd_status_t xpd_settings_read(int argc, char **argv)
         settings->node = host_name;
     }
     XPD_TRY(xpd_check_name("--node", settings->node));
+    XPD_TRY(xpd_tenants_parse(settings->tenants, settings->socket));
     XPD_TRY(xpd_address_parse("--listen", listen_text, &settings->listen));
     settings->serves_metrics = metrics_text;
     if (metrics_text)

@@ -13,6 +13,7 @@ enum { XPD_LOG_TEXT, XPD_LOG_JSON };
 
 typedef struct {
     const char *socket, *node;
+    char *tenants;
     xpd_address_t listen;
     int32_t gpu_windows, pollers, priorities, log_format;
     int64_t stall_ns;

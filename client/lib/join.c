@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "client/lib/group.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,6 +36,18 @@ static xpd_status_t choose_label(const char *given, char label[XPD_MAX_NAME + 1]
     return XPD_OK;
 }
 
+static xpd_status_t choose_secret(const char *given, char secret[XPD_MAX_SECRET + 1])
+{
+    const char *text = given ? given : getenv("EXPERTD_SECRET");
+    size_t bytes = text ? strlen(text) : 0;
+    while (!given && bytes && isspace((unsigned char)text[bytes - 1])) /* As read from a file. */
+        bytes--;
+    XPD_TRY(xpd_check_range("the length of the secret", (int64_t)bytes, 0, XPD_MAX_SECRET));
+    if (bytes)
+        memcpy(secret, text, bytes);
+    return XPD_OK;
+}
+
 static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
 {
     XPD_TRY(xpd_check_name("the group's name", config->name));
@@ -58,6 +71,7 @@ static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
         .timeout_ms = (uint32_t)config->timeout_ms,
         .pid = (uint32_t)getpid()};
     XPD_TRY(choose_label(config->label, join->label));
+    XPD_TRY(choose_secret(config->secret, join->secret));
     snprintf(join->name, sizeof join->name, "%s", config->name);
     XPD_TRY(xpd_shape_check(&join->shape, config->placement));
     XPD_TRY(choose_exchange_bytes(config->exchange_bytes, &join->shape));

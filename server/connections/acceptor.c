@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "proto/message.h"
 #include "server/connections/connection.h"
+#include "server/connections/listener.h"
 #include "server/log.h"
 
 #include <errno.h>
@@ -16,9 +17,40 @@
 
 typedef enum { ACCEPTED, NOBODY, REFUSED, FAILED } outcome_t;
 
-static outcome_t accept_one(int listening)
+static xpd_listener_t listeners[XPD_MAX_TENANTS];
+static uint32_t opened;
+
+xpd_status_t xpd_sockets_open(void)
 {
-    int client = accept4(listening, NULL, NULL, SOCK_CLOEXEC);
+    for (; opened < xpd_tenant_count; opened++) {
+        const xpd_tenant_t *tenant = &xpd_tenants[opened];
+        xpd_status_t status =
+            xpd_listener_open(&listeners[opened], tenant->socket, tenant->checks_users);
+        if (status == XPD_OK)
+            continue;
+        if (opened > 0)
+            xpd_set_error("tenant %s: %s", tenant->name, xpd_last_error());
+        xpd_sockets_close();
+        return status;
+    }
+    return XPD_OK;
+}
+
+void xpd_sockets_refuse(void)
+{
+    for (uint32_t i = 0; i < opened; i++)
+        xpd_listener_refuse(&listeners[i]);
+}
+
+void xpd_sockets_close(void)
+{
+    while (opened > 0)
+        xpd_listener_close(&listeners[--opened]);
+}
+
+static outcome_t accept_one(uint32_t tenant)
+{
+    int client = accept4(listeners[tenant].socket, NULL, NULL, SOCK_CLOEXEC);
     if (client < 0) {
         if (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)
             return NOBODY;
@@ -26,32 +58,40 @@ static outcome_t accept_one(int listening)
         return FAILED;
     }
     /* A new descriptor takes the lowest free number, so all below it are in use. */
+    xpd_status_t status;
     long limit = sysconf(_SC_OPEN_MAX);
     if (client >= limit - SPARE_DESCRIPTORS) {
         xpd_set_error("the daemon is too near its limit of %ld open files to take a connection; "
                       "raise its ulimit -n",
                       limit);
-        xpd_send_report(client, XPD_MESSAGE_ERROR, XPD_ERR_NO_MEMORY, xpd_last_error());
-        close(client);
-        return REFUSED;
+        status = XPD_ERR_NO_MEMORY;
+    } else {
+        status = xpd_connection_start(client, &xpd_tenants[tenant]);
     }
-    xpd_connection_start(client);
-    return ACCEPTED;
+    if (status == XPD_OK)
+        return ACCEPTED;
+    xpd_send_report(client, XPD_MESSAGE_ERROR, status, xpd_last_error());
+    close(client);
+    return REFUSED;
 }
 
-void xpd_accept_until(int stop, int listening)
+void xpd_accept_until(int stop)
 {
-    struct pollfd watched[] = {{.fd = stop, .events = POLLIN}, {.fd = listening, .events = POLLIN}};
-    bool logged = false; /* One line for each spell of trouble. */
-    while (poll(watched, 2, -1) < 0 || !watched[0].revents) {
-        outcome_t outcome = accept_one(listening);
-        if (outcome == NOBODY)
-            continue;
-        if (outcome != ACCEPTED && !logged)
-            xpd_log("%s", xpd_last_error());
-        logged = outcome != ACCEPTED;
-        /* The client is still queued, so trying again at once would spin. */
-        if (outcome == FAILED)
-            poll(watched, 1, RETRY_MS);
+    struct pollfd watched[1 + XPD_MAX_TENANTS] = {{.fd = stop, .events = POLLIN}};
+    bool logged[XPD_MAX_TENANTS] = {false}; /* One line for each spell of trouble. */
+    for (uint32_t i = 0; i < opened; i++)
+        watched[1 + i] = (struct pollfd){.fd = listeners[i].socket, .events = POLLIN};
+    while (poll(watched, 1 + opened, -1) < 0 || !watched[0].revents) {
+        for (uint32_t i = 0; i < opened; i++) { /* One from each, so a flood delays no other. */
+            outcome_t outcome = watched[1 + i].revents ? accept_one(i) : NOBODY;
+            if (outcome == NOBODY)
+                continue;
+            if (outcome != ACCEPTED && !logged[i])
+                xpd_log("%s%s", outcome == REFUSED ? "refused a client: " : "", xpd_last_error());
+            logged[i] = outcome != ACCEPTED;
+            /* The client is still queued, so trying again at once would spin. */
+            if (outcome == FAILED)
+                poll(watched, 1, RETRY_MS);
+        }
     }
 }

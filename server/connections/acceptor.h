@@ -1,8 +1,15 @@
-/* The loop that turns clients of the Unix socket into connections. */
+/* The tenants' sockets, and the loop that turns their clients into connections. */
 #ifndef XPD_SERVER_CONNECTIONS_ACCEPTOR_H
 #define XPD_SERVER_CONNECTIONS_ACCEPTOR_H
 
-/* Starts a connection for each client of the non-blocking `listening`, until `stop` is readable. */
-void xpd_accept_until(int stop, int listening);
+#include "base/error.h"
+
+/* Opens all, or none. */
+xpd_status_t xpd_sockets_open(void);
+/* Starts a connection for each client, until `stop` is readable. */
+void xpd_accept_until(int stop);
+/* Turns clients away, but keeps other daemons out until the sockets are closed. */
+void xpd_sockets_refuse(void);
+void xpd_sockets_close(void);
 
 #endif

@@ -1,8 +1,6 @@
 #include "server/connections/connection.h"
 
-#include "proto/message.h"
 #include "server/connections/rank.h"
-#include "server/log.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -13,6 +11,7 @@
 typedef struct connection {
     struct connection *next;
     int socket;
+    xpd_tenant_t *tenant;
 } connection_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -28,7 +27,8 @@ static bool any_ended;
 static void *serve(void *argument)
 {
     connection_t *connection = argument;
-    xpd_serve_rank(connection->socket, &stopping);
+    xpd_serve_rank(connection->socket, connection->tenant, &stopping);
+    xpd_quota_return(connection->tenant, XPD_QUOTA_CONNECTIONS, 1);
 
     pthread_mutex_lock(&lock);
     connection_t **link = &connections;
@@ -47,7 +47,7 @@ static void *serve(void *argument)
     return NULL;
 }
 
-static xpd_status_t add_connection(int socket)
+static xpd_status_t add_connection(int socket, xpd_tenant_t *tenant)
 {
     if (connection_count == XPD_MAX_CONNECTIONS)
         return xpd_fail(XPD_ERR_BUSY, "the daemon has the most connections allowed, %d",
@@ -55,7 +55,7 @@ static xpd_status_t add_connection(int socket)
     connection_t *connection = malloc(sizeof *connection);
     if (!connection)
         return xpd_fail(XPD_ERR_NO_MEMORY, "the daemon cannot allocate a connection");
-    *connection = (connection_t){connections, socket};
+    *connection = (connection_t){connections, socket, tenant};
     pthread_t thread;
     int error = pthread_create(&thread, NULL, serve, connection);
     if (error) {
@@ -68,16 +68,16 @@ static xpd_status_t add_connection(int socket)
     return XPD_OK;
 }
 
-void xpd_connection_start(int socket)
+xpd_status_t xpd_connection_start(int socket, xpd_tenant_t *tenant)
 {
+    XPD_TRY(xpd_tenant_check_user(tenant, socket));
+    XPD_TRY(xpd_quota_take(tenant, XPD_QUOTA_CONNECTIONS, 1, "another connection"));
     pthread_mutex_lock(&lock);
-    xpd_status_t status = add_connection(socket);
+    xpd_status_t status = add_connection(socket, tenant);
     pthread_mutex_unlock(&lock);
-    if (status == XPD_OK)
-        return;
-    xpd_log("refused a client: %s", xpd_last_error());
-    xpd_send_report(socket, XPD_MESSAGE_ERROR, status, xpd_last_error());
-    close(socket);
+    if (status != XPD_OK)
+        xpd_quota_return(tenant, XPD_QUOTA_CONNECTIONS, 1);
+    return status;
 }
 
 void xpd_connections_stop(void)

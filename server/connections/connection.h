@@ -2,10 +2,13 @@
 #ifndef XPD_SERVER_CONNECTIONS_CONNECTION_H
 #define XPD_SERVER_CONNECTIONS_CONNECTION_H
 
+#include "server/tenants/tenant.h"
+
 #define XPD_MAX_CONNECTIONS 4096
 
-/* Takes an accepted, blocking socket and serves it, or refuses it past the limit. */
-void xpd_connection_start(int socket);
+/* Takes an accepted, blocking socket and serves it. If it refuses, the socket stays the caller's.
+ */
+xpd_status_t xpd_connection_start(int socket, xpd_tenant_t *tenant);
 
 /* Ends every connection, and returns when all that they held is freed. */
 void xpd_connections_stop(void);

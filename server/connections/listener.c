@@ -10,7 +10,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define ADVICE "choose another path with --socket"
+#define ADVICE "choose another path with --socket, or socket= in --tenants"
 
 static bool still_at(const char *path, const struct stat *file)
 {
@@ -110,7 +110,7 @@ static xpd_status_t start_listening(xpd_listener_t *listener)
     return XPD_ERR_SYSTEM;
 }
 
-xpd_status_t xpd_listener_open(xpd_listener_t *listener, const char *path)
+xpd_status_t xpd_listener_open(xpd_listener_t *listener, const char *path, bool for_everyone)
 {
     *listener = (xpd_listener_t){.socket = -1, .lock = -1};
     XPD_TRY(xpd_socket_address(path, &listener->address));
@@ -120,7 +120,11 @@ xpd_status_t xpd_listener_open(xpd_listener_t *listener, const char *path)
     snprintf(listener->lock_path, sizeof listener->lock_path, "%s.lock", path);
     XPD_TRY(make_folders(listener->address));
     XPD_TRY(take_lock(listener));
+    /* Not by chmod(), which would follow a link that a client had put there. No thread runs yet. */
+    mode_t mask = umask(0);
+    umask(for_everyone ? 0 : mask);
     xpd_status_t status = start_listening(listener);
+    umask(mask);
     if (status != XPD_OK)
         drop_lock(listener);
     return status;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 
+#include <stdbool.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 
@@ -17,9 +18,10 @@ typedef struct {
 
 /*
  * Makes missing folders, and replaces a socket that nothing listens on. Fails, leaving the path as
- * it is, if another daemon holds PATH.lock, anything answers there, or it is no socket.
+ * it is, if another daemon holds PATH.lock, anything answers there, or it is no socket. The
+ * socket's mode follows the umask, unless it is for everyone.
  */
-xpd_status_t xpd_listener_open(xpd_listener_t *listener, const char *path);
+xpd_status_t xpd_listener_open(xpd_listener_t *listener, const char *path, bool for_everyone);
 
 /* Removes the socket, so that clients are turned away, but keeps the lock. */
 void xpd_listener_refuse(xpd_listener_t *listener);

@@ -10,24 +10,27 @@
 #include "server/shippers/shippers.h"
 #include "server/timing/timing.h"
 
+#include <linux/sockios.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #define TICK_MS 20
 #define DOUBT_MS 2
+#define UNREAD_BYTES 8192 /* As the kernel counts them: a few replies. */
+/* A client that has not said who it is by then only holds a thread and a descriptor. */
+#define INTRODUCTION_SECONDS 5
 
 typedef struct {
-    int socket, wake_fd;
+    int socket;
     xpd_member_t *member;
     xpd_rank_executor_t *executor;
-    xpd_join_t request;
-    xpd_ticket_t ticket;
-    int fds[XPD_MEMBER_REGIONS]; /* Handed back, until the group takes them. */
+    xpd_applicant_t applicant;
     int64_t join_deadline;
     bool gone;            /* The socket closed, or the client said goodbye. */
     xpd_status_t verdict; /* From its goodbye. */
@@ -100,7 +103,8 @@ static xpd_status_t hear_goodbye(rank_t *rank)
 static xpd_status_t await_news(rank_t *rank)
 {
     uint64_t asked = 0;
-    while (xpd_group_is_in_doubt(&rank->request, &asked) && xpd_now_ns() < rank->join_deadline)
+    while (xpd_group_is_in_doubt(&rank->applicant.join, &asked) &&
+           xpd_now_ns() < rank->join_deadline)
         if (poll(&(struct pollfd){rank->socket, POLLIN, 0}, 1, DOUBT_MS) > 0)
             return hear_goodbye(rank);
     return XPD_OK;
@@ -109,11 +113,11 @@ static xpd_status_t await_news(rank_t *rank)
 /* Returns whether one has come, rather than news of the group or nothing. */
 static bool await_message(const rank_t *rank, int most_ms)
 {
-    struct pollfd events[] = {{rank->socket, POLLIN, 0}, {rank->wake_fd, POLLIN, 0}};
+    struct pollfd events[] = {{rank->socket, POLLIN, 0}, {rank->applicant.wake_fd, POLLIN, 0}};
     poll(events, 2, most_ms);
     eventfd_t unused;
     if (events[1].revents)
-        eventfd_read(rank->wake_fd, &unused);
+        eventfd_read(rank->applicant.wake_fd, &unused);
     return events[0].revents;
 }
 
@@ -128,7 +132,7 @@ static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
             return XPD_OK;
         int64_t left_ms = (rank->join_deadline - xpd_now_ns()) / XPD_MS;
         if (left_ms <= 0)
-            xpd_member_time_out(rank->member, stage, rank->request.join_timeout_ms);
+            xpd_member_time_out(rank->member, stage, rank->applicant.join.join_timeout_ms);
         if (await_message(rank, left_ms <= 0 ? TICK_MS
                                              : (int)(left_ms < INT32_MAX ? left_ms : INT32_MAX)))
             return hear_goodbye(rank);
@@ -138,6 +142,10 @@ static xpd_status_t await_stage(rank_t *rank, xpd_stage_t stage)
 /* A buffer that cannot be made is the client's trouble, and the connection goes on. */
 static xpd_status_t allocate(rank_t *rank)
 {
+    int unread =
+        0; /* Descriptors on their way count against the daemon's limit, for all tenants. */
+    if (ioctl(rank->socket, SIOCOUTQ, &unread) == 0 && unread > UNREAD_BYTES)
+        return xpd_fail(XPD_ERR_INVALID, "it asks for buffers without reading the replies");
     xpd_region_t region;
     int fd;
     xpd_status_t status = xpd_buffers_add(&rank->buffers, rank->message.region.bytes, &region, &fd);
@@ -148,10 +156,17 @@ static xpd_status_t allocate(rank_t *rank)
     return status;
 }
 
+/* With 0, a rank may be as slow as it likes. */
+static void limit_silence(const rank_t *rank, int seconds)
+{
+    setsockopt(rank->socket, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){seconds, 0},
+               sizeof(struct timeval));
+}
+
 static xpd_status_t enter(rank_t *rank)
 {
-    XPD_TRY(
-        xpd_group_enter(&rank->request, &rank->ticket, rank->wake_fd, rank->fds, &rank->member));
+    limit_silence(rank, 0);
+    XPD_TRY(xpd_group_enter(&rank->applicant, &rank->member));
     return await_stage(rank, XPD_STAGE_MAPPING);
 }
 
@@ -170,6 +185,7 @@ static xpd_status_t await_start(rank_t *rank)
 
 static xpd_status_t join(rank_t *rank)
 {
+    xpd_quotas_settle(rank->applicant.tenant);
     XPD_TRY(await_news(rank));
     XPD_TRY(enter(rank));
     rank->buffers.gpu = rank->member->gpu;
@@ -190,8 +206,8 @@ static xpd_status_t take_region(rank_t *rank)
     int fd = rank->message.fd;
     if (fd < 0)
         return xpd_fail(XPD_ERR_INVALID, "a region came without its descriptor");
-    if (region->role < XPD_MEMBER_REGIONS && rank->fds[region->role] < 0) {
-        rank->fds[region->role] = fd;
+    if (region->role < XPD_MEMBER_REGIONS && rank->applicant.fds[region->role] < 0) {
+        rank->applicant.fds[region->role] = fd;
         return XPD_OK;
     }
     xpd_status_t status =
@@ -204,14 +220,14 @@ static xpd_status_t take_region(rank_t *rank)
 
 static xpd_status_t resume(rank_t *rank)
 {
-    if (rank->ticket.layout != XPD_LAYOUT_VERSION)
+    if (rank->applicant.ticket.layout != XPD_LAYOUT_VERSION)
         return xpd_fail(XPD_ERR_UNSUPPORTED,
                         "its memory has layout %u, but expertd " XPD_VERSION
                         " knows only %d; drain a node before such an upgrade",
-                        rank->ticket.layout, XPD_LAYOUT_VERSION);
-    if (rank->request.shape.device == XPD_DEVICE_CUDA)
-        XPD_TRY(xpd_gpu_find(&rank->request.gpu, &rank->buffers.gpu));
-    for (uint32_t left = rank->request.regions; left; left--)
+                        rank->applicant.ticket.layout, XPD_LAYOUT_VERSION);
+    if (rank->applicant.join.shape.device == XPD_DEVICE_CUDA)
+        XPD_TRY(xpd_gpu_find(&rank->applicant.join.gpu, &rank->buffers.gpu));
+    for (uint32_t left = rank->applicant.join.regions; left; left--)
         XPD_TRY(take_region(rank));
     XPD_TRY(enter(rank));
     XPD_TRY(await_start(rank));
@@ -220,14 +236,16 @@ static xpd_status_t resume(rank_t *rank)
 
 static xpd_status_t admit(rank_t *rank)
 {
+    limit_silence(rank, INTRODUCTION_SECONDS);
     XPD_TRY(receive(rank, ONE(JOIN)));
     XPD_TRY(check_join(&rank->message));
-    rank->request = rank->message.join;
-    rank->join_deadline = xpd_now_ns() + rank->request.join_timeout_ms * XPD_MS;
-    memcpy(&rank->ticket, rank->request.ticket, sizeof rank->ticket);
-    if (!rank->ticket.layout)
-        rank->ticket = (xpd_ticket_t){0};
-    XPD_TRY(rank->ticket.layout ? resume(rank) : join(rank));
+    XPD_TRY(xpd_tenant_admit(rank->applicant.tenant, &rank->message.join, rank->applicant.digest));
+    rank->applicant.join = rank->message.join;
+    rank->join_deadline = xpd_now_ns() + rank->applicant.join.join_timeout_ms * XPD_MS;
+    memcpy(&rank->applicant.ticket, rank->applicant.join.ticket, sizeof rank->applicant.ticket);
+    if (!rank->applicant.ticket.layout)
+        rank->applicant.ticket = (xpd_ticket_t){0};
+    XPD_TRY(rank->applicant.ticket.layout ? resume(rank) : join(rank));
     return xpd_send_ready(rank->socket, rank->member->group);
 }
 
@@ -235,9 +253,9 @@ static xpd_status_t admit(rank_t *rank)
 static int look(rank_t *rank)
 {
     int next_ms;
-    if (xpd_timing_look(rank->member, rank->request.timeout_ms, &next_ms) != XPD_OK) {
+    if (xpd_timing_look(rank->member, rank->applicant.join.timeout_ms, &next_ms) != XPD_OK) {
         xpd_member_end_group(rank->member, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
-        rank->request.timeout_ms = 0;
+        rank->applicant.join.timeout_ms = 0;
     }
     return next_ms;
 }
@@ -286,7 +304,7 @@ static bool tell_group(const rank_t *rank, bool stopping)
                            xpd_last_error());
 }
 
-void xpd_serve_rank(int socket, const atomic_bool *stopping)
+void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stopping)
 {
     rank_t *rank = calloc(1, sizeof *rank);
     int wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -296,9 +314,10 @@ void xpd_serve_rank(int socket, const atomic_bool *stopping)
         goto free_rank;
     }
     rank->socket = socket;
-    rank->wake_fd = wake_fd;
+    rank->applicant.wake_fd = wake_fd;
+    rank->applicant.tenant = rank->buffers.tenant = tenant;
     rank->verdict = XPD_ERR_RANK_LOST;
-    memset(rank->fds, -1, sizeof rank->fds);
+    memset(rank->applicant.fds, -1, sizeof rank->applicant.fds);
     xpd_status_t status = admit(rank);
     if (status == XPD_OK)
         status = serve(rank);
@@ -311,16 +330,18 @@ void xpd_serve_rank(int socket, const atomic_bool *stopping)
         xpd_log("refused a client: %s", report.text);
     if (!rank->gone)
         xpd_send(socket, XPD_MESSAGE_ERROR, &report, sizeof report, -1);
+    tenant->leaving++;
     shutdown(socket, SHUT_RDWR);
 
     xpd_executor_stop(rank->executor);
     for (int role = 0; role < XPD_MEMBER_REGIONS; role++)
-        if (rank->fds[role] >= 0)
-            close(rank->fds[role]);
+        if (rank->applicant.fds[role] >= 0)
+            close(rank->applicant.fds[role]);
     xpd_buffers_reap(&rank->buffers, true);
     xpd_group_state_t *group = seated ? rank->member->group : NULL;
     if (group && xpd_member_release(rank->member) && xpd_span_close(group))
         xpd_group_destroy(group);
+    tenant->leaving--;
 free_rank:
     if (wake_fd >= 0)
         close(wake_fd);

@@ -6,12 +6,13 @@
 #define XPD_SERVER_EXECUTORS_BUFFERS_H
 
 #include "base/region.h"
-#include "proto/message.h"
+#include "server/tenants/tenant.h"
 
 #include <stdatomic.h>
 
 typedef struct {
     const xpd_gpu_t *gpu; /* NULL for host memory. */
+    xpd_tenant_t *tenant;
     atomic_bool any_retired;
     atomic_uchar states[XPD_MAX_BUFFERS];
     xpd_mapping_t mappings[XPD_MAX_BUFFERS];

@@ -37,6 +37,13 @@ static bool includes(const Expertd__V1__Share *theirs, const Expertd__V1__Share 
     return false;
 }
 
+static bool has_our_digest(const xpd_group_state_t *group, const Expertd__V1__Share *share)
+{
+    const ProtobufCBinaryData *ours = &group->share->message.digest;
+    return share->digest.len == ours->len &&
+           (!ours->len || memcmp(share->digest.data, ours->data, ours->len) == 0);
+}
+
 static void refuse(xpd_member_t *member, const char *refusal)
 {
     if (!member->present || member->refusal)
@@ -83,6 +90,10 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
     bool resumes = share->stage == EXPERTD__V1__SHARE__STAGE__GATHERING && share->key;
     if (group->resumed ? share->key != group->key : resumes)
         return;
+    if (!has_our_digest(group, share)) { /* Nothing that it says may end or refuse this group. */
+        group->has_namesake |= !share->status && !share->empty;
+        return;
+    }
     if (share->status && includes(share, ours))
         note_ending(survey, share->id, share->status, share->cause);
     if (share->status || share->empty || share->n_ranks == 0)
@@ -109,7 +120,7 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
 
 static void recall(xpd_group_state_t *group, const Expertd__V1__Share *share, const char **cause)
 {
-    if (!share->n_told || strcmp(share->name, group->name) != 0)
+    if (!share->n_told || strcmp(share->name, group->name) != 0 || !has_our_digest(group, share))
         return;
     if (group->share->message.ranks[0] < ((const xpd_shape_t *)share->shape)->ranks)
         *cause = share->cause;

@@ -7,6 +7,7 @@
 #include "proto/message.h"
 #include "server/groups/ticket.h"
 #include "server/peers/peer.h"
+#include "server/tenants/tenant.h"
 
 #include <stdatomic.h>
 
@@ -72,7 +73,10 @@ typedef struct xpd_past_peer {
 
 struct xpd_group_state {
     xpd_group_state_t *next;
-    char name[XPD_MAX_NAME + 1];
+    char name[XPD_MAX_NAME + 1]; /* After its tenant's and a slash, but for the default tenant. */
+    xpd_tenant_t *tenant;
+    uint8_t digest[XPD_DIGEST_BYTES];
+    uint64_t charged_bytes;
     xpd_shape_t shape; /* As asked for; the members' views have the executor that was chosen. */
     int32_t placement[XPD_MAX_EXPERTS];
     xpd_stage_t stage;
@@ -81,7 +85,8 @@ struct xpd_group_state {
     bool resumed;    /* It ran under an earlier daemon, which wrote `ticket`. */
     bool bequeathed; /* This daemon is stopping, and leaves it to the next. */
     xpd_ticket_t ticket;
-    bool retries; /* One of its ranks has heard of an earlier mismatch under this name. */
+    bool has_namesake; /* Ranks of its name gather elsewhere, with another digest. */
+    bool retries;      /* One of its ranks has heard of an earlier mismatch under this name. */
 
     xpd_status_t ended;   /* XPD_OK until then. */
     xpd_status_t verdict; /* The same, but what a rank reported as it went: XPD_OK if it left. */

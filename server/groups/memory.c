@@ -167,13 +167,30 @@ static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
     return XPD_OK;
 }
 
-static xpd_status_t make_parcel_regions(xpd_group_state_t *group, const xpd_view_t *view)
+static xpd_status_t make_all_regions(xpd_group_state_t *group, const xpd_view_t *view)
 {
-    XPD_TRY(make_regions(group, XPD_ROLE_WINDOW, view->window_stride));
-    if (group->node_count == 1)
-        return XPD_OK;
-    XPD_TRY(make_regions(group, XPD_ROLE_OUTBOX, xpd_outbox_bytes(view)));
-    return make_regions(group, XPD_ROLE_MIRRORS, view->mirror_stride);
+    bool spans = group->node_count > 1;
+    const uint64_t sizes[XPD_MEMBER_REGIONS] = {
+        [XPD_ROLE_CONTROL] = sizeof(xpd_control_t),
+        [XPD_ROLE_STATE] = sizeof(xpd_state_t),
+        [XPD_ROLE_HOST_BOARD] = spans ? xpd_host_board_bytes(view) : 0,
+        [XPD_ROLE_OUTBOX] = xpd_outbox_bytes(view),
+        [XPD_ROLE_RECORDS] = (uint64_t)view->record_count * view->record_bytes,
+        [XPD_ROLE_WINDOW] = view->window_stride,
+        [XPD_ROLE_BOARD] = view->board_stride,
+        [XPD_ROLE_MIRRORS] = view->mirror_stride};
+    uint64_t total = 0;
+    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
+        if (sizes[role])
+            total += group->locals * xpd_region_size(memory_for(group, role), sizes[role]);
+    XPD_TRY(xpd_quota_take(group->tenant, XPD_QUOTA_MEMORY, total, "a group"));
+    group->charged_bytes = total;
+    XPD_TRY(
+        make_regions(group, XPD_ROLE_WINDOW, sizes[XPD_ROLE_WINDOW])); /* The likeliest to fail. */
+    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
+        if (sizes[role] && role != XPD_ROLE_WINDOW)
+            XPD_TRY(make_regions(group, role, sizes[role]));
+    return XPD_OK;
 }
 
 xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
@@ -185,17 +202,11 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
         shape.priority = XPD_PRIORITY_NORMAL;
     xpd_layout_plan(&view, &shape, group->placement, group->locals, group->node_count);
 
-    xpd_status_t status = make_parcel_regions(group, &view);
+    xpd_status_t status = make_all_regions(group, &view);
     if (status == XPD_ERR_NO_MEMORY)
         return xpd_fail(status, "%s; lower max_tokens or depth%s", xpd_last_error(),
                         shape.folded_only ? "" : ", or set folded_only");
     XPD_TRY(status);
-    XPD_TRY(make_regions(group, XPD_ROLE_BOARD, view.board_stride));
-    XPD_TRY(make_regions(group, XPD_ROLE_STATE, sizeof(xpd_state_t)));
-    XPD_TRY(make_regions(group, XPD_ROLE_CONTROL, sizeof(xpd_control_t)));
-    XPD_TRY(make_regions(group, XPD_ROLE_RECORDS, (size_t)view.record_count * view.record_bytes));
-    if (group->node_count > 1)
-        XPD_TRY(make_regions(group, XPD_ROLE_HOST_BOARD, xpd_host_board_bytes(&view)));
     if (shape.device == XPD_DEVICE_CUDA && !group->resumed)
         XPD_TRY(make_image(group));
     return make_views(group, view);
@@ -219,4 +230,5 @@ void xpd_group_free_memory(xpd_group_state_t *group)
     xpd_group_close_descriptors(group);
     for (int role = 0; role < XPD_MEMBER_REGIONS; role++)
         xpd_mapping_close(&group->mappings[role]);
+    xpd_quota_return(group->tenant, XPD_QUOTA_MEMORY, group->charged_bytes);
 }

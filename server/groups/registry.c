@@ -7,13 +7,15 @@
 #include "server/settings.h"
 #include "server/timing/timing.h"
 
+#include <openssl/crypto.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-static xpd_status_t create_group(const xpd_join_t *join, const xpd_ticket_t *ticket,
-                                 xpd_group_state_t **created)
+static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_state_t **created)
 {
+    const xpd_join_t *join = &applicant->join;
+    const xpd_ticket_t *ticket = &applicant->ticket;
     uint32_t ranks = join->shape.ranks;
     xpd_group_state_t *group = calloc(1, sizeof *group + ranks * sizeof *group->members);
     if (!group)
@@ -22,6 +24,8 @@ static xpd_status_t create_group(const xpd_join_t *join, const xpd_ticket_t *tic
     memcpy(group->placement, join->placement, sizeof group->placement);
     group->shape = join->shape;
     group->image_fd = -1;
+    group->tenant = applicant->tenant;
+    memcpy(group->digest, applicant->digest, sizeof group->digest);
     group->resumed = ticket->layout;
     group->ticket = *ticket;
     group->key = ticket->key;
@@ -30,7 +34,9 @@ static xpd_status_t create_group(const xpd_join_t *join, const xpd_ticket_t *tic
         group->members[r].rank = r;
         memset(group->members[r].fds, -1, sizeof group->members[r].fds);
     }
-    xpd_status_t status = xpd_share_create(group);
+    xpd_status_t status = xpd_quota_take(group->tenant, XPD_QUOTA_GROUPS, 1, "another group");
+    if (status == XPD_OK && (status = xpd_share_create(group)) != XPD_OK)
+        xpd_quota_return(group->tenant, XPD_QUOTA_GROUPS, 1);
     if (status == XPD_OK)
         *created = group;
     else
@@ -69,13 +75,19 @@ static xpd_group_state_t **find_share(uint64_t id)
     return link;
 }
 
-static xpd_status_t find_group(const xpd_join_t *join, const xpd_ticket_t *ticket,
-                               xpd_group_state_t **found)
+static xpd_status_t find_group(const xpd_applicant_t *applicant, xpd_group_state_t **found)
 {
+    const xpd_join_t *join = &applicant->join;
+    const xpd_ticket_t *ticket = &applicant->ticket;
     xpd_group_state_t **link = ticket->layout ? find_share(ticket->share) : find_name(join->name);
     if (!*link)
-        XPD_TRY(create_group(join, ticket, link));
+        XPD_TRY(create_group(applicant, link));
     *found = *link;
+    if (CRYPTO_memcmp(applicant->digest, (*found)->digest, XPD_DIGEST_BYTES) != 0)
+        return xpd_fail(
+            XPD_ERR_DENIED,
+            "rank %u cannot join group \"%s\": its secret is not that of the ranks already there",
+            join->rank, join->name);
     if ((*found)->ended)
         return xpd_fail((*found)->ended, "%s", (*found)->cause);
     if (memcmp(ticket, &(*found)->ticket, sizeof *ticket) != 0 ||
@@ -137,20 +149,20 @@ static void seat(xpd_member_t *member, const xpd_join_t *join, int wake_fd)
     xpd_group_gather(member->group);
 }
 
-xpd_status_t xpd_group_enter(const xpd_join_t *join, const xpd_ticket_t *ticket, int wake_fd,
-                             int *fds, xpd_member_t **member)
+xpd_status_t xpd_group_enter(xpd_applicant_t *applicant, xpd_member_t **member)
 {
+    const xpd_join_t *join = &applicant->join;
     xpd_group_state_t *group;
     pthread_mutex_lock(&xpd_table.lock);
     xpd_shares_expire(false);
-    xpd_status_t status = find_group(join, ticket, &group);
+    xpd_status_t status = find_group(applicant, &group);
     if (status == XPD_OK)
         status = check_seat(group, join);
     if (status == XPD_OK) {
         *member = &group->members[join->rank];
-        memcpy((*member)->fds, fds, sizeof(*member)->fds);
-        memset(fds, -1, sizeof(*member)->fds);
-        seat(*member, join, wake_fd);
+        memcpy((*member)->fds, applicant->fds, sizeof(*member)->fds);
+        memset(applicant->fds, -1, sizeof(*member)->fds);
+        seat(*member, join, applicant->wake_fd);
     }
     pthread_mutex_unlock(&xpd_table.lock);
     return status;
@@ -207,6 +219,13 @@ xpd_status_t xpd_member_reached(xpd_member_t *member, xpd_stage_t stage, bool *r
     return status;
 }
 
+static const char *hint_at_absence(const xpd_group_state_t *group)
+{
+    if (group->has_namesake)
+        return "; ranks on another node have its name, but another secret or tenant";
+    return xpd_settings.peers ? "; expertctl status shows whether the other nodes are reached" : "";
+}
+
 static void time_out(xpd_group_state_t *group, uint32_t timeout_ms)
 {
     uint32_t missing[XPD_MAX_RANKS], count = 0;
@@ -227,10 +246,7 @@ static void time_out(xpd_group_state_t *group, uint32_t timeout_ms)
     }
     xpd_set_error("%s did not %s group \"%s\" within %u ms%s",
                   xpd_ranks_text(missing, count, names), absent ? "join" : "finish joining",
-                  group->name, timeout_ms,
-                  absent && xpd_settings.peers
-                      ? "; expertctl status shows whether the other nodes are reached"
-                      : "");
+                  group->name, timeout_ms, absent ? hint_at_absence(group) : "");
     xpd_group_end(group, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
 }
 
@@ -267,6 +283,7 @@ static void free_group(xpd_group_state_t *group)
         group->past_peers = past->next;
         xpd_peer_release(past->peer);
     }
+    xpd_quota_return(group->tenant, XPD_QUOTA_GROUPS, 1);
     free(group->nodes);
     free(group);
 }

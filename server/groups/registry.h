@@ -10,10 +10,17 @@
  */
 bool xpd_group_is_in_doubt(const xpd_join_t *join, uint64_t *asked);
 
-/* Seats a checked request. If it does, it takes `fds`: the regions of a rank that resumes, or -1.
- */
-xpd_status_t xpd_group_enter(const xpd_join_t *join, const xpd_ticket_t *ticket, int wake_fd,
-                             int *fds, xpd_member_t **member);
+typedef struct {
+    xpd_join_t join; /* Checked, and admitted by the tenant. */
+    xpd_tenant_t *tenant;
+    uint8_t digest[XPD_DIGEST_BYTES];
+    xpd_ticket_t ticket;
+    int wake_fd;
+    int fds[XPD_MEMBER_REGIONS]; /* The regions of a rank that resumes, or -1. */
+} xpd_applicant_t;
+
+/* Seats it, and then takes its `fds`. */
+xpd_status_t xpd_group_enter(xpd_applicant_t *applicant, xpd_member_t **member);
 
 /* True for one member, once the group is full. It builds the group, and then says how that went. */
 bool xpd_member_must_build(xpd_member_t *member);

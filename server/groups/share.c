@@ -20,6 +20,9 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     expertd__v1__share__init(message);
     message->id = group->resumed ? group->ticket.share : xpd_random_id();
     message->name = share->name;
+    memcpy(share->digest, group->digest, sizeof share->digest);
+    if (memcmp(share->digest, (uint8_t[XPD_DIGEST_BYTES]){0}, sizeof share->digest) != 0)
+        message->digest = (ProtobufCBinaryData){sizeof share->digest, share->digest};
     message->cause = share->cause;
     message->shape = &share->shape.ranks;
     message->n_shape = sizeof share->shape / sizeof *message->shape;

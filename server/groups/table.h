@@ -18,6 +18,7 @@ typedef struct xpd_share {
     int64_t linger_until; /* Till then, ranks that come late hear of its mismatch too. */
     int64_t finished_at;
     char name[XPD_MAX_NAME + 1], cause[XPD_MESSAGE_BYTES];
+    uint8_t digest[XPD_DIGEST_BYTES];
     xpd_shape_t shape;
     uint64_t lists[];
 } xpd_share_t;

@@ -66,6 +66,26 @@ static void add_device(xpd_page_t *page, const Expertd__V1__DeviceStats *device)
     }
 }
 
+static const xpd_family_t quota_used = {
+    "quota_used", XPD_GAUGE, "tenant resource",
+    "What a tenant has: bytes of memory, groups or connections."};
+static const xpd_family_t quota_limit = {"quota_limit", XPD_GAUGE, "tenant resource",
+                                         "Its quota of that, if it has one."};
+static const xpd_family_t quota_refusals = {"quota_refusals_total", XPD_COUNTER, "tenant resource",
+                                            "Requests refused for that quota."};
+
+static void add_tenant(xpd_page_t *page, const Expertd__V1__TenantReport *tenant)
+{
+    for (size_t i = 0; i < tenant->n_quotas; i++) {
+        const Expertd__V1__Quota *quota = tenant->quotas[i];
+        const char *const *labels = XPD_LABELS(tenant->name, quota->name);
+        xpd_page_add(page, &quota_used, labels, (double)quota->used);
+        xpd_page_add(page, &quota_refusals, labels, (double)quota->refusals);
+        if (quota->limit)
+            xpd_page_add(page, &quota_limit, labels, (double)quota->limit);
+    }
+}
+
 void xpd_metrics_add_node(xpd_page_t *page, const Expertd__V1__NodeReport *node)
 {
     const Expertd__V1__NetworkReport *network = node->network;
@@ -76,6 +96,8 @@ void xpd_metrics_add_node(xpd_page_t *page, const Expertd__V1__NodeReport *node)
     xpd_page_add(page, &peers, NULL, (double)network->n_peers);
     for (size_t i = 0; i < network->n_peers; i++)
         add_peer(page, network->peers[i]);
+    for (size_t i = 0; i < node->n_tenants; i++)
+        add_tenant(page, node->tenants[i]);
     for (size_t i = 0; i < network->n_devices; i++)
         add_device(page, network->devices[i]);
 }

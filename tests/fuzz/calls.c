@@ -14,6 +14,7 @@ static void *allocate(player_t *player, uint64_t bytes, uint64_t *reference)
     xpd_region_t region;
     int fd;
     *reference = 0;
+    player->buffers.tenant = xpd_tenants;
     if (bytes > MOST_ARRAY_BYTES || xpd_buffers_add(&player->buffers, bytes, &region, &fd))
         return NULL;
     *reference = XPD_REFERENCE(region.index, 0);

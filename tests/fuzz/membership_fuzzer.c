@@ -63,16 +63,18 @@ static void hear(void)
     expertd__v1__peer_state__free_unpacked(state, NULL);
 }
 
-static void enter(uint32_t rank)
+static void enter(uint32_t rank, bool resumes)
 {
     static xpd_join_t join = {"fuzzed",
                               {RANKS, 4, 2, 8, 2, .executor = XPD_EXECUTOR_DAEMON, .depth = 2},
                               .placement = {0, 1, 2, 3}};
+    static const xpd_ticket_t ticket = {XPD_LAYOUT_VERSION, XPD_EXECUTOR_DAEMON, .share = 5,
+                                        .seating = 1, .key = 7};
     uint64_t asked = 0;
     join.rank = rank;
     xpd_group_is_in_doubt(&join, &asked);
     if (!members[rank])
-        xpd_group_enter(&join, -1, &members[rank]);
+        arrive(&join, resumes ? &ticket : &(xpd_ticket_t){0}, &members[rank]);
 }
 
 static void leave(uint32_t rank, xpd_status_t status)
@@ -96,7 +98,7 @@ void fuzz(void)
     for (int steps = 0; steps < 64 && input_left(); steps++) {
         uint32_t byte = take_below(256), step = byte % 8, rank = byte / 8 % RANKS;
         if (step == ENTER) {
-            enter(rank);
+            enter(rank, byte >= 128);
         } else if (step == ATTEND) {
             for (rank = 0; rank < RANKS; rank++)
                 if (members[rank])

@@ -5,8 +5,8 @@
 #include "base/region.h"
 #include "proto/shape.h"
 #include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/poison.h"
 
-#include <sanitizer/asan_interface.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -30,20 +30,26 @@ xpd_status_t xpd_region_create(xpd_memory_t memory, const xpd_gpu_t *gpu, size_t
     return XPD_OK;
 }
 
+xpd_status_t xpd_region_check(xpd_memory_t memory, size_t bytes, const char *name, int fd)
+{
+    (void)memory, (void)bytes, (void)name, (void)fd;
+    return XPD_OK;
+}
+
 xpd_status_t xpd_mapping_open(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
                               size_t stride, uint32_t count)
 {
     if (!arena) {
         arena = mmap(NULL, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         REQUIRE(arena != MAP_FAILED);
-        ASAN_POISON_MEMORY_REGION(arena, ARENA_BYTES);
+        __asan_poison_memory_region(arena, ARENA_BYTES);
     }
     size_t spaced = xpd_round_up(stride, GAP_BYTES) + GAP_BYTES;
     if (spaced * count + GAP_BYTES > ARENA_BYTES - used)
         return xpd_fail(XPD_ERR_NO_MEMORY, "a fuzzer has no room for %zu bytes", stride);
     char *base = arena + GAP_BYTES + used;
     for (uint32_t i = 0; i < count; i++) {
-        ASAN_UNPOISON_MEMORY_REGION(base + i * spaced, stride);
+        __asan_unpoison_memory_region(base + i * spaced, stride);
         memset(base + i * spaced, 0, stride);
     }
     *mapping = (xpd_mapping_t){memory, gpu, base, count > 1 ? spaced : stride, count, 0};
@@ -70,7 +76,7 @@ void xpd_mapping_close(xpd_mapping_t *mapping)
 {
     if (!mapping->base)
         return;
-    ASAN_POISON_MEMORY_REGION(mapping->base, xpd_round_up(mapping->stride * mapping->count, 8));
+    __asan_poison_memory_region(mapping->base, xpd_round_up(mapping->stride * mapping->count, 8));
     *mapping = (xpd_mapping_t){0};
     if (--open_mappings == 0)
         used = 0;

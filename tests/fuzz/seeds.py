@@ -8,8 +8,9 @@ import struct
 import sys
 from pathlib import Path
 
-JOIN, READY, ALLOC, FREE, GOODBYE, TIMING = 2, 5, 6, 7, 8, 9
+JOIN, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = 2, 4, 5, 6, 7, 8, 9
 HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT = range(7)
+REGIONS_AT = 17564  # In a join, from the end of its timeouts.
 
 
 def flags():
@@ -36,15 +37,18 @@ def socket():
         body = b"moe".ljust(128, b"\0") + shape + struct.pack("<4I", 0, 0, 1000, 1000)
         return message(JOIN, body + rest)
 
-    def region(kind, index=0, size=0):
-        return message(kind, struct.pack("<6IQ", 0, 0, index, 0, 0, 0, size))
+    def region(kind, index=0, size=0, role=0):
+        return message(kind, struct.pack("<6IQ", role, 0, index, 0, 0, 0, size))
 
     running = region(ALLOC, size=100) + message(READY) + message(TIMING) + region(FREE, 1)
-    yield b"\0" + join() + running + region(ALLOC, size=1 << 60) + message(GOODBYE, bytes(4))
-    yield b"\3" + join() + running + message(GOODBYE, b"\x0c\0\0\0a fault\x1b")
-    yield b"\1" + join(ranks=2) + message(READY)
-    yield b"\0" + join(device=1)
-    yield b"\0" + join(rest=bytes(16_900) + b"label\n" * 700) + message(READY)
+    yield b"\0\0\0" + join() + running + region(ALLOC, size=1 << 60) + message(GOODBYE, bytes(4))
+    yield b"\3\0\0" + join() + running + message(GOODBYE, b"\x0c\0\0\0a fault\x1b")
+    yield b"\1\0\0" + join(ranks=2) + message(READY)
+    yield b"\0\0\0" + join(device=1)
+    yield b"\0\0\0" + join(rest=bytes(16_900) + b"label\n" * 700) + message(READY)
+    resume = join(rest=bytes(REGIONS_AT) + struct.pack("<5I3Q", 1, 1, 1, 0, 0, 5, 1, 7))
+    for role in (0, 3, 11):
+        yield struct.pack("<BH", 1, len(resume)) + resume + region(REGION, 1, 4096, role)
 
 
 def varint(number):
@@ -83,6 +87,9 @@ def membership():
     yield running + hear(1, 3, [2, 3], 3, state={8: 1}) + bytes([DEPART, ENTER]) + report
     yield running + bytes([TICK + 24] * 4) + report
     yield here + hear(1, 1, [2]) + hear(2, 1, [3]) + attend + hear(2, 2, [3], 3) + report
+    successor = hear(2, 1, [2, 3], 2, share={1: (1,)})
+    yield running + successor + attend + bytes([TICK] * 2) + report
+    yield bytes([ENTER + 128, ENTER + 136]) + hear(1, 1, [2, 3], 3) + attend + successor + report
     yield here + hear(1, 1, [1, 2]) + report + attend + bytes([DEPART + 8, TIME_OUT])
     yield here + hear(1, 1, [2], hidden=9) + bytes([DEPART, ENTER, ENTER + 24]) + report
     yield hear(1, 1, [2], share={14: 7, 15: b"they disagree", 17: [2]}) + here + report

@@ -1,6 +1,6 @@
 /*
  * One connection's bytes, through the join's checks to a running group of one rank. The first byte
- * says how many descriptors come with them.
+ * says how many descriptors come with them, and the next two how many bytes come before those.
  */
 #include "server/connections/rank.h"
 #include "server/groups/table.h"
@@ -37,6 +37,9 @@ static void send_input(int socket)
         char bytes[CMSG_SPACE(MOST_DESCRIPTORS * sizeof(int))];
     } space = {.bytes = {0}}; /* All are descriptor 0. */
     size_t rights = take_below(MOST_DESCRIPTORS + 1) * sizeof(int), bytes = 1 << 16;
+    size_t before = take_below(1 << 16);
+    const void *start = take_span(&before);
+    REQUIRE(send(socket, start, before, MSG_DONTWAIT) == (ssize_t)before);
     struct iovec data = {(void *)take_span(&bytes), 0};
     data.iov_len = bytes;
     space.rights = (struct cmsghdr){
@@ -64,7 +67,9 @@ void fuzz(void)
     xpd_settings.node = "here";
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
     send_input(pair[0]);
-    xpd_serve_rank(pair[1], &stopping);
+    xpd_tenants_parse(NULL, "unused");
+    xpd_serve_rank(pair[1], xpd_tenants, &stopping);
+    REQUIRE(!xpd_tenants->used[XPD_QUOTA_MEMORY] && !xpd_tenants->used[XPD_QUOTA_GROUPS]);
     close(pair[0]);
     close(pair[1]);
     xpd_timing_clear();

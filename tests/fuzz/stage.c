@@ -9,8 +9,8 @@
 #include "server/rpc/status.h"
 #include "server/settings.h"
 #include "server/shippers/span.h"
+#include "tests/fuzz/poison.h"
 
-#include <sanitizer/asan_interface.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -55,6 +55,13 @@ static xpd_status_t build(xpd_group_state_t *group)
     return group->node_count > 1 ? xpd_span_open(group) : XPD_OK;
 }
 
+xpd_status_t arrive(const xpd_join_t *join, const xpd_ticket_t *ticket, xpd_member_t **member)
+{
+    xpd_applicant_t applicant = {*join, xpd_tenants, .ticket = *ticket, .wake_fd = -1};
+    memset(applicant.fds, -1, sizeof applicant.fds);
+    return xpd_group_enter(&applicant, member);
+}
+
 void attend(xpd_member_t *member)
 {
     bool reached;
@@ -81,12 +88,12 @@ void depart(xpd_member_t *member, xpd_status_t status)
     xpd_group_destroy(group);
 }
 
-/* Answers with this daemon's own state, in which only the names and the ranks differ. */
 static void copy_state(const Expertd__V1__PeerState *state, void *copy)
 {
     REQUIRE(xpd_peer_state_copy(state, copy) == XPD_OK);
 }
 
+/* Answers with this daemon's own state, in which only the ids and the ranks differ. */
 static void hear_echo(void)
 {
     Expertd__V1__PeerState *state;
@@ -131,6 +138,15 @@ static void take_shape(xpd_join_t *join, bool spans)
     REQUIRE(xpd_shape_check(shape, join->placement) == XPD_OK);
 }
 
+xpd_status_t start_executor(player_t *player)
+{
+    player->executor = NULL;
+    catch_next_thread(&player->thread);
+    xpd_status_t status = xpd_executor_start(player->member, &player->buffers, &player->executor);
+    catch_next_thread(NULL);
+    return status;
+}
+
 void open_stage(bool spans)
 {
     static xpd_join_t join = {.name = "fuzzed"};
@@ -138,7 +154,7 @@ void open_stage(bool spans)
     take_shape(&join, spans);
     player_t *end = stage.players + stage.locals;
     for (join.rank = 0; join.rank < stage.locals; join.rank++)
-        REQUIRE(xpd_group_enter(&join, -1, &stage.players[join.rank].member) == XPD_OK);
+        REQUIRE(arrive(&join, &(xpd_ticket_t){0}, &stage.players[join.rank].member) == XPD_OK);
     stage.group = stage.players->member->group;
     if (spans)
         hear_echo();
@@ -149,14 +165,13 @@ void open_stage(bool spans)
     REQUIRE(stage.group->stage == XPD_STAGE_RUNNING);
     for (player_t *player = stage.players; player < end; player++) {
         player->sequence = 0;
-        catch_next_thread(&player->thread);
-        REQUIRE(xpd_executor_start(player->member, &player->buffers, &player->executor) == XPD_OK);
+        REQUIRE(start_executor(player) == XPD_OK);
     }
     for (int step = 0; spans && step < 2; step++) { /* The link opens after a pause. */
         settle();
         pass_time(200 * XPD_MS);
     }
-    REQUIRE(!spans || xpd_link_can_send(xpd_rails->links, true));
+    REQUIRE(!spans || xpd_link_can_send(xpd_rails->links));
 }
 
 void close_stage(void)

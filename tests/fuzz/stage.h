@@ -32,13 +32,15 @@ extern stage_t stage;
 /* A daemon with no group and no peer. */
 void begin_daemon(void);
 void end_daemon(void);
-/* What a rank's connection does: as it waits to run, and as it closes. */
+/* What a rank's connection does: at its join, as it waits to run, and as it closes. */
+xpd_status_t arrive(const xpd_join_t *join, const xpd_ticket_t *ticket, xpd_member_t **member);
 void attend(xpd_member_t *member);
 void depart(xpd_member_t *member, xpd_status_t status);
 
 /* The daemon, with a running group of a small shape that the input gives. */
 void open_stage(bool spans);
 void close_stage(void);
+xpd_status_t start_executor(player_t *player);
 
 player_t *take_player(void);
 /* Memory of the group that some rank could write. */

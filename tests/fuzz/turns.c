@@ -30,6 +30,12 @@ int __wrap_pthread_create(pthread_t *id, const pthread_attr_t *attributes, void 
     return 0;
 }
 
+int __wrap_pthread_setname_np(pthread_t id, const char *name)
+{
+    (void)id, (void)name;
+    return 0;
+}
+
 int __wrap_pthread_timedjoin_np(pthread_t id, void **result, const struct timespec *deadline)
 {
     (void)id, (void)result, (void)deadline;

@@ -137,7 +137,6 @@ def test_silent_connections_past_the_limit_are_refused_and_groups_go_on(scene):
     until(lambda: daemon.thread_names().count("connection") == 2, "their threads have ended")
 
 
-@pytest.mark.xfail(strict=True, reason="a connection that never sends a join is kept for ever")
 def test_silent_connections_do_not_keep_a_new_group_out(scene):
     daemon, _ = scene(*FEW_FILES)
 
@@ -176,9 +175,6 @@ def test_a_client_that_never_reads_does_not_keep_the_daemon_from_stopping(daemon
     assert daemon.process.returncode == 0
 
 
-@pytest.mark.xfail(
-    strict=True, reason="unread descriptors count against the daemon's ulimit -n, without bound"
-)
 def test_unread_descriptors_do_not_keep_others_from_theirs(scene):
     """Linux passes no descriptor for a user who has that many on their way, unless it is root."""
     if not shutil.which("setpriv"):

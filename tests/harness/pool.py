@@ -20,7 +20,8 @@ TIMEOUT = float(os.environ.get("EXPERTD_TEST_TIMEOUT", 90 if WRAPPER else 30))
 GRACE = 2  # How long the other ranks get to report, once one has failed.
 # Ranks import a test's module by its name.
 TEST_FOLDERS = [
-    str(ROOT / "tests" / folder) for folder in ("suite", "nodes", "rdma", "diagnosis", "hardening")
+    str(ROOT / "tests" / folder)
+    for folder in ("suite", "tenants", "nodes", "rdma", "diagnosis", "hardening")
 ]
 
 

@@ -47,8 +47,8 @@ def test_every_function_is_declared_with_its_arguments():
 
 
 def test_every_status_has_its_own_public_exception():
-    kinds = {type(_native.last_error(status)) for status in range(1, _native.ERR_SYSTEM + 1)}
-    assert len(kinds - {expertd.Error}) == _native.ERR_SYSTEM
+    kinds = {type(_native.last_error(status)) for status in range(1, _native.ERR_DENIED + 1)}
+    assert len(kinds - {expertd.Error}) == _native.ERR_DENIED
     assert all(getattr(expertd, kind.__name__) is kind for kind in kinds)
 
 

@@ -94,6 +94,12 @@ class OperatingSystemError(Error):
     status = "system"
 
 
+class DeniedError(Error):
+    """The socket's tenant may not do that, or the secret is wrong."""
+
+    status = "denied"
+
+
 _BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 
 

@@ -50,6 +50,7 @@ def join(
     timeout: float | None = None,
     label: str | None = None,
     priority: Literal["low", "normal", "high"] = "normal",
+    secret: str | None = None,
 ) -> Group:
     """Joins the named group, and returns when all its ranks have.
 
@@ -79,6 +80,7 @@ def join(
         timeout: Fails the group if a rank is waited for this many seconds. Default: never.
         label: Names this process in diagnoses. Default: $EXPERTD_LABEL, or the host name.
         priority: Whose work the daemon does first when groups compete. None is starved.
+        secret: Only ranks that give this text can join. Default: $EXPERTD_SECRET, or none.
     """
     dtype_name = _dtypes.parse(dtype)
     where = Device(device)
@@ -104,6 +106,10 @@ def join(
         label=None if label is None else text("label", label),
         priority=choice("priority", priority, _PRIORITIES),
     )
+    if secret is not None:
+        if not isinstance(secret, str) or "\0" in secret:  # The error must not repeat it.
+            raise InvalidError("secret must be text without a NUL")
+        config.secret = text("secret", secret)
     if exchange_bytes is not None:
         limits = _native.MIN_EXCHANGE_BYTES, _native.MAX_EXCHANGE_BYTES
         config.exchange_bytes = integer("exchange_bytes", exchange_bytes, *limits)

@@ -11,7 +11,7 @@ from ._errors import Error, from_status
 OK = 0
 ERR_INVALID, ERR_BUSY, ERR_NO_MEMORY, ERR_UNSUPPORTED, ERR_NO_DAEMON, ERR_CAPACITY = range(1, 7)
 ERR_MISMATCH, ERR_TIMEOUT, ERR_RANK_LOST, ERR_DAEMON_LOST, ERR_INTERRUPTED = range(7, 12)
-ERR_DEVICE, ERR_SYSTEM = range(12, 14)
+ERR_DEVICE, ERR_SYSTEM, ERR_DENIED = range(12, 15)
 BF16, FP16, FP32 = range(3)
 INT32, INT64 = range(2)
 DEVICE_CPU, DEVICE_CUDA = range(2)
@@ -61,6 +61,7 @@ class Config(_Sized):
         ("label", c_char_p),
         ("priority", c_int),
         ("reserved", c_int32),
+        ("secret", c_char_p),
     ]
 
 
