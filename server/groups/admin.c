@@ -1,0 +1,117 @@
+#include "server/groups/admin.h"
+
+#include "base/wait.h"
+#include "server/groups/table.h"
+#include "server/settings.h"
+
+#include <string.h>
+
+static const char evicted[] = "an admin evicted it";
+
+static atomic_bool is_draining;
+
+bool xpd_set_draining(bool draining)
+{
+    return atomic_exchange(&is_draining, draining) != draining;
+}
+
+bool xpd_is_draining(void)
+{
+    return is_draining;
+}
+
+xpd_status_t xpd_admit_group(const char *name)
+{
+    if (!is_draining)
+        return XPD_OK;
+    return xpd_fail(XPD_ERR_BUSY,
+                    "group \"%s\" cannot start on node %s, which is draining; expertctl drain "
+                    "--undo ends that",
+                    name, xpd_settings.node);
+}
+
+uint32_t xpd_groups_left(void)
+{
+    uint32_t count = 0;
+    pthread_mutex_lock(&xpd_table.lock);
+    for (const xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
+        count++;
+    pthread_mutex_unlock(&xpd_table.lock);
+    return count;
+}
+
+static xpd_member_t *find_member(const char *name, uint32_t rank, bool ended)
+{
+    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
+        if ((group->ended != XPD_OK) == ended && strcmp(group->name, name) == 0 &&
+            rank < group->shape.ranks && group->members[rank].present)
+            return &group->members[rank];
+    return NULL;
+}
+
+static const xpd_peer_t *find_holder(const char *name, uint32_t rank)
+{
+    for (const xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next) {
+        for (size_t s = 0; !peer->refused && s < peer->state->n_shares; s++) {
+            const Expertd__V1__Share *share = peer->state->shares[s];
+            if (share->status || share->empty || strcmp(share->name, name) != 0)
+                continue;
+            for (size_t i = 0; i < share->n_ranks; i++)
+                if (share->ranks[i] == rank)
+                    return peer;
+        }
+    }
+    return NULL;
+}
+
+static void mark(xpd_member_t *member)
+{
+    xpd_group_state_t *group = member->group;
+    xpd_release(&member->refusal, &evicted[0]); /* Pairs with xpd_member_may_stay(). */
+    xpd_group_wake(group);
+    if (group->stage == XPD_STAGE_GATHERING && !group->resumed) {
+        xpd_share_reseat(group);
+    } else if (group->stage != XPD_STAGE_RUNNING) {
+        /* It can have no replacement, and its connection may be waiting for the client. */
+        xpd_set_error("rank %u of group \"%s\" was dropped: %s", member->rank, group->name,
+                      evicted);
+        xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), 1);
+    }
+}
+
+/* A name means the group that holds it now, if that has the rank anywhere. */
+static xpd_eviction_t evict(const char *name, uint32_t rank)
+{
+    xpd_member_t *member = find_member(name, rank, false);
+    const xpd_peer_t *holder = member ? NULL : find_holder(name, rank);
+    if (holder) {
+        char address[XPD_ADDRESS_TEXT];
+        xpd_peer_listening_address(holder, address);
+        xpd_set_error("rank %u of group \"%s\" is on node %s; ask its daemon, at %s", rank, name,
+                      holder->card->node, address);
+        return XPD_EVICT_ELSEWHERE;
+    }
+    member = member ? member : find_member(name, rank, true);
+    if (!member) {
+        xpd_set_error("node %s has no rank %u of a group \"%s\"; expertctl status lists its groups",
+                      xpd_settings.node, rank, name);
+        return XPD_EVICT_UNKNOWN;
+    }
+    mark(member);
+    return XPD_EVICTED;
+}
+
+xpd_eviction_t xpd_evict(const char *name, uint32_t rank)
+{
+    pthread_mutex_lock(&xpd_table.lock);
+    xpd_eviction_t outcome = evict(name, rank);
+    pthread_mutex_unlock(&xpd_table.lock);
+    return outcome;
+}
+
+xpd_status_t xpd_member_may_stay(const xpd_member_t *member)
+{
+    if (xpd_acquire(&member->refusal) == evicted)
+        return xpd_fail(XPD_ERR_RANK_LOST, "%s", evicted);
+    return XPD_OK;
+}
