@@ -4,6 +4,7 @@
 #include "base/wait.h"
 #include "server/connections/welcome.h"
 #include "server/executors/executor.h"
+#include "server/groups/admin.h"
 #include "server/groups/memory.h"
 #include "server/groups/registry.h"
 #include "server/log.h"
@@ -279,6 +280,7 @@ static xpd_status_t send_timing(const rank_t *rank)
 static xpd_status_t serve(rank_t *rank)
 {
     for (;;) {
+        XPD_TRY(xpd_member_may_stay(rank->member));
         if (!await_message(rank, look(rank)))
             continue;
         XPD_TRY(receive(rank, ONE(ALLOC) | ONE(FREE) | ONE(TIMING)));

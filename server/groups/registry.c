@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "base/wait.h"
+#include "server/groups/admin.h"
 #include "server/groups/memory.h"
 #include "server/groups/table.h"
 #include "server/settings.h"
@@ -80,6 +81,8 @@ static xpd_status_t find_group(const xpd_applicant_t *applicant, xpd_group_state
     const xpd_join_t *join = &applicant->join;
     const xpd_ticket_t *ticket = &applicant->ticket;
     xpd_group_state_t **link = ticket->layout ? find_share(ticket->share) : find_name(join->name);
+    if (!*link && !ticket->layout) /* A group that resumes is not new. */
+        XPD_TRY(xpd_admit_group(join->name));
     if (!*link)
         XPD_TRY(create_group(applicant, link));
     *found = *link;
