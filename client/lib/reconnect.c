@@ -121,7 +121,11 @@ void xpd_take_ticket(xpd_group_t *group, const xpd_ready_t *ready)
 xpd_status_t xpd_reconnect(xpd_group_t *group)
 {
     /* A group that had ended has nothing to go on with. */
-    if (xpd_acquire(&group->control->abort_from))
+    const xpd_control_t *control = group->control;
+    bool ended = xpd_acquire(&control->abort_from);
+    if (ended && control->cause_status == XPD_ERR_RANK_LOST) /* Perhaps by this rank's eviction. */
+        return xpd_fail(XPD_ERR_RANK_LOST, "%.*s", (int)sizeof control->cause, control->cause);
+    if (ended)
         return xpd_fail(XPD_ERR_DAEMON_LOST, "lost the daemon at %s: its connection closed",
                         group->socket_path);
     pthread_mutex_lock(&group->request_lock); /* Waits for a request to find that out too. */
