@@ -3,7 +3,7 @@
 include_guard(GLOBAL)
 
 # Debian's packages break find_package(gRPC).
-pkg_check_modules(XPD_GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc libprotobuf-c)
+pkg_check_modules(XPD_GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc libprotobuf-c openssl>=3.0)
 find_program(XPD_PROTOC protoc REQUIRED)
 find_program(XPD_PROTOC_GEN_C protoc-gen-c REQUIRED)
 find_path(XPD_GRPC_PROTO grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto
@@ -33,7 +33,8 @@ add_custom_command(
 xpd_embed(xpd_rpc_descriptors ${generated}/descriptors.pb)
 
 add_library(xpd_rpc STATIC ${CMAKE_CURRENT_LIST_DIR}/rpc_wire.c
-                           ${CMAKE_CURRENT_LIST_DIR}/rpc_client.c ${sources}
+                           ${CMAKE_CURRENT_LIST_DIR}/rpc_client.c
+                           ${CMAKE_CURRENT_LIST_DIR}/rpc_tls.c ${sources}
                            ${CMAKE_CURRENT_BINARY_DIR}/xpd_rpc_descriptors.c)
 target_include_directories(xpd_rpc SYSTEM PUBLIC ${generated})
 target_link_libraries(xpd_rpc PUBLIC PkgConfig::XPD_GRPC xpd_base)

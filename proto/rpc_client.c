@@ -5,21 +5,46 @@
 #include <grpc/grpc_security.h>
 #include <string.h>
 
-grpc_channel *xpd_rpc_channel(const char *address, int most_reply_bytes)
+/* Runs after gRPC's own checks, which would let a wildcard stand for the name. 0 accepts. */
+static int check_daemon(const char *target, const char *pem, void *name)
+{
+    (void)target;
+    BIO *from = BIO_new_mem_buf(pem, -1);
+    X509 *cert = from ? PEM_read_bio_X509(from, NULL, NULL, NULL) : NULL;
+    bool is_daemon = cert && xpd_tls_is_daemon(cert, name);
+    X509_free(cert);
+    BIO_free(from);
+    return !is_daemon;
+}
+
+static grpc_channel_credentials *credentials_of(const xpd_tls_t *tls)
+{
+    if (!tls)
+        return grpc_insecure_credentials_create();
+    const grpc_ssl_verify_peer_options check = {check_daemon, (void *)tls->flags->name, NULL};
+    return grpc_ssl_credentials_create_ex(
+        tls->ca, &(grpc_ssl_pem_key_cert_pair){tls->key, tls->cert}, &check, NULL);
+}
+
+grpc_channel *xpd_rpc_channel(const char *address, const xpd_tls_t *tls, int most_reply_bytes)
 {
     grpc_arg settings[] = {
         /* Or $http_proxy would be obeyed, even for loopback. */
         xpd_rpc_setting(GRPC_ARG_ENABLE_HTTP_PROXY, 0),
         xpd_rpc_setting(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1),
         xpd_rpc_setting(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, most_reply_bytes),
+        /* Last, because plaintext leaves it out. */
+        {.type = GRPC_ARG_STRING,
+         .key = GRPC_SSL_TARGET_NAME_OVERRIDE_ARG,
+         .value.string = tls ? (char *)tls->flags->name : NULL},
     };
+    const grpc_channel_args all = {sizeof settings / sizeof *settings - !tls, settings};
     /* Without a scheme, a host named "unix" would be taken for one. */
     char target[sizeof "dns:///" + XPD_ADDRESS_TEXT];
     snprintf(target, sizeof target, "dns:///%s", address);
-    grpc_channel_credentials *plaintext = grpc_insecure_credentials_create();
-    grpc_channel *channel = grpc_channel_create(
-        target, plaintext, &(grpc_channel_args){sizeof settings / sizeof *settings, settings});
-    grpc_channel_credentials_release(plaintext);
+    grpc_channel_credentials *credentials = credentials_of(tls);
+    grpc_channel *channel = grpc_channel_create(target, credentials, &all);
+    grpc_channel_credentials_release(credentials);
     return channel;
 }
 

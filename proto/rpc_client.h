@@ -3,6 +3,7 @@
 #define XPD_PROTO_RPC_CLIENT_H
 
 #include "base/error.h"
+#include "proto/rpc_tls.h"
 #include "proto/rpc_wire.h"
 
 typedef struct {
@@ -13,8 +14,11 @@ typedef struct {
     grpc_slice cause;
 } xpd_rpc_exchange_t;
 
-/* A plaintext channel to HOST:PORT, with a connection of its own. */
-grpc_channel *xpd_rpc_channel(const char *address, int most_reply_bytes);
+/*
+ * A channel to HOST:PORT, with a connection of its own. Without `tls` it is plaintext. With it, the
+ * server must have a daemon's certificate, whatever its address. Only its flags need outlive this.
+ */
+grpc_channel *xpd_rpc_channel(const char *address, const xpd_tls_t *tls, int most_reply_bytes);
 
 /* When the call is over, the queue gives `exchange` as its tag. */
 void xpd_rpc_exchange_start(xpd_rpc_exchange_t *exchange, grpc_channel *channel,

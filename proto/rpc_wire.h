@@ -12,6 +12,8 @@
 #define XPD_EVENTS_PATH "/" XPD_CONTROL_SERVICE "/Events"
 #define XPD_PROBE_PATH "/" XPD_CONTROL_SERVICE "/Probe"
 #define XPD_INSPECT_PATH "/" XPD_CONTROL_SERVICE "/Inspect"
+#define XPD_DRAIN_PATH "/" XPD_CONTROL_SERVICE "/Drain"
+#define XPD_EVICT_PATH "/" XPD_CONTROL_SERVICE "/Evict"
 #define XPD_SYNC_PATH "/expertd.v1.Peer/Sync"
 #define XPD_HEALTH_CHECK_PATH "/grpc.health.v1.Health/Check"
 

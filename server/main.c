@@ -8,6 +8,7 @@
 #include "server/log.h"
 #include "server/metrics/http.h"
 #include "server/peers/contacts.h"
+#include "server/rpc/credentials.h"
 #include "server/rpc/server.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
@@ -64,10 +65,13 @@ static xpd_status_t run(void)
     raise_descriptor_limit();
     XPD_TRY(xpd_signals_take(&signals));
     XPD_TRY(xpd_sockets_open());
-    xpd_status_t status = xpd_settings.peers ? xpd_shippers_start() : XPD_OK;
+    xpd_status_t status = xpd_credentials_start();
+    if (status == XPD_OK && xpd_settings.peers)
+        status = xpd_shippers_start();
     if (status == XPD_OK)
         status = serve(signals);
     xpd_shippers_stop();
+    xpd_credentials_stop();
     xpd_timing_clear();
     xpd_membership_clear();
     /* Last, so that a successor which gets the socket also finds the port free. */

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <netdb.h>
-#include <netinet/in.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -15,10 +14,6 @@ typedef struct {
 /* Returns 0 or an errno. */
 static int bind_one(const struct addrinfo *entry, binding_t *binding)
 {
-    xpd_address_t numeric;
-    if (getnameinfo(entry->ai_addr, entry->ai_addrlen, numeric.host, sizeof numeric.host, NULL, 0,
-                    NI_NUMERICHOST) != 0)
-        return EAFNOSUPPORT;
     union {
         struct sockaddr any;
         struct sockaddr_in v4;
@@ -33,15 +28,17 @@ static int bind_one(const struct addrinfo *entry, binding_t *binding)
         return errno;
     /* So that the last daemon's closed connections do not hold the port. */
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (entry->ai_family ==
+        AF_INET6) /* So that [::] takes IPv4 too, whatever the node's default. */
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
     if (bind(fd, &address.any, length) != 0 || getsockname(fd, &address.any, &length) != 0) {
         int error = errno;
         close(fd);
         return error;
     }
-    numeric.port = binding->port;
-    int error = binding->take(fd, &numeric, binding->context);
+    int error = binding->take(fd, binding->context);
     if (!error)
-        binding->port = numeric.port ? numeric.port : ntohs(*port);
+        binding->port = ntohs(*port);
     return error;
 }
 
@@ -96,4 +93,33 @@ xpd_status_t xpd_port_bind(const char *flag, xpd_address_t *address, xpd_port_ta
     if (error)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot listen on %s: %s", text, strerror(error));
     return XPD_OK;
+}
+
+bool xpd_port_is_off_loopback(const xpd_address_t *address)
+{
+    struct addrinfo *list;
+    if (getaddrinfo(address->host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &list))
+        return false;
+    bool off = false;
+    for (const struct addrinfo *entry = list; entry; entry = entry->ai_next) {
+        struct in6_addr host = xpd_host_of(entry->ai_addr);
+        off = off || !xpd_host_is_loopback(&host);
+    }
+    freeaddrinfo(list);
+    return off;
+}
+
+struct in6_addr xpd_host_of(const struct sockaddr *address)
+{
+    if (address->sa_family == AF_INET6)
+        return ((const struct sockaddr_in6 *)address)->sin6_addr;
+    struct in6_addr host = {.s6_addr = {[10] = 0xff, 0xff}};
+    memcpy(&host.s6_addr[12], &((const struct sockaddr_in *)address)->sin_addr, 4);
+    return host;
+}
+
+bool xpd_host_is_loopback(const struct in6_addr *host)
+{
+    return IN6_IS_ADDR_LOOPBACK(host) ||
+           (IN6_IS_ADDR_V4MAPPED(host) && host->s6_addr[12] == IN_LOOPBACKNET);
 }

@@ -4,14 +4,20 @@
 
 #include "base/options.h"
 
-/*
- * Takes over a socket that is bound to `numeric`, and serves there. If it binds one of its own
- * instead, it sets the port that that got. Returns 0 or an errno.
- */
-typedef int xpd_port_taker_t(int socket, xpd_address_t *numeric, void *context);
+#include <netinet/in.h>
+
+/* Takes over a bound socket, and serves there. Returns 0 or an errno. */
+typedef int xpd_port_taker_t(int socket, void *context);
 
 /* Replaces port 0 with the one picked. `flag` is for the advice in errors. */
 xpd_status_t xpd_port_bind(const char *flag, xpd_address_t *address, xpd_port_taker_t *take,
                            void *context);
+
+/* Whether its host stands for any address that is not loopback. An unknown one does not. */
+bool xpd_port_is_off_loopback(const xpd_address_t *address);
+
+/* An IPv4 host comes mapped. */
+struct in6_addr xpd_host_of(const struct sockaddr *address);
+bool xpd_host_is_loopback(const struct in6_addr *host);
 
 #endif

@@ -4,6 +4,7 @@
 #include "base/wait.h"
 #include "kernels/cpu/rows.h"
 #include "proto/message.h"
+#include "server/port.h"
 #include "server/tenants/tenant.h"
 
 #include <string.h>
@@ -18,7 +19,7 @@ xpd_settings_t xpd_settings = {.socket = XPD_DEFAULT_SOCKET,
                                .gid_index = -1,
                                .traffic_class = -1,
                                .service_level = -1};
-static const char *listen_text = XPD_DEFAULT_ADDRESS, *metrics_text;
+static const char *listen_text = XPD_DEFAULT_ADDRESS, *metrics_text, *health_text;
 static int32_t cpu_kernels;
 
 static const char *const window_choices[] = {"auto", "host", NULL};
@@ -37,6 +38,16 @@ static const xpd_option_t options[] = {
      .variable = true},
     {"listen", XPD_OPTION_TEXT, &listen_text, "HOST:PORT",
      "Where gRPC is served; port 0 picks a free one. Default: " XPD_DEFAULT_ADDRESS,
+     .variable = true},
+    XPD_TLS_OPTIONS(&xpd_settings.tls),
+    {"admins", XPD_OPTION_TEXT, &xpd_settings.admins, "NAME,...",
+     "Under TLS, the certificate names that may drain, evict and probe. Default: none",
+     .variable = true},
+    {"insecure", XPD_OPTION_SWITCH, &xpd_settings.insecure,
+     .help = "Serve gRPC off loopback without TLS, so that whoever reaches it can pose as a peer",
+     .variable = true},
+    {"health-listen", XPD_OPTION_TEXT, &health_text, "HOST:PORT",
+     "A plaintext gRPC port for health alone; port 0 picks a free one. Default: nowhere",
      .variable = true},
     {"node", XPD_OPTION_TEXT, &xpd_settings.node, "NAME",
      "This node's name. Default: the host name", .variable = true},
@@ -92,6 +103,24 @@ static const xpd_option_t options[] = {
     {.name = NULL},
 };
 
+static xpd_status_t check_security(xpd_settings_t *settings)
+{
+    XPD_TRY(xpd_tls_flags_check(&settings->tls));
+    if (settings->tls.cert && settings->insecure)
+        return xpd_fail(XPD_ERR_INVALID, "--insecure and the --tls flags exclude each other");
+    if (settings->admins && !settings->tls.cert)
+        return xpd_fail(XPD_ERR_INVALID, "--admins names certificates, so it needs --tls-cert, "
+                                         "--tls-key and --tls-ca");
+    if (!settings->tls.cert && !settings->insecure && xpd_port_is_off_loopback(&settings->listen))
+        return xpd_fail(XPD_ERR_INVALID,
+                        "--listen %s is not loopback, so it needs TLS (--tls-cert, --tls-key and "
+                        "--tls-ca), or --insecure on a trusted network",
+                        listen_text);
+    settings->serves_health = health_text;
+    return health_text ? xpd_address_parse("--health-listen", health_text, &settings->health_listen)
+                       : XPD_OK;
+}
+
 xpd_status_t xpd_settings_read(int argc, char **argv)
 {
     static char host_name[256];
@@ -110,6 +139,7 @@ xpd_status_t xpd_settings_read(int argc, char **argv)
     XPD_TRY(xpd_check_name("--node", settings->node));
     XPD_TRY(xpd_tenants_parse(settings->tenants, settings->socket));
     XPD_TRY(xpd_address_parse("--listen", listen_text, &settings->listen));
+    XPD_TRY(check_security(settings));
     settings->serves_metrics = metrics_text;
     if (metrics_text)
         XPD_TRY(xpd_address_parse("--metrics-listen", metrics_text, &settings->metrics_listen));

@@ -3,6 +3,7 @@
 #define XPD_SERVER_SETTINGS_H
 
 #include "base/options.h"
+#include "proto/rpc_tls.h"
 
 enum { XPD_WINDOWS_AUTO, XPD_WINDOWS_HOST };
 enum { XPD_PATH_AUTO, XPD_PATH_HOST, XPD_PATH_DIRECT };
@@ -18,6 +19,11 @@ typedef struct {
     int32_t gpu_windows, pollers, priorities, log_format;
     int64_t stall_ns;
     bool help, version;
+
+    xpd_tls_flags_t tls;
+    const char *admins; /* Or NULL. */
+    bool insecure, serves_health;
+    xpd_address_t health_listen;
 
     bool serves_metrics, no_records;
     xpd_address_t metrics_listen;

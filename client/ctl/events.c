@@ -4,15 +4,12 @@
 #include "client/ctl/commands.h"
 #include "client/ctl/rpc.h"
 #include "proto/message.h"
-#include "proto/rpc_client.h"
 
 #include <cJSON.h>
 #include <expertd.pb-c.h>
 #include <grpc/health/v1/health.pb-c.h>
 #include <inttypes.h>
 #include <time.h>
-
-#define MOST_EVENT_BYTES (1 << 20)
 
 static struct {
     const char *addr, *group;
@@ -23,6 +20,7 @@ static struct {
 static const xpd_option_t options[] = {
     {"addr", XPD_OPTION_TEXT, &flags.addr, "HOST:PORT",
      "The daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS, .variable = true},
+    XPD_TLS_OPTIONS(&xpd_ctl_tls),
     {"timeout", XPD_OPTION_TIME, &flags.timeout_ns, "SECONDS",
      .help = "How long to wait for the daemon at first. Default: 5", .low = 1, .high = 3600000},
     {"group", XPD_OPTION_TEXT, &flags.group, "NAME", .help = "Only this group's"},
@@ -95,22 +93,18 @@ static xpd_status_t watch(const xpd_address_t *address)
     request.past = flags.past;
     request.once = flags.once;
     char text[XPD_ADDRESS_TEXT];
-    xpd_rpc_init();
-    grpc_channel *channel = xpd_rpc_channel(xpd_address_text(address, text), MOST_EVENT_BYTES);
-    xpd_status_t status = xpd_rpc_stream(channel, XPD_EVENTS_PATH, &request.base,
-                                         &expertd__v1__event__descriptor, print);
+    const xpd_rpc_t rpc = {XPD_EVENTS_PATH, &request.base, &expertd__v1__event__descriptor};
+    xpd_status_t status = xpd_ctl_stream(address, &rpc, print);
     if (status != XPD_OK)
-        xpd_set_error("the events of %s have ended: %s", text, xpd_last_error());
-    grpc_channel_destroy(channel);
-    grpc_shutdown_blocking();
+        xpd_set_error("the events of %s have ended: %s", xpd_address_text(address, text),
+                      xpd_last_error());
     return status;
 }
 
 static xpd_status_t configure(int argc, char **argv, xpd_address_t *address)
 {
     XPD_TRY(xpd_options_parse(options, argc, argv));
-    XPD_TRY(xpd_address_parse("--addr", flags.addr, address));
-    XPD_TRY(xpd_check_range("the port of --addr", address->port, 1, UINT16_MAX));
+    XPD_TRY(xpd_ctl_check_target(flags.addr, address));
     return *flags.group ? xpd_check_name("--group", flags.group) : XPD_OK;
 }
 

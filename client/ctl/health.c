@@ -27,7 +27,9 @@ int xpd_ctl_health(int argc, char **argv)
     /* By name, so that another program's healthy server does not pass for a daemon. */
     request.service = XPD_CONTROL_SERVICE;
     const xpd_rpc_command_t command = {
-        .about = "Asks a daemon whether it is serving. The exit status is 0 only if it is.",
+        .about = "Asks a daemon whether it is ready: serving, and not draining. The exit status is "
+                 "0 only\n"
+                 "if it is.",
         .rpc = {XPD_HEALTH_CHECK_PATH, &request.base,
                 &grpc__health__v1__health_check_response__descriptor},
         .print = print,

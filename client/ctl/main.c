@@ -23,6 +23,8 @@ static const command_t commands[] = {
     {"stats", xpd_ctl_stats, "Show where each rank's operations spend their time"},
     {"top", xpd_ctl_top, "Watch rates, stalls and who waits for whom"},
     {"trace", xpd_ctl_trace, "Write the recent records as a Perfetto trace"},
+    {"drain", xpd_ctl_drain, "Have a daemon refuse new groups, and wait for its last"},
+    {"evict", xpd_ctl_evict, "End a rank as though it had died"},
     {.name = NULL},
 };
 
@@ -32,6 +34,7 @@ static void print_usage(FILE *to)
     for (const command_t *command = commands; command->name; command++)
         fprintf(to, "  %-10s%s\n", command->name, command->summary);
     fputs("\n--addr ($EXPERTD_ADDR) is the daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS
+          "\n--tls-cert, --tls-key and --tls-ca ($EXPERTD_TLS_CERT and so on) are for one with TLS."
           "\nexpertctl COMMAND --help lists a command's flags, and --version prints the version.\n"
           "The exit status is 0, 1 for a failure, or 2 for bad usage.\n",
           to);

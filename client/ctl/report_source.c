@@ -23,6 +23,7 @@ int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, co
     xpd_option_t options[MOST_FLAGS + 1] = {
         {"addr", XPD_OPTION_TEXT, &flags->addr, "HOST:PORT",
          "The daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS, .variable = true},
+        XPD_TLS_OPTIONS(&xpd_ctl_tls),
         {"timeout", XPD_OPTION_TIME, &flags->timeout_ns, "SECONDS",
          .help = "How long to wait for the reply; other nodes get half of it. Default: 5", .low = 1,
          .high = 3600000},
@@ -45,9 +46,7 @@ int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, co
         return XPD_EXIT_OK;
     }
     if (status == XPD_OK)
-        status = xpd_address_parse("--addr", flags->addr, &address);
-    if (status == XPD_OK)
-        status = xpd_check_range("the port of --addr", address.port, 1, UINT16_MAX);
+        status = xpd_ctl_check_target(flags->addr, &address);
     if (status == XPD_OK)
         return -1;
     fprintf(stderr, "expertctl: %s\n", xpd_last_error());

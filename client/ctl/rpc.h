@@ -3,7 +3,14 @@
 #define XPD_CLIENT_CTL_RPC_H
 
 #include "base/options.h"
+#include "proto/rpc_tls.h"
 #include "proto/rpc_wire.h"
+
+/* A command that takes --addr sets this with XPD_TLS_OPTIONS(). Each call reads the files. */
+extern xpd_tls_flags_t xpd_ctl_tls;
+
+/* Checks --addr and the flags of TLS. */
+xpd_status_t xpd_ctl_check_target(const char *addr, xpd_address_t *address);
 
 typedef struct {
     const char *path;
@@ -11,8 +18,15 @@ typedef struct {
     const ProtobufCMessageDescriptor *reply_type;
 } xpd_rpc_t;
 
-/* Starts and stops gRPC. Free the reply with protobuf_c_message_free_unpacked(). */
+/*
+ * Starts and stops gRPC. Free the reply with protobuf_c_message_free_unpacked(). A caller that may
+ * not make the call gets XPD_ERR_DENIED.
+ */
 xpd_status_t xpd_ctl_call(const xpd_address_t *address, double timeout_s, const xpd_rpc_t *rpc,
                           ProtobufCMessage **reply);
+
+/* Likewise for a stream, which has no deadline. Passes each reply to `take`. */
+xpd_status_t xpd_ctl_stream(const xpd_address_t *address, const xpd_rpc_t *rpc,
+                            xpd_status_t (*take)(const ProtobufCMessage *reply));
 
 #endif

@@ -9,16 +9,18 @@
 #include <string.h>
 
 #define MOST_OWN_FLAGS 16
+#define DEFAULT_SECONDS 5
 
 static struct {
     const char *addr;
     int64_t timeout_ns;
     bool json, help;
-} flags = {.addr = XPD_DEFAULT_ADDRESS, .timeout_ns = 5 * XPD_SECOND};
+} flags = {.addr = XPD_DEFAULT_ADDRESS};
 
 static const xpd_option_t options[] = {
     {"addr", XPD_OPTION_TEXT, &flags.addr, "HOST:PORT",
      "The daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS, .variable = true},
+    XPD_TLS_OPTIONS(&xpd_ctl_tls),
     {"timeout", XPD_OPTION_TIME, &flags.timeout_ns, "SECONDS",
      .help = "How long to wait for the reply, such as 2, 0.5s or 200ms. Default: 5", .low = 1,
      .high = 3600000},
@@ -30,9 +32,9 @@ static const xpd_option_t options[] = {
 static xpd_status_t configure(const xpd_option_t *all, int argc, char **argv, xpd_rpc_flags_t *read)
 {
     XPD_TRY(xpd_options_parse(all, argc, argv));
-    XPD_TRY(xpd_address_parse("--addr", flags.addr, &read->address));
-    XPD_TRY(xpd_check_range("the port of --addr", read->address.port, 1, UINT16_MAX));
-    read->timeout_s = (double)flags.timeout_ns / XPD_SECOND;
+    XPD_TRY(xpd_ctl_check_target(flags.addr, &read->address));
+    read->timeout_given = flags.timeout_ns;
+    read->timeout_s = flags.timeout_ns ? (double)flags.timeout_ns / XPD_SECOND : DEFAULT_SECONDS;
     read->json = flags.json;
     return XPD_OK;
 }

@@ -15,11 +15,11 @@ typedef struct {
 typedef struct {
     xpd_address_t address;
     double timeout_s;
-    bool json;
+    bool timeout_given, json;
 } xpd_rpc_flags_t;
 
 /*
- * Reads --addr, --timeout, --json and --help, and the command's `own` flags, which may be NULL.
+ * Reads --addr, --timeout, --json, --help, TLS's flags and the command's `own`, which may be NULL.
  * Returns -1 to go on, or else the exit status, having printed the help or the error.
  */
 int xpd_rpc_flags_read(xpd_rpc_flags_t *read, const xpd_option_t *own, const char *about, int argc,

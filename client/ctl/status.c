@@ -58,6 +58,8 @@ static void print(const ProtobufCMessage *reply)
     xpd_print_line("expertd %s on %s: socket %s, %s CPU kernels, %sCUDA kernels", status->version,
                    status->node, status->socket, status->cpu_kernels,
                    status->cuda_kernels ? "" : "no ");
+    if (status->draining)
+        puts("Draining: it refuses new groups.");
     putchar('\n');
     if (status->n_groups)
         xpd_table_print(&group_table, (const void *)status->groups, status->n_groups);

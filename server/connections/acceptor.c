@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #define RETRY_MS 100
-/* gRPC 1.51 never accepts again once an accept finds no descriptor, so it is left these. */
+/* So that gRPC can still answer health checks and peers. */
 #define SPARE_DESCRIPTORS 32
 
 typedef enum { ACCEPTED, NOBODY, REFUSED, FAILED } outcome_t;

@@ -67,9 +67,9 @@ static enum MHD_Result answer(void *unused, struct MHD_Connection *connection, c
     return send_response(connection, MHD_HTTP_OK, make_metrics());
 }
 
-static int serve_on(int socket, xpd_address_t *numeric, void *unused)
+static int serve_on(int socket, void *unused)
 {
-    (void)numeric, (void)unused;
+    (void)unused;
     int error = server_count == MOST_ADDRESSES ? E2BIG : listen(socket, SOMAXCONN) ? errno : 0;
     if (error) {
         close(socket);

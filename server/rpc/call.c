@@ -14,6 +14,7 @@
 #define STOPPING "the daemon is stopping"
 #define FEED_NS (50 * XPD_MS)
 #define MOST_UNREAD_BYTES (256 << 20)
+#define SMALL_REPLY_BYTES 4096 /* The limit on calls is bound enough for these. */
 
 /* What the queue hands back when a batch of operations is over. */
 typedef struct {
@@ -25,6 +26,8 @@ typedef struct {
 struct xpd_call {
     LIST_ENTRY(xpd_call) link;
     grpc_call *grpc;
+    xpd_access_t access;
+    bool counted; /* Against its access's allowance. */
     grpc_call_details details;
     grpc_metadata_array metadata;
     const xpd_method_t *method;
@@ -32,7 +35,7 @@ struct xpd_call {
     grpc_byte_buffer *incoming, *reply; /* The reply is not yet handed to gRPC. */
     grpc_byte_buffer *outgoing;
     xpd_deferral_t *deferral;
-    size_t unread_bytes; /* Of a deferred reply. */
+    size_t unread_bytes; /* Of a unary call's reply. */
     uint64_t cursor;
     tag_t step, close;
     enum { IDLE, READING, WRITING } activity;
@@ -45,12 +48,13 @@ struct xpd_call {
 
 static struct {
     pthread_mutex_t lock;
-    grpc_server *server;
     grpc_completion_queue *queue;
-    const xpd_method_t *const *methods;
+    const xpd_offer_t *offers;
     LIST_HEAD(, xpd_call) open;
     int64_t feed_at; /* When to look at the feeds next, or 0 if none waits. */
-    bool expecting, closing, shut_down;
+    uint32_t counts[XPD_ACCESSES];
+    uint32_t expecting, shut_down; /* Doors. */
+    bool closing;
 } calls = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static void drop_buffer(grpc_byte_buffer **buffer)
@@ -81,24 +85,40 @@ static void free_call(xpd_call_t *call)
     gpr_free(call);
 }
 
+static void abandon(xpd_call_t *call)
+{
+    call->stage = ENDED;
+    grpc_call_cancel(call->grpc, NULL);
+}
+
+/* Clients that never read must not fill the memory, nor keep others out: the oldest calls go. */
+static void end_with_reply(xpd_call_t *newest)
+{
+    size_t bytes = grpc_byte_buffer_length(newest->reply);
+    newest->stage = ENDING;
+    if (bytes <= SMALL_REPLY_BYTES)
+        return;
+    for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link)) {
+        bytes += call->unread_bytes;
+        if (call->unread_bytes && bytes > MOST_UNREAD_BYTES) {
+            call->unread_bytes = 0;
+            abandon(call);
+        }
+    }
+    newest->unread_bytes = grpc_byte_buffer_length(newest->reply);
+}
+
 void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply)
 {
     drop_buffer(&call->reply);
     call->reply = xpd_rpc_pack(reply);
     if (call->method->kind == XPD_METHOD_UNARY)
-        call->stage = ENDING;
+        end_with_reply(call);
 }
 
-void xpd_call_origin(const xpd_call_t *call, char *text, size_t bytes)
+xpd_origin_t xpd_call_origin(const xpd_call_t *call)
 {
-    char *peer = grpc_call_get_peer(call->grpc); /* Such as "ipv4:10.0.0.1:40000". */
-    const char *colon = strchr(peer, ':');
-    const char *address = colon ? colon + 1 : peer, *end = strstr(address, "%5D");
-    if (end && strncmp(address, "%5B", 3) == 0) /* It is a URI, with its brackets escaped. */
-        snprintf(text, bytes, "[%.*s]%s", (int)(end - address) - 3, address + 3, end + 3);
-    else
-        snprintf(text, bytes, "%s", address);
-    gpr_free(peer);
+    return xpd_door_origin(call->grpc);
 }
 
 bool xpd_call_has_replied(const xpd_call_t *call)
@@ -123,12 +143,6 @@ void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, .
     call->code = code;
     call->stage = ENDING;
     cut_deferral(call);
-}
-
-static void abandon(xpd_call_t *call)
-{
-    call->stage = ENDED;
-    grpc_call_cancel(call->grpc, NULL);
 }
 
 static void handle_incoming(xpd_call_t *call)
@@ -229,19 +243,6 @@ void xpd_call_defer(xpd_call_t *call, xpd_deferral_t *deferral)
     call->deferral = deferral;
 }
 
-/* Clients that never read must not fill the memory, nor keep others out: the oldest calls go. */
-static void limit_unread(const xpd_call_t *newest)
-{
-    size_t bytes = 0;
-    for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link)) {
-        bytes += call->unread_bytes;
-        if (call->unread_bytes && bytes > MOST_UNREAD_BYTES && call != newest) {
-            call->unread_bytes = 0;
-            abandon(call);
-        }
-    }
-}
-
 void xpd_call_resume(xpd_deferral_t *deferral, grpc_byte_buffer *reply, grpc_status_code code,
                      const char *cause, atomic_bool *done)
 {
@@ -253,9 +254,7 @@ void xpd_call_resume(xpd_deferral_t *deferral, grpc_byte_buffer *reply, grpc_sta
     } else if (reply) {
         cut_deferral(call);
         call->reply = reply;
-        call->stage = ENDING;
-        call->unread_bytes = grpc_byte_buffer_length(reply);
-        limit_unread(call);
+        end_with_reply(call);
     } else {
         xpd_call_end(call, code, "%s", cause);
     }
@@ -271,6 +270,7 @@ static void advance_or_free(xpd_call_t *call)
         advance(call);
     } else if (call->activity == IDLE) {
         LIST_REMOVE(call, link);
+        calls.counts[call->access] -= call->counted;
         free_call(call);
     }
 }
@@ -305,22 +305,49 @@ static void end_for_shutdown(xpd_call_t *call)
 
 static void find_method(xpd_call_t *call)
 {
-    for (const xpd_method_t *const *method = calls.methods; *method; method++)
-        if (grpc_slice_str_cmp(call->details.method, (*method)->path) == 0)
-            call->method = *method;
+    const xpd_offer_t *offer = calls.offers;
+    while (offer->method && grpc_slice_str_cmp(call->details.method, offer->method->path) != 0)
+        offer++;
+    xpd_access_t needs = offer->method ? offer->needs : XPD_ACCESS_READ;
     char path[PATH_TEXT];
-    if (!call->method)
+    xpd_rpc_slice_text(call->details.method, path, sizeof path);
+    if (!xpd_access_allows(call->access, needs))
+        xpd_call_end(call, GRPC_STATUS_PERMISSION_DENIED, "%s %s", path,
+                     xpd_access_refusal(call->access, needs));
+    else if (!offer->method)
         xpd_call_end(call, GRPC_STATUS_UNIMPLEMENTED, "expertd " XPD_VERSION " has no method %s",
-                     xpd_rpc_slice_text(call->details.method, path, sizeof path));
+                     path);
+    else
+        call->method = offer->method;
 }
 
-static void expect_call(void);
+/* Calls that are held open must not keep out short ones, so past the allowance the oldest goes. */
+static void count_call(xpd_call_t *newest)
+{
+    uint32_t most = xpd_access_allowance(newest->access).calls;
+    newest->counted = true;
+    if (++calls.counts[newest->access] <= most)
+        return;
+    xpd_call_t *oldest = newest;
+    for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link))
+        if (call->counted && call->access == newest->access)
+            oldest = call;
+    oldest->counted = false;
+    calls.counts[newest->access]--;
+    xpd_call_end(oldest, GRPC_STATUS_RESOURCE_EXHAUSTED,
+                 "the daemon has the most open calls that it allows, %u, and this was the oldest",
+                 most);
+    oldest->stage = ENDED;
+    grpc_call_cancel_with_status(oldest->grpc, GRPC_STATUS_RESOURCE_EXHAUSTED, oldest->cause, NULL);
+}
+
+static void expect_call(xpd_access_t access);
 
 static void on_arrival(xpd_call_t *call, bool ok)
 {
-    calls.expecting = false;
+    calls.expecting--;
     if (!calls.closing)
-        expect_call();
+        expect_call(call->access);
     if (!ok) {
         free_call(call);
         return;
@@ -331,22 +358,24 @@ static void on_arrival(xpd_call_t *call, bool ok)
                   .data.recv_close_on_server.cancelled = &call->cancelled};
     call->closed = grpc_call_start_batch(call->grpc, &op, 1, &call->close, NULL) != GRPC_CALL_OK;
     find_method(call);
+    count_call(call);
     if (calls.closing)
         end_for_shutdown(call);
     advance_or_free(call);
 }
 
-static void expect_call(void)
+static void expect_call(xpd_access_t access)
 {
     xpd_call_t *call = gpr_zalloc(sizeof *call);
+    call->access = access;
     call->step = (tag_t){on_arrival, call};
     call->close = (tag_t){on_close, call};
     grpc_call_details_init(&call->details);
     grpc_metadata_array_init(&call->metadata);
-    calls.expecting =
-        grpc_server_request_call(calls.server, &call->grpc, &call->details, &call->metadata,
-                                 calls.queue, calls.queue, &call->step) == GRPC_CALL_OK;
-    if (!calls.expecting)
+    if (grpc_server_request_call(xpd_door(access), &call->grpc, &call->details, &call->metadata,
+                                 calls.queue, calls.queue, &call->step) == GRPC_CALL_OK)
+        calls.expecting++;
+    else
         free_call(call);
 }
 
@@ -354,16 +383,15 @@ static void on_shutdown(xpd_call_t *none, bool ok)
 {
     (void)none;
     (void)ok;
-    calls.shut_down = true;
+    calls.shut_down++;
 }
 
-void xpd_calls_open(grpc_server *server, grpc_completion_queue *queue,
-                    const xpd_method_t *const *methods)
+void xpd_calls_open(grpc_completion_queue *queue, const xpd_offer_t *offers)
 {
-    calls.server = server;
     calls.queue = queue;
-    calls.methods = methods;
-    expect_call();
+    calls.offers = offers;
+    for (xpd_access_t access = 0; access < XPD_ACCESSES; access++)
+        expect_call(access);
 }
 
 static gpr_timespec feed_if_due(void)
@@ -388,20 +416,31 @@ void xpd_calls_serve(void)
         if (event.type == GRPC_OP_COMPLETE)
             tag->on_done(tag->call, event.success);
         until = feed_if_due();
-        done = calls.shut_down && !calls.expecting && LIST_EMPTY(&calls.open);
+        done = calls.shut_down == XPD_ACCESSES && !calls.expecting && LIST_EMPTY(&calls.open);
         pthread_mutex_unlock(&calls.lock);
     }
 }
 
-void xpd_calls_refresh(const xpd_method_t *method)
+static void refresh(const xpd_method_t *method)
 {
-    pthread_mutex_lock(&calls.lock);
     for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link)) {
         if (call->method == method && call->request && call->stage == OPEN) {
             method->handle(call, call->request);
             advance(call);
         }
     }
+}
+
+void xpd_call_refresh(const xpd_call_t *call, const xpd_method_t *method)
+{
+    (void)call; /* It shows that the lock is held. */
+    refresh(method);
+}
+
+void xpd_calls_refresh(const xpd_method_t *method)
+{
+    pthread_mutex_lock(&calls.lock);
+    refresh(method);
     pthread_mutex_unlock(&calls.lock);
 }
 
@@ -416,6 +455,7 @@ bool xpd_calls_close(void)
         advance(call);
     }
     pthread_mutex_unlock(&calls.lock);
-    grpc_server_shutdown_and_notify(calls.server, calls.queue, &shutdown_tag);
+    for (xpd_access_t access = 0; access < XPD_ACCESSES; access++)
+        grpc_server_shutdown_and_notify(xpd_door(access), calls.queue, &shutdown_tag);
     return any;
 }

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "proto/rpc_wire.h"
+#include "server/rpc/doors.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -29,16 +30,23 @@ typedef struct {
     void (*handle)(xpd_call_t *call, const ProtobufCMessage *request);
 } xpd_method_t;
 
+typedef struct {
+    const xpd_method_t *method;
+    xpd_access_t needs;
+} xpd_offer_t;
+
 /* For handlers. A reply takes the place of one that a slow watcher has not yet been sent. */
 void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply);
 /* Where the call comes from. */
-void xpd_call_origin(const xpd_call_t *call, char *text, size_t bytes);
+xpd_origin_t xpd_call_origin(const xpd_call_t *call);
 /* A feed has, once its handler has run. */
 bool xpd_call_has_replied(const xpd_call_t *call);
-/* A number that a feed's handler keeps for the call. At first 0. */
+/* A number that a handler keeps for the call. At first 0. */
 uint64_t *xpd_call_cursor(xpd_call_t *call);
 void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+/* As xpd_calls_refresh(), for the handler of another method. */
+void xpd_call_refresh(const xpd_call_t *call, const xpd_method_t *method);
 
 /* Ties a unary call to the thread that will answer it. The call may end first. */
 typedef struct {
@@ -59,12 +67,11 @@ void xpd_call_resume(xpd_deferral_t *deferral, grpc_byte_buffer *reply, grpc_sta
 /* Runs the handler again for each open call of a watch method. Not for handlers. */
 void xpd_calls_refresh(const xpd_method_t *method);
 
-/* Takes a started server. `methods` ends with NULL. */
-void xpd_calls_open(grpc_server *server, grpc_completion_queue *queue,
-                    const xpd_method_t *const *methods);
-/* Handles the queue's events, until the server has shut down and every call is freed. */
+/* Call it once the doors are open. `offers` ends with one that has no method. */
+void xpd_calls_open(grpc_completion_queue *queue, const xpd_offer_t *offers);
+/* Handles the queue's events, until the doors have shut down and every call is freed. */
 void xpd_calls_serve(void);
-/* Ends every call and starts the server's shutdown. Returns whether any call was open. */
+/* Ends every call and starts the doors' shutdown. Returns whether any call was open. */
 bool xpd_calls_close(void);
 
 #endif

@@ -5,6 +5,7 @@
 #include "server/groups/membership.h"
 #include "server/log.h"
 #include "server/peers/contacts.h"
+#include "server/rpc/credentials.h"
 #include "server/rpc/server.h"
 #include "server/settings.h"
 #include "server/thread.h"
@@ -70,7 +71,7 @@ static void send_state(const Expertd__V1__PeerState *state, void *context)
     line_t *line = context;
     line->telling = state->serial;
     if (!line->channel)
-        line->channel = xpd_rpc_channel(line->address, XPD_MAX_STATE_BYTES);
+        line->channel = xpd_credentials_dial(line->address, XPD_MAX_STATE_BYTES);
     xpd_rpc_exchange_start(&line->exchange, line->channel, caller.queue, XPD_SYNC_PATH,
                            &state->base, xpd_settings.grace_ns / 3);
 }

@@ -1,4 +1,5 @@
 /* grpc.health.v1.Health */
+#include "server/groups/admin.h"
 #include "server/rpc/handlers.h"
 
 #include <grpc/health/v1/health.pb-c.h>
@@ -6,6 +7,8 @@
 #include <string.h>
 
 #define HEALTH(status) GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__SERVING_STATUS__##status
+#define LIVENESS "liveness"
+#define READINESS "readiness"
 
 static atomic_bool is_serving = true;
 
@@ -14,19 +17,29 @@ static const char *service_of(const ProtobufCMessage *request)
     return ((const Grpc__Health__V1__HealthCheckRequest *)request)->service;
 }
 
+static bool means_readiness(const char *service)
+{
+    return !*service || strcmp(service, READINESS) == 0 ||
+           strcmp(service, XPD_CONTROL_SERVICE) == 0;
+}
+
 static bool is_known(const char *service)
 {
-    return !*service || strcmp(service, XPD_CONTROL_SERVICE) == 0;
+    return means_readiness(service) || strcmp(service, LIVENESS) == 0;
 }
 
 static void report(xpd_call_t *call, const ProtobufCMessage *request)
 {
     Grpc__Health__V1__HealthCheckResponse reply = GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__INIT;
-    if (is_known(service_of(request)))
-        reply.status = is_serving ? HEALTH(SERVING) : HEALTH(NOT_SERVING);
+    if (means_readiness(service_of(request)))
+        reply.status = is_serving && !xpd_is_draining() ? HEALTH(SERVING) : HEALTH(NOT_SERVING);
     else
-        reply.status = HEALTH(SERVICE_UNKNOWN);
-    xpd_call_reply(call, &reply.base);
+        reply.status = is_known(service_of(request)) ? HEALTH(SERVING) : HEALTH(SERVICE_UNKNOWN);
+    /* A watcher hears only of changes. */
+    uint64_t *told = xpd_call_cursor(call);
+    if (*told != reply.status)
+        xpd_call_reply(call, &reply.base);
+    *told = reply.status;
 }
 
 static void check(xpd_call_t *call, const ProtobufCMessage *request)
@@ -35,15 +48,14 @@ static void check(xpd_call_t *call, const ProtobufCMessage *request)
         report(call, request);
     else
         xpd_call_end(call, GRPC_STATUS_NOT_FOUND,
-                     "unknown service \"%.128s\"; there are \"\" and \"" XPD_CONTROL_SERVICE "\"",
+                     "unknown service \"%.128s\"; there are \"" LIVENESS "\", \"" READINESS
+                     "\", \"\" and \"" XPD_CONTROL_SERVICE "\"",
                      service_of(request));
 }
 
-static void watch(xpd_call_t *call, const ProtobufCMessage *request)
+bool xpd_rpc_is_serving(void)
 {
-    /* An unknown service stays unknown, so its watcher is told once. */
-    if (is_known(service_of(request)) || !xpd_call_has_replied(call))
-        report(call, request);
+    return is_serving;
 }
 
 void xpd_rpc_set_serving(bool serving)
@@ -55,4 +67,4 @@ void xpd_rpc_set_serving(bool serving)
 const xpd_method_t xpd_health_check = {XPD_HEALTH_CHECK_PATH, XPD_METHOD_UNARY,
                                        &grpc__health__v1__health_check_request__descriptor, check};
 const xpd_method_t xpd_health_watch = {"/grpc.health.v1.Health/Watch", XPD_METHOD_WATCH,
-                                       &grpc__health__v1__health_check_request__descriptor, watch};
+                                       &grpc__health__v1__health_check_request__descriptor, report};

@@ -207,6 +207,8 @@ static const ProtobufCMessage *run(xpd_task_t *task)
             probe_peer(&survey, target);
         xpd_peer_release(target->peer);
     }
+    if (!xpd_rpc_is_serving()) /* That has cut the runs short, through no fault of the links. */
+        return xpd_task_fail(task, GRPC_STATUS_UNAVAILABLE, "the daemon is stopping");
     return &survey.reply->base;
 }
 

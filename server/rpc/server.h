@@ -7,8 +7,11 @@
 /* Serves on a thread of its own, and replaces port 0 with the one picked. */
 xpd_status_t xpd_rpc_start(xpd_address_t *address);
 
-/* Sets what health checks answer, at first true, and tells those who watch. */
+/* Sets readiness, which is at first true and is off during a drain too. Tells those who watch. */
 void xpd_rpc_set_serving(bool serving);
+
+/* In Unix time, or 0 without TLS. */
+int64_t xpd_rpc_certificate_expiry(void);
 
 /* Ends open calls with UNAVAILABLE and frees the port. No client can hold it up for long. */
 void xpd_rpc_stop(void);

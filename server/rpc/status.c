@@ -3,6 +3,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/cpu/rows.h"
+#include "server/groups/admin.h"
 #include "server/rpc/handlers.h"
 #include "server/settings.h"
 
@@ -16,6 +17,7 @@ static void handle(xpd_call_t *call, const ProtobufCMessage *request)
     reply->socket = xpd_arena_text(&report.arena, xpd_settings.socket);
     reply->cpu_kernels = (char *)xpd_cpu_rows()->name;
     reply->cuda_kernels = xpd_cuda_image(false).bytes > 0;
+    reply->draining = xpd_is_draining();
     xpd_status_add_groups(&report);
     if (xpd_settings.peers)
         xpd_status_add_network(&report);

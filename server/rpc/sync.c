@@ -16,9 +16,8 @@ static void handle(xpd_call_t *call, const ProtobufCMessage *request)
         xpd_call_end(call, GRPC_STATUS_FAILED_PRECONDITION, "it runs without --peers");
         return;
     }
-    char origin[XPD_ADDRESS_TEXT];
-    xpd_call_origin(call, origin, sizeof origin);
-    xpd_status_t status = xpd_membership_hear(state, origin, false);
+    xpd_origin_t origin = xpd_call_origin(call);
+    xpd_status_t status = xpd_membership_hear(state, origin.address, false);
     if (status == XPD_OK)
         status = xpd_membership_tell(state->daemon, reply, call);
     if (status == XPD_ERR_INVALID)

@@ -14,7 +14,7 @@ packets() {
 
 for node in 0 1; do
     "$programs/expertd" --socket /run/socket$node --listen 192.0.2.$((node + 1)):7410 \
-        --peers 192.0.2.1,192.0.2.2 --node node-$node --net-devices "${devices[node]}" \
+        --insecure --peers 192.0.2.1,192.0.2.2 --node node-$node --net-devices "${devices[node]}" \
         --traffic-class 106 --service-level 3 --grace-period 120s >/run/log$node 2>&1 &
     daemons+=($!)
 done

@@ -59,9 +59,13 @@ xpd_status_t xpd_bench_daemon_start(xpd_bench_daemon_t *daemon, const char *peer
 {
     char path[PATH_MAX];
     /* Flags override the other variables that place a daemon, but none restores these defaults. */
-    unsetenv("EXPERTD_PEERS");
-    unsetenv("EXPERTD_METRICS_LISTEN");
-    unsetenv("EXPERTD_RECORDS_DIR");
+    static const char *const unwanted[] = {
+        "EXPERTD_PEERS",         "EXPERTD_METRICS_LISTEN", "EXPERTD_RECORDS_DIR",
+        "EXPERTD_HEALTH_LISTEN", "EXPERTD_TLS_CERT",       "EXPERTD_TLS_KEY",
+        "EXPERTD_TLS_CA",        "EXPERTD_TLS_NAME",       "EXPERTD_ADMINS",
+        "EXPERTD_INSECURE",      "EXPERTD_TENANTS"};
+    for (size_t i = 0; i < sizeof unwanted / sizeof *unwanted; i++)
+        unsetenv(unwanted[i]);
     const char *argv[] = {daemon_program(path),
                           "--socket",
                           daemon->socket,

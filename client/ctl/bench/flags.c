@@ -2,6 +2,7 @@
 
 #include "client/ctl/bench/nodes.h"
 #include "client/ctl/commands.h"
+#include "proto/rpc_tls.h"
 #include "proto/shape.h"
 
 #include <string.h>
@@ -18,6 +19,7 @@ int xpd_bench_refuse(const char *command)
 bool xpd_bench_parse(xpd_bench_flags_t *flags, const xpd_option_t *own, const char *about, int argc,
                      char **argv, int *exit_status)
 {
+    xpd_tls_flags_t unused = {0}; /* Private daemons are called in plaintext. */
     const xpd_option_t shared[] = {
         {"device", XPD_OPTION_CHOICE, &flags->device, .choices = xpd_device_names,
          .help = "On cuda, this machine's ranks take its visible GPUs in turn. Default: cpu."},
@@ -28,7 +30,8 @@ bool xpd_bench_parse(xpd_bench_flags_t *flags, const xpd_option_t *own, const ch
         {"socket", XPD_OPTION_TEXT, &flags->socket, "PATH",
          .help = "Use the daemon on this socket instead of starting a private one."},
         {"addr", XPD_OPTION_TEXT, &flags->addr, "HOST:PORT",
-         .help = "Has no effect here: ranks reach a daemon through its socket."},
+         .help = "No effect here, nor have the --tls flags: ranks reach a daemon by its socket."},
+        XPD_TLS_OPTIONS(&unused),
         {"json", XPD_OPTION_SWITCH, &flags->json, .help = "Print JSON."},
         {"help", XPD_OPTION_SWITCH, &flags->help, .help = "Print this."},
         {.name = NULL},

@@ -43,7 +43,12 @@ static void test_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node
     request.all_pairs = true;
     const xpd_rpc_t rpc = {XPD_PROBE_PATH, &request.base, &expertd__v1__probe_response__descriptor};
     ProtobufCMessage *message;
-    if (xpd_facts_ask(facts, XPD_PROBE_REPLY_SECONDS, &rpc, &message) != XPD_OK) {
+    xpd_status_t status = xpd_facts_ask(facts, XPD_PROBE_REPLY_SECONDS, &rpc, &message);
+    if (status == XPD_ERR_DENIED) { /* This is no admin. */
+        xpd_judge(checks, "self_test", node, XPD_SKIP, NULL, "%s", xpd_last_error());
+        return;
+    }
+    if (status != XPD_OK) {
         xpd_judge(checks, "self_test", node, XPD_WARN, "Run expertctl probe, or this again.",
                   "its links were not tested: %s", xpd_last_error());
         return;

@@ -1,0 +1,66 @@
+#include "server/rpc/access.h"
+
+#include "server/groups/membership.h"
+#include "server/port.h"
+#include "server/rpc/caller.h"
+#include "server/settings.h"
+
+#include <string.h>
+
+xpd_allowance_t xpd_access_allowance(xpd_access_t access)
+{
+    if (access == XPD_ACCESS_HEALTH)
+        return (xpd_allowance_t){128, 256, 64 << 10, 32 << 20};
+    if (xpd_settings.peers && xpd_access_allows(access, XPD_ACCESS_PEER))
+        return (xpd_allowance_t){2 * XPD_MAX_PEERS, 4 * XPD_MAX_PEERS, XPD_MAX_STATE_BYTES,
+                                 512 << 20};
+    return (xpd_allowance_t){256, 1024, 64 << 10, 64 << 20};
+}
+
+bool xpd_access_allows(xpd_access_t held, xpd_access_t needed)
+{
+    return held == needed || held == XPD_ACCESS_FULL || needed == XPD_ACCESS_HEALTH ||
+           (needed == XPD_ACCESS_READ && held != XPD_ACCESS_HEALTH);
+}
+
+const char *xpd_access_refusal(xpd_access_t held, xpd_access_t needed)
+{
+    if (held == XPD_ACCESS_HEALTH)
+        return "is not served on this port, which is only for health";
+    if (needed == XPD_ACCESS_PEER)
+        return "is only for daemons, and the caller's certificate lacks the daemon's --tls-name";
+    if (!xpd_settings.tls.cert)
+        return "needs an admin, and under --insecure only callers on the daemon's own node are";
+    return "needs an admin, and no name of the caller's certificate is in the daemon's --admins";
+}
+
+static bool is_listed(const char *name)
+{
+    static const char gaps[] = ", \t\r\n";
+    for (const char *at = xpd_settings.admins; at && *(at += strspn(at, gaps));) {
+        size_t length = strcspn(at, gaps);
+        if (length == strlen(name) && memcmp(at, name, length) == 0)
+            return true;
+        at += length;
+    }
+    return false;
+}
+
+xpd_access_t xpd_access_by_certificate(X509 *cert)
+{
+    char name[XPD_TLS_NAME_TEXT];
+    bool admin = false;
+    for (int i = 0; !admin && xpd_tls_name_at(cert, i, name); i++)
+        admin = is_listed(name);
+    if (xpd_tls_is_daemon(cert, xpd_settings.tls.name))
+        return admin ? XPD_ACCESS_FULL : XPD_ACCESS_PEER;
+    return admin ? XPD_ACCESS_ADMIN : XPD_ACCESS_READ;
+}
+
+xpd_access_t xpd_access_by_address(const struct in6_addr *from, const struct in6_addr *to)
+{
+    /* A connection to one of the node's own addresses comes from that address. */
+    if (xpd_host_is_loopback(from) || xpd_host_is_loopback(to) || IN6_ARE_ADDR_EQUAL(from, to))
+        return XPD_ACCESS_FULL;
+    return xpd_settings.insecure ? XPD_ACCESS_PEER : XPD_ACCESS_HEALTH;
+}

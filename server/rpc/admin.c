@@ -1,0 +1,88 @@
+/* expertd.v1.Control/Drain and Evict */
+#include "server/groups/admin.h"
+
+#include "base/text.h"
+#include "base/wait.h"
+#include "server/log.h"
+#include "server/rpc/handlers.h"
+#include "server/rpc/task.h"
+#include "server/settings.h"
+
+#include <expertd.pb-c.h>
+
+#define LOOK_NS (20 * XPD_MS)
+
+static void log_deed(const xpd_call_t *call, const char *deed)
+{
+    xpd_origin_t origin = xpd_call_origin(call);
+    xpd_log("%s at %s %s", *origin.name ? origin.name : "a client", origin.address, deed);
+}
+
+static Expertd__V1__DrainResponse drain_state(void)
+{
+    Expertd__V1__DrainResponse reply = EXPERTD__V1__DRAIN_RESPONSE__INIT;
+    reply.node = (char *)xpd_settings.node;
+    reply.draining = xpd_is_draining();
+    reply.groups = xpd_groups_left();
+    return reply;
+}
+
+static const ProtobufCMessage *await_last_group(xpd_task_t *task)
+{
+    Expertd__V1__DrainResponse *reply = xpd_arena_take(&task->arena, sizeof *reply);
+    for (; (*reply = drain_state()).draining; xpd_sleep_ns(LOOK_NS))
+        if (!reply->groups || *task->abandoned)
+            return &reply->base;
+    return xpd_task_fail(task, GRPC_STATUS_ABORTED, "the drain was undone");
+}
+
+static void drain(xpd_call_t *call, const ProtobufCMessage *message)
+{
+    static const xpd_work_t waits = {"waits for a drain", 8, await_last_group};
+    const Expertd__V1__DrainRequest *request = (const Expertd__V1__DrainRequest *)message;
+    if (request->undo && request->wait) {
+        xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "undo and wait exclude each other");
+        return;
+    }
+    if (xpd_set_draining(!request->undo)) {
+        log_deed(call, request->undo ? "undid the drain" : "began a drain");
+        xpd_call_refresh(call, &xpd_health_watch);
+    }
+    Expertd__V1__DrainResponse reply = drain_state();
+    if (request->wait)
+        xpd_task_start(call, &waits);
+    else
+        xpd_call_reply(call, &reply.base);
+}
+
+static void evict(xpd_call_t *call, const ProtobufCMessage *message)
+{
+    const Expertd__V1__EvictRequest *request = (const Expertd__V1__EvictRequest *)message;
+    if (xpd_check_name("the group's name", request->group) != XPD_OK) {
+        xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "%s", xpd_last_error());
+        return;
+    }
+    if (request->which_case != EXPERTD__V1__EVICT_REQUEST__WHICH_RANK) {
+        xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "the rank is missing");
+        return;
+    }
+    xpd_eviction_t outcome = xpd_evict(request->group, request->rank);
+    if (outcome != XPD_EVICTED) {
+        xpd_call_end(call,
+                     outcome == XPD_EVICT_ELSEWHERE ? GRPC_STATUS_FAILED_PRECONDITION
+                                                    : GRPC_STATUS_NOT_FOUND,
+                     "%s", xpd_last_error());
+        return;
+    }
+    char deed[XPD_MESSAGE_BYTES];
+    snprintf(deed, sizeof deed, "evicted rank %u of group \"%s\"", request->rank, request->group);
+    log_deed(call, deed);
+    Expertd__V1__EvictResponse reply = EXPERTD__V1__EVICT_RESPONSE__INIT;
+    reply.node = (char *)xpd_settings.node;
+    xpd_call_reply(call, &reply.base);
+}
+
+const xpd_method_t xpd_drain_method = {XPD_DRAIN_PATH, XPD_METHOD_UNARY,
+                                       &expertd__v1__drain_request__descriptor, drain};
+const xpd_method_t xpd_evict_method = {XPD_EVICT_PATH, XPD_METHOD_UNARY,
+                                       &expertd__v1__evict_request__descriptor, evict};

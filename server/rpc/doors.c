@@ -1,0 +1,104 @@
+#include "server/rpc/doors.h"
+
+#include <grpc/compression.h>
+#include <grpc/grpc_posix.h>
+#include <grpc/grpc_security.h>
+#include <grpc/support/alloc.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+static grpc_server *servers[XPD_ACCESSES];
+
+/* By gRPC's descriptor, which is all that it knows of a connection. */
+static struct {
+    pthread_mutex_t lock;
+    xpd_origin_t *list;
+    size_t count;
+} origins = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static grpc_server *create(xpd_allowance_t allowance)
+{
+    grpc_resource_quota *quota = grpc_resource_quota_create(NULL);
+    grpc_resource_quota_resize(quota, allowance.memory_bytes);
+    grpc_arg settings[] = {
+        xpd_rpc_setting(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, allowance.request_bytes),
+        xpd_rpc_setting(GRPC_ARG_MAX_CONCURRENT_STREAMS, (int)allowance.calls),
+        /* The limit on a request holds for its compressed size. */
+        xpd_rpc_setting(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET,
+                        1 << GRPC_COMPRESS_NONE),
+        xpd_rpc_setting(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0),
+        {.type = GRPC_ARG_POINTER,
+         .key = GRPC_ARG_RESOURCE_QUOTA,
+         .value.pointer = {quota, grpc_resource_quota_arg_vtable()}},
+    };
+    grpc_server *server = grpc_server_create(
+        &(grpc_channel_args){sizeof settings / sizeof *settings, settings}, NULL);
+    grpc_resource_quota_unref(quota);
+    return server;
+}
+
+void xpd_doors_open(grpc_completion_queue *queue)
+{
+    for (xpd_access_t access = 0; access < XPD_ACCESSES; access++) {
+        servers[access] = create(xpd_access_allowance(access));
+        grpc_server_register_completion_queue(servers[access], queue, NULL);
+        grpc_server_start(servers[access]);
+    }
+}
+
+grpc_server *xpd_door(xpd_access_t access)
+{
+    return servers[access];
+}
+
+void xpd_doors_cancel_calls(void)
+{
+    for (xpd_access_t access = 0; access < XPD_ACCESSES; access++)
+        grpc_server_cancel_all_calls(servers[access]);
+}
+
+void xpd_doors_destroy(void)
+{
+    for (xpd_access_t access = 0; access < XPD_ACCESSES; access++)
+        grpc_server_destroy(servers[access]);
+    gpr_free(origins.list);
+}
+
+static void note_origin(size_t fd, const xpd_origin_t *origin)
+{
+    pthread_mutex_lock(&origins.lock);
+    if (fd >= origins.count) {
+        origins.count = 2 * fd + 1;
+        origins.list = gpr_realloc(origins.list, origins.count * sizeof *origin);
+    }
+    origins.list[fd] = *origin;
+    pthread_mutex_unlock(&origins.lock);
+}
+
+xpd_status_t xpd_door_connect(xpd_access_t access, const xpd_origin_t *origin, int *socket)
+{
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot make a pair of sockets: %m");
+    note_origin((size_t)ends[1], origin);
+    grpc_server_credentials *plaintext = grpc_insecure_server_credentials_create();
+    grpc_server_add_channel_from_fd(servers[access], ends[1], plaintext);
+    grpc_server_credentials_release(plaintext);
+    *socket = ends[0];
+    return XPD_OK;
+}
+
+xpd_origin_t xpd_door_origin(grpc_call *call)
+{
+    xpd_origin_t origin = {.address = "unknown"};
+    char *peer = grpc_call_get_peer(call); /* Such as "fd:12". */
+    size_t fd = strncmp(peer, "fd:", 3) == 0 ? strtoul(peer + 3, NULL, 10) : SIZE_MAX;
+    gpr_free(peer);
+    pthread_mutex_lock(&origins.lock);
+    if (fd < origins.count)
+        origin = origins.list[fd];
+    pthread_mutex_unlock(&origins.lock);
+    return origin;
+}

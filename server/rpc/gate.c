@@ -1,0 +1,353 @@
+#include "server/rpc/gate.h"
+
+#include "base/wait.h"
+#include "server/log.h"
+#include "server/port.h"
+#include "server/rpc/credentials.h"
+#include "server/rpc/doors.h"
+#include "server/rpc/relay.h"
+#include "server/settings.h"
+#include "server/thread.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/queue.h>
+#include <unistd.h>
+
+#define MOST_ADDRESSES 8
+#define MOST_HANDSHAKES 256
+#define HANDSHAKE_SECONDS 10
+#define DESCRIPTOR_SHARE 16 /* A connection takes three, and the ranks need theirs. */
+#define HOST_BUCKETS 4096
+#define SWEEP_MS 500
+#define RETRY_MS 20
+#define LOG_BURST 16
+#define LOG_GAP_NS (10 * XPD_SECOND)
+#define LAST_STEPS 4096
+
+#define SHAKING XPD_ACCESSES /* In place of an access. */
+
+typedef struct guest {
+    TAILQ_ENTRY(guest) link;
+    xpd_access_t access;
+    struct in6_addr host;
+    uint32_t bucket; /* A hash of the host. */
+    xpd_origin_t origin;
+    int64_t came_at;
+    uint64_t checked;                    /* The serial of the credentials that last accepted it. */
+    uint32_t outer_events, inner_events; /* As epoll has them. */
+    xpd_relay_t relay;
+} guest_t;
+
+struct xpd_gate {
+    bool only_health, started;
+    int epoll, stop_fd;
+    pthread_t thread;
+    pthread_mutex_t lock; /* Held for each step. */
+    int listeners[MOST_ADDRESSES];
+    size_t listener_count;                        /* 0 once it is shut. */
+    TAILQ_HEAD(, guest) guests[XPD_ACCESSES + 1]; /* By access, the longest silent first. */
+    uint32_t counts[XPD_ACCESSES + 1];
+    int64_t log_clock, sweep_at;
+};
+
+/* Strangers must not fill the log. */
+static void complain(xpd_gate_t *gate, const char *address, const char *reason)
+{
+    int64_t now = xpd_now_ns();
+    if (gate->log_clock > now + (LOG_BURST - 1) * LOG_GAP_NS)
+        return;
+    gate->log_clock = (gate->log_clock > now ? gate->log_clock : now) + LOG_GAP_NS;
+    xpd_log("dropped the gRPC connection from %s: %s", address, reason);
+}
+
+static void enlist(xpd_gate_t *gate, guest_t *guest, xpd_access_t access)
+{
+    guest->access = access;
+    TAILQ_INSERT_TAIL(&gate->guests[access], guest, link);
+    gate->counts[access]++;
+}
+
+static void delist(xpd_gate_t *gate, guest_t *guest)
+{
+    TAILQ_REMOVE(&gate->guests[guest->access], guest, link);
+    gate->counts[guest->access]--;
+}
+
+static void drop(xpd_gate_t *gate, guest_t *guest, const char *reason)
+{
+    if (*reason)
+        complain(gate, guest->origin.address, reason);
+    delist(gate, guest);
+    xpd_relay_close(&guest->relay);
+    free(guest);
+}
+
+/* A flood must not keep others out, so the busiest host loses its longest silent connection. */
+static void make_room(xpd_gate_t *gate, xpd_access_t access)
+{
+    long most = access == SHAKING ? MOST_HANDSHAKES : xpd_access_allowance(access).connections;
+    long share = sysconf(_SC_OPEN_MAX) / DESCRIPTOR_SHARE;
+    most = share < most ? share : most;
+    guest_t *victim = TAILQ_FIRST(&gate->guests[access]);
+    if (gate->counts[access] < most || !victim)
+        return;
+    uint16_t held[HOST_BUCKETS] = {0};
+    for (const guest_t *guest = victim; guest; guest = TAILQ_NEXT(guest, link))
+        held[guest->bucket]++;
+    for (guest_t *guest = victim; guest; guest = TAILQ_NEXT(guest, link))
+        if (held[guest->bucket] > held[victim->bucket])
+            victim = guest;
+    xpd_set_error("the daemon has the most %s that it allows, %ld",
+                  access == SHAKING ? "handshakes" : "connections of this kind", most);
+    drop(gate, victim, xpd_last_error());
+}
+
+static xpd_status_t watch(const xpd_gate_t *gate, int fd, uint32_t events, uint32_t *had, void *tag)
+{
+    /* A hang-up is reported even when nothing is asked for, so then only once. */
+    struct epoll_event event = {events ? events : EPOLLONESHOT, {.ptr = tag}};
+    if (fd < 0 || event.events == *had)
+        return XPD_OK;
+    if (epoll_ctl(gate->epoll, *had ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, fd, &event) != 0)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot watch a socket: %m");
+    *had = event.events;
+    return XPD_OK;
+}
+
+static xpd_status_t admit(xpd_gate_t *gate, guest_t *guest, xpd_access_t access)
+{
+    if (!gate->listener_count)
+        return xpd_fail(XPD_ERR_BUSY, "the daemon is stopping");
+    make_room(gate, access);
+    delist(gate, guest);
+    enlist(gate, guest, access);
+    return xpd_door_connect(access, &guest->origin, &guest->relay.inner);
+}
+
+/* Fails with the reason to drop it, which is empty if the connection has just ended. */
+static xpd_status_t advance(xpd_gate_t *gate, guest_t *guest)
+{
+    xpd_relay_t *relay = &guest->relay;
+    if (guest->access == SHAKING) {
+        bool done;
+        XPD_TRY(xpd_relay_shake(relay, &done));
+        if (!done)
+            return watch(gate, relay->outer, relay->outer_events, &guest->outer_events, guest);
+        X509 *cert = SSL_get0_peer_certificate(relay->ssl);
+        xpd_tls_name_at(cert, 0, guest->origin.name);
+        XPD_TRY(admit(gate, guest, xpd_access_by_certificate(cert)));
+    }
+    if (!xpd_relay_pump(relay))
+        return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
+    delist(gate, guest);
+    enlist(gate, guest, guest->access);
+    XPD_TRY(watch(gate, relay->outer, relay->outer_events, &guest->outer_events, guest));
+    return watch(gate, relay->inner, relay->inner_events, &guest->inner_events, guest);
+}
+
+static void note_origin(guest_t *guest, const struct sockaddr_storage *from, socklen_t length)
+{
+    static const char mapped[] = "::ffff:";
+    char host[64] = "", port[6] = "";
+    getnameinfo((const struct sockaddr *)from, length, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    guest->host = xpd_host_of((const struct sockaddr *)from);
+    bool v4 = IN6_IS_ADDR_V4MAPPED(&guest->host);
+    snprintf(guest->origin.address, sizeof guest->origin.address, v4 ? "%s:%s" : "[%s]:%s",
+             v4 && from->ss_family == AF_INET6 ? host + strlen(mapped) : host, port);
+    for (size_t i = 0; i < sizeof guest->host; i++)
+        guest->bucket = (guest->bucket * 257 + guest->host.s6_addr[i]) % HOST_BUCKETS;
+}
+
+static xpd_status_t greet(xpd_gate_t *gate, guest_t *guest)
+{
+    int fd = guest->relay.outer;
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    if (gate->only_health)
+        return admit(gate, guest, XPD_ACCESS_HEALTH);
+    if (xpd_settings.tls.cert) {
+        guest->checked = xpd_credentials_serial();
+        guest->relay.ssl = xpd_credentials_accept(fd);
+        return guest->relay.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
+    }
+    struct sockaddr_storage own;
+    if (getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) != 0)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot tell its address: %m");
+    struct in6_addr to = xpd_host_of((struct sockaddr *)&own);
+    return admit(gate, guest, xpd_access_by_address(&guest->host, &to));
+}
+
+/* Returns false if a client is left queued, for want of a descriptor or of memory. */
+static bool accept_one(xpd_gate_t *gate, int listener)
+{
+    struct sockaddr_storage from = {0};
+    socklen_t length = sizeof from;
+    int fd = accept4(listener, (struct sockaddr *)&from, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0)
+        return errno != EMFILE && errno != ENFILE && errno != ENOBUFS && errno != ENOMEM;
+    guest_t *guest = calloc(1, sizeof *guest);
+    if (!guest) {
+        close(fd);
+        return false;
+    }
+    guest->relay.outer = fd;
+    guest->relay.inner = -1;
+    guest->came_at = xpd_now_ns();
+    note_origin(guest, &from, length);
+    make_room(gate, SHAKING);
+    enlist(gate, guest, SHAKING);
+    if (greet(gate, guest) != XPD_OK || advance(gate, guest) != XPD_OK)
+        drop(gate, guest, xpd_last_error());
+    return true;
+}
+
+static xpd_status_t review(guest_t *guest, int64_t now)
+{
+    if (guest->access == SHAKING && now - guest->came_at > HANDSHAKE_SECONDS * XPD_SECOND)
+        return xpd_fail(XPD_ERR_TIMEOUT, "no TLS handshake within %d s", HANDSHAKE_SECONDS);
+    /* Peers stay, so that a late or botched rotation ends no group. */
+    if (guest->access != XPD_ACCESS_READ && guest->access != XPD_ACCESS_ADMIN)
+        return XPD_OK;
+    const SSL *ssl = guest->relay.ssl;
+    uint64_t serial = xpd_credentials_serial();
+    if (guest->checked == serial &&
+        X509_cmp_current_time(X509_get0_notAfter(SSL_get0_peer_certificate(ssl))) > 0)
+        return XPD_OK;
+    guest->checked = serial;
+    if (xpd_credentials_recheck(ssl) == XPD_OK)
+        return XPD_OK;
+    return xpd_fail(XPD_ERR_INVALID, "its certificate is no longer accepted: %s", xpd_last_error());
+}
+
+static void sweep(xpd_gate_t *gate)
+{
+    int64_t now = xpd_now_ns();
+    if (now < gate->sweep_at)
+        return;
+    gate->sweep_at = now + SWEEP_MS * XPD_MS;
+    for (xpd_access_t access = 0; access <= SHAKING; access++) {
+        for (guest_t *guest = TAILQ_FIRST(&gate->guests[access]), *next; guest; guest = next) {
+            next = TAILQ_NEXT(guest, link);
+            if (review(guest, now) != XPD_OK)
+                drop(gate, guest, xpd_last_error());
+        }
+    }
+}
+
+/* Listeners are tagged with the gate. Returns false if it should pause. */
+static bool step(xpd_gate_t *gate, void *tag)
+{
+    bool keeping_up = true;
+    if (tag == gate)
+        for (size_t i = 0; i < gate->listener_count; i++)
+            keeping_up &= accept_one(gate, gate->listeners[i]);
+    else if (advance(gate, tag) != XPD_OK)
+        drop(gate, tag, xpd_last_error());
+    return keeping_up;
+}
+
+static void watch_listeners(const xpd_gate_t *gate, uint32_t events)
+{
+    for (size_t i = 0; i < gate->listener_count; i++)
+        epoll_ctl(gate->epoll, EPOLL_CTL_MOD, gate->listeners[i],
+                  &(struct epoll_event){events, {.ptr = (void *)gate}});
+}
+
+/* One event at a time: a step may drop any guest, and epoll gives the ready ones turns. */
+static void *run(void *argument)
+{
+    xpd_gate_t *gate = argument;
+    int usual_ms = xpd_settings.tls.cert && !gate->only_health ? SWEEP_MS : -1;
+    int64_t resume_at = 0;
+    for (;;) {
+        struct epoll_event event;
+        int count = epoll_wait(gate->epoll, &event, 1, resume_at ? RETRY_MS : usual_ms);
+        if (count > 0 && !event.data.ptr)
+            return NULL;
+        pthread_mutex_lock(&gate->lock);
+        if (count > 0 && !step(gate, event.data.ptr)) {
+            watch_listeners(gate, 0);
+            resume_at = xpd_now_ns() + RETRY_MS * XPD_MS;
+        } else if (resume_at && xpd_now_ns() >= resume_at) {
+            watch_listeners(gate, EPOLLIN);
+            resume_at = 0;
+        }
+        sweep(gate);
+        pthread_mutex_unlock(&gate->lock);
+    }
+}
+
+static int listen_on(int socket, void *context)
+{
+    xpd_gate_t *gate = context;
+    int error = gate->listener_count == MOST_ADDRESSES ? E2BIG : 0;
+    if (!error && (listen(socket, SOMAXCONN) != 0 ||
+                   watch(gate, socket, EPOLLIN, &(uint32_t){0}, gate) != XPD_OK))
+        error = errno;
+    if (error)
+        close(socket);
+    else
+        gate->listeners[gate->listener_count++] = socket;
+    return error;
+}
+
+xpd_status_t xpd_gate_open(xpd_address_t *address, bool only_health, xpd_gate_t **opened)
+{
+    xpd_gate_t *gate = *opened = calloc(1, sizeof *gate);
+    if (!gate)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "no memory to serve gRPC");
+    gate->only_health = only_health;
+    pthread_mutex_init(&gate->lock, NULL);
+    for (xpd_access_t access = 0; access <= SHAKING; access++)
+        TAILQ_INIT(&gate->guests[access]);
+    gate->epoll = epoll_create1(EPOLL_CLOEXEC);
+    gate->stop_fd = eventfd(0, EFD_CLOEXEC);
+    if (gate->epoll < 0 || gate->stop_fd < 0)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot serve gRPC: %m");
+    XPD_TRY(watch(gate, gate->stop_fd, EPOLLIN, &(uint32_t){0}, NULL));
+    XPD_TRY(xpd_port_bind(only_health ? "--health-listen" : "--listen", address, listen_on, gate));
+    XPD_TRY(xpd_thread_start(&gate->thread, "xpd-gate", run, gate));
+    gate->started = true;
+    return XPD_OK;
+}
+
+void xpd_gate_shut(xpd_gate_t *gate)
+{
+    if (!gate)
+        return;
+    pthread_mutex_lock(&gate->lock);
+    while (gate->listener_count)
+        close(gate->listeners[--gate->listener_count]);
+    pthread_mutex_unlock(&gate->lock);
+}
+
+void xpd_gate_free(xpd_gate_t *gate)
+{
+    if (!gate)
+        return;
+    xpd_gate_shut(gate);
+    if (gate->started) {
+        eventfd_write(gate->stop_fd, 1);
+        pthread_join(gate->thread, NULL);
+    }
+    close(gate->stop_fd);
+    struct epoll_event event;
+    for (int i = 0; i < LAST_STEPS && epoll_wait(gate->epoll, &event, 1, 0) > 0; i++)
+        step(gate, event.data.ptr);
+    for (xpd_access_t access = 0; access <= SHAKING; access++) {
+        for (guest_t *guest = TAILQ_FIRST(&gate->guests[access]), *next; guest; guest = next) {
+            next = TAILQ_NEXT(guest, link);
+            drop(gate, guest, "");
+        }
+    }
+    close(gate->epoll);
+    pthread_mutex_destroy(&gate->lock);
+    free(gate);
+}
