@@ -53,9 +53,11 @@ class Cluster:
     def start(self, node, **changes):
         options = {"listen": self.addresses[node], **self._options, **self._each.get(node, {})}
         options |= changes
+        flags = ["--node", f"node-{node}"]
         if self._network:
             options["inside"] = self._network.hosts[node].inside
-        flags = ["--node", f"node-{node}"]
+            if "EXPERTD_TLS_CERT" not in options.get("env", {}):
+                flags += ["--insecure"]
         if self.topology.nodes > 1:
             flags += ["--peers", ",".join(self.addresses)]
         return Daemon(*flags, *self._flags, *options.pop("flags", ()), **options)
