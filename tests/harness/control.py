@@ -13,10 +13,13 @@ SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024
 
 
 class Control:
-    def __init__(self, daemon, options=()):
-        self.channel = grpc.insecure_channel(
-            daemon.address, [("grpc.enable_http_proxy", 0), *options]
-        )
+    def __init__(self, daemon, options=(), identity=None):
+        """`identity` is from harness.certificates, for a daemon that has TLS."""
+        options = [("grpc.enable_http_proxy", 0), *options]
+        if identity:
+            self.channel = identity.channel(daemon.address, options)
+        else:
+            self.channel = grpc.insecure_channel(daemon.address, options)
         self._types = descriptor_pool.DescriptorPool(
             database.ProtoReflectionDescriptorDatabase(self.channel)
         )

@@ -5,8 +5,8 @@ from harness.daemon import TIMEOUT
 
 
 class Visitor(Control):
-    def __init__(self, daemon):
-        super().__init__(daemon)
+    def __init__(self, daemon, identity=None):
+        super().__init__(daemon, identity=identity)
         self._State = self.type("PeerState")
         self.serial = 0
 
