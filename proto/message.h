@@ -70,6 +70,7 @@ typedef struct {
     uint32_t regions;                 /* How many REGION messages follow. */
     uint8_t ticket[XPD_TICKET_BYTES]; /* All zeros, unless it resumes. */
     char secret[XPD_MAX_SECRET + 1];
+    uint32_t keeps_regions; /* Older libraries would take a kept region for one to map. */
 } xpd_join_t;
 
 /* The daemon's READY. */

@@ -69,7 +69,8 @@ static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
         .join_timeout_ms =
             (uint32_t)(config->join_timeout_ms ? config->join_timeout_ms : DEFAULT_JOIN_TIMEOUT_MS),
         .timeout_ms = (uint32_t)config->timeout_ms,
-        .pid = (uint32_t)getpid()};
+        .pid = (uint32_t)getpid(),
+        .keeps_regions = true};
     XPD_TRY(choose_label(config->label, join->label));
     XPD_TRY(choose_secret(config->secret, join->secret));
     snprintf(join->name, sizeof join->name, "%s", config->name);

@@ -191,7 +191,7 @@ static xpd_status_t join(rank_t *rank)
     XPD_TRY(enter(rank));
     rank->buffers.gpu = rank->member->gpu;
     XPD_TRY(start_executor(rank));
-    XPD_TRY(xpd_send_welcome(rank->socket, rank->member));
+    XPD_TRY(xpd_send_welcome(rank->socket, rank->member, rank->applicant.join.keeps_regions));
     for (;;) {
         XPD_TRY(receive(rank, ONE(READY) | ONE(ALLOC)));
         if (rank->message.type == XPD_MESSAGE_READY)

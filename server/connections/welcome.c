@@ -41,7 +41,7 @@ static bool is_kept(const xpd_group_state_t *group, xpd_role_t role)
     return group->mappings[role].base && xpd_role_is_kept(group, role);
 }
 
-xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
+xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps)
 {
     const xpd_group_state_t *group = member->group;
     xpd_welcome_t reply = {.executor = group->executor,
@@ -49,7 +49,7 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
                            .spins = xpd_group_spins(group),
                            .handle_bytes = member->view.handle_bytes};
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
-        reply.regions += regions_for(group, role) + is_kept(group, role);
+        reply.regions += regions_for(group, role) + (keeps && is_kept(group, role));
     if (member->gpu) {
         reply.sms = member->sms;
         xpd_cuda_plan(&member->view, member->sms, &reply.plan);
@@ -58,7 +58,7 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++) {
         XPD_TRY(send_regions(socket, member, role, regions_for(group, role)));
         const xpd_region_t kept = {.role = role, .kept = true};
-        if (is_kept(group, role))
+        if (keeps && is_kept(group, role))
             XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &kept, sizeof kept, member->fds[role]));
     }
     if (!member->gpu)
