@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "server/peers/contacts.h"
 #include "server/settings.h"
+#include "server/tenants/tenant.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>
@@ -19,6 +20,9 @@ static void check_text(const char *text)
         REQUIRE(again.port == address.port);
     }
     xpd_contacts_parse(text);
+    char *tenants = strdup(text);
+    REQUIRE(xpd_tenants_parse(tenants, "/s") != XPD_OK || xpd_tenant_count <= XPD_MAX_TENANTS);
+    free(tenants);
     if (xpd_check_name("it", text) == XPD_OK)
         require_printable(text);
     require_printable(xpd_quote(text, quoted, sizeof quoted));

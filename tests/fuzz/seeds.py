@@ -25,6 +25,8 @@ def flags():
         "-h",
     ):
         yield line.replace(" ", "\n").encode()
+    yield b"--text\nname=a socket=/a users=0,7 memory=1G groups=2 priority=low; name=default"
+    yield b"--text\nname=b socket=/b connections=9 gpus=GPU-01234567-0123-0123-0123-0123456789ab"
 
 
 def message(kind, body=b""):
