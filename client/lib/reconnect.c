@@ -99,7 +99,7 @@ static xpd_status_t try_once(xpd_group_t *group, int64_t deadline)
         return XPD_ERR_NO_DAEMON;
     limit_sends(socket, REPLY_MARGIN_NS);
     xpd_status_t status = xpd_dial(socket, group->socket_path);
-    bool handed[XPD_MAX_BUFFERS];
+    bool handed[XPD_MAX_BUFFERS] = {false};
     if (status == XPD_OK) {
         hand_back(group, socket, deadline, handed);
         status = hear_reply(group, socket, deadline);

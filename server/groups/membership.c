@@ -226,8 +226,12 @@ void xpd_membership_leave(void)
 {
     pthread_mutex_lock(&xpd_table.lock);
     stopping = true;
-    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
+    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
         group->bequeathed = !group->ended && (group->stage == XPD_STAGE_RUNNING || group->resumed);
+        if (group->bequeathed)
+            xpd_event(XPD_EVENT_GROUP_ENDED, group->name,
+                      "group \"%s\" is left to this daemon's successor", group->name);
+    }
     xpd_self_changed();
     pthread_mutex_unlock(&xpd_table.lock);
 }

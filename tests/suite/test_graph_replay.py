@@ -50,7 +50,7 @@ def test_r36_replays_match_eager_calls_as_rows_and_routing_change(team):
             for name, got in graph.replay(inputs[i % 13]).items():
                 assert_same_bits(name, got, eager[i % 13][name])
 
-    team().run(body, timeout=60)
+    team().run(body, timeout=180)  # On the direct path, six processes have the GPU by turns.
 
 
 @pytest.mark.sanitize

@@ -219,7 +219,8 @@ def test_the_callback_interrupts_a_wait_and_the_others_lose_that_rank(team):
     def join(me):
         stop = me.stop = []
         me.callback = Interrupted(lambda _: len(stop))
-        me.join(Shape(2), interrupted=ctypes.cast(me.callback, ctypes.c_void_p))
+        # With its memory, or a slow allocation could be the wait that is interrupted.
+        me.join(Shape(2), interrupted=ctypes.cast(me.callback, ctypes.c_void_p)).carve(1)
 
     ranks = team(2)
     ranks.run(join)
@@ -323,7 +324,7 @@ def test_r33_killed_groups_leave_nothing_behind_and_disturb_no_other(pool, team,
     until(lambda: names() == {bystanders.name}, "the killed group is gone")
     bystanders.until_linked()
     baseline = resources(daemon)
-    assert baseline["threads"] >= 4
+    assert baseline["threads"] >= (2 if target == "cuda-inline" else 4)  # Inline has no executors.
     # Each GPU cycle starts two CUDA contexts.
     for _ in range(100 if target == "cpu-daemon" or LONG else 3):
         cycle()
