@@ -43,8 +43,7 @@ static xpd_status_t choose_secret(const char *given, char secret[XPD_MAX_SECRET 
     while (!given && bytes && isspace((unsigned char)text[bytes - 1])) /* As read from a file. */
         bytes--;
     XPD_TRY(xpd_check_range("the length of the secret", (int64_t)bytes, 0, XPD_MAX_SECRET));
-    if (bytes)
-        memcpy(secret, text, bytes);
+    snprintf(secret, XPD_MAX_SECRET + 1, "%.*s", (int)bytes, text ? text : "");
     return XPD_OK;
 }
 

@@ -66,9 +66,10 @@ xpd_status_t xpd_group_choose(xpd_group_state_t *group)
         return XPD_OK;
     group->executor =
         group->ticket.executor == XPD_EXECUTOR_INLINE ? XPD_EXECUTOR_INLINE : XPD_EXECUTOR_DAEMON;
-    if (!group->ticket.host_windows || !group->windows_reason[0])
-        strcpy(group->windows_reason,
-               group->ticket.host_windows ? "an earlier daemon put them there" : "");
+    if (!group->ticket.host_windows)
+        group->windows_reason[0] = '\0';
+    else if (!group->windows_reason[0])
+        strcpy(group->windows_reason, "an earlier daemon put them there");
     return XPD_OK;
 }
 

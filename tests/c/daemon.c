@@ -27,7 +27,8 @@ static void spawn(void)
     if (daemon_pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): the path is our own. */
-        execl(program, program, "--socket", socket_path, "--listen", "127.0.0.1:0", "--grace-period", "300ms", (char *)NULL);
+        execl(program, program, "--socket", socket_path, "--listen", "127.0.0.1:0",
+              "--grace-period", "300ms", (char *)NULL);
         perror(program);
         _exit(127);
     }

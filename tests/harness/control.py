@@ -6,10 +6,14 @@ from google.protobuf import descriptor_pool, message_factory
 
 from harness.daemon import TIMEOUT
 
-database = pytest.importorskip("grpc_reflection.v1alpha.proto_reflection_descriptor_database")
-
 # Options with which gRPC takes in little more than its caller has read.
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+
+
+def reflected_types(channel):
+    """Skips only the test that calls it. At import, it would skip its module's GPU tests too."""
+    database = pytest.importorskip("grpc_reflection.v1alpha.proto_reflection_descriptor_database")
+    return descriptor_pool.DescriptorPool(database.ProtoReflectionDescriptorDatabase(channel))
 
 
 class Control:
@@ -20,9 +24,7 @@ class Control:
             self.channel = identity.channel(daemon.address, options)
         else:
             self.channel = grpc.insecure_channel(daemon.address, options)
-        self._types = descriptor_pool.DescriptorPool(
-            database.ProtoReflectionDescriptorDatabase(self.channel)
-        )
+        self._types = reflected_types(self.channel)
 
     def __enter__(self):
         return self
