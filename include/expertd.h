@@ -10,7 +10,7 @@
  * The daemon
  *   If it is killed or replaced, a thread of the library hands the group to its successor, and
  * calls that need it wait meanwhile. DAEMON_LOST comes only after the daemon's grace period. For
- * that, the library holds up to 8 descriptors for each group, and one for each xpd_alloc().
+ * that, the library holds up to 9 descriptors for each group, and one for each xpd_alloc().
  *
  * Structs
  *   Zero a struct, set `size` to its sizeof, then set what you need. Zero always means the
