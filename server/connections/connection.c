@@ -1,10 +1,10 @@
 #include "server/connections/connection.h"
 
 #include "server/connections/rank.h"
+#include "server/thread.h"
 
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -57,12 +57,11 @@ static xpd_status_t add_connection(int socket, xpd_tenant_t *tenant)
         return xpd_fail(XPD_ERR_NO_MEMORY, "the daemon cannot allocate a connection");
     *connection = (connection_t){connections, socket, tenant};
     pthread_t thread;
-    int error = pthread_create(&thread, NULL, serve, connection);
-    if (error) {
+    xpd_status_t status = xpd_thread_start(&thread, "connection", serve, connection);
+    if (status != XPD_OK) {
         free(connection);
-        return xpd_fail(XPD_ERR_SYSTEM, "the daemon cannot start a thread: %s", strerror(error));
+        return status;
     }
-    pthread_setname_np(thread, "connection");
     connections = connection;
     connection_count++;
     return XPD_OK;

@@ -8,6 +8,7 @@
 #include "server/groups/registry.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
+#include "server/thread.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -271,12 +272,9 @@ xpd_status_t xpd_executor_start(xpd_member_t *member, xpd_buffers_t *buffers,
         goto free_executor;
     if (member->group->resumed && (status = take_over(executor)) != XPD_OK)
         goto close_runner;
-    int error = pthread_create(&executor->thread, NULL, serve, executor);
-    if (error) {
-        status = xpd_fail(XPD_ERR_SYSTEM, "cannot start an executor: %s", strerror(error));
+    status = xpd_thread_start(&executor->thread, "executor", serve, executor);
+    if (status != XPD_OK)
         goto close_runner;
-    }
-    pthread_setname_np(executor->thread, "executor");
     *started = executor;
     return XPD_OK;
 

@@ -5,6 +5,7 @@
 #include "server/nics/rates.h"
 #include "server/settings.h"
 #include "server/shippers/rail.h"
+#include "server/thread.h"
 #include "server/ucx/library.h"
 
 #include <dlfcn.h>
@@ -55,13 +56,10 @@ static xpd_status_t start_rail(xpd_rail_t *rail)
     rail->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (rail->wake_fd < 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot start a shipper: %m");
-    int error = pthread_create(&rail->thread, NULL, xpd_rail_run, rail);
-    if (error) {
+    xpd_status_t status = xpd_thread_start(&rail->thread, "shipper", xpd_rail_run, rail);
+    if (status != XPD_OK)
         close(rail->wake_fd);
-        return xpd_fail(XPD_ERR_SYSTEM, "cannot start a shipper: %s", strerror(error));
-    }
-    pthread_setname_np(rail->thread, "shipper");
-    return XPD_OK;
+    return status;
 }
 
 xpd_status_t xpd_shippers_start(void)

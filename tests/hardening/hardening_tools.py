@@ -69,6 +69,12 @@ def alloc_message(size):
     return message(ALLOC, struct.pack("<24xQ", size))
 
 
+def join_body(name):
+    """As far as the timeouts, for the only rank of a group."""
+    shape = struct.pack("<12I16x", 1, 2, 1, 8, 4, 0, 0, 0, 0, 2, 0, 64)
+    return name.encode().ljust(128, b"\0") + shape + struct.pack("<4I", 0, 0, TIMEOUT * 1000, 0)
+
+
 class RawClient(socket.socket):
     def __init__(self, daemon):
         super().__init__(socket.AF_UNIX)
@@ -98,9 +104,7 @@ class RawClient(socket.socket):
 
     def join(self, name):
         """As the only rank of a group."""
-        shape = struct.pack("<12I16x", 1, 2, 1, 8, 4, 0, 0, 0, 0, 2, 0, 64)
-        rest = struct.pack("<4I", 0, 0, TIMEOUT * 1000, 0)
-        self.sendall(message(JOIN, name.encode().ljust(128, b"\0") + shape + rest))
+        self.sendall(message(JOIN, join_body(name)))
         kind, body = self.hear()
         assert kind == WELCOME, body
         for _ in range(struct.unpack_from("<8xI", body)[0]):

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import shutil
+import signal
 import stat
 import subprocess
 import tempfile
@@ -218,3 +219,19 @@ def test_a_bad_list_is_refused_with_the_cause(folder, tenants, words):
     done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=False)
     assert (done.returncode, list(folder.iterdir())) == (2, [])
     assert "--tenants, entry " in done.stderr and words in done.stderr
+
+
+def test_a_tenant_s_group_resumes_with_its_secret_and_quota_though_the_daemon_drains(pool, folder):
+    cluster = pool.daemon("--tenants", f"name=a socket={folder}/a groups=1", "--grace-period", 60)
+    daemon, ranks = cluster[0], pool.team("cpu-daemon", 1, cluster)
+    ranks.sockets = [str(folder / "a")]
+    ranks.join(Shape(1), secret=b"open sesame")
+    before = quotas(daemon, "a")
+    ranks.workers[0].signal(signal.SIGSTOP)
+    daemon.replace(signal.SIGTERM)
+    assert daemon.ctl("drain").returncode == 0
+    ranks.workers[0].signal(signal.SIGCONT)
+    until(lambda: quotas(daemon, "a") == before, "the group is charged as before")
+    ranks.round()
+    assert daemon.ctl("evict", "--group", ranks.name, "--rank", 0).returncode == 1
+    assert daemon.ctl("evict", "--group", f"a/{ranks.name}", "--rank", 0).returncode == 0

@@ -1,0 +1,58 @@
+"""What a rank hands to a daemon's successor is checked like any other input."""
+
+import fcntl
+import os
+import socket
+import struct
+
+import pytest
+from hardening_tools import JOIN, REGION, RawClient, descriptors, join_body, message
+
+from harness.happenings import lone_rank
+from harness.pool import until
+
+# Up to `regions` in xpd_join_t: two words, 65 UUIDs, the placement, the label and the process's id.
+BEFORE_REGIONS = 128 + 64 + 16 + 8 + 65 * 16 + 4096 * 4 + 128 + 4
+WINDOW, BUFFER, PAGE = 5, 11, 4096
+
+
+def memfd(size, seals=fcntl.F_SEAL_SHRINK):
+    fd = os.memfd_create("false", os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, size)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+    return fd
+
+
+@pytest.mark.parametrize(
+    ("layout", "regions", "words"),
+    [
+        (2, [], "its memory has layout 2"),
+        (1, [(BUFFER, 1, lambda: memfd(PAGE, 0))], "not a sealed memfd"),
+        (1, [(BUFFER, 1, lambda: os.open(__file__, os.O_RDONLY))], "not a sealed memfd"),
+        (1, [(BUFFER, 1, lambda: memfd(1))], "has 1 bytes, not 4096"),
+        (1, [(BUFFER, 0, lambda: memfd(PAGE))], "no buffer 0"),
+        (1, [(BUFFER, 1, lambda: memfd(PAGE))] * 2, "no buffer 1"),
+        (1, [(WINDOW, 0, lambda: memfd(PAGE))] * 2, "one too many"),
+        (1, [(WINDOW, 0, None)], "without its descriptor"),
+        (1, [(WINDOW, 0, lambda: memfd(PAGE))], "other nodes than before"),
+    ],
+)
+def test_it_is_refused_with_the_cause_and_nothing_is_kept(daemon, layout, regions, words):
+    lone_rank(daemon, "first").close()
+    until(lambda: not daemon.status()["groups"], "the first group has gone")
+    before = descriptors(daemon)
+    ticket = struct.pack("<4I3Q", layout, 1, 0, 0, 7, 7, 7)
+    body = (
+        join_body("false").ljust(BEFORE_REGIONS, b"\0") + struct.pack("<I", len(regions)) + ticket
+    )
+    with RawClient(daemon) as client:
+        client.sendall(message(JOIN, body))
+        for role, index, make in regions:
+            fds = [make()] if make else []
+            region = struct.pack("<6IQ", role, 0, index, 1, 1, 0, PAGE)
+            socket.send_fds(client, [message(REGION, region)], fds)
+            for fd in fds:
+                os.close(fd)
+        assert words in client.hear_error()
+    until(lambda: descriptors(daemon) <= before, "its descriptors are closed")
+    lone_rank(daemon, "false").close()
