@@ -15,6 +15,8 @@
  */
 #define xpd_acquire(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
 #define xpd_release(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
+/* Reads once a word that a client could be changing, so that a bound on it holds. */
+#define XPD_ONCE(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)
 
 int64_t xpd_now_ns(void);
 void xpd_sleep_ns(int64_t ns);

@@ -185,7 +185,24 @@ typedef struct {
     int32_t reserved;
     /* (all) Only ranks that give this text can join. Default: $EXPERTD_SECRET, or none. */
     const char *secret;
+    /*
+     * (all) The most bytes that each rank may take, as xpd_group_bytes() counts them. Default: no
+     * limit. If the worst routing needs more, a large dispatch or combine runs as several rounds,
+     * each an operation, with the same results. Only groups on the CPU can. In such a group:
+     *   - operations are collected in the order of their publishes, or refused (BUSY);
+     *   - a publish's inputs must stay valid and unchanged until its collect is done.
+     */
+    size_t memory_budget;
 } xpd_config_t;
+
+/*
+ * The bytes that a join takes for each rank, on a node that has `node_ranks` of them (0: all). It
+ * needs no daemon, and reads only the fields marked (all). On a GPU it is an upper bound, and
+ * includes pinned host memory. It leaves out xpd_alloc(), the copies of arrays that lie outside
+ * that, and handles past the first depth + 1. Fails with XPD_ERR_NO_MEMORY, naming the least budget
+ * that would do, if memory_budget is below that.
+ */
+xpd_status_t xpd_group_bytes(const xpd_config_t *config, int32_t node_ranks, size_t *bytes);
 
 /* Joins the named group, and returns when all its ranks have. */
 xpd_status_t xpd_join(const xpd_config_t *config, xpd_group_t **group);
@@ -207,6 +224,9 @@ typedef struct {
     /* The sticky xpd_status_t. Host code and kernels can both read it at this address. */
     const volatile uint32_t *failure;
     size_t exchange_bytes;
+    /* Under a memory budget, the most rows that a round moves to one rank. 0 if it needs none. */
+    int32_t round_rows;
+    int32_t reserved;
 } xpd_group_info_t;
 
 /* Fills `info`, whose `size` you have set. Its pointers are valid until xpd_leave(). */

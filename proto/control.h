@@ -114,6 +114,10 @@ typedef struct {
     xpd_mark_t marks[XPD_MARKS];
 
     alignas(64) xpd_recovery_t recovery;
+    /* The newest call that may have rounds. Its first collect writes this, then acknowledges. */
+    struct {
+        uint64_t first, last;
+    } rounds;
 } xpd_control_t;
 
 #ifndef __CUDACC__

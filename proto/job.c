@@ -105,6 +105,12 @@ static xpd_status_t collective_arrays(const xpd_shape_t *shape, const xpd_job_t 
     return XPD_OK;
 }
 
+/* A collect publishes the later rounds. */
+static bool may_publish(const xpd_shape_t *shape, const xpd_job_t *job)
+{
+    return job->phases & (XPD_PHASE_PUBLISH | (xpd_has_rounds(shape) ? XPD_PHASE_COLLECT : 0));
+}
+
 static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, array_t *arrays)
 {
     bool opaque = job->format == XPD_FORMAT_PREQUANTISED;
@@ -116,7 +122,7 @@ static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, arra
                         (uint64_t)(job->scale_words - 1) * job->scale_word_stride;
         arrays[XPD_ARG_SCALES] = (array_t){"scales", last + 1, 4, true};
     }
-    if (!(job->flags & XPD_JOB_REPEAT)) {
+    if ((job->phases & XPD_PHASE_PUBLISH) && !(job->flags & XPD_JOB_REPEAT)) {
         uint32_t id_bytes = job->flags & XPD_JOB_IDS_64 ? 8 : 4;
         arrays[XPD_ARG_IDS] = (array_t){"ids", tokens * shape->top_k, id_bytes, true};
         arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * shape->top_k, 4, false};
@@ -151,7 +157,7 @@ static void combine_arrays(const xpd_extents_t *extents, const xpd_job_t *job, a
     const xpd_shape_t *shape = &extents->shape;
     uint32_t element = xpd_dtype_bytes(shape->dtype);
     uint64_t tokens = job->tokens;
-    if ((job->phases & XPD_PHASE_PUBLISH) || (job->flags & XPD_JOB_WHOLE))
+    if (may_publish(shape, job) || (job->flags & XPD_JOB_WHOLE))
         arrays[XPD_ARG_ROWS] = (array_t){
             "rows", xpd_job_rows(job, extents->local_experts) * shape->hidden, element, true};
     if (!(job->phases & XPD_PHASE_COLLECT))
@@ -175,7 +181,7 @@ xpd_status_t xpd_job_check(const xpd_extents_t *extents, xpd_job_t *job,
     } else if (job->kind == XPD_KIND_COMBINE) {
         combine_arrays(extents, job, arrays);
     } else {
-        if (job->phases & XPD_PHASE_PUBLISH)
+        if (may_publish(&extents->shape, job))
             dispatch_inputs(&extents->shape, job, arrays);
         if (job->phases != XPD_PHASE_PUBLISH)
             dispatch_outputs(extents, job, arrays);

@@ -57,7 +57,8 @@ typedef struct {
     uint32_t sequence; /* Set by the daemon: the ring job that this launch completes, or 0. */
     uint32_t tokens, format, scale_words, scale_token_stride, scale_word_stride;
     uint32_t layout, capacity, alignment; /* Of a dispatch's output, and so a combine's input. */
-    uint32_t reserved[3];
+    uint32_t round;                       /* Set by the daemon. From 0. */
+    uint32_t reserved[2];
     uint64_t in_bytes, out_bytes; /* Of a collective's ROWS and OUT_ROWS. */
     union {
         struct {
@@ -93,6 +94,11 @@ XPD_INLINE int64_t xpd_job_id(const xpd_job_t *job, uint32_t index)
 XPD_INLINE bool xpd_job_is_collective(const xpd_job_t *job)
 {
     return job->kind >= XPD_KIND_BARRIER;
+}
+
+XPD_INLINE bool xpd_job_has_rounds(const xpd_shape_t *shape, const xpd_job_t *job)
+{
+    return xpd_has_rounds(shape) && !xpd_job_is_collective(job);
 }
 
 /* Whether the job routes anew, and so is its handle's origin. */

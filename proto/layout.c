@@ -28,19 +28,14 @@ uint32_t xpd_layout_homes(const xpd_shape_t *shape, const int32_t *placement, xp
     return most;
 }
 
-static uint64_t larger(uint64_t a, uint64_t b)
-{
-    return a > b ? a : b;
-}
-
 static uint64_t parcel_bytes(const xpd_shape_t *shape)
 {
     uint64_t combine = (uint64_t)xpd_parcel_rows(shape) * xpd_row_stride(shape, XPD_FORMAT_PLAIN);
     uint64_t token =
         xpd_token_stride(shape, XPD_FORMAT_PREQUANTISED, xpd_ceil_div(shape->hidden, 4));
     /* A combine's also covers a plain dispatch. */
-    return xpd_round_up(larger(larger(combine, shape->max_tokens * token), shape->exchange_bytes),
-                        XPD_LINE);
+    uint64_t rows = xpd_larger(combine, xpd_parcel_tokens(shape) * token);
+    return xpd_round_up(xpd_larger(rows, shape->exchange_bytes), XPD_LINE);
 }
 
 void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *placement,
@@ -64,8 +59,9 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     view->received_offset = XPD_LINE + tokens * top_k * sizeof(xpd_sent_t);
     view->places_offset = view->received_offset + ranks * tokens * sizeof(xpd_received_t);
     view->owed_offset = view->places_offset + ranks * tokens * top_k * sizeof(xpd_place_t);
+    uint64_t whence = xpd_has_rounds(shape) ? ranks * tokens * sizeof(xpd_whence_t) : 0;
     view->handle_bytes =
-        xpd_round_up(view->owed_offset + xpd_remotes(view) * sizeof(xpd_owed_t), XPD_LINE);
+        xpd_round_up(view->owed_offset + xpd_remotes(view) * sizeof(xpd_owed_t) + whence, XPD_LINE);
 
     view->record_bytes = (uint32_t)xpd_round_up(sizeof(xpd_record_t) + ranks * sizeof(uint64_t) +
                                                     most_experts * sizeof(uint32_t),

@@ -12,7 +12,7 @@
  *   host board  released[slot], [slot][remote reader] inbox, then [slot][remote source] inbox
  *   inbox       flag, counts[local experts], routes[token][1 + top_k]
  *   handle      head, sent[max_tokens][top_k], received[ranks * max_tokens], places[...][top_k],
- *               owed[remote source]
+ *               owed[remote source], and if there are rounds, whence[ranks * max_tokens]
  */
 #ifndef XPD_PROTO_LAYOUT_H
 #define XPD_PROTO_LAYOUT_H
@@ -117,6 +117,12 @@ typedef struct {
     alignas(8) uint32_t folded;
     uint32_t unfolded;
 } xpd_owed_t;
+
+/* Where a received token is: it decides the round, and has that row in the round's parcel. */
+typedef struct {
+    alignas(4) uint16_t token;
+    uint16_t row;
+} xpd_whence_t;
 
 typedef struct {
     uint16_t rank, local;
@@ -269,11 +275,18 @@ XPD_INLINE char *xpd_parcel_to(const xpd_view_t *view, uint32_t slot, uint32_t r
                     reader_seat * view->parcel_bytes);
 }
 
+/* The rows that one dispatch parcel can hold. */
+XPD_INLINE uint32_t xpd_parcel_tokens(const xpd_shape_t *shape)
+{
+    return xpd_has_rounds(shape) ? xpd_min(shape->round_rows, shape->max_tokens)
+                                 : shape->max_tokens;
+}
+
 /* A row of a dispatch parcel, kept within it. */
 XPD_INLINE char *xpd_token_row(const xpd_view_t *view, const xpd_job_t *job, char *parcel,
                                uint32_t row)
 {
-    return parcel + (uint64_t)xpd_min(row, view->shape.max_tokens - 1) *
+    return parcel + (uint64_t)xpd_min(row, xpd_parcel_tokens(&view->shape) - 1) *
                         xpd_token_stride(&view->shape, job->format, job->scale_words);
 }
 
@@ -285,6 +298,8 @@ XPD_INLINE uint32_t *xpd_token_scales(const xpd_view_t *view, const xpd_job_t *j
 /* The rows that one combine parcel can hold. */
 XPD_INLINE uint32_t xpd_parcel_rows(const xpd_shape_t *shape)
 {
+    if (xpd_has_rounds(shape))
+        return shape->round_rows;
     return shape->max_tokens * (shape->folded_only ? 1 : shape->top_k);
 }
 
@@ -392,6 +407,11 @@ XPD_INLINE xpd_place_t *xpd_places(const xpd_view_t *view, const xpd_job_t *job,
 XPD_INLINE xpd_owed_t *xpd_owed(const xpd_view_t *view, const xpd_job_t *job, uint32_t remote_seat)
 {
     return (xpd_owed_t *)(job->at[XPD_ARG_HANDLE] + view->owed_offset) + remote_seat - view->locals;
+}
+
+XPD_INLINE xpd_whence_t *xpd_whence(const xpd_view_t *view, const xpd_job_t *job, uint32_t index)
+{
+    return (xpd_whence_t *)xpd_owed(view, job, view->locals + xpd_remotes(view)) + index;
 }
 
 /* The bytes of a combine's parcel, if its reader is on another node. */

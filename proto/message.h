@@ -85,6 +85,7 @@ typedef struct {
     uint32_t spins;   /* The node has cores to spare, so the library may poll before it sleeps. */
     uint64_t handle_bytes;
     xpd_plan_t plan;
+    uint32_t round_rows;
 } xpd_welcome_t;
 
 typedef enum {

@@ -20,7 +20,8 @@ typedef struct {
     uint32_t dtype, device, executor, on_failure, depth, folded_only;
     uint32_t exchange_bytes; /* The least that a parcel holds. */
     uint32_t priority;
-    uint32_t reserved[3];
+    uint32_t budget_low, budget_high; /* Bytes for each rank, or 0. */
+    uint32_t round_rows; /* Set by the daemon: what a parcel holds, if the budget cuts that down. */
 } xpd_shape_t;
 
 XPD_INLINE uint32_t xpd_ceil_div(uint32_t a, uint32_t b)
@@ -31,6 +32,31 @@ XPD_INLINE uint32_t xpd_ceil_div(uint32_t a, uint32_t b)
 XPD_INLINE uint64_t xpd_round_up(uint64_t a, uint64_t b)
 {
     return (a + b - 1) / b * b;
+}
+
+XPD_INLINE uint64_t xpd_larger(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+XPD_INLINE uint64_t xpd_smaller(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+XPD_INLINE uint64_t xpd_budget(const xpd_shape_t *shape)
+{
+    return (uint64_t)shape->budget_high << 32 | shape->budget_low;
+}
+
+/* Whether a dispatch or a combine may take several rounds, each an operation. */
+XPD_INLINE bool xpd_has_rounds(const xpd_shape_t *shape)
+{
+#ifdef __CUDACC__ /* The CUDA kernels have none, so the daemon gives them no such group. */
+    return false;
+#else
+    return shape->round_rows;
+#endif
 }
 
 XPD_INLINE uint32_t xpd_dtype_bytes(uint32_t dtype)

@@ -18,6 +18,7 @@ int xpd_ctl_trace(int argc, char **argv);
 int xpd_ctl_health(int argc, char **argv);
 int xpd_ctl_status(int argc, char **argv);
 int xpd_ctl_diagnose(int argc, char **argv);
+int xpd_ctl_size(int argc, char **argv);
 int xpd_ctl_drain(int argc, char **argv);
 int xpd_ctl_evict(int argc, char **argv);
 

@@ -23,6 +23,7 @@ static const command_t commands[] = {
     {"stats", xpd_ctl_stats, "Show where each rank's operations spend their time"},
     {"top", xpd_ctl_top, "Watch rates, stalls and who waits for whom"},
     {"trace", xpd_ctl_trace, "Write the recent records as a Perfetto trace"},
+    {"size", xpd_ctl_size, "Work out the memory that a group will take"},
     {"drain", xpd_ctl_drain, "Have a daemon refuse new groups, and wait for its last"},
     {"evict", xpd_ctl_evict, "End a rank as though it had died"},
     {.name = NULL},

@@ -41,17 +41,12 @@ static xpd_status_t check_call(const xpd_all_reduce_t *call)
     return XPD_OK;
 }
 
-static uint64_t smaller(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
 static cut_t cut_call(const xpd_shape_t *shape, const xpd_all_reduce_t *call)
 {
     uint64_t room = shape->exchange_bytes & ~15U, ranks = shape->ranks;
     cut_t cut = {.bytes = call->count * xpd_dtype_bytes(call->dtype)};
-    cut.direct = ranks <= 2 || cut.bytes <= smaller(room, SPARE_TRAFFIC_BYTES / (ranks - 2));
-    cut.piece_bytes = cut.direct ? room : smaller(ranks * room, XPD_MAX_EXCHANGE_BYTES);
+    cut.direct = ranks <= 2 || cut.bytes <= xpd_smaller(room, SPARE_TRAFFIC_BYTES / (ranks - 2));
+    cut.piece_bytes = cut.direct ? room : xpd_smaller(ranks * room, XPD_MAX_EXCHANGE_BYTES);
     /* An empty vector is still an operation, so that a rank with another length finds out. */
     cut.pieces = cut.bytes ? (cut.bytes - 1) / cut.piece_bytes + 1 : 1;
     return cut;
@@ -75,7 +70,7 @@ static xpd_status_t reserve_staging(const xpd_turn_t *turn, uint64_t out, const 
     if (cut->direct || shape->executor == XPD_EXECUTOR_INLINE ||
         xpd_buffer_reference(group, out, cut->bytes))
         return XPD_OK;
-    uint32_t piece = (uint32_t)smaller(cut->bytes, cut->piece_bytes);
+    uint32_t piece = (uint32_t)xpd_smaller(cut->bytes, cut->piece_bytes);
     uint64_t bytes = xpd_round_up(piece, XPD_STAGING_ALIGNMENT) +
                      xpd_round_up(xpd_slice(piece, shape->ranks, 0).bytes, XPD_STAGING_ALIGNMENT);
     xpd_staging_t *staging;
@@ -91,7 +86,7 @@ static xpd_status_t run_pieces(xpd_turn_t *turn, const xpd_all_reduce_t *call, c
     for (uint64_t piece = 0; piece < cut->pieces; piece++) {
         uint64_t at = piece * cut->piece_bytes;
         uint64_t in = (uint64_t)call->in + at, out = (uint64_t)call->out + at;
-        uint32_t bytes = (uint32_t)smaller(cut->bytes - at, cut->piece_bytes);
+        uint32_t bytes = (uint32_t)xpd_smaller(cut->bytes - at, cut->piece_bytes);
         if (cut->direct) {
             XPD_TRY(run_step(turn, call, XPD_STEP_DIRECT, in, bytes, out, bytes));
             continue;

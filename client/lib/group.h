@@ -36,6 +36,7 @@ typedef struct {
     void *stream, *event; /* Where it was published, and the point after that. */
     uint64_t capture;
     bool counted;
+    bool deferred;   /* Its publish waits for its collect, behind another call's rounds. */
     int32_t *counts; /* By local expert, then by source. */
 } xpd_pending_t;
 
@@ -134,6 +135,10 @@ xpd_status_t xpd_write_struct(const char *name, void *to, const void *from, size
 /* A number that no other handle or operation in the process has had. */
 uint64_t xpd_unique(void);
 
+/* config.c */
+xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join);
+const char *xpd_socket_path(const xpd_config_t *config);
+
 /* connection.c */
 /* Makes a socket that a forked child closes, as `*place`, and returns it or -1. */
 int xpd_open_socket(xpd_group_t *group, atomic_int *place);
@@ -195,6 +200,8 @@ xpd_status_t xpd_copy(const xpd_group_t *group, void *to, const void *from, size
                       void *stream);
 
 /* submit.c */
+/* Refuses what xpd_submit() would. */
+xpd_status_t xpd_vet(const xpd_group_t *group, xpd_job_t job);
 /* Checks a job and runs it, or queues it on the stream. Needs the GPU to be current. */
 xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream);
 

@@ -6,41 +6,25 @@
  * A graph can run at any time, so a captured handle is reused only within its own capture.
  */
 #include "client/lib/group.h"
+#include "proto/footprint.h"
 
 #include <inttypes.h>
 
 #define INDEX_BITS 16
 #define MANY_CAPTURES UINT64_MAX
-#define LEAST_ARENA_BYTES (2 << 20)
-#define LARGEST_ARENA_BYTES (64 << 20)
-
-static uint64_t handle_stride(const xpd_extents_t *extents)
-{
-    uint64_t counts = (extents->local_experts + extents->shape.ranks) * sizeof(int32_t);
-    return xpd_round_up(extents->handle_bytes + counts, 128);
-}
 
 xpd_status_t xpd_handles_grow(xpd_group_t *group)
 {
-    uint64_t stride = handle_stride(&group->extents), room = XPD_MAX_HANDLES - group->handle_count;
-    if (room == 0)
+    xpd_handle_arena_t arena = xpd_handle_arena(&group->extents, group->handle_count);
+    if (arena.count == 0)
         return xpd_fail(XPD_ERR_NO_MEMORY, "all %d handles are held or captured; release some",
                         XPD_MAX_HANDLES);
-    /* Enough at first for a steady loop, and then doubling. */
-    uint64_t bytes = group->handle_count * stride;
-    bytes = bytes < LEAST_ARENA_BYTES ? LEAST_ARENA_BYTES : bytes;
-    bytes = bytes > LARGEST_ARENA_BYTES ? LARGEST_ARENA_BYTES : bytes;
-    uint64_t bare = group->bare_handle ? 0 : XPD_BARE_HANDLE_BYTES; /* It ends the first arena. */
-    uint64_t count = (bytes - bare) / stride, least = group->extents.shape.depth + 1;
-    count = count < least ? least : count;
-    count = count > room ? room : count;
-
-    void *arena;
-    XPD_TRY(xpd_buffer_add(group, count * stride + bare, true, &arena));
-    if (bare)
-        group->bare_handle = (uint64_t)arena + count * stride;
-    for (uint64_t i = 0; i < count; i++)
-        group->handles[group->handle_count++].memory = (uint64_t)arena + i * stride;
+    void *memory;
+    XPD_TRY(xpd_buffer_add(group, arena.bytes, true, &memory));
+    if (group->handle_count == 0)
+        group->bare_handle = (uint64_t)memory + arena.count * arena.stride;
+    for (uint64_t i = 0; i < arena.count; i++)
+        group->handles[group->handle_count++].memory = (uint64_t)memory + i * arena.stride;
     return XPD_OK;
 }
 

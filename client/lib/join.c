@@ -1,99 +1,10 @@
 /* Joining and leaving a group. */
-#include "base/text.h"
 #include "client/lib/group.h"
 
-#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#define DEFAULT_DEPTH 2
-#define DEFAULT_JOIN_TIMEOUT_MS 120000
-#define DEFAULT_EXCHANGE_BYTES (1 << 20)
-/* A rank has a parcel for every rank, so in a large group the default shrinks to fit this. */
-#define DEFAULT_SLOT_BYTES (64 << 20)
-
-static xpd_status_t choose_exchange_bytes(size_t wanted, xpd_shape_t *shape)
-{
-    uint32_t share = DEFAULT_SLOT_BYTES / shape->ranks;
-    if (wanted == 0)
-        wanted = share < DEFAULT_EXCHANGE_BYTES ? share : DEFAULT_EXCHANGE_BYTES;
-    shape->exchange_bytes = (uint32_t)wanted;
-    return xpd_check_range("exchange_bytes", (int64_t)wanted, XPD_MIN_EXCHANGE_BYTES,
-                           XPD_MAX_EXCHANGE_BYTES);
-}
-
-static xpd_status_t choose_label(const char *given, char label[XPD_MAX_NAME + 1])
-{
-    const char *variable = getenv("EXPERTD_LABEL");
-    if (!given && (!variable || !*variable)) {
-        gethostname(label, XPD_MAX_NAME);
-        return XPD_OK;
-    }
-    XPD_TRY(xpd_check_name(given ? "the label" : "$EXPERTD_LABEL", given ? given : variable));
-    snprintf(label, XPD_MAX_NAME + 1, "%s", given ? given : variable);
-    return XPD_OK;
-}
-
-static xpd_status_t choose_secret(const char *given, char secret[XPD_MAX_SECRET + 1])
-{
-    const char *text = given ? given : getenv("EXPERTD_SECRET");
-    size_t bytes = text ? strlen(text) : 0;
-    while (!given && bytes && isspace((unsigned char)text[bytes - 1])) /* As read from a file. */
-        bytes--;
-    XPD_TRY(xpd_check_range("the length of the secret", (int64_t)bytes, 0, XPD_MAX_SECRET));
-    snprintf(secret, XPD_MAX_SECRET + 1, "%.*s", (int)bytes, text ? text : "");
-    return XPD_OK;
-}
-
-static xpd_status_t make_request(const xpd_config_t *config, xpd_join_t *join)
-{
-    XPD_TRY(xpd_check_name("the group's name", config->name));
-    *join = (xpd_join_t){
-        .shape = {.ranks = (uint32_t)config->ranks,
-                  .experts = (uint32_t)config->experts,
-                  .top_k = (uint32_t)config->top_k,
-                  .hidden = (uint32_t)config->hidden,
-                  .max_tokens = (uint32_t)config->max_tokens,
-                  .dtype = config->dtype,
-                  .device = config->device,
-                  .executor = config->executor,
-                  .on_failure = config->on_failure,
-                  .depth = (uint32_t)(config->depth ? config->depth : DEFAULT_DEPTH),
-                  .folded_only = config->folded_only != 0,
-                  .priority = config->priority},
-        .rank = (uint32_t)config->rank,
-        .sms = (uint32_t)config->sms,
-        .join_timeout_ms =
-            (uint32_t)(config->join_timeout_ms ? config->join_timeout_ms : DEFAULT_JOIN_TIMEOUT_MS),
-        .timeout_ms = (uint32_t)config->timeout_ms,
-        .pid = (uint32_t)getpid(),
-        .keeps_regions = true};
-    XPD_TRY(choose_label(config->label, join->label));
-    XPD_TRY(choose_secret(config->secret, join->secret));
-    snprintf(join->name, sizeof join->name, "%s", config->name);
-    XPD_TRY(xpd_shape_check(&join->shape, config->placement));
-    XPD_TRY(choose_exchange_bytes(config->exchange_bytes, &join->shape));
-    XPD_TRY(xpd_check_range("rank", config->rank, 0, config->ranks - 1));
-    XPD_TRY(xpd_check_range("sms", config->sms, 0, INT32_MAX));
-    XPD_TRY(xpd_check_range("join_timeout_ms", config->join_timeout_ms, 0, INT32_MAX));
-    XPD_TRY(xpd_check_range("timeout_ms", config->timeout_ms, 0, INT32_MAX));
-    XPD_TRY(xpd_check_range("reserved", config->reserved, 0, 0));
-    if (config->placement)
-        memcpy(join->placement, config->placement, join->shape.experts * sizeof *join->placement);
-    else
-        xpd_place_in_runs(&join->shape, join->placement);
-    return XPD_OK;
-}
-
-static const char *socket_path(const xpd_config_t *config)
-{
-    const char *variable = getenv("EXPERTD_SOCKET");
-    if (config->socket)
-        return config->socket;
-    return variable && *variable ? variable : XPD_DEFAULT_SOCKET;
-}
 
 static xpd_status_t map_region(xpd_group_t *group, const xpd_region_t *region, int fd)
 {
@@ -137,6 +48,7 @@ static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_WELCOME, message));
     group->extents.shape.executor = message->welcome.executor;
     group->extents.handle_bytes = message->welcome.handle_bytes;
+    group->extents.shape.round_rows = message->welcome.round_rows;
     group->sms = message->welcome.sms;
     group->spins = message->welcome.spins && xpd_core_count() > 1;
     group->launcher.plan = message->welcome.plan;
@@ -172,7 +84,7 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
 {
     xpd_message_t message;
     xpd_join_t *request = &group->request;
-    XPD_TRY(make_request(config, request));
+    XPD_TRY(xpd_make_request(config, request));
     group->extents.shape = request->shape;
     group->rank = request->rank;
     group->interrupted = config->interrupted;
@@ -189,7 +101,7 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
     }
 
     /* If a send fails, the next reply says why: the daemon's refusal, or that it has gone. */
-    XPD_TRY(xpd_connect(group, socket_path(config)));
+    XPD_TRY(xpd_connect(group, xpd_socket_path(config)));
     xpd_tell(group, XPD_MESSAGE_JOIN, request, sizeof *request);
     XPD_TRY(attach(group, &message));
     XPD_TRY(xpd_handles_grow(group));
@@ -281,6 +193,7 @@ xpd_status_t xpd_group_info(const xpd_group_t *group, xpd_group_info_t *info)
                                   .depth = (int32_t)group->extents.shape.depth,
                                   .sms = (int32_t)group->sms,
                                   .failure = &group->control->failure.status,
-                                  .exchange_bytes = group->extents.shape.exchange_bytes};
+                                  .exchange_bytes = group->extents.shape.exchange_bytes,
+                                  .round_rows = (int32_t)group->extents.shape.round_rows};
     return xpd_write_struct("info", info, &own, sizeof own);
 }

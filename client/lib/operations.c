@@ -85,6 +85,25 @@ static xpd_status_t check_depth(const xpd_group_t *group, uint64_t operations)
     return XPD_OK;
 }
 
+/* A call's rounds are operations in a row, so a later call must wait until it is collected. */
+static bool is_behind_rounds(const xpd_group_t *group, xpd_operation_t operation)
+{
+    for (uint32_t i = 0; xpd_has_rounds(&group->extents.shape) && i < XPD_MAX_DEPTH; i++) {
+        xpd_operation_t other = group->pending[i].id;
+        if (other && other < operation)
+            return true;
+    }
+    return false;
+}
+
+static xpd_status_t check_order(const xpd_group_t *group, xpd_operation_t operation)
+{
+    if (!is_behind_rounds(group, operation))
+        return XPD_OK;
+    return xpd_fail(XPD_ERR_BUSY, "an earlier operation has not been collected, and this group's "
+                                  "memory_budget makes it collect them in order");
+}
+
 static xpd_status_t start_publishing(xpd_group_t *group)
 {
     XPD_TRY(xpd_failure_ahead(group));
@@ -100,6 +119,8 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
     uint64_t capture;
     XPD_TRY(read_stream(group, stream, &capture));
     XPD_TRY(check_depth(group, 1));
+    if (!operation)
+        XPD_TRY(check_order(group, UINT64_MAX));
     job->ticket = next_ticket(group);
     xpd_pending_t *pending = &group->pending[job->ticket];
 
@@ -112,7 +133,8 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
     job->at[XPD_ARG_HANDLE] = handle->memory;
     job->phases = operation ? XPD_PHASE_PUBLISH : XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;
     job->flags |= operation ? 0 : XPD_JOB_WHOLE;
-    xpd_status_t status = xpd_submit(group, *job, stream);
+    bool deferred = is_behind_rounds(group, UINT64_MAX);
+    xpd_status_t status = deferred ? xpd_vet(group, *job) : xpd_submit(group, *job, stream);
     if (!went(status))
         return status;
     if (operation && group->gpu)
@@ -130,6 +152,7 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
         pending->stream = stream;
         pending->capture = capture;
         pending->counted = false;
+        pending->deferred = deferred;
         /* Publishes the fields above to the thread that collects. */
         pending->id = *operation = xpd_unique() * XPD_MAX_DEPTH + job->ticket;
     }
@@ -154,6 +177,8 @@ xpd_status_t xpd_turn_begin(xpd_group_t *group, uint64_t operations, void *strea
     xpd_status_t status = read_stream(group, stream, &turn->capture);
     if (status == XPD_OK)
         status = check_depth(group, operations);
+    if (status == XPD_OK)
+        status = check_order(group, UINT64_MAX);
     return status == XPD_OK ? XPD_OK : xpd_turn_end(turn, status);
 }
 
@@ -232,6 +257,10 @@ static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, const xp
         return xpd_fail(XPD_ERR_INVALID, "counts cannot be read in a capture; give a capacity");
     if (!capture != !pending->capture)
         return xpd_fail(XPD_ERR_INVALID, "capture both halves of an operation, or neither");
+    XPD_TRY(check_order(group, pending->id));
+    if (pending->deferred)
+        XPD_TRY(xpd_submit(group, pending->job, stream));
+    pending->deferred = false;
     /* Between two graphs there is no event to wait for; the caller orders their replays. */
     if (stream != pending->stream && capture == pending->capture)
         XPD_TRY(XPD_CUDA(StreamWaitEvent, stream, pending->event, 0));

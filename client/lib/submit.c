@@ -97,12 +97,22 @@ static xpd_status_t ring(xpd_group_t *group, const xpd_job_t *job, const uint64_
     return status;
 }
 
+static xpd_status_t check(const xpd_group_t *group, xpd_job_t *job, uint64_t bytes[XPD_ARG_COUNT])
+{
+    XPD_TRY(xpd_job_check(&group->extents, job, bytes));
+    return group->gpu ? XPD_OK : check_ids(group, job);
+}
+
+xpd_status_t xpd_vet(const xpd_group_t *group, xpd_job_t job)
+{
+    uint64_t bytes[XPD_ARG_COUNT];
+    return check(group, &job, bytes);
+}
+
 xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream)
 {
     uint64_t bytes[XPD_ARG_COUNT];
-    XPD_TRY(xpd_job_check(&group->extents, &job, bytes));
-    if (!group->gpu)
-        XPD_TRY(check_ids(group, &job));
+    XPD_TRY(check(group, &job, bytes));
     if (group->extents.shape.executor == XPD_EXECUTOR_INLINE)
         return xpd_launcher_run(&group->launcher, &job, stream);
     return ring(group, &job, bytes, stream);

@@ -53,29 +53,42 @@ static void copy_or_zero(xpd_cpu_runner_t *runner, char *to, const char *row)
     xpd_courtesy_count(&runner->courtesy, bytes);
 }
 
-void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+/* A received token's rows in the parcel for its source, if there were no rounds. */
+static xpd_run_t rows_of(const xpd_view_t *view, const xpd_job_t *job, uint32_t index,
+                         uint32_t *mask)
+{
+    const xpd_received_t *received = xpd_received(view, job, index);
+    *mask = XPD_ONCE(received->mask) & xpd_top_k_mask(view);
+    bool unfolded = job->flags & XPD_JOB_UNFOLDED;
+    uint32_t first = unfolded ? XPD_ONCE(received->unfolded_row) : XPD_ONCE(received->folded_row);
+    return (xpd_run_t){first, first + (unfolded ? (uint32_t)__builtin_popcount(*mask) : 1)};
+}
+
+/* Likewise for a run of one source's. */
+static xpd_run_t rows_of_run(const xpd_view_t *view, const xpd_job_t *job, xpd_run_t run)
+{
+    uint32_t unused;
+    if (run.first >= run.end)
+        return (xpd_run_t){0, 0};
+    return (xpd_run_t){rows_of(view, job, run.first, &unused).first,
+                       rows_of(view, job, run.end - 1, &unused).end};
+}
+
+/* Each parcel starts with row `first_row`. */
+static void pack(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_run_t run, uint32_t first_row)
 {
     const xpd_view_t *view = &runner->view;
-    uint32_t tokens = xpd_min(XPD_ONCE(xpd_handle_head(job)->received), xpd_max_received(view));
-    bool unfolded = job->flags & XPD_JOB_UNFOLDED;
     uint32_t stride = xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN);
-    for (uint32_t seat = 0; seat < view->shape.ranks; seat++)
-        xpd_head_parcel(view, job, runner->slot, seat, xpd_cpu_parcel(runner, job, 0),
-                        xpd_owed_bytes(view, job, seat), false);
-    xpd_cpu_begin_shipping(runner);
-    for (uint32_t index = 0; index < tokens; index++) {
-        const xpd_received_t *received = xpd_received(view, job, index);
-        uint32_t source = XPD_ONCE(received->source);
+    for (uint32_t index = run.first; index < run.end; index++) {
+        uint32_t source = XPD_ONCE(xpd_received(view, job, index)->source), mask;
         if (source == view->rank && (job->flags & XPD_JOB_WHOLE))
             continue;
-        uint32_t mask = XPD_ONCE(received->mask) & xpd_top_k_mask(view);
         uint32_t seat = xpd_seat(view, source);
-        uint32_t rows = unfolded ? (uint32_t)__builtin_popcount(mask) : 1;
-        char *to = xpd_combine_rows(
-            view, xpd_parcel_to(view, runner->slot, seat),
-            unfolded ? XPD_ONCE(received->unfolded_row) : XPD_ONCE(received->folded_row), rows);
-        const char *end = to + (uint64_t)rows * stride;
-        if (unfolded) {
+        xpd_run_t rows = rows_of(view, job, index, &mask);
+        char *to = xpd_combine_rows(view, xpd_parcel_to(view, runner->slot, seat),
+                                    rows.first - first_row, rows.end - rows.first);
+        const char *end = to + (uint64_t)(rows.end - rows.first) * stride;
+        if (job->flags & XPD_JOB_UNFOLDED) {
             for (; mask; mask &= mask - 1, to += stride)
                 copy_or_zero(runner, to,
                              choice_row(view, job, index, (uint32_t)__builtin_ctz(mask)));
@@ -85,6 +98,32 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             fold(runner, job, index, to);
         }
         xpd_cpu_filled(runner, seat, end);
+    }
+}
+
+static uint64_t parcel_bytes(const xpd_view_t *view, const xpd_job_t *job, uint32_t seat)
+{
+    if (!xpd_has_rounds(&view->shape) || !xpd_is_remote(view, seat))
+        return xpd_owed_bytes(view, job, seat);
+    xpd_run_t rows = rows_of_run(view, job, xpd_round_received(view, job, xpd_seated(view, seat)));
+    return (uint64_t)(rows.end - rows.first) * xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN);
+}
+
+void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    for (uint32_t seat = 0; seat < view->shape.ranks; seat++)
+        xpd_head_parcel(view, job, runner->slot, seat, xpd_cpu_parcel(runner, job, 0),
+                        parcel_bytes(view, job, seat), false);
+    xpd_cpu_begin_shipping(runner);
+    if (!xpd_has_rounds(&view->shape)) {
+        uint32_t tokens = xpd_min(XPD_ONCE(xpd_handle_head(job)->received), xpd_max_received(view));
+        pack(runner, job, (xpd_run_t){0, tokens}, 0);
+        return;
+    }
+    for (uint32_t source = 0; source < view->shape.ranks; source++) {
+        xpd_run_t run = xpd_round_received(view, job, source);
+        pack(runner, job, run, rows_of_run(view, job, run).first);
     }
 }
 
@@ -125,15 +164,33 @@ static void add_by_rank(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xp
     }
 }
 
+/* A later round's parcels start with its first row from each rank, which `tokens` remembers. */
+static void count_from_round(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_sent_t *sent)
+{
+    for (const xpd_sent_t *end = sent + runner->view.shape.top_k; sent < end; sent++) {
+        if (sent->expert < 0)
+            continue;
+        uint32_t *first = &runner->tokens[xpd_min(sent->rank, XPD_MAX_RANKS - 1)];
+        if (*first == XPD_NONE)
+            *first = job->flags & XPD_JOB_UNFOLDED ? sent->unfolded_row : sent->folded_row;
+        sent->unfolded_row -= *first;
+        sent->folded_row = (uint16_t)(sent->folded_row - *first);
+    }
+}
+
 void xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
     uint32_t top_k = view->shape.top_k;
     uint64_t bytes = xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);
     const float *weights = (const float *)job->at[XPD_ARG_WEIGHTS];
-    for (uint32_t token = 0; token < job->tokens; token++) {
+    xpd_run_t tokens = xpd_round_sent(view, job);
+    memset(runner->tokens, 0xff, view->shape.ranks * sizeof *runner->tokens);
+    for (uint32_t token = tokens.first; token < tokens.end; token++) {
         xpd_sent_t sent[XPD_MAX_TOP_K]; /* A copy, which the client cannot change. */
         memcpy(sent, xpd_sent(view, job, token), top_k * sizeof *sent);
+        if (job->round)
+            count_from_round(runner, job, sent);
         terms_t terms = {.count = 0};
         for (int arg = XPD_ARG_BIAS_0; arg <= XPD_ARG_BIAS_1; arg++)
             if (job->at[arg])

@@ -33,23 +33,36 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     return job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : needed;
 }
 
-static void copy_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
-                     const xpd_route_t *route, uint32_t row, uint32_t expert)
+static void copy_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, char *from, uint32_t row)
 {
     const xpd_view_t *view = &runner->view;
     uint64_t bytes = xpd_row_bytes(&view->shape, job->format);
-    uint32_t token = xpd_min(XPD_ONCE(route->head.token), view->shape.max_tokens - 1);
-    char *parcel = xpd_shared_parcel(view, runner->slot, xpd_seat(view, source));
-    char *from = xpd_token_row(view, job, parcel, XPD_ONCE(route->head.row));
     memcpy((char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes, from, bytes);
     xpd_courtesy_count(&runner->courtesy, bytes + XPD_CHOICE_COST);
-    xpd_output_word(job, XPD_ARG_OUT_SOURCES, row, source * view->shape.max_tokens + token);
     if (job->scale_words == 0)
         return;
     const uint32_t *scales = xpd_token_scales(view, job, from);
-    uint32_t *to = xpd_output_scales(job, row, expert);
+    uint32_t *to = xpd_output_scales(job, row, row / job->capacity);
     for (uint64_t w = 0, words = job->scale_words, step = xpd_scale_step(job); w < words; w++)
         to[w * step] = scales[w];
+}
+
+/* Copies a received token to each of its places. */
+static void copy_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
+                       uint32_t index, xpd_whence_t whence)
+{
+    const xpd_view_t *view = &runner->view;
+    char *parcel = xpd_shared_parcel(view, runner->slot, xpd_seat(view, source));
+    for (uint32_t k = 0; k < view->shape.top_k; k++) {
+        uint32_t row = XPD_ONCE(xpd_places(view, job, index)[k].row);
+        if (row >= xpd_job_rows(job, view->local_experts))
+            continue;
+        copy_row(runner, job, xpd_token_row(view, job, parcel, whence.row), row);
+        xpd_output_word(job, XPD_ARG_OUT_SOURCES, row,
+                        source * view->shape.max_tokens + whence.token);
+        if (job->layout == XPD_LAYOUT_BY_TOKEN)
+            return;
+    }
 }
 
 /* `by_expert` holds the rows from lower sources. */
@@ -63,7 +76,7 @@ static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
     *xpd_received(view, job, index) =
         (xpd_received_t){source, mask, number, route->head.first_choice};
 
-    bool by_token = job->layout == XPD_LAYOUT_BY_TOKEN, copied = false;
+    bool by_token = job->layout == XPD_LAYOUT_BY_TOKEN;
     for (uint32_t k = 0; k < top_k; k++) {
         uint32_t expert = xpd_min(XPD_ONCE(route[1 + k].choice.expert), view->local_experts - 1);
         xpd_place_t place = {XPD_NONE, 0};
@@ -77,24 +90,41 @@ static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
         if (by_token && index < job->capacity)
             xpd_output_choice(job, (uint64_t)index * top_k + k, placed ? (int32_t)expert : -1,
                               place.weight);
-        if (!placed || (by_token && copied))
-            continue;
-        copy_row(runner, job, source, route, place.row, expert);
-        copied = true;
-        if (!by_token)
+        if (placed && !by_token)
             xpd_output_word(job, XPD_ARG_OUT_WEIGHTS, place.row, xpd_float_bits(place.weight));
+    }
+    const xpd_whence_t whence = {
+        (uint16_t)xpd_min(XPD_ONCE(route->head.token), view->shape.max_tokens - 1),
+        (uint16_t)route->head.row};
+    if (xpd_has_rounds(&view->shape))
+        *xpd_whence(view, job, index) = whence;
+    if (whence.token < xpd_parcel_tokens(&view->shape))
+        copy_token(runner, job, source, index, whence);
+}
+
+static void collect_later_round(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    for (uint32_t source = 0; source < view->shape.ranks; source++) {
+        xpd_run_t run = xpd_round_received(view, job, source);
+        for (uint32_t index = run.first; index < run.end; index++)
+            copy_token(runner, job, source, index, *xpd_whence(view, job, index));
     }
 }
 
 void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    uint32_t needed = place_experts(runner, job);
+    uint32_t needed = job->round ? 0 : place_experts(runner, job);
     if (job->phases == XPD_PHASE_COUNT)
         return;
     uint32_t *rows = xpd_expert_rows(view, xpd_record(view, runner->epoch));
     for (uint32_t expert = 0; expert < view->local_experts; expert++)
-        XPD_STAMP(rows[expert], runner->by_expert[expert]);
+        XPD_STAMP(rows[expert], job->round ? 0 : runner->by_expert[expert]);
+    if (job->round) {
+        collect_later_round(runner, job);
+        return;
+    }
     if (needed > job->capacity)
         runner->skipped = (xpd_fault_t){XPD_ERR_CAPACITY,
                                         XPD_FAULT_CAPACITY,

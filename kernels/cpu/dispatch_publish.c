@@ -40,6 +40,9 @@ static bool add(set_t *set, uint16_t member)
 static void route_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token)
 {
     const xpd_view_t *view = &runner->view;
+    uint32_t local_row = token % xpd_parcel_tokens(&view->shape);
+    if (local_row == 0) /* A round begins, with empty parcels. */
+        memset(runner->by_node, 0, view->nodes * sizeof *runner->by_node);
     set_t readers = {.count = 0}, nodes = {.count = 0};
     for (uint32_t k = 0; k < view->shape.top_k; k++) {
         xpd_sent_t sent = read_choice(view, job, token, k);
@@ -55,7 +58,7 @@ static void route_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t
             add(&nodes, reader.node);
             if (add(&readers, home.rank))
                 route[0] = (xpd_route_t){
-                    .head = {token, 0, sent.unfolded_row, reader.node ? sent.node_row : token}};
+                    .head = {token, 0, sent.unfolded_row, reader.node ? sent.node_row : local_row}};
             route[0].head.mask |= 1U << k;
             route[1 + k] = (xpd_route_t){
                 .choice = {home.local, runner->by_expert[sent.expert]++, sent.weight, 0}};
@@ -103,7 +106,8 @@ static void pack_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t 
             continue;
         uint32_t seat = xpd_first_seat(view, node);
         char *row = xpd_token_row(view, job, xpd_parcel_to(view, runner->slot, seat),
-                                  node ? XPD_ONCE(sent->node_row) : token);
+                                  node ? XPD_ONCE(sent->node_row)
+                                       : token % xpd_parcel_tokens(&view->shape));
         if (first)
             memcpy(row, first, stride);
         else
@@ -114,14 +118,11 @@ static void pack_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t 
     }
 }
 
-void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+static void route_all(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    uint64_t stride = xpd_token_stride(&view->shape, job->format, job->scale_words);
     memset(runner->by_expert, 0, view->shape.experts * sizeof *runner->by_expert);
-    memset(runner->tokens, 0, view->shape.ranks * sizeof *runner->tokens);
     memset(runner->choices, 0, view->shape.ranks * sizeof *runner->choices);
-    memset(runner->by_node, 0, view->nodes * sizeof *runner->by_node);
     xpd_handle_head(job)->origin = runner->origin;
     for (uint32_t token = 0; token < job->tokens; token++)
         route_token(runner, job, token);
@@ -130,6 +131,30 @@ void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         xpd_counts(xpd_inbox_to(view, runner->slot, xpd_seat(view, home.rank)))[home.local] =
             runner->by_expert[e];
     }
+}
+
+/* Sets `by_node` to the rows that these tokens have in each node's parcel. */
+static void count_rows(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_run_t tokens)
+{
+    const xpd_view_t *view = &runner->view;
+    memset(runner->by_node, 0, view->nodes * sizeof *runner->by_node);
+    const xpd_sent_t *end = xpd_sent(view, job, tokens.end);
+    for (const xpd_sent_t *sent = xpd_sent(view, job, tokens.first); sent < end; sent++)
+        if (sent->expert >= 0)
+            runner->by_node[xpd_whereabouts(view, XPD_ONCE(sent->rank)).node] = sent->node_row + 1U;
+}
+
+void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    uint64_t stride = xpd_token_stride(&view->shape, job->format, job->scale_words);
+    xpd_run_t tokens = xpd_round_sent(view, job);
+    memset(runner->tokens, 0, view->shape.ranks * sizeof *runner->tokens);
+    memset(runner->by_node, 0, view->nodes * sizeof *runner->by_node);
+    if (job->round == 0)
+        route_all(runner, job);
+    if (xpd_has_rounds(&view->shape))
+        count_rows(runner, job, tokens);
     for (uint32_t rank = 0; rank < view->shape.ranks; rank++) {
         xpd_whereabouts_t reader = xpd_whereabouts(view, rank);
         xpd_head_parcel(view, job, runner->slot, reader.seat,
@@ -137,6 +162,6 @@ void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
                         runner->by_node[reader.node] * stride, true);
     }
     xpd_cpu_begin_shipping(runner);
-    for (uint32_t token = 0; token < job->tokens; token++)
+    for (uint32_t token = tokens.first; token < tokens.end; token++)
         pack_token(runner, job, token, stride);
 }

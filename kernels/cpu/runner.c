@@ -46,10 +46,17 @@ static void publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
+    runner->most_tokens = 0;
     for (uint32_t source = 0; source < view->shape.ranks; source++) {
         xpd_parcel_t theirs = xpd_inbox_from(view, runner->slot, source)->parcel;
         xpd_parcel_t ours = xpd_job_is_collective(job) ? xpd_expected_parcel(view, job, source)
                                                        : xpd_cpu_parcel(runner, job, 0);
+        if (xpd_job_has_rounds(&view->shape, job) && theirs.signature == ours.signature) {
+            runner->most_tokens =
+                (uint32_t)xpd_larger(runner->most_tokens, theirs.origin >> XPD_ORIGIN_BITS);
+            theirs.origin &= (1ULL << XPD_ORIGIN_BITS) - 1;
+            ours.origin = runner->origin;
+        }
         if (theirs.signature != ours.signature || theirs.origin != ours.origin) {
             const xpd_fault_t fault = {XPD_ERR_MISMATCH,
                                        XPD_FAULT_MISMATCH,
@@ -79,13 +86,28 @@ static bool collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     return true;
 }
 
+/* After a call's first collect. Returns whether it has more rounds. */
+static bool count_rounds(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_shape_t *shape = &runner->view.shape;
+    xpd_control_t *control = (xpd_control_t *)runner->view.control;
+    if (job->round || !xpd_job_has_rounds(shape, job))
+        return false;
+    uint32_t more =
+        runner->most_tokens ? (runner->most_tokens - 1) / xpd_round_tokens(shape, job) : 0;
+    control->rounds.last = runner->epoch + more;
+    xpd_release(&control->rounds.first, runner->epoch); /* A successor may read the two. */
+    return more;
+}
+
 static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
 {
     xpd_cpu_runner_t *runner = opened;
     xpd_control_t *control = (xpd_control_t *)runner->view.control;
     runner->epoch = epoch;
     runner->slot = (uint32_t)(epoch % runner->view.shape.depth);
-    runner->origin = xpd_job_makes_handle(job) ? epoch : xpd_handle_head(job)->origin;
+    runner->origin =
+        xpd_job_makes_handle(job) && !job->round ? epoch : xpd_handle_head(job)->origin;
     runner->skipped.status = XPD_OK;
     xpd_courtesy_claim(runner->courtesy.level, xpd_now_ns());
 
@@ -95,7 +117,9 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     else
         collected = collect(runner, job) && job->phases == XPD_PHASE_COLLECT;
     xpd_cell_t *cell = &control->cells[job->sequence % XPD_RING_CELLS];
-    if (job->sequence) /* First, because a successor takes an acknowledged job for done. */
+    bool done = job->sequence && !(collected && count_rounds(runner, job));
+    if (job->sequence &&
+        !job->round) /* First, because a successor takes an acknowledged job for done. */
         cell->result = runner->skipped;
     if (collected) {
         xpd_record_t *record = xpd_record(&runner->view, epoch);
@@ -104,7 +128,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
         /* Pairs with the acquire by which each source's executor finds its slot free. */
         xpd_release(&control->collected[runner->slot], epoch);
     }
-    if (job->sequence) {
+    if (done) {
         /* Pairs with the client's acquire, publishing the outputs and the result. */
         xpd_release(&cell->done, job->sequence);
         xpd_wake(&cell->done);

@@ -9,6 +9,7 @@
 #include "kernels/arrays.h"
 #include "kernels/collective.h"
 #include "kernels/cpu/courtesy.h"
+#include "kernels/cpu/rounds.h"
 #include "kernels/cpu/rows.h"
 #include "proto/record.h"
 
@@ -23,6 +24,7 @@ typedef struct {
     /* The operation being run. */
     uint64_t epoch, origin;
     uint32_t slot;
+    uint32_t most_tokens; /* Of any rank. Known only in a collect, and only if there are rounds. */
     xpd_fault_t skipped;
 
     /* Scratch. */
@@ -44,7 +46,9 @@ bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 static inline xpd_parcel_t xpd_cpu_parcel(const xpd_cpu_runner_t *runner, const xpd_job_t *job,
                                           uint32_t tokens)
 {
-    return (xpd_parcel_t){xpd_signature(job), tokens, runner->origin};
+    uint64_t own_tokens = xpd_has_rounds(&runner->view.shape) ? job->tokens : 0;
+    return (xpd_parcel_t){xpd_signature(job), tokens,
+                          runner->origin | own_tokens << XPD_ORIGIN_BITS};
 }
 
 /* Call it once the parcels are headed, and before their rows are written. */
@@ -67,8 +71,5 @@ static inline void xpd_cpu_filled(const xpd_cpu_runner_t *runner, uint32_t seat,
         xpd_release(&xpd_inbox_to(view, runner->slot, seat)->filled,
                     (uint64_t)(end - xpd_parcel_to(view, runner->slot, seat)));
 }
-
-/* Reads once a word that a client could be changing, so that a bound on it holds. */
-#define XPD_ONCE(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)
 
 #endif

@@ -47,7 +47,8 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps
     xpd_welcome_t reply = {.executor = group->executor,
                            .regions = member->gpu != NULL,
                            .spins = xpd_group_spins(group),
-                           .handle_bytes = member->view.handle_bytes};
+                           .handle_bytes = member->view.handle_bytes,
+                           .round_rows = member->view.shape.round_rows};
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
         reply.regions += regions_for(group, role) + (keeps && is_kept(group, role));
     if (member->gpu) {

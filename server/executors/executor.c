@@ -27,6 +27,7 @@ typedef struct {
     uint32_t sequence;
     uint32_t held_by; /* The last seat that kept it from its slot, or XPD_NONE. */
     uint64_t epoch;
+    uint64_t last_epoch; /* Of its call, once that is in its later rounds. */
     int64_t skew_ns;
     uint64_t bytes[XPD_ARG_COUNT];
 } task_t;
@@ -45,7 +46,7 @@ struct xpd_rank_executor {
     uint64_t taken, started; /* The last epochs taken and published. */
     uint64_t noted;          /* The last whose flag was seen to come up. */
     uint32_t task_count;
-    task_t tasks[XPD_RING_CELLS];
+    task_t tasks[XPD_RING_CELLS + 1]; /* One job may be two: see begin_rounds(). */
 };
 
 /* Fails this rank with what ended the group. That ends its waits, on the host and on a GPU. */
@@ -85,10 +86,16 @@ static xpd_status_t assign_epoch(xpd_rank_executor_t *executor, task_t *task)
     return task->epoch ? XPD_OK : xpd_fail(XPD_ERR_INVALID, "it collects nothing published");
 }
 
-static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
+static xpd_status_t check_task(const xpd_rank_executor_t *executor, task_t *task)
 {
     const xpd_view_t *view = &executor->member->view;
-    const xpd_extents_t extents = {view->shape, view->local_experts, view->handle_bytes};
+    task->job.round = 0;
+    return xpd_job_check(&(xpd_extents_t){view->shape, view->local_experts, view->handle_bytes},
+                         &task->job, task->bytes);
+}
+
+static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
+{
     while (executor->task_count < XPD_RING_CELLS) {
         uint32_t sequence = xpd_next_sequence(executor->sequence);
         const xpd_cell_t *cell = &executor->control->cells[sequence % XPD_RING_CELLS];
@@ -98,7 +105,7 @@ static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
         task->sequence = executor->sequence = sequence;
         task->job = cell->job;
         atomic_signal_fence(memory_order_seq_cst); /* From here on, only the copy is read. */
-        XPD_TRY(xpd_job_check(&extents, &task->job, task->bytes));
+        XPD_TRY(check_task(executor, task));
         XPD_TRY(assign_epoch(executor, task));
         xpd_recovery_t *recovery = &executor->control->recovery;
         recovery->epochs[sequence % XPD_RING_CELLS] = task->epoch;
@@ -110,10 +117,43 @@ static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
     return XPD_OK;
 }
 
+/* Moves a task on to the round of that epoch. Past the last, it is left with no phase. */
+static void enter_round(xpd_rank_executor_t *executor, task_t *task, uint32_t phase, uint64_t epoch)
+{
+    task->job.round += (uint32_t)(epoch - task->epoch);
+    task->job.phases = epoch <= task->last_epoch ? phase : 0;
+    task->epoch = epoch;
+    task->held_by = XPD_NONE;
+    if (task->job.phases == XPD_PHASE_PUBLISH)
+        xpd_stamp_taken(executor->member, &task->job, epoch, (uint64_t)xpd_now_ns());
+}
+
+/*
+ * If the call of the only task has collected its first round and has more, makes it two tasks. One
+ * publishes them, as far ahead as the slots allow, and the other collects them.
+ */
+static xpd_status_t begin_rounds(xpd_rank_executor_t *executor, task_t *task)
+{
+    uint64_t first = task->epoch, last = xpd_last_round(executor->member, &task->job, first);
+    uint64_t uncollected = xpd_first_uncollected(executor->member, first, last);
+    if (uncollected == first || uncollected > last)
+        return XPD_OK;
+    if (executor->task_count > 1 || executor->taken > last)
+        return xpd_fail(XPD_ERR_INVALID, "it overlaps a call that has rounds");
+    executor->taken = task->last_epoch = last;
+    task->job.flags &= ~(uint32_t)(XPD_JOB_WHOLE | XPD_JOB_COUNTED);
+    if (executor->started < last) {
+        task[1] = task[0];
+        task->sequence = 0;
+        enter_round(executor, task++, XPD_PHASE_PUBLISH, executor->started + 1);
+        executor->task_count++;
+    }
+    enter_round(executor, task, XPD_PHASE_COLLECT, uncollected);
+    return XPD_OK;
+}
+
 static xpd_status_t take_over(xpd_rank_executor_t *executor)
 {
-    const xpd_view_t *view = &executor->member->view;
-    const xpd_extents_t extents = {view->shape, view->local_experts, view->handle_bytes};
     xpd_unfinished_t jobs[XPD_RING_CELLS];
     XPD_TRY(xpd_recover_jobs(executor->member, executor->buffers, jobs, &executor->task_count));
     executor->sequence = xpd_acquire(&executor->control->recovery.sequence);
@@ -122,11 +162,11 @@ static xpd_status_t take_over(xpd_rank_executor_t *executor)
     for (uint32_t i = 0; i < executor->task_count; i++) {
         task_t *task = &executor->tasks[i];
         *task = (task_t){jobs[i].job, jobs[i].sequence, XPD_NONE, .epoch = jobs[i].epoch};
-        XPD_TRY(xpd_job_check(&extents, &task->job, task->bytes));
+        XPD_TRY(check_task(executor, task));
         task->job.phases &= jobs[i].phases;
         executor->taken += (task->job.phases & XPD_PHASE_PUBLISH) != 0;
     }
-    return XPD_OK;
+    return executor->task_count ? begin_rounds(executor, executor->tasks) : XPD_OK;
 }
 
 static bool can_run(xpd_rank_executor_t *executor, task_t *task)
@@ -141,7 +181,6 @@ static bool can_run(xpd_rank_executor_t *executor, task_t *task)
     uint32_t reader = xpd_first_behind(group, task->epoch - group->shape.depth, true);
     if (reader != XPD_NONE) {
         task->held_by = reader;
-        xpd_release(&executor->control->held_by, reader);
         xpd_release(&executor->control->held_epoch, task->epoch);
     }
     return reader == XPD_NONE;
@@ -179,7 +218,8 @@ static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
         xpd_stamp_arrivals(executor->member, task->epoch, task->skew_ns);
     }
     task->job.phases &= ~job.phases;
-    job.sequence = task->job.phases ? 0 : task->sequence;
+    bool ends = job.round ? task->epoch == task->last_epoch : !task->job.phases;
+    job.sequence = ends ? task->sequence : 0;
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
         if (job.at[arg])
             XPD_TRY(xpd_buffers_resolve(executor->buffers, &job.at[arg], task->bytes[arg]));
@@ -187,7 +227,9 @@ static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
     note_flags(executor);
     if (!executor->member->gpu && job.phases != XPD_PHASE_COUNT)
         announce(executor->member, task->epoch, job.phases == XPD_PHASE_COLLECT);
-    return XPD_OK;
+    if (job.round)
+        enter_round(executor, task, job.phases, task->epoch + 1);
+    return !job.round && job.phases == XPD_PHASE_COLLECT ? begin_rounds(executor, task) : XPD_OK;
 }
 
 /* Runs the oldest phase that can run. Returns whether anything happened. */

@@ -53,6 +53,24 @@ static xpd_status_t mend_gpu_handle(const xpd_member_t *member, const xpd_buffer
                          &each->epoch, sizeof each->epoch);
 }
 
+uint64_t xpd_last_round(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch)
+{
+    const xpd_control_t *control = xpd_member_control(member);
+    if (!xpd_job_has_rounds(&member->view.shape, job) ||
+        xpd_acquire(&control->rounds.first) != epoch)
+        return epoch;
+    return epoch +
+           xpd_smaller(XPD_ONCE(control->rounds.last) - epoch, member->view.shape.max_tokens);
+}
+
+uint64_t xpd_first_uncollected(const xpd_member_t *member, uint64_t first, uint64_t last)
+{
+    const uint64_t *collected = xpd_member_control(member)->collected;
+    while (first <= last && xpd_acquire(&collected[first % member->view.shape.depth]) >= first)
+        first++;
+    return first;
+}
+
 static xpd_status_t drop_finished_phases(const xpd_member_t *member, const xpd_buffers_t *buffers,
                                          xpd_unfinished_t *each, bool done)
 {
@@ -70,7 +88,8 @@ static xpd_status_t drop_finished_phases(const xpd_member_t *member, const xpd_b
         if (member->gpu)
             XPD_TRY(mend_gpu_handle(member, buffers, each));
     }
-    if (xpd_acquire(collected) >= each->epoch)
+    uint64_t last = xpd_last_round(member, &each->job, each->epoch);
+    if (xpd_first_uncollected(member, each->epoch, last) > last)
         *phases = 0;
     return *phases ? XPD_OK : mark_done(member, each->sequence);
 }

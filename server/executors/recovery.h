@@ -15,6 +15,11 @@ typedef struct {
     uint64_t epoch;
 } xpd_unfinished_t;
 
+/* The last epoch of a job whose first is `epoch`, as far as its kernels have found. */
+uint64_t xpd_last_round(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch);
+/* Of one call's epochs, which are collected in order. `last` + 1 if all have been. */
+uint64_t xpd_first_uncollected(const xpd_member_t *member, uint64_t first, uint64_t last);
+
 /* Lists them oldest first, and mends what kernels left half done. Nothing may be running. */
 xpd_status_t xpd_recover_jobs(const xpd_member_t *member, const xpd_buffers_t *buffers,
                               xpd_unfinished_t jobs[XPD_RING_CELLS], uint32_t *count);

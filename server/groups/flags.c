@@ -67,12 +67,23 @@ static bool holds_slot(const xpd_group_state_t *group, uint32_t seat, uint32_t h
     return node->acknowledged[held_epoch % group->shape.depth] + group->shape.depth < held_epoch;
 }
 
+static uint32_t find_holder(const xpd_member_t *member, uint64_t held_epoch)
+{
+    const xpd_group_state_t *group = member->group;
+    if (group->executor == XPD_EXECUTOR_INLINE)
+        return xpd_acquire(&xpd_member_control(member)->held_by);
+    /* An executor sleeps until the last has collected, so the seat that it noted may be stale. */
+    uint64_t before = held_epoch - group->shape.depth;
+    bool can_collect = xpd_first_behind(group, before, false) == XPD_NONE;
+    return can_collect ? xpd_first_behind(group, before, true) : XPD_NONE;
+}
+
 uint64_t xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS])
 {
     const xpd_group_state_t *group = member->group;
     const xpd_control_t *control = xpd_member_control(member);
     uint64_t published = xpd_acquire(&control->published), held = xpd_acquire(&control->held_epoch);
-    uint32_t held_by = held > published ? xpd_acquire(&control->held_by) : XPD_NONE;
+    uint32_t held_by = held > published ? find_holder(member, held) : XPD_NONE;
     bool lacks_parcel = false, lacks_slot = false;
     for (uint32_t seat = 0; seat < group->shape.ranks; seat++) {
         if (xpd_seat_epoch(group, seat) < published)

@@ -2,6 +2,7 @@
 
 #include "base/wait.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 
 bool xpd_member_is_awaited(const xpd_member_t *member)
@@ -19,9 +20,9 @@ bool xpd_group_spins(const xpd_group_state_t *group)
     return (uint32_t)xpd_core_count() >= threads;
 }
 
-static const char *value_text(uint32_t value, const char *const *words, char text[16])
+static const char *value_text(uint64_t value, const char *const *words, char text[24])
 {
-    snprintf(text, 16, "%u", value);
+    snprintf(text, 24, "%" PRIu64, value);
     for (uint32_t i = 0; words && words[i]; i++) /* A newer peer may have more. */
         if (i == value)
             return words[i];
@@ -37,7 +38,7 @@ xpd_status_t xpd_group_compare(const xpd_group_state_t *group, uint32_t rank,
 #define FIELD(name) #name, shape->name, group->shape.name
     const struct {
         const char *name;
-        uint32_t asked, held;
+        uint64_t asked, held;
         const char *const *words;
     } fields[] = {{FIELD(ranks), NULL},
                   {FIELD(experts), NULL},
@@ -51,9 +52,10 @@ xpd_status_t xpd_group_compare(const xpd_group_state_t *group, uint32_t rank,
                   {FIELD(depth), NULL},
                   {FIELD(folded_only), NULL},
                   {FIELD(priority), xpd_priority_names},
-                  {FIELD(exchange_bytes), NULL}};
+                  {FIELD(exchange_bytes), NULL},
+                  {"memory_budget", xpd_budget(shape), xpd_budget(&group->shape), NULL}};
 #undef FIELD
-    char asked[16], held[16];
+    char asked[24], held[24];
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
         if (fields[i].asked != fields[i].held)
             return xpd_fail(XPD_ERR_MISMATCH,

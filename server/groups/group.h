@@ -2,16 +2,12 @@
 #ifndef XPD_SERVER_GROUPS_GROUP_H
 #define XPD_SERVER_GROUPS_GROUP_H
 
-#include "base/region.h"
-#include "proto/layout.h"
-#include "proto/message.h"
+#include "proto/footprint.h"
 #include "server/groups/ticket.h"
 #include "server/peers/peer.h"
 #include "server/tenants/tenant.h"
 
 #include <stdatomic.h>
-
-#define XPD_MEMBER_REGIONS (XPD_ROLE_MIRRORS + 1)
 
 typedef enum {
     XPD_STAGE_GATHERING, /* Ranks are missing. */

@@ -75,14 +75,7 @@ xpd_status_t xpd_group_choose(xpd_group_state_t *group)
 
 static xpd_memory_t memory_for(const xpd_group_state_t *group, xpd_role_t role)
 {
-    if (group->shape.device == XPD_DEVICE_CPU)
-        return XPD_MEMORY_HOST;
-    bool on_gpu = role == XPD_ROLE_STATE;
-    if (role == XPD_ROLE_WINDOW || role == XPD_ROLE_BOARD)
-        on_gpu = !group->windows_reason[0];
-    if (role == XPD_ROLE_OUTBOX || role == XPD_ROLE_MIRRORS)
-        on_gpu = group->direct;
-    return on_gpu ? XPD_MEMORY_GPU : XPD_MEMORY_PINNED;
+    return xpd_role_memory(&group->shape, role, group->windows_reason[0], group->direct);
 }
 
 static void close_once(int *fd)
@@ -170,20 +163,12 @@ static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
 
 static xpd_status_t make_all_regions(xpd_group_state_t *group, const xpd_view_t *view)
 {
-    bool spans = group->node_count > 1;
-    const uint64_t sizes[XPD_MEMBER_REGIONS] = {
-        [XPD_ROLE_CONTROL] = sizeof(xpd_control_t),
-        [XPD_ROLE_STATE] = sizeof(xpd_state_t),
-        [XPD_ROLE_HOST_BOARD] = spans ? xpd_host_board_bytes(view) : 0,
-        [XPD_ROLE_OUTBOX] = xpd_outbox_bytes(view),
-        [XPD_ROLE_RECORDS] = (uint64_t)view->record_count * view->record_bytes,
-        [XPD_ROLE_WINDOW] = view->window_stride,
-        [XPD_ROLE_BOARD] = view->board_stride,
-        [XPD_ROLE_MIRRORS] = view->mirror_stride};
-    uint64_t total = 0;
-    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
+    uint64_t sizes[XPD_MEMBER_REGIONS], total = 0;
+    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++) {
+        sizes[role] = xpd_role_bytes(view, role);
         if (sizes[role])
             total += group->locals * xpd_region_size(memory_for(group, role), sizes[role]);
+    }
     XPD_TRY(xpd_quota_take(group->tenant, XPD_QUOTA_MEMORY, total, "a group"));
     group->charged_bytes = total;
     XPD_TRY(
@@ -194,6 +179,21 @@ static xpd_status_t make_all_regions(xpd_group_state_t *group, const xpd_view_t 
     return XPD_OK;
 }
 
+/* Parcels have one size everywhere, so each daemon fits every node, smallest first. */
+static xpd_status_t fit_budget(const xpd_group_state_t *group, xpd_shape_t *shape)
+{
+    bool sizes[XPD_MAX_RANKS + 1] = {false};
+    for (uint32_t node = 0; node < group->node_count; node++)
+        sizes[group->nodes[node].count] = true;
+    shape->round_rows = 0;
+    /* Twice, because rounds make handles larger on the nodes that had no need of them. */
+    for (int pass = 0; pass < 2; pass++)
+        for (uint32_t locals = 1; locals <= shape->ranks; locals++)
+            if (sizes[locals])
+                XPD_TRY(xpd_fit_budget(shape, group->placement, locals));
+    return xpd_check_rounds(shape);
+}
+
 xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
 {
     xpd_view_t view;
@@ -201,12 +201,13 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
     shape.executor = group->executor;
     if (xpd_settings.priorities == XPD_PRIORITIES_OFF) /* Kernels and shippers go by the view. */
         shape.priority = XPD_PRIORITY_NORMAL;
+    XPD_TRY(fit_budget(group, &shape));
     xpd_layout_plan(&view, &shape, group->placement, group->locals, group->node_count);
 
     xpd_status_t status = make_all_regions(group, &view);
     if (status == XPD_ERR_NO_MEMORY)
-        return xpd_fail(status, "%s; lower max_tokens or depth%s", xpd_last_error(),
-                        shape.folded_only ? "" : ", or set folded_only");
+        return xpd_fail(status, "%s; lower max_tokens or depth, or set %smemory_budget",
+                        xpd_last_error(), shape.folded_only ? "" : "folded_only or ");
     XPD_TRY(status);
     if (shape.device == XPD_DEVICE_CUDA && !group->resumed)
         XPD_TRY(make_image(group));

@@ -6,11 +6,6 @@
 #include "server/groups/flags.h"
 #include "server/shippers/span.h"
 
-static uint64_t larger(uint64_t a, uint64_t b)
-{
-    return a > b ? a : b;
-}
-
 /* A rank that has published an epoch had found the one before it in that slot acknowledged. */
 static void recover_acknowledgements(xpd_group_state_t *group, uint32_t slot)
 {
@@ -18,9 +13,9 @@ static void recover_acknowledgements(xpd_group_state_t *group, uint32_t slot)
     for (uint32_t seat = 0; seat < group->locals; seat++) {
         uint64_t published = xpd_seat_epoch(group, seat);
         if (published >= slot + depth)
-            released = larger(released, published - (published - slot) % depth - depth);
-        released =
-            larger(released, xpd_acquire(xpd_released(&xpd_member_at(group, seat)->view, slot)));
+            released = xpd_larger(released, published - (published - slot) % depth - depth);
+        released = xpd_larger(released,
+                              xpd_acquire(xpd_released(&xpd_member_at(group, seat)->view, slot)));
     }
     group->released[slot] = released;
     for (uint32_t node = 1; node < group->node_count; node++)
@@ -34,7 +29,7 @@ static uint64_t recover_gpu_flags(const xpd_group_state_t *group, uint32_t slot,
 {
     uint64_t landed = 0;
     for (uint32_t seat = 0; seat < group->locals; seat++)
-        landed = larger(
+        landed = xpd_larger(
             landed,
             xpd_acquire(&xpd_landed_inbox(&xpd_member_at(group, seat)->view, slot, source)->epoch));
     for (uint32_t seat = 0; seat < group->locals; seat++) /* Pairs with fetch(). */

@@ -8,21 +8,9 @@
 
 #define HALF_LIFE 256 /* Dispatches, for an expert's recent rows. */
 
-#define ONCE(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)
-
-static uint64_t later(uint64_t a, uint64_t b)
-{
-    return a > b ? a : b;
-}
-
-static uint64_t earlier(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
 static uint64_t within(uint64_t ns, uint64_t first, uint64_t last)
 {
-    return earlier(later(ns, first), last);
+    return xpd_smaller(xpd_larger(ns, first), last);
 }
 
 void xpd_timing_landed(xpd_group_state_t *group, uint32_t rank, uint64_t epoch,
@@ -36,8 +24,9 @@ void xpd_timing_landed(xpd_group_state_t *group, uint32_t rank, uint64_t epoch,
 
 int64_t xpd_timing_published(const xpd_member_t *member, uint64_t epoch)
 {
-    return member->gpu ? 0
-                       : (int64_t)ONCE(xpd_record(&member->view, epoch)->publishing.published_ns);
+    return member->gpu
+               ? 0
+               : (int64_t)XPD_ONCE(xpd_record(&member->view, epoch)->publishing.published_ns);
 }
 
 /* NULL for a local source. */
@@ -96,23 +85,24 @@ static void split_waits(const xpd_rank_history_t *rank, xpd_record_t *raw,
                         xpd_kept_record_t *record, xpd_wait_t *totals)
 {
     const xpd_group_history_t *group = rank->group;
-    uint32_t held_by = ONCE(raw->entered.held_by);
+    uint32_t held_by = XPD_ONCE(raw->entered.held_by);
     uint32_t holder = held_by < group->locals ? group->ranks[held_by].rank : XPD_NONE;
     uint64_t held_ns = record->freed_ns - record->entered_ns, peer_ns = 0;
     record->arrived_ns = record->collecting_ns;
     for (uint32_t source = 0; source < group->shape.ranks; source++) {
         if (source == rank->rank)
             continue;
-        uint64_t at = within(ONCE(xpd_missed(raw)[source]), record->collecting_ns, record->done_ns);
+        uint64_t at =
+            within(XPD_ONCE(xpd_missed(raw)[source]), record->collecting_ns, record->done_ns);
         const xpd_shipment_t *times = shipment_of(group, source, record->epoch);
         xpd_wait_t wait = {source, at - record->collecting_ns, 0};
         if (times) {
-            wait.network_ns = earlier(wait.peer_ns, xpd_transit_ns(times));
+            wait.network_ns = xpd_smaller(wait.peer_ns, xpd_transit_ns(times));
             wait.peer_ns -= wait.network_ns;
             keep_shipment(record, source, times);
         }
-        record->arrived_ns = later(record->arrived_ns, at);
-        peer_ns = later(peer_ns, wait.peer_ns);
+        record->arrived_ns = xpd_larger(record->arrived_ns, at);
+        peer_ns = xpd_larger(peer_ns, wait.peer_ns);
         wait.peer_ns += source == holder ? held_ns : 0;
         note_wait(record, wait, totals);
     }
@@ -126,16 +116,17 @@ static bool split(const xpd_rank_history_t *rank, uint64_t epoch, xpd_kept_recor
 {
     xpd_record_t *raw = xpd_record(&rank->member->view, epoch);
     /* Pairs with the CPU kernels' release. */
-    if (xpd_acquire(&raw->done.epoch) != epoch || ONCE(raw->entered.epoch) != (uint32_t)epoch)
+    if (xpd_acquire(&raw->done.epoch) != epoch || XPD_ONCE(raw->entered.epoch) != (uint32_t)epoch)
         return false;
-    uint64_t entered = ONCE(raw->entered.ns), done = later(ONCE(raw->done.ns), entered);
+    uint64_t entered = XPD_ONCE(raw->entered.ns),
+             done = xpd_larger(XPD_ONCE(raw->done.ns), entered);
     *record = (xpd_kept_record_t){.epoch = epoch, .entered_ns = entered, .done_ns = done};
-    record->kind = (uint32_t)within(ONCE(raw->entered.kind), XPD_KIND_DISPATCH, XPD_KINDS - 1);
-    record->published_ns = within(ONCE(raw->publishing.published_ns), entered, done);
-    record->freed_ns = within(ONCE(raw->publishing.freed_ns), entered, record->published_ns);
-    record->collecting_ns = within(ONCE(raw->collecting_ns), record->published_ns, done);
+    record->kind = (uint32_t)within(XPD_ONCE(raw->entered.kind), XPD_KIND_DISPATCH, XPD_KINDS - 1);
+    record->published_ns = within(XPD_ONCE(raw->publishing.published_ns), entered, done);
+    record->freed_ns = within(XPD_ONCE(raw->publishing.freed_ns), entered, record->published_ns);
+    record->collecting_ns = within(XPD_ONCE(raw->collecting_ns), record->published_ns, done);
     split_waits(rank, raw, record, totals);
-    record->resumed_ns = within(ONCE(raw->resumed_ns), record->arrived_ns, done);
+    record->resumed_ns = within(XPD_ONCE(raw->resumed_ns), record->arrived_ns, done);
     record->moving_ns = record->published_ns - record->freed_ns + done - record->resumed_ns;
     record->total_ns = record->peer_ns + record->network_ns + record->moving_ns;
     return true;
@@ -148,15 +139,16 @@ static void relate(const xpd_rank_history_t *rank, xpd_kept_record_t *record)
     const xpd_kept_record_t *last = &rank->records[(count - 1) % XPD_KEPT];
     if (count == 0 || last->epoch + 1 != record->epoch)
         return;
-    uint64_t from = earlier(last->published_ns, record->published_ns), to = record->published_ns;
+    uint64_t from = xpd_smaller(last->published_ns, record->published_ns),
+             to = record->published_ns;
     uint64_t waited = within(record->freed_ns, from, to) - within(record->entered_ns, from, to);
     for (uint64_t i = xpd_first_kept(count, rank->group->shape.depth); i < count; i++) {
         const xpd_kept_record_t *each = &rank->records[i % XPD_KEPT];
         waited += within(each->arrived_ns, from, to) - within(each->collecting_ns, from, to);
-        last_done = later(last_done, each->done_ns);
+        last_done = xpd_larger(last_done, each->done_ns);
     }
-    record->busy_ns = to - from - earlier(waited, to - from);
-    record->idle_ns = record->entered_ns - earlier(last_done, record->entered_ns);
+    record->busy_ns = to - from - xpd_smaller(waited, to - from);
+    record->idle_ns = record->entered_ns - xpd_smaller(last_done, record->entered_ns);
 }
 
 void xpd_totals_add(xpd_totals_t *totals, uint64_t total_ns)
@@ -175,7 +167,7 @@ static void count_rows(xpd_rank_history_t *rank, uint64_t epoch)
     const uint32_t *rows = xpd_expert_rows(view, xpd_record(view, epoch));
     uint32_t ages = ++rank->dispatches % HALF_LIFE == 0;
     for (uint32_t i = 0; i < rank->expert_count; i++) {
-        uint32_t count = ONCE(rows[i]);
+        uint32_t count = XPD_ONCE(rows[i]);
         rank->loads[i].rows += count;
         rank->loads[i].recent_rows = (rank->loads[i].recent_rows >> ages) + count;
     }

@@ -74,14 +74,18 @@ class Group:
         self.allocations.remove(address)
         check(lib.xpd_free(address))
 
+    def reserve(self, size):
+        """Makes the allocation that the next arrays are carved from."""
+        self._next = self.alloc(size)
+        self._end = self._next + size
+
     def carve(self, size):
         """Daemon-owned memory. Small arrays share an allocation, which is slow on a GPU."""
         size = ceil_div(size, 256) * 256
-        if size > ARENA_BYTES // 2:
-            return self.alloc(size)
         if self._next + size > self._end:
-            self._next = self.alloc(ARENA_BYTES)
-            self._end = self._next + ARENA_BYTES
+            if size > ARENA_BYTES // 2:
+                return self.alloc(size)
+            self.reserve(ARENA_BYTES)
         self._next += size
         return self._next - size
 
@@ -142,6 +146,11 @@ class Rank:
         for name, value in fields.items():
             setattr(config, name, value)
         return config
+
+    def group_bytes(self, shape, node_ranks=0, **fields):
+        size = ctypes.c_size_t()
+        check(lib.xpd_group_bytes(self.config(shape, **fields), node_ranks, size))
+        return size.value
 
     def join(self, shape=None, config=None, **fields):
         """Joins with the default shape unless given one. `fields` are those of xpd_config_t."""

@@ -30,7 +30,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._group import Group
-from ._join import join
+from ._join import group_bytes, join
 from ._native import lib as _lib
 from ._pending import Pending
 from ._timing import Timing
@@ -57,6 +57,7 @@ __all__ = [
     "TimedOutError",
     "Timing",
     "UnsupportedError",
+    "group_bytes",
     "join",
 ]
 

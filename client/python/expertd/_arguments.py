@@ -1,5 +1,6 @@
 """Checks of arguments that are not arrays. ctypes alone would truncate them in silence."""
 
+import ctypes
 import math
 import numbers
 import operator
@@ -55,3 +56,10 @@ def integers(name: str, values: Any) -> list[int]:
     if not isinstance(listed, list | tuple | range):
         raise InvalidError(f"{name} is {values!r}, but must be a sequence of integers")
     return [integer(f"{name}[{i}]", value) for i, value in enumerate(listed)]
+
+
+def placement_table(placement: Any, experts: int) -> "ctypes.Array[ctypes.c_int32]":
+    owners = integers("placement", placement)
+    if len(owners) != experts:
+        raise InvalidError(f"placement has {len(owners)} entries, but experts is {experts}")
+    return (ctypes.c_int32 * experts)(*owners)

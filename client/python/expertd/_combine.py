@@ -86,7 +86,8 @@ class Combine:
     def publish(self) -> None:
         self._stream = self._member.stream()
         self._member.call(lib.xpd_combine_publish, self._in, self._stream, self._operation)
-        self._y = None
+        if not self._context.has_rounds:
+            self._y = None
 
     def collect(self) -> Array:
         rows, out = self._output()

@@ -17,4 +17,5 @@ class Context:
     hidden: int
     max_tokens: int
     dtype: str
+    has_rounds: bool  # Then a collect reads the inputs of its publish.
     handles: Watch[int] = field(default_factory=Watch)

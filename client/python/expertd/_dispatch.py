@@ -220,7 +220,8 @@ class Dispatch:
         stream = self._member.stream()
         self._member.call(lib.xpd_dispatch_publish, self._in, stream, handle, self._operation)
         self._adopt(handle.value)
-        self._inputs.clear()
+        if not self._context.has_rounds:
+            self._inputs.clear()
 
     def collect(self) -> Batch:
         def call(out: _native.DispatchOut) -> None:

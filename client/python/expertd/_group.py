@@ -47,6 +47,8 @@ class Group:
         executor: "daemon" or "inline", whichever was chosen.
         device: "cpu" or "cuda:N".
         exchange_bytes: The most that an exchange moves to one peer.
+        round_rows: If the memory budget cuts large calls into rounds, the most rows that one moves
+            to a rank. Otherwise None.
         name, rank, ranks, experts, top_k, hidden, max_tokens, dtype, depth, sms: As joined.
     """
 
@@ -68,6 +70,7 @@ class Group:
         self.depth: int = info.depth
         self.sms: int = info.sms
         self.exchange_bytes: int = info.exchange_bytes
+        self.round_rows: int | None = info.round_rows or None
         self._member = member
         self._pending: Watch[Operation[Any]] = Watch()
         self._context = Context(
@@ -79,6 +82,7 @@ class Group:
             self.hidden,
             self.max_tokens,
             dtype,
+            has_rounds=info.round_rows > 0,
         )
         # The other ranks must not wait for a group that nobody holds. Exiting tells them anyway.
         weakref.finalize(self, _leave, self._context, False).atexit = False

@@ -2,11 +2,12 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from . import _dtypes, _native
-from ._arguments import choice, integer, integers, milliseconds, text
+from ._arguments import choice, integer, milliseconds, placement_table, text
 from ._arrays import Array
 from ._device import Device
 from ._errors import InvalidError
@@ -25,6 +26,35 @@ _PRIORITIES = {
     "high": _native.PRIORITY_HIGH,
 }
 _POLICIES = {"fail": _native.ON_FAILURE_FAIL}
+_DEVICES = {"cpu": _native.DEVICE_CPU, "cuda": _native.DEVICE_CUDA}
+
+
+def _config(
+    shape: Sequence[int],
+    dtype: Any,
+    placement: Sequence[int] | Array | None,
+    depth: int,
+    folded_only: bool,
+    exchange_bytes: int | None,
+    memory_budget: int | None,
+) -> _native.Config:
+    """The fields that decide how much memory a group takes."""
+    names = "ranks", "experts", "top_k", "hidden", "max_tokens"
+    config = _native.Config(
+        **{name: integer(name, value) for name, value in zip(names, shape, strict=True)},
+        dtype=choice("dtype", _dtypes.parse(dtype), _dtypes.FLOATS),
+        depth=integer("depth", depth, 1),
+        folded_only=bool(folded_only),
+    )
+    if exchange_bytes is not None:
+        limits = _native.MIN_EXCHANGE_BYTES, _native.MAX_EXCHANGE_BYTES
+        config.exchange_bytes = integer("exchange_bytes", exchange_bytes, *limits)
+    if memory_budget is not None:
+        config.memory_budget = integer("memory_budget", memory_budget, 1, sys.maxsize)
+    if placement is not None:
+        config.table = placement_table(placement, config.experts)  # Keeps it alive.
+        config.placement = ctypes.addressof(config.table)
+    return config
 
 
 def join(
@@ -51,6 +81,7 @@ def join(
     label: str | None = None,
     priority: Literal["low", "normal", "high"] = "normal",
     secret: str | None = None,
+    memory_budget: int | None = None,
 ) -> Group:
     """Joins the named group, and returns when all its ranks have.
 
@@ -81,49 +112,64 @@ def join(
         label: Names this process in diagnoses. Default: $EXPERTD_LABEL, or the host name.
         priority: Whose work the daemon does first when groups compete. None is starved.
         secret: Only ranks that give this text can join. Default: $EXPERTD_SECRET, or none.
+        memory_budget: The most bytes for each rank, as `group_bytes()` counts them. If that cuts
+            large calls into rounds, which needs the CPU, `wait()` for each `Pending` in order, and
+            leave its inputs unchanged until then.
     """
-    dtype_name = _dtypes.parse(dtype)
     where = Device(device)
-    config = _native.Config(
-        name=text("name", name),
-        socket=None if socket is None else text("socket", socket),
-        rank=integer("rank", rank),
-        ranks=integer("ranks", ranks),
-        experts=integer("experts", experts),
-        top_k=integer("top_k", top_k),
-        hidden=integer("hidden", hidden),
-        max_tokens=integer("max_tokens", max_tokens),
-        dtype=choice("dtype", dtype_name, _dtypes.FLOATS),
-        device=_native.DEVICE_CUDA if where.is_gpu else _native.DEVICE_CPU,
-        executor=choice("executor", executor, _EXECUTORS),
-        on_failure=choice("on_failure", on_failure, _POLICIES),
-        depth=integer("depth", depth, 1),
-        folded_only=bool(folded_only),
-        gpu=where.ordinal,
-        sms=0 if sms is None else integer("sms", sms, 1),
-        join_timeout_ms=milliseconds("join_timeout", join_timeout),
-        timeout_ms=milliseconds("timeout", timeout),
-        label=None if label is None else text("label", label),
-        priority=choice("priority", priority, _PRIORITIES),
-    )
+    shape = ranks, experts, top_k, hidden, max_tokens
+    config = _config(shape, dtype, placement, depth, folded_only, exchange_bytes, memory_budget)
+    config.name = text("name", name)
+    config.socket = None if socket is None else text("socket", socket)
+    config.rank = integer("rank", rank)
+    config.device = _native.DEVICE_CUDA if where.is_gpu else _native.DEVICE_CPU
+    config.executor = choice("executor", executor, _EXECUTORS)
+    config.on_failure = choice("on_failure", on_failure, _POLICIES)
+    config.gpu = where.ordinal
+    config.sms = 0 if sms is None else integer("sms", sms, 1)
+    config.join_timeout_ms = milliseconds("join_timeout", join_timeout)
+    config.timeout_ms = milliseconds("timeout", timeout)
+    config.label = None if label is None else text("label", label)
+    config.priority = choice("priority", priority, _PRIORITIES)
     if secret is not None:
         if not isinstance(secret, str) or "\0" in secret:  # The error must not repeat it.
             raise InvalidError("secret must be text without a NUL")
         config.secret = text("secret", secret)
-    if exchange_bytes is not None:
-        limits = _native.MIN_EXCHANGE_BYTES, _native.MAX_EXCHANGE_BYTES
-        config.exchange_bytes = integer("exchange_bytes", exchange_bytes, *limits)
-    if placement is not None:
-        owners = integers("placement", placement)
-        if len(owners) != config.experts:
-            raise InvalidError(f"placement has {len(owners)} entries, but experts is {experts}")
-        table = (ctypes.c_int32 * len(owners))(*owners)
-        config.placement = ctypes.addressof(table)
     if where.is_gpu:
         free_orphans()
     member = Member(config, where)
     try:
-        return Group(member, config, dtype_name)
+        return Group(member, config, _dtypes.parse(dtype))
     except BaseException:
         member.leave(wait=False)
         raise
+
+
+def group_bytes(
+    *,
+    ranks: int,
+    experts: int,
+    top_k: int,
+    hidden: int,
+    max_tokens: int,
+    dtype: Any = "bfloat16",
+    device: Any = "cpu",
+    placement: Sequence[int] | Array | None = None,
+    depth: int = 2,
+    folded_only: bool = False,
+    exchange_bytes: int | None = None,
+    memory_budget: int | None = None,
+    node_ranks: int | None = None,
+) -> int:
+    """The bytes that `join()` would take for each rank, on a node with `node_ranks` of them.
+
+    By default all are on one node. It needs no daemon and no GPU. On a GPU it is an upper bound.
+    Under the daemon executor, the arrays of operations come on top.
+    """
+    shape = ranks, experts, top_k, hidden, max_tokens
+    config = _config(shape, dtype, placement, depth, folded_only, exchange_bytes, memory_budget)
+    config.device = choice("device", str(device).partition(":")[0], _DEVICES)
+    result = ctypes.c_size_t()
+    here = 0 if node_ranks is None else integer("node_ranks", node_ranks, 1)
+    _native.check(_native.lib.xpd_group_bytes(config, here, result))
+    return result.value

@@ -62,6 +62,7 @@ class Config(_Sized):
         ("priority", c_int),
         ("reserved", c_int32),
         ("secret", c_char_p),
+        ("memory_budget", c_size_t),
     ]
 
 
@@ -75,6 +76,8 @@ class GroupInfo(_Sized):
         ("sms", c_int32),
         ("failure", c_void_p),
         ("exchange_bytes", c_size_t),
+        ("round_rows", c_int32),
+        ("reserved", c_int32),
     ]
 
 
@@ -182,6 +185,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_version": (c_char_p,),
     "xpd_status_name": (c_char_p, c_int),
     "xpd_last_error": (c_char_p,),
+    "xpd_group_bytes": (c_int, POINTER(Config), c_int32, POINTER(c_size_t)),
     "xpd_join": (c_int, POINTER(Config), POINTER(_GROUP)),
     "xpd_leave": (None, _GROUP),
     "xpd_group_info": (c_int, _GROUP, POINTER(GroupInfo)),

@@ -1,0 +1,121 @@
+/* Reads xpd_config_t: into a request to join, or into the memory that it would take. */
+#include "base/text.h"
+#include "client/lib/group.h"
+#include "proto/footprint.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define DEFAULT_DEPTH 2
+#define DEFAULT_JOIN_TIMEOUT_MS 120000
+#define DEFAULT_EXCHANGE_BYTES (1 << 20)
+/* A rank has a parcel for every rank, so in a large group the default shrinks to fit this. */
+#define DEFAULT_SLOT_BYTES (64 << 20)
+
+static xpd_status_t choose_exchange_bytes(size_t wanted, xpd_shape_t *shape)
+{
+    uint32_t share = DEFAULT_SLOT_BYTES / shape->ranks;
+    if (wanted == 0)
+        wanted = share < DEFAULT_EXCHANGE_BYTES ? share : DEFAULT_EXCHANGE_BYTES;
+    shape->exchange_bytes = (uint32_t)wanted;
+    return xpd_check_range("exchange_bytes", (int64_t)wanted, XPD_MIN_EXCHANGE_BYTES,
+                           XPD_MAX_EXCHANGE_BYTES);
+}
+
+static xpd_status_t choose_label(const char *given, char label[XPD_MAX_NAME + 1])
+{
+    const char *variable = getenv("EXPERTD_LABEL");
+    if (!given && (!variable || !*variable)) {
+        gethostname(label, XPD_MAX_NAME);
+        return XPD_OK;
+    }
+    XPD_TRY(xpd_check_name(given ? "the label" : "$EXPERTD_LABEL", given ? given : variable));
+    snprintf(label, XPD_MAX_NAME + 1, "%s", given ? given : variable);
+    return XPD_OK;
+}
+
+static xpd_status_t choose_secret(const char *given, char secret[XPD_MAX_SECRET + 1])
+{
+    const char *text = given ? given : getenv("EXPERTD_SECRET");
+    size_t bytes = text ? strlen(text) : 0;
+    while (!given && bytes && isspace((unsigned char)text[bytes - 1])) /* As read from a file. */
+        bytes--;
+    XPD_TRY(xpd_check_range("the length of the secret", (int64_t)bytes, 0, XPD_MAX_SECRET));
+    snprintf(secret, XPD_MAX_SECRET + 1, "%.*s", (int)bytes, text ? text : "");
+    return XPD_OK;
+}
+
+static xpd_status_t read_shape(const xpd_config_t *config, xpd_shape_t *shape, int32_t *placement)
+{
+    *shape = (xpd_shape_t){.ranks = (uint32_t)config->ranks,
+                           .experts = (uint32_t)config->experts,
+                           .top_k = (uint32_t)config->top_k,
+                           .hidden = (uint32_t)config->hidden,
+                           .max_tokens = (uint32_t)config->max_tokens,
+                           .dtype = config->dtype,
+                           .device = config->device,
+                           .executor = config->executor,
+                           .on_failure = config->on_failure,
+                           .depth = (uint32_t)(config->depth ? config->depth : DEFAULT_DEPTH),
+                           .folded_only = config->folded_only != 0,
+                           .priority = config->priority,
+                           .budget_low = (uint32_t)config->memory_budget,
+                           .budget_high = (uint32_t)(config->memory_budget >> 32)};
+    XPD_TRY(xpd_shape_check(shape, config->placement));
+    XPD_TRY(choose_exchange_bytes(config->exchange_bytes, shape));
+    if (config->placement)
+        memcpy(placement, config->placement, shape->experts * sizeof *placement);
+    else
+        xpd_place_in_runs(shape, placement);
+    return XPD_OK;
+}
+
+xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join)
+{
+    XPD_TRY(xpd_check_name("the group's name", config->name));
+    *join = (xpd_join_t){
+        .rank = (uint32_t)config->rank,
+        .sms = (uint32_t)config->sms,
+        .join_timeout_ms =
+            (uint32_t)(config->join_timeout_ms ? config->join_timeout_ms : DEFAULT_JOIN_TIMEOUT_MS),
+        .timeout_ms = (uint32_t)config->timeout_ms,
+        .pid = (uint32_t)getpid(),
+        .keeps_regions = true};
+    XPD_TRY(choose_label(config->label, join->label));
+    XPD_TRY(choose_secret(config->secret, join->secret));
+    snprintf(join->name, sizeof join->name, "%s", config->name);
+    XPD_TRY(read_shape(config, &join->shape, join->placement));
+    XPD_TRY(xpd_check_range("rank", config->rank, 0, config->ranks - 1));
+    XPD_TRY(xpd_check_range("sms", config->sms, 0, INT32_MAX));
+    XPD_TRY(xpd_check_range("join_timeout_ms", config->join_timeout_ms, 0, INT32_MAX));
+    XPD_TRY(xpd_check_range("timeout_ms", config->timeout_ms, 0, INT32_MAX));
+    return xpd_check_range("reserved", config->reserved, 0, 0);
+}
+
+const char *xpd_socket_path(const xpd_config_t *config)
+{
+    const char *variable = getenv("EXPERTD_SOCKET");
+    if (config->socket)
+        return config->socket;
+    return variable && *variable ? variable : XPD_DEFAULT_SOCKET;
+}
+
+xpd_status_t xpd_group_bytes(const xpd_config_t *config, int32_t node_ranks, size_t *bytes)
+{
+    xpd_config_t own;
+    xpd_shape_t shape;
+    int32_t placement[XPD_MAX_EXPERTS];
+    XPD_TRY(XPD_NEED(bytes));
+    *bytes = 0;
+    XPD_TRY(XPD_READ_STRUCT(config, &own));
+    XPD_TRY(read_shape(&own, &shape, placement));
+    XPD_TRY(xpd_check_range("node_ranks", node_ranks, 0, shape.ranks));
+    uint32_t locals = node_ranks ? (uint32_t)node_ranks : shape.ranks;
+    XPD_TRY(xpd_fit_budget(&shape, placement, locals));
+    XPD_TRY(xpd_check_rounds(&shape));
+    *bytes = xpd_footprint(&shape, placement, locals); /* The shape's limits keep it below 2^53. */
+    return XPD_OK;
+}

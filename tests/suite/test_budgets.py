@@ -1,0 +1,290 @@
+"""Memory budgets: what a group takes, and calls that run as rounds."""
+
+import json
+import random
+import re
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from test_random_programs import pick, random_shape, random_traffic, with_random_rows_and_outputs
+from test_restarts import PATIENT, steps, until_it_advances
+
+import expertd
+from harness.arrays import assert_same_bits
+from harness.build import BIN
+from harness.operations import Combine, Dispatch
+from harness.rank import Rank, fails
+from harness.reference import Output, Shape, Traffic
+from harness.targets import cpu_only, long
+
+MIB = 1 << 20
+SMALL_EXCHANGE = {"exchange_bytes": 16}
+WIDE = Shape(3, hidden=4096, max_tokens=200)
+
+
+def least_budget(me, shape, node_ranks):
+    with pytest.raises(expertd.NoMemoryError) as refusal:
+        me.group_bytes(shape, node_ranks, memory_budget=1, **SMALL_EXCHANGE)
+    return int(re.search(r"at least (\d+)", str(refusal.value))[1])
+
+
+def budget_between(me, sockets, shape, share):
+    """That share of the way from the least that will do to the most that any node needs."""
+    sizes = {sockets.count(socket) for socket in sockets}
+    least = max(least_budget(me, shape, size) for size in sizes)
+    most = max(me.group_bytes(shape, size, **SMALL_EXCHANGE) for size in sizes)
+    return least + int(share * (most - least))
+
+
+def joined_with_rounds(ranks, shape=WIDE, share=0.02):
+    sockets = ranks.sockets
+
+    def join(me):
+        budget = budget_between(me, sockets, shape, share)
+        group = me.join(shape, memory_budget=budget, **SMALL_EXCHANGE)
+        assert 0 < group.info().round_rows < shape.max_tokens // 4
+
+    ranks.run(join)
+    return ranks
+
+
+@cpu_only
+@pytest.mark.parametrize("seed", range(12))
+def test_rounds_give_the_same_bits(team, seed):
+    def run(me, group):
+        shared, own = np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1 + me.rank])
+        results = []
+
+        def finish(operation):
+            if pick(own, True, False):
+                operation.run()
+            elif isinstance(operation, Dispatch) and pick(own, True, False):
+                operation.publish().verify_counts().collect()
+            else:
+                operation.publish().collect()
+            results.append(operation.verify())
+            return operation
+
+        def combine(of):
+            finish(Combine(of, not of.traffic.weighted, biases=pick(own, 0, 1, 2)))
+
+        first = finish(Dispatch(group, random_traffic(shared, group.shape)))
+        combine(first)
+        traffic = with_random_rows_and_outputs(shared, first.traffic)
+        combine(finish(Dispatch(group, traffic, repeat=first)))
+        return results
+
+    def body(me):
+        budget = budget_between(me, sockets, shape, [0, 0.01, 0.1, 0.5][seed % 4])
+        plain = run(me, me.join(shape))
+        cut = run(me, me.join(shape, name=f"{me.name}-cut", memory_budget=budget, **SMALL_EXCHANGE))
+        for ours, theirs in zip(cut, plain, strict=True):
+            for name in theirs:
+                assert_same_bits(name, ours[name], theirs[name])
+        return me.group.info().round_rows
+
+    rng = np.random.default_rng([seed, 99])
+    shape = random_shape(rng)
+    while not 50 < shape.max_tokens < 400 or shape.hidden < 200:  # So that windows are most of it.
+        shape = random_shape(rng)
+    ranks = team(shape.ranks)
+    sockets = ranks.sockets
+    (round_rows,) = set(ranks.run(body))
+    assert round_rows > 0
+
+
+@cpu_only
+def test_the_rank_with_the_most_tokens_decides_the_rounds(team):
+    def body(me):
+        group = me.group
+        rows = group.info().round_rows
+        group.round(group.traffic(tokens=[0, rows, 1]))
+        group.round(group.traffic(tokens=[0, 1, 2 * rows + 1]))
+
+    ranks = joined_with_rounds(team(3))
+    ranks.run(body)
+    assert ranks.status()["epoch"] == 2 * 1 + 2 * 3
+
+
+@cpu_only
+def test_a_small_output_is_reported_after_the_last_round(team):
+    def body(me):
+        traffic = me.group.traffic(tokens=200, outputs=(Output(capacity=300),))
+        dispatch, combine = me.group.prepare(traffic)
+        with fails("capacity", 300):
+            dispatch.run()
+        dispatch.verify(), combine.run().verify()
+
+    joined_with_rounds(team(3)).run(body)
+
+
+@cpu_only
+def test_calls_in_flight_are_collected_in_order(team):
+    def body(me):
+        group = me.group
+        first, second = (group.prepare(group.traffic(seed, tokens=200))[0] for seed in (1, 2))
+        if me.rank == 0:
+            first.run(), second.run()
+        else:
+            first.publish()
+            with fails("busy", "memory_budget"):
+                second.run()
+            second.publish()
+            for early in (second.collect, second.verify_counts):
+                with fails("busy", "in order"):
+                    early()
+            first.collect()
+            with fails("busy", "in order"):
+                expertd._native.check(expertd._native.lib.xpd_barrier(group.pointer, None))
+            second.verify_counts().collect()
+        first.verify(), second.verify()
+
+    joined_with_rounds(team(3)).run(body)
+
+
+@cpu_only
+def test_a_rank_that_is_lost_between_rounds_is_named(team):
+    def lost(me):
+        with fails("rank_lost", "rank 2"):
+            me.group.round(me.group.traffic(tokens=200))
+
+    ranks = joined_with_rounds(team(3))
+    ranks.only(2).run(lambda me: me.group.prepare(me.group.traffic(tokens=200))[0].publish() and 0)
+    waiting = ranks.without(2).start(lost)
+    ranks.until_waiting_for(2)
+    ranks.workers[2].kill()
+    waiting.result()
+
+
+@cpu_only
+def test_rounds_go_on_through_restarts(pool, team, tmp_path):
+    def body(me):
+        group, outputs = me.group, (Output(capacity=1000),)
+        dispatch, combine = group.prepare(
+            group.traffic(tokens=200, outputs=outputs), memory="daemon"
+        )
+        for step in steps(me, tmp_path):
+            dispatch.load(group.traffic(step, tokens=200, outputs=outputs))
+            combine.load()
+            for halves in [False, True] * 4:
+                for operation in (dispatch, combine):
+                    operation.publish().collect() if halves else operation.run()
+                dispatch.release()
+            dispatch.verify(), combine.verify()
+
+    cluster = pool.daemon(*PATIENT)
+    ranks = joined_with_rounds(team(3, cluster), Shape(3, hidden=512, max_tokens=200))
+    looping, dice = ranks.start(body), random.Random(0)
+    for _ in range(4):
+        until_it_advances(ranks)
+        time.sleep(dice.uniform(0, 0.05))
+        dice.choice(cluster.daemons).replace(signal.SIGKILL)
+    (tmp_path / "stop").touch()
+    looping.result(90)
+
+
+@cpu_only
+def test_budgets_that_differ_or_are_too_small_are_refused(team):
+    def body(me):
+        with fails("mismatch", "memory_budget", 5 << 30):
+            me.join(Shape(2), memory_budget=(5 << 30) + me.rank)
+        with fails("no_memory", "memory_budget", "at least"):
+            me.join(Shape(2), name=f"{me.name}-small", memory_budget=4096)
+
+    team(2).run(body)
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_r32_the_queried_size_is_enough_and_one_byte_less_is_not(pool, ranks):
+    shape, arrays = Shape(ranks), 4 * MIB
+
+    def r10(me):
+        group = me.join(shape)
+        group.reserve(arrays)
+        ids, weights = np.zeros((128, 4), np.int64), np.float32([[0.1, 0.2, 0.3, 0.4]] * 128)
+        traffic = Traffic(shape, 0, [ids] * ranks, [weights] * ranks, format="prequantised")
+        for words in (1, 16):
+            group.round(traffic.but(given_words=words), memory="daemon")
+
+    def refused(me):
+        with fails(("no_memory", "rank_lost"), "quota"):
+            me.join(shape)
+
+    def run(quota, body):
+        socket = pool.daemon("--tenants", f"name=default memory={quota}")[0].socket
+        members = [Rank(rank, "cpu-daemon", socket, "r32") for rank in range(ranks)]
+        try:
+            with ThreadPoolExecutor(ranks) as threads:
+                list(threads.map(body, members))
+        finally:
+            for me in members:
+                me.close()
+
+    node = ranks * expertd.group_bytes(ranks=ranks, experts=16, top_k=4, hidden=64, max_tokens=128)
+    run(node, lambda me: me.join(shape))
+    run(node - 1, refused)
+    run(node + ranks * arrays, r10)
+
+
+def test_the_size_needs_no_daemon_and_never_wraps():
+    largest = dict(ranks=1023, experts=4096, top_k=32, hidden=32768, max_tokens=65536, depth=8)
+    window = 8 * 1023 * 65536 * 32 * 32768 * 4
+    assert window < expertd.group_bytes(**largest, dtype="float32") < 1.01 * window
+    assert (
+        expertd.group_bytes(**largest, dtype="float32", node_ranks=1, device="cuda") > 1.99 * window
+    )
+    with fails("invalid", "ranks * max_tokens * top_k"):
+        expertd.group_bytes(**largest | {"ranks": 1024})
+    with fails("invalid", "node_ranks"):
+        expertd.group_bytes(**largest, node_ranks=1024)
+
+
+def test_the_calculator_gives_the_library_s_figure():
+    def size(*flags):
+        shape = "--ranks 32 --experts 256 --top-k 8 --hidden 7168 --max-tokens 8192".split()
+        command = [BIN / "expertctl", "size", *shape, *flags]
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+
+    shown = json.loads(size("--node-ranks", "8", "--memory-budget", "512 MiB", "--json").stdout)
+    expected = expertd.group_bytes(**LARGE, node_ranks=8)
+    assert shown == {"rank_bytes": expected, "node_ranks": 8, "node_bytes": 8 * expected}
+    assert 500 * MIB < expected <= 512 * MIB
+    assert "Each rank takes 7.1 GiB" in size("--folded-only").stdout
+    small = size("--memory-budget", "1M")
+    assert small.returncode == 1 and "needs at least" in small.stderr
+    assert size("--node-ranks", "33").returncode == 2
+
+
+LARGE = dict(ranks=32, experts=256, top_k=8, hidden=7168, max_tokens=8192, memory_budget=512 * MIB)
+
+
+@pytest.mark.parametrize("senders", [1, pytest.param(32, marks=long)])
+def test_32_ranks_of_8192_tokens_work_in_512_mib(pool, senders):
+    """Each rank's tokens all go to one other, which is the worst routing for a parcel."""
+
+    def rows(rank):
+        tokens = 8192 if rank < senders else 3
+        return np.random.default_rng(rank).integers(1, 0x7C00, (tokens, 7168), np.uint16)
+
+    def rank(number):
+        socket = cluster[number // 8].socket
+        with expertd.join("large", rank=number, socket=socket, dtype="float16", **LARGE) as group:
+            tokens, source = len(rows(number)), (number - 9) % 32
+            x = group.empty((tokens, 7168))
+            x.view(np.uint16)[:] = rows(number)
+            ids = np.tile(np.arange(8) + (number + 9) % 32 * 8, (tokens, 1))
+            batch = group.dispatch(x, ids, layout="by_token")
+            assert np.array_equal(batch.rows.view(np.uint16), rows(source))
+            assert np.array_equal(
+                group.combine(batch.rows, batch).view(np.uint16), x.view(np.uint16)
+            )
+            return group.round_rows
+
+    cluster = pool.daemon("--grace-period", "120s", nodes=4)
+    with ThreadPoolExecutor(32) as threads:
+        (round_rows,) = set(threads.map(rank, range(32)))
+    assert round_rows < 8192 // 16
