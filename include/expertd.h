@@ -20,7 +20,7 @@
  *   Every rank of a group publishes the same sequence of operations. Calls that publish
  *   (xpd_dispatch, xpd_combine, their _publish halves, xpd_barrier, xpd_all_reduce and
  *   xpd_exchange) must not overlap on one group. All other calls may come from any thread at any
- *   time, except that nothing may overlap xpd_leave().
+ *   time, except that nothing may overlap xpd_leave() or xpd_readmit().
  *   Collects may come in any order, but operation e is refused until e - depth is collected.
  *   A forked child cannot use its parent's groups.
  *
@@ -95,7 +95,8 @@ typedef enum {
 } xpd_executor_t;
 
 typedef enum {
-    XPD_ON_FAILURE_FAIL = 0 /* A lost rank ends every operation that it has not published. */
+    XPD_ON_FAILURE_FAIL = 0, /* A lost rank ends every operation that it has not published. */
+    XPD_ON_FAILURE_MASK = 1  /* Those go on without it. See xpd_mask(). Only on the CPU. */
 } xpd_on_failure_t;
 
 /* Whose work the daemon does first when groups compete. The values are not in that order. */
@@ -188,7 +189,7 @@ typedef struct {
     /*
      * (all) The most bytes that each rank may take, as xpd_group_bytes() counts them. Default: no
      * limit. If the worst routing needs more, a large dispatch or combine runs as several rounds,
-     * each an operation, with the same results. Only groups on the CPU can. In such a group:
+     * each an operation, with the same results. That needs the CPU and the fail policy, and then:
      *   - operations are collected in the order of their publishes, or refused (BUSY);
      *   - a publish's inputs must stay valid and unchanged until its collect is done.
      */
@@ -289,6 +290,7 @@ typedef struct {
     void *ids;
     xpd_id_type_t id_type;
     int32_t reserved;
+    int32_t *lacking; /* [ranks] 1 for each masked rank whose tokens are missing, else 0. */
 } xpd_dispatch_out_t;
 
 /*
@@ -336,6 +338,7 @@ typedef struct {
     void *rows;           /* [tokens, hidden], for the tokens that this rank dispatched. */
     const float *weights; /* [tokens, top_k]; needed by an unfolded combine, else NULL. */
     const void *bias[2];  /* Each NULL or [tokens, hidden]. */
+    int32_t *lacking;     /* NULL, or [ranks]: 1 for each masked rank whose terms are missing. */
 } xpd_combine_out_t;
 
 /* Returns the experts' outputs to their tokens. A handle serves any number of combines. */
@@ -373,13 +376,15 @@ typedef struct {
     size_t count;      /* Equal on every rank, like the next two. */
     xpd_dtype_t dtype; /* Need not be the group's. */
     xpd_reduce_op_t op;
+    int32_t *lacking; /* NULL, or [ranks]: 1 for each masked rank that any element lacks. */
 } xpd_all_reduce_t;
 
 /*
  * Reduces a vector of any length over the ranks. Let E be exchange_bytes, rounded down to a
  * multiple of 16. A vector of up to E bytes, and up to 1 MiB / (ranks - 2), is one operation.
- * A longer one takes two for every ranks * E bytes (or 1 GiB); with 1 or 2 ranks, one for every E.
- * The call is refused (BUSY) if any of these would come `depth` after an uncollected operation.
+ * A longer one takes two for every ranks * E bytes (or 1 GiB); with 1 or 2 ranks, or under the mask
+ * policy, one for every E. The call is refused (BUSY) if any of these would come `depth` after an
+ * uncollected operation.
  */
 xpd_status_t xpd_all_reduce(xpd_group_t *group, const xpd_all_reduce_t *call, void *stream);
 
@@ -395,6 +400,7 @@ typedef struct {
     size_t size;
     const xpd_transfer_t *sends, *receives; /* Both lists are in host memory. */
     int32_t send_count, receive_count;
+    int32_t *lacking; /* NULL, or [ranks]: 1 for each masked rank whose sends arrive as zeros. */
 } xpd_exchange_t;
 
 /*
@@ -408,6 +414,42 @@ typedef struct {
  * result of xpd_alloc(), and likewise the receives.
  */
 xpd_status_t xpd_exchange(xpd_group_t *group, const xpd_exchange_t *call, void *stream);
+
+/*
+ * Masks. Under XPD_ON_FAILURE_MASK, a rank that dies, fails or leaves is masked, and so are those
+ * of a node that is given up. Operations that it had not published go on without it: a dispatch
+ * lacks its tokens, a combine its experts' terms (weights are not scaled up), and an all-reduce its
+ * vector. Each result's `lacking` names those ranks; without this policy it must be NULL. For
+ * `depth` operations, survivors may differ in it. A rank that is masked between
+ * xpd_dispatch_counts() and the collect can make the collect's counts the smaller.
+ *
+ * xpd_mask() masks another rank, such as one that hangs, for the whole group. That rank fails with
+ * XPD_ERR_RANK_LOST. Any thread may call it, also while another waits for that rank.
+ */
+xpd_status_t xpd_mask(xpd_group_t *group, int32_t rank);
+/* Sets masked[r] to 1 or 0 for each of the ranks, in host memory. Never blocks. */
+xpd_status_t xpd_masked(xpd_group_t *group, int32_t *masked);
+
+typedef struct {
+    size_t size;
+    /* [experts]: each expert's rank from now on. Default: as it is. Equal on every rank. */
+    const int32_t *placement;
+    /* [ranks]: nonzero for those that get no replacement, and stay masked. Equal on every rank. */
+    const int32_t *absent;
+    int32_t timeout_ms; /* How long to wait for the others. Default: join_timeout_ms. */
+    int32_t reserved;
+} xpd_readmit_t;
+
+/*
+ * Starts a new generation of a group under the mask policy. Every survivor calls this with nothing
+ * in flight, while each replacement calls xpd_join() with the new placement, on any node.
+ *
+ * No address moves: xpd_alloc() results and xpd_group_info()'s pointers stay valid. Earlier handles
+ * can only be released. Until it returns, both generations take memory and count against quotas.
+ * If it fails, with TIMEOUT or MISMATCH for instance, the group goes on as it was and the call may
+ * be made again, unless xpd_check() then reports a failure.
+ */
+xpd_status_t xpd_readmit(xpd_group_t *group, const xpd_readmit_t *call);
 
 /*
  * Stamps the time on `stream`, to put around a collective of another library's. A mark ends the

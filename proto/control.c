@@ -75,6 +75,9 @@ xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shap
             fault->status,
             "ranks disagree at epoch %" PRIu64 ": rank %u runs %s, but rank %" PRId64 " runs %s",
             fault->epoch, rank, describe(v[3], v[4], ours), v[0], describe(v[1], v[2], theirs));
+    case XPD_FAULT_MASKED:
+        return xpd_fail(fault->status,
+                        "rank %u was masked: rank %" PRId64 " has gone on without it", rank, v[0]);
     case XPD_FAULT_BAD_ID:
         return xpd_fail(fault->status,
                         "on rank %u, ids[%" PRId64 "][%" PRId64 "] is %" PRId64

@@ -15,11 +15,12 @@
 #define XPD_CAUSE_BYTES 512
 
 enum {
-    XPD_FAULT_ABORTED = 1,  /* The cause is in the control page, or known to the library. */
-    XPD_FAULT_MISMATCH = 2, /* values: the other rank, its signature and origin, then ours. */
-    XPD_FAULT_BAD_ID = 3,   /* values: token, choice, id. */
-    XPD_FAULT_CAPACITY = 4, /* values: rows needed, capacity, layout. */
-    XPD_FAULT_SEND_SIZE = 5 /* values: the other rank, which of its sends, its bytes, then ours. */
+    XPD_FAULT_ABORTED = 1,   /* The cause is in the control page, or known to the library. */
+    XPD_FAULT_MISMATCH = 2,  /* values: the other rank, its signature and origin, then ours. */
+    XPD_FAULT_BAD_ID = 3,    /* values: token, choice, id. */
+    XPD_FAULT_CAPACITY = 4,  /* values: rows needed, capacity, layout. */
+    XPD_FAULT_SEND_SIZE = 5, /* values: the other rank, which of its sends, its bytes, then ours. */
+    XPD_FAULT_MASKED = 6     /* values: a rank that has masked this one. */
 };
 
 /* What a kernel reports. `status` is stored last, with release. */
@@ -87,6 +88,26 @@ typedef struct {
     xpd_stub_t stubs[XPD_MAX_DEPTH];
 } xpd_recovery_t;
 
+/* Which nodes a group has, for a successor that must go on without some of them. */
+typedef struct {
+    uint16_t node_of[XPD_MAX_RANKS]; /* By rank. This node is 0. */
+    struct {
+        uint64_t share, seating, rdma;
+    } nodes[XPD_MAX_RANKS];
+} xpd_roster_t;
+
+/* Used only under the mask policy. The daemon writes it. */
+typedef struct {
+    /* By rank: the first epoch that goes on without it, or 0. Once set, it only falls. */
+    uint64_t from[XPD_MAX_RANKS];
+    xpd_roster_t roster;
+} xpd_masks_t;
+
+XPD_INLINE bool xpd_lacks(uint64_t masked_from, uint64_t epoch)
+{
+    return masked_from && epoch >= masked_from;
+}
+
 typedef struct {
     /* Released by kernels after the flags and acknowledgements on the boards. */
     alignas(64) uint64_t published;
@@ -118,6 +139,7 @@ typedef struct {
     struct {
         uint64_t first, last;
     } rounds;
+    xpd_masks_t masks;
 } xpd_control_t;
 
 #ifndef __CUDACC__

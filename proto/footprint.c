@@ -89,10 +89,11 @@ xpd_status_t xpd_fit_budget(xpd_shape_t *shape, const int32_t *placement, uint32
 
 xpd_status_t xpd_check_rounds(const xpd_shape_t *shape)
 {
-    if (!xpd_has_rounds(shape) || shape->device == XPD_DEVICE_CPU)
+    /* Survivors that differed on a masked rank's tokens would differ on the number of rounds. */
+    if (!xpd_has_rounds(shape) || (shape->device == XPD_DEVICE_CPU && !xpd_masks(shape)))
         return XPD_OK;
     return xpd_fail(XPD_ERR_UNSUPPORTED,
                     "a memory_budget of %" PRIu64 " bytes would cut calls into rounds, which only "
-                    "groups on the CPU can run",
+                    "groups on the CPU with on_failure fail can run",
                     xpd_budget(shape));
 }

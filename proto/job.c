@@ -176,6 +176,10 @@ xpd_status_t xpd_job_check(const xpd_extents_t *extents, xpd_job_t *job,
     XPD_TRY(check_fields(extents, job));
     array_t arrays[XPD_ARG_COUNT] = {
         [XPD_ARG_HANDLE] = {"the handle", extents->handle_bytes / 16, 16, true}};
+    if (job->phases & XPD_PHASE_COLLECT)
+        arrays[XPD_ARG_OUT_LACKING] = (array_t){"lacking", extents->shape.ranks, 4, false};
+    if (job->at[XPD_ARG_OUT_LACKING] && !xpd_masks(&extents->shape))
+        return xpd_fail(XPD_ERR_INVALID, "lacking needs a group with on_failure mask");
     if (xpd_job_is_collective(job)) {
         XPD_TRY(collective_arrays(&extents->shape, job, arrays));
     } else if (job->kind == XPD_KIND_COMBINE) {

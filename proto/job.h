@@ -48,6 +48,7 @@ typedef enum {
     XPD_ARG_OUT_SOURCES,
     XPD_ARG_OUT_WEIGHTS,
     XPD_ARG_OUT_IDS,
+    XPD_ARG_OUT_LACKING,
     XPD_ARG_COUNT
 } xpd_arg_t;
 

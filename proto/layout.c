@@ -60,8 +60,9 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     view->places_offset = view->received_offset + ranks * tokens * sizeof(xpd_received_t);
     view->owed_offset = view->places_offset + ranks * tokens * top_k * sizeof(xpd_place_t);
     uint64_t whence = xpd_has_rounds(shape) ? ranks * tokens * sizeof(xpd_whence_t) : 0;
-    view->handle_bytes =
-        xpd_round_up(view->owed_offset + xpd_remotes(view) * sizeof(xpd_owed_t) + whence, XPD_LINE);
+    /* Handles outlive a readmit, which may change how many ranks are remote. */
+    uint64_t owed = (xpd_masks(shape) ? ranks : xpd_remotes(view)) * sizeof(xpd_owed_t);
+    view->handle_bytes = xpd_round_up(view->owed_offset + owed + whence, XPD_LINE);
 
     view->record_bytes = (uint32_t)xpd_round_up(sizeof(xpd_record_t) + ranks * sizeof(uint64_t) +
                                                     most_experts * sizeof(uint32_t),

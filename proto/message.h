@@ -12,12 +12,17 @@
  *                   <-    REGION
  *   TIMING          ->
  *                   <-    TIMING
+ *   MASK            ->
+ *                   <-    MASK
  *   FREE, GOODBYE   ->    (no reply)
  *
  * A rank whose daemon has gone resumes with the next one:
  *
  *   JOIN            ->    with its ticket, then a REGION for each that it kept, and each buffer
  *                   <-    READY, once every rank has come back
+ *
+ * A readmit is a further JOIN, answered like the first. After WELCOME the client sends READY, or
+ * ERROR if it cannot map the regions. The rank changes generation at the daemon's READY.
  *
  * ERROR can take the place of any reply.
  */
@@ -42,7 +47,8 @@ typedef enum {
     XPD_MESSAGE_ALLOC = 6,
     XPD_MESSAGE_FREE = 7,
     XPD_MESSAGE_GOODBYE = 8,
-    XPD_MESSAGE_TIMING = 9
+    XPD_MESSAGE_TIMING = 9,
+    XPD_MESSAGE_MASK = 10
 } xpd_message_type_t;
 
 typedef struct {
@@ -71,6 +77,8 @@ typedef struct {
     uint8_t ticket[XPD_TICKET_BYTES]; /* All zeros, unless it resumes. */
     char secret[XPD_MAX_SECRET + 1];
     uint32_t keeps_regions; /* Older libraries would take a kept region for one to map. */
+    /* At a readmit, one rank lists those that get no replacement. Its node seats them. */
+    uint8_t absent[XPD_MAX_RANKS];
 } xpd_join_t;
 
 /* The daemon's READY. */
@@ -101,7 +109,7 @@ typedef enum {
     XPD_ROLE_BUFFER
 } xpd_role_t;
 
-/* REGION; also ALLOC (bytes alone) and FREE (index alone). */
+/* REGION; also ALLOC (bytes alone), and FREE and MASK (index alone). */
 typedef struct {
     uint32_t role, memory;
     uint32_t index, count; /* Its place in its mapping, or a buffer's number. */

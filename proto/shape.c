@@ -6,6 +6,7 @@ const char *const xpd_dtype_names[] = {"bfloat16", "float16", "float32", NULL};
 const char *const xpd_device_names[] = {"cpu", "cuda", NULL};
 const char *const xpd_executor_names[] = {"auto", "daemon", "inline", NULL};
 const char *const xpd_priority_names[] = {"normal", "low", "high", NULL};
+const char *const xpd_policy_names[] = {"fail", "mask", NULL};
 const char *const xpd_format_names[] = {"plain",     "fp8",          "fp8_pow2",
                                         "fp8_ue8m0", "prequantised", NULL};
 const char *const xpd_layout_names[] = {"by_expert", "by_expert_padded", "by_token", NULL};
@@ -23,7 +24,7 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     CHECK(dtype, 0, XPD_FP32);
     CHECK(device, 0, XPD_DEVICE_CUDA);
     CHECK(executor, 0, XPD_EXECUTOR_INLINE);
-    CHECK(on_failure, 0, XPD_ON_FAILURE_FAIL);
+    CHECK(on_failure, 0, XPD_ON_FAILURE_MASK);
     CHECK(depth, 1, XPD_MAX_DEPTH);
     CHECK(folded_only, 0, 1);
     CHECK(priority, 0, XPD_PRIORITY_HIGH);
@@ -35,6 +36,9 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     if (shape->device == XPD_DEVICE_CPU && shape->executor == XPD_EXECUTOR_INLINE)
         return xpd_fail(XPD_ERR_UNSUPPORTED, "the inline executor needs device cuda; on the CPU "
                                              "the daemon runs the kernels");
+    if (shape->device != XPD_DEVICE_CPU && xpd_masks(shape))
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "on_failure mask needs device cpu: the CUDA kernels "
+                                             "cannot go on without a rank");
     for (uint32_t e = 0; placement && e < shape->experts; e++)
         if ((uint32_t)placement[e] >= shape->ranks)
             return xpd_fail(XPD_ERR_INVALID,

@@ -49,6 +49,11 @@ XPD_INLINE uint64_t xpd_budget(const xpd_shape_t *shape)
     return (uint64_t)shape->budget_high << 32 | shape->budget_low;
 }
 
+XPD_INLINE bool xpd_masks(const xpd_shape_t *shape)
+{
+    return shape->on_failure == XPD_ON_FAILURE_MASK;
+}
+
 /* Whether a dispatch or a combine may take several rounds, each an operation. */
 XPD_INLINE bool xpd_has_rounds(const xpd_shape_t *shape)
 {
@@ -88,7 +93,7 @@ XPD_INLINE uint32_t xpd_scale_words(uint32_t hidden, uint32_t format)
 extern const char *const xpd_dtype_names[],
     *const xpd_device_names[], *const xpd_executor_names[], *const xpd_format_names[],
                                                                 *const xpd_layout_names[];
-extern const char *const xpd_priority_names[];
+extern const char *const xpd_priority_names[], *const xpd_policy_names[];
 
 /* `placement` is [experts]: each expert's rank. With NULL, only the shape is checked. */
 xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement);

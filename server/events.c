@@ -15,6 +15,7 @@ const char *const xpd_event_names[XPD_EVENT_KINDS] = {
     [XPD_EVENT_GROUP_FAILED] = "group_failed",   [XPD_EVENT_STALL] = "stall",
     [XPD_EVENT_STALL_OVER] = "stall_over",       [XPD_EVENT_RECORDS_WRITTEN] = "records_written",
     [XPD_EVENT_PEER_FOUND] = "peer_found",       [XPD_EVENT_PEER_LOST] = "peer_lost",
+    [XPD_EVENT_RANK_MASKED] = "rank_masked",
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Held only to copy one event. */

@@ -17,6 +17,7 @@ typedef enum {
     XPD_EVENT_RECORDS_WRITTEN,
     XPD_EVENT_PEER_FOUND,
     XPD_EVENT_PEER_LOST,
+    XPD_EVENT_RANK_MASKED,
     XPD_EVENT_KINDS
 } xpd_event_kind_t;
 

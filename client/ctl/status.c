@@ -35,6 +35,8 @@ static void print_notes(const void *groups, size_t index)
     char text[XPD_RANKS_TEXT];
     if (*group->cause)
         xpd_print_line("  ended: %s", group->cause);
+    else if (group->n_masked)
+        xpd_print_line("  masked: %s", xpd_ranks_text(group->masked, group->n_masked, text));
     if (*group->windows_reason)
         xpd_print_line("  windows are in pinned host memory: %s", group->windows_reason);
     for (size_t i = 0; i < group->n_nodes; i++) {

@@ -45,7 +45,9 @@ static cut_t cut_call(const xpd_shape_t *shape, const xpd_all_reduce_t *call)
 {
     uint64_t room = shape->exchange_bytes & ~15U, ranks = shape->ranks;
     cut_t cut = {.bytes = call->count * xpd_dtype_bytes(call->dtype)};
-    cut.direct = ranks <= 2 || cut.bytes <= xpd_smaller(room, SPARE_TRAFFIC_BYTES / (ranks - 2));
+    /* A rank that was masked between two steps would take its slice with it. */
+    cut.direct = ranks <= 2 || xpd_masks(shape) ||
+                 cut.bytes <= xpd_smaller(room, SPARE_TRAFFIC_BYTES / (ranks - 2));
     cut.piece_bytes = cut.direct ? room : xpd_smaller(ranks * room, XPD_MAX_EXCHANGE_BYTES);
     /* An empty vector is still an operation, so that a rank with another length finds out. */
     cut.pieces = cut.bytes ? (cut.bytes - 1) / cut.piece_bytes + 1 : 1;
@@ -107,5 +109,6 @@ xpd_status_t xpd_all_reduce(xpd_group_t *group, const xpd_all_reduce_t *call, vo
     cut_t cut = cut_call(&group->extents.shape, &own);
     xpd_turn_t turn;
     XPD_TRY(xpd_turn_begin(group, cut.pieces * (cut.direct ? 1 : 2), stream, &turn));
+    turn.lacking = own.lacking;
     return xpd_turn_end(&turn, run_pieces(&turn, &own, &cut));
 }

@@ -25,6 +25,7 @@ static xpd_status_t read_output(const xpd_combine_out_t *out, xpd_job_t *job)
     job->at[XPD_ARG_WEIGHTS] = (uint64_t)own.weights;
     job->at[XPD_ARG_BIAS_0] = (uint64_t)own.bias[0];
     job->at[XPD_ARG_BIAS_1] = (uint64_t)own.bias[1];
+    job->at[XPD_ARG_OUT_LACKING] = (uint64_t)own.lacking;
     return XPD_OK;
 }
 

@@ -95,6 +95,15 @@ xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join)
     return xpd_check_range("reserved", config->reserved, 0, 0);
 }
 
+void xpd_list_local_experts(xpd_group_t *group)
+{
+    const xpd_join_t *request = &group->request;
+    group->extents.local_experts = 0;
+    for (uint32_t expert = 0; expert < request->shape.experts; expert++)
+        if (request->placement[expert] == (int32_t)request->rank)
+            group->local_experts[group->extents.local_experts++] = (int32_t)expert;
+}
+
 const char *xpd_socket_path(const xpd_config_t *config)
 {
     const char *variable = getenv("EXPERTD_SOCKET");

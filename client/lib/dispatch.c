@@ -55,6 +55,7 @@ static xpd_status_t read_output(const xpd_dispatch_out_t *out, xpd_job_t *job)
     job->at[XPD_ARG_OUT_SOURCES] = (uint64_t)own.sources;
     job->at[XPD_ARG_OUT_WEIGHTS] = (uint64_t)own.weights;
     job->at[XPD_ARG_OUT_IDS] = (uint64_t)own.ids;
+    job->at[XPD_ARG_OUT_LACKING] = (uint64_t)own.lacking;
     return XPD_OK;
 }
 

@@ -196,5 +196,6 @@ xpd_status_t xpd_exchange(xpd_group_t *group, const xpd_exchange_t *call, void *
     XPD_TRY(read_side(group, "receives", own.receives, own.receive_count, &receives));
     xpd_turn_t turn;
     XPD_TRY(xpd_turn_begin(group, 1, stream, &turn));
+    turn.lacking = own.lacking;
     return xpd_turn_end(&turn, exchange(&turn, &sends, &receives));
 }

@@ -21,7 +21,7 @@ typedef struct {
     atomic_bool complete; /* Its latest dispatch has been collected. */
     uint64_t memory;      /* The kernels' part, then room for counts. */
     /* Of its dispatch. */
-    uint32_t tokens, layout, capacity;
+    uint32_t generation, tokens, layout, capacity;
     bool weighted;
     /* The capture that it was last used in (0 for none), and that one's clock at the time. */
     uint64_t capture, last_use;
@@ -52,6 +52,13 @@ typedef struct {
     int fd;
 } xpd_kept_t;
 
+/* What the daemon sends a rank for one generation of its group. */
+typedef struct {
+    xpd_mapping_t mappings[XPD_ROLE_BUFFER];
+    xpd_kept_t kept[XPD_ROLE_BUFFER];
+    uint32_t kept_count;
+} xpd_regions_t;
+
 typedef struct {
     atomic_flag in_use;
     void *stream;
@@ -63,6 +70,7 @@ struct xpd_group {
     xpd_group_t *next; /* In the process's list of connections. */
     xpd_extents_t extents;
     uint32_t rank, sms;
+    uint32_t generation; /* Readmits so far. */
     int32_t local_experts[XPD_MAX_EXPERTS];
     int (*interrupted)(void *);
     void *context;
@@ -78,8 +86,7 @@ struct xpd_group {
     /* For going on with the daemon's successor. */
     xpd_join_t request;
     int64_t grace_ns;
-    xpd_kept_t kept[XPD_ROLE_BUFFER];
-    uint32_t kept_count;
+    uint32_t join_timeout_ms;        /* As first asked for. */
     pthread_mutex_t descriptor_lock; /* Keeps a buffer's open while it is handed over. */
     atomic_int next_socket;
     atomic_bool away; /* Set under `request_lock`. */
@@ -93,7 +100,7 @@ struct xpd_group {
     const xpd_gpu_t *gpu; /* NULL on the CPU. */
     void *idle_stream;
     xpd_launcher_t launcher;
-    xpd_mapping_t mappings[XPD_ROLE_BUFFER];
+    xpd_regions_t regions;
     xpd_control_t *control;
     _Atomic uint32_t sequence; /* The last job put on the ring from the host. */
 
@@ -121,6 +128,7 @@ typedef struct {
     xpd_group_t *group;
     void *stream;
     uint64_t capture;
+    int32_t *lacking; /* Each operation writes it, and masks only grow. */
     int entered;
     bool sent;
 } xpd_turn_t;
@@ -136,6 +144,8 @@ xpd_status_t xpd_write_struct(const char *name, void *to, const void *from, size
 uint64_t xpd_unique(void);
 
 /* config.c */
+/* From the group's request. */
+void xpd_list_local_experts(xpd_group_t *group);
 xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join);
 const char *xpd_socket_path(const xpd_config_t *config);
 
@@ -151,6 +161,11 @@ xpd_status_t xpd_hear(xpd_group_t *group, xpd_message_type_t type, xpd_message_t
 xpd_status_t xpd_watch(xpd_group_t *group);
 void xpd_say_goodbye(xpd_group_t *group, xpd_status_t status, const char *text);
 void xpd_disconnect(xpd_group_t *group);
+
+/* regions.c */
+/* Reads all `count` REGION messages even if one cannot be mapped, unless the connection fails. */
+xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions_t *regions);
+void xpd_regions_close(xpd_regions_t *regions);
 
 /* reconnect.c */
 void xpd_take_ticket(xpd_group_t *group, const xpd_ready_t *ready);

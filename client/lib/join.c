@@ -4,38 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
-
-static xpd_status_t map_region(xpd_group_t *group, const xpd_region_t *region, int fd)
-{
-    if (region->role >= XPD_ROLE_BUFFER)
-        return XPD_OK; /* A later daemon's, which this library's jobs do not use. */
-    xpd_mapping_t *mapping = &group->mappings[region->role];
-    if (!mapping->base)
-        XPD_TRY(
-            xpd_mapping_open(mapping, region->memory, group->gpu, region->bytes, region->count));
-    XPD_TRY(xpd_check_range("the region's place", mapping->mapped, 0, mapping->count - 1));
-    return xpd_mapping_add(mapping, fd, group->gpu, region->writable);
-}
-
-/* Takes the descriptor. */
-static xpd_status_t take_region(xpd_group_t *group, const xpd_region_t *region, int fd)
-{
-    if (region->kept && group->kept_count < XPD_ROLE_BUFFER) {
-        group->kept[group->kept_count++] = (xpd_kept_t){*region, fd};
-        return XPD_OK;
-    }
-    xpd_status_t status = region->kept ? XPD_OK : map_region(group, region, fd);
-    close(fd);
-    return status;
-}
 
 static xpd_status_t load_kernels(xpd_group_t *group)
 {
     xpd_opaque_view_t *view = &group->launcher.plan.view;
     for (int role = 0; role < XPD_KERNEL_ROLES; role++)
-        view->bases[role] = (uint64_t)group->mappings[role].base;
-    const xpd_mapping_t *image = &group->mappings[XPD_ROLE_IMAGE];
+        view->bases[role] = (uint64_t)group->regions.mappings[role].base;
+    const xpd_mapping_t *image = &group->regions.mappings[XPD_ROLE_IMAGE];
     XPD_TRY(xpd_launcher_open(&group->launcher, group->gpu, image->base, image->stride));
     XPD_TRY(XPD_CUDA(StreamCreate, &group->idle_stream, XPD_CU_STREAM_NON_BLOCKING));
     for (uint32_t i = 0; i < group->extents.shape.depth; i++)
@@ -52,13 +27,8 @@ static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
     group->sms = message->welcome.sms;
     group->spins = message->welcome.spins && xpd_core_count() > 1;
     group->launcher.plan = message->welcome.plan;
-    for (uint32_t left = message->welcome.regions; left; left--) {
-        XPD_TRY(xpd_hear(group, XPD_MESSAGE_REGION, message));
-        XPD_TRY(take_region(group, &message->region, message->fd));
-    }
-    group->control = (xpd_control_t *)group->mappings[XPD_ROLE_CONTROL].base;
-    if (!group->control)
-        return xpd_fail(XPD_ERR_SYSTEM, "the daemon sent no control page");
+    XPD_TRY(xpd_regions_receive(group, message->welcome.regions, &group->regions));
+    group->control = (xpd_control_t *)group->regions.mappings[XPD_ROLE_CONTROL].base;
     if (!group->gpu)
         return XPD_OK;
     int entered = xpd_gpu_enter(group->gpu);
@@ -74,7 +44,7 @@ static xpd_status_t allocate_tables(xpd_group_t *group)
     bool enough = group->handles;
     for (uint32_t i = 0; i < extents->shape.depth; i++) {
         group->pending[i].counts =
-            calloc(extents->local_experts + extents->shape.ranks, sizeof(int32_t));
+            calloc(extents->shape.experts + extents->shape.ranks, sizeof(int32_t));
         enough = enough && group->pending[i].counts;
     }
     return enough ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate the group's tables");
@@ -87,11 +57,10 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
     XPD_TRY(xpd_make_request(config, request));
     group->extents.shape = request->shape;
     group->rank = request->rank;
+    group->join_timeout_ms = request->join_timeout_ms;
     group->interrupted = config->interrupted;
     group->context = config->context;
-    for (int32_t expert = 0; expert < config->experts; expert++)
-        if (request->placement[expert] == config->rank)
-            group->local_experts[group->extents.local_experts++] = expert;
+    xpd_list_local_experts(group);
     XPD_TRY(allocate_tables(group));
     if (config->device == XPD_DEVICE_CUDA) {
         XPD_TRY(xpd_gpu_open(config->gpu, &group->gpu));
@@ -135,12 +104,9 @@ static void leave(xpd_group_t *group, xpd_status_t status, const char *cause)
     if (group->gpu && group->control)
         release_gpu(group);
     xpd_buffers_detach(group);
-    for (int role = 0; role < XPD_ROLE_BUFFER; role++)
-        xpd_mapping_close(&group->mappings[role]);
+    xpd_regions_close(&group->regions);
     for (int i = 0; i < XPD_MAX_DEPTH; i++)
         free(group->pending[i].counts);
-    for (uint32_t i = 0; i < group->kept_count; i++)
-        close(group->kept[i].fd);
     pthread_mutex_destroy(&group->descriptor_lock);
     pthread_mutex_destroy(&group->send_lock);
     pthread_mutex_destroy(&group->request_lock);

@@ -41,6 +41,8 @@ static void note_output(xpd_handle_record_t *handle, const xpd_job_t *job)
 static xpd_status_t follow_handle(const xpd_group_t *group, const xpd_handle_record_t *handle,
                                   xpd_job_t *job)
 {
+    if (handle->generation != group->generation)
+        return xpd_fail(XPD_ERR_INVALID, "the handle is from before a readmit");
     if (!handle->complete)
         return xpd_fail(XPD_ERR_BUSY, "the handle's dispatch has not been collected");
     if (job->kind == XPD_KIND_COMBINE) {
@@ -141,6 +143,7 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
         XPD_TRY(XPD_CUDA(EventRecord, pending->event, stream));
 
     if (fresh) {
+        handle->generation = group->generation;
         handle->tokens = job->tokens;
         handle->weighted = job->at[XPD_ARG_WEIGHTS];
     }
@@ -192,6 +195,7 @@ xpd_status_t xpd_turn_run(xpd_turn_t *turn, xpd_job_t job)
     job.ticket = next_ticket(group);
     job.alignment = 1;
     job.at[XPD_ARG_HANDLE] = group->bare_handle;
+    job.at[XPD_ARG_OUT_LACKING] = (uint64_t)turn->lacking;
     XPD_TRY(xpd_submit(group, job, turn->stream));
     group->clocks[turn->capture != 0]++;
     turn->sent = true;

@@ -26,13 +26,13 @@ static void hand_back(xpd_group_t *group, int socket, int64_t deadline, bool *ha
     xpd_join_t *request = &group->request;
     pthread_mutex_lock(&group->descriptor_lock);
     request->join_timeout_ms = (uint32_t)((deadline - xpd_now_ns()) / XPD_MS + 1);
-    request->regions = group->kept_count;
+    request->regions = group->regions.kept_count;
     for (uint32_t i = 0; i < group->buffer_count; i++)
         request->regions += handed[i] = group->buffers[i].bytes > 0;
     /* If a send fails, the reply says why. */
     bool sent = xpd_send(socket, XPD_MESSAGE_JOIN, request, sizeof *request, -1) == XPD_OK;
-    for (const xpd_kept_t *kept = group->kept; sent && kept < group->kept + group->kept_count;
-         kept++)
+    for (const xpd_kept_t *kept = group->regions.kept;
+         sent && kept < group->regions.kept + group->regions.kept_count; kept++)
         sent = xpd_send(socket, XPD_MESSAGE_REGION, &kept->region, sizeof kept->region, kept->fd) ==
                XPD_OK;
     for (uint32_t i = 0; sent && i < group->buffer_count; i++) {

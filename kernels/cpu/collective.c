@@ -67,10 +67,12 @@ static void reduce(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const void *terms[XPD_MAX_RANKS];
     float ones[XPD_MAX_RANKS];
-    uint32_t ranks = runner->view.shape.ranks, dtype = job->reduce.dtype;
-    for (uint32_t source = 0; source < ranks; source++) {
-        terms[source] = xpd_term(&runner->view, job, runner->slot, source);
-        ones[source] = 1;
+    uint32_t ranks = 0, dtype = job->reduce.dtype;
+    for (uint32_t source = 0; source < runner->view.shape.ranks; source++) {
+        if (runner->lacking[source])
+            continue;
+        terms[ranks] = xpd_term(&runner->view, job, runner->slot, source);
+        ones[ranks++] = 1;
     }
     for (uint32_t at = 0; at < job->out_bytes; at += REDUCED_AT_ONCE) {
         uint32_t bytes = xpd_min((uint32_t)job->out_bytes - at, REDUCED_AT_ONCE);
@@ -90,7 +92,8 @@ bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
     for (uint32_t receive = 0; receive < xpd_move_count(job, XPD_RECEIVES); receive++) {
-        if (xpd_size_matches(view, job, runner->slot, receive))
+        if (runner->lacking[xpd_move(view, job, XPD_RECEIVES, receive).peer] ||
+            xpd_size_matches(view, job, runner->slot, receive))
             continue;
         xpd_fault_t fault = xpd_size_fault(view, job, runner->slot, runner->epoch, receive);
         xpd_control_fail((xpd_control_t *)view->control, &fault);
@@ -100,5 +103,10 @@ bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         reduce(runner, job);
     for (uint32_t page = 0, pages = xpd_collect_pages(view, job); page < pages; page++)
         copy_page(runner, xpd_collect_page(view, job, runner->slot, page));
+    for (uint32_t receive = 0; receive < xpd_move_count(job, XPD_RECEIVES); receive++) {
+        xpd_move_t move = xpd_move(view, job, XPD_RECEIVES, receive);
+        if (runner->lacking[move.peer] && move.bytes)
+            memset((char *)job->at[XPD_ARG_OUT_ROWS] + move.offset, 0, move.bytes);
+    }
     return true;
 }

@@ -112,9 +112,13 @@ static uint64_t parcel_bytes(const xpd_view_t *view, const xpd_job_t *job, uint3
 void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    for (uint32_t seat = 0; seat < view->shape.ranks; seat++)
-        xpd_head_parcel(view, job, runner->slot, seat, xpd_cpu_parcel(runner, job, 0),
-                        parcel_bytes(view, job, seat), false);
+    for (uint32_t seat = 0; seat < view->shape.ranks; seat++) {
+        xpd_parcel_t parcel = xpd_cpu_parcel(runner, job, 0);
+        if (xpd_cpu_masked_from(view, xpd_seated(view, seat))) /* Its node may not know yet. */
+            parcel.signature = XPD_SIGNATURE_MASKED;
+        xpd_head_parcel(view, job, runner->slot, seat, parcel, parcel_bytes(view, job, seat),
+                        false);
+    }
     xpd_cpu_begin_shipping(runner);
     if (!xpd_has_rounds(&view->shape)) {
         uint32_t tokens = xpd_min(XPD_ONCE(xpd_handle_head(job)->received), xpd_max_received(view));
@@ -189,6 +193,9 @@ void xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     for (uint32_t token = tokens.first; token < tokens.end; token++) {
         xpd_sent_t sent[XPD_MAX_TOP_K]; /* A copy, which the client cannot change. */
         memcpy(sent, xpd_sent(view, job, token), top_k * sizeof *sent);
+        for (uint32_t k = 0; k < top_k; k++)
+            if (runner->lacking[xpd_min(sent[k].rank, view->shape.ranks - 1)])
+                sent[k].expert = -1;
         if (job->round)
             count_from_round(runner, job, sent);
         terms_t terms = {.count = 0};

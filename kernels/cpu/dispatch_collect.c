@@ -8,7 +8,7 @@ static void add_counts(xpd_cpu_runner_t *runner, uint32_t source)
 {
     const xpd_view_t *view = &runner->view;
     const uint32_t *counts = xpd_counts(xpd_inbox_from(view, runner->slot, source));
-    for (uint32_t expert = 0; expert < view->local_experts; expert++)
+    for (uint32_t expert = 0; !runner->lacking[source] && expert < view->local_experts; expert++)
         runner->by_expert[expert] += counts[expert];
 }
 
@@ -140,9 +140,11 @@ void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             collect_token(runner, job, source, number, index++);
         add_counts(runner, source);
         uint32_t seat = xpd_seat(view, source);
-        if (xpd_is_remote(view, seat))
-            *xpd_owed(view, job, seat) = (xpd_owed_t){
-                runner->tokens[source], xpd_inbox_from(view, runner->slot, source)->label.choices};
+        if (!xpd_is_remote(view, seat))
+            continue;
+        uint32_t tokens = runner->tokens[source];
+        *xpd_owed(view, job, seat) = (xpd_owed_t){
+            tokens, tokens ? xpd_inbox_from(view, runner->slot, source)->label.choices : 0};
     }
     xpd_handle_head(job)->received = index;
 

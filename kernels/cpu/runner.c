@@ -48,6 +48,11 @@ static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     const xpd_view_t *view = &runner->view;
     runner->most_tokens = 0;
     for (uint32_t source = 0; source < view->shape.ranks; source++) {
+        runner->lacking[source] = xpd_lacks(xpd_cpu_masked_from(view, source), runner->epoch);
+        xpd_output_word(job, XPD_ARG_OUT_LACKING, source, runner->lacking[source]);
+        runner->tokens[source] = 0;
+        if (runner->lacking[source])
+            continue;
         xpd_parcel_t theirs = xpd_inbox_from(view, runner->slot, source)->parcel;
         xpd_parcel_t ours = xpd_job_is_collective(job) ? xpd_expected_parcel(view, job, source)
                                                        : xpd_cpu_parcel(runner, job, 0);
@@ -58,8 +63,9 @@ static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             ours.origin = runner->origin;
         }
         if (theirs.signature != ours.signature || theirs.origin != ours.origin) {
-            const xpd_fault_t fault = {XPD_ERR_MISMATCH,
-                                       XPD_FAULT_MISMATCH,
+            bool masked = theirs.signature == XPD_SIGNATURE_MASKED;
+            const xpd_fault_t fault = {masked ? XPD_ERR_RANK_LOST : XPD_ERR_MISMATCH,
+                                       masked ? XPD_FAULT_MASKED : XPD_FAULT_MISMATCH,
                                        runner->epoch,
                                        {source, theirs.signature, (int64_t)theirs.origin,
                                         ours.signature, (int64_t)ours.origin}};

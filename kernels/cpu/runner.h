@@ -16,6 +16,9 @@
 /* Routing a choice takes about as long as copying this many bytes. */
 #define XPD_CHOICE_COST 128UL
 
+/* In place of a combine's signature, for a reader whose tokens the dispatch may have lacked. */
+#define XPD_SIGNATURE_MASKED 15
+
 typedef struct {
     xpd_view_t view;
     const xpd_cpu_rows_t *rows;
@@ -26,6 +29,7 @@ typedef struct {
     uint32_t slot;
     uint32_t most_tokens; /* Of any rank. Known only in a collect, and only if there are rounds. */
     xpd_fault_t skipped;
+    bool lacking[XPD_MAX_RANKS]; /* By source. Fixed as a collect starts. */
 
     /* Scratch. */
     uint32_t by_expert[XPD_MAX_EXPERTS], starts[XPD_MAX_EXPERTS];
@@ -49,6 +53,13 @@ static inline xpd_parcel_t xpd_cpu_parcel(const xpd_cpu_runner_t *runner, const 
     uint64_t own_tokens = xpd_has_rounds(&runner->view.shape) ? job->tokens : 0;
     return (xpd_parcel_t){xpd_signature(job), tokens,
                           runner->origin | own_tokens << XPD_ORIGIN_BITS};
+}
+
+static inline uint64_t xpd_cpu_masked_from(const xpd_view_t *view, uint32_t rank)
+{
+    /* The daemon stores it before the executor can see the mask. */
+    return xpd_masks(&view->shape) ? XPD_ONCE(((xpd_control_t *)view->control)->masks.from[rank])
+                                   : 0;
 }
 
 /* Call it once the parcels are headed, and before their rows are written. */

@@ -52,7 +52,11 @@ struct xpd_rank_executor {
 /* Fails this rank with what ended the group. That ends its waits, on the host and on a GPU. */
 static void abandon(xpd_rank_executor_t *executor, uint64_t epoch)
 {
-    const xpd_fault_t fault = {executor->member->group->ended, XPD_FAULT_ABORTED, epoch, {0}};
+    const xpd_member_t *member = executor->member;
+    const xpd_fault_t fault = {member->masked_from ? XPD_ERR_RANK_LOST : member->group->ended,
+                               XPD_FAULT_ABORTED,
+                               epoch,
+                               {0}};
     xpd_control_fail(executor->control, &fault);
     for (uint32_t i = 0; i < executor->task_count; i++)
         xpd_wake(&executor->control->cells[executor->tasks[i].sequence % XPD_RING_CELLS].done);
@@ -64,8 +68,8 @@ static void fail_job(xpd_rank_executor_t *executor, xpd_status_t status)
     xpd_member_t *member = executor->member;
     xpd_set_error("the daemon cannot run a job of rank %u of group \"%s\": %s", member->rank,
                   member->group->name, xpd_last_error());
-    xpd_member_end_group(member, status == XPD_ERR_DEVICE ? status : XPD_ERR_RANK_LOST,
-                         xpd_last_error(), 1);
+    xpd_member_drop(member, status == XPD_ERR_DEVICE ? status : XPD_ERR_RANK_LOST,
+                    xpd_last_error());
     abandon(executor, executor->taken);
 }
 

@@ -40,6 +40,7 @@ void xpd_stamp_arrivals(const xpd_member_t *member, uint64_t epoch, int64_t skew
         const xpd_member_t *source = &group->members[rank];
         /* A flag that is not noted yet has only just come up. */
         int64_t ns = source->raised[slot].epoch == epoch ? source->raised[slot].ns : now;
-        XPD_STAMP(missed[rank], (uint64_t)ns + (uint64_t)skew_ns);
+        XPD_STAMP(missed[rank],
+                  xpd_lacks(source->masked_from, epoch) ? 0 : (uint64_t)ns + (uint64_t)skew_ns);
     }
 }

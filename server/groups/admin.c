@@ -57,7 +57,8 @@ static const xpd_peer_t *find_holder(const char *name, uint32_t rank)
             if (share->status || share->empty || strcmp(share->name, name) != 0)
                 continue;
             for (size_t i = 0; i < share->n_ranks; i++)
-                if (share->ranks[i] == rank)
+                if (share->ranks[i] == rank &&
+                    (rank >= share->n_masked_from || !share->masked_from[rank]))
                     return peer;
         }
     }
@@ -113,5 +114,5 @@ xpd_status_t xpd_member_may_stay(const xpd_member_t *member)
 {
     if (xpd_acquire(&member->refusal) == evicted)
         return xpd_fail(XPD_ERR_RANK_LOST, "%s", evicted);
-    return XPD_OK;
+    return member->masked_from ? xpd_fail(XPD_ERR_RANK_LOST, "it was masked") : XPD_OK;
 }

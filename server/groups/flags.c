@@ -21,19 +21,30 @@ uint64_t xpd_seat_epoch(const xpd_group_state_t *group, uint32_t seat)
     return missing - 1;
 }
 
+uint64_t xpd_newest_published(const xpd_group_state_t *group)
+{
+    uint64_t newest = 0;
+    for (uint32_t seat = 0; seat < group->locals; seat++)
+        newest = xpd_larger(newest, xpd_seat_epoch(group, seat));
+    return newest;
+}
+
 uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected)
 {
     uint32_t slot = (uint32_t)(epoch % group->shape.depth), seat = 0;
     for (; seat < group->locals; seat++) {
-        const xpd_control_t *control = xpd_member_control(xpd_member_at(group, seat));
+        const xpd_member_t *member = xpd_member_at(group, seat);
+        const xpd_control_t *control = xpd_member_control(member);
         /* Pairs with the kernels' releases, on the CPU or a GPU. */
-        if (xpd_acquire(collected ? &control->collected[slot] : &control->published) < epoch)
+        if (xpd_acquire(collected ? &control->collected[slot] : &control->published) < epoch &&
+            !xpd_lacks(member->masked_from, collected ? UINT64_MAX : epoch))
             return seat;
     }
     if (collected)
         return group->node_count > 1 && group->released[slot] < epoch ? seat : XPD_NONE;
     for (; seat < group->shape.ranks; seat++)
-        if (xpd_member_at(group, seat)->landed[slot] < epoch)
+        if (xpd_member_at(group, seat)->landed[slot] < epoch &&
+            !xpd_lacks(xpd_member_at(group, seat)->masked_from, epoch))
             return seat;
     return XPD_NONE;
 }
@@ -85,7 +96,9 @@ uint64_t xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS])
     uint64_t published = xpd_acquire(&control->published), held = xpd_acquire(&control->held_epoch);
     uint32_t held_by = held > published ? find_holder(member, held) : XPD_NONE;
     bool lacks_parcel = false, lacks_slot = false;
-    for (uint32_t seat = 0; seat < group->shape.ranks; seat++) {
+    for (uint32_t seat = 0; !member->masked_from && seat < group->shape.ranks; seat++) {
+        if (xpd_member_at(group, seat)->masked_from)
+            continue;
         if (xpd_seat_epoch(group, seat) < published)
             lacks_parcel = late[group->tables.seated[seat]] = true;
         else if (holds_slot(group, seat, held_by, held))

@@ -7,12 +7,15 @@
 /* The epoch up to which a seat has published, or a remote one's parcels have all landed. */
 uint64_t xpd_seat_epoch(const xpd_group_state_t *group, uint32_t seat);
 
+/* The newest epoch that any of this node's ranks has published. */
+uint64_t xpd_newest_published(const xpd_group_state_t *group);
+
 /* The only epoch that can land next in a remote member's slot. */
 uint64_t xpd_next_landing(const xpd_member_t *member, uint32_t slot);
 
 /*
  * The first seat whose parcel of `epoch` is not here, or which has not collected it; else XPD_NONE.
- * For collects, the first remote seat stands for them all.
+ * For collects, the first remote seat stands for them all. Masked ranks are not waited for.
  */
 uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected);
 

@@ -7,6 +7,16 @@
 #include "server/log.h"
 #include "server/timing/timing.h"
 
+/* Returns whether any of its ranks was not masked yet. */
+static bool mask_node(xpd_group_state_t *group, const xpd_node_t *node, uint64_t from)
+{
+    bool any = false;
+    for (uint32_t i = 0; i < node->count; i++)
+        any |= xpd_member_mask(xpd_member_at(group, node->first_seat + i), from, XPD_ERR_RANK_LOST,
+                               "");
+    return any;
+}
+
 void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate)
 {
     if (node->finished)
@@ -24,7 +34,11 @@ void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char
     xpd_set_error("group \"%s\" lost %s: node %s (%s) %s", group->name,
                   xpd_ranks_text(ranks, node->count, names), node->peer->card->node,
                   node->peer->address, fate);
-    xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), landed + 1);
+    if (!xpd_group_masks(group))
+        xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), landed + 1);
+    else if (mask_node(group, node, 1))
+        xpd_event(XPD_EVENT_RANK_MASKED, group->name, "%s; it goes on without them",
+                  xpd_last_error());
 }
 
 static bool is_partner(const xpd_group_state_t *group, const xpd_node_t *node,
@@ -67,9 +81,13 @@ static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
     } else if (!is_partner(group, node, share) || (share->empty && !share->status)) {
         xpd_group_give_up_on(group, node, "had a rank come or go as the group formed");
     } else if (share->status) {
-        node->gone = share->empty;
+        node->gone |= share->empty;
         node->finished = share->finished;
-        xpd_group_end_with(group, share->status, share->verdict, share->cause, share->abort_from);
+        if (xpd_group_masks(group) && share->status != XPD_ERR_TIMEOUT)
+            mask_node(group, node, share->finished ? 1 : share->abort_from);
+        else
+            xpd_group_end_with(group, share->status, share->verdict, share->cause,
+                               share->abort_from);
     }
 }
 
@@ -78,6 +96,8 @@ static void start(xpd_group_state_t *group)
     group->stage = XPD_STAGE_RUNNING;
     xpd_group_close_descriptors(group);
     xpd_timing_start(group);
+    if (xpd_masks(&group->shape))
+        xpd_masks_start(group);
     xpd_event(XPD_EVENT_GROUP_STARTED, group->name, "group \"%s\" %s: %u ranks on %s, %s executor",
               group->name, group->resumed ? "is taken over" : "runs", group->shape.ranks,
               xpd_device_names[group->shape.device], xpd_executor_names[group->executor]);
@@ -105,8 +125,11 @@ void xpd_group_follow(xpd_group_state_t *group)
     }
     /* Before any ending: a join that has succeeded on one node succeeds on all. */
     if (group->stage == XPD_STAGE_MAPPING && group->ready == group->locals && !group->ended &&
-        (all_ready || one_runs))
+        (all_ready || one_runs || (group->resumed && xpd_masks(&group->shape))))
         start(group);
-    for (xpd_node_t *node = group->nodes + 1; node < end; node++)
+    for (xpd_node_t *node = group->nodes + 1; node < end; node++) {
+        if (xpd_group_masks(group))
+            xpd_masks_follow(group, node);
         note_ending(group, node);
+    }
 }

@@ -72,12 +72,13 @@ static bool clashes(xpd_group_state_t *group, const Expertd__V1__Share *share, b
     bool any = false;
     for (size_t i = 0; i < share->n_ranks && share->ranks[i] < group->shape.ranks; i++) {
         xpd_member_t *member = &group->members[share->ranks[i]];
-        any = any || member->present || member->elsewhere;
+        any = any || member->present || member->elsewhere || member->vacant;
         bool later = member->joined_ns != share->joined_ns[i]
                          ? member->joined_ns > share->joined_ns[i]
                          : group->share->message.id > share->id;
         if (fresh && later)
-            refuse(member, "a process on another node is that rank");
+            refuse(member,
+                   share->joined_ns[i] ? "a process on another node is that rank" : xpd_left_out);
     }
     return any;
 }
@@ -99,7 +100,7 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
     if (share->status || share->empty || share->n_ranks == 0)
         return;
     if (share->stage != EXPERTD__V1__SHARE__STAGE__GATHERING && !includes(share, ours)) {
-        if (fresh)
+        if (fresh && !xpd_masks((const xpd_shape_t *)share->shape)) /* Or it may readmit. */
             note_rival(group, survey, share);
         return;
     }
@@ -155,12 +156,24 @@ static void name_partners(Expertd__V1__Share *ours, const survey_t *survey)
     ours->n_partners = ours->n_partner_seatings = count;
 }
 
+static bool has_refused_rank(const xpd_group_state_t *group)
+{
+    for (uint32_t r = 0; r < group->shape.ranks; r++)
+        if (group->members[r].present && group->members[r].refusal)
+            return true;
+    return false;
+}
+
 void xpd_group_gather(xpd_group_state_t *group)
 {
     static survey_t survey; /* Under the lock. */
     Expertd__V1__Share *ours = &group->share->message;
     if (group->ended || ours->n_ranks == 0)
         return;
+    if (group->resumed && xpd_masks(&group->shape)) {
+        xpd_group_regather(group);
+        return;
+    }
     survey.partners[0] = (xpd_partner_t){NULL, ours};
     survey.count = 1;
     survey.ranks = (uint32_t)ours->n_ranks;
@@ -179,7 +192,7 @@ void xpd_group_gather(xpd_group_state_t *group)
     else if (!group->resumed)
         tell_latecomers(group);
     if (group->ended || survey.ranks < group->shape.ranks || survey.stale ||
-        ours->n_ranks < group->present)
+        has_refused_rank(group))
         return;
     xpd_status_t status = xpd_group_seat(group, survey.partners, survey.count);
     if (status != XPD_OK)

@@ -9,9 +9,9 @@ bool xpd_member_is_awaited(const xpd_member_t *member)
 {
     const xpd_group_state_t *group = member->group;
     if (group->stage != XPD_STAGE_MAPPING)
-        return !member->present && !member->elsewhere;
+        return !member->present && !member->elsewhere && !member->vacant;
     return member->elsewhere ? !group->nodes[group->tables.ranks[member->rank].node].ready
-                             : !member->ready;
+                             : !member->ready && !member->vacant;
 }
 
 bool xpd_group_spins(const xpd_group_state_t *group)
@@ -48,7 +48,7 @@ xpd_status_t xpd_group_compare(const xpd_group_state_t *group, uint32_t rank,
                   {FIELD(dtype), xpd_dtype_names},
                   {FIELD(device), xpd_device_names},
                   {FIELD(executor), xpd_executor_names},
-                  {FIELD(on_failure), NULL},
+                  {FIELD(on_failure), xpd_policy_names},
                   {FIELD(depth), NULL},
                   {FIELD(folded_only), NULL},
                   {FIELD(priority), xpd_priority_names},

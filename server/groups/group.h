@@ -22,6 +22,8 @@ typedef struct {
     xpd_group_state_t *group;
     uint32_t rank;
     bool present, ready;
+    bool vacant; /* It has a seat here, but no process: it is masked from the start. */
+    bool brings_vacancies;
     bool elsewhere;      /* It has joined on another node. */
     const char *refusal; /* Set if it turns out that it may not have its rank. */
     int wake_fd;         /* An eventfd, written when its connection's thread has work. */
@@ -38,7 +40,9 @@ typedef struct {
     const xpd_gpu_t *gpu;
     xpd_view_t view;
     int fds[XPD_MEMBER_REGIONS]; /* Open until the group runs. */
-    atomic_bool blocked;         /* Its executor holds a job that waits for another rank. */
+    /* The first epoch that goes on without it, or 0. Stored after the control pages' copies. */
+    _Atomic uint64_t masked_from;
+    atomic_bool blocked; /* Its executor holds a job that waits for another rank. */
     _Atomic uint64_t landed[XPD_MAX_DEPTH]; /* A remote rank's flags at the daemon, by slot. */
     /* By slot: when the daemon first knew of its flag. The epoch is stored last. */
     struct {
@@ -81,8 +85,10 @@ struct xpd_group_state {
     bool resumed;    /* It ran under an earlier daemon, which wrote `ticket`. */
     bool bequeathed; /* This daemon is stopping, and leaves it to the next. */
     xpd_ticket_t ticket;
-    bool has_namesake; /* Ranks of its name gather elsewhere, with another digest. */
-    bool retries;      /* One of its ranks has heard of an earlier mismatch under this name. */
+    xpd_masks_t remembered; /* If it resumes under the mask policy: what its ranks' pages say. */
+    int64_t vacant_at;      /* Likewise: when it stops waiting for ranks to come back. */
+    bool has_namesake;      /* Ranks of its name gather elsewhere, with another digest. */
+    bool retries;           /* One of its ranks has heard of an earlier mismatch under this name. */
 
     xpd_status_t ended;   /* XPD_OK until then. */
     xpd_status_t verdict; /* The same, but what a rank reported as it went: XPD_OK if it left. */
@@ -108,6 +114,7 @@ struct xpd_group_state {
     struct xpd_span *span; /* The shippers' part, if there are other nodes. */
     struct xpd_group_history *history;
     _Atomic uint64_t released[XPD_MAX_DEPTH]; /* By slot: what every other node has collected. */
+    atomic_uint mask_changes;
 
     xpd_member_t members[]; /* By rank. */
 };

@@ -102,7 +102,7 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
     for (uint32_t seat = 0; seat < group->locals; seat++) {
         xpd_member_t *member = xpd_member_at(group, seat);
         int *fd = &member->fds[role];
-        bool inherited = group->resumed && xpd_role_is_kept(group, role);
+        bool inherited = group->resumed && !member->vacant && xpd_role_is_kept(group, role);
         if (!inherited)
             close_once(fd);
         XPD_TRY(inherited ? xpd_region_check(memory, bytes, role_names[role], *fd)

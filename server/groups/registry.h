@@ -17,6 +17,8 @@ typedef struct {
     xpd_ticket_t ticket;
     int wake_fd;
     int fds[XPD_MEMBER_REGIONS]; /* The regions of a rank that resumes, or -1. */
+    xpd_masks_t masks;           /* From its control page, if it resumes under the mask policy. */
+    bool readmits; /* It is a survivor, which goes on in its group unless this succeeds. */
 } xpd_applicant_t;
 
 /* Seats it, and then takes its `fds`. */
@@ -33,8 +35,18 @@ void xpd_member_ready(xpd_member_t *member);
  */
 xpd_status_t xpd_member_reached(xpd_member_t *member, xpd_stage_t stage, bool *reached);
 
-/* Ends a group that has not come to `stage`, naming the ranks that it lacks. */
-void xpd_member_time_out(xpd_member_t *member, xpd_stage_t stage, uint32_t timeout_ms);
+/*
+ * Ends a group that has not come to `stage`, naming the ranks that it lacks. If the member
+ * `may_retry` and the group still gathers, only the member fails.
+ */
+xpd_status_t xpd_member_time_out(xpd_member_t *member, xpd_stage_t stage, uint32_t timeout_ms,
+                                 bool may_retry);
+
+/* For a fault of one running member. Its group ends, or under the mask policy goes on without it.
+ */
+void xpd_member_drop(xpd_member_t *member, xpd_status_t status, const char *cause);
+/* Masks another rank of the member's running group. */
+xpd_status_t xpd_member_ask_mask(xpd_member_t *member, uint32_t rank);
 
 /* Ends the member's group, and every wait in it from epoch `from` on. The first cause stays. */
 void xpd_member_end_group(xpd_member_t *member, xpd_status_t status, const char *cause,

@@ -58,7 +58,13 @@ xpd_status_t xpd_group_seat(xpd_group_state_t *group, xpd_partner_t *partners, u
     if (group->resumed && group->key != group->ticket.key)
         return xpd_fail(XPD_ERR_INVALID, "group \"%s\" has other nodes than before", group->name);
     xpd_layout_homes(&group->shape, group->placement, group->tables.homes);
-    group->locals = group->present;
+    group->locals = (uint32_t)ours->n_ranks;
+    for (uint32_t r = 0; r < group->shape.ranks; r++) {
+        if (group->members[r].vacant) {
+            group->members[r].masked_from = 1;
+            group->ready++;
+        }
+    }
     group->stage = XPD_STAGE_BUILDING;
     xpd_share_update(group);
     xpd_group_wake(group);

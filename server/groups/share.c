@@ -11,7 +11,7 @@
 xpd_status_t xpd_share_create(xpd_group_state_t *group)
 {
     size_t ranks = group->shape.ranks;
-    xpd_share_t *share = calloc(1, sizeof *share + (5 * ranks + 3) * sizeof *share->lists);
+    xpd_share_t *share = calloc(1, sizeof *share + (6 * ranks + 3) * sizeof *share->lists);
     if (!share)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %zu ranks", ranks);
     memcpy(share->name, group->name, sizeof share->name);
@@ -27,7 +27,8 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     message->shape = &share->shape.ranks;
     message->n_shape = sizeof share->shape / sizeof *message->shape;
     message->placement = group->placement;
-    message->joined_ns = share->lists;
+    message->masked_from = share->lists;
+    message->joined_ns = message->masked_from + ranks;
     message->partners = message->joined_ns + ranks;
     message->partner_seatings = message->partners + ranks + 1; /* One may be a mismatch. */
     message->ranks = (uint32_t *)(message->partner_seatings + ranks + 1);
@@ -65,6 +66,9 @@ void xpd_share_update(const xpd_group_state_t *group)
         for (size_t i = 0; i < message->n_ranks; i++)
             message->rails[i] = group->members[message->ranks[i]].rail;
     }
+    for (uint32_t r = 0; xpd_masks(&group->shape) && r < group->shape.ranks; r++)
+        if ((message->masked_from[r] = group->members[r].masked_from))
+            message->n_masked_from = group->shape.ranks;
     message->status = group->ended;
     message->verdict = group->verdict;
     message->abort_from = group->abort_from;
@@ -82,9 +86,11 @@ void xpd_share_reseat(const xpd_group_state_t *group)
         return;
     size_t count = 0;
     for (uint32_t r = 0; r < group->shape.ranks; r++) {
-        if (group->members[r].present && !group->members[r].refusal) {
+        const xpd_member_t *member = &group->members[r];
+        if (member->vacant || (member->present && !member->refusal)) {
             message->ranks[count] = r;
-            message->joined_ns[count++] = group->members[r].joined_ns;
+            /* No process can take a vacant rank by having come first. */
+            message->joined_ns[count++] = member->vacant ? 0 : member->joined_ns;
         }
     }
     message->n_ranks = message->n_joined_ns = message->n_rails = count;

@@ -34,6 +34,12 @@ extern xpd_table_t xpd_table;
 
 /* Everything below needs the lock. */
 
+/* Whether a rank that is lost now is masked. While ranks join, any loss ends the group. */
+static inline bool xpd_group_masks(const xpd_group_state_t *group)
+{
+    return xpd_masks(&group->shape) && group->stage == XPD_STAGE_RUNNING;
+}
+
 /* table.c */
 void xpd_group_wake(const xpd_group_state_t *group);
 /* Ends the group, and every wait in it from epoch `from` on. The first cause stays. */
@@ -54,8 +60,27 @@ void xpd_share_finish(const xpd_group_state_t *group);
 /* Drops the finished shares that nobody needs, or all. */
 void xpd_shares_expire(bool all);
 
+/* entering.c */
+xpd_status_t xpd_refuse_rank(const xpd_group_state_t *group, uint32_t rank, const char *refusal);
+
 /* gathering.c: looks for the group's other ranks, and forms it once all are there. */
 void xpd_group_gather(xpd_group_state_t *group);
+
+/* regathering.c: the same for a group that resumes under the mask policy. */
+void xpd_group_regather(xpd_group_state_t *group);
+
+/* masking.c. These are for a group that runs under the mask policy. */
+extern const char xpd_left_out[]; /* The refusal of a rank that a readmit leaves absent. */
+/* Tells the ranks of the masks that it starts with. */
+void xpd_masks_start(xpd_group_state_t *group);
+/*
+ * Goes on without the member from epoch `from`, or from its first that is not here if that is
+ * later. If it is still connected here, it fails with `cause`, unless `verdict` is XPD_OK: it is
+ * leaving. Returns whether it had not been masked before.
+ */
+bool xpd_member_mask(xpd_member_t *member, uint64_t from, xpd_status_t verdict, const char *cause);
+/* Takes on the masks that the node tells of. */
+void xpd_masks_follow(xpd_group_state_t *group, xpd_node_t *node);
 
 /* seating.c */
 typedef struct {

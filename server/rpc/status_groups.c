@@ -59,6 +59,13 @@ static void describe_waiting(xpd_arena_t *arena, const xpd_group_state_t *group,
         if (runs && !member->elsewhere)
             xpd_member_awaits(member, late);
     }
+    bool masked[XPD_MAX_RANKS] = {false};
+    for (uint32_t r = 0; runs && r < ranks; r++) {
+        masked[r] = group->members[r].masked_from;
+        late[r] &= !masked[r];
+    }
+    shown->masked = xpd_arena_take(arena, ranks * sizeof *shown->masked);
+    shown->n_masked = xpd_list_ranks(masked, ranks, shown->masked);
     shown->waiting_for = xpd_arena_take(arena, ranks * sizeof *shown->waiting_for);
     if (!group->ended)
         shown->n_waiting_for = xpd_list_ranks(late, ranks, shown->waiting_for);
@@ -84,12 +91,13 @@ static void describe(const xpd_group_state_t *group, void *context)
     shown->device = (char *)xpd_device_names[shape->device];
     shown->executor = (char *)xpd_executor_names[shape->executor];
     shown->priority = (char *)xpd_priority_names[shape->priority];
+    shown->on_failure = (char *)xpd_policy_names[shape->on_failure];
     if (group->stage >= XPD_STAGE_MAPPING)
         describe_memory(arena, group, shown);
     describe_waiting(arena, group, shown);
     for (const xpd_member_t *member = group->members; member < group->members + shape->ranks;
          member++) {
-        shown->ranks_elsewhere += member->elsewhere && !member->present;
+        shown->ranks_elsewhere += member->elsewhere && !member->present && !member->masked_from;
         if (member->present)
             describe_member(arena, member, XPD_APPEND(arena, shown, members, member));
     }

@@ -12,12 +12,14 @@ void xpd_duty_read_collects(xpd_duty_t *duty)
     for (uint32_t slot = 0; slot < group->shape.depth; slot++) {
         uint64_t least = UINT64_MAX;
         for (uint32_t seat = 0; seat < group->locals; seat++) {
+            const xpd_member_t *member = xpd_member_at(group, seat);
             /* Pairs with the kernels' release: what they have collected, they have read. */
-            uint64_t epoch =
-                xpd_acquire(&xpd_member_control(xpd_member_at(group, seat))->collected[slot]);
-            least = epoch < least ? epoch : least;
+            if (!member->masked_from)
+                least =
+                    xpd_smaller(least, xpd_acquire(&xpd_member_control(member)->collected[slot]));
         }
-        duty->collected[slot] = least;
+        if (least != UINT64_MAX)
+            duty->collected[slot] = least;
     }
 }
 
@@ -33,7 +35,7 @@ bool xpd_acknowledgement_is_due(const xpd_span_t *span, uint32_t node, uint64_t 
     /* In a whole call, the other side waits for our parcels of that epoch in any case. */
     bool due = debt->newest[true] >= last_free;
     for (uint32_t seat = 0; due && seat < group->locals; seat++)
-        due = xpd_seat_epoch(group, seat) >= last_free;
+        due = xpd_seat_epoch(group, seat) >= last_free || xpd_member_at(group, seat)->masked_from;
     return due;
 }
 
@@ -48,13 +50,12 @@ void xpd_acknowledgements_write(xpd_duty_t *duty, uint32_t node, xpd_wire_header
     }
 }
 
-static void release_slot(xpd_group_state_t *group, uint32_t slot)
+void xpd_release_slot(xpd_group_state_t *group, uint32_t slot)
 {
     uint64_t least = UINT64_MAX;
-    for (uint32_t node = 1; node < group->node_count; node++) {
-        uint64_t epoch = group->nodes[node].acknowledged[slot];
-        least = epoch < least ? epoch : least;
-    }
+    for (uint32_t node = 1; node < group->node_count; node++)
+        if (!(xpd_masks(&group->shape) && group->nodes[node].gone))
+            least = xpd_smaller(least, group->nodes[node].acknowledged[slot]);
     if (least <= group->released[slot])
         return;
     xpd_raise(&group->released[slot], least);
@@ -75,9 +76,9 @@ void xpd_acknowledgements_read(xpd_span_t *span, uint32_t node, const xpd_wire_h
     for (uint32_t slot = 0; slot < group->shape.depth; slot++) {
         uint64_t epoch = header->acknowledged[slot];
         /* The node cannot have collected what has not been published. */
-        if (epoch <= group->nodes[node].acknowledged[slot] || epoch > xpd_seat_epoch(group, 0))
+        if (epoch <= group->nodes[node].acknowledged[slot] || epoch > xpd_newest_published(group))
             continue;
         xpd_raise(&group->nodes[node].acknowledged[slot], epoch);
-        release_slot(group, slot);
+        xpd_release_slot(group, slot);
     }
 }

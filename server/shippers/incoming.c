@@ -245,7 +245,8 @@ static xpd_drop_t take_for_group(xpd_link_t *link, const xpd_wire_header_t *head
         return XPD_DROP_MALFORMED;
     if (duty->span->closing) /* Nobody is left to read it. */
         return XPD_KEEP;
-    bool is_chunk = header->kind == XPD_WIRE_CHUNK;
+    bool is_chunk = header->kind == XPD_WIRE_CHUNK &&
+                    !xpd_lacks(group->members[header->source].masked_from, header->epoch);
     xpd_drop_t verdict = is_chunk ? check_chunk(duty, header, arrival) : XPD_KEEP;
     if (verdict == XPD_KEEP || verdict == XPD_DROP_REPEATED)
         xpd_acknowledgements_read(duty->span, node, header);

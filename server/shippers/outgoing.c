@@ -76,7 +76,9 @@ static bool has_parcel(const xpd_group_state_t *group, xpd_stream_t *stream)
     /* A rewind leaves `depth` to pass. Clients that cheat on both nodes could leave any number. */
     if (newest > stream->epoch + depth)
         newest = stream->epoch + depth;
-    for (; stream->epoch <= newest && (!from || stream->epoch < from); stream->epoch++) {
+    for (; stream->epoch <= newest && !xpd_lacks(from, stream->epoch) &&
+           !xpd_lacks(stream->source->masked_from, stream->epoch);
+         stream->epoch++) {
         uint64_t acknowledged = node->acknowledged[stream->epoch % depth];
         if (acknowledged < stream->epoch) /* Only a client that cheats finds the slot taken. */
             return acknowledged + depth >= stream->epoch;

@@ -49,6 +49,9 @@ void xpd_span_prepare(const xpd_member_t *member);
  */
 void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected);
 
+/* After ranks were masked: stops waiting for their acknowledgements, here and on other nodes. */
+void xpd_span_review(xpd_group_state_t *group);
+
 /*
  * Waits until what the group has published has landed, or its readers have gone. Returns false if
  * the daemon is stopping and UCX still holds the group's memory, which must then not be freed.

@@ -195,6 +195,14 @@ void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected)
         give_way(group->span, member, epoch);
 }
 
+void xpd_span_review(xpd_group_state_t *group)
+{
+    for (uint32_t slot = 0; slot < group->shape.depth; slot++)
+        xpd_release_slot(group, slot);
+    for (uint32_t rail = 0; rail < xpd_self.n_rails; rail++)
+        xpd_rail_wake(&xpd_rails[rail]);
+}
+
 bool xpd_span_close(xpd_group_state_t *group)
 {
     xpd_span_t *span = group->span;

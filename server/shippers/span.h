@@ -7,7 +7,7 @@
 
 #include <semaphore.h>
 
-/* Groups do not change their ranks, so they have only this one. */
+/* Each generation of a group has a key of its own, so this field of the wire need not count. */
 #define XPD_GENERATION 1
 
 typedef struct xpd_span xpd_span_t;
@@ -100,6 +100,8 @@ void xpd_duty_read_collects(xpd_duty_t *duty);
 /* Whether a node's next publish needs one that no parcel is about to carry. */
 bool xpd_acknowledgement_is_due(const xpd_span_t *span, uint32_t node, uint64_t epoch);
 void xpd_acknowledgements_write(xpd_duty_t *duty, uint32_t node, xpd_wire_header_t *header);
+/* Frees a slot as far as every node that still reads it has acknowledged. */
+void xpd_release_slot(xpd_group_state_t *group, uint32_t slot);
 void xpd_acknowledgements_read(xpd_span_t *span, uint32_t node, const xpd_wire_header_t *header);
 
 /* recovery.c: before the rails have the span. */

@@ -116,6 +116,11 @@ void xpd_timing_follow(xpd_group_state_t *group, uint32_t node)
     pthread_mutex_unlock(&group->history->ranks->lock);
 }
 
+void xpd_timing_mask(xpd_group_state_t *group, uint32_t rank)
+{
+    group->history->masked[rank] = true;
+}
+
 void xpd_timing_start(xpd_group_state_t *group)
 {
     xpd_group_history_t *history = group->history, **link = &histories;

@@ -85,7 +85,7 @@ typedef struct {
     xpd_kept_record_t records[XPD_KEPT];
 } xpd_rank_history_t;
 
-/* The group's first rank here keeps the counts, under its lock. */
+/* Under the lock of the group's first rank here. Its first that is not masked keeps the counts. */
 typedef struct {
     _Atomic(xpd_peer_t *) peer;
     char address[XPD_ADDRESS_TEXT];
@@ -116,6 +116,7 @@ struct xpd_group_history {
     xpd_landed_t *landed;      /* [epoch % record_count][remote seat] */
 
     atomic_uint stalled_ranks;
+    atomic_bool masked[XPD_MAX_RANKS];
 };
 
 static inline xpd_rank_history_t *xpd_history_of(const xpd_member_t *member)

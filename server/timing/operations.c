@@ -197,8 +197,16 @@ static void keep(xpd_rank_history_t *rank, xpd_kept_record_t *record)
     totals->moving_ns += record->moving_ns;
     if (record->kind == XPD_KIND_DISPATCH)
         count_rows(rank, record->epoch);
-    if (rank == rank->group->ranks && rank->group->nodes > 1)
-        count_traffic(rank->group, record->epoch);
+    xpd_rank_history_t *first = rank->group->ranks, *counter = first;
+    while (counter < rank && rank->group->masked[counter->rank])
+        counter++;
+    if (counter != rank || rank->group->nodes == 1)
+        return;
+    if (rank != first) /* Whoever holds the first rank's lock takes no other. */
+        pthread_mutex_lock(&first->lock);
+    count_traffic(rank->group, record->epoch);
+    if (rank != first)
+        pthread_mutex_unlock(&first->lock);
 }
 
 void xpd_read_records(xpd_rank_history_t *rank)

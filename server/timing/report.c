@@ -182,13 +182,20 @@ static void add_group(xpd_group_history_t *group, const xpd_ending_t *ending, vo
     report->experts = group->shape.experts;
     report->device = (char *)xpd_device_names[group->shape.device];
     report->executor = (char *)xpd_executor_names[group->shape.executor];
+    bool masked[XPD_MAX_RANKS] = {false};
+    for (uint32_t rank = 0; !ending->status && rank < group->shape.ranks; rank++)
+        masked[rank] = group->masked[rank];
+    report->masked = xpd_arena_take(arena, group->shape.ranks * sizeof *report->masked);
+    report->n_masked = xpd_list_ranks(masked, group->shape.ranks, report->masked);
     for (xpd_rank_history_t *rank = group->ranks; rank < group->ranks + group->locals; rank++) {
-        Expertd__V1__RankReport *member = XPD_APPEND(arena, report, members, rank_report);
         pthread_mutex_lock(&rank->lock);
         if (rank->member)
             xpd_history_update(rank);
-        add_rank(arena, rank, member);
-        xpd_add_records(arena, rank, request->records, member);
+        if (!masked[rank->rank]) {
+            Expertd__V1__RankReport *member = XPD_APPEND(arena, report, members, rank_report);
+            add_rank(arena, rank, member);
+            xpd_add_records(arena, rank, request->records, member);
+        }
         for (uint32_t node = 1; rank == group->ranks && node < group->nodes; node++)
             add_traffic(arena, group, node, XPD_APPEND(arena, report, traffic, traffic));
         pthread_mutex_unlock(&rank->lock);

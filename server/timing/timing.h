@@ -20,6 +20,8 @@ void xpd_timing_start(xpd_group_state_t *group);
 void xpd_timing_end(xpd_group_state_t *group);
 /* Likewise, when one of its nodes has a new daemon. */
 void xpd_timing_follow(xpd_group_state_t *group, uint32_t node);
+/* Likewise, when it masks a rank. */
+void xpd_timing_mask(xpd_group_state_t *group, uint32_t rank);
 /* Before its memory is freed, whether or not it was opened. */
 void xpd_timing_close(xpd_group_state_t *group);
 /* Frees what is left once every group has gone, and nothing reports. */

@@ -3,8 +3,8 @@
 #include "base/wait.h"
 #include "kernels/cpu/rows.h"
 #include "proto/record.h"
+#include "server/connections/joining.h"
 #include "server/groups/membership.h"
-#include "server/groups/memory.h"
 #include "server/groups/registry.h"
 #include "server/rpc/status.h"
 #include "server/settings.h"
@@ -47,14 +47,6 @@ void end_daemon(void)
         free(sent);
 }
 
-static xpd_status_t build(xpd_group_state_t *group)
-{
-    XPD_TRY(xpd_group_choose(group));
-    XPD_TRY(xpd_group_make_memory(group));
-    XPD_TRY(xpd_timing_open(group));
-    return group->node_count > 1 ? xpd_span_open(group) : XPD_OK;
-}
-
 xpd_status_t arrive(const xpd_join_t *join, const xpd_ticket_t *ticket, xpd_member_t **member)
 {
     xpd_applicant_t applicant = {*join, xpd_tenants, .ticket = *ticket, .wake_fd = -1};
@@ -66,7 +58,7 @@ void attend(xpd_member_t *member)
 {
     bool reached;
     if (xpd_member_must_build(member))
-        xpd_group_built(member->group, build(member->group));
+        xpd_group_built(member->group, xpd_group_build(member->group));
     if (xpd_member_reached(member, XPD_STAGE_MAPPING, &reached) == XPD_OK && reached &&
         !member->ready)
         xpd_member_ready(member);

@@ -126,6 +126,7 @@ class Rank:
         self.device_name, self.executor = target.split("-")
         self.on_gpu = self.device_name == "cuda"
         self.group, self._groups, self._used_device = None, [], False
+        self.closing = []  # To call at the end of the test.
 
     @property
     def device(self):
@@ -162,6 +163,8 @@ class Rank:
         return group
 
     def close(self):
+        while self.closing:
+            self.closing.pop()()
         groups, self._groups = self._groups, []
         for group in groups:
             group.leave()

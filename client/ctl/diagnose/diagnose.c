@@ -32,6 +32,7 @@ static void examine(const xpd_whole_group_t *group, void *context)
     inquiry->on_gpu = strcmp(first->device, "cuda") == 0;
     inquiry->ended = has_ended(first);
 
+    xpd_find_masks(inquiry);
     if (inquiry->ended)
         xpd_find_failure(inquiry);
     else

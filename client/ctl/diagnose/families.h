@@ -5,6 +5,7 @@
 #include "client/ctl/diagnose/calls.h"
 
 void xpd_find_failure(xpd_inquiry_t *inquiry);
+void xpd_find_masks(xpd_inquiry_t *inquiry);
 void xpd_find_stalls(xpd_inquiry_t *inquiry);
 void xpd_find_late_ranks(xpd_inquiry_t *inquiry, const xpd_calls_t *calls);
 void xpd_find_slow_links(xpd_inquiry_t *inquiry);

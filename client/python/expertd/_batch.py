@@ -44,6 +44,7 @@ class Batch:
         sources: R int32, each row's source rank * max_tokens + token.
         weights: R float32. For `by_token`, `[capacity, top_k]`, with 0 where `ids` is -1.
         ids: For `by_token`, `[capacity, top_k]` local expert ids or -1. Otherwise None.
+        lacking: Under the mask policy, `[ranks]` int32: 1 for each whose tokens are missing.
         layout: The layout's name.
         capacity: The capacity that was given, or the exact one.
     """
@@ -59,6 +60,7 @@ class Batch:
         self.sources: Array = arrays["sources"]
         self.weights: Array = arrays["weights"]
         self.ids: Array = arrays.get("ids")
+        self.lacking: Array = arrays.get("lacking")
         self.layout = arrangement.layout
         self.capacity = arrangement.capacity
         self._arrangement = arrangement

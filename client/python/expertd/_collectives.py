@@ -10,6 +10,7 @@ from . import _arguments, _arrays, _dtypes, _native
 from ._arrays import Array, Spec, address
 from ._context import Context
 from ._errors import InvalidError
+from ._masks import lacking_address
 from ._native import lib
 
 Transfers = Iterable[tuple[int, Array]]
@@ -17,7 +18,9 @@ Transfers = Iterable[tuple[int, Array]]
 _OPS = {"sum": _native.REDUCE_SUM, "max": _native.REDUCE_MAX}
 
 
-def all_reduce(context: Context, v: Array, op: str, out: Array | None) -> Array:
+def all_reduce(
+    context: Context, v: Array, op: str, out: Array | None, lacking: Array | None
+) -> Array:
     member = context.member
     code = _arguments.choice("op", op, _OPS)
     _arrays.require_on("v", v, member.device)
@@ -33,6 +36,7 @@ def all_reduce(context: Context, v: Array, op: str, out: Array | None) -> Array:
         count=v.nbytes // _dtypes.ITEM_BYTES[result.dtype],
         dtype=_dtypes.FLOATS[result.dtype],
         op=code,
+        lacking=lacking_address(context, lacking),
         **{"in": address(v)},
     )
     member.call(lib.xpd_all_reduce, call, member.stream())
@@ -71,12 +75,18 @@ def _refuse_overlap(receives: "ctypes.Array[_native.Transfer]") -> None:
             raise InvalidError(f"receives[{first}] overlaps receives[{second}]")
 
 
-def exchange(context: Context, sends: Transfers, receives: Transfers) -> None:
+def exchange(
+    context: Context, sends: Transfers, receives: Transfers, lacking: Array | None
+) -> None:
     # These lists keep the arrays, and any copies of them, alive until the call is made.
     sent, received = _take(context, "sends", sends), _take(context, "receives", receives)
     send_table, receive_table = _table(sent), _table(received)
     _refuse_overlap(receive_table)
     call = _native.Exchange(
-        sends=send_table, receives=receive_table, send_count=len(sent), receive_count=len(received)
+        sends=send_table,
+        receives=receive_table,
+        send_count=len(sent),
+        receive_count=len(received),
+        lacking=lacking_address(context, lacking),
     )
     context.member.call(lib.xpd_exchange, call, context.member.stream())

@@ -7,6 +7,7 @@ from ._arrays import Array, Spec, address
 from ._batch import Batch, row_shape, unpack
 from ._context import Context
 from ._errors import InvalidError
+from ._masks import lacking_address
 from ._native import lib
 
 
@@ -21,6 +22,7 @@ class Combine:
         weights: Array | None,
         bias: Array | None,
         out: Array | None,
+        lacking: Array | None,
     ) -> None:
         self._context = context
         self._member = context.member
@@ -38,6 +40,8 @@ class Combine:
         self._out = out
         if out is not None:
             self._check_out(out)
+        self._lacking = lacking  # Keeps it alive.
+        self._lacking_address = lacking_address(context, lacking)
         self._in = _native.CombineIn(
             handle=self._routing.handle, rows=address(self._y), unfolded=weights is not None
         )
@@ -73,7 +77,9 @@ class Combine:
         rows = self._out
         if rows is None:
             rows = self._context.pool.outputs({"rows": self._result}, self._tensor)["rows"]
-        out = _native.CombineOut(rows=address(rows), weights=address(self._weights))
+        out = _native.CombineOut(
+            rows=address(rows), weights=address(self._weights), lacking=self._lacking_address
+        )
         for index, bias in enumerate(self._biases):
             out.bias[index] = address(bias)
         return rows, out
@@ -101,5 +107,6 @@ class Combine:
         return rows
 
     def discard(self) -> None:
-        self._out, self._biases = None, []  # The caller may have other uses for `out` by now.
+        # The caller may have other uses for its outputs by now.
+        self._out, self._lacking_address, self._biases = None, None, []
         self.collect()

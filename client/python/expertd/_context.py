@@ -18,4 +18,5 @@ class Context:
     max_tokens: int
     dtype: str
     has_rounds: bool  # Then a collect reads the inputs of its publish.
+    masks: bool
     handles: Watch[int] = field(default_factory=Watch)

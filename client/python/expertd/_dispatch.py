@@ -164,6 +164,8 @@ class Dispatch:
         else:
             specs["offsets"] = specs["counts"]
             specs["weights"] = Spec(rows, "float32")
+        if context.masks:
+            specs["lacking"] = specs["source_counts"]
         column_major = self._scale_order == _native.SCALES_COLUMN_MAJOR
         if self._scale_row is not None:
             words = self._scale_row.shape

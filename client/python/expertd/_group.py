@@ -5,12 +5,12 @@ import math
 import sys
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal, overload
 
-from . import _arguments, _collectives, _dtypes, _native, _timing
+from . import _arguments, _collectives, _dtypes, _masks, _native, _timing
 from ._arrays import Array, Spec
 from ._batch import Batch
 from ._collectives import Transfers
@@ -36,6 +36,17 @@ def _leave(context: Context, wait: bool) -> None:
         context.pool.close()
 
 
+def _info(member: Member) -> _native.GroupInfo:
+    info = _native.GroupInfo()
+    member.call(lib.xpd_group_info, info)
+    return info
+
+
+def _local_experts(info: _native.GroupInfo) -> tuple[int, ...]:
+    experts = ctypes.cast(info.local_experts, ctypes.POINTER(ctypes.c_int32))
+    return tuple(experts[: info.local_expert_count])
+
+
 class Group:
     """One rank's membership of a group, from `expertd.join()`.
 
@@ -53,10 +64,8 @@ class Group:
     """
 
     def __init__(self, member: Member, config: _native.Config, dtype: str) -> None:
-        info = _native.GroupInfo()
-        member.call(lib.xpd_group_info, info)
-        experts = ctypes.cast(info.local_experts, ctypes.POINTER(ctypes.c_int32))
-        self.local_experts: tuple[int, ...] = tuple(experts[: info.local_expert_count])
+        info = _info(member)
+        self.local_experts = _local_experts(info)
         self.executor = "inline" if info.executor == _native.EXECUTOR_INLINE else "daemon"
         self.device = member.device.name
         self.name: str = config.name.decode()
@@ -83,6 +92,7 @@ class Group:
             self.max_tokens,
             dtype,
             has_rounds=info.round_rows > 0,
+            masks=config.on_failure == _native.ON_FAILURE_MASK,
         )
         # The other ranks must not wait for a group that nobody holds. Exiting tells them anyway.
         weakref.finalize(self, _leave, self._context, False).atexit = False
@@ -181,6 +191,7 @@ class Group:
         *,
         bias: Array | None = ...,
         out: Array | None = ...,
+        lacking: Array | None = ...,
         wait: Literal[True] = ...,
     ) -> Array: ...
 
@@ -193,6 +204,7 @@ class Group:
         *,
         bias: Array | None = ...,
         out: Array | None = ...,
+        lacking: Array | None = ...,
         wait: Literal[False],
     ) -> Pending[Array]: ...
 
@@ -204,6 +216,7 @@ class Group:
         *,
         bias: Array | None = None,
         out: Array | None = None,
+        lacking: Array | None = None,
         wait: bool = True,
     ) -> Array | Pending[Array]:
         """Returns the experts' outputs to their tokens, as weighted sums `[tokens, hidden]`.
@@ -216,11 +229,12 @@ class Group:
                 unfolded: it moves a row per choice and rounds once. Every rank must do the same.
             bias: `[tokens, hidden]` to add to the sums, or a pair of them.
             out: A contiguous array for the result, which overlaps no input.
+            lacking: Under the mask policy, `[ranks]` int32 to fill: 1 for each missing rank.
             wait: If false, only publishes, and returns a `Pending` whose `wait()` collects. Leave
                 `weights` and `bias` unchanged until then.
         """
         self._member.require_open()
-        operation = Combine(self._context, y, batch, weights, bias, out)
+        operation = Combine(self._context, y, batch, weights, bias, out, lacking)
         if not self._member.device.capturing():
             self._tidy()
         return operation.run() if wait else Pending(self, operation, self._pending)
@@ -233,7 +247,12 @@ class Group:
         self._member.call(lib.xpd_barrier, self._member.stream())
 
     def all_reduce(
-        self, v: Array, op: Literal["sum", "max"] = "sum", *, out: Array | None = None
+        self,
+        v: Array,
+        op: Literal["sum", "max"] = "sum",
+        *,
+        out: Array | None = None,
+        lacking: Array | None = None,
     ) -> Array:
         """Reduces an array over the ranks. All get the same bits, on the CPU or a GPU.
 
@@ -243,6 +262,7 @@ class Group:
             op: A "sum" is in float32, by ascending rank, and rounds once. A "max" is NaN if any
                 rank has one, and takes +0 to be larger than -0.
             out: A contiguous array for the result: `v` itself, or one that does not overlap it.
+            lacking: As for `combine()`.
 
         A long array takes several operations, and each counts against `depth`. If they do not fit
         beside a `Pending`, the call raises `BusyError` and sends nothing.
@@ -250,9 +270,11 @@ class Group:
         self._member.require_open()
         if not self._member.device.capturing():
             self._tidy()
-        return _collectives.all_reduce(self._context, v, op, out)
+        return _collectives.all_reduce(self._context, v, op, out, lacking)
 
-    def exchange(self, sends: Transfers = (), receives: Transfers = ()) -> None:
+    def exchange(
+        self, sends: Transfers = (), receives: Transfers = (), *, lacking: Array | None = None
+    ) -> None:
         """Runs any batch of sends and receives as one operation, which every rank must call.
 
         A rank's nth send to a peer fills that peer's nth receive from it. Arrays of any dtype
@@ -263,11 +285,49 @@ class Group:
                 each after the first takes up to 19 bytes more than its size.
             receives: `(peer, array)` pairs to fill. The arrays are contiguous, and may overlap
                 sends but not each other.
+            lacking: As for `combine()`. What a masked rank would have sent arrives as zeros.
         """
         self._member.require_open()
         if not self._member.device.capturing():
             self._tidy()
-        _collectives.exchange(self._context, sends, receives)
+        _collectives.exchange(self._context, sends, receives, lacking)
+
+    def mask(self, rank: int) -> None:
+        """Has the whole group go on without another rank, such as one that hangs.
+
+        Under `on_failure="mask"`, ranks that die or leave are masked without this. Any thread may
+        call it, also while another waits for that rank, which then gets a `RankLostError`.
+        """
+        self._member.call(lib.xpd_mask, _arguments.integer("rank", rank))
+
+    @property
+    def masked(self) -> tuple[int, ...]:
+        """The ranks that are masked by now. A result's `lacking` says which it went without."""
+        return _masks.masked(self._context)
+
+    def readmit(
+        self,
+        placement: Sequence[int] | Array | None = None,
+        *,
+        absent: Iterable[int] = (),
+        timeout: float | None = None,
+    ) -> None:
+        """Starts a new generation. Every survivor calls this, while each replacement joins.
+
+        Nothing may be in flight, and no other thread may use the group meanwhile. Arrays stay
+        valid, but earlier batches can no longer be combined. If this raises and `check()` does not,
+        the group goes on as it was.
+
+        Args:
+            placement: Each expert's rank from now on, as replacements give it. Default: as it is.
+            absent: The ranks that get no replacement, and stay masked.
+            timeout: Seconds to wait for the others. Default: the join's.
+        """
+        self._member.require_open()
+        self._tidy()
+        _masks.readmit(self._context, self.experts, placement, absent, timeout)
+        self.local_experts = _local_experts(_info(self._member))
+        self._context.local_experts = len(self.local_experts)
 
     def mark(self, label: str) -> AbstractContextManager[None]:
         """Times a `with` block that holds another library's collective, which all ranks call.

@@ -25,7 +25,7 @@ _PRIORITIES = {
     "normal": _native.PRIORITY_NORMAL,
     "high": _native.PRIORITY_HIGH,
 }
-_POLICIES = {"fail": _native.ON_FAILURE_FAIL}
+_POLICIES = {"fail": _native.ON_FAILURE_FAIL, "mask": _native.ON_FAILURE_MASK}
 _DEVICES = {"cpu": _native.DEVICE_CPU, "cuda": _native.DEVICE_CUDA}
 
 
@@ -69,7 +69,7 @@ def join(
     dtype: Any = "bfloat16",
     device: Any = "cpu",
     socket: str | os.PathLike[str] | None = None,
-    on_failure: Literal["fail"] = "fail",
+    on_failure: Literal["fail", "mask"] = "fail",
     placement: Sequence[int] | Array | None = None,
     executor: Literal["auto", "daemon", "inline"] = "auto",
     depth: int = 2,
@@ -100,6 +100,7 @@ def join(
         device: "cpu", "cuda", "cuda:N" or a `torch.device`. A GPU takes torch tensors.
         socket: Default: $EXPERTD_SOCKET, or /run/expertd/expertd.sock.
         on_failure: With "fail", a lost rank ends every operation that it has not published.
+            With "mask", which needs the CPU, those go on without it. See `Group.mask()`.
         placement: Each expert's rank. Default: contiguous runs, the longer ones first.
         executor: "auto" is "daemon" on the CPU or under MPS, and otherwise "inline".
         depth: Operations in flight.

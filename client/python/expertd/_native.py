@@ -16,7 +16,7 @@ BF16, FP16, FP32 = range(3)
 INT32, INT64 = range(2)
 DEVICE_CPU, DEVICE_CUDA = range(2)
 EXECUTOR_AUTO, EXECUTOR_DAEMON, EXECUTOR_INLINE = range(3)
-ON_FAILURE_FAIL = 0
+ON_FAILURE_FAIL, ON_FAILURE_MASK = range(2)
 PRIORITY_NORMAL, PRIORITY_LOW, PRIORITY_HIGH = range(3)
 FORMAT_PLAIN, FORMAT_FP8, FORMAT_FP8_POW2, FORMAT_FP8_UE8M0, FORMAT_PREQUANTISED = range(5)
 LAYOUT_BY_EXPERT, LAYOUT_BY_EXPERT_PADDED, LAYOUT_BY_TOKEN = range(3)
@@ -115,6 +115,7 @@ class DispatchOut(_Sized):
         ("ids", c_void_p),
         ("id_type", c_int),
         ("reserved", c_int32),
+        ("lacking", c_void_p),
     ]
 
 
@@ -134,6 +135,7 @@ class CombineOut(_Sized):
         ("rows", c_void_p),
         ("weights", c_void_p),
         ("bias", c_void_p * 2),
+        ("lacking", c_void_p),
     ]
 
 
@@ -145,6 +147,7 @@ class AllReduce(_Sized):
         ("count", c_size_t),
         ("dtype", c_int),
         ("op", c_int),
+        ("lacking", c_void_p),
     ]
 
 
@@ -164,6 +167,17 @@ class Exchange(_Sized):
         ("receives", POINTER(Transfer)),
         ("send_count", c_int32),
         ("receive_count", c_int32),
+        ("lacking", c_void_p),
+    ]
+
+
+class Readmit(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("placement", c_void_p),
+        ("absent", c_void_p),
+        ("timeout_ms", c_int32),
+        ("reserved", c_int32),
     ]
 
 
@@ -204,6 +218,9 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_barrier": (c_int, _GROUP, _STREAM),
     "xpd_all_reduce": (c_int, _GROUP, POINTER(AllReduce), _STREAM),
     "xpd_exchange": (c_int, _GROUP, POINTER(Exchange), _STREAM),
+    "xpd_mask": (c_int, _GROUP, c_int32),
+    "xpd_masked": (c_int, _GROUP, c_void_p),
+    "xpd_readmit": (c_int, _GROUP, POINTER(Readmit)),
     "xpd_mark": (c_int, _GROUP, _STREAM, c_char_p),
     "xpd_last_timing": (c_int, _GROUP, POINTER(Timing)),
 }

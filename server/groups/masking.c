@@ -1,0 +1,140 @@
+/*
+ * The mask policy. Each daemon masks ranks for itself and lists them in its share, and the others
+ * take that on. Masks only grow, so all come to the same set.
+ */
+#include "base/text.h"
+#include "base/wait.h"
+#include "server/groups/flags.h"
+#include "server/groups/table.h"
+#include "server/timing/timing.h"
+
+#include <stdio.h>
+
+const char xpd_left_out[] = "its survivors are readmitting without that rank";
+
+static uint32_t count_live(const xpd_group_state_t *group, uint32_t first_seat, uint32_t seats)
+{
+    uint32_t live = 0;
+    for (uint32_t seat = first_seat; seat < first_seat + seats; seat++)
+        live += !xpd_member_at(group, seat)->masked_from;
+    return live;
+}
+
+/* Before anyone may reuse a slot that it is reading, so that it returns no torn result. */
+static void fail_rank(xpd_member_t *member, const char *cause)
+{
+    xpd_control_t *control = xpd_member_control(member);
+    snprintf(control->cause, sizeof control->cause, "%s", cause);
+    xpd_make_printable(control->cause);
+    control->cause_status = XPD_ERR_RANK_LOST;
+    xpd_control_fail(control, &(xpd_fault_t){XPD_ERR_RANK_LOST, XPD_FAULT_ABORTED, 0, {0}});
+    xpd_control_abort(control, 1);
+}
+
+static void set_mask(xpd_member_t *member, uint64_t from)
+{
+    xpd_group_state_t *group = member->group;
+    for (uint32_t seat = 0; seat < group->locals; seat++) /* Pairs with xpd_masked(). */
+        xpd_release(&xpd_member_control(xpd_member_at(group, seat))->masks.from[member->rank],
+                    from);
+    member->masked_from = from;
+    xpd_node_t *node = &group->nodes[group->tables.ranks[member->rank].node];
+    if (node != group->nodes && !count_live(group, node->first_seat, node->count))
+        node->gone = true;
+    xpd_timing_mask(group, member->rank);
+    group->mask_changes++; /* Each connection's thread then tells the rails and its executor. */
+}
+
+bool xpd_member_mask(xpd_member_t *member, uint64_t from, xpd_status_t verdict, const char *cause)
+{
+    xpd_group_state_t *group = member->group;
+    uint64_t before = member->masked_from;
+    from = xpd_larger(from, xpd_seat_epoch(group, group->tables.ranks[member->rank].seat) + 1);
+    from = from ? from : 1; /* A client may scribble on its flag. */
+    if (group->bequeathed || group->ended || (before && before <= from))
+        return false;
+    if (!before && member->present && verdict != XPD_OK)
+        fail_rank(member, cause);
+    set_mask(member, from);
+    xpd_share_update(group);
+    xpd_group_wake(group);
+    if (!count_live(group, 0, group->locals)) /* What its ranks have published is still shipped. */
+        xpd_group_end_with(group, XPD_ERR_RANK_LOST, verdict, cause,
+                           xpd_newest_published(group) + 1);
+    return !before;
+}
+
+void xpd_masks_start(xpd_group_state_t *group)
+{
+    for (uint32_t seat = 0; seat < group->locals; seat++) {
+        xpd_roster_t *roster = &xpd_member_control(xpd_member_at(group, seat))->masks.roster;
+        for (uint32_t rank = 0; rank < group->shape.ranks; rank++)
+            roster->node_of[rank] = group->tables.ranks[rank].node;
+        for (uint32_t i = 0; i < group->node_count; i++) {
+            roster->nodes[i].share = group->nodes[i].share;
+            roster->nodes[i].seating = group->nodes[i].seating;
+            roster->nodes[i].rdma = i && group->nodes[i].peer->rdma;
+        }
+    }
+    for (xpd_member_t *member = group->members; member < group->members + group->shape.ranks;
+         member++)
+        if (member->masked_from)
+            set_mask(member, member->masked_from);
+}
+
+/* A node that was given up on and has come back is a new peer, so any may have the share. */
+static const Expertd__V1__Share *find_masks(const xpd_group_state_t *group, const xpd_node_t *node)
+{
+    const Expertd__V1__Share *share =
+        node->peer->lost ? NULL : xpd_share_at(node->peer, node->share);
+    for (const xpd_peer_t *peer = xpd_table.peers; peer && !share; peer = peer->next)
+        share = peer->refused ? NULL : xpd_share_at(peer, node->share);
+    return share && share->key == group->key && share->n_masked_from == group->shape.ranks ? share
+                                                                                           : NULL;
+}
+
+/*
+ * For a node that goes on without all of this one's ranks. After a partition, the side with more
+ * ranks wins. Equal sides that have masked each other both go on.
+ */
+static bool is_outvoted(const xpd_group_state_t *group, const xpd_node_t *node,
+                        const Expertd__V1__Share *share)
+{
+    uint32_t theirs = 0, its_own = count_live(group, node->first_seat, node->count);
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++)
+        theirs += !share->masked_from[rank];
+    uint32_t ours = count_live(group, 0, group->shape.ranks) - its_own;
+    return theirs < ours || (theirs == ours && !its_own);
+}
+
+static bool masks_all_here(const xpd_group_state_t *group, const Expertd__V1__Share *share)
+{
+    for (uint32_t seat = 0; seat < group->locals; seat++)
+        if (!xpd_member_at(group, seat)->masked_from &&
+            !share->masked_from[group->tables.seated[seat]])
+            return false;
+    return true;
+}
+
+void xpd_masks_follow(xpd_group_state_t *group, xpd_node_t *node)
+{
+    const Expertd__V1__Share *share = find_masks(group, node);
+    if (!share || group->ended)
+        return;
+    bool all_here = masks_all_here(group, share);
+    if (all_here && is_outvoted(group, node, share)) {
+        xpd_group_give_up_on(group, node, "has given up on this one, which has more ranks with it");
+        return;
+    }
+    /* A node that is masked here speaks only for its own ranks. */
+    bool heeded = all_here || !node->gone;
+    for (uint32_t seat = 0; seat < group->shape.ranks; seat++) {
+        xpd_member_t *member = xpd_member_at(group, seat);
+        uint64_t from = share->masked_from[member->rank];
+        if (!from || !(heeded || seat - node->first_seat < node->count))
+            continue;
+        xpd_set_error("rank %u of group \"%s\" was masked: node %s has gone on without it",
+                      member->rank, group->name, node->peer->card->node);
+        xpd_member_mask(member, from, XPD_ERR_RANK_LOST, xpd_last_error());
+    }
+}

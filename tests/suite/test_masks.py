@@ -1,0 +1,275 @@
+"""The mask policy: going on without ranks, and readmitting their replacements."""
+
+import ctypes
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import expertd
+from expertd._native import ON_FAILURE_MASK, Readmit, check, lib
+from harness.pool import until
+from harness.rank import fails
+from harness.reference import Shape
+from harness.survivor import EXPERTS, HIDDEN, Survivor, placed
+from harness.targets import cpu_only
+
+pytestmark = cpu_only
+
+
+def joined(ranks, size=None, **options):
+    size = size or len(ranks.workers)
+    ranks.run(lambda me: setattr(me, "survivor", Survivor(me, size, **options)))
+    return ranks
+
+
+def rounds_lack(ranks, *masked):
+    """More than `depth` operations, so that slots are reused."""
+    results = ranks.run(lambda me: [me.survivor.round(step) for step in (1, 2)])
+    assert results == [[[list(masked)] * 3] * 2] * len(results)
+    assert set(ranks.run(lambda me: me.survivor.group.masked)) == {masked}
+
+
+def readmit(ranks, newcomer, **options):
+    size = len(ranks.workers)
+    joining = newcomer.start(lambda me: setattr(me, "survivor", Survivor(me, size, **options)))
+    ranks.without(*newcomer.workers).run(lambda me: me.survivor.readmit(**options))
+    joining.result()
+
+
+@pytest.mark.parametrize("unfolded", [False, True], ids=["folded", "unfolded"])
+def test_r04_a_rank_that_is_killed_between_dispatch_and_combine_is_masked(team, unfolded):
+    ids, weights = np.array([[9, 10, 11], [0, 4, 11]]), np.float32([[1, 2, 3], [4, 5, 6]])
+
+    def dispatch(me):
+        rows = np.full((2, HIDDEN), me.rank + 1, np.float32)
+        me.batch = me.survivor.group.dispatch(rows, ids, None if unfolded else weights)
+        assert not me.batch.lacking.any()
+
+    def combine(me):
+        lacking = np.full(4, -1, np.int32)
+        given = weights if unfolded else None
+        out = me.survivor.group.combine(me.batch.rows, me.batch, given, lacking=lacking)
+        assert lacking.tolist() == [0, 0, 0, 1]
+        assert not out[0].any() and (out[1] == (4 + 5) * (me.rank + 1)).all()
+
+    ranks = joined(team(), placement=np.arange(EXPERTS) // 3)
+    ranks.run(dispatch)
+    waiting = ranks.without(3).start(combine)
+    ranks.until_waiting_for(3)
+    ranks.workers[3].kill()
+    waiting.result()
+    rounds_lack(ranks.without(3), 3)
+    status = ranks.status()
+    assert (status["state"], status["masked"], status["waiting_for"]) == ("running", [3], [])
+
+
+def test_what_a_rank_published_before_it_left_still_counts(team):
+    def publish_and_leave(me):
+        me.survivor.group.dispatch(np.ones((1, HIDDEN), np.float32), np.int64([[0, 0, 0]]), wait=False)
+        me.survivor.group.close()
+
+    def dispatch(me):
+        until(lambda: me.survivor.group.masked == (2,), "rank 2 is masked")
+        batch = me.survivor.group.dispatch(np.ones((0, HIDDEN), np.float32), np.zeros((0, 3), int))
+        return batch.lacking.tolist(), len(batch.rows)
+
+    ranks = joined(team(3), placement=np.zeros(EXPERTS, int))
+    ranks.only(2).run(publish_and_leave)
+    assert ranks.without(2).run(dispatch) == [([0, 0, 0], 3), ([0, 0, 0], 0)]
+    rounds_lack(ranks.without(2), 2)
+
+
+def test_collectives_go_on_without_a_masked_rank(team):
+    def body(me):
+        group, lacking = me.survivor.group, np.zeros(4, np.int32)
+        group.barrier()
+        assert me.survivor.all_reduce(1, count=5000) == [0]
+        own, got = np.full(9, me.rank + 1), np.full((4, 9), -1)
+        group.exchange([(r, own) for r in range(4)], list(enumerate(got)), lacking=lacking)
+        assert (got.T == [0, 2, 3, 4]).all() and lacking.tolist() == [1, 0, 0, 0]
+
+    ranks = joined(team(), exchange_bytes=4096)
+    ranks.only(0).run(lambda me: me.survivor.group.close())
+    ranks.without(0).run(body)
+
+
+@pytest.mark.parametrize("hung", [0, 2])
+def test_a_rank_that_hangs_is_masked_by_request_and_then_told(team, hung):
+    def ask(me):
+        with ThreadPoolExecutor(1) as thread:
+            waiting = thread.submit(me.survivor.round, 0)
+            me.survivor.group.mask(hung)
+            return waiting.result()
+
+    def told(me):
+        with fails("rank_lost", f"rank {hung}", "masked"):
+            until(me.survivor.group.check, "the rank has failed")
+
+    ranks = joined(team(3))
+    ranks.workers[hung].signal(signal.SIGSTOP)
+    waiting = ranks.without(hung, 1).start(lambda me: me.survivor.round(0))
+    assert ranks.only(1).run(ask) + waiting.result() == [[[hung]] * 3] * 2
+    rounds_lack(ranks.without(hung), hung)
+    ranks.workers[hung].signal(signal.SIGCONT)
+    ranks.only(hung).run(told)
+
+
+def test_a_replacement_is_readmitted_on_another_node_with_a_new_placement(pool, team):
+    def before(me):
+        me.survivor.dispatch(0)
+        me.old, me.array = me.survivor.batch, me.survivor.group.empty(1000)
+        me.array[:] = 3
+
+    def after(me):
+        group = me.survivor.group
+        if me.rank != 2:
+            assert (group.all_reduce(me.array, out=me.array) == 3 * 2).all()
+            with fails("invalid", "before a readmit"):
+                group.combine(np.zeros((me.old.capacity, HIDDEN), np.float32), me.old)
+        else:
+            group.all_reduce(np.zeros(1000, np.float32))
+
+    ranks = joined(team(3))
+    ranks.run(before)
+    ranks.workers[2].kill()
+    rounds_lack(ranks.without(2), 2)
+    readmit(ranks, pool.replace(ranks, 2, ranks.sockets[0]), placement=placed(3, seed=1))
+    rounds_lack(ranks)
+    ranks.run(after)
+
+    def generations():
+        return [sum(g["name"] == ranks.name for g in groups) for groups in ranks.daemon.groups()]
+
+    until(lambda: sum(generations()) == len(set(ranks.sockets)), "the old generation is gone")
+
+
+def test_survivors_can_take_over_the_experts_of_an_absent_rank(pool, team):
+    ranks = joined(team(3))
+    ranks.workers[0].kill()
+    survivors = ranks.without(0)
+    rounds_lack(survivors, 0)
+    survivors.run(lambda me: me.survivor.readmit(placed([1, 2]), absent=[0]))
+    rounds_lack(survivors, 0)
+    readmit(ranks, pool.replace(ranks, 0), placement=placed(3))
+    rounds_lack(ranks)
+
+
+def test_a_readmit_that_fails_leaves_the_group_as_it_was(pool, team):
+    def times_out(me):
+        with fails("timeout", "2"):
+            me.survivor.readmit(timeout=0.3)
+
+    def disagrees(me):
+        with fails("mismatch", "placement"):
+            me.survivor.readmit() if me.rank != 2 else Survivor(me, 3, placed(3, seed=1))
+
+    ranks = joined(team(3))
+    ranks.workers[2].kill()
+    ranks.without(2).run(times_out)
+    rounds_lack(ranks.without(2), 2)
+    newcomer = pool.replace(ranks, 2)
+    ranks.run(disagrees)
+    rounds_lack(ranks.without(2), 2)
+    readmit(ranks, newcomer)
+    rounds_lack(ranks)
+
+
+def test_no_address_moves_at_a_readmit(team):
+    def body(me):
+        group = me.join(Shape(2), on_failure=ON_FAILURE_MASK)
+        dispatch, combine = group.prepare(memory="daemon")
+        before = bytes(group.info())
+        check(lib.xpd_mark(group.pointer, None, b"before"))
+        check(lib.xpd_readmit(group.pointer, ctypes.byref(Readmit())))
+        assert bytes(group.info()) == before and group.failure() == "ok"
+        for label in (b"before", None):
+            check(lib.xpd_mark(group.pointer, None, label))
+        dispatch.run().verify(), combine.run().verify()
+
+    ranks = team(2)
+    ranks.run(body)
+    report = json.loads(ranks.daemon[0].ctl("stats", "--json", "--group", ranks.name).stdout)
+    (running,) = (group for group in report["nodes"][0]["groups"] if group["state"] == "running")
+    assert "before" in [each["label"] for each in running["members"][0]["operations"]]
+
+
+def test_masks_outlast_restarts_and_a_rank_that_dies_in_one_is_masked(pool, team):
+    cluster = pool.daemon("--grace-period", "8s")
+    ranks = joined(team(4, cluster))
+    ranks.workers[3].kill()
+    rounds_lack(ranks.without(3), 3)
+    for daemon in cluster.daemons:
+        daemon.end(signal.SIGKILL)
+    ranks.workers[0].kill()
+    survivors = ranks.only(1, 2)
+    for daemon in cluster.daemons:
+        daemon.begin()
+    if len(cluster.daemons) == 3:  # Nobody is left to resume on the first node.
+        survivors.run(lambda me: me.survivor.group.mask(0))
+    rounds_lack(survivors, 0, 3)
+
+
+def test_calls_that_cannot_work_are_refused(team):
+    def body(me):
+        group, lacking = me.survivor.group, np.zeros(2, np.int32)
+        for rank, words in ((me.rank, "itself"), (2, "rank is 2")):
+            with fails("invalid", words):
+                group.mask(rank)
+        with fails("invalid", "this one"):
+            group.readmit(absent=[me.rank])
+        with fails("invalid", "expert 0", "rank 2"):
+            group.readmit([2] * EXPERTS)
+        pending = group.dispatch(np.ones((0, HIDDEN), np.float32), np.zeros((0, 3), int), wait=False)
+        with fails("busy", "collected"):
+            group.readmit()
+        pending.wait()
+        with fails("busy", "another process is that rank"):
+            Survivor(me, 2)
+        with fails("denied", "secret"):
+            Survivor(me, 2, secret="another")
+
+        me.name += "-fail"
+        plain = Survivor(me, 2, on_failure="fail").group
+        for call in (plain.readmit, lambda: plain.mask(1 - me.rank), lambda: plain.exchange(lacking=lacking)):
+            with fails("invalid", "on_failure", "mask"):
+                call()
+
+    ranks = joined(team(2))
+    ranks.run(body)
+    rounds_lack(ranks)
+
+
+def test_masks_and_rounds_exclude_each_other(team):
+    def body(me):
+        options = dict(ranks=2, experts=2, top_k=2, hidden=7168, max_tokens=4096, socket=me.socket)
+        with fails("unsupported", "memory_budget", "on_failure"):
+            expertd.join(me.name, rank=me.rank, on_failure="mask", memory_budget=64 << 20, **options)
+
+    team(2).run(body)
+
+
+def test_a_timeout_ends_the_whole_group(team):
+    def waits(me):
+        with fails("timeout"):
+            me.survivor.round(0)
+
+    ranks = joined(team(3), timeout=0.2)
+    ranks.only(0).run(waits)
+    until(lambda: all(status["state"] == "ended" for status in ranks.statuses()), "all know")
+
+
+def test_the_tools_name_a_masked_rank_and_blame_no_other(pool, team):
+    cluster = pool.daemon()
+    ranks = joined(team(4, cluster))
+    node = next(daemon for daemon in cluster.daemons if daemon.socket == ranks.sockets[0])
+    assert node.ctl("evict", "--group", ranks.name, "--rank", 0).returncode == 0
+    rounds_lack(ranks.without(0), 0)
+    assert "masked: rank 0" in node.ctl("status").stdout
+    assert "rank_masked" in node.ctl("events", "--once").stdout
+    findings = json.loads(node.ctl("diagnose", "--json", "--threshold", "60s").stdout)["findings"]
+    assert [(each["kind"], each["ranks"]) for each in findings] == [("rank_masked", [0])]
+    for command in (["stats"], ["top", "--once"], ["trace", "--output", "/dev/null"]):
+        assert node.ctl(*command).returncode == 0
