@@ -57,31 +57,35 @@ static void let_go(xpd_duty_t *duty)
     sem_post(&duty->span->left); /* The duty may be freed from here on. */
 }
 
-/* A level's groups take turns at going first, so one's decode can overtake another's prefill. */
+/*
+ * A group that sends goes to the back, so room under the cap is for the one that has waited
+ * longest. Rotating by one would be unfair whenever a receipt makes room for an odd number of
+ * chunks.
+ */
 static bool serve_level(xpd_rail_t *rail, xpd_level_t level)
 {
-    bool sent = false;
-    xpd_duty_t **link = &rail->duties, **first = NULL;
-    for (xpd_duty_t *duty; (duty = *link);) {
-        if (xpd_duty_level(duty) == level) {
-            bool closing =
-                duty->span->closing; /* Read first: all that it published is then seen. */
-            sent |= xpd_duty_ship(duty);
-            if (closing && xpd_duty_is_done(duty)) {
-                *link = duty->next;
-                let_go(duty);
-                continue;
-            }
-            first = first ? first : link;
+    bool any_sent = false;
+    xpd_duty_t **place = &rail->duties, *served = NULL, **served_end = &served;
+    for (xpd_duty_t *duty; (duty = *place);) {
+        bool ours = xpd_duty_level(duty) == level;
+        /* Read first: all that it published is then seen. */
+        bool closing = ours && duty->span->closing;
+        bool sent = ours && xpd_duty_ship(duty);
+        any_sent |= sent;
+        if (closing && xpd_duty_is_done(duty)) {
+            *place = duty->next;
+            let_go(duty);
+        } else if (sent) {
+            *place = duty->next;
+            duty->next = NULL;
+            *served_end = duty;
+            served_end = &duty->next;
+        } else {
+            place = &duty->next;
         }
-        link = &duty->next;
     }
-    if (sent && first && (*first)->next) {
-        xpd_duty_t *moved = *link = *first;
-        *first = moved->next;
-        moved->next = NULL;
-    }
-    return sent;
+    *place = served;
+    return any_sent;
 }
 
 static bool serve_duties(xpd_rail_t *rail)

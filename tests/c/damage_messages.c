@@ -9,11 +9,14 @@
  *   disconnect  the daemon's UCX sockets are shut down, with the chunk half sent
  *   stale       the data of the last such message goes instead; this hits rows, and probes too
  *   hold        N is ignored: while the file $DAMAGE_FILE exists, one receipt goes for each byte
+ *
+ * With $DAMAGE_TRACE, each chunk adds a line to that file: how many chunks its parcel has.
  */
 #include "proto/wire.h"
 
 #include <dlfcn.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -109,6 +112,15 @@ static bool may_send_receipt(void)
     return may;
 }
 
+static void trace(const xpd_wire_header_t *header)
+{
+    FILE *file = header->kind == XPD_WIRE_CHUNK ? fopen(variable("DAMAGE_TRACE"), "ae") : NULL;
+    if (!file)
+        return;
+    fprintf(file, "%u\n", header->chunks);
+    fclose(file);
+}
+
 static const void *stale_data(const xpd_wire_header_t *header, const void *data, size_t bytes)
 {
     static char copies[COPIES][XPD_CHUNK_BYTES];
@@ -128,6 +140,7 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
     is_shipper = true;
     if (!real_send)
         *(void **)&real_send = dlsym(RTLD_NEXT, "ucp_am_send_nbx");
+    trace(ours);
     if (is("hold") && ours->kind == XPD_WIRE_RECEIPT && !may_send_receipt())
         return NULL;
     if (is("stale"))

@@ -1,17 +1,17 @@
 """Priorities between groups: order and progress, never speed."""
 
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from test_links import CAP, damaged, publish_everything, sent
+from test_links import CAP, collect, publish_everything, sent
 
 import expertd
 from expertd._native import PRIORITY_HIGH as HIGH
 from expertd._native import PRIORITY_LOW as LOW
 from expertd._native import PRIORITY_NORMAL as NORMAL
-from harness.build import BIN
-from harness.control import ask
+from harness.build import BIN, preload
 from harness.nodes import CPU
 from harness.pool import until
 from harness.rank import Rank, fails
@@ -44,49 +44,59 @@ def test_ranks_that_disagree_on_the_priority_are_refused(pool, nodes):
     pool.team(CPU, 2, pool.daemon(nodes=nodes)).run(join)
 
 
-def last_chunk_left_at(team):
-    """Of rank 0's newest parcel."""
+def order_of_chunks(pool, folder, priorities, tokens, flag="on", idle_groups=0):
+    """Two parcels wait at the cap until receipts come. The earlier is the smaller.
 
-    def newest_record(daemon):
-        report = ask(daemon, "Records", group=team.name, local_only=True)
-        return report.nodes[0].groups[0].members[0].records[-1]
-
-    ours, theirs = map(newest_record, team.daemon.daemons)
-    (shipment,) = theirs.shipments
-    return ours.published_ns + shipment.waking_ns + shipment.queued_ns + shipment.sending_ns
-
-
-@pytest.mark.parametrize(
-    ("priorities", "tokens", "flag", "overtakes"),
-    [
-        ((NORMAL, HIGH), (320, 512), "on", True),
-        ((LOW, NORMAL), (320, 512), "on", True),
-        ((LOW, HIGH), (320, 512), "off", False),
-        ((LOW, LOW), (320, 512), "on", False),
-        ((LOW, HIGH), (80, 768), "on", False),
-    ],
-    ids=["high_first", "low_last", "off", "equals_take_turns", "low_has_a_share"],
-)
-def test_the_order_of_two_parcels_on_one_link(pool, tmp_path, priorities, tokens, flag, overtakes):
-    """Both wait at the cap until receipts come. The earlier is the smaller."""
-    hold = tmp_path / "hold"
+    Gives a letter for each chunk that leaves from then on: e for the earlier's, l for the later's.
+    """
+    hold, trace = folder / "hold", folder / "trace"
+    each = {
+        0: {"env": preload("damage", DAMAGE="hold 1", DAMAGE_TRACE=str(trace))},
+        1: {"env": preload("damage", DAMAGE="hold 1", DAMAGE_FILE=str(hold))},
+    }
     flags = "--in-flight", CAP, "--grace-period", "60s", "--priorities", flag
-    cluster = damaged(pool, "hold 1", *flags, nodes=(1,), DAMAGE_FILE=str(hold))
+    cluster = pool.daemon(*flags, nodes=2, each=each)
     teams = earlier, later = [
         pool.team(CPU, 2, cluster).join(wide(count), priority=priority)
         for priority, count in zip(priorities, tokens, strict=True)
     ]
+    for _ in range(idle_groups):
+        pool.team(CPU, 2, cluster).join(Shape(2), priority=priorities[0])
     # Only the earlier proves the link, so that no higher priority has been active on it.
     earlier.run(lambda me: me.group.round(me.group.traffic(tokens=0)))
     hold.touch()
     earlier.only(0).run(publish_everything)
     until(lambda: sent(cluster[0]) >= CAP, "the cap is reached")
     later.only(0).run(publish_everything)
+    trace.write_text("")
     hold.unlink()
-    for team in teams:
-        team.only(1).run(publish_everything)
-        team.run(lambda me: me.dispatch.collect().verify())
-    assert (last_chunk_left_at(later) < last_chunk_left_at(earlier)) == overtakes
+    # Rank 0 collects last, so that its daemon has nothing but these chunks to send.
+    for step, rank in [(publish_everything, 1), (collect, 1), (collect, 0)]:
+        for team in teams:
+            team.only(rank).run(step)
+    sizes = list(map(int, trace.read_text().split()))
+    letters = dict(zip(sorted(set(sizes)), "el", strict=True))
+    return "".join(map(letters.get, sizes))
+
+
+@pytest.mark.parametrize("priorities", [(NORMAL, HIGH), (LOW, NORMAL)], ids=["high", "normal"])
+def test_a_higher_parcel_overtakes_a_lower_on_one_link(pool, tmp_path, priorities):
+    order = order_of_chunks(pool, tmp_path, priorities, (320, 512))
+    assert re.fullmatch("e?(l{7,8}e)+l{1,8}e+", order)
+
+
+def test_a_lower_parcel_has_a_share_of_the_link(pool, tmp_path):
+    assert re.fullmatch("e?(l{1,8}e)+l+", order_of_chunks(pool, tmp_path, (LOW, HIGH), (80, 768)))
+
+
+@pytest.mark.parametrize(
+    ("priorities", "flag", "idle_groups"),
+    [((LOW, LOW), "on", 0), ((LOW, LOW), "on", 2), ((LOW, HIGH), "off", 0)],
+    ids=["equal", "beside_idle_ones", "off"],
+)
+def test_equals_take_turns_on_one_link(pool, tmp_path, priorities, flag, idle_groups):
+    order = order_of_chunks(pool, tmp_path, priorities, (320, 512), flag, idle_groups)
+    assert re.fullmatch("e?(le)+l+", order)
 
 
 @NODES
