@@ -17,6 +17,7 @@ from harness.gpu import has_gpu  # noqa: E402
 from harness.pool import Pool  # noqa: E402
 
 os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or each rank would start a thread for each core.
 # Child processes import the same code as the tests.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(TESTS), str(TESTS.parent / "client" / "python")]

@@ -14,7 +14,8 @@ from multiprocessing.connection import Pipe, wait
 from harness import shipping
 from harness.build import ROOT, WRAPPER
 from harness.cluster import Cluster, Topology
-from harness.gpu import UNDER_MPS
+from harness.forked import Forked
+from harness.gpu import UNDER_MPS, has_gpu
 
 TIMEOUT = float(os.environ.get("EXPERTD_TEST_TIMEOUT", 90 if WRAPPER else 30))
 GRACE = 2  # How long the other ranks get to report, once one has failed.
@@ -40,13 +41,17 @@ class Worker:
         self.pid, self.prefix, self.killed, self.calls = None, prefix, False, 0
         path = os.pathsep.join([*TEST_FOLDERS, os.environ["PYTHONPATH"]])
         with theirs:
+            # A forked process would end without CUDA's exit handlers.
+            if not (prefix or WRAPPER or has_gpu()):
+                self.process = Forked(theirs, self._output, TEST_FOLDERS)
+                return
             self.process = subprocess.Popen(
                 [*prefix, *WRAPPER, sys.executable, "-m", "harness.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                env={**os.environ, "PYTHONPATH": path},
             )
 
     def greet(self):

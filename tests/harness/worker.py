@@ -12,6 +12,8 @@ from harness.rank import Rank
 
 
 def serve(connection):
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     me = None
     connection.send((True, os.getpid()))
     while True:
@@ -36,6 +38,4 @@ def serve(connection):
 
 
 if __name__ == "__main__":
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
     serve(Connection(int(sys.argv[1])))
