@@ -3,6 +3,8 @@
 import json
 import os
 import platform
+import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,11 +15,21 @@ from harness.build import BIN
 
 HERE = Path(__file__).parent
 MTU = 4096  # RoCE's largest.
-# Two tokens travel in one eager message, and 48 as chunks, by rendezvous.
-BENCH = "--ranks 4 --tokens 2,48 --experts 16 --top-k 4 --pairs 2 --replays 1 --sets 1"
+# Emulated arithmetic is slow, and plain float32 rows need the least of it for their bytes.
+BENCH = (
+    "--ranks 4 --experts 16 --top-k 4 --pairs 2 --replays 1 --sets 1 "
+    "--dtype float32 --format plain --hidden 2688"
+)
+# Each node's devices. Two tokens travel in one eager message, and 48 as chunks, by rendezvous.
+RUNS = {
+    "one rail": "rxe0 rxe1 --tokens 2,48",
+    "two rails": "rxe0,rxe1 rxe0,rxe1 --tokens 2,48",
+    "tcp": "rxe0 veth1 --tokens 2",
+}
 
 pytestmark = [
     pytest.mark.timeout(700),
+    pytest.mark.xdist_group("guest"),
     pytest.mark.skipif(
         platform.machine() != "x86_64"
         or not shutil.which("qemu-system-x86_64")
@@ -27,19 +39,23 @@ pytestmark = [
 ]
 
 
-def run_in_guest(*devices, bench=BENCH):
+@pytest.fixture(scope="module")
+def runs():
+    """The report and the log of each of RUNS. They share a guest, which is slow to boot."""
+    script = shlex.join(map(str, [HERE / "two_nodes.sh", BIN]))
     result = subprocess.run(
-        [HERE / "rxe-vm.sh", HERE / "two_nodes.sh", BIN, *devices, *bench.split()],
+        [HERE / "rxe-vm.sh", " && ".join(f"{script} {run} {BENCH}" for run in RUNS.values())],
         env={**os.environ, "RXE_VM_MEM": "4G"},
         capture_output=True,
         text=True,
         check=False,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    *log, last = result.stdout.strip().splitlines()
-    report = json.loads(last)
-    assert report["bench"]["results"] and all(r["checked"] for r in report["bench"]["results"])
-    return report, "\n".join(log)
+    parts = re.split(r'^({"bench".*)$', result.stdout, flags=re.M)
+    reports, logs = list(map(json.loads, parts[1::2])), parts[:-1:2]
+    for report in reports:
+        assert report["bench"]["results"] and all(r["checked"] for r in report["bench"]["results"])
+    return dict(zip(RUNS, zip(reports, logs, strict=True), strict=True))
 
 
 def bytes_by_device(status):
@@ -56,8 +72,8 @@ def verdicts(report):
     return {(c["name"], c["subject"]): c["verdict"] for c in report["doctor"]["checks"]}
 
 
-def test_checked_rounds_cross_the_rdma_devices():
-    report, log = run_in_guest("rxe0", "rxe1")
+def test_checked_rounds_cross_the_rdma_devices(runs):
+    report, log = runs["one rail"]
     for node, status in enumerate(report["status"]):
         (peer,) = status["peers"]
         assert (peer["transport"], peer["resets"]) == ("rdma", 0), log
@@ -78,16 +94,16 @@ def test_checked_rounds_cross_the_rdma_devices():
         assert verdicts(report)[check] == "ok", report["doctor"]
 
 
-def test_ranks_are_spread_over_a_node_s_rails():
-    report, log = run_in_guest("rxe0,rxe1", "rxe0,rxe1")
+def test_ranks_are_spread_over_a_node_s_rails(runs):
+    report, log = runs["two rails"]
     for status in report["status"]:
         sent = bytes_by_device(status)
         assert min(sent["rxe0:1"], sent["rxe1:1"]) > 2 << 20, log
     assert probed_links(report) == [(f"rxe{a}:1", f"rxe{b}:1") for a in (0, 1) for b in (0, 1)]
 
 
-def test_a_fall_back_to_tcp_is_logged_and_shown():
-    report, log = run_in_guest("rxe0", "veth1", bench=BENCH.replace("2,48", "2"))
+def test_a_fall_back_to_tcp_is_logged_and_shown(runs):
+    report, log = runs["tcp"]
     first = report["status"][0]
     (peer,) = first["peers"]
     assert (peer["transport"], peer["reason"]) == ("tcp", "it uses no RDMA port")

@@ -8,11 +8,16 @@ set -euo pipefail
 programs=$1 devices=("$2" "$3") daemons=() benches=()
 trap 'cat /run/log*' ERR
 
+# packets COUNTER [BEFORE]. Each device's count, less what this gave before.
 packets() {
-    cat /sys/class/infiniband/rxe{0,1}/ports/1/hw_counters/"$1" | paste -sd,
+    local before=${2:-0,0} folder=/sys/class/infiniband file=ports/1/hw_counters/$1
+    echo "$(($(<"$folder/rxe0/$file") - ${before%,*})),$(($(<"$folder/rxe1/$file") - ${before#*,}))"
 }
 
+# The guest may have run this before.
+sent=$(packets sent_pkts) received=$(packets rcvd_pkts)
 for node in 0 1; do
+    : >/run/log$node
     "$programs/expertd" --socket /run/socket$node --listen 192.0.2.$((node + 1)):7410 \
         --insecure --peers 192.0.2.1,192.0.2.2 --node node-$node --net-devices "${devices[node]}" \
         --traffic-class 106 --service-level 3 --grace-period 120s >/run/log$node 2>&1 &
@@ -34,7 +39,7 @@ for node in 0 1; do
     "$programs/expertctl" --addr 192.0.2.$((node + 1)):7410 status --json --timeout 60 >/run/status$node
     "$programs/expertctl" --addr 192.0.2.$((node + 1)):7410 stats --json --timeout 60 >/run/stats$node
 done
-sent=$(packets sent_pkts) received=$(packets rcvd_pkts)
+sent=$(packets sent_pkts "$sent") received=$(packets rcvd_pkts "$received")
 "$programs/expertctl" --addr 192.0.2.1:7410 probe --json --timeout 30 --messages 4 --all-pairs \
     --bytes 65536 >/run/probe 2>/run/log-probe
 "$programs/expertctl" --addr 192.0.2.1:7410 doctor --json --timeout 60 --no-self-test >/run/doctor
