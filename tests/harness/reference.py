@@ -86,12 +86,11 @@ class Arrivals:
     def __init__(self, traffic, rank):
         shape, output = traffic.shape, traffic.output(rank)
         self.experts = shape.local_experts(rank)
-        found = [np.nonzero(np.isin(ids, self.experts)) for ids in traffic.ids]
-        self.source = np.repeat(np.arange(shape.ranks), [len(token) for token, _ in found])
-        self.token = np.concatenate([token for token, _ in found])
-        self.choice = np.concatenate([choice for _, choice in found])
-        self.expert = np.concatenate([traffic.ids[s][at] for s, at in enumerate(found)])
-        self.weight = np.concatenate([traffic.weights[s][at] for s, at in enumerate(found)])
+        ids, tokens = np.concatenate(traffic.ids), list(map(len, traffic.ids))
+        found = among_all, self.choice = np.nonzero(np.isin(ids, self.experts))
+        self.source = np.repeat(np.arange(shape.ranks), tokens)[among_all]
+        self.token = among_all - (np.cumsum(tokens) - tokens)[self.source]
+        self.expert, self.weight = ids[found], np.concatenate(traffic.weights)[found]
         if not traffic.weighted:
             self.weight = np.ones_like(self.weight)
         self.local = np.searchsorted(self.experts, self.expert)

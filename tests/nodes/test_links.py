@@ -85,7 +85,7 @@ def sent(daemon):
 
 
 def publish_everything(me):
-    traffic = me.group.traffic(tokens=me.group.shape.max_tokens, empty=0)
+    traffic = me.group.traffic(tokens=me.group.shape.max_tokens, empty=0, identity=True)
     me.dispatch, _ = me.group.prepare(traffic)
     me.dispatch.publish()
 
