@@ -13,6 +13,9 @@ from ctl_tools import TIMEOUT, Ctl, run, wait_until
 from report_tools import MS, output
 
 from harness.build import BIN
+from harness.targets import takes_the_cores
+
+pytestmark = takes_the_cores
 
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import expertd
+from harness.daemon import PATIENTLY
 from harness.network import private_network
 from harness.nodes import CPU
 from harness.pool import until
@@ -145,7 +146,7 @@ def catch_up(me):
 
 
 def diagnose(daemon, *flags):
-    result = daemon.ctl("diagnose", "--json", *flags)
+    result = daemon.ctl("diagnose", "--json", *PATIENTLY, *flags)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

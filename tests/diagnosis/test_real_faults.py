@@ -12,6 +12,7 @@ from diagnosis.runs import diagnose, is_right, perform, start_team, until_found
 from harness.network import private_network
 from harness.pool import until
 from harness.rank import fails
+from harness.targets import takes_the_cores
 
 WIDE = ("--threshold", "40ms")
 SOON = ("--stall-after", "200ms")
@@ -22,6 +23,7 @@ def kinds(findings):
 
 
 @pytest.mark.parametrize("seed", [0, 5, 10, 11, 20, 21])
+@takes_the_cores
 def test_a_seeded_run_is_diagnosed(pool, seed):
     run = runs.draw(seed)
     run = dataclasses.replace(run, rounds=4 if run.link else 8, every=1, tokens=1, delay=0.2)
@@ -34,6 +36,7 @@ def test_a_daemon_without_groups_has_no_findings(daemon):
     assert daemon.ctl("diagnose").stdout == "No findings, and no groups.\n"
 
 
+@takes_the_cores
 def test_a_late_rank_is_found_in_marked_calls(pool):
     cluster = pool.daemon(nodes=2)
     team = start_team(pool, cluster, [0, 1, 1])

@@ -9,7 +9,9 @@ from hardening_tools import descriptors, is_sanitized
 
 from expertd._native import check, lib
 from harness.collectives import AllReduce, Exchange, barrier, ring
+from harness.daemon import PATIENTLY
 from harness.nodes import CPU
+from harness.pool import until
 from harness.reference import Shape
 from harness.targets import long
 
@@ -61,11 +63,14 @@ def test_memory_is_flat(pool, nodes, operations):
     ranks.run(lambda me: run(me, WARM_UP), timeout=300)
     before = [holdings(daemon) for daemon in cluster.daemons]
     ranks.run(lambda me: run(me, operations), timeout=1500)
+    # A daemon has a file of sysfs open now and then, for its counters.
+    for daemon, (_, files) in zip(cluster.daemons, before, strict=True):
+        until(lambda d=daemon, f=files: descriptors(d) <= f, f"it has only {files} descriptors")
     after = [holdings(daemon) for daemon in cluster.daemons]
     print(f"KiB and descriptors of each daemon: {before}, then {after}")
 
-    for (old_kib, old_files), (kib, files) in zip(before, after, strict=True):
-        assert kib <= old_kib + SLACK_KIB and files <= old_files, f"{before} became {after}"
-    report = json.loads(cluster[0].ctl("stats", "--json").stdout)
+    for (old_kib, _), (kib, _) in zip(before, after, strict=True):
+        assert kib <= old_kib + SLACK_KIB, f"{before} became {after}"
+    report = json.loads(cluster[0].ctl("stats", "--json", *PATIENTLY).stdout)
     epochs = [m["epoch"] for n in report["nodes"] for g in n["groups"] for m in g["members"]]
     assert epochs == [WARM_UP + operations] * 2

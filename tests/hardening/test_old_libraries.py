@@ -12,6 +12,7 @@ import pytest
 
 from harness.build import LIB, ROOT
 from harness.cluster import Cluster, Topology
+from harness.daemon import PATIENTLY
 
 # Add a line for each release: `git rev-parse COMMIT:client/lib COMMIT:proto`. These name contents
 # and not a commit, so they outlast a rebase, and a squash that ends there.
@@ -78,7 +79,8 @@ def test_an_old_library_runs_every_call(old, old_ranks, nodes):
             stack.callback(process.kill)
         assert [process.wait(120) for process in processes] == [0] * RANKS, cluster.log()
 
-        report = json.loads(cluster[0].ctl("stats", "--json", "--group", "mixed").stdout)
+        stats = cluster[0].ctl("stats", "--json", "--group", "mixed", *PATIENTLY)
+        report = json.loads(stats.stdout)
         members = [m for node in report["nodes"] for g in node["groups"] for m in g["members"]]
         assert len(members) == RANKS
         for member in members:

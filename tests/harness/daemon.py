@@ -11,10 +11,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from harness import signals
 from harness.build import BIN, DAEMON, WRAPPER
 
 READY = re.compile(r'ready: socket .*, gRPC ([^\s"]+)("})?\n')
 TIMEOUT = 30
+# By default expertctl gives a daemon 5 s, and its peers half of that.
+PATIENTLY = ("--timeout", TIMEOUT - 5)
 
 
 class Daemon:
@@ -100,7 +103,7 @@ class Daemon:
         )
 
     def status(self):
-        result = self.ctl("status", "--json")
+        result = self.ctl("status", "--json", *PATIENTLY)
         assert result.returncode == 0, f"{result.stderr}\nexpertd's log:\n{self.log()}"
         return json.loads(result.stdout)
 
@@ -116,7 +119,7 @@ class Daemon:
         return names
 
     def signal(self, number):
-        os.kill(self.pid, number)
+        signals.send(self.pid, number)
 
     def kill(self):
         if self.process.poll() is None:

@@ -11,7 +11,7 @@ import tempfile
 import time
 from multiprocessing.connection import Pipe, wait
 
-from harness import shipping
+from harness import shipping, signals
 from harness.build import ROOT, WRAPPER
 from harness.cluster import Cluster, Topology
 from harness.forked import Forked
@@ -32,6 +32,13 @@ def until(condition, what, timeout=TIMEOUT):
         assert time.monotonic() < deadline, f"no sign that {what() if callable(what) else what}"
         time.sleep(0.02)
     return value
+
+
+def until_met(cluster):
+    """Waits until each daemon has every other as a live peer."""
+    daemons = cluster.running()
+    until(lambda: all(len(d.peers()) == len(daemons) - 1 for d in daemons), "peers have met")
+    return cluster
 
 
 class Worker:
@@ -70,7 +77,7 @@ class Worker:
             # Under a prefix the id may be that of another PID namespace.
             pid = self.process.pid if self.prefix or not self.pid else self.pid
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+                signals.send(pid, number)
 
     def kill(self):
         self.signal(signal.SIGKILL)
@@ -178,9 +185,7 @@ class Team:
         return self.run(lambda me: me.group.round(seed))
 
     def until_linked(self):
-        """Waits until each daemon has every other as a live peer."""
-        daemons = self.daemon.running()
-        until(lambda: all(len(d.peers()) == len(daemons) - 1 for d in daemons), "peers have met")
+        until_met(self.daemon)
         return self
 
     def statuses(self):

@@ -1,4 +1,4 @@
-"""The devices and executors, as marks that narrow a test to some of them."""
+"""The devices and executors, as marks that narrow a test to some of them, and other marks."""
 
 import os
 
@@ -13,3 +13,6 @@ gpu_only = pytest.mark.parametrize("target", GPU)
 
 LONG = os.environ.get("EXPERTD_TEST_LONG") == "1"
 long = pytest.mark.skipif(not LONG, reason="set EXPERTD_TEST_LONG=1 to run it")
+
+# Tests that start hundreds of threads, and tests whose real delays those would drown, take turns.
+takes_the_cores = pytest.mark.xdist_group("cores")

@@ -5,13 +5,16 @@ import subprocess
 import time
 
 import pytest
+from test_links import sent
 
 from harness.control import ask
 from harness.nodes import CPU
+from harness.pool import until
 from harness.reference import Shape
 
 A_DAY_AHEAD = ("unshare", "--map-root-user", "--time", "--monotonic", "86400", "--fork")
 FROZEN_NS = 500_000_000
+ROW_BYTES = 2 * 7168
 
 
 def shipments(daemon):
@@ -41,7 +44,9 @@ def test_flight_needs_no_common_clock(pool):
 
     # A parcel that waits in a frozen daemon's socket is in flight, in that direction only.
     cluster[1].signal(signal.SIGSTOP)
+    before = sent(cluster[0])
     ranks.only(0).run(publish)
+    until(lambda: sent(cluster[0]) > before + ROW_BYTES, "the parcel has left")
     time.sleep(2 * FROZEN_NS / 1e9)
     cluster[1].signal(signal.SIGCONT)
     ranks.only(1).run(publish)

@@ -7,6 +7,7 @@ from harness.nodes import CPU
 from harness.pool import until
 from harness.rank import fails, rounds_as_threads
 from harness.reference import Shape
+from harness.targets import takes_the_cores
 
 
 @pytest.fixture
@@ -21,6 +22,7 @@ def mismatched(me):
         me.join(Shape(hidden=128 if me.rank == 3 else 64), join_timeout_ms=20_000)
 
 
+@takes_the_cores
 def test_64_ranks_on_16_daemons(pool):
     cluster = pool.daemon("--grace-period", 60, nodes=16)
     sockets = [cluster.socket_for(rank, 64) for rank in range(64)]

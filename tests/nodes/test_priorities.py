@@ -16,7 +16,7 @@ from harness.nodes import CPU
 from harness.pool import until
 from harness.rank import Rank, fails
 from harness.reference import Shape
-from harness.targets import gpu_only
+from harness.targets import gpu_only, takes_the_cores
 
 NODES = pytest.mark.parametrize("nodes", [1, 2], ids=["1node", "2nodes"])
 
@@ -103,7 +103,7 @@ def test_equals_take_turns_on_one_link(pool, tmp_path, priorities, flag, idle_gr
 def test_a_low_group_completes_beside_a_saturating_high_one(pool, tmp_path, nodes):
     def saturate(me):
         """Two dispatches are always under way, until rank 0 ends the group by leaving."""
-        traffic = me.group.traffic(tokens=256, empty=0)
+        traffic = me.group.traffic(tokens=256, empty=0, identity=True)
         ahead, behind = (me.group.prepare(traffic, memory="daemon")[0] for _ in range(2))
         ahead.publish()
         while me.rank or not (tmp_path / "stop").exists():
@@ -135,6 +135,7 @@ def test_a_low_group_completes_beside_a_saturating_high_one(pool, tmp_path, node
 
 
 @NODES
+@takes_the_cores
 def test_64_groups_of_mixed_priorities_all_make_progress(pool, nodes):
     def serve_all(me):
         def join(number):

@@ -12,17 +12,11 @@ from harness.control import Control, ask
 from harness.daemon import Daemon
 from harness.network import private_network
 from harness.nodes import CPU
-from harness.pool import until
+from harness.pool import until, until_met
 from harness.reference import Shape
 
 CHUNK = 255 << 10
 PATIENT = ("--grace-period", 60)
-
-
-def met(cluster):
-    others = len(cluster.daemons) - 1
-    until(lambda: all(len(each.peers()) == others for each in cluster.daemons), "all have met")
-    return cluster
 
 
 def probe(daemon, *flags, status=0):
@@ -36,7 +30,7 @@ def sent(daemon):
 
 
 def test_each_peer_is_timed_in_both_modes_with_no_group(pool):
-    cluster = met(pool.daemon(nodes=3))
+    cluster = until_met(pool.daemon(nodes=3))
     runs = probe(cluster[1], "--messages", 40, "--timeout", 20)
     assert [(r["peer"], r["mode"], r["bytes"], r["messages"]) for r in runs] == [
         (peer, mode, size, 40)
@@ -58,13 +52,15 @@ def test_each_peer_is_timed_in_both_modes_with_no_group(pool):
 
 def test_paced_messages_keep_their_interval_and_stop_at_the_timeout(pool):
     flags = "--mode", "paced", "--interval-us", 500_000, "--messages", 1000, "--timeout", 2
-    (run,) = probe(met(pool.daemon(nodes=2))[0], *flags)
+    (run,) = probe(until_met(pool.daemon(nodes=2))[0], *flags)
     assert 1 <= run["messages"] <= 4
 
 
 @pytest.mark.parametrize("mode", ["paced", "burst"])
 def test_stale_data_is_caught(pool, mode):
-    cluster = met(pool.daemon(nodes=2, each={0: {"env": preload("damage", DAMAGE="stale 30")}}))
+    cluster = until_met(
+        pool.daemon(nodes=2, each={0: {"env": preload("damage", DAMAGE="stale 30")}})
+    )
     (run,) = probe(cluster[0], "--mode", mode, "--timeout", 20, status=1)
     assert run["outcome"] == "wrong_data"
     assert run["reason"] == "message 29 landed with wrong data from byte 0"
@@ -73,14 +69,16 @@ def test_stale_data_is_caught(pool, mode):
 def test_a_burst_keeps_to_the_cap(pool, tmp_path):
     hold = tmp_path / "hold"
     env = preload("damage", DAMAGE="hold 1", DAMAGE_FILE=str(hold))
-    cluster = met(pool.daemon("--in-flight", "512K", *PATIENT, nodes=2, each={1: {"env": env}}))
+    cluster = until_met(
+        pool.daemon("--in-flight", "512K", *PATIENT, nodes=2, each={1: {"env": env}})
+    )
     hold.write_text("12")  # The two receipts that open the link, and no more.
     (run,) = probe(cluster[0], "--mode", "burst", "--timeout", 2, status=1)
     assert run["outcome"] == "unreachable" and sent(cluster[0]) < (512 << 10) + CHUNK + (64 << 10)
 
 
 def test_groups_go_on_during_a_probe_and_a_second_is_refused(pool):
-    cluster = met(pool.daemon("--in-flight", "256K", nodes=2))
+    cluster = until_met(pool.daemon("--in-flight", "256K", nodes=2))
     ranks = pool.team(CPU, 2, cluster).join(Shape(2, hidden=7168))
     with Control(cluster[0]) as control:
         endless = control.start("Probe", mode="burst", messages=100_000, timeout_ms=30_000)
@@ -95,7 +93,7 @@ def test_groups_go_on_during_a_probe_and_a_second_is_refused(pool):
 
 @pytest.mark.parametrize("stopped", [0, 1])
 def test_either_daemon_can_stop_during_a_probe(pool, stopped):
-    cluster = met(pool.daemon(nodes=2))
+    cluster = until_met(pool.daemon(nodes=2))
     with Control(cluster[0]) as control:
         endless = control.start("Probe", mode="burst", messages=100_000, timeout_ms=30_000)
         until(lambda: sent(cluster[0]) > 4 * CHUNK, "the burst has begun")
@@ -107,7 +105,7 @@ def test_either_daemon_can_stop_during_a_probe(pool, stopped):
 
 
 def test_a_frozen_peer_is_reported_and_can_be_probed_afterwards(pool):
-    cluster = met(pool.daemon(*PATIENT, nodes=2))
+    cluster = until_met(pool.daemon(*PATIENT, nodes=2))
     cluster[1].signal(signal.SIGSTOP)
     (run,) = ask(cluster[0], "Probe", timeout_ms=300).runs
     assert (run.outcome, run.reason, run.messages) == ("unreachable", "no answer for 0.3 s", 0)
@@ -117,7 +115,7 @@ def test_a_frozen_peer_is_reported_and_can_be_probed_afterwards(pool):
 
 def test_a_dead_rail_is_reported_though_grpc_works(pool):
     with private_network(2) as network:
-        cluster = met(pool.daemon(*PATIENT, nodes=2, network=network))
+        cluster = until_met(pool.daemon(*PATIENT, nodes=2, network=network))
         probe(cluster[0], "--messages", 2, "--timeout", 20)
         network.cut_all_but_grpc(1)
         done = cluster[0].ctl("probe", "--timeout", 2)

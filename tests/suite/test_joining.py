@@ -9,7 +9,7 @@ from harness.gpu import UNDER_MPS
 from harness.pool import until
 from harness.rank import EXECUTORS, fails, rounds_as_threads
 from harness.reference import Shape
-from harness.targets import cpu_only
+from harness.targets import cpu_only, takes_the_cores
 
 
 def test_r06_the_join_deadline_names_the_absent_rank(team):
@@ -114,6 +114,7 @@ def test_a_stalled_group_holds_up_no_other(team):
 
 
 @cpu_only
+@takes_the_cores
 def test_64_ranks_as_threads_of_one_process(team):
     launcher = team(1)
     sockets = [launcher.daemon.socket_for(rank, 64) for rank in range(64)]

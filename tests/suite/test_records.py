@@ -10,10 +10,12 @@ import pytest
 
 from expertd._native import Timing, check, lib
 from harness.collectives import AllReduce, Exchange, barrier, ring
+from harness.daemon import PATIENTLY
+from harness.happenings import until_logged
 from harness.pool import until
 from harness.rank import fails
 from harness.reference import Output, Shape, Traffic
-from harness.targets import CPU, GPU, gpu_only
+from harness.targets import CPU, GPU, gpu_only, takes_the_cores
 
 HELD = 0.3
 # A wait is at least as long as the hold. The margin is for a GPU that ranks have by turns.
@@ -38,7 +40,7 @@ def meet(me):
 
 
 def ask(ranks, *command):
-    done = ranks.daemon[0].ctl(*command, "--group", ranks.name)
+    done = ranks.daemon[0].ctl(*command, "--group", ranks.name, *PATIENTLY)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -101,6 +103,7 @@ def test_every_operation_has_a_record_whose_parts_add_up(team):
 
 
 @pytest.mark.parametrize("how", ["whole", "halves", "counted"])
+@takes_the_cores
 def test_waiting_for_a_late_rank_is_told_apart_and_names_it(team, how):
     def dispatch(me):
         operation, _ = me.group.prepare()
@@ -114,10 +117,12 @@ def test_waiting_for_a_late_rank_is_told_apart_and_names_it(team, how):
         return last_timing(me)
 
     ranks = team(3).join(Shape(3))
+    began = time.monotonic()
     ranks.round()
     early = ranks.without(1).start(dispatch)
     ranks.until_waiting_for(1)
-    time.sleep(HELD)
+    # The others cannot have been busy for longer than this has taken.
+    time.sleep(time.monotonic() - began + HELD)
     (late,) = ranks.only(1).run(dispatch)
     assert (late["peer_ns"], late["network_ns"], late["last_rank"]) == (0, 0, -1)
     for timing in early.result():
@@ -129,6 +134,7 @@ def test_waiting_for_a_late_rank_is_told_apart_and_names_it(team, how):
     assert second["records"][-1]["idle_ns"] > HELD_NS
 
 
+@takes_the_cores
 def test_diagnose_and_trace_name_a_late_rank_on_every_device(team):
     def body(me):
         me.join(Shape(3))
@@ -299,7 +305,7 @@ def test_a_stall_is_reported_and_records_outlive_a_death(team, pool, may_kill):
         return all(each.get("stalled") and each["ranks"] == [2] for each in early)
 
     until(stalled, "ranks 0 and 1 are stalled")
-    assert " is stalled: rank " in ranks.daemon[0].log()
+    until_logged(ranks.daemon[0], " is stalled: rank ")
     ranks.workers[2].kill()
     waiting.result()
     ranks.without(2).run(lambda me: me.group.leave())

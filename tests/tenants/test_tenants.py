@@ -18,7 +18,7 @@ import expertd
 from harness.build import DAEMON
 from harness.cluster import Cluster, Topology
 from harness.daemon import TIMEOUT, Daemon
-from harness.pool import until
+from harness.pool import until, until_met
 from harness.rank import fails
 from harness.reference import Shape
 
@@ -74,7 +74,7 @@ def test_a_tenant_spans_nodes_and_another_cannot_pose_as_it(folder):
     each = {n: {"flags": ("--tenants", f"name=a socket={folder}/{n}")} for n in (0, 1)}
     with Cluster(Topology(3), each=each) as cluster, ThreadPoolExecutor(1) as threads:
         first = threads.submit(total, folder / "0", 0, 1)
-        until_waiting(cluster[0])
+        until_waiting(until_met(cluster)[0])
         with fails("timeout", "another secret or tenant"):
             total(cluster[2].socket, 1, 100, name="a/moe", join_timeout=3)
         assert total(folder / "1", 1, 2) == first.result() == 3
@@ -168,7 +168,7 @@ def test_memory_is_zero_when_another_group_gets_it(pool, target):
 def test_a_wrong_secret_cannot_join_or_spoil_the_group(nodes, monkeypatch):
     with Cluster(Topology(nodes)) as cluster, ThreadPoolExecutor(1) as threads:
         first = threads.submit(total, cluster[0].socket, 0, 1, secret="open sesame")
-        until_waiting(cluster[0])
+        until_waiting(until_met(cluster)[0])
         for secret in (None, "open barley"):
             with fails("denied" if nodes == 1 else "timeout", "secret"):
                 total(cluster[-1].socket, 1, 100, secret=secret, hidden=16, join_timeout=2)
