@@ -4,12 +4,25 @@
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." || exit
 
 step() {
-    printf '\n== %s\n' "$*" >&2
+    printf '\n== %s (at %d s)\n' "$*" "$SECONDS" >&2
 }
 
 die() {
     printf '%s: %s\n' "${0##*/}" "$*" >&2
     exit 1
+}
+
+failed=()
+
+# check NAME COMMAND... A step whose failure does not keep the next from running. Bash ignores
+# `set -e` within it, so a function must return its own status.
+check() {
+    step "$1"
+    "${@:2}" || failed+=("$1")
+}
+
+die_if_any_failed() {
+    ((${#failed[@]} == 0)) || die "failed:$(printf ' [%s]' "${failed[@]}")"
 }
 
 # Installs those of the named Debian packages that are missing.
@@ -97,7 +110,8 @@ need_venv() {
     fi
     if ! cmp -s tests/requirements.txt "$venv/expertd-requirements.txt"; then
         step "Installing tests/requirements.txt into $venv"
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+        # Compiling every module takes a minute, and the tests import few of them.
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
             -r tests/requirements.txt
         cp tests/requirements.txt "$venv/expertd-requirements.txt"
     fi
@@ -117,4 +131,18 @@ configure_instrumented() {
 # build FOLDER [TARGET...]
 build() {
     cmake --build "$1" --parallel "$(nproc)" --target "${2:-all}" "${@:3}" >&2
+}
+
+fuzz_folder=${EXPERTD_FUZZ_BUILD:-build/fuzz}
+threads_folder=$(readlink -m "${EXPERTD_THREADS_BUILD:-build/threads}")
+
+# build_fuzzers TARGET...
+build_fuzzers() {
+    configure_instrumented "$fuzz_folder" -DXPD_FUZZ=ON -DCMAKE_C_COMPILER=clang
+    build "$fuzz_folder" "$@"
+}
+
+build_for_thread_sanitizer() {
+    configure_instrumented "$threads_folder" -DXPD_SANITIZE_THREADS=ON -DXPD_TESTS=OFF
+    build "$threads_folder" expertd
 }

@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 
+# scripts/test installs packages without bytecode, so whoever imports them first must keep it.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 TESTS = Path(__file__).resolve().parent
 sys.path[:0] = [str(TESTS), str(TESTS.parent / "client" / "python")]
 pytest.register_assert_rewrite("harness")
