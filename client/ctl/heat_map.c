@@ -104,7 +104,8 @@ static void write_cell(FILE *to, wait_t wait, double full_ns, int width, bool co
         fputs("\033[m", to);
 }
 
-static void write_rows(FILE *to, const grid_t *grid, double full_ns, int width, bool colour)
+static void write_rows(FILE *to, const xpd_heat_map_t *map, const grid_t *grid, double full_ns,
+                       int width)
 {
     fprintf(to, "%*s", LABEL_WIDTH + 1, "");
     for (uint32_t rank = 0; rank < grid->ranks; rank += grid->column_ranks)
@@ -118,10 +119,11 @@ static void write_rows(FILE *to, const grid_t *grid, double full_ns, int width, 
             snprintf(label, sizeof label, "%u-%u", first, end - 1);
         else
             snprintf(label, sizeof label, "rank %u", first);
-        fprintf(to, "%*s %s", LABEL_WIDTH, label, grid->known[row] ? "" : "  no reply");
+        const char *absence = map->now->masked[first] ? "  masked" : "  no reply";
+        fprintf(to, "%*s %s", LABEL_WIDTH, label, grid->known[row] ? "" : absence);
         for (uint32_t column = 0; grid->known[row] && column * grid->column_ranks < grid->ranks;
              column++)
-            write_cell(to, grid->cells[row][column], full_ns, width, colour);
+            write_cell(to, grid->cells[row][column], full_ns, width, map->colour);
         fputc('\n', to);
     }
 }
@@ -166,6 +168,6 @@ void xpd_heat_map_write(FILE *to, const xpd_heat_map_t *map)
     if (grid.row_ranks * grid.column_ranks > 1)
         fprintf(to, "; most of %ux%u", grid.row_ranks, grid.column_ranks);
     fputc('\n', to);
-    write_rows(to, &grid, full_ns, cell_width, map->colour);
+    write_rows(to, map, &grid, full_ns, cell_width);
     write_most_awaited(to, &grid, map->now);
 }

@@ -141,7 +141,7 @@ static void add_part(xpd_whole_group_t *whole, const Expertd__V1__NodeReport *no
 {
     for (size_t i = 0; i < part->n_members; i++) {
         uint32_t rank = part->members[i]->rank;
-        if (rank >= whole->first->ranks)
+        if (rank >= whole->first->ranks || whole->masked[rank])
             continue;
         whole->members[rank] = part->members[i];
         whole->nodes[rank] = node;
@@ -154,6 +154,8 @@ static void put_together(const Expertd__V1__Report *report, xpd_whole_group_t *w
     const Expertd__V1__GroupReport *first = whole->first;
     for (uint32_t rank = 0; rank < first->ranks; rank++)
         whole->node_names[rank] = "";
+    for (size_t i = 0; i < first->n_masked; i++)
+        whole->masked[first->masked[i] % XPD_MAX_RANKS] = true;
     for (size_t n = 0; n < first->n_traffic; n++)
         for (size_t i = 0; i < first->traffic[n]->n_ranks; i++)
             if (first->traffic[n]->ranks[i] < first->ranks)

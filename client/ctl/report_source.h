@@ -36,6 +36,7 @@ typedef struct {
     const Expertd__V1__RankReport *members[XPD_MAX_RANKS];
     const Expertd__V1__NodeReport *nodes[XPD_MAX_RANKS];
     const char *node_names[XPD_MAX_RANKS]; /* Known for those too. */
+    bool masked[XPD_MAX_RANKS];            /* These have no member. */
 } xpd_whole_group_t;
 
 /* Calls `visit` on each group that the first node has a part of. */

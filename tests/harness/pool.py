@@ -168,6 +168,10 @@ class Team:
             identity = rank, self.target, self.sockets[rank], self.name
             worker.calls += 1
             worker.connection.send_bytes(shipping.dumps((identity, function)))
+        return self.pending()
+
+    def pending(self):
+        """The calls that these ranks have been given."""
         return Pending(self)
 
     def run(self, function, timeout=TIMEOUT):
@@ -233,6 +237,15 @@ class Pool:
         for worker in workers.values():
             worker.greet()
         return self._teams[-1]
+
+    def replace(self, team, rank, socket=None):
+        """Puts a new process in the place of one that was killed, and returns a team of that."""
+        killed, team.workers[rank] = team.workers[rank], Worker()
+        killed.connection.close()
+        assert killed.killed and not killed.finish(TIMEOUT)
+        team.workers[rank].greet()
+        team.sockets[rank] = socket or team.sockets[rank]
+        return team.only(rank)
 
     def end_test(self):
         """Takes back the test's processes. If any is stuck or has failed, starts afresh."""

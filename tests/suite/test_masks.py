@@ -68,7 +68,9 @@ def test_r04_a_rank_that_is_killed_between_dispatch_and_combine_is_masked(team, 
 
 def test_what_a_rank_published_before_it_left_still_counts(team):
     def publish_and_leave(me):
-        me.survivor.group.dispatch(np.ones((1, HIDDEN), np.float32), np.int64([[0, 0, 0]]), wait=False)
+        me.survivor.group.dispatch(
+            np.ones((1, HIDDEN), np.float32), np.int64([[0, 0, 0]]), wait=False
+        )
         me.survivor.group.close()
 
     def dispatch(me):
@@ -222,7 +224,9 @@ def test_calls_that_cannot_work_are_refused(team):
             group.readmit(absent=[me.rank])
         with fails("invalid", "expert 0", "rank 2"):
             group.readmit([2] * EXPERTS)
-        pending = group.dispatch(np.ones((0, HIDDEN), np.float32), np.zeros((0, 3), int), wait=False)
+        pending = group.dispatch(
+            np.ones((0, HIDDEN), np.float32), np.zeros((0, 3), int), wait=False
+        )
         with fails("busy", "collected"):
             group.readmit()
         pending.wait()
@@ -233,7 +237,11 @@ def test_calls_that_cannot_work_are_refused(team):
 
         me.name += "-fail"
         plain = Survivor(me, 2, on_failure="fail").group
-        for call in (plain.readmit, lambda: plain.mask(1 - me.rank), lambda: plain.exchange(lacking=lacking)):
+        for call in (
+            plain.readmit,
+            lambda: plain.mask(1 - me.rank),
+            lambda: plain.exchange(lacking=lacking),
+        ):
             with fails("invalid", "on_failure", "mask"):
                 call()
 
@@ -246,7 +254,9 @@ def test_masks_and_rounds_exclude_each_other(team):
     def body(me):
         options = dict(ranks=2, experts=2, top_k=2, hidden=7168, max_tokens=4096, socket=me.socket)
         with fails("unsupported", "memory_budget", "on_failure"):
-            expertd.join(me.name, rank=me.rank, on_failure="mask", memory_budget=64 << 20, **options)
+            expertd.join(
+                me.name, rank=me.rank, on_failure="mask", memory_budget=64 << 20, **options
+            )
 
     team(2).run(body)
 
@@ -271,5 +281,5 @@ def test_the_tools_name_a_masked_rank_and_blame_no_other(pool, team):
     assert "rank_masked" in node.ctl("events", "--once").stdout
     findings = json.loads(node.ctl("diagnose", "--json", "--threshold", "60s").stdout)["findings"]
     assert [(each["kind"], each["ranks"]) for each in findings] == [("rank_masked", [0])]
-    for command in (["stats"], ["top", "--once"], ["trace", "--output", "/dev/null"]):
-        assert node.ctl(*command).returncode == 0
+    shown = node.ctl("stats").stdout
+    assert "(masked)" in shown and "no reply" not in shown

@@ -19,18 +19,14 @@ static bool names_rank(const xpd_inquiry_t *inquiry, uint32_t *rank)
     return true;
 }
 
-/* Also sets the inquiry's `masked`. */
 void xpd_find_masks(xpd_inquiry_t *inquiry)
 {
-    const Expertd__V1__GroupReport *group = inquiry->group->first;
-    memset(inquiry->masked, 0, sizeof inquiry->masked);
-    for (size_t i = 0; i < group->n_masked; i++)
-        inquiry->masked[group->masked[i] % XPD_MAX_RANKS] = true;
-    if (!group->n_masked)
+    const bool *masked = inquiry->group->masked;
+    if (!inquiry->group->first->n_masked)
         return;
     xpd_find(inquiry, "rank_masked", "The group runs without %s.",
-             xpd_say_ranks(inquiry, inquiry->masked).text);
-    xpd_field_ranks(inquiry, "ranks", inquiry->masked);
+             xpd_say_ranks(inquiry, masked).text);
+    xpd_field_ranks(inquiry, "ranks", masked);
     xpd_evidence(inquiry, "Its results lack the tokens and the experts of every masked rank.");
     xpd_next_step(inquiry, "expertctl events --past, on each node, says why. Start a replacement "
                            "for each, and have the survivors readmit.");

@@ -14,7 +14,6 @@ typedef struct {
     const xpd_whole_group_t *group; /* NULL while nodes are examined. */
     uint32_t ranks;
     bool on_gpu, ended;
-    bool masked[XPD_MAX_RANKS];
     double threshold_ns; /* The user's, or 0. */
 
     cJSON *findings, *finding; /* The second is the newest. */

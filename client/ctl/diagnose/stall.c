@@ -92,7 +92,7 @@ static void note_holds(chain_t *chain, uint32_t waiter)
         }
     } else if (member && member->open_span) {
         for (uint32_t rank = 0; rank < chain->ranks; rank++)
-            if (rank != waiter && !chain->inquiry->masked[rank])
+            if (rank != waiter && !chain->inquiry->group->masked[rank])
                 row[rank] = hold_in_mark(member->open_span, chain->members[rank]);
     }
     for (uint32_t rank = 0; rank < chain->ranks; rank++)

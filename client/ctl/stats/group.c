@@ -35,7 +35,7 @@ static void describe_rank(const void *items, size_t index, xpd_row_t *row)
     xpd_row_add(row, "%u", rank);
     xpd_row_add(row, "%s", list->group->node_names[rank]);
     if (!member) {
-        xpd_row_add(row, "(no reply)");
+        xpd_row_add(row, "%s", list->group->masked[rank] ? "(masked)" : "(no reply)");
         return;
     }
     xpd_row_add(row, "%s", member->label);
