@@ -134,6 +134,8 @@ void furnish(player_t *player, xpd_job_t *job)
     uint64_t bytes[XPD_ARG_COUNT];
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
         sized.at[arg] = XPD_REFERENCE(HANDLE, 0);
+    if (!xpd_masks(&view->shape))
+        sized.at[XPD_ARG_OUT_LACKING] = 0;
     const xpd_extents_t extents = {view->shape, view->local_experts, view->handle_bytes};
     if (xpd_job_check(&extents, &sized, bytes) != XPD_OK)
         return;

@@ -1,4 +1,4 @@
-/* Sound jobs, over parcels, boards, handles and tables of moves that are scribbled on. */
+/* Sound jobs, while ranks are masked and parcels, boards, handles and tables are scribbled on. */
 #include "tests/fuzz/calls.h"
 
 static void scribble_on_one(void)
@@ -7,8 +7,13 @@ static void scribble_on_one(void)
                                        XPD_ROLE_BOARD, XPD_ROLE_HOST_BOARD};
     const player_t *player = take_player();
     const xpd_view_t *view = &player->member->view;
-    uint32_t what = take_below(12);
-    if (what < 5) {
+    uint32_t what = take_below(14);
+    xpd_control_t *control = xpd_member_control(player->member);
+    if (what == 12) {
+        scribble(&control->rounds, sizeof control->rounds + view->shape.ranks * sizeof(uint64_t));
+    } else if (what == 13) {
+        xpd_member_ask_mask(player->member, take_below(view->shape.ranks));
+    } else if (what < 5) {
         scribble_on(roles[what]);
     } else if (what < 9) {
         const xpd_mapping_t *buffer = take_buffer(player);

@@ -10,7 +10,8 @@
 
 #define RANKS 4
 
-enum { HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT };
+enum { HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT, ASK_MASK };
+enum { MASKS = 32, READMITS = 64, RESUMES = 128 }; /* With ENTER. */
 
 /* What only a peer that has heard from this daemon could know. */
 enum { HINT_FRESH = 1, HINT_KEY = 2, HINT_PARTNER = 4, HINT_CALLED = 8 };
@@ -63,18 +64,42 @@ static void hear(void)
     expertd__v1__peer_state__free_unpacked(state, NULL);
 }
 
-static void enter(uint32_t rank, bool resumes)
+/* Its key is that of a group whose only other node is number 1. */
+static void remember(xpd_applicant_t *applicant)
 {
-    static xpd_join_t join = {"fuzzed",
-                              {RANKS, 4, 2, 8, 2, .executor = XPD_EXECUTOR_DAEMON, .depth = 2},
-                              .placement = {0, 1, 2, 3}};
-    static const xpd_ticket_t ticket = {XPD_LAYOUT_VERSION, XPD_EXECUTOR_DAEMON, .share = 5,
-                                        .seating = 1, .key = 7};
+    xpd_masks_t *masks = &applicant->masks;
+    applicant->ticket.key = 0x2379863239e4e22dU;
+    for (uint32_t rank = 0; rank < RANKS; rank++) {
+        uint32_t byte = take_below(256);
+        masks->roster.node_of[rank] = byte % 4;
+        masks->roster.nodes[rank].share = masks->roster.nodes[rank].seating = rank;
+        masks->roster.nodes[rank].rdma = byte >> 2 & 1;
+        masks->from[rank] = byte >> 3;
+    }
+}
+
+static void enter(uint32_t rank, uint32_t how)
+{
+    static xpd_applicant_t applicant;
+    xpd_join_t *join = &applicant.join;
+    applicant =
+        (xpd_applicant_t){{"fuzzed",
+                           {RANKS, 4, 2, 8, 2, .executor = XPD_EXECUTOR_DAEMON, .depth = 2},
+                           rank,
+                           .placement = {0, 1, 2, 3}},
+                          .readmits = (how & (MASKS | READMITS | RESUMES)) == (MASKS | READMITS)};
+    join->shape.on_failure = how & MASKS ? XPD_ON_FAILURE_MASK : XPD_ON_FAILURE_FAIL;
+    if (applicant.readmits)
+        join->absent[take_below(RANKS)] = true;
+    if (how & RESUMES)
+        applicant.ticket = (xpd_ticket_t){XPD_LAYOUT_VERSION, XPD_EXECUTOR_DAEMON, .share = 5,
+                                          .seating = 1, .key = 7};
+    if ((how & RESUMES) && (how & MASKS))
+        remember(&applicant);
     uint64_t asked = 0;
-    join.rank = rank;
-    xpd_group_is_in_doubt(&join, &asked);
+    xpd_group_is_in_doubt(join, &asked);
     if (!members[rank])
-        arrive(&join, resumes ? &ticket : &(xpd_ticket_t){0}, &members[rank]);
+        arrive(&applicant, &members[rank]);
 }
 
 static void leave(uint32_t rank, xpd_status_t status)
@@ -98,7 +123,7 @@ void fuzz(void)
     for (int steps = 0; steps < 64 && input_left(); steps++) {
         uint32_t byte = take_below(256), step = byte % 8, rank = byte / 8 % RANKS;
         if (step == ENTER) {
-            enter(rank, byte >= 128);
+            enter(rank, byte);
         } else if (step == ATTEND) {
             for (rank = 0; rank < RANKS; rank++)
                 if (members[rank])
@@ -110,7 +135,10 @@ void fuzz(void)
             pass_time((1 + rank) * XPD_SECOND);
             xpd_membership_tick();
         } else if (step == TIME_OUT && members[rank]) {
-            xpd_member_time_out(members[rank], XPD_STAGE_RUNNING, 1);
+            xpd_member_time_out(members[rank], XPD_STAGE_RUNNING, 1, byte & READMITS);
+        } else if (step == ASK_MASK && members[rank] &&
+                   members[rank]->group->stage == XPD_STAGE_RUNNING) {
+            xpd_member_ask_mask(members[rank], byte >> 5);
         } else if (step == REPORT) {
             xpd_membership_visit(find_address, NULL);
             report();

@@ -9,7 +9,7 @@ static void scribble_on_one(void)
 {
     const player_t *player = take_player();
     xpd_control_t *control = xpd_member_control(player->member);
-    uint32_t what = take_below(8), cell = (player->sequence - take_below(2)) % XPD_RING_CELLS;
+    uint32_t what = take_below(9), cell = (player->sequence - take_below(2)) % XPD_RING_CELLS;
     xpd_role_t role = take_below(XPD_MEMBER_REGIONS);
     if (what == 0)
         scribble(control, offsetof(xpd_control_t, failure));
@@ -23,6 +23,8 @@ static void scribble_on_one(void)
         scribble(control->recovery.stubs, sizeof control->recovery.stubs);
     else if (what == 5)
         scribble(&control->recovery, sizeof control->recovery);
+    else if (what == 6)
+        scribble(&control->rounds, sizeof control->rounds);
     else if (xpd_role_is_kept(stage.group, role))
         scribble_on(role);
 }

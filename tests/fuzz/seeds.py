@@ -8,8 +8,9 @@ import struct
 import sys
 from pathlib import Path
 
-JOIN, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = 2, 4, 5, 6, 7, 8, 9
-HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT = range(7)
+JOIN, REGION, READY, ALLOC, FREE, GOODBYE, TIMING, MASK = 2, 4, 5, 6, 7, 8, 9, 10
+HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT, ASK_MASK = range(8)
+MASKS, READMITS, RESUMES = 32, 64, 128
 REGIONS_AT = 17564  # In a join, from the end of its timeouts.
 
 
@@ -34,8 +35,8 @@ def message(kind, body=b""):
 
 
 def socket():
-    def join(ranks=1, device=0, rest=b""):
-        shape = struct.pack("<16I", ranks, 4, 2, 8, 4, 0, device, 0, 0, 2, 0, 64, 0, 0, 0, 0)
+    def join(ranks=1, device=0, rest=b"", policy=0):
+        shape = struct.pack("<16I", ranks, 4, 2, 8, 4, 0, device, 0, policy, 2, 0, 64, 0, 0, 0, 0)
         body = b"moe".ljust(128, b"\0") + shape + struct.pack("<4I", 0, 0, 1000, 1000)
         return message(JOIN, body + rest)
 
@@ -47,6 +48,9 @@ def socket():
     yield b"\3\0\0" + join() + running + message(GOODBYE, b"\x0c\0\0\0a fault\x1b")
     yield b"\1\0\0" + join(ranks=2) + message(READY)
     yield b"\0\0\0" + join(device=1)
+    masking = join(policy=1) + message(READY)
+    yield b"\0\0\0" + masking + masking + join(policy=1) + region(FREE, 1) + message(1, bytes(4))
+    yield b"\0\0\0" + masking + join() + region(MASK)
     yield b"\0\0\0" + join(rest=bytes(16_900) + b"label\n" * 700) + message(READY)
     resume = join(rest=bytes(REGIONS_AT) + struct.pack("<5I3Q", 1, 1, 1, 0, 0, 5, 1, 7))
     for role in (0, 3, 11):
@@ -72,8 +76,8 @@ def protobuf(fields):
 
 
 def membership():
-    def hear(daemon, serial, ranks, stage=0, hidden=8, share=(), state=()):
-        shape = [4, 4, 2, hidden, 2, 0, 0, 1, 0, 2] + [0] * 6
+    def hear(daemon, serial, ranks, stage=0, hidden=8, share=(), state=(), policy=0):
+        shape = [4, 4, 2, hidden, 2, 0, 0, 1, policy, 2] + [0] * 6
         fields = {1: (daemon,), 2: b"fuzzed", 3: stage, 4: shape, 5: [0, 1, 2, 3], 6: 1, 7: ranks}
         fields |= {8: [(1,)] * len(ranks), 9: [0] * len(ranks), 11: (1,), 12: 1, **dict(share)}
         rail = protobuf({1: b"lo", 3: b"address"})
@@ -97,6 +101,17 @@ def membership():
     yield hear(1, 1, [2], share={14: 7, 15: b"they disagree", 17: [2]}) + here + report
     yield here + hear(1, 1, [0, 1, 2, 3], 3, share={11: [], 12: []}) + attend + report
     yield hear(1, 1, [2], state={4: 2, 5: 2}) + hear(2, 1, [2], state={6: b"other"}) + report
+
+    def masks(serial, stage, *epochs):
+        return hear(1, serial, [2, 3], stage, share={22: list(epochs)} if epochs else (), policy=1)
+
+    first, second = ENTER + MASKS, ENTER + MASKS + 8
+    running = bytes([first, second]) + masks(1, 0) + attend + masks(2, 2) + attend
+    for epochs in ([0, 0, 1, 0], [1, 0, 0, 0], [3, 3, 0, 0], [1, 1, 1, 0]):
+        yield running + masks(3, 3, *epochs) + report + bytes([TICK + 24] * 4) + report
+    yield running + bytes([ASK_MASK + 64, DEPART + 8 + 128, second]) + report
+    yield bytes([first + READMITS, 1]) + masks(1, 0) + attend + masks(2, 2) + attend + report
+    yield bytes([first + RESUMES, 0, 8, 1, 1]) + attend + masks(1, 3, 0, 1, 0, 2) + attend + report
 
 
 def programs():

@@ -47,11 +47,12 @@ void end_daemon(void)
         free(sent);
 }
 
-xpd_status_t arrive(const xpd_join_t *join, const xpd_ticket_t *ticket, xpd_member_t **member)
+xpd_status_t arrive(xpd_applicant_t *applicant, xpd_member_t **member)
 {
-    xpd_applicant_t applicant = {*join, xpd_tenants, .ticket = *ticket, .wake_fd = -1};
-    memset(applicant.fds, -1, sizeof applicant.fds);
-    return xpd_group_enter(&applicant, member);
+    applicant->tenant = xpd_tenants;
+    applicant->wake_fd = -1;
+    memset(applicant->fds, -1, sizeof applicant->fds);
+    return xpd_group_enter(applicant, member);
 }
 
 void attend(xpd_member_t *member)
@@ -127,6 +128,13 @@ static void take_shape(xpd_join_t *join, bool spans)
         join->placement[e] = (int32_t)take_below(stage.locals);
         join->placement[experts + e] = join->placement[e] + (int32_t)stage.locals;
     }
+    uint32_t mode = take_below(4);
+    shape->on_failure = mode == 2 ? XPD_ON_FAILURE_MASK : XPD_ON_FAILURE_FAIL;
+    if (mode == 3) { /* Rounds, if they would save anything. */
+        xpd_shape_t cut = *shape;
+        cut.round_rows = shape->top_k + take_below(3);
+        shape->budget_low = (uint32_t)xpd_footprint(&cut, join->placement, stage.locals);
+    }
     REQUIRE(xpd_shape_check(shape, join->placement) == XPD_OK);
 }
 
@@ -141,12 +149,13 @@ xpd_status_t start_executor(player_t *player)
 
 void open_stage(bool spans)
 {
-    static xpd_join_t join = {.name = "fuzzed"};
+    static xpd_applicant_t applicant = {.join.name = "fuzzed"};
+    xpd_join_t *join = &applicant.join;
     begin_daemon();
-    take_shape(&join, spans);
+    take_shape(join, spans);
     player_t *end = stage.players + stage.locals;
-    for (join.rank = 0; join.rank < stage.locals; join.rank++)
-        REQUIRE(arrive(&join, &(xpd_ticket_t){0}, &stage.players[join.rank].member) == XPD_OK);
+    for (join->rank = 0; join->rank < stage.locals; join->rank++)
+        REQUIRE(arrive(&applicant, &stage.players[join->rank].member) == XPD_OK);
     stage.group = stage.players->member->group;
     if (spans)
         hear_echo();

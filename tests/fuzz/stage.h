@@ -6,6 +6,7 @@
 #define XPD_TESTS_FUZZ_STAGE_H
 
 #include "server/executors/executor.h"
+#include "server/groups/registry.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/mock_worker.h"
 #include "tests/fuzz/turns.h"
@@ -33,7 +34,7 @@ extern stage_t stage;
 void begin_daemon(void);
 void end_daemon(void);
 /* What a rank's connection does: at its join, as it waits to run, and as it closes. */
-xpd_status_t arrive(const xpd_join_t *join, const xpd_ticket_t *ticket, xpd_member_t **member);
+xpd_status_t arrive(xpd_applicant_t *applicant, xpd_member_t **member);
 void attend(xpd_member_t *member);
 void depart(xpd_member_t *member, xpd_status_t status);
 
