@@ -247,3 +247,4 @@ def test_chaos(pool):
             cast.start_steps(0)
             cast.finish()
             assert cast.whole
+        assert max(chaos.failing.team.run(lambda me: me.survivor.group.round_rows)) < MAX_TOKENS
