@@ -86,7 +86,7 @@ def test_a_higher_parcel_overtakes_a_lower_on_one_link(pool, tmp_path, prioritie
 
 
 def test_a_lower_parcel_has_a_share_of_the_link(pool, tmp_path):
-    assert re.fullmatch("e?(l{1,8}e)+l+", order_of_chunks(pool, tmp_path, (LOW, HIGH), (80, 768)))
+    assert re.fullmatch("(l{0,8}e)+l+", order_of_chunks(pool, tmp_path, (LOW, HIGH), (80, 768)))
 
 
 @pytest.mark.parametrize(

@@ -56,13 +56,7 @@ def test_pip_installs_the_package_the_library_and_both_programs(daemon, tmp_path
     env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "EXPERTD_"))}
     venv.create(tmp_path, with_pip=True)
     programs = tmp_path / "bin"
-    run(
-        programs / "pip",
-        "install",
-        "--no-compile",
-        ROOT,
-        env={**env, "CMAKE_ARGS": "-DXPD_CUDA=OFF"},
-    )
+    run(programs / "pip", "install", ROOT, env={**env, "CMAKE_ARGS": "-DXPD_CUDA=OFF"})
     for name in ("expertd", "expertctl"):
         assert (programs / name).read_bytes().startswith(b"\x7fELF")
     assert list(tmp_path.glob("lib/*/site-packages/expertd/py.typed"))
