@@ -17,12 +17,23 @@ static bool mask_node(xpd_group_state_t *group, const xpd_node_t *node, uint64_t
     return any;
 }
 
+bool xpd_has_given_up(const Expertd__V1__Share *share, const xpd_node_t *node)
+{
+    for (size_t i = 0; i < share->n_given_up; i++)
+        if (share->given_up[i] == node->share)
+            return true;
+    return false;
+}
+
 void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate)
 {
     if (node->finished)
         return;
     node->finished = true;
     node->gone = true;
+    Expertd__V1__Share *ours = &group->share->message;
+    ours->given_up[ours->n_given_up++] = node->share;
+    xpd_share_update(group);
     uint32_t ranks[XPD_MAX_RANKS];
     uint64_t landed = UINT64_MAX;
     for (uint32_t i = 0; i < node->count; i++) {
@@ -81,13 +92,16 @@ static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
     } else if (!is_partner(group, node, share) || (share->empty && !share->status)) {
         xpd_group_give_up_on(group, node, "had a rank come or go as the group formed");
     } else if (share->status) {
-        node->gone |= share->empty;
-        node->finished = share->finished;
         if (xpd_group_masks(group) && share->status != XPD_ERR_TIMEOUT)
             mask_node(group, node, share->finished ? 1 : share->abort_from);
         else
             xpd_group_end_with(group, share->status, share->verdict, share->cause,
                                share->abort_from);
+        /* Then even what it published before the ending may never land. */
+        if (xpd_has_given_up(share, group->nodes))
+            xpd_group_give_up_on(group, node, "has given up on this one");
+        node->gone |= share->empty;
+        node->finished |= share->finished;
     }
 }
 

@@ -101,8 +101,13 @@ static bool is_outvoted(const xpd_group_state_t *group, const xpd_node_t *node,
                         const Expertd__V1__Share *share)
 {
     uint32_t theirs = 0, its_own = count_live(group, node->first_seat, node->count);
-    for (uint32_t rank = 0; rank < group->shape.ranks; rank++)
-        theirs += !share->masked_from[rank];
+    for (const xpd_node_t *each = group->nodes + 1; each < group->nodes + group->node_count;
+         each++) {
+        /* It gives up on nodes one by one, so it may still count some that have given up on it. */
+        const Expertd__V1__Share *other = find_masks(group, each);
+        for (uint32_t i = 0; i < each->count && !(other && xpd_has_given_up(other, node)); i++)
+            theirs += !share->masked_from[group->tables.seated[each->first_seat + i]];
+    }
     uint32_t ours = count_live(group, 0, group->shape.ranks) - its_own;
     return theirs < ours || (theirs == ours && !its_own);
 }

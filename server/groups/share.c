@@ -11,7 +11,7 @@
 xpd_status_t xpd_share_create(xpd_group_state_t *group)
 {
     size_t ranks = group->shape.ranks;
-    xpd_share_t *share = calloc(1, sizeof *share + (6 * ranks + 3) * sizeof *share->lists);
+    xpd_share_t *share = calloc(1, sizeof *share + (7 * ranks + 3) * sizeof *share->lists);
     if (!share)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %zu ranks", ranks);
     memcpy(share->name, group->name, sizeof share->name);
@@ -28,7 +28,8 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     message->n_shape = sizeof share->shape / sizeof *message->shape;
     message->placement = group->placement;
     message->masked_from = share->lists;
-    message->joined_ns = message->masked_from + ranks;
+    message->given_up = message->masked_from + ranks;
+    message->joined_ns = message->given_up + ranks;
     message->partners = message->joined_ns + ranks;
     message->partner_seatings = message->partners + ranks + 1; /* One may be a mismatch. */
     message->ranks = (uint32_t *)(message->partner_seatings + ranks + 1);

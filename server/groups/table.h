@@ -103,6 +103,7 @@ void xpd_node_seek_successor(xpd_group_state_t *group, xpd_node_t *node);
 
 /* following.c: brings a formed group up to date with its other nodes, and starts it. */
 void xpd_group_follow(xpd_group_state_t *group);
+bool xpd_has_given_up(const Expertd__V1__Share *share, const xpd_node_t *node);
 void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate);
 
 #endif
