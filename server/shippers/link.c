@@ -239,8 +239,8 @@ static void open_if_due(xpd_link_t *link)
     bool yields = xpd_self.daemon > link->peer->card->daemon && !link->owed_receipt;
     if (rail->now < link->open_at + (yields ? YIELD_NS : 0))
         return;
-    xpd_endpoint_open(&link->endpoint, rail->worker,
-                      link->peer->card->rails[link->far_rail]->address.data);
+    ProtobufCBinaryData address = link->peer->card->rails[link->far_rail]->address;
+    xpd_endpoint_open(&link->endpoint, rail->worker, address.data, address.len);
     link->tried_at_mark = link->sent;
     link->open_at = link->pinged_at = rail->now;
     send_bare(link, XPD_WIRE_PING, 0);

@@ -1,5 +1,7 @@
 #include "server/ucx/worker.h"
 
+#include "server/ucx/reception.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <ucp/api/ucp.h>
@@ -11,6 +13,7 @@ struct xpd_worker {
     ucp_worker_h worker;
     ucp_address_t *address;
     size_t address_bytes;
+    xpd_reception_t reception;
     int fd;
     xpd_receiver_t *receiver;
     void *receiver_context;
@@ -59,6 +62,8 @@ static xpd_status_t open_context(const xpd_worker_options_t *options, xpd_worker
     if (status == XPD_OK)
         status = UCX(ucp_config_modify, config, "TLS", transports);
     if (status == XPD_OK)
+        status = UCX(ucp_config_modify, config, "SOCKADDR_TLS_PRIORITY", "tcp");
+    if (status == XPD_OK)
         status = UCX(ucp_init, &params, config, &worker->context);
     ucp_config_release(config);
     return status;
@@ -90,6 +95,8 @@ static xpd_status_t start(const xpd_worker_options_t *options, xpd_worker_t *wor
         .arg = worker};
     XPD_TRY(UCX(ucp_worker_set_am_recv_handler, worker->worker, &handler));
     XPD_TRY(UCX(ucp_worker_get_efd, worker->worker, &worker->fd));
+    if (!options->rdma && !options->gpus)
+        return xpd_reception_open(&worker->reception, worker->worker, options->device);
     return UCX(ucp_worker_get_address, worker->worker, &worker->address, &worker->address_bytes);
 }
 
@@ -111,6 +118,7 @@ xpd_status_t xpd_worker_open(const xpd_worker_options_t *options, xpd_receiver_t
 
 void xpd_worker_close(xpd_worker_t *worker)
 {
+    xpd_reception_close(&worker->reception);
     if (worker->address)
         ucp_worker_release_address(worker->worker, worker->address);
     if (worker->worker)
@@ -122,8 +130,8 @@ void xpd_worker_close(xpd_worker_t *worker)
 
 void *xpd_worker_address(const xpd_worker_t *worker, size_t *bytes)
 {
-    *bytes = worker->address_bytes;
-    return worker->address;
+    *bytes = worker->address ? worker->address_bytes : sizeof worker->reception.address;
+    return worker->address ? (void *)worker->address : (void *)&worker->reception.address;
 }
 
 bool xpd_worker_takes_gpu_memory(const xpd_worker_t *worker)
@@ -161,7 +169,9 @@ void xpd_worker_unregister(xpd_worker_t *worker, xpd_bytes_t *memory)
 
 bool xpd_worker_progress(xpd_worker_t *worker)
 {
-    return ucp_worker_progress(worker->worker) != 0;
+    bool progressed = ucp_worker_progress(worker->worker) != 0;
+    xpd_reception_tend(&worker->reception);
+    return progressed;
 }
 
 int xpd_worker_arm(xpd_worker_t *worker)
@@ -211,14 +221,22 @@ static void on_failure(void *context, ucp_ep_h ucx, ucs_status_t status)
     ((xpd_endpoint_t *)context)->fault = ucs_status_string(status);
 }
 
-void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address)
+void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address,
+                       size_t bytes)
 {
-    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
-                                                  UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                                                  UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                                    .address = address,
-                                    .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-                                    .err_handler = {on_failure, endpoint}};
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                              .address = address,
+                              .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                              .err_handler = {on_failure, endpoint}};
+    xpd_reception_address_t listener;
+    if (xpd_reception_address_read(address, bytes, &listener)) {
+        params.field_mask ^= UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR |
+                             UCP_EP_PARAM_FIELD_FLAGS;
+        params.sockaddr = (ucs_sock_addr_t){&listener.any, sizeof listener.v6};
+        params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
+    }
     ucp_ep_h ucx;
     *endpoint = (xpd_endpoint_t){NULL, NULL};
     ucs_status_t status = ucp_ep_create(worker->worker, &params, &ucx);
@@ -230,11 +248,8 @@ void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const voi
 
 void xpd_endpoint_close(xpd_endpoint_t *endpoint)
 {
-    const ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                        .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    void *request = endpoint->ucx ? ucp_ep_close_nbx(endpoint->ucx, &params) : NULL;
-    if (UCS_PTR_IS_PTR(request))
-        ucp_request_free(request); /* It goes on by itself. */
+    if (endpoint->ucx)
+        xpd_close_at_once(endpoint->ucx);
     *endpoint = (xpd_endpoint_t){NULL, NULL};
 }
 

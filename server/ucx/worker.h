@@ -67,7 +67,8 @@ void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_byt
                      xpd_completion_t *transfer);
 
 /* Does not wait for the connection. The endpoint must stay at its address. */
-void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address);
+void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address,
+                       size_t bytes);
 /* Fails the sends that are under way. */
 void xpd_endpoint_close(xpd_endpoint_t *endpoint);
 /* The header and the data must last until it is done. */

@@ -57,9 +57,10 @@ bool xpd_worker_progress(xpd_worker_t *worker)
     return mock_progress && mock_progress();
 }
 
-void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address)
+void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address,
+                       size_t bytes)
 {
-    (void)worker;
+    (void)worker, (void)bytes;
     *endpoint = (xpd_endpoint_t){.ucx = (void *)address};
 }
 

@@ -187,8 +187,13 @@ class Chaos:
         self.losses[fault.__name__, "cost a rank"] += not all(cast.whole for cast in self.casts)
 
     def holdings(self):
-        """Of node 0's daemon and of every rank's process, with no group left."""
+        """Node 0's descriptors and resident MiB, once every link is up and no group is left."""
         self.repair()
+        for cast in self.casts:
+            cast.start_steps(0)
+            cast.finish()
+            assert cast.whole, self.cluster.log()
+        assert max(self.failing.team.run(lambda me: me.survivor.group.round_rows)) < MAX_TOKENS
         for cast in self.casts:
             cast.team.run(leave)
             cast.whole = False
@@ -232,19 +237,18 @@ def test_chaos(pool):
     with private_network(3) as network:
         chaos = Chaos(pool, network)
         faults = chaos.dice.choices(list(WEIGHTS), WEIGHTS.values(), k=FAULTS) or list(WEIGHTS)
-        # UCX and gRPC may each come to hold a second connection to each of the two peers.
-        most_descriptors, sizes = chaos.holdings()[0] + 4, []
+        # gRPC may come to hold a second connection to each of the two peers.
+        most_descriptors, sizes = chaos.holdings()[0] + 2, []
         for number, fault in enumerate(faults, 1):
             print(f"fault {number}: {fault.__name__}")
             chaos.inject(fault)
             if number % 100 == 0 or number == len(faults):
                 sizes.append(chaos.holdings())
-                until(lambda: descriptors(chaos.cluster[0]) <= most_descriptors, "none has leaked")
-        print(f"descriptors and MiB resident: {sizes}", *sorted(chaos.losses.items()), sep="\n")
+                print(f"descriptors and MiB resident: {sizes}")
+                until(
+                    lambda: descriptors(chaos.cluster[0]) <= most_descriptors,
+                    f"{most_descriptors} or fewer descriptors are left",
+                    90,
+                )
+        print(*sorted(chaos.losses.items()), sep="\n")
         assert sizes[-1][1] <= sizes[0][1] + 16
-        for cast in chaos.casts:
-            cast.repair(chaos.dice)
-            cast.start_steps(0)
-            cast.finish()
-            assert cast.whole
-        assert max(chaos.failing.team.run(lambda me: me.survivor.group.round_rows)) < MAX_TOKENS

@@ -8,7 +8,9 @@ import pytest
 from harness.network import PORT, private_network
 from harness.nodes import CPU, SHORT_GRACE, round_fails
 from harness.pool import until
+from harness.rank import fails
 from harness.reference import Shape, Traffic
+from harness.survivor import Survivor
 
 
 @pytest.fixture
@@ -94,6 +96,48 @@ def test_a_long_partition_ends_only_the_groups_that_cross_it(network, pool):
     spared.round(2)
 
 
+def test_a_node_that_was_given_up_on_stops_waiting_for_what_was_never_shipped(network, pool):
+    """The other has published, so its own abort begins only at a later epoch."""
+    cluster = pool.daemon(
+        nodes=2,
+        network=network,
+        each={0: {"flags": SHORT_GRACE}, 1: {"flags": ("--grace-period", 600)}},
+    )
+    ranks = pool.team(CPU, 2, cluster).join(Shape(2))
+    ranks.run(lambda me: setattr(me, "dispatch", me.group.prepare()[0]))
+    ranks.round()
+    ranks.only(1).run(lambda me: me.dispatch.publish() and None)
+    until(lambda: cluster[0].status()["groups"][0]["epoch"] == 3, "rank 1's parcel has landed")
+    network.cut_all_but_grpc(1)
+    ranks.only(0).run(lambda me: me.dispatch.run().verify() and None)
+
+    def collect(me):
+        with fails("rank_lost", "node-1"):
+            me.dispatch.collect()
+
+    ranks.only(1).run(collect)
+
+
+def test_the_larger_side_of_a_partition_goes_on_and_readmits_the_other(network, pool):
+    def join(me):
+        me.survivor = Survivor(me, 3)
+
+    def told(me):
+        with fails("rank_lost", "masked"):
+            until(me.survivor.group.check, "the rank has failed")
+
+    ranks = pool.team(CPU, 3, pool.daemon(*SHORT_GRACE, nodes=3, network=network))
+    ranks.run(join)
+    ranks.run(lambda me: me.survivor.round(0))
+    network.cut(0)
+    lacked = ranks.run(lambda me: me.survivor.round(1))
+    assert lacked == [[[1, 2]] * 3, [[0]] * 3, [[0]] * 3]
+    network.heal(0)
+    ranks.only(0).run(told)
+    ranks.run(lambda me: me.survivor.readmit() if me.rank else join(me))
+    assert ranks.run(lambda me: me.survivor.round(2)) == [[[]] * 3] * 3
+
+
 def test_a_cut_of_the_data_path_alone_is_named_as_that(network, pool):
     cluster = pool.daemon(*SHORT_GRACE, nodes=2, network=network)
     ranks = pool.team(CPU, 4, cluster).join()
@@ -116,7 +160,7 @@ def test_every_port_is_on_the_device_of_the_listen_address(network, pool):
     pool.team(CPU, 2, pool.daemon(nodes=2, network=network)).join(Shape(2)).round()
     listening = {line.split()[4] for line in host.run("ss -Hlntu").splitlines()}
     hosts = {address.rpartition(":")[0] for address in listening}
-    assert len(listening) == 2, "one for gRPC and one for UCX"
+    assert len(listening) == 3, "one for gRPC and two for UCX"
     assert hosts <= {network.ip(0), f"[::ffff:{network.ip(0)}]"}
 
 

@@ -1,0 +1,144 @@
+#include "server/ucx/reception.h"
+
+#include <ifaddrs.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucs/config/parser.h>
+
+static const char tag[8] = "listener";
+
+typedef struct xpd_guest {
+    struct xpd_guest *next;
+    xpd_reception_t *listener;
+    ucp_ep_h endpoint;
+    bool failed;
+} guest_t;
+
+void xpd_close_at_once(ucp_ep_h endpoint)
+{
+    const ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                        .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void *request = ucp_ep_close_nbx(endpoint, &params);
+    if (UCS_PTR_IS_PTR(request))
+        ucp_request_free(request); /* It goes on by itself. */
+}
+
+static void on_failure(void *context, ucp_ep_h endpoint, ucs_status_t status)
+{
+    (void)endpoint, (void)status;
+    guest_t *guest = context;
+    guest->failed = guest->listener->any_failed = true;
+}
+
+static void on_request(ucp_conn_request_h request, void *context)
+{
+    xpd_reception_t *listener = context;
+    guest_t *guest = malloc(sizeof *guest);
+    if (!guest) {
+        ucp_listener_reject(listener->ucx, request);
+        return;
+    }
+    *guest = (guest_t){listener->guests, listener, NULL, false};
+    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                    .conn_request = request,
+                                    .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                    .err_handler = {on_failure, guest}};
+    if (ucp_ep_create(listener->worker, &params, &guest->endpoint) == UCS_OK)
+        listener->guests = guest;
+    else
+        free(guest);
+}
+
+/* As UCX's TCP transport chooses: IPv4 first, and no link-local IPv6. */
+static xpd_status_t find_address(const char *interface, xpd_reception_address_t *address)
+{
+    struct ifaddrs *all;
+    if (getifaddrs(&all) != 0)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot list the interfaces: %m");
+    for (const struct ifaddrs *each = all; each && address->any.sa_family != AF_INET;
+         each = each->ifa_next) {
+        if (!each->ifa_addr || strcmp(each->ifa_name, interface) != 0)
+            continue;
+        const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)each->ifa_addr;
+        if (each->ifa_addr->sa_family == AF_INET)
+            address->v4 = *(const struct sockaddr_in *)each->ifa_addr;
+        else if (each->ifa_addr->sa_family == AF_INET6 && !address->any.sa_family &&
+                 !IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr))
+            address->v6 = *v6;
+    }
+    freeifaddrs(all);
+    return address->any.sa_family ? XPD_OK : xpd_fail(XPD_ERR_SYSTEM, "it has no address");
+}
+
+xpd_status_t xpd_reception_open(xpd_reception_t *listener, ucp_worker_h worker,
+                                const char *interface)
+{
+    xpd_reception_address_t *address = &listener->address;
+    listener->worker = worker;
+    memcpy(address->tag, tag, sizeof tag);
+    XPD_TRY(find_address(interface, address));
+    ucs_range_spec_t ports = {0, 0};
+    const char *range = getenv("UCX_TCP_PORT_RANGE");
+    if (range)
+        ucs_config_sscanf_range_spec(range, &ports, NULL);
+    const ucp_listener_params_t params = {.field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR |
+                                                        UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
+                                          .sockaddr = {&address->any, sizeof address->v6},
+                                          .conn_handler = {on_request, listener}};
+    ucs_status_t status;
+    do { /* Downwards, because the transport takes its own from the bottom. */
+        address->v4.sin_port = htons((uint16_t)ports.last); /* IPv6 has it in the same place. */
+        status = ucp_listener_create(worker, &params, &listener->ucx);
+    } while (status == UCS_ERR_BUSY && ports.last-- > ports.first);
+    ucp_listener_attr_t bound = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
+    if (status != UCS_OK)
+        listener->ucx = NULL;
+    else
+        status = ucp_listener_query(listener->ucx, &bound);
+    if (status != UCS_OK)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot listen%s: %s",
+                        range ? " on a second port of UCX_TCP_PORT_RANGE" : "",
+                        ucs_status_string(status));
+    memcpy(&address->v6, &bound.sockaddr, sizeof address->v6);
+    return XPD_OK;
+}
+
+static void close_guests(xpd_reception_t *listener, bool all)
+{
+    listener->any_failed = false;
+    for (guest_t **link = &listener->guests, *guest; (guest = *link);) {
+        if (!all && !guest->failed) {
+            link = &guest->next;
+            continue;
+        }
+        *link = guest->next;
+        xpd_close_at_once(guest->endpoint);
+        free(guest);
+    }
+}
+
+void xpd_reception_tend(xpd_reception_t *listener)
+{
+    if (listener->any_failed)
+        close_guests(listener, false);
+}
+
+void xpd_reception_close(xpd_reception_t *listener)
+{
+    if (!listener->ucx)
+        return;
+    ucp_listener_destroy(listener->ucx);
+    close_guests(listener, true);
+    while (ucp_worker_progress(listener->worker))
+        continue;
+}
+
+bool xpd_reception_address_read(const void *given, size_t bytes, xpd_reception_address_t *address)
+{
+    if (bytes != sizeof *address || memcmp(given, tag, sizeof tag) != 0)
+        return false;
+    memcpy(address, given, bytes);
+    return true;
+}
