@@ -142,7 +142,7 @@ static xpd_status_t begin_rounds(xpd_rank_executor_t *executor, task_t *task)
     uint64_t uncollected = xpd_first_uncollected(executor->member, first, last);
     if (uncollected == first || uncollected > last)
         return XPD_OK;
-    if (executor->task_count > 1 || executor->taken > last)
+    if (executor->task_count > 1 || executor->taken > last || executor->started < first)
         return xpd_fail(XPD_ERR_INVALID, "it overlaps a call that has rounds");
     executor->taken = task->last_epoch = last;
     task->job.flags &= ~(uint32_t)(XPD_JOB_WHOLE | XPD_JOB_COUNTED);

@@ -11,6 +11,7 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
 from hardening_tools import descriptors
 
 import expertd
@@ -232,13 +233,15 @@ WEIGHTS = {
 }
 
 
+@pytest.mark.timeout(300 + 5 * FAULTS)
 def test_chaos(pool):
     """By default, each kind of fault once."""
     with private_network(3) as network:
         chaos = Chaos(pool, network)
         faults = chaos.dice.choices(list(WEIGHTS), WEIGHTS.values(), k=FAULTS) or list(WEIGHTS)
         # gRPC may come to hold a second connection to each of the two peers.
-        most_descriptors, sizes = chaos.holdings()[0] + 2, []
+        sizes = [chaos.holdings()]
+        most_descriptors = sizes[0][0] + 2
         for number, fault in enumerate(faults, 1):
             print(f"fault {number}: {fault.__name__}")
             chaos.inject(fault)
@@ -251,4 +254,5 @@ def test_chaos(pool):
                     90,
                 )
         print(*sorted(chaos.losses.items()), sep="\n")
-        assert sizes[-1][1] <= sizes[0][1] + 16
+        # By the second look, the histories of ended groups and the heap have filled.
+        assert sizes[1][1] <= sizes[0][1] + 64 and sizes[-1][1] <= sizes[1][1] + 16
