@@ -143,8 +143,9 @@ xpd_status_t xpd_member_ask_mask(xpd_member_t *member, uint32_t rank)
     pthread_mutex_lock(&xpd_table.lock);
     if (!member->masked_from) /* Of two that ask for each other, one stays. */
         mask(&group->members[rank], XPD_ERR_RANK_LOST, xpd_last_error());
+    bool too_late = group->bequeathed; /* The library then asks this daemon's successor. */
     pthread_mutex_unlock(&xpd_table.lock);
-    return XPD_OK;
+    return too_late ? xpd_fail(XPD_ERR_DAEMON_LOST, "the daemon is stopping") : XPD_OK;
 }
 
 void xpd_member_end_group(xpd_member_t *member, xpd_status_t status, const char *cause,

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#define ARENA_BYTES ((size_t)48 << 20)
+#define ARENA_BYTES ((size_t)96 << 20)
 #define GAP_BYTES 4096
 
 static char *arena;
