@@ -189,7 +189,8 @@ void xpd_membership_tick(void)
     for (xpd_peer_t **link = &xpd_table.peers, *peer; (peer = *link);) {
         if (was_paused)
             peer->silent_since = now;
-        if (now - peer->silent_since < grace && !(peer->superseded && !has_groups(peer))) {
+        bool succeeded = peer->superseded || xpd_peer_has_successor(peer, xpd_table.peers, now);
+        if (now - peer->silent_since < grace && !(succeeded && !has_groups(peer))) {
             link = &peer->next;
             continue;
         }

@@ -1,6 +1,7 @@
 #include "server/peers/peer.h"
 
 #include "base/text.h"
+#include "base/wait.h"
 #include "proto/shape.h"
 #include "proto/wire.h"
 #include "server/events.h"
@@ -9,6 +10,8 @@
 #include <arpa/inet.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define SILENCE_NS (3 * XPD_SECOND) /* Three of the slowest heartbeats. */
 
 static bool rails_are_sound(const Expertd__V1__PeerState *state)
 {
@@ -134,6 +137,7 @@ xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *ad
         return status;
     }
     peer->references = 1;
+    peer->found_at = xpd_now_ns();
     snprintf(peer->address, sizeof peer->address, "%s", address);
     peer->refused = shake_hands(state, &peer->rdma) != XPD_OK;
     if (!peer->rdma)
@@ -173,6 +177,16 @@ void xpd_peer_listening_address(const xpd_peer_t *peer, char text[XPD_ADDRESS_TE
         snprintf(address.host, sizeof address.host, "%s", peer->card->host);
     address.port = (int32_t)peer->card->port;
     xpd_address_text(&address, text);
+}
+
+bool xpd_peer_has_successor(const xpd_peer_t *peer, const xpd_peer_t *list, int64_t now)
+{
+    if (now - peer->silent_since < SILENCE_NS)
+        return false;
+    for (; list; list = list->next)
+        if (list->found_at > peer->silent_since && strcmp(list->card->node, peer->card->node) == 0)
+            return true;
+    return false;
 }
 
 void xpd_peer_reset(xpd_peer_t *peer)

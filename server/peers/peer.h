@@ -11,6 +11,7 @@ typedef struct xpd_peer {
     atomic_uint references;
     /* These never change. */
     Expertd__V1__PeerState *card; /* Its first state: who it is, and its rails. */
+    int64_t found_at;
     bool refused, rdma;
     char reason[XPD_MESSAGE_BYTES]; /* Why it is refused, or reached by TCP. */
 
@@ -44,6 +45,12 @@ void xpd_peer_release(xpd_peer_t *peer);
 
 /* Where to call it, even if only it has called so far. Needs the groups' lock. */
 void xpd_peer_listening_address(const xpd_peer_t *peer, char text[XPD_ADDRESS_TEXT]);
+
+/*
+ * Whether one of the list runs on its node in its place, at whatever address. Live daemons may
+ * share a name, so it must have been silent for a while, and since before the other came.
+ */
+bool xpd_peer_has_successor(const xpd_peer_t *peer, const xpd_peer_t *list, int64_t now);
 
 /* Says that messages to or from it may have been lost, so that both sides ship theirs again. */
 void xpd_peer_reset(xpd_peer_t *peer);
