@@ -3,10 +3,12 @@
 #include "kernels/cpu/rows.h"
 #include "server/connections/acceptor.h"
 #include "server/connections/connection.h"
+#include "server/devices.h"
 #include "server/dumps/dumps.h"
 #include "server/groups/membership.h"
 #include "server/log.h"
 #include "server/metrics/http.h"
+#include "server/notify.h"
 #include "server/peers/contacts.h"
 #include "server/rpc/credentials.h"
 #include "server/rpc/server.h"
@@ -37,12 +39,15 @@ static xpd_status_t serve(int signals)
     xpd_status_t status = xpd_settings.peers ? xpd_rpc_call_peers(address.port) : XPD_OK;
     if (status == XPD_OK && xpd_settings.serves_metrics)
         status = xpd_metrics_start(xpd_settings.metrics_listen);
+    if (status == XPD_OK)
+        status = xpd_devices_watch(xpd_rpc_tell_health);
     if (status == XPD_OK) {
         char text[XPD_ADDRESS_TEXT];
         xpd_log("expertd " XPD_VERSION " on %s, with %s CPU kernels and %s CUDA kernels",
                 xpd_settings.node, xpd_cpu_rows()->name,
                 xpd_cuda_image(false).bytes ? "the" : "no");
         xpd_log("ready: socket %s, gRPC %s", xpd_settings.socket, xpd_address_text(&address, text));
+        xpd_notify_ready();
         xpd_accept_until(signals);
         xpd_log("stopping");
     }
@@ -54,6 +59,7 @@ static xpd_status_t serve(int signals)
     xpd_connections_stop();
     xpd_dumps_stop();
     xpd_metrics_stop();
+    xpd_devices_stop();
     xpd_rpc_stop();
     return status;
 }
@@ -64,6 +70,8 @@ static xpd_status_t run(void)
     xpd_dumps_start();
     raise_descriptor_limit();
     XPD_TRY(xpd_signals_take(&signals));
+    if (xpd_settings.require_gpu)
+        XPD_TRY(xpd_devices_require_gpu());
     XPD_TRY(xpd_sockets_open());
     xpd_status_t status = xpd_credentials_start();
     if (status == XPD_OK && xpd_settings.peers)

@@ -18,7 +18,7 @@ typedef struct {
     xpd_address_t listen;
     int32_t gpu_windows, pollers, priorities, log_format;
     int64_t stall_ns;
-    bool help, version;
+    bool require_gpu, help, version;
 
     xpd_tls_flags_t tls;
     const char *admins; /* Or NULL. */

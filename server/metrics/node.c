@@ -1,5 +1,6 @@
 /* The metrics of the daemon, its peers and its devices. */
 #include "expertd.h"
+#include "server/devices.h"
 #include "server/events.h"
 #include "server/groups/admin.h"
 #include "server/metrics/families.h"
@@ -9,6 +10,8 @@
 
 static const xpd_family_t build = {"build_info", XPD_GAUGE, "version node", "Always 1."};
 static const xpd_family_t draining = {"draining", XPD_GAUGE, "", "1 while it refuses new groups."};
+static const xpd_family_t device_fault = {"device_fault", XPD_GAUGE, "",
+                                          "1 while a GPU or NIC that it uses has failed."};
 static const xpd_family_t expiry = {"certificate_expiry_timestamp_seconds", XPD_GAUGE, "",
                                     "When the certificate in use expires, in Unix time."};
 static const xpd_family_t events = {"events_total", XPD_COUNTER, "kind",
@@ -96,6 +99,7 @@ void xpd_metrics_add_node(xpd_page_t *page, const Expertd__V1__NodeReport *node)
     const Expertd__V1__NetworkReport *network = node->network;
     xpd_page_add(page, &build, XPD_LABELS(XPD_VERSION, node->node), 1);
     xpd_page_add(page, &draining, NULL, xpd_is_draining());
+    xpd_page_add(page, &device_fault, NULL, xpd_devices_status() != XPD_OK);
     if (xpd_rpc_certificate_expiry())
         xpd_page_add(page, &expiry, NULL, (double)xpd_rpc_certificate_expiry());
     for (xpd_event_kind_t kind = 0; kind < XPD_EVENT_KINDS; kind++)

@@ -104,14 +104,19 @@ static bool find_interface(const xpd_nic_t *port, const char *folder, char name[
     return only || read_line(folder, path, name);
 }
 
+const char *xpd_port_state(const xpd_nic_t *port)
+{
+    char file[32];
+    snprintf(file, sizeof file, "ports/%u/state", port->number);
+    uint64_t state;
+    return read_number(port->class_path, file, &state) ? xpd_port_state_name(state) : port->state;
+}
+
 xpd_reading_t xpd_port_read(const xpd_nic_t *port)
 {
-    xpd_reading_t reading = {xpd_now_ns(), port->state, .rate_mbps = port->rate_mbps};
+    xpd_reading_t reading = {xpd_now_ns(), xpd_port_state(port), .rate_mbps = port->rate_mbps};
     char folder[sizeof port->class_path + 16], interface[LINE_BYTES];
     snprintf(folder, sizeof folder, "%s/ports/%u", port->class_path, port->number);
-    uint64_t state;
-    if (read_number(folder, "state", &state))
-        reading.state = xpd_port_state_name(state);
     for (size_t i = 0; i < sizeof sources / sizeof *sources; i++) {
         if (reading.present[sources[i].counter])
             continue;

@@ -25,6 +25,9 @@ typedef struct {
     uint64_t totals[XPD_PORT_COUNTERS];
 } xpd_reading_t;
 
+/* As xpd_port_state_name(), of the port as it is now. */
+const char *xpd_port_state(const xpd_nic_t *port);
+
 /* These may wait for the device's firmware, so no shipper calls them. */
 xpd_reading_t xpd_port_read(const xpd_nic_t *port);
 xpd_reading_t xpd_interface_read(const char *interface);

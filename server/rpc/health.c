@@ -1,6 +1,8 @@
 /* grpc.health.v1.Health */
+#include "server/devices.h"
 #include "server/groups/admin.h"
 #include "server/rpc/handlers.h"
+#include "server/rpc/server.h"
 
 #include <grpc/health/v1/health.pb-c.h>
 #include <stdatomic.h>
@@ -28,11 +30,16 @@ static bool is_known(const char *service)
     return means_readiness(service) || strcmp(service, LIVENESS) == 0;
 }
 
+static bool is_ready(void)
+{
+    return is_serving && !xpd_is_draining() && xpd_devices_status() == XPD_OK;
+}
+
 static void report(xpd_call_t *call, const ProtobufCMessage *request)
 {
     Grpc__Health__V1__HealthCheckResponse reply = GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__INIT;
     if (means_readiness(service_of(request)))
-        reply.status = is_serving && !xpd_is_draining() ? HEALTH(SERVING) : HEALTH(NOT_SERVING);
+        reply.status = is_ready() ? HEALTH(SERVING) : HEALTH(NOT_SERVING);
     else
         reply.status = is_known(service_of(request)) ? HEALTH(SERVING) : HEALTH(SERVICE_UNKNOWN);
     /* A watcher hears only of changes. */
@@ -44,7 +51,10 @@ static void report(xpd_call_t *call, const ProtobufCMessage *request)
 
 static void check(xpd_call_t *call, const ProtobufCMessage *request)
 {
-    if (is_known(service_of(request)))
+    /* NOT_SERVING has no room for a cause. kubelet puts that of an error in the pod's events. */
+    if (means_readiness(service_of(request)) && xpd_devices_status() != XPD_OK)
+        xpd_call_end(call, GRPC_STATUS_FAILED_PRECONDITION, "not ready: %s", xpd_last_error());
+    else if (is_known(service_of(request)))
         report(call, request);
     else
         xpd_call_end(call, GRPC_STATUS_NOT_FOUND,
@@ -58,10 +68,15 @@ bool xpd_rpc_is_serving(void)
     return is_serving;
 }
 
+void xpd_rpc_tell_health(void)
+{
+    xpd_calls_refresh(&xpd_health_watch);
+}
+
 void xpd_rpc_set_serving(bool serving)
 {
     if (atomic_exchange(&is_serving, serving) != serving)
-        xpd_calls_refresh(&xpd_health_watch);
+        xpd_rpc_tell_health();
 }
 
 const xpd_method_t xpd_health_check = {XPD_HEALTH_CHECK_PATH, XPD_METHOD_UNARY,

@@ -9,6 +9,8 @@ xpd_status_t xpd_rpc_start(xpd_address_t *address);
 
 /* Sets readiness, which is at first true and is off during a drain too. Tells those who watch. */
 void xpd_rpc_set_serving(bool serving);
+/* Tells them of a change that was made elsewhere. */
+void xpd_rpc_tell_health(void);
 
 /* In Unix time, or 0 without TLS. */
 int64_t xpd_rpc_certificate_expiry(void);

@@ -9,6 +9,9 @@ target_link_libraries(preload_fail_registration PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(preload_damage MODULE damage_messages.c)
 add_library(preload_stale_rows MODULE stale_rows.c)
+# A preloaded library with the driver's name is what dlopen() then gives.
+add_library(preload_failing_gpu MODULE failing_gpu.c refusing_gpu.c)
+target_link_options(preload_failing_gpu PRIVATE LINKER:-soname,libcuda.so.1)
 
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 if(NOT CMOCKA_FOUND)

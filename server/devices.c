@@ -1,0 +1,102 @@
+#include "server/devices.h"
+
+#include "base/gpu.h"
+#include "base/wait.h"
+#include "kernels/backend.h"
+#include "server/log.h"
+#include "server/nics/usable.h"
+#include "server/settings.h"
+#include "server/shippers/shippers.h"
+#include "server/thread.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static pthread_t thread;
+static bool started;
+static uint32_t stopping;
+static void (*tell)(void);
+static int gpu_count; /* 0 without --require-gpu. */
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static char fault[XPD_MESSAGE_BYTES]; /* Only the watcher writes it. */
+
+xpd_status_t xpd_devices_require_gpu(void)
+{
+    if (xpd_gpu_count(&gpu_count) != XPD_OK)
+        return xpd_fail(XPD_ERR_DEVICE,
+                        "--require-gpu is set, but %s. In a container, the NVIDIA runtime must "
+                        "supply the driver and the GPUs",
+                        xpd_last_error());
+    if (!xpd_cuda_image(false).bytes)
+        return xpd_fail(XPD_ERR_UNSUPPORTED,
+                        "--require-gpu is set, but this expertd was built without nvcc");
+    xpd_log("GPUs: %d", gpu_count);
+    return XPD_OK;
+}
+
+/* A fault sticks to a context, and any call reports it. This one does not wait. */
+static xpd_status_t check_gpu(int ordinal)
+{
+    const xpd_gpu_t *gpu = xpd_gpu_at(ordinal);
+    /* Only a hint: opening it takes the lock under which the context was made. */
+    if (!__atomic_load_n(&gpu->context, __ATOMIC_RELAXED))
+        return XPD_OK;
+    XPD_TRY(xpd_gpu_open(ordinal, &gpu));
+    int entered = xpd_gpu_enter(gpu), result = xpd_cuda.StreamQuery(NULL);
+    xpd_gpu_exit(gpu, entered);
+    if (result == XPD_CUDA_ERROR_NOT_READY || xpd_cuda_status(result, "cuStreamQuery") == XPD_OK)
+        return XPD_OK;
+    char uuid[XPD_UUID_TEXT];
+    return xpd_fail(XPD_ERR_DEVICE, "%s has failed: %s", xpd_uuid_text(&gpu->uuid, uuid),
+                    xpd_last_error());
+}
+
+static xpd_status_t check_all(void)
+{
+    for (int i = 0; i < gpu_count; i++)
+        XPD_TRY(check_gpu(i));
+    return xpd_nics_check(xpd_shippers_nics());
+}
+
+static void *watch(void *unused)
+{
+    /* Pairs with the release in xpd_devices_stop(). */
+    for (; !xpd_acquire(&stopping); xpd_sleep_while(&stopping, 0, XPD_SECOND)) {
+        const char *found = check_all() == XPD_OK ? "" : xpd_last_error();
+        if (strcmp(found, fault) == 0)
+            continue;
+        xpd_log("%s%s", *found ? "not ready: " : "every device can be used again", found);
+        pthread_mutex_lock(&lock);
+        snprintf(fault, sizeof fault, "%s", found);
+        pthread_mutex_unlock(&lock);
+        tell();
+    }
+    return unused;
+}
+
+xpd_status_t xpd_devices_watch(void (*changed)(void))
+{
+    if (!gpu_count && !xpd_settings.peers)
+        return XPD_OK;
+    tell = changed;
+    XPD_TRY(xpd_thread_start(&thread, "xpd-devices", watch, NULL));
+    started = true;
+    return XPD_OK;
+}
+
+void xpd_devices_stop(void)
+{
+    xpd_release(&stopping, 1);
+    xpd_wake(&stopping);
+    if (started)
+        pthread_join(thread, NULL);
+}
+
+xpd_status_t xpd_devices_status(void)
+{
+    pthread_mutex_lock(&lock);
+    xpd_status_t status = *fault ? xpd_fail(XPD_ERR_DEVICE, "%s", fault) : XPD_OK;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
