@@ -12,14 +12,12 @@
 #include <stdio.h>
 #include <string.h>
 
-static pthread_t thread;
-static bool started;
-static uint32_t stopping;
+static xpd_ticker_t ticker;
 static void (*tell)(void);
 static int gpu_count; /* 0 without --require-gpu. */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static char fault[XPD_MESSAGE_BYTES]; /* Only the watcher writes it. */
+static char fault[XPD_MESSAGE_BYTES]; /* Only the ticker writes it. */
 
 xpd_status_t xpd_devices_require_gpu(void)
 {
@@ -59,38 +57,29 @@ static xpd_status_t check_all(void)
     return xpd_nics_check(xpd_shippers_nics());
 }
 
-static void *watch(void *unused)
+static void look(void)
 {
-    /* Pairs with the release in xpd_devices_stop(). */
-    for (; !xpd_acquire(&stopping); xpd_sleep_while(&stopping, 0, XPD_SECOND)) {
-        const char *found = check_all() == XPD_OK ? "" : xpd_last_error();
-        if (strcmp(found, fault) == 0)
-            continue;
-        xpd_log("%s%s", *found ? "not ready: " : "every device can be used again", found);
-        pthread_mutex_lock(&lock);
-        snprintf(fault, sizeof fault, "%s", found);
-        pthread_mutex_unlock(&lock);
-        tell();
-    }
-    return unused;
+    const char *found = check_all() == XPD_OK ? "" : xpd_last_error();
+    if (strcmp(found, fault) == 0)
+        return;
+    xpd_log("%s%s", *found ? "not ready: " : "every device can be used again", found);
+    pthread_mutex_lock(&lock);
+    snprintf(fault, sizeof fault, "%s", found);
+    pthread_mutex_unlock(&lock);
+    tell();
 }
 
 xpd_status_t xpd_devices_watch(void (*changed)(void))
 {
-    if (!gpu_count && !xpd_settings.peers)
-        return XPD_OK;
     tell = changed;
-    XPD_TRY(xpd_thread_start(&thread, "xpd-devices", watch, NULL));
-    started = true;
-    return XPD_OK;
+    return gpu_count || xpd_settings.peers
+               ? xpd_ticker_start(&ticker, "xpd-devices", XPD_SECOND, look)
+               : XPD_OK;
 }
 
 void xpd_devices_stop(void)
 {
-    xpd_release(&stopping, 1);
-    xpd_wake(&stopping);
-    if (started)
-        pthread_join(thread, NULL);
+    xpd_ticker_stop(&ticker);
 }
 
 xpd_status_t xpd_devices_status(void)

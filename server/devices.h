@@ -4,8 +4,6 @@
 
 #include "base/error.h"
 
-#include <stdbool.h>
-
 /* For --require-gpu. It makes no context, which would take memory from the GPUs' workloads. */
 xpd_status_t xpd_devices_require_gpu(void);
 

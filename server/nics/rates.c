@@ -7,9 +7,7 @@
 #define PERIOD_NS (3 * XPD_SECOND)
 
 static const xpd_nics_t *devices;
-static pthread_t thread;
-static bool started;
-static uint32_t stopping;
+static xpd_ticker_t ticker;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static xpd_reading_t older[XPD_MAX_NICS + 1], newer[XPD_MAX_NICS + 1];
 
@@ -30,30 +28,16 @@ static void read_all(void)
     }
 }
 
-static void *watch(void *unused)
-{
-    /* Pairs with the release in xpd_rates_stop(). */
-    for (xpd_sleep_while(&stopping, 0, PERIOD_NS); !xpd_acquire(&stopping);
-         xpd_sleep_while(&stopping, 0, PERIOD_NS))
-        read_all();
-    return unused;
-}
-
 xpd_status_t xpd_rates_start(const xpd_nics_t *nics)
 {
     devices = nics;
     read_all();
-    XPD_TRY(xpd_thread_start(&thread, "xpd-counters", watch, NULL));
-    started = true;
-    return XPD_OK;
+    return xpd_ticker_start(&ticker, "xpd-counters", PERIOD_NS, read_all);
 }
 
 void xpd_rates_stop(void)
 {
-    xpd_release(&stopping, 1);
-    xpd_wake(&stopping);
-    if (started)
-        pthread_join(thread, NULL);
+    xpd_ticker_stop(&ticker);
 }
 
 xpd_reading_t xpd_rates_read(uint32_t index, double per_second[XPD_PORT_COUNTERS])
