@@ -80,6 +80,11 @@ def test_values_that_cannot_work_are_named(setting, field):
     assert result.returncode and field in result.stderr
 
 
+def test_a_tag_that_yaml_would_change_is_refused():
+    result = attempt("helm", "template", CHART, "--values", "-", text="image: {tag: 1.0}")
+    assert result.returncode and "image.tag needs quotes" in result.stderr
+
+
 def test_values_are_taken_as_people_type_them():
     tenants = {
         "a": {"memory": "1.5 GiB", "users": [1000660000, "0"]},

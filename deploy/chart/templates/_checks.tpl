@@ -1,6 +1,9 @@
 {{/* What the schema cannot say, or not clearly. */}}
 {{- define "expertd.checkValues" -}}
 {{- $values := .Values -}}
+{{- if and (kindIs "float64" $values.image.tag) (lt (float64 $values.image.tag) 1000.0) -}}
+{{- fail "image.tag needs quotes, or a version such as 1.0 would be read as 1" -}}
+{{- end -}}
 {{- $grace := include "expertd.seconds" $values.gracePeriod | int -}}
 {{- if or (lt $grace 1) (gt $grace 3600) -}}
 {{- fail (printf "gracePeriod is %v, but must be from 1s to 1h" $values.gracePeriod) -}}

@@ -13,7 +13,7 @@ await() {
     local began=$SECONDS
     until "${@:2}"; do
         ((SECONDS - began < 400)) || { echo "no sign that $1" && return 1; }
-        sleep 2
+        sleep 3
     done
     echo "$1, after $((SECONDS - began)) s"
 }

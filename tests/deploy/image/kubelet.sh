@@ -3,7 +3,7 @@
 set -euo pipefail
 # shellcheck source=tests/deploy/image/guest.sh
 source "$(dirname "$0")/guest.sh"
-trap 'tail -n 20 /run/*.log /var/log/pods/*/*/*.log' ERR
+trap 'tail -n 12 /run/*.log /var/log/pods/*/*/*.log' ERR
 
 mkdir -p /dev/pts /run/manifests
 mount -t devpts devpts /dev/pts

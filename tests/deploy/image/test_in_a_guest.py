@@ -3,17 +3,19 @@
 import json
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from deploy_tools import pod_of, render, run, write_secret
+from deploy_tools import pod_of, render, write_secret
 
 from harness.build import BUILD, ROOT
 from harness.happenings import program
 
 pytestmark = pytest.mark.timeout(1900)
 
+GUEST = ROOT / "tests/rdma/rxe-vm.sh"
 SMALL = {
     "image": {"repository": "localhost/expertd", "tag": "test", "pullPolicy": "Never"},
     "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
@@ -24,10 +26,14 @@ SMALL = {
 def in_guest(script, folder, *programs):
     for name in ("qemu-system-x86_64", *programs):
         program(name)
-    command = (Path(__file__).with_name(script), sys.executable, BUILD, folder)
+    command = (GUEST, Path(__file__).with_name(script), sys.executable, BUILD, folder)
     env = os.environ | {"RXE_VM_MEM": "5G", "RXE_VM_CPUS": "2", "RXE_VM_TIMEOUT": "1800"}
-    output = run(ROOT / "tests/rdma/rxe-vm.sh", *command, env=env, timeout=None)
-    print(output)
+    output = ""
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as guest:
+        for line in guest.stdout:
+            print(line, end="", flush=True)  # With -s, for whoever is waiting.
+            output += line
+    assert guest.returncode == 0
     return output
 
 
@@ -47,12 +53,13 @@ def write_pod(path, values):
 
 
 def rdma_values(node):
+    """Without an API server, a pod on the host's network has the address 127.0.0.1."""
     return {
         "hostNetwork": True,
         "ports": {"grpc": 7410 + node, "metrics": 7420 + node, "health": 7430 + node},
         "rdma": {"enabled": True, "resources": {"rdma/shared": 1}},
         "netDevices": [f"rxe{node}"],
-        "extraArgs": ["--peers=192.0.2.1:7410,192.0.2.1:7411", f"--node=node-{node}"],
+        "extraArgs": ["--peers=127.0.0.1:7410,127.0.0.1:7411", f"--node=node-{node}"],
     }
 
 
@@ -61,8 +68,9 @@ def test_a_kubelet_runs_the_chart_s_pods(image, tmp_path):
         image.buildah("config", *change, image.container)
         archive = f"oci-archive:{tmp_path / name}.tar:localhost/{name}:test"
         image.buildah("commit", "--quiet", image.container, archive)
-    write_pod(tmp_path / "plain.json", {"tenants": {"chat": {}}})
-    write_pod(tmp_path / "plain.next", {"tenants": {"chat": {"groups": 9}}})
+    plain = {"tenants": {"chat": {}}, "netDevices": "eth0"}  # Here it too has the RDMA devices.
+    write_pod(tmp_path / "plain.json", plain)
+    write_pod(tmp_path / "plain.next", {**plain, "extraArgs": ["--stall-after=9"]})
     write_pod(tmp_path / "gpu.json", {"gpu": {"enabled": True}})
     for node in range(2):
         write_pod(tmp_path / f"rdma{node}.json", rdma_values(node))
