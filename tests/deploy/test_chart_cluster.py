@@ -126,9 +126,19 @@ class Namespace:
         path = f"/api/v1/namespaces/{self.name}/pods/{pod['metadata']['name']}/status"
         self.plane.call("PATCH", path, {"status": {"conditions": [condition], **status}})
 
+    def daemons(self):
+        (daemons,) = self.items("daemonsets", "apis/apps/v1")
+        return daemons
+
+    def until_available(self, count):
+        def available():
+            return self.daemons()["status"].get("numberAvailable") == count
+
+        self.plane.until(available, f"{count} are available")
+
     def until_observed(self):
         def observed():
-            (daemons,) = self.items("daemonsets", "apis/apps/v1")
+            daemons = self.daemons()
             return daemons["status"].get("observedGeneration") == daemons["metadata"]["generation"]
 
         self.plane.until(observed, "the controller has acted on the change")
@@ -148,6 +158,7 @@ class Namespace:
             tags |= {node: new for node, pods in self.pods().items() if pod in pods}
             self.until_tags(tags)
             self.report(pod, True)
+        self.until_available(len(nodes))
 
     def certificates(self):
         return [each["data"] for each in self.items("secrets") if "tls.key" in each["data"]]
@@ -172,13 +183,7 @@ def test_it_installs_upgrades_and_uninstalls_with_a_pod_for_each_node(plane, var
     for (pod,) in space.pods().values():
         assert pod["spec"]["priority"] >= 1_000_000_000
         space.report(pod, True)
-    plane.until(
-        lambda: (
-            space.items("daemonsets", "apis/apps/v1")[0]["status"].get("numberAvailable")
-            == len(nodes)
-        ),
-        "all are available",
-    )
+    space.until_available(len(nodes))
     certificates = space.certificates()
     assert len(certificates) == (variant in ("default", "rdma"))
 
