@@ -107,7 +107,7 @@ done
 echo "the benchmark passed, and rxe0 sent $(cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts) packets"
 ip link set veth1 down
 await "rdma1 is not Ready" has rdma1 'not ready'
-grep -m 1 -o 'error: health rpc probe failed.*not ready: [^"]*' /run/kubelet.log
+grep -m 1 -o 'error: health rpc probe failed.*not ready: RDMA port rxe1[^"]*' /run/kubelet.log
 ip link set veth1 up
 await "rdma1 is Ready again" has rdma1 'ready and not status["containerStatuses"][0]["restartCount"]'
 cat /var/log/pods/*rdma0*/expertd/*.log
