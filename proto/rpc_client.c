@@ -1,9 +1,12 @@
 #include "proto/rpc_client.h"
 
 #include "base/options.h"
+#include "base/wait.h"
 
 #include <grpc/grpc_security.h>
 #include <string.h>
+
+#define LEAST_BACKOFF_MS 100
 
 /* Runs after gRPC's own checks, which would let a wildcard stand for the name. 0 accepts. */
 static int check_daemon(const char *target, const char *pem, void *name)
@@ -26,13 +29,19 @@ static grpc_channel_credentials *credentials_of(const xpd_tls_t *tls)
         tls->ca, &(grpc_ssl_pem_key_cert_pair){tls->key, tls->cert}, &check, NULL);
 }
 
-grpc_channel *xpd_rpc_channel(const char *address, const xpd_tls_t *tls, int most_reply_bytes)
+grpc_channel *xpd_rpc_channel(const char *address, const xpd_tls_t *tls, int most_reply_bytes,
+                              int64_t connect_ns)
 {
+    /* gRPC waits for the longer of the two settings, and takes none under 100 ms. */
+    int64_t connect_ms =
+        connect_ns / XPD_MS < LEAST_BACKOFF_MS ? LEAST_BACKOFF_MS : connect_ns / XPD_MS;
     grpc_arg settings[] = {
         /* Or $http_proxy would be obeyed, even for loopback. */
         xpd_rpc_setting(GRPC_ARG_ENABLE_HTTP_PROXY, 0),
         xpd_rpc_setting(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1),
         xpd_rpc_setting(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, most_reply_bytes),
+        xpd_rpc_setting(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, LEAST_BACKOFF_MS),
+        xpd_rpc_setting(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, (int)connect_ms),
         /* Last, because plaintext leaves it out. */
         {.type = GRPC_ARG_STRING,
          .key = GRPC_SSL_TARGET_NAME_OVERRIDE_ARG,

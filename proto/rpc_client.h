@@ -17,8 +17,11 @@ typedef struct {
 /*
  * A channel to HOST:PORT, with a connection of its own. Without `tls` it is plaintext. With it, the
  * server must have a daemon's certificate, whatever its address. Only its flags need outlive this.
+ * Let `connect_ns` be no longer than the channel will last: gRPC 1.51 leaks a connection whose
+ * server first answers after that, as a frozen daemon does.
  */
-grpc_channel *xpd_rpc_channel(const char *address, const xpd_tls_t *tls, int most_reply_bytes);
+grpc_channel *xpd_rpc_channel(const char *address, const xpd_tls_t *tls, int most_reply_bytes,
+                              int64_t connect_ns);
 
 /* When the call is over, the queue gives `exchange` as its tag. */
 void xpd_rpc_exchange_start(xpd_rpc_exchange_t *exchange, grpc_channel *channel,

@@ -5,6 +5,7 @@
 #include "proto/rpc_client.h"
 
 /* The status of many large groups passes gRPC's default of 4 MiB. */
+#define CONNECT_NS (20 * XPD_SECOND) /* As gRPC would have it. */
 #define MOST_REPLY_BYTES (256 << 20)
 
 xpd_tls_flags_t xpd_ctl_tls;
@@ -58,8 +59,8 @@ static xpd_status_t dial(line_t *line, const xpd_address_t *address)
         line->tls = &line->files;
     }
     xpd_rpc_init();
-    line->channel =
-        xpd_rpc_channel(xpd_address_text(address, line->address), line->tls, MOST_REPLY_BYTES);
+    line->channel = xpd_rpc_channel(xpd_address_text(address, line->address), line->tls,
+                                    MOST_REPLY_BYTES, CONNECT_NS);
     return XPD_OK;
 }
 

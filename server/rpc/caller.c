@@ -69,11 +69,12 @@ static void take_contacts(const xpd_contact_t *contacts, size_t count)
 static void send_state(const Expertd__V1__PeerState *state, void *context)
 {
     line_t *line = context;
+    int64_t timeout_ns = xpd_settings.grace_ns / 3;
     line->telling = state->serial;
     if (!line->channel)
-        line->channel = xpd_credentials_dial(line->address, XPD_MAX_STATE_BYTES);
+        line->channel = xpd_credentials_dial(line->address, XPD_MAX_STATE_BYTES, timeout_ns);
     xpd_rpc_exchange_start(&line->exchange, line->channel, caller.queue, XPD_SYNC_PATH,
-                           &state->base, xpd_settings.grace_ns / 3);
+                           &state->base, timeout_ns);
 }
 
 static void close_channel(line_t *line)

@@ -160,11 +160,11 @@ void xpd_credentials_stop(void)
     xpd_tls_free(&current);
 }
 
-grpc_channel *xpd_credentials_dial(const char *address, int most_reply_bytes)
+grpc_channel *xpd_credentials_dial(const char *address, int most_reply_bytes, int64_t connect_ns)
 {
     pthread_mutex_lock(&lock);
-    grpc_channel *channel =
-        xpd_rpc_channel(address, xpd_settings.tls.cert ? &current : NULL, most_reply_bytes);
+    grpc_channel *channel = xpd_rpc_channel(address, xpd_settings.tls.cert ? &current : NULL,
+                                            most_reply_bytes, connect_ns);
     pthread_mutex_unlock(&lock);
     return channel;
 }

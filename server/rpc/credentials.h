@@ -8,8 +8,8 @@
 xpd_status_t xpd_credentials_start(void);
 void xpd_credentials_stop(void);
 
-/* A channel to another daemon, by TLS if this one has it. */
-grpc_channel *xpd_credentials_dial(const char *address, int most_reply_bytes);
+/* A channel to another daemon, by TLS if this one has it. See xpd_rpc_channel(). */
+grpc_channel *xpd_credentials_dial(const char *address, int most_reply_bytes, int64_t connect_ns);
 
 /* The serving end of a connection, before its handshake. NULL if there is no memory. */
 SSL *xpd_credentials_accept(int socket);

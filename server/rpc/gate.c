@@ -26,6 +26,7 @@
 #define HOST_BUCKETS 4096
 #define SWEEP_MS 500
 #define RETRY_MS 20
+#define KEEPALIVE_SECONDS 15
 #define LOG_BURST 16
 #define LOG_GAP_NS (10 * XPD_SECOND)
 #define LAST_STEPS 4096
@@ -170,6 +171,8 @@ static xpd_status_t greet(xpd_gate_t *gate, guest_t *guest)
     int fd = guest->relay.outer;
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    /* A client that hung up during a partition would hold its place for hours. */
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){KEEPALIVE_SECONDS}, sizeof(int));
     if (gate->only_health)
         return admit(gate, guest, XPD_ACCESS_HEALTH);
     if (xpd_settings.tls.cert) {

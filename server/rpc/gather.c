@@ -134,7 +134,8 @@ static bool pursue(const gathering_t *gathering, ask_t *ask, bool abandoned)
                                      "the daemon that asked was stopping", NULL);
     } else if (!ask->exchange.call && now >= ask->start_at) {
         if (!ask->channel)
-            ask->channel = xpd_credentials_dial(ask->address, MOST_PART_BYTES);
+            ask->channel =
+                xpd_credentials_dial(ask->address, MOST_PART_BYTES, gathering->deadline - now);
         xpd_rpc_exchange_start(&ask->exchange, ask->channel, gathering->queue,
                                gathering->request.records ? XPD_RECORDS_PATH : XPD_STATS_PATH,
                                &gathering->request.base, gathering->deadline - now);

@@ -60,7 +60,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: expertd, instance: a}
             exp_annotations:
-              summary: A group has failed on a.
+              summary: A group has failed, or lost a rank, on a.
       - {alertname: ExpertdGroupFailed, eval_time: 12m}
 
   - name: Node c dies, and the pods of a and b are only replaced

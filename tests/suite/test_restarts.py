@@ -145,7 +145,7 @@ def test_the_successor_still_notices_a_death(pool, team):
 
     cluster = pool.daemon(*PATIENT)
     ranks = team(3, cluster).join(Shape(3))
-    ranks.round()  # UCX 1.13 aborts a daemon whose peer dies during their handshake.
+    ranks.round()
     cluster[-1].replace(signal.SIGKILL)
     ranks.round(1)
     ranks.workers[2].kill()

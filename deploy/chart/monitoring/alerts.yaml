@@ -31,10 +31,13 @@ groups:
             Group {{ $labels.group }} has waited {{ $value | humanizeDuration }} for rank
             {{ $labels.rank }}.
       - alert: ExpertdGroupFailed
-        expr: sum by (job, instance) (increase(expertd_events_total{kind="group_failed"}[5m])) > 0
+        expr: |
+          sum by (job, instance) (
+            increase(expertd_events_total{kind=~"group_failed|rank_masked"}[5m])
+          ) > 0
         labels: {severity: warning}
         annotations:
-          summary: A group has failed on {{ $labels.instance }}.
+          summary: A group has failed, or lost a rank, on {{ $labels.instance }}.
       - alert: ExpertdDeadPeer
         # Each peer has this series, by its name. The peer_lost event would fire at every update.
         expr: |
