@@ -7,6 +7,7 @@ from daemon_tools import eventually, run
 
 from harness.cluster import reserved_ports
 from harness.daemon import Daemon
+from harness.network import private_network
 
 
 def listed(daemon):
@@ -80,3 +81,20 @@ def test_bad_network_flags_are_named(own, args, cause):
     result = run("expertd", *own, *args)
     assert result.returncode == 2
     assert cause in result.stderr
+
+
+def test_ucx_keeps_to_its_range_of_ports():
+    with private_network(1) as network:
+        host = network.hosts[0]
+
+        def start(ports):
+            env = {"UCX_TCP_PORT_RANGE": ports}
+            return Daemon(
+                "--peers", "127.0.0.1:1", env=env, listen="127.0.0.1:7410", inside=host.inside
+            )
+
+        with start("7500-7501"):
+            listening = {line.split()[3] for line in host.run("ss -Hlnt").splitlines()}
+            assert {address.rpartition(":")[2] for address in listening} == {"7410", "7500", "7501"}
+        with pytest.raises(RuntimeError, match="a second port of UCX_TCP_PORT_RANGE"):
+            start("7600")

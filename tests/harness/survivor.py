@@ -61,7 +61,9 @@ class Survivor:
 
     def combine(self):
         factors = np.repeat(np.float32(self.group.local_experts) + 1, self.batch.counts)
-        got = self.group.combine(self.batch.rows * factors[:, None], self.batch, lacking=self.lacking)
+        got = self.group.combine(
+            self.batch.rows * factors[:, None], self.batch, lacking=self.lacking
+        )
         lacked = self._lacked(self.lacking)
         rows, ids, weights = inputs(self.step, self.group.rank)
         kept = (ids >= 0) & ~np.isin(self.placement[ids], lacked)

@@ -105,7 +105,8 @@ static xpd_status_t gather(const xpd_meeting_t *meeting, void *own, void *all, s
         receives[node] =
             (xpd_transfer_t){.data = (char *)all + node * bytes, .bytes = bytes, .peer = node};
     }
-    const xpd_exchange_t call = {sizeof call, sends, receives, meeting->nodes, .receive_count = meeting->nodes};
+    const xpd_exchange_t call = {sizeof call, sends, receives, meeting->nodes,
+                                 .receive_count = meeting->nodes};
     return xpd_exchange(meeting->group, &call, NULL);
 }
 

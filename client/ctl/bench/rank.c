@@ -154,7 +154,7 @@ xpd_status_t xpd_bench_rank_line_up(const xpd_bench_rank_t *rank)
 static xpd_status_t reduce_times(const xpd_bench_rank_t *rank, int count)
 {
     const xpd_all_reduce_t call = {sizeof call,   rank->times, rank->times,
-                                   (size_t)count, XPD_FP32, .op = XPD_REDUCE_MAX};
+                                   (size_t)count, XPD_FP32,    .op = XPD_REDUCE_MAX};
     XPD_TRY(xpd_team_barrier(rank->team));
     XPD_TRY(xpd_all_reduce(rank->group, &call, rank->stream));
     XPD_TRY(xpd_wait(rank->group, rank->stream));
