@@ -86,12 +86,13 @@ xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state, Expertd__V
     XPD_TRY(check_state(&kept));
     size_t bytes = expertd__v1__peer_state__get_packed_size(&kept);
     uint8_t *packed = malloc(bytes);
-    *copy = packed ? expertd__v1__peer_state__unpack(
-                         NULL, expertd__v1__peer_state__pack(&kept, packed), packed)
-                   : NULL;
-    free(packed);
-    if (!*copy)
+    if (!packed)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot keep a peer's state of %zu bytes", bytes);
+    expertd__v1__peer_state__pack(&kept, packed);
+    *copy = expertd__v1__peer_state__unpack(NULL, bytes, packed);
+    free(packed);
+    if (!*copy) /* A field numbered 0 gets this far if its tag came padded. */
+        return xpd_fail(XPD_ERR_INVALID, "its state of %zu bytes is malformed", bytes);
     for (size_t i = 0; i < (*copy)->n_shares; i++)
         tidy_share((*copy)->shares[i]);
     return XPD_OK;

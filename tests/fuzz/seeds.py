@@ -76,14 +76,14 @@ def protobuf(fields):
 
 
 def membership():
-    def hear(daemon, serial, ranks, stage=0, hidden=8, share=(), state=(), policy=0):
+    def hear(daemon, serial, ranks, stage=0, hidden=8, share=(), state=(), policy=0, tail=b""):
         shape = [4, 4, 2, hidden, 2, 0, 0, 1, policy, 2] + [0] * 6
         fields = {1: (daemon,), 2: b"fuzzed", 3: stage, 4: shape, 5: [0, 1, 2, 3], 6: 1, 7: ranks}
         fields |= {8: [(1,)] * len(ranks), 9: [0] * len(ranks), 11: (1,), 12: 1, **dict(share)}
         rail = protobuf({1: b"lo", 3: b"address"})
         whole = {1: (daemon,), 2: b"there", 3: b"0.1", 4: 1, 5: 1, 6: b"segments", 7: rail}
         whole |= {9: serial, 13: protobuf(fields), 14: b"::1", 15: 7410, **dict(state)}
-        packed = protobuf(whole)
+        packed = protobuf(whole) + tail
         return struct.pack("<BBH", HEAR, 7 if stage or share else 9, len(packed)) + packed
 
     here, attend, report = bytes([ENTER, ENTER + 8]), bytes([ATTEND]), bytes([REPORT])
@@ -101,6 +101,7 @@ def membership():
     yield hear(1, 1, [2], share={14: 7, 15: b"they disagree", 17: [2]}) + here + report
     yield here + hear(1, 1, [0, 1, 2, 3], 3, share={11: [], 12: []}) + attend + report
     yield hear(1, 1, [2], state={4: 2, 5: 2}) + hear(2, 1, [2], state={6: b"other"}) + report
+    yield hear(1, 1, [2], tail=b"\x80\x00\x01") + report  # Field 0, with a padded tag.
 
     def masks(serial, stage, *epochs):
         return hear(1, serial, [2, 3], stage, share={22: list(epochs)} if epochs else (), policy=1)
