@@ -57,7 +57,8 @@ def enter(me, socket, ranks, placement, options):
     leave(me)
     try:
         me.survivor = Survivor(me, ranks, placement, socket, **options)
-    except expertd.Error:
+    except expertd.Error as error:
+        me.refusal = str(error)
         return False
     return True
 
@@ -89,12 +90,20 @@ class Cast:
         self.whole = len(results) == self.size and all(results)
 
     def repair(self, dice):
-        for _ in range(10):
-            if self.whole:
-                return
-            self.start_entering(dice.getrandbits(32))
-            self.finish()
-        assert self.whole, f"the group does not form again:\n{self.team.daemon.log()}"
+        """Until the daemons have heard from each other again, a join may fail at once."""
+        seed = dice.getrandbits(32)
+
+        def is_whole():
+            if not self.whole:
+                self.start_entering(seed)
+                self.finish()
+            return self.whole
+
+        def trouble():
+            errors = self.alive().run(lambda me: getattr(me, "refusal", None))
+            return f"the group forms again: {errors}\n{self.team.daemon.log()}"
+
+        until(is_whole, trouble, 60)
 
 
 class Chaos:
