@@ -86,7 +86,7 @@ def test_it_is_not_ready_while_its_interface_is_down():
             network.hub.run("ip link set dev port0 up")
             until_health("SERVING")
             host.run("ip link set dev eth0 down")
-            until_health("not ready: interface eth0 is down")
+            until_health("answers: not ready: interface eth0 is down")
             host.run("ip link delete dev eth0")
             until_health("not ready: interface eth0 is gone")
 
