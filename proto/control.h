@@ -67,8 +67,7 @@ typedef struct {
     uint32_t tag, sequence;
 } xpd_mark_t;
 
-/* Labels are numbered from 1, and 0 is none. `number` counts the marks with that label, and wraps.
- */
+/* Labels count from 1, and 0 is none. `number` counts the marks with that label, and wraps. */
 XPD_INLINE uint32_t xpd_mark_tag(uint32_t label, uint32_t number)
 {
     return number << XPD_MARK_LABEL_BITS | label;

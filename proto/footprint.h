@@ -23,8 +23,7 @@ typedef struct {
 /* The next for a rank that has `held` handles. Its count is 0 at the limit. */
 xpd_handle_arena_t xpd_handle_arena(const xpd_extents_t *extents, uint32_t held);
 
-/* What a join charges each rank of a node that has `locals`, with all that may be on a GPU there.
- */
+/* What a join charges each rank of a node with `locals`, with all that may be on a GPU there. */
 uint64_t xpd_footprint(const xpd_shape_t *shape, const int32_t *placement, uint32_t locals);
 
 /* Sets `round_rows` so that such a node keeps within the budget. It never raises it. */

@@ -1,5 +1,4 @@
-/* All that this node knows of its groups and its network. Calls, metrics and dumps are views of it.
- */
+/* All that this node knows of its groups and network. Calls, metrics and dumps are views of it. */
 #ifndef XPD_SERVER_NODE_REPORT_H
 #define XPD_SERVER_NODE_REPORT_H
 

@@ -10,8 +10,7 @@ void xpd_write_absences(FILE *to, const Expertd__V1__Report *report, const char 
 
 void xpd_write_group_heading(FILE *to, const Expertd__V1__GroupReport *group);
 
-/* Such as "waiting 6.1 s for rank 2 at epoch 7 (combine)". Empty if it is not waiting or in a span.
- */
+/* Such as "waiting 6.1 s for rank 2 at epoch 7 (combine)". Empty unless waiting or in a span. */
 const char *xpd_activity_text(const Expertd__V1__RankReport *rank, char text[XPD_MESSAGE_BYTES]);
 bool xpd_is_stalled(const Expertd__V1__RankReport *rank);
 
@@ -19,8 +18,7 @@ bool xpd_is_stalled(const Expertd__V1__RankReport *rank);
 const Expertd__V1__OperationStats *xpd_find_operation(const Expertd__V1__RankReport *rank,
                                                       const Expertd__V1__OperationStats *like);
 
-/* Lists one of each kind and label that any rank has, up to XPD_MOST_OPERATIONS. Marks come last.
- */
+/* One of each kind and label that any rank has, up to XPD_MOST_OPERATIONS. Marks come last. */
 #define XPD_MOST_OPERATIONS 256
 size_t xpd_list_operations(const xpd_whole_group_t *group,
                            const Expertd__V1__OperationStats *list[XPD_MOST_OPERATIONS]);

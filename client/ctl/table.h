@@ -1,5 +1,4 @@
-/* Aligned tables and lines of a daemon's text, which may hold anything and is made safe to print.
- */
+/* Aligned tables and lines of a daemon's text, which may hold anything and is printed safely. */
 #ifndef XPD_CLIENT_CTL_TABLE_H
 #define XPD_CLIENT_CTL_TABLE_H
 

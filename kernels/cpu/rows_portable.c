@@ -1,5 +1,4 @@
-/* Plain C. Loops over whole blocks have fixed lengths and no branches, so compilers vectorise them.
- */
+/* Plain C. Loops over whole blocks have fixed lengths and no branches, so they vectorise. */
 #include "kernels/cpu/rows_levels.h"
 
 #include <math.h>

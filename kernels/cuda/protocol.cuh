@@ -156,8 +156,7 @@ XPD_INLINE xpd_counters_t *counters_of(const xpd_view_t &view, const xpd_job_t &
     return job.phases & XPD_PHASE_PUBLISH ? &state->publishing : &state->collecting[turn.slot];
 }
 
-/* All threads. Returns when the parts before `first` have ended, and what they wrote can be read.
- */
+/* All threads. Returns when the parts before `first` have ended, and their writes can be read. */
 XPD_INLINE void await_parts(const xpd_view_t &view, const Turn &turn, uint32_t first)
 {
     /* They were claimed earlier, so their blocks are resident. Pairs with end_part(). */

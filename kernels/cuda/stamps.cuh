@@ -1,5 +1,4 @@
-/* Stamps for the records of operations, and marks. They are stored to the host and never awaited.
- */
+/* Stamps for the records of operations, and marks. They go to the host, never awaited. */
 #pragma once
 
 #include "kernels/cuda/fault.cuh"

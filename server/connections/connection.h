@@ -6,8 +6,7 @@
 
 #define XPD_MAX_CONNECTIONS 4096
 
-/* Takes an accepted, blocking socket and serves it. If it refuses, the socket stays the caller's.
- */
+/* Takes an accepted, blocking socket and serves it. A refused socket stays the caller's. */
 xpd_status_t xpd_connection_start(int socket, xpd_tenant_t *tenant);
 
 /* Ends every connection, and returns when all that they held is freed. */

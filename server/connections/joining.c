@@ -48,8 +48,7 @@ xpd_status_t xpd_group_build(xpd_group_state_t *group)
     return spans ? xpd_span_open(group) : XPD_OK;
 }
 
-/* A client that is waiting has nothing to say but goodbye, or that another thread frees a buffer.
- */
+/* A waiting client has nothing to say but goodbye, or that another thread frees a buffer. */
 static xpd_status_t hear_aside(xpd_client_t *rank)
 {
     XPD_TRY(xpd_client_receive(rank, rank->applicant.readmits ? XPD_ONE(FREE) : 0));

@@ -25,8 +25,7 @@ void xpd_note_raised(xpd_member_t *member, uint64_t epoch);
 /* Call it after raising a flag. If that was the last, it wakes the executors that wait for it. */
 void xpd_wake_blocked(const xpd_group_state_t *group, uint64_t epoch, bool collected);
 
-/* Marks the ranks that `member` waits for, or would if it collected now. Returns the epoch, or 0.
- */
+/* Marks the ranks that `member` waits for, or would if it collected now. Gives the epoch or 0. */
 uint64_t xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS]);
 /* Lists the marked ranks, and returns how many. */
 uint32_t xpd_list_ranks(const bool *marked, uint32_t ranks, uint32_t list[XPD_MAX_RANKS]);

@@ -31,8 +31,7 @@ void xpd_group_built(xpd_group_state_t *group, xpd_status_t status);
 /* Says that the member's client has mapped its regions. */
 void xpd_member_ready(xpd_member_t *member);
 
-/* Tells whether the group has come to `stage`, or fails with what stopped the member before that.
- */
+/* Whether the group has reached `stage`, or fails with what stopped the member before that. */
 xpd_status_t xpd_member_reached(xpd_member_t *member, xpd_stage_t stage, bool *reached);
 
 /*
@@ -42,8 +41,7 @@ xpd_status_t xpd_member_reached(xpd_member_t *member, xpd_stage_t stage, bool *r
 xpd_status_t xpd_member_time_out(xpd_member_t *member, xpd_stage_t stage, uint32_t timeout_ms,
                                  bool may_retry);
 
-/* For a fault of one running member. Its group ends, or under the mask policy goes on without it.
- */
+/* For a running member's fault. Its group ends, or under the mask policy goes on without it. */
 void xpd_member_drop(xpd_member_t *member, xpd_status_t status, const char *cause);
 /* Masks another rank of the member's running group. */
 xpd_status_t xpd_member_ask_mask(xpd_member_t *member, uint32_t rank);

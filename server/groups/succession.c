@@ -1,5 +1,4 @@
-/* A group waits out the grace period for a node whose daemon has gone, and goes on with the next.
- */
+/* A group waits out the grace period for a node whose daemon left, and goes on with the next. */
 #include "base/wait.h"
 #include "server/groups/table.h"
 #include "server/log.h"

@@ -109,8 +109,7 @@ bool xpd_link_has_room(xpd_link_t *link, xpd_level_t level, uint64_t bytes)
     return false;
 }
 
-/* Counts data that is being sent. Returns whether the next of its level may wait for its receipt.
- */
+/* Counts data being sent. Returns whether the next of its level may wait for its receipt. */
 static bool take_turn(const xpd_letter_t *letter, uint64_t bytes)
 {
     xpd_link_t *link = letter->link;

@@ -29,8 +29,7 @@ const xpd_nics_t *xpd_shippers_nics(void);
 /* By the index of xpd_self's rails. */
 const xpd_rail_counters_t *xpd_rail_counters(uint32_t rail);
 
-/* Of equally near RDMA rails it takes the `turn`th; with none, the one for TCP. `gpu` may be NULL.
- */
+/* Of equally near RDMA rails takes the `turn`th; with none, the one for TCP. `gpu` may be NULL. */
 uint32_t xpd_nearest_rail(const xpd_gpu_t *gpu, uint32_t turn);
 /* Fails with what keeps that rail from the memory of the GPU, which it calls `name`. */
 xpd_status_t xpd_check_direct_gpu(const xpd_gpu_t *gpu, uint32_t rail_index, const char *name);

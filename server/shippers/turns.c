@@ -2,8 +2,7 @@
 
 #include "proto/wire.h"
 
-/* The allowance aims at a queue of one round trip and this, so that a late receipt leaves no gap.
- */
+/* The allowance aims at a queue of one round trip and this, so a late receipt leaves no gap. */
 #define QUEUE_NS (30 * XPD_US)
 /* More than a chunk's worth, or what is earned between two turns would be cut off. */
 #define MOST_CREDIT (2ULL * XPD_CHUNK_BYTES * XPD_HIGHER_PARTS)

@@ -1,5 +1,4 @@
-/* Slow row arithmetic, written from the formats' definitions. It shares no code with the kernels.
- */
+/* Slow row arithmetic, from the formats' definitions. It shares no code with the kernels. */
 #ifndef XPD_TESTS_C_REFERENCE_H
 #define XPD_TESTS_C_REFERENCE_H
 

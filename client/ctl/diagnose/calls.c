@@ -1,5 +1,7 @@
 #include "client/ctl/diagnose/calls.h"
 
+#include "client/ctl/order.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -138,16 +140,10 @@ const Expertd__V1__OperationStats *xpd_stats_of(const xpd_rank_report_t *member,
     return NULL;
 }
 
-static int ascending(const void *first, const void *second)
-{
-    double a = *(const double *)first, b = *(const double *)second;
-    return (a > b) - (a < b);
-}
-
 double xpd_quantile(double *values, size_t count, double share)
 {
     if (!count)
         return 0;
-    qsort(values, count, sizeof *values, ascending);
+    qsort(values, count, sizeof *values, xpd_doubles_ascending);
     return values[(size_t)(share * (double)(count - 1))];
 }

@@ -2,6 +2,7 @@
 
 #include "client/ctl/bench/report.h"
 #include "client/ctl/diagnose/diagnose.h"
+#include "client/ctl/order.h"
 #include "client/ctl/table.h"
 #include "client/ctl/units.h"
 
@@ -15,17 +16,11 @@ typedef struct {
     int act_count, complete; /* The latter counts acts of ranks whose records are all there. */
 } answer_t;
 
-static int ascending(const void *left, const void *right)
-{
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
 /* Adds this rank's `weight` to the means. Returns whether every record was found. */
 static bool add_rank(xpd_outcome_t *to, double weight, const xpd_act_t *act, xpd_notes_t *notes,
                      const Expertd__V1__RankReport *member)
 {
-    qsort(notes->ns, (size_t)act->rounds, sizeof *notes->ns, ascending);
+    qsort(notes->ns, (size_t)act->rounds, sizeof *notes->ns, xpd_doubles_ascending);
     to->stopwatch_best_ns += weight * notes->ns[0];
     to->stopwatch_median_ns += weight * notes->ns[act->rounds / 2];
     weight /= act->rounds;

@@ -1,5 +1,4 @@
-/* Events in the Chrome trace format, written as they come: a large trace would not fit as a tree.
- */
+/* Events in the Chrome trace format, written as they come: a large trace fits in no tree. */
 #ifndef XPD_CLIENT_CTL_TRACE_EVENTS_H
 #define XPD_CLIENT_CTL_TRACE_EVENTS_H
 

@@ -6,6 +6,7 @@
 #include "client/ctl/trace/fit.h"
 
 #include "base/wait.h"
+#include "client/ctl/order.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -17,26 +18,20 @@
 
 typedef struct xpd_knot knot_t;
 
-static int ascending(const void *left, const void *right)
-{
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
 static int by_meeting(const void *left, const void *right)
 {
-    return ascending(&((const xpd_sample_t *)left)->own.met,
-                     &((const xpd_sample_t *)right)->own.met);
+    return xpd_doubles_ascending(&((const xpd_sample_t *)left)->own.met,
+                                 &((const xpd_sample_t *)right)->own.met);
 }
 
 static int by_own(const void *left, const void *right)
 {
-    return ascending(&((const knot_t *)left)->own, &((const knot_t *)right)->own);
+    return xpd_doubles_ascending(&((const knot_t *)left)->own, &((const knot_t *)right)->own);
 }
 
 static double median(double *values, size_t count)
 {
-    qsort(values, count, sizeof *values, ascending);
+    qsort(values, count, sizeof *values, xpd_doubles_ascending);
     return values[count / 2];
 }
 
