@@ -16,12 +16,12 @@ static const xpd_extents_t extents = {
     .handle_bytes = 1024,
 };
 
-/* 5 tokens and a capacity of 7, with every array given. */
+/* 5 tokens and a capacity of 7, with every array given that such a group may have. */
 static xpd_job_t job_of(uint32_t kind, uint32_t phases)
 {
     xpd_job_t job = {.kind = kind, .phases = phases, .tokens = 5, .capacity = 7, .alignment = 1};
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
-        job.at[arg] = 4096;
+        job.at[arg] = arg == XPD_ARG_OUT_LACKING ? 0 : 4096;
     return job;
 }
 
@@ -169,6 +169,18 @@ static void refuses_missing_and_misaligned_arrays(UNUSED void **state)
     }
 }
 
+static void only_a_group_that_masks_says_what_it_lacks(UNUSED void **state)
+{
+    xpd_job_t job = job_of(XPD_KIND_COMBINE, WHOLE);
+    job.at[XPD_ARG_OUT_LACKING] = 4096;
+    assert_fails(check(job), XPD_ERR_INVALID, "on_failure mask");
+    xpd_extents_t masking = extents;
+    masking.shape.on_failure = XPD_ON_FAILURE_MASK;
+    uint64_t bytes[XPD_ARG_COUNT];
+    assert_ok(xpd_job_check(&masking, &job, bytes));
+    assert_int_equal(bytes[XPD_ARG_OUT_LACKING], 4 * sizeof(int32_t));
+}
+
 static xpd_job_t step_of(uint32_t step, uint64_t in_bytes, uint64_t out_bytes)
 {
     xpd_job_t job = job_of(XPD_KIND_ALL_REDUCE, WHOLE);
@@ -251,6 +263,7 @@ int main(void)
         cmocka_unit_test(refuses_each_bad_field),
         cmocka_unit_test(refuses_fields_that_conflict),
         cmocka_unit_test(refuses_missing_and_misaligned_arrays),
+        cmocka_unit_test(only_a_group_that_masks_says_what_it_lacks),
         cmocka_unit_test(sizes_the_collectives),
         cmocka_unit_test(refuses_collectives_that_pass_their_parcels),
         cmocka_unit_test(a_bad_move_is_kept_within_its_array_and_parcel),

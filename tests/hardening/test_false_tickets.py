@@ -2,18 +2,23 @@
 
 import fcntl
 import os
+import re
 import socket
 import struct
 
 import pytest
 from hardening_tools import JOIN, REGION, RawClient, descriptors, join_body, message
 
+from harness.build import ROOT
 from harness.happenings import lone_rank
 from harness.pool import until
 
 # Up to `regions` in xpd_join_t: two words, 65 UUIDs, the placement, the label and the process's id.
 BEFORE_REGIONS = 128 + 64 + 16 + 8 + 65 * 16 + 4096 * 4 + 128 + 4
 WINDOW, BUFFER, PAGE = 5, 11, 4096
+LAYOUT = int(
+    re.search(r"XPD_LAYOUT_VERSION (\d+)", (ROOT / "server/groups/ticket.h").read_text())[1]
+)
 
 
 def memfd(size, seals=fcntl.F_SEAL_SHRINK):
@@ -26,15 +31,16 @@ def memfd(size, seals=fcntl.F_SEAL_SHRINK):
 @pytest.mark.parametrize(
     ("layout", "regions", "words"),
     [
-        (2, [], "its memory has layout 2"),
-        (1, [(BUFFER, 1, lambda: memfd(PAGE, 0))], "not a sealed memfd"),
-        (1, [(BUFFER, 1, lambda: os.open(__file__, os.O_RDONLY))], "not a sealed memfd"),
-        (1, [(BUFFER, 1, lambda: memfd(1))], "has 1 bytes, not 4096"),
-        (1, [(BUFFER, 0, lambda: memfd(PAGE))], "no buffer 0"),
-        (1, [(BUFFER, 1, lambda: memfd(PAGE))] * 2, "no buffer 1"),
-        (1, [(WINDOW, 0, lambda: memfd(PAGE))] * 2, "one too many"),
-        (1, [(WINDOW, 0, None)], "without its descriptor"),
-        (1, [(WINDOW, 0, lambda: memfd(PAGE))], "other nodes than before"),
+        (LAYOUT - 1, [], f"its memory has layout {LAYOUT - 1}"),
+        (LAYOUT + 1, [], f"its memory has layout {LAYOUT + 1}"),
+        (LAYOUT, [(BUFFER, 1, lambda: memfd(PAGE, 0))], "not a sealed memfd"),
+        (LAYOUT, [(BUFFER, 1, lambda: os.open(__file__, os.O_RDONLY))], "not a sealed memfd"),
+        (LAYOUT, [(BUFFER, 1, lambda: memfd(1))], "has 1 bytes, not 4096"),
+        (LAYOUT, [(BUFFER, 0, lambda: memfd(PAGE))], "no buffer 0"),
+        (LAYOUT, [(BUFFER, 1, lambda: memfd(PAGE))] * 2, "no buffer 1"),
+        (LAYOUT, [(WINDOW, 0, lambda: memfd(PAGE))] * 2, "one too many"),
+        (LAYOUT, [(WINDOW, 0, None)], "without its descriptor"),
+        (LAYOUT, [(WINDOW, 0, lambda: memfd(PAGE))], "other nodes than before"),
     ],
 )
 def test_it_is_refused_with_the_cause_and_nothing_is_kept(daemon, layout, regions, words):
