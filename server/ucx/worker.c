@@ -230,12 +230,17 @@ void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const voi
                               .address = address,
                               .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                               .err_handler = {on_failure, endpoint}};
-    xpd_reception_address_t listener;
+    xpd_reception_address_t listener, source = worker->reception.address;
     if (xpd_reception_address_read(address, bytes, &listener)) {
         params.field_mask ^= UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR |
                              UCP_EP_PARAM_FIELD_FLAGS;
         params.sockaddr = (ucs_sock_addr_t){&listener.any, sizeof listener.v6};
         params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
+        /* UCX takes the device that has the source address, which a route may put on another. */
+        source.v4.sin_port = 0;
+        params.local_sockaddr = (ucs_sock_addr_t){&source.any, sizeof source.v6};
+        if (source.any.sa_family == listener.any.sa_family)
+            params.field_mask |= UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR;
     }
     ucp_ep_h ucx;
     *endpoint = (xpd_endpoint_t){NULL, NULL};

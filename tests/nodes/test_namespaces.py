@@ -207,6 +207,17 @@ def test_peers_follow_a_name_whose_addresses_change(pool, by_name):
     )
 
 
+def test_links_use_the_named_interface_though_a_route_prefers_another(network, pool):
+    for node, host in enumerate(network.hosts[:2]):
+        host.run(
+            "ip link add name other type veth peer name far; ip link set dev far up;"
+            f"ip address add 10.77.0.{node + 101}/32 dev other; ip link set dev other up;"
+            f"ip route replace 10.77.0.0/24 dev eth0 src 10.77.0.{node + 101}"
+        )
+    cluster = pool.daemon("--net-devices", "eth0", nodes=2, network=network)
+    pool.team(CPU, 2, cluster).place(0, 1).join(Shape(2)).round()
+
+
 def test_a_group_outlasts_the_name_that_its_daemons_met_by(pool, by_name):
     names, cluster = by_name
     names.point_to(0, 1, 2)
