@@ -190,6 +190,27 @@ xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, con
     return status;
 }
 
+xpd_status_t xpd_mapping_move(xpd_mapping_t *mapping, xpd_mapping_t *replaced)
+{
+    bool pinned = mapping->memory == XPD_MEMORY_PINNED;
+    int entered = xpd_gpu_enter(mapping->gpu);
+    if (pinned) { /* The GPU would go on using the pages that it knows. */
+        xpd_cuda.MemHostUnregister(mapping->base);
+        xpd_cuda.MemHostUnregister(replaced->base);
+    }
+    xpd_status_t status = XPD_OK;
+    if (mremap(mapping->base, mapping->stride, replaced->stride, MREMAP_MAYMOVE | MREMAP_FIXED,
+               replaced->base) == MAP_FAILED)
+        status = xpd_fail(XPD_ERR_SYSTEM, "mremap: %m");
+    else if (pinned)
+        status = pin(replaced->base, replaced->stride, true);
+    xpd_gpu_exit(mapping->gpu, entered);
+    XPD_TRY(status);
+    *mapping = *replaced;
+    *replaced = (xpd_mapping_t){0};
+    return XPD_OK;
+}
+
 xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, size_t bytes)
 {
     void *stream;

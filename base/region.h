@@ -39,6 +39,8 @@ xpd_status_t xpd_mapping_add(xpd_mapping_t *mapping, int fd, const xpd_gpu_t *gp
 /* Both, for one writable region. */
 xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
                                 size_t bytes, int fd);
+/* Moves a single writable host region to the address of another of its kind, which it replaces. */
+xpd_status_t xpd_mapping_move(xpd_mapping_t *mapping, xpd_mapping_t *replaced);
 /* Copies `data` to or from `gpu`'s memory, or zeros to it if that is NULL. Waits for that alone. */
 xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, size_t bytes);
 /* Lets one more GPU read and write every region. */

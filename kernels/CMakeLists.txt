@@ -22,13 +22,14 @@ add_subdirectory(cpu)
 add_library(xpd_kernels STATIC cuda/runner.c)
 target_link_libraries(xpd_kernels PUBLIC xpd_cpu_kernels xpd_proto)
 
-function(xpd_cuda_image name spans_nodes)
+# Further arguments go to nvcc.
+function(xpd_cuda_image name)
   if(XPD_CUDA AND XPD_NVCC)
     set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
     add_custom_command(
       OUTPUT ${image}
       COMMAND ${XPD_NVCC} -std=c++17 -O3 -fmad=false -fatbin -Xfatbin=-compress-all ${targets}
-              -DXPD_SPANS_NODES=${spans_nodes} -I${PROJECT_SOURCE_DIR}
+              ${ARGN} -I${PROJECT_SOURCE_DIR}
               -I${PROJECT_SOURCE_DIR}/include -MD -MF ${image}.d
               ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu -o ${image}
       DEPENDS cuda/kernels.cu
@@ -42,5 +43,6 @@ function(xpd_cuda_image name spans_nodes)
   target_sources(xpd_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
 endfunction()
 
-xpd_cuda_image(xpd_one_node_image false)
-xpd_cuda_image(xpd_spanning_image true)
+xpd_cuda_image(xpd_one_node_image -DXPD_SPANS_NODES=false)
+xpd_cuda_image(xpd_spanning_image -DXPD_SPANS_NODES=true)
+xpd_cuda_image(xpd_general_image)

@@ -25,8 +25,10 @@ typedef struct {
     size_t bytes;
 } xpd_image_t;
 
-/* The CUDA kernels for every architecture. Empty in a build without nvcc. */
-xpd_image_t xpd_cuda_image(bool spans_nodes);
+/* False in a build without nvcc. */
+bool xpd_has_cuda_kernels(void);
+/* The CUDA kernels of such a group, for every architecture. */
+xpd_image_t xpd_cuda_image(const xpd_view_t *view);
 
 void xpd_cuda_plan(const xpd_view_t *view, uint32_t sms, xpd_plan_t *plan);
 

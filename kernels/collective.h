@@ -10,14 +10,16 @@
 
 typedef struct {
     uint64_t to, from;
-    uint32_t bytes; /* At most a page, and maybe 0. */
+    uint32_t bytes;  /* At most a page, and maybe 0. */
+    uint32_t source; /* Of a page that is collected. */
 } xpd_copy_t;
 
-XPD_INLINE xpd_copy_t xpd_page_of(uint64_t to, uint64_t from, uint32_t bytes, uint32_t page)
+XPD_INLINE xpd_copy_t xpd_page_of(uint64_t to, uint64_t from, uint32_t bytes, uint32_t page,
+                                  uint32_t source)
 {
     uint64_t at = (uint64_t)page * XPD_PAGE;
-    xpd_copy_t copy = {to + at, from + at,
-                       at < bytes ? xpd_min(bytes - (uint32_t)at, XPD_PAGE) : 0};
+    xpd_copy_t copy = {to + at, from + at, at < bytes ? xpd_min(bytes - (uint32_t)at, XPD_PAGE) : 0,
+                       source};
     return copy;
 }
 
@@ -79,13 +81,15 @@ XPD_INLINE xpd_copy_t xpd_exchange_page(const xpd_view_t *view, const xpd_job_t 
     /* Empty moves share their first page with the next, so the last of those is the one. */
     uint32_t started = xpd_moves_below(job, side, false, page + 1);
     if (started == 0)
-        return xpd_page_of(0, 0, 0, 0);
+        return xpd_page_of(0, 0, 0, 0, 0);
     xpd_move_t move = xpd_move(view, job, side, started - 1);
     uint64_t parcel = xpd_move_in_parcel(view, slot, side, &move);
     page -= move.first_page;
     if (side == XPD_SENDS)
-        return xpd_page_of(parcel, job->at[XPD_ARG_ROWS] + move.offset, move.bytes, page);
-    return xpd_page_of(job->at[XPD_ARG_OUT_ROWS] + move.offset, parcel, move.bytes, page);
+        return xpd_page_of(parcel, job->at[XPD_ARG_ROWS] + move.offset, move.bytes, page,
+                           view->rank);
+    return xpd_page_of(job->at[XPD_ARG_OUT_ROWS] + move.offset, parcel, move.bytes, page,
+                       move.peer);
 }
 
 /*
@@ -199,7 +203,8 @@ XPD_INLINE xpd_copy_t xpd_publish_page(const xpd_view_t *view, const xpd_job_t *
         slice = xpd_slice(slice.bytes, targets, target);
     uint32_t seat = shared ? xpd_first_seat(view, target) : xpd_seat(view, target);
     return xpd_page_of((uint64_t)xpd_parcel_to(view, slot, seat),
-                       job->at[XPD_ARG_ROWS] + slice.start, slice.bytes, page / targets);
+                       job->at[XPD_ARG_ROWS] + slice.start, slice.bytes, page / targets,
+                       view->rank);
 }
 
 /* Whether the collect reduces the sources' terms into its output. If not, it copies pages. */
@@ -231,7 +236,8 @@ XPD_INLINE xpd_copy_t xpd_collect_page(const xpd_view_t *view, const xpd_job_t *
     uint32_t ranks = view->shape.ranks, source = page % ranks;
     xpd_slice_t slice = xpd_slice((uint32_t)job->out_bytes, ranks, source);
     return xpd_page_of(job->at[XPD_ARG_OUT_ROWS] + slice.start,
-                       (uint64_t)xpd_term(view, job, slot, source), slice.bytes, page / ranks);
+                       (uint64_t)xpd_term(view, job, slot, source), slice.bytes, page / ranks,
+                       source);
 }
 
 /* Flips a negative float's magnitude, so that floats order as integers do. Its own inverse. */

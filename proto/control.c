@@ -78,6 +78,11 @@ xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shap
     case XPD_FAULT_MASKED:
         return xpd_fail(fault->status,
                         "rank %u was masked: rank %" PRId64 " has gone on without it", rank, v[0]);
+    case XPD_FAULT_OUTGROWN:
+        return xpd_fail(fault->status,
+                        "rank %u replayed a graph with arrays for %" PRId64 " local experts, but a "
+                        "readmit has given it %" PRId64 "; capture it again after such a readmit",
+                        rank, v[0], v[1]);
     case XPD_FAULT_BAD_ID:
         return xpd_fail(fault->status,
                         "on rank %u, ids[%" PRId64 "][%" PRId64 "] is %" PRId64

@@ -20,7 +20,8 @@ enum {
     XPD_FAULT_BAD_ID = 3,    /* values: token, choice, id. */
     XPD_FAULT_CAPACITY = 4,  /* values: rows needed, capacity, layout. */
     XPD_FAULT_SEND_SIZE = 5, /* values: the other rank, which of its sends, its bytes, then ours. */
-    XPD_FAULT_MASKED = 6     /* values: a rank that has masked this one. */
+    XPD_FAULT_MASKED = 6,    /* values: a rank that has masked this one. */
+    XPD_FAULT_OUTGROWN = 7   /* values: the local experts of a captured job, then the rank's. */
 };
 
 /* What a kernel reports. `status` is stored last, with release. */
@@ -30,6 +31,9 @@ typedef struct {
     uint64_t epoch;
     int64_t values[6];
 } xpd_fault_t;
+
+/* In place of a combine's signature, for a reader whose tokens the dispatch may have lacked. */
+#define XPD_SIGNATURE_MASKED 15
 
 /* A parcel's operation and row format, which all ranks must agree on. */
 XPD_INLINE uint32_t xpd_signature(const xpd_job_t *job)

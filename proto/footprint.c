@@ -41,7 +41,7 @@ xpd_handle_arena_t xpd_handle_arena(const xpd_extents_t *extents, uint32_t held)
     uint64_t stride = xpd_round_up(extents->handle_bytes + counts, XPD_LINE);
     /* Enough at first for a steady loop, and then doubling. */
     uint64_t bytes = xpd_smaller(xpd_larger(held * stride, LEAST_ARENA_BYTES), LARGEST_ARENA_BYTES);
-    uint64_t bare = held ? 0 : XPD_BARE_HANDLE_BYTES;
+    uint64_t bare = held ? 0 : XPD_BARE_HANDLE_BYTES + sizeof(xpd_opaque_view_t);
     uint64_t count = xpd_smaller(xpd_larger((bytes - bare) / stride, extents->shape.depth + 1),
                                  XPD_MAX_HANDLES - held);
     return (xpd_handle_arena_t){stride, count, xpd_larger(count * stride + bare, bytes)};
@@ -90,10 +90,10 @@ xpd_status_t xpd_fit_budget(xpd_shape_t *shape, const int32_t *placement, uint32
 xpd_status_t xpd_check_rounds(const xpd_shape_t *shape)
 {
     /* Survivors that differed on a masked rank's tokens would differ on the number of rounds. */
-    if (!xpd_has_rounds(shape) || (shape->device == XPD_DEVICE_CPU && !xpd_masks(shape)))
+    if (!xpd_has_rounds(shape) || !xpd_masks(shape))
         return XPD_OK;
     return xpd_fail(XPD_ERR_UNSUPPORTED,
                     "a memory_budget of %" PRIu64 " bytes would cut calls into rounds, which only "
-                    "groups on the CPU with on_failure fail can run",
+                    "groups with on_failure fail can run",
                     xpd_budget(shape));
 }

@@ -17,7 +17,7 @@ xpd_memory_t xpd_role_memory(const xpd_shape_t *shape, xpd_role_t role, bool hos
 /* A buffer of handles, as the library asks for it. */
 typedef struct {
     uint64_t stride, count;
-    uint64_t bytes; /* The first one ends with the collectives' bare handle. */
+    uint64_t bytes; /* The first one ends with the collectives' bare handle, and a view. */
 } xpd_handle_arena_t;
 
 /* The next for a rank that has `held` handles. Its count is 0 at the limit. */

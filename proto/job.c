@@ -21,6 +21,7 @@ static xpd_status_t check_fields(const xpd_extents_t *extents, const xpd_job_t *
     XPD_TRY(xpd_check_range("the job's phases", job->phases, XPD_PHASE_PUBLISH,
                             XPD_PHASE_COUNT - (job->kind != XPD_KIND_DISPATCH)));
     XPD_TRY(xpd_check_range("the job's ticket", job->ticket, 0, shape->depth - 1));
+    XPD_TRY(xpd_check_range("the job's local experts", job->local_experts, 0, shape->experts));
     if (job->tokens > shape->max_tokens)
         return xpd_fail(XPD_ERR_INVALID, "%d tokens, but this group takes 0 to %u (max_tokens)",
                         (int32_t)job->tokens, shape->max_tokens);
@@ -132,7 +133,8 @@ static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, arra
 static void dispatch_outputs(const xpd_extents_t *extents, const xpd_job_t *job, array_t *arrays)
 {
     const xpd_shape_t *shape = &extents->shape;
-    arrays[XPD_ARG_OUT_COUNTS] = (array_t){"counts", extents->local_experts, 4, false};
+    uint64_t experts = xpd_larger(extents->local_experts, job->local_experts);
+    arrays[XPD_ARG_OUT_COUNTS] = (array_t){"counts", experts, 4, false};
     arrays[XPD_ARG_OUT_SOURCE_COUNTS] = (array_t){"source_counts", shape->ranks, 4, false};
     if (job->phases == XPD_PHASE_COUNT)
         return;
@@ -148,7 +150,7 @@ static void dispatch_outputs(const xpd_extents_t *extents, const xpd_job_t *job,
             (array_t){"the output's ids", rows * shape->top_k, id_bytes, false};
         arrays[XPD_ARG_OUT_WEIGHTS].elements *= shape->top_k;
     } else {
-        arrays[XPD_ARG_OUT_OFFSETS] = (array_t){"offsets", extents->local_experts, 4, false};
+        arrays[XPD_ARG_OUT_OFFSETS] = (array_t){"offsets", experts, 4, false};
     }
 }
 

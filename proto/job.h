@@ -59,7 +59,8 @@ typedef struct {
     uint32_t tokens, format, scale_words, scale_token_stride, scale_word_stride;
     uint32_t layout, capacity, alignment; /* Of a dispatch's output, and so a combine's input. */
     uint32_t round;                       /* Set by the daemon. From 0. */
-    uint32_t reserved[2];
+    uint32_t local_experts; /* That its arrays were made for. A graph can outlast a readmit. */
+    uint32_t reserved;
     uint64_t in_bytes, out_bytes; /* Of a collective's ROWS and OUT_ROWS. */
     union {
         struct {

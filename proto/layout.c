@@ -14,6 +14,8 @@
 static_assert(sizeof(xpd_view_t) <= sizeof(xpd_opaque_view_t) &&
                   offsetof(xpd_view_t, shape) == offsetof(xpd_opaque_view_t, geometry),
               "a client passes the view on without knowing it");
+static_assert(offsetof(xpd_view_t, latest) == XPD_LATEST_VIEW * sizeof(uint64_t),
+              "a client gives that address");
 static_assert(sizeof(xpd_handle_head_t) <= XPD_LINE, "sent choices start at the second line");
 static_assert(sizeof(xpd_handle_head_t) <= XPD_BARE_HANDLE_BYTES, "a collective uses the head");
 

@@ -24,7 +24,9 @@
 
 /* One rank's view of its group. Like xpd_opaque_view_t, it begins with an address for each role. */
 typedef struct {
-    uint64_t control, state, host_board, outbox, records, windows, boards, mirrors, spare[2];
+    uint64_t control, state, host_board, outbox, records, windows, boards, mirrors;
+    uint64_t latest; /* If not 0, the kernel takes its view from there. See XPD_LATEST_VIEW. */
+    uint64_t spare;
     xpd_shape_t shape;
     uint32_t rank, local_experts;
     uint32_t seat, locals, nodes, unused;
@@ -149,6 +151,20 @@ typedef struct {
     alignas(XPD_LINE) uint32_t finished;
 } xpd_counters_t;
 
+/* Shares out the later rounds of a call among the blocks of one launch. */
+typedef struct {
+    alignas(XPD_LINE) uint32_t claimed;
+    alignas(XPD_LINE) uint32_t finished;
+    alignas(XPD_LINE) uint32_t published[XPD_MAX_DEPTH]; /* Parts, by slot. Likewise the next. */
+    uint32_t collected[XPD_MAX_DEPTH];
+} xpd_sequel_t;
+
+/* The sources that an operation goes without, a bit for each. `epoch` is released after them. */
+typedef struct {
+    alignas(XPD_LINE) uint64_t epoch;
+    uint32_t lacking[XPD_MAX_RANKS / 32];
+} xpd_roll_t;
+
 #define XPD_MAX_ROUTERS 16
 
 /* What one block has counted of a large dispatch, for the blocks with later tokens. */
@@ -159,13 +175,17 @@ typedef struct {
 
 /* A rank's private state, on its device. CPU kernels use only `tables`. */
 typedef struct {
-    uint64_t epoch;   /* Of the last publish. */
-    uint32_t failed;  /* Set with the control page's failure, which is slow to read. */
-    uint32_t posted;  /* The last job put on the ring. */
-    uint64_t skipped; /* The last epoch that reported skipped input. */
+    uint64_t epoch;        /* Of the last publish. */
+    uint32_t failed;       /* Set with the control page's failure, which is slow to read. */
+    uint32_t posted;       /* The last job put on the ring. */
+    uint64_t skipped;      /* The last epoch that reported skipped input. */
+    uint32_t later_rounds; /* Of the newest call. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
+    xpd_sequel_t sequel;
+    xpd_roll_t rolls[XPD_MAX_DEPTH];
     uint32_t done[XPD_RING_CELLS];
     uint64_t released[XPD_MAX_DEPTH];          /* As last seen on the host board. */
+    uint32_t masked[XPD_MAX_RANKS / 32];       /* As last seen in the control page. */
     uint32_t marks, spans[1 + XPD_MAX_LABELS]; /* Counts; the second by label. */
     xpd_tables_t tables;
     xpd_router_t routers[XPD_MAX_ROUTERS];
@@ -196,8 +216,7 @@ XPD_INLINE uint32_t xpd_token_stride(const xpd_shape_t *shape, uint32_t format, 
 
 XPD_INLINE bool xpd_spans_nodes(const xpd_view_t *view)
 {
-#ifdef XPD_SPANS_NODES /* CUDA kernels are built for each case: code that is skipped still costs.  \
-                        */
+#ifdef XPD_SPANS_NODES
     return XPD_SPANS_NODES;
 #else
     return view->nodes > 1;

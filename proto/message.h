@@ -114,7 +114,8 @@ typedef struct {
     uint32_t role, memory;
     uint32_t index, count; /* Its place in its mapping, or a buffer's number. */
     uint32_t writable;
-    uint32_t kept; /* Not to be mapped, but handed to the daemon's successor. */
+    /* Not to be mapped, but handed to the daemon's successor. `index` is 0, or its rank + 1. */
+    uint32_t kept;
     uint64_t bytes;
 } xpd_region_t;
 

@@ -87,6 +87,12 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *st
     return launch_kind(launcher, job->kind, parameters, stream);
 }
 
+xpd_status_t xpd_launcher_run_sequel(xpd_launcher_t *launcher, xpd_job_t *job, void *stream)
+{
+    void *parameters[] = {&launcher->plan.view, job};
+    return launch_kind(launcher, XPD_PLAN_SEQUEL + job->kind, parameters, stream);
+}
+
 xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *from, size_t bytes,
                                 void *stream)
 {

@@ -8,6 +8,12 @@
 /* A client maps regions of these roles for its kernels, without knowing what they hold. */
 #define XPD_KERNEL_ROLES 10
 
+/*
+ * A graph keeps the view that it was captured with, and a readmit brings another. So under the
+ * mask policy the client keeps a copy of its latest in GPU memory, and gives that address here.
+ */
+#define XPD_LATEST_VIEW 8
+
 /* A kernel's first parameter, as a client sees it. The second is the job. */
 typedef struct {
     uint64_t bases[XPD_KERNEL_ROLES]; /* Where this process mapped each role's regions. */
@@ -25,6 +31,8 @@ typedef struct {
 #define XPD_PLAN_NOTE 0
 /* Nor this. Its kernel takes the view and a label's number. */
 #define XPD_PLAN_MARK 15
+/* Added to a job's kind: the kernel of its later rounds. A client launches it after a collect. */
+#define XPD_PLAN_SEQUEL 8
 
 typedef struct {
     xpd_opaque_view_t view;
@@ -41,6 +49,7 @@ typedef struct {
 xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, const void *image,
                                size_t bytes);
 xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *stream);
+xpd_status_t xpd_launcher_run_sequel(xpd_launcher_t *launcher, xpd_job_t *job, void *stream);
 /* Queues a write of whole 8-byte words to GPU memory. `from` is read before this returns. */
 xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *from, size_t bytes,
                                 void *stream);

@@ -36,9 +36,6 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     if (shape->device == XPD_DEVICE_CPU && shape->executor == XPD_EXECUTOR_INLINE)
         return xpd_fail(XPD_ERR_UNSUPPORTED, "the inline executor needs device cuda; on the CPU "
                                              "the daemon runs the kernels");
-    if (shape->device != XPD_DEVICE_CPU && xpd_masks(shape))
-        return xpd_fail(XPD_ERR_UNSUPPORTED, "on_failure mask needs device cpu: the CUDA kernels "
-                                             "cannot go on without a rank");
     for (uint32_t e = 0; placement && e < shape->experts; e++)
         if ((uint32_t)placement[e] >= shape->ranks)
             return xpd_fail(XPD_ERR_INVALID,

@@ -9,8 +9,18 @@
 /* For functions that CPU and CUDA kernels share. */
 #ifdef __CUDACC__
 #define XPD_INLINE static __device__ __forceinline__
+#define XPD_POPCOUNT __popc
 #else
 #define XPD_INLINE static inline
+#define XPD_POPCOUNT __builtin_popcount
+#endif
+
+/* Code that is skipped still costs a GPU, so groups without masks or rounds get their own kernels.
+ */
+#ifdef XPD_SPANS_NODES
+#define XPD_GENERAL false
+#else
+#define XPD_GENERAL true
 #endif
 
 #define XPD_BLOCK 128 /* Channels under one FP8 scale. */
@@ -51,17 +61,13 @@ XPD_INLINE uint64_t xpd_budget(const xpd_shape_t *shape)
 
 XPD_INLINE bool xpd_masks(const xpd_shape_t *shape)
 {
-    return shape->on_failure == XPD_ON_FAILURE_MASK;
+    return XPD_GENERAL && shape->on_failure == XPD_ON_FAILURE_MASK;
 }
 
 /* Whether a dispatch or a combine may take several rounds, each an operation. */
 XPD_INLINE bool xpd_has_rounds(const xpd_shape_t *shape)
 {
-#ifdef __CUDACC__ /* The CUDA kernels have none, so the daemon gives them no such group. */
-    return false;
-#else
-    return shape->round_rows;
-#endif
+    return XPD_GENERAL && shape->round_rows;
 }
 
 XPD_INLINE uint32_t xpd_dtype_bytes(uint32_t dtype)

@@ -26,7 +26,7 @@ xpd_status_t xpd_devices_require_gpu(void)
                         "--require-gpu is set, but %s. In a container, the NVIDIA runtime must "
                         "supply the driver and the GPUs",
                         xpd_last_error());
-    if (!xpd_cuda_image(false).bytes)
+    if (!xpd_has_cuda_kernels())
         return xpd_fail(XPD_ERR_UNSUPPORTED,
                         "--require-gpu is set, but this expertd was built without nvcc");
     xpd_log("GPUs: %d", gpu_count);

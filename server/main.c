@@ -44,8 +44,7 @@ static xpd_status_t serve(int signals)
     if (status == XPD_OK) {
         char text[XPD_ADDRESS_TEXT];
         xpd_log("expertd " XPD_VERSION " on %s, with %s CPU kernels and %s CUDA kernels",
-                xpd_settings.node, xpd_cpu_rows()->name,
-                xpd_cuda_image(false).bytes ? "the" : "no");
+                xpd_settings.node, xpd_cpu_rows()->name, xpd_has_cuda_kernels() ? "the" : "no");
         xpd_log("ready: socket %s, gRPC %s", xpd_settings.socket, xpd_address_text(&address, text));
         xpd_notify_ready();
         xpd_accept_until(signals);

@@ -129,6 +129,7 @@ static void check_gpu(xpd_group_t *group)
     xpd_gpu_exit(group->gpu, entered);
     if (result != XPD_CUDA_ERROR_NOT_READY && xpd_cuda_status(result, "GPU fault") != XPD_OK)
         xpd_give_up(group, XPD_ERR_DEVICE);
+    xpd_failure(group); /* Tells the daemon of one that a kernel has found. */
 }
 
 static void *watch(void *argument)

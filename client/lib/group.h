@@ -55,7 +55,7 @@ typedef struct {
 /* What the daemon sends a rank for one generation of its group. */
 typedef struct {
     xpd_mapping_t mappings[XPD_ROLE_BUFFER];
-    xpd_kept_t kept[XPD_ROLE_BUFFER];
+    xpd_kept_t *kept;
     uint32_t kept_count;
 } xpd_regions_t;
 
@@ -65,6 +65,13 @@ typedef struct {
     char *memory;
     uint64_t bytes;
 } xpd_staging_t;
+
+/* The point after the last job of a GPU group that has rounds. */
+typedef struct {
+    void *stream, *event;
+    uint64_t capture;
+    bool begun;
+} xpd_chain_t;
 
 struct xpd_group {
     xpd_group_t *next; /* In the process's list of connections. */
@@ -100,6 +107,7 @@ struct xpd_group {
     const xpd_gpu_t *gpu; /* NULL on the CPU. */
     void *idle_stream;
     xpd_launcher_t launcher;
+    xpd_chain_t chain;
     xpd_regions_t regions;
     xpd_control_t *control;
     _Atomic uint32_t sequence; /* The last job put on the ring from the host. */
@@ -166,6 +174,8 @@ void xpd_disconnect(xpd_group_t *group);
 /* Reads all `count` REGION messages even if one cannot be mapped, unless the connection fails. */
 xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions_t *regions);
 void xpd_regions_close(xpd_regions_t *regions);
+/* Gives the kernels the addresses of the group's regions. Needs its first handles. */
+xpd_status_t xpd_regions_show(xpd_group_t *group);
 
 /* reconnect.c */
 void xpd_take_ticket(xpd_group_t *group, const xpd_ready_t *ready);

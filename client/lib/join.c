@@ -7,15 +7,12 @@
 
 static xpd_status_t load_kernels(xpd_group_t *group)
 {
-    xpd_opaque_view_t *view = &group->launcher.plan.view;
-    for (int role = 0; role < XPD_KERNEL_ROLES; role++)
-        view->bases[role] = (uint64_t)group->regions.mappings[role].base;
     const xpd_mapping_t *image = &group->regions.mappings[XPD_ROLE_IMAGE];
     XPD_TRY(xpd_launcher_open(&group->launcher, group->gpu, image->base, image->stride));
     XPD_TRY(XPD_CUDA(StreamCreate, &group->idle_stream, XPD_CU_STREAM_NON_BLOCKING));
     for (uint32_t i = 0; i < group->extents.shape.depth; i++)
         XPD_TRY(XPD_CUDA(EventCreate, &group->pending[i].event, XPD_CU_EVENT_DISABLE_TIMING));
-    return XPD_OK;
+    return XPD_CUDA(EventCreate, &group->chain.event, XPD_CU_EVENT_DISABLE_TIMING);
 }
 
 static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
@@ -74,6 +71,7 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
     xpd_tell(group, XPD_MESSAGE_JOIN, request, sizeof *request);
     XPD_TRY(attach(group, &message));
     XPD_TRY(xpd_handles_grow(group));
+    XPD_TRY(xpd_regions_show(group));
     /* No rank starts a waiting kernel before all have loaded theirs, which can synchronise. */
     xpd_tell(group, XPD_MESSAGE_READY, NULL, 0);
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_READY, &message));
@@ -88,6 +86,8 @@ static void release_gpu(xpd_group_t *group)
     for (int i = 0; i < XPD_MAX_DEPTH; i++)
         if (group->pending[i].event)
             xpd_cuda.EventDestroy(group->pending[i].event);
+    if (group->chain.event)
+        xpd_cuda.EventDestroy(group->chain.event);
     if (group->idle_stream)
         xpd_cuda.StreamDestroy(group->idle_stream);
     xpd_launcher_close(&group->launcher);

@@ -3,7 +3,6 @@
 
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 
 static xpd_status_t check_policy(xpd_group_t *group, const char *call)
 {
@@ -57,11 +56,12 @@ static void list_absent(const xpd_group_t *group, const int32_t *absent, xpd_joi
 
 /* Returns when the next generation runs, with its regions mapped. */
 static xpd_status_t meet(xpd_group_t *group, const xpd_join_t *request, xpd_regions_t *regions,
-                         xpd_message_t *message)
+                         xpd_welcome_t *welcome, xpd_message_t *message)
 {
     xpd_tell(group, XPD_MESSAGE_JOIN, request, sizeof *request); /* The reply tells if it failed. */
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_WELCOME, message));
-    if (xpd_regions_receive(group, message->welcome.regions, regions) == XPD_OK) {
+    *welcome = message->welcome;
+    if (xpd_regions_receive(group, welcome->regions, regions) == XPD_OK) {
         xpd_tell(group, XPD_MESSAGE_READY, NULL, 0);
     } else {
         xpd_report_t report = {XPD_ERR_SYSTEM, ""};
@@ -79,11 +79,9 @@ static xpd_status_t move_in(xpd_group_t *group, xpd_regions_t *next)
     xpd_mapping_t *place = &group->regions.mappings[XPD_ROLE_CONTROL];
     memcpy(((xpd_control_t *)control->base)->labels, group->control->labels,
            sizeof group->control->labels);
-    if (mremap(control->base, control->stride, place->stride, MREMAP_MAYMOVE | MREMAP_FIXED,
-               place->base) == MAP_FAILED)
-        return xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "cannot move the control page: %m"));
-    *control = *place;
-    *place = (xpd_mapping_t){0};
+    if (xpd_mapping_move(control, place) != XPD_OK)
+        return xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "cannot move the control page: %s",
+                                           xpd_last_error()));
     xpd_regions_t before = group->regions;
     group->regions = *next;
     *next = before;
@@ -92,6 +90,17 @@ static xpd_status_t move_in(xpd_group_t *group, xpd_regions_t *next)
         group->spans[label] = 0;
     group->generation++;
     return XPD_OK;
+}
+
+/* The kernels stay, since graphs hold them. Any daemon that can resume the group has their like. */
+static xpd_status_t follow_plan(xpd_group_t *group, const xpd_welcome_t *welcome)
+{
+    xpd_plan_t *plan = &group->launcher.plan;
+    group->sms = welcome->sms;
+    plan->view = welcome->plan.view;
+    for (int kind = 0; kind < XPD_PLAN_KINDS; kind++)
+        plan->launches[kind].blocks = welcome->plan.launches[kind].blocks;
+    return xpd_regions_show(group) == XPD_OK ? XPD_OK : xpd_give_up(group, XPD_ERR_DEVICE);
 }
 
 /* All of it is under the request lock, so the watcher resumes one generation or the other. */
@@ -108,7 +117,8 @@ static xpd_status_t ask_readmit(xpd_group_t *group, void *context)
         list_absent(group, call->absent, &request);
     xpd_regions_t next = {.kept_count = 0};
     xpd_message_t message;
-    xpd_status_t status = meet(group, &request, &next, &message);
+    xpd_welcome_t welcome;
+    xpd_status_t status = meet(group, &request, &next, &welcome, &message);
     if (status == XPD_OK)
         status = move_in(group, &next);
     xpd_regions_close(&next);
@@ -116,7 +126,7 @@ static xpd_status_t ask_readmit(xpd_group_t *group, void *context)
     xpd_take_ticket(group, &message.ready);
     memcpy(group->request.placement, request.placement, sizeof request.placement);
     xpd_list_local_experts(group);
-    return XPD_OK;
+    return follow_plan(group, &welcome);
 }
 
 xpd_status_t xpd_readmit(xpd_group_t *group, const xpd_readmit_t *call)
@@ -132,5 +142,10 @@ xpd_status_t xpd_readmit(xpd_group_t *group, const xpd_readmit_t *call)
     for (int i = 0; i < XPD_MAX_DEPTH; i++)
         if (group->pending[i].id)
             return xpd_fail(XPD_ERR_BUSY, "a readmit needs every operation to be collected");
+    if (group->gpu) { /* What is queued belongs to this generation. */
+        int entered = xpd_gpu_enter(group->gpu);
+        XPD_TRY(xpd_exit_gpu(group, entered,
+                             xpd_cuda_status(xpd_cuda.CtxSynchronize(), "cuCtxSynchronize")));
+    }
     return xpd_request(group, ask_readmit, &own);
 }

@@ -262,12 +262,12 @@ static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, const xp
     if (!capture != !pending->capture)
         return xpd_fail(XPD_ERR_INVALID, "capture both halves of an operation, or neither");
     XPD_TRY(check_order(group, pending->id));
-    if (pending->deferred)
-        XPD_TRY(xpd_submit(group, pending->job, stream));
-    pending->deferred = false;
     /* Between two graphs there is no event to wait for; the caller orders their replays. */
     if (stream != pending->stream && capture == pending->capture)
         XPD_TRY(XPD_CUDA(StreamWaitEvent, stream, pending->event, 0));
+    if (pending->deferred)
+        XPD_TRY(xpd_submit(group, pending->job, stream));
+    pending->deferred = false;
     xpd_status_t status = xpd_submit(group, *job, stream);
     if (!went(status))
         return status;

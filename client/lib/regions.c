@@ -1,6 +1,7 @@
 /* The regions that come with a WELCOME. */
 #include "client/lib/group.h"
 
+#include <stdlib.h>
 #include <unistd.h>
 
 static xpd_status_t map(const xpd_gpu_t *gpu, const xpd_region_t *region, int fd,
@@ -20,11 +21,13 @@ static xpd_status_t receive_one(xpd_group_t *group, xpd_regions_t *regions)
     xpd_message_t message;
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_REGION, &message));
     const xpd_region_t *region = &message.region;
-    if (region->kept && regions->kept_count < XPD_ROLE_BUFFER) {
+    if (region->kept && regions->kept) {
         regions->kept[regions->kept_count++] = (xpd_kept_t){*region, message.fd};
         return XPD_OK;
     }
-    xpd_status_t status = region->kept ? XPD_OK : map(group->gpu, region, message.fd, regions);
+    xpd_status_t status = region->kept
+                              ? xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a list of regions")
+                              : map(group->gpu, region, message.fd, regions);
     close(message.fd);
     return status;
 }
@@ -32,6 +35,7 @@ static xpd_status_t receive_one(xpd_group_t *group, xpd_regions_t *regions)
 xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions_t *regions)
 {
     xpd_status_t failure = XPD_OK;
+    regions->kept = calloc(count, sizeof *regions->kept);
     while (count--) {
         xpd_status_t status = receive_one(group, regions);
         if (status != XPD_OK && status != XPD_ERR_NO_MEMORY && status != XPD_ERR_SYSTEM)
@@ -49,4 +53,19 @@ void xpd_regions_close(xpd_regions_t *regions)
         xpd_mapping_close(&regions->mappings[role]);
     while (regions->kept_count)
         close(regions->kept[--regions->kept_count].fd);
+    free(regions->kept);
+    regions->kept = NULL;
+}
+
+xpd_status_t xpd_regions_show(xpd_group_t *group)
+{
+    if (!group->gpu)
+        return XPD_OK;
+    xpd_opaque_view_t *view = &group->launcher.plan.view;
+    for (int role = 0; role < XPD_KERNEL_ROLES; role++)
+        view->bases[role] = (uint64_t)group->regions.mappings[role].base;
+    if (!xpd_masks(&group->extents.shape))
+        return XPD_OK;
+    view->bases[XPD_LATEST_VIEW] = group->bare_handle + XPD_BARE_HANDLE_BYTES;
+    return xpd_gpu_write(group->gpu, (void *)view->bases[XPD_LATEST_VIEW], view, sizeof *view);
 }

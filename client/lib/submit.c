@@ -99,6 +99,7 @@ static xpd_status_t ring(xpd_group_t *group, const xpd_job_t *job, const uint64_
 
 static xpd_status_t check(const xpd_group_t *group, xpd_job_t *job, uint64_t bytes[XPD_ARG_COUNT])
 {
+    job->local_experts = group->extents.local_experts;
     XPD_TRY(xpd_job_check(&group->extents, job, bytes));
     return group->gpu ? XPD_OK : check_ids(group, job);
 }
@@ -109,11 +110,36 @@ xpd_status_t xpd_vet(const xpd_group_t *group, xpd_job_t job)
     return check(group, &job, bytes);
 }
 
+static xpd_status_t run(xpd_group_t *group, xpd_job_t *job, const uint64_t *bytes, void *stream)
+{
+    const xpd_shape_t *shape = &group->extents.shape;
+    if (shape->executor != XPD_EXECUTOR_INLINE)
+        return ring(group, job, bytes, stream);
+    XPD_TRY(xpd_launcher_run(&group->launcher, job, stream));
+    if (!(job->phases & XPD_PHASE_COLLECT) || !xpd_job_has_rounds(shape, job))
+        return XPD_OK;
+    return xpd_launcher_run_sequel(&group->launcher, job, stream);
+}
+
+/* A collect publishes later rounds, so the next job must follow it, whatever its stream. */
+static xpd_status_t run_in_chain(xpd_group_t *group, xpd_job_t *job, const uint64_t *bytes,
+                                 void *stream)
+{
+    xpd_chain_t *chain = &group->chain;
+    uint64_t capture;
+    XPD_TRY(xpd_gpu_capture(stream, &capture));
+    if (chain->begun && stream != chain->stream && capture == chain->capture)
+        XPD_TRY(XPD_CUDA(StreamWaitEvent, stream, chain->event, 0));
+    XPD_TRY(run(group, job, bytes, stream));
+    *chain = (xpd_chain_t){stream, chain->event, capture, true};
+    return XPD_CUDA(EventRecord, chain->event, stream);
+}
+
 xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream)
 {
     uint64_t bytes[XPD_ARG_COUNT];
     XPD_TRY(check(group, &job, bytes));
-    if (group->extents.shape.executor == XPD_EXECUTOR_INLINE)
-        return xpd_launcher_run(&group->launcher, &job, stream);
-    return ring(group, &job, bytes, stream);
+    if (group->gpu && xpd_has_rounds(&group->extents.shape))
+        return run_in_chain(group, &job, bytes, stream);
+    return run(group, &job, bytes, stream);
 }

@@ -7,7 +7,9 @@
 
 static void copy_page(xpd_cpu_runner_t *runner, xpd_copy_t copy)
 {
-    if (copy.bytes)
+    if (copy.bytes && !copy.from)
+        memset((void *)copy.to, 0, copy.bytes);
+    else if (copy.bytes)
         memcpy((void *)copy.to, (const void *)copy.from, copy.bytes);
     xpd_courtesy_count(&runner->courtesy, copy.bytes);
 }
@@ -101,12 +103,10 @@ bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     }
     if (xpd_reduces(job) && job->out_bytes)
         reduce(runner, job);
-    for (uint32_t page = 0, pages = xpd_collect_pages(view, job); page < pages; page++)
-        copy_page(runner, xpd_collect_page(view, job, runner->slot, page));
-    for (uint32_t receive = 0; receive < xpd_move_count(job, XPD_RECEIVES); receive++) {
-        xpd_move_t move = xpd_move(view, job, XPD_RECEIVES, receive);
-        if (runner->lacking[move.peer] && move.bytes)
-            memset((char *)job->at[XPD_ARG_OUT_ROWS] + move.offset, 0, move.bytes);
+    for (uint32_t page = 0, pages = xpd_collect_pages(view, job); page < pages; page++) {
+        xpd_copy_t copy = xpd_collect_page(view, job, runner->slot, page);
+        copy.from = runner->lacking[copy.source] ? 0 : copy.from;
+        copy_page(runner, copy);
     }
     return true;
 }

@@ -53,27 +53,6 @@ static void copy_or_zero(xpd_cpu_runner_t *runner, char *to, const char *row)
     xpd_courtesy_count(&runner->courtesy, bytes);
 }
 
-/* A received token's rows in the parcel for its source, if there were no rounds. */
-static xpd_run_t rows_of(const xpd_view_t *view, const xpd_job_t *job, uint32_t index,
-                         uint32_t *mask)
-{
-    const xpd_received_t *received = xpd_received(view, job, index);
-    *mask = XPD_ONCE(received->mask) & xpd_top_k_mask(view);
-    bool unfolded = job->flags & XPD_JOB_UNFOLDED;
-    uint32_t first = unfolded ? XPD_ONCE(received->unfolded_row) : XPD_ONCE(received->folded_row);
-    return (xpd_run_t){first, first + (unfolded ? (uint32_t)__builtin_popcount(*mask) : 1)};
-}
-
-/* Likewise for a run of one source's. */
-static xpd_run_t rows_of_run(const xpd_view_t *view, const xpd_job_t *job, xpd_run_t run)
-{
-    uint32_t unused;
-    if (run.first >= run.end)
-        return (xpd_run_t){0, 0};
-    return (xpd_run_t){rows_of(view, job, run.first, &unused).first,
-                       rows_of(view, job, run.end - 1, &unused).end};
-}
-
 /* Each parcel starts with row `first_row`. */
 static void pack(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_run_t run, uint32_t first_row)
 {
@@ -84,7 +63,7 @@ static void pack(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_run_t run, 
         if (source == view->rank && (job->flags & XPD_JOB_WHOLE))
             continue;
         uint32_t seat = xpd_seat(view, source);
-        xpd_run_t rows = rows_of(view, job, index, &mask);
+        xpd_run_t rows = xpd_answer_rows(view, job, index, &mask);
         char *to = xpd_combine_rows(view, xpd_parcel_to(view, runner->slot, seat),
                                     rows.first - first_row, rows.end - rows.first);
         const char *end = to + (uint64_t)(rows.end - rows.first) * stride;
@@ -101,14 +80,6 @@ static void pack(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_run_t run, 
     }
 }
 
-static uint64_t parcel_bytes(const xpd_view_t *view, const xpd_job_t *job, uint32_t seat)
-{
-    if (!xpd_has_rounds(&view->shape) || !xpd_is_remote(view, seat))
-        return xpd_owed_bytes(view, job, seat);
-    xpd_run_t rows = rows_of_run(view, job, xpd_round_received(view, job, xpd_seated(view, seat)));
-    return (uint64_t)(rows.end - rows.first) * xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN);
-}
-
 void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
@@ -116,7 +87,7 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         xpd_parcel_t parcel = xpd_cpu_parcel(runner, job, 0);
         if (xpd_cpu_masked_from(view, xpd_seated(view, seat))) /* Its node may not know yet. */
             parcel.signature = XPD_SIGNATURE_MASKED;
-        xpd_head_parcel(view, job, runner->slot, seat, parcel, parcel_bytes(view, job, seat),
+        xpd_head_parcel(view, job, runner->slot, seat, parcel, xpd_answer_bytes(view, job, seat),
                         false);
     }
     xpd_cpu_begin_shipping(runner);
@@ -127,7 +98,7 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     }
     for (uint32_t source = 0; source < view->shape.ranks; source++) {
         xpd_run_t run = xpd_round_received(view, job, source);
-        pack(runner, job, run, rows_of_run(view, job, run).first);
+        pack(runner, job, run, xpd_answer_run(view, job, run).first);
     }
 }
 
@@ -188,7 +159,7 @@ void xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     uint32_t top_k = view->shape.top_k;
     uint64_t bytes = xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);
     const float *weights = (const float *)job->at[XPD_ARG_WEIGHTS];
-    xpd_run_t tokens = xpd_round_sent(view, job);
+    xpd_run_t tokens = xpd_round_sent(view, job, job->round);
     memset(runner->tokens, 0xff, view->shape.ranks * sizeof *runner->tokens);
     for (uint32_t token = tokens.first; token < tokens.end; token++) {
         xpd_sent_t sent[XPD_MAX_TOP_K]; /* A copy, which the client cannot change. */

@@ -148,7 +148,7 @@ void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
     uint64_t stride = xpd_token_stride(&view->shape, job->format, job->scale_words);
-    xpd_run_t tokens = xpd_round_sent(view, job);
+    xpd_run_t tokens = xpd_round_sent(view, job, job->round);
     memset(runner->tokens, 0, view->shape.ranks * sizeof *runner->tokens);
     memset(runner->by_node, 0, view->nodes * sizeof *runner->by_node);
     if (job->round == 0)

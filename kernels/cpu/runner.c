@@ -59,7 +59,7 @@ static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         if (xpd_job_has_rounds(&view->shape, job) && theirs.signature == ours.signature) {
             runner->most_tokens =
                 (uint32_t)xpd_larger(runner->most_tokens, theirs.origin >> XPD_ORIGIN_BITS);
-            theirs.origin &= (1ULL << XPD_ORIGIN_BITS) - 1;
+            theirs.origin &= XPD_ORIGIN_MASK;
             ours.origin = runner->origin;
         }
         if (theirs.signature != ours.signature || theirs.origin != ours.origin) {
@@ -99,8 +99,7 @@ static bool count_rounds(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
     xpd_control_t *control = (xpd_control_t *)runner->view.control;
     if (job->round || !xpd_job_has_rounds(shape, job))
         return false;
-    uint32_t more =
-        runner->most_tokens ? (runner->most_tokens - 1) / xpd_round_tokens(shape, job) : 0;
+    uint32_t more = xpd_later_rounds(shape, job, runner->most_tokens);
     control->rounds.last = runner->epoch + more;
     xpd_release(&control->rounds.first, runner->epoch); /* A successor may read the two. */
     return more;

@@ -9,15 +9,12 @@
 #include "kernels/arrays.h"
 #include "kernels/collective.h"
 #include "kernels/cpu/courtesy.h"
-#include "kernels/cpu/rounds.h"
 #include "kernels/cpu/rows.h"
+#include "kernels/rounds.h"
 #include "proto/record.h"
 
 /* Routing a choice takes about as long as copying this many bytes. */
 #define XPD_CHOICE_COST 128UL
-
-/* In place of a combine's signature, for a reader whose tokens the dispatch may have lacked. */
-#define XPD_SIGNATURE_MASKED 15
 
 typedef struct {
     xpd_view_t view;

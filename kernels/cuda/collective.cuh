@@ -53,7 +53,24 @@ XPD_INLINE void publish_collective(const xpd_view_t &view, const xpd_job_t &job,
 struct Sources {
     const char *terms[XPD_MAX_RANKS];
     uint32_t first_wrong; /* Of the receives. */
+    uint32_t kept;
 };
+
+/* All threads. Drops the terms that are lacking, and returns how many are left. */
+XPD_INLINE uint32_t keep_terms(const xpd_view_t &view, const Turn &turn, Sources &sources)
+{
+    if (!xpd_masks(&view.shape))
+        return view.shape.ranks;
+    if (threadIdx.x == 0) {
+        sources.kept = 0;
+#pragma unroll 1
+        for (uint32_t source = 0; source < view.shape.ranks; source++)
+            if (!lacks(view, turn, source))
+                sources.terms[sources.kept++] = sources.terms[source];
+    }
+    __syncthreads();
+    return sources.kept;
+}
 
 /* All threads of one block. Fails the rank if a source disagrees with it. */
 XPD_INLINE void check_sources(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
@@ -61,6 +78,8 @@ XPD_INLINE void check_sources(const xpd_view_t &view, const xpd_job_t &job, cons
 {
     bool wrong = false;
     for_threads(view.shape.ranks, [&](uint32_t source) {
+        if (lacks(view, turn, source))
+            return;
         xpd_parcel_t theirs = load_record(&xpd_inbox_from(&view, turn.slot, source)->parcel);
         xpd_parcel_t ours = xpd_expected_parcel(&view, &job, source);
         if (theirs.signature == ours.signature && theirs.origin == ours.origin)
@@ -73,7 +92,8 @@ XPD_INLINE void check_sources(const xpd_view_t &view, const xpd_job_t &job, cons
     if (receives == 0 || __syncthreads_or(wrong))
         return;
     for_threads(receives, [&](uint32_t receive) {
-        if (!xpd_size_matches(&view, &job, turn.slot, receive))
+        if (!lacks(view, turn, xpd_move(&view, &job, XPD_RECEIVES, receive).peer) &&
+            !xpd_size_matches(&view, &job, turn.slot, receive))
             atomicMin(&first_wrong, receive);
     });
     __syncthreads();
@@ -97,13 +117,21 @@ XPD_INLINE void collect_collective(const xpd_view_t &view, const xpd_job_t &job,
     if (blockIdx.x == gridDim.x - 1)
         check_sources(view, job, turn, sources.first_wrong);
 
-    if (!xpd_reduces(&job))
-        deal(xpd_collect_pages(&view, &job), blockIdx.x, gridDim.x,
-             [&](uint32_t page) { copy_page(xpd_collect_page(&view, &job, turn.slot, page)); });
-    else if (job.reduce.dtype == XPD_BF16)
-        reduce<Bf16>(view, job, sources.terms);
+    if (!xpd_reduces(&job)) {
+        deal(xpd_collect_pages(&view, &job), blockIdx.x, gridDim.x, [&](uint32_t page) {
+            xpd_copy_t copy = xpd_collect_page(&view, &job, turn.slot, page);
+            if (lacks(view, turn, copy.source))
+                for_lanes(copy.bytes, [&](uint32_t i) { ((char *)copy.to)[i] = 0; });
+            else
+                copy_page(copy);
+        });
+        return;
+    }
+    uint32_t count = keep_terms(view, turn, sources);
+    if (job.reduce.dtype == XPD_BF16)
+        reduce<Bf16>(job, sources.terms, count);
     else if (job.reduce.dtype == XPD_FP16)
-        reduce<Fp16>(view, job, sources.terms);
+        reduce<Fp16>(job, sources.terms, count);
     else
-        reduce<Fp32>(view, job, sources.terms);
+        reduce<Fp32>(job, sources.terms, count);
 }

@@ -19,14 +19,15 @@ XPD_INLINE bool skips_own_parcel(const xpd_job_t &job)
 XPD_INLINE void prepare_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     uint32_t strips = xpd_ceil_div(xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN), STRIP_BYTES);
-    turn.collecting.cut(job.tokens, strips, LOADS);
+    turn.collecting.cut(first_tokens(view, job), strips, LOADS);
     turn.publishing.cut(turn.received, strips, LOADS);
     turn.parts = parts_for(turn.publishing, gridDim.x);
 }
 
+/* The parcel starts with row `first_row`. */
 template <class Type>
 XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
-                             const Piece &piece, Terms &terms)
+                             const Piece &piece, uint32_t first_row, Terms &terms)
 {
     uint32_t k = lane_id();
     xpd_received_t received = load_record(xpd_received(&view, &job, piece.row));
@@ -48,9 +49,9 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, uint3
 
     uint32_t n = __popc(mask);
     Span span(piece, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN), job.at[XPD_ARG_ROWS]);
-    char *to =
-        xpd_combine_rows(&view, xpd_parcel_to(&view, slot, xpd_seat(&view, received.source)),
-                         unfolded ? received.unfolded_row : received.folded_row, unfolded ? n : 1);
+    char *to = xpd_combine_rows(
+        &view, xpd_parcel_to(&view, slot, xpd_seat(&view, received.source)),
+        (unfolded ? received.unfolded_row : received.folded_row) - first_row, unfolded ? n : 1);
     if (folds(job))
         sum_rows<Type, From::CALLER>(terms, n, span, to);
     else
@@ -58,15 +59,28 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, uint3
                   xpd_row_stride(&view.shape, XPD_FORMAT_PLAIN));
 }
 
+/* One warp. */
+XPD_INLINE void head_answers(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    for_lanes(view.shape.ranks, [&](uint32_t seat) {
+        xpd_parcel_t parcel = parcel_of(view, job, turn, 0);
+        if (known_masked(view, xpd_seated(&view, seat))) /* Its node may not know yet. */
+            parcel.signature = XPD_SIGNATURE_MASKED;
+        xpd_head_parcel(&view, &job, turn.slot, seat, parcel, xpd_answer_bytes(&view, &job, seat),
+                        false);
+    });
+}
+
 template <class Type>
 XPD_INLINE void publish_combine(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                                 Terms &terms)
 {
     if (turn.part == 0 && warp_id() == 0)
-        for_lanes(view.shape.ranks, [&](uint32_t seat) {
-            xpd_head_parcel(&view, &job, turn.slot, seat, parcel_of(job, turn, 0),
-                            xpd_owed_bytes(&view, &job, seat), false);
-        });
-    deal(turn.publishing.total, turn.part, turn.parts,
-         [&](uint32_t i) { answer_token<Type>(view, job, turn.slot, turn.publishing[i], terms); });
+        head_answers(view, job, turn);
+    deal(turn.publishing.total, turn.part, turn.parts, [&](uint32_t i) {
+        Piece piece = turn.publishing[i];
+        if (!xpd_has_rounds(&view.shape) ||
+            xpd_whence(&view, &job, piece.row)->token < xpd_round_tokens(&view.shape, &job))
+            answer_token<Type>(view, job, turn.slot, piece, 0, terms);
+    });
 }

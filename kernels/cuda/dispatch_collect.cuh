@@ -4,6 +4,7 @@
 #include "kernels/arrays.h"
 #include "kernels/cuda/protocol.cuh"
 #include "kernels/cuda/rows.cuh"
+#include "kernels/cuda/runs.cuh"
 
 /* Enough for experts in runs. Only a lopsided placement has more sources * local experts. */
 constexpr uint32_t EARLIER_WORDS = XPD_MAX_EXPERTS + XPD_MAX_RANKS;
@@ -32,7 +33,9 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
         uint32_t seat = xpd_seat(&view, source);
         if (real && blockIdx.x == 0 && xpd_is_remote(&view, seat))
             *xpd_owed(&view, &job, seat) = {
-                tokens, __ldcg(&xpd_inbox_from(&view, turn.slot, source)->label.choices)};
+                tokens, lacks(view, turn, source)
+                            ? 0
+                            : __ldcg(&xpd_inbox_from(&view, turn.slot, source)->label.choices)};
     }
     if (lane_id() != 0)
         return;
@@ -54,7 +57,9 @@ XPD_INLINE void count_rows(const xpd_view_t &view, const Turn &turn, Arrivals &a
             uint32_t loaded[8];
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                loaded[i] = base + i < ranks ? __ldcg(counts + (base + i) * step) : 0;
+                loaded[i] = base + i < ranks && !lacks(view, turn, base + i)
+                                ? __ldcg(counts + (base + i) * step)
+                                : 0;
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 uint32_t at = (base + i) * experts + expert;
@@ -76,7 +81,8 @@ XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const Turn &tu
         return arrivals.earlier[at];
 #pragma unroll 1
     while (source--)
-        sum += __ldcg(xpd_counts(xpd_inbox_from(&view, turn.slot, source)) + expert);
+        if (!lacks(view, turn, source))
+            sum += __ldcg(xpd_counts(xpd_inbox_from(&view, turn.slot, source)) + expert);
     return sum;
 }
 
@@ -102,6 +108,11 @@ XPD_INLINE void place_experts(const xpd_view_t &view, const xpd_job_t &job, cons
     }
     if (!reports || job.phases == XPD_PHASE_COUNT)
         return;
+    /* A captured job's arrays may have room for experts that a readmit has moved away. */
+    for_lanes(xpd_masks(&view.shape) ? job.local_experts : 0, [&](uint32_t expert) {
+        if (expert >= view.local_experts)
+            xpd_output_expert(&job, expert, total, 0);
+    });
     needed = __reduce_max_sync(ALL_LANES, needed);
     if (lane_id() != 0)
         return;
@@ -111,10 +122,24 @@ XPD_INLINE void place_experts(const xpd_view_t &view, const xpd_job_t &job, cons
         report_skipped(view, turn.epoch, XPD_FAULT_CAPACITY, needed, job.capacity, job.layout);
 }
 
+XPD_INLINE char *source_row(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                            uint32_t source, uint32_t row)
+{
+    return xpd_token_row(&view, &job, xpd_shared_parcel(&view, turn.slot, xpd_seat(&view, source)),
+                         row);
+}
+
+/* The lanes whose choice gets a copy of the token. */
+XPD_INLINE uint32_t targets_of(const xpd_job_t &job, bool placed)
+{
+    uint32_t targets = __ballot_sync(ALL_LANES, placed);
+    return job.layout == XPD_LAYOUT_BY_TOKEN ? targets & -targets : targets;
+}
+
 /* A received token as a warp sees it: lane k has choice k. */
 struct Arrival {
     uint32_t source, number, token, mask, first_choice;
-    uint32_t expert, row;
+    uint32_t expert, row, parcel_row;
     char *from;
     float weight;
     uint32_t targets; /* The lanes whose `row` gets a copy. */
@@ -122,14 +147,7 @@ struct Arrival {
     __device__ __forceinline__ Arrival(const xpd_view_t &view, const xpd_job_t &job,
                                        const Turn &turn, const Arrivals &arrivals, uint32_t index)
     {
-        source = 0;
-#pragma unroll 1
-        for (uint32_t base = 0; base < view.shape.ranks; base += 32) {
-            uint32_t s = base + lane_id();
-            source += __popc(
-                __ballot_sync(ALL_LANES, s < view.shape.ranks && arrivals.first[s] <= index));
-        }
-        source--;
+        source = source_of(arrivals.first, view.shape.ranks, index);
         number = index - arrivals.first[source];
         const xpd_route_t *route =
             xpd_route(&view, xpd_inbox_from(&view, turn.slot, source), number);
@@ -137,9 +155,8 @@ struct Arrival {
         xpd_route_t mine = load_record(route + 1 + xpd_min(lane_id(), view.shape.top_k - 1));
 
         token = xpd_min(head.head.token, view.shape.max_tokens - 1);
-        from =
-            xpd_token_row(&view, &job, xpd_shared_parcel(&view, turn.slot, xpd_seat(&view, source)),
-                          head.head.row);
+        parcel_row = head.head.row;
+        from = source_row(view, job, turn, source, parcel_row);
         mask = head.head.mask & xpd_top_k_mask(&view);
         first_choice = head.head.first_choice;
         expert = xpd_min(mine.choice.expert, view.local_experts - 1);
@@ -150,18 +167,20 @@ struct Arrival {
             uint32_t start = job.layout == XPD_LAYOUT_BY_EXPERT ? arrivals.starts[expert] : 0;
             row = xpd_output_row(&job, index, expert, start, earlier + mine.choice.number);
         }
-        targets = __ballot_sync(ALL_LANES, row != XPD_NONE);
-        if (job.layout == XPD_LAYOUT_BY_TOKEN)
-            targets &= -targets;
+        targets = targets_of(job, row != XPD_NONE);
+    }
+
+    __device__ bool is_in_first_round(const xpd_view_t &view) const
+    {
+        return !xpd_has_rounds(&view.shape) || token < xpd_parcel_tokens(&view.shape);
     }
 };
 
-/* All of a token but its row: the scales, the handle and the optional outputs. */
-XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, const Arrival &arrival,
-                               uint32_t index)
+/* Copies a token's scales to the `to` of each lane in `targets`. */
+XPD_INLINE void copy_scales(const xpd_view_t &view, const xpd_job_t &job, char *from,
+                            uint32_t targets, uint32_t *to)
 {
-    const uint32_t *scales = xpd_token_scales(&view, &job, arrival.from);
-    uint32_t *to = xpd_output_scales(&job, arrival.row, arrival.expert);
+    const uint32_t *scales = xpd_token_scales(&view, &job, from);
     uint64_t step = xpd_scale_step(&job);
 #pragma unroll 1
     for (uint32_t base = 0; base < job.scale_words; base += 64) {
@@ -169,7 +188,7 @@ XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, con
         uint32_t low_word = low < job.scale_words ? __ldcg(scales + low) : 0;
         uint32_t high_word = high < job.scale_words ? __ldcg(scales + high) : 0;
 #pragma unroll 1
-        for (uint32_t left = arrival.targets; left; left &= left - 1) {
+        for (uint32_t left = targets; left; left &= left - 1) {
             auto *target = (uint32_t *)__shfl_sync(ALL_LANES, (uint64_t)to, lowest_lane(left));
             if (low < job.scale_words)
                 target[low * step] = low_word;
@@ -177,13 +196,23 @@ XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, con
                 target[high * step] = high_word;
         }
     }
+}
 
+/* All of a token but its row: the scales, the handle and the optional outputs. */
+XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, const Arrival &arrival,
+                               uint32_t index)
+{
+    if (arrival.is_in_first_round(view))
+        copy_scales(view, job, arrival.from, arrival.targets,
+                    xpd_output_scales(&job, arrival.row, arrival.expert));
     uint32_t k = lane_id(), top_k = view.shape.top_k;
     if (k >= top_k)
         return;
     if (k == 0)
         *xpd_received(&view, &job, index) = {arrival.source, arrival.mask, arrival.number,
                                              arrival.first_choice};
+    if (k == 0 && xpd_has_rounds(&view.shape))
+        *xpd_whence(&view, &job, index) = {(uint16_t)arrival.token, (uint16_t)arrival.parcel_row};
     bool placed = arrival.row != XPD_NONE, by_token = job.layout == XPD_LAYOUT_BY_TOKEN;
     xpd_places(&view, &job, index)[k] = {arrival.row, arrival.weight};
     if (by_token && index < job.capacity)
@@ -222,7 +251,7 @@ XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
         uint64_t output = job.at[XPD_ARG_OUT_ROWS];
         if (i < tokens)
             describe_token(view, job, arrival, i);
-        else
+        else if (arrival.is_in_first_round(view))
             fan_out<From::WINDOW>(arrival.from, Span(piece, bytes, output), arrival.targets,
                                   (char *)output + (uint64_t)arrival.row * bytes);
     });

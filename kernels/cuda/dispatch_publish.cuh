@@ -6,15 +6,27 @@
 
 #include "kernels/cuda/quantise.cuh"
 #include "kernels/cuda/route.cuh"
+#include "kernels/cuda/runs.cuh"
+
+XPD_INLINE uint32_t token_stride(const xpd_view_t &view, const xpd_job_t &job)
+{
+    return xpd_token_stride(&view.shape, job.format, job.scale_words);
+}
+
+XPD_INLINE void cut_input(const xpd_view_t &view, const xpd_job_t &job, uint32_t tokens,
+                          Pieces &pieces)
+{
+    if (xpd_format_quantises(job.format))
+        pieces.cut(tokens, xpd_ceil_div(view.shape.hidden, STRIP_CHANNELS), QUANTISE_STRIPS);
+    else
+        pieces.cut(tokens, xpd_ceil_div(xpd_row_bytes(&view.shape, job.format), STRIP_BYTES),
+                   LOADS);
+}
 
 XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
-    if (xpd_format_quantises(job.format))
-        turn.publishing.cut(job.tokens, xpd_ceil_div(view.shape.hidden, STRIP_CHANNELS),
-                            QUANTISE_STRIPS);
-    else
-        turn.publishing.cut(
-            job.tokens, xpd_ceil_div(xpd_row_bytes(&view.shape, job.format), STRIP_BYTES), LOADS);
+    uint32_t tokens = first_tokens(view, job);
+    cut_input(view, job, tokens, turn.publishing);
     prepare_route(view, job, turn);
     /* What one block can do while its first warp routes is not worth a count of parts. */
     uint32_t routers = turn.routing.routers;
@@ -24,8 +36,7 @@ XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
         turn.parts = routers + parts_for(turn.publishing, gridDim.x - (routers == 1));
     if (!xpd_spans_nodes(&view))
         return;
-    uint32_t stride = xpd_token_stride(&view.shape, job.format, job.scale_words);
-    turn.packing.cut(job.tokens, xpd_ceil_div(stride, STRIP_BYTES), LOADS);
+    turn.packing.cut(tokens, xpd_ceil_div(token_stride(view, job), STRIP_BYTES), LOADS);
     turn.first_packing = turn.parts;
     turn.parts += parts_for(turn.packing, gridDim.x);
 }
@@ -36,7 +47,8 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
 {
     const char *input = (const char *)job.at[XPD_ARG_ROWS];
     uint32_t token = piece.row, hidden = view.shape.hidden;
-    char *row = xpd_token_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat), token);
+    char *row = xpd_token_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat),
+                              window_row(view, token));
     uint32_t *scales = xpd_token_scales(&view, &job, row);
     if (xpd_format_quantises(job.format)) {
         quantise<Type>(input + (uint64_t)token * hidden * sizeof(typename Type::Element), piece,
@@ -64,21 +76,56 @@ XPD_INLINE void pack_token(const xpd_view_t &view, const xpd_job_t &job, uint32_
     uint32_t targets = __ballot_sync(ALL_LANES, leaves && !(same & lanes_below(lane_id())));
     char *parcel = xpd_parcel_to(&view, slot, xpd_first_seat(&view, node));
     if (targets)
-        fan_out<From::WINDOW>(
-            xpd_token_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat), piece.row),
-            Span(piece, xpd_token_stride(&view.shape, job.format, job.scale_words), 0), targets,
-            xpd_token_row(&view, &job, parcel, sent.node_row));
+        fan_out<From::WINDOW>(xpd_token_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat),
+                                            window_row(view, piece.row)),
+                              Span(piece, token_stride(view, job), 0), targets,
+                              xpd_token_row(&view, &job, parcel, sent.node_row));
 }
 
+/*
+ * All threads. Routers number a node's rows through the whole call, but each round's parcel starts
+ * at row 0. This mends the handle and the routes for a later round, and the labels for the first.
+ */
+XPD_INLINE void fit_round(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
+                          uint32_t round, SentRows &rows)
+{
+    xpd_run_t tokens = xpd_round_sent(&view, &job, round);
+    rows.measure_by_node(view, job, tokens);
+    for_threads(round ? 0 : view.shape.ranks, [&](uint32_t rank) {
+        xpd_whereabouts_t reader = xpd_whereabouts(&view, rank);
+        if (reader.node)
+            xpd_inbox_to(&view, slot, reader.seat)->label.bytes =
+                (uint64_t)rows.end[reader.node] * token_stride(view, job);
+    });
+    for_threads(round ? (tokens.end - tokens.first) * view.shape.top_k : 0, [&](uint32_t i) {
+        xpd_sent_t *kept = xpd_sent(&view, &job, tokens.first) + i, sent = load_record(kept);
+        xpd_whereabouts_t reader = xpd_whereabouts(&view, sent.rank);
+        if (sent.expert < 0 || !reader.node)
+            return;
+        uint32_t row = sent.node_row - rows.first[reader.node];
+        kept->node_row = (uint16_t)row;
+        xpd_route(&view, xpd_inbox_to(&view, slot, reader.seat),
+                  xpd_min(sent.folded_row, view.shape.max_tokens - 1))
+            ->head.row = row;
+    });
+}
+
+/* `table` and `rows` may be the same memory: a block claims no router after it has packed. */
 template <class Type>
 XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                                 uint32_t *table)
+                                 uint32_t *table, SentRows &rows)
 {
     uint32_t parts = xpd_spans_nodes(&view) ? turn.first_packing : turn.parts;
     if (xpd_spans_nodes(&view) && turn.part >= parts) {
         await_parts(view, turn, parts);
         deal(turn.packing.total, turn.part - parts, turn.parts - parts,
              [&](uint32_t i) { pack_token(view, job, turn.slot, turn.packing[i]); });
+#pragma unroll 1
+        for (uint32_t round = turn.part - parts;
+             xpd_has_rounds(&view.shape) &&
+             round <= xpd_later_rounds(&view.shape, &job, job.tokens);
+             round += turn.parts - parts)
+            fit_round(view, job, turn.slot, round, rows);
         return;
     }
     bool alone = parts == 1;

@@ -39,8 +39,9 @@ XPD_COLD void report_mismatch(const xpd_view_t &view, uint64_t epoch, uint32_t s
                               uint32_t their_signature, int64_t their_origin, uint32_t signature,
                               int64_t origin)
 {
-    report_failure(view, {XPD_ERR_MISMATCH,
-                          XPD_FAULT_MISMATCH,
+    bool masked = xpd_masks(&view.shape) && their_signature == XPD_SIGNATURE_MASKED;
+    report_failure(view, {(uint32_t)(masked ? XPD_ERR_RANK_LOST : XPD_ERR_MISMATCH),
+                          (uint32_t)(masked ? XPD_FAULT_MASKED : XPD_FAULT_MISMATCH),
                           epoch,
                           {source, their_signature, their_origin, signature, origin}});
 }
@@ -77,13 +78,19 @@ XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, uint32_t reader
     return true;
 }
 
+/* Reads host memory too. Pairs with the daemon's release, after it has failed that rank. */
+XPD_INLINE uint64_t masked_from(const xpd_view_t &view, uint32_t rank)
+{
+    return load_acquire(&control_of(view)->masks.from[rank]);
+}
+
 /* Polls between two looks at the abort word: some 100 us. */
 constexpr uint32_t POLLS_PER_LOOK = 256;
 
 /*
  * Waits until *word has reached `value`. Returns false if the wait is given up. `missed_ns` gets
  * the time of the last poll that failed, if any: after the loop, a lane has waited for the others
- * too.
+ * too. A reader that is masked is awaited no longer.
  */
 template <class Word>
 XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const Word *word, Word value,
@@ -93,7 +100,12 @@ XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const Word *word, 
     for (uint32_t polls = 1; load_acquire(word) < value; polls++) {
         if (missed_ns)
             *missed_ns = clock_ns();
-        if (polls % POLLS_PER_LOOK == 0 && must_abort(view, epoch, reader))
+        if (polls % POLLS_PER_LOOK)
+            continue;
+        if (xpd_masks(&view.shape) && reader < view.locals &&
+            masked_from(view, xpd_seated(&view, reader)))
+            break;
+        if (must_abort(view, epoch, reader))
             return false;
     }
     return true;

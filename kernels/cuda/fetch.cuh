@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/cuda/stamps.cuh"
+#include "kernels/cuda/turn.cuh"
 
 /* All threads. Copies the first `vectors` after each flag, with many reads in flight. */
 XPD_INLINE void fetch_routes(const xpd_view_t &view, uint32_t slot, uint32_t vectors)
@@ -27,16 +28,16 @@ XPD_INLINE void fetch_routes(const xpd_view_t &view, uint32_t slot, uint32_t vec
     });
 }
 
-/* All threads. `most_tokens` is shared, and starts at 0. */
-XPD_INLINE void fetch(const xpd_view_t &view, uint64_t epoch, uint32_t slot, bool routes,
-                      uint32_t &most_tokens)
+/* All threads. turn.most_tokens starts at 0. */
+XPD_INLINE void fetch(const xpd_view_t &view, Turn &turn, bool routes)
 {
     static_assert(XPD_CUDA_THREADS >= XPD_MAX_RANKS, "a thread for each source");
-    uint32_t seat = view.locals + threadIdx.x;
+    uint64_t epoch = turn.epoch;
+    uint32_t seat = view.locals + threadIdx.x, slot = turn.slot, &most_tokens = turn.most_tokens;
     xpd_flag_t *inbox = nullptr;
     bool arrived = true;
     uint64_t missed_ns = 0;
-    if (seat < view.shape.ranks) {
+    if (seat < view.shape.ranks && !lacks(view, turn, xpd_seated(&view, seat))) {
         const xpd_flag_t *landed = xpd_landed_inbox(&view, slot, seat);
         inbox = xpd_inbox_from(&view, slot, xpd_seated(&view, seat));
         /* Pairs with the shipper's release, after the mirror and the inbox. */

@@ -1,8 +1,7 @@
 /* The kernels' entry points. runner.c names them in the launch plan. */
 #include "kernels/cuda/collective.cuh"
-#include "kernels/cuda/combine_collect.cuh"
-#include "kernels/cuda/dispatch_collect.cuh"
-#include "kernels/cuda/dispatch_publish.cuh"
+#include "kernels/cuda/combine_rounds.cuh"
+#include "kernels/cuda/dispatch_rounds.cuh"
 #include "kernels/cuda/ring.cuh"
 #include "proto/note.h"
 
@@ -10,6 +9,7 @@ template <class Type>
 struct Dispatch {
     union Shared {
         uint32_t table[ROUTER_WORDS];
+        SentRows rows;
         Arrivals arrivals;
     };
 
@@ -24,7 +24,7 @@ struct Dispatch {
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        publish_dispatch<Type>(view, job, turn, shared.table);
+        publish_dispatch<Type>(view, job, turn, shared.table, shared.rows);
     }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
@@ -93,6 +93,14 @@ KERNEL(xpd_combine_float16, run<Combine<Fp16>>)
 KERNEL(xpd_combine_float32, run<Combine<Fp32>>)
 KERNEL(xpd_collective, run<Collective>)
 KERNEL(xpd_ring, ring)
+#if XPD_GENERAL
+KERNEL(xpd_dispatch_rounds_bfloat16, run_sequel<DispatchRounds<Bf16>>)
+KERNEL(xpd_dispatch_rounds_float16, run_sequel<DispatchRounds<Fp16>>)
+KERNEL(xpd_dispatch_rounds_float32, run_sequel<DispatchRounds<Fp32>>)
+KERNEL(xpd_combine_rounds_bfloat16, run_sequel<CombineRounds<Bf16>>)
+KERNEL(xpd_combine_rounds_float16, run_sequel<CombineRounds<Fp16>>)
+KERNEL(xpd_combine_rounds_float32, run_sequel<CombineRounds<Fp32>>)
+#endif
 
 extern "C" __global__ void xpd_note(const __grid_constant__ xpd_note_t note)
 {
@@ -102,5 +110,5 @@ extern "C" __global__ void xpd_note(const __grid_constant__ xpd_note_t note)
 
 extern "C" __global__ void xpd_stamp(const __grid_constant__ xpd_view_t view, uint32_t label)
 {
-    mark(view, label);
+    mark(latest_view(view), label);
 }

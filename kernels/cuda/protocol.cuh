@@ -8,58 +8,14 @@
 #pragma once
 
 #include "kernels/cuda/fetch.cuh"
-#include "kernels/cuda/pieces.cuh"
-
-/* What a block knows of its operation, in shared memory. */
-struct Turn {
-    uint64_t epoch;
-    uint32_t slot;
-    uint32_t part, parts;
-    uint32_t first_packing; /* The first part that fills parcels for other nodes. */
-    uint32_t most_tokens;
-    bool live;    /* The rank had not failed, and the slot came free. */
-    bool arrived; /* And then every flag came up. */
-    uint16_t held_by;
-    uint64_t entered_ns, freed_ns;
-    uint64_t handle_origin;
-    uint32_t received, own_first;
-    Pieces publishing, packing, collecting;
-    struct {
-        uint32_t routers, warps, tokens_per_step, run;
-    } routing;
-};
-
-XPD_INLINE xpd_parcel_t parcel_of(const xpd_job_t &job, const Turn &turn, uint32_t tokens)
-{
-    return {xpd_signature(&job), tokens,
-            xpd_job_makes_handle(&job) ? turn.epoch : turn.handle_origin};
-}
-
-/* Gives the tokens in a source's parcel, or fails the rank if it is for another operation. */
-XPD_INLINE uint32_t check_parcel(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                                 uint32_t source)
-{
-    xpd_parcel_t theirs = load_record(&xpd_inbox_from(&view, turn.slot, source)->parcel);
-    xpd_parcel_t ours = parcel_of(job, turn, 0);
-    if (theirs.signature == ours.signature && theirs.origin == ours.origin)
-        return xpd_min(theirs.tokens, view.shape.max_tokens);
-    report_mismatch(view, turn.epoch, source, theirs.signature, theirs.origin, ours.signature,
-                    ours.origin);
-    return 0;
-}
-
-/* epoch % depth, without a 64-bit division by a variable. */
-XPD_INLINE uint32_t slot_of(uint64_t epoch, uint32_t depth)
-{
-    static_assert(XPD_MAX_DEPTH == 8, "every depth divides 840");
-    uint32_t rest = epoch % 840;
-    return rest - small_div(rest, depth) * depth;
-}
+#include "kernels/cuda/masks.cuh"
 
 /* Waits until a reader has acknowledged the slot's last epoch. The last lane to wait names it. */
 XPD_INLINE bool await_slot(const xpd_view_t &view, Turn &turn, uint64_t epoch, const uint64_t *word,
                            uint32_t reader)
 {
+    if (reader < view.locals && known_masked(view, xpd_seated(&view, reader)))
+        return true;
     uint64_t missed_ns = 0;
     bool live = await(view, epoch, word, epoch - view.shape.depth, reader, &missed_ns);
     if (missed_ns > load_relaxed(&turn.freed_ns)) {
@@ -114,6 +70,30 @@ XPD_INLINE void begin_collect(const xpd_view_t &view, const xpd_job_t &job, Turn
         *(job.flags & XPD_JOB_COUNTED ? &record->resumed_ns : &record->collecting_ns) = clock_ns();
 }
 
+/* Warp 0, once every part has ended. */
+XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    __syncwarp();
+    fence_system(); /* Pairs with every GPU's await() and the shipper, publishing all the parts. */
+    for_lanes(view.locals, [&](uint32_t seat) {
+        store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->epoch, turn.epoch);
+    });
+    if (XPD_GENERAL) /* If it dies here, readers must not be left waiting for what it has published.
+                      */
+        __syncwarp();
+    if (lane_id() != 0)
+        return;
+    store_relaxed(&control_of(view)->published, turn.epoch);
+    xpd_record_t *record = xpd_record(&view, turn.epoch);
+    if (stamps_waits(view)) {
+        store_record(&record->publishing, {turn.freed_ns, clock_ns()});
+        store_record(&record->entered,
+                     {turn.entered_ns, (uint32_t)turn.epoch, (uint16_t)job.kind, turn.held_by});
+    } else if (STAMPS) {
+        record->publishing.published_ns = clock_ns();
+    }
+}
+
 /* Warp 0, after a part. Claims the next; the block that ends the last part raises the flags. */
 XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
@@ -127,26 +107,8 @@ XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, Turn &tur
         }
         turn.part = next;
     }
-    ended = __shfl_sync(ALL_LANES, ended, 0);
-    if (ended != turn.parts)
-        return;
-    __syncwarp();
-    fence_system(); /* Pairs with await() on every GPU and with the shipper, publishing all the
-                       parts. */
-    for_lanes(view.locals, [&](uint32_t seat) {
-        store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->epoch, turn.epoch);
-    });
-    if (lane_id() != 0)
-        return;
-    store_relaxed(&control_of(view)->published, turn.epoch);
-    xpd_record_t *record = xpd_record(&view, turn.epoch);
-    if (stamps_waits(view)) {
-        store_record(&record->publishing, {turn.freed_ns, clock_ns()});
-        store_record(&record->entered,
-                     {turn.entered_ns, (uint32_t)turn.epoch, (uint16_t)job.kind, turn.held_by});
-    } else if (STAMPS) {
-        record->publishing.published_ns = clock_ns();
-    }
+    if (__shfl_sync(ALL_LANES, ended, 0) == turn.parts)
+        raise_flags(view, job, turn);
 }
 
 XPD_INLINE xpd_counters_t *counters_of(const xpd_view_t &view, const xpd_job_t &job,
@@ -165,27 +127,38 @@ XPD_INLINE void await_parts(const xpd_view_t &view, const Turn &turn, uint32_t f
     __syncthreads();
 }
 
-/* All threads. Returns when every flag is up or the wait is given up, as turn.arrived tells. */
-XPD_INLINE void await_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+XPD_INLINE bool needs_leader(const xpd_view_t &view)
 {
-    if (xpd_spans_nodes(&view)) {
-        bool first = false;
-        if (threadIdx.x == 0) {
+    return xpd_spans_nodes(&view) || xpd_masks(&view.shape);
+}
+
+/*
+ * All threads. Returns when every flag is up or the wait is given up, as turn.arrived tells. One
+ * block has a thread that `leads`, and does what needs host memory. One block `stamps`.
+ */
+XPD_INLINE void await_sources(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, bool leads,
+                              bool stamps)
+{
+    if (needs_leader(view)) {
+        if (threadIdx.x == 0)
             turn.most_tokens = 0;
-            first = increment(&counters_of(view, job, turn)->fetching) == 0 && turn.live;
+        if (__syncthreads_or(leads && turn.live)) {
+            if (xpd_masks(&view.shape))
+                call_roll(view, job, turn);
+            if (xpd_spans_nodes(&view))
+                fetch(view, turn, job.kind == XPD_KIND_DISPATCH && !is_later_round(view, job));
         }
-        if (__syncthreads_or(first))
-            fetch(view, turn.epoch, turn.slot, job.kind == XPD_KIND_DISPATCH, turn.most_tokens);
     }
     if (warp_id() == 0) {
-        bool arrived = turn.live;
+        bool arrived = turn.live && (!xpd_masks(&view.shape) || hear_roll(view, turn));
 #pragma unroll 1
         for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32) {
+            if (lacks(view, turn, source))
+                continue;
             uint64_t missed_ns = 0;
             arrived = await(view, turn.epoch, &xpd_inbox_from(&view, turn.slot, source)->epoch,
                             turn.epoch, XPD_NONE, &missed_ns);
-            if (blockIdx.x == 0 && stamps_waits(view) &&
-                !xpd_is_remote(&view, xpd_seat(&view, source)))
+            if (stamps && stamps_waits(view) && !xpd_is_remote(&view, xpd_seat(&view, source)))
                 stamp_missed(view, turn.epoch, source, missed_ns);
         }
         arrived = __all_sync(ALL_LANES, arrived);
@@ -193,10 +166,54 @@ XPD_INLINE void await_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &
             turn.arrived = arrived;
     }
     __syncthreads();
+}
+
+/* The same, where the first block to come leads. */
+XPD_INLINE void await_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    bool leads = needs_leader(view) && threadIdx.x == 0 &&
+                 increment(&counters_of(view, job, turn)->fetching) == 0;
+    await_sources(view, job, turn, leads, blockIdx.x == 0);
 #if __CUDA_ARCH__ >= 900
     /* Not before: the next kernel's blocks could take the SMs of a rank that this one awaits. */
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+/*
+ * One warp. An acknowledgement only says that loads are over. They are: each block stored what it
+ * had loaded before its barrier. So no fence is needed, and the stores may still be under way.
+ */
+XPD_INLINE void acknowledge(const xpd_view_t &view, const Turn &turn)
+{
+    for_lanes(view.locals, [&](uint32_t seat) {
+        store_relaxed(xpd_acknowledgement(&view, seat, turn.slot, view.seat), turn.epoch);
+    });
+    if (STAMPS && turn.arrived && lane_id() == 0)
+        store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
+}
+
+/* One warp, after a call's first collect. Tells the sequel and the daemon of its later rounds. */
+XPD_INLINE uint32_t count_rounds(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    uint32_t most = 0;
+    for_lanes(turn.arrived && !load_relaxed(&state_of(view)->failed) ? view.shape.ranks : 0,
+              [&](uint32_t source) {
+                  uint64_t origin =
+                      load_record(&xpd_inbox_from(&view, turn.slot, source)->parcel).origin;
+                  most = max(most, (uint32_t)(origin >> XPD_ORIGIN_BITS));
+              });
+    most = xpd_min(__reduce_max_sync(ALL_LANES, most), view.shape.max_tokens);
+    uint32_t later = xpd_later_rounds(&view.shape, &job, most);
+    if (lane_id() != 0)
+        return later;
+    state_of(view)->later_rounds = later;
+    if (job.sequence) {
+        store_relaxed(&control_of(view)->rounds.last, turn.epoch + later);
+        fence_system(); /* A successor may read the two. */
+        store_relaxed(&control_of(view)->rounds.first, turn.epoch);
+    }
+    return later;
 }
 
 /* Warp 0, when its block is through. The grid's last block closes the operation. */
@@ -214,25 +231,23 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     if (__shfl_sync(ALL_LANES, finished, 0) != gridDim.x)
         return;
 
-    /*
-     * An acknowledgement only says that loads are over. They are: each block stored what it had
-     * loaded before its barrier. So no fence is needed, and the stores may still be under way.
-     */
+    bool goes_on =
+        collects && xpd_job_has_rounds(&view.shape, &job) && count_rounds(view, job, turn);
+    if (XPD_GENERAL)
+        __syncwarp();
     if (collects && xpd_spans_nodes(&view) && !job.sequence && lane_id() == 0)
         store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch); /* For the shipper. */
-    for_lanes(collects ? view.locals : 0, [&](uint32_t seat) {
-        store_relaxed(xpd_acknowledgement(&view, seat, turn.slot, view.seat), turn.epoch);
-    });
+    if (collects)
+        acknowledge(view, turn);
     if (lane_id() != 0)
         return;
-    if (STAMPS && collects && turn.arrived)
-        store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
     counters->claimed = counters->published = counters->fetching = counters->finished = 0;
     if (publishes) /* Only now has every block read the old epoch. */
         state->epoch = xpd_handle_head(&job)->epochs[job.ticket] = turn.epoch;
     if (job.sequence) {
         __threadfence_system(); /* Pairs with the ring kernel, and with the daemon's poll. */
-        store_relaxed(&state->done[job.sequence % XPD_RING_CELLS], job.sequence);
+        if (!goes_on)
+            store_relaxed(&state->done[job.sequence % XPD_RING_CELLS], job.sequence);
         if (collects)
             store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch);
     }
@@ -244,26 +259,23 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
  * await_flags() and does the block's share.
  */
 template <class Operation>
-XPD_INLINE void run(const xpd_view_t &view, const xpd_job_t &job)
+XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
 {
+    const xpd_view_t &view = fetch_view(given);
     __shared__ Turn turn;
     __shared__ typename Operation::Shared shared;
     bool publishes = job.phases & XPD_PHASE_PUBLISH;
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory"); /* See `early` in proto/plan.h. */
-#endif
+    await_last_kernel();
+    if (is_outgrown(view, job))
+        return;
     if (warp_id() == 0 && publishes) {
         begin_publish(view, turn);
     } else if (threadIdx.x == 0) {
         begin_collect(view, job, turn);
     } else if (threadIdx.x == 32) {
         turn.entered_ns = clock_ns();
-        if (!xpd_job_makes_handle(&job)) {
-            uint4 head = __ldcg((const uint4 *)xpd_handle_head(&job));
-            turn.handle_origin = head.x | (uint64_t)head.y << 32;
-            turn.received = xpd_min(head.z, xpd_max_received(&view));
-            turn.own_first = head.w;
-        }
+        if (!xpd_job_makes_handle(&job))
+            read_handle(view, job, turn);
         Operation::prepare(view, job, turn);
     } else if (warp_id() >= 2 && publishes) {
         Operation::preload(view, shared);

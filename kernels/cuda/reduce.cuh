@@ -70,7 +70,7 @@ XPD_INLINE void reduce_vector(const char *const *terms, uint32_t ranks, uint32_t
 
 /* All threads of the grid. */
 template <class Type>
-XPD_INLINE void reduce(const xpd_view_t &view, const xpd_job_t &job, const char *const *terms)
+XPD_INLINE void reduce(const xpd_job_t &job, const char *const *terms, uint32_t count)
 {
     uint32_t bytes = (uint32_t)job.out_bytes;
     char *to = (char *)job.at[XPD_ARG_OUT_ROWS];
@@ -79,8 +79,8 @@ XPD_INLINE void reduce(const xpd_view_t &view, const xpd_job_t &job, const char 
         if (at >= bytes)
             return;
         if (job.reduce.op == XPD_REDUCE_MAX)
-            reduce_vector<Type, Max>(terms, view.shape.ranks, at, bytes, to);
+            reduce_vector<Type, Max>(terms, count, at, bytes, to);
         else
-            reduce_vector<Type, Sum>(terms, view.shape.ranks, at, bytes, to);
+            reduce_vector<Type, Sum>(terms, count, at, bytes, to);
     });
 }

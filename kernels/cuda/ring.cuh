@@ -3,8 +3,11 @@
 
 #include "kernels/cuda/protocol.cuh"
 
-XPD_INLINE void ring(const xpd_view_t &view, const xpd_job_t &job)
+XPD_INLINE void ring(const xpd_view_t &given, const xpd_job_t &job)
 {
+    const xpd_view_t &view = latest_view(given);
+    if (is_outgrown(view, job))
+        return;
     xpd_state_t *state = state_of(view);
     xpd_control_t *control = control_of(view);
     uint64_t entered_ns = clock_ns();

@@ -32,6 +32,12 @@ XPD_INLINE uint32_t tally_width(const xpd_view_t &view)
     return node_column(view) + view.nodes;
 }
 
+/* A token's row in the parcel that this node's readers share. */
+XPD_INLINE uint32_t window_row(const xpd_view_t &view, uint32_t token)
+{
+    return xpd_has_rounds(&view.shape) ? token % xpd_parcel_tokens(&view.shape) : token;
+}
+
 struct Choice {
     int64_t id; /* -1 past the last token. */
     float weight;
@@ -138,7 +144,8 @@ struct Router {
                                          min(folded_row, last));
         route[1 + k] = {home.local, number, __float_as_uint(choice.weight), 0};
         if (leads_token)
-            route[0] = {token, mask, unfolded_row, reader.node ? node_row : token};
+            route[0] = {token, mask, unfolded_row,
+                        reader.node ? node_row : window_row(view, token)};
     }
 
     __device__ void pass(Choice choice, uint32_t token, uint32_t end, uint32_t *tally,
@@ -251,9 +258,9 @@ XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &
         if (i >= experts) {
             xpd_whereabouts_t reader = xpd_whereabouts(&view, i - experts);
             uint64_t rows = totals[node_column(view) + reader.node];
-            xpd_head_parcel(&view, &job, turn.slot, reader.seat, parcel_of(job, turn, totals[i]),
-                            rows * xpd_token_stride(&view.shape, job.format, job.scale_words),
-                            true);
+            xpd_head_parcel(
+                &view, &job, turn.slot, reader.seat, parcel_of(view, job, turn, totals[i]),
+                rows * xpd_token_stride(&view.shape, job.format, job.scale_words), true);
             return;
         }
         xpd_home_t home = router.home_of(i);

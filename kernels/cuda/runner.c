@@ -15,13 +15,20 @@ typedef struct {
     xpd_level_t level;
 } runner_t;
 
-extern const unsigned char xpd_one_node_image[], xpd_spanning_image[];
-extern const size_t xpd_one_node_image_bytes, xpd_spanning_image_bytes;
+extern const unsigned char xpd_one_node_image[], xpd_spanning_image[], xpd_general_image[];
+extern const size_t xpd_one_node_image_bytes, xpd_spanning_image_bytes, xpd_general_image_bytes;
 
-xpd_image_t xpd_cuda_image(bool spans_nodes)
+bool xpd_has_cuda_kernels(void)
 {
-    return spans_nodes ? (xpd_image_t){xpd_spanning_image, xpd_spanning_image_bytes}
-                       : (xpd_image_t){xpd_one_node_image, xpd_one_node_image_bytes};
+    return xpd_general_image_bytes;
+}
+
+xpd_image_t xpd_cuda_image(const xpd_view_t *view)
+{
+    if (xpd_masks(&view->shape) || xpd_has_rounds(&view->shape))
+        return (xpd_image_t){xpd_general_image, xpd_general_image_bytes};
+    return xpd_spans_nodes(view) ? (xpd_image_t){xpd_spanning_image, xpd_spanning_image_bytes}
+                                 : (xpd_image_t){xpd_one_node_image, xpd_one_node_image_bytes};
 }
 
 static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_plan_t *plan)
@@ -43,9 +50,15 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
         *launch = (xpd_launch_t){"xpd_collective", .blocks = kind == XPD_KIND_BARRIER ? 1 : sms,
                                  .threads = XPD_CUDA_THREADS};
         launch->early = view->shape.executor == XPD_EXECUTOR_INLINE;
-        if (kind <= XPD_KIND_COMBINE)
-            snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s", kinds[kind],
-                     xpd_dtype_names[view->shape.dtype]);
+        if (kind > XPD_KIND_COMBINE)
+            continue;
+        const char *dtype = xpd_dtype_names[view->shape.dtype];
+        snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s", kinds[kind], dtype);
+        if (!xpd_has_rounds(&view->shape))
+            continue;
+        xpd_launch_t *sequel = &plan->launches[XPD_PLAN_SEQUEL + kind];
+        *sequel = *launch;
+        snprintf(sequel->kernel, sizeof sequel->kernel, "xpd_%s_rounds_%s", kinds[kind], dtype);
     }
 }
 
@@ -85,7 +98,7 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
     runner->gpu = gpu;
     runner->level = xpd_level(&view->shape);
     plan_kernels(view, sms, false, &runner->launcher.plan);
-    xpd_image_t image = xpd_cuda_image(xpd_spans_nodes(view));
+    xpd_image_t image = xpd_cuda_image(view);
     int entered = xpd_gpu_enter(gpu);
     xpd_status_t status = xpd_launcher_open(&runner->launcher, gpu, image.data, image.bytes);
     if (status == XPD_OK) /* 0 is the default and the least; the driver clamps the others. */
@@ -105,7 +118,9 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     runner_t *runner = opened;
     xpd_courtesy_claim(runner->level, xpd_now_ns()); /* Launching takes a core too. */
     int entered = xpd_gpu_enter(runner->gpu);
-    xpd_status_t status = xpd_launcher_run(&runner->launcher, job, runner->stream);
+    xpd_status_t status = job->round
+                              ? xpd_launcher_run_sequel(&runner->launcher, job, runner->stream)
+                              : xpd_launcher_run(&runner->launcher, job, runner->stream);
     xpd_gpu_exit(runner->gpu, entered);
     return status;
 }

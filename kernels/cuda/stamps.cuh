@@ -19,9 +19,7 @@ XPD_INLINE void stamp_missed(const xpd_view_t &view, uint64_t epoch, uint32_t so
 /* One thread. */
 XPD_INLINE void mark(const xpd_view_t &view, uint32_t label)
 {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+    await_last_kernel();
     uint64_t ns = clock_ns();
     xpd_state_t *state = state_of(view);
     uint32_t sequence = atomicInc(&state->marks, UINT32_MAX) + 1;

@@ -170,3 +170,11 @@ XPD_INLINE void fence_system()
 {
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
+
+/* See `early` in proto/plan.h. */
+XPD_INLINE void await_last_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

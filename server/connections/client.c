@@ -66,6 +66,21 @@ void xpd_client_free_buffer(xpd_client_t *rank)
         xpd_buffers_reap(&rank->buffers, false);
 }
 
+static void close_all(int *fds, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (fds[i] >= 0)
+            close(fds[i]);
+        fds[i] = -1;
+    }
+}
+
+void xpd_client_close_spares(xpd_client_t *rank)
+{
+    close_all(rank->applicant.fds, XPD_MEMBER_REGIONS);
+    close_all(rank->applicant.mirrors, XPD_MAX_RANKS);
+}
+
 void xpd_vacate(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;

@@ -33,6 +33,9 @@ bool xpd_client_await(const xpd_client_t *rank, int most_ms);
 xpd_status_t xpd_client_allocate(xpd_client_t *rank);
 void xpd_client_free_buffer(xpd_client_t *rank);
 
+/* Closes the regions that it handed back and that no group has taken. */
+void xpd_client_close_spares(xpd_client_t *rank);
+
 /* Gives up a seat that xpd_member_lose() has left it, and destroys the group if it was the last. */
 void xpd_vacate(xpd_member_t *member);
 

@@ -152,8 +152,11 @@ static xpd_status_t take_region(xpd_client_t *rank)
     int fd = rank->message.fd;
     if (fd < 0)
         return xpd_fail(XPD_ERR_INVALID, "a region came without its descriptor");
-    if (region->role < XPD_MEMBER_REGIONS && rank->applicant.fds[region->role] < 0) {
-        rank->applicant.fds[region->role] = fd;
+    int *place = region->role < XPD_MEMBER_REGIONS ? &rank->applicant.fds[region->role] : NULL;
+    if (region->role == XPD_ROLE_MIRRORS && region->index - 1 < rank->applicant.join.shape.ranks)
+        place = &rank->applicant.mirrors[region->index - 1];
+    if (place && *place < 0) {
+        *place = fd;
         return XPD_OK;
     }
     xpd_status_t status =
@@ -188,6 +191,7 @@ static xpd_status_t resume(xpd_client_t *rank)
     if (xpd_masks(&rank->applicant.join.shape))
         XPD_TRY(read_masks(&rank->applicant));
     XPD_TRY(enter(rank, &rank->member));
+    xpd_client_close_spares(rank);
     XPD_TRY(await_start(rank, rank->member));
     return start_executor(rank); /* Only now, because it has jobs to run at once. */
 }
@@ -233,6 +237,7 @@ static xpd_status_t join_next_generation(xpd_client_t *rank)
 xpd_status_t xpd_client_readmit(xpd_client_t *rank)
 {
     rank->applicant.readmits = true;
+    rank->applicant.executor = rank->member->group->executor;
     xpd_status_t status = join_next_generation(rank);
     bool switches = status == XPD_OK;
     xpd_member_t *left = switches ? rank->member : rank->next;

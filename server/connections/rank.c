@@ -103,6 +103,7 @@ void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stoppin
     rank->applicant.tenant = rank->buffers.tenant = tenant;
     rank->verdict = XPD_ERR_RANK_LOST;
     memset(rank->applicant.fds, -1, sizeof rank->applicant.fds);
+    memset(rank->applicant.mirrors, -1, sizeof rank->applicant.mirrors);
     xpd_status_t status = xpd_client_admit(rank);
     if (status == XPD_OK)
         status = serve(rank);
@@ -119,9 +120,7 @@ void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stoppin
     shutdown(socket, SHUT_RDWR);
 
     xpd_executor_stop(rank->executor);
-    for (int role = 0; role < XPD_MEMBER_REGIONS; role++)
-        if (rank->applicant.fds[role] >= 0)
-            close(rank->applicant.fds[role]);
+    xpd_client_close_spares(rank);
     xpd_buffers_reap(&rank->buffers, true);
     if (seated)
         xpd_vacate(rank->member);

@@ -36,9 +36,23 @@ static uint32_t regions_for(const xpd_group_state_t *group, xpd_role_t role)
     return role >= XPD_ROLE_WINDOW ? group->locals : 1;
 }
 
-static bool is_kept(const xpd_group_state_t *group, xpd_role_t role)
+static uint32_t kept_for(const xpd_group_state_t *group, xpd_role_t role)
 {
-    return group->mappings[role].base && xpd_role_is_kept(group, role);
+    if (!group->mappings[role].base || !xpd_role_is_kept(group, role))
+        return 0;
+    return xpd_role_is_pooled(group, role) ? group->locals : 1;
+}
+
+/* The member's own comes first. */
+static xpd_status_t send_kept(int socket, const xpd_member_t *member, xpd_role_t role)
+{
+    const xpd_group_state_t *group = member->group;
+    for (uint32_t i = 0; i < kept_for(group, role); i++) {
+        const xpd_member_t *owner = xpd_member_at(group, (member->view.seat + i) % group->locals);
+        const xpd_region_t kept = {.role = role, .index = i ? owner->rank + 1 : 0, .kept = true};
+        XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &kept, sizeof kept, owner->fds[role]));
+    }
+    return XPD_OK;
 }
 
 xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps)
@@ -50,7 +64,7 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps
                            .handle_bytes = member->view.handle_bytes,
                            .round_rows = member->view.shape.round_rows};
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
-        reply.regions += regions_for(group, role) + (keeps && is_kept(group, role));
+        reply.regions += regions_for(group, role) + (keeps ? kept_for(group, role) : 0);
     if (member->gpu) {
         reply.sms = member->sms;
         xpd_cuda_plan(&member->view, member->sms, &reply.plan);
@@ -58,13 +72,12 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps
     XPD_TRY(xpd_send(socket, XPD_MESSAGE_WELCOME, &reply, sizeof reply, -1));
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++) {
         XPD_TRY(send_regions(socket, member, role, regions_for(group, role)));
-        const xpd_region_t kept = {.role = role, .kept = true};
-        if (keeps && is_kept(group, role))
-            XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &kept, sizeof kept, member->fds[role]));
+        if (keeps)
+            XPD_TRY(send_kept(socket, member, role));
     }
     if (!member->gpu)
         return XPD_OK;
-    size_t bytes = xpd_cuda_image(group->node_count > 1).bytes;
+    size_t bytes = xpd_cuda_image(&member->view).bytes;
     const xpd_region_t image = {
         .role = XPD_ROLE_IMAGE, .count = 1, .bytes = xpd_region_size(XPD_MEMORY_HOST, bytes)};
     return xpd_send(socket, XPD_MESSAGE_REGION, &image, sizeof image, group->image_fd);

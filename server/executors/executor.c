@@ -28,6 +28,7 @@ typedef struct {
     uint32_t held_by; /* The last seat that kept it from its slot, or XPD_NONE. */
     uint64_t epoch;
     uint64_t last_epoch; /* Of its call, once that is in its later rounds. */
+    bool untallied;      /* A GPU is collecting its first round, and will say how many follow. */
     int64_t skew_ns;
     uint64_t bytes[XPD_ARG_COUNT];
 } task_t;
@@ -116,6 +117,7 @@ static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
         recovery->phases[sequence % XPD_RING_CELLS] = task->job.phases;
         xpd_release(&recovery->sequence, sequence);
         task->held_by = XPD_NONE;
+        task->untallied = false;
         task->skew_ns = xpd_stamp_taken(executor->member, &task->job, task->epoch, cell->posted_ns);
     }
     return XPD_OK;
@@ -129,7 +131,8 @@ static void enter_round(xpd_rank_executor_t *executor, task_t *task, uint32_t ph
     task->epoch = epoch;
     task->held_by = XPD_NONE;
     if (task->job.phases == XPD_PHASE_PUBLISH)
-        xpd_stamp_taken(executor->member, &task->job, epoch, (uint64_t)xpd_now_ns());
+        xpd_stamp_taken(executor->member, &task->job, epoch,
+                        (uint64_t)xpd_now_ns() + (uint64_t)task->skew_ns);
 }
 
 /*
@@ -176,6 +179,8 @@ static xpd_status_t take_over(xpd_rank_executor_t *executor)
 static bool can_run(xpd_rank_executor_t *executor, task_t *task)
 {
     const xpd_group_state_t *group = executor->member->group;
+    if (task->untallied)
+        return xpd_first_uncollected(executor->member, task->epoch, task->epoch) > task->epoch;
     if (!(task->job.phases & XPD_PHASE_PUBLISH))
         return xpd_first_behind(group, task->epoch, false) == XPD_NONE;
     if (task->epoch != executor->started + 1)
@@ -211,6 +216,10 @@ static void note_flags(xpd_rank_executor_t *executor)
 
 static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
 {
+    if (task->untallied) {
+        task->untallied = false;
+        return begin_rounds(executor, task);
+    }
     xpd_job_t job = task->job;
     if (job.phases & XPD_PHASE_PUBLISH) {
         job.phases = XPD_PHASE_PUBLISH;
@@ -233,7 +242,11 @@ static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
         announce(executor->member, task->epoch, job.phases == XPD_PHASE_COLLECT);
     if (job.round)
         enter_round(executor, task, job.phases, task->epoch + 1);
-    return !job.round && job.phases == XPD_PHASE_COLLECT ? begin_rounds(executor, task) : XPD_OK;
+    if (job.round || job.phases != XPD_PHASE_COLLECT)
+        return XPD_OK;
+    task->untallied =
+        executor->member->gpu && xpd_job_has_rounds(&executor->member->view.shape, &job);
+    return task->untallied ? XPD_OK : begin_rounds(executor, task);
 }
 
 /* Runs the oldest phase that can run. Returns whether anything happened. */
@@ -249,7 +262,7 @@ static bool advance(xpd_rank_executor_t *executor)
         xpd_status_t status = run_phase(executor, task);
         if (status != XPD_OK)
             fail_job(executor, status);
-        else if (!task->job.phases)
+        else if (!task->job.phases && !task->untallied)
             memmove(task, task + 1, (--executor->task_count - i) * sizeof *task);
         return true;
     }

@@ -32,7 +32,10 @@ static xpd_status_t mark_done(const xpd_member_t *member, uint32_t sequence)
     return XPD_OK;
 }
 
-/* A kernel raises its flags before it counts the epoch and clears its counters. */
+/*
+ * A kernel raises its flags before it counts the epoch and clears its counters. Rolls are called
+ * again too, since the window of a rank that has not come back is gone.
+ */
 static xpd_status_t mend_gpu_state(const xpd_member_t *member, uint64_t published)
 {
     size_t counters = offsetof(xpd_state_t, publishing);

@@ -1,6 +1,7 @@
 /* A rank finds or creates its group, and takes its place there. */
 #include "base/wait.h"
 #include "server/groups/admin.h"
+#include "server/groups/memory.h"
 #include "server/groups/registry.h"
 #include "server/groups/table.h"
 
@@ -197,12 +198,29 @@ static void seat(xpd_member_t *member, const xpd_applicant_t *applicant)
     member->reach_count = xpd_min(join->reach_count, XPD_MAX_GPUS);
     memcpy(member->reach, join->reach, sizeof member->reach);
     member->group->present++;
-    if (applicant->readmits)
+    if (applicant->readmits) {
         bring_vacancies(member, join->absent);
+        member->group->executor = applicant->executor;
+    }
     if (member->group->resumed && xpd_masks(&join->shape))
         remember_masks(member->group, &applicant->masks);
     xpd_share_reseat(member->group);
     xpd_group_gather(member->group);
+}
+
+static void take_descriptors(xpd_member_t *member, xpd_applicant_t *applicant)
+{
+    xpd_group_state_t *group = member->group;
+    xpd_member_close_descriptors(member);
+    memcpy(member->fds, applicant->fds, sizeof member->fds);
+    memset(applicant->fds, -1, sizeof member->fds);
+    for (uint32_t r = 0; r < group->shape.ranks; r++) {
+        int *fd = &group->members[r].fds[XPD_ROLE_MIRRORS];
+        if (*fd >= 0)
+            continue;
+        *fd = applicant->mirrors[r];
+        applicant->mirrors[r] = -1;
+    }
 }
 
 xpd_status_t xpd_group_enter(xpd_applicant_t *applicant, xpd_member_t **member)
@@ -216,8 +234,7 @@ xpd_status_t xpd_group_enter(xpd_applicant_t *applicant, xpd_member_t **member)
         status = check_seat(group, join);
     if (status == XPD_OK) {
         *member = &group->members[join->rank];
-        memcpy((*member)->fds, applicant->fds, sizeof(*member)->fds);
-        memset(applicant->fds, -1, sizeof(*member)->fds);
+        take_descriptors(*member, applicant);
         seat(*member, applicant);
     }
     pthread_mutex_unlock(&xpd_table.lock);

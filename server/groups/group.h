@@ -105,7 +105,7 @@ struct xpd_group_state {
     uint64_t key;
 
     /* From MAPPING on. */
-    xpd_executor_t executor;
+    xpd_executor_t executor; /* Before that, the last generation's if a survivor is here. */
     xpd_memory_t memory[XPD_MEMBER_REGIONS]; /* As clients map it. */
     xpd_mapping_t mappings[XPD_MEMBER_REGIONS];
     char windows_reason[XPD_MESSAGE_BYTES], path_reason[XPD_MESSAGE_BYTES];

@@ -19,23 +19,38 @@ static bool reaches(const xpd_member_t *from, const xpd_member_t *to)
     return false;
 }
 
+/* A vacant seat's regions go on the GPU of one that is taken. */
+static void lend_gpus(xpd_group_state_t *group)
+{
+    const xpd_member_t *lender = xpd_member_at(group, 0);
+    for (uint32_t seat = 1; lender->vacant && seat < group->locals; seat++)
+        lender = xpd_member_at(group, seat);
+    for (uint32_t seat = 0; seat < group->locals; seat++)
+        if (xpd_member_at(group, seat)->vacant)
+            xpd_member_at(group, seat)->uuid = lender->uuid;
+}
+
 /* Finds each member's GPU and its share of the SMs, and any GPU that a member cannot map. */
 static xpd_status_t survey_gpus(xpd_group_state_t *group, bool *all_mps)
 {
-    if (xpd_cuda_image(false).bytes == 0)
+    if (!xpd_has_cuda_kernels())
         return xpd_fail(XPD_ERR_UNSUPPORTED, "the daemon was built without nvcc, so for CPU only");
+    lend_gpus(group);
     for (uint32_t seat = 0; seat < group->locals; seat++) {
         xpd_member_t *member = xpd_member_at(group, seat);
         uint32_t r = member->rank;
         xpd_status_t status = xpd_gpu_find(&member->uuid, &member->gpu);
         if (status != XPD_OK)
             return xpd_fail(status, "the daemon cannot use rank %u's GPU: %s", r, xpd_last_error());
+        if (member->vacant)
+            continue;
         *all_mps = *all_mps && member->mps && member->gpu->mps;
         uint32_t sharers = 1;
         for (uint32_t other = 0; other < group->locals; other++) {
             const xpd_member_t *neighbour = xpd_member_at(group, other);
             char uuid[XPD_UUID_TEXT];
-            sharers += other != seat && xpd_uuid_equal(&member->uuid, &neighbour->uuid);
+            sharers += other != seat && !neighbour->vacant &&
+                       xpd_uuid_equal(&member->uuid, &neighbour->uuid);
             if (!group->windows_reason[0] && !reaches(member, neighbour))
                 snprintf(group->windows_reason, sizeof group->windows_reason,
                          "rank %u cannot map rank %u's GPU, %s", r, neighbour->rank,
@@ -53,7 +68,8 @@ static xpd_status_t survey_gpus(xpd_group_state_t *group, bool *all_mps)
 
 xpd_status_t xpd_group_choose(xpd_group_state_t *group)
 {
-    group->executor = group->shape.executor;
+    if (group->executor == XPD_EXECUTOR_AUTO)
+        group->executor = group->shape.executor;
     if (group->shape.device == XPD_DEVICE_CPU)
         return XPD_OK;
     if (xpd_settings.gpu_windows == XPD_WINDOWS_HOST)
@@ -91,6 +107,12 @@ bool xpd_role_is_kept(const xpd_group_state_t *group, xpd_role_t role)
     return role != XPD_ROLE_STATE || group->shape.device == XPD_DEVICE_CUDA;
 }
 
+bool xpd_role_is_pooled(const xpd_group_state_t *group, xpd_role_t role)
+{
+    return role == XPD_ROLE_MIRRORS && group->executor == XPD_EXECUTOR_INLINE &&
+           xpd_masks(&group->shape);
+}
+
 static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size_t bytes)
 {
     bool daemon_runs = group->executor == XPD_EXECUTOR_DAEMON;
@@ -102,7 +124,8 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
     for (uint32_t seat = 0; seat < group->locals; seat++) {
         xpd_member_t *member = xpd_member_at(group, seat);
         int *fd = &member->fds[role];
-        bool inherited = group->resumed && !member->vacant && xpd_role_is_kept(group, role);
+        bool inherited = group->resumed && (!member->vacant || xpd_role_is_pooled(group, role)) &&
+                         xpd_role_is_kept(group, role);
         if (!inherited)
             close_once(fd);
         XPD_TRY(inherited ? xpd_region_check(memory, bytes, role_names[role], *fd)
@@ -118,9 +141,9 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
     return XPD_OK;
 }
 
-static xpd_status_t make_image(xpd_group_state_t *group)
+static xpd_status_t make_image(xpd_group_state_t *group, const xpd_view_t *view)
 {
-    xpd_image_t image = xpd_cuda_image(group->node_count > 1);
+    xpd_image_t image = xpd_cuda_image(view);
     size_t bytes = xpd_region_size(XPD_MEMORY_HOST, image.bytes);
     XPD_TRY(xpd_region_create(XPD_MEMORY_HOST, NULL, bytes, "kernel image", &group->image_fd));
     if (write(group->image_fd, image.data, image.bytes) != (ssize_t)image.bytes)
@@ -210,7 +233,7 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
                         xpd_last_error(), shape.folded_only ? "" : "folded_only or ");
     XPD_TRY(status);
     if (shape.device == XPD_DEVICE_CUDA && !group->resumed)
-        XPD_TRY(make_image(group));
+        XPD_TRY(make_image(group, &view));
     return make_views(group, view);
 }
 

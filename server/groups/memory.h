@@ -16,5 +16,7 @@ void xpd_member_close_descriptors(xpd_member_t *member);
 
 /* Whether ranks keep their regions of this role for the daemon's successor. */
 bool xpd_role_is_kept(const xpd_group_state_t *group, xpd_role_t role);
+/* Whether each keeps all of the node's, because its kernels go on using those of a masked rank. */
+bool xpd_role_is_pooled(const xpd_group_state_t *group, xpd_role_t role);
 
 #endif

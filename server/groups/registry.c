@@ -190,6 +190,7 @@ static void leave_gathering(xpd_member_t *member)
         return;
     }
     unlink_group(group);
+    xpd_group_close_descriptors(group);
     free_group(group);
 }
 

@@ -18,10 +18,12 @@ typedef struct {
     int wake_fd;
     int fds[XPD_MEMBER_REGIONS]; /* The regions of a rank that resumes, or -1. */
     xpd_masks_t masks;           /* From its control page, if it resumes under the mask policy. */
+    int mirrors[XPD_MAX_RANKS]; /* And by rank, those that it has kept for its neighbours, or -1. */
+    xpd_executor_t executor;    /* At a readmit, the one that its graphs were captured for. */
     bool readmits; /* It is a survivor, which goes on in its group unless this succeeds. */
 } xpd_applicant_t;
 
-/* Seats it, and then takes its `fds`. */
+/* Seats it, and then takes its `fds`, and the `mirrors` that the group lacks. */
 xpd_status_t xpd_group_enter(xpd_applicant_t *applicant, xpd_member_t **member);
 
 /* True for one member, once the group is full. It builds the group, and then says how that went. */

@@ -16,7 +16,7 @@ static void handle(xpd_call_t *call, const ProtobufCMessage *request)
     reply->version = XPD_VERSION;
     reply->socket = xpd_arena_text(&report.arena, xpd_settings.socket);
     reply->cpu_kernels = (char *)xpd_cpu_rows()->name;
-    reply->cuda_kernels = xpd_cuda_image(false).bytes > 0;
+    reply->cuda_kernels = xpd_has_cuda_kernels();
     reply->draining = xpd_is_draining();
     xpd_status_add_groups(&report);
     if (xpd_settings.peers)

@@ -56,6 +56,8 @@ static xpd_status_t check_direct(const xpd_group_state_t *group)
         return NO("the daemon runs with --gpu-path host");
     if (group->windows_reason[0])
         return NO("%s", group->windows_reason);
+    if (xpd_masks(&group->shape))
+        return NO("under on_failure mask, mirrors must outlive a rank's GPU");
     for (const xpd_node_t *node = group->nodes + 1; node < group->nodes + group->node_count;
          node++) {
         if (xpd_settings.gpu_path == XPD_PATH_AUTO && !node->peer->rdma)

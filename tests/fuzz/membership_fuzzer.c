@@ -89,6 +89,7 @@ static void enter(uint32_t rank, uint32_t how)
                            .placement = {0, 1, 2, 3}},
                           .readmits = (how & (MASKS | READMITS | RESUMES)) == (MASKS | READMITS)};
     join->shape.on_failure = how & MASKS ? XPD_ON_FAILURE_MASK : XPD_ON_FAILURE_FAIL;
+    memset(applicant.mirrors, -1, sizeof applicant.mirrors);
     if (applicant.readmits)
         join->absent[take_below(RANKS)] = true;
     if (how & RESUMES)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from expertd._native import ON_FAILURE_MASK
 from harness.gpu import ucx_takes_gpus
 from harness.rank import fails
 from harness.reference import Shape
@@ -35,6 +36,14 @@ def test_a_direct_path_that_cannot_be_had_is_refused_with_the_reason(pool):
 
     cluster = pool.daemon("--gpu-path", "direct", nodes=2, env={"UCX_MODULES": "^cuda"})
     pool.team("cuda-inline", 2, cluster).run(join)
+
+
+def test_the_direct_path_is_refused_under_the_mask_policy(pool):
+    def join(me):
+        with fails("unsupported", "--gpu-path direct", "on_failure mask"):
+            me.join(Shape(2), on_failure=ON_FAILURE_MASK)
+
+    pool.team("cuda-inline", 2, pool.daemon("--gpu-path", "direct", nodes=2)).run(join)
 
 
 @pytest.mark.parametrize("other", ["auto", "host"])

@@ -22,6 +22,8 @@ def pytest_collection_modifyitems(items):
     def applies(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         on_gpu = parameters.get("target", "cpu").startswith("cuda")
+        if parameters.get("topology") == "2direct" and item.get_closest_marker("host_path"):
+            return False
         return parameters.get("topology") != ("3nodes" if on_gpu else "2direct")
 
     items[:] = filter(applies, items)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from test_graph_replay import CapturedRound
 from test_random_programs import pick, random_shape, random_traffic, with_random_rows_and_outputs
 from test_restarts import PATIENT, steps, until_it_advances
 
@@ -19,11 +20,18 @@ from harness.build import BIN
 from harness.operations import Combine, Dispatch
 from harness.rank import Rank, fails
 from harness.reference import Output, Shape, Traffic
-from harness.targets import cpu_only, long
+from harness.targets import cpu_only, gpu_only, long
 
 MIB = 1 << 20
 SMALL_EXCHANGE = {"exchange_bytes": 16}
-WIDE = Shape(3, hidden=4096, max_tokens=200)
+# GPU memory comes in 2 MiB, so only long rows or many tokens leave a parcel too small there.
+GPU_SHAPES = [
+    Shape(2, 16, 2, 7168, 120),
+    Shape(3, 5, 3, 4099, 90, "float32", depth=3),
+    Shape(2, 300, 8, 3072, 70, "float16", depth=8),
+    Shape(4, 3, 1, 8192, 100, "float32", depth=1),
+    Shape(2, 64, 2, 256, 3000, depth=4, folded_only=1),
+]
 
 
 def least_budget(me, shape, node_ranks):
@@ -40,8 +48,12 @@ def budget_between(me, sockets, shape, share):
     return least + int(share * (most - least))
 
 
-def joined_with_rounds(ranks, shape=WIDE, share=0.02):
-    sockets = ranks.sockets
+def joined_with_rounds(ranks, hidden=4096):
+    sockets, on_gpu = ranks.sockets, ranks.target.startswith("cuda")
+    shape, share = (
+        Shape(3, hidden=8192 if on_gpu else hidden, max_tokens=200),
+        0 if on_gpu else 0.02,
+    )
 
     def join(me):
         budget = budget_between(me, sockets, shape, share)
@@ -52,9 +64,7 @@ def joined_with_rounds(ranks, shape=WIDE, share=0.02):
     return ranks
 
 
-@cpu_only
-@pytest.mark.parametrize("seed", range(12))
-def test_rounds_give_the_same_bits(team, seed):
+def compare_with_no_budget(ranks, shape, seed, share):
     def run(me, group):
         shared, own = np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1 + me.rank])
         results = []
@@ -79,25 +89,66 @@ def test_rounds_give_the_same_bits(team, seed):
         return results
 
     def body(me):
-        budget = budget_between(me, sockets, shape, [0, 0.01, 0.1, 0.5][seed % 4])
+        budget = budget_between(me, sockets, shape, share)
+        fields = SMALL_EXCHANGE | {"sms": me.on_gpu * [0, 3, 1][(seed + me.rank) % 3]}
         plain = run(me, me.join(shape))
-        cut = run(me, me.join(shape, name=f"{me.name}-cut", memory_budget=budget, **SMALL_EXCHANGE))
+        cut = run(me, me.join(shape, name=f"{me.name}-cut", memory_budget=budget, **fields))
         for ours, theirs in zip(cut, plain, strict=True):
             for name in theirs:
                 assert_same_bits(name, ours[name], theirs[name])
         return me.group.info().round_rows
 
+    sockets = ranks.sockets
+    (round_rows,) = set(ranks.run(body, timeout=120))
+    return round_rows
+
+
+@cpu_only
+@pytest.mark.parametrize("seed", range(12))
+def test_rounds_give_the_same_bits(team, seed):
     rng = np.random.default_rng([seed, 99])
     shape = random_shape(rng)
     while not 50 < shape.max_tokens < 400 or shape.hidden < 200:  # So that windows are most of it.
         shape = random_shape(rng)
-    ranks = team(shape.ranks)
-    sockets = ranks.sockets
-    (round_rows,) = set(ranks.run(body))
-    assert round_rows > 0
+    share = [0, 0.01, 0.1, 0.5][seed % 4]
+    assert compare_with_no_budget(team(shape.ranks), shape, seed, share) > 0
 
 
-@cpu_only
+@gpu_only
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.sanitize), 2, 3, 4])
+def test_rounds_give_the_same_bits_on_a_gpu(team, seed):
+    shape = GPU_SHAPES[seed]
+    assert 0 < compare_with_no_budget(team(shape.ranks), shape, seed, 0) < shape.max_tokens
+
+
+@gpu_only
+def test_a_graph_takes_as_many_rounds_as_each_replay_needs(team):
+    """Rank 0 replays whole calls and rank 1 halves, while rank 2's tokens decide."""
+
+    def body(me):
+        def traffic(seed, last):
+            outputs = (Output("by_token", 300),)
+            return me.group.traffic(seed, tokens=[2, 70, last], outputs=outputs, format="fp8")
+
+        graph = me.rank < 2 and CapturedRound(me, traffic(0, 0), halves=me.rank == 1)
+        for seed, last in enumerate([0, 200, 100]):
+            graph.replay(traffic(seed, last)) if graph else me.group.round(traffic(seed, last))
+
+    joined_with_rounds(team(3)).run(body, timeout=120)
+
+
+@gpu_only
+def test_the_next_publish_follows_a_collect_on_another_stream(team):
+    def body(me):
+        group = me.group
+        first, second = (group.prepare(group.traffic(seed, tokens=100))[0] for seed in (1, 2))
+        first.publish().collect(me.device.other_stream)
+        second.run()
+        first.verify(), second.verify()
+
+    joined_with_rounds(team(3)).run(body, timeout=120)
+
+
 def test_the_rank_with_the_most_tokens_decides_the_rounds(team):
     def body(me):
         group = me.group
@@ -110,19 +161,18 @@ def test_the_rank_with_the_most_tokens_decides_the_rounds(team):
     assert ranks.status()["epoch"] == 2 * 1 + 2 * 3
 
 
-@cpu_only
 def test_a_small_output_is_reported_after_the_last_round(team):
     def body(me):
         traffic = me.group.traffic(tokens=200, outputs=(Output(capacity=300),))
         dispatch, combine = me.group.prepare(traffic)
         with fails("capacity", 300):
             dispatch.run()
+            me.group.wait()
         dispatch.verify(), combine.run().verify()
 
     joined_with_rounds(team(3)).run(body)
 
 
-@cpu_only
 def test_calls_in_flight_are_collected_in_order(team):
     def body(me):
         group = me.group
@@ -139,15 +189,16 @@ def test_calls_in_flight_are_collected_in_order(team):
                     early()
             first.collect()
             with fails("busy", "in order"):
-                expertd._native.check(expertd._native.lib.xpd_barrier(group.pointer, None))
+                expertd._native.check(
+                    expertd._native.lib.xpd_barrier(group.pointer, me.device.stream)
+                )
             second.verify_counts().collect()
         first.verify(), second.verify()
 
     joined_with_rounds(team(3)).run(body)
 
 
-@cpu_only
-def test_a_rank_that_is_lost_between_rounds_is_named(team):
+def test_a_rank_that_is_lost_between_rounds_is_named(team, may_kill):
     def lost(me):
         with fails("rank_lost", "rank 2"):
             me.group.round(me.group.traffic(tokens=200))
@@ -160,8 +211,7 @@ def test_a_rank_that_is_lost_between_rounds_is_named(team):
     waiting.result()
 
 
-@cpu_only
-def test_rounds_go_on_through_restarts(pool, team, tmp_path):
+def test_rounds_go_on_through_restarts(pool, team, may_kill, tmp_path):
     def body(me):
         group, outputs = me.group, (Output(capacity=1000),)
         dispatch, combine = group.prepare(
@@ -170,16 +220,16 @@ def test_rounds_go_on_through_restarts(pool, team, tmp_path):
         for step in steps(me, tmp_path):
             dispatch.load(group.traffic(step, tokens=200, outputs=outputs))
             combine.load()
-            for halves in [False, True] * 4:
+            for halves in [False, True] * (1 if me.on_gpu else 4):
                 for operation in (dispatch, combine):
                     operation.publish().collect() if halves else operation.run()
                 dispatch.release()
             dispatch.verify(), combine.verify()
 
     cluster = pool.daemon(*PATIENT)
-    ranks = joined_with_rounds(team(3, cluster), Shape(3, hidden=512, max_tokens=200))
+    ranks = joined_with_rounds(team(3, cluster), hidden=512)
     looping, dice = ranks.start(body), random.Random(0)
-    for _ in range(4):
+    for _ in range(2 if ranks.target.startswith("cuda") else 4):
         until_it_advances(ranks)
         time.sleep(dice.uniform(0, 0.05))
         dice.choice(cluster.daemons).replace(signal.SIGKILL)

@@ -16,12 +16,12 @@ from harness.reference import Shape
 from harness.survivor import EXPERTS, HIDDEN, Survivor, placed
 from harness.targets import cpu_only
 
-pytestmark = cpu_only
+pytestmark = [pytest.mark.host_path, pytest.mark.usefixtures("may_kill")]
 
 
-def joined(ranks, size=None, **options):
+def joined(ranks, size=None, kind=Survivor, **options):
     size = size or len(ranks.workers)
-    ranks.run(lambda me: setattr(me, "survivor", Survivor(me, size, **options)))
+    ranks.run(lambda me: setattr(me, "survivor", kind(me, size, **options)))
     return ranks
 
 
@@ -32,9 +32,9 @@ def rounds_lack(ranks, *masked):
     assert set(ranks.run(lambda me: me.survivor.group.masked)) == {masked}
 
 
-def readmit(ranks, newcomer, **options):
+def readmit(ranks, newcomer, kind=Survivor, **options):
     size = len(ranks.workers)
-    joining = newcomer.start(lambda me: setattr(me, "survivor", Survivor(me, size, **options)))
+    joining = newcomer.start(lambda me: setattr(me, "survivor", kind(me, size, **options)))
     ranks.without(*newcomer.workers).run(lambda me: me.survivor.readmit(**options))
     joining.result()
 
@@ -45,13 +45,13 @@ def test_r04_a_rank_that_is_killed_between_dispatch_and_combine_is_masked(team, 
 
     def dispatch(me):
         rows = np.full((2, HIDDEN), me.rank + 1, np.float32)
-        me.batch = me.survivor.group.dispatch(rows, ids, None if unfolded else weights)
-        assert not me.batch.lacking.any()
+        me.batch = me.survivor.send(rows, ids, None if unfolded else weights)
+        assert not me.survivor.get(me.batch.lacking).any()
 
     def combine(me):
-        lacking = np.full(4, -1, np.int32)
-        given = weights if unfolded else None
-        out = me.survivor.group.combine(me.batch.rows, me.batch, given, lacking=lacking)
+        rank = me.survivor
+        lacking, given = rank.put(np.full(4, -1, np.int32)), rank.put(weights) if unfolded else None
+        out = rank.get(rank.group.combine(me.batch.rows, me.batch, given, lacking=lacking))
         assert lacking.tolist() == [0, 0, 0, 1]
         assert not out[0].any() and (out[1] == (4 + 5) * (me.rank + 1)).all()
 
@@ -68,14 +68,13 @@ def test_r04_a_rank_that_is_killed_between_dispatch_and_combine_is_masked(team, 
 
 def test_what_a_rank_published_before_it_left_still_counts(team):
     def publish_and_leave(me):
-        me.survivor.group.dispatch(
-            np.ones((1, HIDDEN), np.float32), np.int64([[0, 0, 0]]), wait=False
-        )
+        me.survivor.send(np.ones((1, HIDDEN), np.float32), np.int64([[0, 0, 0]]), wait=False)
+        me.survivor.group.wait()
         me.survivor.group.close()
 
     def dispatch(me):
         until(lambda: me.survivor.group.masked == (2,), "rank 2 is masked")
-        batch = me.survivor.group.dispatch(np.ones((0, HIDDEN), np.float32), np.zeros((0, 3), int))
+        batch = me.survivor.send(np.ones((0, HIDDEN), np.float32), np.zeros((0, 3), int))
         return batch.lacking.tolist(), len(batch.rows)
 
     ranks = joined(team(3), placement=np.zeros(EXPERTS, int))
@@ -86,12 +85,12 @@ def test_what_a_rank_published_before_it_left_still_counts(team):
 
 def test_collectives_go_on_without_a_masked_rank(team):
     def body(me):
-        group, lacking = me.survivor.group, np.zeros(4, np.int32)
+        group, lacking, put = me.survivor.group, me.survivor.lacking, me.survivor.put
         group.barrier()
         assert me.survivor.all_reduce(1, count=5000) == [0]
-        own, got = np.full(9, me.rank + 1), np.full((4, 9), -1)
+        own, got = put(np.full(9, me.rank + 1)), put(np.full((4, 9), -1))
         group.exchange([(r, own) for r in range(4)], list(enumerate(got)), lacking=lacking)
-        assert (got.T == [0, 2, 3, 4]).all() and lacking.tolist() == [1, 0, 0, 0]
+        assert (me.survivor.get(got).T == [0, 2, 3, 4]).all() and lacking.tolist() == [1, 0, 0, 0]
 
     ranks = joined(team(), exchange_bytes=4096)
     ranks.only(0).run(lambda me: me.survivor.group.close())
@@ -130,9 +129,9 @@ def test_a_replacement_is_readmitted_on_another_node_with_a_new_placement(pool, 
         if me.rank != 2:
             assert (group.all_reduce(me.array, out=me.array) == 3 * 2).all()
             with fails("invalid", "before a readmit"):
-                group.combine(np.zeros((me.old.capacity, HIDDEN), np.float32), me.old)
+                group.combine(me.old.rows, me.old)
         else:
-            group.all_reduce(np.zeros(1000, np.float32))
+            me.survivor.get(group.all_reduce(me.survivor.put(np.zeros(1000, np.float32))))
 
     ranks = joined(team(3))
     ranks.run(before)
@@ -184,11 +183,11 @@ def test_no_address_moves_at_a_readmit(team):
         group = me.join(Shape(2), on_failure=ON_FAILURE_MASK)
         dispatch, combine = group.prepare(memory="daemon")
         before = bytes(group.info())
-        check(lib.xpd_mark(group.pointer, None, b"before"))
+        check(lib.xpd_mark(group.pointer, me.device.stream, b"before"))
         check(lib.xpd_readmit(group.pointer, ctypes.byref(Readmit())))
         assert bytes(group.info()) == before and group.failure() == "ok"
         for label in (b"before", None):
-            check(lib.xpd_mark(group.pointer, None, label))
+            check(lib.xpd_mark(group.pointer, me.device.stream, label))
         dispatch.run().verify(), combine.run().verify()
 
     ranks = team(2)
@@ -198,8 +197,8 @@ def test_no_address_moves_at_a_readmit(team):
     assert "before" in [each["label"] for each in running["members"][0]["operations"]]
 
 
-def test_masks_outlast_restarts_and_a_rank_that_dies_in_one_is_masked(pool, team):
-    cluster = pool.daemon("--grace-period", "8s")
+def test_masks_outlast_restarts_and_a_rank_that_dies_in_one_is_masked(pool, team, target):
+    cluster = pool.daemon("--grace-period", "20s" if target.startswith("cuda") else "8s")
     ranks = joined(team(4, cluster))
     ranks.workers[3].kill()
     rounds_lack(ranks.without(3), 3)
@@ -216,7 +215,7 @@ def test_masks_outlast_restarts_and_a_rank_that_dies_in_one_is_masked(pool, team
 
 def test_calls_that_cannot_work_are_refused(team):
     def body(me):
-        group, lacking = me.survivor.group, np.zeros(2, np.int32)
+        group, lacking = me.survivor.group, me.survivor.lacking
         for rank, words in ((me.rank, "itself"), (2, "rank is 2")):
             with fails("invalid", words):
                 group.mask(rank)
@@ -224,7 +223,7 @@ def test_calls_that_cannot_work_are_refused(team):
             group.readmit(absent=[me.rank])
         with fails("invalid", "expert 0", "rank 2"):
             group.readmit([2] * EXPERTS)
-        pending = group.dispatch(
+        pending = me.survivor.send(
             np.ones((0, HIDDEN), np.float32), np.zeros((0, 3), int), wait=False
         )
         with fails("busy", "collected"):
@@ -250,6 +249,7 @@ def test_calls_that_cannot_work_are_refused(team):
     rounds_lack(ranks)
 
 
+@cpu_only
 def test_masks_and_rounds_exclude_each_other(team):
     def body(me):
         options = dict(ranks=2, experts=2, top_k=2, hidden=7168, max_tokens=4096, socket=me.socket)
@@ -271,6 +271,7 @@ def test_a_timeout_ends_the_whole_group(team):
     until(lambda: all(status["state"] == "ended" for status in ranks.statuses()), "all know")
 
 
+@cpu_only
 def test_the_tools_name_a_masked_rank_and_blame_no_other(pool, team):
     cluster = pool.daemon()
     ranks = joined(team(4, cluster))

@@ -17,7 +17,8 @@ typedef struct {
     int32_t nodes, ranks, tokens, max_tokens;
     int32_t hidden, experts, top_k;
     int32_t dtype, format, layout, unfolded;
-    int32_t device, executor, sms;
+    int32_t device, executor, sms, on_failure;
+    int64_t memory_budget;
     int32_t sets;    /* Inputs that the calls rotate over. */
     int32_t pairs;   /* Calls of each kind in one replay. */
     int32_t replays; /* Timed ones, after the warm-up. */

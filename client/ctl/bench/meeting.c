@@ -49,6 +49,8 @@ void xpd_terms_add(xpd_terms_t *terms, const xpd_option_t *option)
         append(terms, "--%s %s", option->name, option->choices[*number]);
     else if (option->kind == XPD_OPTION_LIST)
         append_list(terms, option->name, option->value);
+    else if (option->kind == XPD_OPTION_BYTES)
+        append(terms, "--%s %lld", option->name, (long long)*(const int64_t *)option->value);
     else if (*number < option->low)
         append(terms, "no --%s", option->name);
     else

@@ -48,6 +48,8 @@ static xpd_status_t join(xpd_bench_rank_t *rank, const char *name)
                            .dtype = (xpd_dtype_t)cell->dtype,
                            .device = (xpd_device_t)cell->device,
                            .executor = (xpd_executor_t)cell->executor,
+                           .on_failure = (xpd_on_failure_t)cell->on_failure,
+                           .memory_budget = (size_t)cell->memory_budget,
                            .folded_only = !cell->unfolded,
                            .gpu = rank->gpu ? rank->gpu->ordinal : 0,
                            .sms = cell->sms,

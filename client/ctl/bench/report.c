@@ -36,6 +36,8 @@ static bool add_result(cJSON *list, const xpd_result_t *result)
            cJSON_AddStringToObject(to, "combine", xpd_report_combine_names[cell->unfolded]) &&
            cJSON_AddStringToObject(to, "executor", xpd_executor_names[result->setup.executor]) &&
            cJSON_AddNumberToObject(to, "sms", result->setup.sms) &&
+           cJSON_AddStringToObject(to, "on_failure", xpd_policy_names[cell->on_failure]) &&
+           cJSON_AddNumberToObject(to, "memory_budget", (double)cell->memory_budget) &&
            cJSON_AddBoolToObject(to, "mps", result->setup.mps) &&
            cJSON_AddBoolToObject(to, "processes", !result->threads) &&
            cJSON_AddBoolToObject(to, "eager", cell->eager) &&

@@ -1,0 +1,90 @@
+/* Which tokens a round moves, and where their rows lie in its parcels. */
+#pragma once
+
+#include "kernels/cuda/turn.cuh"
+
+/* The rows that a round's tokens have in each parcel, by rank or by node. */
+struct SentRows {
+    uint32_t first[XPD_MAX_RANKS], end[XPD_MAX_RANKS];
+
+    /* All threads. `row_of` gives a choice's parcel and its row there. */
+    template <class RowOf>
+    __device__ __forceinline__ void measure(const xpd_view_t &view, const xpd_job_t &job,
+                                            xpd_run_t tokens, RowOf row_of)
+    {
+        __syncthreads();
+        for_threads(view.shape.ranks, [&](uint32_t i) {
+            first[i] = XPD_NONE;
+            end[i] = 0;
+        });
+        __syncthreads();
+        for_threads((tokens.end - tokens.first) * view.shape.top_k, [&](uint32_t i) {
+            xpd_sent_t sent = load_record(xpd_sent(&view, &job, tokens.first) + i);
+            if (sent.expert < 0)
+                return;
+            uint2 at = row_of(sent);
+            atomicMin(&first[at.x], at.y);
+            atomicMax(&end[at.x], at.y + 1);
+        });
+        __syncthreads();
+    }
+
+    __device__ __forceinline__ void measure_by_node(const xpd_view_t &view, const xpd_job_t &job,
+                                                    xpd_run_t tokens)
+    {
+        measure(view, job, tokens, [&](const xpd_sent_t &sent) {
+            return make_uint2(xpd_whereabouts(&view, sent.rank).node, sent.node_row);
+        });
+    }
+};
+
+/* One warp. The last of `ranks` ascending sums that is at most `index`. The first is 0. */
+XPD_INLINE uint32_t source_of(const uint32_t *before, uint32_t ranks, uint32_t index)
+{
+    uint32_t count = 0;
+#pragma unroll 1
+    for (uint32_t base = 0; base < ranks; base += 32) {
+        uint32_t s = base + lane_id();
+        count += __popc(__ballot_sync(ALL_LANES, s < ranks && before[s] <= index));
+    }
+    return count - 1;
+}
+
+/* The received tokens of a later round: a run in the handle for each source. */
+struct ReceivedRuns {
+    uint32_t first[XPD_MAX_RANKS], end[XPD_MAX_RANKS], before[XPD_MAX_RANKS];
+    Pieces pieces;
+
+    /* All threads. */
+    __device__ __forceinline__ void find(const xpd_view_t &view, const xpd_job_t &job,
+                                         uint32_t row_bytes, uint32_t longest)
+    {
+        uint32_t ranks = view.shape.ranks, total = 0;
+        for_threads(2 * ranks, [&](uint32_t i) {
+            (i % 2 ? end : first)[i / 2] =
+                xpd_received_before(&view, &job, i / 2, job.round + i % 2);
+        });
+        __syncthreads();
+#pragma unroll 1
+        for (uint32_t s = lane_id(); warp_id() == 0 && s - lane_id() < ranks; s += 32)
+            before[s] = scan(s < ranks && end[s] > first[s] ? end[s] - first[s] : 0, total);
+        if (threadIdx.x == 0)
+            pieces.cut(xpd_min(total, xpd_max_received(&view)),
+                       xpd_ceil_div(row_bytes, STRIP_BYTES), longest);
+        __syncthreads();
+    }
+
+    /* Calls work(source, piece) for this warp's share. A piece's row is its token in the handle. */
+    template <class Work>
+    __device__ __forceinline__ void deal_out(const xpd_view_t &view, const Turn &turn,
+                                             Work work) const
+    {
+        deal(pieces.total, turn.part, gridDim.x, [&](uint32_t i) {
+            Piece piece = pieces[i];
+            uint32_t source = source_of(before, view.shape.ranks, piece.row);
+            piece.row =
+                xpd_min(first[source] + piece.row - before[source], xpd_max_received(&view) - 1);
+            work(source, piece);
+        });
+    }
+};
