@@ -9,8 +9,9 @@
  *
  * The daemon
  *   If it is killed or replaced, a thread of the library hands the group to its successor, and
- * calls that need it wait meanwhile. DAEMON_LOST comes only after the daemon's grace period. For
- * that, the library holds up to 9 descriptors for each group, and one for each xpd_alloc().
+ *   calls that need it wait meanwhile. DAEMON_LOST comes only after the daemon's grace period. For
+ *   that, the library holds up to 9 descriptors for each group, and one for each xpd_alloc(). An
+ *   inline group that masks and spans nodes adds one for each other rank of the node.
  *
  * Structs
  *   Zero a struct, set `size` to its sizeof, then set what you need. Zero always means the
@@ -96,7 +97,7 @@ typedef enum {
 
 typedef enum {
     XPD_ON_FAILURE_FAIL = 0, /* A lost rank ends every operation that it has not published. */
-    XPD_ON_FAILURE_MASK = 1  /* Those go on without it. See xpd_mask(). Only on the CPU. */
+    XPD_ON_FAILURE_MASK = 1  /* Those go on without it. See xpd_mask(). */
 } xpd_on_failure_t;
 
 /* Whose work the daemon does first when groups compete. The values are not in that order. */
@@ -189,7 +190,7 @@ typedef struct {
     /*
      * (all) The most bytes that each rank may take, as xpd_group_bytes() counts them. Default: no
      * limit. If the worst routing needs more, a large dispatch or combine runs as several rounds,
-     * each an operation, with the same results. That needs the CPU and the fail policy, and then:
+     * each an operation, with the same results. That needs the fail policy, and then:
      *   - operations are collected in the order of their publishes, or refused (BUSY);
      *   - a publish's inputs must stay valid and unchanged until its collect is done.
      */
@@ -446,6 +447,9 @@ typedef struct {
  *
  * No address moves: xpd_alloc() results and xpd_group_info()'s pointers stay valid. Earlier handles
  * can only be released. Until it returns, both generations take memory and count against quotas.
+ * On a GPU it first waits, without a timeout, for all that the process has queued there. Captured
+ * graphs stay valid. But if the rank gains experts, replaying one that has counts, offsets or the
+ * padded layout fails it with MISMATCH; if it loses some, their counts are 0.
  * If it fails, with TIMEOUT or MISMATCH for instance, the group goes on as it was and the call may
  * be made again, unless xpd_check() then reports a failure.
  */

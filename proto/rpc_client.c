@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define LEAST_BACKOFF_MS 100
+#define ROUNDING_NS (10 * XPD_MS) /* gRPC keeps time in whole milliseconds. */
 
 /* Runs after gRPC's own checks, which would let a wildcard stand for the name. 0 accepts. */
 static int check_daemon(const char *target, const char *pem, void *name)
@@ -131,6 +132,7 @@ void xpd_rpc_exchange_start(xpd_rpc_exchange_t *exchange, grpc_channel *channel,
                             const ProtobufCMessage *request, int64_t timeout_ns)
 {
     create(exchange, channel, queue, path, xpd_rpc_after(timeout_ns));
+    exchange->deadline = xpd_now_ns() + timeout_ns;
     send_request(exchange, request, true);
 }
 
@@ -139,6 +141,13 @@ xpd_status_t xpd_rpc_exchange_finish(xpd_rpc_exchange_t *exchange,
                                      ProtobufCMessage **reply)
 {
     *reply = NULL;
+    /* An attempt to connect may end with the call, and gRPC then reports either first. */
+    if (exchange->code == GRPC_STATUS_UNAVAILABLE &&
+        xpd_now_ns() >= exchange->deadline - ROUNDING_NS) {
+        exchange->code = GRPC_STATUS_DEADLINE_EXCEEDED;
+        grpc_slice_unref(exchange->cause);
+        exchange->cause = grpc_slice_from_static_string("Deadline Exceeded");
+    }
     if (exchange->code != GRPC_STATUS_OK)
         return destroy(exchange);
     xpd_status_t status = unpack(exchange, type, reply);

@@ -12,6 +12,7 @@ typedef struct {
     grpc_byte_buffer *request, *reply;
     grpc_status_code code;
     grpc_slice cause;
+    int64_t deadline;
 } xpd_rpc_exchange_t;
 
 /*

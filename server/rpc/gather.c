@@ -11,8 +11,7 @@
 #define DEFAULT_TIMEOUT_MS 2000
 #define MOST_TIMEOUT_MS 30000
 #define MOST_PART_BYTES (256 << 20)
-#define LOOK_UP_MS 50             /* How often it looks up from the wait. */
-#define ROUNDING_NS (10 * XPD_MS) /* gRPC keeps time in whole milliseconds. */
+#define LOOK_UP_MS 50 /* How often it looks up from the wait. */
 
 /* A question to one other node. It is settled once it has a part or a reason. */
 typedef struct ask {
@@ -112,9 +111,6 @@ static void finish(const gathering_t *gathering, ask_t *ask)
     ask->start_at = xpd_now_ns() + LOOK_UP_MS * XPD_MS;
     if (code == GRPC_STATUS_RESOURCE_EXHAUSTED && ask->start_at < gathering->deadline)
         return;
-    /* The attempt to connect ends with the call, and gRPC may report either first. */
-    if (code == GRPC_STATUS_UNAVAILABLE && xpd_now_ns() >= gathering->deadline - ROUNDING_NS)
-        code = GRPC_STATUS_DEADLINE_EXCEEDED;
     if (reply || code == GRPC_STATUS_NOT_FOUND)
         strcpy(ask->reason, "its daemon has no record of the group");
     else if (code == GRPC_STATUS_DEADLINE_EXCEEDED)

@@ -52,8 +52,9 @@ static void on_request(ucp_conn_request_h request, void *context)
 }
 
 /* As UCX's TCP transport chooses: IPv4 first, and no link-local IPv6. */
-static xpd_status_t find_address(const char *interface, xpd_reception_address_t *address)
+xpd_status_t xpd_reception_locate(xpd_reception_t *listener, const char *interface)
 {
+    xpd_reception_address_t *address = &listener->address;
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot list the interfaces: %m");
@@ -72,13 +73,11 @@ static xpd_status_t find_address(const char *interface, xpd_reception_address_t 
     return address->any.sa_family ? XPD_OK : xpd_fail(XPD_ERR_SYSTEM, "it has no address");
 }
 
-xpd_status_t xpd_reception_open(xpd_reception_t *listener, ucp_worker_h worker,
-                                const char *interface)
+xpd_status_t xpd_reception_open(xpd_reception_t *listener, ucp_worker_h worker)
 {
     xpd_reception_address_t *address = &listener->address;
     listener->worker = worker;
     memcpy(address->tag, tag, sizeof tag);
-    XPD_TRY(find_address(interface, address));
     ucs_range_spec_t ports = {0, 0};
     const char *range = getenv("UCX_TCP_PORT_RANGE");
     if (range)

@@ -30,9 +30,10 @@ typedef struct {
     bool any_failed;
 } xpd_reception_t;
 
-/* Listens on the interface's address, within UCX_TCP_PORT_RANGE if that is set. */
-xpd_status_t xpd_reception_open(xpd_reception_t *listener, ucp_worker_h worker,
-                                const char *interface);
+/* Takes the interface's address. */
+xpd_status_t xpd_reception_locate(xpd_reception_t *listener, const char *interface);
+/* Listens there, within UCX_TCP_PORT_RANGE if that is set. */
+xpd_status_t xpd_reception_open(xpd_reception_t *listener, ucp_worker_h worker);
 /* Closes the guests that have failed. Not from one of UCX's callbacks. */
 void xpd_reception_tend(xpd_reception_t *listener);
 /* Does nothing to a zeroed struct. */

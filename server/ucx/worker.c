@@ -95,8 +95,10 @@ static xpd_status_t start(const xpd_worker_options_t *options, xpd_worker_t *wor
         .arg = worker};
     XPD_TRY(UCX(ucp_worker_set_am_recv_handler, worker->worker, &handler));
     XPD_TRY(UCX(ucp_worker_get_efd, worker->worker, &worker->fd));
+    if (!options->rdma) /* Also without a listener of its own, since it may connect to one. */
+        XPD_TRY(xpd_reception_locate(&worker->reception, options->device));
     if (!options->rdma && !options->gpus)
-        return xpd_reception_open(&worker->reception, worker->worker, options->device);
+        return xpd_reception_open(&worker->reception, worker->worker);
     return UCX(ucp_worker_get_address, worker->worker, &worker->address, &worker->address_bytes);
 }
 
@@ -224,16 +226,13 @@ static void on_failure(void *context, ucp_ep_h ucx, ucs_status_t status)
 void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address,
                        size_t bytes)
 {
-    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
-                                            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                             UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                              .address = address,
                               .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                               .err_handler = {on_failure, endpoint}};
     xpd_reception_address_t listener, source = worker->reception.address;
     if (xpd_reception_address_read(address, bytes, &listener)) {
-        params.field_mask ^= UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR |
-                             UCP_EP_PARAM_FIELD_FLAGS;
+        params.field_mask |= UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
         params.sockaddr = (ucs_sock_addr_t){&listener.any, sizeof listener.v6};
         params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
         /* UCX takes the device that has the source address, which a route may put on another. */
@@ -241,6 +240,9 @@ void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const voi
         params.local_sockaddr = (ucs_sock_addr_t){&source.any, sizeof source.v6};
         if (source.any.sa_family == listener.any.sa_family)
             params.field_mask |= UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR;
+    } else {
+        params.field_mask |= UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
+        params.address = address;
     }
     ucp_ep_h ucx;
     *endpoint = (xpd_endpoint_t){NULL, NULL};

@@ -67,6 +67,14 @@ def test_bench_checks_each_variant(device, choices):
     assert {name: cell[name] for name in chosen} == chosen
 
 
+def test_bench_takes_masks_or_a_budget(device):
+    line = f"bench --device {device} --ranks 2 --tokens 600 --experts 8 --top-k 2 --replays 1"
+    assert results(f"{line} --on-failure mask")[0]["on_failure"] == "mask"
+    assert results(f"{line} --memory-budget 16MiB")[0]["memory_budget"] == 16 << 20
+    both = run(f"{line} --on-failure mask --memory-budget 16MiB")
+    assert both.returncode == 1 and "into rounds" in both.stderr
+
+
 @pytest.mark.parametrize("layout", ["by_expert", "by_expert_padded", "by_token"])
 def test_bench_with_ranks_that_have_no_expert(layout):
     (cell,) = results(f"bench --ranks 3 --tokens 2 {SMALL} --experts 2 --top-k 1 --layout {layout}")

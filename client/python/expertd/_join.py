@@ -100,7 +100,7 @@ def join(
         device: "cpu", "cuda", "cuda:N" or a `torch.device`. A GPU takes torch tensors.
         socket: Default: $EXPERTD_SOCKET, or /run/expertd/expertd.sock.
         on_failure: With "fail", a lost rank ends every operation that it has not published.
-            With "mask", which needs the CPU, those go on without it. See `Group.mask()`.
+            With "mask", those go on without it. See `Group.mask()`.
         placement: Each expert's rank. Default: contiguous runs, the longer ones first.
         executor: "auto" is "daemon" on the CPU or under MPS, and otherwise "inline".
         depth: Operations in flight.
@@ -114,8 +114,8 @@ def join(
         priority: Whose work the daemon does first when groups compete. None is starved.
         secret: Only ranks that give this text can join. Default: $EXPERTD_SECRET, or none.
         memory_budget: The most bytes for each rank, as `group_bytes()` counts them. If that cuts
-            large calls into rounds, which needs the CPU, `wait()` for each `Pending` in order, and
-            leave its inputs unchanged until then.
+            large calls into rounds, `wait()` for each `Pending` in order, and leave its
+            inputs unchanged until then.
     """
     where = Device(device)
     shape = ranks, experts, top_k, hidden, max_tokens
