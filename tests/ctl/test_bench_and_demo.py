@@ -67,6 +67,7 @@ def test_bench_checks_each_variant(device, choices):
     assert {name: cell[name] for name in chosen} == chosen
 
 
+@pytest.mark.parametrize("device", DEVICES)
 def test_bench_takes_masks_or_a_budget(device):
     line = f"bench --device {device} --ranks 2 --tokens 600 --experts 8 --top-k 2 --replays 1"
     assert results(f"{line} --on-failure mask")[0]["on_failure"] == "mask"
