@@ -226,10 +226,12 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
 }
 
 
+PATH = os.environ.get("EXPERTD_LIBRARY") or str(Path(__file__).parent / "lib" / "libexpertd.so")
+
+
 def _load() -> ctypes.CDLL:
-    path = os.environ.get("EXPERTD_LIBRARY") or str(Path(__file__).with_name("libexpertd.so"))
     try:
-        library = ctypes.CDLL(path)
+        library = ctypes.CDLL(PATH)
     except OSError as error:
         raise ImportError(
             f"cannot load libexpertd ({error}): run `pip install .`, or set EXPERTD_LIBRARY"
