@@ -12,10 +12,9 @@ target_link_options(xpd_library PRIVATE
 set_target_properties(xpd_library PROPERTIES OUTPUT_NAME expertd
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/libexpertd.map)
 
-if(SKBUILD) # A wheel holds no links, so its library has no version in its name.
-  install(TARGETS xpd_library LIBRARY DESTINATION expertd)
-else()
+if(NOT SKBUILD) # A wheel holds no links, so its library has no version in its name.
   set_target_properties(xpd_library PROPERTIES SOVERSION 1)
-  install(TARGETS xpd_library)
-  install(FILES ${PROJECT_SOURCE_DIR}/include/expertd.h TYPE INCLUDE)
 endif()
+set_target_properties(xpd_library PROPERTIES EXPORT_NAME expertd)
+install(TARGETS xpd_library EXPORT expertd INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(FILES ${PROJECT_SOURCE_DIR}/include/expertd.h TYPE INCLUDE)

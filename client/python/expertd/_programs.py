@@ -1,0 +1,42 @@
+"""Finds expertd and expertctl. In a wheel they lie inside the package, beside their libraries."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from . import _native
+from ._errors import UnsupportedError
+
+_PACKAGED = Path(__file__).parent / "bin"
+
+
+def find(name: str) -> str:
+    """The package's own program, or the one that goes with $EXPERTD_LIBRARY, or the PATH's."""
+    folders = [str(_PACKAGED)]
+    if os.sep in _native.PATH:
+        folders.append(str(Path(_native.PATH).parent.parent / "bin"))
+    program = shutil.which(name, path=os.pathsep.join(folders + os.get_exec_path()))
+    if program is None:
+        raise UnsupportedError(f"{name} is neither in {' nor in '.join(folders)} nor on the PATH")
+    return program
+
+
+def _become(name: str) -> NoReturn:
+    # Python ignores these, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(_PACKAGED / name, [name, *sys.argv[1:]])
+    except OSError as error:
+        sys.exit(f"cannot run {_PACKAGED / name}: {error.strerror}")
+
+
+def run_expertd() -> NoReturn:
+    _become("expertd")
+
+
+def run_expertctl() -> NoReturn:
+    _become("expertctl")
