@@ -1,9 +1,9 @@
 """One mixture-of-experts layer over two processes, in NumPy.
 
-expertd --socket /tmp/expertd.sock &
-EXPERTD_SOCKET=/tmp/expertd.sock python numpy_layer.py
+It uses the daemon at $EXPERTD_SOCKET, or else starts a private one.
 """
 
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -13,7 +13,7 @@ import expertd
 RANKS, EXPERTS, TOP_K, HIDDEN, TOKENS = 2, 8, 2, 64, 32
 
 
-def run_rank(rank: int) -> str:
+def run_rank(rank: int, socket: str) -> str:
     ffn = np.random.default_rng(0).standard_normal((EXPERTS, HIDDEN, HIDDEN), np.float32)
     random = np.random.default_rng(1 + rank)
     x = random.standard_normal((TOKENS, HIDDEN), np.float32)
@@ -29,6 +29,7 @@ def run_rank(rank: int) -> str:
         hidden=HIDDEN,
         max_tokens=TOKENS,
         dtype="float32",
+        socket=socket,
     ) as group:
         batch = group.dispatch(x, ids, weights)
         y = np.empty_like(batch.rows)
@@ -41,5 +42,6 @@ def run_rank(rank: int) -> str:
 
 
 if __name__ == "__main__":
+    socket = os.environ.get("EXPERTD_SOCKET") or expertd.local_daemon().socket
     with ProcessPoolExecutor(RANKS) as pool:
-        print(*pool.map(run_rank, range(RANKS)), sep="\n")
+        print(*pool.map(run_rank, range(RANKS), [socket] * RANKS), sep="\n")

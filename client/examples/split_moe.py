@@ -9,18 +9,10 @@ The Granite-MoE, Qwen3-MoE and Mixtral classes of transformers 5 are supported.
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import os
-import shutil
-import subprocess
 import sys
-import sysconfig
-import tempfile
-import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -151,33 +143,12 @@ def run_rank(
         return logits_of(model, prompts[rank], device), len(group.local_experts)
 
 
-@contextlib.contextmanager
-def private_daemon() -> Iterator[list[str]]:
-    """Runs an expertd, and gives a list of its one socket."""
-    path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
-    program = shutil.which("expertd", path=path) or sys.exit("expertd is not on the PATH")
-    with tempfile.TemporaryDirectory(prefix="xpd-") as folder:
-        socket, log = f"{folder}/expertd.sock", Path(folder, "log")
-        with log.open("w") as stderr:
-            command = [program, "--socket", socket, "--listen", "127.0.0.1:0"]
-            daemon = subprocess.Popen(command, stderr=stderr)
-        try:
-            while "ready: socket" not in log.read_text():
-                if daemon.poll() is not None:
-                    sys.exit(f"expertd did not start:\n{log.read_text()}")
-                time.sleep(0.01)
-            yield [socket]
-        finally:
-            daemon.terminate()
-            daemon.wait()
-
-
 def run_split(options: argparse.Namespace, prompts: list[list[int]]) -> list[tuple[Logits, int]]:
     # Forking from a server saves each rank the imports, but CUDA does not survive a fork.
     context = multiprocessing.get_context("forkserver" if options.device == "cpu" else "spawn")
     context.set_forkserver_preload(["torch", "transformers.modeling_utils"])
-    daemon = contextlib.nullcontext(options.sockets) if options.sockets else private_daemon()
-    with daemon as sockets, ProcessPoolExecutor(options.ranks, context) as pool:
+    sockets = options.sockets or [expertd.local_daemon().socket]
+    with ProcessPoolExecutor(options.ranks, context) as pool:
         jobs = [
             pool.submit(run_rank, options, sockets[r * len(sockets) // options.ranks], r, prompts)
             for r in range(options.ranks)

@@ -9,6 +9,7 @@
         out = group.combine(y, batch)
 
 NumPy arrays or torch tensors go in, and the same kind comes out. Errors derive from `Error`.
+`expertd.torch` has dispatch and combine with gradients, and for `torch.compile`.
 """
 
 from ._batch import Batch
@@ -31,6 +32,7 @@ from ._errors import (
 )
 from ._group import Group
 from ._join import group_bytes, join
+from ._local_daemon import LocalDaemon, local_daemon
 from ._native import lib as _lib
 from ._pending import Pending
 from ._timing import Timing
@@ -48,6 +50,7 @@ __all__ = [
     "Group",
     "InterruptError",
     "InvalidError",
+    "LocalDaemon",
     "MismatchError",
     "NoDaemonError",
     "NoMemoryError",
@@ -59,6 +62,7 @@ __all__ = [
     "UnsupportedError",
     "group_bytes",
     "join",
+    "local_daemon",
 ]
 
 # Tracebacks and help() then show the public names.
