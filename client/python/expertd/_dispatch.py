@@ -148,6 +148,10 @@ class Dispatch:
         total = sum(-(-count // self._alignment) for count in counts) * self._alignment
         return _arguments.integer("the capacity that this alignment needs", total, 0)
 
+    def size_exactly(self, at_least: int) -> None:
+        """Between the halves: waits for the counts, and fixes the capacity."""
+        self.capacity = max(at_least, self._exact_capacity())
+
     def _allocate(self, arrangement: Arrangement) -> dict[str, Array]:
         context = self._context
         rows = row_shape(context, arrangement)

@@ -1,6 +1,7 @@
 """One rank's membership of a group."""
 
 import ctypes
+import itertools
 import math
 import sys
 import warnings
@@ -27,6 +28,10 @@ from ._watch import Watch
 Layout = Literal["by_expert", "by_expert_padded", "by_token"]
 Quantise = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
 ScaleOrder = Literal["row_major", "column_major"]
+
+# A compiled torch graph can hold text but no object, so it names its group by a key.
+by_key: "weakref.WeakValueDictionary[str, Group]" = weakref.WeakValueDictionary()
+_keys = map(str, itertools.count())
 
 
 def _leave(context: Context, wait: bool) -> None:
@@ -94,6 +99,8 @@ class Group:
             has_rounds=info.round_rows > 0,
             masks=config.on_failure == _native.ON_FAILURE_MASK,
         )
+        self._key = next(_keys)
+        by_key[self._key] = self
         # The other ranks must not wait for a group that nobody holds. Exiting tells them anyway.
         weakref.finalize(self, _leave, self._context, False).atexit = False
 
