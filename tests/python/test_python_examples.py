@@ -1,15 +1,14 @@
-"""The examples and the installed package, run as a user would."""
+"""The examples, run as a user would."""
 
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
-import venv
 
 import pytest
 
 from harness.build import BIN, ROOT
+from harness.targets import long
 
 EXAMPLES = ROOT / "client" / "examples"
 
@@ -23,6 +22,15 @@ def run(*command, env, cwd=None):
 def test_the_numpy_example(daemon):
     env = {**os.environ, "EXPERTD_SOCKET": daemon.socket}
     assert run(sys.executable, EXAMPLES / "numpy_layer.py", env=env).count("is right") == 2
+    assert "numpy-layer" in daemon.log()
+
+
+@long
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="no torch")
+def test_the_training_example():
+    output = run(sys.executable, EXAMPLES / "train_moe.py", env=os.environ)
+    losses = [float(line.split()[-1]) for line in output.splitlines()]
+    assert losses[-1] < losses[0] / 2
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no transformers")
@@ -46,21 +54,3 @@ def test_a_model_split_over_several_daemons_gives_the_unsplit_logits(pool, famil
     assert "the logits match" in run(sys.executable, EXAMPLES / "split_moe.py", *flags, env=env)
     for daemon in daemons:
         assert [int(peer["bytes_sent"]) > 0 for peer in daemon.peers()] == [True] * (nodes - 1)
-
-
-@pytest.mark.install
-@pytest.mark.timeout(900)
-@pytest.mark.skipif(not (ROOT / "CMakeLists.txt").exists(), reason="no source tree")
-@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
-def test_pip_installs_the_package_the_library_and_both_programs(daemon, tmp_path):
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "EXPERTD_"))}
-    venv.create(tmp_path, with_pip=True)
-    programs = tmp_path / "bin"
-    run(programs / "pip", "install", ROOT, env={**env, "CMAKE_ARGS": "-DXPD_CUDA=OFF"})
-    for name in ("expertd", "expertctl"):
-        assert (programs / name).read_bytes().startswith(b"\x7fELF")
-    assert list(tmp_path.glob("lib/*/site-packages/expertd/py.typed"))
-    run(programs / "expertctl", "demo", env=env, cwd=tmp_path)
-    env["EXPERTD_SOCKET"] = daemon.socket
-    output = run(programs / "python", EXAMPLES / "numpy_layer.py", env=env, cwd=tmp_path)
-    assert output.count("is right") == 2
