@@ -56,7 +56,9 @@ def test_weight_gradients_fit_any_exchange_bytes(on_ranks, where):
 
 
 @devices
-@pytest.mark.parametrize("work", ["odd_graphs", "recomputed", "handles_go_back", "bad_input"])
+@pytest.mark.parametrize(
+    "work", ["odd_graphs", "recomputed", "handles_go_back", "bad_input", "refusals_after_sending"]
+)
 def test_eager_calls(on_ranks, where, work):
     on_ranks(getattr(ranks, work), **where)
 

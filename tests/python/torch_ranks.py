@@ -369,6 +369,20 @@ def bad_input(group):
     assert_close(*outs, rtol=0, atol=0)
 
 
+def refusals_after_sending(group):
+    case = Case(group, 0)
+    x, ids, weights, _ = case.inputs
+    (grad,) = torch.autograd.grad(layer_of(group)(*case.inputs), x, case.grad, create_graph=True)
+    with pytest.raises(RuntimeError, match="dispatch_backward.* no autograd formula"):
+        grad.sum().backward()
+
+    overflow = pytest.raises(expertd.CapacityError)
+    with overflow if group.local_experts else contextlib.nullcontext():
+        dispatch(group, x, ids, weights, capacity=1)
+        group.wait()
+    case.check(case.run(layer_of(group)))
+
+
 def masked_group(group):
     case = Case(group, 0)
     out = layer_of(group)(*case.inputs)
