@@ -40,6 +40,7 @@ class Dispatch:
         self._routing: Routing | None = None
         self._repeated: Arrangement | None = None
         self._operation = ctypes.c_uint64()
+        self.counts: list[int] = []  # By local expert, if the host has waited for them.
 
     def _hold(self, array: Array) -> int | None:
         self._inputs.append(array)
@@ -141,6 +142,7 @@ class Dispatch:
         self._member.call(
             lib.xpd_dispatch_counts, self._operation, stream, counts, ctypes.byref(tokens)
         )
+        self.counts = counts[:]
         if self._layout == "by_token":
             return tokens.value
         if self._layout == "by_expert_padded":

@@ -70,10 +70,11 @@ def _bytes(spec: Spec) -> int:
 
 
 class Pool:
-    def __init__(self, member: Member, for_outputs: bool) -> None:
+    def __init__(self, member: Member, for_outputs: bool, exact: bool = False) -> None:
         self._member = member
         self._device = member.device
         self._for_outputs = for_outputs
+        self._exact = exact
         self._lock = threading.RLock()
         self._lent: Watch[_Block] = Watch()
         self._idle: list[_Block] = []  # The least recently used comes first.
@@ -136,8 +137,8 @@ class Pool:
         return None
 
     def _allocate(self, size: int, stream: int | None) -> _Block:
-        # Sizes vary with the routing, so leave some room for the next call.
-        size = _round_up(size, max(_SMALL_BYTES, 1 << size.bit_length() >> 4))
+        if not self._exact:  # Sizes vary with the routing, so leave some room for the next call.
+            size = _round_up(size, max(_SMALL_BYTES, 1 << size.bit_length() >> 4))
         address = ctypes.c_void_p()
         try:
             self._member.call(lib.xpd_alloc, size, ctypes.byref(address))
