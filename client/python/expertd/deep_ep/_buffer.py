@@ -1,0 +1,369 @@
+"""DeepEP's V1 interface."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._arguments import integer, integers
+from .._errors import InvalidError
+from . import _inputs, _routing, _sizes
+from ._groups import Groups
+from ._inputs import IDS, ROWS, WEIGHTS, is_ready, refuse
+from ._low_latency import Hook, LowLatency, Statistics, mode_of
+from ._normal import Normal, received
+from ._shapes import Shapes
+from ._sizes import Config
+from .utils import EventHandle, EventOverlap
+
+_TIMEOUT_SECONDS = 100.0
+_MAX_TOKENS = "num_max_dispatch_tokens_per_rank"
+
+
+class Buffer:
+    """Every rank of `group` constructs one, which reserves its bytes at once.
+
+    With `low_latency_mode`, that mode gets `num_rdma_bytes` and the normal mode `num_nvl_bytes`.
+    Otherwise the normal mode gets both. The first dispatch of each shape joins a group within
+    those bytes. The arguments about QPs, NVLink and fabrics have no effect: the daemon chooses.
+
+    `device` is expertd's addition. It defaults to the current GPU, or the CPU if there is none.
+    A GPU must be the current one during calls, because events are recorded there.
+    """
+
+    num_sms = 20
+
+    def __init__(
+        self,
+        group: Any,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+        *,
+        use_fabric: bool = False,
+        device: Any = None,
+        **unsupported: Any,
+    ) -> None:
+        if unsupported:
+            refuse("Buffer", unsupported)
+        self.group = group
+        self.num_nvl_bytes = nvl = integer("num_nvl_bytes", num_nvl_bytes, 0, sys.maxsize // 4)
+        self.num_rdma_bytes = rdma = integer("num_rdma_bytes", num_rdma_bytes, 0, sys.maxsize // 4)
+        self.low_latency_mode = bool(low_latency_mode)
+        self.explicitly_destroy = bool(explicitly_destroy)
+        self.enable_shrink = bool(enable_shrink)
+        names = "num_nvl_bytes", "num_rdma_bytes", "low_latency_mode", "enable_shrink"
+        agreed = {name: getattr(self, name) for name in names}
+        self._groups = groups = Groups(group, comm, device, agreed, _TIMEOUT_SECONDS)
+        self.rank, self.group_size = groups.rank, groups.ranks
+        self._device = groups.device
+        if low_latency_mode:
+            self._nvl = groups.reserve("num_nvl_bytes", nvl)
+            self._rdma = groups.reserve("num_rdma_bytes", rdma)
+        else:
+            self._nvl = self._rdma = groups.reserve("num_nvl_bytes + num_rdma_bytes", nvl + rdma)
+        self._normal = Normal(groups, self._nvl)
+        self._shapes = Shapes(groups, self._rdma, self.enable_shrink)
+
+    def destroy(self) -> None:
+        """Waits for this rank's work, and frees the buffer. Results stay valid."""
+        if not self.explicitly_destroy:
+            raise InvalidError("destroy() needs a buffer with explicitly_destroy=True")
+        self._groups.close()
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        """Callers ask this to learn whether FP8 works, which it always does."""
+        return True
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        """Sets the SMs of later configs. A group keeps those of its first dispatch."""
+        if integer("new_num_sms", new_num_sms, 2) % 2:
+            raise InvalidError(f"new_num_sms is {new_num_sms}, but must be even")
+        Buffer.num_sms = new_num_sms
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    @staticmethod
+    def get_dispatch_config(num_ranks: int) -> Config:
+        integer("num_ranks", num_ranks, 1, _inputs.MAX_RANKS)
+        return Config(Buffer.num_sms)
+
+    get_combine_config = get_dispatch_config
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        tokens = num_max_dispatch_tokens_per_rank
+        return _sizes.low_latency_hint(tokens, hidden, num_ranks, num_experts)
+
+    def get_comm_stream(self) -> Any:
+        """The stream of asynchronous calls, or None on the CPU."""
+        return self._groups.streams.private
+
+    def get_local_buffer_tensor(
+        self, dtype: Any, size: Any = None, offset: int = 0, use_rdma_buffer: bool = False
+    ) -> Tensor:
+        """The reserved bytes that no group has taken. Writing them cannot harm a transfer."""
+        self._groups.require_open()
+        if not isinstance(dtype, torch.dtype):
+            raise InvalidError(f"dtype is {dtype!r}, but must be a torch.dtype")
+        spare = (self._rdma if use_rdma_buffer else self._nvl).spare
+        if integer("offset", offset, 0, len(spare)) % dtype.itemsize:
+            raise InvalidError(f"offset is {offset}, but must be a multiple of {dtype.itemsize}")
+        room = (len(spare) - offset) // dtype.itemsize
+        shape = [room] if size is None else integers("size", size)
+        if min(shape, default=0) < 0 or math.prod(shape) > room:
+            raise InvalidError(f"size is {shape}, but there is room for {room} elements")
+        if not math.prod(shape):
+            return spare.new_empty(shape, dtype=dtype)
+        return spare[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+    def _run(
+        self, work: Any, inputs: object, previous: object, asynchronous: bool, privately: bool
+    ) -> tuple[Any, ...]:
+        self._groups.require_open()
+        if privately and (previous is None or not asynchronous):
+            raise InvalidError("allocate_on_comm_stream needs previous_event and async_finish")
+        run = self._groups.streams.run
+        results, event = run(work, inputs, asynchronous, privately, previous_event=previous)
+        return *results, event
+
+    def get_dispatch_layout(
+        self,
+        topk_idx: Tensor,
+        num_experts: int,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, ...]:
+        """Returns (tokens per rank, per node or None, per expert, is_token_in_rank, event)."""
+        experts = _inputs.take_experts("num_experts", num_experts, self.group_size)
+
+        def work() -> tuple[Any, ...]:
+            ids = _inputs.take_ids(topk_idx, self._device, "tokens")
+            _inputs.check_ids(ids, experts)
+            return _routing.layout(ids, experts, self.group_size)
+
+        return self._run(work, topk_idx, previous_event, async_finish, allocate_on_comm_stream)
+
+    def dispatch(
+        self,
+        x: Any,
+        handle: Any = None,
+        num_tokens_per_rank: Tensor | None = None,
+        num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None,
+        num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+        **unsupported: Any,
+    ) -> tuple[Any, ...]:
+        """Returns (recv_x, recv_topk_idx, recv_topk_weights, counts by expert, handle, event)."""
+        if unsupported:
+            refuse("dispatch", unsupported)
+        sms = _sms_of(config)
+        alignment = integer("expert_alignment", expert_alignment, 1)
+        capacity = integer("num_worst_tokens", num_worst_tokens, 0) or None
+        if handle is not None and not (topk_idx is None and topk_weights is None):
+            raise InvalidError("handle brings its routing, so pass no topk_idx or topk_weights")
+        if (topk_idx is None) != (topk_weights is None):
+            raise InvalidError("topk_idx and topk_weights come together or not at all")
+        if handle is None and capacity and topk_idx is None:
+            raise InvalidError("num_worst_tokens needs topk_idx")
+        inputs = x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
+
+        def work() -> tuple[Any, ...]:
+            if handle is None:
+                return self._normal.dispatch(*inputs, alignment, capacity, sms)
+            batch = self._normal.route_of(handle).repeat(*_inputs.take_rows(x, self._device))
+            return received(batch), None, None, None, None
+
+        return self._run(work, inputs, previous_event, async_finish, allocate_on_comm_stream)
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: Any,
+        topk_weights: Tensor | None = None,
+        bias: Any = None,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+        **unsupported: Any,
+    ) -> tuple[Any, ...]:
+        """Returns (combined_x, combined_topk_weights, event). The sums are not weighted."""
+        if unsupported:
+            refuse("combine", unsupported)
+        _sms_of(config)
+        route, inputs = self._normal.route_of(handle), (x, topk_weights, bias)
+        stream_arguments = previous_event, async_finish, allocate_on_comm_stream
+        return self._run(lambda: route.combine(*inputs), inputs, *stream_arguments)
+
+    def _require_low_latency(self) -> None:
+        self._groups.require_open()
+        if not self.low_latency_mode:
+            raise InvalidError("this call needs a buffer with low_latency_mode=True")
+
+    def _low_latency_mode_for(
+        self, x: Tensor, ids: Tensor, max_tokens: Any, experts: Any
+    ) -> LowLatency:
+        """Checks all that could be wrong before it joins, which involves the other ranks."""
+        self._require_low_latency()
+        max_tokens = integer(_MAX_TOKENS, max_tokens, 1, _inputs.MAX_TOKENS)
+        experts = _inputs.take_experts("num_experts", experts, self.group_size)
+        hidden = integer("the width of x", x.shape[1], 1, _inputs.MAX_HIDDEN)
+        _inputs.check_tokens(len(x), _MAX_TOKENS, max_tokens)
+        _inputs.check_ids(ids, experts)
+        return self._shapes.get((max_tokens, experts, ids.shape[1], hidden))
+
+    def _check_waits(self, name: str, waits: Any) -> None:
+        _inputs.require_output(name, waits, self._device, torch.int64, (self.group_size,))
+        if self._groups.where.capturing():
+            raise InvalidError(f"{name} makes the host wait, so it cannot be captured")
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        **unsupported: Any,
+    ) -> tuple[Any, Tensor, Any, EventOverlap, Hook | None]:
+        """Returns (recv_x, recv_count, handle, event, hook). It runs on the current stream."""
+        if unsupported:
+            refuse("low_latency_dispatch", unsupported)
+        if async_finish and return_recv_hook:
+            raise InvalidError("async_finish and return_recv_hook exclude each other")
+        format = _native.FORMAT_PLAIN
+        if use_fp8:
+            if use_ue8m0 and not round_scale:
+                raise InvalidError("use_ue8m0 needs round_scale")
+            format = _native.FORMAT_FP8_POW2 if round_scale else _native.FORMAT_FP8
+            format = _native.FORMAT_FP8_UE8M0 if use_ue8m0 else format
+
+        device, most, mode = self._device, num_max_dispatch_tokens_per_rank, None
+        if is_ready(x, device, ROWS[0]) and is_ready(topk_idx, device, IDS[0]):
+            rows, ids = x.shape, topk_idx.shape
+            if type(most) is type(num_experts) is int and len(rows) == len(ids) == 2:
+                if rows[0] == ids[0] <= most and not self._groups.closed:
+                    mode = self._shapes.joined.get((most, num_experts, ids[1], rows[1]))
+        if mode is None:
+            x = _inputs.take("x", x, device, ROWS, ("tokens", "hidden"))
+            topk_idx = _inputs.take_ids(topk_idx, device, len(x))
+            mode = self._low_latency_mode_for(x, topk_idx, most, num_experts)
+
+        counts, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
+        if counts is not None:
+            name = "cumulative_local_expert_recv_stats"
+            _inputs.require_output(name, counts, device, torch.int32, mode.shape[:1])
+        if waits is not None:
+            self._check_waits("dispatch_wait_recv_cost_stats", waits)
+        statistics = None if counts is None and waits is None else Statistics(counts, waits)
+        result, count, handle, hook = mode.dispatch(
+            x, topk_idx, format, statistics, return_recv_hook
+        )
+        return result, count, handle, EventOverlap(EventHandle() if async_finish else None), hook
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: Any,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+        **unsupported: Any,
+    ) -> tuple[Tensor, EventOverlap, Hook | None]:
+        """Returns (combined_x, event, hook). Rows travel as BF16, with or without `use_logfmt`."""
+        if unsupported:
+            refuse("low_latency_combine", unsupported)
+        if async_finish and return_recv_hook:
+            raise InvalidError("async_finish and return_recv_hook exclude each other")
+        mode, device = mode_of(handle, self._groups), self._device
+        choices = handle._tokens, mode.group.top_k
+        if zero_copy:
+            if use_logfmt:
+                raise InvalidError("use_logfmt and zero_copy exclude each other")
+            if handle._staging is None:
+                raise InvalidError("zero_copy needs get_next_low_latency_combine_buffer(handle)")
+            _inputs.take("x", x, device, ROWS, mode.shape, any_strides=True)
+            x = handle._staging
+        elif not (is_ready(x, device, ROWS[0]) and x.shape == mode.shape):
+            x = _inputs.take("x", x, device, ROWS, mode.shape)
+        if not (is_ready(topk_idx, device, IDS[0]) and topk_idx.shape == choices):
+            _inputs.take("topk_idx", topk_idx, device, IDS, choices)  # The handle has the routes.
+        if not (is_ready(topk_weights, device, WEIGHTS[0]) and topk_weights.shape == choices):
+            topk_weights = _inputs.take("topk_weights", topk_weights, device, WEIGHTS, choices)
+        if out is not None:
+            shape = choices[0], mode.shape[2]
+            if not (is_ready(out, device, ROWS[0]) and out.shape == shape):
+                _inputs.require_output("out", out, device, torch.bfloat16, shape)
+        if combine_wait_recv_cost_stats is not None:
+            self._check_waits("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
+        result, hook = mode.combine(
+            x, topk_weights, handle, out, combine_wait_recv_cost_stats, return_recv_hook
+        )
+        return result, EventOverlap(EventHandle() if async_finish else None), hook
+
+    def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
+        """The rows that this handle's `zero_copy` combines send in place of their `x`."""
+        self._require_low_latency()
+        return mode_of(handle, self._groups).staging(handle)
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """The modes have separate windows, so there is never anything to clean."""
+        self._require_low_latency()
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """Masks a rank for the whole group. Its own low-latency calls then raise."""
+        self._shapes.update_mask(rank_to_mask, mask)
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """Sets int32 `[ranks]` to 1 for each masked rank, on the current stream."""
+        self._shapes.query_mask(mask_status)
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        """Unmasks everyone. If any rank is masked, this waits until all ranks have called it."""
+        self._shapes.clean_mask(_TIMEOUT_SECONDS)
+
+
+def _sms_of(config: object) -> int:
+    if config is None:
+        return Buffer.num_sms
+    if not isinstance(config, Config):
+        raise InvalidError(f"config is a {type(config).__name__}, but must be a Config")
+    return config._sms

@@ -1,0 +1,311 @@
+"""DeepEP's V2 interface."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import integer
+from .._errors import InvalidError
+from . import _elastic, _inputs, _sizes, _transfer
+from ._elastic import Elastic
+from ._ep_handle import EPHandle
+from ._groups import Groups, rank_and_size
+from ._guard import guard
+from ._inputs import refuse
+from .utils import EventHandle
+
+_OVERLAP_SMS = 20
+_MAX_TOKENS = "num_max_tokens_per_rank"
+
+
+class ElasticBuffer:
+    """Every rank of `group` constructs one, which reserves its bytes at once.
+
+    Rows always arrive in the `deterministic` order, and all ranks form one scale-up domain. The
+    arguments about QPs, service levels, CPU bytes and the hybrid mode have no effect. `device` is
+    as for `Buffer`.
+    """
+
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: int = 300,
+        num_gpu_timeout_secs: int = 100,
+        explicitly_destroy: bool = False,
+        *,
+        device: Any = None,
+        **unsupported: Any,
+    ) -> None:
+        if unsupported:
+            refuse("ElasticBuffer", unsupported)
+        most = integer(_MAX_TOKENS, num_max_tokens_per_rank, 0, _inputs.MAX_TOKENS)
+        if num_bytes is None:
+            num_bytes = self.get_buffer_size_hint(group, most, hidden, num_topk)
+        self.group = group
+        self.num_bytes = integer("num_bytes", num_bytes, 1, sys.maxsize // 4)
+        self.num_max_tokens_per_rank = most
+        self.deterministic = bool(deterministic)
+        self.allow_hybrid_mode = bool(allow_hybrid_mode)
+        self.allow_multiple_reduction = bool(allow_multiple_reduction)
+        self.prefer_overlap_with_compute = bool(prefer_overlap_with_compute)
+        self.explicitly_destroy = bool(explicitly_destroy)
+        names = _MAX_TOKENS, "num_bytes", "allow_multiple_reduction"
+        self._groups = groups = Groups(
+            group,
+            None,
+            device,
+            {name: getattr(self, name) for name in names},
+            timeout=integer("num_gpu_timeout_secs", num_gpu_timeout_secs, 1),
+            join_timeout=integer("num_cpu_timeout_secs", num_cpu_timeout_secs, 1),
+        )
+        self.rank_idx, self.num_ranks = groups.rank, groups.ranks
+        self.num_scaleout_ranks, self.num_scaleup_ranks = 1, groups.ranks
+        self._reservation = groups.reserve("num_bytes", self.num_bytes)
+        self._joined: list[Elastic] = []
+        if groups.where.is_gpu:
+            guard(groups.first)  # It runs the barriers.
+
+    def destroy(self) -> None:
+        """Waits for this rank's work, and frees the buffer. Results stay valid."""
+        if not self.explicitly_destroy:
+            raise InvalidError("destroy() needs a buffer with explicitly_destroy=True")
+        self._groups.close()
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: Any,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        ranks = rank_and_size(group)[1]
+        return _sizes.elastic_hint(ranks, num_max_tokens_per_rank, hidden, num_topk)
+
+    @staticmethod
+    def capture() -> EventHandle:
+        return EventHandle()
+
+    def get_comm_stream(self) -> Any:
+        """The stream of asynchronous calls, or None on the CPU."""
+        return self._groups.streams.private
+
+    def get_theoretical_num_sms(
+        self, num_experts: int, num_topk: int, *bandwidths: Any, **more_bandwidths: Any
+    ) -> int:
+        """A few SMs with `prefer_overlap_with_compute`, and otherwise all of them."""
+        if self.prefer_overlap_with_compute or not self._groups.where.is_gpu:
+            return _OVERLAP_SMS
+        sms: int = torch.cuda.get_device_properties(self._groups.device).multi_processor_count
+        return max(sms - sms % 2, 4)
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        """The daemon has one endpoint for each peer, however many SMs there are."""
+        return 1
+
+    def barrier(
+        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
+    ) -> None:
+        """Holds the current stream, after this buffer's earlier calls, until every rank is here."""
+        groups = self._groups
+        groups.require_open()
+        if with_cpu_sync and groups.where.capturing():
+            raise InvalidError("with_cpu_sync cannot be captured")
+        if with_cpu_sync and groups.where.is_gpu:
+            torch.cuda.synchronize(groups.device)
+        groups.streams.follow()
+        groups.first.barrier()
+        if with_cpu_sync:
+            groups.first.wait()
+
+    def _for_shape(
+        self, experts: int, top_k: int, hidden: int, max_tokens: int, sms: int
+    ) -> Elastic:
+        for each in self._joined:
+            group = each.rows
+            same = (group.experts, group.top_k, group.hidden) == (experts, top_k, hidden)
+            if same and max_tokens <= group.max_tokens:
+                return each
+        if max_tokens <= self.num_max_tokens_per_rank:
+            max_tokens = self.num_max_tokens_per_rank
+        else:  # It may grow by the step, and each group costs memory.
+            max_tokens = 1 << (max_tokens - 1).bit_length()
+        sms = sms or self.get_theoretical_num_sms(experts, top_k)
+        shape = {"experts": experts, "top_k": top_k, "max_tokens": max_tokens}
+        unfolded = not self.allow_multiple_reduction
+        self._joined.append(
+            Elastic(self._groups, self._reservation, unfolded, sms, hidden, **shape)
+        )
+        return self._joined[-1]
+
+    def _check_handle(self, handle: object) -> None:
+        if not isinstance(handle, EPHandle):
+            raise InvalidError(f"handle is a {type(handle).__name__}, but must be an EPHandle")
+        handle._route.require_of(self._groups)
+
+    def _run(
+        self, work: Any, inputs: object, asynchronous: bool, privately: bool, **previous: object
+    ) -> tuple[Any, ...]:
+        self._groups.require_open()
+        if previous["previous_event"] is not None and not privately:
+            raise InvalidError("previous_event needs allocate_on_comm_stream")
+        results, event = self._groups.streams.run(work, inputs, asynchronous, privately, **previous)
+        return *results, event
+
+    def dispatch(
+        self,
+        x: Any,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+        **unsupported: Any,
+    ) -> tuple[Any, ...]:
+        """Returns (recv_x, recv_topk_idx, recv_topk_weights, handle, event)."""
+        if unsupported:
+            refuse("dispatch", unsupported)
+        device, totals = self._groups.device, cumulative_local_expert_recv_stats
+        sms = integer("num_sms", num_sms, 0)
+        if handle is None:
+            experts = _inputs.take_experts("num_experts", num_experts, self.num_ranks)
+            most, alignment = num_max_tokens_per_rank, expert_alignment
+            most = self.num_max_tokens_per_rank if most is None else most
+            most = integer(_MAX_TOKENS, most, 1, _inputs.MAX_TOKENS)
+            alignment = 1 if alignment is None else alignment
+            alignment = integer("expert_alignment", alignment, 1, _inputs.MAX_ALIGNMENT)
+        else:
+            self._check_handle(handle)
+            if topk_idx is not None or do_cpu_sync:
+                raise InvalidError("handle brings its routing, so pass no topk_idx or do_cpu_sync")
+            _require_repeated(
+                handle,
+                do_expand=bool(do_expand),
+                num_experts=num_experts,
+                expert_alignment=expert_alignment,
+                num_max_tokens_per_rank=num_max_tokens_per_rank,
+            )
+            experts = handle.num_experts
+        if totals is not None:
+            name, local = "cumulative_local_expert_recv_stats", experts // self.num_ranks
+            _inputs.require_output(name, totals, device, torch.int32, (local,))
+
+        def take_weights(ids: Tensor) -> Tensor | None:
+            if topk_weights is None:
+                return None
+            return _inputs.take("topk_weights", topk_weights, device, _inputs.WEIGHTS, ids.shape)
+
+        def fresh(rows: Tensor, scales: Tensor | None) -> tuple[Any, ...]:
+            assert most is not None and alignment is not None
+            ids = _inputs.take_ids(topk_idx, device, len(rows)).long()
+            weights = take_weights(ids)
+            _inputs.check_tokens(len(rows), _MAX_TOKENS, most)
+            _inputs.check_ids(ids, experts)
+            if blocks := do_cpu_sync is None or bool(do_cpu_sync):
+                _transfer.require_blocking_allowed(self._groups, "do_cpu_sync=False")
+            if do_handle_copy:
+                ids = ids.clone()
+            elif _inputs.is_ready(topk_idx, device, (torch.int64,)):
+                ids = topk_idx
+            return self._for_shape(experts, ids.shape[1], rows.shape[1], most, sms).dispatch(
+                rows,
+                scales,
+                ids,
+                weights,
+                expand=bool(do_expand),
+                blocks=blocks,
+                alignment=alignment,
+                max_tokens=most,
+            )
+
+        def repeated(rows: Tensor, scales: Tensor | None) -> tuple[Any, ...]:
+            assert handle is not None
+            weights = take_weights(handle.topk_idx)
+            batch = handle._route.repeat(rows, scales)
+            if weights is not None:
+                owner = next(each for each in self._joined if each.rows is handle._route.group)
+                weights = owner.send_weights(handle, weights)
+            return batch, weights, handle
+
+        def work() -> tuple[Any, ...]:
+            send = fresh if handle is None else repeated
+            batch, weights, made = send(*_inputs.take_rows(x, device))
+            rows, scales = batch.rows, batch.scales
+            if totals is not None:
+                totals.add_(batch.counts)
+            if do_expand and do_zero_padding:
+                _elastic.zero_gaps(made, rows, scales, weights)
+            if scales is not None and use_tma_aligned_col_major_sf:
+                scales = _elastic.column_major(scales)
+            return rows if scales is None else (rows, scales), batch.ids, weights, made
+
+        return self._run(
+            work,
+            (x, topk_idx, topk_weights, totals, handle),
+            async_with_compute_stream,
+            allocate_on_comm_stream,
+            previous_event=previous_event,
+            previous_event_before_epilogue=previous_event_before_epilogue,
+        )
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: EPHandle,
+        topk_weights: Tensor | None = None,
+        bias: Any = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        **unsupported: Any,
+    ) -> tuple[Any, ...]:
+        """Returns (combined_x, combined_topk_weights, event). The sums are not weighted."""
+        if unsupported:
+            refuse("combine", unsupported)
+        self._check_handle(handle)
+        return self._run(
+            lambda: handle._route.combine(x, topk_weights, bias),
+            (x, topk_weights, bias, handle),
+            async_with_compute_stream,
+            allocate_on_comm_stream,
+            previous_event=previous_event,
+            previous_event_before_epilogue=previous_event_before_epilogue,
+        )
+
+
+def _require_repeated(handle: EPHandle, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None and value != getattr(handle, name):
+            raise InvalidError(f"{name} is {value}, but handle has {getattr(handle, name)}")

@@ -1,0 +1,43 @@
+"""Ends the process when a group fails. A graph's replay has no call that could raise."""
+
+import contextlib
+import ctypes
+import os
+import threading
+import time
+from typing import Any
+
+from .._errors import Error, InterruptError
+from .._group import Group, _info
+from .._member import Member
+from .._native import lib
+
+_POLL_SECONDS = 0.001
+EXIT_STATUS = 70
+
+
+def guard(group: Group) -> None:
+    """Watches the group until it closes."""
+    arguments = group._member, f"rank {group.rank} of group {group.name}"
+    threading.Thread(target=_watch, args=arguments, name="expertd-guard", daemon=True).start()
+
+
+def _watch(member: Member, who: str) -> None:
+    def check(pointer: Any) -> int:
+        # Unless it has failed, xpd_check() would take a report that is meant for the caller.
+        return word.value and int(lib.xpd_check(pointer))
+
+    try:
+        word = ctypes.c_uint32.from_address(_info(member).failure)
+        while True:
+            member.call(check)
+            time.sleep(_POLL_SECONDS)
+    except InterruptError:
+        return  # The caller has its KeyboardInterrupt.
+    except Error as error:
+        if member.closed:
+            return
+        text = f"expertd: {who} ends its process, as its results are undefined: {error}\n"
+        with contextlib.suppress(OSError):
+            os.write(2, text.encode(errors="replace"))
+        os._exit(EXIT_STATUS)  # Exit handlers would leave time to send those results.

@@ -1,0 +1,119 @@
+"""Arguments are converted where that is exact, and otherwise refused by name."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import _arguments, _dtypes
+from .._errors import InvalidError, UnsupportedError
+
+Shape = tuple[int | str, ...]  # Text names an extent that is free.
+Kind = tuple[tuple[Any, ...], tuple[Any, ...]]  # Dtypes as they are; those that widen to the first.
+
+ROWS: Kind = (torch.bfloat16,), ()
+FP8: Kind = (torch.float8_e4m3fn,), ()
+SCALES: Kind = (torch.float32, torch.int32), (torch.bfloat16, torch.float16)
+WEIGHTS: Kind = (torch.float32,), (torch.bfloat16, torch.float16)
+IDS: Kind = (
+    (torch.int64, torch.int32),
+    (torch.int16, torch.int8, torch.uint32, torch.uint16, torch.uint8),
+)
+FLAGS: Kind = (torch.bool,), ()
+
+MAX_EXPERTS, MAX_TOP_K, MAX_HIDDEN, MAX_TOKENS, MAX_RANKS = 4096, 32, 32768, 65536, 1024
+MAX_ALIGNMENT = 65536
+
+
+def refuse(call: str, keywords: dict[str, Any]) -> NoReturn:
+    raise UnsupportedError(f"expertd's {call}() does not support {', '.join(keywords)}")
+
+
+def _require(name: str, tensor: Any, dtypes: tuple[Any, ...], shape: Shape) -> None:
+    if not isinstance(tensor, Tensor):
+        raise InvalidError(f"{name} is a {type(tensor).__name__}, but must be a torch tensor")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise InvalidError(f"{name} is a sparse, nested or meta tensor, but must be dense")
+    if tensor.dtype not in dtypes:
+        found, wanted = _dtypes.name_of(tensor.dtype), " or ".join(map(_dtypes.name_of, dtypes))
+        raise InvalidError(f"{name} has dtype {found}, but must be {wanted}")
+    if tensor.ndim != len(shape) or any(
+        isinstance(b, int) and a != b for a, b in zip(tensor.shape, shape, strict=True)
+    ):
+        wanted = ", ".join(map(str, shape))
+        raise InvalidError(f"{name} has shape {list(tensor.shape)}, but must be [{wanted}]")
+
+
+def is_ready(tensor: Any, device: Any, dtypes: tuple[Any, ...]) -> bool:
+    """Whether a kernel can use it as it is, shape apart. This is the hot path's only check."""
+    return bool(
+        type(tensor) is Tensor
+        and tensor.dtype in dtypes
+        and tensor.device == device
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    )
+
+
+def take(
+    name: str, tensor: Any, device: Any, kind: Kind, shape: Shape, any_strides: bool = False
+) -> Tensor:
+    """An input, on the device, in a dtype that the kernels take, and contiguous."""
+    native, widened = kind
+    _require(name, tensor, native + widened, shape)
+    if tensor.device != device and device.type == "cuda":
+        if torch.cuda.is_current_stream_capturing():
+            raise InvalidError(f"{name} is on {tensor.device}, but a graph needs it on {device}")
+    dtype = tensor.dtype if tensor.dtype in native else native[0]
+    tensor = tensor.detach().resolve_neg().to(device, dtype)
+    return tensor if any_strides else tensor.contiguous()
+
+
+def require_output(name: str, tensor: Any, device: Any, dtype: Any, shape: Shape) -> None:
+    """An output may have any strides that give each element its own place."""
+    _require(name, tensor, (dtype,), shape)
+    if tensor.device != device:
+        raise InvalidError(f"{name} is on {tensor.device}, but the buffer is on {device}")
+    if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise InvalidError(f"{name} is an expanded tensor, so it cannot be written")
+
+
+def take_rows(x: Any, device: Any) -> tuple[Tensor, Tensor | None]:
+    """BF16 rows, or FP8 rows and their scales."""
+    scales = None
+    if not isinstance(x, tuple | list):
+        rows = take("x", x, device, ROWS, ("tokens", "hidden"))
+    elif len(x) != 2:
+        raise InvalidError(f"x has {len(x)} items, but must be a tensor, or FP8 rows and scales")
+    else:
+        rows = take("x[0]", x[0], device, FP8, ("tokens", "hidden"))
+        scales = take("x[1]", x[1], device, SCALES, (len(rows), "words"), any_strides=True)
+        _arguments.integer("the width of x[1]", scales.shape[1], 1, -(-rows.shape[1] // 4))
+    _arguments.integer("the width of x", rows.shape[1], 1, MAX_HIDDEN)
+    return rows, scales
+
+
+def take_ids(topk_idx: Any, device: Any, tokens: int | str) -> Tensor:
+    ids = take("topk_idx", topk_idx, device, IDS, (tokens, "top_k"))
+    _arguments.integer("the width of topk_idx", ids.shape[1], 1, MAX_TOP_K)
+    return ids
+
+
+def take_experts(name: str, experts: Any, ranks: int) -> int:
+    count = _arguments.integer(name, experts, 1, MAX_EXPERTS)
+    if count % ranks:
+        raise InvalidError(f"{name} is {count}, but must be a multiple of the {ranks} ranks")
+    return count
+
+
+def check_ids(ids: Tensor, experts: int) -> None:
+    """A GPU's ids are checked by the kernel, which skips bad ones for a later call to report."""
+    if not ids.is_cuda and ids.numel() and (ids.min() < -1 or ids.max() >= experts):
+        bad = int(ids[(ids < -1) | (ids >= experts)][0])
+        raise InvalidError(f"topk_idx holds {bad}, but ids must be from -1 to {experts - 1}")
+
+
+def check_tokens(tokens: int, name: str, most: int) -> None:
+    if tokens > most:
+        raise InvalidError(f"x has {tokens} tokens, but {name} is {most}")
