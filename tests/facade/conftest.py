@@ -1,0 +1,92 @@
+"""Eight rank processes serve every test here, and keep their process groups and buffers."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from zygote import Zygote
+
+from harness.pool import Pool
+
+HERE = Path(__file__).parent
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+START_TIMEOUT = 120  # On a GPU host, each rank imports torch for itself.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent == HERE:  # Or each of xdist's workers would start its own ranks.
+            item.add_marker(pytest.mark.xdist_group("facade"))
+
+
+class Processes:
+    def __init__(self, zygote, folders):
+        self._pool, self._zygote, self._folders, self._team = Pool(), zygote, folders, None
+
+    def start(self, count, nodes=1, flags=()):
+        """New ranks in a gloo group on loopback, and their daemons."""
+        from facade_tools import enter
+
+        daemon = self._pool.daemon(*flags, nodes=nodes)
+        with mock.patch("harness.pool.Forked", self._zygote.fork):
+            self._team = self._pool.team("cpu-daemon", count, daemon, fresh=True)
+        store = str(self._folders.mktemp("facade") / "store")
+        self._team.run(lambda me: enter(me, count, store), START_TIMEOUT)
+        return self._team
+
+    def first(self, count, device):
+        """The first ranks of the eight, which are replaced if a test left any of them stuck."""
+        if self._team and any(worker.calls for worker in self._team.workers.values()):
+            self._pool.end_test()
+            self._team = None
+        team = (self._team or self.start(8)).only(*range(count))
+        team.run(lambda me: me.use(count, device))
+        return team
+
+    def close(self):
+        self._pool.end_test()
+        self._pool.close()
+
+
+@pytest.fixture(scope="session")
+def zygote():
+    started = Zygote()
+    yield started
+    started.close()
+
+
+@pytest.fixture(scope="session")
+def lasting(zygote, tmp_path_factory):
+    processes = Processes(zygote, tmp_path_factory)
+    yield processes
+    processes.close()
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[2, 4, 8])
+def ranks(request, lasting, device):
+    return lasting.first(request.param, device)
+
+
+@pytest.fixture
+def two(lasting, device):
+    return lasting.first(2, device)
+
+
+@pytest.fixture
+def new_ranks(zygote, tmp_path_factory):
+    """Starts ranks for this test alone, which it may kill."""
+    processes = Processes(zygote, tmp_path_factory)
+
+    def start(count, device, **options):
+        team = processes.start(count, **options)
+        team.run(lambda me: me.use(count, device))
+        return team
+
+    yield start
+    processes.close()

@@ -1,0 +1,152 @@
+"""Lost and silent ranks, with and without enable_shrink."""
+
+import numpy as np
+import pytest
+from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, run, same
+
+from expertd.deep_ep import _buffer, _guard
+from harness.gpu import UNDER_MPS
+from harness.pool import TIMEOUT, until
+from harness.rank import fails
+
+kills = pytest.mark.skipif(UNDER_MPS, reason="killing a client of MPS can take down the others")
+
+
+def prepare(side, shrink):
+    """A low-latency pair and a query of the masks: on a GPU, as a graph."""
+    side.own = buffer = side.new_buffer(0, side.hint(), True, enable_shrink=shrink)
+    side.sent = traffic = side.padded(0, tokens=MAX_TOKENS, identity=True)
+    x, ids, weights = side.inputs(traffic)
+    status = side.zeros(side.ranks)
+
+    def step():
+        rows, counts, handle, _, _ = buffer.low_latency_dispatch(
+            x, ids, MAX_TOKENS, side.experts, use_fp8=False
+        )
+        combined = buffer.low_latency_combine(rows, ids, weights, handle)[0]
+        if shrink:
+            buffer.low_latency_query_mask_buffer(status)
+        return rows, counts, combined, status
+
+    side.step = step
+
+
+def capture(side):
+    side.step = side.replays(side.step)
+    check_without(side)
+
+
+def check_without(side, *masked):
+    ids = [np.where(np.isin(each // LOCAL, masked), -1, each) for each in side.sent.ids]
+    for rank in masked:
+        ids[rank][:] = -1
+    traffic = side.sent.but(ids=ids)
+    rows, counts, combined, status = side.step()
+    same("recv_count", counts, traffic.arrivals(side.rank).counts)
+    side.check_rows(traffic, rows)
+    side.check_sums(traffic, combined, unfolded=True)
+    same("mask_status", status, np.isin(np.arange(side.ranks), masked))
+
+
+def query(side):
+    status = side.zeros(side.ranks) + 7
+    assert side.own.low_latency_query_mask_buffer(status) is None
+    return status.tolist()
+
+
+def test_a_masked_rank_is_skipped_until_all_clean_their_masks(ranks):
+    count, survivors = len(ranks.workers), ranks.without(1)
+
+    def start(side):
+        prepare(side, True)
+        check_without(side)
+        side.own.low_latency_clean_mask_buffer()
+        side.own.low_latency_update_mask_buffer(1, False)
+
+    def go_on(side):
+        side.own.low_latency_update_mask_buffer(1, True)
+        assert query(side) == [0, 1] + [0] * (count - 2)
+        check_without(side, 1)
+        with fails("unsupported", "low_latency_clean_mask_buffer"):
+            side.own.low_latency_update_mask_buffer(1, False)
+
+    def find_out(side):
+        with fails("rank_lost", "masked"):
+            side.step()
+
+    def recover(side):
+        side.own.low_latency_clean_mask_buffer()
+        assert query(side) == [0] * count
+        check_without(side)
+        side.barrier()
+        side.own.destroy()
+
+    run(ranks, start)
+    run(survivors, go_on)
+    run(ranks.only(1), find_out)
+    run(ranks, recover)
+
+
+@kills
+def test_with_shrink_replays_go_on_without_a_dead_rank(new_ranks, device):
+    team = new_ranks(2, device)
+    run(team, lambda side: (prepare(side, True), capture(side)))
+    team.workers[1].kill()
+
+    def go_on(side):
+        check_without(side, 1)
+        _buffer._TIMEOUT_SECONDS = 0.1
+        side.own.low_latency_clean_mask_buffer()  # Nobody comes back.
+        assert query(side) == [0, 1]
+        check_without(side, 1)
+        side.own.destroy()
+
+    run(team.only(0), go_on)
+
+
+@kills
+def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, device):
+    team = new_ranks(2, device)
+
+    def start(side):
+        prepare(side, False)
+        capture(side)
+        if not side.on_gpu:  # Only a GPU's groups are guarded unasked.
+            _guard.guard(*(mode.group for mode in side.own._shapes.joined.values()))
+
+    def replay(side):
+        if side.on_gpu:
+            side.step()
+            side.finish()
+        else:
+            with fails("rank_lost", "rank 1"):
+                side.step()
+
+    run(team, start)
+    survivor = team.workers[0]
+    team.workers[1].kill()
+    until(lambda: all(g["state"] != "running" for g in team.daemon.groups()[0]), "groups fail")
+    run(team.only(0), lambda side: side.finish())  # A peer's exit alone ends nobody.
+    team.only(0).start(lambda me: replay(me.side))
+    assert survivor.process.wait(TIMEOUT) == _guard.EXIT_STATUS
+    survivor.killed = True
+    message = survivor.output().splitlines()[-1]
+    assert message.startswith("expertd: rank 0 of group") and "rank 1" in message
+
+
+def test_a_silent_rank_makes_a_fresh_dispatch_time_out(new_ranks):
+    team = new_ranks(2, "cpu")
+
+    def start(side):
+        _buffer._TIMEOUT_SECONDS = 0.2
+        side.own = side.new_buffer(NVL_BYTES)
+        # Joins without an operation, which a loaded machine could delay that long.
+        side.own._normal._group(side.experts, TOP_K, HIDDEN, 20)
+
+    def wait_alone(side):
+        with pytest.raises(RuntimeError, match="rank 1") as caught:
+            side.normal_round(side.traffic(0, "by_token"), side.own)
+        assert caught.value.status == "timeout"
+
+    run(team, start)
+    run(team.only(0), wait_alone)

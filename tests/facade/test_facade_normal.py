@@ -1,0 +1,207 @@
+"""V1's normal mode."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, run, same
+
+from harness.rank import fails
+from harness.reference import Shape
+
+
+def flags_of(traffic, rank):
+    homes = np.where(traffic.ids[rank] >= 0, traffic.shape.homes[traffic.ids[rank]], -1)
+    return (homes[:, :, None] == np.arange(traffic.shape.ranks)).any(1)
+
+
+def test_layout_counts_a_token_once_for_each_rank(ranks):
+    def check(side):
+        traffic = side.traffic(0, "by_token")
+        ids, flags = traffic.ids[side.rank], flags_of(traffic, side.rank)
+        *found, event = side.buffer.get_dispatch_layout(side.tensor(ids), side.experts)
+        by_rank, by_node, by_expert, in_rank = found
+        assert by_node is None and event.event is None
+        assert (by_rank.dtype, by_expert.dtype) == (torch.int32, torch.int32)
+        assert in_rank.dtype == torch.bool and in_rank.is_contiguous()
+        same("is_token_in_rank", in_rank, flags)
+        same("num_tokens_per_rank", by_rank, flags.sum(0))
+        same("num_tokens_per_expert", by_expert, np.bincount(ids[ids >= 0], minlength=side.experts))
+
+    run(ranks, check)
+
+
+@pytest.mark.parametrize("format", ["plain", "prequantised"])
+def test_dispatch_gives_rows_choices_counts_and_a_handle_to_repeat(ranks, format):
+    def check(side):
+        traffic = side.traffic(1, "by_token", format=format, given_words=5)
+        at = traffic.arrivals(side.rank)
+        rows, ids, weights, counts, handle, event = side.dispatch(
+            *side.inputs(traffic), expert_alignment=4
+        )
+        side.check_rows(traffic, rows)
+        side.check_choices(traffic, ids, weights)
+        assert counts == aligned(at.counts, 4) and event.event is None
+        if format != "plain":
+            assert rows[1].dtype == torch.int32 and rows[1].is_contiguous()
+        matrix = np.stack([traffic.arrivals(r).source_counts for r in range(side.ranks)], 1)
+        assert len(handle) == 6 and handle[0].dtype == torch.int32
+        same("handle[0]", handle[0], matrix.cumsum(0))
+
+        side.normal_round(side.traffic(2, "by_token"))  # The handle outlasts other traffic.
+        for seed, again in enumerate(["prequantised", "plain"], 10):
+            other = traffic.but(seed=seed, format=again)
+            x = side.inputs(other)[0]
+            if again != "plain":
+                x = x[0], x[1].view(torch.float32)
+            repeated, *nothing, _ = side.buffer.dispatch(x, handle)
+            assert nothing == [None] * 4
+            assert again == "plain" or repeated[1].dtype == torch.float32
+            side.check_rows(other, repeated)
+            side.check_sums(other, side.buffer.combine(side.expert_rows(other), handle)[0])
+        side.check_rows(traffic, rows)  # Results are fresh allocations.
+
+    run(ranks, check)
+
+
+def test_combine_adds_biases_then_ranks_and_sums_weights_by_slot(ranks):
+    def check(side):
+        traffic = side.traffic(3, "by_token", tokens=9, empty=0.5)
+        traffic.ids[0][0] = -1  # Rank 0 has a token that goes nowhere.
+        handle = side.dispatch(*side.inputs(traffic))[4]
+        biases = traffic.biases(side.rank, 2)
+        payloads = [
+            np.random.default_rng(r).integers(-(2**20), 2**20, (traffic.arrivals(r).rows, TOP_K))
+            for r in range(side.ranks)
+        ]
+        payload = side.tensor(payloads[side.rank].astype(np.float32) / 1024)
+        for count, bias in enumerate([None, side.tensor(biases[0]), [*map(side.tensor, biases)]]):
+            rows, weights = np.zeros((9, HIDDEN), np.float32), np.zeros((9, TOP_K))
+            for each in biases[:count]:
+                rows += each.astype(np.float32)
+            for rank in range(side.ranks):
+                at = traffic.arrivals(rank)
+                ours = at.source == side.rank
+                tokens, first = np.unique(at.token[ours], return_index=True)
+                rows[tokens] += traffic.expert_rows(rank)[at.row[ours][first]].astype(np.float32)
+                weights[tokens] += payloads[rank][at.row[ours][first]] / 1024
+            combined, summed, _ = side.buffer.combine(
+                side.expert_rows(traffic), handle, payload if count else None, bias
+            )
+            same("combined_x", combined, traffic.shape.cast(rows))
+            if count:
+                same("combined_topk_weights", summed, weights)
+            else:
+                assert summed is None
+
+    run(ranks, check)
+
+
+def test_nothing_may_be_sent_or_received(ranks):
+    def check(side):
+        for traffic in (
+            side.traffic(4, "by_token", tokens=0),
+            side.traffic(4, "by_token", empty=1),
+        ):
+            handle = side.normal_round(traffic)
+            none = side.zeros(0, TOP_K, dtype=torch.float32)
+            weights = side.buffer.combine(side.expert_rows(traffic), handle, none)[1]
+            same("weights", weights, np.zeros((traffic.tokens(side.rank), TOP_K)))
+
+    run(ranks, check)
+
+
+def test_is_token_in_rank_decides_the_routing(ranks):
+    def check(side):
+        traffic = side.traffic(5, "by_token", tokens=MAX_TOKENS)
+        x, ids, weights = side.inputs(traffic)
+        fewer = traffic.but(ids=[np.where(each // LOCAL == 1, -1, each) for each in traffic.ids])
+        flags = side.tensor(flags_of(fewer, side.rank))
+        found = side.dispatch(x, ids, weights, is_token_in_rank=flags)
+        side.check_rows(fewer, found[0])
+        side.check_choices(fewer, *found[1:3])
+        with fails("unsupported", "is_token_in_rank"):
+            side.dispatch(x, side.inputs(fewer)[1], weights, is_token_in_rank=flags | True)
+
+        buffer = side.new_buffer(NVL_BYTES)
+        rows, no_ids, no_weights, counts, handle, _ = side.dispatch(
+            x, ids, None, buffer, topk_idx=None, expert_alignment=2
+        )
+        assert no_ids is None and no_weights is None
+        assert counts == aligned(traffic.arrivals(side.rank).counts, 2)
+        side.check_rows(traffic, rows)
+        side.check_sums(traffic, buffer.combine(side.expert_rows(traffic), handle)[0])
+        buffer.destroy()
+
+    run(ranks, check)
+
+
+def test_num_worst_tokens_lets_a_graph_hold_the_pair(ranks):
+    def check(side):
+        worst = side.ranks * MAX_TOKENS
+
+        def make(seed):
+            return side.traffic(seed, "by_token", tokens=6, output={"capacity": worst})
+
+        static = [*side.inputs(make(6)), side.expert_rows(make(6))]
+
+        def step():
+            rows, ids, weights, counts, handle, event = side.dispatch(
+                *static[:3], num_worst_tokens=worst, async_finish=True
+            )
+            assert counts == []
+            event.current_stream_wait()
+            return rows, ids, weights, side.buffer.combine(static[3], handle)[0]
+
+        replay = side.replays(step)
+        for traffic in map(make, (7, 8)):
+            fresh = *side.inputs(traffic), side.expert_rows(traffic)
+            for old, new in zip(static, fresh, strict=True):
+                old.copy_(new)
+            rows, ids, weights, combined = replay()
+            side.check_rows(traffic, rows)
+            side.check_choices(traffic, ids, weights)
+            side.check_sums(traffic, combined)
+
+    run(ranks, check)
+
+
+def test_a_small_buffer_moves_a_large_batch_in_rounds(two):
+    def check(side):
+        buffer = side.new_buffer(48 << 20 if side.on_gpu else 12 << 20)
+        shape = dataclasses.replace(side.shape, hidden=8192, max_tokens=1 << 16)
+        tokens = (1500 if side.on_gpu else 250), 3  # More than the rows that half of it holds.
+        side.normal_round(side.traffic(9, "by_token", tokens=tokens, shape=shape), buffer)
+        (group,) = buffer._normal._by_shape.values()
+        assert group.round_rows < tokens[0]
+        many = side.zeros(group.max_tokens + 1, TOP_K)
+        rows = side.zeros(1, 1, dtype=torch.bfloat16).expand(len(many), 8)
+        with pytest.warns(RuntimeWarning, match="used up"):
+            with fails("invalid", "num_nvl_bytes", group.max_tokens):
+                side.dispatch(rows, many, many.float(), buffer)
+        buffer.destroy()
+
+    run(two, check)
+
+
+def test_ten_ranks_on_two_nodes_are_internode(new_ranks):
+    def check(side):
+        shape = Shape(10, 20, 13, 24, MAX_TOKENS)
+        buffer = side.new_buffer(NVL_BYTES, NVL_BYTES, True)
+        traffic = side.traffic(0, "by_token", shape=shape)
+        flags = flags_of(traffic, side.rank)
+        by_node = buffer.get_dispatch_layout(side.inputs(traffic)[1], 20)[1]
+        same("by node", by_node, [flags[:, :8].any(1).sum(), flags[:, 8:].any(1).sum()])
+        handle = side.normal_round(traffic, buffer)
+        assert len(handle) == 10
+        same("handle[-4]", handle[-4], traffic.arrivals(side.rank).source_counts.cumsum())
+        # 10 ranks of 13 weights need many rows of 24 columns.
+        received = side.dispatch(*side.inputs(traffic), buffer, 20)
+        weights = buffer.combine(received[0], received[4], received[2])[1]
+        same("weights", weights, np.nan_to_num(traffic.weights[side.rank]))
+        side.low_latency_round(side.padded(1, shape=shape), buffer)
+        side.barrier()
+        buffer.destroy()
+
+    run(new_ranks(10, "cpu", nodes=2), check)
