@@ -169,7 +169,7 @@ def test_an_id_out_of_range_is_reported(two):
         x, ids, _ = side.inputs(side.padded(0, tokens=3))
         side.low_latency_round(side.padded(0))
         with fails("invalid", 99):
-            for each in (ids * 0 + 99, ids):  # On a GPU, the next dispatch reports it.
+            for each in (ids * 0 + 99, *[ids] * 16):  # On a GPU, a later dispatch reports it.
                 side.buffer.low_latency_dispatch(x, each, MAX_TOKENS, side.experts)
                 side.finish()
         side.low_latency_round(side.padded(1))

@@ -162,7 +162,7 @@ def test_dropped_handles_are_used_again(two):
                 (*_, handle, _, hook), arguments = start(side, traffic, return_recv_hook=True)
                 hook()
                 side.buffer.low_latency_combine(*arguments, return_recv_hook=True)[2]()
-                slots.add(handle._id.value % 65536)
+                slots.add(handle._id % 65536)
         finally:
             gc.enable()
         assert len(slots) < 20

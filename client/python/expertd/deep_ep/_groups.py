@@ -15,7 +15,6 @@ from .._device import Device
 from .._errors import Error, InvalidError, MismatchError, NoMemoryError, UnsupportedError
 from .._group import Group
 from .._join import group_bytes, join
-from .._native import lib
 from ._guard import guard
 from ._reservation import Reservation
 from ._sizes import EXCHANGE_BYTES
@@ -37,15 +36,6 @@ def _gather(group: Any, comm: Any, value: Any) -> list[Any]:
     values = [None] * group.size()
     torch.distributed.all_gather_object(values, value, group=group)
     return values
-
-
-def prepare(group: Group) -> None:
-    """What precedes a dispatch. Unlike Group.dispatch(), it recycles handles in a capture too."""
-    member = group._member
-    for handle in group._context.handles.dropped():
-        member.call(lib.xpd_handle_release, handle)
-    if member.device.is_gpu:
-        group._report_skipped_input()
 
 
 class Groups:

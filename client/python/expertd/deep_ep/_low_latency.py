@@ -7,6 +7,9 @@ asked for statistics or given tensors that need converting.
 import contextlib
 import ctypes
 from collections.abc import Callable, Sequence
+from ctypes import byref
+from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +19,11 @@ from .. import _native
 from .._errors import InvalidError
 from .._group import Group
 from .._native import CombineIn, CombineOut, DispatchIn, DispatchOut, lib
-from ._groups import Groups, prepare
+from ._groups import Groups
 from ._guard import guard
 
 Hook = Callable[[], None]
+_CHECK_EVERY = 16
 
 
 class Statistics(NamedTuple):
@@ -27,22 +31,16 @@ class Statistics(NamedTuple):
     waits: Tensor | None
 
 
-class _Strided(NamedTuple):
-    """An output. Allocating through a tensor of its dtype parses the fewest arguments."""
-
-    allocate: Callable[..., Tensor]
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
 class LowLatencyHandle(Sequence[Any]):
     """Reads like (src_info, layout_range, max tokens, hidden, experts), worked out on demand."""
 
     __slots__ = ("__weakref__", "_counts", "_id", "_mode", "_sources", "_staging", "_tokens")
 
-    def __init__(self, mode: "LowLatency", tokens: int, counts: Tensor, sources: Tensor) -> None:
+    def __init__(
+        self, mode: "LowLatency", number: int, tokens: int, counts: Tensor, sources: Tensor
+    ) -> None:
         self._mode, self._tokens, self._counts, self._sources = mode, tokens, counts, sources
-        self._id = ctypes.c_uint64()
+        self._id = number
         self._staging: Tensor | None = None
 
     def __len__(self) -> int:
@@ -76,40 +74,49 @@ class LowLatency:
         # A rank that masks goes on after its own eager failures, but no replay could report one.
         self._guard_in_capture = lacking is not None and groups.where.is_gpu
 
-        def strided(dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> _Strided:
-            like = torch.empty(0, dtype=dtype, device=groups.device)
-            return _Strided(like.new_empty_strided, shape, strides)
+        # Reports of ids that a kernel skipped are rare, and asking for them costs a call.
+        self._checks = cycle([groups.where.is_gpu] + [False] * (_CHECK_EVERY - 1))
 
-        def scales(dtype: Any, channels: int) -> _Strided:
+        def maker(dtype: Any, shape: tuple[int, ...], *strides: int) -> Callable[[], Tensor]:
+            """Allocating through a tensor of the dtype parses the fewest arguments."""
+            like = torch.empty(0, dtype=dtype, device=groups.device)
+            return partial(like.new_empty_strided, shape, strides)
+
+        def scales(dtype: Any, channels: int) -> Callable[[], Tensor]:
             words = -(-hidden // channels)
-            return strided(dtype, (local, rows, words), (rows * words, 1, rows))
+            return maker(dtype, (local, rows, words), rows * words, 1, rows)
 
         local, rows, hidden = len(group.local_experts), group.ranks * group.max_tokens, group.hidden
         self.shape = local, rows, hidden
-        self._plain = strided(torch.bfloat16, self.shape, (rows * hidden, hidden, 1))
-        fp8 = strided(torch.float8_e4m3fn, self.shape, self._plain.strides)
+        fp8 = maker(torch.float8_e4m3fn, self.shape, rows * hidden, hidden, 1)
         self._by_format = {
-            _native.FORMAT_PLAIN: (self._plain, None),
+            _native.FORMAT_PLAIN: (
+                maker(torch.bfloat16, self.shape, rows * hidden, hidden, 1),
+                None,
+            ),
             _native.FORMAT_FP8: (fp8, scales(torch.float32, 128)),
             _native.FORMAT_FP8_POW2: (fp8, scales(torch.float32, 128)),
             _native.FORMAT_FP8_UE8M0: (fp8, scales(torch.int32, 512)),
         }
-        self._new_words = strided(torch.int32, (), ()).allocate
-        self._counts, self._sources = ((local,), (1,)), ((local, rows), (rows, 1))
+        self._new_counts = maker(torch.int32, (local,), 1)
+        self._new_sources = maker(torch.int32, (local, rows), rows, 1)
 
-        # Each call copies its structs from these, because a hook may run beside another call.
+        # Calls that publish never overlap, so they share these. A hook takes a copy.
         address = None if lacking is None else lacking.data_ptr()
-        self._dispatch_in = bytes(DispatchIn())
-        self._dispatch_out = bytes(
-            DispatchOut(
-                layout=_native.LAYOUT_BY_EXPERT_PADDED,
-                capacity=rows,
-                scale_order=_native.SCALES_COLUMN_MAJOR,
-                lacking=address,
-            )
+        self._dispatch_in = DispatchIn()
+        self._dispatch_out = DispatchOut(
+            layout=_native.LAYOUT_BY_EXPERT_PADDED,
+            capacity=rows,
+            scale_order=_native.SCALES_COLUMN_MAJOR,
+            lacking=address,
         )
-        self._combine_in = bytes(CombineIn(unfolded=1))
-        self._combine_out = bytes(CombineOut(lacking=address))
+        self._combine_in = CombineIn(unfolded=1)
+        self._combine_out = CombineOut(lacking=address)
+        self._handle, self._operation = ctypes.c_uint64(), ctypes.c_uint64()
+        # Or ctypes would make these references in every call.
+        self._dispatch_at = byref(self._dispatch_in), byref(self._dispatch_out)
+        self._combine_at = byref(self._combine_in), byref(self._combine_out)
+        self._handle_at, self._operation_at = byref(self._handle), byref(self._operation)
 
     def _stream(self) -> int | None:
         if self._guard_in_capture and torch.cuda.is_current_stream_capturing():
@@ -117,49 +124,56 @@ class LowLatency:
             guard(self.group)
         return self._follow()
 
+    def _send(self, group: Any, stream: int | None, hooked: bool) -> Any:
+        """Shares one entry into the library between the releases and the dispatch."""
+        for handle in self._handles.dropped():
+            lib.xpd_handle_release(group, handle)
+        given, out = self._dispatch_at
+        if hooked:
+            return lib.xpd_dispatch_publish(
+                group, given, stream, self._handle_at, self._operation_at
+            )
+        return lib.xpd_dispatch(group, given, out, stream, self._handle_at)
+
     def dispatch(
         self, x: Tensor, ids: Tensor, format: int, statistics: Statistics | None, hooked: bool
     ) -> tuple[Any, Tensor, LowLatencyHandle, Hook | None]:
-        prepare(self.group)
+        if next(self._checks):
+            self.group._report_skipped_input()
         stream = self._stream()
-        given = DispatchIn.from_buffer_copy(self._dispatch_in)
+        given, out = self._dispatch_in, self._dispatch_out
         given.tokens = tokens = x.shape[0]
         given.format = format
         given.rows = x.data_ptr()
         given.ids = ids.data_ptr()
         given.id_type = ids.dtype is torch.int64
 
-        out = DispatchOut.from_buffer_copy(self._dispatch_out)
-        (allocate, shape, strides), scaled = self._by_format[format]
-        result = allocate(shape, strides)
+        new_rows, new_scales = self._by_format[format]
+        result = new_rows()
         out.rows = result.data_ptr()
-        if scaled is not None:
-            allocate, shape, strides = scaled
-            result = result, allocate(shape, strides)
+        if new_scales is not None:
+            result = result, new_scales()
             out.scales = result[1].data_ptr()
-        counts, sources = self._new_words(*self._counts), self._new_words(*self._sources)
+        counts, sources = self._new_counts(), self._new_sources()
         out.counts = counts.data_ptr()
         out.sources = sources.data_ptr()
 
-        handle = LowLatencyHandle(self, tokens, counts, sources)
-        finish = None if statistics is None else lambda: self._add(statistics, counts)
-        hook = None
+        self._call(self._send, stream, hooked)
+        handle = LowLatencyHandle(self, self._handle.value, tokens, counts, sources)
+        self._handles.add(handle, handle._id)
+        finish = None if statistics is None else partial(self._add, statistics, counts)
         if hooked:
-            operation = ctypes.c_uint64()
-            self._call(lib.xpd_dispatch_publish, given, stream, handle._id, operation)
             held = x, ids, result, handle
-            hook = self._hook(lib.xpd_dispatch_collect, operation, out, stream, held, finish)
-        else:
-            self._call(lib.xpd_dispatch, given, out, stream, handle._id)
-        self._handles.add(handle, handle._id.value)
-        if finish is not None and not hooked:
+            hook = self._hook(lib.xpd_dispatch_collect, out, stream, held, finish)
+            return result, counts, handle, hook
+        if finish is not None:
             finish()
-        return result, counts, handle, hook
+        return result, counts, handle, None
 
     def staging(self, handle: LowLatencyHandle) -> Tensor:
         """Contiguous, because the kernels read it where it is."""
         if handle._staging is None:
-            handle._staging = self._plain.allocate(self.shape, self._plain.strides)
+            handle._staging = self._by_format[_native.FORMAT_PLAIN][0]()
         return handle._staging
 
     def combine(
@@ -172,45 +186,44 @@ class LowLatency:
         hooked: bool,
     ) -> tuple[Tensor, Hook | None]:
         stream = self._stream()
-        given = CombineIn.from_buffer_copy(self._combine_in)
+        given, out = self._combine_in, self._combine_out
         given.handle = handle._id
         given.rows = x.data_ptr()
-        hidden = self.shape[2]
-        rows = target
-        if target is None or not target.is_contiguous() or _overlap(target, x):
-            rows = self._plain.allocate((handle._tokens, hidden), (hidden, 1))
-        out = CombineOut.from_buffer_copy(self._combine_out)
-        out.rows = rows.data_ptr()  # type: ignore[union-attr]
+        if target is not None and target.is_contiguous() and not _overlap(target, x):
+            rows = target
+        else:
+            rows = x.new_empty(handle._tokens, self.shape[2])
+        out.rows = rows.data_ptr()
         out.weights = weights.data_ptr()
 
-        def finish() -> None:
-            if target is not None and target is not rows:
-                target.detach().copy_(rows)
-            if waits is not None:
-                self._add(Statistics(None, waits), None)
+        result, finish = rows if target is None else target, None
+        if result is not rows or waits is not None:
+            finish = partial(self._finish_combine, rows, result, waits)
+        given_at, out_at = self._combine_at
+        if hooked:
+            self._call(lib.xpd_combine_publish, given_at, stream, self._operation_at)
+            held = x, weights, rows, handle
+            return result, self._hook(lib.xpd_combine_collect, out, stream, held, finish)
+        self._call(lib.xpd_combine, given_at, out_at, stream)
+        if finish is not None:
+            finish()
+        return result, None
 
-        result = rows if target is None else target
-        more = finish if result is not rows or waits is not None else None
-        if not hooked:
-            self._call(lib.xpd_combine, given, out, stream)
-            if more is not None:
-                more()
-            return result, None
-        operation = ctypes.c_uint64()
-        self._call(lib.xpd_combine_publish, given, stream, operation)
-        held = x, weights, rows, handle
-        return result, self._hook(lib.xpd_combine_collect, operation, out, stream, held, more)
+    def _finish_combine(self, rows: Tensor, result: Tensor, waits: Tensor | None) -> None:
+        if result is not rows:
+            result.detach().copy_(rows)
+        self._add(Statistics(None, waits), None)
 
     def _hook(
         self,
         collect: Callable[..., int],
-        operation: ctypes.c_uint64,
-        out: ctypes.Structure,
+        shared: ctypes.Structure,
         stream: int | None,
         held: object,
         finish: Hook | None,
     ) -> Hook:
         """Keeps the tensors until the collect is queued, on the stream that will reuse them."""
+        operation, out = self._operation.value, type(shared).from_buffer_copy(shared)
         on_gpu = finish is not None and stream is not None
         ours = torch.cuda.current_stream(self.groups.device) if on_gpu else None
 

@@ -13,8 +13,9 @@ from .._combine import Combine
 from .._dispatch import Dispatch
 from .._errors import InvalidError, TimedOutError
 from .._group import Group
+from .._native import lib
 from . import _inputs
-from ._groups import Groups, prepare
+from ._groups import Groups
 
 
 class _TimedOutError(TimedOutError, RuntimeError):
@@ -38,7 +39,10 @@ def dispatch(
     operation.set_rows(rows, None, scales)
     operation.set_routing(ids, weights, repeat)
     operation.set_output(layout, capacity, alignment, "row_major")
-    prepare(group)
+    for handle in group._context.handles.dropped():  # Unlike Group.dispatch(), in a capture too.
+        group._member.call(lib.xpd_handle_release, handle)
+    if group._member.device.is_gpu:
+        group._report_skipped_input()
     try:
         if operation.capacity is not None:
             return operation.run(), []
