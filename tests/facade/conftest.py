@@ -1,9 +1,11 @@
 """Eight rank processes serve every test here, and keep their process groups and buffers."""
 
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from facade_tools import enter, use
 from zygote import Zygote
 
 from harness.pool import Pool
@@ -26,13 +28,11 @@ class Processes:
 
     def start(self, count, nodes=1, flags=()):
         """New ranks in a gloo group on loopback, and their daemons."""
-        from facade_tools import enter
-
         daemon = self._pool.daemon(*flags, nodes=nodes)
         with mock.patch("harness.pool.Forked", self._zygote.fork):
             self._team = self._pool.team("cpu-daemon", count, daemon, fresh=True)
         store = str(self._folders.mktemp("facade") / "store")
-        self._team.run(lambda me: enter(me, count, store), START_TIMEOUT)
+        self._team.run(partial(enter, count, store), START_TIMEOUT)
         return self._team
 
     def first(self, count, device):
@@ -41,7 +41,7 @@ class Processes:
             self._pool.end_test()
             self._team = None
         team = (self._team or self.start(8)).only(*range(count))
-        team.run(lambda me: me.use(count, device))
+        team.run(partial(use, count, device))
         return team
 
     def close(self):
@@ -85,7 +85,7 @@ def new_ranks(zygote, tmp_path_factory):
 
     def start(count, device, **options):
         team = processes.start(count, **options)
-        team.run(lambda me: me.use(count, device))
+        team.run(partial(use, count, device))
         return team
 
     yield start

@@ -22,23 +22,22 @@ TWINS = [
 ]
 
 
-def enter(me, count, store):
+def enter(count, store, me):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", EXPERTD_SOCKET=me.socket)
     torch.set_num_threads(1)
     warnings.filterwarnings("error", category=RuntimeWarning, module="expertd")
     timeout = datetime.timedelta(seconds=100)
     dist.init_process_group("gloo", f"file://{store}", timeout, count, me.rank)
-    groups = {size: dist.new_group(list(range(size))) for size in (2, 4) if size < count}
-    groups[count] = dist.group.WORLD
-    sides = {}
+    me.closing.append(dist.destroy_process_group)
+    me.groups = {size: dist.new_group(list(range(size))) for size in (2, 4) if size < count}
+    me.groups[count], me.sides = dist.group.WORLD, {}
 
-    def use(size, device):
-        if (size, device) not in sides:
-            sides[size, device] = Side(groups[size], device)
-            me.closing.append(sides[size, device].close)
-        me.side = sides[size, device]
 
-    me.use = use
+def use(count, device, me):
+    if (count, device) not in me.sides:
+        me.sides[count, device] = Side(me.groups[count], device)
+        me.closing.append(me.sides[count, device].close)
+    me.side = me.sides[count, device]
 
 
 def run(team, function):

@@ -171,6 +171,7 @@ def test_calls_follow_their_previous_event_or_the_callers_stream(ranks, version)
         buffer = side.buffer if version == 1 else side.elastic
         assert type(buffer.capture()) is (EventOverlap if version == 1 else EventHandle)
         producer = torch.cuda.Stream() if side.on_gpu else None
+        copied = []
         assert isinstance(buffer.get_comm_stream(), type(producer))
         for seed, (previous, asynchronous) in enumerate([(0, 1), (1, 1), (1, 0)]):
             traffic = side.traffic(seed, "by_token")
@@ -182,6 +183,7 @@ def test_calls_follow_their_previous_event_or_the_callers_stream(ranks, version)
                 with side.stream(producer if previous else None):
                     busy(side)
                     late.copy_(tensor)
+                    copied.append(tensor)  # Its own stream would reuse it too early.
                     options = {"previous_event": buffer.capture() if previous else None}
                 name = "async_finish" if version == 1 else "async_with_compute_stream"
                 privately = bool(previous and (asynchronous or version == 2))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, run, same
 
+from expertd.deep_ep import _routing
 from harness.rank import fails
 from harness.reference import Shape
 
@@ -135,6 +136,14 @@ def test_is_token_in_rank_decides_the_routing(ranks):
         buffer.destroy()
 
     run(ranks, check)
+
+
+def test_flags_for_more_than_32_ranks_become_32_choices():
+    flags = torch.zeros(2, 40, dtype=torch.bool)
+    flags[0, [0, 17, 39]] = True
+    assert _routing.ranks_as_ids(flags).tolist() == [[39, 17, 0] + [-1] * 29, [-1] * 32]
+    with fails("unsupported", "is_token_in_rank", 32):
+        _routing.ranks_as_ids(~flags)
 
 
 def test_num_worst_tokens_lets_a_graph_hold_the_pair(ranks):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import integer
+from .._dispatch import _MAX_ALIGNMENT
 from .._errors import InvalidError
 from . import _elastic, _inputs, _sizes, _transfer
 from ._elastic import Elastic
@@ -202,7 +203,7 @@ class ElasticBuffer:
             most = self.num_max_tokens_per_rank if most is None else most
             most = integer(_MAX_TOKENS, most, 1, _inputs.MAX_TOKENS)
             alignment = 1 if alignment is None else alignment
-            alignment = integer("expert_alignment", alignment, 1, _inputs.MAX_ALIGNMENT)
+            alignment = integer("expert_alignment", alignment, 1, _MAX_ALIGNMENT)
         else:
             self._check_handle(handle)
             if topk_idx is not None or do_cpu_sync:

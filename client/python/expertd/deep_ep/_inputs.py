@@ -21,8 +21,8 @@ IDS: Kind = (
 )
 FLAGS: Kind = (torch.bool,), ()
 
+# As in expertd.h, so that a refusal can use the names of DeepEP's arguments.
 MAX_EXPERTS, MAX_TOP_K, MAX_HIDDEN, MAX_TOKENS, MAX_RANKS = 4096, 32, 32768, 65536, 1024
-MAX_ALIGNMENT = 65536
 
 
 def refuse(call: str, keywords: dict[str, Any]) -> NoReturn:
