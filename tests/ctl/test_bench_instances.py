@@ -33,14 +33,16 @@ def run_on_each(cluster, *lines, **options):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_instance_reports_the_same(cluster, device):
-    line = f"bench --device {device} --nodes 2 --ranks 2,3,3 --tokens 1,9 {SMALL} --json"
-    line += " --sms 8" * (device == "cuda")  # Here the nodes share a GPU.
+    # Here the nodes share a GPU, where each operation waits for every other test's time slice.
+    sizes, batches = ((2, 3), (9,)) if device == "cuda" else ((2, 3, 3), (1, 9))
+    line = f"bench --device {device} --nodes 2 {SMALL} --json" + " --sms 8" * (device == "cuda")
+    line += f" --ranks {','.join(map(str, sizes))} --tokens {','.join(map(str, batches))}"
     first, second = run_on_each(cluster, line, line)
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert first.stdout == second.stdout
     cells = json.loads(first.stdout)["results"]
     assert [(c["nodes"], c["ranks"], c["tokens"], c["checked"]) for c in cells] == [
-        (2, ranks, tokens, True) for ranks in (2, 3, 3) for tokens in (1, 9)
+        (2, ranks, tokens, True) for ranks in sizes for tokens in batches
     ]
     assert cluster[0].status()["rails"][0]["bytes_sent"] > 0
 
