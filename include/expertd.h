@@ -184,7 +184,8 @@ typedef struct {
     /* Names this process in diagnoses; like `name`. Default: $EXPERTD_LABEL, or the host name. */
     const char *label;
     xpd_priority_t priority; /* (all) */
-    int32_t reserved;
+    /* Under the mask policy: masks a rank that this one has waited for so long. Default: never. */
+    int32_t mask_after_ms;
     /* (all) Only ranks that give this text can join. Default: $EXPERTD_SECRET, or none. */
     const char *secret;
     /*

@@ -79,6 +79,7 @@ typedef struct {
     uint32_t keeps_regions; /* Older libraries would take a kept region for one to map. */
     /* At a readmit, one rank lists those that get no replacement. Its node seats them. */
     uint8_t absent[XPD_MAX_RANKS];
+    uint32_t mask_after_ms;
 } xpd_join_t;
 
 /* The daemon's READY. */

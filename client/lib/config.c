@@ -82,6 +82,7 @@ xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join)
         .join_timeout_ms =
             (uint32_t)(config->join_timeout_ms ? config->join_timeout_ms : DEFAULT_JOIN_TIMEOUT_MS),
         .timeout_ms = (uint32_t)config->timeout_ms,
+        .mask_after_ms = (uint32_t)config->mask_after_ms,
         .pid = (uint32_t)getpid(),
         .keeps_regions = true};
     XPD_TRY(choose_label(config->label, join->label));
@@ -92,7 +93,10 @@ xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join)
     XPD_TRY(xpd_check_range("sms", config->sms, 0, INT32_MAX));
     XPD_TRY(xpd_check_range("join_timeout_ms", config->join_timeout_ms, 0, INT32_MAX));
     XPD_TRY(xpd_check_range("timeout_ms", config->timeout_ms, 0, INT32_MAX));
-    return xpd_check_range("reserved", config->reserved, 0, 0);
+    XPD_TRY(xpd_check_range("mask_after_ms", config->mask_after_ms, 0, INT32_MAX));
+    if (config->mask_after_ms && config->on_failure != XPD_ON_FAILURE_MASK)
+        return xpd_fail(XPD_ERR_INVALID, "mask_after needs a group with on_failure mask");
+    return XPD_OK;
 }
 
 void xpd_list_local_experts(xpd_group_t *group)

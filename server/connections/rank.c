@@ -21,6 +21,9 @@ static int look(xpd_client_t *rank)
         xpd_member_end_group(rank->member, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
         rank->applicant.join.timeout_ms = 0;
     }
+    if (rank->applicant.join.mask_after_ms)
+        xpd_member_mask_silent(rank->member, xpd_timing_waiting_since(rank->member),
+                               rank->applicant.join.mask_after_ms);
     return next_ms;
 }
 

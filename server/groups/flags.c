@@ -109,6 +109,24 @@ uint64_t xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS])
     return lacks_slot ? held : 0;
 }
 
+void xpd_member_culprits(const xpd_member_t *member, bool culprits[XPD_MAX_RANKS])
+{
+    const xpd_group_state_t *group = member->group;
+    uint64_t epochs[XPD_MAX_RANKS], least = UINT64_MAX,
+                                    awaited = xpd_member_awaits(member, culprits);
+    bool for_slot = awaited > xpd_seat_epoch(group, member->view.seat);
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
+        epochs[rank] = xpd_seat_epoch(group, group->tables.ranks[rank].seat);
+        least = culprits[rank] ? xpd_smaller(least, epochs[rank]) : least;
+    }
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
+        uint32_t node = group->tables.ranks[rank].node;
+        /* Only their own daemon knows which of a node's ranks owes an acknowledgement. */
+        bool known = for_slot ? !node || group->nodes[node].count == 1 : epochs[rank] < awaited;
+        culprits[rank] &= known && epochs[rank] == least && rank != member->rank;
+    }
+}
+
 uint32_t xpd_list_ranks(const bool *marked, uint32_t ranks, uint32_t list[XPD_MAX_RANKS])
 {
     uint32_t count = 0;

@@ -27,6 +27,8 @@ void xpd_wake_blocked(const xpd_group_state_t *group, uint64_t epoch, bool colle
 
 /* Marks the ranks that `member` waits for, or would if it collected now. Gives the epoch or 0. */
 uint64_t xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS]);
+/* Of those, the ones furthest behind. The others may only be waiting for them. */
+void xpd_member_culprits(const xpd_member_t *member, bool culprits[XPD_MAX_RANKS]);
 /* Lists the marked ranks, and returns how many. */
 uint32_t xpd_list_ranks(const bool *marked, uint32_t ranks, uint32_t list[XPD_MAX_RANKS]);
 

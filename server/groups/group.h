@@ -115,6 +115,7 @@ struct xpd_group_state {
     struct xpd_group_history *history;
     _Atomic uint64_t released[XPD_MAX_DEPTH]; /* By slot: what every other node has collected. */
     atomic_uint mask_changes;
+    int64_t masked_at; /* When they last changed. */
 
     xpd_member_t members[]; /* By rank. */
 };

@@ -41,6 +41,7 @@ static void set_mask(xpd_member_t *member, uint64_t from)
     xpd_node_t *node = &group->nodes[group->tables.ranks[member->rank].node];
     if (node != group->nodes && !count_live(group, node->first_seat, node->count))
         node->gone = true;
+    group->masked_at = xpd_now_ns();
     xpd_timing_mask(group, member->rank);
     group->mask_changes++; /* Each connection's thread then tells the rails and its executor. */
 }

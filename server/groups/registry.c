@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "base/wait.h"
 #include "server/events.h"
+#include "server/groups/flags.h"
 #include "server/groups/memory.h"
 #include "server/groups/table.h"
 #include "server/settings.h"
@@ -146,6 +147,27 @@ xpd_status_t xpd_member_ask_mask(xpd_member_t *member, uint32_t rank)
     bool too_late = group->bequeathed; /* The library then asks this daemon's successor. */
     pthread_mutex_unlock(&xpd_table.lock);
     return too_late ? xpd_fail(XPD_ERR_DAEMON_LOST, "the daemon is stopping") : XPD_OK;
+}
+
+void xpd_member_mask_silent(xpd_member_t *member, int64_t since, uint32_t limit_ms)
+{
+    xpd_group_state_t *group = member->group;
+    int64_t due = xpd_now_ns() - limit_ms * XPD_MS;
+    if (!since || since > due)
+        return;
+    bool silent[XPD_MAX_RANKS] = {false};
+    pthread_mutex_lock(&xpd_table.lock);
+    /* After a mask, the ranks that it had held up get the whole time to catch up. */
+    if (xpd_group_masks(group) && group->masked_at <= due)
+        xpd_member_culprits(member, silent);
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
+        if (!silent[rank])
+            continue;
+        xpd_set_error("rank %u of group \"%s\" was masked: rank %u had waited %u ms for it", rank,
+                      group->name, member->rank, limit_ms);
+        mask(&group->members[rank], XPD_ERR_RANK_LOST, xpd_last_error());
+    }
+    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_member_end_group(xpd_member_t *member, xpd_status_t status, const char *cause,

@@ -47,6 +47,8 @@ xpd_status_t xpd_member_time_out(xpd_member_t *member, xpd_stage_t stage, uint32
 void xpd_member_drop(xpd_member_t *member, xpd_status_t status, const char *cause);
 /* Masks another rank of the member's running group. */
 xpd_status_t xpd_member_ask_mask(xpd_member_t *member, uint32_t rank);
+/* Masks the rank that holds the member up, if it has waited `limit_ms` since then and any mask. */
+void xpd_member_mask_silent(xpd_member_t *member, int64_t since, uint32_t limit_ms);
 
 /* Ends the member's group, and every wait in it from epoch `from` on. The first cause stays. */
 void xpd_member_end_group(xpd_member_t *member, xpd_status_t status, const char *cause,

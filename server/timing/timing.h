@@ -32,6 +32,8 @@ void xpd_timing_clear(void);
  * XPD_ERR_TIMEOUT once it has waited for `timeout_ms`, unless that is 0.
  */
 xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, int *next_ms);
+/* Since when it has waited in one operation, as of the last look. 0 if it does not wait. */
+int64_t xpd_timing_waiting_since(const xpd_member_t *member);
 void xpd_timing_last(const xpd_member_t *member, xpd_timing_t *timing);
 
 /* For the rail that lands a remote rank's parcel, before it raises the flags. Takes no lock. */

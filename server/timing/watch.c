@@ -102,3 +102,12 @@ xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, in
     pthread_mutex_unlock(&rank->lock);
     return status;
 }
+
+int64_t xpd_timing_waiting_since(const xpd_member_t *member)
+{
+    xpd_rank_history_t *rank = xpd_history_of(member);
+    pthread_mutex_lock(&rank->lock);
+    int64_t since = rank->waiting_since;
+    pthread_mutex_unlock(&rank->lock);
+    return since;
+}

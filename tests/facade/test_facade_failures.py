@@ -118,6 +118,7 @@ def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, devic
         if side.on_gpu:
             side.step()
             side.finish()
+            print("the replay has ended", flush=True)
         else:
             with fails("rank_lost", "rank 1"):
                 side.step()
@@ -130,8 +131,21 @@ def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, devic
     team.only(0).start(lambda me: replay(me.side))
     assert survivor.process.wait(TIMEOUT) == _guard.EXIT_STATUS
     survivor.killed = True
+    assert "the replay has ended" not in survivor.output()
     message = survivor.output().splitlines()[-1]
     assert message.startswith("expertd: rank 0 of group") and "rank 1" in message
+
+
+def test_with_shrink_a_silent_rank_is_masked_in_time(new_ranks, device):
+    def start(side):
+        # Only the survivor is hasty, and it joins without an operation, which could be as late.
+        _buffer._TIMEOUT_SECONDS = 100 if side.rank else 0.2
+        prepare(side, True)
+        side.own._shapes.get((MAX_TOKENS, side.experts, TOP_K, HIDDEN))
+
+    team = new_ranks(2, device)
+    run(team, start)
+    run(team.only(0), lambda side: check_without(side, 1))
 
 
 def test_a_silent_rank_makes_a_fresh_dispatch_time_out(new_ranks):

@@ -118,6 +118,33 @@ def test_a_rank_that_hangs_is_masked_by_request_and_then_told(team, hung):
     ranks.only(hung).run(told)
 
 
+def test_a_silent_rank_is_masked_after_a_time_but_not_those_that_it_holds_up(team):
+    """Rank 0 is an operation ahead, so it waits for rank 1 too, which only waits for rank 2."""
+
+    def body(me):
+        rank, nothing = me.survivor, (np.ones((0, HIDDEN), np.float32), np.zeros((0, 3), int))
+        if me.rank == 0:
+            batches = [each.wait() for each in [rank.send(*nothing, wait=False) for _ in range(2)]]
+        else:
+            batches = [rank.send(*nothing) for _ in range(2)]
+        return [rank.get(batch.lacking).tolist() for batch in batches]
+
+    def told(me):
+        with fails("rank_lost", "rank 2", "masked"):
+            until(me.survivor.group.check, "the rank has failed")
+
+    ranks = team(3)
+    ranks.run(
+        lambda me: setattr(me, "survivor", Survivor(me, 3, mask_after=None if me.rank else 2))
+    )
+    held_up = ranks.only(1).start(body)
+    until(lambda: any(2 in status["waiting_for"] for status in ranks.statuses()), "rank 1 waits")
+    assert ranks.only(0).run(body) + held_up.result() == [[[0, 0, 1]] * 2] * 2
+    assert set(ranks.without(2).run(lambda me: me.survivor.group.masked)) == {(2,)}
+    ranks.only(2).run(told)
+    assert "rank 0 had waited 2000 ms for it" in ranks.daemon[0].log()
+
+
 def test_a_replacement_is_readmitted_on_another_node_with_a_new_placement(pool, team):
     def before(me):
         me.survivor.dispatch(0)
@@ -235,6 +262,8 @@ def test_calls_that_cannot_work_are_refused(team):
             Survivor(me, 2, secret="another")
 
         me.name += "-fail"
+        with fails("invalid", "mask_after", "on_failure"):
+            Survivor(me, 2, on_failure="fail", mask_after=1)
         plain = Survivor(me, 2, on_failure="fail").group
         for call in (
             plain.readmit,

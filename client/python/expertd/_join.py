@@ -78,6 +78,7 @@ def join(
     sms: int | None = None,
     join_timeout: float | None = None,
     timeout: float | None = None,
+    mask_after: float | None = None,
     label: str | None = None,
     priority: Literal["low", "normal", "high"] = "normal",
     secret: str | None = None,
@@ -110,6 +111,7 @@ def join(
         sms: SMs per kernel. Default: an equal share among the group's ranks on this GPU.
         join_timeout: Seconds to wait for the other ranks. Default: 120.
         timeout: Fails the group if a rank is waited for this many seconds. Default: never.
+        mask_after: With "mask", masks a rank that is waited for this many seconds. Default: never.
         label: Names this process in diagnoses. Default: $EXPERTD_LABEL, or the host name.
         priority: Whose work the daemon does first when groups compete. None is starved.
         secret: Only ranks that give this text can join. Default: $EXPERTD_SECRET, or none.
@@ -130,6 +132,7 @@ def join(
     config.sms = 0 if sms is None else integer("sms", sms, 1)
     config.join_timeout_ms = milliseconds("join_timeout", join_timeout)
     config.timeout_ms = milliseconds("timeout", timeout)
+    config.mask_after_ms = milliseconds("mask_after", mask_after)
     config.label = None if label is None else text("label", label)
     config.priority = choice("priority", priority, _PRIORITIES)
     if secret is not None:

@@ -60,7 +60,7 @@ class Config(_Sized):
         ("exchange_bytes", c_size_t),
         ("label", c_char_p),
         ("priority", c_int),
-        ("reserved", c_int32),
+        ("mask_after_ms", c_int32),
         ("secret", c_char_p),
         ("memory_budget", c_size_t),
     ]

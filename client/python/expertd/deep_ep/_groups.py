@@ -113,7 +113,8 @@ class Groups:
         group = join(
             name,
             on_failure="mask" if masks else "fail",
-            timeout=None if masks else self._timeout,  # It would end the group, and mask nobody.
+            timeout=None if masks else self._timeout,
+            mask_after=self._timeout if masks else None,
             sms=sms if self.where.is_gpu else None,
             **self._options,
             **self._sized(shape),
@@ -170,7 +171,8 @@ class Groups:
 
 
 def _close(streams: Streams, parts: list[Group | Reservation]) -> None:
-    streams.follow()  # Each group then waits for the current stream.
+    if streams.private is not None:  # Leaving fails a group, which would hold up queued replays.
+        torch.cuda.synchronize(streams.private.device)
     errors = []
     while parts:
         try:

@@ -20,7 +20,7 @@ from .._errors import InvalidError
 from .._group import Group
 from .._native import CombineIn, CombineOut, DispatchIn, DispatchOut, lib
 from ._groups import Groups
-from ._guard import guard
+from ._guard import gate, guard
 
 Hook = Callable[[], None]
 _CHECK_EVERY = 16
@@ -197,8 +197,9 @@ class LowLatency:
         out.weights = weights.data_ptr()
 
         result, finish = rows if target is None else target, None
-        if result is not rows or waits is not None:
-            finish = partial(self._finish_combine, rows, result, waits)
+        captured = stream is not None and torch.cuda.is_current_stream_capturing()
+        if result is not rows or waits is not None or captured:
+            finish = partial(self._finish_combine, rows, result, waits, captured)
         given_at, out_at = self._combine_at
         if hooked:
             self._call(lib.xpd_combine_publish, given_at, stream, self._operation_at)
@@ -209,7 +210,11 @@ class LowLatency:
             finish()
         return result, None
 
-    def _finish_combine(self, rows: Tensor, result: Tensor, waits: Tensor | None) -> None:
+    def _finish_combine(
+        self, rows: Tensor, result: Tensor, waits: Tensor | None, captured: bool
+    ) -> None:
+        if captured:
+            gate(self.group)
         if result is not rows:
             result.detach().copy_(rows)
         self._add(Statistics(None, waits), None)

@@ -16,6 +16,7 @@ from .._group import Group
 from .._native import lib
 from . import _inputs
 from ._groups import Groups
+from ._guard import gate
 
 
 class _TimedOutError(TimedOutError, RuntimeError):
@@ -111,7 +112,10 @@ class Route:
         ones = None
         if self.unfolded:
             ones = rows.new_ones((self.tokens, self.group.top_k), dtype=torch.float32)
-        return Combine(self.group._context, rows, self.batch, ones, biases, None, None).run()
+        sums = Combine(self.group._context, rows, self.batch, ones, biases, None, None).run()
+        if self.groups.where.capturing():
+            gate(self.group)
+        return sums
 
     def _return_weights(self, weights: Tensor) -> Tensor:
         """Float32 weights survive a BF16 sum as bytes, each in a column that no other term uses."""
