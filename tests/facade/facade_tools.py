@@ -219,7 +219,7 @@ class Side:
         with torch.cuda.graph(graph):
             results = step()
 
-        def replay():
+        def replay(_inputs=step):  # The graph reads tensors that only `step` may hold.
             graph.replay()
             return results
 

@@ -92,6 +92,7 @@ def test_attributes_an_mpi_communicator_and_both_ways_to_end(ranks):
             other.destroy()
         name, reference = other._groups.first.name, weakref.ref(other)
         side.barrier()
+        gc.collect()  # In Python 3.12, fails() leaves a cycle through the refused call's frame.
         gc.disable()
         del other
         gc.enable()
@@ -142,19 +143,22 @@ def test_strangers_cannot_join_a_buffers_group(two):
 
 def test_the_local_buffer_is_writable_and_harmless(ranks):
     def check(side):
-        view = side.buffer.get_local_buffer_tensor
-        side.low_latency_round(side.padded(0))
+        buffer = side.new_buffer(0, side.hint() + MIB, True)  # A group can take all of a hint.
+        view = buffer.get_local_buffer_tensor
+        side.low_latency_round(side.padded(0), buffer)
         whole = view(dtype=torch.int8, use_rdma_buffer=True)
         assert whole.device.type == side.device and whole.ndim == 1
         whole.fill_(-1)
         view(torch.int16, torch.Size([2, 3]), 4, True).zero_()
         assert whole[:18].tolist() == [-1] * 4 + [0] * 12 + [-1] * 2
-        assert side.buffer.clean_low_latency_buffer(MAX_TOKENS, HIDDEN, side.experts) is None
-        side.low_latency_round(side.padded(1))
+        assert buffer.clean_low_latency_buffer(MAX_TOKENS, HIDDEN, side.experts) is None
+        side.low_latency_round(side.padded(1), buffer)
         with fails("invalid", "size"):
             view(torch.int16, [len(whole)], 0, True)
         with fails("invalid", "offset"):
             view(torch.int16, None, 1, True)
+        side.barrier()
+        buffer.destroy()
 
     run(ranks, check)
 

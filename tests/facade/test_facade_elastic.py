@@ -174,7 +174,7 @@ def test_without_multiple_reduction_a_sum_is_rounded_once(ranks):
 
 def test_a_token_limit_that_outgrows_the_constructors_takes_another_group(two):
     def check(side):
-        buffer = side.new_elastic(num_bytes=64 << 20, num_max_tokens_per_rank=4)
+        buffer = side.new_elastic(num_bytes=80 << 20, num_max_tokens_per_rank=4)
         traffic = side.traffic(5, "by_token")
         small = side.traffic(6, "by_token", 4)
         handle = send(side, small, buffer)[3]

@@ -59,6 +59,10 @@ def test_a_masked_rank_is_skipped_until_all_clean_their_masks(ranks):
 
     def start(side):
         prepare(side, True)
+        if side.rank != 1:  # It would end its process, for want of a call that could raise.
+            side.step = side.replays(side.step)
+        elif side.on_gpu:
+            side.step()
         check_without(side)
         side.own.low_latency_clean_mask_buffer()
         side.own.low_latency_update_mask_buffer(1, False)
@@ -110,6 +114,8 @@ def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, devic
 
     def start(side):
         prepare(side, False)
+        pair = side.step
+        side.step = lambda: [pair() for _ in range(3)][-1]  # Each takes the gate over.
         capture(side)
         if not side.on_gpu:  # Only a GPU's groups are guarded unasked.
             _guard.guard(*(mode.group for mode in side.own._shapes.joined.values()))

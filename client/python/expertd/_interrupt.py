@@ -18,7 +18,7 @@ from ._native import Interrupted
 
 # Both are keyed by thread, and only ever hold the main thread.
 _polls: dict[int, Iterator[int]] = {}
-_caught: dict[int, BaseException] = {}
+caught: dict[int, BaseException] = {}
 
 
 def _run_handlers(thread: int) -> Iterator[int]:
@@ -29,7 +29,7 @@ def _run_handlers(thread: int) -> Iterator[int]:
     except GeneratorExit:
         raise
     except BaseException as exception:
-        _caught[thread] = exception
+        caught[thread] = exception
 
 
 def _arm() -> None:
@@ -48,7 +48,7 @@ def callback(stop: ctypes.c_bool) -> Any:
 
 def reraise() -> None:
     """Raises what a signal handler raised during this thread's last call, if anything."""
-    if _caught and (exception := _caught.pop(threading.get_ident(), None)) is not None:
+    if caught and (exception := caught.pop(threading.get_ident(), None)) is not None:
         _arm()
         raise exception
 

@@ -60,8 +60,11 @@ class Member:
         try:
             # leave() does the same two steps in the other order, so one of us sees the other.
             self._inside.add(thread)
-            self.require_open()
-            self._check(function(self._pointer, *arguments))
+            if self.closed:
+                self.require_open()
+            status = function(self._pointer, *arguments)
+            if status or _interrupt.caught:  # Each call that this spares shows in a decode step.
+                self._check(status)
         finally:
             self._inside.discard(thread)
 

@@ -7,7 +7,7 @@ asked for statistics or given tensors that need converting.
 import contextlib
 import ctypes
 from collections.abc import Callable, Sequence
-from ctypes import byref
+from ctypes import addressof, byref, c_void_p
 from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -19,11 +19,19 @@ from .. import _native
 from .._errors import InvalidError
 from .._group import Group
 from .._native import CombineIn, CombineOut, DispatchIn, DispatchOut, lib
+from .._watch import Watch
+from ._gate import gate
 from ._groups import Groups
-from ._guard import gate, guard
+from ._guard import guard
+from ._outputs import Outputs
 
 Hook = Callable[[], None]
 _CHECK_EVERY = 16
+_NO_STREAM = object()
+
+# Given addresses, these spare ctypes its checks of pointers.
+_dispatch, _dispatch_publish = lib["xpd_dispatch"], lib["xpd_dispatch_publish"]
+_dispatch.argtypes = _dispatch_publish.argtypes = [c_void_p] * 5
 
 
 class Statistics(NamedTuple):
@@ -69,7 +77,10 @@ class LowLatency:
         self.groups, self.group = groups, group
         self._call = group._member.call
         self._follow = groups.streams.follow
-        self._handles = group._context.handles
+        # With a handle go its sources, and the stream that may have them next. Callers get copies.
+        self._handles: Watch[tuple[int, Tensor, object]] = Watch()
+        self._spare: tuple[Tensor | None, object] = None, _NO_STREAM
+        self._capturing = torch._C._cuda_isCurrentStreamCapturing if groups.where.is_gpu else bool
         self._lacking = lacking
         # A rank that masks goes on after its own eager failures, but no replay could report one.
         self._guard_in_capture = lacking is not None and groups.where.is_gpu
@@ -77,29 +88,12 @@ class LowLatency:
         # Reports of ids that a kernel skipped are rare, and asking for them costs a call.
         self._checks = cycle([groups.where.is_gpu] + [False] * (_CHECK_EVERY - 1))
 
-        def maker(dtype: Any, shape: tuple[int, ...], *strides: int) -> Callable[[], Tensor]:
-            """Allocating through a tensor of the dtype parses the fewest arguments."""
-            like = torch.empty(0, dtype=dtype, device=groups.device)
-            return partial(like.new_empty_strided, shape, strides)
-
-        def scales(dtype: Any, channels: int) -> Callable[[], Tensor]:
-            words = -(-hidden // channels)
-            return maker(dtype, (local, rows, words), rows * words, 1, rows)
-
-        local, rows, hidden = len(group.local_experts), group.ranks * group.max_tokens, group.hidden
-        self.shape = local, rows, hidden
-        fp8 = maker(torch.float8_e4m3fn, self.shape, rows * hidden, hidden, 1)
-        self._by_format = {
-            _native.FORMAT_PLAIN: (
-                maker(torch.bfloat16, self.shape, rows * hidden, hidden, 1),
-                None,
-            ),
-            _native.FORMAT_FP8: (fp8, scales(torch.float32, 128)),
-            _native.FORMAT_FP8_POW2: (fp8, scales(torch.float32, 128)),
-            _native.FORMAT_FP8_UE8M0: (fp8, scales(torch.int32, 512)),
-        }
-        self._new_counts = maker(torch.int32, (local,), 1)
-        self._new_sources = maker(torch.int32, (local, rows), rows, 1)
+        rows = group.ranks * group.max_tokens
+        self.shape = len(group.local_experts), rows, group.hidden
+        self._outputs = Outputs(group, direct=False)
+        self._current_outputs = Outputs(group, direct=groups.where.is_gpu)
+        self._ordinal = groups.where.ordinal
+        self._current = torch._C._cuda_getDevice if groups.where.is_gpu else int
 
         # Calls that publish never overlap, so they share these. A hook takes a copy.
         address = None if lacking is None else lacking.data_ptr()
@@ -114,66 +108,76 @@ class LowLatency:
         self._combine_out = CombineOut(lacking=address)
         self._handle, self._operation = ctypes.c_uint64(), ctypes.c_uint64()
         # Or ctypes would make these references in every call.
-        self._dispatch_at = byref(self._dispatch_in), byref(self._dispatch_out)
+        self._dispatch_at = addressof(self._dispatch_in), addressof(self._dispatch_out)
         self._combine_at = byref(self._combine_in), byref(self._combine_out)
-        self._handle_at, self._operation_at = byref(self._handle), byref(self._operation)
+        self._results_at = addressof(self._handle), addressof(self._operation)
 
-    def _stream(self) -> int | None:
-        if self._guard_in_capture and torch.cuda.is_current_stream_capturing():
+    def _begin_capture(self) -> None:
+        if self._guard_in_capture:
             self._guard_in_capture = False
             guard(self.group)
-        return self._follow()
 
     def _send(self, group: Any, stream: int | None, hooked: bool) -> Any:
         """Shares one entry into the library between the releases and the dispatch."""
-        for handle in self._handles.dropped():
-            lib.xpd_handle_release(group, handle)
-        given, out = self._dispatch_at
+        for number, sources, heir in self._handles.dropped():
+            lib.xpd_handle_release(group, number)
+            self._spare = sources, heir
+        (given, out), (handle, operation) = self._dispatch_at, self._results_at
         if hooked:
-            return lib.xpd_dispatch_publish(
-                group, given, stream, self._handle_at, self._operation_at
-            )
-        return lib.xpd_dispatch(group, given, out, stream, self._handle_at)
+            return _dispatch_publish(group, given, stream, handle, operation)
+        return _dispatch(group, given, out, stream, handle)
 
     def dispatch(
         self, x: Tensor, ids: Tensor, format: int, statistics: Statistics | None, hooked: bool
     ) -> tuple[Any, Tensor, LowLatencyHandle, Hook | None]:
         if next(self._checks):
             self.group._report_skipped_input()
-        stream = self._stream()
-        given, out = self._dispatch_in, self._dispatch_out
+        if captured := self._capturing():
+            self._begin_capture()
+        stream, given = self._follow(), self._dispatch_in
         given.tokens = tokens = x.shape[0]
         given.format = format
         given.rows = x.data_ptr()
         given.ids = ids.data_ptr()
         given.id_type = ids.dtype is torch.int64
 
-        new_rows, new_scales = self._by_format[format]
-        result = new_rows()
-        out.rows = result.data_ptr()
-        if new_scales is not None:
-            result = result, new_scales()
-            out.scales = result[1].data_ptr()
-        counts, sources = self._new_counts(), self._new_sources()
-        out.counts = counts.data_ptr()
-        out.sources = sources.data_ptr()
-
+        new = self._current_outputs if self._current() == self._ordinal else self._outputs
+        new_rows, new_scales = new.by_format[format]
+        rows, scales = new_rows(), None if new_scales is None else new_scales()
+        counts, (sources, heir) = new.counts(), self._spare
+        self._spare = None, _NO_STREAM
+        if sources is None or captured or heir != stream:
+            sources = new.sources()
+        if not hooked:
+            _point(self._dispatch_out, rows, scales, counts, sources)
         self._call(self._send, stream, hooked)
         handle = LowLatencyHandle(self, self._handle.value, tokens, counts, sources)
-        self._handles.add(handle, handle._id)
+        self._handles.add(handle, (handle._id, sources, _NO_STREAM if captured else stream))
+        result = rows if scales is None else (rows, scales)
         finish = None if statistics is None else partial(self._add, statistics, counts)
         if hooked:
-            held = x, ids, result, handle
-            hook = self._hook(lib.xpd_dispatch_collect, out, stream, held, finish)
-            return result, counts, handle, hook
+            outputs = partial(self._outputs_at, rows, scales, handle)
+            return (
+                result,
+                counts,
+                handle,
+                self._hook(lib.xpd_dispatch_collect, outputs, stream, (x, ids), finish),
+            )
         if finish is not None:
             finish()
         return result, counts, handle, None
 
+    def _outputs_at(
+        self, rows: Tensor, scales: Tensor | None, handle: LowLatencyHandle
+    ) -> DispatchOut:
+        out = DispatchOut.from_buffer_copy(self._dispatch_out)
+        _point(out, rows, scales, handle._counts, handle._sources)
+        return out
+
     def staging(self, handle: LowLatencyHandle) -> Tensor:
         """Contiguous, because the kernels read it where it is."""
         if handle._staging is None:
-            handle._staging = self._by_format[_native.FORMAT_PLAIN][0]()
+            handle._staging = self._outputs.by_format[_native.FORMAT_PLAIN][0]()
         return handle._staging
 
     def combine(
@@ -185,7 +189,9 @@ class LowLatency:
         waits: Tensor | None,
         hooked: bool,
     ) -> tuple[Tensor, Hook | None]:
-        stream = self._stream()
+        if captured := self._capturing():
+            self._begin_capture()
+        stream = self._follow()
         given, out = self._combine_in, self._combine_out
         given.handle = handle._id
         given.rows = x.data_ptr()
@@ -197,14 +203,13 @@ class LowLatency:
         out.weights = weights.data_ptr()
 
         result, finish = rows if target is None else target, None
-        captured = stream is not None and torch.cuda.is_current_stream_capturing()
         if result is not rows or waits is not None or captured:
             finish = partial(self._finish_combine, rows, result, waits, captured)
         given_at, out_at = self._combine_at
         if hooked:
-            self._call(lib.xpd_combine_publish, given_at, stream, self._operation_at)
-            held = x, weights, rows, handle
-            return result, self._hook(lib.xpd_combine_collect, out, stream, held, finish)
+            self._call(lib.xpd_combine_publish, given_at, stream, self._operation)
+            held, own = (x, weights, rows, handle), CombineOut.from_buffer_copy(out)
+            return result, self._hook(lib.xpd_combine_collect, lambda: own, stream, held, finish)
         self._call(lib.xpd_combine, given_at, out_at, stream)
         if finish is not None:
             finish()
@@ -222,22 +227,21 @@ class LowLatency:
     def _hook(
         self,
         collect: Callable[..., int],
-        shared: ctypes.Structure,
+        outputs: Callable[[], ctypes.Structure],
         stream: int | None,
         held: object,
         finish: Hook | None,
     ) -> Hook:
         """Keeps the tensors until the collect is queued, on the stream that will reuse them."""
-        operation, out = self._operation.value, type(shared).from_buffer_copy(shared)
+        operation, pending = self._operation.value, [(outputs, held, finish)]
         on_gpu = finish is not None and stream is not None
         ours = torch.cuda.current_stream(self.groups.device) if on_gpu else None
 
         def hook() -> None:
-            nonlocal held, finish
-            if held is None:
+            if not pending:
                 return
-            self._call(collect, operation, out, stream)
-            last, held, finish = finish, None, None
+            self._call(collect, operation, pending[0][0](), stream)
+            last = pending.pop()[2]
             if last is not None:
                 with torch.cuda.stream(ours) if on_gpu else contextlib.nullcontext():
                     last()
@@ -252,6 +256,15 @@ class LowLatency:
             timing = self.group.last_timing()
             if timing is not None and timing.last_rank is not None:
                 statistics.waits[timing.last_rank] += timing.peer_ns + timing.network_ns
+
+
+def _point(
+    out: DispatchOut, rows: Tensor, scales: Tensor | None, counts: Tensor, sources: Tensor
+) -> None:
+    out.rows = rows.data_ptr()
+    out.scales = None if scales is None else scales.data_ptr()
+    out.counts = counts.data_ptr()
+    out.sources = sources.data_ptr()
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -15,8 +15,8 @@ from .._errors import InvalidError, TimedOutError
 from .._group import Group
 from .._native import lib
 from . import _inputs
+from ._gate import gate
 from ._groups import Groups
-from ._guard import gate
 
 
 class _TimedOutError(TimedOutError, RuntimeError):

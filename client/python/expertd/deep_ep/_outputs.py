@@ -1,0 +1,51 @@
+"""Allocates a low-latency dispatch's outputs, which is a third of an eager call's host time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._group import Group
+
+Maker = Callable[[], Tensor]
+
+
+class Outputs:
+    """With `direct`, it allocates as compiled code does: sooner, but only on the current GPU.
+
+    Attributes:
+        by_format: The makers of rows and of their scales, if there are any.
+    """
+
+    def __init__(self, group: Group, direct: bool) -> None:
+        def maker(dtype: Any, shape: tuple[int, ...], *strides: int) -> Maker:
+            if direct:
+                return partial(_direct_allocator(), shape, strides, dtype)
+            like = torch.empty(0, dtype=dtype, device=group.device)
+            return partial(like.new_empty_strided, shape, strides)
+
+        def scales(dtype: Any, channels: int) -> Maker:
+            words = -(-hidden // channels)
+            return maker(dtype, (local, rows, words), rows * words, 1, rows)
+
+        local, rows, hidden = len(group.local_experts), group.ranks * group.max_tokens, group.hidden
+        direct = direct and _direct_allocator() is not None
+        plain, fp8 = (
+            maker(dtype, (local, rows, hidden), rows * hidden, hidden, 1)
+            for dtype in (torch.bfloat16, torch.float8_e4m3fn)
+        )
+        self.by_format: dict[int, tuple[Maker, Maker | None]] = {
+            _native.FORMAT_PLAIN: (plain, None),
+            _native.FORMAT_FP8: (fp8, scales(torch.float32, 128)),
+            _native.FORMAT_FP8_POW2: (fp8, scales(torch.float32, 128)),
+            _native.FORMAT_FP8_UE8M0: (fp8, scales(torch.int32, 512)),
+        }
+        self.counts = maker(torch.int32, (local,), 1)
+        self.sources = maker(torch.int32, (local, rows), rows, 1)
+
+
+def _direct_allocator() -> Any:
+    return getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
