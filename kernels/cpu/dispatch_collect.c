@@ -30,6 +30,8 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         runner->starts[expert] = start;
         start += (uint32_t)xpd_round_up(count, job->alignment);
     }
+    uint64_t rows = job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : start;
+    runner->streams = xpd_worth_streaming(rows * xpd_row_bytes(&view->shape, job->format));
     return job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : needed;
 }
 
@@ -37,7 +39,11 @@ static void copy_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, char *from,
 {
     const xpd_view_t *view = &runner->view;
     uint64_t bytes = xpd_row_bytes(&view->shape, job->format);
-    memcpy((char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes, from, bytes);
+    char *out = (char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes;
+    if (runner->streams)
+        xpd_stream(out, from, bytes);
+    else
+        memcpy(out, from, bytes);
     xpd_courtesy_count(&runner->courtesy, bytes + XPD_CHOICE_COST);
     if (job->scale_words == 0)
         return;
@@ -115,6 +121,7 @@ static void collect_later_round(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
+    runner->streams = false;
     uint32_t needed = job->round ? 0 : place_experts(runner, job);
     if (job->phases == XPD_PHASE_COUNT)
         return;
@@ -147,6 +154,7 @@ void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             tokens, tokens ? xpd_inbox_from(view, runner->slot, source)->label.choices : 0};
     }
     xpd_handle_head(job)->received = index;
+    xpd_stream_end();
 
     if (job->layout != XPD_LAYOUT_BY_TOKEN)
         return;

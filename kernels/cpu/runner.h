@@ -10,6 +10,7 @@
 #include "kernels/collective.h"
 #include "kernels/cpu/courtesy.h"
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/streaming.h"
 #include "kernels/rounds.h"
 #include "proto/record.h"
 
@@ -26,6 +27,7 @@ typedef struct {
     uint32_t slot;
     uint32_t most_tokens; /* Of any rank. Known only in a collect, and only if there are rounds. */
     xpd_fault_t skipped;
+    bool streams;                /* A dispatch's output is too large for the cache. */
     bool lacking[XPD_MAX_RANKS]; /* By source. Fixed as a collect starts. */
 
     /* Scratch. */

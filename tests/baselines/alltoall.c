@@ -1,6 +1,7 @@
 #include "tests/baselines/alltoall.h"
 
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/streaming.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -131,7 +132,8 @@ static void exchange(const alltoall_t *all, const void *out, const int *out_coun
     MPI_Alltoallv(out, sends, all->starts, type, in, receives, all->starts, type, MPI_COMM_WORLD);
 }
 
-static void unpack(const alltoall_t *all, const uint8_t *record, int32_t *rows, float *weights)
+static void unpack(const alltoall_t *all, const uint8_t *record, bool streams, int32_t *rows,
+                   float *weights)
 {
     const xpd_workload_t *work = all->work;
     const int32_t *ids = (const int32_t *)(record + all->ids_at);
@@ -146,8 +148,11 @@ static void unpack(const alltoall_t *all, const uint8_t *record, int32_t *rows, 
         size_t expert = (size_t)(ids[k] - work->routing.first_expert[work->rank]);
         size_t number = (size_t)counts[expert]++, row = expert * capacity + number;
         rows[k] = (int32_t)row;
-        memcpy(work->host[XPD_ARRAY_ROWS] + row * work->pool.sent_bytes, record,
-               work->pool.sent_bytes);
+        uint8_t *out = work->host[XPD_ARRAY_ROWS] + row * work->pool.sent_bytes;
+        if (streams)
+            xpd_stream(out, record, work->pool.sent_bytes);
+        else
+            memcpy(out, record, work->pool.sent_bytes);
         uint32_t *to = (uint32_t *)work->host[XPD_ARRAY_SCALES] + expert * words * capacity;
         for (size_t word = 0; word < words; word++)
             to[word * capacity + number] = scales[word];
@@ -165,14 +170,17 @@ void alltoall_dispatch(alltoall_t *all, int set)
     exchange(all, all->records_out, handle->sent, all->records_in, handle->received,
              all->record_type);
     memset(work->host[XPD_ARRAY_COUNTS], 0, work->bytes[XPD_ARRAY_COUNTS]);
+    size_t arriving = (size_t)work->routing.received[set * work->cell.ranks + work->rank];
+    bool streams = xpd_worth_streaming(arriving * work->pool.sent_bytes);
     for (int rank = 0; rank < work->cell.ranks; rank++) {
         const uint8_t *records = rank == work->rank ? all->records_out : all->records_in;
         for (int i = 0; i < handle->received[rank]; i++) {
             size_t place = (size_t)all->starts[rank] + i, choices = place * work->cell.top_k;
-            unpack(all, records + place * all->record_bytes, handle->rows + choices,
+            unpack(all, records + place * all->record_bytes, streams, handle->rows + choices,
                    handle->weights + choices);
         }
     }
+    xpd_stream_end();
 }
 
 static void fold(const alltoall_t *all, const alltoall_handle_t *handle, size_t place)

@@ -1,7 +1,7 @@
 /*
  * Dispatch and combine on MPI_Alltoallv, written to be a fair rival. A token is quantised once and
  * sent once to each rank that needs it, experts' rows are folded before they return, and a rank's
- * own tokens bypass MPI. It uses expertd's SIMD row functions, and allocates only when it opens.
+ * own tokens bypass MPI. It uses expertd's SIMD rows and copies, and allocates only as it opens.
  */
 #ifndef XPD_TESTS_BASELINES_ALLTOALL_H
 #define XPD_TESTS_BASELINES_ALLTOALL_H
