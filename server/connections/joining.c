@@ -145,6 +145,18 @@ static xpd_status_t join(xpd_client_t *rank)
     return welcome(rank, rank->member);
 }
 
+/* NULL if a rank like this one keeps no such region. */
+static int *place_for(xpd_applicant_t *applicant, const xpd_region_t *region)
+{
+    const xpd_shape_t *shape = &applicant->join.shape;
+    if (region->role != XPD_ROLE_MIRRORS || !region->index)
+        return region->role < XPD_MEMBER_REGIONS ? &applicant->fds[region->role] : NULL;
+    bool pools = shape->device == XPD_DEVICE_CUDA && xpd_masks(shape);
+    if (!pools || region->index > shape->ranks || ++applicant->mirror_count > XPD_MOST_KEPT_MIRRORS)
+        return NULL;
+    return &applicant->mirrors[region->index - 1];
+}
+
 static xpd_status_t take_region(xpd_client_t *rank)
 {
     XPD_TRY(xpd_client_receive(rank, XPD_ONE(REGION)));
@@ -152,9 +164,7 @@ static xpd_status_t take_region(xpd_client_t *rank)
     int fd = rank->message.fd;
     if (fd < 0)
         return xpd_fail(XPD_ERR_INVALID, "a region came without its descriptor");
-    int *place = region->role < XPD_MEMBER_REGIONS ? &rank->applicant.fds[region->role] : NULL;
-    if (region->role == XPD_ROLE_MIRRORS && region->index - 1 < rank->applicant.join.shape.ranks)
-        place = &rank->applicant.mirrors[region->index - 1];
+    int *place = place_for(&rank->applicant, region);
     if (place && *place < 0) {
         *place = fd;
         return XPD_OK;

@@ -214,10 +214,14 @@ static void take_descriptors(xpd_member_t *member, xpd_applicant_t *applicant)
     xpd_member_close_descriptors(member);
     memcpy(member->fds, applicant->fds, sizeof member->fds);
     memset(applicant->fds, -1, sizeof member->fds);
-    for (uint32_t r = 0; r < group->shape.ranks; r++) {
+    uint32_t held = 0; /* Beside the member's own. */
+    for (uint32_t r = 0; r < group->shape.ranks; r++)
+        held += r != member->rank && group->members[r].fds[XPD_ROLE_MIRRORS] >= 0;
+    for (uint32_t r = 0; r < group->shape.ranks && held < XPD_MOST_KEPT_MIRRORS; r++) {
         int *fd = &group->members[r].fds[XPD_ROLE_MIRRORS];
-        if (*fd >= 0)
+        if (*fd >= 0 || applicant->mirrors[r] < 0)
             continue;
+        held++;
         *fd = applicant->mirrors[r];
         applicant->mirrors[r] = -1;
     }

@@ -10,6 +10,9 @@
  */
 bool xpd_group_is_in_doubt(const xpd_join_t *join, uint64_t *asked);
 
+/* The most mirrors of other ranks that a connection, or a group, holds a descriptor for. */
+#define XPD_MOST_KEPT_MIRRORS 64
+
 typedef struct {
     xpd_join_t join; /* Checked, and admitted by the tenant. */
     xpd_tenant_t *tenant;
@@ -19,7 +22,8 @@ typedef struct {
     int fds[XPD_MEMBER_REGIONS]; /* The regions of a rank that resumes, or -1. */
     xpd_masks_t masks;           /* From its control page, if it resumes under the mask policy. */
     int mirrors[XPD_MAX_RANKS]; /* And by rank, those that it has kept for its neighbours, or -1. */
-    xpd_executor_t executor;    /* At a readmit, the one that its graphs were captured for. */
+    uint32_t mirror_count;
+    xpd_executor_t executor; /* At a readmit, the one that its graphs were captured for. */
     bool readmits; /* It is a survivor, which goes on in its group unless this succeeds. */
 } xpd_applicant_t;
 

@@ -15,7 +15,7 @@ from harness.pool import until
 
 # Up to `regions` in xpd_join_t: two words, 65 UUIDs, the placement, the label and the process's id.
 BEFORE_REGIONS = 128 + 64 + 16 + 8 + 65 * 16 + 4096 * 4 + 128 + 4
-WINDOW, BUFFER, PAGE = 5, 11, 4096
+WINDOW, MIRRORS, BUFFER, PAGE = 5, 7, 11, 4096
 LAYOUT = int(
     re.search(r"XPD_LAYOUT_VERSION (\d+)", (ROOT / "server/groups/ticket.h").read_text())[1]
 )
@@ -39,6 +39,7 @@ def memfd(size, seals=fcntl.F_SEAL_SHRINK):
         (LAYOUT, [(BUFFER, 0, lambda: memfd(PAGE))], "no buffer 0"),
         (LAYOUT, [(BUFFER, 1, lambda: memfd(PAGE))] * 2, "no buffer 1"),
         (LAYOUT, [(WINDOW, 0, lambda: memfd(PAGE))] * 2, "one too many"),
+        (LAYOUT, [(MIRRORS, 1, lambda: memfd(PAGE))], "one too many"),
         (LAYOUT, [(WINDOW, 0, None)], "without its descriptor"),
         (LAYOUT, [(WINDOW, 0, lambda: memfd(PAGE))], "other nodes than before"),
     ],
