@@ -4,8 +4,8 @@
 #include "client/ctl/handshake.h"
 #include "proto/rpc_client.h"
 
-/* The status of many large groups passes gRPC's default of 4 MiB. */
 #define CONNECT_NS (20 * XPD_SECOND) /* As gRPC would have it. */
+/* The status of many large groups passes gRPC's default of 4 MiB. */
 #define MOST_REPLY_BYTES (256 << 20)
 
 xpd_tls_flags_t xpd_ctl_tls;

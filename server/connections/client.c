@@ -1,5 +1,6 @@
 #include "server/connections/client.h"
 
+#include "server/groups/memory.h"
 #include "server/shippers/shippers.h"
 
 #include <linux/sockios.h>
@@ -66,19 +67,10 @@ void xpd_client_free_buffer(xpd_client_t *rank)
         xpd_buffers_reap(&rank->buffers, false);
 }
 
-static void close_all(int *fds, size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        if (fds[i] >= 0)
-            close(fds[i]);
-        fds[i] = -1;
-    }
-}
-
 void xpd_client_close_spares(xpd_client_t *rank)
 {
-    close_all(rank->applicant.fds, XPD_MEMBER_REGIONS);
-    close_all(rank->applicant.mirrors, XPD_MAX_RANKS);
+    xpd_close_all(rank->applicant.fds, XPD_MEMBER_REGIONS);
+    xpd_close_all(rank->applicant.mirrors, XPD_MAX_RANKS);
 }
 
 void xpd_vacate(xpd_member_t *member)

@@ -94,11 +94,13 @@ static xpd_memory_t memory_for(const xpd_group_state_t *group, xpd_role_t role)
     return xpd_role_memory(&group->shape, role, group->windows_reason[0], group->direct);
 }
 
-static void close_once(int *fd)
+void xpd_close_all(int *fds, size_t count)
 {
-    if (*fd >= 0)
-        close(*fd);
-    *fd = -1;
+    for (size_t i = 0; i < count; i++) {
+        if (fds[i] >= 0)
+            close(fds[i]);
+        fds[i] = -1;
+    }
 }
 
 bool xpd_role_is_kept(const xpd_group_state_t *group, xpd_role_t role)
@@ -127,7 +129,7 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
         bool inherited = group->resumed && (!member->vacant || xpd_role_is_pooled(group, role)) &&
                          xpd_role_is_kept(group, role);
         if (!inherited)
-            close_once(fd);
+            xpd_close_all(fd, 1);
         XPD_TRY(inherited ? xpd_region_check(memory, bytes, role_names[role], *fd)
                           : xpd_region_create(memory, member->gpu, bytes, role_names[role], fd));
         if (seat == 0)
@@ -239,13 +241,12 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
 
 void xpd_member_close_descriptors(xpd_member_t *member)
 {
-    for (int role = 0; role < XPD_MEMBER_REGIONS; role++)
-        close_once(&member->fds[role]);
+    xpd_close_all(member->fds, XPD_MEMBER_REGIONS);
 }
 
 void xpd_group_close_descriptors(xpd_group_state_t *group)
 {
-    close_once(&group->image_fd);
+    xpd_close_all(&group->image_fd, 1);
     for (uint32_t r = 0; r < group->shape.ranks; r++)
         xpd_member_close_descriptors(&group->members[r]);
 }

@@ -9,6 +9,8 @@ xpd_status_t xpd_group_choose(xpd_group_state_t *group);
 /* Then, with `direct` set, makes the memory and the members' views. */
 xpd_status_t xpd_group_make_memory(xpd_group_state_t *group);
 
+/* Closes those that are open, and leaves -1 in each place. */
+void xpd_close_all(int *fds, size_t count);
 void xpd_group_close_descriptors(xpd_group_state_t *group);
 /* Also after a build that failed, or none. */
 void xpd_group_free_memory(xpd_group_state_t *group);

@@ -20,6 +20,10 @@ class Spec(NamedTuple):
     dtype: str
 
 
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
 def is_tensor(array: object) -> bool:
     # Whoever holds a tensor has imported torch.
     torch = sys.modules.get("torch")
@@ -48,6 +52,10 @@ def require(
     require_on(name, array, device)
     if (dtype := _dtypes.name_of(array.dtype)) not in dtypes:
         raise InvalidError(f"{name} has dtype {dtype}, but must be {' or '.join(dtypes)}")
+    require_shape(name, array, shape)
+
+
+def require_shape(name: str, array: Array, shape: tuple[int | str, ...]) -> None:
     found = tuple(array.shape)
     if found != shape and (
         len(found) != len(shape)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import _arrays, _dtypes
-from ._arrays import Array, Spec
+from ._arrays import Array, Spec, round_up
 from ._device import import_torch
 from ._errors import NoMemoryError, OperatingSystemError
 from ._member import Member
@@ -61,10 +61,6 @@ def free_orphans() -> None:
         block.free()
 
 
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
-
-
 def _bytes(spec: Spec) -> int:
     return math.prod(spec.shape) * _dtypes.ITEM_BYTES[spec.dtype]
 
@@ -104,7 +100,7 @@ class Pool:
         starts, size = {}, 0
         for name, spec in specs.items():
             starts[name] = size
-            size += _round_up(_bytes(spec), _ALIGNMENT)
+            size += round_up(_bytes(spec), _ALIGNMENT)
         raw = self._lend(size, tensor, max_lent) if size else None
         return {
             name: _arrays.view(raw[starts[name] : starts[name] + length], spec)
@@ -138,7 +134,7 @@ class Pool:
 
     def _allocate(self, size: int, stream: int | None) -> _Block:
         if not self._exact:  # Sizes vary with the routing, so leave some room for the next call.
-            size = _round_up(size, max(_SMALL_BYTES, 1 << size.bit_length() >> 4))
+            size = round_up(size, max(_SMALL_BYTES, 1 << size.bit_length() >> 4))
         address = ctypes.c_void_p()
         try:
             self._member.call(lib.xpd_alloc, size, ctypes.byref(address))

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import _arguments, _dtypes
+from .. import _arguments, _arrays, _dtypes
 from .._errors import InvalidError, UnsupportedError
 
 Shape = tuple[int | str, ...]  # Text names an extent that is free.
@@ -37,11 +37,7 @@ def _require(name: str, tensor: Any, dtypes: tuple[Any, ...], shape: Shape) -> N
     if tensor.dtype not in dtypes:
         found, wanted = _dtypes.name_of(tensor.dtype), " or ".join(map(_dtypes.name_of, dtypes))
         raise InvalidError(f"{name} has dtype {found}, but must be {wanted}")
-    if tensor.ndim != len(shape) or any(
-        isinstance(b, int) and a != b for a, b in zip(tensor.shape, shape, strict=True)
-    ):
-        wanted = ", ".join(map(str, shape))
-        raise InvalidError(f"{name} has shape {list(tensor.shape)}, but must be [{wanted}]")
+    _arrays.require_shape(name, tensor, shape)
 
 
 def is_ready(tensor: Any, device: Any, dtypes: tuple[Any, ...]) -> bool:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._arrays import overlap
 from .._errors import InvalidError
 from .._group import Group
 from .._native import CombineIn, CombineOut, DispatchIn, DispatchOut, lib
@@ -195,7 +196,7 @@ class LowLatency:
         given, out = self._combine_in, self._combine_out
         given.handle = handle._id
         given.rows = x.data_ptr()
-        if target is not None and target.is_contiguous() and not _overlap(target, x):
+        if target is not None and target.is_contiguous() and not overlap(target, x):
             rows = target
         else:
             rows = x.new_empty(handle._tokens, self.shape[2])
@@ -233,15 +234,19 @@ class LowLatency:
         finish: Hook | None,
     ) -> Hook:
         """Keeps the tensors until the collect is queued, on the stream that will reuse them."""
-        operation, pending = self._operation.value, [(outputs, held, finish)]
+        operation = self._operation.value
+        pending: tuple[Callable[[], ctypes.Structure], Hook | None, object] | None
+        pending = outputs, finish, held
         on_gpu = finish is not None and stream is not None
         ours = torch.cuda.current_stream(self.groups.device) if on_gpu else None
 
         def hook() -> None:
-            if not pending:
+            nonlocal pending
+            if pending is None:
                 return
-            self._call(collect, operation, pending[0][0](), stream)
-            last = pending.pop()[2]
+            make_outputs, last, _ = pending
+            self._call(collect, operation, make_outputs(), stream)
+            pending = None
             if last is not None:
                 with torch.cuda.stream(ours) if on_gpu else contextlib.nullcontext():
                     last()
@@ -265,10 +270,6 @@ def _point(
     out.scales = None if scales is None else scales.data_ptr()
     out.counts = counts.data_ptr()
     out.sources = sources.data_ptr()
-
-
-def _overlap(first: Tensor, second: Tensor) -> bool:
-    return bool(-second.nbytes < second.data_ptr() - first.data_ptr() < first.nbytes)
 
 
 def mode_of(handle: object, groups: Groups) -> LowLatency:

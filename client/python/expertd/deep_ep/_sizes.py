@@ -4,6 +4,7 @@ import bisect
 from typing import Any
 
 from .._arguments import integer
+from .._arrays import round_up
 from .._join import group_bytes
 from ._inputs import MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, MAX_TOKENS, MAX_TOP_K
 
@@ -14,10 +15,7 @@ _TOP_K = 8
 _NODE_RANKS = 8
 _ROUND_ROWS = 8192  # To all ranks together.
 _TOKENS, _ALL_TOKENS = 16384, 1 << 19
-
-
-def _round_up(value: int, step: int = 128) -> int:
-    return -(-value // step) * step
+_HINT_STEP = 128
 
 
 def _bytes(ranks: int, **shape: Any) -> int:
@@ -51,7 +49,7 @@ def low_latency_hint(max_tokens: Any, hidden: Any, ranks: Any, experts: Any) -> 
         hidden=hidden,
         max_tokens=max_tokens,
     )
-    return _round_up(max(needed, 4 * experts * max_tokens * (2 * hidden + hidden // 32)))
+    return round_up(max(needed, 4 * experts * max_tokens * (2 * hidden + hidden // 32)), _HINT_STEP)
 
 
 def elastic_hint(ranks: int, max_tokens: Any, hidden: Any, top_k: Any) -> int:
@@ -64,7 +62,7 @@ def elastic_hint(ranks: int, max_tokens: Any, hidden: Any, top_k: Any) -> int:
         "folded_only": True,
     }
     rows = _bytes(ranks, hidden=integer("hidden", hidden, 1, MAX_HIDDEN), **shape)
-    return _round_up(rows + _bytes(ranks, hidden=top_k, dtype="float32", **shape), 2 << 20)
+    return round_up(rows + _bytes(ranks, hidden=top_k, dtype="float32", **shape), 2 << 20)
 
 
 class Config:
@@ -85,11 +83,11 @@ class Config:
         ranks = integer("num_ranks", num_ranks, 1, MAX_RANKS)
         tokens = min(_TOKENS, _ALL_TOKENS // ranks)
         tables = _table_bytes(ranks, tokens, experts=MAX_EXPERTS, top_k=_TOP_K)
-        return _round_up(tables + max(tables, self._round_bytes(hidden_bytes)))
+        return round_up(tables + max(tables, self._round_bytes(hidden_bytes)), _HINT_STEP)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """Room for the mirrors of other nodes' rows. 0 for up to 8 ranks."""
-        mirrors = _round_up(self._round_bytes(hidden_bytes))
+        mirrors = round_up(self._round_bytes(hidden_bytes), _HINT_STEP)
         return mirrors if integer("num_ranks", num_ranks, 1, MAX_RANKS) > _NODE_RANKS else 0
 
     @staticmethod

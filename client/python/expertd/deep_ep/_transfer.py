@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import integer
+from .._arrays import round_up
 from .._batch import Batch
 from .._combine import Combine
 from .._dispatch import Dispatch
@@ -59,7 +60,7 @@ def require_blocking_allowed(groups: Groups, remedy: str) -> None:
 
 
 def align(counts: list[int], alignment: int) -> list[int]:
-    return [-(-count // alignment) * alignment for count in counts]
+    return [round_up(count, alignment) for count in counts]
 
 
 class Route:
