@@ -177,7 +177,7 @@ def test_an_id_out_of_range_is_reported(two):
     run(two, check)
 
 
-def test_keywords_of_side_branches_are_refused_by_name(two):
+def test_keywords_of_side_branches_are_refused_by_name(ranks):
     def check(side):
         for method, keywords in SIDE_BRANCHES.items():
             for keyword in keywords.split():
@@ -186,7 +186,7 @@ def test_keywords_of_side_branches_are_refused_by_name(two):
         with fails("unsupported", "use_nvfp4"):
             side.elastic.dispatch(None, use_nvfp4=True)
 
-    run(two, check)
+    run(ranks, check)
 
 
 def test_misuse_of_a_buffer(two):

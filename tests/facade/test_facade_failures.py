@@ -1,5 +1,7 @@
 """Lost and silent ranks, with and without enable_shrink."""
 
+import re
+
 import numpy as np
 import pytest
 from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, run, same
@@ -10,6 +12,7 @@ from harness.pool import TIMEOUT, until
 from harness.rank import fails
 
 kills = pytest.mark.skipif(UNDER_MPS, reason="killing a client of MPS can take down the others")
+sizes = pytest.mark.parametrize("count", [2, 4, 8])
 
 
 def prepare(side, shrink):
@@ -92,8 +95,9 @@ def test_a_masked_rank_is_skipped_until_all_clean_their_masks(ranks):
 
 
 @kills
-def test_with_shrink_replays_go_on_without_a_dead_rank(new_ranks, device):
-    team = new_ranks(2, device)
+@sizes
+def test_with_shrink_replays_go_on_without_a_dead_rank(new_ranks, count, device):
+    team = new_ranks(count, device)
     run(team, lambda side: (prepare(side, True), capture(side)))
     team.workers[1].kill()
 
@@ -101,16 +105,24 @@ def test_with_shrink_replays_go_on_without_a_dead_rank(new_ranks, device):
         check_without(side, 1)
         _buffer._TIMEOUT_SECONDS = 0.1
         side.own.low_latency_clean_mask_buffer()  # Nobody comes back.
-        assert query(side) == [0, 1]
+        assert query(side) == [0, 1] + [0] * (count - 2)
         check_without(side, 1)
         side.own.destroy()
 
-    run(team.only(0), go_on)
+    run(team.without(1), go_on)
+
+
+def last_words(worker):
+    """Of a process that its guard ends."""
+    assert worker.process.wait(TIMEOUT) == _guard.EXIT_STATUS
+    worker.killed = True
+    return worker.output().splitlines()[-1]
 
 
 @kills
-def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, device):
-    team = new_ranks(2, device)
+@sizes
+def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, count, device):
+    team = new_ranks(count, device)
 
     def start(side):
         prepare(side, False)
@@ -130,32 +142,34 @@ def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, devic
                 side.step()
 
     run(team, start)
-    survivor = team.workers[0]
+    survivors = team.without(1)
     team.workers[1].kill()
     until(lambda: all(g["state"] != "running" for g in team.daemon.groups()[0]), "groups fail")
-    run(team.only(0), lambda side: side.finish())  # A peer's exit alone ends nobody.
-    team.only(0).start(lambda me: replay(me.side))
-    assert survivor.process.wait(TIMEOUT) == _guard.EXIT_STATUS
-    survivor.killed = True
-    assert "the replay has ended" not in survivor.output()
-    message = survivor.output().splitlines()[-1]
-    assert message.startswith("expertd: rank 0 of group") and "rank 1" in message
+    run(survivors, lambda side: side.finish())  # A peer's exit alone ends nobody.
+    survivors.start(lambda me: replay(me.side))
+    for rank, survivor in survivors.workers.items():
+        message = last_words(survivor)
+        assert message.startswith(f"expertd: rank {rank} of group") and "rank 1" in message
+        assert "the replay has ended" not in survivor.output()
 
 
-def test_with_shrink_a_silent_rank_is_masked_in_time(new_ranks, device):
+@sizes
+def test_with_shrink_silent_ranks_are_masked_in_time(new_ranks, count, device):
     def start(side):
         # Only the survivor is hasty, and it joins without an operation, which could be as late.
         _buffer._TIMEOUT_SECONDS = 100 if side.rank else 0.2
         prepare(side, True)
         side.own._shapes.get((MAX_TOKENS, side.experts, TOP_K, HIDDEN))
 
-    team = new_ranks(2, device)
+    team = new_ranks(count, device)
     run(team, start)
-    run(team.only(0), lambda side: check_without(side, 1))
+    run(team.only(0), lambda side: check_without(side, *range(1, count)))
 
 
-def test_a_silent_rank_makes_a_fresh_dispatch_time_out(new_ranks):
-    team = new_ranks(2, "cpu")
+@sizes
+def test_silent_ranks_make_a_fresh_dispatch_time_out(new_ranks, count, device):
+    team = new_ranks(count, device)
+    late = r"waited 200 ms for ranks? 1\b"
 
     def start(side):
         _buffer._TIMEOUT_SECONDS = 0.2
@@ -164,9 +178,13 @@ def test_a_silent_rank_makes_a_fresh_dispatch_time_out(new_ranks):
         side.own._normal._group(side.experts, TOP_K, HIDDEN, 20)
 
     def wait_alone(side):
-        with pytest.raises(RuntimeError, match="rank 1") as caught:
+        with pytest.raises(RuntimeError, match=late) as caught:
             side.normal_round(side.traffic(0, "by_token"), side.own)
         assert caught.value.status == "timeout"
 
     run(team, start)
-    run(team.only(0), wait_alone)
+    if device == "cpu":
+        run(team.only(0), wait_alone)
+    else:  # The guard ends the process, whether or not the call has raised by then.
+        team.only(0).start(lambda me: wait_alone(me.side))
+        assert re.search(late, last_words(team.workers[0]))

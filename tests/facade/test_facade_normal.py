@@ -194,7 +194,7 @@ def test_a_small_buffer_moves_a_large_batch_in_rounds(two):
     run(two, check)
 
 
-def test_ten_ranks_on_two_nodes_are_internode(new_ranks):
+def test_ten_ranks_on_two_nodes_are_internode(new_ranks, device):
     def check(side):
         shape = Shape(10, 20, 13, 24, MAX_TOKENS)
         buffer = side.new_buffer(NVL_BYTES, NVL_BYTES, True)
@@ -213,4 +213,4 @@ def test_ten_ranks_on_two_nodes_are_internode(new_ranks):
         side.barrier()
         buffer.destroy()
 
-    run(new_ranks(10, "cpu", nodes=2), check)
+    run(new_ranks(10, device, nodes=2), check)
