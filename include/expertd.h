@@ -196,6 +196,13 @@ typedef struct {
      *   - a publish's inputs must stay valid and unchanged until its collect is done.
      */
     size_t memory_budget;
+    /*
+     * (all) Nonzero: a combine sums within each node first, so that a token crosses the network
+     * once per node in both directions. It takes one more operation. This implies folded_only, has
+     * the two rules of rounds above, and needs the fail policy and the CPU.
+     */
+    int32_t node_folding;
+    int32_t reserved;
 } xpd_config_t;
 
 /*
@@ -322,7 +329,8 @@ xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, 
  *
  * Folded: each expert's rank sums weight * row over a token's choices, with the dispatch's
  * weights, and rounds to the dtype. (BY_TOKEN rows are taken to be that sum already.) The token's
- * rank adds the biases, then those sums by ascending rank.
+ * rank adds the biases, then those sums by ascending rank. With node_folding, each other node first
+ * adds up its ranks' sums in that order and rounds again; the result takes the first one's place.
  *
  * Unfolded: the token's rank adds the biases, then weight * row by choice, and rounds only once.
  * It needs a dispatch without weights, in a layout other than BY_TOKEN.

@@ -42,8 +42,10 @@ static xpd_status_t check_fields(const xpd_extents_t *extents, const xpd_job_t *
                         job->alignment, xpd_layout_names[job->layout]);
     if (job->flags & XPD_JOB_UNFOLDED) {
         if (shape->folded_only)
-            return xpd_fail(XPD_ERR_INVALID, "an unfolded combine (weights given at combine) does "
-                                             "not fit a group that joined with folded_only");
+            return xpd_fail(XPD_ERR_INVALID,
+                            "an unfolded combine (weights given at combine) does "
+                            "not fit a group that joined with %s",
+                            xpd_folds_nodes(shape) ? "node_folding" : "folded_only");
         if (job->layout == XPD_LAYOUT_BY_TOKEN)
             return xpd_fail(XPD_ERR_INVALID, "an unfolded combine needs one row per choice, but "
                                              "the dispatch's layout was by_token");
@@ -109,7 +111,9 @@ static xpd_status_t collective_arrays(const xpd_shape_t *shape, const xpd_job_t 
 /* A collect publishes the later rounds. */
 static bool may_publish(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    return job->phases & (XPD_PHASE_PUBLISH | (xpd_has_rounds(shape) ? XPD_PHASE_COLLECT : 0));
+    bool goes_on =
+        xpd_has_rounds(shape) || (xpd_folds_nodes(shape) && job->kind == XPD_KIND_COMBINE);
+    return job->phases & (XPD_PHASE_PUBLISH | (goes_on ? XPD_PHASE_COLLECT : 0));
 }
 
 static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, array_t *arrays)

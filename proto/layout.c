@@ -1,6 +1,7 @@
 #include "proto/layout.h"
 
 #include "proto/collective.h"
+#include "proto/folding.h"
 #include "proto/plan.h"
 #include "proto/record.h"
 
@@ -52,6 +53,7 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     view->slot_bytes = locals * view->parcel_bytes;
     view->window_stride = shape->depth * view->slot_bytes;
     view->mirror_stride = xpd_ceil_div(xpd_remotes(view), locals) * view->window_stride;
+    view->window_stride += xpd_tray_bytes(shape) * xpd_tray_sets(view) * xpd_remotes(view);
 
     view->routes_offset = xpd_round_up(most_experts * sizeof(uint32_t), XPD_LINE);
     view->inbox_bytes = sizeof(xpd_flag_t) + view->routes_offset +
@@ -61,7 +63,7 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     view->received_offset = XPD_LINE + tokens * top_k * sizeof(xpd_sent_t);
     view->places_offset = view->received_offset + ranks * tokens * sizeof(xpd_received_t);
     view->owed_offset = view->places_offset + ranks * tokens * top_k * sizeof(xpd_place_t);
-    uint64_t whence = xpd_has_rounds(shape) ? ranks * tokens * sizeof(xpd_whence_t) : 0;
+    uint64_t whence = xpd_calls_go_on(shape) ? ranks * tokens * sizeof(xpd_whence_t) : 0;
     /* Handles outlive a readmit, which may change how many ranks are remote. */
     uint64_t owed = (xpd_masks(shape) ? ranks : xpd_remotes(view)) * sizeof(xpd_owed_t);
     view->handle_bytes = xpd_round_up(view->owed_offset + owed + whence, XPD_LINE);

@@ -6,13 +6,13 @@
  * A node gives each rank a seat: its own ranks first, then the others, node by node. Node 0 is
  * always this one. A parcel that a node's ranks share takes the place of the first one's.
  *
- *   window      [slot][local reader] parcel. A mirror is laid out likewise.
+ *   window      [slot][local reader] parcel, as in a mirror; then the trays of proto/folding.h
  *   outbox      [slot][remote reader] parcel
  *   board       acknowledgements[slot][local reader], then [slot][source rank] inbox
  *   host board  released[slot], [slot][remote reader] inbox, then [slot][remote source] inbox
  *   inbox       flag, counts[local experts], routes[token][1 + top_k]
  *   handle      head, sent[max_tokens][top_k], received[ranks * max_tokens], places[...][top_k],
- *               owed[remote source], and if there are rounds, whence[ranks * max_tokens]
+ *               owed[remote source], and if calls go on, whence[ranks * max_tokens]
  */
 #ifndef XPD_PROTO_LAYOUT_H
 #define XPD_PROTO_LAYOUT_H

@@ -26,7 +26,7 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     CHECK(executor, 0, XPD_EXECUTOR_INLINE);
     CHECK(on_failure, 0, XPD_ON_FAILURE_MASK);
     CHECK(depth, 1, XPD_MAX_DEPTH);
-    CHECK(folded_only, 0, 1);
+    CHECK(folded_only, 0, XPD_FOLDED_BY_NODE);
     CHECK(priority, 0, XPD_PRIORITY_HIGH);
     CHECK(exchange_bytes, 0, XPD_MAX_EXCHANGE_BYTES);
     /* Row numbers and counts are int32. */
@@ -36,6 +36,11 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     if (shape->device == XPD_DEVICE_CPU && shape->executor == XPD_EXECUTOR_INLINE)
         return xpd_fail(XPD_ERR_UNSUPPORTED, "the inline executor needs device cuda; on the CPU "
                                              "the daemon runs the kernels");
+    if (xpd_folds_nodes(shape) && shape->device != XPD_DEVICE_CPU)
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "node_folding has kernels only for the CPU");
+    if (xpd_folds_nodes(shape) && xpd_masks(shape))
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "node_folding needs on_failure fail: a lost rank "
+                                             "would take its neighbours' sums with it");
     for (uint32_t e = 0; placement && e < shape->experts; e++)
         if ((uint32_t)placement[e] >= shape->ranks)
             return xpd_fail(XPD_ERR_INVALID,

@@ -25,6 +25,9 @@
 
 #define XPD_BLOCK 128 /* Channels under one FP8 scale. */
 
+/* A value of `folded_only`. The shape cannot grow, and an older daemon refuses this one. */
+#define XPD_FOLDED_BY_NODE 2
+
 typedef struct {
     uint32_t ranks, experts, top_k, hidden, max_tokens;
     uint32_t dtype, device, executor, on_failure, depth, folded_only;
@@ -68,6 +71,17 @@ XPD_INLINE bool xpd_masks(const xpd_shape_t *shape)
 XPD_INLINE bool xpd_has_rounds(const xpd_shape_t *shape)
 {
     return XPD_GENERAL && shape->round_rows;
+}
+
+XPD_INLINE bool xpd_folds_nodes(const xpd_shape_t *shape)
+{
+    return shape->folded_only == XPD_FOLDED_BY_NODE;
+}
+
+/* Whether a call may go on after its first operation. Then calls are collected in order. */
+XPD_INLINE bool xpd_calls_go_on(const xpd_shape_t *shape)
+{
+    return xpd_has_rounds(shape) || xpd_folds_nodes(shape);
 }
 
 XPD_INLINE uint32_t xpd_dtype_bytes(uint32_t dtype)

@@ -26,7 +26,7 @@ int xpd_ctl_size(int argc, char **argv)
     xpd_config_t config = {.size = sizeof config};
     int32_t node_ranks = 0, dtype = XPD_BF16, device = XPD_DEVICE_CPU;
     int64_t budget = 0, exchange_bytes = 0;
-    bool folded_only = false, json = false, help = false;
+    bool folded_only = false, node_folding = false, json = false, help = false;
     const xpd_option_t options[] = {
         {"ranks", XPD_OPTION_NUMBER, &config.ranks, "N", "Required", 1, .high = XPD_MAX_RANKS},
         {"experts", XPD_OPTION_NUMBER, &config.experts, "N", "Required", 1,
@@ -42,6 +42,8 @@ int xpd_ctl_size(int argc, char **argv)
         {"device", XPD_OPTION_CHOICE, &device, .help = "Default: cpu", .choices = xpd_device_names},
         {"depth", XPD_OPTION_NUMBER, &config.depth, "N", "Default: 2", 1, .high = XPD_MAX_DEPTH},
         {"folded-only", XPD_OPTION_SWITCH, &folded_only, .help = "No unfolded combines"},
+        {"node-folding", XPD_OPTION_SWITCH, &node_folding,
+         .help = "Combines sum within each node first"},
         {"exchange-bytes", XPD_OPTION_BYTES, &exchange_bytes, "SIZE", "Default: up to 1MiB",
          .high = XPD_MAX_EXCHANGE_BYTES >> 10},
         {"memory-budget", XPD_OPTION_BYTES, &budget, "SIZE", "For each rank. Default: none",
@@ -63,6 +65,7 @@ int xpd_ctl_size(int argc, char **argv)
     config.dtype = (xpd_dtype_t)dtype;
     config.device = (xpd_device_t)device;
     config.folded_only = folded_only;
+    config.node_folding = node_folding;
     config.exchange_bytes = (size_t)exchange_bytes;
     config.memory_budget = (size_t)budget;
     size_t bytes = 0;

@@ -60,10 +60,12 @@ static xpd_status_t read_shape(const xpd_config_t *config, xpd_shape_t *shape, i
                            .executor = config->executor,
                            .on_failure = config->on_failure,
                            .depth = (uint32_t)(config->depth ? config->depth : DEFAULT_DEPTH),
-                           .folded_only = config->folded_only != 0,
+                           .folded_only =
+                               config->node_folding ? XPD_FOLDED_BY_NODE : config->folded_only != 0,
                            .priority = config->priority,
                            .budget_low = (uint32_t)config->memory_budget,
                            .budget_high = (uint32_t)(config->memory_budget >> 32)};
+    XPD_TRY(xpd_check_range("reserved", config->reserved, 0, 0));
     XPD_TRY(xpd_shape_check(shape, config->placement));
     XPD_TRY(choose_exchange_bytes(config->exchange_bytes, shape));
     if (config->placement)

@@ -90,7 +90,7 @@ static xpd_status_t check_depth(const xpd_group_t *group, uint64_t operations)
 /* A call's rounds are operations in a row, so a later call must wait until it is collected. */
 static bool is_behind_rounds(const xpd_group_t *group, xpd_operation_t operation)
 {
-    for (uint32_t i = 0; xpd_has_rounds(&group->extents.shape) && i < XPD_MAX_DEPTH; i++) {
+    for (uint32_t i = 0; xpd_calls_go_on(&group->extents.shape) && i < XPD_MAX_DEPTH; i++) {
         xpd_operation_t other = group->pending[i].id;
         if (other && other < operation)
             return true;
@@ -102,8 +102,10 @@ static xpd_status_t check_order(const xpd_group_t *group, xpd_operation_t operat
 {
     if (!is_behind_rounds(group, operation))
         return XPD_OK;
-    return xpd_fail(XPD_ERR_BUSY, "an earlier operation has not been collected, and this group's "
-                                  "memory_budget makes it collect them in order");
+    return xpd_fail(XPD_ERR_BUSY,
+                    "an earlier operation has not been collected, and this group's "
+                    "%s makes it collect them in order",
+                    xpd_folds_nodes(&group->extents.shape) ? "node_folding" : "memory_budget");
 }
 
 static xpd_status_t start_publishing(xpd_group_t *group)

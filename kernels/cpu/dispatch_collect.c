@@ -102,7 +102,7 @@ static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
     const xpd_whence_t whence = {
         (uint16_t)xpd_min(XPD_ONCE(route->head.token), view->shape.max_tokens - 1),
         (uint16_t)route->head.row};
-    if (xpd_has_rounds(&view->shape))
+    if (xpd_calls_go_on(&view->shape))
         *xpd_whence(view, job, index) = whence;
     if (whence.token < xpd_parcel_tokens(&view->shape))
         copy_token(runner, job, source, index, whence);

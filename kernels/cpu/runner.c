@@ -97,9 +97,10 @@ static bool count_rounds(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_shape_t *shape = &runner->view.shape;
     xpd_control_t *control = (xpd_control_t *)runner->view.control;
-    if (job->round || !xpd_job_has_rounds(shape, job))
+    if (job->round || !xpd_job_goes_on(&runner->view, job))
         return false;
-    uint32_t more = xpd_later_rounds(shape, job, runner->most_tokens);
+    uint32_t more =
+        xpd_later_rounds(shape, job, runner->most_tokens) + xpd_job_folds_nodes(&runner->view, job);
     control->rounds.last = runner->epoch + more;
     xpd_release(&control->rounds.first, runner->epoch); /* A successor may read the two. */
     return more;

@@ -12,6 +12,7 @@
 #include "kernels/cpu/rows.h"
 #include "kernels/cpu/streaming.h"
 #include "kernels/rounds.h"
+#include "proto/folding.h"
 #include "proto/record.h"
 
 /* Routing a choice takes about as long as copying this many bytes. */

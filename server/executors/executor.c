@@ -2,6 +2,7 @@
 
 #include "base/wait.h"
 #include "kernels/backend.h"
+#include "proto/folding.h"
 #include "server/executors/recovery.h"
 #include "server/executors/stamps.h"
 #include "server/groups/flags.h"
@@ -28,6 +29,7 @@ typedef struct {
     uint32_t held_by; /* The last seat that kept it from its slot, or XPD_NONE. */
     uint64_t epoch;
     uint64_t last_epoch; /* Of its call, once that is in its later rounds. */
+    uint32_t each_round; /* The phases that it runs in those. */
     bool untallied;      /* A GPU is collecting its first round, and will say how many follow. */
     int64_t skew_ns;
     uint64_t bytes[XPD_ARG_COUNT];
@@ -124,20 +126,23 @@ static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
 }
 
 /* Moves a task on to the round of that epoch. Past the last, it is left with no phase. */
-static void enter_round(xpd_rank_executor_t *executor, task_t *task, uint32_t phase, uint64_t epoch)
+static void enter_round(xpd_rank_executor_t *executor, task_t *task, uint64_t epoch)
 {
     task->job.round += (uint32_t)(epoch - task->epoch);
-    task->job.phases = epoch <= task->last_epoch ? phase : 0;
+    task->job.phases = epoch <= task->last_epoch ? task->each_round : 0;
+    if (epoch <= executor->started) /* By an earlier daemon. */
+        task->job.phases &= ~(uint32_t)XPD_PHASE_PUBLISH;
     task->epoch = epoch;
     task->held_by = XPD_NONE;
-    if (task->job.phases == XPD_PHASE_PUBLISH)
+    if (task->job.phases & XPD_PHASE_PUBLISH)
         xpd_stamp_taken(executor->member, &task->job, epoch,
                         (uint64_t)xpd_now_ns() + (uint64_t)task->skew_ns);
 }
 
 /*
  * If the call of the only task has collected its first round and has more, makes it two tasks. One
- * publishes them, as far ahead as the slots allow, and the other collects them.
+ * publishes them, as far ahead as the slots allow, and the other collects them. With node folding
+ * it stays one, whose rounds are whole: see proto/folding.h.
  */
 static xpd_status_t begin_rounds(xpd_rank_executor_t *executor, task_t *task)
 {
@@ -149,13 +154,18 @@ static xpd_status_t begin_rounds(xpd_rank_executor_t *executor, task_t *task)
         return xpd_fail(XPD_ERR_INVALID, "it overlaps a call that has rounds");
     executor->taken = task->last_epoch = last;
     task->job.flags &= ~(uint32_t)(XPD_JOB_WHOLE | XPD_JOB_COUNTED);
-    if (executor->started < last) {
+    task->each_round = XPD_PHASE_COLLECT;
+    if (xpd_job_folds_nodes(&executor->member->view, &task->job)) {
+        task->job.flags |= XPD_JOB_WHOLE;
+        task->each_round |= XPD_PHASE_PUBLISH;
+    } else if (executor->started < last) {
         task[1] = task[0];
         task->sequence = 0;
-        enter_round(executor, task++, XPD_PHASE_PUBLISH, executor->started + 1);
+        task->each_round = XPD_PHASE_PUBLISH;
+        enter_round(executor, task++, executor->started + 1);
         executor->task_count++;
     }
-    enter_round(executor, task, XPD_PHASE_COLLECT, uncollected);
+    enter_round(executor, task, uncollected);
     return XPD_OK;
 }
 
@@ -231,7 +241,7 @@ static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
         xpd_stamp_arrivals(executor->member, task->epoch, task->skew_ns);
     }
     task->job.phases &= ~job.phases;
-    bool ends = job.round ? task->epoch == task->last_epoch : !task->job.phases;
+    bool ends = !task->job.phases && (!job.round || task->epoch == task->last_epoch);
     job.sequence = ends ? task->sequence : 0;
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
         if (job.at[arg])
@@ -240,8 +250,8 @@ static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
     note_flags(executor);
     if (!executor->member->gpu && job.phases != XPD_PHASE_COUNT)
         announce(executor->member, task->epoch, job.phases == XPD_PHASE_COLLECT);
-    if (job.round)
-        enter_round(executor, task, job.phases, task->epoch + 1);
+    if (job.round && !task->job.phases)
+        enter_round(executor, task, task->epoch + 1);
     if (job.round || job.phases != XPD_PHASE_COLLECT)
         return XPD_OK;
     task->untallied =

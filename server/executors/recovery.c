@@ -1,6 +1,7 @@
 #include "server/executors/recovery.h"
 
 #include "base/wait.h"
+#include "proto/folding.h"
 
 #include <stddef.h>
 
@@ -59,8 +60,7 @@ static xpd_status_t mend_gpu_handle(const xpd_member_t *member, const xpd_buffer
 uint64_t xpd_last_round(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch)
 {
     const xpd_control_t *control = xpd_member_control(member);
-    if (!xpd_job_has_rounds(&member->view.shape, job) ||
-        xpd_acquire(&control->rounds.first) != epoch)
+    if (!xpd_job_goes_on(&member->view, job) || xpd_acquire(&control->rounds.first) != epoch)
         return epoch;
     return epoch +
            xpd_smaller(XPD_ONCE(control->rounds.last) - epoch, member->view.shape.max_tokens);

@@ -1,5 +1,5 @@
 /* Shapes, placement, and that windows, boards and handles hold their parts at the limits. */
-#include "proto/layout.h"
+#include "proto/folding.h"
 #include "tests/c/check.h"
 
 static const xpd_shape_t shapes[] = {
@@ -95,6 +95,28 @@ static void mirrors_and_outboxes_fill_their_regions_without_overlap(UNUSED void 
     }
 }
 
+static void trays_fill_the_window_after_its_slots(UNUSED void **state)
+{
+    xpd_shape_t shape = shapes[2];
+    shape.folded_only = XPD_FOLDED_BY_NODE;
+    for (shape.round_rows = 0; shape.round_rows < shape.max_tokens; shape.round_rows += 4) {
+        xpd_view_t view = view_on_node(&shape, 2);
+        uint64_t end = view.window_stride + shape.depth * view.slot_bytes;
+        for (uint32_t round = 0; round < xpd_tray_sets(&view); round++)
+            for (uint32_t seat = view.locals; seat < shape.ranks; seat++) {
+                xpd_tray_t *tray = xpd_tray(&view, 1, round, seat);
+                assert_int_equal(OFFSET(tray), end);
+                assert_true(OFFSET(tray->present + xpd_parcel_rows(&shape)) <=
+                            OFFSET(xpd_tray_row(&view, tray, 0)));
+                end += xpd_tray_bytes(&shape);
+                assert_true(OFFSET(xpd_tray_row(&view, tray, XPD_NONE)) +
+                                xpd_row_bytes(&shape, XPD_FORMAT_PLAIN) <=
+                            end);
+            }
+        assert_int_equal(end, 2 * view.window_stride);
+    }
+}
+
 static void a_board_s_parts_do_not_overlap(UNUSED void **state)
 {
     for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
@@ -187,6 +209,7 @@ int main(void)
         cmocka_unit_test(a_parcel_holds_a_dispatch_of_any_format),
         cmocka_unit_test(a_parcel_holds_a_combine),
         cmocka_unit_test(mirrors_and_outboxes_fill_their_regions_without_overlap),
+        cmocka_unit_test(trays_fill_the_window_after_its_slots),
         cmocka_unit_test(a_board_s_parts_do_not_overlap),
         cmocka_unit_test(a_handle_s_parts_do_not_overlap),
         cmocka_unit_test(windows_do_not_grow_with_the_experts),

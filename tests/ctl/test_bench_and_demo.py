@@ -76,6 +76,22 @@ def test_bench_takes_masks_or_a_budget(device):
     assert both.returncode == 1 and "into rounds" in both.stderr
 
 
+def test_bench_folds_nodes():
+    (cell,) = results(f"bench --nodes 2 --ranks 5 --tokens 9 {SMALL} --node-folding")
+    assert cell["node_folding"]
+
+
+def test_skewed_routing_gives_one_rank_more_rows():
+    def rows(routing):
+        line = f"bench --ranks 4 --tokens 500 {SMALL} --experts 16 --layout by_expert"
+        (cell,) = results(f"{line} --routing {routing}")
+        assert cell["routing"] == routing
+        return cell["capacity"]
+
+    every = 4 * 500 * 3
+    assert rows("uniform") < 0.28 * every < rows("zipf") < rows("one_rank") == every
+
+
 @pytest.mark.parametrize("layout", ["by_expert", "by_expert_padded", "by_token"])
 def test_bench_with_ranks_that_have_no_expert(layout):
     (cell,) = results(f"bench --ranks 3 --tokens 2 {SMALL} --experts 2 --top-k 1 --layout {layout}")
@@ -119,6 +135,8 @@ def test_flags_as_people_type_them():
         ("bench --tokens 200 --max-tokens 100", "--tokens 200 is more than --max-tokens 100"),
         ("bench --experts 4", "--top-k 8 is more than --experts 4"),
         ("bench --layout by_token --combine unfolded", "by_token"),
+        ("bench --node-folding --combine unfolded", "needs --combine folded"),
+        ("bench --routing one_rank --experts 16 --ranks 4", "with 4 ranks it has 4"),
         ("bench --executor inline", "needs device cuda"),
         ("bench --mps", "--mps needs --device cuda"),
         ("bench --nodes 3 --ranks 4,2", "--nodes 3 is more than --ranks 2"),

@@ -130,6 +130,8 @@ static void take_shape(xpd_join_t *join, bool spans)
     }
     uint32_t mode = take_below(4);
     shape->on_failure = mode == 2 ? XPD_ON_FAILURE_MASK : XPD_ON_FAILURE_FAIL;
+    if (mode != 2 && spans && take_bool())
+        shape->folded_only = XPD_FOLDED_BY_NODE;
     if (mode == 3) { /* Rounds, if they would save anything. */
         xpd_shape_t cut = *shape;
         cut.round_rows = shape->top_k + take_below(3);

@@ -141,6 +141,7 @@ class Rank:
         config.executor = EXECUTORS.index(self.executor)
         for name in ("ranks", "experts", "top_k", "hidden", "max_tokens", "depth", "folded_only"):
             setattr(config, name, getattr(shape, name))
+        config.node_folding = shape.folded_nodes is not None
         if shape.placement is not None:
             config.table = np.array(shape.placement, np.int32)
             config.placement = config.table.ctypes.data

@@ -29,6 +29,7 @@ class Shape:
     placement: tuple | None = None
     depth: int = 0
     folded_only: int = 0
+    folded_nodes: tuple | None = None  # Each rank's node, in a group with node folding.
 
     @functools.cached_property
     def homes(self):
@@ -248,12 +249,13 @@ class Traffic:
         With A the sum of the terms' magnitudes, each float32 addition errs by at most 2^-24 A, and
         a term passes through at most 2 top_k + 2 of them. Each rounding to the dtype errs by its
         unit roundoff times the value, or by half a subnormal step. A folded combine rounds once on
-        each expert's rank, and every combine rounds once at the end.
+        each expert's rank, node folding once more on each other node, and every combine at the end.
         """
         shape, rows = self.shape, self.rows(rank)
         info = ml_dtypes.finfo(DTYPES[shape.dtype])
         unit, step = float(info.eps) / 2, float(info.smallest_subnormal)
         total, magnitude, bound = np.zeros((3, *rows.shape))
+        nodes, node_sums = shape.folded_nodes, {}
         for bias in self.biases(rank, biases):
             total += bias.astype(np.float64)
             magnitude += np.abs(bias.astype(np.float64))
@@ -270,6 +272,10 @@ class Traffic:
             total += partial
             if not unfolded:
                 bound += unit * np.abs(partial) + step / 2
+            if nodes and nodes[home] != nodes[rank]:
+                node_sums[nodes[home]] = node_sums.get(nodes[home], 0) + partial
+        for node_sum in node_sums.values():
+            bound += unit * np.abs(node_sum) + step / 2
         bound += (2 * shape.top_k + 3) * 2.0**-24 * magnitude
         bound += unit * np.abs(total) + step / 2
         # The factor covers the rounding of the errors themselves.

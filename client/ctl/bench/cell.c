@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+const char *const xpd_routing_names[] = {"uniform", "zipf", "one_rank", NULL};
+
 xpd_cell_t xpd_cell_default(void)
 {
     return (xpd_cell_t){.nodes = 1,
@@ -48,6 +50,14 @@ xpd_status_t xpd_cell_complete(xpd_cell_t *cell)
         return xpd_fail(XPD_ERR_INVALID,
                         "--top-k %d is more than --experts %d, but a token's experts are distinct",
                         cell->top_k, cell->experts);
+    int32_t first_run = (cell->experts + cell->ranks - 1) / cell->ranks;
+    if (cell->routing == XPD_ROUTING_ONE_RANK && cell->top_k > first_run)
+        return xpd_fail(
+            XPD_ERR_INVALID,
+            "--routing one_rank needs %d distinct experts on rank 0, but with %d ranks it has %d",
+            cell->top_k, cell->ranks, first_run);
+    if (cell->unfolded && cell->node_folding)
+        return xpd_fail(XPD_ERR_INVALID, "--node-folding needs --combine folded");
     if (cell->unfolded && cell->layout == XPD_LAYOUT_BY_TOKEN)
         return xpd_fail(XPD_ERR_INVALID, "--combine unfolded needs a row for each choice, which "
                                          "--layout by_token does not have");
@@ -59,7 +69,9 @@ xpd_status_t xpd_cell_complete(xpd_cell_t *cell)
                          .dtype = (uint32_t)cell->dtype,
                          .device = (uint32_t)cell->device,
                          .executor = (uint32_t)cell->executor,
-                         .depth = 1};
+                         .on_failure = (uint32_t)cell->on_failure,
+                         .depth = 1,
+                         .folded_only = cell->node_folding ? XPD_FOLDED_BY_NODE : 0};
     return xpd_shape_check(&shape, NULL);
 }
 

@@ -12,6 +12,14 @@
 #define XPD_CELL_MAX_SETS 64
 #define XPD_DECODE_TOKENS 128 /* Larger batches are taken to be prefill. */
 
+enum {
+    XPD_ROUTING_UNIFORM,
+    XPD_ROUTING_ZIPF,    /* The nth most popular expert is drawn in proportion to 1 / n. */
+    XPD_ROUTING_ONE_RANK /* Uniform among rank 0's experts. */
+};
+
+extern const char *const xpd_routing_names[];
+
 /* Enums are int32_t, so that flags can set them. */
 typedef struct {
     int32_t nodes, ranks, tokens, max_tokens;
@@ -23,6 +31,8 @@ typedef struct {
     int32_t pairs;   /* Calls of each kind in one replay. */
     int32_t replays; /* Timed ones, after the warm-up. */
     int32_t seed;
+    int32_t routing;
+    bool node_folding;
     bool eager; /* No CUDA graph. */
 } xpd_cell_t;
 

@@ -127,8 +127,9 @@ static xpd_status_t check_sum(const xpd_workload_t *work, int set, int token, sc
     static const double roundoff[] = {
         [XPD_BF16] = 0x1p-8, [XPD_FP16] = 0x1p-11, [XPD_FP32] = 0x1p-24};
     const xpd_cell_t *cell = &work->cell;
-    /* Two roundings to the dtype at most, and two float32 additions for each choice. */
-    double tolerance = 2.01 * (roundoff[cell->dtype] + cell->top_k * roundoff[XPD_FP32]);
+    /* Each stage rounds to the dtype once, and makes a float32 addition for each choice at most. */
+    double stages = cell->node_folding ? 3 : 2;
+    double tolerance = stages * 1.005 * (roundoff[cell->dtype] + cell->top_k * roundoff[XPD_FP32]);
     add_expert_rows(work, xpd_routing_choices(&work->routing, set, work->rank, token), scratch);
     xpd_widen(cell->dtype, work->host[XPD_ARRAY_COMBINED] + token * work->pool.plain_bytes,
               (size_t)cell->hidden, scratch->got);

@@ -24,7 +24,8 @@ typedef enum {
     XPD_KEY_WEIGHTS,
     XPD_KEY_POOL,
     XPD_KEY_TOKENS,
-    XPD_KEY_EXPERT_ROWS
+    XPD_KEY_EXPERT_ROWS,
+    XPD_KEY_POPULARITY
 } xpd_key_t;
 
 /* A separate sequence for each kind of data. */

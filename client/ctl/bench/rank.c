@@ -51,6 +51,7 @@ static xpd_status_t join(xpd_bench_rank_t *rank, const char *name)
                            .on_failure = (xpd_on_failure_t)cell->on_failure,
                            .memory_budget = (size_t)cell->memory_budget,
                            .folded_only = !cell->unfolded,
+                           .node_folding = cell->node_folding,
                            .gpu = rank->gpu ? rank->gpu->ordinal : 0,
                            .sms = cell->sms,
                            .join_timeout_ms = rank->nodes->join_timeout_ms,

@@ -26,13 +26,46 @@ static void place_experts(xpd_routing_t *routing)
     }
 }
 
-/* Draws distinct experts uniformly. */
-static void choose(const xpd_cell_t *cell, int64_t token, xpd_choice_t *choices)
+/* Gives each expert a seeded place in the order of popularity, and sums their shares. */
+static void rank_by_popularity(xpd_routing_t *routing)
 {
+    uint64_t key = xpd_hash_key(routing->cell.seed, XPD_KEY_POPULARITY);
+    double *shares = routing->shares;
+    for (int e = 0; e < routing->cell.experts; e++) { /* A shuffle from the inside out. */
+        uint64_t other = xpd_hash(key, e) % (uint64_t)(e + 1);
+        shares[e] = shares[other];
+        shares[other] = 1.0 / (e + 1);
+    }
+    for (int e = 1; e < routing->cell.experts; e++)
+        shares[e] += shares[e - 1];
+}
+
+static int32_t draw_expert(const xpd_routing_t *routing, uint64_t hash)
+{
+    const xpd_cell_t *cell = &routing->cell;
+    if (cell->routing == XPD_ROUTING_UNIFORM)
+        return (int32_t)(hash % (uint64_t)cell->experts);
+    if (cell->routing == XPD_ROUTING_ONE_RANK)
+        return (int32_t)(hash % (uint64_t)routing->first_expert[1]);
+    int32_t low = 0, high = cell->experts - 1;
+    for (double point = xpd_hash_fraction(hash) * routing->shares[high]; low < high;) {
+        int32_t middle = (low + high) / 2;
+        if (routing->shares[middle] <= point)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* Draws distinct experts. */
+static void choose(const xpd_routing_t *routing, int64_t token, xpd_choice_t *choices)
+{
+    const xpd_cell_t *cell = &routing->cell;
     uint64_t ids = xpd_hash(xpd_hash_key(cell->seed, XPD_KEY_IDS), token);
     uint64_t weights = xpd_hash(xpd_hash_key(cell->seed, XPD_KEY_WEIGHTS), token);
     for (int k = 0, draw = 0; k < cell->top_k; draw++) {
-        int32_t expert = (int32_t)(xpd_hash(ids, draw) % (uint64_t)cell->experts);
+        int32_t expert = draw_expert(routing, xpd_hash(ids, draw));
         int same = 0;
         while (same < k && choices[same].expert != expert)
             same++;
@@ -111,9 +144,10 @@ xpd_status_t xpd_routing_make(xpd_routing_t *routing, const xpd_cell_t *cell)
     if (!routing->choices || !routing->counts || !routing->received)
         return xpd_fail(XPD_ERR_NO_MEMORY, "no memory for the routing of %zu tokens", tokens);
     place_experts(routing);
+    rank_by_popularity(routing);
     for (size_t token = 0; token < tokens; token++) {
         xpd_choice_t *choices = routing->choices + token * cell->top_k;
-        choose(cell, (int64_t)token, choices);
+        choose(routing, (int64_t)token, choices);
         number_rows(routing, (int)(token / tokens_per_set(cell)), choices);
     }
     routing->capacity = choose_capacity(routing);

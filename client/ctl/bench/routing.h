@@ -20,9 +20,10 @@ typedef struct {
     int32_t capacity;                             /* As in xpd_dispatch_out_t, on every rank. */
     int32_t first_expert[XPD_CELL_MAX_RANKS + 1]; /* Of each rank. */
     int32_t owner[XPD_MAX_EXPERTS];
-    xpd_choice_t *choices; /* [sets, ranks, tokens, top_k] */
-    int32_t *counts;       /* [sets, experts] */
-    int32_t *received;     /* [sets, ranks] rows. */
+    double shares[XPD_MAX_EXPERTS]; /* For Zipf: of the experts up to each. */
+    xpd_choice_t *choices;          /* [sets, ranks, tokens, top_k] */
+    int32_t *counts;                /* [sets, experts] */
+    int32_t *received;              /* [sets, ranks] rows. */
 } xpd_routing_t;
 
 /* Free it even if this fails. */

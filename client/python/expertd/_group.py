@@ -96,7 +96,7 @@ class Group:
             self.hidden,
             self.max_tokens,
             dtype,
-            has_rounds=info.round_rows > 0,
+            has_rounds=info.round_rows > 0 or bool(config.node_folding),
             masks=config.on_failure == _native.ON_FAILURE_MASK,
         )
         self._key = next(_keys)

@@ -83,6 +83,7 @@ def join(
     priority: Literal["low", "normal", "high"] = "normal",
     secret: str | None = None,
     memory_budget: int | None = None,
+    node_folding: bool = False,
 ) -> Group:
     """Joins the named group, and returns when all its ranks have.
 
@@ -118,10 +119,13 @@ def join(
         memory_budget: The most bytes for each rank, as `group_bytes()` counts them. If that cuts
             large calls into rounds, `wait()` for each `Pending` in order, and leave its
             inputs unchanged until then.
+        node_folding: A combine sums within each node first, so that a token crosses the network
+            once per node. For the CPU. It implies `folded_only`, and the rules of rounds.
     """
     where = Device(device)
     shape = ranks, experts, top_k, hidden, max_tokens
     config = _config(shape, dtype, placement, depth, folded_only, exchange_bytes, memory_budget)
+    config.node_folding = bool(node_folding)
     config.name = text("name", name)
     config.socket = None if socket is None else text("socket", socket)
     config.rank = integer("rank", rank)
@@ -164,6 +168,7 @@ def group_bytes(
     exchange_bytes: int | None = None,
     memory_budget: int | None = None,
     node_ranks: int | None = None,
+    node_folding: bool = False,
 ) -> int:
     """The bytes that `join()` would take for each rank, on a node with `node_ranks` of them.
 
@@ -172,6 +177,7 @@ def group_bytes(
     """
     shape = ranks, experts, top_k, hidden, max_tokens
     config = _config(shape, dtype, placement, depth, folded_only, exchange_bytes, memory_budget)
+    config.node_folding = bool(node_folding)
     config.device = choice("device", str(device).partition(":")[0], _DEVICES)
     result = ctypes.c_size_t()
     here = 0 if node_ranks is None else integer("node_ranks", node_ranks, 1)

@@ -63,6 +63,8 @@ class Config(_Sized):
         ("mask_after_ms", c_int32),
         ("secret", c_char_p),
         ("memory_budget", c_size_t),
+        ("node_folding", c_int32),
+        ("reserved", c_int32),
     ]
 
 

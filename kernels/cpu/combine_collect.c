@@ -1,0 +1,108 @@
+/* A combine's collect: sum the answers to each of this rank's tokens. */
+#include "kernels/cpu/answers.h"
+
+#include <string.h>
+
+static bool skips_window(const xpd_view_t *view, const xpd_job_t *job, const xpd_sent_t *sent)
+{
+    return sent->rank == view->rank && (job->flags & XPD_JOB_WHOLE);
+}
+
+/* The row that answers choice k of one of this rank's tokens; NULL if it was dropped here. */
+static const char *answer(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd_sent_t *sent,
+                          uint32_t k)
+{
+    const xpd_view_t *view = &runner->view;
+    bool unfolded = job->flags & XPD_JOB_UNFOLDED;
+    if (!skips_window(view, job, sent))
+        return xpd_combine_rows(view,
+                                xpd_parcel_from(view, runner->slot, xpd_seat(view, sent->rank)),
+                                unfolded ? sent->unfolded_row : sent->folded_row, 1);
+    uint32_t index = xpd_min(XPD_ONCE(xpd_handle_head(job)->own_first) + sent->folded_row,
+                             xpd_max_received(view) - 1);
+    return unfolded ? xpd_choice_row(view, job, index, k)
+                    : xpd_cpu_fold(runner, job, index, runner->row);
+}
+
+/* Takes the sum from the node of choice k, which stands for all the token's choices there. */
+static const char *relayed(const xpd_cpu_runner_t *runner, xpd_sent_t *sent, uint32_t k)
+{
+    const xpd_view_t *view = &runner->view;
+    uint32_t node = xpd_whereabouts(view, sent[k].rank).node;
+    for (uint32_t other = 0; other < view->shape.top_k; other++)
+        if (xpd_whereabouts(view, sent[other].rank).node == node)
+            sent[other].expert = -1;
+    char *parcel = xpd_parcel_from(view, runner->slot, xpd_relay(view, view->seat, node));
+    return xpd_combine_rows(view, parcel, sent[k].node_row, 1);
+}
+
+static void add_by_rank(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_sent_t *sent,
+                        xpd_terms_t *terms)
+{
+    const xpd_view_t *view = &runner->view;
+    uint32_t top_k = view->shape.top_k;
+    for (uint32_t lowest = 0;;) {
+        uint32_t next = top_k;
+        for (uint32_t k = 0; k < top_k; k++)
+            if (sent[k].expert >= 0 && sent[k].rank >= lowest &&
+                (next == top_k || sent[k].rank < sent[next].rank))
+                next = k;
+        if (next == top_k)
+            return;
+        bool by_node =
+            xpd_job_folds_nodes(view, job) && xpd_whereabouts(view, sent[next].rank).node;
+        xpd_add_term(terms,
+                     by_node ? relayed(runner, sent, next) : answer(runner, job, &sent[next], next),
+                     1);
+        lowest = sent[next].rank + 1U;
+    }
+}
+
+/* A later round's parcels start with its first row from each rank, which `tokens` remembers. */
+static void count_from_round(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_sent_t *sent)
+{
+    for (const xpd_sent_t *end = sent + runner->view.shape.top_k; sent < end; sent++) {
+        if (sent->expert < 0 || skips_window(&runner->view, job, sent))
+            continue;
+        uint32_t *first = &runner->tokens[xpd_min(sent->rank, XPD_MAX_RANKS - 1)];
+        if (*first == XPD_NONE)
+            *first = job->flags & XPD_JOB_UNFOLDED ? sent->unfolded_row : sent->folded_row;
+        sent->unfolded_row -= *first;
+        sent->folded_row = (uint16_t)(sent->folded_row - *first);
+    }
+}
+
+void xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    uint32_t top_k = view->shape.top_k;
+    uint64_t bytes = xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);
+    const float *weights = (const float *)job->at[XPD_ARG_WEIGHTS];
+    uint32_t lag = xpd_job_folds_nodes(view, job);
+    if (job->round < lag)
+        return;
+    xpd_run_t tokens = xpd_round_sent(view, job, job->round - lag);
+    memset(runner->tokens, 0xff, view->shape.ranks * sizeof *runner->tokens);
+    for (uint32_t token = tokens.first; token < tokens.end; token++) {
+        xpd_sent_t sent[XPD_MAX_TOP_K]; /* A copy, which the client cannot change. */
+        memcpy(sent, xpd_sent(view, job, token), top_k * sizeof *sent);
+        for (uint32_t k = 0; k < top_k; k++)
+            if (runner->lacking[xpd_min(sent[k].rank, view->shape.ranks - 1)])
+                sent[k].expert = -1;
+        if (job->round > lag)
+            count_from_round(runner, job, sent);
+        xpd_terms_t terms = {.count = 0};
+        for (int arg = XPD_ARG_BIAS_0; arg <= XPD_ARG_BIAS_1; arg++)
+            if (job->at[arg])
+                xpd_add_term(&terms, (const char *)job->at[arg] + token * bytes, 1);
+        if (job->flags & XPD_JOB_UNFOLDED) {
+            for (uint32_t k = 0; k < top_k; k++)
+                if (sent[k].expert >= 0)
+                    xpd_add_term(&terms, answer(runner, job, &sent[k], k),
+                                 weights[token * top_k + k]);
+        } else {
+            add_by_rank(runner, job, sent, &terms);
+        }
+        xpd_cpu_sum(runner, &terms, (char *)job->at[XPD_ARG_OUT_ROWS] + token * bytes);
+    }
+}

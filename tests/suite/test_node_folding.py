@@ -1,0 +1,184 @@
+"""Node folding: a combine sums within each node before its rows cross the network."""
+
+import random
+import signal
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from test_budgets import SMALL_EXCHANGE, budget_between, compare_with_no_budget
+from test_random_programs import pick, random_shape, random_traffic
+from test_restarts import PATIENT, steps, until_it_advances
+
+import expertd
+from harness.arrays import assert_same_bits
+from harness.cluster import Topology
+from harness.operations import Combine, Dispatch
+from harness.rank import fails
+from harness.reference import Output, Shape, Traffic
+
+SEATINGS = [(0, 0, 1, 1), (0, 1, 0, 1, 0), (1, 0, 0, 0), (2, 0, 1, 0, 2, 2), (0, 1, 2), (1, 1)]
+
+
+@pytest.fixture
+def seated(pool):
+    """Makes a team with a rank on each of the given nodes."""
+    pool.topology = Topology(3)
+    return lambda nodes, cluster=None: pool.team("cpu-daemon", len(nodes), cluster).place(*nodes)
+
+
+def folding(nodes, shape=None, **fields):
+    shape = replace(shape or Shape(**fields), ranks=len(nodes), placement=None)
+    return replace(shape, folded_only=1, folded_nodes=nodes)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_rounds(seated, seed):
+    def body(me):
+        shared, own = np.random.default_rng(seed), np.random.default_rng([seed, 1 + me.rank])
+        shape = random_shape(shared)
+        group = me.join(folding(nodes, replace(shape, max_tokens=min(shape.max_tokens, 200))))
+        for _ in range(3):
+            dispatch = Dispatch(group, random_traffic(shared, group.shape))
+            combines = [Combine(dispatch, biases=pick(own, 0, 1, 2)) for _ in range(2)]
+            for operation in (dispatch, *combines):
+                operation.run() if pick(own, True, False) else operation.publish().collect()
+            for operation in (dispatch, *combines):
+                operation.verify()
+
+    nodes = SEATINGS[seed % len(SEATINGS)]
+    seated(nodes).run(body)
+
+
+def test_the_sums_are_made_in_the_stated_order(seated):
+    """By token, a rank's rows are its sums already, so every addition is the header's."""
+    nodes = (2, 0, 1, 0, 2, 2)
+    shape = folding(nodes, experts=12, top_k=8)
+
+    def expected(traffic, rank):
+        def answer(home):
+            at, rows = traffic.arrivals(home), np.zeros((40, shape.hidden), np.float32)
+            mine = at.source == rank
+            rows[at.token[mine]] = traffic.expert_rows(home)[at.row[mine]]
+            return rows
+
+        answers, total = [answer(home) for home in range(6)], np.zeros((40, 64), np.float32)
+        for token, ids in enumerate(traffic.ids[rank]):
+            terms = {}
+            for home in np.unique(shape.homes[ids[ids >= 0]]):
+                key = ("rank", home) if nodes[home] == nodes[rank] else ("node", nodes[home])
+                terms[key] = terms.get(key, np.float32(0)) + answers[home][token]
+            for term in terms.values():
+                total[token] += shape.cast(term).astype(np.float32)
+        return shape.cast(total)
+
+    def body(me):
+        traffic = Traffic.random(shape, tokens=40, outputs=(Output("by_token"),))
+        got = me.join(shape).round(traffic)["combined rows"]
+        assert_same_bits("the sums", got, expected(traffic, me.rank))
+
+    seated(nodes).run(body)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_budget_changes_no_bit(seated, seed):
+    nodes = SEATINGS[seed]
+    shape = folding(nodes, hidden=2048, max_tokens=150, depth=1 + seed % 3)
+    assert compare_with_no_budget(seated(nodes), shape, seed, [0, 0.05][seed % 2]) > 0
+
+
+@pytest.mark.parametrize(("nodes", "operations"), [((0, 0, 1), 3), ((0, 1, 2), 2), ((0, 0), 2)])
+def test_it_takes_another_operation_only_where_there_is_something_to_sum(seated, nodes, operations):
+    ranks = seated(nodes).join(folding(nodes))
+    ranks.round()
+    assert ranks.status()["epoch"] == operations
+
+
+def test_calls_in_flight_are_collected_in_order(seated):
+    def body(me):
+        group = me.group
+        (dispatch, first), (other, second) = group.prepare(1), group.prepare(2)
+        dispatch.run(), other.run()
+        first.publish(), second.publish()
+        with fails("busy", "node_folding", "in order"):
+            second.collect()
+        first.collect(), second.collect()
+        first.verify(), second.verify()
+
+    seated((0, 0, 1, 1)).join(folding((0, 0, 1, 1))).run(body)
+
+
+def test_a_lost_relay_is_named(seated, may_kill):
+    def dispatch(me):
+        dispatch, me.combine = me.group.prepare()
+        dispatch.run().verify()
+
+    def lost(me):
+        with fails("rank_lost", "rank 2"):
+            me.combine.run().verify()
+
+    ranks = seated((0, 0, 1, 1)).join(folding((0, 0, 1, 1)))
+    ranks.run(dispatch)
+    ranks.only(2).run(lambda me: me.combine.publish() and 0)
+    waiting = ranks.without(2).start(lost)
+    ranks.until_waiting_for(2)
+    ranks.workers[2].kill()
+    waiting.result()
+
+
+@pytest.mark.parametrize("budget", [False, True], ids=["whole", "rounds"])
+def test_it_goes_on_through_restarts(pool, seated, may_kill, tmp_path, budget):
+    def body(me):
+        fields = {"memory_budget": budget_between(me, sockets, shape, 0.1)} if budget else {}
+        group, outputs = me.join(shape, **SMALL_EXCHANGE, **fields), (Output(capacity=1000),)
+        dispatch, combine = group.prepare(
+            group.traffic(tokens=100, outputs=outputs), memory="daemon"
+        )
+        for step in steps(me, tmp_path):
+            dispatch.load(group.traffic(step, tokens=100, outputs=outputs))
+            combine.load()
+            dispatch.run()
+            for halves in [False, True] * 16:
+                combine.publish().collect() if halves else combine.run()
+            dispatch.verify(), combine.verify()
+            dispatch.release()
+
+    cluster, shape = pool.daemon(*PATIENT, nodes=2), folding((0, 0, 1, 1), hidden=1024)
+    ranks = seated(shape.folded_nodes, cluster)
+    sockets = ranks.sockets
+    looping, dice = ranks.start(body), random.Random(0)
+    for _ in range(4):
+        until_it_advances(ranks)
+        time.sleep(dice.uniform(0, 0.05))
+        dice.choice(cluster.daemons).replace(signal.SIGKILL)
+    (tmp_path / "stop").touch()
+    looping.result(90)
+
+
+def test_what_does_not_go_with_it_is_refused(seated):
+    def body(me):
+        shape = folding((0, 1))
+        with fails("unsupported", "node_folding", "CPU"):
+            me.group_bytes(shape, device=1)
+        with fails("unsupported", "node_folding", "on_failure"):
+            me.join(shape, on_failure=1)
+        with fails("invalid", "reserved"):
+            me.join(shape, reserved=1)
+        with fails("mismatch", "node_folding"):
+            me.join(shape, name=f"{me.name}-mixed", node_folding=me.rank)
+        group = me.join(replace(shape, folded_only=0))
+        dispatch, combine = group.prepare(unfolded=True)
+        dispatch.run()
+        with fails("invalid", "unfolded", "node_folding"):
+            combine.run()
+
+    seated((0, 1)).run(body)
+
+
+def test_the_trays_take_a_parcel_for_each_remote_rank():
+    shape = dict(ranks=16, experts=256, top_k=8, hidden=7168, max_tokens=128, node_ranks=8)
+    extra = expertd.group_bytes(**shape, node_folding=True) - expertd.group_bytes(
+        **shape, folded_only=True
+    )
+    assert 1 <= extra / (8 * 128 * 7168 * 2) < 1.01
