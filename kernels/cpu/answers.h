@@ -21,10 +21,12 @@ static inline void xpd_add_term(xpd_terms_t *terms, const void *row, float weigh
     terms->weights[terms->count++] = weight;
 }
 
-static inline void xpd_cpu_sum(xpd_cpu_runner_t *runner, const xpd_terms_t *terms, void *to)
+static inline void xpd_cpu_sum(xpd_cpu_runner_t *runner, const xpd_terms_t *terms, void *to,
+                               bool streams)
 {
     const xpd_shape_t *shape = &runner->view.shape;
-    runner->rows->sum(terms->rows, terms->weights, terms->count, shape->dtype, shape->hidden, to);
+    runner->rows->sum(terms->rows, terms->weights, terms->count, shape->dtype, shape->hidden, to,
+                      streams);
     xpd_courtesy_count(&runner->courtesy,
                        (1ULL + terms->count) * xpd_row_bytes(shape, XPD_FORMAT_PLAIN));
 }
@@ -38,7 +40,7 @@ static inline const char *xpd_choice_row(const xpd_view_t *view, const xpd_job_t
 
 /* The token's folded row: in the input if it is there, or else made in `room`. NULL if dropped. */
 static inline const char *xpd_cpu_fold(xpd_cpu_runner_t *runner, const xpd_job_t *job,
-                                       uint32_t index, char *room)
+                                       uint32_t index, char *room, bool streams)
 {
     const xpd_view_t *view = &runner->view;
     if (job->layout == XPD_LAYOUT_BY_TOKEN)
@@ -47,7 +49,7 @@ static inline const char *xpd_cpu_fold(xpd_cpu_runner_t *runner, const xpd_job_t
     for (uint32_t k = 0; k < view->shape.top_k; k++)
         xpd_add_term(&terms, xpd_choice_row(view, job, index, k),
                      xpd_places(view, job, index)[k].weight);
-    xpd_cpu_sum(runner, &terms, room);
+    xpd_cpu_sum(runner, &terms, room, streams);
     return room;
 }
 

@@ -83,7 +83,7 @@ static void reduce(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         if (job->reduce.op == XPD_REDUCE_MAX)
             take_max(terms, ranks, dtype, count, to);
         else
-            runner->rows->sum(terms, ones, ranks, dtype, count, to);
+            runner->rows->sum(terms, ones, ranks, dtype, count, to, false);
         for (uint32_t source = 0; source < ranks; source++)
             terms[source] = (const char *)terms[source] + bytes;
         xpd_courtesy_count(&runner->courtesy, (uint64_t)ranks * bytes);

@@ -21,7 +21,7 @@ static const char *answer(xpd_cpu_runner_t *runner, const xpd_job_t *job, const 
     uint32_t index = xpd_min(XPD_ONCE(xpd_handle_head(job)->own_first) + sent->folded_row,
                              xpd_max_received(view) - 1);
     return unfolded ? xpd_choice_row(view, job, index, k)
-                    : xpd_cpu_fold(runner, job, index, runner->row);
+                    : xpd_cpu_fold(runner, job, index, runner->row, false);
 }
 
 /* Takes the sum from the node of choice k, which stands for all the token's choices there. */
@@ -82,6 +82,7 @@ void xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     if (job->round < lag)
         return;
     xpd_run_t tokens = xpd_round_sent(view, job, job->round - lag);
+    bool streams = xpd_worth_streaming(job->tokens * bytes);
     memset(runner->tokens, 0xff, view->shape.ranks * sizeof *runner->tokens);
     for (uint32_t token = tokens.first; token < tokens.end; token++) {
         xpd_sent_t sent[XPD_MAX_TOP_K]; /* A copy, which the client cannot change. */
@@ -103,6 +104,7 @@ void xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         } else {
             add_by_rank(runner, job, sent, &terms);
         }
-        xpd_cpu_sum(runner, &terms, (char *)job->at[XPD_ARG_OUT_ROWS] + token * bytes);
+        xpd_cpu_sum(runner, &terms, (char *)job->at[XPD_ARG_OUT_ROWS] + token * bytes, streams);
     }
+    xpd_stream_end();
 }

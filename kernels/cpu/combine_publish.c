@@ -6,12 +6,14 @@
 
 #include <string.h>
 
-static void put_row(xpd_cpu_runner_t *runner, char *to, const char *row)
+static void put_row(xpd_cpu_runner_t *runner, char *to, const char *row, bool streams)
 {
     size_t bytes = xpd_row_bytes(&runner->view.shape, XPD_FORMAT_PLAIN);
     if (row == to)
         return;
-    if (row)
+    if (row && streams)
+        xpd_stream(&to, 1, row, bytes);
+    else if (row)
         memcpy(to, row, bytes);
     else
         memset(to, 0, bytes);
@@ -28,16 +30,17 @@ static void pack(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_run_t run, 
         if (source == view->rank && (job->flags & XPD_JOB_WHOLE))
             continue;
         uint32_t seat = xpd_seat(view, source);
+        bool streams = runner->streams && !xpd_is_remote(view, seat); /* A shipper reads at once. */
         xpd_run_t rows = xpd_answer_rows(view, job, index, &mask);
         char *to = xpd_combine_rows(view, xpd_parcel_to(view, runner->slot, seat),
                                     rows.first - first_row, rows.end - rows.first);
         const char *end = to + (uint64_t)(rows.end - rows.first) * stride;
         if (job->flags & XPD_JOB_UNFOLDED)
             for (; mask; mask &= mask - 1, to += stride)
-                put_row(runner, to,
-                        xpd_choice_row(view, job, index, (uint32_t)__builtin_ctz(mask)));
+                put_row(runner, to, xpd_choice_row(view, job, index, (uint32_t)__builtin_ctz(mask)),
+                        streams);
         else
-            put_row(runner, to, xpd_cpu_fold(runner, job, index, to));
+            put_row(runner, to, xpd_cpu_fold(runner, job, index, to, streams), streams);
         xpd_cpu_filled(runner, seat, end);
     }
 }
@@ -79,7 +82,7 @@ static void fill_tray(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t s
     for (uint32_t index = run.first; index < run.end; index++) {
         uint32_t row = node_row(view, job, index);
         char *to = xpd_tray_row(view, tray, row);
-        put_row(runner, to, xpd_cpu_fold(runner, job, index, to));
+        put_row(runner, to, xpd_cpu_fold(runner, job, index, to, false), false);
         tray->present[row] = true;
     }
 }
@@ -106,10 +109,10 @@ static void relay(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t seat,
                 if (row < tray->rows && tray->present[row])
                     xpd_add_term(&terms, xpd_tray_row(view, tray, row), 1);
             } else if (own.first < own.end && node_row(view, job, own.first) == row) {
-                xpd_add_term(&terms, xpd_cpu_fold(runner, job, own.first++, runner->row), 1);
+                xpd_add_term(&terms, xpd_cpu_fold(runner, job, own.first++, runner->row, false), 1);
             }
         }
-        xpd_cpu_sum(runner, &terms, to);
+        xpd_cpu_sum(runner, &terms, to, false);
         to += xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN);
         xpd_cpu_filled(runner, seat, to);
     }
@@ -147,6 +150,7 @@ static void publish_by_node(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
+    runner->streams = false;
     if (xpd_job_folds_nodes(view, job)) {
         publish_by_node(runner, job);
         return;
@@ -156,7 +160,10 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     xpd_cpu_begin_shipping(runner);
     if (!xpd_has_rounds(&view->shape)) {
         uint32_t tokens = xpd_min(XPD_ONCE(xpd_handle_head(job)->received), xpd_max_received(view));
+        runner->streams =
+            xpd_worth_streaming(tokens * xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN));
         pack(runner, job, (xpd_run_t){0, tokens}, 0);
+        xpd_stream_end();
         return;
     }
     for (uint32_t i = 0; i < view->shape.ranks; i++) /* Other nodes' first, as they are shipped. */

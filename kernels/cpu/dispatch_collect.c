@@ -35,40 +35,31 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     return job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : needed;
 }
 
-static void copy_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, char *from, uint32_t row)
-{
-    const xpd_view_t *view = &runner->view;
-    uint64_t bytes = xpd_row_bytes(&view->shape, job->format);
-    char *out = (char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes;
-    if (runner->streams)
-        xpd_stream(out, from, bytes);
-    else
-        memcpy(out, from, bytes);
-    xpd_courtesy_count(&runner->courtesy, bytes + XPD_CHOICE_COST);
-    if (job->scale_words == 0)
-        return;
-    const uint32_t *scales = xpd_token_scales(view, job, from);
-    uint32_t *to = xpd_output_scales(job, row, row / job->capacity);
-    for (uint64_t w = 0, words = job->scale_words, step = xpd_scale_step(job); w < words; w++)
-        to[w * step] = scales[w];
-}
-
 /* Copies a received token to each of its places. */
 static void copy_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
                        uint32_t index, xpd_whence_t whence)
 {
     const xpd_view_t *view = &runner->view;
     char *parcel = xpd_shared_parcel(view, runner->slot, xpd_seat(view, source));
-    for (uint32_t k = 0; k < view->shape.top_k; k++) {
+    char *from = xpd_token_row(view, job, parcel, whence.row), *to[XPD_MAX_TOP_K];
+    uint64_t bytes = xpd_row_bytes(&view->shape, job->format);
+    uint32_t count = 0, most = job->layout == XPD_LAYOUT_BY_TOKEN ? 1 : XPD_MAX_TOP_K;
+    for (uint32_t k = 0; k < view->shape.top_k && count < most; k++) {
         uint32_t row = XPD_ONCE(xpd_places(view, job, index)[k].row);
         if (row >= xpd_job_rows(job, view->local_experts))
             continue;
-        copy_row(runner, job, xpd_token_row(view, job, parcel, whence.row), row);
+        to[count++] = (char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes;
+        if (job->scale_words)
+            xpd_columns_put(&runner->columns, row, xpd_output_scales(job, row, row / job->capacity),
+                            xpd_token_scales(view, job, from));
         xpd_output_word(job, XPD_ARG_OUT_SOURCES, row,
                         source * view->shape.max_tokens + whence.token);
-        if (job->layout == XPD_LAYOUT_BY_TOKEN)
-            return;
     }
+    if (runner->streams)
+        xpd_stream(to, count, from, bytes);
+    for (uint32_t i = 0; !runner->streams && i < count; i++)
+        memcpy(to[i], from, bytes);
+    xpd_courtesy_count(&runner->courtesy, count * (bytes + XPD_CHOICE_COST));
 }
 
 /* `by_expert` holds the rows from lower sources. */
@@ -116,12 +107,15 @@ static void collect_later_round(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         for (uint32_t index = run.first; index < run.end; index++)
             copy_token(runner, job, source, index, *xpd_whence(view, job, index));
     }
+    xpd_columns_end(&runner->columns);
 }
 
 void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
     runner->streams = false;
+    runner->columns.words = job->scale_words;
+    runner->columns.step = xpd_scale_step(job);
     uint32_t needed = job->round ? 0 : place_experts(runner, job);
     if (job->phases == XPD_PHASE_COUNT)
         return;
@@ -154,6 +148,7 @@ void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             tokens, tokens ? xpd_inbox_from(view, runner->slot, source)->label.choices : 0};
     }
     xpd_handle_head(job)->received = index;
+    xpd_columns_end(&runner->columns);
     xpd_stream_end();
 
     if (job->layout != XPD_LAYOUT_BY_TOKEN)

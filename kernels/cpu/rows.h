@@ -12,10 +12,11 @@ typedef struct {
                      uint32_t *scales);
     /*
      * to = sum of weights[i] * rows[i], as float32 fused multiply-adds in order from +0, rounded
-     * to nearest even. A NaN result has every bit set but the sign. `count` may be 0.
+     * to nearest even. A NaN result has every bit set but the sign. `count` may be 0. If it
+     * `streams`, it may write as xpd_stream() does.
      */
     void (*sum)(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
-                uint32_t hidden, void *to);
+                uint32_t hidden, void *to, bool streams);
 } xpd_cpu_rows_t;
 
 /* The named level, or NULL if this processor or build lacks it. */

@@ -51,6 +51,11 @@ XPD_SPECIALISED TARGET void narrow_halves(void *at, floats_t values)
     _mm_storeu_si128(at, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+XPD_SPECIALISED TARGET void stream_words(void *at, words_t words)
+{
+    _mm256_stream_si256(at, (__m256i)words);
+}
+
 XPD_SPECIALISED TARGET words_t weigh_shorts(words_t words, uint32_t weights)
 {
     return (words_t)_mm256_madd_epi16((__m256i)words, _mm256_set1_epi32((int)weights));

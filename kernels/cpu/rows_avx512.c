@@ -47,6 +47,11 @@ XPD_SPECIALISED TARGET void narrow_halves(void *at, floats_t values)
     _mm256_storeu_si256(at, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+XPD_SPECIALISED TARGET void stream_words(void *at, words_t words)
+{
+    _mm512_stream_si512(at, (__m512i)words);
+}
+
 XPD_SPECIALISED TARGET words_t weigh_shorts(words_t words, uint32_t weights)
 {
     return (words_t)_mm512_madd_epi16((__m512i)words, _mm512_set1_epi32((int)weights));

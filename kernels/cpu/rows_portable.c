@@ -120,8 +120,9 @@ XPD_SPECIALISED void sum_row(const void *const *rows, const float *weights, uint
 }
 
 static void sum(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
-                uint32_t hidden, void *to)
+                uint32_t hidden, void *to, bool streams)
 {
+    (void)streams;
     if (dtype == XPD_BF16)
         sum_row(rows, weights, count, XPD_BF16, hidden, to);
     else if (dtype == XPD_FP16)

@@ -9,6 +9,7 @@
  *   widen_halves(at), narrow_halves(at, values)    load and store LANES FP16 values
  *   weigh_shorts(words, weights)   the dot product of each word's two halves with those of weights
  *   pack_words(), pack_shorts()    narrow two vectors into one, with signed saturation
+ *   stream_words(at, words)        an aligned store past the cache
  *   in_order()                     undoes the way that packing interleaves them
  */
 
@@ -208,7 +209,7 @@ static TARGET void quantise(const void *row, uint32_t dtype, uint32_t hidden, ui
 
 /* Sums `bytes` of each row from `offset`: STEP elements, or else fewer, through a padded copy. */
 VECTOR void sum_step(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
-                     size_t offset, size_t bytes, char *to)
+                     size_t offset, size_t bytes, char *to, bool streams)
 {
     const size_t pair_bytes = PAIR * xpd_dtype_bytes(dtype);
     const bool partial = bytes < STEP * xpd_dtype_bytes(dtype);
@@ -236,30 +237,36 @@ VECTOR void sum_step(const void *const *rows, const float *weights, uint32_t cou
     }
     UNROLLED
     for (size_t p = 0; p < STEP / PAIR; p++)
-        store_pair((partial ? padded : to + offset) + p * pair_bytes, dtype, sums[p]);
+        store_pair((partial || streams ? padded : to + offset) + p * pair_bytes, dtype, sums[p]);
     if (partial)
         memcpy(to + offset, padded, bytes);
+    UNROLLED
+    for (size_t at = 0; streams && at < bytes; at += sizeof(words_t))
+        stream_words(to + offset + at, load_words(padded + at));
 }
 
 VECTOR void sum_row(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
-                    uint32_t hidden, char *to)
+                    uint32_t hidden, char *to, bool streams)
 {
     const size_t step = STEP * xpd_dtype_bytes(dtype),
                  bytes = (size_t)hidden * xpd_dtype_bytes(dtype);
     size_t offset = 0;
+    if (streams && (uintptr_t)to % LINE == 0)
+        for (; offset + step <= bytes; offset += step)
+            sum_step(rows, weights, count, dtype, offset, step, to, true);
     for (; offset + step <= bytes; offset += step)
-        sum_step(rows, weights, count, dtype, offset, step, to);
+        sum_step(rows, weights, count, dtype, offset, step, to, false);
     if (bytes % step)
-        sum_step(rows, weights, count, dtype, offset, bytes % step, to);
+        sum_step(rows, weights, count, dtype, offset, bytes % step, to, false);
 }
 
 static TARGET void sum(const void *const *rows, const float *weights, uint32_t count,
-                       uint32_t dtype, uint32_t hidden, void *to)
+                       uint32_t dtype, uint32_t hidden, void *to, bool streams)
 {
     if (dtype == XPD_BF16)
-        sum_row(rows, weights, count, XPD_BF16, hidden, to);
+        sum_row(rows, weights, count, XPD_BF16, hidden, to, streams);
     else if (dtype == XPD_FP16)
-        sum_row(rows, weights, count, XPD_FP16, hidden, to);
+        sum_row(rows, weights, count, XPD_FP16, hidden, to, streams);
     else
-        sum_row(rows, weights, count, XPD_FP32, hidden, to);
+        sum_row(rows, weights, count, XPD_FP32, hidden, to, streams);
 }

@@ -8,6 +8,7 @@
 #include "base/wait.h"
 #include "kernels/arrays.h"
 #include "kernels/collective.h"
+#include "kernels/cpu/columns.h"
 #include "kernels/cpu/courtesy.h"
 #include "kernels/cpu/rows.h"
 #include "kernels/cpu/streaming.h"
@@ -28,12 +29,13 @@ typedef struct {
     uint32_t slot;
     uint32_t most_tokens; /* Of any rank. Known only in a collect, and only if there are rounds. */
     xpd_fault_t skipped;
-    bool streams;                /* A dispatch's output is too large for the cache. */
+    bool streams;                /* What it writes is too large for the cache. */
     bool lacking[XPD_MAX_RANKS]; /* By source. Fixed as a collect starts. */
 
     /* Scratch. */
     uint32_t by_expert[XPD_MAX_EXPERTS], starts[XPD_MAX_EXPERTS];
     uint32_t tokens[XPD_MAX_RANKS], choices[XPD_MAX_RANKS], by_node[XPD_MAX_RANKS];
+    xpd_columns_t columns;
     alignas(64) char row[XPD_MAX_HIDDEN * sizeof(float)];
 } xpd_cpu_runner_t;
 

@@ -6,21 +6,32 @@
 #include <emmintrin.h>
 
 #define LINE 64
+#define PREFETCH_BYTES 1024
 
-void xpd_stream(void *to, const void *from, size_t bytes)
+/* Line by line to all places, so that the stores hide the time that the reads take. */
+void xpd_stream(char *const *to, uint32_t count, const char *from, size_t bytes)
 {
     /* Only whole lines: streaming part of one is far slower than storing it. */
-    size_t at = -(uintptr_t)to % LINE;
-    at = at < bytes ? at : bytes;
-    memcpy(to, from, at);
-    for (; at + LINE <= bytes; at += LINE) {
-        const __m128i *line = (const __m128i *)((const char *)from + at);
-        __m128i *target = (__m128i *)((char *)to + at);
+    for (size_t line = 0; line < bytes; line += LINE) {
+        __builtin_prefetch(from + line + PREFETCH_BYTES);
+        for (uint32_t place = 0; place < count; place++) {
+            size_t at = line + -(uintptr_t)to[place] % LINE;
+            if (at + LINE > bytes)
+                continue;
+            const __m128i *source = (const __m128i *)(from + at);
+            __m128i *target = (__m128i *)(to[place] + at);
 #pragma GCC unroll 4
-        for (size_t i = 0; i < LINE / sizeof *line; i++)
-            _mm_stream_si128(target + i, _mm_loadu_si128(line + i));
+            for (size_t i = 0; i < LINE / sizeof *source; i++)
+                _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
+        }
     }
-    memcpy((char *)to + at, (const char *)from + at, bytes - at);
+    for (uint32_t place = 0; place < count; place++) {
+        size_t head = -(uintptr_t)to[place] % LINE;
+        head = head < bytes ? head : bytes;
+        size_t tail = (bytes - head) % LINE;
+        memcpy(to[place], from, head);
+        memcpy(to[place] + bytes - tail, from + bytes - tail, tail);
+    }
 }
 
 void xpd_stream_end(void)
@@ -28,9 +39,10 @@ void xpd_stream_end(void)
     _mm_sfence();
 }
 #else
-void xpd_stream(void *to, const void *from, size_t bytes)
+void xpd_stream(char *const *to, uint32_t count, const char *from, size_t bytes)
 {
-    memcpy(to, from, bytes);
+    for (uint32_t place = 0; place < count; place++)
+        memcpy(to[place], from, bytes);
 }
 
 void xpd_stream_end(void)

@@ -15,8 +15,11 @@ static inline bool xpd_worth_streaming(uint64_t bytes)
     return bytes >= 16U << 20;
 }
 
-/* Like memcpy(). Other threads may not see it, even after a release, until xpd_stream_end(). */
-void xpd_stream(void *to, const void *from, size_t bytes);
+/*
+ * Like memcpy(), to `count` places. Other threads may not see them, even after a release, until
+ * xpd_stream_end().
+ */
+void xpd_stream(char *const *to, uint32_t count, const char *from, size_t bytes);
 void xpd_stream_end(void);
 
 #endif

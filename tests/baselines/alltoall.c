@@ -34,6 +34,8 @@ void alltoall_open(alltoall_t *all, const xpd_workload_t *work)
     const xpd_cell_t *cell = &work->cell;
     size_t places = (size_t)cell->ranks * cell->tokens;
     all->work = work;
+    all->columns.words = work->pool.scale_words;
+    all->columns.step = (uint64_t)work->routing.capacity;
     all->scales_at = xpd_round_up(work->pool.sent_bytes, sizeof(uint32_t));
     all->ids_at = all->scales_at + work->pool.scale_bytes;
     all->weights_at = all->ids_at + cell->top_k * sizeof(int32_t);
@@ -132,31 +134,33 @@ static void exchange(const alltoall_t *all, const void *out, const int *out_coun
     MPI_Alltoallv(out, sends, all->starts, type, in, receives, all->starts, type, MPI_COMM_WORLD);
 }
 
-static void unpack(const alltoall_t *all, const uint8_t *record, bool streams, int32_t *rows,
+static void unpack(alltoall_t *all, const uint8_t *record, bool streams, int32_t *rows,
                    float *weights)
 {
     const xpd_workload_t *work = all->work;
     const int32_t *ids = (const int32_t *)(record + all->ids_at);
     const uint32_t *scales = (const uint32_t *)(record + all->scales_at);
     int32_t *counts = (int32_t *)work->host[XPD_ARRAY_COUNTS];
-    size_t capacity = (size_t)work->routing.capacity, words = work->pool.scale_words;
+    size_t capacity = (size_t)work->routing.capacity;
     memcpy(weights, record + all->weights_at, work->cell.top_k * sizeof *weights);
+    char *out[XPD_MAX_TOP_K];
+    uint32_t places = 0;
     for (int k = 0; k < work->cell.top_k; k++) {
         rows[k] = -1;
         if (work->routing.owner[ids[k]] != work->rank)
             continue;
         size_t expert = (size_t)(ids[k] - work->routing.first_expert[work->rank]);
-        size_t number = (size_t)counts[expert]++, row = expert * capacity + number;
+        size_t row = expert * capacity + (size_t)counts[expert]++;
         rows[k] = (int32_t)row;
-        uint8_t *out = work->host[XPD_ARRAY_ROWS] + row * work->pool.sent_bytes;
-        if (streams)
-            xpd_stream(out, record, work->pool.sent_bytes);
-        else
-            memcpy(out, record, work->pool.sent_bytes);
-        uint32_t *to = (uint32_t *)work->host[XPD_ARRAY_SCALES] + expert * words * capacity;
-        for (size_t word = 0; word < words; word++)
-            to[word * capacity + number] = scales[word];
+        out[places++] = (char *)work->host[XPD_ARRAY_ROWS] + row * work->pool.sent_bytes;
+        uint32_t *to = (uint32_t *)work->host[XPD_ARRAY_SCALES];
+        xpd_columns_put(&all->columns, (uint32_t)row, to + xpd_workload_scale_index(work, row, 0),
+                        scales);
     }
+    if (streams)
+        xpd_stream(out, places, (const char *)record, work->pool.sent_bytes);
+    for (uint32_t i = 0; !streams && i < places; i++)
+        memcpy(out[i], record, work->pool.sent_bytes);
 }
 
 void alltoall_dispatch(alltoall_t *all, int set)
@@ -180,7 +184,13 @@ void alltoall_dispatch(alltoall_t *all, int set)
                    handle->weights + choices);
         }
     }
+    xpd_columns_end(&all->columns);
     xpd_stream_end();
+}
+
+static bool streams_sums(const xpd_workload_t *work)
+{
+    return xpd_worth_streaming(work->bytes[XPD_ARRAY_COMBINED]);
 }
 
 static void fold(const alltoall_t *all, const alltoall_handle_t *handle, size_t place)
@@ -197,7 +207,7 @@ static void fold(const alltoall_t *all, const alltoall_handle_t *handle, size_t 
         weights[count++] = handle->weights[i];
     }
     xpd_cpu_rows()->sum(rows, weights, count, work->cell.dtype, work->cell.hidden,
-                        all->sums_out + place * row_bytes);
+                        all->sums_out + place * row_bytes, streams_sums(work));
 }
 
 static void add_sums(const alltoall_t *all, int set, int token, int *taken)
@@ -213,7 +223,7 @@ static void add_sums(const alltoall_t *all, int set, int token, int *taken)
         ones[i] = 1;
     }
     xpd_cpu_rows()->sum(rows, ones, count, work->cell.dtype, work->cell.hidden,
-                        work->host[XPD_ARRAY_COMBINED] + token * row_bytes);
+                        work->host[XPD_ARRAY_COMBINED] + token * row_bytes, streams_sums(work));
 }
 
 void alltoall_combine(alltoall_t *all, int set)
@@ -223,8 +233,10 @@ void alltoall_combine(alltoall_t *all, int set)
     for (int rank = 0; rank < cell->ranks; rank++)
         for (int i = 0; i < handle->received[rank]; i++)
             fold(all, handle, (size_t)all->starts[rank] + i);
+    xpd_stream_end();
     exchange(all, all->sums_out, handle->received, all->sums_in, handle->sent, all->row_type);
     int taken[XPD_CELL_MAX_RANKS] = {0};
     for (int token = 0; token < cell->tokens; token++)
         add_sums(all, set, token, taken);
+    xpd_stream_end();
 }

@@ -7,6 +7,7 @@
 #define XPD_TESTS_BASELINES_ALLTOALL_H
 
 #include "client/ctl/bench/workload.h"
+#include "kernels/cpu/columns.h"
 
 #include <mpi.h>
 
@@ -25,6 +26,7 @@ typedef struct {
     int starts[XPD_CELL_MAX_RANKS];
     uint8_t *records_out, *records_in, *sums_out, *sums_in;
     alltoall_handle_t handles[XPD_CELL_MAX_SETS];
+    xpd_columns_t columns;
 } alltoall_t;
 
 /* Page-aligned memory that is already faulted in. Ends the job if there is none. */

@@ -20,7 +20,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from baselines.compare_mpi import positive  # noqa: E402
+from baselines.arguments import positive  # noqa: E402
 from baselines.isolation import isolate  # noqa: E402
 from baselines.perftest import Perftest  # noqa: E402
 from harness.build import BIN  # noqa: E402

@@ -27,7 +27,7 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Or streams queue b
 
 import torch  # noqa: E402
 
-from baselines.compare_mpi import positive  # noqa: E402
+from baselines.arguments import positive  # noqa: E402
 from harness.build import LIB, ROOT  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 

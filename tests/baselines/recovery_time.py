@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from baselines.compare_mpi import positive  # noqa: E402
+from baselines.arguments import positive  # noqa: E402
 from harness.build import LIB, ROOT  # noqa: E402
 from harness.cluster import Cluster, Topology  # noqa: E402
 

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch  # noqa: E402
 
-from baselines.compare_mpi import positive  # noqa: E402
+from baselines.arguments import positive  # noqa: E402
 from harness.build import LIB, ROOT  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 

@@ -50,6 +50,7 @@ foreach(name options text job layout message)
   xpd_c_test(${name} SOURCES ${name}_test.c LIBRARIES xpd_proto)
 endforeach()
 
+xpd_c_test(columns SOURCES columns_test.c LIBRARIES xpd_cpu_kernels)
 xpd_c_test(streaming SOURCES streaming_test.c LIBRARIES xpd_cpu_kernels)
 xpd_c_test(pause SOURCES pause_test.c BORROWED ${PROJECT_SOURCE_DIR}/server/nics/pause.c
            LIBRARIES xpd_base)

@@ -96,7 +96,10 @@ static void check_sum(const void *const *rows, const float *weights, uint32_t co
 {
     size_t element = xpd_dtype_bytes(dtype), bytes = hidden * element;
     size_t shift = next_random(&seed) % 16 * element;
-    level->sum(rows, weights, count, dtype, hidden, poison(&got, shift, bytes));
+    bool streams = next_random(&seed) % 2;
+    if (streams && shift % 3) /* Only a row that starts a line streams. */
+        shift = 0;
+    level->sum(rows, weights, count, dtype, hidden, poison(&got, shift, bytes), streams);
     reference_sum(rows, weights, count, dtype, hidden, poison(&wanted, shift, bytes));
     compare("sum", &got, &wanted, shift, bytes, dtype, hidden);
 }

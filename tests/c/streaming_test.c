@@ -6,16 +6,22 @@
 
 static void copies_just_its_bytes_at_any_alignment(UNUSED void **state)
 {
-    alignas(64) uint8_t from[320], got[320], wanted[320];
+    alignas(64) char from[320], got[3][320], wanted[3][320];
     for (size_t i = 0; i < sizeof from; i++)
-        from[i] = (uint8_t)(1 + i % 251);
+        from[i] = (char)(1 + i % 127);
     for (size_t offset = 0; offset <= 64; offset++) {
         for (size_t bytes = 0; bytes <= 200; bytes++) {
             memset(got, 0, sizeof got);
             memset(wanted, 0, sizeof wanted);
-            xpd_stream(got + offset, from + bytes % 17, bytes);
+            char *to[3] = {NULL};
+            uint32_t count = (offset + bytes) % 4;
+            for (uint32_t i = 0; i < count; i++) {
+                size_t at = offset * (i + 1) % 65;
+                to[i] = got[i] + at;
+                memcpy(wanted[i] + at, from + bytes % 17, bytes);
+            }
+            xpd_stream(to, count, from + bytes % 17, bytes);
             xpd_stream_end();
-            memcpy(wanted + offset, from + bytes % 17, bytes);
             assert_memory_equal(got, wanted, sizeof got);
         }
     }

@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import conftest  # noqa: E402, F401 (It tells this process and the ranks where the library is.)
-from baselines.compare_mpi import positive  # noqa: E402
+from baselines.arguments import positive  # noqa: E402
 from diagnosis.runs import FAULTS, draw, is_right, perform  # noqa: E402
 from harness.pool import Pool  # noqa: E402
 

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Time expertd's CPU dispatch and combine against the same job on MPI_Alltoallv.
+"""Time expertd's CPU dispatch and combine against the same job on MPI_Alltoallv or gloo.
 
 The two programs take turns, so that both meet the same noise. Each figure is the median of the
-rounds. Other flags (--hidden, --experts, --top-k, --pairs, --replays, --sets) go to both.
+rounds. Other flags (--hidden, --experts, --top-k, --pairs, --replays) go to both.
 """
 
 import argparse
@@ -13,6 +13,9 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from baselines.arguments import numbers, positive  # noqa: E402
 
 FIELDS = ("dispatch_us", "combine_us", "pair_us")
 Times = dict[str, float]
@@ -41,44 +44,38 @@ def measure(command: Sequence[str]) -> Times:
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"compare_mpi: {error}")
+        sys.exit(f"compare_cpu: {error}")
     result = json.loads(done.stdout)["results"][0]
     return {field: float(result[field]) for field in FIELDS}
 
 
-def compare(
-    programs: Path, ranks: int, tcp: bool, tokens: int, rounds: int, flags: Sequence[str]
-) -> dict[str, Times]:
-    layout = ["--ranks", str(ranks), "--nodes", str(ranks if tcp else 1)]
+def compare(args: argparse.Namespace, tokens: int, flags: Sequence[str]) -> dict[str, Times]:
+    programs, ranks = args.build / "bin", ["--ranks", str(args.ranks)]
+    nodes = ["--nodes", str(args.ranks if args.tcp else 1)]
+    rivals = {
+        "mpi": [*mpirun(args.ranks, args.tcp), str(programs / "mpi_pair")],
+        "gloo": [sys.executable, str(Path(__file__).with_name("gloo_pair.py")), *ranks],
+    }
     commands = {
-        "expertd": [str(programs / "expertctl"), "bench", "--json", *layout],
-        "mpi": [*mpirun(ranks, tcp), str(programs / "mpi_pair")],
+        "expertd": [str(programs / "expertctl"), "bench", "--json", *ranks, *nodes],
+        args.rival: rivals[args.rival],
     }
     runs: dict[str, list[Times]] = {name: [] for name in commands}
-    for _ in range(rounds):
+    for _ in range(args.rounds):
         for name, command in commands.items():
             runs[name].append(measure([*command, "--tokens", str(tokens), *flags]))
     times = {
         name: {field: statistics.median(run[field] for run in runs[name]) for field in FIELDS}
         for name in commands
     }
-    return {**times, "ratio": {f: times["mpi"][f] / times["expertd"][f] for f in FIELDS}}
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is less than 1")
-    return int(text)
-
-
-def numbers(text: str) -> list[int]:
-    return [positive(word) for word in text.split(",")]
+    return {**times, "ratio": {f: times[args.rival][f] / times["expertd"][f] for f in FIELDS}}
 
 
 def main() -> None:
     build = os.environ.get("EXPERTD_BUILD") or Path(__file__).resolve().parents[2] / "build"
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--build", type=Path, default=build, help="default: %(default)s")
+    parser.add_argument("--rival", choices=["mpi", "gloo"], default="mpi", help="default: mpi")
     parser.add_argument("--ranks", type=positive, default=2, help="default: 2")
     parser.add_argument("--tokens", type=numbers, help="default: 128,4096; with --tcp, 1,128")
     parser.add_argument(
@@ -88,23 +85,23 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     args, flags = parser.parse_known_args()
     programs = args.build / "bin"
-    if not (programs / "mpi_pair").exists():
-        sys.exit(f"compare_mpi: no mpi_pair in {programs}; it is built only if CMake finds MPI")
+    if args.rival == "mpi" and not (programs / "mpi_pair").exists():
+        sys.exit(f"compare_cpu: no mpi_pair in {programs}; it is built only if CMake finds MPI")
 
     if args.tcp:
         os.environ["EXPERTD_NET_DEVICES"] = "lo"
     sizes = args.tokens or ([1, 128] if args.tcp else [128, 4096])
-    cells = [(n, compare(programs, args.ranks, args.tcp, n, args.rounds, flags)) for n in sizes]
+    cells = [(n, compare(args, n, flags)) for n in sizes]
     if args.json:
         results = [{"ranks": args.ranks, "tokens": tokens, **cell} for tokens, cell in cells]
         print(json.dumps({"tcp": args.tcp, "results": results}, indent=2))
         return
-    print("ranks  tokens  step       expertd_us      mpi_us  mpi/expertd")
+    print(f"ranks  tokens  step       expertd_us {args.rival:>8}_us        ratio")
     for tokens, cell in cells:
         for field in FIELDS:
             print(
                 f"{args.ranks:5} {tokens:7}  {field.removesuffix('_us'):9}"
-                f" {cell['expertd'][field]:11.1f} {cell['mpi'][field]:11.1f}"
+                f" {cell['expertd'][field]:11.1f} {cell[args.rival][field]:11.1f}"
                 f" {cell['ratio'][field]:12.2f}"
             )
 

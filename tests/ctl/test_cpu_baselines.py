@@ -1,4 +1,4 @@
-"""The MPI baseline gives right answers, and the check that it shares with bench sees wrong ones."""
+"""The baselines give right answers, and the check that MPI's shares with bench sees wrong ones."""
 
 import json
 import shutil
@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from baselines.compare_mpi import mpirun
+from baselines.compare_cpu import mpirun
 from harness.build import BIN, BUILD, ROOT
 
 SMALL = "--hidden 300 --experts 7 --top-k 3 --pairs 2 --replays 2 --sets 2".split()
 
-pytestmark = pytest.mark.skipif(
+needs_mpi = pytest.mark.skipif(
     not ((BIN / "mpi_pair").exists() and shutil.which("mpirun")), reason="no MPI"
 )
 
@@ -23,6 +23,7 @@ def run(*command):
     )
 
 
+@needs_mpi
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_mpi_pair_passes_its_check(ranks):
     done = run(*mpirun(ranks), BIN / "mpi_pair", "--tokens", "20", *SMALL)
@@ -31,6 +32,7 @@ def test_mpi_pair_passes_its_check(ranks):
     assert (result["ranks"], result["tokens"], result["checked"]) == (ranks, 20, True)
 
 
+@needs_mpi
 @pytest.mark.parametrize(
     ("output", "place"),
     [
@@ -46,9 +48,10 @@ def test_the_check_names_a_flipped_bit(output, place):
     assert place in done.stderr
 
 
+@needs_mpi
 @pytest.mark.parametrize("transport", [[], ["--tcp"]], ids=["shared_memory", "tcp"])
-def test_compare_mpi_reports_both_and_their_ratio(transport):
-    script = ROOT / "tests" / "baselines" / "compare_mpi.py"
+def test_compare_cpu_reports_both_and_their_ratio(transport):
+    script = ROOT / "tests" / "baselines" / "compare_cpu.py"
     flags = ["--build", BUILD, "--tokens", "5", "--rounds", "1", "--json", *SMALL]
     done = run(sys.executable, script, *transport, *flags)
     assert done.returncode == 0, done.stderr
@@ -57,3 +60,12 @@ def test_compare_mpi_reports_both_and_their_ratio(transport):
     (cell,) = report["results"]
     ratio = cell["mpi"]["pair_us"] / cell["expertd"]["pair_us"]
     assert cell["ratio"]["pair_us"] == pytest.approx(ratio)
+
+
+def test_gloo_pair_passes_its_check():
+    script = ROOT / "tests" / "baselines" / "compare_cpu.py"
+    flags = "--rival gloo --ranks 3 --tokens 40 --hidden 256 --experts 7 --top-k 3 --rounds 1"
+    done = run(sys.executable, script, "--build", BUILD, "--json", *flags.split())
+    assert done.returncode == 0, done.stderr
+    (cell,) = json.loads(done.stdout)["results"]
+    assert cell["ratio"]["pair_us"] == cell["gloo"]["pair_us"] / cell["expertd"]["pair_us"]
