@@ -20,17 +20,19 @@ static void put_row(xpd_cpu_runner_t *runner, char *to, const char *row, bool st
     xpd_courtesy_count(&runner->courtesy, bytes);
 }
 
-/* Each parcel starts with row `first_row`. */
-static void pack(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_run_t run, uint32_t first_row)
+/* Answers either the remote sources or the local. Each parcel starts with row `first_row`. */
+static void pack(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_run_t run, uint32_t first_row,
+                 bool remote)
 {
     const xpd_view_t *view = &runner->view;
     uint32_t stride = xpd_row_stride(&view->shape, XPD_FORMAT_PLAIN);
+    bool streams = runner->streams && !remote; /* A shipper reads its rows at once. */
     for (uint32_t index = run.first; index < run.end; index++) {
         uint32_t source = XPD_ONCE(xpd_received(view, job, index)->source), mask;
-        if (source == view->rank && (job->flags & XPD_JOB_WHOLE))
-            continue;
         uint32_t seat = xpd_seat(view, source);
-        bool streams = runner->streams && !xpd_is_remote(view, seat); /* A shipper reads at once. */
+        if (xpd_is_remote(view, seat) != remote ||
+            (source == view->rank && (job->flags & XPD_JOB_WHOLE)))
+            continue;
         xpd_run_t rows = xpd_answer_rows(view, job, index, &mask);
         char *to = xpd_combine_rows(view, xpd_parcel_to(view, runner->slot, seat),
                                     rows.first - first_row, rows.end - rows.first);
@@ -49,7 +51,7 @@ static void pack_round(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t 
 {
     const xpd_view_t *view = &runner->view;
     xpd_run_t run = xpd_round_received(view, job, xpd_seated(view, seat));
-    pack(runner, job, run, xpd_answer_run(view, job, run).first);
+    pack(runner, job, run, xpd_answer_run(view, job, run).first, xpd_is_remote(view, seat));
 }
 
 static void head(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t seat, uint64_t bytes)
@@ -123,7 +125,7 @@ static bool is_relay(const xpd_view_t *view, uint32_t seat)
     return xpd_is_remote(view, seat) && xpd_relay(view, seat, 0) == view->seat;
 }
 
-/* As proto/folding.h has it. What is for other nodes comes first, so that it ships meanwhile. */
+/* As proto/folding.h has it. */
 static void publish_by_node(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
@@ -147,6 +149,7 @@ static void publish_by_node(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             fill_tray(runner, job, seat);
 }
 
+/* What is for other nodes comes first, so that it ships meanwhile. */
 void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
@@ -162,10 +165,12 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         uint32_t tokens = xpd_min(XPD_ONCE(xpd_handle_head(job)->received), xpd_max_received(view));
         runner->streams =
             xpd_worth_streaming(tokens * xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN));
-        pack(runner, job, (xpd_run_t){0, tokens}, 0);
+        if (view->nodes > 1)
+            pack(runner, job, (xpd_run_t){0, tokens}, 0, true);
+        pack(runner, job, (xpd_run_t){0, tokens}, 0, false);
         xpd_stream_end();
         return;
     }
-    for (uint32_t i = 0; i < view->shape.ranks; i++) /* Other nodes' first, as they are shipped. */
+    for (uint32_t i = 0; i < view->shape.ranks; i++)
         pack_round(runner, job, (view->locals + i) % view->shape.ranks);
 }

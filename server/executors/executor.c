@@ -234,7 +234,7 @@ static xpd_status_t run_phase(xpd_rank_executor_t *executor, task_t *task)
     if (job.phases & XPD_PHASE_PUBLISH) {
         job.phases = XPD_PHASE_PUBLISH;
         executor->started = task->epoch;
-        xpd_span_prepare(executor->member);
+        xpd_span_prepare(executor->member, job.tokens);
         if (task->held_by != XPD_NONE)
             xpd_stamp_freed(executor->member, task->epoch, task->skew_ns, task->held_by);
     } else if (!(job.flags & XPD_JOB_COUNTED)) {

@@ -127,7 +127,7 @@ static bool work(xpd_rail_t *rail)
 /* Returns whether there was work after all. */
 static bool rest(xpd_rail_t *rail, int64_t idle_ns)
 {
-    bool polled = false, spins = false, waiting = false;
+    bool polled = false, spins = false, waiting = false, filling = false;
     bool expecting = rail->now - rail->probed_at < CPU_SPIN_NS;
     for (const xpd_duty_t *duty = rail->duties; duty; duty = duty->next) {
         const xpd_group_state_t *group = duty->span->group;
@@ -135,6 +135,7 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
         spins |= duty->stream_count && duty->span->spins;
         /* With no core to spare, the executors need this one once a large parcel has landed. */
         expecting |= duty->landings > 0 || duty->last_was_small;
+        filling |= duty->stream_count && rail->now < duty->span->filling_until;
         waiting |= duty->stream_count > 0;
     }
     if ((waiting && xpd_settings.pollers == XPD_POLLERS_HOT) ||
@@ -149,7 +150,7 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
     bool busy = work(rail) || rail->stop;
     struct pollfd events[] = {{rail->wake_fd, POLLIN, 0},
                               {busy ? -1 : xpd_worker_arm(rail->worker), POLLIN, 0}};
-    int64_t ns = polled || rail->probe ? NAP_NS : xpd_heartbeat_ns();
+    int64_t ns = polled || filling || rail->probe ? NAP_NS : xpd_heartbeat_ns();
     ns = waiting && ns > TICK_NS ? TICK_NS : ns;
     if (events[1].fd >= 0)
         ppoll(events, 2, &(struct timespec){ns / XPD_SECOND, ns % XPD_SECOND}, NULL);

@@ -12,6 +12,9 @@
 #include <time.h>
 
 #define STOP_SECONDS 2
+/* With no core to spare, only a publish this long is worth waking the shipper for. */
+#define LONG_PUBLISH_BYTES (8U << 20)
+#define LONG_PUBLISH_NS (20 * XPD_MS) /* By then, receipts keep waking it. */
 #define GIVE_WAY_NS XPD_MS
 
 /* Hands out one mapping piece by piece. With no memory yet, it only adds up the sizes. */
@@ -139,8 +142,6 @@ xpd_status_t xpd_span_open(xpd_group_state_t *group)
     span->group = group;
     span->view = &xpd_member_at(group, 0)->view;
     span->spins = xpd_group_spins(group);
-    span->overlaps = group->shape.device == XPD_DEVICE_CPU &&
-                     (span->spins || xpd_settings.pollers == XPD_POLLERS_HOT);
     sem_init(&span->left, 0, 0);
     xpd_status_t status = prepare(span);
     if (status != XPD_OK) {
@@ -176,10 +177,16 @@ static void give_way(const xpd_span_t *span, const xpd_member_t *member, uint64_
         sched_yield();
 }
 
-void xpd_span_prepare(const xpd_member_t *member)
+void xpd_span_prepare(const xpd_member_t *member, uint32_t tokens)
 {
     const xpd_group_state_t *group = member->group;
-    for (uint32_t node = 1; node < group->node_count && group->span->overlaps; node++)
+    if (!group->span || member->gpu)
+        return;
+    bool is_long = tokens * xpd_row_bytes(&group->shape, XPD_FORMAT_PLAIN) >= LONG_PUBLISH_BYTES;
+    bool spare = group->span->spins || xpd_settings.pollers == XPD_POLLERS_HOT;
+    if (is_long)
+        group->span->filling_until = xpd_now_ns() + LONG_PUBLISH_NS;
+    for (uint32_t node = 1; node < group->node_count && (is_long || spare); node++)
         xpd_rail_wake(&xpd_rails[xpd_rail_for(member, &group->nodes[node])]);
 }
 

@@ -69,8 +69,8 @@ struct xpd_span {
     xpd_landing_t *landings; /* [remote seat][slot] */
     uint64_t most_chunks;
     bool spins;
-    bool overlaps;     /* Shipping and a CPU rank's publish have a core each, and so run at once. */
-    xpd_debt_t *debts; /* By node. */
+    _Atomic int64_t filling_until; /* A long publish has begun, so rails only nap. Only a hint. */
+    xpd_debt_t *debts;             /* By node. */
     char *memory;
     size_t memory_bytes;
     atomic_bool closing, broken; /* Broken: what lands can no longer be trusted. */

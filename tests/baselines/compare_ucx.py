@@ -2,8 +2,8 @@
 """Compare two daemons on loopback TCP with UCX's own active messages, as ucx_perftest times them.
 
 Bandwidth: one large parcel until it has landed, against ucp_am_bw with messages of that size, and
-with the size that suits it best, whose one buffer stays in the cache. It is timed from the end of
-its publish, or from the start where the daemon has the cores to ship meanwhile.
+with the size that suits it best, whose one buffer stays in the cache. It is timed from the start of
+its publish, since the two overlap.
 Latency: what the daemons add to each operation of a 1-token pair, which is
 (the pair on 2 daemons - the pair on 1) / 2 - ucp_am_lat's one-way time for a row.
 The programs take turns, so that all meet the same noise. Each figure is the median of the rounds.
@@ -29,7 +29,6 @@ from harness.cluster import Cluster, Topology  # noqa: E402
 HIDDEN = 7168
 ROW_BYTES = 2 * HIDDEN  # Plain rows, so that dispatch and combine both send this much.
 SHIPPED_ROWS_PER_MIB = 64
-OVERLAP_CORES = 4
 
 
 def messages(mib: int) -> list[tuple[int, str]]:
@@ -42,16 +41,11 @@ def output_of(*command: object) -> dict:
     return json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def shipping(mib: int) -> dict[str, float]:
+def shipping(mib: int) -> float:
     with Cluster(Topology(nodes=2)) as cluster:
         sockets = ("--from", cluster[0].socket, "--to", cluster[1].socket)
         report = output_of(BIN / "ship_rate", *sockets, "--tokens", mib * SHIPPED_ROWS_PER_MIB)
-    ship = statistics.median(each["ship_ns"] for each in report["replays"])
-    whole = statistics.median(each["publish_ns"] + each["ship_ns"] for each in report["replays"])
-    if os.environ["EXPERTD_POLLERS"] == "hot" or len(os.sched_getaffinity(0)) >= OVERLAP_CORES:
-        ship = whole
-    # A sender that wakes late starts the clock late. The second figure cannot gain from that.
-    return {"shipping": report["bytes"] / max(ship, 1), "with_publish": report["bytes"] / whole}
+    return report["bytes"] / statistics.median(report["replays_ns"])
 
 
 def pair_us(nodes: int, pairs: int) -> float:
@@ -62,7 +56,7 @@ def pair_us(nodes: int, pairs: int) -> float:
 
 def one_round(perftest: Perftest, args: argparse.Namespace) -> dict[object, float]:
     return {
-        **shipping(args.mib),
+        "shipping": shipping(args.mib),
         **{
             (k, p): perftest.bandwidth(k << 10, 4 * args.mib << 20, p)
             for k, p in messages(args.mib)
@@ -86,7 +80,6 @@ def compare(perftest: Perftest, args: argparse.Namespace) -> dict:
             "ucx": [{"kib": k, "protocol": p, "gb_s": median[k, p]} for k, p in messages(args.mib)],
             "ucx_best_gb_s": best,
             "expertd_gb_s": median["shipping"],
-            "expertd_with_publish_gb_s": median["with_publish"],
             "ratio": median["shipping"] / best,
             "ratio_at_its_size": median["shipping"] / alike,
         },
@@ -109,7 +102,6 @@ def print_report(report: dict) -> None:
     for each in bandwidth["ucx"]:
         line(f"ucp_am_bw, {each['kib']} KiB, {each['protocol']}", each["gb_s"])
     line(f"expertd, shipping {bandwidth['parcel_mib']} MiB", bandwidth["expertd_gb_s"])
-    line("expertd, with the publish too", bandwidth["expertd_with_publish_gb_s"])
     line("shipping / the best of ucp_am_bw", bandwidth["ratio"])
     line("shipping / ucp_am_bw at its size", bandwidth["ratio_at_its_size"])
     print("\nLatency with 1 token, us")

@@ -21,7 +21,7 @@ static struct {
 
 static pthread_barrier_t both;
 static struct {
-    int64_t began, published, landed;
+    int64_t began, landed;
 } times[WARM_UPS + MAX_REPLAYS];
 
 static void require(xpd_status_t status)
@@ -73,7 +73,6 @@ static xpd_status_t send_once(xpd_group_t *group, uint64_t *rows, const int32_t 
     pthread_barrier_wait(&both);
     times[replay].began = xpd_now_ns();
     XPD_TRY(xpd_dispatch_publish(group, &in, NULL, &handle, &operation));
-    times[replay].published = xpd_now_ns();
     pthread_barrier_wait(&both); /* Sleeps, to leave the cores to the shippers. */
     return collect(group, operation, handle, NULL, 0);
 }
@@ -133,11 +132,9 @@ int main(int argc, char **argv)
     run_rank(&(int){0});
     pthread_join(receiver, NULL);
 
-    printf("{\"bytes\": %zu, \"replays\": [", flags.tokens * ROW_BYTES);
+    printf("{\"bytes\": %zu, \"replays_ns\": [", flags.tokens * ROW_BYTES);
     for (int i = WARM_UPS; i < WARM_UPS + flags.replays; i++)
-        printf("%s{\"publish_ns\": %lld, \"ship_ns\": %lld}", i > WARM_UPS ? ", " : "",
-               (long long)(times[i].published - times[i].began),
-               (long long)(times[i].landed - times[i].published));
+        printf("%s%lld", i > WARM_UPS ? ", " : "", (long long)(times[i].landed - times[i].began));
     puts("]}");
     return 0;
 }

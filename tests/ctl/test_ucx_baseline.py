@@ -22,7 +22,7 @@ def test_compare_ucx_reports_bandwidth_and_latency():
     bandwidth, latency = report["bandwidth"], report["latency"]
     best = max(each["gb_s"] for each in bandwidth["ucx"])
     assert bandwidth["ratio"] == pytest.approx(bandwidth["expertd_gb_s"] / best)
-    assert bandwidth["expertd_gb_s"] > bandwidth["expertd_with_publish_gb_s"] > 0
+    assert bandwidth["expertd_gb_s"] > 0
     extra = latency["pair_on_two_daemons_us"] - latency["pair_on_one_daemon_us"]
     assert latency["added_us"] == pytest.approx(extra / 2 - latency["ucx_one_way_us"])
 
