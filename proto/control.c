@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-static_assert(offsetof(xpd_control_t, cells) == 896 && sizeof(xpd_cell_t) == 448,
+static_assert(offsetof(xpd_control_t, cells) == 896 && sizeof(xpd_ring_cell_t) == 448,
               "old clients rely on the control page's layout");
 
 #define OPERATION_TEXT 128

@@ -54,7 +54,7 @@ typedef struct {
     uint64_t posted_ns; /* By the rank's clock: its GPU's, or the node's. */
     alignas(64) uint32_t done;
     xpd_fault_t result;
-} xpd_cell_t;
+} xpd_ring_cell_t;
 
 /* The job after `sequence`. It skips 0, because 0 means "no job". */
 XPD_INLINE uint32_t xpd_next_sequence(uint32_t sequence)
@@ -132,7 +132,7 @@ typedef struct {
 
     /* Bumped after posting a job or freeing a slot. The rank's executor sleeps on it. */
     alignas(64) uint32_t doorbell;
-    xpd_cell_t cells[XPD_RING_CELLS];
+    xpd_ring_cell_t cells[XPD_RING_CELLS];
 
     char labels[XPD_MAX_LABELS][XPD_MAX_NAME + 1]; /* Each is written before its first mark. */
     xpd_mark_t marks[XPD_MARKS];

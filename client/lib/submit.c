@@ -24,7 +24,7 @@ static xpd_status_t ring_from_host(xpd_group_t *group, const xpd_job_t *job)
     do /* 0 is skipped, as in xpd_next_sequence(). */
         sequence = ++group->sequence;
     while (sequence == 0);
-    xpd_cell_t *cell = &group->control->cells[sequence % XPD_RING_CELLS];
+    xpd_ring_cell_t *cell = &group->control->cells[sequence % XPD_RING_CELLS];
     uint32_t before = xpd_acquire(&cell->done);
     cell->job = *job;
     cell->posted_ns = (uint64_t)xpd_now_ns();

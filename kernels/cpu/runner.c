@@ -122,7 +122,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
         publish(runner, job);
     else
         collected = collect(runner, job) && job->phases == XPD_PHASE_COLLECT;
-    xpd_cell_t *cell = &control->cells[job->sequence % XPD_RING_CELLS];
+    xpd_ring_cell_t *cell = &control->cells[job->sequence % XPD_RING_CELLS];
     bool done = job->sequence && !(collected && count_rounds(runner, job));
     if (job->sequence &&
         !job->round) /* First, because a successor takes an acknowledged job for done. */

@@ -16,7 +16,7 @@ XPD_INLINE void ring(const xpd_view_t &given, const xpd_job_t &job)
         sequence = atomicAdd(&state->posted, 1) + 1;
     sequence = __shfl_sync(ALL_LANES, sequence, 0);
 
-    xpd_cell_t *cell = &control->cells[sequence % XPD_RING_CELLS];
+    xpd_ring_cell_t *cell = &control->cells[sequence % XPD_RING_CELLS];
     static_assert(sizeof job == 32 * sizeof(uint64_t), "a word for each lane");
     ((uint64_t *)&cell->job)[lane_id()] = ((const uint64_t *)&job)[lane_id()];
     __syncwarp();

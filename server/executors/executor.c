@@ -105,7 +105,7 @@ static xpd_status_t take_jobs(xpd_rank_executor_t *executor)
 {
     while (executor->task_count < XPD_RING_CELLS) {
         uint32_t sequence = xpd_next_sequence(executor->sequence);
-        const xpd_cell_t *cell = &executor->control->cells[sequence % XPD_RING_CELLS];
+        const xpd_ring_cell_t *cell = &executor->control->cells[sequence % XPD_RING_CELLS];
         if (xpd_acquire(&cell->posted) != sequence) /* Pairs with the poster's release. */
             break;
         task_t *task = &executor->tasks[executor->task_count++];

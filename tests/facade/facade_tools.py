@@ -57,11 +57,6 @@ def same(name, tensor, expected):
     assert_same_bits(name, np.ascontiguousarray(host(tensor)), expected)
 
 
-def same_words(name, tensor, expected):
-    """For FP8 rows and scales, which the reference gives as unsigned integers."""
-    same(name, tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32), expected)
-
-
 class Side:
     """One rank's side of a process group, on one device."""
 

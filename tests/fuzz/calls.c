@@ -153,7 +153,7 @@ void furnish(player_t *player, xpd_job_t *job)
 
 void post(player_t *player, const xpd_job_t *job)
 {
-    xpd_cell_t *cell =
+    xpd_ring_cell_t *cell =
         &xpd_member_control(player->member)->cells[++player->sequence % XPD_RING_CELLS];
     cell->job = *job;
     cell->posted_ns = (uint64_t)xpd_now_ns();

@@ -105,7 +105,7 @@ static xpd_status_t upload(const xpd_bench_rank_t *rank)
     for (int a = 0; a < XPD_ARRAY_EXPERT_ROWS; a++)
         XPD_TRY(xpd_bench_rank_copy(rank, rank->device[a], work->host[a], work->bytes[a]));
     for (int i = 0; i < xpd_routing_run_count(&work->routing, work->rank); i++) {
-        xpd_run_t run = xpd_routing_longest_run(&work->routing, work->rank, i);
+        xpd_row_run_t run = xpd_routing_longest_run(&work->routing, work->rank, i);
         size_t at = run.first * work->pool.plain_bytes;
         XPD_TRY(xpd_bench_rank_copy(rank, rank->device[XPD_ARRAY_EXPERT_ROWS] + at,
                                     work->host[XPD_ARRAY_EXPERT_ROWS] + at,
@@ -197,7 +197,7 @@ static xpd_status_t visit_outputs(const xpd_bench_rank_t *rank, int set, visit_t
     const xpd_workload_t *work = &rank->work;
     size_t row_bytes = work->pool.sent_bytes;
     for (int i = 0; i < xpd_routing_run_count(&work->routing, work->rank); i++) {
-        xpd_run_t run = xpd_routing_run(&work->routing, set, work->rank, i);
+        xpd_row_run_t run = xpd_routing_run(&work->routing, set, work->rank, i);
         XPD_TRY(visit(rank, XPD_ARRAY_ROWS, run.first * row_bytes, run.count * row_bytes));
     }
     for (int a = XPD_ARRAY_ROWS + 1; a < XPD_ARRAY_COUNT; a++)

@@ -185,20 +185,20 @@ int xpd_routing_run_count(const xpd_routing_t *routing, int rank)
     return padded(routing) ? xpd_routing_local_experts(routing, rank) : 1;
 }
 
-xpd_run_t xpd_routing_run(const xpd_routing_t *routing, int set, int rank, int index)
+xpd_row_run_t xpd_routing_run(const xpd_routing_t *routing, int set, int rank, int index)
 {
     const xpd_cell_t *cell = &routing->cell;
     int32_t count = padded(routing)
                         ? routing->counts[set * cell->experts + routing->first_expert[rank] + index]
                         : routing->received[set * cell->ranks + rank];
-    return (xpd_run_t){.first = (size_t)index * routing->capacity, .count = (size_t)count};
+    return (xpd_row_run_t){.first = (size_t)index * routing->capacity, .count = (size_t)count};
 }
 
-xpd_run_t xpd_routing_longest_run(const xpd_routing_t *routing, int rank, int index)
+xpd_row_run_t xpd_routing_longest_run(const xpd_routing_t *routing, int rank, int index)
 {
-    xpd_run_t longest = {0};
+    xpd_row_run_t longest = {0};
     for (int set = 0; set < routing->cell.sets; set++) {
-        xpd_run_t run = xpd_routing_run(routing, set, rank, index);
+        xpd_row_run_t run = xpd_routing_run(routing, set, rank, index);
         if (run.count >= longest.count)
             longest = run;
     }

@@ -13,7 +13,7 @@ typedef struct {
 /* Adjacent rows of a dispatch output that are in use. */
 typedef struct {
     size_t first, count;
-} xpd_run_t;
+} xpd_row_run_t;
 
 typedef struct {
     xpd_cell_t cell;
@@ -37,8 +37,8 @@ int xpd_routing_local_experts(const xpd_routing_t *routing, int rank);
 size_t xpd_routing_room(const xpd_routing_t *routing, int rank);
 
 int xpd_routing_run_count(const xpd_routing_t *routing, int rank);
-xpd_run_t xpd_routing_run(const xpd_routing_t *routing, int set, int rank, int index);
+xpd_row_run_t xpd_routing_run(const xpd_routing_t *routing, int set, int rank, int index);
 /* The same run, as long as any set makes it. */
-xpd_run_t xpd_routing_longest_run(const xpd_routing_t *routing, int rank, int index);
+xpd_row_run_t xpd_routing_longest_run(const xpd_routing_t *routing, int rank, int index);
 
 #endif

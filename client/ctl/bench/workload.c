@@ -96,7 +96,7 @@ void xpd_workload_fill(const xpd_workload_t *work)
         for (int token = 0; token < work->cell.tokens; token++)
             fill_token(work, set, token);
     for (int i = 0; i < xpd_routing_run_count(&work->routing, work->rank); i++) {
-        xpd_run_t run = xpd_routing_longest_run(&work->routing, work->rank, i);
+        xpd_row_run_t run = xpd_routing_longest_run(&work->routing, work->rank, i);
         for (size_t row = run.first; row < run.first + run.count; row++)
             memcpy(work->host[XPD_ARRAY_EXPERT_ROWS] + row * pool->plain_bytes,
                    xpd_pool_plain(pool, xpd_pool_expert_row(pool, work->rank, row)),
