@@ -60,7 +60,7 @@ static bool is_filling(const xpd_stream_t *stream, const xpd_node_t *node, uint6
     const xpd_flag_t *inbox =
         xpd_inbox_to(view, (uint32_t)(epoch % view->shape.depth), node->first_seat);
     /* Pairs with xpd_cpu_begin_shipping(). */
-    return !stream->source->gpu && xpd_acquire(&inbox->epoch) == epoch &&
+    return view->shape.device == XPD_DEVICE_CPU && xpd_acquire(&inbox->epoch) == epoch &&
            xpd_acquire(&inbox->label.bytes) > XPD_CHUNK_BYTES;
 }
 

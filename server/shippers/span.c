@@ -180,7 +180,7 @@ static void give_way(const xpd_span_t *span, const xpd_member_t *member, uint64_
 void xpd_span_prepare(const xpd_member_t *member, uint32_t tokens)
 {
     const xpd_group_state_t *group = member->group;
-    if (!group->span || member->gpu)
+    if (!group->span || group->shape.device != XPD_DEVICE_CPU)
         return;
     bool is_long = tokens * xpd_row_bytes(&group->shape, XPD_FORMAT_PLAIN) >= LONG_PUBLISH_BYTES;
     bool spare = group->span->spins || xpd_settings.pollers == XPD_POLLERS_HOT;
