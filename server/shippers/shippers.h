@@ -39,8 +39,7 @@ xpd_status_t xpd_span_choose_path(xpd_group_state_t *group);
 /* Registers its memory and hands it to the rails. */
 xpd_status_t xpd_span_open(xpd_group_state_t *group);
 
-/* Call it before a CPU rank's publish. If it is long, or cores are spare, its rails then ship as it
- * writes. */
+/* Call it before a publish. If a CPU rank's is long, or cores are spare, it ships as it goes. */
 void xpd_span_prepare(const xpd_member_t *member, uint32_t tokens);
 
 /*
