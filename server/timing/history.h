@@ -93,8 +93,8 @@ typedef struct {
 } xpd_traffic_t;
 
 typedef struct {
-    _Atomic uint64_t epoch; /* Stored last. */
-    xpd_shipment_t times;
+    _Atomic uint64_t epoch; /* 0 while the words change: the ring does not wait for its readers. */
+    _Atomic uint64_t words[sizeof(xpd_shipment_t) / sizeof(uint64_t)];
 } xpd_landed_t;
 
 struct xpd_group_history {

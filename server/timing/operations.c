@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define HALF_LIFE 256 /* Dispatches, for an expert's recent rows. */
+#define SHIPMENT_WORDS (sizeof(xpd_shipment_t) / sizeof(uint64_t))
 
 static uint64_t within(uint64_t ns, uint64_t first, uint64_t last)
 {
@@ -17,7 +18,11 @@ void xpd_timing_landed(xpd_group_state_t *group, uint32_t rank, uint64_t epoch,
                        const xpd_shipment_t *shipment)
 {
     xpd_landed_t *landed = xpd_landed(group->history, rank, epoch);
-    landed->times = *shipment;
+    uint64_t words[SHIPMENT_WORDS];
+    memcpy(words, shipment, sizeof words);
+    atomic_store_explicit(&landed->epoch, 0, memory_order_relaxed);
+    for (size_t i = 0; i < SHIPMENT_WORDS; i++) /* Whoever sees a new word then sees the 0. */
+        atomic_store_explicit(&landed->words[i], words[i], memory_order_release);
     atomic_store_explicit(&landed->epoch, epoch, memory_order_release);
     xpd_note_raised(&group->members[rank], epoch);
 }
@@ -29,14 +34,20 @@ int64_t xpd_timing_published(const xpd_member_t *member, uint64_t epoch)
                : (int64_t)XPD_ONCE(xpd_record(&member->view, epoch)->publishing.published_ns);
 }
 
-/* NULL for a local source. */
-static const xpd_shipment_t *shipment_of(const xpd_group_history_t *group, uint32_t source,
-                                         uint64_t epoch)
+/* Returns false for a local source, or if a later parcel has taken this one's place. */
+static bool read_shipment(const xpd_group_history_t *group, uint32_t source, uint64_t epoch,
+                          xpd_shipment_t *times)
 {
     if (group->whereabouts[source].node == 0)
-        return NULL;
+        return false;
     const xpd_landed_t *landed = xpd_landed(group, source, epoch);
-    return landed->epoch == epoch ? &landed->times : NULL;
+    if (landed->epoch != epoch)
+        return false;
+    uint64_t words[SHIPMENT_WORDS];
+    for (size_t i = 0; i < SHIPMENT_WORDS; i++)
+        words[i] = landed->words[i];
+    memcpy(times, words, sizeof words);
+    return landed->epoch == epoch;
 }
 
 /* Keeps the longest, in order. Likewise the next. */
@@ -94,12 +105,12 @@ static void split_waits(const xpd_rank_history_t *rank, xpd_record_t *raw,
             continue;
         uint64_t at =
             within(XPD_ONCE(xpd_missed(raw)[source]), record->collecting_ns, record->done_ns);
-        const xpd_shipment_t *times = shipment_of(group, source, record->epoch);
+        xpd_shipment_t times;
         xpd_wait_t wait = {source, at - record->collecting_ns, 0};
-        if (times) {
-            wait.network_ns = xpd_smaller(wait.peer_ns, xpd_transit_ns(times));
+        if (read_shipment(group, source, record->epoch, &times)) {
+            wait.network_ns = xpd_smaller(wait.peer_ns, xpd_transit_ns(&times));
             wait.peer_ns -= wait.network_ns;
-            keep_shipment(record, source, times);
+            keep_shipment(record, source, &times);
         }
         record->arrived_ns = xpd_larger(record->arrived_ns, at);
         peer_ns = xpd_larger(peer_ns, wait.peer_ns);
@@ -176,13 +187,13 @@ static void count_rows(xpd_rank_history_t *rank, uint64_t epoch)
 static void count_traffic(xpd_group_history_t *group, uint64_t epoch)
 {
     for (uint32_t source = 0; source < group->shape.ranks; source++) {
-        const xpd_shipment_t *times = shipment_of(group, source, epoch);
+        xpd_shipment_t times;
         xpd_traffic_t *traffic = &group->traffic[group->whereabouts[source].node];
-        if (!times)
+        if (!read_shipment(group, source, epoch, &times))
             continue;
-        traffic->transits[traffic->parcels++ % XPD_KEPT] = xpd_transit_ns(times);
-        traffic->transit_ns += xpd_transit_ns(times);
-        traffic->bytes += times->bytes;
+        traffic->transits[traffic->parcels++ % XPD_KEPT] = xpd_transit_ns(&times);
+        traffic->transit_ns += xpd_transit_ns(&times);
+        traffic->bytes += times.bytes;
     }
 }
 

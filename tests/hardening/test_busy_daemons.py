@@ -87,3 +87,15 @@ def test_groups_run_stall_and_fail_while_the_daemons_are_questioned(pool, nodes)
         steady.until_waiting_for(1)
         steady.workers[1].kill()
         waiting.result()
+
+
+def test_records_are_read_while_parcels_go_round_their_ring(pool):
+    """With no marks and no questions, no lock orders the shippers after the records' readers."""
+
+    def body(me):
+        for _ in range(3 * PAST_THE_RING):
+            barrier(me.group)
+
+    ranks = pool.team(CPU, 4, pool.daemon(nodes=2)).join()
+    ranks.run(body, timeout=120)
+    assert ranks.status()["epoch"] == 3 * PAST_THE_RING
