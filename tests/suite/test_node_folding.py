@@ -182,3 +182,19 @@ def test_the_trays_take_a_parcel_for_each_remote_rank():
         **shape, folded_only=True
     )
     assert 1 <= extra / (8 * 128 * 7168 * 2) < 1.01
+
+
+def test_python_keeps_a_pending_combine_s_input_for_its_later_round(seated):
+    def body(me):
+        shape = dict(ranks=4, experts=4, top_k=4, hidden=64, max_tokens=8, dtype="float32")
+        x, ids = np.full((8, 64), 1 + me.rank, np.float32), np.tile(np.arange(4), (8, 1))
+        with expertd.join(
+            me.name, rank=me.rank, socket=me.socket, node_folding=True, **shape
+        ) as group:
+            batch = group.dispatch(x, ids)
+            pending = group.combine(batch.rows * (1 + me.rank), batch, wait=False)
+            others = [np.zeros_like(batch.rows) for _ in range(8)]  # They would take its memory.
+            assert_same_bits("the sums", pending.wait(), 10 * x)
+            return len(others)
+
+    seated((0, 0, 1, 1)).run(body)
