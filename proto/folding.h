@@ -69,7 +69,8 @@ static inline xpd_tray_t *xpd_tray(const xpd_view_t *view, uint32_t local_seat, 
 {
     uint64_t set = xpd_has_rounds(&view->shape) ? round % 2 : 0;
     uint64_t index = set * xpd_remotes(view) + remote_seat - view->locals;
-    return (xpd_tray_t *)(xpd_shared_parcel(view, view->shape.depth, local_seat) +
+    uint64_t window = view->windows + local_seat * view->window_stride;
+    return (xpd_tray_t *)(window + view->shape.depth * view->slot_bytes +
                           index * xpd_tray_bytes(&view->shape));
 }
 

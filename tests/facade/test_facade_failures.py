@@ -107,9 +107,9 @@ def test_with_shrink_replays_go_on_without_a_dead_rank(new_ranks, count, device)
         side.own.low_latency_clean_mask_buffer()  # Nobody comes back.
         assert query(side) == [0, 1] + [0] * (count - 2)
         check_without(side, 1)
-        side.own.destroy()
 
     run(team.without(1), go_on)
+    run(team.without(1), lambda side: side.own.destroy())  # Only now: who leaves is masked too.
 
 
 def last_words(worker):

@@ -50,7 +50,7 @@ xpd_status_t xpd_cell_complete(xpd_cell_t *cell)
         return xpd_fail(XPD_ERR_INVALID,
                         "--top-k %d is more than --experts %d, but a token's experts are distinct",
                         cell->top_k, cell->experts);
-    int32_t first_run = (cell->experts + cell->ranks - 1) / cell->ranks;
+    int32_t first_run = (int32_t)xpd_ceil_div(cell->experts, cell->ranks);
     if (cell->routing == XPD_ROUTING_ONE_RANK && cell->top_k > first_run)
         return xpd_fail(
             XPD_ERR_INVALID,

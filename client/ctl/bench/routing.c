@@ -1,6 +1,7 @@
 #include "client/ctl/bench/routing.h"
 
 #include "client/ctl/bench/hash.h"
+#include "proto/shape.h"
 
 #include <stdlib.h>
 
@@ -46,7 +47,7 @@ static int32_t draw_expert(const xpd_routing_t *routing, uint64_t hash)
     if (cell->routing == XPD_ROUTING_UNIFORM)
         return (int32_t)(hash % (uint64_t)cell->experts);
     if (cell->routing == XPD_ROUTING_ONE_RANK)
-        return (int32_t)(hash % (uint64_t)routing->first_expert[1]);
+        return (int32_t)(hash % xpd_ceil_div(cell->experts, cell->ranks));
     int32_t low = 0, high = cell->experts - 1;
     for (double point = xpd_hash_fraction(hash) * routing->shares[high]; low < high;) {
         int32_t middle = (low + high) / 2;
