@@ -76,8 +76,7 @@ template <class Type>
 XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                                 Terms &terms)
 {
-    /* But for masks, terms come from the handle alone, so the first are listed while flags travel.
-     */
+    /* Without masks, terms need only the handle, so the first are listed while flags travel. */
     uint32_t first = xpd_masks(&view.shape) ? XPD_NONE : first_dealt(blockIdx.x, gridDim.x), n = 0;
     if (first < turn.collecting.total)
         n = list_terms(view, job, turn, turn.collecting[first].row, nullptr, terms);

@@ -18,9 +18,9 @@ XPD_INLINE bool skips_own_parcel(const xpd_job_t &job)
 
 XPD_INLINE void prepare_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
-    uint32_t strips = xpd_ceil_div(xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN), STRIP_BYTES);
-    turn.collecting.cut(first_tokens(view, job), strips, LOADS);
-    turn.publishing.cut(turn.received, strips, LOADS);
+    uint32_t bytes = xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN);
+    turn.collecting.cut_bytes(first_tokens(view, job), bytes);
+    turn.publishing.cut_bytes(turn.received, bytes);
     turn.parts = parts_for(turn.publishing, gridDim.x);
 }
 

@@ -18,7 +18,7 @@ struct CombineRounds {
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        shared.runs.find(view, job, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN), LOADS);
+        shared.runs.find(view, job, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN));
         if (turn.part == 0 && warp_id() == 0)
             head_answers(view, job, turn);
         shared.runs.deal_out(view, turn, [&](uint32_t source, const Piece &piece) {
@@ -35,7 +35,7 @@ struct CombineRounds {
         xpd_run_t tokens = xpd_round_sent(&view, &job, job.round);
         uint32_t bytes = xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN);
         if (threadIdx.x == 0)
-            turn.collecting.cut(tokens.end - tokens.first, xpd_ceil_div(bytes, STRIP_BYTES), LOADS);
+            turn.collecting.cut_bytes(tokens.end - tokens.first, bytes);
         shared.rows.measure(view, job, tokens, [&](const xpd_sent_t &sent) {
             return make_uint2(xpd_min(sent.rank, view.shape.ranks - 1), answer_row(job, sent));
         });

@@ -8,19 +8,13 @@
 #include "kernels/cuda/route.cuh"
 #include "kernels/cuda/runs.cuh"
 
-XPD_INLINE uint32_t token_stride(const xpd_view_t &view, const xpd_job_t &job)
-{
-    return xpd_token_stride(&view.shape, job.format, job.scale_words);
-}
-
 XPD_INLINE void cut_input(const xpd_view_t &view, const xpd_job_t &job, uint32_t tokens,
                           Pieces &pieces)
 {
     if (xpd_format_quantises(job.format))
         pieces.cut(tokens, xpd_ceil_div(view.shape.hidden, STRIP_CHANNELS), QUANTISE_STRIPS);
     else
-        pieces.cut(tokens, xpd_ceil_div(xpd_row_bytes(&view.shape, job.format), STRIP_BYTES),
-                   LOADS);
+        pieces.cut_bytes(tokens, xpd_row_bytes(&view.shape, job.format));
 }
 
 XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
@@ -36,7 +30,7 @@ XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
         turn.parts = routers + parts_for(turn.publishing, gridDim.x - (routers == 1));
     if (!xpd_spans_nodes(&view))
         return;
-    turn.packing.cut(tokens, xpd_ceil_div(token_stride(view, job), STRIP_BYTES), LOADS);
+    turn.packing.cut_bytes(tokens, token_stride(view, job));
     turn.first_packing = turn.parts;
     turn.parts += parts_for(turn.packing, gridDim.x);
 }

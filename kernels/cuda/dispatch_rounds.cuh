@@ -32,7 +32,7 @@ struct DispatchRounds {
         uint32_t count = tokens.end - tokens.first, stride = token_stride(view, job);
         if (threadIdx.x == 0) {
             cut_input(view, job, count, turn.publishing);
-            turn.packing.cut(count, xpd_ceil_div(stride, STRIP_BYTES), LOADS);
+            turn.packing.cut_bytes(count, stride);
         }
         __syncthreads();
         deal_tokens(turn.publishing, tokens, turn.part,
@@ -58,12 +58,12 @@ struct DispatchRounds {
                             Shared &shared)
     {
         uint32_t bytes = xpd_row_bytes(&view.shape, job.format), top_k = view.shape.top_k;
-        shared.runs.find(view, job, bytes, LOADS);
+        shared.runs.find(view, job, bytes);
         if (!await_round(view, job, turn))
             return;
+        /* The first round's record has the whole call's rows. */
         for_threads(STAMPS && turn.part == 0 ? view.local_experts : 0, [&](uint32_t expert) {
-            xpd_expert_rows(&view, xpd_record(&view, turn.epoch))[expert] =
-                0; /* The first has them. */
+            xpd_expert_rows(&view, xpd_record(&view, turn.epoch))[expert] = 0;
         });
         shared.runs.deal_out(view, turn, [&](uint32_t source, const Piece &piece) {
             char *from =

@@ -6,6 +6,9 @@
 /* A strip is what a warp moves with one instruction. */
 constexpr uint32_t STRIP_BYTES = 32 * sizeof(uint4);
 
+/* Vectors that a lane holds at once. */
+constexpr int LOADS = 8;
+
 /* Strips [first, first + count) of one row. */
 struct Piece {
     uint32_t row, first, count;
@@ -21,6 +24,11 @@ struct Pieces {
         per_row = small_ceil_div(strips_per_row, max(1U, xpd_min(even, longest)));
         strips = small_ceil_div(strips_per_row, per_row);
         total = rows * per_row;
+    }
+
+    __device__ void cut_bytes(uint32_t rows, uint32_t row_bytes)
+    {
+        cut(rows, xpd_ceil_div(row_bytes, STRIP_BYTES), LOADS);
     }
 
     __device__ Piece operator[](uint32_t index) const

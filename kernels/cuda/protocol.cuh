@@ -9,6 +9,7 @@
 
 #include "kernels/cuda/fetch.cuh"
 #include "kernels/cuda/masks.cuh"
+#include "kernels/cuda/readmit.cuh"
 
 /* Waits until a reader has acknowledged the slot's last epoch. The last lane to wait names it. */
 XPD_INLINE bool await_slot(const xpd_view_t &view, Turn &turn, uint64_t epoch, const uint64_t *word,
@@ -78,8 +79,8 @@ XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, const 
     for_lanes(view.locals, [&](uint32_t seat) {
         store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->epoch, turn.epoch);
     });
-    if (XPD_GENERAL) /* If it dies here, readers must not be left waiting for what it has published.
-                      */
+    /* Flags first: if the rank dies here, no reader may await what it counts as published. */
+    if (XPD_GENERAL)
         __syncwarp();
     if (lane_id() != 0)
         return;

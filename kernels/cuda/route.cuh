@@ -32,6 +32,11 @@ XPD_INLINE uint32_t tally_width(const xpd_view_t &view)
     return node_column(view) + view.nodes;
 }
 
+XPD_INLINE uint32_t token_stride(const xpd_view_t &view, const xpd_job_t &job)
+{
+    return xpd_token_stride(&view.shape, job.format, job.scale_words);
+}
+
 /* A token's row in the parcel that this node's readers share. */
 XPD_INLINE uint32_t window_row(const xpd_view_t &view, uint32_t token)
 {
@@ -258,9 +263,9 @@ XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &
         if (i >= experts) {
             xpd_whereabouts_t reader = xpd_whereabouts(&view, i - experts);
             uint64_t rows = totals[node_column(view) + reader.node];
-            xpd_head_parcel(
-                &view, &job, turn.slot, reader.seat, parcel_of(view, job, turn, totals[i]),
-                rows * xpd_token_stride(&view.shape, job.format, job.scale_words), true);
+            xpd_head_parcel(&view, &job, turn.slot, reader.seat,
+                            parcel_of(view, job, turn, totals[i]), rows * token_stride(view, job),
+                            true);
             return;
         }
         xpd_home_t home = router.home_of(i);

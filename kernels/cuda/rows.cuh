@@ -7,9 +7,6 @@
 #include "kernels/cuda/pieces.cuh"
 #include "kernels/cuda/types.cuh"
 
-/* Vectors that a lane holds at once. */
-constexpr int LOADS = 8;
-
 /* The caller's rows are read once, and should not push parcels out of L2. */
 enum class From { CALLER, WINDOW };
 

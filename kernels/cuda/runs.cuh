@@ -57,7 +57,7 @@ struct ReceivedRuns {
 
     /* All threads. */
     __device__ __forceinline__ void find(const xpd_view_t &view, const xpd_job_t &job,
-                                         uint32_t row_bytes, uint32_t longest)
+                                         uint32_t row_bytes)
     {
         uint32_t ranks = view.shape.ranks, total = 0;
         for_threads(2 * ranks, [&](uint32_t i) {
@@ -69,8 +69,7 @@ struct ReceivedRuns {
         for (uint32_t s = lane_id(); warp_id() == 0 && s - lane_id() < ranks; s += 32)
             before[s] = scan(s < ranks && end[s] > first[s] ? end[s] - first[s] : 0, total);
         if (threadIdx.x == 0)
-            pieces.cut(xpd_min(total, xpd_max_received(&view)),
-                       xpd_ceil_div(row_bytes, STRIP_BYTES), longest);
+            pieces.cut_bytes(xpd_min(total, xpd_max_received(&view)), row_bytes);
         __syncthreads();
     }
 

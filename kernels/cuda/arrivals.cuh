@@ -1,0 +1,121 @@
+/* Each block of a dispatch's collect sums the sources' counts, to learn where every row goes. */
+#pragma once
+
+#include "kernels/arrays.h"
+#include "kernels/cuda/turn.cuh"
+#include "proto/record.h"
+
+/* Enough for experts in runs. Only a lopsided placement has more sources * local experts. */
+constexpr uint32_t EARLIER_WORDS = XPD_MAX_EXPERTS + XPD_MAX_RANKS;
+
+struct Arrivals {
+    uint32_t first[XPD_MAX_RANKS];    /* By source: the tokens from lower ranks. */
+    uint32_t starts[XPD_MAX_EXPERTS]; /* By local expert: its rows, and later its first row. */
+    uint32_t earlier[EARLIER_WORDS];  /* [source][local expert]: the rows from lower ranks. */
+    uint32_t tokens;
+};
+
+/* One warp. */
+XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                             Arrivals &arrivals)
+{
+    uint32_t total = 0;
+#pragma unroll 1
+    for (uint32_t base = 0; base < view.shape.ranks; base += 32) {
+        uint32_t source = base + lane_id();
+        bool real = source < view.shape.ranks;
+        uint32_t tokens = real && turn.arrived ? check_parcel(view, job, turn, source) : 0;
+        tokens = view.local_experts ? tokens : 0;
+        arrivals.first[source] = scan(tokens, total);
+        if (real && blockIdx.x == 0)
+            xpd_output_word(&job, XPD_ARG_OUT_SOURCE_COUNTS, source, tokens);
+        uint32_t seat = xpd_seat(&view, source);
+        if (real && blockIdx.x == 0 && xpd_is_remote(&view, seat))
+            *xpd_owed(&view, &job, seat) = {
+                tokens, lacks(view, turn, source)
+                            ? 0
+                            : __ldcg(&xpd_inbox_from(&view, turn.slot, source)->label.choices)};
+    }
+    if (lane_id() != 0)
+        return;
+    arrivals.tokens = total;
+    turn.collecting.cut_bytes(total, xpd_row_bytes(&view.shape, job.format));
+}
+
+XPD_INLINE void count_rows(const xpd_view_t &view, const Turn &turn, Arrivals &arrivals)
+{
+    uint32_t experts = view.local_experts, ranks = view.shape.ranks;
+#pragma unroll 1
+    for (uint32_t expert = threadIdx.x; expert < experts; expert += XPD_CUDA_THREADS) {
+        const uint32_t *counts = xpd_counts(xpd_inbox_from(&view, turn.slot, 0)) + expert;
+        uint64_t step = view.inbox_bytes / sizeof *counts;
+        uint32_t sum = 0;
+#pragma unroll 1
+        for (uint32_t base = 0; turn.arrived && base < ranks; base += 8) {
+            uint32_t loaded[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                loaded[i] = base + i < ranks && !lacks(view, turn, base + i)
+                                ? __ldcg(counts + (base + i) * step)
+                                : 0;
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                uint32_t at = (base + i) * experts + expert;
+                if (at < EARLIER_WORDS)
+                    arrivals.earlier[at] = sum;
+                sum += loaded[i];
+            }
+        }
+        arrivals.starts[expert] = sum;
+    }
+}
+
+XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const Turn &turn,
+                                          const Arrivals &arrivals, uint32_t source,
+                                          uint32_t expert)
+{
+    uint32_t at = source * view.local_experts + expert, sum = 0;
+    if (at < EARLIER_WORDS)
+        return arrivals.earlier[at];
+#pragma unroll 1
+    while (source--)
+        if (!lacks(view, turn, source))
+            sum += __ldcg(xpd_counts(xpd_inbox_from(&view, turn.slot, source)) + expert);
+    return sum;
+}
+
+/* One warp. Packs the experts if the layout does, and with `reports` tells the caller. */
+XPD_INLINE void place_experts(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                              Arrivals &arrivals, bool reports)
+{
+    uint32_t total = 0, needed = job.layout == XPD_LAYOUT_BY_TOKEN ? arrivals.tokens : 0;
+#pragma unroll 1
+    for (uint32_t base = 0; base < view.local_experts; base += 32) {
+        uint32_t expert = base + lane_id(), start = 0;
+        bool real = expert < view.local_experts;
+        uint32_t count = real ? arrivals.starts[expert] : 0;
+        if (job.layout == XPD_LAYOUT_BY_EXPERT) {
+            start = scan(xpd_ceil_div(count, job.alignment) * job.alignment, total);
+            arrivals.starts[expert] = start;
+        }
+        if (real && reports) {
+            needed = max(needed, xpd_output_expert(&job, expert, start, count));
+            if (STAMPS)
+                xpd_expert_rows(&view, xpd_record(&view, turn.epoch))[expert] = count;
+        }
+    }
+    if (!reports || job.phases == XPD_PHASE_COUNT)
+        return;
+    /* A captured job's arrays may have room for experts that a readmit has moved away. */
+    for_lanes(xpd_masks(&view.shape) ? job.local_experts : 0, [&](uint32_t expert) {
+        if (expert >= view.local_experts)
+            xpd_output_expert(&job, expert, total, 0);
+    });
+    needed = __reduce_max_sync(ALL_LANES, needed);
+    if (lane_id() != 0)
+        return;
+    xpd_handle_head(&job)->received = arrivals.tokens;
+    xpd_handle_head(&job)->own_first = arrivals.first[view.rank];
+    if (needed > job.capacity)
+        report_skipped(view, turn.epoch, XPD_FAULT_CAPACITY, needed, job.capacity, job.layout);
+}
