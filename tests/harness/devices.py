@@ -49,6 +49,9 @@ class Cuda:
         self._call("cuDeviceGet", byref(device), c_int(0))
         self._call("cuDevicePrimaryCtxRetain", byref(context), device)
         self._call("cuCtxSetCurrent", context)
+        sms = c_int()
+        self._call("cuDeviceGetAttribute", byref(sms), c_int(16), device)  # MULTIPROCESSOR_COUNT
+        self.sms = sms.value
         self.stream, self.other_stream = c_void_p(), c_void_p()
         for stream in (self.stream, self.other_stream):
             self._call("cuStreamCreate", byref(stream), c_uint(1))  # Non-blocking.

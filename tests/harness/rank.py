@@ -13,6 +13,7 @@ import expertd
 from expertd._native import Config, GroupInfo, check, lib
 from harness.arrays import GUARD, MEMORIES, Array
 from harness.devices import Cuda, Host
+from harness.gpu import UNDER_MPS
 from harness.operations import Combine, Dispatch
 from harness.reference import DTYPES, Shape, Traffic, ceil_div
 
@@ -147,6 +148,9 @@ class Rank:
             config.placement = config.table.ctypes.data
         for name, value in fields.items():
             setattr(config, name, value)
+        if UNDER_MPS and self.on_gpu and not config.sms:
+            # A daemon knows only of its own ranks, and a test may keep a second group waiting.
+            config.sms = max(self.device.sms // max(2 * shape.ranks, 1), 1)
         return config
 
     def group_bytes(self, shape, node_ranks=0, **fields):
