@@ -65,6 +65,7 @@ extern "C" {
 #define XPD_MAX_LABELS 64     /* Different labels of one rank's marks. */
 #define XPD_MIN_EXCHANGE_BYTES 16
 #define XPD_MAX_EXCHANGE_BYTES (1 << 30)
+#define XPD_MAX_IN_PLACE_BYTES (65535ULL << 20)
 
 /* Later releases may add values. */
 typedef enum {
@@ -199,10 +200,15 @@ typedef struct {
     /*
      * (all) Nonzero: a combine sums within each node first, so that a token crosses the network
      * once per node in both directions. It takes one more operation. This implies folded_only, has
-     * the two rules of rounds above, and needs the fail policy and the CPU.
+     * the two rules of rounds above, and needs the fail policy.
      */
     int32_t node_folding;
     int32_t reserved;
+    /*
+     * (all) The size of each rank's area for in-place combines, rounded up to whole MiB. Default:
+     * none. It needs the fail policy, and excludes memory_budget and node_folding.
+     */
+    size_t in_place_bytes;
 } xpd_config_t;
 
 /*
@@ -254,7 +260,12 @@ xpd_status_t xpd_wait(xpd_group_t *group, void *stream);
 
 /* Zeroed, daemon-owned memory on the group's device. Valid until xpd_free(), even after leaving. */
 xpd_status_t xpd_alloc(xpd_group_t *group, size_t bytes, void **memory);
-/* Frees a result of xpd_alloc(). For GPU memory, synchronises the GPU. NULL is ignored. */
+/*
+ * Maps this rank's in-place area: in_place_bytes that the node's other ranks can read. It is valid
+ * until xpd_free(), even after leaving. Until then, another call is refused (BUSY).
+ */
+xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory);
+/* Frees a result of either. For GPU memory, synchronises the GPU. NULL is ignored. */
 xpd_status_t xpd_free(void *memory);
 
 typedef struct {
@@ -334,13 +345,17 @@ xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, 
  *
  * Unfolded: the token's rank adds the biases, then weight * row by choice, and rounds only once.
  * It needs a dispatch without weights, in a layout other than BY_TOKEN.
+ *
+ * In place: `rows` lies in the rank's in-place area, at a multiple of 16 bytes, and the node's
+ * other ranks read it there. That spares a copy and gives the same bits, but the call also waits
+ * until they have. It has no halves.
  */
 typedef struct {
     size_t size;
     xpd_handle_t handle;
     const void *rows; /* The group's dtype, shaped like the handle's latest dispatch output. */
-    int32_t unfolded; /* Equal on every rank. */
-    int32_t reserved;
+    int32_t unfolded; /* Equal on every rank, like the next. */
+    int32_t in_place;
 } xpd_combine_in_t;
 
 typedef struct {

@@ -2,7 +2,7 @@
 #ifndef XPD_KERNELS_ARRAYS_H
 #define XPD_KERNELS_ARRAYS_H
 
-#include "proto/layout.h"
+#include "proto/in_place.h"
 
 /*
  * The output row of one choice, or XPD_NONE if it does not fit. `index` is its token among those
@@ -70,8 +70,9 @@ XPD_INLINE const char *xpd_input_row(const xpd_view_t *view, const xpd_job_t *jo
 {
     if (row >= xpd_job_rows(job, view->local_experts))
         return NULL;
-    return (const char *)job->at[XPD_ARG_ROWS] +
-           (uint64_t)row * xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);
+    const char *rows = xpd_job_is_in_place(job) ? xpd_area_of(view, view->seat) + job->area_offset
+                                                : (const char *)job->at[XPD_ARG_ROWS];
+    return rows + (uint64_t)row * xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);
 }
 
 #endif

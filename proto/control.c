@@ -27,8 +27,9 @@ static const char *describe(int64_t signature, int64_t origin, char text[OPERATI
         return text;
     }
     if ((signature & 15) == XPD_KIND_COMBINE) {
-        snprintf(text, OPERATION_TEXT, "%s combine of dispatch %" PRId64,
-                 mode & XPD_JOB_UNFOLDED ? "an unfolded" : "a folded", origin);
+        snprintf(text, OPERATION_TEXT, "%s combine of dispatch %" PRId64 "%s",
+                 mode & XPD_JOB_UNFOLDED ? "an unfolded" : "a folded", origin,
+                 mode & XPD_JOB_IN_PLACE ? " in place" : "");
         return text;
     }
     int length = mode & XPD_JOB_REPEAT

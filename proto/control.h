@@ -38,7 +38,7 @@ typedef struct {
 /* A parcel's operation and row format, which all ranks must agree on. */
 XPD_INLINE uint32_t xpd_signature(const xpd_job_t *job)
 {
-    uint32_t mode = job->flags & (XPD_JOB_REPEAT | XPD_JOB_UNFOLDED);
+    uint32_t mode = job->flags & (XPD_JOB_REPEAT | XPD_JOB_UNFOLDED | XPD_JOB_IN_PLACE);
     return job->kind | job->format << 4 | mode << 8 | job->scale_words << 16;
 }
 
@@ -143,6 +143,8 @@ typedef struct {
         uint64_t first, last;
     } rounds;
     xpd_masks_t masks;
+    /* By seat: this node's ranks that are lost, so that an in-place combine need not await them. */
+    uint8_t lost[XPD_MAX_RANKS];
 } xpd_control_t;
 
 #ifndef __CUDACC__

@@ -4,6 +4,7 @@
 #include "proto/collective.h"
 
 #include <assert.h>
+#include <inttypes.h>
 
 static_assert(sizeof(xpd_job_t) == 256, "old clients rely on the job's layout");
 
@@ -50,6 +51,30 @@ static xpd_status_t check_fields(const xpd_extents_t *extents, const xpd_job_t *
             return xpd_fail(XPD_ERR_INVALID, "an unfolded combine needs one row per choice, but "
                                              "the dispatch's layout was by_token");
     }
+    return XPD_OK;
+}
+
+static xpd_status_t check_in_place(const xpd_extents_t *extents, const xpd_job_t *job)
+{
+    uint64_t size = xpd_in_place_bytes(&extents->shape);
+    uint64_t bytes = xpd_job_rows(job, extents->local_experts) *
+                     xpd_row_bytes(&extents->shape, XPD_FORMAT_PLAIN);
+    if (job->kind != XPD_KIND_COMBINE || job->phases != (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT) ||
+        !(job->flags & XPD_JOB_WHOLE))
+        return xpd_fail(XPD_ERR_INVALID, "only a whole combine can be in place");
+    if (!size)
+        return xpd_fail(XPD_ERR_INVALID, "in_place needs a group that joined with in_place_bytes");
+    if (!bytes)
+        return XPD_OK;
+    if (job->area_offset > size)
+        return xpd_fail(XPD_ERR_INVALID, "rows must lie in the in-place area");
+    if (bytes > size - job->area_offset)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "rows take %" PRIu64 " bytes from byte %" PRIu64
+                        " of the in-place area, which has %" PRIu64,
+                        bytes, job->area_offset, size);
+    if (job->area_offset % 16)
+        return xpd_fail(XPD_ERR_INVALID, "rows in the in-place area must be aligned to 16 bytes");
     return XPD_OK;
 }
 
@@ -111,9 +136,8 @@ static xpd_status_t collective_arrays(const xpd_shape_t *shape, const xpd_job_t 
 /* A collect publishes the later rounds. */
 static bool may_publish(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    bool goes_on =
-        xpd_has_rounds(shape) || (xpd_folds_nodes(shape) && job->kind == XPD_KIND_COMBINE);
-    return job->phases & (XPD_PHASE_PUBLISH | (goes_on ? XPD_PHASE_COLLECT : 0));
+    return job->phases &
+           (XPD_PHASE_PUBLISH | (xpd_job_may_go_on(shape, job) ? XPD_PHASE_COLLECT : 0));
 }
 
 static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, array_t *arrays)
@@ -163,7 +187,7 @@ static void combine_arrays(const xpd_extents_t *extents, const xpd_job_t *job, a
     const xpd_shape_t *shape = &extents->shape;
     uint32_t element = xpd_dtype_bytes(shape->dtype);
     uint64_t tokens = job->tokens;
-    if (may_publish(shape, job) || (job->flags & XPD_JOB_WHOLE))
+    if (!xpd_job_is_in_place(job) && (may_publish(shape, job) || (job->flags & XPD_JOB_WHOLE)))
         arrays[XPD_ARG_ROWS] = (array_t){
             "rows", xpd_job_rows(job, extents->local_experts) * shape->hidden, element, true};
     if (!(job->phases & XPD_PHASE_COLLECT))
@@ -180,6 +204,8 @@ xpd_status_t xpd_job_check(const xpd_extents_t *extents, xpd_job_t *job,
                            uint64_t bytes[XPD_ARG_COUNT])
 {
     XPD_TRY(check_fields(extents, job));
+    if (xpd_job_is_in_place(job))
+        XPD_TRY(check_in_place(extents, job));
     array_t arrays[XPD_ARG_COUNT] = {
         [XPD_ARG_HANDLE] = {"the handle", extents->handle_bytes / 16, 16, true}};
     if (job->phases & XPD_PHASE_COLLECT)

@@ -16,7 +16,8 @@ enum {
 enum {
     XPD_PHASE_PUBLISH = 1,
     XPD_PHASE_COLLECT = 2,
-    XPD_PHASE_COUNT = 4 /* A dispatch's collect that writes only counts and consumes nothing. */
+    XPD_PHASE_COUNT = 4, /* A dispatch's collect that writes only counts and consumes nothing. */
+    XPD_PHASE_END = 8    /* Added by the daemon: an in-place combine's readers have acknowledged. */
 };
 
 enum {
@@ -27,7 +28,8 @@ enum {
     XPD_JOB_COLUMN_MAJOR = 16,
     /* The input outlives the collect, so a rank's rows for itself can skip the window. */
     XPD_JOB_WHOLE = 32,
-    XPD_JOB_COUNTED = 64 /* A collect whose count has done the waiting. */
+    XPD_JOB_COUNTED = 64,  /* A collect whose count has done the waiting. */
+    XPD_JOB_IN_PLACE = 128 /* A whole combine, without ROWS: see proto/in_place.h. */
 };
 
 /* A job's arrays. Those from XPD_ARG_OUT_ROWS on are outputs. */
@@ -70,6 +72,7 @@ typedef struct {
         struct {
             uint32_t moves[2], pages[2]; /* By side. */
         } exchange;
+        uint64_t area_offset; /* Of an in-place combine's rows. */
     };
     /* Addresses for a kernel; references on the ring; 0 if absent. */
     uint64_t at[19];
@@ -98,9 +101,21 @@ XPD_INLINE bool xpd_job_is_collective(const xpd_job_t *job)
     return job->kind >= XPD_KIND_BARRIER;
 }
 
+XPD_INLINE bool xpd_job_is_in_place(const xpd_job_t *job)
+{
+    return job->flags & XPD_JOB_IN_PLACE;
+}
+
 XPD_INLINE bool xpd_job_has_rounds(const xpd_shape_t *shape, const xpd_job_t *job)
 {
     return xpd_has_rounds(shape) && !xpd_job_is_collective(job);
+}
+
+/* Whether the job's call may go on after its first operation, on some placement of the ranks. */
+XPD_INLINE bool xpd_job_may_go_on(const xpd_shape_t *shape, const xpd_job_t *job)
+{
+    return xpd_job_has_rounds(shape, job) ||
+           (xpd_folds_nodes(shape) && job->kind == XPD_KIND_COMBINE);
 }
 
 /* Whether the job routes anew, and so is its handle's origin. */

@@ -54,6 +54,7 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     view->window_stride = shape->depth * view->slot_bytes;
     view->mirror_stride = xpd_ceil_div(xpd_remotes(view), locals) * view->window_stride;
     view->window_stride += xpd_tray_bytes(shape) * xpd_tray_sets(view) * xpd_remotes(view);
+    view->window_stride += xpd_in_place_bytes(shape);
 
     view->routes_offset = xpd_round_up(most_experts * sizeof(uint32_t), XPD_LINE);
     view->inbox_bytes = sizeof(xpd_flag_t) + view->routes_offset +

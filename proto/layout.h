@@ -6,7 +6,7 @@
  * A node gives each rank a seat: its own ranks first, then the others, node by node. Node 0 is
  * always this one. A parcel that a node's ranks share takes the place of the first one's.
  *
- *   window      [slot][local reader] parcel, as in a mirror; then the trays of proto/folding.h
+ *   window      [slot][local reader] parcel, as in a mirror; then see folding.h and in_place.h
  *   outbox      [slot][remote reader] parcel
  *   board       acknowledgements[slot][local reader], then [slot][source rank] inbox
  *   host board  released[slot], [slot][remote reader] inbox, then [slot][remote source] inbox
@@ -89,6 +89,7 @@ typedef struct {
     uint32_t received;              /* Tokens, from all sources. */
     uint32_t own_first;             /* The first of them that came from this rank. */
     uint64_t epochs[XPD_MAX_DEPTH]; /* By ticket. */
+    uint32_t own_tokens;            /* Only on a GPU: how many did. */
 } xpd_handle_head_t;
 
 /* One choice of this rank's tokens, and its row in the combine parcel that will answer it. */
@@ -143,9 +144,8 @@ typedef struct {
     uint16_t first_seats[XPD_MAX_RANKS + 1]; /* By node, and then the number of ranks. */
 } xpd_tables_t;
 
-/* Lets the blocks of one launch share work and find the last to finish, in any order. */
+/* Counts of one launch's blocks or parts, in any order. Each wraps to 0 with the last. */
 typedef struct {
-    alignas(XPD_LINE) uint32_t claimed;
     alignas(XPD_LINE) uint32_t published;
     alignas(XPD_LINE) uint32_t fetching;
     alignas(XPD_LINE) uint32_t finished;
@@ -167,19 +167,18 @@ typedef struct {
 
 #define XPD_MAX_ROUTERS 16
 
-/* What one block has counted of a large dispatch, for the blocks with later tokens. */
-typedef struct {
-    alignas(XPD_LINE) uint64_t epoch;
-    uint32_t totals[XPD_MAX_EXPERTS + 3 * XPD_MAX_RANKS];
-} xpd_router_t;
+/* More than a launch's blocks and parts together. */
+#define XPD_CLAIM_BITS 16
 
 /* A rank's private state, on its device. CPU kernels use only `tables`. */
 typedef struct {
-    uint64_t epoch;        /* Of the last publish. */
-    uint32_t failed;       /* Set with the control page's failure, which is slow to read. */
-    uint32_t posted;       /* The last job put on the ring. */
-    uint64_t skipped;      /* The last epoch that reported skipped input. */
-    uint32_t later_rounds; /* Of the newest call. */
+    /* The epoch of the last publish, above the claims on the parts of the next. */
+    uint64_t clock;
+    alignas(
+        XPD_LINE) uint32_t failed; /* Set with the control page's failure, which is slow to read. */
+    uint32_t posted;               /* The last job put on the ring. */
+    uint64_t skipped;              /* The last epoch that reported skipped input. */
+    uint32_t later_rounds;         /* Of the newest call. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
     xpd_sequel_t sequel;
     xpd_roll_t rolls[XPD_MAX_DEPTH];
@@ -188,7 +187,8 @@ typedef struct {
     uint32_t masked[XPD_MAX_RANKS / 32];       /* As last seen in the control page. */
     uint32_t marks, spans[1 + XPD_MAX_LABELS]; /* Counts; the second by label. */
     xpd_tables_t tables;
-    xpd_router_t routers[XPD_MAX_ROUTERS];
+    /* What each router of a dispatch has counted, for those with later tokens. */
+    uint64_t router_totals[XPD_MAX_ROUTERS][XPD_MAX_EXPERTS + 3 * XPD_MAX_RANKS];
 } xpd_state_t;
 
 XPD_INLINE uint32_t xpd_min(uint32_t a, uint32_t b)

@@ -95,6 +95,9 @@ typedef struct {
     uint64_t handle_bytes;
     xpd_plan_t plan;
     uint32_t round_rows;
+    /* The rank's own window, which is among the kept regions, and the in-place area in that. */
+    uint32_t window_memory;
+    uint64_t window_bytes, area_offset;
 } xpd_welcome_t;
 
 typedef enum {

@@ -15,7 +15,7 @@
 #define XPD_POPCOUNT __builtin_popcount
 #endif
 
-/* Code that is skipped still costs a GPU, so groups without masks or rounds get their own kernels.
+/* Skipped code still costs a GPU, so groups without masks, rounds or node folding get less of it.
  */
 #ifdef XPD_SPANS_NODES
 #define XPD_GENERAL false
@@ -25,12 +25,16 @@
 
 #define XPD_BLOCK 128 /* Channels under one FP8 scale. */
 
-/* A value of `folded_only`. The shape cannot grow, and an older daemon refuses this one. */
+/*
+ * A value of `folded_only`. The shape cannot grow, and an older daemon refuses this one. It also
+ * takes `in_place_mib` for the upper half of that field, and so refuses it too.
+ */
 #define XPD_FOLDED_BY_NODE 2
 
 typedef struct {
     uint32_t ranks, experts, top_k, hidden, max_tokens;
-    uint32_t dtype, device, executor, on_failure, depth, folded_only;
+    uint32_t dtype, device, executor, on_failure, depth;
+    uint16_t folded_only, in_place_mib;
     uint32_t exchange_bytes; /* The least that a parcel holds. */
     uint32_t priority;
     uint32_t budget_low, budget_high; /* Bytes for each rank, or 0. */
@@ -62,6 +66,11 @@ XPD_INLINE uint64_t xpd_budget(const xpd_shape_t *shape)
     return (uint64_t)shape->budget_high << 32 | shape->budget_low;
 }
 
+XPD_INLINE uint64_t xpd_in_place_bytes(const xpd_shape_t *shape)
+{
+    return (uint64_t)shape->in_place_mib << 20;
+}
+
 XPD_INLINE bool xpd_masks(const xpd_shape_t *shape)
 {
     return XPD_GENERAL && shape->on_failure == XPD_ON_FAILURE_MASK;
@@ -75,7 +84,7 @@ XPD_INLINE bool xpd_has_rounds(const xpd_shape_t *shape)
 
 XPD_INLINE bool xpd_folds_nodes(const xpd_shape_t *shape)
 {
-    return shape->folded_only == XPD_FOLDED_BY_NODE;
+    return XPD_GENERAL && shape->folded_only == XPD_FOLDED_BY_NODE;
 }
 
 /* Whether a call may go on after its first operation. Then calls are collected in order. */

@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("harness")
 from harness.build import LIB  # noqa: E402
 from harness.cluster import Topology  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
-from harness.gpu import PRIVATE_MPS, has_gpu, private_mps  # noqa: E402
+from harness.gpu import PRIVATE_MPS, UNDER_MPS, has_gpu, private_mps  # noqa: E402
 from harness.pool import Pool  # noqa: E402
 
 os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
@@ -34,14 +34,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "host_path: its groups cannot take the direct path")
     config.addinivalue_line("markers", "sanitize: a short subset that covers every kernel path")
-    config.addinivalue_line("markers", "kills: it kills a process, and so is skipped under MPS")
+    config.addinivalue_line("markers", "without_mps: it is skipped under MPS")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m looks at the marks.
 def pytest_collection_modifyitems(items):
     for item in items:
         if "may_kill" in item.fixturenames:
-            item.add_marker(pytest.mark.kills)
+            item.add_marker(pytest.mark.without_mps)
+        if item.get_closest_marker("without_mps") and UNDER_MPS:
+            item.add_marker(pytest.mark.skip(reason="it cannot run under MPS"))
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
 

@@ -25,7 +25,7 @@ int xpd_ctl_size(int argc, char **argv)
 {
     xpd_config_t config = {.size = sizeof config};
     int32_t node_ranks = 0, dtype = XPD_BF16, device = XPD_DEVICE_CPU;
-    int64_t budget = 0, exchange_bytes = 0;
+    int64_t budget = 0, exchange_bytes = 0, in_place_bytes = 0;
     bool folded_only = false, node_folding = false, json = false, help = false;
     const xpd_option_t options[] = {
         {"ranks", XPD_OPTION_NUMBER, &config.ranks, "N", "Required", 1, .high = XPD_MAX_RANKS},
@@ -46,6 +46,8 @@ int xpd_ctl_size(int argc, char **argv)
          .help = "Combines sum within each node first"},
         {"exchange-bytes", XPD_OPTION_BYTES, &exchange_bytes, "SIZE", "Default: up to 1MiB",
          .high = XPD_MAX_EXCHANGE_BYTES >> 10},
+        {"in-place-bytes", XPD_OPTION_BYTES, &in_place_bytes, "SIZE",
+         "The area for in-place combines. Default: none", .high = XPD_MAX_IN_PLACE_BYTES >> 10},
         {"memory-budget", XPD_OPTION_BYTES, &budget, "SIZE", "For each rank. Default: none",
          .high = INT32_MAX},
         {"json", XPD_OPTION_SWITCH, &json, .help = "Print JSON"},
@@ -67,6 +69,7 @@ int xpd_ctl_size(int argc, char **argv)
     config.folded_only = folded_only;
     config.node_folding = node_folding;
     config.exchange_bytes = (size_t)exchange_bytes;
+    config.in_place_bytes = (size_t)in_place_bytes;
     config.memory_budget = (size_t)budget;
     size_t bytes = 0;
     if (status == XPD_OK)

@@ -7,7 +7,8 @@
 typedef struct buffer {
     struct buffer *next;
     xpd_group_t *group; /* NULL once that has left. */
-    uint32_t number;
+    uint32_t number;    /* 0 for the in-place area. */
+    char *memory;
     size_t wanted;
     bool own;
     xpd_mapping_t mapping;
@@ -64,22 +65,43 @@ static xpd_status_t request(xpd_group_t *group, void *context)
     return XPD_OK;
 }
 
-xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, bool own, void **memory)
+static xpd_status_t ask_daemon(xpd_group_t *group, buffer_t *buffer)
+{
+    XPD_TRY(xpd_request(group, request, buffer));
+    buffer->memory = buffer->mapping.base;
+    return XPD_OK;
+}
+
+/* The window is mapped once more, so that the area can outlive the group like any buffer. */
+static xpd_status_t map_area(xpd_group_t *group, buffer_t *buffer)
+{
+    xpd_area_t *area = &group->area;
+    XPD_TRY(xpd_mapping_single(&buffer->mapping, area->memory, group->gpu, area->window_bytes,
+                               xpd_regions_kept(&group->regions, XPD_ROLE_WINDOW)));
+    buffer->memory = buffer->mapping.base + area->offset;
+    uint64_t none = 0;
+    if (atomic_compare_exchange_strong(&area->address, &none, (uint64_t)buffer->memory))
+        return XPD_OK;
+    xpd_mapping_close(&buffer->mapping);
+    return xpd_fail(XPD_ERR_BUSY, "the in-place area is already mapped, at %p", (void *)none);
+}
+
+static xpd_status_t add(xpd_group_t *group, buffer_t wanted,
+                        xpd_status_t (*map)(xpd_group_t *, buffer_t *), void **memory)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    buffer_t *buffer = calloc(1, sizeof *buffer);
+    buffer_t *buffer = malloc(sizeof *buffer);
     if (!buffer)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a buffer's record");
-    buffer->wanted = bytes;
-    xpd_status_t status = xpd_request(group, request, buffer);
+    *buffer = wanted;
+    xpd_status_t status = map(group, buffer);
     if (status != XPD_OK) {
         free(buffer);
         return status == XPD_ERR_DEVICE ? xpd_give_up(group, status) : status;
     }
     buffer->group = group;
-    buffer->own = own;
-    *memory = buffer->mapping.base;
+    *memory = buffer->memory;
     lock_list();
     buffer->next = buffers;
     buffers = buffer;
@@ -87,10 +109,15 @@ xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, bool own, void **m
     return XPD_OK;
 }
 
+xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, bool own, void **memory)
+{
+    return add(group, (buffer_t){.wanted = bytes, .own = own}, ask_daemon, memory);
+}
+
 static buffer_t **find(const void *memory, bool own)
 {
     buffer_t **link = &buffers;
-    while (*link && ((*link)->mapping.base != memory || (*link)->own != own))
+    while (*link && ((*link)->memory != memory || (*link)->own != own))
         link = &(*link)->next;
     return link;
 }
@@ -123,9 +150,10 @@ xpd_status_t xpd_buffer_remove(void *memory, bool own)
     buffer_t **link = find(memory, own), *buffer = *link;
     if (buffer) {
         *link = buffer->next;
-        if (buffer->group) {
+        if (buffer->group && buffer->number)
             give_back(buffer->group, buffer->number);
-        }
+        else if (buffer->group)
+            buffer->group->area.address = 0;
     }
     unlock_list();
     if (!buffer)
@@ -151,7 +179,7 @@ void xpd_buffers_detach(const xpd_group_t *group)
     buffer_t *own = NULL;
     lock_list();
     for (buffer_t **link = &buffers, *buffer; (buffer = *link);) {
-        if (buffer->group == group)
+        if (buffer->group == group && buffer->number)
             close(group->buffers[buffer->number - 1].fd);
         if (buffer->group == group && buffer->own) {
             *link = buffer->next;
@@ -177,6 +205,16 @@ xpd_status_t xpd_alloc(xpd_group_t *group, size_t bytes, void **memory)
     *memory = NULL;
     XPD_TRY(xpd_failure(group));
     return xpd_buffer_add(group, bytes, false, memory);
+}
+
+xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory)
+{
+    XPD_TRY(XPD_NEED(memory));
+    *memory = NULL;
+    XPD_TRY(xpd_failure(group));
+    if (!group->extents.shape.in_place_mib)
+        return xpd_fail(XPD_ERR_INVALID, "the group did not join with in_place_bytes");
+    return add(group, (buffer_t){.own = false}, map_area, memory);
 }
 
 xpd_status_t xpd_free(void *memory)

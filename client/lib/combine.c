@@ -1,16 +1,22 @@
 /* The public combine calls. */
 #include "client/lib/group.h"
 
-static xpd_status_t read_input(const xpd_combine_in_t *in, xpd_job_t *job, xpd_handle_t *handle)
+static xpd_status_t read_input(const xpd_group_t *group, const xpd_combine_in_t *in, xpd_job_t *job,
+                               xpd_handle_t *handle)
 {
     xpd_combine_in_t own;
     XPD_TRY(XPD_READ_STRUCT(in, &own));
-    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
     *job = (xpd_job_t){.kind = XPD_KIND_COMBINE,
                        .flags = own.unfolded ? XPD_JOB_UNFOLDED : 0,
                        .alignment = 1,
                        .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows}};
     *handle = own.handle;
+    if (!own.in_place)
+        return XPD_OK;
+    XPD_TRY(XPD_NEED(group));
+    job->flags |= XPD_JOB_IN_PLACE;
+    /* Rows outside the area wrap to an offset that the job's check refuses. */
+    job->area_offset = own.rows ? (uint64_t)own.rows - group->area.address : UINT64_MAX;
     return XPD_OK;
 }
 
@@ -34,7 +40,7 @@ xpd_status_t xpd_combine(xpd_group_t *group, const xpd_combine_in_t *in,
 {
     xpd_job_t job;
     xpd_handle_t handle;
-    XPD_TRY(read_input(in, &job, &handle));
+    XPD_TRY(read_input(group, in, &job, &handle));
     XPD_TRY(read_output(out, &job));
     return xpd_publish(group, &job, stream, &handle, NULL);
 }
@@ -46,7 +52,7 @@ xpd_status_t xpd_combine_publish(xpd_group_t *group, const xpd_combine_in_t *in,
     xpd_handle_t handle;
     XPD_TRY(XPD_NEED(operation));
     *operation = 0;
-    XPD_TRY(read_input(in, &job, &handle));
+    XPD_TRY(read_input(group, in, &job, &handle));
     return xpd_publish(group, &job, stream, &handle, operation);
 }
 

@@ -66,6 +66,9 @@ static xpd_status_t read_shape(const xpd_config_t *config, xpd_shape_t *shape, i
                            .budget_low = (uint32_t)config->memory_budget,
                            .budget_high = (uint32_t)(config->memory_budget >> 32)};
     XPD_TRY(xpd_check_range("reserved", config->reserved, 0, 0));
+    XPD_TRY(xpd_check_range("in_place_bytes", (int64_t)config->in_place_bytes, 0,
+                            XPD_MAX_IN_PLACE_BYTES));
+    shape->in_place_mib = (uint16_t)(xpd_round_up(config->in_place_bytes, 1 << 20) >> 20);
     XPD_TRY(xpd_shape_check(shape, config->placement));
     XPD_TRY(choose_exchange_bytes(config->exchange_bytes, shape));
     if (config->placement)

@@ -66,12 +66,19 @@ typedef struct {
     uint64_t bytes;
 } xpd_staging_t;
 
-/* The point after the last job of a GPU group that has rounds. */
+/* The point after the last job of a GPU group whose calls go on. */
 typedef struct {
     void *stream, *event;
     uint64_t capture;
     bool begun;
 } xpd_chain_t;
+
+/* The in-place area, which lies in the rank's window. */
+typedef struct {
+    xpd_memory_t memory;
+    uint64_t window_bytes, offset;
+    _Atomic uint64_t address; /* 0 unless the caller has it mapped. */
+} xpd_area_t;
 
 struct xpd_group {
     xpd_group_t *next; /* In the process's list of connections. */
@@ -109,6 +116,7 @@ struct xpd_group {
     xpd_launcher_t launcher;
     xpd_chain_t chain;
     xpd_regions_t regions;
+    xpd_area_t area;
     xpd_control_t *control;
     _Atomic uint32_t sequence; /* The last job put on the ring from the host. */
 
@@ -173,6 +181,8 @@ void xpd_disconnect(xpd_group_t *group);
 /* regions.c */
 /* Reads all `count` REGION messages even if one cannot be mapped, unless the connection fails. */
 xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions_t *regions);
+/* The descriptor of the rank's own region of that role, or -1. */
+int xpd_regions_kept(const xpd_regions_t *regions, xpd_role_t role);
 void xpd_regions_close(xpd_regions_t *regions);
 /* Gives the kernels the addresses of the group's regions. Needs its first handles. */
 xpd_status_t xpd_regions_show(xpd_group_t *group);

@@ -24,6 +24,9 @@ static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
     group->sms = message->welcome.sms;
     group->spins = message->welcome.spins && xpd_core_count() > 1;
     group->launcher.plan = message->welcome.plan;
+    group->area.memory = message->welcome.window_memory;
+    group->area.window_bytes = message->welcome.window_bytes;
+    group->area.offset = message->welcome.area_offset;
     XPD_TRY(xpd_regions_receive(group, message->welcome.regions, &group->regions));
     group->control = (xpd_control_t *)group->regions.mappings[XPD_ROLE_CONTROL].base;
     if (!group->gpu)

@@ -47,6 +47,14 @@ xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions
     return failure;
 }
 
+int xpd_regions_kept(const xpd_regions_t *regions, xpd_role_t role)
+{
+    for (uint32_t i = 0; i < regions->kept_count; i++)
+        if (regions->kept[i].region.role == role && regions->kept[i].region.index == 0)
+            return regions->kept[i].fd;
+    return -1;
+}
+
 void xpd_regions_close(xpd_regions_t *regions)
 {
     for (int role = 0; role < XPD_ROLE_BUFFER; role++)

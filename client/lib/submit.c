@@ -116,7 +116,7 @@ static xpd_status_t run(xpd_group_t *group, xpd_job_t *job, const uint64_t *byte
     if (shape->executor != XPD_EXECUTOR_INLINE)
         return ring(group, job, bytes, stream);
     XPD_TRY(xpd_launcher_run(&group->launcher, job, stream));
-    if (!(job->phases & XPD_PHASE_COLLECT) || !xpd_job_has_rounds(shape, job))
+    if (!(job->phases & XPD_PHASE_COLLECT) || !xpd_job_may_go_on(shape, job))
         return XPD_OK;
     return xpd_launcher_run_sequel(&group->launcher, job, stream);
 }
@@ -139,7 +139,7 @@ xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream)
 {
     uint64_t bytes[XPD_ARG_COUNT];
     XPD_TRY(check(group, &job, bytes));
-    if (group->gpu && xpd_has_rounds(&group->extents.shape))
+    if (group->gpu && xpd_calls_go_on(&group->extents.shape))
         return run_in_chain(group, &job, bytes, stream);
     return run(group, &job, bytes, stream);
 }

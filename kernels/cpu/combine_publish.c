@@ -4,6 +4,7 @@
  */
 #include "kernels/cpu/answers.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
 static void put_row(xpd_cpu_runner_t *runner, char *to, const char *row, bool streams)
@@ -44,6 +45,23 @@ static void pack(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_run_t run, 
         else
             put_row(runner, to, xpd_cpu_fold(runner, job, index, to, streams), streams);
         xpd_cpu_filled(runner, seat, end);
+    }
+}
+
+static void push_locators(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t tokens)
+{
+    const xpd_view_t *view = &runner->view;
+    for (uint32_t index = 0; index < tokens; index++) {
+        xpd_received_t received = *xpd_received(view, job, index);
+        atomic_signal_fence(memory_order_seq_cst); /* From here on, only the copy is read. */
+        uint32_t seat = xpd_seat(view, received.source), number = received.unfolded_row;
+        if (xpd_is_remote(view, seat) || seat == view->seat)
+            continue;
+        xpd_flag_t *inbox = xpd_inbox_to(view, runner->slot, seat);
+        for (uint32_t mask = received.mask & xpd_top_k_mask(view); mask; mask &= mask - 1, number++)
+            *xpd_locator(view, inbox, number) =
+                xpd_locate(view, job, xpd_places(view, job, index)[__builtin_ctz(mask)],
+                           number == received.unfolded_row);
     }
 }
 
@@ -167,7 +185,10 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             xpd_worth_streaming(tokens * xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN));
         if (view->nodes > 1)
             pack(runner, job, (xpd_run_t){0, tokens}, 0, true);
-        pack(runner, job, (xpd_run_t){0, tokens}, 0, false);
+        if (xpd_job_is_in_place(job))
+            push_locators(runner, job, tokens);
+        else
+            pack(runner, job, (xpd_run_t){0, tokens}, 0, false);
         xpd_stream_end();
         return;
     }

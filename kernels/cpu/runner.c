@@ -97,7 +97,7 @@ static bool count_rounds(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_shape_t *shape = &runner->view.shape;
     xpd_control_t *control = (xpd_control_t *)runner->view.control;
-    if (job->round || !xpd_job_goes_on(&runner->view, job))
+    if (job->round || !xpd_job_may_go_on(shape, job))
         return false;
     uint32_t more =
         xpd_later_rounds(shape, job, runner->most_tokens) + xpd_job_folds_nodes(&runner->view, job);
@@ -120,7 +120,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     bool collected = false;
     if (job->phases == XPD_PHASE_PUBLISH)
         publish(runner, job);
-    else
+    else if (job->phases != XPD_PHASE_END)
         collected = collect(runner, job) && job->phases == XPD_PHASE_COLLECT;
     xpd_ring_cell_t *cell = &control->cells[job->sequence % XPD_RING_CELLS];
     bool done = job->sequence && !(collected && count_rounds(runner, job));

@@ -37,6 +37,7 @@ typedef struct {
     uint32_t tokens[XPD_MAX_RANKS], choices[XPD_MAX_RANKS], by_node[XPD_MAX_RANKS];
     xpd_columns_t columns;
     alignas(64) char row[XPD_MAX_HIDDEN * sizeof(float)];
+    alignas(64) char folds[XPD_MAX_HIDDEN * sizeof(float) * XPD_MAX_TOP_K]; /* Only in place. */
 } xpd_cpu_runner_t;
 
 /* A publish heads every reader's parcel. A collect starts with each source's token count in

@@ -13,6 +13,7 @@ struct Arrivals {
     uint32_t starts[XPD_MAX_EXPERTS]; /* By local expert: its rows, and later its first row. */
     uint32_t earlier[EARLIER_WORDS];  /* [source][local expert]: the rows from lower ranks. */
     uint32_t tokens;
+    uint32_t needed; /* The capacity, if that is more than the output has. */
 };
 
 /* One warp. */
@@ -42,7 +43,19 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
     turn.collecting.cut_bytes(total, xpd_row_bytes(&view.shape, job.format));
 }
 
-XPD_INLINE void count_rows(const xpd_view_t &view, const Turn &turn, Arrivals &arrivals)
+XPD_INLINE void report_expert(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                              Arrivals &arrivals, uint32_t expert, uint32_t start, uint32_t count)
+{
+    uint32_t needed = xpd_output_expert(&job, expert, start, count);
+    if (needed > job.capacity)
+        atomicMax(&arrivals.needed, needed);
+    if (STAMPS)
+        xpd_expert_rows(&view, xpd_record(&view, turn.epoch))[expert] = count;
+}
+
+/* All threads. With `reports`, tells the caller of experts that need no packing. */
+XPD_INLINE void count_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                           Arrivals &arrivals, bool reports)
 {
     uint32_t experts = view.local_experts, ranks = view.shape.ranks;
 #pragma unroll 1
@@ -67,6 +80,8 @@ XPD_INLINE void count_rows(const xpd_view_t &view, const Turn &turn, Arrivals &a
             }
         }
         arrivals.starts[expert] = sum;
+        if (reports && job.layout != XPD_LAYOUT_BY_EXPERT)
+            report_expert(view, job, turn, arrivals, expert, 0, sum);
     }
 }
 
@@ -84,38 +99,43 @@ XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const Turn &tu
     return sum;
 }
 
-/* One warp. Packs the experts if the layout does, and with `reports` tells the caller. */
-XPD_INLINE void place_experts(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                              Arrivals &arrivals, bool reports)
+/* One warp. Returns the rows that the experts take. */
+XPD_INLINE uint32_t pack_experts(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                                 Arrivals &arrivals, bool reports)
 {
-    uint32_t total = 0, needed = job.layout == XPD_LAYOUT_BY_TOKEN ? arrivals.tokens : 0;
+    uint32_t total = 0;
 #pragma unroll 1
     for (uint32_t base = 0; base < view.local_experts; base += 32) {
-        uint32_t expert = base + lane_id(), start = 0;
+        uint32_t expert = base + lane_id();
         bool real = expert < view.local_experts;
         uint32_t count = real ? arrivals.starts[expert] : 0;
-        if (job.layout == XPD_LAYOUT_BY_EXPERT) {
-            start = scan(xpd_ceil_div(count, job.alignment) * job.alignment, total);
-            arrivals.starts[expert] = start;
-        }
-        if (real && reports) {
-            needed = max(needed, xpd_output_expert(&job, expert, start, count));
-            if (STAMPS)
-                xpd_expert_rows(&view, xpd_record(&view, turn.epoch))[expert] = count;
-        }
+        uint32_t start = scan(xpd_ceil_div(count, job.alignment) * job.alignment, total);
+        arrivals.starts[expert] = start;
+        if (real && reports)
+            report_expert(view, job, turn, arrivals, expert, start, count);
     }
-    if (!reports || job.phases == XPD_PHASE_COUNT)
-        return;
+    return total;
+}
+
+/* One warp, after every report_expert(). */
+XPD_INLINE void close_report(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                             const Arrivals &arrivals, uint32_t packed_rows)
+{
     /* A captured job's arrays may have room for experts that a readmit has moved away. */
     for_lanes(xpd_masks(&view.shape) ? job.local_experts : 0, [&](uint32_t expert) {
         if (expert >= view.local_experts)
-            xpd_output_expert(&job, expert, total, 0);
+            xpd_output_expert(&job, expert, packed_rows, 0);
     });
-    needed = __reduce_max_sync(ALL_LANES, needed);
+    __syncwarp();
     if (lane_id() != 0)
         return;
-    xpd_handle_head(&job)->received = arrivals.tokens;
-    xpd_handle_head(&job)->own_first = arrivals.first[view.rank];
+    xpd_handle_head_t *head = xpd_handle_head(&job);
+    uint32_t next = view.rank + 1, own_first = arrivals.first[view.rank];
+    head->received = arrivals.tokens;
+    head->own_first = own_first;
+    head->own_tokens =
+        (next < view.shape.ranks ? arrivals.first[next] : arrivals.tokens) - own_first;
+    uint32_t needed = job.layout == XPD_LAYOUT_BY_TOKEN ? arrivals.tokens : arrivals.needed;
     if (needed > job.capacity)
         report_skipped(view, turn.epoch, XPD_FAULT_CAPACITY, needed, job.capacity, job.layout);
 }

@@ -1,38 +1,48 @@
 /* A combine's later rounds. Each parcel starts with its round's first row. */
 #pragma once
 
+#include "kernels/cuda/combine_by_node.cuh"
 #include "kernels/cuda/combine_collect.cuh"
-#include "kernels/cuda/runs.cuh"
 #include "kernels/cuda/sequel.cuh"
+
+struct CombineShared {
+    Terms terms[WARPS];
+    union {
+        ReceivedRuns runs;
+        SentRows rows;
+    };
+};
 
 template <class Type>
 struct CombineRounds {
-    struct Shared {
-        Terms terms[WARPS];
-        union {
-            ReceivedRuns runs;
-            SentRows rows;
-        };
-    };
+    using Shared = CombineShared;
 
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        shared.runs.find(view, job, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN));
+        Terms &terms = shared.terms[warp_id()];
+        ReceivedRuns &runs = shared.runs;
+        if (xpd_job_folds_nodes(&view, &job)) {
+            publish_by_node<Type, true>(view, job, turn, runs, terms);
+            return;
+        }
+        runs.find(view, job, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN));
         if (turn.part == 0 && warp_id() == 0)
             head_answers(view, job, turn);
-        shared.runs.deal_out(view, turn, [&](uint32_t source, const Piece &piece) {
-            uint32_t unused, first = xpd_min(shared.runs.first[source], piece.row);
-            answer_token<Type>(view, job, turn.slot, piece,
-                               xpd_answer_rows(&view, &job, first, &unused).first,
-                               shared.terms[warp_id()]);
+        runs.deal_out(view, turn, [&](uint32_t source, const Piece &piece) {
+            answer_token<Type>(
+                view, job, piece, terms, [&](const xpd_received_t &received, uint32_t rows) {
+                    return answer_rows(view, job, turn.slot, received,
+                                       runs.first_answer(view, job, source, piece.row), rows);
+                });
         });
     }
 
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        xpd_run_t tokens = xpd_round_sent(&view, &job, job.round);
+        xpd_run_t tokens =
+            xpd_round_sent(&view, &job, job.round - xpd_job_folds_nodes(&view, &job));
         uint32_t bytes = xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN);
         if (threadIdx.x == 0)
             turn.collecting.cut_bytes(tokens.end - tokens.first, bytes);
@@ -45,8 +55,8 @@ struct CombineRounds {
         deal(turn.collecting.total, turn.part, gridDim.x, [&](uint32_t i) {
             Piece piece = turn.collecting[i];
             piece.row += tokens.first;
-            uint32_t n = list_terms(view, job, turn, piece.row, shared.rows.first, terms);
-            sum_piece<Type>(view, job, piece, terms, n);
+            Listed listed = list_terms(view, job, turn, piece.row, shared.rows.first, terms);
+            sum_piece<Type>(view, job, piece, terms, listed);
         });
     }
 };

@@ -46,7 +46,9 @@ struct Arrival {
         expert = xpd_min(mine.choice.expert, view.local_experts - 1);
         weight = mine.choice.weight;
         row = XPD_NONE;
-        if (mask >> lane_id() & 1) {
+        if (job.layout == XPD_LAYOUT_BY_TOKEN) {
+            row = mask >> lane_id() & 1 && index < job.capacity ? index : XPD_NONE;
+        } else if (mask >> lane_id() & 1) {
             uint32_t earlier = rows_from_lower_ranks(view, turn, arrivals, source, expert);
             uint32_t start = job.layout == XPD_LAYOUT_BY_EXPERT ? arrivals.starts[expert] : 0;
             row = xpd_output_row(&job, index, expert, start, earlier + mine.choice.number);
@@ -95,7 +97,7 @@ XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, con
     if (k == 0)
         *xpd_received(&view, &job, index) = {arrival.source, arrival.mask, arrival.number,
                                              arrival.first_choice};
-    if (k == 0 && xpd_has_rounds(&view.shape))
+    if (k == 0 && xpd_calls_go_on(&view.shape))
         *xpd_whence(&view, &job, index) = {(uint16_t)arrival.token, (uint16_t)arrival.parcel_row};
     bool placed = arrival.row != XPD_NONE, by_token = job.layout == XPD_LAYOUT_BY_TOKEN;
     xpd_places(&view, &job, index)[k] = {arrival.row, arrival.weight};
@@ -113,15 +115,21 @@ XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, con
 XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                                  Arrivals &arrivals)
 {
-    bool reports = blockIdx.x == gridDim.x - 1;
+    bool reports = collector() == gridDim.x - 1;
     bool packs = job.layout == XPD_LAYOUT_BY_EXPERT;
+    if (threadIdx.x == 0)
+        arrivals.needed = 0;
     await_flags(view, job, turn);
     if (warp_id() == WARPS - 1)
         count_tokens(view, job, turn, arrivals);
-    count_rows(view, turn, arrivals);
+    if (reports || job.layout != XPD_LAYOUT_BY_TOKEN)
+        count_rows(view, job, turn, arrivals, reports);
     __syncthreads();
-    if (warp_id() == 0 && (packs || reports))
-        place_experts(view, job, turn, arrivals, reports);
+    if (warp_id() == 0) {
+        uint32_t packed_rows = packs ? pack_experts(view, job, turn, arrivals, reports) : 0;
+        if (reports && job.phases != XPD_PHASE_COUNT)
+            close_report(view, job, turn, arrivals, packed_rows);
+    }
     if (job.phases == XPD_PHASE_COUNT)
         return;
     if (packs)
@@ -129,12 +137,12 @@ XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
 
     /* Each token is described by one warp, while others copy its pieces. */
     uint32_t tokens = arrivals.tokens, bytes = xpd_row_bytes(&view.shape, job.format);
-    deal(tokens + turn.collecting.total, blockIdx.x, gridDim.x, [&](uint32_t i) {
+    deal(tokens + turn.collecting.total, collector(), gridDim.x, [&](uint32_t i) {
         Piece piece = i < tokens ? Piece{i, 0, 0} : turn.collecting[i - tokens];
         Arrival arrival(view, job, turn, arrivals, piece.row);
         uint64_t output = job.at[XPD_ARG_OUT_ROWS];
         if (i < tokens)
-            describe_token(view, job, arrival, i);
+            describe_token(view, job, arrival, piece.row);
         else if (arrival.is_in_first_round(view))
             fan_out<From::WINDOW>(arrival.from, Span(piece, bytes, output), arrival.targets,
                                   (char *)output + (uint64_t)arrival.row * bytes);

@@ -27,7 +27,8 @@ XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
     if (turn.publishing.total < WARPS && routers == 1)
         turn.parts = 1;
     else
-        turn.parts = routers + parts_for(turn.publishing, gridDim.x - (routers == 1));
+        turn.parts = routers + parts_for(turn.publishing,
+                                         gridDim.x - (routers <= gridDim.x / 4 ? routers : 0));
     if (!xpd_spans_nodes(&view))
         return;
     turn.packing.cut_bytes(tokens, token_stride(view, job));

@@ -18,7 +18,7 @@ struct DispatchRounds {
     {
         uint32_t count = tokens.end - tokens.first, each = xpd_ceil_div(count, gridDim.x);
         uint32_t first = xpd_min(part * each, count);
-        deal(xpd_min(each, count - first) * pieces.per_row, 0, 1, [&](uint32_t i) {
+        deal(xpd_min(each, count - first) << pieces.shift, 0, 1, [&](uint32_t i) {
             Piece piece = pieces[i];
             piece.row += tokens.first + first;
             work(piece);

@@ -29,9 +29,15 @@ XPD_INLINE void write_fault(xpd_fault_t *to, const xpd_fault_t &fault)
     store_relaxed(&to->status, fault.status);
 }
 
+/* What the state's `failed` becomes. */
+XPD_INLINE uint32_t failure_in(uint64_t epoch)
+{
+    return (uint32_t)epoch << 1 | 1;
+}
+
 XPD_INLINE void report_failure(const xpd_view_t &view, const xpd_fault_t &fault)
 {
-    if (atomicExch(&state_of(view)->failed, 1) == 0)
+    if (atomicCAS(&state_of(view)->failed, 0, failure_in(fault.epoch)) == 0)
         write_fault(&control_of(view)->failure, fault);
 }
 

@@ -28,26 +28,36 @@ XPD_INLINE void fetch_routes(const xpd_view_t &view, uint32_t slot, uint32_t vec
     });
 }
 
+/* Calls work(seat, source) for each remote source that the operation does not lack. */
+template <class Work>
+XPD_INLINE void for_remotes(const xpd_view_t &view, const Turn &turn, Work work)
+{
+    for_threads(xpd_remotes(&view), [&](uint32_t remote) {
+        uint32_t seat = view.locals + remote, source = xpd_seated(&view, seat);
+        if (!lacks(view, turn, source))
+            work(seat, source);
+    });
+}
+
 /* All threads. turn.most_tokens starts at 0. */
 XPD_INLINE void fetch(const xpd_view_t &view, Turn &turn, bool routes)
 {
-    static_assert(XPD_CUDA_THREADS >= XPD_MAX_RANKS, "a thread for each source");
     uint64_t epoch = turn.epoch;
-    uint32_t seat = view.locals + threadIdx.x, slot = turn.slot, &most_tokens = turn.most_tokens;
-    xpd_flag_t *inbox = nullptr;
+    uint32_t slot = turn.slot, &most_tokens = turn.most_tokens;
     bool arrived = true;
-    uint64_t missed_ns = 0;
-    if (seat < view.shape.ranks && !lacks(view, turn, xpd_seated(&view, seat))) {
+    for_remotes(view, turn, [&](uint32_t seat, uint32_t source) {
         const xpd_flag_t *landed = xpd_landed_inbox(&view, slot, seat);
-        inbox = xpd_inbox_from(&view, slot, xpd_seated(&view, seat));
+        xpd_flag_t *inbox = xpd_inbox_from(&view, slot, source);
+        uint64_t missed_ns = 0;
         /* Pairs with the shipper's release, after the mirror and the inbox. */
-        arrived = await(view, epoch, &landed->epoch, epoch, XPD_NONE, &missed_ns);
+        arrived = arrived && await(view, epoch, &landed->epoch, epoch, XPD_NONE, &missed_ns);
         uint4 parcel = __ldcv((const uint4 *)&landed->parcel);
         uint4 label = __ldcv((const uint4 *)&landed->label);
         *(uint4 *)&inbox->parcel = parcel;
         *(uint4 *)&inbox->label = label;
         atomicMax(&most_tokens, xpd_min(parcel.y, view.shape.max_tokens));
-    }
+        stamp_missed(view, epoch, source, missed_ns);
+    });
     if (!__syncthreads_and(arrived))
         return;
 
@@ -60,9 +70,8 @@ XPD_INLINE void fetch(const xpd_view_t &view, Turn &turn, bool routes)
                      view.routes_offset / sizeof(uint4) + most_tokens * (view.shape.top_k + 1));
         __syncthreads();
     }
-    if (inbox) {
+    for_remotes(view, turn, [&](uint32_t, uint32_t source) {
         fence_gpu(); /* Pairs with every block's await() of the flag. */
-        store_relaxed(&inbox->epoch, epoch);
-        stamp_missed(view, epoch, xpd_seated(&view, seat), missed_ns);
-    }
+        store_relaxed(&xpd_inbox_from(&view, slot, source)->epoch, epoch);
+    });
 }

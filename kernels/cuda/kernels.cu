@@ -8,7 +8,7 @@
 template <class Type>
 struct Dispatch {
     union Shared {
-        uint32_t table[ROUTER_WORDS];
+        alignas(16) uint32_t table[ROUTER_WORDS];
         SentRows rows;
         Arrivals arrivals;
     };
@@ -19,7 +19,10 @@ struct Dispatch {
     }
     XPD_INLINE void preload(const xpd_view_t &view, Shared &shared)
     {
-        preload_homes(view, shared.table);
+        preload_router(view, shared.table);
+    }
+    XPD_INLINE void divide(const xpd_view_t &, const xpd_job_t &, Turn &)
+    {
     }
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
@@ -35,7 +38,7 @@ struct Dispatch {
 
 template <class Type>
 struct Combine {
-    using Shared = Terms[WARPS];
+    using Shared = CombineShared;
 
     XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
     {
@@ -44,28 +47,38 @@ struct Combine {
     XPD_INLINE void preload(const xpd_view_t &, Shared &)
     {
     }
+    XPD_INLINE void divide(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+    {
+        divide_combine(view, job, turn);
+    }
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        publish_combine<Type>(view, job, turn, shared[warp_id()]);
+        if (xpd_job_folds_nodes(&view, &job))
+            publish_by_node<Type, false>(view, job, turn, shared.runs, shared.terms[warp_id()]);
+        else
+            publish_combine<Type>(view, job, turn, shared.terms[warp_id()]);
     }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        collect_combine<Type>(view, job, turn, shared[warp_id()]);
+        collect_combine<Type>(view, job, turn, shared.terms[warp_id()]);
     }
 };
 
 struct Collective {
     using Shared = Sources;
 
-    XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+    XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &, Turn &)
     {
-        turn.publishing.total = xpd_publish_pages(&view, &job);
-        turn.parts = parts_for(turn.publishing, gridDim.x);
     }
     XPD_INLINE void preload(const xpd_view_t &, Shared &)
     {
+    }
+    XPD_INLINE void divide(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+    {
+        turn.publishing.total = xpd_publish_pages(&view, &job);
+        turn.parts = parts_for(turn.publishing, gridDim.x);
     }
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &)
     {

@@ -46,20 +46,24 @@ XPD_INLINE void call_roll(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
 {
     xpd_state_t *state = state_of(view);
     xpd_roll_t *roll = &state->rolls[turn.slot];
-    uint32_t source = threadIdx.x, word = warp_id(), lacking;
-    bool real = source < view.shape.ranks, arrived = true;
-    if (__ldcg(&roll->epoch) == turn.epoch) { /* By the count before this collect. */
-        lacking = __ldcg(&roll->lacking[word]);
-    } else {
-        uint64_t from = real ? await_answer(view, turn, source, arrived) : 0;
-        if (from)
-            atomicOr(&state->masked[word], 1U << lane_id());
-        lacking = __ballot_sync(ALL_LANES, xpd_lacks(from, turn.epoch));
-    }
-    if (lane_id() == 0)
-        turn.lacking[word] = roll->lacking[word] = lacking;
-    if (real)
-        xpd_output_word(&job, XPD_ARG_OUT_LACKING, source, lacking >> lane_id() & 1);
+    bool called = __ldcg(&roll->epoch) == turn.epoch; /* By the count before this collect. */
+    bool arrived = true;
+    for_threads(XPD_MAX_RANKS, [&](uint32_t source) {
+        uint32_t word = source / 32, lacking;
+        bool real = source < view.shape.ranks;
+        if (called) {
+            lacking = __ldcg(&roll->lacking[word]);
+        } else {
+            uint64_t from = real ? await_answer(view, turn, source, arrived) : 0;
+            if (from)
+                atomicOr(&state->masked[word], 1U << lane_id());
+            lacking = __ballot_sync(ALL_LANES, xpd_lacks(from, turn.epoch));
+        }
+        if (lane_id() == 0)
+            turn.lacking[word] = roll->lacking[word] = lacking;
+        if (real)
+            xpd_output_word(&job, XPD_ARG_OUT_LACKING, source, lacking >> lane_id() & 1);
+    });
     if (!__syncthreads_and(arrived) || threadIdx.x != 0)
         return;
     fence_gpu(); /* Pairs with hear_roll(). */

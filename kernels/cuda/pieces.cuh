@@ -14,27 +14,38 @@ struct Piece {
     uint32_t row, first, count;
 };
 
-/* Rows cut into pieces: short ones for latency while there are idle warps, else long ones. */
-struct Pieces {
-    uint32_t total, per_row, strips;
+XPD_INLINE uint32_t ceil_log2(uint32_t n)
+{
+    return 32 - __clz(n - 1);
+}
 
-    __device__ void cut(uint32_t rows, uint32_t strips_per_row, uint32_t longest)
+/*
+ * Rows cut into 2^shift pieces each: short ones for latency while there are idle warps, else long
+ * ones. A few may be empty.
+ */
+struct Pieces {
+    uint32_t total, shift, strips;
+
+    __device__ __forceinline__ void cut(uint32_t rows, uint32_t strips_per_row, uint32_t longest)
     {
-        uint32_t even = small_ceil_div(xpd_min(rows, 1 << 16) * strips_per_row, gridDim.x * WARPS);
-        per_row = small_ceil_div(strips_per_row, max(1U, xpd_min(even, longest)));
-        strips = small_ceil_div(strips_per_row, per_row);
-        total = rows * per_row;
+        uint32_t warps = gridDim.x * (WARPS - 1); /* Warp 0 has the flags to raise. */
+        uint32_t fits = max(__clz(rows) - __clz(warps), 1);
+        fits -= (uint64_t)rows << fits > warps;
+        shift = max(ceil_log2(xpd_ceil_div(strips_per_row, longest)),
+                    xpd_min(fits, ceil_log2(strips_per_row)));
+        strips = strips_per_row;
+        total = rows << shift;
     }
 
-    __device__ void cut_bytes(uint32_t rows, uint32_t row_bytes)
+    __device__ __forceinline__ void cut_bytes(uint32_t rows, uint32_t row_bytes)
     {
         cut(rows, xpd_ceil_div(row_bytes, STRIP_BYTES), LOADS);
     }
 
     __device__ Piece operator[](uint32_t index) const
     {
-        uint32_t row = index / per_row;
-        return {row, (index - row * per_row) * strips, strips};
+        uint32_t low = lanes_below(shift), at = (index & low) * strips + low;
+        return {index >> shift, at >> shift, ((at + strips) >> shift) - (at >> shift)};
     }
 };
 
@@ -51,6 +62,12 @@ XPD_INLINE void deal(uint32_t total, uint32_t part, uint32_t parts, Work work)
 #pragma unroll 1
     for (uint32_t i = first_dealt(part, parts); i < total; i += parts * WARPS)
         work(i);
+}
+
+/* A collect's share. The first blocks to start take the publish's parts, so they come last here. */
+XPD_INLINE uint32_t collector()
+{
+    return gridDim.x - 1 - blockIdx.x;
 }
 
 /* How many blocks to spread pieces over: a warp for each of an SM's four schedulers, at least. */

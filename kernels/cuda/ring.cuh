@@ -5,6 +5,7 @@
 
 XPD_INLINE void ring(const xpd_view_t &given, const xpd_job_t &job)
 {
+    await_last_kernel();
     const xpd_view_t &view = latest_view(given);
     if (is_outgrown(view, job))
         return;

@@ -1,6 +1,6 @@
 /*
  * Routers number a dispatch's choices, and push routes and counts to the readers' boards. They are
- * the first parts of the publish: one block, or several for a large batch.
+ * the first parts of the publish: one block, or several for more than a few tokens.
  *
  * Each warp takes a run of tokens, a lane for each choice, and keeps its own tallies. A first
  * pass counts; the tallies are summed over warps and routers; a second pass gives the numbers.
@@ -14,9 +14,24 @@
 constexpr uint32_t ROUTER_WORDS = 11264;
 static_assert(ROUTER_WORDS >= 2 * XPD_MAX_EXPERTS + 3 * XPD_MAX_RANKS, "one warp must fit");
 
-/* Every block does this while it learns its part, so that the router need not wait for it. */
-XPD_INLINE void preload_homes(const xpd_view_t &view, uint32_t *table)
+XPD_INLINE uint32_t first_tally(const xpd_view_t &view)
 {
+    return (view.shape.experts + 3) & ~3U;
+}
+
+/* The threads from `first` on. */
+XPD_INLINE void clear_tallies(const xpd_view_t &view, uint32_t *table, uint32_t first)
+{
+#pragma unroll 1
+    for (uint32_t i = first_tally(view) / 4 + threadIdx.x - first; i < ROUTER_WORDS / 4;
+         i += XPD_CUDA_THREADS - first)
+        ((uint4 *)table)[i] = {};
+}
+
+/* Every block does this while it learns its part, so that the router need not wait for it. */
+XPD_INLINE void preload_router(const xpd_view_t &view, uint32_t *table)
+{
+    clear_tallies(view, table, 64);
 #pragma unroll 1
     for (uint32_t e = threadIdx.x - 64; e < view.shape.experts; e += XPD_CUDA_THREADS - 64)
         table[e] = __ldg((const uint32_t *)xpd_tables(&view)->homes + e);
@@ -46,6 +61,28 @@ XPD_INLINE uint32_t window_row(const xpd_view_t &view, uint32_t token)
 struct Choice {
     int64_t id; /* -1 past the last token. */
     float weight;
+};
+
+/* The lanes of one step whose choices have the same rank as this one's, or the same node. */
+struct Kin {
+    uint32_t same;
+    uint32_t leaders; /* Of those, each token's first. */
+};
+
+/* A choice beside the others of its step. */
+struct Compared {
+    Choice choice;
+    bool valid;
+    uint32_t expert;
+    xpd_home_t home;
+    xpd_whereabouts_t reader;
+    uint32_t same_expert;
+    Kin rank, node;
+};
+
+/* A choice's place among this rank's: for its expert, in either answer, and in a node's parcel. */
+struct Numbers {
+    uint32_t number, folded_row, unfolded_row, node_row;
 };
 
 struct Router {
@@ -81,146 +118,149 @@ struct Router {
         return {(uint16_t)xpd_min(word & 0xffff, view.shape.ranks - 1), (uint16_t)(word >> 16)};
     }
 
-    /* Gives the token's row in the node's parcel. */
-    __device__ uint32_t count_for_node(uint32_t node, bool valid, uint32_t *tally) const
+    __device__ Kin kin_of(uint32_t key, uint32_t limit, bool valid) const
     {
-        uint32_t first_lane = lane_id() - k;
-        uint32_t same = lanes_with(node, view.nodes, __ballot_sync(ALL_LANES, valid));
-        bool leads = valid && !(same >> first_lane & lanes_below(k));
-        uint32_t leaders = __ballot_sync(ALL_LANES, leads) & same;
-        uint32_t row = tally[node] + __popc(leaders & lanes_below(first_lane));
-        __syncwarp();
-        if (valid && !(same & lanes_below(lane_id())))
-            tally[node] += __popc(leaders);
-        return row;
+        uint32_t same = lanes_with(key, limit, __ballot_sync(ALL_LANES, valid));
+        bool leads = valid && !(same >> (lane_id() - k) & lanes_below(k));
+        return {same, __ballot_sync(ALL_LANES, leads) & same};
+    }
+
+    __device__ Compared compare(const Choice &choice) const
+    {
+        Compared it = {choice, (uint64_t)choice.id < view.shape.experts};
+        it.expert = it.valid ? choice.id : 0;
+        it.home = home_of(it.expert);
+        it.reader = xpd_whereabouts(&view, it.home.rank);
+        it.rank = kin_of(it.home.rank, view.shape.ranks, it.valid);
+        it.same_expert = lanes_with(it.expert, view.shape.experts, it.rank.same);
+        if (xpd_spans_nodes(&view))
+            it.node = kin_of(it.reader.node, view.nodes, it.valid);
+        return it;
     }
 
     /* `tally` is rows by expert, then tokens by rank, then choices by rank, then tokens by node. */
-    __device__ void step(const Choice &choice, uint32_t first_token, uint32_t *tally,
-                         bool push) const
+    __device__ Numbers count(const Compared &it, uint32_t *tally) const
     {
-        bool valid = (uint64_t)choice.id < view.shape.experts;
-        uint32_t expert = valid ? choice.id : 0;
-        xpd_home_t home = home_of(expert);
-        uint32_t rank = home.rank, first_lane = lane_id() - k, below = lanes_below(lane_id());
-        uint32_t same_rank = lanes_with(rank, view.shape.ranks, __ballot_sync(ALL_LANES, valid));
-        uint32_t mask = same_rank >> first_lane & xpd_top_k_mask(&view);
-        bool leads_token = valid && !(mask & lanes_below(k));
-        uint32_t token_leaders = __ballot_sync(ALL_LANES, leads_token) & same_rank;
-
-        xpd_whereabouts_t reader = xpd_whereabouts(&view, rank);
-        uint32_t node_row = 0;
-        if (xpd_spans_nodes(&view))
-            node_row = count_for_node(reader.node, valid, tally + node_column(view));
-
-        uint32_t *tokens = tally + view.shape.experts + rank, *choices = tokens + view.shape.ranks;
-        uint32_t number = tally[expert];
-        uint32_t folded_row = *tokens + __popc(token_leaders & lanes_below(first_lane));
-        uint32_t unfolded_row = *choices + __popc(same_rank & below);
+        uint32_t *rows = tally + it.expert, *tokens = tally + view.shape.experts + it.home.rank;
+        uint32_t *choices = tokens + view.shape.ranks;
+        uint32_t *node_rows = tally + node_column(view) + it.reader.node;
+        Numbers before = {*rows, *tokens, *choices, xpd_spans_nodes(&view) ? *node_rows : 0};
         __syncwarp();
-        if (valid)
-            atomicAdd(tally + expert, 1);
-        if (valid && !(same_rank & below)) {
-            *tokens += __popc(token_leaders);
-            *choices += __popc(same_rank);
+        if (it.valid) { /* Kin store the same value. */
+            *rows = before.number + __popc(it.same_expert);
+            *tokens = before.folded_row + __popc(it.rank.leaders);
+            *choices = before.unfolded_row + __popc(it.rank.same);
+            if (xpd_spans_nodes(&view))
+                *node_rows = before.node_row + __popc(it.node.leaders);
         }
         __syncwarp();
-        if (!push)
-            return;
+        uint32_t below = lanes_below(lane_id()), earlier_tokens = lanes_below(lane_id() - k);
+        return {before.number + __popc(it.same_expert & below),
+                before.folded_row + __popc(it.rank.leaders & earlier_tokens),
+                before.unfolded_row + __popc(it.rank.same & below),
+                before.node_row + __popc(it.node.leaders & earlier_tokens)};
+    }
 
-        if (__any_sync(ALL_LANES, valid && tally[expert] > number + 1))
-            number += __popc(lanes_with(expert, view.shape.experts, same_rank) & below);
-        if (!has(first_token))
-            return;
-        uint32_t token = first_token + step_token;
-        xpd_sent(&view, &job, token)[k] = {(int16_t)(valid ? (int32_t)expert : -1),
-                                           (uint16_t)node_row,
-                                           choice.weight,
-                                           (uint16_t)rank,
-                                           (uint16_t)folded_row,
-                                           unfolded_row};
-        if (!valid) {
-            if (choice.id != -1)
-                report_skipped(view, turn.epoch, XPD_FAULT_BAD_ID, token, k, choice.id);
+    __device__ void push(const Compared &it, const Numbers &at, uint32_t token) const
+    {
+        xpd_sent(&view, &job, token)[k] = {(int16_t)(it.valid ? (int32_t)it.expert : -1),
+                                           (uint16_t)at.node_row,
+                                           it.choice.weight,
+                                           it.home.rank,
+                                           (uint16_t)at.folded_row,
+                                           at.unfolded_row};
+        if (!it.valid) {
+            if (it.choice.id != -1)
+                report_skipped(view, turn.epoch, XPD_FAULT_BAD_ID, token, k, it.choice.id);
             return;
         }
         uint32_t last = view.shape.max_tokens - 1; /* The ids could change between the passes. */
-        auto *route = (uint4 *)xpd_route(&view, xpd_inbox_to(&view, turn.slot, reader.seat),
-                                         min(folded_row, last));
-        route[1 + k] = {home.local, number, __float_as_uint(choice.weight), 0};
-        if (leads_token)
-            route[0] = {token, mask, unfolded_row,
-                        reader.node ? node_row : window_row(view, token)};
+        auto *route = (uint4 *)xpd_route(&view, xpd_inbox_to(&view, turn.slot, it.reader.seat),
+                                         min(at.folded_row, last));
+        route[1 + k] = {it.home.local, at.number, __float_as_uint(it.choice.weight), 0};
+        if (it.rank.leaders >> lane_id() & 1)
+            route[0] = {token, it.rank.same >> (lane_id() - k) & xpd_top_k_mask(&view),
+                        at.unfolded_row, it.reader.node ? at.node_row : window_row(view, token)};
     }
 
-    __device__ void pass(Choice choice, uint32_t token, uint32_t end, uint32_t *tally,
-                         bool push) const
+    /* With `known`, the run is one step, and `it` is left from the first pass. */
+    __device__ void pass(Compared &it, bool known, uint32_t token, uint32_t end, uint32_t *tally,
+                         bool pushes) const
     {
 #pragma unroll 1
         for (; token < end; token += tokens_per_step) {
-            Choice now = choice;
-            if (token + tokens_per_step < end)
-                choice = load(token + tokens_per_step);
-            step(now, token, tally, push);
+            if (!known)
+                it = compare(load(token));
+            Numbers numbers = count(it, tally);
+            if (pushes && has(token))
+                push(it, numbers, token + step_token);
         }
     }
 };
 
+/* Past this many warps, a router is slower than two that pass their totals on. */
+constexpr uint32_t ROUTER_WARPS = 8;
+
 /* One thread. */
 XPD_INLINE void prepare_route(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
-    uint32_t experts = view.shape.experts, per_step = small_div(32, view.shape.top_k);
+    uint32_t per_step = small_div(32, view.shape.top_k);
     uint32_t steps = max(1U, small_ceil_div(job.tokens, per_step));
-    uint32_t room = small_div(ROUTER_WORDS - experts, tally_width(view));
-    uint32_t warps = xpd_min(xpd_min(steps, WARPS), room);
-    uint32_t run = small_ceil_div(steps, warps), routers = 1;
-    if (run > 2) {
-        routers = xpd_min(run / 2, xpd_min(gridDim.x, XPD_MAX_ROUTERS));
-        run = small_ceil_div(run, routers);
-    }
-    turn.routing = {routers, warps, per_step, run * per_step};
+    uint32_t routers =
+        xpd_min(xpd_ceil_div(steps, ROUTER_WARPS), xpd_min(gridDim.x, XPD_MAX_ROUTERS));
+    uint32_t share = small_ceil_div(steps, routers);
+    uint32_t room = small_div(ROUTER_WORDS - first_tally(view), tally_width(view));
+    uint32_t warps = xpd_min(xpd_min(share, WARPS), room);
+    turn.routing = {routers, warps, per_step, small_ceil_div(share, warps) * per_step};
 }
 
-/* Turns each warp's counts into the sum of the lower warps', and gives the block's totals. */
-template <class Take>
-XPD_INLINE void sum_warps(uint32_t *tallies, uint32_t warps, uint32_t width, Take take_total)
-{
-    for_threads(width, [&](uint32_t column) {
-        uint32_t sum = 0;
-#pragma unroll 4
-        for (uint32_t w = 0; w < warps; w++) {
-            uint32_t count = tallies[w * width + column];
-            tallies[w * width + column] = sum;
-            sum += count;
-        }
-        take_total(column, sum);
-    });
-    __syncthreads();
-}
+/* A router's total comes with its epoch in one word, so it needs neither a fence nor a flag. */
+constexpr uint32_t TOTAL_BITS = 22;
+static_assert(XPD_MAX_TOKENS * XPD_MAX_TOP_K < 1 << TOTAL_BITS, "every choice must fit");
 
 /* Lower routers were claimed first, so they are resident, and this wait needs no other block. */
-XPD_COLD void add_lower_routers(const xpd_view_t &view, const Turn &turn, uint32_t *tallies,
-                                uint32_t width)
+XPD_INLINE uint32_t sum_lower_routers(const xpd_view_t &view, const Turn &turn, uint32_t column)
 {
-    xpd_state_t *state = state_of(view);
-    if (threadIdx.x == 0) {
-        fence_gpu(); /* Pairs with the await() below, publishing the block's totals. */
-        store_relaxed(&state->routers[turn.part].epoch, turn.epoch);
+#pragma unroll 1
+    for (uint32_t polls = 1;; polls++) {
+        uint64_t stale = 0, sum = 0;
+#pragma unroll 4
+        for (uint32_t router = 0; router < turn.part; router++) {
+            uint64_t word = load_relaxed(&state_of(view)->router_totals[router][column]);
+            word ^= turn.epoch << TOTAL_BITS;
+            stale |= word;
+            sum += word;
+        }
+        if (!(stale >> TOTAL_BITS) ||
+            (polls % POLLS_PER_LOOK == 0 && must_abort(view, turn.epoch, XPD_NONE)))
+            return sum;
     }
-    __syncwarp();
-    if (threadIdx.x < turn.part)
-        await(view, turn.epoch, &state->routers[threadIdx.x].epoch, turn.epoch, XPD_NONE);
-    __syncthreads();
-    for_threads(width, [&](uint32_t column) {
-        uint32_t sum = 0;
+}
+
+/* Turns each warp's count into the sum of those of lower warps and routers. */
+XPD_INLINE void sum_column(const xpd_view_t &view, const Turn &turn, uint32_t *tallies,
+                           uint32_t column)
+{
+    uint32_t warps = turn.routing.warps, width = tally_width(view), sum = 0;
+    if (turn.part + 1 < turn.routing.routers) {
 #pragma unroll 4
-        for (uint32_t router = 0; router < turn.part; router++)
-            sum += __ldcg(&state->routers[router].totals[column]);
-#pragma unroll 4
-        for (uint32_t w = 0; w < turn.routing.warps; w++)
-            tallies[w * width + column] += sum;
-    });
-    __syncthreads();
+        for (uint32_t w = 0; w < warps; w++)
+            sum += tallies[w * width + column];
+        store_relaxed(&state_of(view)->router_totals[turn.part][column],
+                      turn.epoch << TOTAL_BITS | sum);
+    }
+    sum = turn.part ? sum_lower_routers(view, turn, column) : 0;
+#pragma unroll 1
+    for (uint32_t first = 0; first < warps; first += 4) {
+        uint32_t *at = tallies + first * width + column, counts[4];
+#pragma unroll
+        for (uint32_t w = 0; w < 4; w++) /* No store may come between these. */
+            counts[w] = first + w < warps ? at[w * width] : 0;
+#pragma unroll
+        for (uint32_t w = 0; w < 4; sum += counts[w++])
+            if (first + w < warps)
+                at[w * width] = sum;
+    }
 }
 
 XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
@@ -229,34 +269,30 @@ XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &
     uint32_t experts = view.shape.experts, ranks = view.shape.ranks, top_k = view.shape.top_k;
     uint32_t width = tally_width(view), warps = turn.routing.warps;
     uint32_t routers = turn.routing.routers;
-    uint32_t *tallies = table + experts, *tally = tallies + warp_id() * width;
+    uint32_t *tallies = table + first_tally(view), *tally = tallies + warp_id() * width;
     Router router = {view, job, turn, table, turn.routing.tokens_per_step};
     uint32_t begin = 0, end = 0;
-    Choice first = {};
     if (warp_id() < warps) {
         router.step_token = small_div(lane_id(), top_k);
         router.k = lane_id() - router.step_token * top_k;
         begin = (turn.part * warps + warp_id()) * turn.routing.run;
         end = xpd_min(begin + turn.routing.run, job.tokens);
-        first = router.load(begin);
-        for_lanes(width, [&](uint32_t i) { tally[i] = 0; });
-        __syncwarp();
     }
+    Compared compared = {};
 #pragma unroll 1
-    for (int push = warps * routers == 1; push < 2; push++) {
-        router.pass(first, begin, end, tally, push);
+    for (bool pushes = warps * routers == 1, known = false;; pushes = true) {
+        router.pass(compared, known, begin, end, tally, pushes);
         __syncthreads();
-        if (push)
+        if (pushes)
             break;
-        sum_warps(tallies, warps, width, [&](uint32_t column, uint32_t total) {
-            if (turn.part + 1 < routers)
-                state_of(view)->routers[turn.part].totals[column] = total;
-        });
-        if (routers > 1)
-            add_lower_routers(view, turn, tallies, width);
+        known = turn.routing.run == router.tokens_per_step;
+        for_threads(width, [&](uint32_t column) { sum_column(view, turn, tallies, column); });
+        __syncthreads();
     }
-    if (turn.part + 1 < routers)
+    if (turn.part + 1 < routers) {
+        clear_tallies(view, table, 0); /* The block may claim another router's part. */
         return;
+    }
 
     const uint32_t *totals = tallies + (warps - 1) * width;
     for_threads(experts + ranks, [&](uint32_t i) {

@@ -73,6 +73,7 @@ XPD_INLINE void fan_out(const char *row, const Span &span, uint32_t targets, cha
 struct Term {
     alignas(16) const char *row;
     float weight;
+    bool closes; /* It is the last term of a fold, in a sum that has those. */
 };
 
 /* A warp's terms, in shared memory: two biases and a token's choices. */
@@ -107,7 +108,7 @@ XPD_INLINE void add(const uint4 &vector, float weight, float *sums)
         sums[i] = __fmaf_rn(weight, values[i], sums[i]);
 }
 
-/* Only the tile of 8 rows takes more terms than it has rows. */
+/* For up to ROWS terms. */
 template <class Type, From from, int ROWS>
 XPD_INLINE void sum_tiles(const Term *terms, uint32_t n, const Span &span, char *to)
 {
@@ -124,36 +125,74 @@ XPD_INLINE void sum_tiles(const Term *terms, uint32_t n, const Span &span, char 
             for (int r = 0; r < ROWS; r++)
                 if (r < n)
                     add<Type>(tile.vectors[r][s], terms[r].weight, sums);
-#pragma unroll 4
-            for (uint32_t r = ROWS; ROWS == 8 && r < n; r++)
-                add<Type>(load_vector<from>(terms[r].row + at + s * STRIP_BYTES), terms[r].weight,
-                          sums);
             store_vector(to + at + s * STRIP_BYTES, narrow<Type>(sums));
         }
     }
 }
 
+/* For any number. With FOLDS, each fold is summed and rounded before it is added. */
+template <class Type, From from, bool FOLDS>
+XPD_INLINE void sum_strips(const Term *terms, uint32_t n, const Span &span, char *to)
+{
+#pragma unroll 1
+    for (uint32_t at = span.lane_begin(); at < span.end; at += STRIP_BYTES) {
+        float sums[PER_VECTOR<Type>] = {}, folds[PER_VECTOR<Type>] = {};
+#pragma unroll 1
+        for (uint32_t first = 0; first < n; first += LOADS) {
+            Tile<from, LOADS> tile;
+            tile.load(terms + first, n - first, at, span.end);
+#pragma unroll
+            for (int r = 0; r < LOADS; r++) {
+                if (first + r >= n)
+                    continue;
+                add<Type>(tile.vectors[r][0], terms[first + r].weight, sums);
+                if (!FOLDS || !terms[first + r].closes)
+                    continue;
+                add<Type>(narrow<Type>(sums), 1, folds);
+#pragma unroll
+                for (float &sum : sums)
+                    sum = 0;
+            }
+        }
+        store_vector(to + at, narrow<Type>(FOLDS ? folds : sums));
+    }
+}
+
+template <class Type>
+XPD_INLINE void sum_elements(const Term *terms, uint32_t n, bool has_folds, const Span &span,
+                             char *to)
+{
+    const uint32_t bytes = sizeof(typename Type::Element);
+#pragma unroll 1
+    for (uint32_t i = span.begin / bytes + lane_id(); i < span.end / bytes; i += 32) {
+        float sum[2] = {}, folds = 0;
+#pragma unroll 1
+        for (uint32_t r = 0; r < n; r++) {
+            sum[0] = __fmaf_rn(terms[r].weight, load_element<Type>(terms[r].row, i), sum[0]);
+            if (!has_folds || !terms[r].closes)
+                continue;
+            Type::widen(Type::narrow(sum), sum);
+            folds += sum[0];
+            sum[0] = 0;
+        }
+        store_element<Type>(to, i, has_folds ? folds : sum[0]);
+    }
+}
+
 /* Adds the terms in order, from zero, in float32. */
 template <class Type, From from>
-XPD_INLINE void sum_rows(const Term *terms, uint32_t n, const Span &span, char *to)
+XPD_INLINE void sum_rows(const Term *terms, uint32_t n, bool has_folds, const Span &span, char *to)
 {
-    if (!span.aligned) {
-        const uint32_t bytes = sizeof(typename Type::Element);
-#pragma unroll 1
-        for (uint32_t i = span.begin / bytes + lane_id(); i < span.end / bytes; i += 32) {
-            float sum = 0;
-#pragma unroll 1
-            for (uint32_t r = 0; r < n; r++)
-                sum = __fmaf_rn(terms[r].weight, load_element<Type>(terms[r].row, i), sum);
-            store_element<Type>(to, i, sum);
-        }
-    } else if (n <= 2) {
+    if (!span.aligned)
+        sum_elements<Type>(terms, n, has_folds, span, to);
+    else if (has_folds)
+        sum_strips<Type, From::CALLER, true>(terms, n, span, to);
+    else if (n <= 2)
         sum_tiles<Type, from, 2>(terms, n, span, to);
-    } else if (n <= 4) {
+    else if (n <= 4)
         sum_tiles<Type, from, 4>(terms, n, span, to);
-    } else {
-        sum_tiles<Type, from, 8>(terms, n, span, to);
-    }
+    else
+        sum_strips<Type, from, false>(terms, n, span, to);
 }
 
 template <int ROWS>

@@ -25,7 +25,7 @@ bool xpd_has_cuda_kernels(void)
 
 xpd_image_t xpd_cuda_image(const xpd_view_t *view)
 {
-    if (xpd_masks(&view->shape) || xpd_has_rounds(&view->shape))
+    if (xpd_masks(&view->shape) || xpd_calls_go_on(&view->shape))
         return (xpd_image_t){xpd_general_image, xpd_general_image_bytes};
     return xpd_spans_nodes(view) ? (xpd_image_t){xpd_spanning_image, xpd_spanning_image_bytes}
                                  : (xpd_image_t){xpd_one_node_image, xpd_one_node_image_bytes};
@@ -44,7 +44,7 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
     for (int kind = XPD_KIND_DISPATCH; kind <= XPD_KIND_EXCHANGE; kind++) {
         xpd_launch_t *launch = &plan->launches[kind];
         if (ring) {
-            *launch = (xpd_launch_t){"xpd_ring", .blocks = 1, .threads = 32};
+            *launch = (xpd_launch_t){"xpd_ring", .blocks = 1, .threads = 32, .early = true};
             continue;
         }
         *launch = (xpd_launch_t){"xpd_collective", .blocks = kind == XPD_KIND_BARRIER ? 1 : sms,
@@ -54,7 +54,7 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
             continue;
         const char *dtype = xpd_dtype_names[view->shape.dtype];
         snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s", kinds[kind], dtype);
-        if (!xpd_has_rounds(&view->shape))
+        if (!xpd_calls_go_on(&view->shape))
             continue;
         xpd_launch_t *sequel = &plan->launches[XPD_PLAN_SEQUEL + kind];
         *sequel = *launch;

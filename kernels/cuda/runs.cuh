@@ -55,22 +55,55 @@ struct ReceivedRuns {
     uint32_t first[XPD_MAX_RANKS], end[XPD_MAX_RANKS], before[XPD_MAX_RANKS];
     Pieces pieces;
 
-    /* All threads. */
-    __device__ __forceinline__ void find(const xpd_view_t &view, const xpd_job_t &job,
-                                         uint32_t row_bytes)
+    __device__ uint32_t length(uint32_t source) const
+    {
+        return end[source] > first[source] ? end[source] - first[source] : 0;
+    }
+
+    /* All threads. `run_of` gives a source's run. */
+    template <class RunOf>
+    __device__ __forceinline__ void take(const xpd_view_t &view, uint32_t row_bytes, RunOf run_of)
     {
         uint32_t ranks = view.shape.ranks, total = 0;
-        for_threads(2 * ranks, [&](uint32_t i) {
-            (i % 2 ? end : first)[i / 2] =
-                xpd_received_before(&view, &job, i / 2, job.round + i % 2);
+        __syncthreads(); /* The last runs have been dealt out. */
+        for_threads(ranks, [&](uint32_t source) {
+            xpd_run_t run = run_of(source);
+            first[source] = run.first;
+            end[source] = run.end;
         });
         __syncthreads();
 #pragma unroll 1
         for (uint32_t s = lane_id(); warp_id() == 0 && s - lane_id() < ranks; s += 32)
-            before[s] = scan(s < ranks && end[s] > first[s] ? end[s] - first[s] : 0, total);
+            before[s] = scan(s < ranks ? length(s) : 0, total);
         if (threadIdx.x == 0)
             pieces.cut_bytes(xpd_min(total, xpd_max_received(&view)), row_bytes);
         __syncthreads();
+    }
+
+    /* All threads. Takes a round's tokens from the sources that it `wants`. */
+    template <class Wants>
+    __device__ __forceinline__ void find(const xpd_view_t &view, const xpd_job_t &job,
+                                         uint32_t round, uint32_t row_bytes, Wants wants)
+    {
+        take(view, row_bytes, [&](uint32_t source) {
+            return wants(source) ? xpd_run_t{xpd_received_before(&view, &job, source, round),
+                                             xpd_received_before(&view, &job, source, round + 1)}
+                                 : xpd_run_t{};
+        });
+    }
+
+    __device__ __forceinline__ void find(const xpd_view_t &view, const xpd_job_t &job,
+                                         uint32_t row_bytes)
+    {
+        find(view, job, job.round, row_bytes, [](uint32_t) { return true; });
+    }
+
+    /* The row with which the answer to a source's run starts. `token` is one of the run. */
+    __device__ uint32_t first_answer(const xpd_view_t &view, const xpd_job_t &job, uint32_t source,
+                                     uint32_t token) const
+    {
+        uint32_t unused;
+        return xpd_answer_rows(&view, &job, xpd_min(first[source], token), &unused).first;
     }
 
     /* Calls work(source, piece) for this warp's share. A piece's row is its token in the handle. */

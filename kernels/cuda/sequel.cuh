@@ -2,9 +2,10 @@
  * A call's later rounds. Inline, one launch runs them all, since only the GPU knows their number.
  * The daemon launches each phase of each round on its own.
  *
- * Every rank takes the same steps: it publishes as far ahead as its slots allow, and then collects
- * and publishes by turns. A step has a part for each block of the grid, and blocks claim parts in
- * that order. A part waits only for earlier ones, so the launch needs just one block resident.
+ * Every rank takes the same steps: it publishes as far ahead as its slots and trays allow, and then
+ * collects and publishes by turns. A step has a part for each block of the grid, and blocks claim
+ * parts in that order. A part waits only for earlier ones, so the launch needs just one block
+ * resident.
  */
 #pragma once
 
@@ -34,8 +35,9 @@ XPD_INLINE void begin_step(const xpd_view_t &view, const xpd_job_t &given, uint3
     uint32_t claim = lane_id() == 0 ? increment(&state->sequel.claimed) : 0;
     claim = __shfl_sync(ALL_LANES, claim, 0);
     uint32_t index = claim / gridDim.x, depth = view.shape.depth;
+    uint32_t ahead = xpd_job_folds_nodes(&view, &given) ? 1 : depth;
     Step step =
-        given.round ? Step{given.round, index ? 0 : given.phases} : step_at(index, rounds, depth);
+        given.round ? Step{given.round, index ? 0 : given.phases} : step_at(index, rounds, ahead);
     uint64_t epoch = __ldcg(&xpd_handle_head(&given)->epochs[given.ticket]) + step.round;
     uint32_t slot = slot_of(epoch, depth);
     bool live = step.phase && !load_relaxed(&state->failed);
@@ -49,15 +51,9 @@ XPD_INLINE void begin_step(const xpd_view_t &view, const xpd_job_t &given, uint3
         turn.freed_ns = 0;
         turn.arrived = true;
     }
-    __syncwarp();
-    bool waits = step.phase == XPD_PHASE_PUBLISH && epoch > depth;
-    for_lanes(waits ? view.locals + xpd_spans_nodes(&view) : 0, [&](uint32_t reader) {
-        const uint64_t *word = reader < view.locals
-                                   ? xpd_acknowledgement(&view, view.seat, slot, reader)
-                                   : xpd_released(&view, slot);
-        live = live && await_slot(view, turn, epoch, word, reader);
-    });
     live = __all_sync(ALL_LANES, live);
+    if (live && step.phase == XPD_PHASE_PUBLISH)
+        live = await_readers(view, turn, epoch, slot);
     if (lane_id() == 0)
         turn.live = live;
 }
@@ -65,14 +61,14 @@ XPD_INLINE void begin_step(const xpd_view_t &view, const xpd_job_t &given, uint3
 /* Warp 0. Flags go up in the order of their epochs, which the daemon relies on. */
 XPD_INLINE void close_publish(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    uint64_t *last = &state_of(view)->epoch;
-    if (!__all_sync(ALL_LANES, await(view, turn.epoch, last, turn.epoch - 1, XPD_NONE)))
+    uint64_t *clock = &state_of(view)->clock, before = (turn.epoch - 1) << XPD_CLAIM_BITS;
+    if (!__all_sync(ALL_LANES, await(view, turn.epoch, clock, before, XPD_NONE)))
         return;
     raise_flags(view, job, turn);
     if (lane_id() != 0)
         return;
     fence_system(); /* Pairs with the await() above, in the next round. */
-    store_relaxed(last, turn.epoch);
+    store_relaxed(clock, turn.epoch << XPD_CLAIM_BITS);
 }
 
 /* Warp 0. In this order, a successor of the daemon never finds a later word without the earlier. */
@@ -98,9 +94,8 @@ XPD_INLINE void end_step(const xpd_view_t &view, const xpd_job_t &job, const Tur
     bool publishes = job.phases == XPD_PHASE_PUBLISH, last = false;
     if (lane_id() == 0) {
         fence_gpu(); /* Orders the block's stores, through its barrier, before the count. */
-        /* It wraps to 0, ready for the slot's next round. */
-        last = atomicInc((publishes ? sequel->published : sequel->collected) + turn.slot,
-                         gridDim.x - 1) == gridDim.x - 1;
+        uint32_t *ended = (publishes ? sequel->published : sequel->collected) + turn.slot;
+        last = count_in(ended, gridDim.x) == gridDim.x - 1;
     }
     if (!__any_sync(ALL_LANES, last))
         return;
@@ -113,7 +108,7 @@ XPD_INLINE void end_step(const xpd_view_t &view, const xpd_job_t &job, const Tur
 /* All threads of a collect's part. Returns whether the round's parcels can be read. */
 XPD_INLINE bool await_round(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
-    await_sources(view, job, turn, turn.part == 0, turn.part == 0);
+    await_sources(view, job, turn, turn.part == 0, turn.part == 0, true);
     if (turn.arrived && turn.part == 0 && warp_id() == 0)
         check_parcels(view, job, turn);
     return turn.arrived;
@@ -153,6 +148,6 @@ XPD_INLINE void run_sequel(const xpd_view_t &view, const xpd_job_t &given)
         if (warp_id() == 0)
             end_step(view, job, turn);
     }
-    if (threadIdx.x == 0 && atomicInc(&state->sequel.finished, gridDim.x - 1) == gridDim.x - 1)
+    if (threadIdx.x == 0 && count_in(&state->sequel.finished, gridDim.x) == gridDim.x - 1)
         state->sequel.claimed = 0;
 }

@@ -16,8 +16,9 @@ struct Turn {
     bool arrived; /* And then every flag came up. */
     uint16_t held_by;
     uint64_t entered_ns, freed_ns;
+    uint64_t ticked; /* Never read: storing it waits for the atomic that gave it. */
     uint64_t handle_origin;
-    uint32_t received, own_first;
+    uint32_t received, own_first, own_tokens;
     Pieces publishing, packing, collecting;
     struct {
         uint32_t routers, warps, tokens_per_step, run;
@@ -45,9 +46,11 @@ XPD_INLINE uint32_t first_tokens(const xpd_view_t &view, const xpd_job_t &job)
 XPD_INLINE void read_handle(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     uint4 head = __ldcg((const uint4 *)xpd_handle_head(&job));
+    uint32_t own_tokens = __ldcg(&xpd_handle_head(&job)->own_tokens);
     turn.handle_origin = head.x | (uint64_t)head.y << 32;
     turn.received = xpd_min(head.z, xpd_max_received(&view));
     turn.own_first = head.w;
+    turn.own_tokens = xpd_min(own_tokens, turn.received);
 }
 
 XPD_INLINE uint64_t origin_of(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
@@ -81,10 +84,13 @@ XPD_INLINE uint32_t check_parcel(const xpd_view_t &view, const xpd_job_t &job, c
     return 0;
 }
 
-/* One warp. */
+/* One warp. The rank's own header agrees with it, and may not be written yet. */
 XPD_INLINE void check_parcels(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    for_lanes(view.shape.ranks, [&](uint32_t source) { check_parcel(view, job, turn, source); });
+    for_lanes(view.shape.ranks, [&](uint32_t source) {
+        if (source != view.rank)
+            check_parcel(view, job, turn, source);
+    });
 }
 
 /* epoch % depth, without a 64-bit division by a variable. */

@@ -78,6 +78,21 @@ XPD_INLINE uint32_t lanes_with(uint32_t key, uint32_t limit, uint32_t lanes)
     return lanes;
 }
 
+/* Likewise, but those whose key is less. */
+XPD_INLINE uint32_t lanes_under(uint32_t key, uint32_t limit, uint32_t lanes)
+{
+    uint32_t under = 0;
+#pragma unroll 1
+    for (uint32_t low = 1; low < limit; low *= 16, key /= 16) {
+#pragma unroll
+        for (uint32_t bit = 1; bit < 16; bit *= 2) {
+            uint32_t clear = ~__ballot_sync(ALL_LANES, key & bit);
+            under = key & bit ? under | clear : under & clear;
+        }
+    }
+    return under & lanes;
+}
+
 /* Returns `total` plus the values of lower lanes, then adds all lanes' values to `total`. */
 XPD_INLINE uint32_t scan(uint32_t value, uint32_t &total)
 {
@@ -125,12 +140,34 @@ XPD_INLINE uint64_t clock_ns()
 }
 
 /*
- * Returns the old value. The compiler merges a warp's atomicAdd()s, and so waits for the result at
- * once; it leaves alone an increment that wraps.
+ * Return the old value. The compiler merges a warp's atomicAdd()s, and so waits for the result at
+ * once; it leaves these alone.
  */
 XPD_INLINE uint32_t increment(uint32_t *counter)
 {
     return atomicInc(counter, INT32_MAX);
+}
+
+XPD_INLINE uint64_t fetch_add(uint64_t *word, uint64_t value)
+{
+    asm volatile("atom.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+/* Counts one of `all`, and returns how many came before. After the last, the counter is 0 again. */
+XPD_INLINE uint32_t count_in(uint32_t *counter, uint32_t all)
+{
+    return atomicInc(counter, all - 1);
+}
+
+/*
+ * On sm_90 a shared address includes the block's place in its cluster, which the compiler reads
+ * again, slowly, before nearly every access. No launch has clusters, so that place is 0.
+ */
+template <class Variable>
+XPD_INLINE Variable &unclustered(Variable &shared)
+{
+    return *(Variable *)__cvta_shared_to_generic(__cvta_generic_to_shared(&shared) & 0xffffff);
 }
 
 /* Seen by other GPUs and the host. */
@@ -176,5 +213,12 @@ XPD_INLINE void await_last_kernel()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+XPD_INLINE void release_next_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

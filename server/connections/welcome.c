@@ -2,6 +2,7 @@
 
 #include "base/wait.h"
 #include "kernels/backend.h"
+#include "proto/in_place.h"
 #include "server/groups/memory.h"
 #include "server/settings.h"
 
@@ -62,7 +63,10 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps
                            .regions = member->gpu != NULL,
                            .spins = xpd_group_spins(group),
                            .handle_bytes = member->view.handle_bytes,
-                           .round_rows = member->view.shape.round_rows};
+                           .round_rows = member->view.shape.round_rows,
+                           .window_memory = group->memory[XPD_ROLE_WINDOW],
+                           .window_bytes = member->view.window_stride,
+                           .area_offset = xpd_in_place_offset(&member->view)};
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
         reply.regions += regions_for(group, role) + (keeps ? kept_for(group, role) : 0);
     if (member->gpu) {

@@ -1,7 +1,6 @@
 #include "server/executors/recovery.h"
 
 #include "base/wait.h"
-#include "proto/folding.h"
 
 #include <stddef.h>
 
@@ -34,19 +33,20 @@ static xpd_status_t mark_done(const xpd_member_t *member, uint32_t sequence)
 }
 
 /*
- * A kernel raises its flags before it counts the epoch and clears its counters. Rolls are called
- * again too, since the window of a rank that has not come back is gone.
+ * A kernel can stop anywhere, with its epoch and its counters apart from its flags. Rolls are
+ * called again too, since the window of a rank that has not come back is gone.
  */
 static xpd_status_t mend_gpu_state(const xpd_member_t *member, uint64_t published)
 {
     size_t counters = offsetof(xpd_state_t, publishing);
     XPD_TRY(xpd_gpu_write(member->gpu, state_at(member, counters), NULL,
                           offsetof(xpd_state_t, done) - counters));
-    return xpd_gpu_write(member->gpu, state_at(member, offsetof(xpd_state_t, epoch)), &published,
-                         sizeof published);
+    uint64_t clock = published << XPD_CLAIM_BITS;
+    return xpd_gpu_write(member->gpu, state_at(member, offsetof(xpd_state_t, clock)), &clock,
+                         sizeof clock);
 }
 
-/* And before it leaves the epoch in the handle, for the collect. */
+/* Likewise the epoch that it leaves in the handle, for the collect. */
 static xpd_status_t mend_gpu_handle(const xpd_member_t *member, const xpd_buffers_t *buffers,
                                     const xpd_unfinished_t *each)
 {
@@ -60,7 +60,8 @@ static xpd_status_t mend_gpu_handle(const xpd_member_t *member, const xpd_buffer
 uint64_t xpd_last_round(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch)
 {
     const xpd_control_t *control = xpd_member_control(member);
-    if (!xpd_job_goes_on(&member->view, job) || xpd_acquire(&control->rounds.first) != epoch)
+    if (!xpd_job_may_go_on(&member->view.shape, job) ||
+        xpd_acquire(&control->rounds.first) != epoch)
         return epoch;
     return epoch +
            xpd_smaller(XPD_ONCE(control->rounds.last) - epoch, member->view.shape.max_tokens);
@@ -93,7 +94,7 @@ static xpd_status_t drop_finished_phases(const xpd_member_t *member, const xpd_b
     }
     uint64_t last = xpd_last_round(member, &each->job, each->epoch);
     if (xpd_first_uncollected(member, each->epoch, last) > last)
-        *phases = 0;
+        *phases &= XPD_PHASE_END;
     return *phases ? XPD_OK : mark_done(member, each->sequence);
 }
 

@@ -56,8 +56,10 @@ static xpd_status_t check_task(const xpd_schedule_t *schedule, xpd_task_t *task)
 {
     const xpd_view_t *view = &schedule->member->view;
     task->job.round = 0;
-    return xpd_job_check(&(xpd_extents_t){view->shape, view->local_experts, view->handle_bytes},
-                         &task->job, task->bytes);
+    XPD_TRY(xpd_job_check(&(xpd_extents_t){view->shape, view->local_experts, view->handle_bytes},
+                          &task->job, task->bytes));
+    task->job.phases |= xpd_job_is_in_place(&task->job) ? XPD_PHASE_END : 0;
+    return XPD_OK;
 }
 
 static xpd_status_t take_jobs(xpd_schedule_t *schedule)
@@ -150,6 +152,8 @@ static bool can_run(xpd_schedule_t *schedule, xpd_task_t *task)
     const xpd_group_state_t *group = schedule->member->group;
     if (task->untallied)
         return xpd_first_uncollected(schedule->member, task->epoch, task->epoch) > task->epoch;
+    if (task->job.phases == XPD_PHASE_END)
+        return xpd_node_has_read(group, task->epoch);
     if (!(task->job.phases & XPD_PHASE_PUBLISH))
         return xpd_first_behind(group, task->epoch, false) == XPD_NONE;
     if (task->epoch != schedule->started + 1)
@@ -183,6 +187,17 @@ static void note_flags(xpd_schedule_t *schedule)
     }
 }
 
+/* The first of a task's phases. On a GPU, the last rank to come collects in the same launch. */
+static uint32_t next_phases(const xpd_schedule_t *schedule, const xpd_task_t *task)
+{
+    const xpd_member_t *member = schedule->member;
+    uint32_t phases = task->job.phases, whole = XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;
+    if (member->gpu && (phases & whole) == whole && !xpd_calls_go_on(&member->view.shape) &&
+        xpd_member_is_last(member, task->epoch))
+        return whole;
+    return phases & -phases;
+}
+
 static xpd_status_t run_phase(xpd_schedule_t *schedule, xpd_task_t *task)
 {
     if (task->untallied) {
@@ -190,15 +205,15 @@ static xpd_status_t run_phase(xpd_schedule_t *schedule, xpd_task_t *task)
         return begin_rounds(schedule, task);
     }
     xpd_job_t job = task->job;
+    job.phases = next_phases(schedule, task);
     if (job.phases & XPD_PHASE_PUBLISH) {
-        job.phases = XPD_PHASE_PUBLISH;
         schedule->started = task->epoch;
         xpd_span_prepare(schedule->member, job.tokens);
         if (task->held_by != XPD_NONE)
             xpd_stamp_freed(schedule->member, task->epoch, task->skew_ns, task->held_by);
-    } else if (!(job.flags & XPD_JOB_COUNTED)) {
-        xpd_stamp_arrivals(schedule->member, task->epoch, task->skew_ns);
     }
+    if ((job.phases & (XPD_PHASE_COLLECT | XPD_PHASE_COUNT)) && !(job.flags & XPD_JOB_COUNTED))
+        xpd_stamp_arrivals(schedule->member, task->epoch, task->skew_ns);
     task->job.phases &= ~job.phases;
     bool ends = !task->job.phases && (!job.round || task->epoch == task->last_epoch);
     job.sequence = ends ? task->sequence : 0;
@@ -207,14 +222,14 @@ static xpd_status_t run_phase(xpd_schedule_t *schedule, xpd_task_t *task)
             XPD_TRY(xpd_buffers_resolve(schedule->buffers, &job.at[arg], task->bytes[arg]));
     XPD_TRY(schedule->backend->run(schedule->runner, &job, task->epoch));
     note_flags(schedule);
-    if (!schedule->member->gpu && job.phases != XPD_PHASE_COUNT)
+    if (!schedule->member->gpu && (job.phases & (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT)))
         announce(schedule->member, task->epoch, job.phases == XPD_PHASE_COLLECT);
     if (job.round && !task->job.phases)
         enter_round(schedule, task, task->epoch + 1);
     if (job.round || job.phases != XPD_PHASE_COLLECT)
         return XPD_OK;
     task->untallied =
-        schedule->member->gpu && xpd_job_has_rounds(&schedule->member->view.shape, &job);
+        schedule->member->gpu && xpd_job_may_go_on(&schedule->member->view.shape, &job);
     return task->untallied ? XPD_OK : begin_rounds(schedule, task);
 }
 

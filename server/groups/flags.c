@@ -29,9 +29,10 @@ uint64_t xpd_newest_published(const xpd_group_state_t *group)
     return newest;
 }
 
-uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected)
+static uint32_t next_behind(const xpd_group_state_t *group, uint32_t seat, uint64_t epoch,
+                            bool collected)
 {
-    uint32_t slot = (uint32_t)(epoch % group->shape.depth), seat = 0;
+    uint32_t slot = (uint32_t)(epoch % group->shape.depth);
     for (; seat < group->locals; seat++) {
         const xpd_member_t *member = xpd_member_at(group, seat);
         const xpd_control_t *control = xpd_member_control(member);
@@ -49,6 +50,28 @@ uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool c
     return XPD_NONE;
 }
 
+uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected)
+{
+    return next_behind(group, 0, epoch, collected);
+}
+
+bool xpd_member_is_last(const xpd_member_t *member, uint64_t epoch)
+{
+    return xpd_first_behind(member->group, epoch, false) == member->view.seat &&
+           next_behind(member->group, member->view.seat + 1, epoch, false) == XPD_NONE;
+}
+
+bool xpd_node_has_read(const xpd_group_state_t *group, uint64_t epoch)
+{
+    for (uint32_t seat = 0; seat < group->locals; seat++) {
+        const xpd_member_t *member = xpd_member_at(group, seat);
+        const uint64_t *collected = xpd_member_control(member)->collected;
+        if (xpd_acquire(&collected[epoch % group->shape.depth]) < epoch && !member->lost)
+            return false;
+    }
+    return true;
+}
+
 void xpd_note_raised(xpd_member_t *member, uint64_t epoch)
 {
     uint32_t slot = (uint32_t)(epoch % member->group->shape.depth);
@@ -60,8 +83,10 @@ void xpd_wake_blocked(const xpd_group_state_t *group, uint64_t epoch, bool colle
 {
     /* With the executor's fence: it either sees the flag, or we see that it is blocked. */
     atomic_thread_fence(memory_order_seq_cst);
-    if (group->executor != XPD_EXECUTOR_DAEMON ||
-        xpd_first_behind(group, epoch, collected) != XPD_NONE)
+    if (group->executor != XPD_EXECUTOR_DAEMON)
+        return;
+    bool returns_rows = collected && group->shape.in_place_mib && xpd_node_has_read(group, epoch);
+    if (!returns_rows && xpd_first_behind(group, epoch, collected) != XPD_NONE)
         return;
     for (uint32_t seat = 0; seat < group->locals; seat++)
         if (xpd_member_at(group, seat)->blocked)

@@ -19,6 +19,12 @@ uint64_t xpd_next_landing(const xpd_member_t *member, uint32_t slot);
  */
 uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected);
 
+/* Whether the member's own parcel of `epoch` is the only one that is not here. */
+bool xpd_member_is_last(const xpd_member_t *member, uint64_t epoch);
+
+/* Whether each of this node's ranks has collected `epoch`, or is lost. */
+bool xpd_node_has_read(const xpd_group_state_t *group, uint64_t epoch);
+
 /* Notes the time at which a member's flag came up, for the records of its readers. */
 void xpd_note_raised(xpd_member_t *member, uint64_t epoch);
 

@@ -42,6 +42,7 @@ typedef struct {
     int fds[XPD_MEMBER_REGIONS]; /* Open until the group runs. */
     /* The first epoch that goes on without it, or 0. Stored after the control pages' copies. */
     _Atomic uint64_t masked_from;
+    atomic_bool lost;    /* Under the fail policy, and while its group ran. */
     atomic_bool blocked; /* Its executor holds a job that waits for another rank. */
     _Atomic uint64_t landed[XPD_MAX_DEPTH]; /* A remote rank's flags at the daemon, by slot. */
     /* By slot: when the daemon first knew of its flag. The epoch is stored last. */

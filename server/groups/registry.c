@@ -216,6 +216,16 @@ static void leave_gathering(xpd_member_t *member)
     free_group(group);
 }
 
+static void tell_neighbours(xpd_member_t *lost)
+{
+    lost->lost = true;
+    for (uint32_t seat = 0; seat < lost->group->locals; seat++) {
+        xpd_control_t *control = xpd_member_control(xpd_member_at(lost->group, seat));
+        __atomic_store_n(&control->lost[lost->view.seat], true, __ATOMIC_RELAXED);
+        xpd_control_ring(control);
+    }
+}
+
 bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *cause)
 {
     xpd_group_state_t *group = member->group;
@@ -231,6 +241,8 @@ bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *caus
             published = xpd_acquire(&xpd_member_control(member)->published);
         xpd_group_end_with(group, status == XPD_ERR_DAEMON_LOST ? status : XPD_ERR_RANK_LOST,
                            status, cause, published + 1);
+        if (group->stage == XPD_STAGE_RUNNING && !group->bequeathed)
+            tell_neighbours(member);
     }
     pthread_mutex_unlock(&xpd_table.lock);
     return !gathering;

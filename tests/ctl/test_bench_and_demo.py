@@ -76,9 +76,12 @@ def test_bench_takes_masks_or_a_budget(device):
     assert both.returncode == 1 and "into rounds" in both.stderr
 
 
-def test_bench_folds_nodes():
-    (cell,) = results(f"bench --nodes 2 --ranks 5 --tokens 9 {SMALL} --node-folding")
-    assert cell["node_folding"]
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("option", ["node_folding", "in_place"])
+def test_bench_combines_by_node_or_in_place(device, option):
+    line = f"bench --device {device} --nodes 2 --ranks 5 --tokens 9 {SMALL}"
+    (cell,) = results(f"{line} --{option.replace('_', '-')}")
+    assert cell[option]
 
 
 def test_skewed_routing_gives_one_rank_more_rows():

@@ -7,11 +7,10 @@ import pytest
 from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, run, same
 
 from expertd.deep_ep import _buffer, _guard
-from harness.gpu import UNDER_MPS
 from harness.pool import TIMEOUT, until
 from harness.rank import fails
 
-kills = pytest.mark.skipif(UNDER_MPS, reason="killing a client of MPS can take down the others")
+kills = pytest.mark.without_mps
 sizes = pytest.mark.parametrize("count", [2, 4, 8])
 
 

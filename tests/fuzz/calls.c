@@ -56,6 +56,13 @@ static void take_combine(const xpd_shape_t *shape, xpd_job_t *job)
     job->capacity = last_dispatch.capacity;
     if (take_bool() && !shape->folded_only && job->layout != XPD_LAYOUT_BY_TOKEN)
         job->flags |= XPD_JOB_UNFOLDED;
+    if (shape->in_place_mib && take_bool()) {
+        job->flags |= XPD_JOB_IN_PLACE;
+        /* Near the window's end, where a read past it shows. */
+        uint64_t bytes = xpd_job_rows(job, shape->experts) * xpd_row_bytes(shape, XPD_FORMAT_PLAIN);
+        uint64_t size = xpd_in_place_bytes(shape);
+        job->area_offset = (size - xpd_smaller(bytes, size)) & ~15ULL;
+    }
 }
 
 static void take_all_reduce(const xpd_shape_t *shape, xpd_job_t *job)
@@ -174,7 +181,7 @@ static void post_everywhere(xpd_job_t job, uint32_t phases, void (*pause)(void))
 void call(void (*pause)(void))
 {
     xpd_job_t job = take_job();
-    if (xpd_job_is_collective(&job) || take_bool()) {
+    if (xpd_job_is_collective(&job) || xpd_job_is_in_place(&job) || take_bool()) {
         post_everywhere(job, job.phases, pause);
         return;
     }

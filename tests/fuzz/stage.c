@@ -132,6 +132,7 @@ static void take_shape(xpd_join_t *join, bool spans)
     shape->on_failure = mode == 2 ? XPD_ON_FAILURE_MASK : XPD_ON_FAILURE_FAIL;
     if (mode != 2 && spans && take_bool())
         shape->folded_only = XPD_FOLDED_BY_NODE;
+    shape->in_place_mib = mode == 1 && !xpd_folds_nodes(shape);
     if (mode == 3) { /* Rounds, if they would save anything. */
         xpd_shape_t cut = *shape;
         cut.round_rows = shape->top_k + take_below(3);

@@ -8,7 +8,7 @@ MEMORIES = ("daemon", "ordinary", "unaligned_daemon", "unaligned_ordinary")
 
 
 class Array:
-    """`memory` is one of MEMORIES. An array with no elements has a NULL address."""
+    """`memory` is one of MEMORIES, or "area". An array with no elements has a NULL address."""
 
     def __init__(self, group, dimensions, dtype, memory, guard=GUARD):
         self.device = group.device
@@ -17,6 +17,7 @@ class Array:
         self.before = guard + (self.dtype.itemsize if memory.startswith("unaligned") else 0)
         self.extent = max(self.before + self.bytes + guard, 1)
         allocate = group.carve if memory.endswith("daemon") else self.device.allocate
+        allocate = group.carve_area if memory == "area" else allocate
         self.base = allocate(self.extent)
         self.address = self.base + self.before if self.bytes else None
 

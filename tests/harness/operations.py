@@ -190,18 +190,21 @@ class Dispatch(Operation):
 class Combine(Operation):
     """Identity experts hand over the dispatch's own output; others' rows are the reference's."""
 
-    def __init__(self, dispatch, unfolded=False, biases=0, memory=None):
+    def __init__(self, dispatch, unfolded=False, biases=0, memory=None, in_place=False):
         super().__init__(dispatch.group, dispatch.traffic, memory)
         self.dispatch, self.unfolded = dispatch, unfolded
         shape, tokens = self.traffic.shape, self.traffic.tokens(self.rank)
         dtype, size = DTYPES[shape.dtype], (tokens, shape.hidden)
         self.rows = dispatch.outputs["rows"]
-        if not self.traffic.identity:
+        if in_place:
+            self.rows = self.group.array(self.rows.dimensions, dtype, "area", guard=0)
+        elif not self.traffic.identity:
             self.rows = self._input(self.rows.dimensions, dtype)
         self.weights = self._input((tokens * unfolded, shape.top_k), np.float32)
         self.biases = [self._input(size, dtype) for _ in range(biases)]
         self.input, self.output = CombineIn(), CombineOut()
         self.input.rows, self.input.unfolded = self.rows.address, int(unfolded)
+        self.input.in_place = in_place
         self.output.rows = self._output("combined rows", size, dtype)
         self.output.weights = self.weights.address
         # A single bias goes first on some ranks and second on others.

@@ -48,6 +48,7 @@ class Group:
         self.allocations = []
         self._rng = np.random.default_rng([rank, shape.hidden, shape.experts])
         self._next = self._end = 0
+        self.area, self._area_used = None, 0
 
     def info(self):
         info = GroupInfo()
@@ -90,6 +91,16 @@ class Group:
         self._next += size
         return self._next - size
 
+    def carve_area(self, size):
+        """Memory in the in-place area, as little aligned as it may be."""
+        if not self.area:
+            memory = c_void_p()
+            check(lib.xpd_in_place_area(self.pointer, byref(memory)))
+            self.area = memory.value
+            self.allocations.append(self.area)
+        start, self._area_used = self._area_used, self._area_used + ceil_div(size, 16) * 16
+        return self.area + start
+
     def array(self, dimensions, dtype, memory=None, guard=GUARD):
         """Without `memory`, a seeded choice."""
         memory = memory or MEMORIES[self._rng.choice(4, p=[0.5, 0.36, 0.07, 0.07])]
@@ -98,12 +109,12 @@ class Group:
     def traffic(self, seed=0, **fields):
         return Traffic.random(self.shape, seed, **fields)
 
-    def prepare(self, traffic=0, unfolded=False, biases=0, memory=None, **fields):
+    def prepare(self, traffic=0, unfolded=False, biases=0, memory=None, in_place=False, **fields):
         """The dispatch and combine of a round, not yet run. `traffic` may be a seed."""
         if not isinstance(traffic, Traffic):
             traffic = self.traffic(traffic, weighted=not unfolded)
         dispatch = Dispatch(self, traffic, memory, **fields)
-        return dispatch, Combine(dispatch, unfolded, biases, memory)
+        return dispatch, Combine(dispatch, unfolded, biases, memory, in_place)
 
     def round(self, traffic=0, **fields):
         """Runs and checks a round, and returns its outputs by name."""

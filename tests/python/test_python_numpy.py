@@ -37,6 +37,29 @@ def test_a_layer_gives_the_weighted_sums(daemon, dtype):
     assert on_each_rank(daemon.socket, work, dtype=dtype) == [(0, 1, 2), (3, 4, 5)]
 
 
+def test_a_combine_in_place_takes_only_rows_in_the_area(daemon):
+    def work(group):
+        x, ids, weights = inputs(group.rank)
+        batch = group.dispatch(x, ids, weights)
+        y = group.in_place(batch.rows.shape)
+        y[:] = run_experts(group, batch)
+        for refused, words in [
+            (lambda: group.combine(y.copy(), batch, in_place=True), "in-place area"),
+            (lambda: group.combine(y, batch, in_place=True, wait=False), "whole"),
+            (lambda: group.in_place(1, offset=8), "multiple of 16"),
+            (lambda: group.in_place(5, offset=size - 16), f"20 bytes .* is {size}"),
+        ]:
+            with pytest.raises(expertd.InvalidError, match=words):
+                refused()
+        assert_array_equal(group.combine(y, batch, in_place=True), expected(x, ids, weights))
+        assert group.in_place((0, HIDDEN)).shape == (0, HIDDEN)
+
+    size = RANKS * TOKENS * TOP_K * HIDDEN * 4
+    on_each_rank(daemon.socket, work, in_place_bytes=size)
+    with join(daemon.socket) as group, pytest.raises(expertd.InvalidError, match="in_place_bytes"):
+        group.in_place(1)
+
+
 def test_a_rank_may_have_no_tokens_and_another_no_experts(daemon):
     def work(group):
         x, ids, weights = inputs(0, tokens=7 * group.rank)

@@ -26,6 +26,8 @@ import expertd
 
 torch = pytest.importorskip("torch")
 
+AREA = {"in_place_bytes": 1 << 20}
+
 
 def tensors(group, seed):
     x, ids, weights = (torch.from_numpy(array).to(group.device) for array in inputs(seed))
@@ -51,6 +53,18 @@ def layer(group):
     gc.collect()
     assert_array_equal(host(out), wanted)
     assert_array_equal(host(unfolded), wanted + host(x))
+
+
+def in_place(group):
+    x, ids, weights = tensors(group, group.rank)
+    batch = group.dispatch(x, ids, weights)
+    y = group.in_place(batch.rows.shape, offset=32, kind="torch").copy_(run_experts(group, batch))
+    out = group.combine(y, batch, in_place=True)
+    kept = y.clone()
+    group.close()
+    gc.collect()
+    assert_array_equal(host(out), expected(*inputs(group.rank)))
+    assert torch.equal(y, kept)
 
 
 def fp8(group):
@@ -156,9 +170,9 @@ def skipped_input(group):
         group.close()
 
 
-@pytest.mark.parametrize("work", [layer, fp8, bad_tensors, collectives])
+@pytest.mark.parametrize("work", [layer, in_place, fp8, bad_tensors, collectives])
 def test_tensors_on_the_cpu(daemon, work):
-    on_each_rank(daemon.socket, work, dtype=torch.bfloat16, device=torch.device("cpu"))
+    on_each_rank(daemon.socket, work, dtype=torch.bfloat16, device=torch.device("cpu"), **AREA)
 
 
 def test_large_cpu_tensors_are_daemon_owned(daemon):
@@ -176,7 +190,9 @@ def processes():
 
 def gpu_rank(work, socket, rank, executor):
     try:
-        with join(socket, rank, RANKS, dtype="bfloat16", device="cuda", executor=executor) as group:
+        with join(
+            socket, rank, RANKS, dtype="bfloat16", device="cuda", executor=executor, **AREA
+        ) as group:
             assert group.executor == executor
             work(group)
     except pytest.fail.Exception as failure:  # It cannot be pickled.
@@ -186,7 +202,8 @@ def gpu_rank(work, socket, rank, executor):
 @pytest.mark.gpu
 @pytest.mark.parametrize("executor", ["inline", "daemon"])
 @pytest.mark.parametrize(
-    "work", [layer, fp8, bad_tensors, collectives, graph_replay, other_streams, skipped_input]
+    "work",
+    [layer, in_place, fp8, bad_tensors, collectives, graph_replay, other_streams, skipped_input],
 )
 def test_tensors_on_a_gpu(daemon, processes, work, executor):
     jobs = [processes.submit(gpu_rank, work, daemon.socket, r, executor) for r in range(RANKS)]

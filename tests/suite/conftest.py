@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from harness.cluster import Topology
-from harness.gpu import UNDER_MPS, ucx_takes_gpus
+from harness.gpu import ucx_takes_gpus
 from harness.targets import TARGETS
 
 TOPOLOGIES = {
@@ -50,5 +50,4 @@ def team(pool, target, topology):
 
 @pytest.fixture
 def may_kill():
-    if UNDER_MPS:
-        pytest.skip("killing a client of MPS can take down all the others")
+    """Marks the test `without_mps`: killing a client of that can take down all the others."""

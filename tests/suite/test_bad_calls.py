@@ -276,6 +276,7 @@ def test_daemon_memory_is_zeroed_and_outlives_the_group(team):
     team(1).run(body)
 
 
+@pytest.mark.without_mps  # It cannot give `sms`.
 def test_a_shorter_struct_gets_defaults_for_the_fields_that_it_lacks(team):
     def body(me):
         config = me.config(Shape(2), depth=99, timeout_ms=-1)

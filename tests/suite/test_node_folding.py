@@ -17,20 +17,26 @@ from harness.cluster import Topology
 from harness.operations import Combine, Dispatch
 from harness.rank import fails
 from harness.reference import Output, Shape, Traffic
+from harness.targets import cpu_only, gpu_only
 
 SEATINGS = [(0, 0, 1, 1), (0, 1, 0, 1, 0), (1, 0, 0, 0), (2, 0, 1, 0, 2, 2), (0, 1, 2), (1, 1)]
 
 
 @pytest.fixture
-def seated(pool):
+def seated(pool, target):
     """Makes a team with a rank on each of the given nodes."""
     pool.topology = Topology(3)
-    return lambda nodes, cluster=None: pool.team("cpu-daemon", len(nodes), cluster).place(*nodes)
+    return lambda nodes, cluster=None: pool.team(target, len(nodes), cluster).place(*nodes)
 
 
 def folding(nodes, shape=None, **fields):
     shape = replace(shape or Shape(**fields), ranks=len(nodes), placement=None)
     return replace(shape, folded_only=1, folded_nodes=nodes)
+
+
+def long_enough(hidden, target):
+    """For a budget to make rounds. GPU memory comes in 2 MiB."""
+    return 4 * hidden if target.startswith("cuda") else hidden
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -49,6 +55,25 @@ def test_random_rounds(seated, seed):
 
     nodes = SEATINGS[seed % len(SEATINGS)]
     seated(nodes).run(body)
+
+
+@gpu_only
+@pytest.mark.sanitize
+@pytest.mark.parametrize("topology", ["2nodes", "2direct"], indirect=True)
+def test_it_replays_in_a_graph_on_either_path(team):
+    def body(me):
+        group, outputs = me.join(folding((0, 0, 1), hidden=1040)), (Output(capacity=200),)
+        dispatch, combine = group.prepare(group.traffic(tokens=9, outputs=outputs), memory="daemon")
+        with me.device.capture() as replay:
+            dispatch.run()
+            combine.run()
+        for seed in range(3):
+            dispatch.load(group.traffic(seed, tokens=9, outputs=outputs))
+            combine.load()
+            replay()
+            combine.verify()
+
+    team(3).run(body)
 
 
 def test_the_sums_are_made_in_the_stated_order(seated):
@@ -82,9 +107,9 @@ def test_the_sums_are_made_in_the_stated_order(seated):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_budget_changes_no_bit(seated, seed):
+def test_a_budget_changes_no_bit(seated, target, seed):
     nodes = SEATINGS[seed]
-    shape = folding(nodes, hidden=2048, max_tokens=150, depth=1 + seed % 3)
+    shape = folding(nodes, hidden=long_enough(2048, target), max_tokens=150, depth=1 + seed % 3)
     assert compare_with_no_budget(seated(nodes), shape, seed, [0, 0.05][seed % 2]) > 0
 
 
@@ -128,7 +153,7 @@ def test_a_lost_relay_is_named(seated, may_kill):
 
 
 @pytest.mark.parametrize("budget", [False, True], ids=["whole", "rounds"])
-def test_it_goes_on_through_restarts(pool, seated, may_kill, tmp_path, budget):
+def test_it_goes_on_through_restarts(pool, seated, target, may_kill, tmp_path, budget):
     def body(me):
         fields = {"memory_budget": budget_between(me, sockets, shape, 0.1)} if budget else {}
         group, outputs = me.join(shape, **SMALL_EXCHANGE, **fields), (Output(capacity=1000),)
@@ -144,7 +169,8 @@ def test_it_goes_on_through_restarts(pool, seated, may_kill, tmp_path, budget):
             dispatch.verify(), combine.verify()
             dispatch.release()
 
-    cluster, shape = pool.daemon(*PATIENT, nodes=2), folding((0, 0, 1, 1), hidden=1024)
+    cluster = pool.daemon(*PATIENT, nodes=2)
+    shape = folding((0, 0, 1, 1), hidden=long_enough(1024, target) if budget else 1024)
     ranks = seated(shape.folded_nodes, cluster)
     sockets = ranks.sockets
     looping, dice = ranks.start(body), random.Random(0)
@@ -156,11 +182,10 @@ def test_it_goes_on_through_restarts(pool, seated, may_kill, tmp_path, budget):
     looping.result(90)
 
 
+@cpu_only
 def test_what_does_not_go_with_it_is_refused(seated):
     def body(me):
         shape = folding((0, 1))
-        with fails("unsupported", "node_folding", "CPU"):
-            me.group_bytes(shape, device=1)
         with fails("unsupported", "node_folding", "on_failure"):
             me.join(shape, on_failure=1)
         with fails("invalid", "reserved"):
@@ -184,6 +209,7 @@ def test_the_trays_take_a_parcel_for_each_remote_rank():
     assert 1 <= extra / (8 * 128 * 7168 * 2) < 1.01
 
 
+@cpu_only
 def test_python_keeps_a_pending_combine_s_input_for_its_later_round(seated):
     def body(me):
         shape = dict(ranks=4, experts=4, top_k=4, hidden=64, max_tokens=8, dtype="float32")

@@ -58,6 +58,9 @@ static xpd_status_t join(xpd_bench_rank_t *rank, const char *name)
                            .timeout_ms = TIMEOUT_MS,
                            .interrupted = xpd_team_stopping,
                            .context = rank->team};
+    if (cell->in_place) /* Rank 0 has the most experts. */
+        config.in_place_bytes =
+            xpd_routing_room(&rank->work.routing, 0) * rank->work.pool.plain_bytes;
     return xpd_join(&config, &rank->group);
 }
 
@@ -75,7 +78,13 @@ static xpd_status_t allocate_arrays(xpd_bench_rank_t *rank)
     for (int a = 0; a < XPD_ARRAY_COUNT; a++) {
         if (!work->bytes[a])
             continue;
-        XPD_TRY(allocate(rank, work->bytes[a], &rank->device[a]));
+        void *area;
+        if (a == XPD_ARRAY_EXPERT_ROWS && work->cell.in_place) {
+            XPD_TRY(xpd_in_place_area(rank->group, &area));
+            rank->device[a] = area;
+        } else {
+            XPD_TRY(allocate(rank, work->bytes[a], &rank->device[a]));
+        }
         work->host[a] = rank->gpu ? calloc(1, work->bytes[a]) : rank->device[a];
         if (!work->host[a])
             return xpd_fail(XPD_ERR_NO_MEMORY, "no %zu bytes of host memory", work->bytes[a]);

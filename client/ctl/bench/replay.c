@@ -41,7 +41,8 @@ static xpd_status_t combine(const xpd_bench_rank_t *rank, int set, xpd_handle_t 
     xpd_combine_in_t in = {.size = sizeof in,
                            .handle = handle,
                            .rows = array(rank, XPD_ARRAY_EXPERT_ROWS, set),
-                           .unfolded = rank->work.cell.unfolded};
+                           .unfolded = rank->work.cell.unfolded,
+                           .in_place = rank->work.cell.in_place};
     xpd_combine_out_t out = {.size = sizeof out,
                              .rows = array(rank, XPD_ARRAY_COMBINED, set),
                              .weights = in.unfolded ? array(rank, XPD_ARRAY_WEIGHTS, set) : NULL};

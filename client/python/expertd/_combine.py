@@ -23,6 +23,7 @@ class Combine:
         bias: Array | None,
         out: Array | None,
         lacking: Array | None,
+        in_place: bool = False,
     ) -> None:
         self._context = context
         self._member = context.member
@@ -43,7 +44,10 @@ class Combine:
         self._lacking = lacking  # Keeps it alive.
         self._lacking_address = lacking_address(context, lacking)
         self._in = _native.CombineIn(
-            handle=self._routing.handle, rows=address(self._y), unfolded=weights is not None
+            handle=self._routing.handle,
+            rows=address(self._y),
+            unfolded=weights is not None,
+            in_place=bool(in_place),
         )
 
     def _take_weights(self, weights: Array, layout: str) -> Array:

@@ -99,6 +99,8 @@ class Group:
             has_rounds=info.round_rows > 0 or bool(config.node_folding),
             masks=config.on_failure == _native.ON_FAILURE_MASK,
         )
+        if config.in_place_bytes:
+            self._context.pool.map_area(config.in_place_bytes)
         self._key = next(_keys)
         by_key[self._key] = self
         # The other ranks must not wait for a group that nobody holds. Exiting tells them anyway.
@@ -199,6 +201,7 @@ class Group:
         bias: Array | None = ...,
         out: Array | None = ...,
         lacking: Array | None = ...,
+        in_place: bool = ...,
         wait: Literal[True] = ...,
     ) -> Array: ...
 
@@ -212,6 +215,7 @@ class Group:
         bias: Array | None = ...,
         out: Array | None = ...,
         lacking: Array | None = ...,
+        in_place: bool = ...,
         wait: Literal[False],
     ) -> Pending[Array]: ...
 
@@ -224,6 +228,7 @@ class Group:
         bias: Array | None = None,
         out: Array | None = None,
         lacking: Array | None = None,
+        in_place: bool = False,
         wait: bool = True,
     ) -> Array | Pending[Array]:
         """Returns the experts' outputs to their tokens, as weighted sums `[tokens, hidden]`.
@@ -237,11 +242,13 @@ class Group:
             bias: `[tokens, hidden]` to add to the sums, or a pair of them.
             out: A contiguous array for the result, which overlaps no input.
             lacking: Under the mask policy, `[ranks]` int32 to fill: 1 for each missing rank.
+            in_place: `y` is from `in_place()`, and the node's other ranks read it where it lies.
+                Every rank must do the same, with `wait`.
             wait: If false, only publishes, and returns a `Pending` whose `wait()` collects. Leave
                 `weights` and `bias` unchanged until then.
         """
         self._member.require_open()
-        operation = Combine(self._context, y, batch, weights, bias, out, lacking)
+        operation = Combine(self._context, y, batch, weights, bias, out, lacking, in_place)
         if not self._member.device.capturing():
             self._tidy()
         return operation.run() if wait else Pending(self, operation, self._pending)
@@ -390,6 +397,32 @@ class Group:
         otherwise a NumPy array, unless `kind` says. On a GPU its memory is recycled in the order
         of the current stream, so hold it until other streams and graphs are done with it.
         """
+        spec, tensor = self._plan_array(shape, dtype, kind)
+        if self._member.device.capturing():
+            raise InvalidError("empty() cannot be captured in a CUDA graph: call it beforehand")
+        return self._context.pool.carve({"array": spec}, tensor)["array"]
+
+    def in_place(
+        self,
+        shape: int | Sequence[int],
+        *,
+        offset: int = 0,
+        kind: Literal["numpy", "torch"] | None = None,
+    ) -> Array:
+        """An array for `combine(in_place=True)`, in the area that `join(in_place_bytes=)` made.
+
+        It has the group's dtype and starts `offset` bytes into the area, so arrays share memory
+        unless their offsets keep them apart. `kind` is as for `empty()`.
+        """
+        spec, tensor = self._plan_array(shape, None, kind)
+        if _arguments.integer("offset", offset, 0, sys.maxsize) % 16:
+            raise InvalidError(f"offset is {offset}, but must be a multiple of 16")
+        return self._context.pool.in_area(spec, offset, tensor)
+
+    def _plan_array(
+        self, shape: int | Sequence[int], dtype: Any, kind: str | None
+    ) -> tuple[Spec, bool]:
+        """Also gives whether it is a tensor."""
         self._member.require_open()
         device = self._member.device
         name = self.dtype if dtype is None else _dtypes.parse(dtype)
@@ -398,13 +431,9 @@ class Group:
         extents = tuple(_arguments.integer("shape", extent, 0, sys.maxsize) for extent in listed)
         _arguments.integer("the product of shape", math.prod(extents), 0, sys.maxsize // 16)
         if kind is None:
-            tensor = device.is_gpu or type(dtype).__module__ == "torch"
-        else:
-            kinds = {"torch": True} if device.is_gpu else {"numpy": False, "torch": True}
-            tensor = bool(_arguments.choice("kind", kind, kinds))
-        if device.capturing():
-            raise InvalidError("empty() cannot be captured in a CUDA graph: call it beforehand")
-        return self._context.pool.carve({"array": Spec(extents, name)}, tensor)["array"]
+            return Spec(extents, name), device.is_gpu or type(dtype).__module__ == "torch"
+        kinds = {"torch": True} if device.is_gpu else {"numpy": False, "torch": True}
+        return Spec(extents, name), bool(_arguments.choice("kind", kind, kinds))
 
     def close(self) -> None:
         """Leaves the group. Results stay valid, and closing again does nothing.

@@ -37,6 +37,8 @@ def _config(
     folded_only: bool,
     exchange_bytes: int | None,
     memory_budget: int | None,
+    node_folding: bool,
+    in_place_bytes: int | None,
 ) -> _native.Config:
     """The fields that decide how much memory a group takes."""
     names = "ranks", "experts", "top_k", "hidden", "max_tokens"
@@ -45,12 +47,15 @@ def _config(
         dtype=choice("dtype", _dtypes.parse(dtype), _dtypes.FLOATS),
         depth=integer("depth", depth, 1),
         folded_only=bool(folded_only),
+        node_folding=bool(node_folding),
     )
     if exchange_bytes is not None:
         limits = _native.MIN_EXCHANGE_BYTES, _native.MAX_EXCHANGE_BYTES
         config.exchange_bytes = integer("exchange_bytes", exchange_bytes, *limits)
     if memory_budget is not None:
         config.memory_budget = integer("memory_budget", memory_budget, 1, sys.maxsize)
+    if in_place_bytes is not None:
+        config.in_place_bytes = integer("in_place_bytes", in_place_bytes, 1, sys.maxsize)
     if placement is not None:
         config.table = placement_table(placement, config.experts)  # Keeps it alive.
         config.placement = ctypes.addressof(config.table)
@@ -84,6 +89,7 @@ def join(
     secret: str | None = None,
     memory_budget: int | None = None,
     node_folding: bool = False,
+    in_place_bytes: int | None = None,
 ) -> Group:
     """Joins the named group, and returns when all its ranks have.
 
@@ -120,12 +126,14 @@ def join(
             large calls into rounds, `wait()` for each `Pending` in order, and leave its
             inputs unchanged until then.
         node_folding: A combine sums within each node first, so that a token crosses the network
-            once per node. For the CPU. It implies `folded_only`, and the rules of rounds.
+            once per node. It implies `folded_only`, and the rules of rounds.
+        in_place_bytes: The size of the area for `Group.in_place()`. It needs "fail", and excludes
+            the last two.
     """
     where = Device(device)
     shape = ranks, experts, top_k, hidden, max_tokens
-    config = _config(shape, dtype, placement, depth, folded_only, exchange_bytes, memory_budget)
-    config.node_folding = bool(node_folding)
+    options = exchange_bytes, memory_budget, node_folding, in_place_bytes
+    config = _config(shape, dtype, placement, depth, folded_only, *options)
     config.name = text("name", name)
     config.socket = None if socket is None else text("socket", socket)
     config.rank = integer("rank", rank)
@@ -169,6 +177,7 @@ def group_bytes(
     memory_budget: int | None = None,
     node_ranks: int | None = None,
     node_folding: bool = False,
+    in_place_bytes: int | None = None,
 ) -> int:
     """The bytes that `join()` would take for each rank, on a node with `node_ranks` of them.
 
@@ -176,8 +185,8 @@ def group_bytes(
     Under the daemon executor, the arrays of operations come on top.
     """
     shape = ranks, experts, top_k, hidden, max_tokens
-    config = _config(shape, dtype, placement, depth, folded_only, exchange_bytes, memory_budget)
-    config.node_folding = bool(node_folding)
+    options = exchange_bytes, memory_budget, node_folding, in_place_bytes
+    config = _config(shape, dtype, placement, depth, folded_only, *options)
     config.device = choice("device", str(device).partition(":")[0], _DEVICES)
     result = ctypes.c_size_t()
     here = 0 if node_ranks is None else integer("node_ranks", node_ranks, 1)

@@ -65,6 +65,7 @@ class Config(_Sized):
         ("memory_budget", c_size_t),
         ("node_folding", c_int32),
         ("reserved", c_int32),
+        ("in_place_bytes", c_size_t),
     ]
 
 
@@ -127,7 +128,7 @@ class CombineIn(_Sized):
         ("handle", c_uint64),
         ("rows", c_void_p),
         ("unfolded", c_int32),
-        ("reserved", c_int32),
+        ("in_place", c_int32),
     ]
 
 
@@ -208,6 +209,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_check": (c_int, _GROUP),
     "xpd_wait": (c_int, _GROUP, _STREAM),
     "xpd_alloc": (c_int, _GROUP, c_size_t, POINTER(c_void_p)),
+    "xpd_in_place_area": (c_int, _GROUP, POINTER(c_void_p)),
     "xpd_free": (c_int, c_void_p),
     "xpd_dispatch": (c_int, _GROUP, POINTER(DispatchIn), POINTER(DispatchOut), _STREAM, _ID_OUT),
     "xpd_dispatch_publish": (c_int, _GROUP, POINTER(DispatchIn), _STREAM, _ID_OUT, _ID_OUT),

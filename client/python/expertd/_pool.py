@@ -13,7 +13,7 @@ import numpy as np
 from . import _arrays, _dtypes
 from ._arrays import Array, Spec, round_up
 from ._device import import_torch
-from ._errors import NoMemoryError, OperatingSystemError
+from ._errors import InvalidError, NoMemoryError, OperatingSystemError
 from ._member import Member
 from ._native import lib
 from ._watch import Watch
@@ -75,6 +75,28 @@ class Pool:
         self._lent: Watch[_Block] = Watch()
         self._idle: list[_Block] = []  # The least recently used comes first.
         self._idle_limit = _IDLE_BYTES
+        self._area: Array = None  # Its bytes. Holding them keeps its block from being recycled.
+
+    def map_area(self, size: int) -> None:
+        address = ctypes.c_void_p()
+        self._member.call(lib.xpd_in_place_area, ctypes.byref(address))
+        block = _Block(address.value or 0, size, None, os.getpid())
+        self._area = self._lease(block, size, tensor=False)
+
+    def in_area(self, spec: Spec, offset: int, tensor: bool) -> Array:
+        """An array in the in-place area."""
+        if self._area is None:
+            raise InvalidError("the group did not join with in_place_bytes")
+        length, size = _bytes(spec), len(self._area)
+        if offset + length > size:
+            raise InvalidError(
+                f"the array takes {length} bytes from byte {offset}, but in_place_bytes is {size}"
+            )
+        if not length:
+            return _arrays.empty(spec, self._device, tensor)
+        raw = self._area[offset : offset + length]
+        from_numpy = tensor and not self._device.is_gpu
+        return _arrays.view(import_torch().from_numpy(raw) if from_numpy else raw, spec)
 
     def outputs(self, specs: dict[str, Spec], tensor: bool) -> dict[str, Array]:
         """The outputs of one call: in one block where that saves a copy, or in ordinary memory."""
@@ -116,9 +138,13 @@ class Pool:
             if len(self._lent) >= max_lent:
                 raise NoMemoryError(f"{max_lent} blocks are in use")
             block = self._reuse(size, stream) or self._allocate(size, stream)
-            lease = _Lease(block, size, self._device.is_gpu)
-            self._lent.add(lease, block)
+            raw = self._lease(block, size, tensor)
             self._trim(_MAX_IDLE)
+        return raw
+
+    def _lease(self, block: _Block, size: int, tensor: bool) -> Array:
+        lease = _Lease(block, size, self._device.is_gpu)
+        self._lent.add(lease, block)
         if self._device.is_gpu:
             return import_torch().as_tensor(lease, device=self._device.name)
         raw = np.asarray(lease)
@@ -153,6 +179,7 @@ class Pool:
     def close(self) -> None:
         """Frees what is idle, and the rest when its arrays go."""
         with self._lock:
+            self._area = None
             for lease, block in self._lent.clear():
                 if lease is None:
                     self._idle.append(block)

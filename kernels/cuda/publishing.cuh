@@ -1,0 +1,144 @@
+/*
+ * What surrounds any publish: its epoch, its slot, its parts and its flags.
+ *
+ * Blocks claim the parts. A block starts to wait for flags only when no part is left, so a launch
+ * finishes however few of its blocks are resident.
+ */
+#pragma once
+
+#include "kernels/cuda/masks.cuh"
+
+/* Waits until a reader has acknowledged the slot's last epoch. The last lane to wait names it. */
+XPD_INLINE bool await_slot(const xpd_view_t &view, Turn &turn, uint64_t epoch, const uint64_t *word,
+                           uint32_t reader)
+{
+    if (reader < view.locals && known_masked(view, xpd_seated(&view, reader)))
+        return true;
+    uint64_t missed_ns = 0;
+    bool live = await(view, epoch, word, epoch - view.shape.depth, reader, &missed_ns);
+    if (missed_ns > load_relaxed(&turn.freed_ns)) {
+        store_relaxed(&turn.freed_ns, missed_ns);
+        store_relaxed(&turn.held_by, (uint16_t)reader);
+    }
+    return live;
+}
+
+constexpr uint64_t ONE_EPOCH = 1ULL << XPD_CLAIM_BITS;
+
+/*
+ * Warp 0. The claim and a look at every slot's acknowledgements take one round trip together. This
+ * may run before the stream's last kernel has ended: see count_claim(). Returns whether the slot
+ * is yet to be awaited.
+ */
+XPD_INLINE bool claim_first(const xpd_view_t &view, Turn &turn)
+{
+    xpd_state_t *state = state_of(view);
+    uint32_t ranks = view.locals, depth = view.shape.depth;
+    uint64_t clock = lane_id() == 0 ? fetch_add(&state->clock, 1) : 0;
+    bool failed = load_relaxed(&state->failed);
+    /* Pairs with finish(): what a reader has acknowledged, it has read. */
+    uint64_t seen = lane_id() < ranks * depth
+                        ? load_acquire(xpd_acknowledgement(&view, view.seat, 0, lane_id()))
+                        : 0;
+    bool knows_nodes = xpd_spans_nodes(&view) && lane_id() < depth;
+    uint64_t released = knows_nodes ? load_relaxed(&state->released[lane_id()]) : 0;
+
+    clock = __shfl_sync(ALL_LANES, clock, 0);
+    uint64_t epoch = clock / ONE_EPOCH + 1;
+    uint32_t slot = slot_of(epoch, depth);
+    bool busy = (lane_id() - slot * ranks < ranks && seen + depth < epoch) ||
+                (knows_nodes && lane_id() == slot && released + depth < epoch);
+    bool free = epoch <= depth || (!__any_sync(ALL_LANES, busy) && (slot + 1) * ranks <= 32);
+    if (lane_id() == 0) {
+        turn.epoch = epoch;
+        turn.slot = slot;
+        turn.part = clock % ONE_EPOCH;
+        turn.freed_ns = 0;
+        turn.live = !failed;
+    }
+    return !failed && !free;
+}
+
+/* One warp. Waits for every reader of the slot's last epoch, here and on other nodes. */
+XPD_INLINE bool await_readers(const xpd_view_t &view, Turn &turn, uint64_t epoch, uint32_t slot)
+{
+    bool live = true;
+    __syncwarp();
+    for_lanes(epoch > view.shape.depth ? view.locals + xpd_spans_nodes(&view) : 0,
+              [&](uint32_t reader) {
+                  const uint64_t *word = reader < view.locals
+                                             ? xpd_acknowledgement(&view, view.seat, slot, reader)
+                                             : xpd_released(&view, slot);
+                  live = live && await_slot(view, turn, epoch, word, reader);
+              });
+    return __all_sync(ALL_LANES, live);
+}
+
+/*
+ * One thread, after a claim. Each block claims once, and again after each of several parts. So the
+ * last claim is known, and it moves the clock on. That is done before its block releases the next
+ * kernel, whose blocks can therefore claim at once.
+ */
+XPD_INLINE void count_claim(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    uint32_t claims = gridDim.x + (turn.parts > 1 ? turn.parts : 0);
+    if (turn.part + 1 != claims)
+        return;
+    xpd_handle_head(&job)->epochs[job.ticket] = turn.epoch;
+    store_relaxed(&turn.ticked, fetch_add(&state_of(view)->clock, ONE_EPOCH - claims));
+}
+
+/* Warp 0, once every part has ended. */
+XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    __syncwarp();
+    uint32_t failed = load_relaxed(&state_of(view)->failed);
+    fence_system(); /* Pairs with every GPU's await() and the shipper, publishing all the parts. */
+    /* The last kernel may have failed since the claim. A mismatch in this one is for all to see. */
+    if (failed && failed != failure_in(turn.epoch))
+        return;
+    for_lanes(view.locals, [&](uint32_t seat) {
+        store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->epoch, turn.epoch);
+    });
+    /* Flags first: if the rank dies here, no reader may await what it counts as published. */
+    if (XPD_GENERAL)
+        __syncwarp();
+    if (lane_id() != 0)
+        return;
+    store_relaxed(&control_of(view)->published, turn.epoch);
+    xpd_record_t *record = xpd_record(&view, turn.epoch);
+    if (stamps_waits(view)) {
+        store_record(&record->publishing, {turn.freed_ns, clock_ns()});
+        store_record(&record->entered,
+                     {turn.entered_ns, (uint32_t)turn.epoch, (uint16_t)job.kind, turn.held_by});
+    } else if (STAMPS) {
+        record->publishing.published_ns = clock_ns();
+    }
+}
+
+/* All threads, after a part and a barrier. Claims the next. */
+XPD_INLINE void leave_part(const xpd_view_t &view, Turn &turn)
+{
+    if (threadIdx.x == 32)
+        turn.part = turn.parts > 1 ? fetch_add(&state_of(view)->clock, 1) % ONE_EPOCH : XPD_NONE;
+    else if (threadIdx.x == 0 && turn.parts > 1)
+        fence_gpu(); /* Orders the block's stores, through that barrier, before end_part(). */
+}
+
+/* Warp 0. The block that ends the last part raises the flags. */
+XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    uint32_t *ended = &state_of(view)->publishing.published;
+    uint32_t before = turn.parts > 1 && lane_id() == 0 ? count_in(ended, turn.parts) : 0;
+    if (__shfl_sync(ALL_LANES, before, 0) + 1 == turn.parts)
+        raise_flags(view, job, turn);
+}
+
+/* All threads. Returns when the parts before `first` have ended, and their writes can be read. */
+XPD_INLINE void await_parts(const xpd_view_t &view, const Turn &turn, uint32_t first)
+{
+    /* They were claimed earlier, so their blocks are resident. Pairs with end_part(). */
+    if (threadIdx.x == 0)
+        await(view, turn.epoch, &state_of(view)->publishing.published, first, XPD_NONE);
+    __syncthreads();
+}
