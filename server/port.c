@@ -1,5 +1,7 @@
 #include "server/port.h"
 
+#include "server/ip.h"
+
 #include <errno.h>
 #include <netdb.h>
 #include <string.h>
@@ -28,8 +30,8 @@ static int bind_one(const struct addrinfo *entry, binding_t *binding)
         return errno;
     /* So that the last daemon's closed connections do not hold the port. */
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    if (entry->ai_family ==
-        AF_INET6) /* So that [::] takes IPv4 too, whatever the node's default. */
+    /* So that [::] takes IPv4 too, whatever the node's default. */
+    if (entry->ai_family == AF_INET6)
         setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
     if (bind(fd, &address.any, length) != 0 || getsockname(fd, &address.any, &length) != 0) {
         int error = errno;
@@ -107,19 +109,4 @@ bool xpd_port_is_off_loopback(const xpd_address_t *address)
     }
     freeaddrinfo(list);
     return off;
-}
-
-struct in6_addr xpd_host_of(const struct sockaddr *address)
-{
-    if (address->sa_family == AF_INET6)
-        return ((const struct sockaddr_in6 *)address)->sin6_addr;
-    struct in6_addr host = {.s6_addr = {[10] = 0xff, 0xff}};
-    memcpy(&host.s6_addr[12], &((const struct sockaddr_in *)address)->sin_addr, 4);
-    return host;
-}
-
-bool xpd_host_is_loopback(const struct in6_addr *host)
-{
-    return IN6_IS_ADDR_LOOPBACK(host) ||
-           (IN6_IS_ADDR_V4MAPPED(host) && host->s6_addr[12] == IN_LOOPBACKNET);
 }

@@ -4,8 +4,6 @@
 
 #include "base/options.h"
 
-#include <netinet/in.h>
-
 /* Takes over a bound socket, and serves there. Returns 0 or an errno. */
 typedef int xpd_port_taker_t(int socket, void *context);
 
@@ -15,9 +13,5 @@ xpd_status_t xpd_port_bind(const char *flag, xpd_address_t *address, xpd_port_ta
 
 /* Whether its host stands for any address that is not loopback. An unknown one does not. */
 bool xpd_port_is_off_loopback(const xpd_address_t *address);
-
-/* An IPv4 host comes mapped. */
-struct in6_addr xpd_host_of(const struct sockaddr *address);
-bool xpd_host_is_loopback(const struct in6_addr *host);
 
 #endif

@@ -1,5 +1,6 @@
 #include "server/nics/interfaces.h"
 
+#include "server/ip.h"
 #include "server/nics/routes.h"
 
 #include <netdb.h>
@@ -8,12 +9,7 @@ static bool ip_of(const struct sockaddr *from, struct in6_addr *ip)
 {
     if (!from || (from->sa_family != AF_INET && from->sa_family != AF_INET6))
         return false;
-    if (from->sa_family == AF_INET6) {
-        *ip = ((const struct sockaddr_in6 *)from)->sin6_addr;
-    } else {
-        *ip = (struct in6_addr){.s6_addr = {[10] = 0xff, [11] = 0xff}};
-        ip->s6_addr32[3] = ((const struct sockaddr_in *)from)->sin_addr.s_addr;
-    }
+    *ip = xpd_host_of(from);
     return true;
 }
 
@@ -21,11 +17,6 @@ static uint32_t scope_of(const struct sockaddr *address)
 {
     return address->sa_family == AF_INET6 ? ((const struct sockaddr_in6 *)address)->sin6_scope_id
                                           : 0;
-}
-
-static bool is_loopback(const struct in6_addr *ip)
-{
-    return IN6_IS_ADDR_V4MAPPED(ip) ? ip->s6_addr[12] == 127 : IN6_IS_ADDR_LOOPBACK(ip);
 }
 
 static bool is_wildcard(const struct in6_addr *ip)
@@ -70,7 +61,7 @@ void xpd_interfaces_place(const struct ifaddrs *all, const char *root, const cha
             continue;
         if (is_wildcard(&ip)) {
             wildcard = true;
-        } else if (is_loopback(&ip)) {
+        } else if (xpd_host_is_loopback(&ip)) {
             /* Look on: a host's name often has 127.0.1.1 beside the address that peers use. */
             *place = (xpd_listen_place_t){.address = ip, .loopback = true, .interface = "lo"};
         } else if ((entry = holder(all, &ip, scope_of(at->ai_addr)))) {

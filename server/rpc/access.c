@@ -1,7 +1,7 @@
 #include "server/rpc/access.h"
 
 #include "server/groups/membership.h"
-#include "server/port.h"
+#include "server/ip.h"
 #include "server/rpc/caller.h"
 #include "server/settings.h"
 

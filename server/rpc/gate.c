@@ -1,6 +1,7 @@
 #include "server/rpc/gate.h"
 
 #include "base/wait.h"
+#include "server/ip.h"
 #include "server/log.h"
 #include "server/port.h"
 #include "server/rpc/credentials.h"
