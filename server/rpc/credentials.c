@@ -22,9 +22,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static xpd_tls_t current; /* Only the watcher changes it, under the lock. */
 static _Atomic uint64_t serial;
 static _Atomic int64_t expiry;
-static pthread_t watcher;
-static bool watching;
-static uint32_t stop;
+static xpd_tls_t seen; /* The files at the watcher's last look. */
+static xpd_ticker_t watcher;
 
 static xpd_status_t verify(SSL_CTX *context, X509 *cert, STACK_OF(X509) * chain, int purpose)
 {
@@ -102,38 +101,33 @@ static bool same_text(const xpd_tls_t *a, const xpd_tls_t *b)
 }
 
 /*
- * `seen` is the last look's. Files are taken only when two looks agree, because a list of CAs that
- * is half written can be sound. Refused ones are tried again, since time may make them valid.
+ * Files are taken only when two looks agree, because a list of CAs that is half written can be
+ * sound. Refused ones are tried again, since time may make them valid.
  */
-static xpd_status_t look(xpd_tls_t *seen)
+static xpd_status_t look(void)
 {
     xpd_tls_t now;
     xpd_status_t status = xpd_tls_read(&xpd_settings.tls, &now);
-    if (status == XPD_OK && same_text(&now, seen) && !same_text(&now, &current))
+    if (status == XPD_OK && same_text(&now, &seen) && !same_text(&now, &current))
         status = take(&now);
-    xpd_tls_free(seen);
-    *seen = now;
+    xpd_tls_free(&seen);
+    seen = now;
     return status;
 }
 
-static void *watch(void *unused)
+static void watch(void)
 {
-    xpd_tls_t seen = {0};
-    char logged[XPD_MESSAGE_BYTES] = "";
-    int64_t mourned = 0;
-    for (; !xpd_acquire(&stop); xpd_sleep_while(&stop, 0, LOOK_NS)) {
-        const char *fault = look(&seen) == XPD_OK ? "" : xpd_last_error();
-        if (*fault && strcmp(fault, logged) != 0)
-            xpd_log("TLS: keeping the old certificates: %s", fault);
-        snprintf(logged, sizeof logged, "%s", fault);
-        if (time(NULL) > expiry && mourned != expiry) {
-            mourned = expiry;
-            xpd_log("TLS: its certificate has expired, so new connections fail; replace %s",
-                    xpd_settings.tls.cert);
-        }
+    static char logged[XPD_MESSAGE_BYTES];
+    static int64_t mourned;
+    const char *fault = look() == XPD_OK ? "" : xpd_last_error();
+    if (*fault && strcmp(fault, logged) != 0)
+        xpd_log("TLS: keeping the old certificates: %s", fault);
+    snprintf(logged, sizeof logged, "%s", fault);
+    if (time(NULL) > expiry && mourned != expiry) {
+        mourned = expiry;
+        xpd_log("TLS: its certificate has expired, so new connections fail; replace %s",
+                xpd_settings.tls.cert);
     }
-    xpd_tls_free(&seen);
-    return unused;
 }
 
 xpd_status_t xpd_credentials_start(void)
@@ -145,18 +139,14 @@ xpd_status_t xpd_credentials_start(void)
     if (status == XPD_OK)
         status = take(&tls);
     xpd_tls_free(&tls);
-    if (status == XPD_OK)
-        status = xpd_thread_start(&watcher, "xpd-tls", watch, NULL);
-    watching = status == XPD_OK;
-    return status;
+    XPD_TRY(status);
+    return xpd_ticker_start(&watcher, "xpd-tls", LOOK_NS, watch);
 }
 
 void xpd_credentials_stop(void)
 {
-    xpd_release(&stop, 1);
-    xpd_wake(&stop);
-    if (watching)
-        pthread_join(watcher, NULL);
+    xpd_ticker_stop(&watcher);
+    xpd_tls_free(&seen);
     xpd_tls_free(&current);
 }
 
