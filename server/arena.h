@@ -12,6 +12,7 @@ void *xpd_arena_take(xpd_arena_t *arena, size_t bytes);
 /* A printable copy, because a protobuf string must be UTF-8. */
 char *xpd_arena_text(xpd_arena_t *arena, const char *text);
 void *xpd_arena_message(xpd_arena_t *arena, const ProtobufCMessageDescriptor *type);
+#define XPD_NEW(arena, type) xpd_arena_message(arena, &expertd__v1__##type##__descriptor)
 /* Appends a new message to a repeated field, and returns it. */
 void *xpd_arena_append(xpd_arena_t *arena, const ProtobufCMessageDescriptor *type, void *list,
                        size_t *count);

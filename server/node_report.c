@@ -24,8 +24,7 @@ static void describe_tenant(xpd_arena_t *arena, const xpd_tenant_t *tenant,
 
 Expertd__V1__NodeReport *xpd_node_report(xpd_arena_t *arena, const char *group, uint32_t records)
 {
-    Expertd__V1__NodeReport *report =
-        xpd_arena_message(arena, &expertd__v1__node_report__descriptor);
+    Expertd__V1__NodeReport *report = XPD_NEW(arena, node_report);
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     report->node = (char *)xpd_settings.node;

@@ -21,6 +21,12 @@ void xpd_self_listens(const xpd_address_t *address);
 /* The index of a daemon's TCP rail, or -1. */
 int xpd_tcp_rail(const Expertd__V1__PeerState *daemon);
 
+/* As status and reports spell it. It is not const, because protobuf-c's strings are not. */
+static inline char *xpd_transport_name(bool rdma)
+{
+    return rdma ? "rdma" : "tcp";
+}
+
 /* Never 0. */
 uint64_t xpd_random_id(void);
 

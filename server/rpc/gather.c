@@ -168,7 +168,7 @@ static void ask_all(gathering_t *gathering, const atomic_bool *abandoned)
 static Expertd__V1__Report *put_together(const gathering_t *gathering)
 {
     xpd_arena_t *arena = gathering->arena;
-    Expertd__V1__Report *report = xpd_arena_message(arena, &expertd__v1__report__descriptor);
+    Expertd__V1__Report *report = XPD_NEW(arena, report);
     *(Expertd__V1__NodeReport *)XPD_APPEND(arena, report, nodes, node_report) = *gathering->own;
     for (const ask_t *ask = gathering->asks; ask; ask = ask->next) {
         if (ask->part) {

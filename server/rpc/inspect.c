@@ -54,8 +54,7 @@ static void add_gpus(xpd_arena_t *arena, Expertd__V1__InspectResponse *reply)
 static const ProtobufCMessage *run(xpd_task_t *task)
 {
     xpd_arena_t *arena = &task->arena;
-    Expertd__V1__InspectResponse *reply =
-        xpd_arena_message(arena, &expertd__v1__inspect_response__descriptor);
+    Expertd__V1__InspectResponse *reply = XPD_NEW(arena, inspect_response);
     char boot_id[XPD_BOOT_ID_TEXT];
     reply->boot_id = xpd_arena_text(arena, xpd_boot_id(boot_id));
     add_gpus(arena, reply);

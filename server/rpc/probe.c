@@ -136,7 +136,7 @@ static bool probe_link(survey_t *survey, const target_t *target, uint32_t rail, 
                                    or_else(request->timeout_ms, 2000) * XPD_MS,
                                    survey->task->abandoned};
     Expertd__V1__ProbeRun *run = add_run(survey, target);
-    run->transport = target->peer->rdma ? "rdma" : "tcp";
+    run->transport = xpd_transport_name(target->peer->rdma);
     run->from_device = xpd_arena_text(arena, xpd_self.rails[rail]->device);
     run->to_device = xpd_arena_text(arena, target->peer->card->rails[far_rail]->device);
     run->mode = burst ? "burst" : "paced";
@@ -188,10 +188,10 @@ static const ProtobufCMessage *run(xpd_task_t *task)
     if (!xpd_settings.peers)
         return xpd_task_fail(task, GRPC_STATUS_FAILED_PRECONDITION,
                              "the daemon runs without --peers, so it has no link to probe");
-    survey_t survey = {
-        task, request, xpd_arena_message(&task->arena, &expertd__v1__probe_response__descriptor),
-        xpd_now_ns() + XPD_PROBE_SECONDS * XPD_SECOND,
-        .round_trips = xpd_arena_take(&task->arena, XPD_PROBE_MOST_MESSAGES * sizeof(int64_t))};
+    survey_t survey = {task, request, XPD_NEW(&task->arena, probe_response),
+                       xpd_now_ns() + XPD_PROBE_SECONDS * XPD_SECOND,
+                       .round_trips =
+                           xpd_arena_take(&task->arena, XPD_PROBE_MOST_MESSAGES * sizeof(int64_t))};
     survey.reply->node = (char *)xpd_settings.node;
     xpd_membership_visit(add_peer, &survey);
     if (!*request->peer)

@@ -37,7 +37,7 @@ static void describe_node(xpd_arena_t *arena, const xpd_group_state_t *group,
 {
     shown->name = xpd_arena_text(arena, node->peer->card->node);
     shown->address = xpd_arena_text(arena, node->peer->address);
-    shown->transport = node->peer->rdma ? "rdma" : "tcp";
+    shown->transport = xpd_transport_name(node->peer->rdma);
     shown->ranks = xpd_arena_take(arena, node->count * sizeof *shown->ranks);
     for (; shown->n_ranks < node->count; shown->n_ranks++)
         shown->ranks[shown->n_ranks] = group->tables.seated[node->first_seat + shown->n_ranks];

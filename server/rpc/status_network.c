@@ -18,7 +18,7 @@ static void describe_peer(const xpd_peer_t *peer, void *context)
     shown->node = xpd_arena_text(arena, peer->card->node);
     shown->version = xpd_arena_text(arena, peer->card->version);
     if (!peer->refused)
-        shown->transport = peer->rdma ? "rdma" : "tcp";
+        shown->transport = xpd_transport_name(peer->rdma);
     shown->reason = xpd_arena_text(arena, peer->reason);
     if (peer->replaced) {
         shown->state = "unreachable";
@@ -60,10 +60,10 @@ static void describe_rail(xpd_arena_t *arena, uint32_t index, Expertd__V1__Rail 
 {
     const xpd_rail_counters_t *counters = xpd_rail_counters(index);
     shown->device = xpd_arena_text(arena, xpd_self.rails[index]->device);
-    shown->transport = xpd_self.rails[index]->rdma ? "rdma" : "tcp";
+    shown->transport = xpd_transport_name(xpd_self.rails[index]->rdma);
     shown->bytes_sent = counters->bytes_sent;
     shown->bytes_received = counters->bytes_received;
-    shown->dropped = xpd_arena_message(arena, &expertd__v1__drops__descriptor);
+    shown->dropped = XPD_NEW(arena, drops);
     shown->dropped->truncated = counters->dropped[XPD_DROP_TRUNCATED];
     shown->dropped->too_long = counters->dropped[XPD_DROP_TOO_LONG];
     shown->dropped->repeated = counters->dropped[XPD_DROP_REPEATED];

@@ -19,7 +19,7 @@ static void add_peer(const xpd_peer_t *peer, void *context)
         return;
     Expertd__V1__PeerStats *stats = XPD_APPEND(draft->arena, draft->report, peers, peer_stats);
     stats->node = xpd_arena_text(draft->arena, peer->card->node);
-    stats->transport = peer->rdma ? "rdma" : "tcp";
+    stats->transport = xpd_transport_name(peer->rdma);
     stats->reason = xpd_arena_text(draft->arena, peer->reason);
     stats->fell_back = !peer->rdma && (xpd_self.rails[0]->rdma || peer->card->rails[0]->rdma);
     stats->bytes_sent = peer->bytes_sent;
@@ -64,7 +64,7 @@ static void add_rail(Expertd__V1__DeviceStats *stats, uint32_t rail)
 
 Expertd__V1__NetworkReport *xpd_network_report(xpd_arena_t *arena)
 {
-    draft_t draft = {arena, xpd_arena_message(arena, &expertd__v1__network_report__descriptor)};
+    draft_t draft = {arena, XPD_NEW(arena, network_report)};
     xpd_membership_visit(add_peer, &draft);
     if (draft.report->n_peers)
         qsort((void *)draft.report->peers, draft.report->n_peers, sizeof(void *), by_node);

@@ -4,8 +4,6 @@
 
 #include "server/timing/history.h"
 
-#define XPD_NEW(arena, type) xpd_arena_message(arena, &expertd__v1__##type##__descriptor)
-
 /* Empty for 0. */
 extern const char *const xpd_kind_names[XPD_KINDS];
 

@@ -152,7 +152,7 @@ static void add_traffic(xpd_arena_t *arena, const xpd_group_history_t *group, ui
     report->node = xpd_arena_text(arena, traffic->peer->card->node);
     report->daemon = id_text(arena, traffic->peer->card->daemon);
     report->address = xpd_arena_text(arena, traffic->address);
-    report->transport = traffic->peer->rdma ? "rdma" : "tcp";
+    report->transport = xpd_transport_name(traffic->peer->rdma);
     report->ranks = xpd_arena_take(arena, group->shape.ranks * sizeof *report->ranks);
     for (uint32_t rank = 0; rank < group->shape.ranks; rank++)
         if (group->whereabouts[rank].node == node)
