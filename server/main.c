@@ -50,7 +50,7 @@ static xpd_status_t serve(int signals)
         xpd_accept_until(signals);
         xpd_log("stopping");
     }
-    xpd_rpc_set_serving(false);
+    xpd_rpc_turn_unready();
     xpd_sockets_refuse();
     xpd_membership_leave();
     xpd_rpc_hang_up_on_peers();

@@ -119,9 +119,7 @@ static xpd_status_t check_security(xpd_settings_t *settings)
                         "--listen %s is not loopback, so it needs TLS (--tls-cert, --tls-key and "
                         "--tls-ca), or --insecure on a trusted network",
                         listen_text);
-    settings->serves_health = health_text;
-    return health_text ? xpd_address_parse("--health-listen", health_text, &settings->health_listen)
-                       : XPD_OK;
+    return XPD_OK;
 }
 
 xpd_status_t xpd_settings_read(int argc, char **argv)
@@ -143,6 +141,9 @@ xpd_status_t xpd_settings_read(int argc, char **argv)
     XPD_TRY(xpd_tenants_parse(settings->tenants, settings->socket));
     XPD_TRY(xpd_address_parse("--listen", listen_text, &settings->listen));
     XPD_TRY(check_security(settings));
+    settings->serves_health = health_text;
+    if (health_text)
+        XPD_TRY(xpd_address_parse("--health-listen", health_text, &settings->health_listen));
     settings->serves_metrics = metrics_text;
     if (metrics_text)
         XPD_TRY(xpd_address_parse("--metrics-listen", metrics_text, &settings->metrics_listen));

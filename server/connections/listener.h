@@ -1,4 +1,4 @@
-/* The daemon's Unix socket, and the lock that makes it this daemon's alone. */
+/* A tenant's Unix socket, and the lock that makes it this daemon's alone. */
 #ifndef XPD_SERVER_CONNECTIONS_LISTENER_H
 #define XPD_SERVER_CONNECTIONS_LISTENER_H
 

@@ -37,6 +37,13 @@ static const xpd_family_t port_bytes = {"port_bytes_total", XPD_COUNTER, "device
 static const xpd_family_t port_events = {
     "port_events_total", XPD_COUNTER, "device kind",
     "Signs of congestion and loss, by the device's own counters."};
+static const xpd_family_t quota_used = {
+    "quota_used", XPD_GAUGE, "tenant resource",
+    "What a tenant has: bytes of memory, groups or connections."};
+static const xpd_family_t quota_limit = {"quota_limit", XPD_GAUGE, "tenant resource",
+                                         "Its quota of that, if it has one."};
+static const xpd_family_t quota_refusals = {"quota_refusals_total", XPD_COUNTER, "tenant resource",
+                                            "Requests refused for that quota."};
 
 static void add_bytes(xpd_page_t *page, const xpd_family_t *family, const char *name, uint64_t sent,
                       uint64_t received)
@@ -73,14 +80,6 @@ static void add_device(xpd_page_t *page, const Expertd__V1__DeviceStats *device)
                          (double)counter->total);
     }
 }
-
-static const xpd_family_t quota_used = {
-    "quota_used", XPD_GAUGE, "tenant resource",
-    "What a tenant has: bytes of memory, groups or connections."};
-static const xpd_family_t quota_limit = {"quota_limit", XPD_GAUGE, "tenant resource",
-                                         "Its quota of that, if it has one."};
-static const xpd_family_t quota_refusals = {"quota_refusals_total", XPD_COUNTER, "tenant resource",
-                                            "Requests refused for that quota."};
 
 static void add_tenant(xpd_page_t *page, const Expertd__V1__TenantReport *tenant)
 {

@@ -73,10 +73,10 @@ void xpd_rpc_tell_health(void)
     xpd_calls_refresh(&xpd_health_watch);
 }
 
-void xpd_rpc_set_serving(bool serving)
+void xpd_rpc_turn_unready(void)
 {
-    if (atomic_exchange(&is_serving, serving) != serving)
-        xpd_rpc_tell_health();
+    is_serving = false;
+    xpd_rpc_tell_health();
 }
 
 const xpd_method_t xpd_health_check = {XPD_HEALTH_CHECK_PATH, XPD_METHOD_UNARY,

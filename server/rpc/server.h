@@ -7,8 +7,8 @@
 /* Serves on a thread of its own, and replaces port 0 with the one picked. */
 xpd_status_t xpd_rpc_start(xpd_address_t *address);
 
-/* Sets readiness, which is at first true and is off during a drain too. Tells those who watch. */
-void xpd_rpc_set_serving(bool serving);
+/* For good, as the daemon begins to stop. Tells those who watch its health. */
+void xpd_rpc_turn_unready(void);
 /* Tells them of a change that was made elsewhere. */
 void xpd_rpc_tell_health(void);
 

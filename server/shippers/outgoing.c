@@ -143,8 +143,10 @@ static void stamp_chunk(xpd_stream_t *stream, xpd_wire_header_t *header)
 static bool is_written(const xpd_stream_t *stream, const xpd_node_t *node, uint64_t bytes)
 {
     const xpd_view_t *view = &stream->source->view;
-    if (stream->epoch <= stream->seen || stream->chunk + 1 == stream->chunks)
-        return stream->epoch <= stream->seen;
+    if (stream->epoch <= stream->seen)
+        return true;
+    if (stream->chunk + 1 == stream->chunks)
+        return false;
     uint32_t slot = (uint32_t)(stream->epoch % view->shape.depth);
     /* Pairs with xpd_cpu_filled(). */
     return stream->section == 0 ||

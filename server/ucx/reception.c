@@ -9,7 +9,7 @@ static const char tag[8] = "listener";
 
 typedef struct xpd_guest {
     struct xpd_guest *next;
-    xpd_reception_t *listener;
+    xpd_reception_t *reception;
     ucp_ep_h endpoint;
     bool failed;
 } guest_t;
@@ -27,34 +27,34 @@ static void on_failure(void *context, ucp_ep_h endpoint, ucs_status_t status)
 {
     (void)endpoint, (void)status;
     guest_t *guest = context;
-    guest->failed = guest->listener->any_failed = true;
+    guest->failed = guest->reception->any_failed = true;
 }
 
 static void on_request(ucp_conn_request_h request, void *context)
 {
-    xpd_reception_t *listener = context;
+    xpd_reception_t *reception = context;
     guest_t *guest = malloc(sizeof *guest);
     if (!guest) {
-        ucp_listener_reject(listener->ucx, request);
+        ucp_listener_reject(reception->ucx, request);
         return;
     }
-    *guest = (guest_t){listener->guests, listener, NULL, false};
+    *guest = (guest_t){reception->guests, reception, NULL, false};
     const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST |
                                                   UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                                   UCP_EP_PARAM_FIELD_ERR_HANDLER,
                                     .conn_request = request,
                                     .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                                     .err_handler = {on_failure, guest}};
-    if (ucp_ep_create(listener->worker, &params, &guest->endpoint) == UCS_OK)
-        listener->guests = guest;
+    if (ucp_ep_create(reception->worker, &params, &guest->endpoint) == UCS_OK)
+        reception->guests = guest;
     else
         free(guest);
 }
 
 /* As UCX's TCP transport chooses: IPv4 first, and no link-local IPv6. */
-xpd_status_t xpd_reception_locate(xpd_reception_t *listener, const char *interface)
+xpd_status_t xpd_reception_locate(xpd_reception_t *reception, const char *interface)
 {
-    xpd_reception_address_t *address = &listener->address;
+    xpd_reception_address_t *address = &reception->address;
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot list the interfaces: %m");
@@ -73,10 +73,10 @@ xpd_status_t xpd_reception_locate(xpd_reception_t *listener, const char *interfa
     return address->any.sa_family ? XPD_OK : xpd_fail(XPD_ERR_SYSTEM, "it has no address");
 }
 
-xpd_status_t xpd_reception_open(xpd_reception_t *listener, ucp_worker_h worker)
+xpd_status_t xpd_reception_open(xpd_reception_t *reception, ucp_worker_h worker)
 {
-    xpd_reception_address_t *address = &listener->address;
-    listener->worker = worker;
+    xpd_reception_address_t *address = &reception->address;
+    reception->worker = worker;
     memcpy(address->tag, tag, sizeof tag);
     ucs_range_spec_t ports = {0, 0};
     const char *range = getenv("UCX_TCP_PORT_RANGE");
@@ -85,17 +85,17 @@ xpd_status_t xpd_reception_open(xpd_reception_t *listener, ucp_worker_h worker)
     const ucp_listener_params_t params = {.field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR |
                                                         UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
                                           .sockaddr = {&address->any, sizeof address->v6},
-                                          .conn_handler = {on_request, listener}};
+                                          .conn_handler = {on_request, reception}};
     ucs_status_t status;
     do { /* Downwards, because the transport takes its own from the bottom. */
         address->v4.sin_port = htons((uint16_t)ports.last); /* IPv6 has it in the same place. */
-        status = ucp_listener_create(worker, &params, &listener->ucx);
+        status = ucp_listener_create(worker, &params, &reception->ucx);
     } while (status == UCS_ERR_BUSY && ports.last-- > ports.first);
     ucp_listener_attr_t bound = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
     if (status != UCS_OK)
-        listener->ucx = NULL;
+        reception->ucx = NULL;
     else
-        status = ucp_listener_query(listener->ucx, &bound);
+        status = ucp_listener_query(reception->ucx, &bound);
     if (status != UCS_OK)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot listen%s: %s",
                         range ? " on a second port of UCX_TCP_PORT_RANGE" : "",
@@ -104,10 +104,10 @@ xpd_status_t xpd_reception_open(xpd_reception_t *listener, ucp_worker_h worker)
     return XPD_OK;
 }
 
-static void close_guests(xpd_reception_t *listener, bool all)
+static void close_guests(xpd_reception_t *reception, bool all)
 {
-    listener->any_failed = false;
-    for (guest_t **link = &listener->guests, *guest; (guest = *link);) {
+    reception->any_failed = false;
+    for (guest_t **link = &reception->guests, *guest; (guest = *link);) {
         if (!all && !guest->failed) {
             link = &guest->next;
             continue;
@@ -118,19 +118,19 @@ static void close_guests(xpd_reception_t *listener, bool all)
     }
 }
 
-void xpd_reception_tend(xpd_reception_t *listener)
+void xpd_reception_tend(xpd_reception_t *reception)
 {
-    if (listener->any_failed)
-        close_guests(listener, false);
+    if (reception->any_failed)
+        close_guests(reception, false);
 }
 
-void xpd_reception_close(xpd_reception_t *listener)
+void xpd_reception_close(xpd_reception_t *reception)
 {
-    if (!listener->ucx)
+    if (!reception->ucx)
         return;
-    ucp_listener_destroy(listener->ucx);
-    close_guests(listener, true);
-    while (ucp_worker_progress(listener->worker))
+    ucp_listener_destroy(reception->ucx);
+    close_guests(reception, true);
+    while (ucp_worker_progress(reception->worker))
         continue;
 }
 

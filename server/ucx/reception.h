@@ -31,13 +31,13 @@ typedef struct {
 } xpd_reception_t;
 
 /* Takes the interface's address. */
-xpd_status_t xpd_reception_locate(xpd_reception_t *listener, const char *interface);
+xpd_status_t xpd_reception_locate(xpd_reception_t *reception, const char *interface);
 /* Listens there, within UCX_TCP_PORT_RANGE if that is set. */
-xpd_status_t xpd_reception_open(xpd_reception_t *listener, ucp_worker_h worker);
+xpd_status_t xpd_reception_open(xpd_reception_t *reception, ucp_worker_h worker);
 /* Closes the guests that have failed. Not from one of UCX's callbacks. */
-void xpd_reception_tend(xpd_reception_t *listener);
+void xpd_reception_tend(xpd_reception_t *reception);
 /* Does nothing to a zeroed struct. */
-void xpd_reception_close(xpd_reception_t *listener);
+void xpd_reception_close(xpd_reception_t *reception);
 
 /* Returns whether a peer's address is a listener's, and then copies it. */
 bool xpd_reception_address_read(const void *given, size_t bytes, xpd_reception_address_t *address);
