@@ -3,13 +3,15 @@
 #include "base/wait.h"
 #include "client/ctl/commands.h"
 #include "client/ctl/rpc.h"
-#include "proto/message.h"
+#include "client/ctl/usage.h"
 
 #include <cJSON.h>
 #include <expertd.pb-c.h>
 #include <grpc/health/v1/health.pb-c.h>
 #include <inttypes.h>
 #include <time.h>
+
+static const char about[] = "Prints what happens to one daemon's groups and peers, until it stops.";
 
 static struct {
     const char *addr, *group;
@@ -18,9 +20,7 @@ static struct {
 } flags = {XPD_DEFAULT_ADDRESS, "", .timeout_ns = 5 * XPD_SECOND};
 
 static const xpd_option_t options[] = {
-    {"addr", XPD_OPTION_TEXT, &flags.addr, "HOST:PORT",
-     "The daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS, .variable = true},
-    XPD_TLS_OPTIONS(&xpd_ctl_tls),
+    XPD_TARGET_OPTIONS(&flags.addr),
     {"timeout", XPD_OPTION_TIME, &flags.timeout_ns, "SECONDS",
      .help = "How long to wait for the daemon at first. Default: 5", .low = 1, .high = 3600000},
     {"group", XPD_OPTION_TEXT, &flags.group, "NAME", .help = "Only this group's"},
@@ -111,15 +111,10 @@ static xpd_status_t configure(int argc, char **argv, xpd_address_t *address)
 int xpd_ctl_events(int argc, char **argv)
 {
     xpd_address_t address;
-    bool usable = configure(argc, argv, &address) == XPD_OK;
-    if (flags.help) {
-        puts("Usage: expertctl events [FLAGS]\n\n"
-             "Prints what happens to one daemon's groups and peers, until it stops.\n");
-        xpd_options_print(options, stdout);
-        return XPD_EXIT_OK;
-    }
-    if (usable && watch(&address) == XPD_OK)
-        return XPD_EXIT_OK;
-    fprintf(stderr, "expertctl: %s\n", xpd_last_error());
-    return usable ? XPD_EXIT_FAILURE : XPD_EXIT_USAGE;
+    xpd_status_t status = configure(argc, argv, &address);
+    if (flags.help)
+        return xpd_ctl_help(argv[0], about, options);
+    if (status != XPD_OK)
+        return xpd_ctl_complain(XPD_EXIT_USAGE);
+    return watch(&address) == XPD_OK ? XPD_EXIT_OK : xpd_ctl_complain(XPD_EXIT_FAILURE);
 }

@@ -5,7 +5,7 @@
 #include "client/ctl/commands.h"
 #include "client/ctl/rpc.h"
 #include "client/ctl/table.h"
-#include "proto/message.h"
+#include "client/ctl/usage.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -21,9 +21,7 @@ int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, co
 {
     *flags = (xpd_report_flags_t){XPD_DEFAULT_ADDRESS, "", .timeout_ns = 5 * XPD_SECOND};
     xpd_option_t options[MOST_FLAGS + 1] = {
-        {"addr", XPD_OPTION_TEXT, &flags->addr, "HOST:PORT",
-         "The daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS, .variable = true},
-        XPD_TLS_OPTIONS(&xpd_ctl_tls),
+        XPD_TARGET_OPTIONS(&flags->addr),
         {"timeout", XPD_OPTION_TIME, &flags->timeout_ns, "SECONDS",
          .help = "How long to wait for the reply; other nodes get half of it. Default: 5", .low = 1,
          .high = 3600000},
@@ -40,17 +38,11 @@ int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, co
 
     xpd_address_t address;
     xpd_status_t status = xpd_options_parse(options, argc, argv);
-    if (flags->help) {
-        printf("Usage: expertctl %s [FLAGS]\n\n%s\n\n", argv[0], about);
-        xpd_options_print(options, stdout);
-        return XPD_EXIT_OK;
-    }
+    if (flags->help)
+        return xpd_ctl_help(argv[0], about, options);
     if (status == XPD_OK)
         status = xpd_ctl_check_target(flags->addr, &address);
-    if (status == XPD_OK)
-        return -1;
-    fprintf(stderr, "expertctl: %s\n", xpd_last_error());
-    return XPD_EXIT_USAGE;
+    return status == XPD_OK ? -1 : xpd_ctl_complain(XPD_EXIT_USAGE);
 }
 
 static xpd_status_t read_file(const char *path, Expertd__V1__Report **report)

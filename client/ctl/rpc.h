@@ -3,11 +3,20 @@
 #define XPD_CLIENT_CTL_RPC_H
 
 #include "base/options.h"
+#include "proto/message.h"
 #include "proto/rpc_tls.h"
 #include "proto/rpc_wire.h"
 
-/* A command that takes --addr sets this with XPD_TLS_OPTIONS(). Each call reads the files. */
+/* Each call reads the files. */
 extern xpd_tls_flags_t xpd_ctl_tls;
+
+/* Entries for a table of options: --addr, and the flags that set xpd_ctl_tls. */
+/* clang-format off */
+#define XPD_TARGET_OPTIONS(addr)                                                                   \
+    {"addr", XPD_OPTION_TEXT, addr, "HOST:PORT",                                                   \
+     "The daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS, .variable = true},                \
+    XPD_TLS_OPTIONS(&xpd_ctl_tls)
+/* clang-format on */
 
 /* Checks --addr and the flags of TLS. */
 xpd_status_t xpd_ctl_check_target(const char *addr, xpd_address_t *address);

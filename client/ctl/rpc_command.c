@@ -3,7 +3,6 @@
 #include "base/wait.h"
 #include "client/ctl/commands.h"
 #include "client/ctl/rpc_json.h"
-#include "proto/message.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,9 +17,7 @@ static struct {
 } flags = {.addr = XPD_DEFAULT_ADDRESS};
 
 static const xpd_option_t options[] = {
-    {"addr", XPD_OPTION_TEXT, &flags.addr, "HOST:PORT",
-     "The daemon's gRPC address. Default: " XPD_DEFAULT_ADDRESS, .variable = true},
-    XPD_TLS_OPTIONS(&xpd_ctl_tls),
+    XPD_TARGET_OPTIONS(&flags.addr),
     {"timeout", XPD_OPTION_TIME, &flags.timeout_ns, "SECONDS",
      .help = "How long to wait for the reply, such as 2, 0.5s or 200ms. Default: 5", .low = 1,
      .high = 3600000},
@@ -39,12 +36,6 @@ static xpd_status_t configure(const xpd_option_t *all, int argc, char **argv, xp
     return XPD_OK;
 }
 
-int xpd_ctl_complain(int exit_status)
-{
-    fprintf(stderr, "expertctl: %s\n", xpd_last_error());
-    return exit_status;
-}
-
 int xpd_rpc_flags_read(xpd_rpc_flags_t *read, const xpd_option_t *own, const char *about, int argc,
                        char **argv)
 {
@@ -54,11 +45,8 @@ int xpd_rpc_flags_read(xpd_rpc_flags_t *read, const xpd_option_t *own, const cha
         all[count] = own[count];
     memcpy(all + count, options, sizeof options);
     xpd_status_t status = configure(all, argc, argv, read);
-    if (flags.help) {
-        printf("Usage: expertctl %s [FLAGS]\n\n%s\n\n", argv[0], about);
-        xpd_options_print(all, stdout);
-        return XPD_EXIT_OK;
-    }
+    if (flags.help)
+        return xpd_ctl_help(argv[0], about, all);
     return status == XPD_OK ? -1 : xpd_ctl_complain(XPD_EXIT_USAGE);
 }
 

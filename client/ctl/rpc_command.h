@@ -3,6 +3,7 @@
 #define XPD_CLIENT_CTL_RPC_COMMAND_H
 
 #include "client/ctl/rpc.h"
+#include "client/ctl/usage.h"
 
 typedef struct {
     const char *about; /* For --help. */
@@ -24,9 +25,6 @@ typedef struct {
  */
 int xpd_rpc_flags_read(xpd_rpc_flags_t *read, const xpd_option_t *own, const char *about, int argc,
                        char **argv);
-
-/* Prints the thread's error, and returns `exit_status`. */
-int xpd_ctl_complain(int exit_status);
 
 /* Returns the exit status. */
 int xpd_ctl_run_rpc(const xpd_rpc_command_t *command, int argc, char **argv);

@@ -2,6 +2,7 @@
 
 #include "client/ctl/bench/nodes.h"
 #include "client/ctl/commands.h"
+#include "client/ctl/usage.h"
 #include "proto/rpc_tls.h"
 #include "proto/shape.h"
 
@@ -48,9 +49,7 @@ bool xpd_bench_parse(xpd_bench_flags_t *flags, const xpd_option_t *own, const ch
         return false;
     }
     if (flags->help) {
-        printf("Usage: expertctl %s [FLAGS]\n\n%s\n\n", argv[0], about);
-        xpd_options_print(options, stdout);
-        *exit_status = XPD_EXIT_OK;
+        *exit_status = xpd_ctl_help(argv[0], about, options);
         return false;
     }
     if (flags->addr && !flags->socket)
