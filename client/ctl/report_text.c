@@ -50,16 +50,16 @@ const char *xpd_activity_text(const Expertd__V1__RankReport *rank, char text[XPD
     return text;
 }
 
-static bool are_alike(const Expertd__V1__OperationStats *a, const Expertd__V1__OperationStats *b)
+static bool is_of(const Expertd__V1__OperationStats *stats, const char *kind, const char *label)
 {
-    return strcmp(a->kind, b->kind) == 0 && strcmp(a->label, b->label) == 0;
+    return strcmp(stats->kind, kind) == 0 && strcmp(stats->label, label) == 0;
 }
 
-const Expertd__V1__OperationStats *xpd_find_operation(const Expertd__V1__RankReport *rank,
-                                                      const Expertd__V1__OperationStats *like)
+const Expertd__V1__OperationStats *xpd_stats_of(const Expertd__V1__RankReport *rank,
+                                                const char *kind, const char *label)
 {
     for (size_t i = 0; rank && i < rank->n_operations; i++)
-        if (are_alike(rank->operations[i], like))
+        if (is_of(rank->operations[i], kind, label))
             return rank->operations[i];
     return NULL;
 }
@@ -68,11 +68,12 @@ static size_t add_operations(const Expertd__V1__RankReport *rank, bool marks,
                              const Expertd__V1__OperationStats **list, size_t count)
 {
     for (size_t i = 0; rank && i < rank->n_operations && count < XPD_MOST_OPERATIONS; i++) {
+        const Expertd__V1__OperationStats *stats = rank->operations[i];
         size_t at = 0;
-        while (at < count && !are_alike(list[at], rank->operations[i]))
+        while (at < count && !is_of(list[at], stats->kind, stats->label))
             at++;
-        if (at == count && xpd_is_mark(rank->operations[i]) == marks)
-            list[count++] = rank->operations[i];
+        if (at == count && xpd_is_mark(stats) == marks)
+            list[count++] = stats;
     }
     return count;
 }

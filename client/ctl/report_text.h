@@ -1,4 +1,4 @@
-/* What stats and top both say of a report. */
+/* What several commands look up in a report, or say of it. */
 #ifndef XPD_CLIENT_CTL_REPORT_TEXT_H
 #define XPD_CLIENT_CTL_REPORT_TEXT_H
 
@@ -14,9 +14,9 @@ void xpd_write_group_heading(FILE *to, const Expertd__V1__GroupReport *group);
 const char *xpd_activity_text(const Expertd__V1__RankReport *rank, char text[XPD_MESSAGE_BYTES]);
 bool xpd_is_stalled(const Expertd__V1__RankReport *rank);
 
-/* The rank's statistics of the same kind and label as `like`. Both it and `rank` may be NULL. */
-const Expertd__V1__OperationStats *xpd_find_operation(const Expertd__V1__RankReport *rank,
-                                                      const Expertd__V1__OperationStats *like);
+/* NULL if the rank has run none, or is NULL itself. `label` is empty unless `kind` is mark. */
+const Expertd__V1__OperationStats *xpd_stats_of(const Expertd__V1__RankReport *rank,
+                                                const char *kind, const char *label);
 
 /* One of each kind and label that any rank has, up to XPD_MOST_OPERATIONS. Marks come last. */
 #define XPD_MOST_OPERATIONS 256

@@ -130,16 +130,6 @@ double xpd_between(uint64_t from_ns, uint64_t to_ns)
     return to_ns > from_ns ? (double)(to_ns - from_ns) : 0;
 }
 
-const Expertd__V1__OperationStats *xpd_stats_of(const xpd_rank_report_t *member, const char *kind,
-                                                const char *label)
-{
-    for (size_t i = 0; member && i < member->n_operations; i++)
-        if (strcmp(member->operations[i]->kind, kind) == 0 &&
-            strcmp(member->operations[i]->label, label) == 0)
-            return member->operations[i];
-    return NULL;
-}
-
 double xpd_quantile(double *values, size_t count, double share)
 {
     if (!count)

@@ -32,10 +32,6 @@ double xpd_part_ns(const xpd_part_t *part);
 /* 0 if the stamps are out of order. */
 double xpd_between(uint64_t from_ns, uint64_t to_ns);
 
-/* NULL if the rank has run none. `label` is empty unless `kind` is mark. */
-const Expertd__V1__OperationStats *xpd_stats_of(const xpd_rank_report_t *member, const char *kind,
-                                                const char *label);
-
 /* Sorts the values, and returns the one that far along, rounding down. 0 if there is none. */
 double xpd_quantile(double *values, size_t count, double share);
 

@@ -2,9 +2,9 @@
 #include "client/ctl/diagnose/families.h"
 #include "client/ctl/diagnose/links.h"
 #include "client/ctl/diagnose/words.h"
+#include "client/ctl/report_text.h"
 
 #include <math.h>
-#include <string.h>
 
 #define LEAST_PARCELS 5
 #define STEADY_PART 0.75    /* Of the parcels. */
@@ -35,8 +35,7 @@ static int slower_way(const xpd_link_t *link)
 
 static bool is_sign_of_congestion(const Expertd__V1__PortCounter *counter)
 {
-    return !counter->missing && counter->per_second >= 1 && isfinite(counter->per_second) &&
-           strncmp(counter->name, "bytes_", 6) != 0;
+    return xpd_counts_trouble(counter) && counter->per_second >= 1 && isfinite(counter->per_second);
 }
 
 /* Returns whether any rise. Adds them as evidence if there is an `inquiry`. */

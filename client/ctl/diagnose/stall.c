@@ -1,6 +1,7 @@
 /* stall and out_of_step: follows who waits for whom, from the stalled ranks to the roots. */
 #include "client/ctl/diagnose/families.h"
 #include "client/ctl/diagnose/words.h"
+#include "client/ctl/report_text.h"
 
 #include <inttypes.h>
 #include <string.h>

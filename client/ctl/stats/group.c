@@ -123,8 +123,8 @@ static void print_operations(const xpd_whole_group_t *group, bool all)
     for (size_t kind = 0; kind < kind_count; kind++) {
         size_t first = count;
         for (uint32_t rank = 0; rank < group->first->ranks; rank++) {
-            rows[count] =
-                (operation_t){rank, xpd_find_operation(group->members[rank], kinds[kind])};
+            rows[count] = (operation_t){
+                rank, xpd_stats_of(group->members[rank], kinds[kind]->kind, kinds[kind]->label)};
             count += rows[count].stats != NULL;
         }
         if (!all && count - first > XPD_STATS_ROWS) {

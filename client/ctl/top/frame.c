@@ -49,11 +49,12 @@ static rate_t measure(const xpd_heat_map_t *map, const Expertd__V1__OperationSta
     rate_t rate = {.kind = kind};
     int ranks = 0;
     for (uint32_t rank = 0; rank < map->now->first->ranks; rank++) {
-        const Expertd__V1__OperationStats *now = xpd_find_operation(map->now->members[rank], kind);
+        const Expertd__V1__OperationStats *now =
+            xpd_stats_of(map->now->members[rank], kind->kind, kind->label);
         if (!now || (map->before && !map->before->members[rank]))
             continue;
         const Expertd__V1__OperationStats *was =
-            xpd_find_operation(map->before ? map->before->members[rank] : NULL, kind);
+            xpd_stats_of(map->before ? map->before->members[rank] : NULL, kind->kind, kind->label);
         was = was ? was : &none;
         ranks++;
         rate.count += growth(xpd_or_empty(now->total)->count, xpd_or_empty(was->total)->count);
