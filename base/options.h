@@ -24,7 +24,7 @@ typedef enum {
     XPD_OPTION_TIME    /* int64_t nanoseconds, from low to high ms; a bare number is seconds */
 } xpd_option_kind_t;
 
-/* A table of these ends with an entry whose name is NULL. */
+/* A table has at most 64 of these, and then an entry whose name is NULL. */
 typedef struct {
     const char *name;
     xpd_option_kind_t kind;
@@ -37,8 +37,8 @@ typedef struct {
 } xpd_option_t;
 
 /*
- * Reads the variables, then `--name value` and `--name=value` from argv[1...]. Text values point
- * into argv or the environment, with surrounding spaces cut off in place.
+ * Reads `--name value` and `--name=value` from argv[1...], then the variables of flags not given.
+ * Text values point into argv or the environment, with surrounding spaces cut off in place.
  */
 xpd_status_t xpd_options_parse(const xpd_option_t *options, int argc, char **argv);
 /* Reads one value. Errors call it `what`. */

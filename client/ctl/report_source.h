@@ -13,8 +13,8 @@ typedef struct {
 } xpd_report_flags_t;
 
 /*
- * Reads --addr, --timeout, --group, --file, --json and --help, and the command's `own` flags, which
- * may be NULL. Returns -1 to go on, or else the exit status, having printed the help or the error.
+ * Reads the flags above, TLS's flags and the command's `own`, which may be NULL. Returns -1 to go
+ * on, or else the exit status, having printed the help or the error.
  */
 int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, const char *about,
                           int argc, char **argv);
@@ -26,7 +26,7 @@ int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, co
 xpd_status_t xpd_report_get(const xpd_report_flags_t *flags, uint32_t records,
                             Expertd__V1__Report **report);
 
-/* Prints xpd_last_error(), and returns the exit status of a failure. */
+/* Prints xpd_last_error(), made printable, and returns the exit status of a failure. */
 int xpd_report_complain(void);
 
 /* One group, put together from its nodes' parts. It points into the report. */

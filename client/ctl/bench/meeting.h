@@ -15,7 +15,7 @@ typedef struct {
     char text[XPD_TERMS_BYTES];
 } xpd_terms_t;
 
-/* Adds a switch, a number, a list or a choice. */
+/* Adds a switch, a number, a size, a list or a choice. */
 void xpd_terms_add(xpd_terms_t *terms, const xpd_option_t *option);
 
 typedef struct {

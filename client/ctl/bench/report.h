@@ -1,4 +1,4 @@
-/* Results as text and as JSON. */
+/* Results as JSON, and what bench's and demo's tables share. */
 #ifndef XPD_CTL_BENCH_REPORT_H
 #define XPD_CTL_BENCH_REPORT_H
 

@@ -10,8 +10,8 @@ static const char *const verdicts[] = {"ok", "warning", "failure", "skipped"};
 
 void xpd_checks_open(xpd_checks_t *checks, bool json)
 {
-    *checks = (xpd_checks_t){json ? cJSON_CreateArray() : NULL, .incomplete = false};
-    checks->incomplete = json && !checks->list;
+    cJSON *list = json ? cJSON_CreateArray() : NULL;
+    *checks = (xpd_checks_t){.list = list, .incomplete = json && !list};
 }
 
 static bool add_text(cJSON *object, const char *key, const char *text)

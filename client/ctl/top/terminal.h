@@ -15,8 +15,7 @@ void xpd_terminal_close(void);
 
 void xpd_terminal_size(int *width, int *height);
 
-/* Replaces the screen with as much of the lines as fits. They may hold colours, but no other
- * escape. */
+/* Replaces the screen with as much of the lines as fits. Their only escapes may be colours. */
 void xpd_terminal_show(const char *lines);
 
 /* Waits for at most `ns`, or without limit if that is negative. */

@@ -17,7 +17,7 @@ void xpd_timeline_free(xpd_timeline_t *timeline);
 /* How many sets of clocks share no operation or span. The sets are made to end together. */
 int xpd_timeline_islands(const xpd_timeline_t *timeline);
 
-/* NULL for a rank with no sound record or span. */
+/* NULL if no rank on that clock has a sound record or span. */
 const xpd_clock_t *xpd_timeline_clock(const xpd_timeline_t *timeline,
                                       const xpd_whole_group_t *group, uint32_t rank);
 
