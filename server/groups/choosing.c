@@ -1,0 +1,85 @@
+/* Before a group's memory is made: its members' GPUs, its executor, and where its windows go. */
+#include "kernels/backend.h"
+#include "server/groups/memory.h"
+#include "server/settings.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static bool reaches(const xpd_member_t *from, const xpd_member_t *to)
+{
+    for (uint32_t i = 0; i < from->reach_count; i++)
+        if (xpd_uuid_equal(&from->reach[i], &to->uuid))
+            return true;
+    return false;
+}
+
+/* A vacant seat's regions go on the GPU of one that is taken. */
+static void lend_gpus(xpd_group_state_t *group)
+{
+    const xpd_member_t *lender = xpd_member_at(group, 0);
+    for (uint32_t seat = 1; lender->vacant && seat < group->locals; seat++)
+        lender = xpd_member_at(group, seat);
+    for (uint32_t seat = 0; seat < group->locals; seat++)
+        if (xpd_member_at(group, seat)->vacant)
+            xpd_member_at(group, seat)->uuid = lender->uuid;
+}
+
+/* Finds each member's GPU and its share of the SMs, and any GPU that a member cannot map. */
+static xpd_status_t survey_gpus(xpd_group_state_t *group, bool *all_mps)
+{
+    if (!xpd_has_cuda_kernels())
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "the daemon was built without nvcc, so for CPU only");
+    lend_gpus(group);
+    for (uint32_t seat = 0; seat < group->locals; seat++) {
+        xpd_member_t *member = xpd_member_at(group, seat);
+        uint32_t r = member->rank;
+        xpd_status_t status = xpd_gpu_find(&member->uuid, &member->gpu);
+        if (status != XPD_OK)
+            return xpd_fail(status, "the daemon cannot use rank %u's GPU: %s", r, xpd_last_error());
+        if (member->vacant)
+            continue;
+        *all_mps = *all_mps && member->mps && member->gpu->mps;
+        uint32_t sharers = 1;
+        for (uint32_t other = 0; other < group->locals; other++) {
+            const xpd_member_t *neighbour = xpd_member_at(group, other);
+            char uuid[XPD_UUID_TEXT];
+            sharers += other != seat && !neighbour->vacant &&
+                       xpd_uuid_equal(&member->uuid, &neighbour->uuid);
+            if (!group->windows_reason[0] && !reaches(member, neighbour))
+                snprintf(group->windows_reason, sizeof group->windows_reason,
+                         "rank %u cannot map rank %u's GPU, %s", r, neighbour->rank,
+                         xpd_uuid_text(&neighbour->uuid, uuid));
+        }
+        /* With more, waiting kernels could fill the GPU and shut out the one they wait for. */
+        uint32_t share = (uint32_t)member->gpu->sms / sharers;
+        if (share == 0)
+            return xpd_fail(XPD_ERR_INVALID, "%u ranks share a GPU that has only %d SMs", sharers,
+                            member->gpu->sms);
+        member->sms = member->sms ? xpd_min(member->sms, share) : share;
+    }
+    return XPD_OK;
+}
+
+xpd_status_t xpd_group_choose(xpd_group_state_t *group)
+{
+    if (group->executor == XPD_EXECUTOR_AUTO)
+        group->executor = group->shape.executor;
+    if (group->shape.device == XPD_DEVICE_CPU)
+        return XPD_OK;
+    if (xpd_settings.gpu_windows == XPD_WINDOWS_HOST)
+        strcpy(group->windows_reason, "the daemon runs with --gpu-windows host");
+    bool all_mps = true;
+    XPD_TRY(survey_gpus(group, &all_mps));
+    if (group->executor == XPD_EXECUTOR_AUTO)
+        group->executor = all_mps ? XPD_EXECUTOR_DAEMON : XPD_EXECUTOR_INLINE;
+    if (!group->resumed)
+        return XPD_OK;
+    group->executor =
+        group->ticket.executor == XPD_EXECUTOR_INLINE ? XPD_EXECUTOR_INLINE : XPD_EXECUTOR_DAEMON;
+    if (!group->ticket.host_windows)
+        group->windows_reason[0] = '\0';
+    else if (!group->windows_reason[0])
+        strcpy(group->windows_reason, "an earlier daemon put them there");
+    return XPD_OK;
+}
