@@ -47,7 +47,7 @@ static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_sta
 /* Whether ranks that give its name are for its next generation. */
 static bool may_readmit(const xpd_group_state_t *group)
 {
-    return xpd_masks(&group->shape) && (group->stage == XPD_STAGE_RUNNING || group->resumed);
+    return xpd_masks(&group->shape) && xpd_group_has_run(group);
 }
 
 /* A group that has ended gives up its name. */

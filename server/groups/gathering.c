@@ -19,6 +19,11 @@ typedef struct {
     char cause[XPD_MESSAGE_BYTES];
 } survey_t;
 
+static const xpd_shape_t *shape_of(const Expertd__V1__Share *share)
+{
+    return (const xpd_shape_t *)share->shape;
+}
+
 static void note_ending(survey_t *survey, uint64_t share, xpd_status_t status, const char *cause)
 {
     if (survey->ending)
@@ -60,7 +65,7 @@ static void note_rival(xpd_group_state_t *group, survey_t *survey, const Expertd
     survey->rival_key = share->key;
     survey->rival_ranks += (uint32_t)share->n_ranks;
     /* With any of its shares missing or ended, it is about to give up the name. */
-    uint32_t ranks = ((const xpd_shape_t *)share->shape)->ranks;
+    uint32_t ranks = shape_of(share)->ranks;
     for (uint32_t r = 0; survey->rival_ranks == ranks && r < group->shape.ranks; r++)
         refuse(&group->members[r], r < ranks ? "a process on another node is that rank"
                                              : "it is full, with fewer ranks");
@@ -100,13 +105,13 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
     if (share->status || share->empty || share->n_ranks == 0)
         return;
     if (share->stage != EXPERTD__V1__SHARE__STAGE__GATHERING && !includes(share, ours)) {
-        if (fresh && !xpd_masks((const xpd_shape_t *)share->shape)) /* Or it may readmit. */
+        if (fresh && !xpd_masks(shape_of(share))) /* Or it may readmit. */
             note_rival(group, survey, share);
         return;
     }
     if (clashes(group, share, fresh))
         return;
-    if (xpd_group_compare(group, share->ranks[0], (const xpd_shape_t *)share->shape,
+    if (xpd_group_compare(group, share->ranks[0], shape_of(share),
                           share->n_placement ? share->placement : NULL) != XPD_OK) {
         if (fresh)
             note_ending(survey, share->id, XPD_ERR_MISMATCH, xpd_last_error());
@@ -123,7 +128,7 @@ static void recall(xpd_group_state_t *group, const Expertd__V1__Share *share, co
 {
     if (!share->n_told || strcmp(share->name, group->name) != 0 || !has_our_digest(group, share))
         return;
-    if (group->share->message.ranks[0] < ((const xpd_shape_t *)share->shape)->ranks)
+    if (group->share->message.ranks[0] < shape_of(share)->ranks)
         *cause = share->cause;
     for (size_t i = 0; i < share->n_told; i++)
         if (share->told[i] < group->shape.ranks)

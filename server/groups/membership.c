@@ -6,6 +6,7 @@
 #include "server/peers/contacts.h"
 #include "server/settings.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -179,6 +180,11 @@ static bool has_groups(const xpd_peer_t *peer)
     return false;
 }
 
+static bool has_successor(const xpd_peer_t *peer, int64_t now)
+{
+    return peer->superseded || xpd_peer_has_successor(peer, xpd_table.peers, now);
+}
+
 void xpd_membership_tick(void)
 {
     static int64_t last;
@@ -189,17 +195,16 @@ void xpd_membership_tick(void)
     for (xpd_peer_t **link = &xpd_table.peers, *peer; (peer = *link);) {
         if (was_paused)
             peer->silent_since = now;
-        bool succeeded = peer->superseded || xpd_peer_has_successor(peer, xpd_table.peers, now);
-        if (now - peer->silent_since < grace && !(succeeded && !has_groups(peer))) {
-            link = &peer->next;
-            continue;
-        }
-        if (now - peer->silent_since < grace)
-            strcpy(peer->fate, "was replaced");
-        else
+        if (now - peer->silent_since >= grace) {
             snprintf(peer->fate, sizeof peer->fate, "has been silent for %g s",
                      (double)grace / XPD_SECOND);
-        lose_peer(link);
+            lose_peer(link);
+        } else if (has_successor(peer, now) && !has_groups(peer)) {
+            strcpy(peer->fate, "was replaced");
+            lose_peer(link);
+        } else {
+            link = &peer->next;
+        }
     }
     update_groups(); /* Some may have been waiting for a successor. */
     xpd_shares_expire(false);
@@ -228,7 +233,7 @@ void xpd_membership_leave(void)
     pthread_mutex_lock(&xpd_table.lock);
     stopping = true;
     for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
-        group->bequeathed = !group->ended && (group->stage == XPD_STAGE_RUNNING || group->resumed);
+        group->bequeathed = !group->ended && xpd_group_has_run(group);
         if (group->bequeathed)
             xpd_event(XPD_EVENT_GROUP_ENDED, group->name,
                       "group \"%s\" is left to this daemon's successor", group->name);

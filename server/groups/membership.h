@@ -24,8 +24,7 @@ bool xpd_membership_depends_on(uint64_t daemon);
 /* Calls `visit` on each peer, under the lock. */
 void xpd_membership_visit(void (*visit)(const xpd_peer_t *, void *), void *context);
 
-/* From now on, peers are told that this daemon is stopping, and running groups are left as they
- * are. */
+/* Tells peers from now on that this daemon stops. Running groups are left as they are. */
 void xpd_membership_leave(void);
 /* Frees what is left once every group has gone. */
 void xpd_membership_clear(void);

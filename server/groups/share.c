@@ -7,11 +7,14 @@
 
 /* Long enough for ranks that start together, and over before a job is started again. */
 #define LINGER_NS (10 * XPD_SECOND)
+/* A peer that was given up on may come back, and should then learn why. */
+#define KEPT_NS (60 * XPD_SECOND)
 
 xpd_status_t xpd_share_create(xpd_group_state_t *group)
 {
     size_t ranks = group->shape.ranks;
-    xpd_share_t *share = calloc(1, sizeof *share + (7 * ranks + 3) * sizeof *share->lists);
+    size_t list_bytes = (5 * ranks + 2) * sizeof(uint64_t) + 3 * ranks * sizeof(uint32_t);
+    xpd_share_t *share = calloc(1, sizeof *share + list_bytes);
     if (!share)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %zu ranks", ranks);
     memcpy(share->name, group->name, sizeof share->name);
@@ -128,8 +131,7 @@ static bool all_have_heard(const xpd_share_t *share)
 
 void xpd_shares_expire(bool all)
 {
-    /* A peer that was given up on may come back, and should then learn why. */
-    const int64_t now = xpd_now_ns(), kept_ns = xpd_self.daemon ? 60 * XPD_SECOND : 0;
+    const int64_t now = xpd_now_ns(), kept_ns = xpd_self.daemon ? KEPT_NS : 0;
     for (xpd_share_t **link = &xpd_table.shares, *share; (share = *link);) {
         if (share->message.n_told && share->linger_until <= now) {
             share->message.n_told = 0;

@@ -24,14 +24,9 @@ void xpd_node_take_rails(xpd_group_state_t *group, const xpd_node_t *node, const
             share->rails[i] % (uint32_t)peer->card->n_rails;
 }
 
-static bool can_go_on(const xpd_group_state_t *group)
-{
-    return group->stage == XPD_STAGE_RUNNING || group->resumed;
-}
-
 bool xpd_node_may_return(const xpd_group_state_t *group, const xpd_node_t *node)
 {
-    return can_go_on(group) && !group->ended &&
+    return xpd_group_has_run(group) && !group->ended &&
            xpd_now_ns() - node->peer->silent_since < xpd_settings.grace_ns;
 }
 
@@ -53,7 +48,7 @@ static void adopt(xpd_group_state_t *group, xpd_node_t *node, xpd_peer_t *peer,
 
 void xpd_node_seek_successor(xpd_group_state_t *group, xpd_node_t *node)
 {
-    if (node->finished || !can_go_on(group) || group->stage < XPD_STAGE_MAPPING)
+    if (node->finished || !xpd_group_has_run(group) || group->stage < XPD_STAGE_MAPPING)
         return;
     /* Of two daemons with the node's share, the one that was heard last is the one alive. */
     for (xpd_peer_t *peer = xpd_table.peers; peer && peer != node->peer; peer = peer->next) {

@@ -5,6 +5,7 @@
 #include "server/log.h"
 #include "server/timing/timing.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 

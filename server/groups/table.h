@@ -40,6 +40,12 @@ static inline bool xpd_group_masks(const xpd_group_state_t *group)
     return xpd_masks(&group->shape) && group->stage == XPD_STAGE_RUNNING;
 }
 
+/* Whether its ranks have begun their work, under this daemon or an earlier one. */
+static inline bool xpd_group_has_run(const xpd_group_state_t *group)
+{
+    return group->stage == XPD_STAGE_RUNNING || group->resumed;
+}
+
 /* table.c */
 void xpd_group_wake(const xpd_group_state_t *group);
 /* Ends the group, and every wait in it from epoch `from` on. The first cause stays. */
