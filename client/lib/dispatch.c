@@ -59,7 +59,7 @@ static xpd_status_t read_output(const xpd_dispatch_out_t *out, xpd_job_t *job)
     return XPD_OK;
 }
 
-/* Publishes, and with `out` also collects. */
+/* Publishes, and without `operation` also collects into `out`. */
 static xpd_status_t dispatch(xpd_group_t *group, const xpd_dispatch_in_t *in,
                              const xpd_dispatch_out_t *out, void *stream, xpd_handle_t *handle,
                              xpd_operation_t *operation)

@@ -71,11 +71,6 @@ static void sort_moves(uint32_t ranks, side_t *side)
             .offset = (uint64_t)t->data, .bytes = (uint32_t)t->bytes, .peer = (uint32_t)t->peer};
 }
 
-static uint64_t staged_bytes(uint64_t bytes)
-{
-    return xpd_round_up(bytes, 16);
-}
-
 static void list_moves(const xpd_group_t *group, side_t *side)
 {
     const xpd_shape_t *shape = &group->extents.shape;
@@ -92,7 +87,7 @@ static void list_moves(const xpd_group_t *group, side_t *side)
         move->first_page = side->pages;
         side->pages += xpd_ceil_div(move->bytes, XPD_PAGE);
         move->offset = side->staged || !move->bytes ? packed : move->offset - side->base;
-        packed += side->staged ? staged_bytes(move->bytes) : 0;
+        packed += side->staged ? xpd_round_up(move->bytes, 16) : 0;
     }
     side->bytes = side->staged ? packed : side->bytes;
 }
@@ -107,6 +102,11 @@ static xpd_status_t grow_table(xpd_group_t *group, size_t count)
     group->moves = moves;
     group->move_room = 2 * count;
     return XPD_OK;
+}
+
+static uint64_t staged_bytes(const side_t *side)
+{
+    return side->staged ? side->bytes : 0;
 }
 
 /* Copies a staged side's arrays in or out. */
@@ -132,7 +132,7 @@ static xpd_status_t run(xpd_turn_t *turn, side_t *sends, side_t *receives, char 
     if (sends->staged)
         sends->base = next;
     if (receives->staged)
-        receives->base = next + (sends->staged ? sends->bytes : 0);
+        receives->base = next + staged_bytes(sends);
     if (group->gpu)
         XPD_TRY(
             xpd_launcher_write(&group->launcher, memory, group->moves, table_bytes, turn->stream));
@@ -163,8 +163,8 @@ static xpd_status_t exchange(xpd_turn_t *turn, side_t *sends, side_t *receives)
     list_moves(group, receives);
 
     size_t table_bytes = count * sizeof *group->moves;
-    uint64_t bytes = xpd_round_up(table_bytes, XPD_STAGING_ALIGNMENT) +
-                     (sends->staged ? sends->bytes : 0) + (receives->staged ? receives->bytes : 0);
+    uint64_t bytes = xpd_round_up(table_bytes, XPD_STAGING_ALIGNMENT) + staged_bytes(sends) +
+                     staged_bytes(receives);
     xpd_staging_t *staging;
     XPD_TRY(xpd_staging_take(group, turn->stream, bytes, &staging));
     xpd_status_t status = run(turn, sends, receives, staging->memory, table_bytes);

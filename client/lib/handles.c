@@ -10,7 +10,6 @@
 
 #include <inttypes.h>
 
-#define INDEX_BITS 16
 #define MANY_CAPTURES UINT64_MAX
 
 xpd_status_t xpd_handles_grow(xpd_group_t *group)
@@ -60,7 +59,7 @@ xpd_handle_t xpd_handle_use(xpd_group_t *group, xpd_handle_record_t *handle, uin
     handle->capture = taken || handle->capture == capture ? capture : MANY_CAPTURES;
     handle->last_use = ++group->clocks[capture != 0];
     if (taken)
-        handle->id = xpd_unique() << INDEX_BITS | (uint64_t)(handle - group->handles);
+        handle->id = xpd_unique() * XPD_MAX_HANDLES + (uint64_t)(handle - group->handles);
     return handle->id;
 }
 

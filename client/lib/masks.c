@@ -29,8 +29,8 @@ xpd_status_t xpd_masked(xpd_group_t *group, int32_t *masked)
 static xpd_status_t ask_mask(xpd_group_t *group, void *request)
 {
     xpd_message_t reply;
-    xpd_tell(group, XPD_MESSAGE_MASK, request,
-             sizeof(xpd_region_t)); /* The reply tells if it failed. */
+    /* The reply tells if it failed. */
+    xpd_tell(group, XPD_MESSAGE_MASK, request, sizeof(xpd_region_t));
     return xpd_hear(group, XPD_MESSAGE_MASK, &reply);
 }
 

@@ -63,16 +63,21 @@ static xpd_status_t follow_handle(const xpd_group_t *group, const xpd_handle_rec
     return XPD_OK;
 }
 
+static uint64_t count_published(const xpd_group_t *group)
+{
+    return group->clocks[0] + group->clocks[1];
+}
+
 static uint32_t next_ticket(const xpd_group_t *group)
 {
-    return (uint32_t)((group->clocks[0] + group->clocks[1]) % group->extents.shape.depth);
+    return (uint32_t)(count_published(group) % group->extents.shape.depth);
 }
 
 /* Refuses a call if any of its operations needs the slot of one that is not collected. */
 static xpd_status_t check_depth(const xpd_group_t *group, uint64_t operations)
 {
     uint32_t depth = group->extents.shape.depth;
-    uint64_t published = group->clocks[0] + group->clocks[1];
+    uint64_t published = count_published(group);
     for (uint64_t i = 0; i < operations && i < depth; i++) {
         if (!group->pending[(published + i) % depth].id)
             continue;

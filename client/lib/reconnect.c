@@ -21,6 +21,11 @@ static bool is_pointless(const xpd_group_t *group)
     return group->said_goodbye || xpd_acquire(&group->control->failure.status);
 }
 
+static bool send_region(int socket, const xpd_region_t *region, int fd)
+{
+    return xpd_send(socket, XPD_MESSAGE_REGION, region, sizeof *region, fd) == XPD_OK;
+}
+
 static void hand_back(xpd_group_t *group, int socket, int64_t deadline, bool *handed)
 {
     xpd_join_t *request = &group->request;
@@ -31,15 +36,12 @@ static void hand_back(xpd_group_t *group, int socket, int64_t deadline, bool *ha
         request->regions += handed[i] = group->buffers[i].bytes > 0;
     /* If a send fails, the reply says why. */
     bool sent = xpd_send(socket, XPD_MESSAGE_JOIN, request, sizeof *request, -1) == XPD_OK;
-    for (const xpd_kept_t *kept = group->regions.kept;
-         sent && kept < group->regions.kept + group->regions.kept_count; kept++)
-        sent = xpd_send(socket, XPD_MESSAGE_REGION, &kept->region, sizeof kept->region, kept->fd) ==
-               XPD_OK;
+    for (uint32_t i = 0; sent && i < group->regions.kept_count; i++)
+        sent = send_region(socket, &group->regions.kept[i].region, group->regions.kept[i].fd);
     for (uint32_t i = 0; sent && i < group->buffer_count; i++) {
         const xpd_region_t region = {XPD_ROLE_BUFFER, .index = i + 1,
                                      .bytes = group->buffers[i].bytes};
-        sent = !handed[i] || xpd_send(socket, XPD_MESSAGE_REGION, &region, sizeof region,
-                                      group->buffers[i].fd) == XPD_OK;
+        sent = !handed[i] || send_region(socket, &region, group->buffers[i].fd);
     }
     pthread_mutex_unlock(&group->descriptor_lock);
     if (!sent)
@@ -155,8 +157,8 @@ xpd_status_t xpd_request(xpd_group_t *group, xpd_status_t (*ask)(xpd_group_t *, 
     for (;;) {
         pthread_mutex_lock(&group->request_lock);
         uint32_t reconnections = group->reconnections;
-        xpd_status_t status =
-            xpd_failure(group); /* An interrupted request leaves its reply behind. */
+        /* An interrupted request leaves its reply behind. */
+        xpd_status_t status = xpd_failure(group);
         if (status == XPD_OK)
             status = group->away ? XPD_ERR_DAEMON_LOST : ask(group, context);
         pthread_mutex_unlock(&group->request_lock);
