@@ -99,6 +99,35 @@ static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
         copy_token(runner, job, source, index, whence);
 }
 
+static void collect_first_round(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    uint32_t index = 0;
+    memset(runner->by_expert, 0, view->local_experts * sizeof *runner->by_expert);
+    for (uint32_t source = 0; source < view->shape.ranks; source++) {
+        if (source == view->rank)
+            xpd_handle_head(job)->own_first = index;
+        for (uint32_t number = 0; number < runner->tokens[source]; number++)
+            collect_token(runner, job, source, number, index++);
+        add_counts(runner, source);
+        uint32_t seat = xpd_seat(view, source);
+        if (!xpd_is_remote(view, seat))
+            continue;
+        uint32_t tokens = runner->tokens[source];
+        *xpd_owed(view, job, seat) = (xpd_owed_t){
+            tokens, tokens ? xpd_inbox_from(view, runner->slot, source)->label.choices : 0};
+    }
+    xpd_handle_head(job)->received = index;
+    xpd_columns_end(&runner->columns);
+    xpd_stream_end();
+
+    if (job->layout != XPD_LAYOUT_BY_TOKEN)
+        return;
+    uint64_t top_k = view->shape.top_k;
+    for (uint64_t i = index * top_k; i < job->capacity * top_k; i++)
+        xpd_output_choice(job, i, -1, 0);
+}
+
 static void collect_later_round(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
@@ -131,29 +160,5 @@ void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
                                         XPD_FAULT_CAPACITY,
                                         runner->epoch,
                                         {needed, job->capacity, job->layout}};
-
-    uint32_t index = 0;
-    memset(runner->by_expert, 0, view->local_experts * sizeof *runner->by_expert);
-    for (uint32_t source = 0; source < view->shape.ranks; source++) {
-        if (source == view->rank)
-            xpd_handle_head(job)->own_first = index;
-        for (uint32_t number = 0; number < runner->tokens[source]; number++)
-            collect_token(runner, job, source, number, index++);
-        add_counts(runner, source);
-        uint32_t seat = xpd_seat(view, source);
-        if (!xpd_is_remote(view, seat))
-            continue;
-        uint32_t tokens = runner->tokens[source];
-        *xpd_owed(view, job, seat) = (xpd_owed_t){
-            tokens, tokens ? xpd_inbox_from(view, runner->slot, source)->label.choices : 0};
-    }
-    xpd_handle_head(job)->received = index;
-    xpd_columns_end(&runner->columns);
-    xpd_stream_end();
-
-    if (job->layout != XPD_LAYOUT_BY_TOKEN)
-        return;
-    uint64_t top_k = view->shape.top_k;
-    for (uint64_t i = index * top_k; i < job->capacity * top_k; i++)
-        xpd_output_choice(job, i, -1, 0);
+    collect_first_round(runner, job);
 }
