@@ -13,6 +13,10 @@ from ._errors import InvalidError
 INT32_MAX = 2**31 - 1
 
 
+def wrong_type(name: str, value: object, wanted: str) -> InvalidError:
+    return InvalidError(f"{name} is a {type(value).__name__}, but must be {wanted}")
+
+
 def integer(name: str, value: Any, low: int = -INT32_MAX, high: int = INT32_MAX) -> int:
     try:
         if isinstance(value, bool):

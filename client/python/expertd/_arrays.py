@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from . import _dtypes
+from ._arguments import wrong_type
 from ._device import Device, import_torch
 from ._errors import InvalidError, NoMemoryError
 
@@ -39,8 +40,7 @@ def require_on(name: str, array: Array, device: Device) -> None:
         if array.layout != sys.modules["torch"].strided or array.is_nested:
             raise InvalidError(f"{name} is a sparse or nested tensor, but must be dense")
     else:
-        kind = type(array).__name__
-        raise InvalidError(f"{name} is a {kind}, but must be a NumPy array or a torch tensor")
+        raise wrong_type(name, array, "a NumPy array or a torch tensor")
     if where != device.name:
         raise InvalidError(f"{name} is on {where}, but the group is on {device.name}")
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ._arguments import wrong_type
 from ._arrays import Array
 from ._context import Context
 from ._errors import InvalidError
@@ -76,8 +77,7 @@ class Batch:
 
 def unpack(name: str, batch: object, context: Context) -> tuple[Routing, Arrangement]:
     if not isinstance(batch, Batch):
-        kind = type(batch).__name__
-        raise InvalidError(f"{name} is a {kind}, but must be the Batch from a dispatch")
+        raise wrong_type(name, batch, "the Batch from a dispatch")
     routing = batch._routing
     if routing is None:
         raise InvalidError(f"{name} has been released")

@@ -24,7 +24,7 @@ _FORMATS = {
 _SCALE_ORDERS = {"row_major": _native.SCALES_ROW_MAJOR, "column_major": _native.SCALES_COLUMN_MAJOR}
 _ID_TYPES = {"int32": _native.INT32, "int64": _native.INT64}
 _QUANTISED_BLOCK = 128
-_MAX_ALIGNMENT = 65536  # XPD_MAX_ALIGNMENT
+MAX_ALIGNMENT = 65536  # XPD_MAX_ALIGNMENT
 
 
 class Dispatch:
@@ -117,7 +117,7 @@ class Dispatch:
         _arguments.choice("layout", self._layout, _LAYOUTS)
         # The library would refuse a bad output only at the collect, when the rows have been sent.
         alignment = 1 if alignment is None else alignment
-        self._alignment = _arguments.integer("alignment", alignment, 1, _MAX_ALIGNMENT)
+        self._alignment = _arguments.integer("alignment", alignment, 1, MAX_ALIGNMENT)
         if self._alignment > 1 and self._layout != "by_expert":
             raise InvalidError(f"alignment is only for the by_expert layout, not {self._layout}")
         self._scale_order = _arguments.choice("scale_order", scale_order, _SCALE_ORDERS)
@@ -147,7 +147,7 @@ class Dispatch:
             return tokens.value
         if self._layout == "by_expert_padded":
             return int(max(counts, default=0))
-        total = sum(-(-count // self._alignment) for count in counts) * self._alignment
+        total = sum(_arrays.round_up(count, self._alignment) for count in counts)
         return _arguments.integer("the capacity that this alignment needs", total, 0)
 
     def size_exactly(self, at_least: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._arguments import integer, integers
+from .._arguments import integer, integers, wrong_type
 from .._errors import InvalidError
 from . import _inputs, _routing, _sizes
 from ._groups import Groups
@@ -365,5 +365,5 @@ def _sms_of(config: object) -> int:
     if config is None:
         return Buffer.num_sms
     if not isinstance(config, Config):
-        raise InvalidError(f"config is a {type(config).__name__}, but must be a Config")
+        raise wrong_type("config", config, "a Config")
     return config._sms

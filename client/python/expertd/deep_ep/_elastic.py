@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arrays import round_up
 from .._batch import Batch
 from . import _transfer
 from ._ep_handle import EPHandle
@@ -56,7 +57,7 @@ class Elastic:
         capacity, local = group.ranks * max_tokens, len(group.local_experts)
         if expand:
             worst = capacity * min(group.top_k, local) + (alignment - 1) * local
-            (capacity,) = _transfer.align([worst], alignment)
+            capacity = round_up(worst, alignment)
         batch, counts = _transfer.dispatch(
             group,
             rows,
@@ -106,5 +107,5 @@ def zero_gaps(handle: EPHandle, *tensors: Tensor | None) -> None:
 
 def column_major(scales: Tensor) -> Tensor:
     """Each column starts at a multiple of 16 bytes, as TMA needs."""
-    (stride,) = _transfer.align([len(scales)], 4)
+    stride = round_up(len(scales), 4)
     return scales.new_empty((scales.shape[1], stride)).T[: len(scales)].copy_(scales)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import integer
-from .._dispatch import _MAX_ALIGNMENT
+from .._arguments import integer, wrong_type
+from .._dispatch import MAX_ALIGNMENT
 from .._errors import InvalidError
 from . import _elastic, _inputs, _sizes, _transfer
 from ._elastic import Elastic
@@ -157,7 +157,7 @@ class ElasticBuffer:
 
     def _check_handle(self, handle: object) -> None:
         if not isinstance(handle, EPHandle):
-            raise InvalidError(f"handle is a {type(handle).__name__}, but must be an EPHandle")
+            raise wrong_type("handle", handle, "an EPHandle")
         handle._route.require_of(self._groups)
 
     def _run(
@@ -203,7 +203,7 @@ class ElasticBuffer:
             most = self.num_max_tokens_per_rank if most is None else most
             most = integer(_MAX_TOKENS, most, 1, _inputs.MAX_TOKENS)
             alignment = 1 if alignment is None else alignment
-            alignment = integer("expert_alignment", alignment, 1, _MAX_ALIGNMENT)
+            alignment = integer("expert_alignment", alignment, 1, MAX_ALIGNMENT)
         else:
             self._check_handle(handle)
             if topk_idx is not None or do_cpu_sync:

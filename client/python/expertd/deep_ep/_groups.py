@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._arguments import wrong_type
 from .._device import Device
 from .._errors import Error, InvalidError, MismatchError, NoMemoryError, UnsupportedError
 from .._group import Group
@@ -26,8 +27,7 @@ def rank_and_size(group: Any, comm: Any = None) -> tuple[int, int]:
         return group.rank(), group.size()
     if group is None and hasattr(comm, "allgather"):
         return comm.Get_rank(), comm.Get_size()
-    kind = type(group).__name__
-    raise InvalidError(f"group is a {kind}, but must be a ProcessGroup, or None beside an MPI comm")
+    raise wrong_type("group", group, "a ProcessGroup, or None beside an MPI comm")
 
 
 def _gather(group: Any, comm: Any, value: Any) -> list[Any]:

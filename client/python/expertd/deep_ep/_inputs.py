@@ -23,6 +23,7 @@ FLAGS: Kind = (torch.bool,), ()
 
 # As in expertd.h, so that a refusal can use the names of DeepEP's arguments.
 MAX_EXPERTS, MAX_TOP_K, MAX_HIDDEN, MAX_TOKENS, MAX_RANKS = 4096, 32, 32768, 65536, 1024
+NODE_RANKS = 8  # What DeepEP's interface takes a node to hold, wherever the ranks are.
 
 
 def refuse(call: str, keywords: dict[str, Any]) -> NoReturn:
@@ -31,7 +32,7 @@ def refuse(call: str, keywords: dict[str, Any]) -> NoReturn:
 
 def _require(name: str, tensor: Any, dtypes: tuple[Any, ...], shape: Shape) -> None:
     if not isinstance(tensor, Tensor):
-        raise InvalidError(f"{name} is a {type(tensor).__name__}, but must be a torch tensor")
+        raise _arguments.wrong_type(name, tensor, "a torch tensor")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
         raise InvalidError(f"{name} is a sparse, nested or meta tensor, but must be dense")
     if tensor.dtype not in dtypes:

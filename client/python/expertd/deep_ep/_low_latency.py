@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._arguments import wrong_type
 from .._arrays import overlap
 from .._errors import InvalidError
 from .._group import Group
@@ -274,8 +275,7 @@ def _point(
 
 def mode_of(handle: object, groups: Groups) -> LowLatency:
     if type(handle) is not LowLatencyHandle:
-        kind = type(handle).__name__
-        raise InvalidError(f"handle is a {kind}, but must be from low_latency_dispatch()")
+        raise wrong_type("handle", handle, "from low_latency_dispatch()")
     if handle._mode.groups is not groups:
         raise InvalidError("handle comes from another buffer")
     return handle._mode

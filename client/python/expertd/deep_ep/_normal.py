@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments import wrong_type
 from .._batch import Batch
 from .._errors import InvalidError
 from .._group import Group
@@ -59,7 +60,7 @@ class Normal:
 
     def route_of(self, handle: object) -> Route:
         if not isinstance(handle, NormalHandle):
-            raise InvalidError(f"handle is a {type(handle).__name__}, but must be from dispatch()")
+            raise wrong_type("handle", handle, "from dispatch()")
         handle._route.require_of(self._groups)
         return handle._route
 
@@ -119,7 +120,7 @@ class Normal:
 
 def _matrix(group: Group, batch: Batch) -> Tensor | None:
     """A handle's field that needs every rank, so it cannot wait until it is read."""
-    if group.ranks > 8:
+    if group.ranks > _inputs.NODE_RANKS:
         return None
     matrix = batch.source_counts.new_zeros((group.ranks, group.ranks), dtype=torch.float32)
     matrix[:, group.rank] = batch.source_counts

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._errors import UnsupportedError
-from ._inputs import MAX_TOP_K
+from ._inputs import MAX_TOP_K, NODE_RANKS
 
 
 def _bins(ids: Tensor, experts: int) -> Tensor:
@@ -24,16 +24,16 @@ def in_rank(ids: Tensor, experts: int, ranks: int) -> Tensor:
 
 
 def layout(ids: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-    """Tokens by rank, by node of 8 ranks and by expert, and the flags. The host never waits."""
+    """Tokens by rank, by node and by expert, and the flags. The host never waits."""
     flags = in_rank(ids, experts, ranks).contiguous()
     bins = _bins(ids, experts).flatten()
     ones = bins.new_ones(1, dtype=torch.int32).expand(len(bins))
     by_expert = ones.new_zeros(experts + 1).scatter_add_(0, bins, ones)[:experts]
     by_node = None
-    if ranks > 8:
-        nodes = -(-ranks // 8)
-        whole = torch.nn.functional.pad(flags, (0, 8 * nodes - ranks))
-        by_node = whole.view(len(ids), nodes, 8).any(2).sum(0, dtype=torch.int32)
+    if ranks > NODE_RANKS:
+        nodes = -(-ranks // NODE_RANKS)
+        whole = torch.nn.functional.pad(flags, (0, NODE_RANKS * nodes - ranks))
+        by_node = whole.view(len(ids), nodes, NODE_RANKS).any(2).sum(0, dtype=torch.int32)
     return flags.sum(0, dtype=torch.int32), by_node, by_expert, flags
 
 

@@ -6,13 +6,12 @@ from typing import Any
 from .._arguments import integer
 from .._arrays import round_up
 from .._join import group_bytes
-from ._inputs import MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, MAX_TOKENS, MAX_TOP_K
+from ._inputs import MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, MAX_TOKENS, MAX_TOP_K, NODE_RANKS
 
 EXCHANGE_BYTES = 4 * MAX_EXPERTS  # An all-reduce of counts is the most that the facade needs.
 
 # What a hint assumes where its arguments are silent. More than that costs rounds.
 _TOP_K = 8
-_NODE_RANKS = 8
 _ROUND_ROWS = 8192  # To all ranks together.
 _TOKENS, _ALL_TOKENS = 16384, 1 << 19
 _HINT_STEP = 128
@@ -20,7 +19,7 @@ _HINT_STEP = 128
 
 def _bytes(ranks: int, **shape: Any) -> int:
     """On a GPU, which takes no less than the CPU."""
-    defaults: dict[str, Any] = {"device": "cuda", "node_ranks": min(ranks, _NODE_RANKS)}
+    defaults: dict[str, Any] = {"device": "cuda", "node_ranks": min(ranks, NODE_RANKS)}
     return group_bytes(ranks=ranks, exchange_bytes=EXCHANGE_BYTES, **defaults | shape)
 
 
@@ -88,7 +87,7 @@ class Config:
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """Room for the mirrors of other nodes' rows. 0 for up to 8 ranks."""
         mirrors = round_up(self._round_bytes(hidden_bytes), _HINT_STEP)
-        return mirrors if integer("num_ranks", num_ranks, 1, MAX_RANKS) > _NODE_RANKS else 0
+        return mirrors if integer("num_ranks", num_ranks, 1, MAX_RANKS) > NODE_RANKS else 0
 
     @staticmethod
     def _round_bytes(hidden_bytes: int) -> int:

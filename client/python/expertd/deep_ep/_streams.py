@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from .._arguments import wrong_type
 from .._device import Device
-from .._errors import InvalidError
 from .utils import EventHandle, EventOverlap
 
 T = TypeVar("T")
@@ -25,8 +25,7 @@ def _tensors_in(value: object) -> Iterator[Any]:
 def _take_event(name: str, event: object) -> EventHandle | None:
     handle = event.event if isinstance(event, EventOverlap) else event
     if handle is not None and not isinstance(handle, EventHandle):
-        kind = type(handle).__name__
-        raise InvalidError(f"{name} is a {kind}, but must be an EventOverlap or an EventHandle")
+        raise wrong_type(name, handle, "an EventOverlap or an EventHandle")
     return handle
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._arguments import wrong_type
 from .._errors import InvalidError
 from .._group import Group, Layout
 from . import _operations
@@ -33,7 +34,7 @@ class Batch:
 
 def _require(name: str, value: object, kind: type, wanted: str) -> None:
     if not isinstance(value, kind) or isinstance(value, bool):
-        raise InvalidError(f"{name} is a {type(value).__name__}, but must be {wanted}")
+        raise wrong_type(name, value, wanted)
 
 
 def _widen(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
