@@ -1,6 +1,7 @@
 """`import deep_ep` finds the facade only when asked to, and then in worker processes too."""
 
 import os
+import signal
 import subprocess
 import sys
 from importlib.machinery import PathFinder
@@ -61,6 +62,12 @@ def test_the_workers_of_a_command_import_it_without_a_daemon(real):
     assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
 
 
+def test_a_command_dies_of_a_broken_pipe_as_it_would_from_a_shell():
+    command = [sys.executable, "-m", "expertd.deep_ep", "sh", "-c", "kill -PIPE $$"]
+    assert subprocess.run(command).returncode == -signal.SIGPIPE
+
+
 def test_a_missing_command_is_named(real, tmp_path, capsys):
     assert main([]) == 2 and "Usage" in capsys.readouterr().err
     assert main([str(tmp_path / "absent")]) == 127 and "absent" in capsys.readouterr().err
+    assert signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN

@@ -24,12 +24,20 @@ def find(name: str) -> str:
     return program
 
 
-def _become(name: str) -> NoReturn:
+def execute(program: str | Path, arguments: list[str]) -> NoReturn:
+    """Replaces this process, or raises OSError and leaves it as it was."""
     # Python ignores these, and the program would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    handlers = {n: signal.signal(n, signal.SIG_DFL) for n in (signal.SIGPIPE, signal.SIGXFSZ)}
     try:
-        os.execv(_PACKAGED / name, [name, *sys.argv[1:]])
+        os.execvp(program, arguments)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _become(name: str) -> NoReturn:
+    try:
+        execute(_PACKAGED / name, [name, *sys.argv[1:]])
     except OSError as error:
         sys.exit(f"cannot run {_PACKAGED / name}: {error.strerror}")
 

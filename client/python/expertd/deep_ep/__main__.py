@@ -5,9 +5,9 @@ Runs a command in which `import deep_ep` gives expertd.deep_ep, also in its work
 With --path, prints the folder that does this when it comes first in PYTHONPATH.
 """
 
-import os
 import sys
 
+from .._programs import execute
 from ._opt_in import FOLDER, install
 
 
@@ -23,7 +23,7 @@ def main(command: list[str]) -> int:
         return 2
     install()
     try:
-        os.execvp(command[0], command)
+        execute(command[0], command)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
