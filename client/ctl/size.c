@@ -55,11 +55,8 @@ int xpd_ctl_size(int argc, char **argv)
         {.name = NULL},
     };
     xpd_status_t status = xpd_options_parse(options, argc, argv);
-    if (help) {
-        printf("Usage: expertctl size [FLAGS]\n\n%s\n\n", about);
-        xpd_options_print(options, stdout);
-        return XPD_EXIT_OK;
-    }
+    if (help)
+        return xpd_ctl_help(argv[0], about, options);
     for (const xpd_option_t *option = options; status == XPD_OK && option->value != &node_ranks;
          option++)
         if (*(const int32_t *)option->value == 0)
