@@ -43,6 +43,6 @@ function(xpd_cuda_image name)
   target_sources(xpd_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
 endfunction()
 
+xpd_cuda_image(xpd_general_image)
 xpd_cuda_image(xpd_one_node_image -DXPD_SPANS_NODES=false)
 xpd_cuda_image(xpd_spanning_image -DXPD_SPANS_NODES=true)
-xpd_cuda_image(xpd_general_image)
