@@ -156,7 +156,8 @@ static bool can_run(xpd_schedule_t *schedule, xpd_task_t *task)
         return xpd_node_has_read(group, task->epoch);
     if (!(task->job.phases & XPD_PHASE_PUBLISH))
         return xpd_first_behind(group, task->epoch, false) == XPD_NONE;
-    if (task->epoch != schedule->started + 1)
+    /* A failed rank's stream goes on posting, though its earlier jobs have left it no results. */
+    if (task->epoch != schedule->started + 1 || xpd_acquire(&schedule->control->failure.status))
         return false;
     if (task->epoch <= group->shape.depth)
         return true;

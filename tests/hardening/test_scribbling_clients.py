@@ -14,10 +14,11 @@ import pytest
 from hardening_tools import Bystanders, descriptors
 
 import expertd
-from expertd._native import lib
+from expertd._native import ERR_INTERRUPTED, check, lib
 from harness.collectives import AllReduce, Exchange, ring
 from harness.nodes import CPU
 from harness.pool import until
+from harness.rank import fails
 from harness.reference import Shape
 from harness.targets import LONG
 
@@ -32,6 +33,7 @@ PAGE = {
     "labels": (29568, 30080),
     "marks": (37760, 38784),
 }
+CELL_BYTES, JOB_BYTES = 448, 256
 AREAS = [*PAGE, "handles", "buffers"]
 
 
@@ -159,3 +161,28 @@ def test_flags_far_ahead_on_two_nodes_hold_up_no_shipper(pool):
             time.sleep(0.001)
 
     run_beside_bystanders(pool, 2, [spoil])
+
+
+def test_what_a_rank_posts_after_its_failure_is_not_published(pool):
+    """A GPU's stream does that, and the job's inputs are then undefined."""
+
+    def barrier(me):
+        check(lib.xpd_barrier(me.group.pointer, None))
+
+    def fail_and_post_again(me):
+        ((page, _),) = mapped("control page")
+        first, second = (page + PAGE["ring"][0] + n * CELL_BYTES for n in (1, 2))
+        ctypes.c_uint32.from_address(me.group.info().failure).value = ERR_INTERRUPTED
+        ctypes.memmove(second, first, JOB_BYTES)
+        ctypes.c_uint32.from_address(second + JOB_BYTES).value = 2
+        time.sleep(0.1)
+        me.group.leave()
+
+    def lost(me):
+        with fails("rank_lost", "rank 0"):
+            barrier(me)
+
+    ranks = pool.team(CPU, 2, pool.daemon("--pollers", "hot")).join(Shape(2))
+    ranks.run(barrier)
+    ranks.only(0).run(fail_and_post_again)
+    ranks.only(1).run(lost)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from test_random_programs import pick, random_shape, random_traffic
+from test_restarts import PATIENT
 
 from expertd._native import check, lib
 from harness.arrays import POISON, assert_same_bits
@@ -124,7 +125,7 @@ def test_a_reader_that_dies_after_its_publish_is_not_awaited(pool, target, may_k
 
 
 def test_it_goes_on_through_a_restart(pool, team, may_kill):
-    daemon = pool.daemon()
+    daemon = pool.daemon(*PATIENT)
     ranks = team(3, daemon).join(Shape(3), **AREA)
     ranks.run(dispatch_step)
     waiting = ranks.without(2).start(combine_step)
