@@ -52,7 +52,7 @@ int xpd_rpc_flags_read(xpd_rpc_flags_t *read, const xpd_option_t *own, const cha
 
 int xpd_ctl_run_rpc(const xpd_rpc_command_t *command, int argc, char **argv)
 {
-    xpd_rpc_flags_t read;
+    xpd_rpc_flags_t read = {0};
     int exit_status = xpd_rpc_flags_read(&read, NULL, command->about, argc, argv);
     if (exit_status >= 0)
         return exit_status;

@@ -181,7 +181,7 @@ static xpd_status_t greet(xpd_gate_t *gate, guest_t *guest)
         guest->relay.ssl = xpd_credentials_accept(fd);
         return guest->relay.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
     }
-    struct sockaddr_storage own;
+    struct sockaddr_storage own = {0};
     if (getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) != 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot tell its address: %m");
     struct in6_addr to = xpd_host_of((struct sockaddr *)&own);
