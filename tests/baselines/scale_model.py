@@ -9,8 +9,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from baselines.traffic import BF16_ROW, EXPERTS, FP8_ROW, Spread, chance_of_any  # noqa: E402
 
 TOKENS, NODE_RANKS = 128, 8
-KERNEL_US = 24.1 / 2  # One rank's pair on an H100.
-DAEMONS_US = (65 - 13.6) / 2  # What a second daemon adds to a GPU's 1-token pair.
+KERNEL_US = 19.8 / 2  # One rank's pair on an H100.
+DAEMONS_US = (55.0 - 13.8) / 2  # What a second daemon adds to a GPU's 1-token pair.
 NIC_BYTES_PER_US, NVLINK_BYTES_PER_US = 50e3, 160e3
 DEEP_EP_US = {16: "118 / 195", 32: "155 / 273", 256: "194 / 360"}
 
@@ -26,10 +26,12 @@ def row(ranks: int) -> str:
     rows = TOKENS * ranks * chance_of_any(EXPERTS // ranks)
     sent = spread.dispatch_bytes(), spread.combine_bytes(node_folding=False)
     times = operation_us(sent[0], rows * FP8_ROW), operation_us(sent[1], rows * BF16_ROW)
+    by_node = operation_us(spread.combine_bytes(node_folding=True), rows * BF16_ROW)
     cells = [
         ranks,
         " / ".join(f"{each / 1e6:.1f}" for each in sent),
         " / ".join(f"{each:.0f}" for each in times),
+        f"{by_node + operation_us(0, 0):.0f}",
         DEEP_EP_US.get(ranks, ""),
     ]
     return "| " + " | ".join(map(str, cells)) + " |"
