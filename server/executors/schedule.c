@@ -141,10 +141,15 @@ static xpd_status_t take_over(xpd_schedule_t *schedule)
         xpd_task_t *task = &schedule->tasks[i];
         *task = (xpd_task_t){jobs[i].job, jobs[i].sequence, XPD_NONE, .epoch = jobs[i].epoch};
         XPD_TRY(check_task(schedule, task));
-        task->job.phases &= jobs[i].phases;
+        /* The rank can write these notes, and a job's arrays are checked for its own phases. */
+        if (jobs[i].phases & ~task->job.phases)
+            return xpd_fail(XPD_ERR_INVALID,
+                            "an unfinished job is noted with phases that it lacks");
+        task->job.phases = jobs[i].phases;
         schedule->taken += (task->job.phases & XPD_PHASE_PUBLISH) != 0;
     }
-    return schedule->task_count ? begin_rounds(schedule, schedule->tasks) : XPD_OK;
+    bool collects = schedule->task_count && (schedule->tasks->job.phases & XPD_PHASE_COLLECT);
+    return collects ? begin_rounds(schedule, schedule->tasks) : XPD_OK;
 }
 
 static bool can_run(xpd_schedule_t *schedule, xpd_task_t *task)

@@ -33,7 +33,9 @@ PAGE = {
     "labels": (29568, 30080),
     "marks": (37760, 38784),
 }
-CELL_BYTES, JOB_BYTES = 448, 256
+CELL_BYTES, JOB_BYTES, DONE_AT = 448, 256, 320
+COLLECTED_AT, NOTED_AT = 64, 103300  # The latter is `recovery.phases`.
+PUBLISH, COLLECT, COUNT = 1, 2, 4
 AREAS = [*PAGE, "handles", "buffers"]
 
 
@@ -186,3 +188,33 @@ def test_what_a_rank_posts_after_its_failure_is_not_published(pool):
     ranks.run(barrier)
     ranks.only(0).run(fail_and_post_again)
     ranks.only(1).run(lost)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "phases", "noted", "collected"),
+    [(1, PUBLISH, COLLECT, 0), (200, COUNT, COUNT, 1)],
+    ids=["a publish noted as a collect", "a count with rounds left"],
+)
+def test_a_successor_collects_for_no_job_that_lacks_outputs(pool, tokens, phases, noted, collected):
+    def dispatch(me):
+        shape = Shape(1, hidden=4096, max_tokens=200)
+        group = me.join(shape, memory_budget=me.group_bytes(shape) * 2 // 5)
+        assert 1 < group.info().round_rows < 200
+        me.operations = group.prepare(group.traffic(tokens=[tokens]), memory="daemon")
+        me.operations[0].run().verify()
+
+    def forge(me):
+        ((page, _),) = mapped("control page")
+        cell = page + PAGE["ring"][0] + CELL_BYTES
+        for at, value in ((cell + 4, phases), (cell + DONE_AT, 0), (page + NOTED_AT + 4, noted)):
+            ctypes.c_uint32.from_address(at).value = value
+        ctypes.memmove(page + COLLECTED_AT, struct.pack("<8Q", *[collected] * 8), 64)
+
+    cluster = pool.daemon()
+    ranks = pool.team(CPU, 1, cluster)
+    ranks.run(dispatch)
+    cluster[0].end(signal.SIGKILL)
+    ranks.run(forge)
+    cluster[0].begin()
+    until(lambda: "is taken over" in cluster[0].log(), "the group is handed back")
+    pool.team(CPU, 1, cluster).join(Shape(1)).round()
