@@ -126,7 +126,7 @@ static double parse_duration(const char *text, const unit_t *units)
         sum += value;
         at += length;
     }
-    return sum;
+    return *text ? sum : -1;
 }
 
 static xpd_status_t parse_time(const xpd_option_t *option, const char *what, const char *text)

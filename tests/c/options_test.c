@@ -193,6 +193,10 @@ static void reads_times(UNUSED void **state)
                                "1 5s", "1m30", "1:30", "inf", "1e3", "1.2.3s"};
     for (size_t i = 0; i < COUNT(bad); i++)
         assert_fails(parse_flag("--grace", bad[i]), XPD_ERR_INVALID, "--grace takes a time");
+
+    const xpd_option_t from_zero = {"floor", XPD_OPTION_TIME, &set.ns, .high = 1000};
+    char blank[] = " ";
+    assert_fails(xpd_option_set(&from_zero, "--floor", blank), XPD_ERR_INVALID, "takes a time");
 }
 
 int main(void)
