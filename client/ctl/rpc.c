@@ -37,6 +37,9 @@ static xpd_status_t explain(grpc_status_code code, const char *address, double t
     case GRPC_STATUS_PERMISSION_DENIED:
         return xpd_fail(XPD_ERR_DENIED, "the daemon at %s refuses: %s", address, xpd_last_error());
     case GRPC_STATUS_FAILED_PRECONDITION:
+    case GRPC_STATUS_INVALID_ARGUMENT:
+    case GRPC_STATUS_NOT_FOUND:
+    case GRPC_STATUS_RESOURCE_EXHAUSTED:
         return xpd_fail(XPD_ERR_SYSTEM, "the daemon at %s answers: %s", address, xpd_last_error());
     default:
         return xpd_fail(XPD_ERR_SYSTEM, "the call to %s failed with gRPC status %d: %s", address,

@@ -135,6 +135,7 @@ def test_a_rank_that_is_evicted_while_gathering_can_be_replaced(pool):
 def test_bad_requests_are_refused(daemon):
     assert "needs --group and --rank" in complaint(ctl(daemon, "evict", "--group", "moe"), 2)
     assert "exclude each other" in complaint(ctl(daemon, "drain", "--undo", "--wait"), 2)
+    assert " answers: " in complaint(ctl(daemon, "evict", "--group", "none", "--rank", 0), 1)
     with Control(daemon) as control:
         for method, fields, code in [
             ("Evict", {"group": "moe"}, "INVALID_ARGUMENT"),
