@@ -72,9 +72,11 @@ static xpd_status_t run(void)
     if (xpd_settings.require_gpu)
         XPD_TRY(xpd_devices_require_gpu());
     XPD_TRY(xpd_sockets_open());
-    xpd_status_t status = xpd_credentials_start();
+    xpd_status_t status = xpd_credentials_load();
     if (status == XPD_OK && xpd_settings.peers)
         status = xpd_shippers_start();
+    if (status == XPD_OK) /* Its thread must not run while the shippers set UCX's variables. */
+        status = xpd_credentials_watch();
     if (status == XPD_OK)
         status = serve(signals);
     xpd_shippers_stop();

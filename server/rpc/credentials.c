@@ -130,7 +130,7 @@ static void watch(void)
     }
 }
 
-xpd_status_t xpd_credentials_start(void)
+xpd_status_t xpd_credentials_load(void)
 {
     if (!xpd_settings.tls.cert)
         return XPD_OK;
@@ -139,8 +139,12 @@ xpd_status_t xpd_credentials_start(void)
     if (status == XPD_OK)
         status = take(&tls);
     xpd_tls_free(&tls);
-    XPD_TRY(status);
-    return xpd_ticker_start(&watcher, "xpd-tls", LOOK_NS, watch);
+    return status;
+}
+
+xpd_status_t xpd_credentials_watch(void)
+{
+    return xpd_settings.tls.cert ? xpd_ticker_start(&watcher, "xpd-tls", LOOK_NS, watch) : XPD_OK;
 }
 
 void xpd_credentials_stop(void)

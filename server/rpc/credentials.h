@@ -4,8 +4,9 @@
 
 #include "proto/rpc_client.h"
 
-/* Loads the files and starts to watch them. Without TLS these two do nothing. */
-xpd_status_t xpd_credentials_start(void);
+/* Without TLS these three do nothing. */
+xpd_status_t xpd_credentials_load(void);
+xpd_status_t xpd_credentials_watch(void);
 void xpd_credentials_stop(void);
 
 /* A channel to another daemon, by TLS if this one has it. See xpd_rpc_channel(). */
