@@ -57,6 +57,11 @@ static xpd_status_t mend_gpu_handle(const xpd_member_t *member, const xpd_buffer
                          &each->epoch, sizeof each->epoch);
 }
 
+xpd_status_t xpd_check_noted_epoch(uint64_t epoch)
+{
+    return xpd_check_range("a noted epoch", (int64_t)epoch, 0, INT64_MAX);
+}
+
 uint64_t xpd_last_round(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch)
 {
     const xpd_control_t *control = xpd_member_control(member);
@@ -117,6 +122,7 @@ xpd_status_t xpd_recover_jobs(const xpd_member_t *member, const xpd_buffers_t *b
         /* A later job in its cell shows that it was done. */
         if (sequence == 0 || xpd_acquire(&control->cells[place].posted) != sequence)
             continue;
+        XPD_TRY(xpd_check_noted_epoch(each->epoch));
         XPD_TRY(drop_finished_phases(member, buffers, each, done[place] == sequence));
         *count += each->phases != 0;
     }

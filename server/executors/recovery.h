@@ -24,4 +24,7 @@ uint64_t xpd_first_uncollected(const xpd_member_t *member, uint64_t first, uint6
 xpd_status_t xpd_recover_jobs(const xpd_member_t *member, const xpd_buffers_t *buffers,
                               xpd_unfinished_t jobs[XPD_RING_CELLS], uint32_t *count);
 
+/* For an epoch that the rank could have written. From one that passes, counting never wraps. */
+xpd_status_t xpd_check_noted_epoch(uint64_t epoch);
+
 #endif

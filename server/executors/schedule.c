@@ -49,7 +49,9 @@ static xpd_status_t assign_epoch(xpd_schedule_t *schedule, xpd_task_t *task)
     for (const xpd_stub_t *kept = stubs; kept < stubs + depth; kept++)
         if (kept->handle == stub.handle && kept->ticket == stub.ticket && kept->epoch > task->epoch)
             task->epoch = kept->epoch;
-    return task->epoch ? XPD_OK : xpd_fail(XPD_ERR_INVALID, "it collects nothing published");
+    if (!task->epoch)
+        return xpd_fail(XPD_ERR_INVALID, "it collects nothing published");
+    return xpd_check_noted_epoch(task->epoch);
 }
 
 static xpd_status_t check_task(const xpd_schedule_t *schedule, xpd_task_t *task)
@@ -137,6 +139,7 @@ static xpd_status_t take_over(xpd_schedule_t *schedule)
     schedule->sequence = xpd_acquire(&schedule->control->recovery.sequence);
     schedule->taken = schedule->started = schedule->noted =
         xpd_acquire(&schedule->control->published);
+    XPD_TRY(xpd_check_noted_epoch(schedule->taken));
     for (uint32_t i = 0; i < schedule->task_count; i++) {
         xpd_task_t *task = &schedule->tasks[i];
         *task = (xpd_task_t){jobs[i].job, jobs[i].sequence, XPD_NONE, .epoch = jobs[i].epoch};

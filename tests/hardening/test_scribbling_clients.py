@@ -34,7 +34,7 @@ PAGE = {
     "marks": (37760, 38784),
 }
 CELL_BYTES, JOB_BYTES, DONE_AT = 448, 256, 320
-COLLECTED_AT, NOTED_AT = 64, 103300  # The latter is `recovery.phases`.
+COLLECTED_AT, NOTED_AT, STUBS_AT = 64, 103300, 104072  # The last two are in `recovery`.
 PUBLISH, COLLECT, COUNT = 1, 2, 4
 AREAS = [*PAGE, "handles", "buffers"]
 
@@ -163,6 +163,21 @@ def test_flags_far_ahead_on_two_nodes_hold_up_no_shipper(pool):
             time.sleep(0.001)
 
     run_beside_bystanders(pool, 2, [spoil])
+
+
+def test_a_collect_of_the_last_possible_epoch_is_refused(pool):
+    """Counting its rounds would wrap, and never end."""
+
+    def body(me):
+        dispatch = me.group.prepare()[0].publish()
+        ((page, _),) = mapped("control page")
+        last = struct.pack("<Q", 2**64 - 1)
+        ctypes.memmove(page, last, 8)
+        ctypes.memmove(page + STUBS_AT + 24 + 8, last, 8)  # The epoch in the stub of epoch 1.
+        with fails("rank_lost", "a noted epoch"):
+            dispatch.collect()
+
+    pool.team(CPU, 1, pool.daemon()).join(Shape(1)).run(body)
 
 
 def test_what_a_rank_posts_after_its_failure_is_not_published(pool):
