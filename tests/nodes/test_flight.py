@@ -5,7 +5,7 @@ import subprocess
 import time
 
 import pytest
-from test_links import sent
+from link_tools import sent
 
 from harness.control import ask
 from harness.nodes import CPU

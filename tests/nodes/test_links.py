@@ -3,20 +3,15 @@
 import time
 
 import pytest
+from link_tools import CAP, CHUNK, collect, damaged, publish_everything, sent
 
-from harness.build import preload
 from harness.control import ask
+from harness.nodes import CPU
 from harness.pool import until
 from harness.reference import Shape
 
-CHUNK, CAP = 255 << 10, 512 << 10
 # A round with every token in use has parcels of several chunks; one with two has enclosed ones.
 SHAPE = Shape(4, hidden=7168, max_tokens=48)
-
-
-def damaged(pool, damage, *flags, nodes=(0,), **variables):
-    env = preload("damage", DAMAGE=damage, **variables)
-    return pool.daemon(*flags, nodes=2, each={node: {"env": env} for node in nodes})
 
 
 def rounds(me):
@@ -45,7 +40,7 @@ def drops(daemon):
 )
 def test_a_bad_message_is_dropped_and_counted(pool, damage, kind):
     cluster = damaged(pool, f"{damage} 3")
-    pool.team("cpu-daemon", 4, cluster).join(SHAPE).run(rounds)
+    pool.team(CPU, 4, cluster).join(SHAPE).run(rounds)
     counted = drops(cluster[1])
     # Damage makes the receiver ask for all that is unacknowledged again.
     assert kind in counted and set(counted) <= {kind, "repeated"}
@@ -59,13 +54,13 @@ def test_parcels_that_are_shipped_while_they_are_written_arrive_whole(pool, dama
             traffic = me.group.traffic(seed, tokens=192, weighted=not unfolded)
             me.group.round(traffic, unfolded=unfolded, memory="ordinary")
 
-    ranks = pool.team("cpu-daemon", 3, damaged(pool, damage, "--pollers", "hot"))
+    ranks = pool.team(CPU, 3, damaged(pool, damage, "--pollers", "hot"))
     ranks.join(Shape(3, top_k=2, hidden=7168, max_tokens=192)).run(body, timeout=90)
 
 
 def test_a_sound_group_has_nothing_dropped_or_reset(pool):
     cluster = pool.daemon(nodes=2)
-    pool.team("cpu-daemon", 4, cluster).join(SHAPE).run(rounds)
+    pool.team(CPU, 4, cluster).join(SHAPE).run(rounds)
     for daemon in cluster.daemons:
         assert not drops(daemon)
         assert [peer["resets"] for peer in daemon.status()["peers"]] == [0]
@@ -75,19 +70,9 @@ def test_a_sound_group_has_nothing_dropped_or_reset(pool):
 @pytest.mark.parametrize("damage", ["replace", "fail", "disconnect"])
 def test_what_is_lost_is_shipped_again(pool, damage, depth):
     cluster = damaged(pool, f"{damage} 29", nodes=(0, 1))
-    ranks = pool.team("cpu-daemon", 4, cluster).join(SHAPE, depth=depth)
+    ranks = pool.team(CPU, 4, cluster).join(SHAPE, depth=depth)
     ranks.run(rounds, timeout=90)
     assert all(daemon.status()["peers"][0]["resets"] > 0 for daemon in cluster.daemons)
-
-
-def sent(daemon):
-    return daemon.status()["peers"][0]["bytes_sent"]
-
-
-def publish_everything(me):
-    traffic = me.group.traffic(tokens=me.group.shape.max_tokens, empty=0, identity=True)
-    me.dispatch, _ = me.group.prepare(traffic)
-    me.dispatch.publish()
 
 
 @pytest.fixture
@@ -100,16 +85,12 @@ def large(pool, hold):
     """Rank 0 has published 7 MB, but its daemon is at the cap, and gets no receipts."""
     flags = "--in-flight", "512K", "--grace-period", "60s"
     cluster = damaged(pool, "hold 1", *flags, nodes=(1,), DAMAGE_FILE=str(hold))
-    ranks = pool.team("cpu-daemon", 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
+    ranks = pool.team(CPU, 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
     ranks.run(lambda me: me.group.round(me.group.traffic(tokens=0)))  # Proves the link.
     hold.touch()
     ranks.only(0).run(publish_everything)
     until(lambda: sent(cluster[0]) >= CAP, "the cap is reached")
     return ranks
-
-
-def collect(me):
-    me.dispatch.collect().verify()
 
 
 def test_no_more_than_the_cap_is_sent_without_a_receipt(large, hold):
@@ -122,7 +103,7 @@ def test_no_more_than_the_cap_is_sent_without_a_receipt(large, hold):
 
 
 def test_a_parcel_behind_the_cap_is_queued_from_when_it_was_published(pool, large, hold):
-    small = pool.team("cpu-daemon", 2, large.daemon).join(Shape(2))
+    small = pool.team(CPU, 2, large.daemon).join(Shape(2))
     small.run(publish_everything)
     until(lambda: small.statuses()[0]["epoch"] == 1, "rank 0 has published")
     time.sleep(0.5)
@@ -140,7 +121,7 @@ def test_a_parcel_behind_the_cap_is_queued_from_when_it_was_published(pool, larg
 
 
 def test_a_small_parcel_overtakes_another_group_s_large_one(pool, large, hold):
-    small = pool.team("cpu-daemon", 2, large.daemon).join(Shape(2))
+    small = pool.team(CPU, 2, large.daemon).join(Shape(2))
     small.run(publish_everything)
     hold.write_text("1")  # One receipt, which makes room for two or three chunks.
     small.run(collect)

@@ -5,7 +5,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from test_links import CAP, collect, publish_everything, sent
+from link_tools import CAP, collect, publish_everything, sent
 
 import expertd
 from expertd._native import PRIORITY_HIGH as HIGH

@@ -5,8 +5,8 @@ import signal
 
 import grpc
 import pytest
+from link_tools import CAP, CHUNK, damaged, sent
 
-from harness.build import preload
 from harness.cluster import reserved_ports
 from harness.control import Control, ask
 from harness.daemon import Daemon
@@ -15,7 +15,6 @@ from harness.nodes import CPU
 from harness.pool import until, until_met
 from harness.reference import Shape
 
-CHUNK = 255 << 10
 PATIENT = ("--grace-period", 60)
 
 
@@ -23,10 +22,6 @@ def probe(daemon, *flags, status=0):
     done = daemon.ctl("probe", "--json", *flags)
     assert done.returncode == status, done.stdout + done.stderr
     return json.loads(done.stdout)["runs"]
-
-
-def sent(daemon):
-    return daemon.status()["peers"][0]["bytes_sent"]
 
 
 def test_each_peer_is_timed_in_both_modes_with_no_group(pool):
@@ -58,9 +53,7 @@ def test_paced_messages_keep_their_interval_and_stop_at_the_timeout(pool):
 
 @pytest.mark.parametrize("mode", ["paced", "burst"])
 def test_stale_data_is_caught(pool, mode):
-    cluster = until_met(
-        pool.daemon(nodes=2, each={0: {"env": preload("damage", DAMAGE="stale 30")}})
-    )
+    cluster = until_met(damaged(pool, "stale 30"))
     (run,) = probe(cluster[0], "--mode", mode, "--timeout", 20, status=1)
     assert run["outcome"] == "wrong_data"
     assert run["reason"] == "message 29 landed with wrong data from byte 0"
@@ -68,13 +61,11 @@ def test_stale_data_is_caught(pool, mode):
 
 def test_a_burst_keeps_to_the_cap(pool, tmp_path):
     hold = tmp_path / "hold"
-    env = preload("damage", DAMAGE="hold 1", DAMAGE_FILE=str(hold))
-    cluster = until_met(
-        pool.daemon("--in-flight", "512K", *PATIENT, nodes=2, each={1: {"env": env}})
-    )
+    flags = "--in-flight", CAP, *PATIENT
+    cluster = until_met(damaged(pool, "hold 1", *flags, nodes=(1,), DAMAGE_FILE=str(hold)))
     hold.write_text("12")  # The two receipts that open the link, and no more.
     (run,) = probe(cluster[0], "--mode", "burst", "--timeout", 2, status=1)
-    assert run["outcome"] == "unreachable" and sent(cluster[0]) < (512 << 10) + CHUNK + (64 << 10)
+    assert run["outcome"] == "unreachable" and sent(cluster[0]) < CAP + CHUNK + (64 << 10)
 
 
 def test_groups_go_on_during_a_probe_and_a_second_is_refused(pool):
