@@ -1,0 +1,112 @@
+"""Daemons on hosts of a private network that loses packets or is cut."""
+
+import time
+
+from harness.nodes import CPU, SHORT_GRACE, round_fails
+from harness.pool import until
+from harness.rank import fails
+from harness.reference import Shape
+from harness.survivor import Survivor
+
+
+def names_of_peers(daemon):
+    return [peer["node"] for peer in daemon.peers()]
+
+
+def test_rounds_are_correct_while_packets_are_lost(network, pool):
+    def body(me):
+        for seed in range(4):
+            me.group.round(me.group.traffic(seed, tokens=32))
+
+    ranks = pool.team(CPU, 4, pool.daemon("--grace-period", 60, nodes=2, network=network))
+    network.lose(1, 0.02)
+    ranks.join(Shape(hidden=2048)).run(body, timeout=90)
+    assert network.dropped(1) >= 10
+    assert all(host.retransmissions() for host in network.hosts[:2])
+
+
+def test_a_round_outlasts_a_partition_shorter_than_the_grace_period(network, pool):
+    """Long enough that TCP's next try, at about 26 s, would come too late."""
+    ranks = pool.team(CPU, 4, pool.daemon("--grace-period", 22, nodes=2, network=network)).join()
+    ranks.round()
+    network.cut(1)
+    waiting = ranks.start(lambda me: me.group.round(1))
+    time.sleep(14)
+    assert network.dropped(1) and not waiting.done()
+    network.heal(1)
+    waiting.result()
+    ranks.round(2)
+
+
+def test_a_long_partition_ends_only_the_groups_that_cross_it(network, pool):
+    cluster = pool.daemon(*SHORT_GRACE, nodes=3, network=network)
+    crossing = pool.team(CPU, 4, cluster).place(0, 0, 2, 2).join()
+    spared = pool.team(CPU, 2, cluster).place(0, 1).join(Shape(2))
+    crossing.round()
+    network.cut(2)
+    near = crossing.only(0, 1).start(round_fails("ranks 2, 3", "node-2", network.address(2)))
+    far = crossing.only(2, 3).start(round_fails("ranks 0, 1", "node-0", network.address(0)))
+    spared.round()
+    near.result()
+    far.result()
+    spared.round(1)
+    until(lambda: names_of_peers(cluster[0]) == ["node-1"], "node 2 is given up")
+
+    network.heal(2)
+    crossing.until_linked().join().round()
+    spared.round(2)
+
+
+def test_a_node_that_was_given_up_on_stops_waiting_for_what_was_never_shipped(network, pool):
+    """The other has published, so its own abort begins only at a later epoch."""
+    cluster = pool.daemon(
+        nodes=2,
+        network=network,
+        each={0: {"flags": SHORT_GRACE}, 1: {"flags": ("--grace-period", 600)}},
+    )
+    ranks = pool.team(CPU, 2, cluster).join(Shape(2))
+    ranks.run(lambda me: setattr(me, "dispatch", me.group.prepare()[0]))
+    ranks.round()
+    ranks.only(1).run(lambda me: me.dispatch.publish() and None)
+    until(lambda: cluster[0].status()["groups"][0]["epoch"] == 3, "rank 1's parcel has landed")
+    network.cut_all_but_grpc(1)
+    ranks.only(0).run(lambda me: me.dispatch.run().verify() and None)
+
+    def collect(me):
+        with fails("rank_lost", "node-1"):
+            me.dispatch.collect()
+
+    ranks.only(1).run(collect)
+
+
+def test_the_larger_side_of_a_partition_goes_on_and_readmits_the_other(network, pool):
+    def join(me):
+        me.survivor = Survivor(me, 3)
+
+    def told(me):
+        with fails("rank_lost", "masked"):
+            until(me.survivor.group.check, "the rank has failed")
+
+    ranks = pool.team(CPU, 3, pool.daemon(*SHORT_GRACE, nodes=3, network=network))
+    ranks.run(join)
+    ranks.run(lambda me: me.survivor.round(0))
+    network.cut(0)
+    lacked = ranks.run(lambda me: me.survivor.round(1))
+    assert lacked == [[[1, 2]] * 3, [[0]] * 3, [[0]] * 3]
+    network.heal(0)
+    ranks.only(0).run(told)
+    ranks.run(lambda me: me.survivor.readmit() if me.rank else join(me))
+    assert ranks.run(lambda me: me.survivor.round(2)) == [[[]] * 3] * 3
+
+
+def test_a_cut_of_the_data_path_alone_is_named_as_that(network, pool):
+    cluster = pool.daemon(*SHORT_GRACE, nodes=2, network=network)
+    ranks = pool.team(CPU, 4, cluster).join()
+    ranks.round()
+    network.cut_all_but_grpc(1)
+    ranks.run(round_fails("answers gRPC", "TCP", "eth0"))
+    assert names_of_peers(cluster[0]) == ["node-1"]
+
+    network.heal(1)
+    ranks.run(lambda me: me.close())
+    ranks.join().round()
