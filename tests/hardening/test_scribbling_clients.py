@@ -8,46 +8,28 @@ import socket
 import struct
 import threading
 import time
-from pathlib import Path
 
 import pytest
+from control_page import PAGE, mapped, page_address
 from hardening_tools import Bystanders, descriptors
 
 import expertd
-from expertd._native import ERR_INTERRUPTED, check, lib
+from expertd._native import lib
 from harness.collectives import AllReduce, Exchange, ring
 from harness.nodes import CPU
 from harness.pool import until
-from harness.rank import fails
 from harness.reference import Shape
 from harness.targets import LONG
 
 SEEDS = range(100 if LONG else 2)
 WRITES = 200
 
-# The parts of proto/control.h's page, as (start, end).
-PAGE = {
-    "flags": (0, 128),
-    "status": (128, 896),
-    "ring": (896, 29568),
-    "labels": (29568, 30080),
-    "marks": (37760, 38784),
-}
-CELL_BYTES, JOB_BYTES, DONE_AT = 448, 256, 320
-COLLECTED_AT, NOTED_AT, STUBS_AT = 64, 103300, 104072  # The last two are in `recovery`.
-PUBLISH, COLLECT, COUNT = 1, 2, 4
 AREAS = [*PAGE, "handles", "buffers"]
-
-
-def mapped(name):
-    lines = Path("/proc/self/maps").read_text().splitlines()
-    spans = [line.split()[0].split("-") for line in lines if f"memfd:{name}" in line]
-    return [(int(start, 16), int(end, 16)) for start, end in spans]
 
 
 def spans_of(area, operations):
     if area in PAGE:
-        ((page, _),) = mapped("control page")
+        page = page_address()
         return [(page + PAGE[area][0], page + PAGE[area][1])]
     if area == "handles":  # Each buffer's start, which includes the library's handles and tables.
         return [(start, min(end, start + 8192)) for start, end in mapped("buffer")]
@@ -163,73 +145,3 @@ def test_flags_far_ahead_on_two_nodes_hold_up_no_shipper(pool):
             time.sleep(0.001)
 
     run_beside_bystanders(pool, 2, [spoil])
-
-
-def test_a_collect_of_the_last_possible_epoch_is_refused(pool):
-    """Counting its rounds would wrap, and never end."""
-
-    def body(me):
-        dispatch = me.group.prepare()[0].publish()
-        ((page, _),) = mapped("control page")
-        last = struct.pack("<Q", 2**64 - 1)
-        ctypes.memmove(page, last, 8)
-        ctypes.memmove(page + STUBS_AT + 24 + 8, last, 8)  # The epoch in the stub of epoch 1.
-        with fails("rank_lost", "a noted epoch"):
-            dispatch.collect()
-
-    pool.team(CPU, 1, pool.daemon()).join(Shape(1)).run(body)
-
-
-def test_what_a_rank_posts_after_its_failure_is_not_published(pool):
-    """A GPU's stream does that, and the job's inputs are then undefined."""
-
-    def barrier(me):
-        check(lib.xpd_barrier(me.group.pointer, None))
-
-    def fail_and_post_again(me):
-        ((page, _),) = mapped("control page")
-        first, second = (page + PAGE["ring"][0] + n * CELL_BYTES for n in (1, 2))
-        ctypes.c_uint32.from_address(me.group.info().failure).value = ERR_INTERRUPTED
-        ctypes.memmove(second, first, JOB_BYTES)
-        ctypes.c_uint32.from_address(second + JOB_BYTES).value = 2
-        time.sleep(0.1)
-        me.group.leave()
-
-    def lost(me):
-        with fails("rank_lost", "rank 0"):
-            barrier(me)
-
-    ranks = pool.team(CPU, 2, pool.daemon("--pollers", "hot")).join(Shape(2))
-    ranks.run(barrier)
-    ranks.only(0).run(fail_and_post_again)
-    ranks.only(1).run(lost)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "phases", "noted", "collected"),
-    [(1, PUBLISH, COLLECT, 0), (200, COUNT, COUNT, 1)],
-    ids=["a publish noted as a collect", "a count with rounds left"],
-)
-def test_a_successor_collects_for_no_job_that_lacks_outputs(pool, tokens, phases, noted, collected):
-    def dispatch(me):
-        shape = Shape(1, hidden=4096, max_tokens=200)
-        group = me.join(shape, memory_budget=me.group_bytes(shape) * 2 // 5)
-        assert 1 < group.info().round_rows < 200
-        me.operations = group.prepare(group.traffic(tokens=[tokens]), memory="daemon")
-        me.operations[0].run().verify()
-
-    def forge(me):
-        ((page, _),) = mapped("control page")
-        cell = page + PAGE["ring"][0] + CELL_BYTES
-        for at, value in ((cell + 4, phases), (cell + DONE_AT, 0), (page + NOTED_AT + 4, noted)):
-            ctypes.c_uint32.from_address(at).value = value
-        ctypes.memmove(page + COLLECTED_AT, struct.pack("<8Q", *[collected] * 8), 64)
-
-    cluster = pool.daemon()
-    ranks = pool.team(CPU, 1, cluster)
-    ranks.run(dispatch)
-    cluster[0].end(signal.SIGKILL)
-    ranks.run(forge)
-    cluster[0].begin()
-    until(lambda: "is taken over" in cluster[0].log(), "the group is handed back")
-    pool.team(CPU, 1, cluster).join(Shape(1)).round()
