@@ -13,7 +13,7 @@ from harness.cluster import reserved_ports
 from harness.control import Control
 from harness.daemon import Daemon
 from harness.gpu import ucx_takes_gpus
-from harness.pool import until
+from harness.pool import until, until_met
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 ROW_BYTES = 2 * 2304
@@ -34,12 +34,6 @@ def having(verdict, checks):
     return {key for key, check in checks.items() if check["verdict"] == verdict}
 
 
-def pair(pool, *flags, **options):
-    cluster = pool.daemon(*flags, nodes=2, **options)
-    until(lambda: cluster[0].peers() and cluster[1].peers(), "the two have met")
-    return cluster
-
-
 def test_a_machine_without_gpu_or_rdma_is_healthy():
     with Daemon("--node", "here", env=NO_GPU) as daemon:
         checks = doctor(daemon.address)
@@ -54,7 +48,7 @@ def test_a_machine_without_gpu_or_rdma_is_healthy():
 
 
 def test_links_and_the_path_between_nodes_are_tested(pool):
-    checks = doctor(pair(pool)[0].address)
+    checks = doctor(until_met(pool.daemon(nodes=2))[0].address)
     assert having("ok", checks) >= {
         ("peers", "node-1"),
         ("self_test", "lo to node-1's lo"),
@@ -72,7 +66,7 @@ def test_stale_rows_on_the_cpu_are_caught():
 
 def test_stale_messages_between_nodes_are_caught(pool):
     stale = preload("damage", DAMAGE="stale 30")
-    cluster = pair(pool, each={0: {"env": stale}})
+    cluster = until_met(pool.daemon(nodes=2, each={0: {"env": stale}}))
     checks = doctor(cluster[0].address, env=NO_GPU | stale)  # Its private daemons inherit that.
     failures = having("failure", checks)
     assert failures == {("self_test", "lo to node-1's lo"), ("self_test", "CPU, between nodes")}
@@ -168,7 +162,8 @@ def test_every_gpu_path_is_tested(pool):
     gpus = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2])
     env = {"CUDA_VISIBLE_DEVICES": gpus}
     flags = ("--gpu-path", "direct") if ucx_takes_gpus() else ()
-    checks = doctor(pair(pool, *flags, env=env)[0].address, env=env)
+    cluster = until_met(pool.daemon(*flags, nodes=2, env=env))
+    checks = doctor(cluster[0].address, env=env)
     assert not having("failure", checks) | having("warning", checks), checks
     assert having("ok", checks) >= {("gpu", ""), ("mps", "")}
     tested = [subject for name, subject in having("ok", checks) if name == "self_test"]

@@ -14,6 +14,7 @@ import numpy as np
 
 import expertd
 from harness.daemon import PATIENTLY
+from harness.happenings import until_logged
 from harness.network import private_network
 from harness.nodes import CPU
 from harness.pool import until
@@ -151,10 +152,6 @@ def diagnose(daemon, *flags):
     return json.loads(result.stdout)
 
 
-def until_stalled(daemon):
-    until(lambda: "is stalled" in daemon.log(), "the group has stalled")
-
-
 def until_found(daemon, kind, *flags):
     """Every finding, once one is of that kind."""
 
@@ -185,7 +182,7 @@ def perform(pool, run, *flags):
         if run.fault == "stall":
             others = team.without(run.culprit).start(job)
             team.only(run.culprit).run(job)
-            until_stalled(cluster)
+            until_logged(cluster, "is stalled")
             findings = diagnose(cluster[-1], *flags)["findings"]
             team.only(run.culprit).run(catch_up)
             others.result()

@@ -9,6 +9,7 @@ import pytest
 
 from diagnosis import runs
 from diagnosis.runs import diagnose, is_right, perform, start_team, until_found
+from harness.happenings import until_logged
 from harness.network import private_network
 from harness.pool import until
 from harness.rank import fails
@@ -114,7 +115,7 @@ def test_a_frozen_daemon_is_named_and_no_rank(pool):
     team = start_team(pool, cluster, [0, 1])
     cluster[1].signal(signal.SIGSTOP)
     pending = team.start(lambda me: me.joined.barrier())
-    runs.until_stalled(cluster[0])
+    until_logged(cluster[0], "is stalled")
     diagnosis = diagnose(cluster[0], "--timeout", 4)
     cluster[1].signal(signal.SIGCONT)
     assert kinds(diagnosis["findings"]) == [("stall", "no_reply", None)]
@@ -131,7 +132,7 @@ def test_a_cut_link_is_named_and_no_rank(pool):
         network.cut_all_but_grpc(1)
         pending = team.start(lambda me: me.joined.barrier())
         for daemon in cluster.daemons:
-            runs.until_stalled(daemon)
+            until_logged(daemon, "is stalled")
         findings = diagnose(cluster[0])["findings"]
         network.heal(1)
         pending.result()

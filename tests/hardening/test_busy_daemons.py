@@ -10,8 +10,7 @@ import pytest
 
 from expertd._native import Timing, check, lib
 from harness.collectives import AllReduce, Exchange, barrier, ring
-from harness.nodes import CPU
-from harness.rank import fails
+from harness.nodes import CPU, round_fails
 from harness.reference import Shape
 
 SHAPE = Shape(3, hidden=1024)  # Its parcels take several chunks.
@@ -66,11 +65,6 @@ def meet_often(me):
         barrier(me.group)
 
 
-def lose_rank_1(me):
-    with fails("rank_lost", "rank 1"):
-        me.group.round()
-
-
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_groups_run_stall_and_fail_while_the_daemons_are_questioned(pool, nodes):
     cluster = pool.daemon("--metrics-listen", "127.0.0.1:0", "--stall-after", "50ms", nodes=nodes)
@@ -83,7 +77,7 @@ def test_groups_run_stall_and_fail_while_the_daemons_are_questioned(pool, nodes)
             assert probe.returncode == 0, probe.stdout + probe.stderr
         for pending in running:
             pending.result(120)
-        waiting = steady.only(0).start(lose_rank_1)
+        waiting = steady.only(0).start(round_fails("rank 1"))
         steady.until_waiting_for(1)
         steady.workers[1].kill()
         waiting.result()

@@ -9,10 +9,10 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from pathlib import Path
 
 import pytest
 
+from harness.build import ROOT
 from harness.cluster import reserved_ports
 from harness.control import ask
 from harness.daemon import TIMEOUT, Daemon
@@ -21,7 +21,7 @@ from harness.nodes import CPU
 from harness.pool import until
 
 SERVED = ("--metrics-listen", "127.0.0.1:0")
-MANUAL = Path(__file__).parents[2] / "docs" / "metrics.md"
+MANUAL = ROOT / "docs" / "metrics.md"
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

@@ -1,6 +1,5 @@
 """How daemons find each other, whom they refuse, and what they make of a bad Sync."""
 
-import contextlib
 import os
 import time
 from pathlib import Path
@@ -31,7 +30,7 @@ def join_alone(me):
 def visited(pool):
     """Two daemons, and a visitor of the first."""
     cluster = pool.daemon(nodes=2)
-    with contextlib.closing(Visitor(cluster[0])) as visitor:
+    with Visitor(cluster[0]) as visitor:
         yield cluster, visitor
 
 
@@ -137,7 +136,7 @@ def test_a_late_message_does_not_revive_a_peer_that_has_stopped(visited):
 
 def test_a_peer_that_was_given_up_is_asked_to_ship_again_when_it_returns(pool):
     cluster = pool.daemon("--grace-period", "200ms", "--peers", "127.0.0.1", listen="127.0.0.1:0")
-    with contextlib.closing(Visitor(cluster[0])) as visitor:
+    with Visitor(cluster[0]) as visitor:
         before = visitor.sync().resets
         until(lambda: not cluster[0].peers(), "it is given up")
         assert visitor.sync().resets > before

@@ -11,7 +11,6 @@ import pytest
 
 from harness.build import BIN
 from harness.daemon import TIMEOUT
-from harness.pool import until
 
 health = pytest.importorskip("grpc_health.v1.health_pb2")
 
@@ -84,7 +83,3 @@ def metric(daemon, name):
     with opener.open(url, timeout=TIMEOUT) as page:
         found = re.search(rf"^expertd_{name} (\S+)$", page.read().decode(), re.M)
     return found and float(found.group(1))
-
-
-def until_logged(daemon, text, times=1):
-    until(lambda: daemon.log().count(text) >= times, lambda: f"{text!r} is in:\n{daemon.log()}")

@@ -14,12 +14,12 @@ from security_tools import (
     refusal,
     run,
     succeeds,
-    until_logged,
 )
 
 from harness.certificates import DAY, Identity
 from harness.control import Control
 from harness.daemon import TIMEOUT, Daemon
+from harness.happenings import until_logged
 from harness.network import private_network
 from harness.nodes import CPU
 from harness.peer import Visitor

@@ -19,12 +19,12 @@ from security_tools import (
     plain_channel,
     refusal,
     succeeds,
-    until_logged,
 )
 
 from harness.build import BIN
 from harness.control import Control
 from harness.daemon import TIMEOUT, Daemon
+from harness.happenings import until_logged
 from harness.nodes import CPU, round_fails
 from harness.pool import until
 from harness.rank import fails

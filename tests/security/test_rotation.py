@@ -6,19 +6,11 @@ import time
 
 import grpc
 import pytest
-from security_tools import (
-    EXTRA_PORTS,
-    WATCH,
-    complaint,
-    connect,
-    ctl,
-    metric,
-    succeeds,
-    until_logged,
-)
+from security_tools import EXTRA_PORTS, WATCH, complaint, connect, ctl, metric, succeeds
 
 from harness.certificates import DAY
 from harness.daemon import TIMEOUT, Daemon
+from harness.happenings import until_logged
 from harness.nodes import CPU
 from harness.pool import until
 from harness.reference import Shape

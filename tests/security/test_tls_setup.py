@@ -4,10 +4,11 @@ import json
 import os
 
 import pytest
-from security_tools import complaint, ctl, health_address, run, succeeds, until_logged
+from security_tools import complaint, ctl, health_address, run, succeeds
 
 from harness.certificates import DAY, Authority, openssl
 from harness.daemon import Daemon
+from harness.happenings import until_logged
 
 
 def start_fails(*flags, **options):
