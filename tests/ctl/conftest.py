@@ -1,13 +1,12 @@
 import pytest
 
+from harness.control import Control
 from harness.daemon import Daemon
 
 
 @pytest.fixture(scope="session")
 def pack():
     """Packs a Report that is given as dictionaries."""
-    from harness.control import Control  # It skips the test if reflection is not installed.
-
     with Daemon() as daemon, Control(daemon) as control:
         report_type = control.type("Report")
     return lambda report: report_type(**report).SerializeToString()

@@ -1,4 +1,4 @@
-"""What the tests of bench and demo share: an expertctl that must leave nothing behind."""
+"""An expertctl that must leave nothing behind, and a mock daemon for it to ask."""
 
 import contextlib
 import json
@@ -7,8 +7,10 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
 
 from harness.build import BIN
@@ -60,11 +62,12 @@ class Ctl:
         found.pop(self.process.pid, None)
         return found
 
-    def await_two_ranks(self):
-        """Returns the ranks' process ids and the daemon's."""
-        children = wait_until(lambda: len(found := self.children()) == 3 and found)
-        (daemon,) = (pid for pid, name in children.items() if name == "expertd")
-        return sorted(set(children) - {daemon}), daemon
+    def await_two_ranks(self, nodes=1):
+        """Returns the ranks' process ids and the daemons'."""
+        children = wait_until(lambda: len(found := self.children()) == nodes + 2 and found)
+        daemons = [pid for pid, name in children.items() if name == "expertd"]
+        assert len(daemons) == nodes, children
+        return sorted(set(children) - set(daemons)), daemons
 
     def finish(self):
         out, err = self.process.communicate(timeout=TIMEOUT)
@@ -87,3 +90,20 @@ def results(line, **options):
         assert result["checked"]
         assert all(result[field] > 0 for field in TIMES), result
     return report["results"]
+
+
+@contextlib.contextmanager
+def mock_control(**methods):
+    """Gives the address of a Control service whose methods return encoded replies."""
+    handlers = {
+        name: grpc.unary_unary_rpc_method_handler(lambda *_, method=method: method())
+        for name, method in methods.items()
+    }
+    service = grpc.method_handlers_generic_handler("expertd.v1.Control", handlers)
+    server = grpc.server(ThreadPoolExecutor(2), [service])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        yield f"127.0.0.1:{port}"
+    finally:
+        server.stop(0).wait()

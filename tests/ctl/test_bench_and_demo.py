@@ -228,7 +228,7 @@ def test_sigkill_leaves_no_process():
 @pytest.mark.parametrize("victim", ["rank", "expertd"])
 def test_a_death_ends_the_run(victim):
     with Ctl(ENDLESS) as ctl:
-        ranks, daemon = ctl.await_two_ranks()
+        ranks, (daemon,) = ctl.await_two_ranks()
         os.kill(ranks[-1] if victim == "rank" else daemon, signal.SIGKILL)
         done = ctl.finish()
     assert (done.returncode, done.stdout) == (1, "")

@@ -10,6 +10,7 @@ import pytest
 from baselines.compare_cpu import mpirun
 from harness.build import BIN, BUILD, ROOT
 
+COMPARE_CPU = ROOT / "tests" / "baselines" / "compare_cpu.py"
 SMALL = "--hidden 300 --experts 7 --top-k 3 --pairs 2 --replays 2 --sets 2".split()
 
 needs_mpi = pytest.mark.skipif(
@@ -51,9 +52,8 @@ def test_the_check_names_a_flipped_bit(output, place):
 @needs_mpi
 @pytest.mark.parametrize("transport", [[], ["--tcp"]], ids=["shared_memory", "tcp"])
 def test_compare_cpu_reports_both_and_their_ratio(transport):
-    script = ROOT / "tests" / "baselines" / "compare_cpu.py"
     flags = ["--build", BUILD, "--tokens", "5", "--rounds", "1", "--json", *SMALL]
-    done = run(sys.executable, script, *transport, *flags)
+    done = run(sys.executable, COMPARE_CPU, *transport, *flags)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["tcp"] == bool(transport)
@@ -63,9 +63,8 @@ def test_compare_cpu_reports_both_and_their_ratio(transport):
 
 
 def test_gloo_pair_passes_its_check():
-    script = ROOT / "tests" / "baselines" / "compare_cpu.py"
     flags = "--rival gloo --ranks 3 --tokens 40 --hidden 256 --experts 7 --top-k 3 --rounds 1"
-    done = run(sys.executable, script, "--build", BUILD, "--json", *flags.split())
+    done = run(sys.executable, COMPARE_CPU, "--build", BUILD, "--json", *flags.split())
     assert done.returncode == 0, done.stderr
     (cell,) = json.loads(done.stdout)["results"]
     assert cell["ratio"]["pair_us"] == cell["gloo"]["pair_us"] / cell["expertd"]["pair_us"]

@@ -2,11 +2,9 @@
 
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
-from ctl_tools import run
+from ctl_tools import mock_control, run
 
 from harness.build import preload
 from harness.cluster import reserved_ports
@@ -104,22 +102,10 @@ def test_gids_are_judged(flags, expected):
 
 def doctor_of_replies(daemon, status, inspection):
     with Control(daemon) as control:
-        replies = {
-            "Status": control.type("StatusResponse")(**status).SerializeToString(),
-            "Inspect": control.type("InspectResponse")(**inspection).SerializeToString(),
-        }
-    methods = {
-        name: grpc.unary_unary_rpc_method_handler(lambda *_, reply=reply: reply)
-        for name, reply in replies.items()
-    }
-    handler = grpc.method_handlers_generic_handler("expertd.v1.Control", methods)
-    server = grpc.server(ThreadPoolExecutor(1), [handler])
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    try:
-        return doctor(f"127.0.0.1:{port}")
-    finally:
-        server.stop(0).wait()
+        status = control.type("StatusResponse")(**status)
+        inspection = control.type("InspectResponse")(**inspection)
+    with mock_control(Status=status.SerializeToString, Inspect=inspection.SerializeToString) as at:
+        return doctor(at)
 
 
 @pytest.mark.parametrize(("path", "verdict"), [("auto", "warning"), ("direct", "failure")])

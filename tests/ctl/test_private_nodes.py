@@ -6,13 +6,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from ctl_tools import DEVICES, ENDLESS, SMALL, Ctl, results, run, wait_until
-
-
-def await_daemons(ctl, count):
-    """Their process ids, once two ranks run too."""
-    children = wait_until(lambda: len(found := ctl.children()) == count + 2 and found)
-    return [pid for pid, name in children.items() if name == "expertd"]
+from ctl_tools import DEVICES, ENDLESS, SMALL, Ctl, results, run
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -53,13 +47,15 @@ def test_stray_variables_place_no_daemon(nodes):
 
 def test_every_daemon_inherits_other_variables():
     with Ctl(f"{ENDLESS} --nodes 2", env={"EXPERTD_GPU_PATH": "host"}) as ctl:
-        environments = [Path(f"/proc/{pid}/environ").read_bytes() for pid in await_daemons(ctl, 2)]
+        _, daemons = ctl.await_two_ranks(nodes=2)
+        environments = [Path(f"/proc/{pid}/environ").read_bytes() for pid in daemons]
     assert [b"EXPERTD_GPU_PATH=host" in each for each in environments] == [True, True]
 
 
 def test_the_death_of_one_daemon_ends_the_run():
     with Ctl(f"{ENDLESS} --nodes 2") as ctl:
-        os.kill(await_daemons(ctl, 2)[-1], signal.SIGKILL)
+        _, daemons = ctl.await_two_ranks(nodes=2)
+        os.kill(daemons[-1], signal.SIGKILL)
         done = ctl.finish()
     assert (done.returncode, done.stdout) == (1, "")
     assert "expertd died of signal 9" in done.stderr

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import pty
 import select
@@ -9,11 +10,9 @@ import signal
 import subprocess
 import termios
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
-from ctl_tools import TIMEOUT
+from ctl_tools import TIMEOUT, mock_control
 from report_tools import MS, SECOND, TAMED, hostile, operation, output, rows, together
 from report_tools import with_late_rank as late
 
@@ -29,19 +28,13 @@ ENTER, LEAVE = b"\x1b[?1049h", b"\x1b[?7h\x1b[?25h\x1b[?1049l"
 @pytest.fixture
 def serve(pack):
     """Starts a server whose nth reply to Stats is reply(n), and gives its address."""
-    server = grpc.server(ThreadPoolExecutor(2))
+    with contextlib.ExitStack() as stack:
 
-    def start(reply):
-        calls = iter(range(10**6))
-        stats = grpc.unary_unary_rpc_method_handler(lambda *_: pack(reply(next(calls))))
-        service = grpc.method_handlers_generic_handler("expertd.v1.Control", {"Stats": stats})
-        server.add_generic_rpc_handlers([service])
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        return f"127.0.0.1:{port}"
+        def start(reply):
+            calls = itertools.count()
+            return stack.enter_context(mock_control(Stats=lambda: pack(reply(next(calls)))))
 
-    yield start
-    server.stop(0).wait()
+        yield start
 
 
 def growing(ranks, culprit, **fields):
