@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import grpc
+import pytest
 
 from harness.build import BIN
 from harness.pool import until
@@ -80,3 +81,10 @@ def cpu_seconds(pid):
 
 def descriptor_count(pid):
     return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def skip_without_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("no IPv6 loopback")

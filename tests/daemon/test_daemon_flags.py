@@ -2,7 +2,7 @@ import json
 import socket
 
 import pytest
-from daemon_tools import address_once_ready, is_healthy, launched, run
+from daemon_tools import address_once_ready, is_healthy, launched, run, skip_without_ipv6
 
 
 def status_with(*args, env=None):
@@ -59,10 +59,7 @@ def test_a_socket_path_need_not_be_utf8(folder):
 @pytest.mark.parametrize("address", ["0", ":0", "localhost:0", "[::1]:0"])
 def test_addresses_as_people_type_them(folder, address):
     if "::1" in address:
-        try:
-            socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-        except OSError:
-            pytest.skip("no IPv6 loopback")
+        skip_without_ipv6()
     with launched("--socket", folder / "s", "--listen", address) as process:
         assert is_healthy(address_once_ready(process))
 

@@ -1,9 +1,7 @@
 """The flags for several nodes, as people type them."""
 
-import socket
-
 import pytest
-from daemon_tools import eventually, run
+from daemon_tools import eventually, run, skip_without_ipv6
 
 from harness.cluster import reserved_ports
 from harness.daemon import Daemon
@@ -27,10 +25,7 @@ def test_a_peer_without_a_port_has_this_daemons():
 
 @pytest.mark.parametrize("own_address", ["::1", "[::1]"])
 def test_ipv6_peers(own_address):
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        pytest.skip("no IPv6 loopback")
+    skip_without_ipv6()
     with (
         Daemon("--peers", own_address, listen="[::1]:0") as first,
         Daemon("--peers", first.address, listen="[::1]:0") as second,
