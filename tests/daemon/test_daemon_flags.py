@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 
 import pytest
@@ -16,9 +17,10 @@ def status_with(*args, env=None):
 def test_help_names_every_flag_and_variable(flag):
     result = run("expertd", flag, env={"EXPERTD_GPU_WINDOWS": "bad"})
     assert result.returncode == 0
-    for name in ["socket", "listen", "node", "gpu-windows", "cpu-kernels"]:
-        assert f"--{name}" in result.stdout
-        assert f"EXPERTD_{name.upper().replace('-', '_')}" in result.stdout
+    lines = {m[1]: m[0] for m in re.finditer(r"^  --(\S+).*", result.stdout, re.M)}
+    assert {"socket", "listen", "node", "gpu-windows", "cpu-kernels"} <= lines.keys()
+    for name in lines.keys() - {"help", "version"}:
+        assert f"($EXPERTD_{name.upper().replace('-', '_')})" in lines[name]
 
 
 def test_the_version_is_the_same_everywhere(daemon):
