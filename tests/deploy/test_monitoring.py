@@ -83,6 +83,7 @@ def test_the_dashboard_and_the_rules_use_what_the_daemon_exports(exported, tmp_p
         return f'{name}{{job="expertd",instance="a",{labels or "}"}'
 
     def filled(query):
+        query = query.removesuffix(" or vector(0)")  # That would draw whatever came before it.
         return re.sub(r"\$(job|node|group)", ".*", query).replace("$__rate_interval", "5m")
 
     one = [{"labels": "{}", "value": 1}]
