@@ -110,7 +110,8 @@ def test_ctrl_c_leaves_nothing_behind():
     with Ctl("demo --scenario marks") as ctl:
         wait_until(lambda: len(ctl.children()) == 6 or ctl.process.poll() is not None)
         ctl.process.send_signal(signal.SIGINT)
-        assert ctl.finish().stderr == ""
+        done = ctl.finish()
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
 
 
 @pytest.mark.parametrize(
