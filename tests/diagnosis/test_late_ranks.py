@@ -132,7 +132,7 @@ def test_a_short_marked_call_alone_blames_nobody(craft):
     for _ in range(20):
         group.marked("compute", MS, late(0, 1, 3))
         group.operation("barrier", work=0)
-    assert 2 not in [finding["rank"] for finding in group.findings()]
+    group.expect()
 
 
 def pauses(group, count=5, **cold):
