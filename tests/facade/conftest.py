@@ -2,17 +2,18 @@
 
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from facade_tools import enter, use
-from zygote import Zygote
 
+from harness.forked import ForkServer
 from harness.pool import Pool
 
 HERE = Path(__file__).parent
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 START_TIMEOUT = 120  # On a GPU host, each rank imports torch for itself.
+# Importing torch takes seconds. The harness's own server stays without it, so its ranks stay small.
+WITH_TORCH = ForkServer("expertd.deep_ep")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -23,14 +24,13 @@ def pytest_collection_modifyitems(items):
 
 
 class Processes:
-    def __init__(self, zygote, folders):
-        self._pool, self._zygote, self._folders, self._team = Pool(), zygote, folders, None
+    def __init__(self, folders):
+        self._pool, self._folders, self._team = Pool(WITH_TORCH), folders, None
 
     def start(self, count, nodes=1, flags=()):
         """New ranks in a gloo group on loopback, and their daemons."""
         daemon = self._pool.daemon(*flags, nodes=nodes)
-        with mock.patch("harness.pool.Forked", self._zygote.fork):
-            self._team = self._pool.team("cpu-daemon", count, daemon, fresh=True)
+        self._team = self._pool.team("cpu-daemon", count, daemon, fresh=True)
         store = str(self._folders.mktemp("facade") / "store")
         self._team.run(partial(enter, count, store), START_TIMEOUT)
         return self._team
@@ -50,15 +50,8 @@ class Processes:
 
 
 @pytest.fixture(scope="session")
-def zygote():
-    started = Zygote()
-    yield started
-    started.close()
-
-
-@pytest.fixture(scope="session")
-def lasting(zygote, tmp_path_factory):
-    processes = Processes(zygote, tmp_path_factory)
+def lasting(tmp_path_factory):
+    processes = Processes(tmp_path_factory)
     yield processes
     processes.close()
 
@@ -79,9 +72,9 @@ def two(lasting, device):
 
 
 @pytest.fixture
-def new_ranks(zygote, tmp_path_factory):
+def new_ranks(tmp_path_factory):
     """Starts ranks for this test alone, which it may kill."""
-    processes = Processes(zygote, tmp_path_factory)
+    processes = Processes(tmp_path_factory)
 
     def start(count, device, **options):
         team = processes.start(count, **options)

@@ -4,10 +4,28 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
+from unittest import mock
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["harness.worker", "harness.pool", "pytest"])
+
+
+class ForkServer:
+    """Imports the harness and `modules` when it is first used, and lasts as long as its owner."""
+
+    def __init__(self, *modules):
+        self._server = forkserver.ForkServer()
+        self._server.set_forkserver_preload(["harness.worker", "harness.pool", "pytest", *modules])
+
+    def start(self, process):
+        # multiprocessing has one server of its own, and no argument that chooses another.
+        connect = self._server.connect_to_new_process
+        with mock.patch.object(forkserver, "connect_to_new_process", connect):
+            process.start()
+
+
+SERVER = ForkServer()
 
 
 def _serve(connection, output, folders):
@@ -22,12 +40,12 @@ def _serve(connection, output, folders):
 class Forked:
     """As much of subprocess.Popen as a Worker uses."""
 
-    def __init__(self, connection, output, folders):
+    def __init__(self, server, connection, output, folders):
         # Of the standard library's files, only a Connection can be sent to the child.
         with Connection(os.dup(output.fileno())) as sendable:
             arguments = connection, sendable, folders
             self._process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)
-            self._process.start()
+            server.start(self._process)
         self.pid, self.kill = self._process.pid, self._process.kill
 
     def poll(self):

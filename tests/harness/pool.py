@@ -14,7 +14,7 @@ from multiprocessing.connection import Pipe, wait
 from harness import shipping, signals
 from harness.build import ROOT, WRAPPER
 from harness.cluster import Cluster, Topology
-from harness.forked import Forked
+from harness.forked import SERVER, Forked
 from harness.gpu import UNDER_MPS, has_gpu
 
 TIMEOUT = float(os.environ.get("EXPERTD_TEST_TIMEOUT", 90 if WRAPPER else 30))
@@ -42,7 +42,7 @@ def until_met(cluster):
 
 
 class Worker:
-    def __init__(self, prefix=()):
+    def __init__(self, server, prefix=()):
         self.connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.pid, self.prefix, self.killed, self.calls = None, prefix, False, 0
@@ -50,7 +50,7 @@ class Worker:
         with theirs:
             # A forked process would end without CUDA's exit handlers.
             if not (prefix or WRAPPER or has_gpu()):
-                self.process = Forked(theirs, self._output, TEST_FOLDERS)
+                self.process = Forked(server, theirs, self._output, TEST_FOLDERS)
                 return
             self.process = subprocess.Popen(
                 [*prefix, *WRAPPER, sys.executable, "-m", "harness.worker", str(theirs.fileno())],
@@ -211,8 +211,8 @@ class Team:
 
 
 class Pool:
-    def __init__(self):
-        self.topology = Topology()
+    def __init__(self, fork_server=SERVER):
+        self.topology, self._fork_server = Topology(), fork_server
         self._shared, self._idle, self._teams, self._private = {}, [], [], []
         self._names = (f"group-{number}" for number in itertools.count())
 
@@ -230,7 +230,7 @@ class Pool:
             daemon = self._shared[self.topology]
         reuse = not fresh and not prefix
         workers = {
-            rank: self._idle.pop(0) if reuse and self._idle else Worker(prefix)
+            rank: self._idle.pop(0) if reuse and self._idle else Worker(self._fork_server, prefix)
             for rank in range(ranks)
         }
         self._teams.append(Team(workers, target, daemon, next(self._names)))
@@ -240,7 +240,7 @@ class Pool:
 
     def replace(self, team, rank, socket=None):
         """Puts a new process in the place of one that was killed, and returns a team of that."""
-        killed, team.workers[rank] = team.workers[rank], Worker()
+        killed, team.workers[rank] = team.workers[rank], Worker(self._fork_server)
         killed.connection.close()
         assert killed.killed and not killed.finish(TIMEOUT)
         team.workers[rank].greet()
