@@ -1,6 +1,7 @@
 """What the facade's tests use inside a rank: its buffers, and the harness's reference in torch."""
 
 import contextlib
+import dataclasses
 import datetime
 import os
 import warnings
@@ -226,3 +227,15 @@ class Side:
 
 def aligned(counts, alignment):
     return [int(-(-count // alignment) * alignment) for count in counts]
+
+
+def expanded(side, seed, alignment, blocks=True, **fields):
+    """The caller applies the weights, so the reference's combine has none."""
+    worst = side.ranks * MAX_TOKENS * min(TOP_K, LOCAL) + (alignment - 1) * LOCAL
+    traffic = side.traffic(seed, "by_expert", output={"alignment": alignment}, **fields)
+    outputs = []
+    for rank in range(side.ranks):
+        sizes = traffic.arrivals(rank).counts if blocks else [worst]
+        capacity = sum(aligned(sizes, alignment))
+        outputs.append(dataclasses.replace(traffic.output(rank), capacity=capacity))
+    return traffic.but(outputs=tuple(outputs))

@@ -1,11 +1,9 @@
 """V2's ElasticBuffer."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
-from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, TOP_K, aligned, host, run, same
+from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, TOP_K, aligned, expanded, host, run, same
 
 from expertd import deep_ep
 from harness.rank import fails
@@ -14,18 +12,6 @@ from harness.rank import fails
 def send(side, traffic, buffer=None, **options):
     x, ids, weights = side.inputs(traffic)
     return (buffer or side.elastic).dispatch(x, ids, weights, num_experts=side.experts, **options)
-
-
-def expanded(side, seed, alignment, blocks=True, **fields):
-    """The caller applies the weights, so the reference's combine has none."""
-    worst = side.ranks * MAX_TOKENS * min(TOP_K, LOCAL) + (alignment - 1) * LOCAL
-    traffic = side.traffic(seed, "by_expert", output={"alignment": alignment}, **fields)
-    outputs = []
-    for rank in range(side.ranks):
-        sizes = traffic.arrivals(rank).counts if blocks else [worst]
-        capacity = sum(aligned(sizes, alignment))
-        outputs.append(dataclasses.replace(traffic.output(rank), capacity=capacity))
-    return traffic.but(outputs=tuple(outputs))
 
 
 def check_handle(side, traffic, handle, alignment, blocks, max_tokens=MAX_TOKENS):

@@ -6,8 +6,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from facade_tools import HIDDEN, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, run, same
-from test_facade_elastic import expanded
+from facade_tools import HIDDEN, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, expanded, run, same
 
 from expertd.deep_ep import Buffer, Config, ElasticBuffer
 from harness.pool import TIMEOUT

@@ -1,18 +1,15 @@
 """Memory budgets: what a group takes, and calls that run as rounds."""
 
 import json
-import random
 import re
-import signal
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from random_cases import pick, random_shape, random_traffic, with_random_rows_and_outputs
+from restart_tools import PATIENT, loop_through_kills, steps
 from test_graph_replay import CapturedRound
-from test_random_programs import pick, random_shape, random_traffic, with_random_rows_and_outputs
-from test_restarts import PATIENT, steps, until_it_advances
 
 import expertd
 from harness.arrays import assert_same_bits
@@ -228,13 +225,7 @@ def test_rounds_go_on_through_restarts(pool, team, may_kill, tmp_path):
 
     cluster = pool.daemon(*PATIENT)
     ranks = joined_with_rounds(team(3, cluster), hidden=512)
-    looping, dice = ranks.start(body), random.Random(0)
-    for _ in range(2 if ranks.target.startswith("cuda") else 4):
-        until_it_advances(ranks)
-        time.sleep(dice.uniform(0, 0.05))
-        dice.choice(cluster.daemons).replace(signal.SIGKILL)
-    (tmp_path / "stop").touch()
-    looping.result(90)
+    loop_through_kills(ranks, body, tmp_path, 2 if ranks.target.startswith("cuda") else 4)
 
 
 @cpu_only

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from test_random_programs import pick, random_shape, random_traffic
-from test_restarts import PATIENT
+from random_cases import pick, random_shape, random_traffic
+from restart_tools import PATIENT
 
 from expertd._native import check, lib
 from harness.arrays import POISON, assert_same_bits

@@ -1,15 +1,12 @@
 """Node folding: a combine sums within each node before its rows cross the network."""
 
-import random
-import signal
-import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from random_cases import pick, random_shape, random_traffic
+from restart_tools import PATIENT, loop_through_kills, steps
 from test_budgets import SMALL_EXCHANGE, budget_between, compare_with_no_budget
-from test_random_programs import pick, random_shape, random_traffic
-from test_restarts import PATIENT, steps, until_it_advances
 
 import expertd
 from harness.arrays import assert_same_bits
@@ -173,13 +170,7 @@ def test_it_goes_on_through_restarts(pool, seated, target, may_kill, tmp_path, b
     shape = folding((0, 0, 1, 1), hidden=long_enough(1024, target) if budget else 1024)
     ranks = seated(shape.folded_nodes, cluster)
     sockets = ranks.sockets
-    looping, dice = ranks.start(body), random.Random(0)
-    for _ in range(4):
-        until_it_advances(ranks)
-        time.sleep(dice.uniform(0, 0.05))
-        dice.choice(cluster.daemons).replace(signal.SIGKILL)
-    (tmp_path / "stop").touch()
-    looping.result(90)
+    loop_through_kills(ranks, body, tmp_path, 4)
 
 
 @cpu_only

@@ -1,11 +1,11 @@
 """A daemon is killed or stopped under load, and its successor takes the groups over."""
 
-import itertools
 import random
 import signal
 import time
 
 import pytest
+from restart_tools import PATIENT, epoch, steps, until_it_advances
 
 from harness.collectives import AllReduce, Exchange, ring, seeded_terms
 from harness.pool import until
@@ -13,29 +13,7 @@ from harness.rank import fails
 from harness.reference import Output, Shape
 from harness.targets import LONG, cpu_only
 
-PATIENT = ("--grace-period", "60s")
 ENDINGS = pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "stop"])
-
-
-def epoch(ranks):
-    running = [status["epoch"] for status in ranks.statuses() if status["state"] == "running"]
-    return min(running) if len(running) == len(set(ranks.sockets)) else 0
-
-
-def until_it_advances(ranks, operations=3):
-    first = until(lambda: epoch(ranks), lambda: f"the group runs:\n{ranks.daemon.log()}")
-    until(lambda: epoch(ranks) >= first + operations, lambda: f"it goes on:\n{ranks.daemon.log()}")
-
-
-def steps(me, folder):
-    """Counts until the test asks for an end. Rank 0 then names a last step that none has begun."""
-    for step in itertools.count():
-        last = folder / "last"
-        if me.rank == 0 and (folder / "stop").exists() and not last.is_symlink():
-            last.symlink_to(str(step + 2))
-        if last.is_symlink() and step > int(str(last.readlink())):
-            return
-        yield step
 
 
 @ENDINGS
