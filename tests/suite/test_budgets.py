@@ -1,26 +1,19 @@
-"""Memory budgets: what a group takes, and calls that run as rounds."""
+"""Memory budgets: calls that run as rounds."""
 
-import json
-import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from random_cases import pick, random_shape, random_traffic, with_random_rows_and_outputs
+from budget_tools import LARGE, SMALL_EXCHANGE, budget_between, compare_with_no_budget
+from random_cases import random_shape
 from restart_tools import PATIENT, loop_through_kills, steps
 from test_graph_replay import CapturedRound
 
 import expertd
-from harness.arrays import assert_same_bits
-from harness.build import BIN
-from harness.operations import Combine, Dispatch
-from harness.rank import Rank, fails
-from harness.reference import Output, Shape, Traffic
+from harness.rank import fails
+from harness.reference import Output, Shape
 from harness.targets import cpu_only, gpu_only, long
 
-MIB = 1 << 20
-SMALL_EXCHANGE = {"exchange_bytes": 16}
 # GPU memory comes in 2 MiB, so only long rows or many tokens leave a parcel too small there.
 GPU_SHAPES = [
     Shape(2, 16, 2, 7168, 120),
@@ -29,20 +22,6 @@ GPU_SHAPES = [
     Shape(4, 3, 1, 8192, 100, "float32", depth=1),
     Shape(2, 64, 2, 256, 3000, depth=4, folded_only=1),
 ]
-
-
-def least_budget(me, shape, node_ranks):
-    with pytest.raises(expertd.NoMemoryError) as refusal:
-        me.group_bytes(shape, node_ranks, memory_budget=1, **SMALL_EXCHANGE)
-    return int(re.search(r"at least (\d+)", str(refusal.value))[1])
-
-
-def budget_between(me, sockets, shape, share):
-    """That share of the way from the least that will do to the most that any node needs."""
-    sizes = {sockets.count(socket) for socket in sockets}
-    least = max(least_budget(me, shape, size) for size in sizes)
-    most = max(me.group_bytes(shape, size, **SMALL_EXCHANGE) for size in sizes)
-    return least + int(share * (most - least))
 
 
 def joined_with_rounds(ranks, hidden=4096):
@@ -59,45 +38,6 @@ def joined_with_rounds(ranks, hidden=4096):
 
     ranks.run(join)
     return ranks
-
-
-def compare_with_no_budget(ranks, shape, seed, share):
-    def run(me, group):
-        shared, own = np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1 + me.rank])
-        results = []
-
-        def finish(operation):
-            if pick(own, True, False):
-                operation.run()
-            elif isinstance(operation, Dispatch) and pick(own, True, False):
-                operation.publish().verify_counts().collect()
-            else:
-                operation.publish().collect()
-            results.append(operation.verify())
-            return operation
-
-        def combine(of):
-            finish(Combine(of, not of.traffic.weighted, biases=pick(own, 0, 1, 2)))
-
-        first = finish(Dispatch(group, random_traffic(shared, group.shape)))
-        combine(first)
-        traffic = with_random_rows_and_outputs(shared, first.traffic)
-        combine(finish(Dispatch(group, traffic, repeat=first)))
-        return results
-
-    def body(me):
-        budget = budget_between(me, sockets, shape, share)
-        fields = SMALL_EXCHANGE | {"sms": me.on_gpu * [0, 3, 1][(seed + me.rank) % 3]}
-        plain = run(me, me.join(shape))
-        cut = run(me, me.join(shape, name=f"{me.name}-cut", memory_budget=budget, **fields))
-        for ours, theirs in zip(cut, plain, strict=True):
-            for name in theirs:
-                assert_same_bits(name, ours[name], theirs[name])
-        return me.group.info().round_rows
-
-    sockets = ranks.sockets
-    (round_rows,) = set(ranks.run(body, timeout=120))
-    return round_rows
 
 
 @cpu_only
@@ -237,70 +177,6 @@ def test_budgets_that_differ_or_are_too_small_are_refused(team):
             me.join(Shape(2), name=f"{me.name}-small", memory_budget=4096)
 
     team(2).run(body)
-
-
-@pytest.mark.parametrize("ranks", [2, 4, 8])
-def test_r32_the_queried_size_is_enough_and_one_byte_less_is_not(pool, ranks):
-    shape, arrays = Shape(ranks), 4 * MIB
-
-    def r10(me):
-        group = me.join(shape)
-        group.reserve(arrays)
-        ids, weights = np.zeros((128, 4), np.int64), np.float32([[0.1, 0.2, 0.3, 0.4]] * 128)
-        traffic = Traffic(shape, 0, [ids] * ranks, [weights] * ranks, format="prequantised")
-        for words in (1, 16):
-            group.round(traffic.but(given_words=words), memory="daemon")
-
-    def refused(me):
-        with fails(("no_memory", "rank_lost"), "quota"):
-            me.join(shape)
-
-    def run(quota, body):
-        socket = pool.daemon("--tenants", f"name=default memory={quota}")[0].socket
-        members = [Rank(rank, "cpu-daemon", socket, "r32") for rank in range(ranks)]
-        try:
-            with ThreadPoolExecutor(ranks) as threads:
-                list(threads.map(body, members))
-        finally:
-            for me in members:
-                me.close()
-
-    node = ranks * expertd.group_bytes(ranks=ranks, experts=16, top_k=4, hidden=64, max_tokens=128)
-    run(node, lambda me: me.join(shape))
-    run(node - 1, refused)
-    run(node + ranks * arrays, r10)
-
-
-def test_the_size_needs_no_daemon_and_never_wraps():
-    largest = dict(ranks=1023, experts=4096, top_k=32, hidden=32768, max_tokens=65536, depth=8)
-    window = 8 * 1023 * 65536 * 32 * 32768 * 4
-    assert window < expertd.group_bytes(**largest, dtype="float32") < 1.01 * window
-    assert (
-        expertd.group_bytes(**largest, dtype="float32", node_ranks=1, device="cuda") > 1.99 * window
-    )
-    with fails("invalid", "ranks * max_tokens * top_k"):
-        expertd.group_bytes(**largest | {"ranks": 1024})
-    with fails("invalid", "node_ranks"):
-        expertd.group_bytes(**largest, node_ranks=1024)
-
-
-def test_the_calculator_gives_the_library_s_figure():
-    def size(*flags):
-        shape = "--ranks 32 --experts 256 --top-k 8 --hidden 7168 --max-tokens 8192".split()
-        command = [BIN / "expertctl", "size", *shape, *flags]
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
-
-    shown = json.loads(size("--node-ranks", "8", "--memory-budget", "512 MiB", "--json").stdout)
-    expected = expertd.group_bytes(**LARGE, node_ranks=8)
-    assert shown == {"rank_bytes": expected, "node_ranks": 8, "node_bytes": 8 * expected}
-    assert 500 * MIB < expected <= 512 * MIB
-    assert "Each rank takes 7.1 GiB" in size("--folded-only").stdout
-    small = size("--memory-budget", "1M")
-    assert small.returncode == 1 and "needs at least" in small.stderr
-    assert size("--node-ranks", "33").returncode == 2
-
-
-LARGE = dict(ranks=32, experts=256, top_k=8, hidden=7168, max_tokens=8192, memory_budget=512 * MIB)
 
 
 @pytest.mark.parametrize("senders", [1, pytest.param(32, marks=long)])

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from budget_tools import SMALL_EXCHANGE, budget_between, compare_with_no_budget
 from random_cases import pick, random_shape, random_traffic
 from restart_tools import PATIENT, loop_through_kills, steps
-from test_budgets import SMALL_EXCHANGE, budget_between, compare_with_no_budget
 
 import expertd
 from harness.arrays import assert_same_bits
