@@ -31,7 +31,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "host_path: its groups cannot take the direct path")
     config.addinivalue_line("markers", "sanitize: a short subset that covers every kernel path")
     config.addinivalue_line("markers", "without_mps: it is skipped under MPS")

@@ -10,6 +10,7 @@ from restart_tools import PATIENT, loop_through_kills, steps
 from test_graph_replay import CapturedRound
 
 import expertd
+from harness.collectives import barrier
 from harness.rank import fails
 from harness.reference import Output, Shape
 from harness.targets import cpu_only, gpu_only, long
@@ -126,9 +127,7 @@ def test_calls_in_flight_are_collected_in_order(team):
                     early()
             first.collect()
             with fails("busy", "in order"):
-                expertd._native.check(
-                    expertd._native.lib.xpd_barrier(group.pointer, me.device.stream)
-                )
+                barrier(group)
             second.verify_counts().collect()
         first.verify(), second.verify()
 

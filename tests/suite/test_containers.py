@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from harness.large import LargeRound
-from harness.rank import fails
+from harness.nodes import round_fails
 from harness.reference import Shape
 
 # A user namespace each also takes away the right to trace one another.
@@ -27,16 +27,12 @@ def require(prefix):
 
 
 def test_r25_separate_pid_and_ipc_namespaces(pool, team, may_kill):
-    def lose_rank_2(me):
-        with fails("rank_lost", "rank 2"):
-            me.group.round()
-
     require(ISOLATED)
     ranks = team(3, pool.daemon(prefix=ISOLATED), prefix=ISOLATED).join(Shape(3))
     assert len(set(ranks.run(lambda me: os.getpid()))) == 1
     ranks.round()
     ranks.workers[2].kill()
-    ranks.without(2).run(lose_rank_2)
+    ranks.without(2).run(round_fails("rank 2"))
 
 
 def test_r29_a_small_dev_shm_does_not_limit_the_windows(pool, team):

@@ -1,6 +1,5 @@
 """Slow ranks are waited for and named. Dead ranks and daemons end every wait with an error."""
 
-import contextlib
 import ctypes
 import os
 import signal
@@ -277,20 +276,16 @@ def kill_a_group_in_mid_round(me, sockets):
         assert started == b"++", started + reports.read()
 
 
-def threads_for_ranks(process):
+def threads_for_ranks(daemon):
     """Not gRPC's, whose pools grow to a fixed size as they are used."""
-    names = []
-    for thread in (process / "task").iterdir():
-        with contextlib.suppress(OSError):
-            names.append((thread / "comm").read_text().strip())
-    return names.count("connection") + names.count("executor")
+    return sum(name in ("connection", "executor") for name in daemon.thread_names())
 
 
 def resources(cluster):
     processes = [Path(f"/proc/{daemon.pid}") for daemon in cluster.daemons]
     return {
         "descriptors": sum(len(os.listdir(each / "fd")) for each in processes),
-        "threads": sum(threads_for_ranks(each) for each in processes),
+        "threads": sum(threads_for_ranks(daemon) for daemon in cluster.daemons),
         "shared mappings": sum((each / "maps").read_text().count("memfd:") for each in processes),
     }
 

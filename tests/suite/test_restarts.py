@@ -8,6 +8,7 @@ import pytest
 from restart_tools import PATIENT, epoch, steps, until_it_advances
 
 from harness.collectives import AllReduce, Exchange, ring, seeded_terms
+from harness.nodes import round_fails
 from harness.pool import until
 from harness.rank import fails
 from harness.reference import Output, Shape
@@ -117,31 +118,23 @@ def test_an_inline_group_on_one_node_needs_no_daemon_meanwhile(pool, may_kill):
 
 @cpu_only
 def test_the_successor_still_notices_a_death(pool, team):
-    def body(me):
-        with fails("rank_lost", "rank 2", "died"):
-            me.group.round()
-
     cluster = pool.daemon(*PATIENT)
     ranks = team(3, cluster).join(Shape(3))
     ranks.round()
     cluster[-1].replace(signal.SIGKILL)
     ranks.round(1)
     ranks.workers[2].kill()
-    ranks.without(2).run(body)
+    ranks.without(2).run(round_fails("rank 2", "died"))
 
 
 @cpu_only
 def test_a_rank_that_died_meanwhile_is_named(pool, target):
-    def body(me):
-        with fails("rank_lost", "rank 1", "did not come back"):
-            me.group.round()
-
     cluster = pool.daemon("--grace-period", "4s")
     ranks = pool.team(target, 2, cluster).join(Shape(2))
     cluster[0].end(signal.SIGKILL)
     ranks.workers[1].kill()
     cluster[0].begin()
-    ranks.only(0).run(body)
+    ranks.only(0).run(round_fails("rank 1", "did not come back"))
 
 
 @cpu_only
