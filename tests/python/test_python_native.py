@@ -12,6 +12,7 @@ import expertd
 from expertd import _native
 from harness.build import ROOT
 
+HEADER = (ROOT / "include/expertd.h").read_text()
 STRUCTS = {
     "xpd_config_t": _native.Config,
     "xpd_group_info_t": _native.GroupInfo,
@@ -22,6 +23,7 @@ STRUCTS = {
     "xpd_all_reduce_t": _native.AllReduce,
     "xpd_transfer_t": _native.Transfer,
     "xpd_exchange_t": _native.Exchange,
+    "xpd_readmit_t": _native.Readmit,
     "xpd_timing_t": _native.Timing,
 }
 
@@ -39,9 +41,12 @@ def test_structs_and_constants_match_the_header():
     subprocess.run(command, input=source, text=True, check=True)
 
 
+def test_every_struct_of_the_header_is_compared():
+    assert set(re.findall(r"^typedef struct \{.*?^\} (\w+);", HEADER, re.M | re.S)) == set(STRUCTS)
+
+
 def test_every_function_is_declared_with_its_arguments():
-    header = (ROOT / "include/expertd.h").read_text()
-    declared = re.findall(r"^\w[\w *]*?(xpd_\w+)\(([^)]*)\);", header, re.MULTILINE)
+    declared = re.findall(r"^\w[\w *]*?(xpd_\w+)\(([^)]*)\);", HEADER, re.MULTILINE)
     counts = {name: 0 if listed == "void" else listed.count(",") + 1 for name, listed in declared}
     assert counts == {name: len(types) - 1 for name, types in _native._PROTOTYPES.items()}
 

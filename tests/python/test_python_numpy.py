@@ -211,6 +211,7 @@ def test_results_outlive_the_group_and_the_daemon(daemon):
     assert_array_equal(batch.rows, data[0][batch.sources])
     assert_array_equal(out, identity(*data))
     address = out.ctypes.data
+    assert in_daemon_memory(address)
     del out
     assert not in_daemon_memory(address)
 

@@ -50,7 +50,7 @@ def test_checked_rounds_go_on_through_restarts_at_any_moment(pool, team, may_kil
             dispatch.verify(), combine.verify()
             total.load(seeded_terms(step, 3, 300_000, "float32"))
             total.run().verify()
-            step_round.run().verify()
+            step_round.load(step).run().verify()
             group.free(group.alloc(1 << 16))
 
     cluster = pool.daemon(*PATIENT)
