@@ -42,12 +42,10 @@ def test_after_idleness_the_time_goes_to_waiting_for_peers():
 
 def test_an_ordinary_user_can_slow_a_link_and_no_rank_is_blamed():
     user = NOBODY if os.geteuid() == 0 else {}
+    limit = "PATH=$PATH:/usr/sbin; tc qdisc add dev lo root tbf rate 1mbit burst 9k limit 9k"
     try:
         subprocess.run(
-            ["unshare", "--map-root-user", "--net", "sh", "-ec"]
-            + [
-                "PATH=$PATH:/usr/sbin; tc qdisc add dev lo root tbf rate 1mbit burst 9k limit 9k",
-            ],
+            ["unshare", "--map-root-user", "--net", "sh", "-ec", limit],
             check=True,
             capture_output=True,
             cwd="/",

@@ -17,10 +17,16 @@ CHART = DEPLOY / "chart"
 PATIENCE = 120  # Seconds, for a machine that is very busy.
 
 
-def attempt(name, *args, text="", timeout=PATIENCE, **options):
+def attempt(name, *args, text="", **options):
     command = [program(name), *map(str, args)]
     return subprocess.run(
-        command, input=text, capture_output=True, text=True, timeout=timeout, check=False, **options
+        command,
+        input=text,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+        check=False,
+        **options,
     )
 
 

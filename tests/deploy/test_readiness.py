@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import urllib.request
 
 import grpc
@@ -89,13 +88,3 @@ def test_it_is_not_ready_while_its_interface_is_down():
             until_health("answers: not ready: interface eth0 is down")
             host.run("ip link delete dev eth0")
             until_health("not ready: interface eth0 is gone")
-
-
-@pytest.mark.parametrize("abstract", [False, True])
-def test_systemd_is_told_once_it_serves(tmp_path_factory, abstract):
-    path = str(tmp_path_factory.mktemp("notify") / "socket")
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-        manager.bind("\0" * abstract + path)
-        manager.settimeout(PATIENCE)
-        with Daemon(env={"NOTIFY_SOCKET": "@" * abstract + path}):
-            assert manager.recv(64) == b"READY=1"

@@ -1,11 +1,13 @@
-"""The unit, as systemd-analyze reads it."""
+"""The unit, as systemd-analyze reads it, and the notice that it waits for."""
 
 import re
+import socket
 
 import pytest
-from deploy_tools import DEPLOY, attempt, run
+from deploy_tools import DEPLOY, PATIENCE, attempt, run
 
 from harness.build import DAEMON
+from harness.daemon import Daemon
 
 
 @pytest.fixture
@@ -24,3 +26,13 @@ def test_systemd_finds_nothing_wrong(unit):
 def test_it_is_hardened(unit):
     report = run("systemd-analyze", "security", "--offline=yes", unit)
     assert float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1]) < 2.5
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+def test_systemd_is_told_once_it_serves(tmp_path_factory, abstract):
+    path = str(tmp_path_factory.mktemp("notify") / "socket")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind("\0" * abstract + path)
+        manager.settimeout(PATIENCE)
+        with Daemon(env={"NOTIFY_SOCKET": "@" * abstract + path}):
+            assert manager.recv(64) == b"READY=1"

@@ -44,8 +44,8 @@ def run(me, operations):
 
 def holdings(daemon):
     """Not the pages of files, which come and go with the machine's needs."""
-    rollup = Path(f"/proc/{daemon.pid}/status").read_text()
-    sizes = re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", rollup, re.M)
+    status = Path(f"/proc/{daemon.pid}/status").read_text()
+    sizes = re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", status, re.M)
     if not sizes:
         pytest.skip("this kernel does not tell a process's own memory from its files")
     return sum(map(int, sizes)), descriptors(daemon)

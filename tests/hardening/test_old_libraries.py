@@ -23,6 +23,7 @@ RELEASES = {
     ),
 }
 FOLDERS = ("client/lib", "proto")
+OLD_RANK = Path(__file__).with_name("old_rank.py")
 RANKS = 3
 
 pytestmark = pytest.mark.xdist_group("old libraries")  # So that each is built once.
@@ -67,12 +68,8 @@ def test_an_old_library_runs_every_call(old, old_ranks, nodes):
         processes = []
         for rank in range(RANKS):
             package, library = map(str, old if rank in old_ranks else new)
-            script, socket = (
-                Path(__file__).with_name("old_rank.py"),
-                cluster.socket_for(rank, RANKS),
-            )
             process = subprocess.Popen(
-                [sys.executable, script, str(rank), socket, library],
+                [sys.executable, OLD_RANK, str(rank), cluster.socket_for(rank, RANKS), library],
                 env={**os.environ, "PYTHONPATH": package, "EXPERTD_LIBRARY": library},
             )
             processes.append(stack.enter_context(process))
