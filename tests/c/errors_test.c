@@ -124,7 +124,7 @@ static void rows_past_the_capacity_count_as_zeros(xpd_group_t *group, const xpd_
     call_t call;
     prepare(&call, config, 7)->out.capacity = 1;
     call.received[1] = call.sums[1] = -1;
-    assert_fails(dispatch(group, &call), XPD_ERR_CAPACITY, "2");
+    assert_fails(dispatch(group, &call), XPD_ERR_CAPACITY, "2 rows, but the capacity is 1");
     assert_true(call.received[0] == 7 && call.received[1] == -1);
     assert_ok(combine(group, &call));
     assert_true(call.sums[0] == 7 && call.sums[1] == 0);
@@ -139,7 +139,7 @@ static void a_counted_collect_drops_nothing(xpd_group_t *group, const xpd_config
     assert_ok(xpd_dispatch_counts(group, call.operation, NULL, &count, NULL));
     assert_int_equal(count, TOKENS);
     call.out.capacity = 1;
-    assert_int_not_equal(collect(group, &call), XPD_OK);
+    assert_fails(collect(group, &call), XPD_ERR_INVALID, "2 rows, but the capacity is 1");
     call.out.capacity = count;
     assert_ok(collect(group, &call));
     assert_memory_equal(call.received, call.rows, sizeof call.rows);
@@ -259,7 +259,7 @@ static void memory_outlives_its_group_and_daemon(UNUSED void **state)
     xpd_group_t *group;
     void *memory;
     assert_ok(join_daemon(config, &group));
-    assert_int_not_equal(xpd_alloc(group, SIZE_MAX, &memory), XPD_OK);
+    assert_fails(xpd_alloc(group, SIZE_MAX, &memory), XPD_ERR_NO_MEMORY, "for a buffer");
     assert_ok(xpd_alloc(group, sizeof zeros, &memory));
     xpd_leave(group);
     end_daemon(SIGTERM);
