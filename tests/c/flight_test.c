@@ -45,11 +45,10 @@ static void connect_clocks(int64_t offset, int64_t ppm)
 #define assert_near(ns, expected, error)                                                           \
     assert_in_range((ns) - (expected) + (error), 0, 2 * (error))
 
-static void the_offset_cancels_from_the_first_parcel(void **state)
+static void the_offset_cancels_from_the_first_parcel(UNUSED void **state)
 {
-    (void)state;
     const int64_t offsets[] = {0, 1, -86399 * XPD_SECOND, INT64_MAX / 2};
-    for (size_t i = 0; i < sizeof offsets / sizeof *offsets; i++) {
+    for (size_t i = 0; i < COUNT(offsets); i++) {
         connect_clocks(offsets[i], 0);
         assert_int_equal(fly(&a, &b, 7 * XPD_MS), 7 * XPD_MS);
         assert_int_equal(fly(&b, &a, BASE_NS), BASE_NS);
@@ -58,9 +57,8 @@ static void the_offset_cancels_from_the_first_parcel(void **state)
     }
 }
 
-static void a_lasting_queue_is_charged_to_its_own_direction(void **state)
+static void a_lasting_queue_is_charged_to_its_own_direction(UNUSED void **state)
 {
-    (void)state;
     connect_clocks(XPD_SECOND, 0);
     while (true_ns < 60 * XPD_SECOND) {
         assert_int_equal(fly(&a, &b, 80 * XPD_MS), 80 * XPD_MS);
@@ -68,9 +66,8 @@ static void a_lasting_queue_is_charged_to_its_own_direction(void **state)
     }
 }
 
-static void a_delay_that_never_clears_comes_to_be_shared(void **state)
+static void a_delay_that_never_clears_comes_to_be_shared(UNUSED void **state)
 {
-    (void)state;
     connect_clocks(XPD_SECOND, 0);
     while (true_ns < 11 * XPD_SECOND) {
         fly(&a, &b, XPD_MS + BASE_NS);
@@ -80,12 +77,11 @@ static void a_delay_that_never_clears_comes_to_be_shared(void **state)
     assert_int_equal(fly(&b, &a, BASE_NS), XPD_MS / 2 + BASE_NS);
 }
 
-static void drift_does_not_build_up(void **state)
+static void drift_does_not_build_up(UNUSED void **state)
 {
-    (void)state;
     /* The last two are clocks that NTP is slewing. */
     const int64_t drifts[] = {50, -50, 500, -500};
-    for (size_t i = 0; i < sizeof drifts / sizeof *drifts; i++) {
+    for (size_t i = 0; i < COUNT(drifts); i++) {
         connect_clocks(-XPD_SECOND, drifts[i]);
         for (; true_ns < 600 * XPD_SECOND; true_ns += XPD_MS) {
             assert_near(fly(&a, &b, BASE_NS), BASE_NS, i < 2 ? 100 : BASE_NS + XPD_US);
@@ -95,9 +91,8 @@ static void drift_does_not_build_up(void **state)
 }
 
 /* Only pings and their receipts pass, once a second, and parcels go one way. */
-static void after_idleness_the_error_is_a_heartbeat_of_drift(void **state)
+static void after_idleness_the_error_is_a_heartbeat_of_drift(UNUSED void **state)
 {
-    (void)state;
     for (int64_t ppm = -20; ppm <= 20; ppm += 40) {
         connect_clocks(XPD_SECOND, ppm);
         for (int beat = 0; beat < 3600; beat++) {
@@ -112,9 +107,8 @@ static void after_idleness_the_error_is_a_heartbeat_of_drift(void **state)
     }
 }
 
-static void a_clock_that_jumps_is_followed(void **state)
+static void a_clock_that_jumps_is_followed(UNUSED void **state)
 {
-    (void)state;
     connect_clocks(0, 0);
     b.offset += 30 * XPD_SECOND;
     round_trip();
@@ -122,11 +116,10 @@ static void a_clock_that_jumps_is_followed(void **state)
     assert_int_equal(fly(&b, &a, BASE_NS), BASE_NS);
 }
 
-static void nonsense_is_bounded_and_forgotten(void **state)
+static void nonsense_is_bounded_and_forgotten(UNUSED void **state)
 {
-    (void)state;
     const uint64_t words[] = {0, 1, INT64_MAX, 1ULL << 63, UINT64_MAX, 1ULL << 62, 3ULL << 62};
-    const size_t count = sizeof words / sizeof *words;
+    const size_t count = COUNT(words);
     for (size_t i = 0; i < count * count; i++) {
         connect_clocks(XPD_SECOND, 0);
         assert_in_range(
