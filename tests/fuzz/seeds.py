@@ -4,6 +4,7 @@ Writes the inputs that a fuzzer starts from. They are the same every time.
 """
 
 import random
+import re
 import struct
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ JOIN, REGION, READY, ALLOC, FREE, GOODBYE, TIMING, MASK = 2, 4, 5, 6, 7, 8, 9, 1
 HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT, ASK_MASK = range(8)
 MASKS, READMITS, RESUMES = 32, 64, 128
 REGIONS_AT = 17564  # In a join, from the end of its timeouts.
+TICKET_H = Path(__file__).resolve().parents[2] / "server/groups/ticket.h"
+LAYOUT = int(re.search(r"XPD_LAYOUT_VERSION (\d+)", TICKET_H.read_text())[1])
 
 
 def flags():
@@ -52,8 +55,10 @@ def socket():
     yield b"\0\0\0" + masking + masking + join(policy=1) + region(FREE, 1) + message(1, bytes(4))
     yield b"\0\0\0" + masking + join() + region(MASK)
     yield b"\0\0\0" + join(rest=bytes(16_900) + b"label\n" * 700) + message(READY)
-    resume = join(rest=bytes(REGIONS_AT) + struct.pack("<5I3Q", 1, 1, 1, 0, 0, 5, 1, 7))
-    for role in (0, 3, 11):
+    label = b"label\n" * 22  # It has no end, but stops short of the ticket.
+    yield b"\0\0\0" + join(rest=bytes(REGIONS_AT - len(label)) + label) + message(READY)
+    for layout, role in ((LAYOUT, 0), (LAYOUT, 3), (LAYOUT, 11), (LAYOUT + 1, 0)):
+        resume = join(rest=bytes(REGIONS_AT) + struct.pack("<5I3Q", 1, layout, 1, 0, 0, 5, 1, 7))
         yield struct.pack("<BH", 1, len(resume)) + resume + region(REGION, 1, 4096, role)
 
 
