@@ -44,6 +44,7 @@ static void parse_each_kind(int count, char **arguments)
                                     {"size", XPD_OPTION_BYTES, &size, .low = 1, .high = 1 << 21},
                                     {"time", XPD_OPTION_TIME, &time, .low = 1, .high = 86400000},
                                     {.name = NULL}};
+    forget_error();
     REQUIRE(xpd_options_parse(options, count, arguments) == XPD_OK || *xpd_last_error());
     REQUIRE(number >= -5 && number <= 9999 && choice >= 0 && choice <= 1);
     REQUIRE(size >= 1 << 10 && size <= (int64_t)1 << 31);

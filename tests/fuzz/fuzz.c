@@ -12,7 +12,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 {
     next = data;
     end = data + bytes;
-    xpd_set_error("%s", "");
+    forget_error();
     fuzz();
     return 0;
 }
@@ -78,6 +78,11 @@ void violated(const char *what, const char *file, int line)
     printf("%s:%d: %s does not hold; the last error is: %s\n", file, line, what, xpd_last_error());
     fflush(stdout);
     abort();
+}
+
+void forget_error(void)
+{
+    xpd_set_error("%s", "");
 }
 
 void require_printable(const char *text)

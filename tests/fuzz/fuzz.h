@@ -26,6 +26,9 @@ void fill(void *memory, size_t bytes, uint32_t seed);
 _Noreturn void violated(const char *what, const char *file, int line);
 #define REQUIRE(condition) ((condition) ? (void)0 : violated(#condition, __FILE__, __LINE__))
 
+/* For before a call whose failure must leave a message: an earlier one would pass for it. */
+void forget_error(void);
+
 /* The text must be UTF-8 without control characters. */
 void require_printable(const char *text);
 

@@ -57,6 +57,7 @@ static void hear(void)
     if (!state)
         return;
     give_hints(state, hints);
+    forget_error();
     xpd_status_t status = xpd_membership_hear(state, "127.0.0.1:1", hints & HINT_CALLED);
     REQUIRE(status == XPD_OK || (status == XPD_ERR_INVALID && *xpd_last_error()));
     REQUIRE(xpd_membership_tell(state->daemon, check_own_state, NULL) == XPD_OK);
