@@ -29,7 +29,7 @@ function(xpd_fuzzer name library)
   add_dependencies(fuzzers ${name}_fuzzer)
 endfunction()
 
-xpd_fuzzer(flags xpd_fuzzed_daemon)
+xpd_fuzzer(flags xpd_fuzzed_daemon LINKER:--wrap=getaddrinfo)
 xpd_fuzzer(socket xpd_fuzzed_daemon LINKER:--wrap=sendmsg)
 foreach(name jobs collect wire manifest membership records resume)
   xpd_fuzzer(${name} xpd_fuzz_stage)

@@ -6,10 +6,25 @@
 #include "server/tenants/tenant.h"
 #include "tests/fuzz/fuzz.h"
 
+#include <netdb.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define MOST_ARGUMENTS 16
+
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names.
+int __real_getaddrinfo(const char *host, const char *service, const struct addrinfo *hints,
+                       struct addrinfo **found);
+
+/* The settings look up the host of --listen, and made-up names must not reach a name server. */
+int __wrap_getaddrinfo(const char *host, const char *service, const struct addrinfo *hints,
+                       struct addrinfo **found)
+{
+    struct addrinfo numeric = hints ? *hints : (struct addrinfo){0};
+    numeric.ai_flags |= AI_NUMERICHOST;
+    return __real_getaddrinfo(host, service, &numeric, found);
+}
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 
 static void check_text(const char *text)
 {
