@@ -159,10 +159,12 @@ typedef struct {
     uint32_t collected[XPD_MAX_DEPTH];
 } xpd_sequel_t;
 
-/* The sources that an operation goes without, a bit for each. `epoch` is released after them. */
+/*
+ * The sources that an operation goes without. An entry has a bit for each of 32, under a tag made
+ * from the epoch, so it needs neither a fence nor a flag.
+ */
 typedef struct {
-    alignas(XPD_LINE) uint64_t epoch;
-    uint32_t lacking[XPD_MAX_RANKS / 32];
+    alignas(XPD_LINE) uint64_t entries[XPD_MAX_RANKS / 32];
 } xpd_roll_t;
 
 #define XPD_MAX_ROUTERS 16

@@ -15,12 +15,9 @@
 #define XPD_POPCOUNT __builtin_popcount
 #endif
 
-/* Skipped code still costs a GPU, so groups without masks, rounds or node folding get less of it.
- */
-#ifdef XPD_SPANS_NODES
-#define XPD_GENERAL false
-#else
-#define XPD_GENERAL true
+/* Skipped code still costs a GPU, so each CUDA image has only what its groups need. */
+#ifndef __CUDACC__
+#define XPD_WITH_SEQUELS true
 #endif
 
 #define XPD_BLOCK 128 /* Channels under one FP8 scale. */
@@ -73,18 +70,22 @@ XPD_INLINE uint64_t xpd_in_place_bytes(const xpd_shape_t *shape)
 
 XPD_INLINE bool xpd_masks(const xpd_shape_t *shape)
 {
-    return XPD_GENERAL && shape->on_failure == XPD_ON_FAILURE_MASK;
+#ifdef XPD_WITH_MASKS
+    return XPD_WITH_MASKS;
+#else
+    return shape->on_failure == XPD_ON_FAILURE_MASK;
+#endif
 }
 
 /* Whether a dispatch or a combine may take several rounds, each an operation. */
 XPD_INLINE bool xpd_has_rounds(const xpd_shape_t *shape)
 {
-    return XPD_GENERAL && shape->round_rows;
+    return XPD_WITH_SEQUELS && shape->round_rows;
 }
 
 XPD_INLINE bool xpd_folds_nodes(const xpd_shape_t *shape)
 {
-    return XPD_GENERAL && shape->folded_only == XPD_FOLDED_BY_NODE;
+    return XPD_WITH_SEQUELS && shape->folded_only == XPD_FOLDED_BY_NODE;
 }
 
 /* Whether a call may go on after its first operation. Then calls are collected in order. */

@@ -30,37 +30,47 @@ XPD_INLINE bool needs_leader(const xpd_view_t &view)
     return xpd_spans_nodes(&view) || xpd_masks(&view.shape);
 }
 
+/* One warp. Returns false if the wait is given up. */
+XPD_INLINE bool watch_flags(const xpd_view_t &view, const Turn &turn, bool stamps, bool reads_own)
+{
+    bool arrived = true;
+#pragma unroll 1
+    for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32) {
+        if (source == view.rank && !reads_own)
+            continue;
+        uint64_t missed_ns = 0;
+        arrived = await(view, turn.epoch, &xpd_inbox_from(&view, turn.slot, source)->epoch,
+                        turn.epoch, XPD_NONE, &missed_ns);
+        if (stamps && stamps_waits(view) && !xpd_is_remote(&view, xpd_seat(&view, source)))
+            stamp_missed(view, turn.epoch, source, missed_ns);
+    }
+    return __all_sync(ALL_LANES, arrived);
+}
+
 /*
  * All threads. Returns when every flag is up or the wait is given up, as turn.arrived tells. One
  * block has a thread that `leads`, and does what needs host memory. One block `stamps`. The rank's
- * own flag is awaited only if it `reads_own` parcel.
+ * own flag need be awaited only if it `reads_own` parcel.
  */
 XPD_INLINE void await_sources(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, bool leads,
                               bool stamps, bool reads_own)
 {
+    bool masks = xpd_masks(&view.shape);
     if (needs_leader(view)) {
         if (threadIdx.x == 0)
             turn.most_tokens = 0;
         if (__syncthreads_or(leads && turn.live)) {
-            if (xpd_masks(&view.shape))
+            if (masks && warp_id() >= 2)
                 call_roll(view, job, turn);
+            if (masks && xpd_spans_nodes(&view))
+                __syncthreads();
             if (xpd_spans_nodes(&view))
                 fetch(view, turn, job.kind == XPD_KIND_DISPATCH && !is_later_round(view, job));
         }
     }
     if (warp_id() == 1) { /* Warp 0 may still be raising the flags. */
-        bool arrived = turn.live && (!xpd_masks(&view.shape) || hear_roll(view, turn));
-#pragma unroll 1
-        for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32) {
-            if (lacks(view, turn, source) || (source == view.rank && !reads_own))
-                continue;
-            uint64_t missed_ns = 0;
-            arrived = await(view, turn.epoch, &xpd_inbox_from(&view, turn.slot, source)->epoch,
-                            turn.epoch, XPD_NONE, &missed_ns);
-            if (stamps && stamps_waits(view) && !xpd_is_remote(&view, xpd_seat(&view, source)))
-                stamp_missed(view, turn.epoch, source, missed_ns);
-        }
-        arrived = __all_sync(ALL_LANES, arrived);
+        bool arrived = turn.live &&
+                       (masks ? hear_roll(view, turn) : watch_flags(view, turn, stamps, reads_own));
         if (lane_id() == 0)
             turn.arrived = arrived;
     }
@@ -71,7 +81,7 @@ XPD_INLINE void await_sources(const xpd_view_t &view, const xpd_job_t &job, Turn
 XPD_INLINE void await_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             bool reads_own = true)
 {
-    bool leads = needs_leader(view) && threadIdx.x == 0 &&
+    bool leads = needs_leader(view) && threadIdx.x == 32 &&
                  count_in(&counters_of(view, job, turn)->fetching, gridDim.x) == 0;
     await_sources(view, job, turn, leads, blockIdx.x == 0, reads_own);
     /* Not before: the next kernel's blocks could take the SMs of a rank that this one awaits. */
@@ -115,8 +125,7 @@ XPD_INLINE uint32_t count_rounds(const xpd_view_t &view, const xpd_job_t &job, c
     return later;
 }
 
-/* One warp. An in-place combine's rows are the caller's again once the node's ranks have read them.
- */
+/* One warp. In place, the rows are the caller's again once the node's ranks have read them. */
 XPD_INLINE void await_return(const xpd_view_t &view, const Turn &turn)
 {
     for_lanes(view.locals, [&](uint32_t reader) {
@@ -146,8 +155,7 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
 
     bool goes_on =
         collects && xpd_job_may_go_on(&view.shape, &job) && count_rounds(view, job, turn);
-    if (XPD_GENERAL)
-        __syncwarp();
+    __syncwarp();
     bool is_inline = view.shape.executor == XPD_EXECUTOR_INLINE;
     if (collects && xpd_spans_nodes(&view) && is_inline && lane_id() == 0)
         store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch); /* For the shipper. */

@@ -113,7 +113,7 @@ template <class Type>
 XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                                 Terms &terms)
 {
-    bool needs_flags = xpd_masks(&view.shape) || xpd_job_is_in_place(&job), awaited = false;
+    bool needs_flags = xpd_job_is_in_place(&job), awaited = false;
 #pragma unroll 1
     for (uint32_t i = first_dealt(collector(), gridDim.x); !awaited || i < turn.collecting.total;) {
         bool lists = i < turn.collecting.total && (awaited || !needs_flags);
@@ -128,6 +128,8 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
             if (collector() == gridDim.x - 1 && warp_id() == 0)
                 check_parcels(view, job, turn);
             awaited = true;
+            if (xpd_masks(&view.shape) && turn.lacks_any) /* It listed them as present. */
+                continue;
         }
         if (!lists)
             continue;

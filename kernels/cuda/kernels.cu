@@ -106,7 +106,7 @@ KERNEL(xpd_combine_float16, run<Combine<Fp16>>)
 KERNEL(xpd_combine_float32, run<Combine<Fp32>>)
 KERNEL(xpd_collective, run<Collective>)
 KERNEL(xpd_ring, ring)
-#if XPD_GENERAL
+#if XPD_WITH_SEQUELS
 KERNEL(xpd_dispatch_rounds_bfloat16, run_sequel<DispatchRounds<Bf16>>)
 KERNEL(xpd_dispatch_rounds_float16, run_sequel<DispatchRounds<Fp16>>)
 KERNEL(xpd_dispatch_rounds_float32, run_sequel<DispatchRounds<Fp32>>)

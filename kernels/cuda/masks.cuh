@@ -41,42 +41,68 @@ XPD_INLINE uint64_t await_answer(const xpd_view_t &view, const Turn &turn, uint3
     return from;
 }
 
-/* All threads of one block. Sets turn.lacking, and tells the other blocks and the caller. */
-XPD_INLINE void call_roll(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+XPD_INLINE uint64_t *roll_entry(const xpd_view_t &view, const Turn &turn, uint32_t word)
 {
-    xpd_state_t *state = state_of(view);
-    xpd_roll_t *roll = &state->rolls[turn.slot];
-    bool called = __ldcg(&roll->epoch) == turn.epoch; /* By the count before this collect. */
-    bool arrived = true;
-    for_threads(XPD_MAX_RANKS, [&](uint32_t source) {
-        uint32_t word = source / 32, lacking;
-        bool real = source < view.shape.ranks;
-        if (called) {
-            lacking = __ldcg(&roll->lacking[word]);
-        } else {
-            uint64_t from = real ? await_answer(view, turn, source, arrived) : 0;
-            if (from)
-                atomicOr(&state->masked[word], 1U << lane_id());
-            lacking = __ballot_sync(ALL_LANES, xpd_lacks(from, turn.epoch));
-        }
-        if (lane_id() == 0)
-            turn.lacking[word] = roll->lacking[word] = lacking;
-        if (real)
-            xpd_output_word(&job, XPD_ARG_OUT_LACKING, source, lacking >> lane_id() & 1);
-    });
-    if (!__syncthreads_and(arrived) || threadIdx.x != 0)
-        return;
-    fence_gpu(); /* Pairs with hear_roll(). */
-    store_relaxed(&roll->epoch, turn.epoch);
+    return &state_of(view)->rolls[turn.slot].entries[word];
 }
 
-/* One warp. Sets turn.lacking. Returns false if the wait is given up. */
+/* Never 0, as a new rank's entries are. */
+XPD_INLINE uint64_t roll_tag(const Turn &turn)
+{
+    return (uint32_t)turn.epoch << 1 | 1;
+}
+
+XPD_INLINE bool is_current(uint64_t entry, const Turn &turn)
+{
+    return entry >> 32 == roll_tag(turn);
+}
+
+/* One block's warps from 2 on. Sets turn.lacking, and tells every block and the caller. */
+XPD_INLINE void call_roll(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+#pragma unroll 1
+    for (uint32_t word = warp_id() - 2; word * 32 < view.shape.ranks; word += WARPS - 2) {
+        uint32_t source = word * 32 + lane_id();
+        bool real = source < view.shape.ranks, arrived = true;
+        uint64_t entry = load_relaxed(roll_entry(view, turn, word));
+        if (!is_current(entry, turn)) { /* Or else the count before this collect has called it. */
+            uint64_t from = real ? await_answer(view, turn, source, arrived) : 0;
+            entry = roll_tag(turn) << 32 | __ballot_sync(ALL_LANES, xpd_lacks(from, turn.epoch));
+            if (__all_sync(ALL_LANES, arrived) && lane_id() == 0)
+                store_relaxed(roll_entry(view, turn, word), entry);
+            if (from)
+                atomicOr(&state_of(view)->masked[word], 1U << lane_id());
+        }
+        turn.lacking[word] = (uint32_t)entry;
+        if (real)
+            xpd_output_word(&job, XPD_ARG_OUT_LACKING, source, entry >> lane_id() & 1);
+    }
+}
+
+/*
+ * One warp. Waits for the roll, and meanwhile for the flags of the sources that it does not lack.
+ * Sets turn.lacking. Returns false if the wait is given up.
+ */
 XPD_INLINE bool hear_roll(const xpd_view_t &view, Turn &turn)
 {
-    static_assert(XPD_MAX_RANKS == 32 * 32, "a word for each lane");
-    const xpd_roll_t *roll = &state_of(view)->rolls[turn.slot];
-    bool heard = await(view, turn.epoch, &roll->epoch, turn.epoch, XPD_NONE);
-    turn.lacking[lane_id()] = __ldcg(&roll->lacking[lane_id()]);
-    __syncwarp();
-    return heard;
+    uint32_t any = 0;
+#pragma unroll 1
+    for (uint32_t word = 0; word * 32 < view.shape.ranks; word++) {
+        uint32_t source = xpd_min(word * 32 + lane_id(), view.shape.ranks - 1);
+        const uint64_t *said = roll_entry(view, turn, word);
+        const uint64_t *flag = &xpd_inbox_from(&view, turn.slot, source)->epoch;
+        uint64_t entry;
+        bool heard;
+        uint32_t polls = 0;
+        do {
+            entry = load_relaxed(said);
+            bool up = load_acquire(flag) >= turn.epoch;
+            heard = is_current(entry, turn) && (up || entry >> source % 32 & 1);
+        } while (!heard && (++polls % POLLS_PER_LOOK || !must_abort(view, turn.epoch, XPD_NONE)));
+        if (!__all_sync(ALL_LANES, heard))
+            return false;
+        any |= turn.lacking[word] = (uint32_t)entry;
+    }
+    turn.lacks_any = any;
+    return true;
 }

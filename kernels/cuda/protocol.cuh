@@ -21,10 +21,12 @@ XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
     } memory;
     auto &[turn, shared] = unclustered(memory);
     bool publishes = job.phases & XPD_PHASE_PUBLISH;
-    if (XPD_GENERAL) /* A sequel sets the clock as it ends. */
+    if (XPD_WITH_SEQUELS) /* A sequel sets the clock as it ends. */
         await_last_kernel();
     if (is_outgrown(view, job))
         return;
+    if (xpd_masks(&view.shape) && warp_id() == 2)
+        turn.lacking[lane_id()] = 0;
     bool held = false;
     if (warp_id() == 0 && publishes)
         held = claim_first(view, turn);

@@ -101,8 +101,7 @@ XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, const 
         store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->epoch, turn.epoch);
     });
     /* Flags first: if the rank dies here, no reader may await what it counts as published. */
-    if (XPD_GENERAL)
-        __syncwarp();
+    __syncwarp();
     if (lane_id() != 0)
         return;
     store_relaxed(&control_of(view)->published, turn.epoch);

@@ -6,13 +6,13 @@
 /* The view that a readmit has left, which a captured one may predate. */
 XPD_INLINE const xpd_view_t &latest_view(const xpd_view_t &given)
 {
-    return XPD_GENERAL && given.latest ? *(const xpd_view_t *)given.latest : given;
+    return XPD_WITH_MASKS && given.latest ? *(const xpd_view_t *)given.latest : given;
 }
 
 /* All threads. The same, kept in shared memory. */
 XPD_INLINE const xpd_view_t &fetch_view(const xpd_view_t &given)
 {
-    if constexpr (!XPD_GENERAL) {
+    if constexpr (!XPD_WITH_MASKS) {
         return given;
     } else {
         __shared__ xpd_view_t view;
@@ -31,6 +31,7 @@ XPD_INLINE bool is_outgrown(const xpd_view_t &view, const xpd_job_t &job)
                      job.at[XPD_ARG_OUT_OFFSETS];
     if (!xpd_masks(&view.shape) || !by_expert || view.local_experts <= job.local_experts)
         return false;
+    await_last_kernel();
     if (threadIdx.x == 0)
         report_failure(
             view,

@@ -15,18 +15,22 @@ typedef struct {
     xpd_level_t level;
 } runner_t;
 
-extern const unsigned char xpd_one_node_image[], xpd_spanning_image[], xpd_general_image[];
-extern const size_t xpd_one_node_image_bytes, xpd_spanning_image_bytes, xpd_general_image_bytes;
+extern const unsigned char xpd_one_node_image[], xpd_spanning_image[], xpd_masking_image[],
+    xpd_sequel_image[];
+extern const size_t xpd_one_node_image_bytes, xpd_spanning_image_bytes, xpd_masking_image_bytes,
+    xpd_sequel_image_bytes;
 
 bool xpd_has_cuda_kernels(void)
 {
-    return xpd_general_image_bytes;
+    return xpd_one_node_image_bytes;
 }
 
 xpd_image_t xpd_cuda_image(const xpd_view_t *view)
 {
-    if (xpd_masks(&view->shape) || xpd_calls_go_on(&view->shape))
-        return (xpd_image_t){xpd_general_image, xpd_general_image_bytes};
+    if (xpd_masks(&view->shape))
+        return (xpd_image_t){xpd_masking_image, xpd_masking_image_bytes};
+    if (xpd_calls_go_on(&view->shape))
+        return (xpd_image_t){xpd_sequel_image, xpd_sequel_image_bytes};
     return xpd_spans_nodes(view) ? (xpd_image_t){xpd_spanning_image, xpd_spanning_image_bytes}
                                  : (xpd_image_t){xpd_one_node_image, xpd_one_node_image_bytes};
 }

@@ -23,7 +23,9 @@ struct Turn {
     struct {
         uint32_t routers, warps, tokens_per_step, run;
     } routing;
-    uint32_t lacking[XPD_MAX_RANKS / 32]; /* Under the mask policy, once it has arrived. */
+    /* Under the mask policy, once it has arrived. `lacking` starts as none. */
+    uint32_t lacking[XPD_MAX_RANKS / 32];
+    bool lacks_any;
 };
 
 XPD_INLINE bool lacks(const xpd_view_t &view, const Turn &turn, uint32_t source)

@@ -103,11 +103,26 @@ class Survivor:
         self.step, self.batch = step, self.send(*inputs(step, self.group.rank))
         return self._check_rows(self.get(self.batch.rows))
 
-    def combine(self):
+    def start_dispatch(self, step):
+        self.step, self.pending = step, self.send(*inputs(step, self.group.rank), wait=False)
+
+    def end_dispatch(self):
+        self.batch = self.pending.wait()
+        return self._check_rows(self.get(self.batch.rows))
+
+    def _answer(self, **options):
         factors = np.repeat(np.float32(self.group.local_experts) + 1, self.get(self.batch.counts))
         rows = self.batch.rows * self.put(factors[:, None])
-        got = self.group.combine(rows, self.batch, lacking=self.lacking)
-        return self._check_sums(self.get(got), self.lacking)
+        return self.group.combine(rows, self.batch, lacking=self.lacking, **options)
+
+    def combine(self):
+        return self._check_sums(self.get(self._answer()), self.lacking)
+
+    def start_combine(self):
+        self.pending = self._answer(wait=False)
+
+    def end_combine(self):
+        return self._check_sums(self.get(self.pending.wait()), self.lacking)
 
     def all_reduce(self, step, count=TERMS):
         own = self.put(terms(step, self.group.rank, count))

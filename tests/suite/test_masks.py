@@ -11,7 +11,7 @@ import pytest
 import expertd
 from expertd._native import ON_FAILURE_MASK, Readmit, check, lib
 from harness.pool import until
-from harness.rank import fails
+from harness.rank import Rank, fails
 from harness.reference import Shape
 from harness.survivor import EXPERTS, HIDDEN, Survivor, placed
 from harness.targets import cpu_only
@@ -95,6 +95,33 @@ def test_collectives_go_on_without_a_masked_rank(team):
     ranks = joined(team(), exchange_bytes=4096)
     ranks.only(0).run(lambda me: me.survivor.group.close())
     ranks.without(0).run(body)
+
+
+def test_ranks_past_the_first_32_are_masked_too(pool, target):
+    """One process holds every rank, so all publish before any collects."""
+    size, absent = 35, [1, 32, 34]
+    placement = np.array([0, 1, 2, 31, 32, 33, 34, 33, 2, 32, 0, 33])
+
+    def body(me):
+        def join(number):
+            rank = Rank(number, me.target, me.socket, me.name)
+            rank.closing = me.closing
+            return Survivor(rank, size, placement)
+
+        with ThreadPoolExecutor(size) as threads:
+            everyone = list(threads.map(join, range(size)))
+        for number in absent:
+            everyone[number].group.close()
+        ranks = [rank for number, rank in enumerate(everyone) if number not in absent]
+        for step in (1, 2):
+            for rank in ranks:
+                rank.start_dispatch(step)
+            assert [rank.end_dispatch() for rank in ranks] == [absent] * len(ranks)
+            for rank in ranks:
+                rank.start_combine()
+            assert [rank.end_combine() for rank in ranks] == [absent] * len(ranks)
+
+    pool.team(target, 1).run(body)
 
 
 @pytest.mark.parametrize("hung", [0, 2])
