@@ -244,6 +244,9 @@ def kept_in_order(group):
 def handles_go_back(group):
     case = Case(group, 0)
     layer = layer_of(group, layout="by_expert_padded", capacity=ROOM)
+    # A process's first operation imports torch's compiler, which leaves the callers in a cycle.
+    case.run(layer)
+    gc.collect()
     gc.disable()  # They must not wait for the collector.
     try:
         kept = [case.run(layer) for _ in range(5)]
