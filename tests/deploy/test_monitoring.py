@@ -2,7 +2,6 @@
 
 import json
 import re
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from deploy_tools import CHART, PATIENCE, run, yaml
 from harness.build import ROOT, preload
 from harness.certificates import Authority
 from harness.happenings import stalled
+from harness.metrics import metrics_text
 from harness.nodes import CPU
 from harness.pool import until
 from harness.reference import Shape
@@ -34,11 +34,9 @@ def exported(pool, tmp_path):
     cluster = pool.daemon(*flags, "--stall-after", "50ms", "--grace-period", "5m", nodes=2, env=env)
     ranks = pool.team(CPU, 2, cluster).join(Shape(2))
     ranks.round()
-    url = re.search(r"metrics: (\S+)", cluster[0].log())[1]
 
     def scrape():
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
-            text = page.read().decode()
+        text = metrics_text(cluster[0])
         late = ("stall_seconds{", "round_trip_seconds{", "seconds_count{", "recent_rows_max{")
         return all(name in text for name in late) and re.findall(r"^(expertd_.*) \S+$", text, re.M)
 

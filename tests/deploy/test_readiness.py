@@ -2,7 +2,6 @@
 
 import os
 import re
-import urllib.request
 
 import grpc
 import pytest
@@ -11,6 +10,7 @@ from deploy_tools import PATIENCE, attempt
 from harness.build import BIN, preload
 from harness.daemon import Daemon
 from harness.gpu import has_gpu
+from harness.metrics import metrics_text
 from harness.network import private_network
 from harness.pool import until
 
@@ -48,7 +48,6 @@ def test_a_gpu_that_fails_turns_readiness_off_but_not_liveness(daemon, tmp_path)
     ports = ("--health-listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
     with Daemon("--require-gpu", *ports, env=env) as daemon:
         address = re.search(r"health: gRPC (\S+)", daemon.log())[1]
-        page = re.search(r"metrics: (\S+)", daemon.log())[1]
         # The join is refused, but not before the daemon has a context.
         join = ("--device=cuda", "--ranks=1", "--tokens=1", f"--socket={daemon.socket}")
         refusal = attempt(BIN / "expertctl", "bench", *join, env=os.environ | env).stderr
@@ -63,8 +62,7 @@ def test_a_gpu_that_fails_turns_readiness_off_but_not_liveness(daemon, tmp_path)
                 stub.Check(readiness, timeout=PATIENCE)
             liveness = health.HealthCheckRequest(service="liveness")
             assert stub.Check(liveness, timeout=PATIENCE).status == Reply.SERVING
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(page) as metrics:
-            assert "\nexpertd_device_fault 1\n" in metrics.read().decode()
+        assert "\nexpertd_device_fault 1\n" in metrics_text(daemon)
         assert "not ready: GPU-abababab-" in daemon.log()
 
 

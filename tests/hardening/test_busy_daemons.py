@@ -1,15 +1,14 @@
 """Every thread of the daemon at work at once. scripts/test-threads runs this under TSan."""
 
 import contextlib
-import re
 import threading
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from expertd._native import Timing, check, lib
 from harness.collectives import AllReduce, Exchange, barrier, ring
+from harness.metrics import metrics_text
 from harness.nodes import CPU, round_fails
 from harness.reference import Shape
 
@@ -24,13 +23,10 @@ def questioned(cluster):
     commands = ["status", "stats --records 64", "diagnose", "events --once", "health"]
 
     def ask(daemon):
-        metrics = re.search(r"metrics: (\S+)", daemon.log())[1]
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         for command in commands:
             done = daemon.ctl(*command.split(), "--json", "--timeout", 25)
             assert done.returncode == 0, f"{command}: {done.stderr}\n{cluster.log(6000)}"
-        with opener.open(metrics, timeout=25) as page:
-            assert b"expertd_" in page.read()
+        assert "expertd_" in metrics_text(daemon, timeout=25)
 
     def keep_asking(daemon):
         ask(daemon)

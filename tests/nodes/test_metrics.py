@@ -8,35 +8,25 @@ import subprocess
 import time
 import urllib.error
 import urllib.parse
-import urllib.request
 
 import pytest
 
 from harness.build import ROOT
 from harness.cluster import reserved_ports
 from harness.control import ask
-from harness.daemon import TIMEOUT, Daemon
+from harness.daemon import Daemon
 from harness.happenings import HOSTILE, lone_rank, program, stalled
+from harness.metrics import fetch, metrics_address, metrics_text
 from harness.nodes import CPU
 from harness.pool import until
 
 SERVED = ("--metrics-listen", "127.0.0.1:0")
 MANUAL = ROOT / "docs" / "metrics.md"
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def address_of(daemon):
-    return re.search(r"metrics: http://(\S+)/metrics", daemon.log())[1]
-
-
-def get(address, path="/metrics", **how):
-    with DIRECT.open(f"http://{address}{path}", timeout=TIMEOUT, **how) as response:
-        return response.read().decode()
 
 
 class Scrape:
     def __init__(self, daemon):
-        self.text, self.samples = get(address_of(daemon)), []
+        self.text, self.samples = metrics_text(daemon), []
         for name, labels, value in re.findall(r"^expertd_(\w+)(.*) (\S+)$", self.text, re.M):
             pairs = re.findall(r'(\w+)=("(?:[^"\\]|\\.)*")', labels)
             self.samples.append((name, {k: json.loads(v) for k, v in pairs}, float(value)))
@@ -138,7 +128,7 @@ def test_groups_and_labels_are_capped():
 
 def test_stuck_and_wrong_scrapers_hold_up_nothing():
     with Daemon(*SERVED) as daemon, contextlib.ExitStack() as stack:
-        host, port = address_of(daemon).split(":")
+        host, port = metrics_address(daemon).split(":")
         for request in (b"", b"GET /met", b"GET /metrics HTTP/1.0\r\n\r\n", b"\xff\0\r\n\r\n"):
             stack.enter_context(socket.create_connection((host, port))).sendall(request)
             with socket.create_connection((host, port)) as vanishing:
@@ -147,9 +137,9 @@ def test_stuck_and_wrong_scrapers_hold_up_nothing():
             group.barrier()
             assert Scrape(daemon).value("operation_seconds_count", kind="barrier") == 1
         with pytest.raises(urllib.error.HTTPError, match="404"):
-            get(address_of(daemon), "/")
+            fetch(metrics_address(daemon), "/")
         with pytest.raises(urllib.error.HTTPError, match="405"):
-            get(address_of(daemon), data=b"")
+            fetch(metrics_address(daemon), "/metrics", data=b"")
         daemon.stop()
 
 
@@ -172,7 +162,7 @@ def test_promtool_finds_nothing_and_a_prometheus_server_answers_queries(busy, tm
     with stalled(busy, 2):
         until(lambda: Scrape(busy.daemon[0]).by("rank", "stall_seconds"), "it stalls")
         assert promtool("check", "metrics", text=Scrape(busy.daemon[0]).text) == ""
-    targets = [address_of(daemon) for daemon in busy.daemon.daemons]
+    targets = [metrics_address(daemon) for daemon in busy.daemon.daemons]
     job = {"job_name": "expertd", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     with reserved_ports(1) as (address,):
@@ -184,7 +174,7 @@ def test_promtool_finds_nothing_and_a_prometheus_server_answers_queries(busy, tm
 
         def query(expression):
             with contextlib.suppress(OSError):
-                reply = get(address, "/api/v1/query?query=" + urllib.parse.quote(expression))
+                reply = fetch(address, "/api/v1/query?query=" + urllib.parse.quote(expression))
                 return [
                     (row["metric"], row["value"][1]) for row in json.loads(reply)["data"]["result"]
                 ]

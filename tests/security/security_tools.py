@@ -4,13 +4,13 @@ import os
 import re
 import socket
 import subprocess
-import urllib.request
 
 import grpc
 import pytest
 
 from harness.build import BIN
 from harness.daemon import TIMEOUT
+from harness.metrics import metrics_text
 
 health = pytest.importorskip("grpc_health.v1.health_pb2")
 
@@ -78,8 +78,5 @@ def health_name(reply):
 
 
 def metric(daemon, name):
-    url = re.search(r"metrics: (\S+)", daemon.log()).group(1)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(url, timeout=TIMEOUT) as page:
-        found = re.search(rf"^expertd_{name} (\S+)$", page.read().decode(), re.M)
+    found = re.search(rf"^expertd_{name} (\S+)$", metrics_text(daemon), re.M)
     return found and float(found.group(1))
