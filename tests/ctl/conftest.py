@@ -1,15 +1,13 @@
 import pytest
 
-from harness.control import Control
-from harness.daemon import Daemon
+from harness.records import HEADER, report_type
 
 
 @pytest.fixture(scope="session")
 def pack():
     """Packs a Report that is given as dictionaries."""
-    with Daemon() as daemon, Control(daemon) as control:
-        report_type = control.type("Report")
-    return lambda report: report_type(**report).SerializeToString()
+    kind = report_type()
+    return lambda report: kind(**report).SerializeToString()
 
 
 @pytest.fixture
@@ -18,7 +16,7 @@ def dump(pack, tmp_path):
 
     def write(report):
         path = tmp_path / "records"
-        path.write_bytes(b"expertd records 1\n" + pack(report))
+        path.write_bytes(HEADER + pack(report))
         return path
 
     return write

@@ -4,8 +4,8 @@ import json
 import subprocess
 
 from harness.build import BIN
+from harness.records import HEADER
 
-HEADER = b"expertd records 1\n"
 US, MS = 1_000, 1_000_000
 
 

@@ -13,9 +13,9 @@ from harness.control import Control
 from harness.happenings import HOSTILE, lone_rank, past_events, stalled, until_logged
 from harness.network import private_network
 from harness.nodes import CPU
+from harness.records import HEADER
 from harness.reference import Shape
 
-HEADER = b"expertd records 1\n"
 SAMPLE = Path(__file__).with_name("version-1.records")
 WRITTEN, NOT_WRITTEN = '" are in /', '" are not written: '
 
