@@ -4,24 +4,13 @@ import contextlib
 import os
 import random
 import socket
-import struct
 
 import numpy as np
 import pytest
 from daemon_tools import connect, descriptor_count, eventually
 
 import expertd
-
-ERROR, JOIN, READY, ALLOC, FREE = 1, 2, 5, 6, 7
-
-
-def header(kind, length, version=1):
-    return b"xpd\n" + struct.pack("<HHI", version, kind, length)
-
-
-def message(kind, body, version=1):
-    return header(kind, len(body), version) + body
-
+from harness.messages import ALLOC, ERROR, FREE, JOIN, READY, header, message
 
 BAD_INPUT = {
     "nothing": b"",

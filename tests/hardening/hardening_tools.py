@@ -7,11 +7,10 @@ import struct
 from pathlib import Path
 
 from harness.daemon import TIMEOUT
+from harness.messages import ALLOC, ERROR, JOIN, READY, REGION, WELCOME, message
 from harness.nodes import CPU
 from harness.pool import until
 from harness.reference import Shape
-
-ERROR, JOIN, WELCOME, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = range(1, 10)
 
 
 def checked_rounds(me, count=3):
@@ -59,10 +58,6 @@ def descriptors(daemon):
 def is_sanitized(daemon):
     maps = Path(f"/proc/{daemon.pid}/maps").read_text()
     return "libasan" in maps or "libtsan" in maps
-
-
-def message(kind, body=b""):
-    return b"xpd\n" + struct.pack("<HHI", 1, kind, len(body)) + body
 
 
 def alloc_message(size):

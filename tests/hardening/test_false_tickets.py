@@ -7,10 +7,11 @@ import socket
 import struct
 
 import pytest
-from hardening_tools import JOIN, REGION, RawClient, descriptors, join_body, message
+from hardening_tools import RawClient, descriptors, join_body
 
 from harness.build import ROOT
 from harness.happenings import lone_rank
+from harness.messages import JOIN, REGION, message
 from harness.pool import until
 
 # Up to `regions` in xpd_join_t: two words, 65 UUIDs, the placement, the label and the process's id.

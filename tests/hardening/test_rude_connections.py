@@ -9,23 +9,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hardening_tools import (
-    ALLOC,
-    ERROR,
-    FREE,
-    JOIN,
-    READY,
-    REGION,
-    TIMING,
-    Bystanders,
-    RawClient,
-    alloc_message,
-    descriptors,
-    message,
-)
+from hardening_tools import Bystanders, RawClient, alloc_message, descriptors
 
 import expertd
 from harness.happenings import lone_rank
+from harness.messages import ALLOC, ERROR, FREE, JOIN, READY, REGION, TIMING, message
 from harness.pool import until
 
 MOST_BUFFERS = 4096

@@ -1,0 +1,13 @@
+"""The framing of messages on a daemon's Unix socket."""
+
+import struct
+
+ERROR, JOIN, WELCOME, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = range(1, 10)
+
+
+def header(kind, length, version=1):
+    return b"xpd\n" + struct.pack("<HHI", version, kind, length)
+
+
+def message(kind, body=b"", version=1):
+    return header(kind, len(body), version) + body
