@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,13 @@ def pytest_collection_modifyitems(items):
 def _mps():
     with private_mps() if PRIVATE_MPS and has_gpu() else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture
+def folder():
+    """Shorter than tmp_path, because a socket's path must fit in 108 bytes."""
+    with tempfile.TemporaryDirectory(prefix="xpd-") as name:
+        yield Path(name)
 
 
 @pytest.fixture

@@ -1,15 +1,5 @@
-import tempfile
-from pathlib import Path
-
 import pytest
 from daemon_tools import channel_to
-
-
-@pytest.fixture
-def folder():
-    """Shorter than tmp_path, because a socket's path must fit in 108 bytes."""
-    with tempfile.TemporaryDirectory(prefix="xpd-") as name:
-        yield Path(name)
 
 
 @pytest.fixture

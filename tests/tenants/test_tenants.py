@@ -3,11 +3,9 @@
 import ctypes
 import json
 import os
-import shutil
 import signal
 import stat
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,14 +22,6 @@ from harness.reference import Shape
 
 UUID = "GPU-01234567-89ab-cdef-0123-456789abcdef"
 MIB = 1 << 20
-
-
-@pytest.fixture
-def folder():
-    """Not tmp_path: a socket's path must fit in 108 bytes."""
-    made = Path(tempfile.mkdtemp(prefix="xpd-"))
-    yield made
-    shutil.rmtree(made)
 
 
 def join(socket, name="moe", rank=0, ranks=1, **options):
