@@ -62,7 +62,7 @@ def test_one_handle_serves_every_kind_of_combine(ranks):
         first, event, hook = combine(*arguments)
         assert event.event is None and hook is None
         side.check_sums(traffic, first, unfolded=True)
-        wanted = host(first)
+        wanted = host(first).copy()
 
         same("use_logfmt", combine(*arguments, use_logfmt=True)[0], wanted)
         result, event, _ = combine(*arguments, async_finish=True)

@@ -324,7 +324,7 @@ def test_a_timeout_ends_the_whole_group(team):
 
     ranks = joined(team(3), timeout=0.2)
     ranks.only(0).run(waits)
-    until(lambda: all(status["state"] == "ended" for status in ranks.statuses()), "all know")
+    until(lambda: {status["state"] for status in ranks.statuses()} == {"ended"}, "all know")
 
 
 @cpu_only
