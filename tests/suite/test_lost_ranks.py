@@ -16,7 +16,7 @@ from harness.reference import Shape
 from harness.targets import LONG, cpu_only, gpu_only, long
 
 
-def round_fails(status, *words):
+def fails_for_good(status, *words):
     """A rank's function: a round fails, and the failure sticks."""
 
     def body(me):
@@ -50,7 +50,7 @@ def test_r01_a_stopped_rank_is_named_and_waited_for(team, may_kill, seconds):
 
 def test_r02_a_rank_killed_before_dispatch_is_named(team, may_kill):
     ranks = team().join()
-    survivors = ranks.without(2).start(round_fails("rank_lost", "rank 2"))
+    survivors = ranks.without(2).start(fails_for_good("rank_lost", "rank 2"))
     ranks.until_waiting_for(2)
     ranks.workers[2].kill()
     survivors.result()
@@ -61,7 +61,7 @@ def test_r02_a_rank_killed_during_dispatch_is_named(team, may_kill):
     ranks.only(2).start(lambda me: me.group.round())
     ranks.until_waiting_for(0, 1, 3)
     ranks.workers[2].kill()
-    ranks.without(2).run(round_fails("rank_lost", "rank 2"))
+    ranks.without(2).run(fails_for_good("rank_lost", "rank 2"))
 
 
 def test_r02_a_rank_killed_before_combine_is_named(team, may_kill):
@@ -90,7 +90,7 @@ def test_a_gpu_fault_is_reported_with_no_further_call(team, may_kill):
         until(lambda: me.group.failure() == "device", "the library sees the fault")
 
     ranks = team(2).join(Shape(2))
-    survivor = ranks.only(0).start(round_fails("rank_lost", "rank 1", "GPU fault"))
+    survivor = ranks.only(0).start(fails_for_good("rank_lost", "rank 1", "GPU fault"))
     ranks.only(1).run(fault)
     survivor.result()
     ranks.workers[1].kill()  # Its CUDA context is beyond use.
@@ -103,7 +103,7 @@ def test_r05_an_idle_rank_is_waited_for_until_it_leaves(team):
 
     ranks = team().join()
     ranks.run(nine_rounds)
-    others = ranks.without(3).start(round_fails("rank_lost", "rank 3"))
+    others = ranks.without(3).start(fails_for_good("rank_lost", "rank 3"))
     status = ranks.until_waiting_for(3)
     assert (status["state"], status["epoch"]) == ("running", 19)
     assert not others.done()
@@ -123,18 +123,18 @@ def test_what_a_rank_published_before_leaving_is_still_collected(team):
     ranks.only(2).run(lambda me: me.group.leave())
     until(lambda: ranks.status()["state"] == "ended", "the group has ended")
     ranks.without(2).run(lambda me: me.combine.collect().verify())
-    ranks.without(2).run(round_fails("rank_lost", "rank 2"))
+    ranks.without(2).run(fails_for_good("rank_lost", "rank 2"))
 
 
 def test_r03_killing_the_daemon_ends_a_call(pool, team, may_kill):
     daemon = pool.daemon(*SHORT_GRACE)
     ranks = team(3, daemon).join(Shape(3, hidden=7168))
     ranks.round()
-    waiting = ranks.without(2).start(round_fails("daemon_lost"))
+    waiting = ranks.without(2).start(fails_for_good("daemon_lost"))
     ranks.until_waiting_for(2)
     daemon.kill()
     waiting.result()
-    ranks.only(2).run(round_fails("daemon_lost"))
+    ranks.only(2).run(fails_for_good("daemon_lost"))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_timeout_ms_fails_the_group_and_names_the_late_rank(team):
             me.group.round()
 
     ranks = team(2).join(Shape(2), timeout_ms=300)
-    ranks.only(0).run(round_fails("timeout", "rank 1"))
+    ranks.only(0).run(fails_for_good("timeout", "rank 1"))
     ranks.only(1).run(come_late)
 
 
@@ -224,10 +224,10 @@ def test_the_callback_interrupts_a_wait_and_the_others_lose_that_rank(team):
     ranks = team(2)
     ranks.run(join)
     ranks.only(0).run(lambda me: me.stop.append(True))
-    ranks.only(0).run(round_fails("interrupted"))
+    ranks.only(0).run(fails_for_good("interrupted"))
     # Until its queued kernels have given up, they could still complete rank 1's round.
     ranks.only(0).run(lambda me: me.device.read([]))  # Waits for the stream.
-    ranks.only(1).run(round_fails("rank_lost", "rank 0"))
+    ranks.only(1).run(fails_for_good("rank_lost", "rank 0"))
 
 
 @cpu_only
@@ -243,7 +243,7 @@ def test_a_forked_child_does_not_keep_a_dead_rank_alive(team):
     [child] = ranks.only(2).run(fork)
     try:
         ranks.workers[2].kill()
-        ranks.without(2).run(round_fails("rank_lost", "rank 2"))
+        ranks.without(2).run(fails_for_good("rank_lost", "rank 2"))
     finally:
         os.kill(child, signal.SIGKILL)
 

@@ -4,8 +4,8 @@ import signal
 
 import numpy as np
 import pytest
+from restart_tools import PATIENT, steps, until_it_advances
 from test_masks import joined, readmit, rounds_lack
-from test_restarts import PATIENT, steps, until_it_advances
 
 from harness.rank import fails
 from harness.survivor import EXPERTS, Replayer
