@@ -1,4 +1,4 @@
-"""A group that must stay correct, and a client that speaks to the socket without the library."""
+"""What a daemon's process holds, and a client that speaks to its socket without the library."""
 
 import contextlib
 import os
@@ -8,47 +8,6 @@ from pathlib import Path
 
 from harness.daemon import TIMEOUT
 from harness.messages import ALLOC, ERROR, JOIN, READY, REGION, WELCOME, message
-from harness.nodes import CPU
-from harness.pool import until
-from harness.reference import Shape
-
-
-def checked_rounds(me, count=3):
-    """New contents in the same arrays, so that the daemon holds no more than before."""
-    dispatch, combine = me.operations
-    for _ in range(count):
-        dispatch.load(dispatch.traffic.but(seed=dispatch.traffic.seed + 1))
-        combine.load()
-        dispatch.run().verify()
-        combine.run().verify()
-        dispatch.release()
-
-
-class Bystanders:
-    """Two ranks, one on each node if there are two."""
-
-    def __init__(self, pool, cluster):
-        self.team = pool.team(CPU, 2, cluster).join(Shape(2))
-        self.team.run(lambda me: setattr(me, "operations", me.group.prepare()))
-        self.check()
-
-    def check(self):
-        self.team.run(checked_rounds)
-
-    def check_during(self, pending):
-        while not pending.done():
-            self.check()
-        self.check()
-        return pending.result()
-
-    def allocate(self):
-        self.team.run(lambda me: me.group.free(me.group.alloc(4096)))
-
-    def until_alone(self):
-        def names():
-            return {group["name"] for groups in self.team.daemon.groups() for group in groups}
-
-        until(lambda: names() == {self.team.name}, lambda: f"only one of {names()} is left")
 
 
 def descriptors(daemon):

@@ -9,9 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hardening_tools import Bystanders, RawClient, alloc_message, descriptors
+from hardening_tools import RawClient, alloc_message, descriptors
 
 import expertd
+from harness.bystanders import Bystanders
 from harness.happenings import lone_rank
 from harness.messages import ALLOC, ERROR, FREE, JOIN, READY, REGION, TIMING, message
 from harness.pool import until

@@ -11,10 +11,11 @@ import time
 
 import pytest
 from control_page import PAGE, mapped, page_address
-from hardening_tools import Bystanders, descriptors
+from hardening_tools import descriptors
 
 import expertd
 from expertd._native import lib
+from harness.bystanders import Bystanders
 from harness.collectives import AllReduce, Exchange, ring
 from harness.nodes import CPU
 from harness.pool import until

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from expertd._native import Interrupted
+from harness.bystanders import Bystanders
 from harness.nodes import SHORT_GRACE
 from harness.pool import until
 from harness.rank import fails
@@ -292,32 +293,17 @@ def resources(cluster):
 
 def test_r33_killed_groups_leave_nothing_behind_and_disturb_no_other(pool, team, target, may_kill):
     daemon = pool.daemon()
-    bystanders, launcher = team(2, daemon).join(Shape(2)), team(1, daemon, fresh=True)
-
-    def prepare(me):
-        me.operations = me.group.prepare()
-
-    def reuse_arrays(me):  # New ones would add to what the daemon holds.
-        dispatch, combine = me.operations
-        dispatch.load(dispatch.traffic.but(seed=dispatch.traffic.seed + 1))
-        combine.load()
-        dispatch.run().verify()
-        combine.run().verify()
-        dispatch.release()
-
-    def names():
-        return {group["name"] for groups in daemon.groups() for group in groups}
+    bystanders, launcher = Bystanders(pool, daemon, target), team(1, daemon, fresh=True)
 
     def cycle():
-        sockets = bystanders.sockets
+        sockets = bystanders.team.sockets
         killing = launcher.start(lambda me: kill_a_group_in_mid_round(me, sockets))
-        bystanders.run(reuse_arrays)
+        bystanders.check()
         killing.result()
 
-    bystanders.run(prepare)
     cycle()  # The daemon keeps what it sets up on first use.
-    until(lambda: names() == {bystanders.name}, "the killed group is gone")
-    bystanders.until_linked()
+    bystanders.until_alone()
+    bystanders.team.until_linked()
     baseline = resources(daemon)
     assert baseline["threads"] >= (2 if target == "cuda-inline" else 4)  # Inline has no executors.
     # Each GPU cycle starts two CUDA contexts.
@@ -327,4 +313,4 @@ def test_r33_killed_groups_leave_nothing_behind_and_disturb_no_other(pool, team,
         lambda: all(count <= baseline[name] for name, count in resources(daemon).items()),
         lambda: f"{resources(daemon)} is back to {baseline}",
     )
-    assert names() == {bystanders.name}
+    assert bystanders.group_names() == {bystanders.team.name}
