@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from test_python_transformers import needs_the_hook
 
 from harness.build import BIN, ROOT
 from harness.targets import long
@@ -33,24 +34,23 @@ def test_the_training_example():
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no transformers")
+@needs_the_hook
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-def test_a_split_model_gives_the_unsplit_logits(family, device):
+def test_a_split_model_gives_the_unsplit_logits_and_tokens(device):
     env = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "HF_HUB_OFFLINE": "1"}
     script = EXAMPLES / "split_moe.py"
-    output = run(sys.executable, script, "--seeded", family, "--device", device, env=env)
+    output = run(sys.executable, script, "--seeded", "qwen3_moe", "--device", device, env=env)
     print(output)
-    assert "seeded weights" in output and "rank 3:" in output and "the logits match" in output
+    assert "seeded weights" in output and "rank 3: 3 of 12 experts" in output
+    assert "the logits match" in output and "the tokens match" in output
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no transformers")
-@pytest.mark.parametrize(("family", "nodes"), [("qwen3_moe", 2), ("mixtral", 3)])
-def test_a_model_split_over_several_daemons_gives_the_unsplit_logits(pool, family, nodes):
-    daemons = pool.daemon(nodes=nodes).daemons
+@needs_the_hook
+def test_a_model_split_over_several_daemons_gives_the_unsplit_logits(pool):
+    daemons = pool.daemon(nodes=3).daemons
     first, *others = (daemon.socket for daemon in daemons)
-    flags = "--seeded", family, "--socket", first, "--socket", ",".join(others)
+    flags = "--seeded", "mixtral", "--ranks", "3", "--socket", first, "--socket", ",".join(others)
     env = {**os.environ, "HF_HUB_OFFLINE": "1"}
     assert "the logits match" in run(sys.executable, EXAMPLES / "split_moe.py", *flags, env=env)
     for daemon in daemons:
-        assert [int(peer["bytes_sent"]) > 0 for peer in daemon.peers()] == [True] * (nodes - 1)
+        assert [int(peer["bytes_sent"]) > 0 for peer in daemon.peers()] == [True, True]
