@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import UserString
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from numpy.testing import assert_array_equal
 from small_layer import TOKENS, identity, inputs, join, on_each_rank
 
 import expertd
+from expertd import _plan
 
 X, IDS, WEIGHTS = inputs(0)
 
@@ -99,6 +101,39 @@ def test_a_refused_call_sends_nothing(daemon):
             group.dispatch(X, IDS)
 
     on_each_rank(daemon.socket, work)
+
+
+def test_what_only_resembles_an_earlier_call_is_still_refused(daemon):
+    good = dict(x=X, ids=IDS, weights=WEIGHTS, layout="by_expert", alignment=1, capacity=256)
+    resembling = [
+        (dict(alignment=True), "alignment is True"),
+        (dict(alignment=1.0), "alignment is 1.0"),
+        (dict(capacity=256.0), "capacity is 256.0"),
+        (dict(layout=UserString("by_expert")), "layout is 'by_expert'"),
+        (dict(layout=["by_expert"]), r"layout is \['by_expert'\]"),
+        (dict(scale_order={}), "scale_order is {}"),
+        (dict(x=X[None]), "x has shape"),
+        (dict(x=X[0]), "x has shape"),
+    ]
+    with join(daemon.socket) as group:
+        for change, message in BAD_DISPATCHES + resembling:
+            batch = group.dispatch(**good)
+            with pytest.raises(expertd.InvalidError, match=message):
+                group.dispatch(**good | change)
+        assert_array_equal(group.combine(batch.rows, batch), identity(X, IDS, WEIGHTS))
+
+
+def test_few_plans_are_kept_and_sizes_need_none(daemon):
+    with join(daemon.socket) as group:
+        first = group.dispatch(X[:1], IDS[:1], WEIGHTS[:1])
+        made = _plan.find_plan.cache_info().misses
+        for n in range(20):
+            group.dispatch(X[:n], IDS[:n], capacity=2 * n)
+        assert _plan.find_plan.cache_info().misses == made
+        for alignment in range(2, _plan.MAX_PLANS + 10):
+            group.dispatch(X[:0], IDS[:0], alignment=alignment)
+        assert _plan.find_plan.cache_info().currsize == _plan.MAX_PLANS
+        assert first.counts.sum() == (IDS[0] >= 0).sum()
 
 
 def join_both(socket):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import expertd
-from expertd import _native
+from expertd import _native, _packed
 from harness.build import ROOT
 
 HEADER = (ROOT / "include/expertd.h").read_text()
@@ -39,6 +39,17 @@ def test_structs_and_constants_match_the_header():
     source = '#include "expertd.h"\n' + "".join(f'_Static_assert({f}, "{f}");\n' for f in facts)
     command = ["cc", "-fsyntax-only", f"-I{ROOT / 'include'}", "-xc", "-"]
     subprocess.run(command, input=source, text=True, check=True)
+
+
+@pytest.mark.parametrize("kind", ["DispatchIn", "DispatchOut", "CombineIn", "CombineOut"])
+def test_a_packer_puts_each_field_in_its_place(kind):
+    struct = getattr(_native, kind)
+    size, pack = _packed.packer(struct)
+    values = range(1, 1 + sum(getattr(field, "_length_", 1) for _, field in struct._fields_))
+    packed = struct.from_buffer_copy(pack(*values))
+    fields = (getattr(packed, name) for name, _ in struct._fields_)
+    assert [v for f in fields for v in (f if isinstance(f, ctypes.Array) else [f])] == [*values]
+    assert size == ctypes.sizeof(struct)
 
 
 def test_every_struct_of_the_header_is_compared():

@@ -1,6 +1,8 @@
 """The package's operations, on NumPy arrays."""
 
+import copy
 import gc
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -190,12 +192,12 @@ def test_large_results_are_daemon_owned_and_recycled_only_when_dropped(daemon):
     with join(daemon.socket) as group:
         assert in_daemon_memory(group.empty((3, TOP_K), "int64").ctypes.data)
         rows = group.dispatch(*data).rows
-        address, view, copy = rows.ctypes.data, rows[5:], rows[5:].copy()
+        address, view, saved = rows.ctypes.data, rows[5:], rows[5:].copy()
         assert in_daemon_memory(address)
         del rows
         other = group.dispatch(-data[0], *data[1:])
         assert not np.shares_memory(other.rows, view)
-        assert_array_equal(view, copy)
+        assert_array_equal(view, saved)
         del view
         assert group.dispatch(*data).rows.ctypes.data == address
 
@@ -214,6 +216,68 @@ def test_results_outlive_the_group_and_the_daemon(daemon):
     assert in_daemon_memory(address)
     del out
     assert not in_daemon_memory(address)
+
+
+SMALL_OUTPUTS = ("counts", "offsets", "source_counts", "sources", "weights", "ids", "lacking")
+
+
+@pytest.mark.parametrize("layout", ["by_expert", "by_expert_padded", "by_token"])
+@pytest.mark.parametrize("id_dtype", [np.int32, np.int64])
+def test_outputs_lie_apart_and_may_first_be_read_late(daemon, layout, id_dtype):
+    def dispatch(tokens, capacity):
+        x, ids, weights = inputs(tokens, tokens)
+        return group.dispatch(x, ids.astype(id_dtype), weights, layout=layout, capacity=capacity)
+
+    # The last is large enough for even the small outputs to come from the pool.
+    sizes = [(0, 0), (1, None), (32, 64), (32, 65), (TOKENS, None), (TOKENS, 9000)]
+    with join(daemon.socket, on_failure="mask") as group:
+        batches = [dispatch(*size) for size in sizes]
+        for size in sizes:
+            dispatch(size[0] // 2, size[1])
+    for (tokens, _), batch in zip(sizes, batches, strict=True):
+        _, ids, weights = inputs(tokens, tokens)
+        arrays = {n: a for n in SMALL_OUTPUTS if (a := getattr(batch, n)) is not None}
+        assert set(SMALL_OUTPUTS) - set(arrays) == {"offsets" if layout == "by_token" else "ids"}
+        assert not any(np.shares_memory(*two) for two in itertools.combinations(arrays.values(), 2))
+        assert batch.counts.tolist() == [(ids == expert).sum() for expert in range(6)]
+        assert batch.lacking.tolist() == [0]
+        sent = np.flatnonzero((ids >= 0).any(axis=1))
+        assert batch.source_counts.tolist() == [len(sent)]
+        if layout == "by_token":
+            assert_array_equal(batch.sources[: len(sent)], sent)
+            assert_array_equal(batch.ids[: len(sent)], ids[sent].astype(id_dtype), strict=True)
+            assert_array_equal(batch.weights[: len(sent)], (weights * (ids >= 0))[sent])
+        else:
+            last = np.s_[batch.offsets[5] : batch.offsets[5] + batch.counts[5]]
+            assert_array_equal(batch.sources.ravel()[last], np.nonzero(ids == 5)[0])
+            assert_array_equal(batch.weights.ravel()[last], weights[ids == 5])
+
+
+def test_a_batch_may_be_copied_and_assigned_to(daemon):
+    data = inputs(0)
+    with join(daemon.socket) as group:
+        batch = group.dispatch(*data)
+        assert batch.counts is batch.counts
+        twin = copy.copy(batch)
+        twin.rows = twin.counts = twin.weights = None
+        assert (twin.counts, twin.weights) == (None, None)
+        assert np.shares_memory(twin.sources, batch.sources)
+        assert len(batch.weights) == batch.counts.sum()
+        batch.release()
+        assert_array_equal(group.combine(batch.rows, twin), identity(*data))
+
+
+def test_a_batch_keeps_its_shapes_when_a_readmit_moves_experts(daemon):
+    def work(group):
+        options = dict(layout="by_expert_padded", capacity=RANKS * TOKENS)
+        before = group.dispatch(*inputs(0), **options)
+        group.readmit([0, 1, 1, 1, 1, 1])
+        after = group.dispatch(*inputs(0), **options)
+        assert_array_equal(group.combine(after.rows, after), identity(*inputs(0)))
+        return [(len(batch.counts), len(batch.sources)) for batch in (before, after)]
+
+    found = on_each_rank(daemon.socket, work, on_failure="mask")
+    assert found == [[(3, 3), (1, 1)], [(3, 3), (5, 5)]]
 
 
 def test_dropped_batches_give_their_handles_back(daemon):

@@ -2,6 +2,9 @@
 
 import gc
 import multiprocessing
+import subprocess
+import sys
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -23,6 +26,7 @@ from small_layer import (
 )
 
 import expertd
+from harness.build import ROOT
 
 torch = pytest.importorskip("torch")
 
@@ -98,6 +102,37 @@ def bad_tensors(group):
     assert group.combine(batch.rows, batch).shape == (0, HIDDEN)
 
 
+def unusual_tensors(group):
+    x, ids, weights = tensors(group, 0)
+    wanted = identity(*inputs(0))
+    for same in (torch.nn.Parameter(x), torch._neg_view(-x)):
+        batch = group.dispatch(same, ids, weights)
+        assert_array_equal(host(group.combine(batch.rows, batch)), wanted)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Torch calls these prototypes.
+        refused = x.to_sparse(), x.to_sparse_csr(), torch.nested.nested_tensor(list(x))
+    for tensor in refused:
+        with pytest.raises(expertd.InvalidError, match="x is a sparse or nested tensor"):
+            group.dispatch(tensor, ids, weights)
+        with pytest.raises(expertd.InvalidError, match="out is a sparse or nested tensor"):
+            group.combine(batch.rows, batch, out=tensor)
+    with pytest.raises(expertd.InvalidError, match="out overlaps y"):
+        group.combine(batch.rows, batch, out=batch.rows[1 : 1 + TOKENS])
+    assert group.all_reduce(x[0, 0]) == RANKS * x[0, 0]
+
+
+def inference_mode(group):
+    x, ids, weights = tensors(group, 0)
+    outside = group.dispatch(x, ids, weights, layout="by_token")
+    with torch.inference_mode():
+        inside = group.dispatch(x, ids, weights, layout="by_token")
+        out = group.combine(inside.rows * inside.weights.sum(1, True).bfloat16(), inside)
+        first_read_here = outside.weights
+    assert_array_equal(host(out), identity(*inputs(0)))
+    assert torch.equal(inside.ids, outside.ids) and inside.ids.dtype == torch.int64
+    assert torch.equal(first_read_here.mul_(2), 2 * inside.weights)
+
+
 def collectives(group):
     x, mine, theirs = (
         tensors(group, group.rank)[0],
@@ -140,6 +175,31 @@ def graph_replay(group):
         assert_array_equal(host(eager), 2 * identity(*inputs(seed)), "eager")
 
 
+def captured_layers(group):
+    x, ids, weights = tensors(group, 0)
+    weights = torch.ones_like(weights) / (ids >= 0).sum(1, True).clamp(min=1)
+
+    def layers(x):
+        for _ in range(10):
+            batch = group.dispatch(x, ids, weights, capacity=RANKS * TOKENS * TOP_K)
+            x = group.combine(-batch.rows, batch)
+        return x
+
+    layers(x)
+    group.wait()
+    graphs, outs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()], []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            outs.append(layers(x))
+        assert len(group._context.handles) == 1
+    for graph in (*graphs, *graphs):
+        graph.replay()
+        outs.append(layers(x))
+    group.wait()
+    for out in outs:
+        assert torch.equal(out, x * (ids >= 0).any(1, True))
+
+
 def other_streams(group):
     data = tensors(group, group.rank)
     first, second = torch.cuda.Stream(), torch.cuda.Stream()
@@ -170,7 +230,10 @@ def skipped_input(group):
         group.close()
 
 
-@pytest.mark.parametrize("work", [layer, in_place, fp8, bad_tensors, collectives])
+ANYWHERE = [layer, in_place, fp8, bad_tensors, unusual_tensors, inference_mode, collectives]
+
+
+@pytest.mark.parametrize("work", ANYWHERE)
 def test_tensors_on_the_cpu(daemon, work):
     on_each_rank(daemon.socket, work, dtype=torch.bfloat16, device=torch.device("cpu"), **AREA)
 
@@ -180,6 +243,33 @@ def test_large_cpu_tensors_are_daemon_owned(daemon):
         assert in_daemon_memory(group.dispatch(*tensors(group, 0)).rows.data_ptr())
         assert in_daemon_memory(group.empty(8, kind="torch").data_ptr())
         assert isinstance(group.empty(8, "float32"), np.ndarray)
+
+
+@pytest.mark.parametrize("work", [layer, in_place, fp8, inference_mode])
+def test_a_torch_without_the_private_allocators_will_do(daemon, monkeypatch, work):
+    for name in ("_empty_strided_cpu", "_reinterpret_tensor"):
+        monkeypatch.delattr(torch._C._dynamo.guards, name)
+    on_each_rank(daemon.socket, work, dtype=torch.bfloat16, **AREA)
+
+
+def test_tensors_and_numpy_arrays_may_share_a_call(daemon):
+    x, ids, weights = inputs(0)
+    with join(daemon.socket) as group:
+        batch = group.dispatch(torch.from_numpy(x), ids, weights)
+        assert torch.is_tensor(batch.counts)
+        out = group.combine(batch.rows.numpy(), batch, bias=torch.from_numpy(x))
+    assert_array_equal(out, identity(x, ids, weights) + x)
+    assert isinstance(out, np.ndarray)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_host_time_benchmark_reports_every_layout(device):
+    flags = f"--device {device} --hidden 256 --experts 8 --pairs 2 --profile".split()
+    command = [sys.executable, ROOT / "tests/baselines/host_time.py", *flags]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    for layout in ("by_expert", "by_expert_padded", "by_token"):
+        labels = {line.split()[1] for line in lines if line.startswith(f"{layout} ")}
+        assert labels >= {"plain", "fp8", "prequantised", "dispatch", "combine"}
 
 
 @pytest.fixture(scope="module")
@@ -203,7 +293,7 @@ def gpu_rank(work, socket, rank, executor):
 @pytest.mark.parametrize("executor", ["inline", "daemon"])
 @pytest.mark.parametrize(
     "work",
-    [layer, in_place, fp8, bad_tensors, collectives, graph_replay, other_streams, skipped_input],
+    [*ANYWHERE, graph_replay, captured_layers, other_streams, skipped_input],
 )
 def test_tensors_on_a_gpu(daemon, processes, work, executor):
     jobs = [processes.submit(gpu_rank, work, daemon.socket, r, executor) for r in range(RANKS)]

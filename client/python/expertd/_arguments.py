@@ -18,6 +18,8 @@ def wrong_type(name: str, value: object, wanted: str) -> InvalidError:
 
 
 def integer(name: str, value: Any, low: int = -INT32_MAX, high: int = INT32_MAX) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     try:
         if isinstance(value, bool):
             raise TypeError

@@ -8,8 +8,8 @@ import numpy as np
 
 from . import _dtypes
 from ._arguments import wrong_type
-from ._device import Device, import_torch
-from ._errors import InvalidError, NoMemoryError
+from ._device import Device
+from ._errors import InvalidError
 
 Array: TypeAlias = Any  # A numpy.ndarray or a torch.Tensor.
 
@@ -118,21 +118,3 @@ def overlap(first: Array, second: Array | None) -> bool:
     if a is None or b is None or second is None:
         return False
     return bool(a < b + second.nbytes and b < a + first.nbytes)
-
-
-def empty(spec: Spec, device: Device, tensor: bool) -> Array:
-    """An array in ordinary memory."""
-    if not tensor:
-        try:
-            return np.empty(spec.shape, _dtypes.for_numpy(spec.dtype))
-        except MemoryError as error:
-            raise NoMemoryError(str(error)) from None
-    torch = import_torch()
-    return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=device.name)
-
-
-def view(raw: Array, spec: Spec) -> Array:
-    """Gives a run of bytes its type and shape."""
-    if isinstance(raw, np.ndarray):
-        return raw.view(_dtypes.for_numpy(spec.dtype)).reshape(spec.shape)
-    return raw.view(getattr(import_torch(), spec.dtype)).view(spec.shape)

@@ -1,32 +1,47 @@
 """The result of a dispatch."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 from ._arguments import wrong_type
 from ._arrays import Array
 from ._context import Context
 from ._errors import InvalidError
+from ._kinds import Shape
+from ._plan import Plan
+
+# The layout, capacity and alignment. With the routing, they fix each row's place.
+Arrangement = tuple[str, int, int]
 
 
-class Arrangement(NamedTuple):
-    """With the routing, this fixes each row's place."""
-
-    layout: str
-    capacity: int
-    alignment: int
-
-
-@dataclass(eq=False)
 class Routing:
     """A handle, shared by a batch and its repeats, and released when this becomes garbage."""
 
-    context: Context
-    handle: int
-    tokens: int
-    id_dtype: str
-    weighted: bool
-    latest: Arrangement | None = None
+    __slots__ = ("__weakref__", "context", "handle", "id_dtype", "latest", "tokens", "weighted")
+
+    def __init__(
+        self, context: Context, handle: int, tokens: int, id_dtype: str, weighted: bool
+    ) -> None:
+        self.context = context
+        self.handle = handle
+        self.tokens = tokens
+        self.id_dtype = id_dtype
+        self.weighted = weighted
+        self.latest: Arrangement | None = None
+
+
+class _InBlock:
+    """An attribute that becomes an array when it is first read, since most never are."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: "Batch | None", owner: type | None = None) -> Any:
+        if batch is None:
+            return self
+        array = None
+        if batch._block is not None:
+            array = batch._plan.view(self._name, batch._block, batch._arrangement[1])
+        return vars(batch).setdefault(self._name, array)
 
 
 class Batch:
@@ -50,22 +65,37 @@ class Batch:
         capacity: The capacity that was given, or the exact one.
     """
 
+    counts: Array = _InBlock()
+    offsets: Array = _InBlock()
+    source_counts: Array = _InBlock()
+    sources: Array = _InBlock()
+    weights: Array = _InBlock()
+    ids: Array = _InBlock()
+    lacking: Array = _InBlock()
+
     def __init__(
-        self, routing: Routing, arrangement: Arrangement, arrays: dict[str, Array]
+        self, routing: Routing, plan: Plan, shape: Shape, rows: Array, scales: Array, block: Array
     ) -> None:
-        self.rows: Array = arrays["rows"]
-        self.scales: Array = arrays.get("scales")
-        self.counts: Array = arrays["counts"]
-        self.offsets: Array = arrays.get("offsets")
-        self.source_counts: Array = arrays["source_counts"]
-        self.sources: Array = arrays["sources"]
-        self.weights: Array = arrays["weights"]
-        self.ids: Array = arrays.get("ids")
-        self.lacking: Array = arrays.get("lacking")
-        self.layout = arrangement.layout
-        self.capacity = arrangement.capacity
-        self._arrangement = arrangement
+        self.rows: Array = rows
+        self.scales: Array = scales
+        self.layout = layout = plan.layout
+        self.capacity = capacity = shape[-2]
+        self._plan = plan
+        self._shape = shape
+        self._block = block
+        self._arrangement = routing.latest = layout, capacity, plan.alignment
         self._routing: Routing | None = routing
+
+    def _defaults(
+        self, layout: str | None, capacity: int | None, alignment: int | None
+    ) -> tuple[str | None, int | None, int | None]:
+        """Fills in a repeat's options, as far as those that are given agree with this batch."""
+        own_layout, own_capacity, own_alignment = self._arrangement
+        if layout not in (None, own_layout):
+            return layout, capacity, alignment
+        if alignment not in (None, own_alignment):
+            return own_layout, capacity, alignment
+        return own_layout, own_capacity if capacity is None else capacity, own_alignment
 
     def release(self) -> None:
         """Gives up the routing, as dropping the batch does. It can no longer be combined."""
@@ -75,7 +105,7 @@ class Batch:
         return f"<expertd.Batch {self.layout}, capacity {self.capacity}>"
 
 
-def unpack(name: str, batch: object, context: Context) -> tuple[Routing, Arrangement]:
+def unpack(name: str, batch: object, context: Context) -> Routing:
     if not isinstance(batch, Batch):
         raise wrong_type(name, batch, "the Batch from a dispatch")
     routing = batch._routing
@@ -83,10 +113,4 @@ def unpack(name: str, batch: object, context: Context) -> tuple[Routing, Arrange
         raise InvalidError(f"{name} has been released")
     if routing.context is not context:
         raise InvalidError(f"{name} comes from another group")
-    return routing, batch._arrangement
-
-
-def row_shape(context: Context, arrangement: Arrangement) -> tuple[int, ...]:
-    if arrangement.layout == "by_expert_padded":
-        return context.local_experts, arrangement.capacity
-    return (arrangement.capacity,)
+    return routing

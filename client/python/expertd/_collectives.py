@@ -27,7 +27,7 @@ def all_reduce(
     result = Spec(tuple(v.shape), _dtypes.name_of(v.dtype))
     v = _arrays.take("v", v, member.device, _dtypes.FLOATS, result.shape)
     if out is None:
-        out = context.pool.outputs({"out": result}, _arrays.is_tensor(v))["out"]
+        out = context.pool.output(result, context.kinds[type(v)])
     else:
         _arrays.require("out", out, member.device, (result.dtype,), result.shape)
         _arrays.require_writable("out", out)

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from ._kinds import Kinds
 from ._member import Member
+from ._native import lib
+from ._plan import Extents
 from ._pool import Pool
 from ._watch import Watch
 
@@ -20,3 +23,24 @@ class Context:
     has_rounds: bool  # Then a collect reads the inputs of its publish.
     masks: bool
     handles: Watch[int] = field(default_factory=Watch)
+
+    def __post_init__(self) -> None:
+        self.kinds: Kinds = self.pool.kinds
+        self.dtypes = (self.dtype,)
+        self.set_local_experts(self.local_experts)
+
+    def set_local_experts(self, count: int) -> None:
+        self.local_experts = count
+        self.extents = Extents(self.ranks, count, self.top_k, self.hidden, self.dtype, self.masks)
+
+    def settle(self, group: object, check: bool) -> int:
+        """For `member.call()`: releases dropped handles, and does xpd_check() in the same entry.
+
+        A release is safe in a capture. It makes no CUDA call, and the library gives a handle that
+        one graph has used to no other graph and to no eager call.
+        """
+        for handle in self.handles.dropped():
+            status: int = lib.xpd_handle_release(group, handle)
+            if status:
+                return status
+        return lib.xpd_check(group) if check else 0

@@ -177,15 +177,22 @@ class Group:
         On a GPU, bad input that an earlier kernel skipped is raised here before anything is sent,
         so the call may be made again. See `check()`.
         """
-        self._member.require_open()
-        operation = Dispatch(self._context)
-        operation.set_rows(x, quantise, scales)
-        operation.set_routing(ids, weights, repeat)
-        operation.set_output(layout, capacity, alignment, scale_order)
-        if not self._member.device.capturing():
-            self._tidy()
-            if self._member.device.is_gpu:
-                self._report_skipped_input()
+        member = self._member
+        member.require_open()
+        operation = Dispatch(
+            self._context,
+            x,
+            ids,
+            weights,
+            layout,
+            capacity,
+            alignment,
+            quantise,
+            scales,
+            scale_order,
+            repeat,
+        )
+        self._tidy(member.device.is_gpu and not member.device.capturing())
         if wait and operation.capacity is not None:
             return operation.run()
         pending = Pending(self, operation, self._pending)
@@ -249,15 +256,13 @@ class Group:
         """
         self._member.require_open()
         operation = Combine(self._context, y, batch, weights, bias, out, lacking, in_place)
-        if not self._member.device.capturing():
-            self._tidy()
+        self._tidy()
         return operation.run() if wait else Pending(self, operation, self._pending)
 
     def barrier(self) -> None:
         """Returns when every rank has called it. On a GPU, the current stream waits instead."""
         self._member.require_open()
-        if not self._member.device.capturing():
-            self._tidy()
+        self._tidy()
         self._member.call(lib.xpd_barrier, self._member.stream())
 
     def all_reduce(
@@ -282,8 +287,7 @@ class Group:
         beside a `Pending`, the call raises `BusyError` and sends nothing.
         """
         self._member.require_open()
-        if not self._member.device.capturing():
-            self._tidy()
+        self._tidy()
         return _collectives.all_reduce(self._context, v, op, out, lacking)
 
     def exchange(
@@ -302,8 +306,7 @@ class Group:
             lacking: As for `combine()`. What a masked rank would have sent arrives as zeros.
         """
         self._member.require_open()
-        if not self._member.device.capturing():
-            self._tidy()
+        self._tidy()
         _collectives.exchange(self._context, sends, receives, lacking)
 
     def mask(self, rank: int) -> None:
@@ -341,7 +344,7 @@ class Group:
         self._tidy()
         _masks.readmit(self._context, self.experts, placement, absent, timeout)
         self.local_experts = _local_experts(_info(self._member))
-        self._context.local_experts = len(self.local_experts)
+        self._context.set_local_experts(len(self.local_experts))
 
     def mark(self, label: str) -> AbstractContextManager[None]:
         """Times a `with` block that holds another library's collective, which all ranks call.
@@ -355,17 +358,22 @@ class Group:
         """Where the newest operation that has ended spent its time. On a GPU, `wait()` first."""
         return _timing.last(self._member)
 
-    def _tidy(self) -> None:
-        for operation in self._pending.dropped():
-            operation.discard()
-            kind = type(operation).__name__.lower()
-            warnings.warn(f"a {kind} was dropped before its wait()", RuntimeWarning, stacklevel=3)
-        for handle in self._context.handles.dropped():
-            self._member.call(lib.xpd_handle_release, handle)
+    def _tidy(self, report: bool = False) -> None:
+        # A graph would collect a dropped operation again in each replay.
+        if self._pending.dead and not self._member.device.capturing():
+            for operation in self._pending.dropped():
+                operation.discard()
+                message = f"a {type(operation).__name__.lower()} was dropped before its wait()"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+        if report:
+            self._report_skipped_input()
+        elif self._context.handles.dead:
+            self._member.call(self._context.settle, False)
 
     def _report_skipped_input(self) -> None:
+        """Also releases dropped handles."""
         try:
-            self.check()
+            self._member.call(self._context.settle, True)
         except (InvalidError, CapacityError) as error:
             error.args = (f"in an earlier operation: {error} (this dispatch has sent nothing)",)
             raise

@@ -1,25 +1,28 @@
 """Recycles daemon-owned memory, which the daemon's kernels use without a copy."""
 
+import contextlib
 import ctypes
 import math
 import os
 import threading
 import weakref
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from . import _arrays, _dtypes
+from . import _dtypes
 from ._arrays import Array, Spec, round_up
 from ._device import import_torch
 from ._errors import InvalidError, NoMemoryError, OperatingSystemError
+from ._kinds import Allocator, Kind, Kinds, Shape, dense_strides
 from ._member import Member
 from ._native import lib
 from ._watch import Watch
 
 _SMALL_BYTES = 64 << 10  # Copying less than this costs less than keeping track of a block.
 _ALIGNMENT = 256
+_MAX_OUTPUTS = 3  # Of one call.
 _MAX_LENT = 1024  # Leaves most of XPD_MAX_BUFFERS to the library and to Group.empty().
 _MAX_IDLE = 64
 _IDLE_BYTES = 256 << 20  # Or twice the largest block, if that is more.
@@ -30,21 +33,18 @@ class _Block(NamedTuple):
     size: int
     stream: int | None  # Only later work on the same stream is sure to follow its last use.
     pid: int
+    # Makes the base of every array in the block, which so lives as long as any view of them.
+    lease: Callable[[], object]
 
     def free(self) -> None:
         if self.pid == os.getpid():
             lib.xpd_free(self.address)
 
 
-class _Lease:
-    """The base of every array in a block, so it lives as long as any view of them."""
-
-    def __init__(self, block: _Block, size: int, on_gpu: bool) -> None:
-        interface = {"shape": (size,), "typestr": "|u1", "data": (block.address, False)}
-        if on_gpu:
-            self.__cuda_array_interface__ = {**interface, "version": 2}
-        else:
-            self.__array_interface__ = {**interface, "version": 3}
+class _GpuLease:
+    def __init__(self, address: int, size: int) -> None:
+        interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+        self.__cuda_array_interface__ = interface
 
 
 # GPU blocks that outlived their group. Freeing one synchronises the GPU, which a finalizer must
@@ -65,8 +65,28 @@ def _bytes(spec: Spec) -> int:
     return math.prod(spec.shape) * _dtypes.ITEM_BYTES[spec.dtype]
 
 
+def _make(new: Allocator, kind: Kind, spec: Spec) -> Array:
+    return new(spec.shape, dense_strides(spec.shape), kind.dtype(spec.dtype))
+
+
+class _Carver:
+    """An allocator that hands out one block, piece by piece."""
+
+    def __init__(self, kind: Kind, memory: Any, start: int = 0) -> None:
+        self._kind, self._memory, self._next = kind, memory, start
+
+    def __call__(self, shape: Shape, strides: Shape, dtype: Any) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if not size:
+            return self._kind.allocator()(shape, strides, dtype)
+        start = self._next
+        self._next += round_up(size, _ALIGNMENT)
+        return self._kind.within(self._memory, start, shape, strides, dtype)
+
+
 class Pool:
     def __init__(self, member: Member, for_outputs: bool, exact: bool = False) -> None:
+        self.kinds = Kinds(member.device)
         self._member = member
         self._device = member.device
         self._for_outputs = for_outputs
@@ -75,87 +95,90 @@ class Pool:
         self._lent: Watch[_Block] = Watch()
         self._idle: list[_Block] = []  # The least recently used comes first.
         self._idle_limit = _IDLE_BYTES
-        self._area: Array = None  # Its bytes. Holding them keeps its block from being recycled.
+        self._bytes = 0  # Lent or idle. While this is within the limit, so are the idle ones.
+        self._area: Any = None  # Its memory. Holding it keeps its block from being recycled.
+        self._area_bytes = 0
 
     def map_area(self, size: int) -> None:
         address = ctypes.c_void_p()
         self._member.call(lib.xpd_in_place_area, ctypes.byref(address))
-        block = _Block(address.value or 0, size, None, os.getpid())
-        self._area = self._lease(block, size, tensor=False)
+        # A tensor of bytes takes another dtype only if its length divides. The area is whole MiB.
+        self._area = self._lease(self._block(address, round_up(size, _ALIGNMENT), None))
+        self._area_bytes = size
 
     def in_area(self, spec: Spec, offset: int, tensor: bool) -> Array:
         """An array in the in-place area."""
         if self._area is None:
             raise InvalidError("the group did not join with in_place_bytes")
-        length, size = _bytes(spec), len(self._area)
+        length, size = _bytes(spec), self._area_bytes
         if offset + length > size:
             raise InvalidError(
                 f"the array takes {length} bytes from byte {offset}, but in_place_bytes is {size}"
             )
-        if not length:
-            return _arrays.empty(spec, self._device, tensor)
-        raw = self._area[offset : offset + length]
-        from_numpy = tensor and not self._device.is_gpu
-        return _arrays.view(import_torch().from_numpy(raw) if from_numpy else raw, spec)
+        kind = self.kinds.named(tensor)
+        return _make(_Carver(kind, self._area, offset), kind, spec)
 
-    def outputs(self, specs: dict[str, Spec], tensor: bool) -> dict[str, Array]:
-        """The outputs of one call: in one block where that saves a copy, or in ordinary memory."""
-        arrays: dict[str, Array] = {}
-        if self._for_outputs:
-            large = {name: spec for name, spec in specs.items() if _bytes(spec) >= _SMALL_BYTES}
-            # A graph would go on writing to a block after it had been recycled.
-            if large and not self._device.capturing():
-                try:
-                    # On a GPU even a small copy is a launch.
-                    arrays = self.carve(specs if self._device.is_gpu else large, tensor, _MAX_LENT)
-                except (NoMemoryError, OperatingSystemError):
-                    pass
-        for name, spec in specs.items():
-            if name not in arrays:
-                arrays[name] = _arrays.empty(spec, self._device, tensor)
-        return arrays
+    def allocator(self, kind: Kind, size: int) -> Allocator:
+        """For one call's outputs, of `size` bytes in all: blocks, where that saves copies."""
+        if not self._for_outputs or size < _SMALL_BYTES:
+            return kind.allocator()
+        if not self._device.is_gpu:
+            return partial(self._new_on_host, kind)
+        # A graph would go on writing to a block after it had been recycled.
+        if not self._device.capturing():
+            # Even a small copy is a launch, so all share a block.
+            with contextlib.suppress(NoMemoryError, OperatingSystemError):
+                room = round_up(size, _ALIGNMENT) + (_MAX_OUTPUTS - 1) * _ALIGNMENT
+                return _Carver(kind, self._lend(room, _MAX_LENT))
+        return kind.allocator()
 
-    def carve(
-        self, specs: dict[str, Spec], tensor: bool, max_lent: float = math.inf
-    ) -> dict[str, Array]:
+    def _new_on_host(self, kind: Kind, shape: Shape, strides: Shape, dtype: Any) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size >= _SMALL_BYTES:
+            try:
+                return kind.within(self._lend(size, _MAX_LENT), 0, shape, strides, dtype)
+            except (NoMemoryError, OperatingSystemError):
+                pass
+        return kind.allocator()(shape, strides, dtype)
+
+    def output(self, spec: Spec, kind: Kind) -> Array:
+        """The only output of a call."""
+        return _make(self.allocator(kind, _bytes(spec)), kind, spec)
+
+    def carve(self, specs: dict[str, Spec], tensor: bool) -> dict[str, Array]:
         """Arrays that share one block."""
-        starts, size = {}, 0
-        for name, spec in specs.items():
-            starts[name] = size
-            size += round_up(_bytes(spec), _ALIGNMENT)
-        raw = self._lend(size, tensor, max_lent) if size else None
-        return {
-            name: _arrays.view(raw[starts[name] : starts[name] + length], spec)
-            if (length := _bytes(spec)) and raw is not None
-            else _arrays.empty(spec, self._device, tensor)
-            for name, spec in specs.items()
-        }
+        kind = self.kinds.named(tensor)
+        size = sum(round_up(_bytes(spec), _ALIGNMENT) for spec in specs.values())
+        carver = _Carver(kind, self._lend(size, math.inf) if size else None)
+        return {name: _make(carver, kind, spec) for name, spec in specs.items()}
 
-    def _lend(self, size: int, tensor: bool, max_lent: float) -> Array:
+    def _lend(self, size: int, max_lent: float) -> Any:
+        """A host buffer, or a GPU tensor of bytes."""
         stream = self._device.stream()
         with self._lock:
             self._idle += self._lent.dropped()
             if len(self._lent) >= max_lent:
                 raise NoMemoryError(f"{max_lent} blocks are in use")
-            block = self._reuse(size, stream) or self._allocate(size, stream)
-            raw = self._lease(block, size, tensor)
-            self._trim(_MAX_IDLE)
-        return raw
+            memory = self._lease(self._reuse(size, stream) or self._allocate(size, stream))
+            if len(self._idle) > _MAX_IDLE or self._bytes > self._idle_limit:
+                self._trim(_MAX_IDLE)
+        return memory
 
-    def _lease(self, block: _Block, size: int, tensor: bool) -> Array:
-        lease = _Lease(block, size, self._device.is_gpu)
+    def _lease(self, block: _Block) -> Any:
+        lease = block.lease()
         self._lent.add(lease, block)
         if self._device.is_gpu:
             return import_torch().as_tensor(lease, device=self._device.name)
-        raw = np.asarray(lease)
-        return import_torch().from_numpy(raw) if tensor else raw
+        return lease
 
     def _reuse(self, size: int, stream: int | None) -> _Block | None:
         # The most recently used block is the likeliest to be in the cache.
-        for index in reversed(range(len(self._idle))):
-            block = self._idle[index]
-            if block.stream == stream and size <= block.size <= 2 * max(size, _SMALL_BYTES):
-                return self._idle.pop(index)
+        idle, most = self._idle, 2 * size if size > _SMALL_BYTES else 2 * _SMALL_BYTES
+        index = len(idle)
+        for block in reversed(idle):
+            index -= 1
+            if size <= block.size <= most and block.stream == stream:
+                return idle.pop(index)
         return None
 
     def _allocate(self, size: int, stream: int | None) -> _Block:
@@ -170,11 +193,22 @@ class Pool:
             self._trim(0)
             self._member.call(lib.xpd_alloc, size, ctypes.byref(address))
         self._idle_limit = max(self._idle_limit, 2 * size)
-        return _Block(address.value or 0, size, stream, os.getpid())
+        self._bytes += size
+        return self._block(address, size, stream)
+
+    def _block(self, pointer: ctypes.c_void_p, size: int, stream: int | None) -> _Block:
+        address = pointer.value or 0
+        if self._device.is_gpu:
+            lease: Callable[[], object] = partial(_GpuLease, address, size)
+        else:
+            lease = partial((ctypes.c_ubyte * size).from_address, address)
+        return _Block(address, size, stream, os.getpid(), lease)
 
     def _trim(self, count: int) -> None:
         while len(self._idle) > count or sum(b.size for b in self._idle) > self._idle_limit:
-            self._idle.pop(0).free()
+            block = self._idle.pop(0)
+            self._bytes -= block.size
+            block.free()
 
     def close(self) -> None:
         """Frees what is idle, and the rest when its arrays go."""

@@ -15,14 +15,14 @@ T = TypeVar("T")
 class Watch(Generic[T]):
     def __init__(self) -> None:
         self._watched: dict[int, tuple[weakref.ref[Any], T]] = {}
-        self._dead: deque[weakref.ref[Any]] = deque()
+        self.dead: deque[weakref.ref[Any]] = deque()  # While it is empty, so is dropped().
 
     def __len__(self) -> int:
         return len(self._watched)
 
     def add(self, owner: object, value: T) -> int:
         """Keeps `value` until `owner` is garbage. Returns a key for forget()."""
-        reference = weakref.ref(owner, self._dead.append)
+        reference = weakref.ref(owner, self.dead.append)
         self._watched[id(reference)] = reference, value
         return id(reference)
 
@@ -31,9 +31,9 @@ class Watch(Generic[T]):
 
     def dropped(self) -> Iterator[T]:
         """Takes out the values whose owners have gone."""
-        while self._dead:
+        while self.dead:
             try:
-                yield self._watched.pop(id(self._dead.popleft()))[1]
+                yield self._watched.pop(id(self.dead.popleft()))[1]
             except LookupError:  # Another thread came first.
                 continue
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _native
 from .._group import Group
+from .._kinds import Tensors
 
 Maker = Callable[[], Tensor]
 
@@ -22,17 +23,15 @@ class Outputs:
 
     def __init__(self, group: Group, direct: bool) -> None:
         def maker(dtype: Any, shape: tuple[int, ...], *strides: int) -> Maker:
-            if direct:
-                return partial(_direct_allocator(), shape, strides, dtype)
-            like = torch.empty(0, dtype=dtype, device=group.device)
-            return partial(like.new_empty_strided, shape, strides)
+            return partial(new, shape, strides, dtype)
 
         def scales(dtype: Any, channels: int) -> Maker:
             words = -(-hidden // channels)
             return maker(dtype, (local, rows, words), rows * words, 1, rows)
 
         local, rows, hidden = len(group.local_experts), group.ranks * group.max_tokens, group.hidden
-        direct = direct and _direct_allocator() is not None
+        tensors = Tensors(group._member.device)
+        new = tensors.direct if direct or group.device == "cpu" else tensors.anywhere
         plain, fp8 = (
             maker(dtype, (local, rows, hidden), rows * hidden, hidden, 1)
             for dtype in (torch.bfloat16, torch.float8_e4m3fn)
@@ -45,7 +44,3 @@ class Outputs:
         }
         self.counts = maker(torch.int32, (local,), 1)
         self.sources = maker(torch.int32, (local, rows), rows, 1)
-
-
-def _direct_allocator() -> Any:
-    return getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)

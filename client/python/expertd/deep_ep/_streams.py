@@ -43,8 +43,7 @@ class Streams:
         """
         if self.private is None:
             return None
-        # The public current_stream() builds an object, which takes microseconds.
-        raw: int = torch._C._cuda_getCurrentRawStream(self._device.ordinal)
+        raw = self._device.stream()
         if raw != self._last_raw:
             current = torch.cuda.current_stream(self._device.ordinal)
             # No event crosses the edge of a capture. Whoever replays the graph orders it.

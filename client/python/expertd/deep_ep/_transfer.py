@@ -14,7 +14,6 @@ from .._combine import Combine
 from .._dispatch import Dispatch
 from .._errors import InvalidError, TimedOutError
 from .._group import Group
-from .._native import lib
 from . import _inputs
 from ._gate import gate
 from ._groups import Groups
@@ -37,14 +36,11 @@ def dispatch(
     repeat: Batch | None = None,
 ) -> tuple[Batch, list[int]]:
     """Also gives the counts, if the host waited for them: that is, without a capacity or repeat."""
-    operation = Dispatch(group._context)
-    operation.set_rows(rows, None, scales)
-    operation.set_routing(ids, weights, repeat)
-    operation.set_output(layout, capacity, alignment, "row_major")
-    for handle in group._context.handles.dropped():  # Unlike Group.dispatch(), in a capture too.
-        group._member.call(lib.xpd_handle_release, handle)
-    if group._member.device.is_gpu:
-        group._report_skipped_input()
+    context = group._context
+    operation = Dispatch(
+        context, rows, ids, weights, layout, capacity, alignment, None, scales, "row_major", repeat
+    )
+    group._tidy(report=group._member.device.is_gpu)
     try:
         if operation.capacity is not None:
             return operation.run(), []

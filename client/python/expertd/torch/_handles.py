@@ -35,6 +35,7 @@ _numbers = itertools.count(1)
 def without_arrays(batch: Batch) -> Batch:
     """A batch that can be combined, and keeps no rows alive."""
     bare = copy.copy(batch)
+    # Those that have not been read yet go with their block.
     vars(bare).update({name: None for name, v in vars(batch).items() if torch.is_tensor(v)})
     return bare
 

@@ -120,7 +120,8 @@ def _dispatch_unweighted(held: _handles.Held, x: Tensor, ids: Tensor) -> Batch:
         raise UnsupportedError(
             'gradients need on_failure="fail": a masked rank would move the other ranks\' rows'
         )
-    options: Any = held.batch._arrangement._asdict()
+    layout, capacity, alignment = held.batch._arrangement
+    options: Any = {"layout": layout, "capacity": capacity, "alignment": alignment}
     batch: Batch = held.group.dispatch(x, ids, **options)
     held.unweighted = _handles.without_arrays(batch)
     return batch

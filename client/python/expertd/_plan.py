@@ -1,0 +1,190 @@
+"""What a dispatch's options mean for its outputs, worked out once for each set of options.
+
+Nothing in a plan depends on the tokens or the capacity, which vary from call to call.
+"""
+
+import functools
+from typing import NamedTuple
+
+from . import _arguments, _dtypes, _native
+from ._arrays import Array, round_up
+from ._errors import InvalidError
+from ._kinds import Kind, Shape
+from ._packed import packer
+from ._pool import Pool
+
+_LAYOUTS = {
+    "by_expert": _native.LAYOUT_BY_EXPERT,
+    "by_expert_padded": _native.LAYOUT_BY_EXPERT_PADDED,
+    "by_token": _native.LAYOUT_BY_TOKEN,
+}
+_FORMATS = {
+    "fp8": _native.FORMAT_FP8,
+    "fp8_pow2": _native.FORMAT_FP8_POW2,
+    "fp8_ue8m0": _native.FORMAT_FP8_UE8M0,
+}
+_SCALE_ORDERS = {"row_major": _native.SCALES_ROW_MAJOR, "column_major": _native.SCALES_COLUMN_MAJOR}
+ID_TYPES = {"int32": _native.INT32, "int64": _native.INT64}
+_QUANTISED_BLOCK = 128
+_STEP = 64  # Each array in the block of small outputs starts at a multiple of this many words.
+MAX_PLANS = 256
+
+_OUT_BYTES, _pack_out = packer(_native.DispatchOut)
+
+
+class Extents(NamedTuple):
+    """What a group fixes, until a readmit."""
+
+    ranks: int
+    local_experts: int
+    top_k: int
+    hidden: int
+    dtype: str
+    masks: bool
+
+
+class Plan:
+    """Rows and scales are arrays of their own. The other outputs share one block of 4-byte words.
+
+    In it, those of a fixed size come first. Then come sources, weights and ids, by the row.
+    """
+
+    def __init__(
+        self,
+        kind: Kind,
+        extents: Extents,
+        layout: str,
+        alignment: int,
+        quantise: str | None,
+        scale_order: str,
+        id_dtype: str,
+        given_scales: tuple[int, str] | None,
+    ) -> None:
+        self.kind, self.layout, self.alignment = kind, layout, alignment
+        self._extents = extents
+        self._options = quantise, scale_order, id_dtype, given_scales
+        self._layout = _arguments.choice("layout", layout, _LAYOUTS)
+        if alignment > 1 and layout != "by_expert":
+            raise InvalidError(f"alignment is only for the by_expert layout, not {layout}")
+        self._alignment = alignment if layout == "by_expert" else 0
+        self._padded, self._by_token = layout == "by_expert_padded", layout == "by_token"
+        self._parts = extents.local_experts if self._padded else 1
+        self.max_capacity = _arguments.INT32_MAX // (self._parts or 1)
+        self.id_type = ID_TYPES[id_dtype]
+        self._int32, self._float32 = kind.dtype("int32"), kind.dtype("float32")
+        self._id_dtype = kind.dtype(id_dtype)
+        self._plan_rows(quantise, scale_order, given_scales)
+        self._plan_block()
+
+    def _plan_rows(
+        self, quantise: str | None, scale_order: str, scales: tuple[int, str] | None
+    ) -> None:
+        self._hidden = self._extents.hidden
+        self.format = _native.FORMAT_PLAIN if scales is None else _native.FORMAT_PREQUANTISED
+        if quantise is not None:
+            self.format = _arguments.choice("quantise", quantise, _FORMATS)
+            blocks = -(-self._hidden // _QUANTISED_BLOCK)
+            scales = (-(-blocks // 4), "int32") if quantise == "fp8_ue8m0" else (blocks, "float32")
+        self._scale_order = _arguments.choice("scale_order", scale_order, _SCALE_ORDERS)
+        self._column_major = self._scale_order == _native.SCALES_COLUMN_MAJOR
+        if self._column_major and scales is None:
+            raise InvalidError("scale_order needs FP8 rows, from quantise or scales")
+        self._row_dtype = self.kind.dtype(self._extents.dtype if scales is None else _dtypes.FP8)
+        self._scale_words = 0 if scales is None else scales[0]
+        self._scale_dtype = None if scales is None else self.kind.dtype(scales[1])
+        self._row_bytes = self._hidden * self._row_dtype.itemsize + 4 * self._scale_words
+
+    def _plan_block(self) -> None:
+        ranks, local_experts, top_k, _, _, masks = self._extents
+        lengths = {"counts": local_experts, "source_counts": ranks}
+        if not self._by_token:
+            lengths["offsets"] = local_experts
+        if masks:
+            lengths["lacking"] = ranks
+        self._fixed: dict[str, tuple[int, Shape]] = {}  # Each one's first byte and its shape.
+        self._head = 0
+        for name, length in lengths.items():
+            self._fixed[name] = 4 * self._head, (length,)
+            self._head += round_up(length, _STEP)
+        starts = {name: start for name, (start, _) in self._fixed.items()}
+        self._starts = starts["source_counts"], starts.get("offsets"), starts.get("lacking")
+        self._weight_words = top_k if self._by_token else 1
+        id_words = top_k * self._id_dtype.itemsize // 4 if self._by_token else 0
+        self._row_words = 1 + self._weight_words + id_words
+
+    def by_token(self) -> "Plan":
+        """The same rows in that layout."""
+        return find_plan(self.kind, self._extents, "by_token", 1, *self._options)
+
+    def allocate(self, pool: Pool, capacity: int) -> tuple[Shape, Array, Array, Array, bytes]:
+        """The rows' shape, the rows, their scales, the block, and an xpd_dispatch_out_t of them."""
+        kind, hidden, parts, head = self.kind, self._hidden, self._parts, self._head
+        count = parts * capacity
+        room = (count + _STEP - 1) & -_STEP
+        words = head + room * self._row_words
+        new, address = pool.allocator(kind, count * self._row_bytes + 4 * words), kind.address
+        if self._padded:
+            shape: Shape = (parts, capacity, hidden)
+            rows = new(shape, (capacity * hidden, hidden, 1), self._row_dtype)
+        else:
+            shape = (capacity, hidden)
+            rows = new(shape, (hidden, 1), self._row_dtype)
+        scales, scales_at = None, 0
+        if self._scale_dtype is not None:
+            width = self._scale_words
+            strides: Shape = (1, capacity) if self._column_major else (width, 1)
+            if self._padded:
+                strides = (capacity * width, *strides)
+                scales = new((parts, capacity, width), strides, self._scale_dtype)
+            else:
+                scales = new((capacity, width), strides, self._scale_dtype)
+            scales_at = address(scales)
+        block = new((words,), (1,), self._int32)
+        counts = address(block)
+        source_counts, offsets, lacking = self._starts
+        sources = counts + 4 * head
+        weights = sources + 4 * room
+        out = _pack_out(
+            _OUT_BYTES,
+            self._layout,
+            capacity,
+            self._alignment,
+            self._scale_order,
+            address(rows),
+            scales_at,
+            counts,
+            0 if offsets is None else counts + offsets,
+            counts + source_counts,
+            sources,
+            weights,
+            weights + 4 * room * self._weight_words if self._by_token else 0,
+            self.id_type,
+            0,
+            0 if lacking is None else counts + lacking,
+        )
+        return shape, rows, scales, block, out
+
+    def view(self, name: str, block: Array, capacity: int) -> Array:
+        """One of the outputs in a block from allocate(), or None if the plan has no such."""
+        within = self.kind.within
+        if fixed := self._fixed.get(name):
+            return within(block, fixed[0], fixed[1], (1,), self._int32)
+        start, room = 4 * self._head, 4 * round_up(self._parts * capacity, _STEP)
+        if name == "sources":
+            dtype = self._int32
+        elif name == "weights":
+            start, dtype = start + room, self._float32
+        elif name == "ids" and self._by_token:
+            start, dtype = start + room * (1 + self._weight_words), self._id_dtype
+        else:
+            return None
+        if self._padded:
+            return within(block, start, (self._parts, capacity), (capacity, 1), dtype)
+        if self._by_token and name != "sources":
+            top_k = self._weight_words
+            return within(block, start, (capacity, top_k), (top_k, 1), dtype)
+        return within(block, start, (capacity,), (1,), dtype)
+
+
+# It is typed, so that what merely equals a valid option is still checked. Errors are not kept.
+find_plan = functools.lru_cache(MAX_PLANS, typed=True)(Plan)
