@@ -137,8 +137,8 @@ def parse_options() -> argparse.Namespace:
         help="sockets of running daemons, to spread the ranks over (default: start a daemon)",
     )
     options = parser.parse_args()
-    if options.ranks < 1:
-        parser.error(f"--ranks is {options.ranks}, but must be at least 1")
+    if options.ranks < 2:
+        parser.error(f"--ranks is {options.ranks}, but transformers splits over 2 or more")
     if options.sockets is not None and not 1 <= len(options.sockets) <= options.ranks:
         parser.error(f"--socket has {len(options.sockets)} paths, but takes 1 to {options.ranks}")
     if options.device == "cuda" and not torch.cuda.is_available():

@@ -169,6 +169,12 @@ def test_a_compiled_caller_runs_the_layer_outside_its_graph(ranks):
     ranks.run("compiles")
 
 
+def test_a_capture_is_refused(ranks):
+    if ranks.device != "cuda":
+        pytest.skip("only a GPU has graphs")
+    ranks.run("refuses_a_capture")
+
+
 def test_ranks_that_are_out_of_step_are_all_told_and_can_go_on(ranks):
     ranks.run("falls_out_of_step")
 

@@ -194,3 +194,13 @@ def loses_a_rank(me):
     else:
         with pytest.raises(expertd.RankLostError, match="rank 3"):
             ours(*me.choices(4))
+
+
+@torch.no_grad()
+def refuses_a_capture(me):
+    layer, inputs = experts_of(me.split("mixtral", "tp"))[0], me.choices(4)
+    wanted = layer(*inputs)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        with pytest.raises(expertd.UnsupportedError, match="cannot be captured"):
+            layer(inputs[0].clone(), *inputs[1:])
+    assert_close(layer(*inputs), wanted)
