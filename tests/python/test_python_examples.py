@@ -46,6 +46,7 @@ def test_a_split_model_gives_the_unsplit_logits_and_tokens(device):
 
 
 @needs_the_hook
+@long
 def test_a_model_split_over_several_daemons_gives_the_unsplit_logits(pool):
     daemons = pool.daemon(nodes=3).daemons
     first, *others = (daemon.socket for daemon in daemons)

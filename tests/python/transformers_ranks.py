@@ -16,7 +16,9 @@ import expertd.transformers
 from harness.build import ROOT
 
 sys.path.append(str(ROOT / "client" / "examples"))
-from seeded_moe import seeded_model  # noqa: E402
+from seeded_moe import SIZES, seeded_model  # noqa: E402
+
+SIZES["num_hidden_layers"] = 2
 
 RANKS, MAX_TOKENS = 4, 8
 LENGTHS = 3, 29, 1, 9  # From one token to four pieces.
@@ -32,6 +34,7 @@ class Rank:
     def __init__(self, rank, device, folder, socket):
         self.rank, self.device, self.folder, self.socket = rank, device, folder, socket
         self.model = None  # Held, so that the test can look at its group.
+        gc.freeze()  # Walking what the imports left would cost seconds.
         torch.set_num_threads(1)
         transformers.logging.disable_progress_bar()
         distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=4)
