@@ -203,7 +203,11 @@ typedef struct {
      * the two rules of rounds above, and needs the fail policy.
      */
     int32_t node_folding;
-    int32_t reserved;
+    /*
+     * 1: a dispatch that is captured has its collect, combines and repeats in the same capture, and
+     * is refused elsewhere. All graphs then share a few handles, where each would keep its own.
+     */
+    int32_t self_contained_graphs;
     /*
      * (all) The size of each rank's area for in-place combines, rounded up to whole MiB. Default:
      * none. It needs the fail policy, and excludes memory_budget and node_folding.
@@ -378,7 +382,8 @@ xpd_status_t xpd_combine_collect(xpd_group_t *group, xpd_operation_t operation,
 
 /*
  * Gives a handle back. Operations already published with it are not affected. Nor are graphs:
- * the memory of a handle that was used in a capture serves nothing else until xpd_leave().
+ * the memory of a handle that was used in a capture serves nothing else until xpd_leave(), but for
+ * other graphs under self_contained_graphs.
  */
 xpd_status_t xpd_handle_release(xpd_group_t *group, xpd_handle_t handle);
 

@@ -65,7 +65,7 @@ static xpd_status_t read_shape(const xpd_config_t *config, xpd_shape_t *shape, i
                            .priority = config->priority,
                            .budget_low = (uint32_t)config->memory_budget,
                            .budget_high = (uint32_t)(config->memory_budget >> 32)};
-    XPD_TRY(xpd_check_range("reserved", config->reserved, 0, 0));
+    XPD_TRY(xpd_check_range("self_contained_graphs", config->self_contained_graphs, 0, 1));
     XPD_TRY(xpd_check_range("in_place_bytes", (int64_t)config->in_place_bytes, 0,
                             XPD_MAX_IN_PLACE_BYTES));
     shape->in_place_mib = (uint16_t)(xpd_round_up(config->in_place_bytes, 1 << 20) >> 20);

@@ -125,6 +125,7 @@ struct xpd_group {
     uint64_t clocks[2]; /* Operations published eagerly, and into captures. */
     xpd_handle_record_t *handles;
     uint32_t handle_count, next_handle;
+    bool self_contained_graphs;
     xpd_pending_t pending[XPD_MAX_DEPTH]; /* By ticket. */
     uint64_t bare_handle; /* Serves every collective: each ends before the next is published. */
     xpd_move_t *moves;    /* Where an exchange's table is made. */
@@ -222,6 +223,8 @@ xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, xpd_handle_re
 xpd_status_t xpd_handle_find(const xpd_group_t *group, xpd_handle_t id,
                              xpd_handle_record_t **handle);
 /* Notes that an operation was published with the handle, and gives a free one its id. */
+xpd_status_t xpd_handle_check_capture(const xpd_group_t *group, const xpd_handle_record_t *handle,
+                                      uint64_t capture);
 xpd_handle_t xpd_handle_use(xpd_group_t *group, xpd_handle_record_t *handle, uint64_t capture,
                             bool taken);
 

@@ -3,7 +3,8 @@
  *
  * A released handle needs no event before it is used again: publishing epoch e waits on the
  * device until this rank has collected e - depth, so `depth` operations later nothing reads it.
- * A graph can run at any time, so a captured handle is reused only within its own capture.
+ * A graph can run at any time, so a captured handle is reused only within its own capture. But
+ * replays never overlap, so graphs that need nothing of a handle once they end can share it.
  */
 #include "client/lib/group.h"
 #include "proto/footprint.h"
@@ -27,9 +28,22 @@ xpd_status_t xpd_handles_grow(xpd_group_t *group)
     return XPD_OK;
 }
 
+static bool is_shared(const xpd_group_t *group, const xpd_handle_record_t *handle)
+{
+    return group->self_contained_graphs && handle->capture && handle->capture != MANY_CAPTURES;
+}
+
+static bool may_serve(const xpd_group_t *group, const xpd_handle_record_t *handle, uint64_t capture)
+{
+    /* Taking one from the eager calls between captures would make those need a new one each time. */
+    if (capture && group->self_contained_graphs)
+        return is_shared(group, handle) || !handle->last_use;
+    return !handle->capture || handle->capture == capture;
+}
+
 static bool is_idle(const xpd_group_t *group, const xpd_handle_record_t *handle, uint64_t capture)
 {
-    if (handle->id || (handle->capture && handle->capture != capture))
+    if (handle->id || !may_serve(group, handle, capture))
         return false;
     for (uint32_t i = 0; i < group->extents.shape.depth; i++)
         if (group->pending[i].id && group->pending[i].handle == handle)
@@ -50,6 +64,15 @@ xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, xpd_handle_re
         XPD_TRY(xpd_handles_grow(group));
     group->next_handle = index;
     *handle = &group->handles[index];
+    return XPD_OK;
+}
+
+xpd_status_t xpd_handle_check_capture(const xpd_group_t *group, const xpd_handle_record_t *handle,
+                                      uint64_t capture)
+{
+    if (is_shared(group, handle) && handle->capture != capture)
+        return xpd_fail(XPD_ERR_INVALID, "the dispatch belongs to a capture that this call is not "
+                                         "in, and the group has self_contained_graphs");
     return XPD_OK;
 }
 

@@ -60,6 +60,7 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
     group->join_timeout_ms = request->join_timeout_ms;
     group->interrupted = config->interrupted;
     group->context = config->context;
+    group->self_contained_graphs = config->self_contained_graphs;
     xpd_list_local_experts(group);
     XPD_TRY(allocate_tables(group));
     if (config->device == XPD_DEVICE_CUDA) {

@@ -137,8 +137,10 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
     bool fresh = xpd_job_makes_handle(job);
     XPD_TRY(fresh ? xpd_handle_take(group, capture, &handle)
                   : xpd_handle_find(group, *id, &handle));
-    if (!fresh)
+    if (!fresh) {
+        XPD_TRY(xpd_handle_check_capture(group, handle, capture));
         XPD_TRY(follow_handle(group, handle, job));
+    }
     job->at[XPD_ARG_HANDLE] = handle->memory;
     job->phases = operation ? XPD_PHASE_PUBLISH : XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;
     job->flags |= operation ? 0 : XPD_JOB_WHOLE;
@@ -268,6 +270,7 @@ static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, const xp
         return xpd_fail(XPD_ERR_INVALID, "counts cannot be read in a capture; give a capacity");
     if (!capture != !pending->capture)
         return xpd_fail(XPD_ERR_INVALID, "capture both halves of an operation, or neither");
+    XPD_TRY(xpd_handle_check_capture(group, pending->handle, capture));
     XPD_TRY(check_order(group, pending->id));
     /* Between two graphs there is no event to wait for; the caller orders their replays. */
     if (stream != pending->stream && capture == pending->capture)

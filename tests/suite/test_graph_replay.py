@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from harness.arrays import Array, assert_same_bits, read
+from harness.rank import fails
 from harness.reference import Output, Shape
 from harness.targets import gpu_only
 
@@ -108,3 +109,36 @@ def test_r38_a_handle_released_inside_the_capture_keeps_its_memory(team):
         read(me.device, bystanders)
 
     team(2).run(body)
+
+
+def test_self_contained_graphs_share_their_handles_and_stay_right(team):
+    def body(me):
+        group = me.join(Shape(2), self_contained_graphs=1)
+        graphs, places = [], set()
+        for seed in range(24):
+            group.round(seed)  # As an engine warms up before each capture.
+            graphs.append(CapturedRound(me, fixed_size(group, 0), halves=seed % 2, release=True))
+            places.add(graphs[-1].dispatch.handle.value % 65536)  # XPD_MAX_HANDLES
+        assert len(places) <= 8
+        dispatch, combine = group.prepare(1)
+        dispatch.run()
+        for seed, graph in enumerate(reversed(graphs)):
+            graph.replay(fixed_size(group, seed))
+        combine.run().verify()
+
+    team(2).run(body, timeout=120)
+
+
+def test_a_self_contained_graph_lends_its_dispatch_to_no_other_call(team):
+    def body(me):
+        group = me.join(Shape(1), self_contained_graphs=1)
+        dispatch, combine = group.prepare(fixed_size(group, 0))
+        group.wait()
+        with me.device.capture():
+            dispatch.run()
+        with fails("invalid", "self_contained_graphs"):
+            combine.run()
+        with me.device.capture(), fails("invalid", "self_contained_graphs"):
+            combine.run()
+
+    team(1).run(body)

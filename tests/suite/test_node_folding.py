@@ -179,8 +179,8 @@ def test_what_does_not_go_with_it_is_refused(seated):
         shape = folding((0, 1))
         with fails("unsupported", "node_folding", "on_failure"):
             me.join(shape, on_failure=1)
-        with fails("invalid", "reserved"):
-            me.join(shape, reserved=1)
+        with fails("invalid", "self_contained_graphs"):
+            me.join(shape, self_contained_graphs=2)
         with fails("mismatch", "node_folding"):
             me.join(shape, name=f"{me.name}-mixed", node_folding=me.rank)
         group = me.join(replace(shape, folded_only=0))

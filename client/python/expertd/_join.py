@@ -90,11 +90,12 @@ def join(
     memory_budget: int | None = None,
     node_folding: bool = False,
     in_place_bytes: int | None = None,
+    self_contained_graphs: bool = False,
 ) -> Group:
     """Joins the named group, and returns when all its ranks have.
 
-    Ranks must agree on everything but `rank`, `socket`, `sms`, `label`, the timeouts and the
-    GPU's number.
+    Ranks must agree on everything but `rank`, `socket`, `sms`, `label`, the timeouts,
+    `self_contained_graphs` and the GPU's number.
 
     Args:
         name: The group's name on the daemon.
@@ -129,6 +130,8 @@ def join(
             once per node. It implies `folded_only`, and the rules of rounds.
         in_place_bytes: The size of the area for `Group.in_place()`. It needs "fail", and excludes
             the last two.
+        self_contained_graphs: A batch that is dispatched in a CUDA graph serves only that graph.
+            All graphs then share a few handles, where each would keep its own.
     """
     where = Device(device)
     shape = ranks, experts, top_k, hidden, max_tokens
@@ -147,6 +150,7 @@ def join(
     config.mask_after_ms = milliseconds("mask_after", mask_after)
     config.label = None if label is None else text("label", label)
     config.priority = choice("priority", priority, _PRIORITIES)
+    config.self_contained_graphs = bool(self_contained_graphs)
     if secret is not None:
         if not isinstance(secret, str) or "\0" in secret:  # The error must not repeat it.
             raise InvalidError("secret must be text without a NUL")

@@ -64,7 +64,7 @@ class Config(_Sized):
         ("secret", c_char_p),
         ("memory_budget", c_size_t),
         ("node_folding", c_int32),
-        ("reserved", c_int32),
+        ("self_contained_graphs", c_int32),
         ("in_place_bytes", c_size_t),
     ]
 
