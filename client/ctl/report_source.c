@@ -131,6 +131,8 @@ int xpd_report_complain(void)
 static void add_part(xpd_whole_group_t *whole, const Expertd__V1__NodeReport *node,
                      const Expertd__V1__GroupReport *part)
 {
+    if (strcmp(whole->ending->status, "left") == 0 && part->status[0])
+        whole->ending = part;
     for (size_t i = 0; i < part->n_members; i++) {
         uint32_t rank = part->members[i]->rank;
         if (rank >= whole->first->ranks || whole->masked[rank])
@@ -143,7 +145,7 @@ static void add_part(xpd_whole_group_t *whole, const Expertd__V1__NodeReport *no
 
 static void put_together(const Expertd__V1__Report *report, xpd_whole_group_t *whole)
 {
-    const Expertd__V1__GroupReport *first = whole->first;
+    const Expertd__V1__GroupReport *first = whole->ending = whole->first;
     for (uint32_t rank = 0; rank < first->ranks; rank++)
         whole->node_names[rank] = "";
     for (size_t i = 0; i < first->n_masked; i++)

@@ -32,6 +32,9 @@ int xpd_report_complain(void);
 /* One group, put together from its nodes' parts. It points into the report. */
 typedef struct {
     const Expertd__V1__GroupReport *first; /* The first node's part. */
+    /* The same, or one that has failed: a node whose ranks had all exited may never hear of that.
+     */
+    const Expertd__V1__GroupReport *ending;
     /* By rank. Both are NULL for the ranks of a node that did not reply. */
     const Expertd__V1__RankReport *members[XPD_MAX_RANKS];
     const Expertd__V1__NodeReport *nodes[XPD_MAX_RANKS];

@@ -19,8 +19,10 @@ xpd_status_t xpd_client_receive(xpd_client_t *rank, uint32_t types)
         !(status == XPD_OK && message->type == XPD_MESSAGE_REGION && types == XPD_ONE(REGION)))
         close(message->fd);
     rank->gone = status == XPD_ERR_SYSTEM || message->type == XPD_MESSAGE_GOODBYE;
-    if (status == XPD_ERR_SYSTEM)
+    if (status == XPD_ERR_SYSTEM) {
+        rank->verdict = status;
         return xpd_fail(status, "died: its connection closed");
+    }
     if (status != XPD_OK || (message->type < 32 && types >> message->type & 1))
         return status;
     if (!rank->gone)

@@ -14,7 +14,7 @@ typedef struct {
     int64_t join_deadline;
     uint32_t mask_changes; /* The group's, as last acted on. */
     bool gone;             /* The socket closed, or the client said goodbye. */
-    xpd_status_t verdict;  /* From its goodbye. */
+    xpd_status_t verdict;  /* From its goodbye, or XPD_ERR_SYSTEM if it went with none. */
     xpd_message_t message;
     xpd_buffers_t buffers;
 } xpd_client_t;

@@ -24,6 +24,7 @@ static int look(xpd_client_t *rank)
     if (rank->applicant.join.mask_after_ms)
         xpd_member_mask_silent(rank->member, xpd_timing_waiting_since(rank->member),
                                rank->applicant.join.mask_after_ms);
+    xpd_member_look_for_exits(rank->member, false);
     return next_ms;
 }
 
@@ -62,6 +63,7 @@ static xpd_status_t answer(xpd_client_t *rank)
     case XPD_MESSAGE_JOIN:
         if (!xpd_masks(&rank->member->view.shape))
             return xpd_fail(XPD_ERR_INVALID, "unexpected message of type %d", XPD_MESSAGE_JOIN);
+        xpd_member_look_for_exits(rank->member, true);
         return xpd_client_readmit(rank);
     default:
         xpd_client_free_buffer(rank);

@@ -78,6 +78,19 @@ static bool note_readiness(xpd_group_state_t *group, xpd_node_t *node)
     return share->stage == EXPERTD__V1__SHARE__STAGE__RUNNING;
 }
 
+static void end_alike(xpd_group_state_t *group, const Expertd__V1__Share *share)
+{
+    bool follows = !group->ended && !share->verdict && group->stage == XPD_STAGE_RUNNING;
+    for (uint32_t r = 0; follows && r < group->shape.ranks; r++)
+        if (xpd_share_has_exit(share, r))
+            xpd_exit_note(&group->members[r], share->abort_from);
+    bool missed = share->n_exited && !group->exits;
+    xpd_group_end_with(group, share->status, missed ? share->status : share->verdict, share->cause,
+                       share->abort_from);
+    if (share->verdict)
+        xpd_exits_judge(group, true);
+}
+
 static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
 {
     if (node->finished)
@@ -95,8 +108,7 @@ static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
         if (xpd_group_masks(group) && share->status != XPD_ERR_TIMEOUT)
             mask_node(group, node, share->finished ? 1 : share->abort_from);
         else
-            xpd_group_end_with(group, share->status, share->verdict, share->cause,
-                               share->abort_from);
+            end_alike(group, share);
         /* Then even what it published before the ending may never land. */
         if (xpd_has_given_up(share, group->nodes))
             xpd_group_give_up_on(group, node, "has given up on this one");

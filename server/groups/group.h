@@ -42,6 +42,8 @@ typedef struct {
     int fds[XPD_MEMBER_REGIONS]; /* Open until the group runs. */
     /* The first epoch that goes on without it, or 0. Stored after the control pages' copies. */
     _Atomic uint64_t masked_from;
+    /* If its process has ended and no operation has lacked it yet: the first epoch that would. */
+    uint64_t exited_at;
     atomic_bool lost;    /* Under the fail policy, and while its group ran. */
     atomic_bool blocked; /* Its executor holds a job that waits for another rank. */
     _Atomic uint64_t landed[XPD_MAX_DEPTH]; /* A remote rank's flags at the daemon, by slot. */
@@ -92,8 +94,9 @@ struct xpd_group_state {
     bool retries;           /* One of its ranks has heard of an earlier mismatch under this name. */
 
     xpd_status_t ended;   /* XPD_OK until then. */
-    xpd_status_t verdict; /* The same, but what a rank reported as it went: XPD_OK if it left. */
+    xpd_status_t verdict; /* The same, but what a rank reported as it went: XPD_OK if no fault. */
     char cause[XPD_MESSAGE_BYTES];
+    atomic_uint exits; /* Members that have an `exited_at`. */
     /* The daemon's own copy of the abort word. Released after `ended` and `cause`. */
     _Atomic uint64_t abort_from;
 

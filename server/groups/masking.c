@@ -60,7 +60,7 @@ bool xpd_member_mask(xpd_member_t *member, uint64_t from, xpd_status_t verdict, 
     xpd_share_update(group);
     xpd_group_wake(group);
     if (!count_live(group, 0, group->locals)) /* What its ranks have published is still shipped. */
-        xpd_group_end_with(group, XPD_ERR_RANK_LOST, verdict, cause,
+        xpd_group_end_with(group, XPD_ERR_RANK_LOST, member->exited_at ? XPD_OK : verdict, cause,
                            xpd_newest_published(group) + 1);
     return !before;
 }
@@ -81,6 +81,10 @@ void xpd_masks_start(xpd_group_state_t *group)
          member++)
         if (member->masked_from)
             set_mask(member, member->masked_from);
+    /* The daemon before may have been waiting to see whether the others go on. */
+    for (uint32_t rank = 0; group->resumed && rank < group->shape.ranks; rank++)
+        if (group->remembered.from[rank])
+            xpd_exit_note(&group->members[rank], group->remembered.from[rank]);
 }
 
 /* A node that was given up on and has come back is a new peer, so any may have the share. */
@@ -139,6 +143,8 @@ void xpd_masks_follow(xpd_group_state_t *group, xpd_node_t *node)
         uint64_t from = share->masked_from[member->rank];
         if (!from || !(heeded || seat - node->first_seat < node->count))
             continue;
+        if (!member->masked_from && xpd_share_has_exit(share, member->rank))
+            xpd_exit_adopt(member, from);
         xpd_set_error("rank %u of group \"%s\" was masked: node %s has gone on without it",
                       member->rank, group->name, node->peer->card->node);
         xpd_member_mask(member, from, XPD_ERR_RANK_LOST, xpd_last_error());

@@ -6,6 +6,7 @@
 #include "server/groups/flags.h"
 #include "server/groups/memory.h"
 #include "server/groups/table.h"
+#include "server/log.h"
 #include "server/settings.h"
 #include "server/timing/timing.h"
 
@@ -120,7 +121,12 @@ xpd_status_t xpd_member_time_out(xpd_member_t *member, xpd_stage_t stage, uint32
 
 static void mask(xpd_member_t *member, xpd_status_t verdict, const char *cause)
 {
-    if (xpd_member_mask(member, 1, verdict, cause) && verdict != XPD_OK && !member->group->ended)
+    if (!xpd_member_mask(member, 1, verdict, cause) || verdict == XPD_OK || member->group->ended)
+        return;
+    if (member->exited_at)
+        xpd_log("rank %u of group \"%s\" exited with nothing in flight", member->rank,
+                member->group->name);
+    else
         xpd_event(XPD_EVENT_RANK_MASKED, member->group->name, "%s; the others go on", cause);
 }
 
@@ -167,6 +173,15 @@ void xpd_member_mask_silent(xpd_member_t *member, int64_t since, uint32_t limit_
                       group->name, member->rank, limit_ms);
         mask(&group->members[rank], XPD_ERR_RANK_LOST, xpd_last_error());
     }
+    pthread_mutex_unlock(&xpd_table.lock);
+}
+
+void xpd_member_look_for_exits(xpd_member_t *member, bool will)
+{
+    if (!member->group->exits)
+        return;
+    pthread_mutex_lock(&xpd_table.lock);
+    xpd_exits_judge(member->group, will);
     pthread_mutex_unlock(&xpd_table.lock);
 }
 
@@ -226,23 +241,46 @@ static void tell_neighbours(xpd_member_t *lost)
     }
 }
 
+static void note_exit(xpd_member_t *member)
+{
+    if (member->group->stage != XPD_STAGE_RUNNING || member->masked_from)
+        return;
+    const xpd_control_t *control = xpd_member_control(member);
+    if (xpd_acquire(&control->failure.status) == XPD_OK)
+        xpd_exit_note(member, xpd_acquire(&control->published) + 1);
+}
+
+static void end_without(xpd_member_t *member, xpd_status_t status, const char *cause)
+{
+    xpd_group_state_t *group = member->group;
+    uint64_t published = 0;
+    if (group->stage == XPD_STAGE_RUNNING)
+        published = xpd_acquire(&xpd_member_control(member)->published);
+    xpd_status_t verdict = member->exited_at ? XPD_OK : status;
+    xpd_group_end_with(group, status == XPD_ERR_DAEMON_LOST ? status : XPD_ERR_RANK_LOST, verdict,
+                       cause, published + 1);
+    if (group->stage != XPD_STAGE_RUNNING || group->bequeathed)
+        return;
+    tell_neighbours(member);
+    xpd_exits_judge(group, verdict != XPD_OK && verdict != XPD_ERR_DAEMON_LOST);
+}
+
 bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *cause)
 {
     xpd_group_state_t *group = member->group;
     pthread_mutex_lock(&xpd_table.lock);
     bool gathering = group->stage == XPD_STAGE_GATHERING;
+    if (status == XPD_ERR_SYSTEM) {
+        note_exit(member);
+        status = XPD_ERR_RANK_LOST;
+    }
     if (gathering) {
         leave_gathering(member);
     } else if (xpd_group_masks(group)) {
         mask(member, status, cause);
+        xpd_exits_judge(group, false);
     } else {
-        uint64_t published = 0;
-        if (group->stage == XPD_STAGE_RUNNING)
-            published = xpd_acquire(&xpd_member_control(member)->published);
-        xpd_group_end_with(group, status == XPD_ERR_DAEMON_LOST ? status : XPD_ERR_RANK_LOST,
-                           status, cause, published + 1);
-        if (group->stage == XPD_STAGE_RUNNING && !group->bequeathed)
-            tell_neighbours(member);
+        end_without(member, status, cause);
     }
     pthread_mutex_unlock(&xpd_table.lock);
     return !gathering;

@@ -54,6 +54,9 @@ xpd_status_t xpd_member_ask_mask(xpd_member_t *member, uint32_t rank);
 /* Masks the rank that holds the member up, if it has waited `limit_ms` since then and any mask. */
 void xpd_member_mask_silent(xpd_member_t *member, int64_t since, uint32_t limit_ms);
 
+/* Reports the ranks that have exited, if the group has gone on without them or `will`. */
+void xpd_member_look_for_exits(xpd_member_t *member, bool will);
+
 /* Ends the member's group, and every wait in it from epoch `from` on. The first cause stays. */
 void xpd_member_end_group(xpd_member_t *member, xpd_status_t status, const char *cause,
                           uint64_t from);
@@ -65,7 +68,8 @@ void xpd_group_lose_node(xpd_group_state_t *group, xpd_node_t *node, const char 
  * A member leaves in two steps: the others learn of it at once, and its seat is given up when
  * nothing uses the group's memory on its behalf. The first returns whether the second is needed;
  * from a group that is still gathering, a member just goes. The second returns whether it was the
- * last, which must then destroy the group. `status` is XPD_OK if it goes of its own accord.
+ * last, which must then destroy the group. `status` is XPD_OK if it goes of its own accord, and
+ * XPD_ERR_SYSTEM if its connection has closed with no goodbye.
  */
 bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *cause);
 bool xpd_member_release(xpd_member_t *member);

@@ -13,7 +13,7 @@
 xpd_status_t xpd_share_create(xpd_group_state_t *group)
 {
     size_t ranks = group->shape.ranks;
-    size_t list_bytes = (5 * ranks + 2) * sizeof(uint64_t) + 3 * ranks * sizeof(uint32_t);
+    size_t list_bytes = (5 * ranks + 2) * sizeof(uint64_t) + 4 * ranks * sizeof(uint32_t);
     xpd_share_t *share = calloc(1, sizeof *share + list_bytes);
     if (!share)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %zu ranks", ranks);
@@ -38,6 +38,7 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     message->ranks = (uint32_t *)(message->partner_seatings + ranks + 1);
     message->rails = message->ranks + ranks;
     message->told = message->rails + ranks;
+    message->exited = message->told + ranks;
     share->next = xpd_table.shares;
     xpd_table.shares = group->share = share;
     return XPD_OK;
@@ -73,6 +74,10 @@ void xpd_share_update(const xpd_group_state_t *group)
     for (uint32_t r = 0; xpd_masks(&group->shape) && r < group->shape.ranks; r++)
         if ((message->masked_from[r] = group->members[r].masked_from))
             message->n_masked_from = group->shape.ranks;
+    message->n_exited = 0;
+    for (uint32_t r = 0; group->exits && r < group->shape.ranks; r++)
+        if (group->members[r].exited_at)
+            message->exited[message->n_exited++] = r;
     message->status = group->ended;
     message->verdict = group->verdict;
     message->abort_from = group->abort_from;

@@ -18,16 +18,19 @@ void xpd_group_wake(const xpd_group_state_t *group)
             eventfd_write(group->members[r].wake_fd, 1);
 }
 
-static void announce_end(xpd_group_state_t *group)
+void xpd_group_announce_end(xpd_group_state_t *group)
 {
     if (group->stage != XPD_STAGE_RUNNING) {
         xpd_log("%s", group->cause);
         return;
     }
-    xpd_timing_end(group);
+    char text[XPD_MESSAGE_BYTES];
+    memcpy(text, group->cause, sizeof text);
+    if (group->verdict == XPD_OK && group->exits)
+        xpd_exits_describe(group, text);
+    xpd_timing_end(group, text);
     bool meant = group->verdict == XPD_OK || group->ended == XPD_ERR_DAEMON_LOST;
-    xpd_event(meant ? XPD_EVENT_GROUP_ENDED : XPD_EVENT_GROUP_FAILED, group->name, "%s",
-              group->cause);
+    xpd_event(meant ? XPD_EVENT_GROUP_ENDED : XPD_EVENT_GROUP_FAILED, group->name, "%s", text);
 }
 
 void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *cause, uint64_t from)
@@ -47,7 +50,7 @@ void xpd_group_end_with(xpd_group_state_t *group, xpd_status_t status, xpd_statu
         group->verdict = verdict;
         snprintf(group->cause, sizeof group->cause, "%s", cause);
         xpd_make_printable(group->cause); /* It may have been cut within a character. */
-        announce_end(group);
+        xpd_group_announce_end(group);
         xpd_group_wake(group);
     }
     for (uint32_t seat = 0; runs && first && seat < group->locals; seat++) {

@@ -54,6 +54,20 @@ void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *ca
 void xpd_group_end_with(xpd_group_state_t *group, xpd_status_t status, xpd_status_t verdict,
                         const char *cause, uint64_t from);
 
+/* Logs and counts the ending, as a failure if its verdict is one. */
+void xpd_group_announce_end(xpd_group_state_t *group);
+
+/* exits.c */
+/* Sets a running member's `exited_at`, unless some rank has come to that epoch already. */
+void xpd_exit_note(xpd_member_t *member, uint64_t epoch);
+/* Sets it in any case, for an exit that another node tells of. */
+void xpd_exit_adopt(xpd_member_t *member, uint64_t epoch);
+bool xpd_share_has_exit(const Expertd__V1__Share *share, uint32_t rank);
+void xpd_exits_describe(const xpd_group_state_t *group, char text[XPD_MESSAGE_BYTES]);
+/* Reports the exits that an operation has run into by now, or all if they are known to be missed.
+ */
+void xpd_exits_judge(xpd_group_state_t *group, bool missed);
+
 /* share.c */
 xpd_status_t xpd_share_create(xpd_group_state_t *group);
 /* Call it after any change of the group that its peers should hear of. */

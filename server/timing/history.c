@@ -137,13 +137,14 @@ void xpd_timing_start(xpd_group_state_t *group)
     pthread_mutex_unlock(&lock);
 }
 
-void xpd_timing_end(xpd_group_state_t *group)
+void xpd_timing_end(xpd_group_state_t *group, const char cause[XPD_MESSAGE_BYTES])
 {
     xpd_group_history_t *history = group->history;
     pthread_mutex_lock(&lock);
-    history->ended_at = xpd_now_ns();
+    if (!history->status)
+        history->ended_at = xpd_now_ns();
     history->status = group->verdict ? xpd_status_name(group->verdict) : "left";
-    memcpy(history->cause, group->cause, sizeof history->cause);
+    memcpy(history->cause, cause, sizeof history->cause);
     pthread_mutex_unlock(&lock);
 }
 

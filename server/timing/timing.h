@@ -17,7 +17,7 @@ typedef struct {
 xpd_status_t xpd_timing_open(xpd_group_state_t *group);
 /* Under the groups' lock, as it starts to run; and as it ends, if it ran. */
 void xpd_timing_start(xpd_group_state_t *group);
-void xpd_timing_end(xpd_group_state_t *group);
+void xpd_timing_end(xpd_group_state_t *group, const char cause[XPD_MESSAGE_BYTES]);
 /* Likewise, when one of its nodes has a new daemon. */
 void xpd_timing_follow(xpd_group_state_t *group, uint32_t node);
 /* Likewise, when it masks a rank. */

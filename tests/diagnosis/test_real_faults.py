@@ -76,6 +76,12 @@ def test_a_killed_rank_is_named(pool):
     cluster = pool.daemon(nodes=2)
     team = start_team(pool, cluster, [0, 1, 1])
     team.workers[2].kill()
+
+    def miss_it(me):
+        with fails("rank_lost", "rank 2"):
+            me.joined.barrier()
+
+    team.without(2).run(miss_it)
     assert kinds(until_found(cluster[0], "rank_lost")) == [("rank_lost", None, 2)]
     team.without(2).run(runs.leave)
 

@@ -11,7 +11,7 @@ from harness.build import BIN
 from harness.control import SMALL_WINDOW, Control
 from harness.daemon import TIMEOUT
 from harness.happenings import HOSTILE, lone_rank, past_events, stalled, until_logged
-from harness.nodes import CPU
+from harness.nodes import CPU, round_fails
 from harness.reference import Shape
 
 KEPT = 1024
@@ -34,12 +34,15 @@ def test_a_watcher_hears_of_a_stall_a_death_and_a_lost_peer(pool):
         heard.append(next(stream))
         ranks.workers[1].kill()
         heard.append(next(stream))
+        ranks.only(0).run(round_fails("rank 1"))
+        heard.append(next(stream))
         cluster[1].stop()
         heard.append(next(stream))
-    kinds = ["peer_found", "group_started", "stall", "stall_over", "group_failed", "peer_lost"]
+    kinds = ["peer_found", "group_started", "stall", "stall_over"]
+    kinds += ["group_ended", "group_failed", "peer_lost"]
     assert [event.kind for event in heard] == kinds
-    assert [event.group for event in heard] == ["", *[ranks.name] * 4, ""]
-    assert [event.sequence for event in heard] == [1, 2, 3, 4, 5, 6]
+    assert [event.group for event in heard] == ["", *[ranks.name] * 5, ""]
+    assert [event.sequence for event in heard] == [1, 2, 3, 4, 5, 6, 7]
     assert "for rank 1" in heard[2].text
     assert all(event.node == "node-0" and event.text in cluster[0].log() for event in heard)
     assert all(abs(event.unix_ns / 1e9 - time.time()) < 300 for event in heard)

@@ -12,7 +12,7 @@ from harness.build import BIN
 from harness.control import Control
 from harness.happenings import HOSTILE, lone_rank, past_events, stalled, until_logged
 from harness.network import private_network
-from harness.nodes import CPU
+from harness.nodes import CPU, round_fails
 from harness.records import HEADER
 from harness.reference import Shape
 
@@ -44,6 +44,7 @@ def test_a_stall_and_a_death_each_leave_a_file_with_every_node(pool):
     with stalled(ranks, 1):
         until_logged(daemon, WRITTEN)
     ranks.workers[1].kill()
+    ranks.only(0).run(round_fails("rank 1"))
     until_logged(daemon, WRITTEN, 2)
 
     assert folder.stat().st_mode & 0o777 == 0o700
@@ -65,7 +66,8 @@ def test_a_daemon_that_stops_still_writes_what_is_pending(pool, tmp_path):
     ranks.round()
     cluster[1].signal(signal.SIGSTOP)
     ranks.workers[0].kill()
-    until_logged(cluster[0], "rank 0 of")
+    ranks.only(1).run(round_fails("rank 0"))
+    until_logged(cluster[0], "died")
     cluster[0].stop()
     cluster[1].signal(signal.SIGCONT)
     (file,) = (tmp_path / "new").iterdir()

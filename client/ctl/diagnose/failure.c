@@ -8,7 +8,7 @@
 /* A report says who ended a group only in its cause, which then begins with the rank. */
 static bool names_rank(const xpd_inquiry_t *inquiry, uint32_t *rank)
 {
-    const Expertd__V1__GroupReport *group = inquiry->group->first;
+    const Expertd__V1__GroupReport *group = inquiry->group->ending;
     if (strncmp(group->cause, "rank ", 5) != 0)
         return false;
     char *rest;
@@ -34,7 +34,7 @@ void xpd_find_masks(xpd_inquiry_t *inquiry)
 
 void xpd_find_failure(xpd_inquiry_t *inquiry)
 {
-    const Expertd__V1__GroupReport *group = inquiry->group->first;
+    const Expertd__V1__GroupReport *group = inquiry->group->ending;
     if (strcmp(group->status, "left") == 0)
         return;
     uint32_t rank;
