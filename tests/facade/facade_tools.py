@@ -152,7 +152,8 @@ class Side:
         at, sent = traffic.arrivals(self.rank), [traffic.sent(s) for s in range(self.ranks)]
         parts = received if isinstance(received, tuple) else (received,)
         assert len(parts) == (1 if traffic.format == "plain" else 2)
-        assert parts[0].dtype == (torch.bfloat16 if len(parts) == 1 else torch.float8_e4m3fn)
+        plain = getattr(torch, traffic.shape.dtype)
+        assert parts[0].dtype == (plain if len(parts) == 1 else torch.float8_e4m3fn)
         for index, part in enumerate(parts):
             found = host(part).reshape(-1, part.shape[-1])
             assert len(found) == at.rows
@@ -172,7 +173,10 @@ class Side:
 
     def check_sums(self, traffic, combined, **how):
         total, bound = traffic.combined(self.rank, **how)
-        assert (combined.dtype, combined.shape) == (torch.bfloat16, total.shape)
+        assert (combined.dtype, combined.shape) == (
+            getattr(torch, traffic.shape.dtype),
+            total.shape,
+        )
         assert (np.abs(host(combined).astype(np.float64) - total) <= bound).all()
 
     def dispatch(self, x, ids, weights, buffer=None, experts=None, **options):

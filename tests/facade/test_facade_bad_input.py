@@ -24,7 +24,6 @@ def refused(call, good, changes):
 
 def bad_inputs(x, ids):
     return [
-        ("x", x.half()),
         ("x", x.float()),
         ("x", x.view(torch.int16)),
         ("x", x.flatten()),
@@ -150,9 +149,13 @@ def test_dispatch_and_combine_refusals(two, version):
         refused(buffer.dispatch, good, [*bad_inputs(x, ids), *changes, ("handle", handle)])
         with fails("invalid", "x", "handle"):
             buffer.dispatch(x[1:], handle=handle)
+        with fails("invalid", "x", "float16"):
+            buffer.dispatch(x.half(), handle=handle)
         changes = [
             ("x", y[1:]),
             ("x", y.float()),
+            ("x", y.half()),
+            ("bias", x.half()),
             ("handle", None),
             ("bias", x[1:]),
             ("bias", (x, x, x)),

@@ -24,6 +24,7 @@ def test_exports():
     assert deep_ep.topk_idx_t is torch.int64 and deep_ep.__version__.startswith("2.1.0+")
     assert (deep_ep.utils.EventHandle, deep_ep.utils.EventOverlap) == (EventHandle, EventOverlap)
     assert all(isinstance(each, type) for each in (Config, deep_ep.ElasticBuffer, deep_ep.EPHandle))
+    assert deep_ep.utils.__path__
     assert Buffer.is_sm90_compiled() is True
 
 
@@ -71,6 +72,16 @@ def test_an_event_overlap_waits_only_if_it_has_an_event():
         overlap.current_stream_wait()
 
 
+def test_an_event_overlap_can_release_its_event_after_a_block():
+    event = mock.Mock(spec=EventHandle)
+    overlap = EventOverlap(event)
+    with overlap() as entered:
+        assert entered is overlap
+    with overlap(release_handle=True):
+        assert overlap.event is event
+    assert overlap.event is None and event.current_stream_wait.call_count == 2
+
+
 def test_attributes_an_mpi_communicator_and_both_ways_to_end(ranks):
     def check(side):
         def allgather(value):
@@ -90,7 +101,7 @@ def test_attributes_an_mpi_communicator_and_both_ways_to_end(ranks):
         side.low_latency_round(side.padded(1))  # Two buffers do not meet.
         with fails("invalid", "explicitly_destroy"):
             other.destroy()
-        name, reference = other._groups.first.name, weakref.ref(other)
+        name, reference = other._groups.first.name.removesuffix("buffer"), weakref.ref(other)
         side.barrier()
         gc.collect()  # In Python 3.12, fails() leaves a cycle through the refused call's frame.
         gc.disable()

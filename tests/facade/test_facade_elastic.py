@@ -30,6 +30,13 @@ def check_handle(side, traffic, handle, alignment, blocks, max_tokens=MAX_TOKENS
     else:
         same("totals by expert", by_expert, np.cumsum(aligned(at.counts, alignment)))
     assert len(metadata) == (at.tokens if blocks else side.ranks * max_tokens)
+    assert handle.num_recv_tokens == len(metadata) and handle.num_sms >= 4
+    same("true counts", handle.num_unaligned_recv_tokens_per_expert, at.counts)
+    assert handle.num_unaligned_recv_tokens_per_expert.dtype == torch.int32
+    if traffic.output(side.rank).layout == "by_expert":
+        assert handle.num_expanded_tokens == at.rows
+    elif blocks:
+        assert handle.num_expanded_tokens == sum(aligned(at.counts, alignment))
     same("sources", metadata[: at.tokens, 0], origins)
     same("expanded rows", metadata[: at.tokens, 2:], rows)
     same("topk_idx", handle.topk_idx, traffic.ids[side.rank])
@@ -169,6 +176,39 @@ def test_a_token_limit_that_outgrows_the_constructors_takes_another_group(two):
         side.check_rows(traffic, rows)
         check_return(side, small, handle, side.expert_rows(small), None, buffer)
         buffer.destroy()
+
+    run(two, check)
+
+
+def test_the_domains_and_a_ranks_place_in_them(new_ranks):
+    def check(side):
+        buffer, asked = side.elastic, side.new_elastic(num_allocated_qps=9)
+        assert (buffer.num_allocated_qps, asked.num_allocated_qps) == (1, 9)
+        assert buffer.get_logical_domain_size() == (1, 4)
+        assert buffer.get_physical_domain_size() == (2, 2)
+        assert (buffer.scaleout_rank_idx, buffer.scaleup_rank_idx) == (0, side.rank)
+        assert send(side, side.traffic(0, "by_token"), num_sms=6)[3].num_sms == 6
+        side.barrier()
+
+    run(new_ranks(4, "cpu", nodes=2), check)
+
+
+def test_a_handles_metadata_can_be_cut_to_its_tokens_but_not_reordered(two):
+    def check(side):
+        tokens = [3, 4]
+        traffic = side.traffic(0, "by_token", tokens, output={"capacity": 2 * MAX_TOKENS})
+        _, _, weights, handle, _ = send(side, traffic, do_cpu_sync=False)
+        count, table = traffic.arrivals(side.rank).tokens, handle.recv_src_metadata
+        for changed in (table[:count].flip(0), table[: count - 1]):
+            with fails("unsupported", "recv_src_metadata", count):
+                handle.recv_src_metadata = changed
+        with fails("invalid", "recv_src_metadata"):
+            handle.recv_src_metadata = None
+        handle.recv_src_metadata = cut = table[:count]
+        assert handle.recv_src_metadata is cut
+        rows = side.expert_rows(traffic)[:count]
+        restored = check_return(side, traffic, handle, rows, weights[:count])
+        same("weights", restored, np.nan_to_num(traffic.weights[side.rank]))
 
     run(two, check)
 

@@ -1,22 +1,31 @@
 """Lost and silent ranks, with and without enable_shrink."""
 
+import math
+import os
 import re
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
-from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, run, same
+import torch
+from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, TOP_K, run, same
 
-from expertd.deep_ep import _buffer, _guard
+from expertd.deep_ep import _groups, _guard, _shapes
+from harness.happenings import past_events
 from harness.pool import TIMEOUT, until
 from harness.rank import fails
+from harness.targets import long
 
 kills = pytest.mark.without_mps
 sizes = pytest.mark.parametrize("count", [2, 4, 8])
+modes = pytest.mark.parametrize("mode", ["normal", "low_latency", "elastic"])
+MASK_AFTER = "EXPERTD_DEEP_EP_MASK_AFTER"
 
 
-def prepare(side, shrink):
+def prepare(side, shrink, **options):
     """A low-latency pair and a query of the masks: on a GPU, as a graph."""
-    side.own = buffer = side.new_buffer(0, side.hint(), True, enable_shrink=shrink)
+    side.own = buffer = side.new_buffer(0, side.hint(), True, enable_shrink=shrink, **options)
     side.sent = traffic = side.padded(0, tokens=MAX_TOKENS, identity=True)
     x, ids, weights = side.inputs(traffic)
     status = side.zeros(side.ranks)
@@ -102,13 +111,63 @@ def test_with_shrink_replays_go_on_without_a_dead_rank(new_ranks, count, device)
 
     def go_on(side):
         check_without(side, 1)
-        _buffer._TIMEOUT_SECONDS = 0.1
-        side.own.low_latency_clean_mask_buffer()  # Nobody comes back.
+        side.own.low_latency_clean_mask_buffer()
         assert query(side) == [0, 1] + [0] * (count - 2)
         check_without(side, 1)
 
     run(team.without(1), go_on)
     run(team.without(1), lambda side: side.own.destroy())  # Only now: who leaves is masked too.
+
+
+def recover_as_vllm(dead):
+    def recover(side):
+        side.own.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+        side.own.low_latency_clean_mask_buffer()
+        side.own.low_latency_update_mask_buffer(dead, True)
+        assert query(side) == [rank == dead for rank in range(side.ranks)]
+        check_without(side, dead)
+
+    return recover
+
+
+def until_gone(team, rank):
+    """The news must be in, or a clean would rightly wait for that rank."""
+    run(team.without(rank), lambda side: until(lambda: side.own._groups.first.masked, "it died"))
+
+
+@kills
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_cleaning_the_masks_does_not_wait_for_a_dead_rank(new_ranks, device, nodes):
+    team = new_ranks(3, device, nodes=nodes)
+    run(team, lambda side: (prepare(side, True, mask_after=math.inf), capture(side)))
+    team.workers[1].kill()
+    until_gone(team, 1)
+    for _ in range(2):
+        run(team.without(1), recover_as_vllm(1))
+
+
+@kills
+def test_a_clean_takes_back_a_living_rank_beside_a_dead_one(new_ranks, device):
+    team = new_ranks(4, device)
+    run(team, lambda side: (prepare(side, True, mask_after=math.inf), check_without(side)))
+    team.workers[0].kill()
+    until_gone(team, 0)
+    run(team.only(1), lambda side: side.own.low_latency_update_mask_buffer(2, True))
+    run(team.only(1, 3), lambda side: check_without(side, 0, 2))
+    run(team.without(0), recover_as_vllm(0))
+
+
+def test_masks_stay_if_a_living_rank_does_not_clean_in_time(new_ranks):
+    def go_on(side):
+        check_without(side, 1)
+        with mock.patch.multiple(_shapes, _LEAST_READMIT_SECONDS=0, _NEWS_SECONDS=0):
+            side.own.low_latency_clean_mask_buffer()
+        assert query(side) == [0, 1]
+        check_without(side, 1)
+
+    team = new_ranks(2, "cpu")
+    run(team, start_hasty)
+    run(team.only(0), go_on)
 
 
 def last_words(worker):
@@ -152,33 +211,144 @@ def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, count
         assert "the replay has ended" not in survivor.output()
 
 
-@sizes
-def test_with_shrink_silent_ranks_are_masked_in_time(new_ranks, count, device):
-    def start(side):
-        # Only the survivor is hasty, and it joins without an operation, which could be as late.
-        _buffer._TIMEOUT_SECONDS = 100 if side.rank else 0.2
-        prepare(side, True)
-        side.own._shapes.get((MAX_TOKENS, side.experts, TOP_K, HIDDEN))
+def start_hasty(side, by_variable=False):
+    """Only rank 0 is hasty, and it joins without an operation, which could be as late."""
+    seconds = math.inf if side.rank else 0.2
+    with mock.patch.dict(os.environ, {MASK_AFTER: str(seconds) if by_variable else "1000"}):
+        prepare(side, True, **{} if by_variable else {"mask_after": seconds})
+    side.own._shapes.get((MAX_TOKENS, side.experts, TOP_K, HIDDEN, torch.bfloat16))
 
+
+@pytest.mark.parametrize("count, by_variable", [(2, True), (4, False), (8, True)])
+def test_with_shrink_silent_ranks_are_masked_in_time(new_ranks, count, device, by_variable):
     team = new_ranks(count, device)
-    run(team, start)
+    run(team, lambda side: start_hasty(side, by_variable))
     run(team.only(0), lambda side: check_without(side, *range(1, count)))
 
 
+def test_a_bad_time_until_a_mask_is_refused_by_name(two):
+    def check(side):
+        for bad in (0, -1, math.nan, "5", True):
+            with fails("invalid", "mask_after", repr(bad)):
+                side.new_buffer(enable_shrink=True, mask_after=bad)
+        with fails("invalid", "mask_after", "enable_shrink"):
+            side.new_buffer(mask_after=5)
+        for bad in ("0", "-1", "nan", "5 s"):
+            with mock.patch.dict(os.environ, {MASK_AFTER: bad}), fails("invalid", MASK_AFTER, bad):
+                side.new_buffer(enable_shrink=True)
+
+    run(two, check)
+
+
+def rounds_of(side, mode):
+    if mode == "elastic":
+        traffic = side.traffic(0, "by_token")
+        rows = side.elastic.dispatch(*side.inputs(traffic), num_experts=side.experts)[0]
+        side.check_rows(traffic, rows)
+    elif mode == "normal":
+        side.normal_round(side.traffic(0, "by_token"))
+    else:
+        side.low_latency_round(side.padded(0))
+
+
+def construct(team, mode):
+    buffer = "elastic" if mode == "elastic" else "buffer"
+    team.name = run(team, lambda side: getattr(side, buffer)._groups.first.name)[0]
+
+
+@modes
+def test_by_default_nothing_limits_the_wait_for_a_slow_rank(new_ranks, device, mode):
+    def spied(side):
+        with mock.patch.object(_groups, "join", wraps=_groups.join) as join:
+            rounds_of(side, mode)
+        return {(call.kwargs["timeout"], call.kwargs["mask_after"]) for call in join.mock_calls}
+
+    team = new_ranks(2, device)
+    construct(team, mode)
+    early = team.only(0).start(lambda me: spied(me.side))
+    team.until_waiting_for(1)
+    # It waits in an operation, and not in a join, which would have a deadline.
+    assert [group["state"] for group in team.daemon.groups()[0]] == ["running"]
+    assert run(team.only(1), spied) == early.result() == [{(None, None)}]
+
+
+@long
+def test_a_rank_that_compiles_for_minutes_is_waited_for(new_ranks):
+    def compile_then_run(side, seconds):
+        time.sleep(seconds * side.rank)
+        rounds_of(side, "low_latency")
+
+    team = new_ranks(2, "cpu")
+    construct(team, "low_latency")
+    for seconds in (125, 105):  # Before the first dispatch, and before a later one.
+        team.run(lambda me, seconds=seconds: compile_then_run(me.side, seconds), seconds + TIMEOUT)
+
+
+@modes
+def test_a_first_dispatch_does_not_wait_for_a_dead_rank(new_ranks, mode):
+    def wait_in_vain(me):
+        with fails("rank_lost", "rank 1"):
+            rounds_of(me.side, mode)
+
+    team = new_ranks(2, "cpu")
+    construct(team, mode)
+    waiting = team.only(0).start(wait_in_vain)
+    team.until_waiting_for(1)
+    team.workers[1].kill()
+    waiting.result()
+
+
+def test_with_shrink_a_first_dispatch_names_a_dead_rank(new_ranks):
+    def start(side):
+        with fails("rank_lost", "rank 1", "first dispatch"):
+            side.step()
+
+    team = new_ranks(2, "cpu")
+    run(team, lambda side: prepare(side, True))
+    team.workers[1].kill()
+    run(team.only(0), start)
+
+
+@pytest.mark.parametrize("shrink", [False, True])
+def test_a_server_that_never_destroys_its_buffer_has_not_failed(new_ranks, shrink):
+    team = new_ranks(2, "cpu")
+    run(team, lambda side: (prepare(side, shrink), side.step()) and None)
+    for worker in team.workers.values():
+        worker.kill()
+    until(lambda: team.daemon.groups() == [[]], "the groups have gone")
+    assert {event["kind"] for event in past_events(team.daemon[0])} == {
+        "group_started",
+        "group_ended",
+    }
+
+
+def test_a_cpu_timeout_bounds_the_first_dispatch(new_ranks):
+    def start(side):
+        side.own = side.new_elastic(num_cpu_timeout_secs=100)
+        side.own._groups._join_timeout = 0.2  # Only now, as the constructor's join has it too.
+
+    def wait_alone(side):
+        with fails("timeout", "rank 1"):
+            side.own.dispatch(*side.inputs(side.traffic(0, "by_token")), num_experts=side.experts)
+
+    team = new_ranks(2, "cpu")
+    run(team, start)
+    run(team.only(0), wait_alone)
+
+
 @sizes
-def test_silent_ranks_make_a_fresh_dispatch_time_out(new_ranks, count, device):
+def test_a_gpu_timeout_makes_a_fresh_dispatch_give_up_on_silent_ranks(new_ranks, count, device):
     team = new_ranks(count, device)
-    late = r"waited 200 ms for ranks? 1\b"
+    late = r"waited 1000 ms for ranks? 1\b"
 
     def start(side):
-        _buffer._TIMEOUT_SECONDS = 0.2
-        side.own = side.new_buffer(NVL_BYTES)
+        side.own = side.new_elastic(num_gpu_timeout_secs=1)
         # Joins without an operation, which a loaded machine could delay that long.
-        side.own._normal._group(side.experts, TOP_K, HIDDEN, 20)
+        side.own._for_shape(side.experts, TOP_K, HIDDEN, torch.bfloat16, MAX_TOKENS, 20)
 
     def wait_alone(side):
         with pytest.raises(RuntimeError, match=late) as caught:
-            side.normal_round(side.traffic(0, "by_token"), side.own)
+            side.own.dispatch(*side.inputs(side.traffic(0, "by_token")), num_experts=side.experts)
         assert caught.value.status == "timeout"
 
     run(team, start)

@@ -8,13 +8,13 @@ STEM_BYTES = 64
 _SNAPSHOT = re.compile(r"(?:^|/)models--(?:[^/]*?--)?([^/]+)/snapshots/[^/]+/*$")
 
 
-def stem(model: str) -> str:
-    """The last part of a model's name or path, in at most 64 bytes that need no shell quoting."""
+def stem(model: str, most_bytes: int = STEM_BYTES) -> str:
+    """The last part of a model's name or path, in bytes that need no shell quoting."""
     snapshot = _SNAPSHOT.search(model)
     parts = [snapshot[1]] if snapshot else model.split("/")
     for part in reversed(parts):
         # A leading dash would read as a flag to expertctl.
         plain = re.sub(r"[^\w.+@-]+", "-", part).lstrip("-.")
-        if cut := plain.encode()[:STEM_BYTES].decode(errors="ignore").rstrip("-."):
+        if cut := plain.encode()[:most_bytes].decode(errors="ignore").rstrip("-."):
             return cut
     return "model"

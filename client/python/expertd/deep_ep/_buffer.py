@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _native
 from .._arguments import integer, integers, wrong_type
 from .._errors import InvalidError
-from . import _inputs, _routing, _sizes
+from . import _inputs, _routing, _settings, _sizes
 from ._groups import Groups
 from ._inputs import IDS, ROWS, WEIGHTS, is_ready, refuse
 from ._low_latency import Hook, LowLatency, Statistics, mode_of
@@ -19,7 +19,6 @@ from ._shapes import Shapes
 from ._sizes import Config
 from .utils import EventHandle, EventOverlap
 
-_TIMEOUT_SECONDS = 100.0
 _MAX_TOKENS = "num_max_dispatch_tokens_per_rank"
 
 
@@ -30,8 +29,15 @@ class Buffer:
     Otherwise the normal mode gets both. The first dispatch of each shape joins a group within
     those bytes. The arguments about QPs, NVLink and fabrics have no effect: the daemon chooses.
 
-    `device` is expertd's addition. It defaults to the current GPU, or the CPU if there is none.
-    A GPU must be the current one during calls, because events are recorded there.
+    A slow rank is waited for without limit, but for `mask_after`. expertd adds these:
+
+    Args:
+        device: Default: the current GPU, or the CPU if there is none. A GPU must be the current
+            one during calls, because events are recorded there.
+        name: Begins the names of its groups. Default: $EXPERTD_DEEP_EP_NAME, the model that vLLM
+            or SGLang serves, or the program's name.
+        mask_after: With `enable_shrink`, the seconds until a silent rank is masked, or `math.inf`.
+            Default: $EXPERTD_DEEP_EP_MASK_AFTER, or 100.
     """
 
     num_sms = 20
@@ -51,6 +57,8 @@ class Buffer:
         *,
         use_fabric: bool = False,
         device: Any = None,
+        name: str | None = None,
+        mask_after: float | None = None,
         **unsupported: Any,
     ) -> None:
         if unsupported:
@@ -62,8 +70,9 @@ class Buffer:
         self.explicitly_destroy = bool(explicitly_destroy)
         self.enable_shrink = bool(enable_shrink)
         names = "num_nvl_bytes", "num_rdma_bytes", "low_latency_mode", "enable_shrink"
-        agreed = {name: getattr(self, name) for name in names}
-        self._groups = groups = Groups(group, comm, device, agreed, _TIMEOUT_SECONDS)
+        agreed = {each: getattr(self, each) for each in names}
+        mask_after = _settings.mask_after(mask_after, self.enable_shrink)
+        self._groups = groups = Groups(group, comm, device, agreed, name, mask_after=mask_after)
         self.rank, self.group_size = groups.rank, groups.ranks
         self._device = groups.device
         if low_latency_mode:
@@ -235,7 +244,7 @@ class Buffer:
         hidden = integer("the width of x", x.shape[1], 1, _inputs.MAX_HIDDEN)
         _inputs.check_tokens(len(x), _MAX_TOKENS, max_tokens)
         _inputs.check_ids(ids, experts)
-        return self._shapes.get((max_tokens, experts, ids.shape[1], hidden))
+        return self._shapes.get((max_tokens, experts, ids.shape[1], hidden, x.dtype))
 
     def _check_waits(self, name: str, waits: Any) -> None:
         _inputs.require_output(name, waits, self._device, torch.int64, (self.group_size,))
@@ -274,7 +283,7 @@ class Buffer:
             rows, ids = x.shape, topk_idx.shape
             if type(most) is type(num_experts) is int and len(rows) == len(ids) == 2:
                 if rows[0] == ids[0] <= most and not self._groups.closed:
-                    mode = self._shapes.joined.get((most, num_experts, ids[1], rows[1]))
+                    mode = self._shapes.joined.get((most, num_experts, ids[1], rows[1], x.dtype))
         if mode is None:
             x = _inputs.take("x", x, device, ROWS, ("tokens", "hidden"))
             topk_idx = _inputs.take_ids(topk_idx, device, len(x))
@@ -306,30 +315,30 @@ class Buffer:
         combine_wait_recv_cost_stats: Tensor | None = None,
         **unsupported: Any,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """Returns (combined_x, event, hook). Rows travel as BF16, with or without `use_logfmt`."""
+        """Returns (combined_x, event, hook). `use_logfmt` changes nothing."""
         if unsupported:
             refuse("low_latency_combine", unsupported)
         if async_finish and return_recv_hook:
             raise InvalidError("async_finish and return_recv_hook exclude each other")
         mode, device = mode_of(handle, self._groups), self._device
-        choices = handle._tokens, mode.group.top_k
+        choices, kind = (handle._tokens, mode.group.top_k), mode.rows
         if zero_copy:
             if use_logfmt:
                 raise InvalidError("use_logfmt and zero_copy exclude each other")
             if handle._staging is None:
                 raise InvalidError("zero_copy needs get_next_low_latency_combine_buffer(handle)")
-            _inputs.take("x", x, device, ROWS, mode.shape, any_strides=True)
+            _inputs.take("x", x, device, kind, mode.shape, any_strides=True)
             x = handle._staging
-        elif not (is_ready(x, device, ROWS[0]) and x.shape == mode.shape):
-            x = _inputs.take("x", x, device, ROWS, mode.shape)
+        elif not (is_ready(x, device, kind[0]) and x.shape == mode.shape):
+            x = _inputs.take("x", x, device, kind, mode.shape)
         if not (is_ready(topk_idx, device, IDS[0]) and topk_idx.shape == choices):
             _inputs.take("topk_idx", topk_idx, device, IDS, choices)  # The handle has the routes.
         if not (is_ready(topk_weights, device, WEIGHTS[0]) and topk_weights.shape == choices):
             topk_weights = _inputs.take("topk_weights", topk_weights, device, WEIGHTS, choices)
         if out is not None:
             shape = choices[0], mode.shape[2]
-            if not (is_ready(out, device, ROWS[0]) and out.shape == shape):
-                _inputs.require_output("out", out, device, torch.bfloat16, shape)
+            if not (is_ready(out, device, kind[0]) and out.shape == shape):
+                _inputs.require_output("out", out, device, x.dtype, shape)
         if combine_wait_recv_cost_stats is not None:
             self._check_waits("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
         result, hook = mode.combine(
@@ -357,8 +366,8 @@ class Buffer:
         self._shapes.query_mask(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Unmasks everyone. If any rank is masked, this waits until all ranks have called it."""
-        self._shapes.clean_mask(_TIMEOUT_SECONDS)
+        """Unmasks the ranks that live. If there are any, it waits until all that live call it."""
+        self._shapes.clean_mask()
 
 
 def _sms_of(config: object) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._arrays import round_up
 from .._batch import Batch
 from . import _transfer
-from ._ep_handle import EPHandle
+from ._ep_handle import EPHandle, most_expanded_rows
 from ._groups import Groups
 from ._reservation import Reservation
 from ._transfer import Route
@@ -26,6 +26,7 @@ class Elastic:
         unfolded: bool,
         sms: int,
         hidden: int,
+        dtype: Any,
         **shape: Any,
     ) -> None:
         self._groups, self._unfolded = groups, unfolded
@@ -36,6 +37,7 @@ class Elastic:
             sms=sms,
             leave=groups.bytes_of(**narrow),
             hidden=hidden,
+            dtype=dtype,
             folded_only=not unfolded,
             **shape,
         )
@@ -52,12 +54,12 @@ class Elastic:
         blocks: bool,
         alignment: int,
         max_tokens: int,
+        sms: int,
     ) -> tuple[Batch, Tensor | None, EPHandle]:
         group = self.rows
-        capacity, local = group.ranks * max_tokens, len(group.local_experts)
+        capacity = group.ranks * max_tokens
         if expand:
-            worst = capacity * min(group.top_k, local) + (alignment - 1) * local
-            capacity = round_up(worst, alignment)
+            capacity = most_expanded_rows(group, max_tokens, alignment)
         batch, counts = _transfer.dispatch(
             group,
             rows,
@@ -69,7 +71,8 @@ class Elastic:
             alignment=alignment if expand else None,
         )
         route = Route(self._groups, group, batch, len(rows))
-        handle = EPHandle(route, ids, _transfer.align(counts, alignment), alignment, max_tokens)
+        counts = _transfer.align(counts, alignment)
+        handle = EPHandle(route, ids, counts, alignment, max_tokens, sms)
         if not expand:
             return batch, None if weights is None else batch.weights, handle
         route.unfolded = self._unfolded

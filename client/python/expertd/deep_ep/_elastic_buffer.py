@@ -1,5 +1,6 @@
 """DeepEP's V2 interface."""
 
+import functools
 import sys
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from .._arguments import integer, wrong_type
 from .._dispatch import MAX_ALIGNMENT
+from .._dtypes import name_of
 from .._errors import InvalidError
 from . import _elastic, _inputs, _sizes, _transfer
 from ._elastic import Elastic
@@ -18,6 +20,7 @@ from ._inputs import refuse
 from .utils import EventHandle
 
 _OVERLAP_SMS = 20
+_CPU_TIMEOUT_SECONDS = 300
 _MAX_TOKENS = "num_max_tokens_per_rank"
 
 
@@ -25,8 +28,12 @@ class ElasticBuffer:
     """Every rank of `group` constructs one, which reserves its bytes at once.
 
     Rows always arrive in the `deterministic` order, and all ranks form one scale-up domain. The
-    arguments about QPs, service levels, CPU bytes and the hybrid mode have no effect. `device` is
-    as for `Buffer`.
+    arguments about QPs, service levels, CPU bytes and the hybrid mode have no effect. `device` and
+    `name` are as for `Buffer`.
+
+    A slow rank is waited for without limit, unless a timeout is given. `num_gpu_timeout_secs`
+    bounds each operation. With either, the first dispatch of a shape waits for the other ranks for
+    `num_cpu_timeout_secs`, or 300.
     """
 
     def __init__(
@@ -44,11 +51,12 @@ class ElasticBuffer:
         prefer_overlap_with_compute: bool = True,
         sl_idx: int = 3,
         num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: int = 300,
-        num_gpu_timeout_secs: int = 100,
+        num_cpu_timeout_secs: int | None = None,
+        num_gpu_timeout_secs: int | None = None,
         explicitly_destroy: bool = False,
         *,
         device: Any = None,
+        name: str | None = None,
         **unsupported: Any,
     ) -> None:
         if unsupported:
@@ -64,17 +72,26 @@ class ElasticBuffer:
         self.allow_multiple_reduction = bool(allow_multiple_reduction)
         self.prefer_overlap_with_compute = bool(prefer_overlap_with_compute)
         self.explicitly_destroy = bool(explicitly_destroy)
+        self.num_allocated_qps = integer("num_allocated_qps", num_allocated_qps, 0) or 1
+        timeout = join_timeout = None
+        if num_gpu_timeout_secs is not None:
+            timeout = integer("num_gpu_timeout_secs", num_gpu_timeout_secs, 1)
+            join_timeout = _CPU_TIMEOUT_SECONDS
+        if num_cpu_timeout_secs is not None:
+            join_timeout = integer("num_cpu_timeout_secs", num_cpu_timeout_secs, 1)
         names = _MAX_TOKENS, "num_bytes", "allow_multiple_reduction"
         self._groups = groups = Groups(
             group,
             None,
             device,
-            {name: getattr(self, name) for name in names},
-            timeout=integer("num_gpu_timeout_secs", num_gpu_timeout_secs, 1),
-            join_timeout=integer("num_cpu_timeout_secs", num_cpu_timeout_secs, 1),
+            {each: getattr(self, each) for each in names},
+            name,
+            timeout=timeout,
+            join_timeout=join_timeout,
         )
         self.rank_idx, self.num_ranks = groups.rank, groups.ranks
         self.num_scaleout_ranks, self.num_scaleup_ranks = 1, groups.ranks
+        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, groups.rank
         self._reservation = groups.reserve("num_bytes", self.num_bytes)
         self._joined: list[Elastic] = []
         if groups.where.is_gpu:
@@ -107,10 +124,21 @@ class ElasticBuffer:
         """The stream of asynchronous calls, or None on the CPU."""
         return self._groups.streams.private
 
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        """The nodes, and the ranks on this one."""
+        return self._groups.physical_domain
+
     def get_theoretical_num_sms(
         self, num_experts: int, num_topk: int, *bandwidths: Any, **more_bandwidths: Any
     ) -> int:
         """A few SMs with `prefer_overlap_with_compute`, and otherwise all of them."""
+        return self._default_sms
+
+    @functools.cached_property
+    def _default_sms(self) -> int:
         if self.prefer_overlap_with_compute or not self._groups.where.is_gpu:
             return _OVERLAP_SMS
         sms: int = torch.cuda.get_device_properties(self._groups.device).multi_processor_count
@@ -136,22 +164,21 @@ class ElasticBuffer:
             groups.first.wait()
 
     def _for_shape(
-        self, experts: int, top_k: int, hidden: int, max_tokens: int, sms: int
+        self, experts: int, top_k: int, hidden: int, dtype: Any, max_tokens: int, sms: int
     ) -> Elastic:
         for each in self._joined:
             group = each.rows
             same = (group.experts, group.top_k, group.hidden) == (experts, top_k, hidden)
-            if same and max_tokens <= group.max_tokens:
+            if same and group.dtype == name_of(dtype) and max_tokens <= group.max_tokens:
                 return each
         if max_tokens <= self.num_max_tokens_per_rank:
             max_tokens = self.num_max_tokens_per_rank
         else:  # It may grow by the step, and each group costs memory.
             max_tokens = 1 << (max_tokens - 1).bit_length()
-        sms = sms or self.get_theoretical_num_sms(experts, top_k)
         shape = {"experts": experts, "top_k": top_k, "max_tokens": max_tokens}
         unfolded = not self.allow_multiple_reduction
         self._joined.append(
-            Elastic(self._groups, self._reservation, unfolded, sms, hidden, **shape)
+            Elastic(self._groups, self._reservation, unfolded, sms, hidden, dtype, **shape)
         )
         return self._joined[-1]
 
@@ -237,7 +264,9 @@ class ElasticBuffer:
                 ids = ids.clone()
             elif _inputs.is_ready(topk_idx, device, (torch.int64,)):
                 ids = topk_idx
-            return self._for_shape(experts, ids.shape[1], rows.shape[1], most, sms).dispatch(
+            shape = experts, ids.shape[1], rows.shape[1], _inputs.dtype_for(rows)
+            chosen = sms or self._default_sms
+            return self._for_shape(*shape, most, chosen).dispatch(
                 rows,
                 scales,
                 ids,
@@ -246,6 +275,7 @@ class ElasticBuffer:
                 blocks=blocks,
                 alignment=alignment,
                 max_tokens=most,
+                sms=chosen,
             )
 
         def repeated(rows: Tensor, scales: Tensor | None) -> tuple[Any, ...]:
@@ -297,7 +327,7 @@ class ElasticBuffer:
             refuse("combine", unsupported)
         self._check_handle(handle)
         return self._run(
-            lambda: handle._route.combine(x, topk_weights, bias),
+            lambda: handle._route.combine(handle._pad(x), handle._pad(topk_weights), bias),
             (x, topk_weights, bias, handle),
             async_with_compute_stream,
             allocate_on_comm_stream,

@@ -3,8 +3,17 @@
 import torch
 from torch import Tensor
 
-from . import _routing
+from .._arrays import round_up
+from .._errors import InvalidError, UnsupportedError
+from .._group import Group
+from . import _inputs, _routing
 from ._transfer import Route
+
+
+def most_expanded_rows(group: Group, max_tokens: int, alignment: int) -> int:
+    local = len(group.local_experts)
+    rows = group.ranks * max_tokens * min(group.top_k, local)
+    return round_up(rows + (alignment - 1) * local, alignment)
 
 
 class EPHandle:
@@ -15,12 +24,19 @@ class EPHandle:
         psum_num_recv_tokens_per_scaleup_rank: Running totals of tokens, by source rank.
         psum_num_recv_tokens_per_expert: Running totals of the aligned counts or, if expanded,
             the end of each expert's rows.
+        num_unaligned_recv_tokens_per_expert: The true counts.
         topk_idx: The dispatch's, or a copy.
-        do_expand, expert_alignment, num_experts, num_max_tokens_per_rank: As dispatched.
+        do_expand, expert_alignment, num_experts, num_max_tokens_per_rank, num_sms: As dispatched.
     """
 
     def __init__(
-        self, route: Route, topk_idx: Tensor, counts: list[int], alignment: int, max_tokens: int
+        self,
+        route: Route,
+        topk_idx: Tensor,
+        counts: list[int],
+        alignment: int,
+        max_tokens: int,
+        sms: int,
     ) -> None:
         batch = route.batch
         self._route = route
@@ -29,7 +45,10 @@ class EPHandle:
         self.expert_alignment = alignment
         self.num_experts = route.group.experts
         self.num_max_tokens_per_rank = max_tokens
+        self.num_sms = sms
         self.num_recv_tokens_per_expert_list = counts
+        self.num_unaligned_recv_tokens_per_expert = batch.counts
+        self._metadata: Tensor | None = None
         # Callers may take these before they wait for the dispatch, so they are queued with it.
         by_rank = batch.source_counts.cumsum(0, dtype=torch.int32)
         if self.do_expand:
@@ -40,6 +59,34 @@ class EPHandle:
         self.psum_num_recv_tokens_per_scaleup_rank = by_rank
         self.psum_num_recv_tokens_per_expert = by_expert
         self._tensors = route, topk_idx, by_rank, by_expert
+
+    @property
+    def num_recv_tokens(self) -> int:
+        """The tokens received or, without `do_cpu_sync`, the most that could be."""
+        if not self.num_recv_tokens_per_expert_list:
+            return self._route.group.ranks * self.num_max_tokens_per_rank
+        return self._count_tokens() if self.do_expand else self._route.batch.capacity
+
+    @property
+    def num_expanded_tokens(self) -> int:
+        """The rows that `do_expand` gives, or would give."""
+        if counts := self.num_recv_tokens_per_expert_list:
+            return sum(counts)
+        group = self._route.group
+        return most_expanded_rows(group, self.num_max_tokens_per_rank, self.expert_alignment)
+
+    def _count_tokens(self) -> int:
+        self._route.groups.streams.follow()
+        return int(self.psum_num_recv_tokens_per_scaleup_rank[-1])
+
+    def _pad(self, rows: object) -> object:
+        """Rows that the caller has cut as it did `recv_src_metadata`, at their first length."""
+        if self.do_expand or self._metadata is None or not isinstance(rows, Tensor):
+            return rows
+        missing = self._route.batch.capacity - len(self._metadata)
+        if rows.ndim != 2 or len(rows) != len(self._metadata) or not missing:
+            return rows
+        return torch.nn.functional.pad(rows, (0, 0, 0, missing))
 
     def _covered(self) -> Tensor:
         """Which expanded rows hold a token."""
@@ -53,8 +100,26 @@ class EPHandle:
         """int32 `[tokens received, top_k + 2]`, worked out on each read, which blocks the host.
 
         Its columns are source rank * num_max_tokens_per_rank + token, the source rank, and each
-        choice's expanded row or -1.
+        choice's expanded row or -1. It can be assigned a copy, which may lack surplus rows.
         """
+        return self._list_sources() if self._metadata is None else self._metadata
+
+    @recv_src_metadata.setter
+    def recv_src_metadata(self, table: Tensor) -> None:
+        groups = self._route.groups
+        if groups.where.capturing():
+            raise InvalidError("recv_src_metadata cannot be assigned in a capture")
+        tokens, own = self._count_tokens(), self._list_sources()
+        shape = "tokens", own.shape[1]
+        given = _inputs.take("recv_src_metadata", table, groups.device, _inputs.IDS, shape)
+        # Combines follow the routes that the daemon keeps, so they would ignore a change.
+        if len(given) > len(own) or not torch.equal(given[:tokens].int(), own[:tokens]):
+            raise UnsupportedError(
+                f"recv_src_metadata must keep the {tokens} tokens received, in their order"
+            )
+        self._metadata = table
+
+    def _list_sources(self) -> Tensor:
         route, group = self._route, self._route.group
         sources = route.batch.sources
         if route.slots is None:

@@ -1,7 +1,11 @@
-"""A buffer's groups. One holds its reservations, and others are joined as shapes become known."""
+"""A buffer's groups. The first holds its reservations and knows which ranks live.
+
+The others are joined as shapes become known.
+"""
 
 import contextlib
 import itertools
+import math
 import os
 import secrets
 import socket
@@ -13,11 +17,19 @@ import torch
 
 from .._arguments import wrong_type
 from .._device import Device
-from .._errors import Error, InvalidError, MismatchError, NoMemoryError, UnsupportedError
+from .._errors import (
+    Error,
+    InvalidError,
+    MismatchError,
+    NoMemoryError,
+    RankLostError,
+    UnsupportedError,
+)
 from .._group import Group
 from .._join import group_bytes, join
 from ._guard import guard
 from ._reservation import Reservation
+from ._settings import name_stem
 from ._sizes import EXCHANGE_BYTES
 from ._streams import Streams
 
@@ -39,7 +51,10 @@ def _gather(group: Any, comm: Any, value: Any) -> list[Any]:
 
 
 class Groups:
-    """`agreed` holds the constructor's arguments that must be equal on every rank."""
+    """`agreed` holds the constructor's arguments that must be equal on every rank.
+
+    With `mask_after`, the buffer outlives its ranks. The limits are those of `expertd.join()`.
+    """
 
     def __init__(
         self,
@@ -47,8 +62,11 @@ class Groups:
         comm: Any,
         device: Any,
         agreed: dict[str, Any],
-        timeout: float,
+        name: object,
+        *,
+        timeout: float | None = None,
         join_timeout: float | None = None,
+        mask_after: float | None = None,
     ) -> None:
         self.rank, self.ranks = rank_and_size(group, comm)
         if device is None:
@@ -57,32 +75,35 @@ class Groups:
         self.device = torch.device(self.where.name)
         self.streams = Streams(self.where)
         self.closed = False
-        self._timeout = timeout
+        self.mask_after = mask_after
+        self._timeout, self._join_timeout = timeout, join_timeout
         self._numbers = itertools.count(1)
         self._parts: list[Group | Reservation] = []
         weakref.finalize(self, _finalise, os.getpid(), self.streams, self._parts).atexit = False
 
         node = socket.gethostname(), os.environ.get("EXPERTD_SOCKET")
-        tokens = secrets.token_hex(8), secrets.token_hex(32)
+        identity = f"{name_stem(name)}-{secrets.token_hex(4)}", secrets.token_hex(32)
         agreed = {**agreed, "device": self.device.type}
-        nodes, all_tokens, all_agreed = zip(
-            *_gather(group, comm, (node, tokens, agreed)), strict=True
+        nodes, identities, all_agreed, join_timeouts = zip(
+            *_gather(group, comm, (node, identity, agreed, join_timeout)), strict=True
         )
-        for name, value in all_agreed[0].items():
+        for key, value in all_agreed[0].items():
             for rank, theirs in enumerate(all_agreed):
-                if (other := theirs.get(name)) != value:
-                    raise MismatchError(f"{name} is {value} on rank 0, but {other} on rank {rank}")
+                if (other := theirs.get(key)) != value:
+                    raise MismatchError(f"{key} is {value} on rank 0, but {other} on rank {rank}")
         # Containers may share a daemon unseen, which only makes this the more careful.
         self.node_ranks = min(Counter(nodes).values())
-        self._name = f"deep-ep-{all_tokens[0][0]}"
+        self.physical_domain = len(set(nodes)), nodes.count(node)
+        self._is_patient = not any(join_timeouts)
+        self._name, secret = identities[0]
         self._options = {
             "rank": self.rank,
             "executor": "inline" if self.where.is_gpu else "daemon",
-            "secret": all_tokens[0][1],
-            "join_timeout": join_timeout,
+            "secret": secret,
         }
         least = {"experts": 1, "top_k": 1, "hidden": 1, "max_tokens": 1}
-        self.first = self.join(self._name, False, **least)
+        masks = None if mask_after is None else math.inf
+        self.first = self.join(f"{self._name}-buffer", masks, **least)
 
     def require_open(self) -> None:
         if self.closed:
@@ -109,18 +130,36 @@ class Groups:
     def bytes_of(self, **shape: Any) -> int:
         return group_bytes(node_ranks=self.node_ranks, **self._sized(shape))
 
-    def join(self, name: str, masks: bool, sms: int | None = None, **shape: Any) -> Group:
+    def join(
+        self,
+        name: str,
+        mask_after: float | None,
+        sms: int | None = None,
+        join_timeout: float | None = None,
+        **shape: Any,
+    ) -> Group:
         group = join(
             name,
-            on_failure="mask" if masks else "fail",
-            timeout=None if masks else self._timeout,
-            mask_after=self._timeout if masks else None,
+            on_failure="fail" if mask_after is None else "mask",
+            timeout=self._timeout,
+            join_timeout=join_timeout or self._join_timeout,
+            mask_after=None if mask_after == math.inf else mask_after,
             sms=sms if self.where.is_gpu else None,
             **self._options,
             **self._sized(shape),
         )
         self._parts.append(group)
         return group
+
+    def _await_ranks(self) -> None:
+        """A join cannot tell a slow rank from a dead one, but an operation can."""
+        self.streams.follow()
+        self.first.barrier()
+        self.first.wait()
+        if gone := self.first.masked:
+            raise RankLostError(
+                f"the first dispatch of a shape needs every rank, but rank {gone[0]} is gone"
+            )
 
     def add(
         self,
@@ -150,12 +189,14 @@ class Groups:
             except (NoMemoryError, UnsupportedError) as error:
                 error.args = (f"{too_small}: {error}",)
                 raise
+        if self._is_patient:
+            self._await_ranks()
         before = len(reservation.spare)
         reservation.release(size)
         try:
             # Ranks that disagree on the shape still meet under this name, and are told so.
             name = f"{self._name}-{next(self._numbers)}-{purpose}"
-            group = self.join(name, masks, sms, **shape)
+            group = self.join(name, self.mask_after if masks else None, sms, **shape)
         except Error:
             with contextlib.suppress(Error):
                 reservation.resize(before)

@@ -1,5 +1,6 @@
 """Arguments are converted where that is exact, and otherwise refused by name."""
 
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -7,11 +8,12 @@ from torch import Tensor
 
 from .. import _arguments, _arrays, _dtypes
 from .._errors import InvalidError, UnsupportedError
+from .._group import Group
 
 Shape = tuple[int | str, ...]  # Text names an extent that is free.
 Kind = tuple[tuple[Any, ...], tuple[Any, ...]]  # Dtypes as they are; those that widen to the first.
 
-ROWS: Kind = (torch.bfloat16,), ()
+ROWS: Kind = (torch.bfloat16, torch.float16), ()
 FP8: Kind = (torch.float8_e4m3fn,), ()
 SCALES: Kind = (torch.float32, torch.int32), (torch.bfloat16, torch.float16)
 WEIGHTS: Kind = (torch.float32,), (torch.bfloat16, torch.float16)
@@ -28,6 +30,46 @@ NODE_RANKS = 8  # What DeepEP's interface takes a node to hold, wherever the ran
 
 def refuse(call: str, keywords: dict[str, Any]) -> NoReturn:
     raise UnsupportedError(f"expertd's {call}() does not support {', '.join(keywords)}")
+
+
+def rows_of(group: Group) -> Kind:
+    """What a combine takes."""
+    return (getattr(torch, group.dtype),), ()
+
+
+def dtype_for(rows: Tensor) -> Any:
+    """The dtype of a group that dispatches these rows. Experts answer FP8 in BF16."""
+    return torch.float16 if rows.dtype is torch.float16 else torch.bfloat16
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that handles torch's operations, and may have no memory."""
+    return bool(type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__)
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The result of a functional collective, once the current stream has waited for it."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    if module and isinstance(tensor, module.AsyncCollectiveTensor):
+        return tensor.trigger_wait()
+    return tensor
+
+
+def _unwrap(name: str, tensor: Tensor) -> Tensor:
+    """Only its own class knows a wrapper's values, so that is asked to copy them."""
+    tensor = awaited(tensor)
+    if not is_wrapper(tensor):
+        return tensor
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    try:
+        if torch._subclasses.fake_tensor.is_fake(tensor):
+            raise TypeError("it has no values")
+        with torch.no_grad():
+            plain.copy_(tensor)
+    except Exception as error:
+        kind = type(tensor).__name__
+        raise InvalidError(f"{name} is a {kind}, which gives no plain tensor: {error}") from error
+    return plain
 
 
 def _require(name: str, tensor: Any, dtypes: tuple[Any, ...], shape: Shape) -> None:
@@ -62,6 +104,8 @@ def take(
     if tensor.device != device and device.type == "cuda":
         if torch.cuda.is_current_stream_capturing():
             raise InvalidError(f"{name} is on {tensor.device}, but a graph needs it on {device}")
+    if is_wrapper(tensor):
+        tensor = _unwrap(name, tensor)
     dtype = tensor.dtype if tensor.dtype in native else native[0]
     tensor = tensor.detach().resolve_neg().to(device, dtype)
     return tensor if any_strides else tensor.contiguous()
@@ -70,6 +114,8 @@ def take(
 def require_output(name: str, tensor: Any, device: Any, dtype: Any, shape: Shape) -> None:
     """An output may have any strides that give each element its own place."""
     _require(name, tensor, (dtype,), shape)
+    if is_wrapper(tensor):
+        raise _arguments.wrong_type(name, tensor, "a plain tensor, as it is written to")
     if tensor.device != device:
         raise InvalidError(f"{name} is on {tensor.device}, but the buffer is on {device}")
     if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
@@ -77,7 +123,7 @@ def require_output(name: str, tensor: Any, device: Any, dtype: Any, shape: Shape
 
 
 def take_rows(x: Any, device: Any) -> tuple[Tensor, Tensor | None]:
-    """BF16 rows, or FP8 rows and their scales."""
+    """BF16 or FP16 rows, or FP8 rows and their scales."""
     scales = None
     if not isinstance(x, tuple | list):
         rows = take("x", x, device, ROWS, ("tokens", "hidden"))

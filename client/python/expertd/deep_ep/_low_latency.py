@@ -25,6 +25,7 @@ from .._watch import Watch
 from ._gate import gate
 from ._groups import Groups
 from ._guard import guard
+from ._inputs import rows_of
 from ._outputs import Outputs
 
 Hook = Callable[[], None]
@@ -92,6 +93,7 @@ class LowLatency:
 
         rows = group.ranks * group.max_tokens
         self.shape = len(group.local_experts), rows, group.hidden
+        self.rows = rows_of(group)
         self._outputs = Outputs(group, direct=False)
         self._current_outputs = Outputs(group, direct=groups.where.is_gpu)
         self._ordinal = groups.where.ordinal

@@ -41,10 +41,10 @@ def received(batch: Batch) -> Any:
 class Normal:
     def __init__(self, groups: Groups, reservation: Reservation) -> None:
         self._groups, self._reservation = groups, reservation
-        self._by_shape: dict[tuple[int, int, int], Group] = {}
+        self._by_shape: dict[tuple[int, int, int, Any], Group] = {}
 
-    def _group(self, experts: int, top_k: int, hidden: int, sms: int) -> Group:
-        groups, key = self._groups, (experts, top_k, hidden)
+    def _group(self, experts: int, top_k: int, hidden: int, dtype: Any, sms: int) -> Group:
+        groups, key = self._groups, (experts, top_k, hidden, dtype)
         if key not in self._by_shape:
             shape: dict[str, Any] = {"experts": experts, "top_k": top_k}
             tokens = _sizes.normal_tokens(
@@ -54,7 +54,7 @@ class Normal:
                 node_ranks=groups.node_ranks,
                 **shape,
             )
-            shape |= {"hidden": hidden, "max_tokens": tokens, "folded_only": True}
+            shape |= {"hidden": hidden, "dtype": dtype, "max_tokens": tokens, "folded_only": True}
             self._by_shape[key] = groups.add(self._reservation, "normal", sms=sms, **shape)
         return self._by_shape[key]
 
@@ -95,7 +95,8 @@ class Normal:
             _inputs.check_ids(ids, experts)
             ids = _routing.restrict(ids, flags, experts, capacity is None or not ids.is_cuda)
 
-        group = self._group(ranks if weights is None else experts, ids.shape[1], hidden, sms)
+        dtype = _inputs.dtype_for(rows)
+        group = self._group(ranks if weights is None else experts, ids.shape[1], hidden, dtype, sms)
         if tokens > group.max_tokens:
             raise InvalidError(
                 f"x has {tokens} tokens, but {self._reservation.name} has room for the routes of "

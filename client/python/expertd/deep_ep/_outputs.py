@@ -34,7 +34,7 @@ class Outputs:
         new = tensors.direct if direct or group.device == "cpu" else tensors.anywhere
         plain, fp8 = (
             maker(dtype, (local, rows, hidden), rows * hidden, hidden, 1)
-            for dtype in (torch.bfloat16, torch.float8_e4m3fn)
+            for dtype in (getattr(torch, group.dtype), torch.float8_e4m3fn)
         )
         self.by_format: dict[int, tuple[Maker, Maker | None]] = {
             _native.FORMAT_PLAIN: (plain, None),

@@ -1,5 +1,6 @@
 """The low-latency groups of a buffer, one for each shape, and their masks."""
 
+import time
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from ._groups import Groups
 from ._low_latency import LowLatency
 from ._reservation import Reservation
 
-Key = tuple[int, int, int, int]  # In the order of _FIELDS.
-_FIELDS = "max_tokens", "experts", "top_k", "hidden"
+Key = tuple[int, int, int, int, Any]  # In the order of _FIELDS.
+_FIELDS = "max_tokens", "experts", "top_k", "hidden", "dtype"
+_LEAST_READMIT_SECONDS = 5.0  # A short `mask_after` would leave no time to build a group.
+_LEAST_REJOIN_SECONDS = 120.0
+_NEWS_SECONDS = 1.0  # Each group hears of a death for itself.
 
 
 class Shapes:
@@ -66,23 +70,39 @@ class Shapes:
             for rank in self._masked():
                 status[rank].fill_(1)
 
-    def clean_mask(self, timeout: float) -> None:
-        """Survivors readmit, while each rank that was masked joins as its own replacement."""
+    def _may_return(self, masked: tuple[int, ...]) -> bool:
+        """Whether any of these ranks still has its process."""
+        deadline = time.monotonic() + _NEWS_SECONDS
+        while not set(masked) <= set(self._groups.first.masked):
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.005)
+        return False
+
+    def clean_mask(self) -> None:
+        """Survivors readmit, while each masked rank that lives joins as its own replacement."""
         lacking, groups = self._require_masks(), self._groups
         if groups.where.capturing():
             raise InvalidError("low_latency_clean_mask_buffer() cannot be captured")
         groups.streams.follow()
+        groups.first.check()  # If this rank has lost that group, nobody waits for it.
+        timeout = max(groups.mask_after or 0, _LEAST_READMIT_SECONDS)
         for key, mode in self.joined.items():
             try:
                 mode.group.wait()
-                if mode.group.masked:
-                    mode.group.readmit(timeout=timeout)
+                if self._may_return(mode.group.masked):
+                    mode.group.readmit(absent=groups.first.masked, timeout=timeout)
             except RankLostError:
                 if not _has_failed(mode):
                     raise
                 mode.group.close()
                 shape: dict[str, Any] = dict(zip(_FIELDS, key, strict=True))
-                group = groups.join(mode.group.name, True, **shape)
+                group = groups.join(
+                    mode.group.name,
+                    groups.mask_after,
+                    join_timeout=max(timeout, _LEAST_REJOIN_SECONDS),
+                    **shape,
+                )
                 self.joined[key] = LowLatency(groups, group, lacking)
             except TimedOutError:
                 return  # A rank has not come back, so the masks stay and a query says so.

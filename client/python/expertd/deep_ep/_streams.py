@@ -7,6 +7,7 @@ import torch
 
 from .._arguments import wrong_type
 from .._device import Device
+from ._inputs import awaited, is_wrapper
 from .utils import EventHandle, EventOverlap
 
 T = TypeVar("T")
@@ -82,9 +83,10 @@ class Streams:
             result, done = ordered()
         else:
             caller = torch.cuda.current_stream(self._device.ordinal)
-            if events.get("previous_event") is None:
-                private.wait_stream(caller)
             self._share(inputs, private)
+            # A collective's result is awaited only now, on the caller's stream.
+            if events.get("previous_event") is None or any(map(is_wrapper, _tensors_in(inputs))):
+                private.wait_stream(caller)
             with torch.cuda.stream(private):
                 result, done = ordered()
             self._share(result, caller)
@@ -96,6 +98,7 @@ class Streams:
 
     @staticmethod
     def _share(tensors: object, stream: Any) -> None:
-        for tensor in _tensors_in(tensors):
-            if tensor.device == stream.device and tensor.layout == torch.strided:
+        for tensor in map(awaited, _tensors_in(tensors)):
+            dense = tensor.layout == torch.strided and not is_wrapper(tensor)
+            if dense and tensor.device == stream.device:
                 tensor.record_stream(stream)

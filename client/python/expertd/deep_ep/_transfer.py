@@ -87,13 +87,16 @@ class Route:
     def repeat(self, rows: Tensor, scales: Tensor | None) -> Batch:
         if rows.shape != (wanted := (self.tokens, self.group.hidden)):
             raise InvalidError(f"x has shape {list(rows.shape)}, but handle routes {list(wanted)}")
+        if scales is None:
+            _inputs.take("x", rows, rows.device, _inputs.rows_of(self.group), wanted)
         return dispatch(self.group, rows, scales, repeat=self.batch)[0]
 
     def combine(self, x: Any, topk_weights: Any, bias: Any) -> tuple[Tensor, Tensor | None]:
         device, rows, hidden = self.groups.device, self.batch.capacity, self.group.hidden
-        x = _inputs.take("x", x, device, _inputs.ROWS, (rows, hidden))
+        kind = _inputs.rows_of(self.group)
+        x = _inputs.take("x", x, device, kind, (rows, hidden))
         biases = [
-            _inputs.take("bias", one, device, _inputs.ROWS, (self.tokens, hidden))
+            _inputs.take("bias", one, device, kind, (self.tokens, hidden))
             for one in (bias if isinstance(bias, tuple | list) else [bias])
             if one is not None
         ]
@@ -115,7 +118,7 @@ class Route:
         return sums
 
     def _return_weights(self, weights: Tensor) -> Tensor:
-        """Float32 weights survive a BF16 sum as bytes, each in a column that no other term uses."""
+        """Float32 weights survive the sum as bytes, each in a column that no other term uses."""
         group = self.group
         if self.slots is None:
             spread = weights.new_zeros((len(weights), group.ranks, weights.shape[1]))
@@ -129,6 +132,6 @@ class Route:
     def _carry(self, columns: Tensor) -> Iterator[Tensor]:
         hidden = self.group.hidden
         for part in columns.split(hidden, 1):
-            rows = part.new_zeros((len(part), hidden), dtype=torch.bfloat16)
+            rows = part.new_zeros((len(part), hidden), dtype=getattr(torch, self.group.dtype))
             rows[:, : part.shape[1]] = part
             yield self._sum(rows, [])[:, : part.shape[1]].to(torch.uint8)

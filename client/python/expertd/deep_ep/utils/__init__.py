@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._errors import InvalidError
+from ..._errors import InvalidError
 
 __all__ = ["EventHandle", "EventOverlap"]
 
@@ -31,6 +31,7 @@ class EventOverlap:
     def __init__(self, event: EventHandle | None = None, extra_tensors: Any = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
+        self._release_on_exit = False
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
         if self.event is None:
@@ -39,9 +40,15 @@ class EventOverlap:
         if release_handle:
             self.event = None
 
+    def __call__(self, release_handle: bool = False) -> "EventOverlap":
+        """For `with event(release_handle=True):`, which clears the event once it has waited."""
+        self._release_on_exit = release_handle
+        return self
+
     def __enter__(self) -> "EventOverlap":
         return self
 
     def __exit__(self, *exception: object) -> None:
+        release, self._release_on_exit = self._release_on_exit, False
         if self.event is not None:
-            self.event.current_stream_wait()
+            self.current_stream_wait(release)
