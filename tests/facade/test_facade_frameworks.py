@@ -5,11 +5,15 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from facade_tools import HIDDEN, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, expanded, run, same
 
 from expertd.deep_ep import Buffer, Config, ElasticBuffer
 from harness.pool import TIMEOUT
+
+# SGLang's own dispatchers run on the CPU in tests/engines. These add streams and graphs.
+gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 class Microbatch:
@@ -233,6 +237,7 @@ def test_vllm_high_throughput(ranks):
     run(ranks, check)
 
 
+@gpu_only
 def test_sglang_serves_both_modes_with_one_buffer(ranks):
     def check(side):
         tuned = Config(**{"num_sms": Buffer.num_sms, "num_max_nvl_chunked_send_tokens": 16})
@@ -394,6 +399,7 @@ def test_vllm_elastic(ranks):
     run(ranks, check)
 
 
+@gpu_only
 def test_sglang_elastic(ranks):
     def check(side):
         buffer = ElasticBuffer(
