@@ -11,7 +11,6 @@ from .._names import stem
 
 NAME_VARIABLE = "EXPERTD_DEEP_EP_NAME"
 MASK_AFTER_VARIABLE = "EXPERTD_DEEP_EP_MASK_AFTER"
-_STEM_BYTES = 39  # With the longest tenant's name before it, and a group's purpose after it.
 _MASK_AFTER = 100.0  # As in DeepEP.
 
 
@@ -40,12 +39,12 @@ def name_stem(name: object) -> str:
     if name is not None:
         if not isinstance(name, str) or not name:
             raise InvalidError(f"name is {name!r}, but must be text that is not empty")
-        return stem(name, _STEM_BYTES)
+        return stem(name)
     for source in (_variable, _vllm_model, _sglang_model, _program):
         # An engine may be absent, not configured or of another version. None must stop a server.
         with contextlib.suppress(Exception):
             if isinstance(found := source(), str) and found:
-                return stem(found, _STEM_BYTES)
+                return stem(found)
     return "deep-ep"
 
 

@@ -1,0 +1,19 @@
+"""Whether there is a daemon, asked before a model takes minutes to load."""
+
+import os
+import socket
+
+DEFAULT_SOCKET = "/run/expertd/expertd.sock"
+
+
+def chosen_socket(given: str | None) -> str | None:
+    return given or os.environ.get("EXPERTD_SOCKET") or None
+
+
+def why_unreachable(path: str) -> OSError | None:
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            probe.connect(path)
+        except OSError as error:
+            return error
+    return None

@@ -1,0 +1,95 @@
+"""A worker's groups, in the place of vLLM's all-to-all manager."""
+
+import secrets
+from typing import Any, NoReturn
+
+import torch
+from vllm.distributed.device_communicators.base_device_communicator import All2AllManagerBase
+from vllm.logger import init_logger
+
+from .._errors import Error, UnsupportedError
+from .._group import Group
+from .._join import join
+from .._names import stem
+from ._options import Options
+
+logger = init_logger("vllm.expertd")  # Only names below "vllm" reach its log.
+
+
+class Manager(All2AllManagerBase):  # type: ignore[misc]
+    """Layers of one shape share a group.
+
+    Attributes:
+        has_shared_experts: Whether anything runs between the halves of a combine.
+    """
+
+    def __init__(self, cpu_group: Any, device: Any, model: str, options: Options) -> None:
+        super().__init__(cpu_group)
+        self.options = options
+        self.has_shared_experts = True
+        self._device = device
+        self._stem = stem(model)
+        self._groups: dict[tuple[Any, ...], Group] = {}
+
+    def group_for(self, moe: Any, round_robin: bool) -> Group:
+        shape = {
+            "experts": moe.num_experts,
+            "top_k": moe.experts_per_token,
+            "hidden": moe.hidden_dim,
+            "max_tokens": -(-moe.max_num_tokens // moe.sp_size),
+            "dtype": moe.in_dtype,
+        }
+        key = (*shape.values(), round_robin)
+        if key not in self._groups:
+            ranks = self.world_size
+            placement = [e % ranks for e in range(moe.num_experts)] if round_robin else None
+            self._groups[key] = self._join(placement=placement, **shape)
+        return self._groups[key]
+
+    def _join(self, **shape: Any) -> Group:
+        # Two replicas of a model must never meet. This also waits for ranks that still load
+        # weights, which can take longer than a join allows.
+        drawn = [(secrets.token_hex(3), secrets.token_hex(32))] * self.world_size
+        torch.distributed.all_gather_object(drawn, drawn[0], group=self.cpu_group)
+        suffix, secret = drawn[0]
+        group = join(
+            f"{self._stem}-{suffix}",
+            rank=self.rank,
+            ranks=self.world_size,
+            device=self._device,
+            socket=self.options.socket,
+            executor="daemon" if self._device.type == "cpu" else "inline",
+            folded_only=True,
+            priority=self.options.priority,
+            secret=secret,
+            memory_budget=self.options.memory_budget,
+            self_contained_graphs=True,  # vLLM captures a graph for each layer and batch size.
+            **shape,
+        )
+        logger.info(
+            "expertd: rank %d of %d in group %s has %d of %d experts",
+            *(group.rank, group.ranks, group.name, len(group.local_experts), group.experts),
+        )
+        return group
+
+    @property
+    def joined(self) -> bool:
+        return bool(self._groups)
+
+    def check(self) -> None:
+        for group in self._groups.values():
+            group.check()
+
+    def max_sms_used(self) -> int:
+        """Kernels run on the compute stream, so microbatches need leave them no SMs."""
+        return 0
+
+    def destroy(self) -> None:
+        while self._groups:
+            try:
+                self._groups.popitem()[1].close()
+            except Error as error:  # The rest of the shutdown must go on.
+                logger.warning("expertd: %s", error)
+
+    def checkpoint_prepare(self) -> NoReturn:
+        raise UnsupportedError("a worker in an expertd group cannot be checkpointed")

@@ -1,0 +1,79 @@
+"""vLLM's standard format: a row for each token, with global ids. The host never waits."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe import modular_kernel as mk
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
+    TopKWeightAndReduceContiguous,
+    TopKWeightAndReduceDelegate,
+)
+
+from .._batch import Batch
+from . import _quantise
+from ._exchange import Exchange, Prepared
+
+
+class ExpertdStandardPrepareAndFinalize(Exchange):
+    activation_format = mk.FusedMoEActivationFormat.Standard
+
+    def post_init_setup(self, fused_experts: Any) -> None:
+        quant = fused_experts.quant_config
+        padded = fused_experts.activation_format() == mk.FusedMoEActivationFormat.PaddedStandard
+        # Experts that take no -1 get one of another rank's, which their map leaves out.
+        foreign = min(set(range(self.group.experts)).difference(self.group.local_experts))
+        self._no_expert = -1 if padded else foreign
+        # Unused rows hold anything, which would reach a scale that spans the tensor.
+        self._clears = not padded or quant.act_scale_is_tensor_wide(quant.a1_scale)
+
+    def topk_indices_dtype(self) -> Any:
+        return torch.int64  # Indexing would convert narrower ones, in a kernel of its own.
+
+    @functools.cached_property
+    def _global_ids(self) -> Tensor:
+        """Made at the first call, because sleep mode discards what is made with the weights."""
+        ids = [*self.group.local_experts, self._no_expert]
+        return torch.tensor(ids, dtype=torch.int32, device=self.group.device)
+
+    def _capacity(self) -> int:
+        """Every rank's tokens in this step, which is what vLLM's all-gather would bring."""
+        metadata, ranks = get_forward_context().dp_metadata, self.group.ranks
+        if metadata is None or metadata.local_sizes is None:
+            return ranks * self.group.max_tokens
+        # Without sequence parallelism, each tensor-parallel rank sends all its engine's tokens.
+        return int(sum(metadata.local_sizes) * (ranks // len(metadata.local_sizes)))
+
+    def _arguments(
+        self, x: Tensor, ids: Tensor, weights: Tensor, quant: Any, weighted: bool
+    ) -> dict[str, Any]:
+        return {
+            **_quantise.for_dispatch(x, quant, bool(quant and quant.is_scale_transposed)),
+            "ids": ids,
+            "weights": weights,
+            "layout": "by_token",
+            "capacity": self._capacity(),
+        }
+
+    def _receive(self, batch: Batch, quant: Any) -> Prepared:
+        rows, scales = batch.rows, batch.scales
+        if self._clears:
+            unused = (batch.ids < 0).all(1, keepdim=True)
+            rows.view(torch.uint8).masked_fill_(unused, 0)
+            if scales is not None:
+                scales.masked_fill_(unused, 1)
+        if quant is not None and scales is None:
+            rows, scales = _quantise.after_dispatch(rows, quant, quant.a1_scale)
+        counts = mk.ExpertTokensMetadata(batch.counts, None)
+        return rows, scales, counts, self._global_ids[batch.ids], batch.weights
+
+    def _answers(
+        self, y: Tensor, weights: Tensor, ids: Tensor, weighted: bool, reducer: Any
+    ) -> Tensor:
+        if not len(ids):
+            return y
+        if isinstance(reducer, TopKWeightAndReduceDelegate):
+            reducer = TopKWeightAndReduceContiguous()
+        return reducer.apply(None, y, weights, ids, weighted)
