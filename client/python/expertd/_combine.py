@@ -1,12 +1,14 @@
 """One combine: its arguments, its output and its calls."""
 
+from ctypes import byref, c_uint64
+
 from . import _arrays, _native
 from ._arrays import Array
 from ._batch import Batch, unpack
 from ._context import Context
 from ._errors import InvalidError
 from ._masks import lacking_address
-from ._packed import IdOut, packer, unchecked
+from ._packed import packer, unchecked
 
 _FLOAT32 = ("float32",)
 _NOTHING = (None, 0)
@@ -112,10 +114,9 @@ class Combine:
         return rows
 
     def publish(self) -> None:
-        member, operation = self._context.member, IdOut()
-        self._stream = member.stream()
-        member.call(unchecked.xpd_combine_publish, self._in, self._stream, operation)
-        self._operation: int = operation[0]
+        member = self._context.member
+        self._stream, self._operation = member.stream(), c_uint64()
+        member.call(unchecked.xpd_combine_publish, self._in, self._stream, byref(self._operation))
         if not self._context.has_rounds:
             self._y = _NOTHING
 
@@ -123,7 +124,7 @@ class Combine:
         member = self._context.member
         rows, out = self._output()
         stream = member.stream()
-        if stream != self._stream:
+        if stream is not self._stream:
             # These may be our own contiguous copies, which the caller cannot keep alive.
             for tensor, _ in (self._weights, *self._biases):
                 if tensor is not None:

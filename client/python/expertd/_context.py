@@ -1,10 +1,11 @@
 """What a group's operations share."""
 
+from ctypes import c_uint64
 from dataclasses import dataclass, field
 
 from ._kinds import Kinds
 from ._member import Member
-from ._native import lib
+from ._packed import unchecked
 from ._plan import Extents
 from ._pool import Pool
 from ._watch import Watch
@@ -22,7 +23,7 @@ class Context:
     dtype: str
     has_rounds: bool  # Then a collect reads the inputs of its publish.
     masks: bool
-    handles: Watch[int] = field(default_factory=Watch)
+    handles: Watch[c_uint64] = field(default_factory=Watch)
 
     def __post_init__(self) -> None:
         self.kinds: Kinds = self.pool.kinds
@@ -39,8 +40,7 @@ class Context:
         A release is safe in a capture. It makes no CUDA call, and the library gives a handle that
         one graph has used to no other graph and to no eager call.
         """
-        for handle in self.handles.dropped():
-            status: int = lib.xpd_handle_release(group, handle)
-            if status:
-                return status
-        return lib.xpd_check(group) if check else 0
+        handles, status = self.handles, 0
+        while handles.dead and not status and (handle := handles.take()) is not None:
+            status = unchecked.xpd_handle_release(group, handle)
+        return unchecked.xpd_check(group) if check and not status else status

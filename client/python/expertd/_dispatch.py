@@ -1,7 +1,7 @@
 """One dispatch: its arguments and its calls."""
 
 import contextlib
-import ctypes
+from ctypes import byref, c_int32, c_uint64
 
 from . import _arrays, _dtypes, _native
 from ._arguments import INT32_MAX, integer
@@ -11,7 +11,7 @@ from ._context import Context
 from ._dtypes import name_of
 from ._errors import CapacityError, InvalidError
 from ._kinds import Kind
-from ._packed import IdOut, packer, unchecked
+from ._packed import packer, unchecked
 from ._plan import ID_TYPES, Plan, find_plan
 
 MAX_ALIGNMENT = 65536  # XPD_MAX_ALIGNMENT
@@ -84,7 +84,7 @@ class Dispatch:
         scale_row = None
         if scales is not None:
             scales, scales_at, (token_stride, word_stride) = _take_scales(kind, scales, tokens)
-            words = integer("the width of scales", scales.shape[1])
+            words = scales.shape[1]
             scale_row = words, name_of(scales.dtype)
 
         self._routing: Routing | None = None
@@ -118,7 +118,7 @@ class Dispatch:
         self._plan = plan = plan or Plan(*key)
         if capacity is None:
             self._refuse_counts_in_capture()
-        else:
+        elif type(capacity) is not int or not 0 <= capacity <= plan.max_capacity:
             capacity = integer("capacity", capacity, 0, plan.max_capacity)
         self.capacity = capacity
         self._inputs: object = x, ids, weights, scales  # Keeps alive what `_in` points to.
@@ -144,7 +144,7 @@ class Dispatch:
     def _exact_capacity(self) -> int:
         self._refuse_counts_in_capture()
         member, plan = self._context.member, self._plan
-        counts, tokens = (ctypes.c_int32 * self._context.local_experts)(), (ctypes.c_int32 * 1)()
+        counts, tokens = (c_int32 * self._context.local_experts)(), (c_int32 * 1)()
         member.call(unchecked.xpd_dispatch_counts, self._operation, member.stream(), counts, tokens)
         self.counts: list[int] = counts[:]
         if plan.layout == "by_token":
@@ -161,34 +161,36 @@ class Dispatch:
         """Between the halves: waits for the counts, and fixes the capacity."""
         self.capacity = max(at_least, self._exact_capacity())
 
-    def _adopt(self, handle: int) -> Routing:
-        if self._routing is None:
+    def _adopt(self, handle: c_uint64) -> Routing:
+        routing = self._routing
+        if routing is None:
             context = self._context
-            self._routing = Routing(context, handle, self._tokens, self._id_dtype, self._weighted)
-            context.handles.add(self._routing, handle)
-        return self._routing
+            routing = Routing(context, handle.value, self._tokens, self._id_dtype, self._weighted)
+            context.handles.add(routing, handle)
+            self._routing = routing
+        return routing
 
     def run(self) -> Batch:
-        context, plan, capacity, handle = self._context, self._plan, self.capacity, IdOut()
+        context, plan, capacity, handle = self._context, self._plan, self.capacity, c_uint64()
         assert capacity is not None
         member = context.member
         shape, rows, scales, block, out = plan.allocate(context.pool, capacity)
         try:
-            member.call(unchecked.xpd_dispatch, self._in, out, member.stream(), handle)
+            member.call(unchecked.xpd_dispatch, self._in, out, member.stream(), byref(handle))
         except CapacityError as error:
-            error.batch = Batch(self._adopt(handle[0]), plan, shape, rows, scales, block)
+            error.batch = Batch(self._adopt(handle), plan, shape, rows, scales, block)
             raise
         except BaseException:
-            if handle[0]:  # Ctrl-C may have come just after a dispatch that worked.
-                self._adopt(handle[0])
+            if handle:  # Ctrl-C may have come just after a dispatch that worked.
+                self._adopt(handle)
             raise
-        return Batch(self._adopt(handle[0]), plan, shape, rows, scales, block)
+        return Batch(self._adopt(handle), plan, shape, rows, scales, block)
 
     def publish(self) -> None:
-        member, handle, operation = self._context.member, IdOut(), IdOut()
-        member.call(unchecked.xpd_dispatch_publish, self._in, member.stream(), handle, operation)
-        self._operation: int = operation[0]
-        self._adopt(handle[0])
+        member, handle, self._operation = self._context.member, c_uint64(), c_uint64()
+        outputs = byref(handle), byref(self._operation)
+        member.call(unchecked.xpd_dispatch_publish, self._in, member.stream(), *outputs)
+        self._adopt(handle)
         if not self._context.has_rounds:
             self._inputs = None
 

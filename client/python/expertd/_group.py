@@ -178,7 +178,8 @@ class Group:
         so the call may be made again. See `check()`.
         """
         member = self._member
-        member.require_open()
+        if member.closed:
+            member.require_open()
         operation = Dispatch(
             self._context,
             x,
@@ -192,7 +193,7 @@ class Group:
             scale_order,
             repeat,
         )
-        self._tidy(member.device.is_gpu and not member.device.capturing())
+        self._tidy(member.device.is_gpu)
         if wait and operation.capacity is not None:
             return operation.run()
         pending = Pending(self, operation, self._pending)
@@ -365,17 +366,12 @@ class Group:
                 operation.discard()
                 message = f"a {type(operation).__name__.lower()} was dropped before its wait()"
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
-        if report:
-            self._report_skipped_input()
-        elif self._context.handles.dead:
-            self._member.call(self._context.settle, False)
-
-    def _report_skipped_input(self) -> None:
-        """Also releases dropped handles."""
         try:
-            self._member.call(self._context.settle, True)
+            if report or self._context.handles.dead:
+                self._member.call(self._context.settle, report)
         except (InvalidError, CapacityError) as error:
-            error.args = (f"in an earlier operation: {error} (this dispatch has sent nothing)",)
+            if report:
+                error.args = (f"in an earlier operation: {error} (this dispatch has sent nothing)",)
             raise
 
     def check(self) -> None:

@@ -22,7 +22,7 @@ class Member:
         self.failed = False  # Whether a call has raised the group's failure.
         self._pid = os.getpid()
         self._pointer = ctypes.c_void_p()
-        self._streams: set[int | None] = set()
+        self._streams: dict[int | None, ctypes.c_void_p] = {}
         self._inside: set[int] = set()  # Threads that are in a call.
         self._leaving = threading.RLock()
         self._stop = ctypes.c_bool()
@@ -45,11 +45,13 @@ class Member:
             finally:
                 del error  # A cycle through this frame would keep the callers' arrays alive.
 
-    def stream(self) -> int | None:
-        """The stream for a call that is about to be made."""
+    def stream(self) -> ctypes.c_void_p:
+        """The stream for a call that is about to be made. Each is always the same object."""
         stream = self.device.stream()
-        self._streams.add(stream)
-        return stream
+        try:
+            return self._streams[stream]
+        except KeyError:
+            return self._streams.setdefault(stream, ctypes.c_void_p(stream))
 
     def require_open(self) -> None:
         if self.closed:

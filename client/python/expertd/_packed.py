@@ -3,13 +3,10 @@
 import ctypes
 import struct
 from collections.abc import Callable
-from ctypes import c_uint64, c_void_p
 from types import SimpleNamespace
 from typing import Any
 
 from ._native import _PROTOTYPES, lib
-
-IdOut = c_uint64 * 1  # Receives a handle or an operation.
 
 
 def packer(kind: type[ctypes.Structure]) -> tuple[int, Callable[..., bytes]]:
@@ -26,18 +23,12 @@ def packer(kind: type[ctypes.Structure]) -> tuple[int, Callable[..., bytes]]:
     return layout.size, layout.pack
 
 
-def _without_pointer_checks(name: str) -> Any:
-    function = lib[name]  # Unlike an attribute, this is a new object.
-    function.restype, *arguments = _PROTOTYPES[name]
-    function.argtypes = [c_uint64 if kind is c_uint64 else c_void_p for kind in arguments]
-    return function
-
-
-# These take bytes from packer() for each struct, and an IdOut for each result.
+# Without argtypes, whose checks take longer than some calls. So each argument must be a ctypes
+# object, or bytes from packer(): a bare int would be cut to 32 bits.
 unchecked = SimpleNamespace(
     **{
-        name: _without_pointer_checks(name)
+        name: lib[name]  # Unlike an attribute, this is a new object.
         for name in _PROTOTYPES
-        if name.startswith(("xpd_dispatch", "xpd_combine"))
+        if name.startswith(("xpd_dispatch", "xpd_combine", "xpd_handle_release", "xpd_check"))
     }
 )

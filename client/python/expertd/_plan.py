@@ -4,7 +4,7 @@ Nothing in a plan depends on the tokens or the capacity, which vary from call to
 """
 
 import functools
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import _arguments, _dtypes, _native
 from ._arrays import Array, round_up
@@ -32,7 +32,8 @@ MAX_PLANS = 256
 _OUT_BYTES, _pack_out = packer(_native.DispatchOut)
 
 
-class Extents(NamedTuple):
+@dataclass(frozen=True, eq=False)  # To hash its identity is quickest.
+class Extents:
     """What a group fixes, until a readmit."""
 
     ranks: int
@@ -90,16 +91,17 @@ class Plan:
         if self._column_major and scales is None:
             raise InvalidError("scale_order needs FP8 rows, from quantise or scales")
         self._row_dtype = self.kind.dtype(self._extents.dtype if scales is None else _dtypes.FP8)
-        self._scale_words = 0 if scales is None else scales[0]
+        self._scale_words = _arguments.integer("the width of scales", scales[0]) if scales else 0
         self._scale_dtype = None if scales is None else self.kind.dtype(scales[1])
         self._row_bytes = self._hidden * self._row_dtype.itemsize + 4 * self._scale_words
 
     def _plan_block(self) -> None:
-        ranks, local_experts, top_k, _, _, masks = self._extents
+        extents = self._extents
+        ranks, local_experts, top_k = extents.ranks, extents.local_experts, extents.top_k
         lengths = {"counts": local_experts, "source_counts": ranks}
         if not self._by_token:
             lengths["offsets"] = local_experts
-        if masks:
+        if extents.masks:
             lengths["lacking"] = ranks
         self._fixed: dict[str, tuple[int, Shape]] = {}  # Each one's first byte and its shape.
         self._head = 0

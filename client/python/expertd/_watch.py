@@ -23,19 +23,25 @@ class Watch(Generic[T]):
     def add(self, owner: object, value: T) -> int:
         """Keeps `value` until `owner` is garbage. Returns a key for forget()."""
         reference = weakref.ref(owner, self.dead.append)
-        self._watched[id(reference)] = reference, value
-        return id(reference)
+        self._watched[key := id(reference)] = reference, value
+        return key
 
     def forget(self, key: int) -> None:
         self._watched.pop(key, None)
 
-    def dropped(self) -> Iterator[T]:
-        """Takes out the values whose owners have gone."""
+    def take(self) -> T | None:
+        """Takes out a value whose owner has gone, if there is one."""
         while self.dead:
             try:
-                yield self._watched.pop(id(self.dead.popleft()))[1]
+                return self._watched.pop(id(self.dead.popleft()))[1]
             except LookupError:  # Another thread came first.
                 continue
+        return None
+
+    def dropped(self) -> Iterator[T]:
+        """Takes out all of those."""
+        while (value := self.take()) is not None:
+            yield value
 
     def clear(self) -> Iterator[tuple[object | None, T]]:
         """Takes out every value, with its owner if that still lives."""

@@ -135,7 +135,7 @@ class LowLatency:
         self, x: Tensor, ids: Tensor, format: int, statistics: Statistics | None, hooked: bool
     ) -> tuple[Any, Tensor, LowLatencyHandle, Hook | None]:
         if next(self._checks):
-            self.group._report_skipped_input()
+            self.group._tidy(report=True)
         if captured := self._capturing():
             self._begin_capture()
         stream, given = self._follow(), self._dispatch_in
