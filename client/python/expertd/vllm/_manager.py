@@ -11,6 +11,7 @@ from .._errors import Error, UnsupportedError
 from .._group import Group
 from .._join import join
 from .._names import stem
+from .._native import MIN_EXCHANGE_BYTES
 from ._options import Options
 
 logger = init_logger("vllm.expertd")  # Only names below "vllm" reach its log.
@@ -60,6 +61,7 @@ class Manager(All2AllManagerBase):  # type: ignore[misc]
             socket=self.options.socket,
             executor="daemon" if self._device.type == "cpu" else "inline",
             folded_only=True,
+            exchange_bytes=MIN_EXCHANGE_BYTES,  # It makes no exchange, so budgets can be smaller.
             priority=self.options.priority,
             secret=secret,
             memory_budget=self.options.memory_budget,

@@ -66,8 +66,8 @@ class ExpertdStandardPrepareAndFinalize(Exchange):
                 scales.masked_fill_(unused, 1)
         if quant is not None and scales is None:
             rows, scales = _quantise.after_dispatch(rows, quant, quant.a1_scale)
-        counts = mk.ExpertTokensMetadata(batch.counts, None)
-        return rows, scales, counts, self._global_ids[batch.ids], batch.weights
+        # No counts, as after vLLM's all-gather: its CUTLASS experts refuse them in this format.
+        return rows, scales, None, self._global_ids[batch.ids], batch.weights
 
     def _answers(
         self, y: Tensor, weights: Tensor, ids: Tensor, weighted: bool, reducer: Any
