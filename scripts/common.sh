@@ -146,3 +146,16 @@ build_for_thread_sanitizer() {
     configure_instrumented "$threads_folder" -DXPD_SANITIZE_THREADS=ON -DXPD_TESTS=OFF
     build "$threads_folder" expertd
 }
+
+# install_with_uv ENVIRONMENT ARGUMENT... Makes that Python environment if need be, and installs
+# into it. For vLLM, uv takes one minute where pip takes seven.
+install_with_uv() {
+    local uv=$PWD/build/uv/bin/uv
+    if [[ ! -x $uv ]]; then
+        need_packages python3 python3-venv
+        python3 -m venv build/uv
+        build/uv/bin/pip install --quiet --disable-pip-version-check uv
+    fi
+    [[ -x $1/bin/python ]] || "$uv" venv --quiet --seed --python python3 "$1"
+    "$uv" pip install --quiet --python "$1/bin/python" "${@:2}"
+}

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from vllm_tools import PYTHON
 
 from harness.happenings import past_events
 from harness.pool import TIMEOUT, until, until_met
@@ -17,21 +18,16 @@ pytestmark = pytest.mark.xdist_group("sglang")  # One worker, so one import.
 HERE = Path(__file__).parent
 CLIENT = HERE.parents[1] / "client" / "python"
 SHIM = CLIENT / "expertd" / "deep_ep" / "shim"  # What `python -m expertd.deep_ep --path` prints.
-
-
-def installed(variable):
-    path = os.environ.get(variable)
-    if not path or not os.path.exists(path):
-        pytest.skip(f"${variable} is not set, or names nothing; scripts/test installs SGLang")
-    return path
+PACKAGES = HERE.parents[1] / "build" / "sglang"
 
 
 @pytest.fixture(scope="module")
 def sglang(tmp_path_factory):
     """Runs a case's ranks to their end."""
-    python, packages = installed("EXPERTD_ENGINES_PYTHON"), installed("EXPERTD_SGLANG_PATH")
+    if not PACKAGES.exists():
+        pytest.skip("SGLang is not installed: run scripts/test-engines")
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(SHIM), packages, str(CLIENT)]),
+        "PYTHONPATH": os.pathsep.join([str(SHIM), str(PACKAGES), str(CLIENT)]),
         "HOME": str(tmp_path_factory.mktemp("home")),  # For the caches that its imports make.
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
@@ -44,7 +40,7 @@ def sglang(tmp_path_factory):
     reader, writer = os.pipe()
     with tempfile.TemporaryFile() as output, open(reader) as replies:
         process = subprocess.Popen(
-            [python, HERE / "sglang_ranks.py", str(writer)],
+            [PYTHON, HERE / "sglang_ranks.py", str(writer)],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,

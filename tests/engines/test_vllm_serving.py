@@ -1,0 +1,123 @@
+"""`vllm serve` on the plug-in gives the float32 greedy tokens of transformers."""
+
+import contextlib
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from vllm_tools import (
+    LAUNCHER,
+    SMALL,
+    Load,
+    Server,
+    check_that_a_killed_rank_gives_no_wrong_token,
+    plug_in,
+)
+
+from harness.cluster import Cluster, Topology
+from harness.happenings import past_events
+from harness.pool import until, until_met
+
+EAGER = *SMALL, "--enforce-eager"
+
+
+@contextlib.contextmanager
+def on_nodes(cluster, model, ranks, *flags, env, inside):
+    """A `vllm serve` for each daemon, as on that many machines. The last rank is on the last."""
+    flags = *EAGER, "-dp", ranks, *flags
+    if len(cluster.daemons) == 1:
+        nodes = [flags]
+    else:
+        flags += "--data-parallel-address", "127.0.0.1", "--data-parallel-size-local"
+        headless = "--headless", "--data-parallel-start-rank", ranks - 1, "--api-server-count", 0
+        nodes = [(*flags, ranks - 1), (*flags, 1, *headless)]
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(
+                Server(model, *own, env=env | {"EXPERTD_SOCKET": daemon.socket}, inside=inside)
+            )
+            for own, daemon in zip(nodes, cluster.daemons, strict=True)
+        ]
+        yield servers[0].until_ready()
+
+
+@pytest.mark.parametrize(
+    "family, ranks, nodes, options",
+    [
+        ("qwen3_moe", 2, 1, {"priority": "high"}),
+        ("qwen3_moe", 3, 2, {}),
+        ("mixtral", 2, 2, {}),
+        ("mixtral", 3, 1, {"memory_budget": "8MiB"}),
+        ("glm4_moe", 2, 1, {}),
+        ("glm4_moe", 3, 2, {}),
+    ],
+)
+def test_tokens_are_right_even_while_a_daemon_is_killed_and_replaced(
+    models, env, inside, family, ranks, nodes, options
+):
+    model, answers = models[family]
+    with (
+        Cluster(Topology(nodes), "--grace-period", "2m") as cluster,
+        on_nodes(until_met(cluster), model, ranks, *plug_in(**options), env=env, inside=inside) as (
+            server
+        ),
+    ):
+        # The group is there before any request, and as narrow as the model.
+        (group,) = cluster[0].status()["groups"]
+        assert re.fullmatch(f"{family}-[0-9a-f]+", group["name"])
+        assert (group["ranks"], group["hidden"]) == (ranks, 160)
+        assert group["priority"] == options.get("priority", "normal")
+        assert group["ranks_elsewhere"] == nodes - 1
+        if "memory_budget" in options:
+            assert group["window_bytes"] < 2 * ranks * group["max_tokens"] * 160 * 4
+        log = server.log()
+        assert log.rindex(f"in group {group['name']}") < log.index("KV cache size")
+
+        server.check_all(answers)
+        with Load(server, answers) as load:
+            for daemon in cluster.daemons:
+                load.until_it_flows()
+                daemon.replace(signal.SIGKILL)
+            load.until_it_flows()
+        assert not load.failures
+        assert cluster[-1].status()["groups"][0]["epoch"] > group["epoch"] + 100
+
+        if nodes == 1:
+            check_that_a_killed_rank_gives_no_wrong_token(server, cluster[0], answers)
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_moe"])  # The second splits its sequences.
+def test_tensor_parallelism_runs_beside_it(models, daemon, env, inside, family):
+    model, answers = models[family]
+    flags = *EAGER, "-dp", 2, "-tp", 2, "--max-num-batched-tokens", 64, "--max-num-seqs", 8
+    flags += plug_in(socket=daemon.socket)
+    with Server(model, *flags, env=env, inside=inside) as server:
+        server.until_ready().check_all(answers)
+        (group,) = daemon.status()["groups"]
+        assert (group["ranks"], group["max_tokens"]) == (4, 32 if family == "qwen3_moe" else 64)
+
+
+def test_the_launcher_needs_nothing_else_running_and_leaves_nothing(models, env, inside):
+    """With vLLM's default flags, so with its compiler and an API server for each rank."""
+    model, answers = models["glm4_moe"]
+    flags = "-dp", 2, "--dtype", "float32", "--served-model-name", "my model"
+    with Server(model, *flags, env=env, inside=inside, command=LAUNCHER) as server:
+        server.until_ready().check_all(answers)
+        assert "started a private daemon" in server.log()
+        assert "in group my-model-" in server.log()
+        socket = Path(re.search(r"/\S+/expertd\.sock", server.log())[0])
+        assert socket.is_socket()
+        server.stop()
+        until(lambda: not socket.parent.exists(), "the private daemon has gone")
+
+
+def test_a_server_that_is_stopped_when_idle_has_ended_and_not_failed(models, daemon, env, inside):
+    model, _ = models["mixtral"]
+    env = env | {"EXPERTD_SOCKET": daemon.socket}
+    with Server(model, *EAGER, "-dp", 2, env=env, inside=inside, command=LAUNCHER) as server:
+        assert "private daemon" not in server.until_ready().log()
+        assert server.stop() == 0
+        until(lambda: len(past_events(daemon)) > 1, "the group is over")
+    assert [event["kind"] for event in past_events(daemon)] == ["group_started", "group_ended"]
+    assert "failed" not in daemon.log() and "records" not in daemon.log()
