@@ -23,9 +23,10 @@ modes = pytest.mark.parametrize("mode", ["normal", "low_latency", "elastic"])
 MASK_AFTER = "EXPERTD_DEEP_EP_MASK_AFTER"
 
 
-def prepare(side, shrink, **options):
+def prepare(side, shrink, hints=1, **options):
     """A low-latency pair and a query of the masks: on a GPU, as a graph."""
-    side.own = buffer = side.new_buffer(0, side.hint(), True, enable_shrink=shrink, **options)
+    size = int(hints * side.hint())
+    side.own = buffer = side.new_buffer(0, size, True, enable_shrink=shrink, **options)
     side.sent = traffic = side.padded(0, tokens=MAX_TOKENS, identity=True)
     x, ids, weights = side.inputs(traffic)
     status = side.zeros(side.ranks)
@@ -119,6 +120,16 @@ def test_with_shrink_replays_go_on_without_a_dead_rank(new_ranks, count, device)
     run(team.without(1), lambda side: side.own.destroy())  # Only now: who leaves is masked too.
 
 
+def test_with_shrink_a_shape_that_outgrows_the_buffer_takes_more_and_warns(new_ranks, device):
+    def check(side):
+        prepare(side, True, hints=0.01)
+        with pytest.warns(RuntimeWarning, match="num_rdma_bytes is used up"):
+            check_without(side)
+        side.barrier()
+
+    run(new_ranks(2, device), check)
+
+
 def recover_as_vllm(dead):
     def recover(side):
         side.own.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
@@ -138,8 +149,8 @@ def until_gone(team, rank):
 @kills
 @pytest.mark.parametrize("nodes", [1, 3])
 def test_cleaning_the_masks_does_not_wait_for_a_dead_rank(new_ranks, device, nodes):
-    team = new_ranks(3, device, nodes=nodes)
-    run(team, lambda side: (prepare(side, True, mask_after=math.inf), capture(side)))
+    team = new_ranks(3, device, nodes=nodes)  # A hint is for full nodes.
+    run(team, lambda side: (prepare(side, True, hints=nodes, mask_after=math.inf), capture(side)))
     team.workers[1].kill()
     until_gone(team, 1)
     for _ in range(2):

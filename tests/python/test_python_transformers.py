@@ -126,6 +126,11 @@ def ranks(request, tmp_path_factory):
         started.stop()
 
 
+def needs_functional_collectives(ranks):
+    if ranks.device == "cuda":
+        pytest.skip("torch's crash on gloo with GPU tensors, and NCCL wants a GPU for each rank")
+
+
 @pytest.mark.parametrize(
     ("family", "layout", "sharing"),
     [
@@ -138,6 +143,8 @@ def ranks(request, tmp_path_factory):
     ],
 )
 def test_generate_gives_the_unsplit_tokens(ranks, family, layout, sharing):
+    if "tp" in layout:
+        needs_functional_collectives(ranks)
     choices, experts_matter = zip(*ranks.run("generates", family, layout), strict=True)
     assert any(experts_matter)
     # One group has served every layer, and each choice once.
@@ -153,6 +160,7 @@ def test_generate_gives_the_unsplit_tokens(ranks, family, layout, sharing):
     ids=["only the experts", "shared batches and checkpoints", "two copies of each expert"],
 )
 def test_gradients_are_the_unsplit_ones(ranks, layout, options):
+    needs_functional_collectives(ranks)
     ranks.run("learns", layout, **options)
 
 
@@ -211,7 +219,7 @@ def test_under_torchrun_the_ranks_leave_at_exit(daemon, tmp_path):
         flags = "--nproc-per-node", "2", "--master-addr", host, "--master-port", port
         command = sys.executable, "-m", "torch.distributed.run", *flags, script, model
         subprocess.run(command, env=env, check=True)
-    until(lambda: re.search(r'of group "small-[0-9a-f]{12}" left', daemon.log()), daemon.log)
+    until(lambda: re.search(r'of group "small-[0-9a-f]{8}" left', daemon.log()), daemon.log)
 
 
 def test_a_transformers_without_the_hook_is_named(tmp_path):

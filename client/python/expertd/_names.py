@@ -1,6 +1,7 @@
 """Names for groups that serve a model."""
 
 import re
+import secrets
 
 STEM_BYTES = 39  # With the longest tenant's name before it, and a group's purpose after it.
 
@@ -18,3 +19,8 @@ def stem(model: str) -> str:
         if cut := plain.encode()[:STEM_BYTES].decode(errors="ignore").rstrip("-."):
             return cut
     return "model"
+
+
+def draw(stem: str) -> tuple[str, str]:
+    """A name and a secret for one rank to give the others, so that two replicas never meet."""
+    return f"{stem}-{secrets.token_hex(4)}", secrets.token_hex(32)

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import math
 import os
-import secrets
 import socket
 import weakref
 from collections import Counter
@@ -27,6 +26,7 @@ from .._errors import (
 )
 from .._group import Group
 from .._join import group_bytes, join
+from .._names import draw
 from ._guard import guard
 from ._reservation import Reservation
 from ._settings import name_stem
@@ -82,7 +82,7 @@ class Groups:
         weakref.finalize(self, _finalise, os.getpid(), self.streams, self._parts).atexit = False
 
         node = socket.gethostname(), os.environ.get("EXPERTD_SOCKET")
-        identity = f"{name_stem(name)}-{secrets.token_hex(4)}", secrets.token_hex(32)
+        identity = draw(name_stem(name))
         agreed = {**agreed, "device": self.device.type}
         nodes, identities, all_agreed, join_timeouts = zip(
             *_gather(group, comm, (node, identity, agreed, join_timeout)), strict=True
@@ -179,14 +179,13 @@ class Groups:
                 "make one call before the capture"
             )
         budget, size = max(reservation.budget - leave, 1), self.bytes_of(**shape)
-        too_small = f"{reservation.name} is {reservation.budget}, too little for this shape"
-        if size > budget:
-            if masks:
-                raise NoMemoryError(f"{too_small}: with enable_shrink it needs {size} bytes")
+        # One that masks has no rounds, and a hint cannot know top-k or the nodes, so it may exceed.
+        if size > budget and not masks:
             shape["memory_budget"] = budget
             try:
                 size = self.bytes_of(**shape)
             except (NoMemoryError, UnsupportedError) as error:
+                too_small = f"{reservation.name} is {reservation.budget}, too little for this shape"
                 error.args = (f"{too_small}: {error}",)
                 raise
         if self._is_patient:

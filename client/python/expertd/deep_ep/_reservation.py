@@ -39,7 +39,7 @@ class Reservation:
         left = len(self.spare) - size
         if left < 0:
             warnings.warn(
-                f"earlier shapes have used up {self.name}, so a group for this one takes "
+                f"{self.name} is used up, so a group for this shape takes "
                 f"{-left} bytes more than the buffer reserved",
                 RuntimeWarning,
                 stacklevel=2,

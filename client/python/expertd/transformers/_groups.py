@@ -3,14 +3,13 @@
 import contextlib
 import itertools
 import os
-import secrets
 import weakref
 from typing import Any, Literal
 
 import torch
 
 from .. import Error, Group, join
-from .._names import stem
+from .._names import draw, stem
 
 _settings: dict[str, Any] = {}
 
@@ -66,7 +65,7 @@ class Groups:
         """Fails on every rank if one cannot join, before minutes are spent on loading weights."""
         problem = None
         try:
-            name = f"{self._stem}-check-{secrets.token_hex(6)}"
+            name, _ = draw(f"{self._stem}-check")
             join(name, rank=0, ranks=1, experts=1, top_k=1, hidden=1, **self._settings).close()
         except Error as error:
             problem = type(error), str(error)
@@ -79,9 +78,9 @@ class Groups:
         shape = experts, top_k, x.shape[1], x.dtype, x.device
         if shape not in self._by_shape:
             # This also waits for ranks that are still loading, which could outlast a join.
-            part, secret = self._gather((secrets.token_hex(6), secrets.token_hex(32)))[0]
+            name, secret = self._gather(draw(self._stem))[0]
             self._by_shape[shape] = join(
-                f"{self._stem}-{part}",
+                name,
                 rank=self._mesh.get_local_rank(),
                 ranks=self._mesh.size(),
                 experts=experts,

@@ -1,6 +1,5 @@
 """A worker's groups, in the place of vLLM's all-to-all manager."""
 
-import secrets
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +9,7 @@ from vllm.logger import init_logger
 from .._errors import Error, UnsupportedError
 from .._group import Group
 from .._join import join
-from .._names import stem
+from .._names import draw, stem
 from .._native import MIN_EXCHANGE_BYTES
 from ._options import Options
 
@@ -48,13 +47,12 @@ class Manager(All2AllManagerBase):  # type: ignore[misc]
         return self._groups[key]
 
     def _join(self, **shape: Any) -> Group:
-        # Two replicas of a model must never meet. This also waits for ranks that still load
-        # weights, which can take longer than a join allows.
-        drawn = [(secrets.token_hex(3), secrets.token_hex(32))] * self.world_size
+        # This also waits for ranks that still load weights, which can outlast a join.
+        drawn = [draw(self._stem)] * self.world_size
         torch.distributed.all_gather_object(drawn, drawn[0], group=self.cpu_group)
-        suffix, secret = drawn[0]
+        name, secret = drawn[0]
         group = join(
-            f"{self._stem}-{suffix}",
+            name,
             rank=self.rank,
             ranks=self.world_size,
             device=self._device,
