@@ -5,7 +5,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 WIDTH, LEFT, TOP, BAR, GAP, PIXELS_PER_US = 640, 150, 62, 11, 9, 3
-SERIES = {"DeepEP 1.2.1": "#9aa0a6", "expertd": "#1a73e8"}
+SERIES = {"DeepEP 1.2.1": "#9aa0a6", "expertd, unfolded": "#1a73e8"}
 
 
 def decode_rows() -> list[list[str]]:

@@ -12,7 +12,7 @@ from facade_tools import HIDDEN, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, expanded
 from expertd.deep_ep import Buffer, Config, ElasticBuffer
 from harness.pool import TIMEOUT
 
-# SGLang's own dispatchers run on the CPU in tests/engines. These add streams and graphs.
+# The engines themselves run on the CPU in tests/engines. These add what only a GPU has.
 gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -352,6 +352,7 @@ def reads_of(handle):
     return handle.num_recv_tokens_per_expert_list, *read(totals)
 
 
+@gpu_only
 def test_vllm_elastic(ranks):
     def check(side):
         buffer = ElasticBuffer(
