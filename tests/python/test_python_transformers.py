@@ -128,7 +128,7 @@ def ranks(request, tmp_path_factory):
 
 def needs_functional_collectives(ranks):
     if ranks.device == "cuda":
-        pytest.skip("torch's crash on gloo with GPU tensors, and NCCL wants a GPU for each rank")
+        pytest.skip("these crash in torch's gloo on a GPU, and NCCL needs one for each rank")
 
 
 @pytest.mark.parametrize(
