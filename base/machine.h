@@ -1,10 +1,21 @@
-/* What tells this machine from others, also from inside a container. */
+/* What this machine is and has, also from inside a container. */
 #ifndef XPD_BASE_MACHINE_H
 #define XPD_BASE_MACHINE_H
+
+#include <stdbool.h>
+#include <stdint.h>
 
 #define XPD_BOOT_ID_TEXT 37
 
 /* Empty if the kernel does not show it. */
 const char *xpd_boot_id(char text[XPD_BOOT_ID_TEXT]);
+
+typedef struct {
+    uint64_t bytes;
+    bool is_cgroups;
+} xpd_memory_limit_t;
+
+/* The machine's memory, or the limit of a cgroup that holds this process if that is less. */
+xpd_memory_limit_t xpd_memory_limit(void);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -38,7 +39,7 @@ static int find_word(const char *typed, const char *const *words)
     return -1;
 }
 
-static xpd_status_t parse_number(const char *what, const char *text, int32_t low, int32_t high,
+static xpd_status_t parse_number(const char *what, const char *text, int64_t low, int64_t high,
                                  int32_t *number)
 {
     char *end;
@@ -48,7 +49,8 @@ static xpd_status_t parse_number(const char *what, const char *text, int32_t low
         !__builtin_mul_overflow(value, 1024, &value))
         end++;
     if (end == text || *end || errno)
-        return xpd_fail(XPD_ERR_INVALID, "%s takes a whole number from %d to %d, not \"%s\"", what,
+        return xpd_fail(XPD_ERR_INVALID,
+                        "%s takes a whole number from %" PRId64 " to %" PRId64 ", not \"%s\"", what,
                         low, high, text);
     XPD_TRY(xpd_check_range(what, value, low, high));
     *number = (int32_t)value;
@@ -100,11 +102,13 @@ static xpd_status_t parse_bytes(const xpd_option_t *option, const char *what, co
                                    {" k kb ki kib ", 1 << 10},
                                    {" m mb mi mib ", 1 << 20},
                                    {" g gb gi gib ", 1 << 30},
+                                   {" t tb ti tib ", 1ULL << 40},
                                    {NULL, 0}};
     double bytes = parse_quantity(text, units);
-    if (bytes < option->low * 1024.0 || bytes > option->high * 1024.0)
+    if (bytes < (double)option->low * 1024 || bytes > (double)option->high * 1024)
         return xpd_fail(XPD_ERR_INVALID,
-                        "%s takes a size from %d KiB to %d MiB, such as 512K or 4MiB, not \"%s\"",
+                        "%s takes a size from %" PRId64 " KiB to %" PRId64
+                        " MiB, such as 512K or 4MiB, not \"%s\"",
                         what, option->low, option->high / 1024, text);
     *(int64_t *)option->value = (int64_t)bytes;
     return XPD_OK;
@@ -138,9 +142,10 @@ static xpd_status_t parse_time(const xpd_option_t *option, const char *what, con
                                    {" h hour hours ", 3.6e6},
                                    {NULL, 0}};
     double ms = parse_duration(text, units);
-    if (ms < option->low || ms > option->high)
+    if (ms < (double)option->low || ms > (double)option->high)
         return xpd_fail(XPD_ERR_INVALID,
-                        "%s takes a time from %d ms to %d seconds, such as 2, 0.5s or 200ms, not "
+                        "%s takes a time from %" PRId64 " ms to %" PRId64
+                        " seconds, such as 2, 0.5s or 200ms, not "
                         "\"%s\"",
                         what, option->low, option->high / 1000, text);
     *(int64_t *)option->value = (int64_t)(ms * 1e6);
@@ -200,9 +205,43 @@ static const char *variable_name(const xpd_option_t *option, char name[NAME_BYTE
     return name;
 }
 
+static xpd_status_t add_numbers(const xpd_option_t *option, const char *what, char *text)
+{
+    xpd_list_t *list = option->value, all = *list;
+    XPD_TRY(xpd_option_set(option, what, text));
+    if (all.count + list->count > XPD_LIST_MAX)
+        return xpd_fail(XPD_ERR_INVALID, "%s takes at most %d numbers", what, XPD_LIST_MAX);
+    memcpy(all.values + all.count, list->values, (size_t)list->count * sizeof *all.values);
+    all.count += list->count;
+    *list = all;
+    return XPD_OK;
+}
+
+/* `*joined` is the text that an earlier call has made, or NULL. The last is never freed. */
+static xpd_status_t add_text(const xpd_option_t *option, const char *what, char *text,
+                             char **joined)
+{
+    char **value = (char **)option->value, *before = *value, *all;
+    XPD_TRY(xpd_option_set(option, what, text));
+    if (asprintf(&all, "%s%c%s", before, option->separator, *value) < 0)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "%s is too long", what);
+    free(*joined);
+    *value = *joined = all;
+    return XPD_OK;
+}
+
+static xpd_status_t set_flag(const xpd_option_t *option, const char *what, char *text, bool again,
+                             char **joined)
+{
+    if (again && option->kind == XPD_OPTION_LIST)
+        return add_numbers(option, what, text);
+    return again && option->separator ? add_text(option, what, text, joined)
+                                      : xpd_option_set(option, what, text);
+}
+
 xpd_status_t xpd_options_parse(const xpd_option_t *options, int argc, char **argv)
 {
-    char what[NAME_BYTES];
+    char what[NAME_BYTES], *joined[64] = {NULL};
     uint64_t given = 0;
     for (int i = 1; i < argc; i++) {
         if (strncmp(argv[i], "--", 2) != 0)
@@ -214,16 +253,18 @@ xpd_status_t xpd_options_parse(const xpd_option_t *options, int argc, char **arg
             option++;
         if (!option->name)
             return xpd_fail(XPD_ERR_INVALID, "unknown flag --%.*s", (int)length, name);
-        given |= 1ULL << (option - options);
+        ptrdiff_t index = option - options;
+        bool again = given >> index & 1;
+        given |= 1ULL << index;
         snprintf(what, sizeof what, "--%s", option->name);
         if (name[length] == '=')
-            XPD_TRY(xpd_option_set(option, what, name + length + 1));
+            XPD_TRY(set_flag(option, what, name + length + 1, again, &joined[index]));
         else if (option->kind == XPD_OPTION_SWITCH)
             *(bool *)option->value = true;
         else if (i + 1 == argc || strncmp(argv[i + 1], "--", 2) == 0)
             return xpd_fail(XPD_ERR_INVALID, "%s needs a value", what);
         else
-            XPD_TRY(xpd_option_set(option, what, argv[++i]));
+            XPD_TRY(set_flag(option, what, argv[++i], again, &joined[index]));
     }
     for (const xpd_option_t *option = options; option->name; option++) {
         if (!option->variable || (given >> (option - options) & 1))

@@ -18,7 +18,7 @@ typedef enum {
     XPD_OPTION_SWITCH, /* bool */
     XPD_OPTION_TEXT,   /* const char * */
     XPD_OPTION_NUMBER, /* int32_t, from low to high */
-    XPD_OPTION_LIST,   /* xpd_list_t of such numbers */
+    XPD_OPTION_LIST,   /* xpd_list_t of such numbers; a second flag adds to it */
     XPD_OPTION_CHOICE, /* int32_t: an index into choices */
     XPD_OPTION_BYTES,  /* int64_t, from low to high KiB; 1K, 1KB and 1KiB are all 1,024 */
     XPD_OPTION_TIME    /* int64_t nanoseconds, from low to high ms; a bare number is seconds */
@@ -31,9 +31,10 @@ typedef struct {
     void *value;
     const char *placeholder;
     const char *help;
-    int32_t low, high;
+    int64_t low, high;
     const char *const *choices; /* Ends with NULL. */
     bool variable;              /* EXPERTD_<NAME> sets it, unless the flag is given. */
+    char separator;             /* If not 0, the text is a list, to which a second flag adds. */
 } xpd_option_t;
 
 /*

@@ -211,20 +211,31 @@ xpd_status_t xpd_mapping_move(xpd_mapping_t *mapping, xpd_mapping_t *replaced)
     return XPD_OK;
 }
 
-xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, size_t bytes)
+static xpd_status_t write_or_fill(const xpd_gpu_t *gpu, void *to, const void *data, uint8_t byte,
+                                  size_t bytes)
 {
     void *stream;
     int entered = xpd_gpu_enter(gpu);
     xpd_status_t status = XPD_CUDA(StreamCreate, &stream, XPD_CU_STREAM_NON_BLOCKING);
     if (status == XPD_OK) {
         status = data ? XPD_CUDA(MemcpyAsync, (uint64_t)to, (uint64_t)data, bytes, stream)
-                      : XPD_CUDA(MemsetD8Async, (uint64_t)to, 0, bytes, stream);
+                      : XPD_CUDA(MemsetD8Async, (uint64_t)to, byte, bytes, stream);
         if (status == XPD_OK)
             status = XPD_CUDA(StreamSynchronize, stream);
         xpd_cuda.StreamDestroy(stream);
     }
     xpd_gpu_exit(gpu, entered);
     return status;
+}
+
+xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, size_t bytes)
+{
+    return write_or_fill(gpu, to, data, 0, bytes);
+}
+
+xpd_status_t xpd_gpu_fill(const xpd_gpu_t *gpu, void *to, uint8_t byte, size_t bytes)
+{
+    return write_or_fill(gpu, to, NULL, byte, bytes);
 }
 
 xpd_status_t xpd_mapping_grant(const xpd_mapping_t *mapping, const xpd_gpu_t *gpu)
@@ -254,5 +265,12 @@ void xpd_mapping_close(xpd_mapping_t *mapping)
     else
         munmap(mapping->base, mapping->stride * mapping->count);
     xpd_gpu_exit(mapping->gpu, entered);
+    *mapping = (xpd_mapping_t){0};
+}
+
+void xpd_mapping_disown(xpd_mapping_t *mapping)
+{
+    if (mapping->base && mapping->memory != XPD_MEMORY_GPU)
+        munmap(mapping->base, mapping->stride * mapping->count);
     *mapping = (xpd_mapping_t){0};
 }

@@ -41,11 +41,14 @@ xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, con
                                 size_t bytes, int fd);
 /* Moves a single writable host region to the address of another of its kind, which it replaces. */
 xpd_status_t xpd_mapping_move(xpd_mapping_t *mapping, xpd_mapping_t *replaced);
-/* Copies `data` to or from `gpu`'s memory, or zeros to it if that is NULL. Waits for that alone. */
+/* Copies `data` to or from `gpu`'s memory, or fills it. Each waits for that alone. */
 xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, size_t bytes);
+xpd_status_t xpd_gpu_fill(const xpd_gpu_t *gpu, void *to, uint8_t byte, size_t bytes);
 /* Lets one more GPU read and write every region. */
 xpd_status_t xpd_mapping_grant(const xpd_mapping_t *mapping, const xpd_gpu_t *gpu);
 /* Does nothing to a zeroed struct. */
 void xpd_mapping_close(xpd_mapping_t *mapping);
+/* The same in a forked child, which cannot call CUDA. */
+void xpd_mapping_disown(xpd_mapping_t *mapping);
 
 #endif

@@ -19,6 +19,13 @@ int64_t xpd_now_ns(void)
     return now.tv_sec * XPD_SECOND + now.tv_nsec;
 }
 
+int64_t xpd_unix_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * XPD_SECOND + now.tv_nsec;
+}
+
 void xpd_sleep_ns(int64_t ns)
 {
     struct timespec span = to_timespec(ns);

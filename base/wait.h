@@ -19,6 +19,7 @@
 #define XPD_ONCE(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)
 
 int64_t xpd_now_ns(void);
+int64_t xpd_unix_ns(void);
 void xpd_sleep_ns(int64_t ns);
 
 /* Spins for at most `ns` while *word is `value`. Returns whether it changed. */

@@ -3,15 +3,18 @@
  *
  * Errors
  *   A fallible call returns xpd_status_t, and xpd_last_error() then names the cause. A call that
- *   is refused (INVALID, BUSY, NO_MEMORY, UNSUPPORTED) has sent nothing and may be tried again.
- *   A failure (MISMATCH, TIMEOUT, RANK_LOST, DAEMON_LOST, INTERRUPTED, DEVICE) is sticky: outputs
- *   are undefined, every later operation returns it, and all that is left is xpd_leave().
+ *   is refused (INVALID, BUSY, NO_MEMORY, UNSUPPORTED) has sent nothing and may be tried again,
+ *   in a group of several ranks after xpd_retry() unless it was BUSY.
+ *   A failure (MISMATCH, TIMEOUT, RANK_LOST, DAEMON_LOST, INTERRUPTED, DEVICE) is sticky: every
+ *   later operation returns it, and all that is left is xpd_leave(). A GPU's calls have returned
+ *   by then, so there a failed dispatch gives counts of 0, and any other output is NaN.
  *
  * The daemon
  *   If it is killed or replaced, a thread of the library hands the group to its successor, and
- *   calls that need it wait meanwhile. DAEMON_LOST comes only after the daemon's grace period. For
- *   that, the library holds up to 9 descriptors for each group, and one for each xpd_alloc(). An
- *   inline group that masks and spans nodes adds one for each other rank of the node.
+ *   calls that need it wait meanwhile, as does a join. DAEMON_LOST comes only after the daemon's
+ *   grace period, or its restart period if it was told to stop. For that, the library holds up to
+ *   9 descriptors for each group, and one for each xpd_alloc(). An inline group that masks and
+ *   spans nodes adds one for each other rank of the node.
  *
  * Structs
  *   Zero a struct, set `size` to its sizeof, then set what you need. Zero always means the
@@ -23,7 +26,8 @@
  *   xpd_exchange) must not overlap on one group. All other calls may come from any thread at any
  *   time, except that nothing may overlap xpd_leave() or xpd_readmit().
  *   Collects may come in any order, but operation e is refused until e - depth is collected.
- *   A forked child cannot use its parent's groups.
+ *   A call's `tag` is any number that must be equal on every rank, such as the layer's. Ranks
+ *   that are out of step then fail with MISMATCH. A forked child cannot use its parent's groups.
  *
  * Streams
  *   On the CPU `stream` is NULL, and a call returns when its work is done. On a GPU it is a
@@ -49,7 +53,7 @@
 extern "C" {
 #endif
 
-#define XPD_VERSION "0.1.0"
+#define XPD_VERSION "0.2.0"
 
 #define XPD_MAX_RANKS 1024
 #define XPD_MAX_EXPERTS 4096
@@ -58,7 +62,7 @@ extern "C" {
 #define XPD_MAX_TOKENS 65536
 #define XPD_MAX_DEPTH 8
 #define XPD_MAX_ALIGNMENT 65536
-#define XPD_MAX_NAME 127      /* Bytes in a group's name. */
+#define XPD_MAX_NAME 127      /* Bytes in a group's name, or a job's. */
 #define XPD_MAX_SECRET 255    /* Bytes. */
 #define XPD_MAX_BUFFERS 4096  /* Live xpd_alloc() results per rank, and the library's own. */
 #define XPD_MAX_HANDLES 65536 /* Live handles per rank. */
@@ -91,7 +95,7 @@ typedef enum { XPD_INT32 = 0, XPD_INT64 = 1 } xpd_id_type_t;
 typedef enum { XPD_DEVICE_CPU = 0, XPD_DEVICE_CUDA = 1 } xpd_device_t;
 
 typedef enum {
-    XPD_EXECUTOR_AUTO = 0,   /* DAEMON on the CPU or when all run under MPS; otherwise INLINE. */
+    XPD_EXECUTOR_AUTO = 0,   /* DAEMON on the CPU, and INLINE on a GPU. */
     XPD_EXECUTOR_DAEMON = 1, /* The daemon runs the kernels. */
     XPD_EXECUTOR_INLINE = 2  /* The library launches the daemon's kernels on your stream. */
 } xpd_executor_t;
@@ -140,7 +144,7 @@ typedef uint64_t xpd_handle_t;
 /* An operation that is published and not yet collected. Never 0. */
 typedef uint64_t xpd_operation_t;
 
-/* The library's version, such as "0.1.0". */
+/* The library's version, such as "0.2.0". */
 const char *xpd_version(void);
 /* The status as a word, such as "rank_lost". */
 const char *xpd_status_name(xpd_status_t status);
@@ -170,7 +174,7 @@ typedef struct {
     int32_t sms;             /* SMs per kernel. Default, and limit: an equal share among the ranks
                                 of the group that are on this GPU. */
     int32_t join_timeout_ms; /* How long to wait for the other ranks. Default 120,000. */
-    int32_t timeout_ms;      /* Fail the group if a rank is waited for this long. Default: never. */
+    int32_t timeout_ms; /* Fail if a rank or the daemon is waited for this long. Default: never. */
     /*
      * Called about every 50 ms on a thread that waits inside the library. Returning nonzero ends
      * the wait with XPD_ERR_INTERRUPTED, and the other ranks lose this one.
@@ -213,14 +217,21 @@ typedef struct {
      * none. It needs the fail policy, and excludes memory_budget and node_folding.
      */
     size_t in_place_bytes;
+    /*
+     * (all) Ranks meet only within their job, so no other run of the program may give this text.
+     * It is like `name`. Default: $EXPERTD_JOB, or else the secret stands for the job. Without
+     * either, only a group of one rank or one on a private daemon can be joined.
+     */
+    const char *job;
 } xpd_config_t;
 
 /*
  * The bytes that a join takes for each rank, on a node that has `node_ranks` of them (0: all). It
  * needs no daemon, and reads only the fields marked (all). On a GPU it is an upper bound, and
  * includes pinned host memory. It leaves out xpd_alloc(), the copies of arrays that lie outside
- * that, and handles past the first depth + 1. Fails with XPD_ERR_NO_MEMORY, naming the least budget
- * that would do, if memory_budget is below that.
+ * that, and handles past the first depth + 1; on the CPU the last two are the caller's own memory.
+ * Fails with XPD_ERR_NO_MEMORY, naming the least budget that would do, if memory_budget is below
+ * that.
  */
 xpd_status_t xpd_group_bytes(const xpd_config_t *config, int32_t node_ranks, size_t *bytes);
 
@@ -254,10 +265,24 @@ xpd_status_t xpd_group_info(const xpd_group_t *group, xpd_group_info_t *info);
 
 /*
  * Reports the group's failure, if any. Otherwise reports, once, bad input that only a GPU kernel
- * could see and that it skipped: an id out of range (INVALID) or a small output (CAPACITY). The
- * group goes on after those. Never blocks, and makes no CUDA call.
+ * could see: an id out of range (INVALID) or a small output (CAPACITY). The tokens that it touched
+ * combine to NaN, and the group goes on. The next call that publishes is refused with that report,
+ * unless this has taken it. Never blocks, and makes no CUDA call.
  */
 xpd_status_t xpd_check(xpd_group_t *group);
+
+/*
+ * A rank that skipped a refused call would pair its later ones with the wrong calls of the other
+ * ranks. So it publishes nothing (INVALID) until this says that its next call repeats that one.
+ */
+xpd_status_t xpd_retry(xpd_group_t *group);
+
+/*
+ * For bindings, whose own code may end a call that publishes. With a refusal's status, the rank
+ * awaits xpd_retry(). With XPD_ERR_INTERRUPTED, nobody knows whether the call was sent, so the rank
+ * fails. A group of one rank just goes on. Returns `status`, with `cause` as the error.
+ */
+xpd_status_t xpd_abandon_call(xpd_group_t *group, xpd_status_t status, const char *cause);
 
 /* Waits for the work queued on `stream`, then does xpd_check(). */
 xpd_status_t xpd_wait(xpd_group_t *group, void *stream);
@@ -287,15 +312,17 @@ typedef struct {
     int32_t scale_word_stride;
     /* Repeats this handle's dispatch with new rows. Then ids and weights must be NULL. */
     xpd_handle_t repeat;
+    int32_t tag;
+    int32_t reserved;
 } xpd_dispatch_in_t;
 
 /*
  * Where a dispatch puts what this rank receives. Ranks may differ in all of it. Only `rows`, and
- * `scales` for an FP8 format, are required. Rows that no count covers are undefined.
+ * `scales` for an FP8 format, are required. Rows that no count covers are not written.
  *
- * Rows past `capacity` are dropped and count as zeros in a combine; `counts` is cut to what fits,
- * except in BY_TOKEN. The operation still completes, gives a valid handle and reports
- * XPD_ERR_CAPACITY.
+ * Rows past `capacity` are dropped; `counts` is cut to what fits, except in BY_TOKEN. The operation
+ * still completes, gives a valid handle and reports XPD_ERR_CAPACITY. So does the combine, on each
+ * rank that had sent such a row, and that row's token is NaN.
  */
 typedef struct {
     size_t size;
@@ -360,6 +387,8 @@ typedef struct {
     const void *rows; /* The group's dtype, shaped like the handle's latest dispatch output. */
     int32_t unfolded; /* Equal on every rank, like the next. */
     int32_t in_place;
+    int32_t tag;
+    int32_t reserved;
 } xpd_combine_in_t;
 
 typedef struct {
@@ -389,6 +418,7 @@ xpd_status_t xpd_handle_release(xpd_group_t *group, xpd_handle_t handle);
 
 /* One operation that ends on no rank before all have begun it. On a GPU, it holds `stream`. */
 xpd_status_t xpd_barrier(xpd_group_t *group, void *stream);
+xpd_status_t xpd_tagged_barrier(xpd_group_t *group, int32_t tag, void *stream);
 
 /*
  * Every rank gets the same bits, on CPU and GPU alike, however the call is cut. A result that is
@@ -407,6 +437,8 @@ typedef struct {
     xpd_dtype_t dtype; /* Need not be the group's. */
     xpd_reduce_op_t op;
     int32_t *lacking; /* NULL, or [ranks]: 1 for each masked rank that any element lacks. */
+    int32_t tag;
+    int32_t reserved;
 } xpd_all_reduce_t;
 
 /*
@@ -431,6 +463,8 @@ typedef struct {
     const xpd_transfer_t *sends, *receives; /* Both lists are in host memory. */
     int32_t send_count, receive_count;
     int32_t *lacking; /* NULL, or [ranks]: 1 for each masked rank whose sends arrive as zeros. */
+    int32_t tag;
+    int32_t reserved;
 } xpd_exchange_t;
 
 /*

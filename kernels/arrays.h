@@ -3,18 +3,24 @@
 #define XPD_KERNELS_ARRAYS_H
 
 #include "proto/in_place.h"
+#include "proto/runs.h"
 
 /*
- * The output row of one choice, or XPD_NONE if it does not fit. `index` is its token among those
+ * The output row of one choice, or XPD_DROPPED if it does not fit. `index` is its token among those
  * received, `start` its expert's first packed row, and `number` its place within the expert.
  */
 XPD_INLINE uint32_t xpd_output_row(const xpd_job_t *job, uint32_t index, uint32_t expert,
                                    uint32_t start, uint32_t number)
 {
     if (job->layout == XPD_LAYOUT_BY_EXPERT_PADDED)
-        return number < job->capacity ? expert * job->capacity + number : XPD_NONE;
+        return number < job->capacity ? expert * job->capacity + number : XPD_DROPPED;
     uint32_t row = job->layout == XPD_LAYOUT_BY_TOKEN ? index : start + number;
-    return row < job->capacity ? row : XPD_NONE;
+    return row < job->capacity ? row : XPD_DROPPED;
+}
+
+XPD_INLINE bool xpd_is_placed(uint32_t row)
+{
+    return row < XPD_DROPPED;
 }
 
 /* The first scale word of an output row. The others follow xpd_scale_step() words apart. */
@@ -39,6 +45,13 @@ XPD_INLINE void xpd_output_word(const xpd_job_t *job, xpd_arg_t arg, uint64_t in
         ((uint32_t *)job->at[arg])[index] = word;
 }
 
+XPD_INLINE void xpd_output_run(const xpd_job_t *job, uint32_t index, uint32_t first, uint32_t count)
+{
+    xpd_covered_t run = {first, count};
+    if (job->at[XPD_ARG_OUT_RUNS])
+        ((xpd_covered_t *)job->at[XPD_ARG_OUT_RUNS])[index] = run;
+}
+
 /* One entry of BY_TOKEN's ids and weights. */
 XPD_INLINE void xpd_output_choice(const xpd_job_t *job, uint64_t index, int32_t id, float weight)
 {
@@ -60,16 +73,19 @@ XPD_INLINE uint32_t xpd_output_expert(const xpd_job_t *job, uint32_t expert, uin
     }
     bool padded = job->layout == XPD_LAYOUT_BY_EXPERT_PADDED;
     uint32_t taken = padded ? 0 : xpd_min(start, job->capacity);
-    xpd_output_word(job, XPD_ARG_OUT_COUNTS, expert, xpd_min(count, job->capacity - taken));
-    xpd_output_word(job, XPD_ARG_OUT_OFFSETS, expert, padded ? expert * job->capacity : taken);
+    uint32_t fits = xpd_min(count, job->capacity - taken);
+    uint32_t first = padded ? expert * job->capacity : taken;
+    xpd_output_word(job, XPD_ARG_OUT_COUNTS, expert, fits);
+    xpd_output_word(job, XPD_ARG_OUT_OFFSETS, expert, first);
+    xpd_output_run(job, expert, first, fits);
     return padded || count == 0 ? count : start + count;
 }
 
-/* A row of a combine's input, or NULL if the dispatch had no room for it. */
+/* A row of a combine's input, or NaNs if the dispatch had no room for it. NULL for XPD_NONE. */
 XPD_INLINE const char *xpd_input_row(const xpd_view_t *view, const xpd_job_t *job, uint32_t row)
 {
     if (row >= xpd_job_rows(job, view->local_experts))
-        return NULL;
+        return row == XPD_NONE ? NULL : xpd_nan_row(view);
     const char *rows = xpd_job_is_in_place(job) ? xpd_area_of(view, view->seat) + job->area_offset
                                                 : (const char *)job->at[XPD_ARG_ROWS];
     return rows + (uint64_t)row * xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);

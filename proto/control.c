@@ -3,13 +3,9 @@
 #include "base/error.h"
 #include "base/wait.h"
 
-#include <assert.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-
-static_assert(offsetof(xpd_control_t, cells) == 896 && sizeof(xpd_ring_cell_t) == 448,
-              "old clients rely on the control page's layout");
 
 #define OPERATION_TEXT 128
 
@@ -62,20 +58,39 @@ static xpd_status_t explain_exchange(const xpd_fault_t *fault, uint32_t rank)
                     fault->epoch, fault->values[0], rank, theirs >> 32, ours >> 32);
 }
 
+static const char *tag_text(int64_t tags, bool theirs, char text[OPERATION_TEXT])
+{
+    snprintf(text, OPERATION_TEXT, " with tag %d", (int32_t)((uint64_t)tags >> (theirs ? 32 : 0)));
+    return tags ? text : "";
+}
+
+static xpd_status_t explain_mismatch(const xpd_fault_t *fault, uint32_t rank)
+{
+    const int64_t *v = fault->values;
+    char theirs[OPERATION_TEXT], ours[OPERATION_TEXT], tags[2][OPERATION_TEXT];
+    bool same_tag = (uint64_t)v[5] >> 32 == (uint32_t)v[5];
+    if (v[1] == XPD_KIND_EXCHANGE && v[3] == XPD_KIND_EXCHANGE && same_tag)
+        return explain_exchange(fault, rank);
+    return xpd_fail(fault->status,
+                    "ranks disagree at epoch %" PRIu64 ": rank %u runs %s%s, but rank %" PRId64
+                    " runs %s%s",
+                    fault->epoch, rank, describe(v[3], v[4], ours), tag_text(v[5], false, tags[0]),
+                    v[0], describe(v[1], v[2], theirs), tag_text(v[5], true, tags[1]));
+}
+
 xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shape, uint32_t rank)
 {
     const int64_t *v = fault->values;
-    char theirs[OPERATION_TEXT], ours[OPERATION_TEXT];
     switch (fault->kind) {
     case XPD_FAULT_SEND_SIZE:
         return explain_size(fault, rank, (uint32_t)v[1], (uint32_t)v[2], (uint32_t)v[3]);
     case XPD_FAULT_MISMATCH:
-        if (v[1] == XPD_KIND_EXCHANGE && v[3] == XPD_KIND_EXCHANGE)
-            return explain_exchange(fault, rank);
-        return xpd_fail(
-            fault->status,
-            "ranks disagree at epoch %" PRIu64 ": rank %u runs %s, but rank %" PRId64 " runs %s",
-            fault->epoch, rank, describe(v[3], v[4], ours), v[0], describe(v[1], v[2], theirs));
+        return explain_mismatch(fault, rank);
+    case XPD_FAULT_DROPPED:
+        return xpd_fail(fault->status,
+                        "rank %" PRId64 " dropped rows of rank %u, for which its capacity had no "
+                        "room, so their tokens are NaN",
+                        v[0], rank);
     case XPD_FAULT_MASKED:
         return xpd_fail(fault->status,
                         "rank %u was masked: rank %" PRId64 " has gone on without it", rank, v[0]);

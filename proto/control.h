@@ -1,7 +1,6 @@
 /*
  * A rank's control page: host memory that its library, its kernels and the daemon all use. It
  * holds the rank's flags at the daemon, its status, its abort word, its job ring and its marks.
- * Old clients rely on this layout.
  */
 #ifndef XPD_PROTO_CONTROL_H
 #define XPD_PROTO_CONTROL_H
@@ -16,13 +15,19 @@
 
 enum {
     XPD_FAULT_ABORTED = 1,   /* The cause is in the control page, or known to the library. */
-    XPD_FAULT_MISMATCH = 2,  /* values: the other rank, its signature and origin, then ours. */
+    XPD_FAULT_MISMATCH = 2,  /* values: a rank, its signature and origin, ours, and the tags. */
     XPD_FAULT_BAD_ID = 3,    /* values: token, choice, id. */
     XPD_FAULT_CAPACITY = 4,  /* values: rows needed, capacity, layout. */
     XPD_FAULT_SEND_SIZE = 5, /* values: the other rank, which of its sends, its bytes, then ours. */
     XPD_FAULT_MASKED = 6,    /* values: a rank that has masked this one. */
-    XPD_FAULT_OUTGROWN = 7   /* values: the local experts of a captured job, then the rank's. */
+    XPD_FAULT_OUTGROWN = 7,  /* values: the local experts of a captured job, then the rank's. */
+    XPD_FAULT_DROPPED = 8    /* values: a rank that had no room for rows of this one's. */
 };
+
+XPD_INLINE int64_t xpd_both_tags(int32_t theirs, int32_t ours)
+{
+    return (int64_t)((uint64_t)(uint32_t)theirs << 32 | (uint32_t)ours);
+}
 
 /* What a kernel reports. `status` is stored last, with release. */
 typedef struct {
@@ -145,6 +150,13 @@ typedef struct {
     xpd_masks_t masks;
     /* By seat: this node's ranks that are lost, so that an in-place combine need not await them. */
     uint8_t lost[XPD_MAX_RANKS];
+
+    /*
+     * Each changes now and then: the first while the rank is in a long wait, and the second while
+     * the daemon watches it. So the library can tell when the daemon cannot enforce a timeout.
+     */
+    alignas(64) uint32_t waited;
+    uint32_t looked;
 } xpd_control_t;
 
 #ifndef __CUDACC__

@@ -36,8 +36,8 @@ xpd_memory_t xpd_role_memory(const xpd_shape_t *shape, xpd_role_t role, bool hos
 
 xpd_handle_arena_t xpd_handle_arena(const xpd_extents_t *extents, uint32_t held)
 {
-    /* Counts follow each. They get room for every expert, so that any placement will do. */
-    uint64_t counts = (extents->shape.experts + extents->shape.ranks) * sizeof(int32_t);
+    /* Counts or runs follow each, with room for every expert, so that any placement will do. */
+    uint64_t counts = (2 * extents->shape.experts + extents->shape.ranks) * sizeof(int32_t);
     uint64_t stride = xpd_round_up(extents->handle_bytes + counts, XPD_LINE);
     /* Enough at first for a steady loop, and then doubling. */
     uint64_t bytes = xpd_smaller(xpd_larger(held * stride, LEAST_ARENA_BYTES), LARGEST_ARENA_BYTES);

@@ -17,6 +17,8 @@ typedef struct {
     uint32_t folds; /* 0 if the row is its token's sum on that rank already. */
 } xpd_locator_t;
 
+#define XPD_DROPPED_OFFSET (UINT64_MAX - 1)
+
 XPD_INLINE uint64_t xpd_in_place_offset(const xpd_view_t *view)
 {
     return view->shape.depth * view->slot_bytes;
@@ -43,6 +45,8 @@ XPD_INLINE xpd_locator_t xpd_locate(const xpd_view_t *view, const xpd_job_t *job
     if ((folds || first) && place.row < xpd_job_rows(job, view->local_experts))
         locator.offset =
             job->area_offset + (uint64_t)place.row * xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);
+    if (place.row == XPD_DROPPED)
+        locator.offset = XPD_DROPPED_OFFSET;
     return locator;
 }
 
@@ -52,7 +56,7 @@ XPD_INLINE const char *xpd_located_row(const xpd_view_t *view, uint32_t local_se
     uint64_t bytes = xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);
     uint64_t size = xpd_in_place_bytes(&view->shape);
     if (offset > size || offset + bytes > size)
-        return NULL;
+        return offset == XPD_DROPPED_OFFSET ? xpd_nan_row(view) : NULL;
     uint64_t alignment = bytes % 16 ? xpd_dtype_bytes(view->shape.dtype) : 16;
     return xpd_area_of(view, local_seat) + (offset & -alignment);
 }

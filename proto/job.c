@@ -6,7 +6,7 @@
 #include <assert.h>
 #include <inttypes.h>
 
-static_assert(sizeof(xpd_job_t) == 256, "old clients rely on the job's layout");
+static_assert(sizeof(xpd_job_t) == 256, "a warp posts a job, with a word for each lane");
 
 typedef struct {
     const char *name;
@@ -170,6 +170,7 @@ static void dispatch_outputs(const xpd_extents_t *extents, const xpd_job_t *job,
     uint32_t element = xpd_row_bytes(shape, job->format) / shape->hidden;
     arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", rows * shape->hidden, element, true};
     arrays[XPD_ARG_OUT_SCALES] = (array_t){"the output's scales", rows * job->scale_words, 4, true};
+    arrays[XPD_ARG_OUT_RUNS] = (array_t){"runs", 2 * xpd_larger(experts, 1), 4, false};
     arrays[XPD_ARG_OUT_SOURCES] = (array_t){"sources", rows, 4, false};
     arrays[XPD_ARG_OUT_WEIGHTS] = (array_t){"the output's weights", rows, 4, false};
     if (job->layout == XPD_LAYOUT_BY_TOKEN) {

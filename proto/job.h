@@ -1,4 +1,4 @@
-/* A job: one call of the library, as the kernels take it. Old clients rely on this layout. */
+/* A job: one call of the library, as the kernels take it. */
 #ifndef XPD_PROTO_JOB_H
 #define XPD_PROTO_JOB_H
 
@@ -51,6 +51,7 @@ typedef enum {
     XPD_ARG_OUT_WEIGHTS,
     XPD_ARG_OUT_IDS,
     XPD_ARG_OUT_LACKING,
+    XPD_ARG_OUT_RUNS, /* Which rows of a dispatch's output are in use; see proto/runs.h. */
     XPD_ARG_COUNT
 } xpd_arg_t;
 
@@ -62,7 +63,7 @@ typedef struct {
     uint32_t layout, capacity, alignment; /* Of a dispatch's output, and so a combine's input. */
     uint32_t round;                       /* Set by the daemon. From 0. */
     uint32_t local_experts; /* That its arrays were made for. A graph can outlast a readmit. */
-    uint32_t reserved;
+    int32_t tag;
     uint64_t in_bytes, out_bytes; /* Of a collective's ROWS and OUT_ROWS. */
     union {
         struct {

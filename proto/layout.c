@@ -67,7 +67,8 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     uint64_t whence = xpd_calls_go_on(shape) ? ranks * tokens * sizeof(xpd_whence_t) : 0;
     /* Handles outlive a readmit, which may change how many ranks are remote. */
     uint64_t owed = (xpd_masks(shape) ? ranks : xpd_remotes(view)) * sizeof(xpd_owed_t);
-    view->handle_bytes = xpd_round_up(view->owed_offset + owed + whence, XPD_LINE);
+    view->dropped_offset = view->owed_offset + owed + whence;
+    view->handle_bytes = xpd_round_up(view->dropped_offset + ranks, XPD_LINE);
 
     view->record_bytes = (uint32_t)xpd_round_up(sizeof(xpd_record_t) + ranks * sizeof(uint64_t) +
                                                     most_experts * sizeof(uint32_t),

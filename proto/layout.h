@@ -12,7 +12,7 @@
  *   host board  released[slot], [slot][remote reader] inbox, then [slot][remote source] inbox
  *   inbox       flag, counts[local experts], routes[token][1 + top_k]
  *   handle      head, sent[max_tokens][top_k], received[ranks * max_tokens], places[...][top_k],
- *               owed[remote source], and if calls go on, whence[ranks * max_tokens]
+ *               owed[remote source], if calls go on whence[ranks * max_tokens], and dropped[seat]
  */
 #ifndef XPD_PROTO_LAYOUT_H
 #define XPD_PROTO_LAYOUT_H
@@ -21,6 +21,9 @@
 
 #define XPD_LINE 128
 #define XPD_NONE 0xffffffffU
+/* In place of a row that the output had no room for, and of an id that was out of range. */
+#define XPD_DROPPED 0xfffffffeU
+#define XPD_BAD_EXPERT (-2)
 
 /* One rank's view of its group. Like xpd_opaque_view_t, it begins with an address for each role. */
 typedef struct {
@@ -32,7 +35,7 @@ typedef struct {
     uint32_t seat, locals, nodes, unused;
     uint64_t window_stride, slot_bytes, parcel_bytes;
     uint64_t board_stride, inbox_bytes, routes_offset;
-    uint64_t received_offset, places_offset, owed_offset, handle_bytes;
+    uint64_t received_offset, places_offset, owed_offset, dropped_offset, handle_bytes;
     uint64_t mirror_stride; /* Between the regions of mirrors, one on each local rank's device. */
     uint32_t record_bytes, record_count; /* The count is a power of two. */
 } xpd_view_t;
@@ -59,6 +62,8 @@ typedef struct {
 /* The head of an inbox. */
 typedef struct {
     alignas(XPD_LINE) uint64_t epoch;
+    int32_t tag;
+    uint32_t dropped;    /* In a combine: some of the reader's rows did not fit the dispatch. */
     xpd_parcel_t parcel; /* If it has tokens, their routes are shipped too. */
     xpd_label_t label;
     /*
@@ -90,11 +95,12 @@ typedef struct {
     uint32_t own_first;             /* The first of them that came from this rank. */
     uint64_t epochs[XPD_MAX_DEPTH]; /* By ticket. */
     uint32_t own_tokens;            /* Only on a GPU: how many did. */
+    uint32_t dropped_by; /* Only on the CPU: 0, or 1 + a rank that dropped this one's rows. */
 } xpd_handle_head_t;
 
 /* One choice of this rank's tokens, and its row in the combine parcel that will answer it. */
 typedef struct {
-    alignas(16) int16_t expert; /* -1 if empty or skipped. */
+    alignas(16) int16_t expert; /* -1 if empty, or XPD_BAD_EXPERT. */
     uint16_t node_row;          /* In the dispatch parcel, if that is for another node. */
     float weight;
     uint16_t rank;
@@ -111,7 +117,7 @@ typedef struct {
 
 /* Where one choice of a received token went in the output. */
 typedef struct {
-    alignas(8) uint32_t row; /* XPD_NONE if it is on another rank or did not fit. */
+    alignas(8) uint32_t row; /* XPD_NONE if it is on another rank, or XPD_DROPPED. */
     float weight;
 } xpd_place_t;
 
@@ -172,7 +178,7 @@ typedef struct {
 /* More than a launch's blocks and parts together. */
 #define XPD_CLAIM_BITS 16
 
-/* A rank's private state, on its device. CPU kernels use only `tables`. */
+/* A rank's private state, on its device. CPU kernels use only `tables` and `nans`. */
 typedef struct {
     /* The epoch of the last publish, above the claims on the parts of the next. */
     uint64_t clock;
@@ -189,6 +195,8 @@ typedef struct {
     uint32_t masked[XPD_MAX_RANKS / 32];       /* As last seen in the control page. */
     uint32_t marks, spans[1 + XPD_MAX_LABELS]; /* Counts; the second by label. */
     xpd_tables_t tables;
+    /* A row with every bit set, which stands in for one that is missing. */
+    alignas(XPD_LINE) char nans[XPD_MAX_HIDDEN * sizeof(float)];
     /* What each router of a dispatch has counted, for those with later tokens. */
     uint64_t router_totals[XPD_MAX_ROUTERS][XPD_MAX_EXPERTS + 3 * XPD_MAX_RANKS];
 } xpd_state_t;
@@ -238,6 +246,11 @@ XPD_INLINE bool xpd_is_remote(const xpd_view_t *view, uint32_t seat)
 XPD_INLINE const xpd_tables_t *xpd_tables(const xpd_view_t *view)
 {
     return &((const xpd_state_t *)view->state)->tables;
+}
+
+XPD_INLINE const char *xpd_nan_row(const xpd_view_t *view)
+{
+    return ((const xpd_state_t *)view->state)->nans;
 }
 
 XPD_INLINE xpd_whereabouts_t xpd_whereabouts(const xpd_view_t *view, uint32_t rank)
@@ -377,6 +390,12 @@ XPD_INLINE xpd_flag_t *xpd_landed_inbox(const xpd_view_t *view, uint32_t slot, u
     return xpd_host_inbox(view, view->shape.depth + slot, source_seat);
 }
 
+/* Whether the handle's latest dispatch dropped any of a source's rows. Its publish clears this. */
+XPD_INLINE uint8_t *xpd_dropped(const xpd_view_t *view, const xpd_job_t *job, uint32_t seat)
+{
+    return (uint8_t *)(job->at[XPD_ARG_HANDLE] + view->dropped_offset) + seat;
+}
+
 /* Heads the parcel for a reader. `bytes` of it are shipped if that reader is on another node. */
 XPD_INLINE void xpd_head_parcel(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
                                 uint32_t reader_seat, xpd_parcel_t parcel, uint64_t bytes,
@@ -384,6 +403,10 @@ XPD_INLINE void xpd_head_parcel(const xpd_view_t *view, const xpd_job_t *job, ui
 {
     xpd_flag_t *inbox = xpd_inbox_to(view, slot, reader_seat);
     inbox->parcel = parcel;
+    inbox->tag = job->tag;
+    inbox->dropped = job->kind == XPD_KIND_COMBINE && *xpd_dropped(view, job, reader_seat);
+    if (job->kind == XPD_KIND_DISPATCH && !job->round)
+        *xpd_dropped(view, job, reader_seat) = false;
     uint32_t flags =
         (shared ? XPD_LABEL_SHARED : 0) | (job->flags & XPD_JOB_WHOLE ? XPD_LABEL_WHOLE : 0);
     xpd_label_t label = {bytes, flags, 0};

@@ -1,14 +1,13 @@
 /*
  * Messages on the daemon's socket. Each is a header and a body, and may carry one descriptor.
- * Bodies only grow: a reader drops the bytes that it does not know and zeroes those that it
- * misses.
+ * A reader drops the bytes of a body that it does not know, and zeroes those that it misses.
  *
  *   client                daemon
  *   JOIN            ->
  *                   <-    WELCOME, once every rank has asked, then its REGIONs
  *   READY           ->
  *                   <-    READY, once every rank has mapped its regions
- *   ALLOC           ->
+ *   ALLOC           ->    perhaps with a region of the client's own, which is then that buffer
  *                   <-    REGION
  *   TIMING          ->
  *                   <-    TIMING
@@ -35,7 +34,7 @@
 
 #define XPD_DEFAULT_SOCKET "/run/expertd/expertd.sock"
 #define XPD_DEFAULT_ADDRESS "127.0.0.1:7410"
-#define XPD_PROTOCOL_VERSION 1
+#define XPD_PROTOCOL_VERSION 2
 #define XPD_TICKET_BYTES 256
 
 typedef enum {
@@ -67,7 +66,7 @@ typedef struct {
     char name[XPD_MAX_NAME + 1];
     xpd_shape_t shape;
     uint32_t rank, sms, join_timeout_ms, timeout_ms;
-    uint32_t mps, reach_count;
+    uint32_t reach_count;
     xpd_uuid_t gpu;
     xpd_uuid_t reach[XPD_MAX_GPUS]; /* The GPUs whose memory the client can map. */
     int32_t placement[XPD_MAX_EXPERTS];
@@ -76,7 +75,7 @@ typedef struct {
     uint32_t regions;                 /* How many REGION messages follow. */
     uint8_t ticket[XPD_TICKET_BYTES]; /* All zeros, unless it resumes. */
     char secret[XPD_MAX_SECRET + 1];
-    uint32_t keeps_regions; /* Older libraries would take a kept region for one to map. */
+    char job[XPD_MAX_NAME + 1]; /* Empty if none was given. */
     /* At a readmit, one rank lists those that get no replacement. Its node seats them. */
     uint8_t absent[XPD_MAX_RANKS];
     uint32_t mask_after_ms;
@@ -121,6 +120,8 @@ typedef struct {
     /* Not to be mapped, but handed to the daemon's successor. `index` is 0, or its rank + 1. */
     uint32_t kept;
     uint64_t bytes;
+    uint32_t clients_own; /* A buffer that the client has made, and that no quota counts. */
+    uint32_t unused;
 } xpd_region_t;
 
 typedef struct {

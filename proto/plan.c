@@ -93,6 +93,19 @@ xpd_status_t xpd_launcher_run_sequel(xpd_launcher_t *launcher, xpd_job_t *job, v
     return launch_kind(launcher, XPD_PLAN_SEQUEL + job->kind, parameters, stream);
 }
 
+xpd_status_t xpd_launcher_post(xpd_launcher_t *launcher, xpd_job_t *posted, xpd_job_t *own,
+                               void *stream)
+{
+    void *parameters[] = {&launcher->plan.view, posted, own};
+    return launch_kind(launcher, posted->kind, parameters, stream);
+}
+
+xpd_status_t xpd_launcher_copy(xpd_launcher_t *launcher, xpd_runs_copy_t *copy, void *stream)
+{
+    void *parameters[] = {copy};
+    return launch_kind(launcher, XPD_PLAN_COPY, parameters, stream);
+}
+
 xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *from, size_t bytes,
                                 void *stream)
 {

@@ -3,7 +3,7 @@
 #define XPD_PROTO_PLAN_H
 
 #include "base/gpu.h"
-#include "proto/job.h"
+#include "proto/runs.h"
 
 /* A client maps regions of these roles for its kernels, without knowing what they hold. */
 #define XPD_KERNEL_ROLES 10
@@ -31,6 +31,8 @@ typedef struct {
 #define XPD_PLAN_NOTE 0
 /* Nor this. Its kernel takes the view and a label's number. */
 #define XPD_PLAN_MARK 15
+/* Nor this. Its kernel takes only an xpd_runs_copy_t. */
+#define XPD_PLAN_COPY 14
 /* Added to a job's kind: the kernel of its later rounds. A client launches it after a collect. */
 #define XPD_PLAN_SEQUEL 8
 
@@ -50,6 +52,10 @@ xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, c
                                size_t bytes);
 xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *stream);
 xpd_status_t xpd_launcher_run_sequel(xpd_launcher_t *launcher, xpd_job_t *job, void *stream);
+/* Under the daemon executor: `posted` has references, and `own` the addresses behind them. */
+xpd_status_t xpd_launcher_post(xpd_launcher_t *launcher, xpd_job_t *posted, xpd_job_t *own,
+                               void *stream);
+xpd_status_t xpd_launcher_copy(xpd_launcher_t *launcher, xpd_runs_copy_t *copy, void *stream);
 /* Queues a write of whole 8-byte words to GPU memory. `from` is read before this returns. */
 xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *from, size_t bytes,
                                 void *stream);

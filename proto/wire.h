@@ -14,8 +14,8 @@
 
 #include "expertd.h"
 
-#define XPD_WIRE_VERSION 1
-#define XPD_OLDEST_WIRE_VERSION 1
+#define XPD_WIRE_VERSION 2
+#define XPD_OLDEST_WIRE_VERSION 2
 
 /* With its headers, a chunk fits one of UCX's TCP segments, which then needs no reassembly. */
 #define XPD_CHUNK_BYTES (255U << 10)
@@ -62,6 +62,8 @@ typedef struct {
     uint64_t origin;
     uint32_t whole; /* See XPD_LABEL_WHOLE. */
     uint32_t enclosed;
+    int32_t tag;
+    uint32_t dropped;
 } xpd_wire_reader_t;
 
 typedef struct {

@@ -103,16 +103,9 @@ need_clients() {
 need_venv() {
     local venv
     venv=$(readlink -m "${EXPERTD_VENV:-.venv}")
-    if [[ ! -x $venv/bin/pip ]]; then
-        need_packages python3 python3-venv
-        step "Making $venv"
-        python3 -m venv "$venv"
-    fi
     if ! cmp -s tests/requirements.txt "$venv/expertd-requirements.txt"; then
         step "Installing tests/requirements.txt into $venv"
-        # Compiling every module takes a minute, and the tests import few of them.
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
-            -r tests/requirements.txt
+        install_with_uv "$venv" -r tests/requirements.txt
         cp tests/requirements.txt "$venv/expertd-requirements.txt"
     fi
     PATH=$venv/bin:$PATH

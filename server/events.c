@@ -8,7 +8,6 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <time.h>
 
 const char *const xpd_event_names[XPD_EVENT_KINDS] = {
     [XPD_EVENT_GROUP_STARTED] = "group_started", [XPD_EVENT_GROUP_ENDED] = "group_ended",
@@ -23,7 +22,7 @@ static xpd_event_t ring[XPD_KEPT_EVENTS];
 static _Atomic uint64_t newest, counts[XPD_EVENT_KINDS];
 static void (*tell)(const xpd_event_t *);
 
-void xpd_event(xpd_event_kind_t kind, const char *group, const char *format, ...)
+void xpd_event(xpd_event_kind_t kind, const char *group, const char *job, const char *format, ...)
 {
     xpd_event_t event = {.kind = kind};
     va_list values;
@@ -32,16 +31,15 @@ void xpd_event(xpd_event_kind_t kind, const char *group, const char *format, ...
     va_end(values);
     xpd_make_printable(event.text);
     snprintf(event.group, sizeof event.group, "%s", group);
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    event.unix_ns = now.tv_sec * XPD_SECOND + now.tv_nsec;
+    snprintf(event.job, sizeof event.job, "%s", job);
+    event.unix_ns = xpd_unix_ns();
 
     pthread_mutex_lock(&lock);
     counts[kind]++;
     event.sequence = ++newest;
     ring[event.sequence % XPD_KEPT_EVENTS] = event;
     pthread_mutex_unlock(&lock);
-    xpd_log_event(xpd_event_names[kind], event.group, event.text);
+    xpd_log_event(xpd_event_names[kind], event.group, event.job, event.text);
     if (tell)
         tell(&event);
 }

@@ -27,13 +27,13 @@ typedef struct {
     uint64_t sequence; /* From 1. */
     int64_t unix_ns;
     xpd_event_kind_t kind;
-    char group[XPD_MAX_NAME + 1]; /* Empty for a peer's. */
+    char group[XPD_MAX_NAME + 1], job[XPD_MAX_NAME + 1]; /* Empty for a peer's. */
     char text[XPD_MESSAGE_BYTES];
 } xpd_event_t;
 
 /* Any thread may call it, under any lock of the groups'. It never waits for a watcher or a disk. */
-void xpd_event(xpd_event_kind_t kind, const char *group, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
+void xpd_event(xpd_event_kind_t kind, const char *group, const char *job, const char *format, ...)
+    __attribute__((format(printf, 4, 5)));
 
 /* Call it before any event. `listener` runs inside xpd_event(), so the same goes for it. */
 void xpd_events_listen(void (*listener)(const xpd_event_t *));

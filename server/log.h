@@ -12,7 +12,7 @@ void xpd_log_as_json(void);
 
 void xpd_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* In JSON, `kind` and `group` become fields unless they are empty. */
-void xpd_log_event(const char *kind, const char *group, const char *text);
+/* In JSON, the first three become fields unless they are empty. In text, the job ends the line. */
+void xpd_log_event(const char *kind, const char *group, const char *job, const char *text);
 
 #endif

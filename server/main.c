@@ -45,10 +45,12 @@ static xpd_status_t serve(int signals)
         char text[XPD_ADDRESS_TEXT];
         xpd_log("expertd " XPD_VERSION " on %s, with %s CPU kernels and %s CUDA kernels",
                 xpd_settings.node, xpd_cpu_rows()->name, xpd_has_cuda_kernels() ? "the" : "no");
+        xpd_sockets_announce(0);
         xpd_log("ready: socket %s, gRPC %s", xpd_settings.socket, xpd_address_text(&address, text));
         xpd_notify_ready();
         xpd_accept_until(signals);
         xpd_log("stopping");
+        xpd_sockets_announce(xpd_settings.is_private ? 0 : xpd_settings.restart_ns);
     }
     xpd_rpc_turn_unready();
     xpd_sockets_refuse();

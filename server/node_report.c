@@ -6,8 +6,6 @@
 #include "server/tenants/tenant.h"
 #include "server/timing/timing.h"
 
-#include <time.h>
-
 static void describe_tenant(xpd_arena_t *arena, const xpd_tenant_t *tenant,
                             Expertd__V1__TenantReport *report)
 {
@@ -25,10 +23,8 @@ static void describe_tenant(xpd_arena_t *arena, const xpd_tenant_t *tenant,
 Expertd__V1__NodeReport *xpd_node_report(xpd_arena_t *arena, const char *group, uint32_t records)
 {
     Expertd__V1__NodeReport *report = XPD_NEW(arena, node_report);
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
     report->node = (char *)xpd_settings.node;
-    report->unix_ns = now.tv_sec * XPD_SECOND + now.tv_nsec;
+    report->unix_ns = xpd_unix_ns();
     report->network = xpd_network_report(arena);
     for (uint32_t i = 0; i < xpd_tenant_count; i++)
         describe_tenant(arena, &xpd_tenants[i], XPD_APPEND(arena, report, tenants, tenant_report));

@@ -1,5 +1,7 @@
 #include "server/notify.h"
 
+#include "base/wait.h"
+#include "proto/shape.h"
 #include "server/log.h"
 
 #include <stddef.h>
@@ -9,9 +11,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-void xpd_notify_ready(void)
+static void notify(const char *state, const char *meaning)
 {
-    static const char ready[] = "READY=1";
     const char *path = getenv("NOTIFY_SOCKET");
     if (!path || !*path)
         return;
@@ -21,9 +22,26 @@ void xpd_notify_ready(void)
     if (*path == '@') /* An abstract name. */
         address.sun_path[0] = '\0';
     int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (fd < 0 || sendto(fd, ready, strlen(ready), 0, (struct sockaddr *)&address,
+    if (fd < 0 || sendto(fd, state, strlen(state), 0, (struct sockaddr *)&address,
                          (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length)) < 0)
-        xpd_log("cannot tell NOTIFY_SOCKET %s that the daemon is ready: %m", path);
+        xpd_log("cannot tell NOTIFY_SOCKET %s that the daemon is %s: %m", path, meaning);
     if (fd >= 0)
         close(fd);
+}
+
+void xpd_notify_ready(void)
+{
+    notify("READY=1", "ready");
+}
+
+void xpd_notify_alive(void)
+{
+    notify("WATCHDOG=1", "alive");
+}
+
+int64_t xpd_watchdog_ns(void)
+{
+    const char *limit_us = getenv("WATCHDOG_USEC");
+    return limit_us ? (int64_t)xpd_smaller(strtoull(limit_us, NULL, 10), UINT32_MAX) * XPD_US / 4
+                    : 0;
 }

@@ -14,7 +14,6 @@
 
 xpd_settings_t xpd_settings = {.socket = XPD_DEFAULT_SOCKET,
                                .stall_ns = 5 * XPD_SECOND,
-                               .grace_ns = 10 * XPD_SECOND,
                                .in_flight_bytes = 4 << 20,
                                .gid_index = -1,
                                .traffic_class = -1,
@@ -32,17 +31,19 @@ const char *const xpd_path_choices[] = {"auto", "host", "direct", NULL};
 static const xpd_option_t options[] = {
     {"socket", XPD_OPTION_TEXT, &xpd_settings.socket, "PATH",
      "The Unix socket that ranks connect to. Default: " XPD_DEFAULT_SOCKET, .variable = true},
+    {"private", XPD_OPTION_SWITCH, &xpd_settings.is_private,
+     .help = "It and its peers serve one job alone, so ranks need not name that", .variable = true},
     {"tenants", XPD_OPTION_TEXT, &xpd_settings.tenants, "'name=NAME socket=PATH ...; ...'",
      "More sockets, each with its own groups, and optional users=, gpus=, memory=, groups=, "
      "connections= and priority=",
-     .variable = true},
+     .separator = ';', .variable = true},
     {"listen", XPD_OPTION_TEXT, &listen_text, "HOST:PORT",
      "Where gRPC is served; port 0 picks a free one. Default: " XPD_DEFAULT_ADDRESS,
      .variable = true},
     XPD_TLS_OPTIONS(&xpd_settings.tls),
     {"admins", XPD_OPTION_TEXT, &xpd_settings.admins, "NAME,...",
      "Under TLS, the certificate names that may drain, evict and probe. Default: none",
-     .variable = true},
+     .separator = ',', .variable = true},
     {"insecure", XPD_OPTION_SWITCH, &xpd_settings.insecure,
      .help = "Serve gRPC off loopback without TLS, so that whoever reaches it can pose as a peer",
      .variable = true},
@@ -79,10 +80,13 @@ static const xpd_option_t options[] = {
      "Of the lines on standard error. Default: text", .choices = log_choices, .variable = true},
     {"peers", XPD_OPTION_TEXT, &xpd_settings.peers, "HOST[:PORT],...",
      "The daemons of other nodes; this one may be among them. Names are looked up again and again",
-     .variable = true},
+     .separator = ',', .variable = true},
     {"grace-period", XPD_OPTION_TIME, &xpd_settings.grace_ns, "TIME",
-     "How long a peer may be silent before its ranks count as lost. Default: 10s", .low = 100,
-     .high = 3600000, .variable = true},
+     "How long a daemon may be silent or dead before its ranks count as lost. Default: 10s",
+     .low = 100, .high = XPD_LONGEST_PERIOD_MS, .variable = true},
+    {"restart-period", XPD_OPTION_TIME, &xpd_settings.restart_ns, "TIME",
+     "How long all wait for its successor once it is told to stop. Default: 2m, or --grace-period",
+     .low = 100, .high = XPD_LONGEST_PERIOD_MS, .variable = true},
     {"in-flight", XPD_OPTION_BYTES, &xpd_settings.in_flight_bytes, "SIZE",
      "The most bytes on their way from one rail to one of a peer's. Default: 4MiB", .low = 256,
      .high = 1 << 20, .variable = true},
@@ -91,7 +95,7 @@ static const xpd_option_t options[] = {
      .choices = xpd_path_choices, .variable = true},
     {"net-devices", XPD_OPTION_TEXT, &xpd_settings.net_devices, "NAME,...",
      "RDMA ports, and an interface for TCP. Default: that of --listen, and off loopback every port",
-     .variable = true},
+     .separator = ',', .variable = true},
     {"require-rdma", XPD_OPTION_SWITCH, &xpd_settings.require_rdma,
      .help = "Never fall back to TCP", .variable = true},
     {"gid-index", XPD_OPTION_NUMBER, &xpd_settings.gid_index, "N",
@@ -132,6 +136,11 @@ xpd_status_t xpd_settings_read(int argc, char **argv)
         return XPD_OK; /* Even with a bad variable, which the help may explain. */
     XPD_TRY(status);
 
+    int64_t given_grace_ns = settings->grace_ns;
+    settings->grace_ns = given_grace_ns ? given_grace_ns : 10 * XPD_SECOND;
+    if (!settings->restart_ns)
+        settings->restart_ns =
+            given_grace_ns || settings->is_private ? settings->grace_ns : 120 * XPD_SECOND;
     if (!settings->node) {
         gethostname(host_name, sizeof host_name - 1);
         XPD_TRY(xpd_check_name("the host name, which is the default of --node,", host_name));

@@ -5,6 +5,8 @@
 #include "base/options.h"
 #include "proto/rpc_tls.h"
 
+#define XPD_LONGEST_PERIOD_MS 3600000
+
 enum { XPD_WINDOWS_AUTO, XPD_WINDOWS_HOST };
 enum { XPD_PATH_AUTO, XPD_PATH_HOST, XPD_PATH_DIRECT };
 extern const char *const xpd_path_choices[];
@@ -18,7 +20,7 @@ typedef struct {
     xpd_address_t listen;
     int32_t gpu_windows, pollers, priorities, log_format;
     int64_t stall_ns;
-    bool require_gpu, help, version;
+    bool is_private, require_gpu, help, version;
 
     xpd_tls_flags_t tls;
     const char *admins; /* Or NULL. */
@@ -30,7 +32,7 @@ typedef struct {
     const char *records_dir; /* NULL for the one beside the socket. */
 
     const char *peers; /* NULL for a daemon that stands alone. */
-    int64_t grace_ns, in_flight_bytes;
+    int64_t grace_ns, restart_ns, in_flight_bytes;
     int32_t gpu_path;
     const char *net_devices;
     int32_t gid_index, traffic_class, service_level; /* -1 if not given. */

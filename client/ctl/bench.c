@@ -76,7 +76,7 @@ static bool parse(flags_t *flags, int argc, char **argv, int *exit_status)
         {"routing", XPD_OPTION_CHOICE, &cell->routing, .choices = xpd_routing_names,
          .help = "Default: uniform. With one_rank, every token goes to rank 0 alone."},
         {"executor", XPD_OPTION_CHOICE, &cell->executor, .choices = xpd_executor_names,
-         .help = "Default: auto, which is daemon on the CPU and under MPS, and otherwise inline."},
+         .help = "Default: auto, which is daemon on the CPU, and inline on a GPU."},
         {"sms", XPD_OPTION_NUMBER, &cell->sms, "N",
          "Per rank. Default, and limit: an equal share among this command's ranks on the GPU.",
          .low = 1, .high = 1024},

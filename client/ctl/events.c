@@ -9,12 +9,13 @@
 #include <expertd.pb-c.h>
 #include <grpc/health/v1/health.pb-c.h>
 #include <inttypes.h>
+#include <string.h>
 #include <time.h>
 
 static const char about[] = "Prints what happens to one daemon's groups and peers, until it stops.";
 
 static struct {
-    const char *addr, *group;
+    const char *addr, *group, *job;
     int64_t timeout_ns;
     bool past, once, json, help;
 } flags = {XPD_DEFAULT_ADDRESS, "", .timeout_ns = 5 * XPD_SECOND};
@@ -24,6 +25,7 @@ static const xpd_option_t options[] = {
     {"timeout", XPD_OPTION_TIME, &flags.timeout_ns, "SECONDS",
      .help = "How long to wait for the daemon at first. Default: 5", .low = 1, .high = 3600000},
     {"group", XPD_OPTION_TEXT, &flags.group, "NAME", .help = "Only this group's"},
+    {"job", XPD_OPTION_TEXT, &flags.job, "TEXT", .help = "Only this job's"},
     {"past", XPD_OPTION_SWITCH, &flags.past, .help = "Begin with those that the daemon has kept"},
     {"once", XPD_OPTION_SWITCH, &flags.once, .help = "Print only those, and exit"},
     {"json", XPD_OPTION_SWITCH, &flags.json, .help = "Print each as a line of JSON"},
@@ -36,8 +38,9 @@ static void print_text(const Expertd__V1__Event *event)
     char stamp[32], line[2 * XPD_MESSAGE_BYTES];
     struct tm utc;
     strftime(stamp, sizeof stamp, "%FT%T", gmtime_r(&(time_t){event->unix_ns / XPD_SECOND}, &utc));
-    snprintf(line, sizeof line, "%s.%03lldZ %-15s %s", stamp, event->unix_ns % XPD_SECOND / XPD_MS,
-             event->kind, event->text);
+    snprintf(line, sizeof line, "%s.%03lldZ %-15s %s%s%s%s", stamp,
+             event->unix_ns % XPD_SECOND / XPD_MS, event->kind, event->text,
+             *event->job ? " (job " : "", event->job, *event->job ? ")" : "");
     xpd_make_printable(line);
     puts(line);
 }
@@ -54,6 +57,7 @@ static xpd_status_t print_json(const Expertd__V1__Event *event)
     cJSON_AddStringToObject(json, "group", event->group);
     cJSON_AddStringToObject(json, "text", event->text);
     cJSON_AddNumberToObject(json, "lost", (double)event->lost);
+    cJSON_AddStringToObject(json, "job", event->job);
     char *line = cJSON_PrintUnformatted(json);
     cJSON_Delete(json);
     if (!line)
@@ -63,12 +67,15 @@ static xpd_status_t print_json(const Expertd__V1__Event *event)
     return XPD_OK;
 }
 
-static xpd_status_t print(const ProtobufCMessage *event)
+static xpd_status_t print(const ProtobufCMessage *message)
 {
+    const Expertd__V1__Event *event = (const Expertd__V1__Event *)message;
+    if (flags.job && !event->lost && strcmp(event->job, flags.job) != 0)
+        return XPD_OK;
     if (flags.json)
-        XPD_TRY(print_json((const Expertd__V1__Event *)event));
+        XPD_TRY(print_json(event));
     else
-        print_text((const Expertd__V1__Event *)event);
+        print_text(event);
     return fflush(stdout) == 0 ? XPD_OK : xpd_fail(XPD_ERR_SYSTEM, "cannot print them: %m");
 }
 

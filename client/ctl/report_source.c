@@ -26,6 +26,7 @@ int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, co
          .help = "How long to wait for the reply; other nodes get half of it. Default: 5", .low = 1,
          .high = 3600000},
         {"group", XPD_OPTION_TEXT, &flags->group, "NAME", .help = "Only this group"},
+        {"job", XPD_OPTION_TEXT, &flags->job, "TEXT", .help = "Only this job's groups"},
         {"file", XPD_OPTION_TEXT, &flags->file, "PATH",
          .help = "Read the records that a daemon wrote out, and ask none"},
         {"json", XPD_OPTION_SWITCH, &flags->json, .help = "Print JSON"},
@@ -63,11 +64,12 @@ static xpd_status_t read_file(const char *path, Expertd__V1__Report **report)
     return *report ? XPD_OK : xpd_fail(XPD_ERR_INVALID, "%s is not a whole file of records", path);
 }
 
-static void keep_group(Expertd__V1__NodeReport *node, const char *name)
+static void keep_wanted(Expertd__V1__NodeReport *node, const xpd_report_flags_t *flags)
 {
     size_t kept = 0;
     for (size_t g = 0; g < node->n_groups; g++) {
-        if (strcmp(node->groups[g]->name, name) == 0)
+        if ((!*flags->group || strcmp(node->groups[g]->name, flags->group) == 0) &&
+            (!flags->job || strcmp(node->groups[g]->job, flags->job) == 0))
             node->groups[kept++] = node->groups[g];
         else
             expertd__v1__group_report__free_unpacked(node->groups[g], NULL);
@@ -116,8 +118,8 @@ xpd_status_t xpd_report_get(const xpd_report_flags_t *flags, uint32_t records,
                             Expertd__V1__Report **report)
 {
     XPD_TRY(flags->file ? read_file(flags->file, report) : ask(flags, records, report));
-    for (size_t n = 0; flags->file && *flags->group && n < (*report)->n_nodes; n++)
-        keep_group((*report)->nodes[n], flags->group);
+    for (size_t n = 0; n < (*report)->n_nodes; n++)
+        keep_wanted((*report)->nodes[n], flags);
     make_printable(&(*report)->base);
     return XPD_OK;
 }

@@ -7,7 +7,7 @@
 #include <report.pb-c.h>
 
 typedef struct {
-    const char *addr, *group, *file;
+    const char *addr, *group, *file, *job;
     int64_t timeout_ns;
     bool json, help;
 } xpd_report_flags_t;

@@ -5,23 +5,32 @@
 #include <inttypes.h>
 #include <string.h>
 
-void xpd_write_absences(FILE *to, const Expertd__V1__Report *report, const char *group)
+void xpd_write_absences(FILE *to, const Expertd__V1__Report *report,
+                        const xpd_report_flags_t *flags)
 {
     for (size_t i = 0; i < report->n_missing; i++)
         xpd_write_line(to, "Node %s (%s) did not reply: %s", report->missing[i]->node,
                        report->missing[i]->address, report->missing[i]->reason);
     if (report->n_nodes && report->nodes[0]->n_groups)
         return;
-    if (*group)
-        xpd_write_line(to, "No group is named \"%s\".", group);
+    if (flags->job)
+        xpd_write_line(to, "Job \"%s\" has no such group.", flags->job);
+    else if (*flags->group)
+        xpd_write_line(to, "No group is named \"%s\".", flags->group);
     else
         xpd_write_line(to, "No groups.");
+}
+
+const char *xpd_group_title(const Expertd__V1__GroupReport *group, char text[XPD_TITLE_TEXT])
+{
+    snprintf(text, XPD_TITLE_TEXT, *group->job ? "%s (job %s)" : "%s", group->name, group->job);
+    return text;
 }
 
 void xpd_write_group_heading(FILE *to, const Expertd__V1__GroupReport *group)
 {
     bool running = strcmp(group->state, "running") == 0;
-    xpd_write_line(to, "Group %s: %u rank%s on %zu node%s, %s/%s, %s %s %s%s%s", group->name,
+    xpd_write_line(to, "Group %s: %u rank%s on %zu node%s, %s/%s, %s %s %s%s%s", XPD_TITLE(group),
                    group->ranks, group->ranks == 1 ? "" : "s", group->n_traffic + 1,
                    group->n_traffic ? "s" : "", group->device, group->executor, group->state,
                    running ? "for" : "after", XPD_TIME(group->age_ns), *group->cause ? ": " : "",

@@ -5,8 +5,14 @@
 #include "client/ctl/report_source.h"
 #include "client/ctl/table.h"
 
-/* A line for each node that did not reply, and one if there are no groups named `group`. */
-void xpd_write_absences(FILE *to, const Expertd__V1__Report *report, const char *group);
+/* A line for each node that did not reply, and one if the flags match no group. */
+void xpd_write_absences(FILE *to, const Expertd__V1__Report *report,
+                        const xpd_report_flags_t *flags);
+
+#define XPD_TITLE_TEXT (2 * XPD_MAX_NAME + 16)
+/* Its name, and its job if it has one. */
+const char *xpd_group_title(const Expertd__V1__GroupReport *group, char text[XPD_TITLE_TEXT]);
+#define XPD_TITLE(group) xpd_group_title(group, (char[XPD_TITLE_TEXT]){0})
 
 void xpd_write_group_heading(FILE *to, const Expertd__V1__GroupReport *group);
 

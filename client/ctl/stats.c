@@ -37,7 +37,7 @@ int xpd_ctl_stats(int argc, char **argv)
         status = xpd_ctl_print_message(&report->base);
     } else {
         xpd_print_line("Statistics from %s", report->n_nodes ? report->nodes[0]->node : "no node");
-        xpd_write_absences(stdout, report, flags.group);
+        xpd_write_absences(stdout, report, &flags);
         xpd_report_visit(report, print_group, &all);
         xpd_stats_print_network(report, all);
     }

@@ -11,6 +11,7 @@ static void describe(const void *groups, size_t index, xpd_row_t *row)
     const Expertd__V1__Group *group = ((Expertd__V1__Group *const *)groups)[index];
     char text[XPD_RANKS_TEXT];
     xpd_row_add(row, "%s", group->name);
+    xpd_row_add(row, "%s", group->job);
     xpd_row_add(row, "%s", group->state);
     xpd_row_add(row, "%zu/%u", group->n_members + group->ranks_elsewhere, group->ranks);
     xpd_row_add(row, "%u", group->experts);
@@ -49,8 +50,9 @@ static void print_notes(const void *groups, size_t index)
                        group->gpu_path_reason);
 }
 
-static const xpd_table_t group_table = {{"GROUP", "STATE", "RANKS", "EXPERTS", "TOP-K", "TOKENS",
-                                         "EXECUTOR", "PRIORITY", "WINDOW", "EPOCH", "WAITING FOR"},
+static const xpd_table_t group_table = {{"GROUP", "JOB", "STATE", "RANKS", "EXPERTS", "TOP-K",
+                                         "TOKENS", "EXECUTOR", "PRIORITY", "WINDOW", "EPOCH",
+                                         "WAITING FOR"},
                                         describe,
                                         print_notes};
 

@@ -49,7 +49,7 @@ int xpd_ctl_trace(int argc, char **argv)
     Expertd__V1__Report *report;
     if (xpd_report_get(&flags, (uint32_t)records, &report) != XPD_OK)
         return xpd_report_complain();
-    xpd_write_absences(stderr, report, flags.group);
+    xpd_write_absences(stderr, report, &flags);
     xpd_timeline_t *timeline;
     xpd_status_t status = xpd_timeline_make(report, &timeline);
     if (status == XPD_OK)

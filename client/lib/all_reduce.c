@@ -10,11 +10,22 @@ typedef struct {
     bool direct;
 } cut_t;
 
-xpd_status_t xpd_barrier(xpd_group_t *group, void *stream)
+static xpd_status_t barrier(xpd_group_t *group, int32_t tag, void *stream)
 {
     xpd_turn_t turn;
     XPD_TRY(xpd_turn_begin(group, 1, stream, &turn));
+    turn.tag = tag;
     return xpd_turn_end(&turn, xpd_turn_run(&turn, (xpd_job_t){.kind = XPD_KIND_BARRIER}));
+}
+
+xpd_status_t xpd_tagged_barrier(xpd_group_t *group, int32_t tag, void *stream)
+{
+    return xpd_end_call(group, barrier(group, tag, stream));
+}
+
+xpd_status_t xpd_barrier(xpd_group_t *group, void *stream)
+{
+    return xpd_tagged_barrier(group, 0, stream);
 }
 
 /* All of it is checked here, because a job sees only its piece. */
@@ -23,6 +34,7 @@ static xpd_status_t check_call(const xpd_all_reduce_t *call)
     XPD_TRY(xpd_check_range("dtype", (int32_t)call->dtype, 0, XPD_FP32));
     XPD_TRY(xpd_check_range("op", (int32_t)call->op, 0, XPD_REDUCE_MAX));
     XPD_TRY(xpd_check_range("count", (int64_t)call->count, 0, INT64_MAX / 4));
+    XPD_TRY(xpd_check_range("reserved", call->reserved, 0, 0));
     if (call->count == 0)
         return XPD_OK;
     uint32_t element = xpd_dtype_bytes(call->dtype);
@@ -76,7 +88,7 @@ static xpd_status_t reserve_staging(const xpd_turn_t *turn, uint64_t out, const 
     uint64_t bytes = xpd_round_up(piece, XPD_STAGING_ALIGNMENT) +
                      xpd_round_up(xpd_slice(piece, shape->ranks, 0).bytes, XPD_STAGING_ALIGNMENT);
     xpd_staging_t *staging;
-    XPD_TRY(xpd_staging_take(group, turn->stream, bytes, &staging));
+    XPD_TRY(xpd_staging_take(group, turn->stream, bytes, bytes, &staging));
     xpd_staging_return(staging);
     return XPD_OK;
 }
@@ -100,7 +112,7 @@ static xpd_status_t run_pieces(xpd_turn_t *turn, const xpd_all_reduce_t *call, c
     return XPD_OK;
 }
 
-xpd_status_t xpd_all_reduce(xpd_group_t *group, const xpd_all_reduce_t *call, void *stream)
+static xpd_status_t all_reduce(xpd_group_t *group, const xpd_all_reduce_t *call, void *stream)
 {
     xpd_all_reduce_t own;
     XPD_TRY(XPD_NEED(group));
@@ -110,5 +122,11 @@ xpd_status_t xpd_all_reduce(xpd_group_t *group, const xpd_all_reduce_t *call, vo
     xpd_turn_t turn;
     XPD_TRY(xpd_turn_begin(group, cut.pieces * (cut.direct ? 1 : 2), stream, &turn));
     turn.lacking = own.lacking;
+    turn.tag = own.tag;
     return xpd_turn_end(&turn, run_pieces(&turn, &own, &cut));
+}
+
+xpd_status_t xpd_all_reduce(xpd_group_t *group, const xpd_all_reduce_t *call, void *stream)
+{
+    return xpd_end_call(group, all_reduce(group, call, stream));
 }

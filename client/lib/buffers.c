@@ -1,4 +1,5 @@
-/* Daemon-owned buffers. The list is the process's, because a buffer can outlive its group. */
+/* Buffers that the daemon reaches. The list is the process's, because a buffer can outlive its
+ * group. */
 #include "client/lib/group.h"
 
 #include <stdlib.h>
@@ -10,7 +11,8 @@ typedef struct buffer {
     uint32_t number;    /* 0 for the in-place area. */
     char *memory;
     size_t wanted;
-    bool own;
+    bool own;         /* The library uses it, and not the caller. */
+    bool clients_own; /* This process makes its memory. */
     xpd_mapping_t mapping;
 } buffer_t;
 
@@ -27,9 +29,22 @@ static void unlock_list(void)
     pthread_mutex_unlock(&list_lock);
 }
 
+/* The child must not keep memory alive that it cannot use. The caller's stays mapped. */
+static void after_fork_in_child(void)
+{
+    for (buffer_t *buffer = buffers; buffer; buffer = buffer->next) {
+        if (buffer->group && buffer->number)
+            close(buffer->group->buffers[buffer->number - 1].fd);
+        buffer->group = NULL;
+        if (buffer->own)
+            xpd_mapping_disown(&buffer->mapping);
+    }
+    unlock_list();
+}
+
 static void watch_forks(void)
 {
-    pthread_atfork(lock_list, unlock_list, unlock_list);
+    pthread_atfork(lock_list, unlock_list, after_fork_in_child);
 }
 
 static void tell_free(xpd_group_t *group, uint32_t number)
@@ -44,7 +59,14 @@ static xpd_status_t request(xpd_group_t *group, void *context)
     buffer_t *buffer = context;
     const xpd_region_t wanted = {.bytes = buffer->wanted};
     xpd_message_t reply;
-    xpd_tell(group, XPD_MESSAGE_ALLOC, &wanted, sizeof wanted); /* The reply tells if it failed. */
+    int made = -1;
+    if (buffer->clients_own)
+        XPD_TRY(xpd_region_create(XPD_MEMORY_HOST, NULL,
+                                  xpd_region_size(XPD_MEMORY_HOST, wanted.bytes), "buffer", &made));
+    /* The reply tells if it failed. */
+    xpd_hand_over(group, XPD_MESSAGE_ALLOC, &wanted, sizeof wanted, made);
+    if (made >= 0)
+        close(made);
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_REGION, &reply));
     const xpd_region_t *region = &reply.region;
     xpd_status_t status = xpd_check_range("the buffer's number", region->index, 1, XPD_MAX_BUFFERS);
@@ -58,6 +80,7 @@ static xpd_status_t request(xpd_group_t *group, void *context)
     }
     buffer->number = region->index;
     group->buffers[buffer->number - 1].fd = reply.fd;
+    group->buffers[buffer->number - 1].clients_own = buffer->clients_own;
     group->buffers[buffer->number - 1].base = (uint64_t)buffer->mapping.base;
     group->buffers[buffer->number - 1].bytes = region->bytes;
     if (buffer->number > group->buffer_count)
@@ -109,9 +132,12 @@ static xpd_status_t add(xpd_group_t *group, buffer_t wanted,
     return XPD_OK;
 }
 
-xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, bool own, void **memory)
+xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, void **memory)
 {
-    return add(group, (buffer_t){.wanted = bytes, .own = own}, ask_daemon, memory);
+    /* What a group needs after its join must not depend on what is left of a quota by then. */
+    bool clients_own = !group->gpu && group->handle_count;
+    return add(group, (buffer_t){.wanted = bytes, .own = true, .clients_own = clients_own},
+               ask_daemon, memory);
 }
 
 static buffer_t **find(const void *memory, bool own)
@@ -124,14 +150,11 @@ static buffer_t **find(const void *memory, bool own)
 
 static void give_back(xpd_group_t *group, uint32_t number)
 {
-    bool forked = group->socket < 0; /* Then the lock may have been held. */
-    if (!forked)
-        pthread_mutex_lock(&group->descriptor_lock);
+    pthread_mutex_lock(&group->descriptor_lock);
     close(group->buffers[number - 1].fd);
     group->buffers[number - 1].bytes = 0;
     tell_free(group, number);
-    if (!forked)
-        pthread_mutex_unlock(&group->descriptor_lock);
+    pthread_mutex_unlock(&group->descriptor_lock);
 }
 
 xpd_status_t xpd_buffer_remove(void *memory, bool own)
@@ -204,7 +227,7 @@ xpd_status_t xpd_alloc(xpd_group_t *group, size_t bytes, void **memory)
     XPD_TRY(XPD_NEED(memory));
     *memory = NULL;
     XPD_TRY(xpd_failure(group));
-    return xpd_buffer_add(group, bytes, false, memory);
+    return add(group, (buffer_t){.wanted = bytes}, ask_daemon, memory);
 }
 
 xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory)

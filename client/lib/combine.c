@@ -6,9 +6,11 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_combine_in_t 
 {
     xpd_combine_in_t own;
     XPD_TRY(XPD_READ_STRUCT(in, &own));
+    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
     *job = (xpd_job_t){.kind = XPD_KIND_COMBINE,
                        .flags = own.unfolded ? XPD_JOB_UNFOLDED : 0,
                        .alignment = 1,
+                       .tag = own.tag,
                        .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows}};
     *handle = own.handle;
     if (!own.in_place)
@@ -35,25 +37,30 @@ static xpd_status_t read_output(const xpd_combine_out_t *out, xpd_job_t *job)
     return XPD_OK;
 }
 
-xpd_status_t xpd_combine(xpd_group_t *group, const xpd_combine_in_t *in,
-                         const xpd_combine_out_t *out, void *stream)
+/* Publishes, and without `operation` also collects into `out`. */
+static xpd_status_t combine(xpd_group_t *group, const xpd_combine_in_t *in,
+                            const xpd_combine_out_t *out, void *stream, xpd_operation_t *operation)
 {
     xpd_job_t job;
     xpd_handle_t handle;
     XPD_TRY(read_input(group, in, &job, &handle));
-    XPD_TRY(read_output(out, &job));
-    return xpd_publish(group, &job, stream, &handle, NULL);
+    if (!operation)
+        XPD_TRY(read_output(out, &job));
+    return xpd_publish(group, &job, stream, &handle, operation);
+}
+
+xpd_status_t xpd_combine(xpd_group_t *group, const xpd_combine_in_t *in,
+                         const xpd_combine_out_t *out, void *stream)
+{
+    return xpd_end_call(group, combine(group, in, out, stream, NULL));
 }
 
 xpd_status_t xpd_combine_publish(xpd_group_t *group, const xpd_combine_in_t *in, void *stream,
                                  xpd_operation_t *operation)
 {
-    xpd_job_t job;
-    xpd_handle_t handle;
-    XPD_TRY(XPD_NEED(operation));
+    XPD_TRY(xpd_end_call(group, XPD_NEED(operation)));
     *operation = 0;
-    XPD_TRY(read_input(group, in, &job, &handle));
-    return xpd_publish(group, &job, stream, &handle, operation);
+    return xpd_end_call(group, combine(group, in, NULL, stream, operation));
 }
 
 xpd_status_t xpd_combine_collect(xpd_group_t *group, xpd_operation_t operation,

@@ -25,15 +25,15 @@ static xpd_status_t choose_exchange_bytes(size_t wanted, xpd_shape_t *shape)
                            XPD_MAX_EXCHANGE_BYTES);
 }
 
-static xpd_status_t choose_label(const char *given, char label[XPD_MAX_NAME + 1])
+/* Leaves `name` as it is unless the caller or the variable gives one. */
+static xpd_status_t choose_name(const char *what, const char *given, const char *variable,
+                                char name[XPD_MAX_NAME + 1])
 {
-    const char *variable = getenv("EXPERTD_LABEL");
-    if (!given && (!variable || !*variable)) {
-        gethostname(label, XPD_MAX_NAME);
+    const char *text = given ? given : getenv(variable + 1);
+    if (!text || (!given && !*text))
         return XPD_OK;
-    }
-    XPD_TRY(xpd_check_name(given ? "the label" : "$EXPERTD_LABEL", given ? given : variable));
-    snprintf(label, XPD_MAX_NAME + 1, "%s", given ? given : variable);
+    XPD_TRY(xpd_check_name(given ? what : variable, text));
+    snprintf(name, XPD_MAX_NAME + 1, "%s", text);
     return XPD_OK;
 }
 
@@ -88,9 +88,10 @@ xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join)
             (uint32_t)(config->join_timeout_ms ? config->join_timeout_ms : DEFAULT_JOIN_TIMEOUT_MS),
         .timeout_ms = (uint32_t)config->timeout_ms,
         .mask_after_ms = (uint32_t)config->mask_after_ms,
-        .pid = (uint32_t)getpid(),
-        .keeps_regions = true};
-    XPD_TRY(choose_label(config->label, join->label));
+        .pid = (uint32_t)getpid()};
+    gethostname(join->label, XPD_MAX_NAME);
+    XPD_TRY(choose_name("the label", config->label, "$EXPERTD_LABEL", join->label));
+    XPD_TRY(choose_name("the job", config->job, "$EXPERTD_JOB", join->job));
     XPD_TRY(choose_secret(config->secret, join->secret));
     snprintf(join->name, sizeof join->name, "%s", config->name);
     XPD_TRY(read_shape(config, &join->shape, join->placement));

@@ -10,6 +10,7 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
     XPD_TRY(XPD_NEED(group));
     XPD_TRY(XPD_READ_STRUCT(in, &own));
     XPD_TRY(xpd_check_range("id_type", (int32_t)own.id_type, XPD_INT32, XPD_INT64));
+    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
     bool opaque = own.format == XPD_FORMAT_PREQUANTISED;
     if (!opaque && (own.scales || own.scale_words))
         return xpd_fail(XPD_ERR_INVALID, "scales and scale_words go with the prequantised format");
@@ -27,6 +28,7 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
         .scale_token_stride = (uint32_t)(dense ? own.scale_words : own.scale_token_stride),
         .scale_word_stride = (uint32_t)(dense ? 1 : own.scale_word_stride),
         .alignment = 1,
+        .tag = own.tag,
         .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows,
                [XPD_ARG_SCALES] = (uint64_t)own.scales,
                [XPD_ARG_IDS] = (uint64_t)own.ids,
@@ -72,22 +74,22 @@ static xpd_status_t dispatch(xpd_group_t *group, const xpd_dispatch_in_t *in,
         status = read_output(out, &job);
     if (status == XPD_OK)
         status = xpd_publish(group, &job, stream, &id, operation);
-    *handle = status == XPD_OK || status == XPD_ERR_CAPACITY ? id : 0;
+    *handle = xpd_went(group, status) ? id : 0;
     return status;
 }
 
 xpd_status_t xpd_dispatch(xpd_group_t *group, const xpd_dispatch_in_t *in,
                           const xpd_dispatch_out_t *out, void *stream, xpd_handle_t *handle)
 {
-    return dispatch(group, in, out, stream, handle, NULL);
+    return xpd_end_call(group, dispatch(group, in, out, stream, handle, NULL));
 }
 
 xpd_status_t xpd_dispatch_publish(xpd_group_t *group, const xpd_dispatch_in_t *in, void *stream,
                                   xpd_handle_t *handle, xpd_operation_t *operation)
 {
-    XPD_TRY(XPD_NEED(operation));
+    XPD_TRY(xpd_end_call(group, XPD_NEED(operation)));
     *operation = 0;
-    return dispatch(group, in, NULL, stream, handle, operation);
+    return xpd_end_call(group, dispatch(group, in, NULL, stream, handle, operation));
 }
 
 static int32_t received_tokens(const xpd_group_t *group, const xpd_pending_t *pending)

@@ -166,7 +166,7 @@ static xpd_status_t exchange(xpd_turn_t *turn, side_t *sends, side_t *receives)
     uint64_t bytes = xpd_round_up(table_bytes, XPD_STAGING_ALIGNMENT) + staged_bytes(sends) +
                      staged_bytes(receives);
     xpd_staging_t *staging;
-    XPD_TRY(xpd_staging_take(group, turn->stream, bytes, &staging));
+    XPD_TRY(xpd_staging_take(group, turn->stream, bytes, bytes, &staging));
     xpd_status_t status = run(turn, sends, receives, staging->memory, table_bytes);
     xpd_staging_return(staging);
     return status;
@@ -186,16 +186,23 @@ static xpd_status_t read_side(const xpd_group_t *group, const char *name,
     return survey(&group->extents.shape, side);
 }
 
-xpd_status_t xpd_exchange(xpd_group_t *group, const xpd_exchange_t *call, void *stream)
+static xpd_status_t read_and_exchange(xpd_group_t *group, const xpd_exchange_t *call, void *stream)
 {
     xpd_exchange_t own;
     side_t sends, receives;
     XPD_TRY(XPD_NEED(group));
     XPD_TRY(XPD_READ_STRUCT(call, &own));
+    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
     XPD_TRY(read_side(group, "sends", own.sends, own.send_count, &sends));
     XPD_TRY(read_side(group, "receives", own.receives, own.receive_count, &receives));
     xpd_turn_t turn;
     XPD_TRY(xpd_turn_begin(group, 1, stream, &turn));
     turn.lacking = own.lacking;
+    turn.tag = own.tag;
     return xpd_turn_end(&turn, exchange(&turn, &sends, &receives));
+}
+
+xpd_status_t xpd_exchange(xpd_group_t *group, const xpd_exchange_t *call, void *stream)
+{
+    return xpd_end_call(group, read_and_exchange(group, call, stream));
 }

@@ -5,6 +5,7 @@
 
 #define STREAM_SPIN_NS (2 * XPD_MS)
 #define STREAM_NAP_NS (50 * XPD_US)
+#define SILENCE_STEP_NS (3 * XPD_POLL_NS)
 
 static xpd_status_t explain(const xpd_group_t *group, const xpd_fault_t *fault)
 {
@@ -60,9 +61,33 @@ xpd_status_t xpd_give_up(xpd_group_t *group, xpd_status_t status)
 
 xpd_status_t xpd_poll_interrupt(xpd_group_t *group)
 {
+    if (group->control)
+        xpd_release(&group->control->waited, (uint32_t)xpd_now_ns());
     if (!group->interrupted || !group->interrupted(group->context))
         return XPD_OK;
     return xpd_give_up(group, xpd_fail(XPD_ERR_INTERRUPTED, "interrupted while waiting"));
+}
+
+void xpd_check_silence(xpd_group_t *group)
+{
+    const xpd_silence_t before = group->silence;
+    xpd_silence_t now = {xpd_acquire(&group->control->published),
+                         xpd_acquire(&group->control->waited), xpd_acquire(&group->control->looked),
+                         xpd_now_ns(), before.ns};
+    int64_t step = now.checked_at - before.checked_at;
+    if (!group->timeout_ms || step < SILENCE_STEP_NS)
+        return;
+    /* A readmit has its own deadline. A long step was this process's own pause. */
+    if (now.published != before.published || now.looked != before.looked || group->join_deadline)
+        now.ns = 0;
+    else if (now.waited != before.waited)
+        now.ns += step < XPD_SECOND ? step : XPD_SECOND;
+    group->silence = now;
+    if (now.ns > group->timeout_ms * XPD_MS + XPD_DAEMON_MARGIN_NS)
+        xpd_give_up(group, xpd_fail(XPD_ERR_TIMEOUT,
+                                    "rank %u timed out: it waited %u ms, and the daemon at %s is "
+                                    "frozen or away",
+                                    group->rank, group->timeout_ms, group->socket_path));
 }
 
 xpd_status_t xpd_check(xpd_group_t *group)

@@ -13,6 +13,8 @@
 
 /* How often a waiting thread calls `interrupted`. */
 #define XPD_POLL_NS (50 * XPD_MS)
+/* The daemon's own deadlines come first, because it can name the ranks that are missing. */
+#define XPD_DAEMON_MARGIN_NS (2 * XPD_SECOND)
 #define XPD_MAX_STAGINGS 256
 #define XPD_STAGING_ALIGNMENT 256
 
@@ -33,9 +35,10 @@ typedef struct {
     atomic_flag in_use;  /* A thread is counting or collecting it. */
     xpd_job_t job;
     xpd_handle_record_t *handle;
-    void *stream, *event; /* Where it was published, and the point after that. */
+    void *stream, *event; /* Where its latest half was queued, and the point after that. */
     uint64_t capture;
     bool counted;
+    bool collected;  /* On a GPU, and no later operation has taken its slot yet. */
     bool deferred;   /* Its publish waits for its collect, behind another call's rounds. */
     int32_t *counts; /* By local expert, then by source. */
 } xpd_pending_t;
@@ -44,6 +47,7 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t base, bytes;
     int fd;
+    bool clients_own;
 } xpd_buffer_span_t;
 
 /* A region for the daemon's successor. */
@@ -63,8 +67,15 @@ typedef struct {
     atomic_flag in_use;
     void *stream;
     char *memory;
-    uint64_t bytes;
+    uint64_t bytes, touched;
 } xpd_staging_t;
+
+/* What the watcher last saw of the control page, and how long the rank has waited unwatched. */
+typedef struct {
+    uint64_t published;
+    uint32_t waited, looked;
+    int64_t checked_at, ns;
+} xpd_silence_t;
 
 /* The point after the last job of a GPU group whose calls go on. */
 typedef struct {
@@ -96,6 +107,9 @@ struct xpd_group {
     pthread_t watcher;
     bool watched;
     atomic_bool said_goodbye;
+    _Atomic int64_t join_deadline; /* While it joins or readmits. Else 0. */
+    uint32_t timeout_ms;
+    xpd_silence_t silence;
 
     /* For going on with the daemon's successor. */
     xpd_join_t request;
@@ -110,6 +124,10 @@ struct xpd_group {
     atomic_flag giving_up;
     _Atomic xpd_status_t own_status;
     char own_cause[XPD_MESSAGE_BYTES];
+
+    /* A refused call, which the rank must not skip. */
+    atomic_bool awaits_retry;
+    char refusal[XPD_MESSAGE_BYTES];
 
     const xpd_gpu_t *gpu; /* NULL on the CPU. */
     void *idle_stream;
@@ -146,6 +164,7 @@ typedef struct {
     void *stream;
     uint64_t capture;
     int32_t *lacking; /* Each operation writes it, and masks only grow. */
+    int32_t tag;
     int entered;
     bool sent;
 } xpd_turn_t;
@@ -170,9 +189,15 @@ const char *xpd_socket_path(const xpd_config_t *config);
 /* Makes a socket that a forked child closes, as `*place`, and returns it or -1. */
 int xpd_open_socket(xpd_group_t *group, atomic_int *place);
 void xpd_close_socket(atomic_int *place);
+/* Leaves the system's cause in errno. */
 xpd_status_t xpd_dial(int socket, const char *path);
+/* With 0, sends and connects may block for any time. */
+void xpd_limit_sends(int socket, int64_t ns);
+/* Waits for a daemon's successor, if one is expected. */
 xpd_status_t xpd_connect(xpd_group_t *group, const char *path);
 xpd_status_t xpd_tell(xpd_group_t *group, xpd_message_type_t type, const void *body, size_t bytes);
+xpd_status_t xpd_hand_over(xpd_group_t *group, xpd_message_type_t type, const void *body,
+                           size_t bytes, int fd);
 /* Waits for a message of this type. An ERROR becomes the result. */
 xpd_status_t xpd_hear(xpd_group_t *group, xpd_message_type_t type, xpd_message_t *message);
 xpd_status_t xpd_watch(xpd_group_t *group);
@@ -185,6 +210,8 @@ xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions
 /* The descriptor of the rank's own region of that role, or -1. */
 int xpd_regions_kept(const xpd_regions_t *regions, xpd_role_t role);
 void xpd_regions_close(xpd_regions_t *regions);
+/* Lets go of their memory in a forked child. */
+void xpd_regions_disown(xpd_regions_t *regions);
 /* Gives the kernels the addresses of the group's regions. Needs its first handles. */
 xpd_status_t xpd_regions_show(xpd_group_t *group);
 
@@ -203,13 +230,24 @@ xpd_status_t xpd_give_up(xpd_group_t *group, xpd_status_t status);
 xpd_status_t xpd_failure(xpd_group_t *group);
 /* The same, but also fails if the group cannot finish another operation. */
 xpd_status_t xpd_failure_ahead(xpd_group_t *group);
+/* For a thread that waits, every XPD_POLL_NS. */
 xpd_status_t xpd_poll_interrupt(xpd_group_t *group);
+/* For the watcher, often. Fails a rank that has waited out its timeout for a silent daemon. */
+void xpd_check_silence(xpd_group_t *group);
 /* Needs the GPU to be current. */
 xpd_status_t xpd_await_stream(xpd_group_t *group, void *stream);
 
+/* refusals.c */
+/* Gives a publishing call's result. After a refusal, the rank then awaits xpd_retry(). */
+xpd_status_t xpd_end_call(xpd_group_t *group, xpd_status_t status);
+/* Refuses a call that would skip a refused one, or that follows a GPU's unreported bad input. */
+xpd_status_t xpd_check_step(xpd_group_t *group);
+/* Whether the call with that result ran, or was queued. */
+bool xpd_went(const xpd_group_t *group, xpd_status_t status);
+
 /* buffers.c */
-/* With `own`, the buffer is the library's, and goes with the group. */
-xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, bool own, void **memory);
+/* Adds one of the library's own, which goes with the group. */
+xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, void **memory);
 xpd_status_t xpd_buffer_remove(void *memory, bool own);
 /* Refers to the bytes if they lie in one buffer of the group, and gives 0 otherwise. */
 uint64_t xpd_buffer_reference(const xpd_group_t *group, uint64_t address, uint64_t bytes);
@@ -229,8 +267,8 @@ xpd_handle_t xpd_handle_use(xpd_group_t *group, xpd_handle_record_t *handle, uin
                             bool taken);
 
 /* staging.c */
-/* Borrows daemon-owned memory for one call on `stream`. */
-xpd_status_t xpd_staging_take(xpd_group_t *group, void *stream, uint64_t bytes,
+/* Borrows memory that the daemon reaches, for a call on `stream` that `fills` its first bytes. */
+xpd_status_t xpd_staging_take(xpd_group_t *group, void *stream, uint64_t bytes, uint64_t fills,
                               xpd_staging_t **staging);
 void xpd_staging_return(xpd_staging_t *staging);
 /* Copies on the group's device, or queues that on the stream. Needs the GPU to be current. */

@@ -20,7 +20,7 @@ xpd_status_t xpd_handles_grow(xpd_group_t *group)
         return xpd_fail(XPD_ERR_NO_MEMORY, "all %d handles are held or captured; release some",
                         XPD_MAX_HANDLES);
     void *memory;
-    XPD_TRY(xpd_buffer_add(group, arena.bytes, true, &memory));
+    XPD_TRY(xpd_buffer_add(group, arena.bytes, &memory));
     if (group->handle_count == 0)
         group->bare_handle = (uint64_t)memory + arena.count * arena.stride;
     for (uint64_t i = 0; i < arena.count; i++)
@@ -35,7 +35,8 @@ static bool is_shared(const xpd_group_t *group, const xpd_handle_record_t *handl
 
 static bool may_serve(const xpd_group_t *group, const xpd_handle_record_t *handle, uint64_t capture)
 {
-    /* Taking one from the eager calls between captures would make those need a new one each time. */
+    /* Taking one from the eager calls between captures would make those need a new one each time.
+     */
     if (capture && group->self_contained_graphs)
         return is_shared(group, handle) || !handle->last_use;
     return !handle->capture || handle->capture == capture;

@@ -1,5 +1,6 @@
 /* Joining and leaving a group. */
 #include "client/lib/group.h"
+#include "proto/absence.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -50,7 +51,7 @@ static xpd_status_t allocate_tables(xpd_group_t *group)
     return enough ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate the group's tables");
 }
 
-static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
+static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config, int64_t began)
 {
     xpd_message_t message;
     xpd_join_t *request = &group->request;
@@ -58,6 +59,8 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
     group->extents.shape = request->shape;
     group->rank = request->rank;
     group->join_timeout_ms = request->join_timeout_ms;
+    group->join_deadline = began + request->join_timeout_ms * XPD_MS;
+    group->timeout_ms = request->timeout_ms;
     group->interrupted = config->interrupted;
     group->context = config->context;
     group->self_contained_graphs = config->self_contained_graphs;
@@ -66,12 +69,14 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
     if (config->device == XPD_DEVICE_CUDA) {
         XPD_TRY(xpd_gpu_open(config->gpu, &group->gpu));
         request->gpu = group->gpu->uuid;
-        request->mps = group->gpu->mps;
         request->reach_count = xpd_gpu_reach(group->gpu, request->reach);
     }
 
     /* If a send fails, the next reply says why: the daemon's refusal, or that it has gone. */
     XPD_TRY(xpd_connect(group, xpd_socket_path(config)));
+    /* Whole seconds, so that a join which has not waited for a daemon keeps the caller's figure. */
+    int64_t spent_ms = (xpd_now_ns() - began) / XPD_SECOND * 1000;
+    request->join_timeout_ms -= (uint32_t)xpd_smaller(spent_ms, request->join_timeout_ms - 1);
     xpd_tell(group, XPD_MESSAGE_JOIN, request, sizeof *request);
     XPD_TRY(attach(group, &message));
     XPD_TRY(xpd_handles_grow(group));
@@ -80,6 +85,7 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config)
     xpd_tell(group, XPD_MESSAGE_READY, NULL, 0);
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_READY, &message));
     xpd_take_ticket(group, &message.ready);
+    group->join_deadline = 0;
     return xpd_watch(group);
 }
 
@@ -119,12 +125,8 @@ static void leave(xpd_group_t *group, xpd_status_t status, const char *cause)
     free(group);
 }
 
-xpd_status_t xpd_join(const xpd_config_t *config, xpd_group_t **group)
+static xpd_status_t try_to_join(const xpd_config_t *config, int64_t began, xpd_group_t **group)
 {
-    xpd_config_t own;
-    XPD_TRY(XPD_NEED(group));
-    *group = NULL;
-    XPD_TRY(XPD_READ_STRUCT(config, &own));
     xpd_group_t *joining = calloc(1, sizeof *joining);
     if (!joining)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group");
@@ -132,7 +134,7 @@ xpd_status_t xpd_join(const xpd_config_t *config, xpd_group_t **group)
     pthread_mutex_init(&joining->descriptor_lock, NULL);
     pthread_mutex_init(&joining->send_lock, NULL);
     pthread_mutex_init(&joining->request_lock, NULL);
-    xpd_status_t status = join(joining, &own);
+    xpd_status_t status = join(joining, config, began);
     if (status == XPD_OK) {
         *group = joining;
         return XPD_OK;
@@ -141,6 +143,22 @@ xpd_status_t xpd_join(const xpd_config_t *config, xpd_group_t **group)
     snprintf(cause, sizeof cause, "%s", xpd_last_error());
     leave(joining, status, cause);
     return xpd_fail(status, "%s", cause);
+}
+
+xpd_status_t xpd_join(const xpd_config_t *config, xpd_group_t **group)
+{
+    xpd_config_t own;
+    XPD_TRY(XPD_NEED(group));
+    *group = NULL;
+    XPD_TRY(XPD_READ_STRUCT(config, &own));
+    for (int64_t began = xpd_now_ns();;) {
+        xpd_status_t status = try_to_join(&own, began, group);
+        /* A daemon that is told to stop drops the joins that are under way. */
+        if (status != XPD_ERR_DAEMON_LOST ||
+            xpd_absence_deadline(xpd_socket_path(&own)) < xpd_now_ns())
+            return status;
+        xpd_sleep_ns(XPD_POLL_NS);
+    }
 }
 
 void xpd_leave(xpd_group_t *group)

@@ -89,6 +89,7 @@ static xpd_status_t move_in(xpd_group_t *group, xpd_regions_t *next)
     for (int label = 0; label <= XPD_MAX_LABELS; label++)
         group->spans[label] = 0;
     group->generation++;
+    group->awaits_retry = false; /* All ranks start afresh. */
     return XPD_OK;
 }
 
@@ -118,7 +119,9 @@ static xpd_status_t ask_readmit(xpd_group_t *group, void *context)
     xpd_regions_t next = {.kept_count = 0};
     xpd_message_t message;
     xpd_welcome_t welcome;
+    group->join_deadline = xpd_now_ns() + request.join_timeout_ms * XPD_MS;
     xpd_status_t status = meet(group, &request, &next, &welcome, &message);
+    group->join_deadline = 0;
     if (status == XPD_OK)
         status = move_in(group, &next);
     xpd_regions_close(&next);

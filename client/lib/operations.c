@@ -4,12 +4,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Whether the job ran, or was queued. */
-static bool went(xpd_status_t status)
-{
-    return status == XPD_OK || status == XPD_ERR_CAPACITY;
-}
-
 xpd_status_t xpd_check_stream(const xpd_group_t *group, const void *stream)
 {
     return stream && !group->gpu ? xpd_fail(XPD_ERR_INVALID, "a CPU group takes no stream")
@@ -116,9 +110,21 @@ static xpd_status_t check_order(const xpd_group_t *group, xpd_operation_t operat
 static xpd_status_t start_publishing(xpd_group_t *group)
 {
     XPD_TRY(xpd_failure_ahead(group));
+    XPD_TRY(xpd_check_step(group));
     if (atomic_flag_test_and_set(&group->publishing))
         return xpd_fail(XPD_ERR_BUSY, "another thread is publishing on this group; the ranks "
                                       "could not agree on which comes first");
+    return XPD_OK;
+}
+
+/*
+ * A publish waits for the collect that frees its slot. If it did so in its kernel, it would hold
+ * the SMs that a collect on another stream has yet to get.
+ */
+static xpd_status_t follow_collect(xpd_pending_t *before, void *stream, uint64_t capture)
+{
+    if (before->collected && stream != before->stream && capture == before->capture)
+        XPD_TRY(XPD_CUDA(StreamWaitEvent, stream, before->event, 0));
     return XPD_OK;
 }
 
@@ -144,10 +150,12 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
     job->at[XPD_ARG_HANDLE] = handle->memory;
     job->phases = operation ? XPD_PHASE_PUBLISH : XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;
     job->flags |= operation ? 0 : XPD_JOB_WHOLE;
+    XPD_TRY(follow_collect(pending, stream, capture));
     bool deferred = is_behind_rounds(group, UINT64_MAX);
     xpd_status_t status = deferred ? xpd_vet(group, *job) : xpd_submit(group, *job, stream);
-    if (!went(status))
+    if (!xpd_went(group, status))
         return status;
+    pending->collected = false;
     if (operation && group->gpu)
         XPD_TRY(XPD_CUDA(EventRecord, pending->event, stream));
 
@@ -205,7 +213,10 @@ xpd_status_t xpd_turn_run(xpd_turn_t *turn, xpd_job_t job)
     job.alignment = 1;
     job.at[XPD_ARG_HANDLE] = group->bare_handle;
     job.at[XPD_ARG_OUT_LACKING] = (uint64_t)turn->lacking;
+    job.tag = turn->tag;
+    XPD_TRY(follow_collect(&group->pending[job.ticket], turn->stream, turn->capture));
     XPD_TRY(xpd_submit(group, job, turn->stream));
+    group->pending[job.ticket].collected = false;
     group->clocks[turn->capture != 0]++;
     turn->sent = true;
     return XPD_OK;
@@ -279,11 +290,17 @@ static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, const xp
         XPD_TRY(xpd_submit(group, pending->job, stream));
     pending->deferred = false;
     xpd_status_t status = xpd_submit(group, *job, stream);
-    if (!went(status))
+    if (!xpd_went(group, status))
         return status;
     if (job->phases == XPD_PHASE_COUNT)
         return fetch_counts(group, pending, job, stream);
     note_output(pending->handle, job);
+    if (group->extents.shape.executor == XPD_EXECUTOR_INLINE) {
+        XPD_TRY(XPD_CUDA(EventRecord, pending->event, stream));
+        pending->stream = stream;
+        pending->capture = capture;
+        pending->collected = true;
+    }
     pending->id = 0;
     return status;
 }

@@ -3,6 +3,7 @@
  * the next daemon on the socket, which takes the group over.
  */
 #include "client/lib/group.h"
+#include "proto/absence.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -13,11 +14,10 @@
 
 #define RETRY_MS 10
 #define LOOK_MS 20
-/* The daemon's own deadline comes first, because it can name the ranks that are missing. */
-#define REPLY_MARGIN_NS XPD_SECOND
 
-static bool is_pointless(const xpd_group_t *group)
+static bool is_pointless(xpd_group_t *group)
 {
+    xpd_check_silence(group);
     return group->said_goodbye || xpd_acquire(&group->control->failure.status);
 }
 
@@ -40,7 +40,8 @@ static void hand_back(xpd_group_t *group, int socket, int64_t deadline, bool *ha
         sent = send_region(socket, &group->regions.kept[i].region, group->regions.kept[i].fd);
     for (uint32_t i = 0; sent && i < group->buffer_count; i++) {
         const xpd_region_t region = {XPD_ROLE_BUFFER, .index = i + 1,
-                                     .bytes = group->buffers[i].bytes};
+                                     .bytes = group->buffers[i].bytes,
+                                     .clients_own = group->buffers[i].clients_own};
         sent = !handed[i] || send_region(socket, &region, group->buffers[i].fd);
     }
     pthread_mutex_unlock(&group->descriptor_lock);
@@ -52,7 +53,7 @@ static void hand_back(xpd_group_t *group, int socket, int64_t deadline, bool *ha
 static xpd_status_t hear_reply(xpd_group_t *group, int socket, int64_t deadline)
 {
     while (poll(&(struct pollfd){socket, POLLIN, 0}, 1, LOOK_MS) <= 0)
-        if (is_pointless(group) || xpd_now_ns() > deadline + REPLY_MARGIN_NS)
+        if (is_pointless(group) || xpd_now_ns() > deadline + XPD_DAEMON_MARGIN_NS)
             return XPD_ERR_NO_DAEMON;
     xpd_message_t reply;
     if (xpd_receive(socket, &reply) != XPD_OK)
@@ -88,18 +89,12 @@ static void take_socket(xpd_group_t *group, int socket, const bool *handed)
     pthread_mutex_unlock(&group->descriptor_lock);
 }
 
-static void limit_sends(int socket, int64_t ns)
-{
-    const struct timeval limit = {ns / XPD_SECOND, ns % XPD_SECOND / XPD_US};
-    setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
-}
-
 static xpd_status_t try_once(xpd_group_t *group, int64_t deadline)
 {
     int socket = xpd_open_socket(group, &group->next_socket);
     if (socket < 0)
         return XPD_ERR_NO_DAEMON;
-    limit_sends(socket, REPLY_MARGIN_NS);
+    xpd_limit_sends(socket, XPD_DAEMON_MARGIN_NS);
     xpd_status_t status = xpd_dial(socket, group->socket_path);
     bool handed[XPD_MAX_BUFFERS] = {false};
     if (status == XPD_OK) {
@@ -107,7 +102,7 @@ static xpd_status_t try_once(xpd_group_t *group, int64_t deadline)
         status = hear_reply(group, socket, deadline);
     }
     if (status == XPD_OK) {
-        limit_sends(socket, 0);
+        xpd_limit_sends(socket, 0);
         take_socket(group, socket, handed);
     }
     xpd_close_socket(&group->next_socket);
@@ -134,8 +129,10 @@ xpd_status_t xpd_reconnect(xpd_group_t *group)
     group->away = true;
     pthread_mutex_unlock(&group->request_lock);
 
-    int64_t deadline = xpd_now_ns() + group->grace_ns;
+    int64_t began = xpd_now_ns(), deadline = began + group->grace_ns;
     while (xpd_now_ns() < deadline && !is_pointless(group)) {
+        int64_t promised = xpd_absence_deadline(group->socket_path);
+        deadline = promised > deadline ? promised : deadline;
         xpd_status_t status = try_once(group, deadline);
         if (status == XPD_OK) {
             group->reconnections++;
@@ -147,8 +144,8 @@ xpd_status_t xpd_reconnect(xpd_group_t *group)
     }
     return xpd_fail(XPD_ERR_DAEMON_LOST,
                     "lost the daemon at %s: its connection closed, and no other took the group "
-                    "over within %g s",
-                    group->socket_path, (double)group->grace_ns / XPD_SECOND);
+                    "over within %.3g s",
+                    group->socket_path, (double)(deadline - began) / XPD_SECOND);
 }
 
 xpd_status_t xpd_request(xpd_group_t *group, xpd_status_t (*ask)(xpd_group_t *, void *),

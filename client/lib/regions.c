@@ -7,8 +7,7 @@
 static xpd_status_t map(const xpd_gpu_t *gpu, const xpd_region_t *region, int fd,
                         xpd_regions_t *regions)
 {
-    if (region->role >= XPD_ROLE_BUFFER)
-        return XPD_OK; /* A later daemon's, which this library's jobs do not use. */
+    XPD_TRY(xpd_check_range("the region's role", region->role, 0, XPD_ROLE_IMAGE));
     xpd_mapping_t *mapping = &regions->mappings[region->role];
     if (!mapping->base)
         XPD_TRY(xpd_mapping_open(mapping, region->memory, gpu, region->bytes, region->count));
@@ -63,6 +62,14 @@ void xpd_regions_close(xpd_regions_t *regions)
         close(regions->kept[--regions->kept_count].fd);
     free(regions->kept);
     regions->kept = NULL;
+}
+
+void xpd_regions_disown(xpd_regions_t *regions)
+{
+    for (int role = 0; role < XPD_ROLE_BUFFER; role++)
+        xpd_mapping_disown(&regions->mappings[role]);
+    while (regions->kept_count)
+        close(regions->kept[--regions->kept_count].fd);
 }
 
 xpd_status_t xpd_regions_show(xpd_group_t *group)

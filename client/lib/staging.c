@@ -9,6 +9,7 @@
 #include <string.h>
 
 #define LEAST_BYTES (64 << 10)
+#define LEAST_PAGE_BYTES 4096
 
 static xpd_status_t fill(xpd_group_t *group, xpd_staging_t *staging, void *stream, uint64_t bytes)
 {
@@ -19,19 +20,19 @@ static xpd_status_t fill(xpd_group_t *group, xpd_staging_t *staging, void *strea
     if (staging->memory)
         xpd_buffer_remove(staging->memory, true);
     void *memory = NULL;
-    xpd_status_t status = xpd_buffer_add(group, size, true, &memory);
+    xpd_status_t status = xpd_buffer_add(group, size, &memory);
     if (status == XPD_ERR_NO_MEMORY) {
         size = bytes;
-        status = xpd_buffer_add(group, size, true, &memory);
+        status = xpd_buffer_add(group, size, &memory);
     }
     staging->memory = memory;
     staging->bytes = memory ? size : 0;
+    staging->touched = 0;
     staging->stream = stream;
     return status;
 }
 
-xpd_status_t xpd_staging_take(xpd_group_t *group, void *stream, uint64_t bytes,
-                              xpd_staging_t **staging)
+static xpd_status_t take(xpd_group_t *group, void *stream, uint64_t bytes, xpd_staging_t **staging)
 {
     for (int i = 0; i < XPD_MAX_STAGINGS; i++) {
         *staging = &group->stagings[i];
@@ -50,6 +51,16 @@ xpd_status_t xpd_staging_take(xpd_group_t *group, void *stream, uint64_t bytes,
     return xpd_fail(XPD_ERR_NO_MEMORY,
                     "all %d staging buffers are taken; use fewer streams, or arrays from xpd_alloc",
                     XPD_MAX_STAGINGS);
+}
+
+xpd_status_t xpd_staging_take(xpd_group_t *group, void *stream, uint64_t bytes, uint64_t fills,
+                              xpd_staging_t **staging)
+{
+    XPD_TRY(take(group, stream, bytes, staging));
+    /* A page counts against the cgroup that first touches it, which must not be the daemon's. */
+    for (uint64_t *at = &(*staging)->touched; !group->gpu && *at < fills; *at += LEAST_PAGE_BYTES)
+        (*staging)->memory[*at] = 0;
+    return XPD_OK;
 }
 
 void xpd_staging_return(xpd_staging_t *staging)

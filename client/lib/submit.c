@@ -1,9 +1,13 @@
 /* Getting a job to its kernels: a launch on the caller's stream, or the daemon's ring. */
 #include "client/lib/group.h"
 
-#define SPIN_NS (100 * XPD_US)
+#include <string.h>
 
-/* Only the CPU's ids can be seen from here. A GPU kernel skips and reports bad ones. */
+#define SPIN_NS (100 * XPD_US)
+/* A larger capacity may be there only for the worst routing. */
+#define LIKELY_FILLED_BYTES (256ULL << 20)
+
+/* Only the CPU's ids can be seen from here. A GPU kernel reports bad ones itself. */
 static xpd_status_t check_ids(const xpd_group_t *group, const xpd_job_t *job)
 {
     const xpd_shape_t *shape = &group->extents.shape;
@@ -46,50 +50,95 @@ static xpd_status_t ring_from_host(xpd_group_t *group, const xpd_job_t *job)
     return XPD_OK;
 }
 
-/* Copies the inputs in, or the outputs out, for each array that has a place in the staging. */
-static xpd_status_t copy(const xpd_group_t *group, const xpd_job_t *job, char *const *staged,
+/* Which of a job's arrays, if any, is shaped like a dispatch's output. */
+static int received_rows(const xpd_job_t *job)
+{
+    if (xpd_job_is_collective(job))
+        return -1;
+    return job->kind == XPD_KIND_DISPATCH ? XPD_ARG_OUT_ROWS : XPD_ARG_ROWS;
+}
+
+static uint64_t runs_of(const xpd_group_t *group, const xpd_job_t *job)
+{
+    return job->at[XPD_ARG_HANDLE] + group->extents.handle_bytes;
+}
+
+static xpd_status_t copy_runs(xpd_group_t *group, const xpd_job_t *job, uint64_t to, uint64_t from,
+                              void *stream)
+{
+    xpd_runs_copy_t copy = {to,
+                            from,
+                            runs_of(group, job),
+                            job->layout == XPD_LAYOUT_BY_TOKEN ? 1 : job->local_experts,
+                            (uint32_t)xpd_job_rows(job, job->local_experts),
+                            xpd_row_bytes(&group->extents.shape, job->format)};
+    if (group->gpu)
+        return copy.run_count ? xpd_launcher_copy(&group->launcher, &copy, stream) : XPD_OK;
+    for (uint32_t i = 0; i < copy.run_count; i++) {
+        xpd_byte_run_t run = xpd_copied_run(&copy, i);
+        memcpy((char *)to + run.offset, (const char *)from + run.offset, run.bytes);
+    }
+    return XPD_OK;
+}
+
+/* Copies the inputs in, or the outputs out, for each array that `staged` has elsewhere. */
+static xpd_status_t copy(xpd_group_t *group, const xpd_job_t *job, const xpd_job_t *staged,
                          const uint64_t *bytes, bool outputs, void *stream)
 {
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
-        if (!staged[arg] || outputs != (arg >= XPD_ARG_OUT_ROWS))
+        if (staged->at[arg] == job->at[arg] || outputs != (arg >= XPD_ARG_OUT_ROWS))
             continue;
-        char *array = (char *)job->at[arg];
-        char *to = outputs ? array : staged[arg], *from = outputs ? staged[arg] : array;
-        XPD_TRY(xpd_copy(group, to, from, bytes[arg], stream));
+        uint64_t to = (outputs ? job : staged)->at[arg], from = (outputs ? staged : job)->at[arg];
+        XPD_TRY(arg == received_rows(job)
+                    ? copy_runs(group, job, to, from, stream)
+                    : xpd_copy(group, (void *)to, (const void *)from, bytes[arg], stream));
     }
     return XPD_OK;
+}
+
+/*
+ * Gives each array that the daemon cannot reach an offset, from 1, and returns their bytes.
+ * Received rows come last, because a call may fill few of them.
+ */
+static uint64_t plan_staging(const xpd_group_t *group, const xpd_job_t *job, const uint64_t *bytes,
+                             uint64_t offsets[XPD_ARG_COUNT], uint64_t *fills)
+{
+    int last = received_rows(job);
+    uint64_t total = 0, rows = 0;
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
+        bool staged = bytes[arg] && !xpd_buffer_reference(group, job->at[arg], bytes[arg]);
+        offsets[arg] = staged ? total + 1 : 0;
+        *(arg == last ? &rows : &total) +=
+            staged ? xpd_round_up(bytes[arg], XPD_STAGING_ALIGNMENT) : 0;
+    }
+    if (rows)
+        offsets[last] = total + 1;
+    bool exact = (job->flags & XPD_JOB_COUNTED) && job->layout != XPD_LAYOUT_BY_EXPERT_PADDED;
+    *fills = total + (exact ? rows : xpd_smaller(rows, LIKELY_FILLED_BYTES));
+    return total + rows;
 }
 
 static xpd_status_t ring(xpd_group_t *group, const xpd_job_t *job, const uint64_t *bytes,
                          void *stream)
 {
-    xpd_job_t posted = *job;
-    uint64_t staged_bytes = 0;
-    for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
-        posted.at[arg] = bytes[arg] ? xpd_buffer_reference(group, job->at[arg], bytes[arg]) : 0;
-        if (!posted.at[arg])
-            staged_bytes += xpd_round_up(bytes[arg], XPD_STAGING_ALIGNMENT);
-    }
+    uint64_t offsets[XPD_ARG_COUNT], fills;
+    uint64_t staged_bytes = plan_staging(group, job, bytes, offsets, &fills);
     xpd_staging_t *staging = NULL;
-    char *staged[XPD_ARG_COUNT] = {NULL};
-    if (staged_bytes) {
-        XPD_TRY(xpd_staging_take(group, stream, staged_bytes, &staging));
-        char *next = staging->memory;
-        for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
-            if (!bytes[arg] || posted.at[arg])
-                continue;
-            staged[arg] = next;
-            posted.at[arg] = xpd_buffer_reference(group, (uint64_t)next, bytes[arg]);
-            next += xpd_round_up(bytes[arg], XPD_STAGING_ALIGNMENT);
-        }
+    if (staged_bytes)
+        XPD_TRY(xpd_staging_take(group, stream, staged_bytes, fills, &staging));
+    xpd_job_t staged = *job, posted = *job;
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
+        if (staging && offsets[arg])
+            staged.at[arg] = (uint64_t)staging->memory + offsets[arg] - 1;
+        posted.at[arg] = bytes[arg] ? xpd_buffer_reference(group, staged.at[arg], bytes[arg]) : 0;
     }
 
-    xpd_status_t status = copy(group, job, staged, bytes, false, stream);
+    xpd_status_t status = copy(group, job, &staged, bytes, false, stream);
     if (status == XPD_OK)
-        status = group->gpu ? xpd_launcher_run(&group->launcher, &posted, stream)
+        status = group->gpu ? xpd_launcher_post(&group->launcher, &posted, &staged, stream)
                             : ring_from_host(group, &posted);
-    if (status == XPD_OK || status == XPD_ERR_CAPACITY) {
-        xpd_status_t copied = copy(group, job, staged, bytes, true, stream);
+    if (xpd_went(group, status)) {
+        xpd_status_t copied = copy(group, job, &staged, bytes, true, stream);
         status = copied == XPD_OK ? status : XPD_ERR_DEVICE;
     }
     if (staging)
@@ -100,6 +149,8 @@ static xpd_status_t ring(xpd_group_t *group, const xpd_job_t *job, const uint64_
 static xpd_status_t check(const xpd_group_t *group, xpd_job_t *job, uint64_t bytes[XPD_ARG_COUNT])
 {
     job->local_experts = group->extents.local_experts;
+    if (group->extents.shape.executor == XPD_EXECUTOR_DAEMON) /* For a dispatch's collect. */
+        job->at[XPD_ARG_OUT_RUNS] = runs_of(group, job);
     XPD_TRY(xpd_job_check(&group->extents, job, bytes));
     return group->gpu ? XPD_OK : check_ids(group, job);
 }

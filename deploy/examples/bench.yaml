@@ -31,7 +31,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: bench
-          image: expertd:0.1.0 # Replace it with the one that you have pushed.
+          image: expertd:0.2.0 # Replace it with the one that you have pushed.
           command: [expertctl, bench]
           args:
             - --nodes=2 # Nodes

@@ -22,7 +22,7 @@ spec:
       initContainers:
         # It serves before the model starts, and until the model has ended.
         - name: expertd
-          image: expertd:0.1.0 # Replace it with the one that you have pushed.
+          image: expertd:0.2.0 # Replace it with the one that you have pushed.
           restartPolicy: Always
           args:
             - --require-gpu

@@ -38,7 +38,7 @@ static inline const char *xpd_choice_row(const xpd_view_t *view, const xpd_job_t
     return xpd_input_row(view, job, XPD_ONCE(xpd_places(view, job, index)[k].row));
 }
 
-/* The token's folded row: in the input if it is there, or else made in `room`. NULL if dropped. */
+/* The token's folded row: in the input if it is there, or else made in `room`. */
 static inline const char *xpd_cpu_fold(xpd_cpu_runner_t *runner, const xpd_job_t *job,
                                        uint32_t index, char *room, bool streams)
 {

@@ -36,8 +36,8 @@ static const char *answer_in_place(xpd_cpu_runner_t *runner, const xpd_job_t *jo
 }
 
 /*
- * The row that answers choice k of one of this rank's tokens; NULL if it was dropped. If it is a
- * fold, k is the first choice on its rank, and it may be made in that choice's room.
+ * The row that answers choice k of one of this rank's tokens. If it is a fold, k is the first
+ * choice on its rank, and it may be made in that choice's room.
  */
 static const char *answer(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd_sent_t *sent,
                           uint32_t k)

@@ -30,6 +30,8 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         runner->starts[expert] = start;
         start += (uint32_t)xpd_round_up(count, job->alignment);
     }
+    if (job->layout == XPD_LAYOUT_BY_TOKEN)
+        xpd_output_run(job, 0, 0, tokens);
     uint64_t rows = job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : start;
     runner->streams = xpd_worth_streaming(rows * xpd_row_bytes(&view->shape, job->format));
     return job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : needed;
@@ -83,7 +85,9 @@ static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
                                        runner->by_expert[expert] + route[1 + k].choice.number);
         }
         xpd_places(view, job, index)[k] = place;
-        bool placed = place.row != XPD_NONE;
+        bool placed = xpd_is_placed(place.row);
+        if (place.row == XPD_DROPPED)
+            *xpd_dropped(view, job, xpd_seat(view, source)) = true;
         if (by_token && index < job->capacity)
             xpd_output_choice(job, (uint64_t)index * top_k + k, placed ? (int32_t)expert : -1,
                               place.weight);

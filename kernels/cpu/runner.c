@@ -46,6 +46,7 @@ static void publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
+    uint32_t dropped_by = 0;
     runner->most_tokens = 0;
     for (uint32_t source = 0; source < view->shape.ranks; source++) {
         runner->lacking[source] = xpd_lacks(xpd_cpu_masked_from(view, source), runner->epoch);
@@ -53,7 +54,8 @@ static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         runner->tokens[source] = 0;
         if (runner->lacking[source])
             continue;
-        xpd_parcel_t theirs = xpd_inbox_from(view, runner->slot, source)->parcel;
+        const xpd_flag_t *inbox = xpd_inbox_from(view, runner->slot, source);
+        xpd_parcel_t theirs = inbox->parcel;
         xpd_parcel_t ours = xpd_job_is_collective(job) ? xpd_expected_parcel(view, job, source)
                                                        : xpd_cpu_parcel(runner, job, 0);
         if (xpd_job_has_rounds(&view->shape, job) && theirs.signature == ours.signature) {
@@ -62,19 +64,24 @@ static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             theirs.origin &= XPD_ORIGIN_MASK;
             ours.origin = runner->origin;
         }
-        if (theirs.signature != ours.signature || theirs.origin != ours.origin) {
+        if (theirs.signature != ours.signature || theirs.origin != ours.origin ||
+            inbox->tag != job->tag) {
             bool masked = theirs.signature == XPD_SIGNATURE_MASKED;
             const xpd_fault_t fault = {masked ? XPD_ERR_RANK_LOST : XPD_ERR_MISMATCH,
                                        masked ? XPD_FAULT_MASKED : XPD_FAULT_MISMATCH,
                                        runner->epoch,
                                        {source, theirs.signature, (int64_t)theirs.origin,
-                                        ours.signature, (int64_t)ours.origin}};
+                                        ours.signature, (int64_t)ours.origin,
+                                        xpd_both_tags(inbox->tag, job->tag)}};
             xpd_control_fail((xpd_control_t *)view->control, &fault);
             return false;
         }
         runner->tokens[source] =
             view->local_experts ? xpd_min(theirs.tokens, view->shape.max_tokens) : 0;
+        dropped_by = inbox->dropped && !dropped_by ? source + 1 : dropped_by;
     }
+    if (job->kind == XPD_KIND_COMBINE) /* An in-place one's result comes from a later phase. */
+        xpd_handle_head(job)->dropped_by = dropped_by;
     return true;
 }
 
@@ -106,6 +113,15 @@ static bool count_rounds(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
     return more;
 }
 
+static xpd_fault_t result_of(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    bool combined = job->kind == XPD_KIND_COMBINE && job->phases != XPD_PHASE_PUBLISH;
+    uint32_t dropped_by = combined ? XPD_ONCE(xpd_handle_head(job)->dropped_by) : 0;
+    if (dropped_by)
+        return (xpd_fault_t){XPD_ERR_CAPACITY, XPD_FAULT_DROPPED, runner->epoch, {dropped_by - 1}};
+    return runner->skipped;
+}
+
 static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
 {
     xpd_cpu_runner_t *runner = opened;
@@ -126,7 +142,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     bool done = job->sequence && !(collected && count_rounds(runner, job));
     if (job->sequence &&
         !job->round) /* First, because a successor takes an acknowledged job for done. */
-        cell->result = runner->skipped;
+        cell->result = result_of(runner, job);
     if (collected) {
         xpd_record_t *record = xpd_record(&runner->view, epoch);
         XPD_STAMP(record->done.ns, (uint64_t)xpd_now_ns());

@@ -72,33 +72,33 @@ XPD_INLINE uint32_t keep_terms(const xpd_view_t &view, const Turn &turn, Sources
     return sources.kept;
 }
 
-/* All threads of one block. Fails the rank if a source disagrees with it. */
-XPD_INLINE void check_sources(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+/* All threads. Fails the rank, and returns false, if a source disagrees with it. */
+XPD_INLINE bool check_sources(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                               uint32_t &first_wrong)
 {
     bool wrong = false;
     for_threads(view.shape.ranks, [&](uint32_t source) {
-        if (lacks(view, turn, source))
-            return;
-        xpd_parcel_t theirs = load_record(&xpd_inbox_from(&view, turn.slot, source)->parcel);
-        xpd_parcel_t ours = xpd_expected_parcel(&view, &job, source);
-        if (theirs.signature == ours.signature && theirs.origin == ours.origin)
-            return;
-        wrong = true;
-        report_mismatch(view, turn.epoch, source, theirs.signature, theirs.origin, ours.signature,
-                        ours.origin);
+        const xpd_flag_t *inbox = xpd_inbox_from(&view, turn.slot, source);
+        if (!lacks(view, turn, source))
+            wrong |= !agrees(view, job, turn, source, load_record(&inbox->parcel),
+                             __ldcg(&inbox->tag), xpd_expected_parcel(&view, &job, source));
     });
+    if (__syncthreads_or(wrong))
+        return false;
     uint32_t receives = xpd_move_count(&job, XPD_RECEIVES);
-    if (receives == 0 || __syncthreads_or(wrong))
-        return;
+    if (receives == 0)
+        return true;
     for_threads(receives, [&](uint32_t receive) {
         if (!lacks(view, turn, xpd_move(&view, &job, XPD_RECEIVES, receive).peer) &&
             !xpd_size_matches(&view, &job, turn.slot, receive))
             atomicMin(&first_wrong, receive);
     });
     __syncthreads();
-    if (threadIdx.x == 0 && first_wrong != XPD_NONE)
+    if (threadIdx.x == 0 && first_wrong != XPD_NONE) {
+        turn.spoiled = true;
         report_failure(view, xpd_size_fault(&view, &job, turn.slot, turn.epoch, first_wrong));
+    }
+    return first_wrong == XPD_NONE;
 }
 
 XPD_INLINE void collect_collective(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
@@ -111,11 +111,8 @@ XPD_INLINE void collect_collective(const xpd_view_t &view, const xpd_job_t &job,
     if (threadIdx.x == 0)
         sources.first_wrong = XPD_NONE;
     await_flags(view, job, turn);
-    if (!turn.arrived)
+    if (!turn.arrived || !check_sources(view, job, turn, sources.first_wrong))
         return;
-    /* The other blocks need not wait for this: whatever the parcels hold, reading them is safe. */
-    if (blockIdx.x == gridDim.x - 1)
-        check_sources(view, job, turn, sources.first_wrong);
 
     if (!xpd_reduces(&job)) {
         deal(xpd_collect_pages(&view, &job), blockIdx.x, gridDim.x, [&](uint32_t page) {

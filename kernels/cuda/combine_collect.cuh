@@ -74,6 +74,13 @@ XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const
         term = {parcel_row(view, turn, xpd_seat(&view, sent.rank),
                            answer_row(job, sent) - (first_rows ? first_rows[sent.rank] : 0)),
                 1};
+    if (__any_sync(ALL_LANES, sent.expert == XPD_BAD_EXPERT)) {
+        __syncwarp(); /* The last piece's terms have been read. */
+        if (lane_id() == 0)
+            terms[0] = {xpd_nan_row(&view), 1, true};
+        __syncwarp();
+        return {1, false};
+    }
     uint32_t lanes = __ballot_sync(ALL_LANES, term.row != nullptr);
     term.weight = unfolded ? given : term.weight;
     term.closes = (same & lanes) >> lane_id() == 1;
@@ -125,8 +132,14 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
             if (!turn.arrived)
                 return;
             /* The rows need not wait for this: whatever the parcels hold, reading them is safe. */
-            if (collector() == gridDim.x - 1 && warp_id() == 0)
+            if (warp_id() == 1)
                 check_parcels(view, job, turn);
+            /* But a ring kernel lets the caller go on as soon as it sees the failure. */
+            if (view.shape.executor == XPD_EXECUTOR_DAEMON) {
+                __syncthreads();
+                if (turn.spoiled)
+                    return;
+            }
             awaited = true;
             if (xpd_masks(&view.shape) && turn.lacks_any) /* It listed them as present. */
                 continue;

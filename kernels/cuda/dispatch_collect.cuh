@@ -47,13 +47,13 @@ struct Arrival {
         weight = mine.choice.weight;
         row = XPD_NONE;
         if (job.layout == XPD_LAYOUT_BY_TOKEN) {
-            row = mask >> lane_id() & 1 && index < job.capacity ? index : XPD_NONE;
+            row = mask >> lane_id() & 1 ? xpd_output_row(&job, index, 0, 0, 0) : XPD_NONE;
         } else if (mask >> lane_id() & 1) {
             uint32_t earlier = rows_from_lower_ranks(view, turn, arrivals, source, expert);
             uint32_t start = job.layout == XPD_LAYOUT_BY_EXPERT ? arrivals.starts[expert] : 0;
             row = xpd_output_row(&job, index, expert, start, earlier + mine.choice.number);
         }
-        targets = targets_of(job, row != XPD_NONE);
+        targets = targets_of(job, xpd_is_placed(row));
     }
 
     __device__ bool is_in_first_round(const xpd_view_t &view) const
@@ -99,8 +99,10 @@ XPD_INLINE void describe_token(const xpd_view_t &view, const xpd_job_t &job, con
                                              arrival.first_choice};
     if (k == 0 && xpd_calls_go_on(&view.shape))
         *xpd_whence(&view, &job, index) = {(uint16_t)arrival.token, (uint16_t)arrival.parcel_row};
-    bool placed = arrival.row != XPD_NONE, by_token = job.layout == XPD_LAYOUT_BY_TOKEN;
+    bool placed = xpd_is_placed(arrival.row), by_token = job.layout == XPD_LAYOUT_BY_TOKEN;
     xpd_places(&view, &job, index)[k] = {arrival.row, arrival.weight};
+    if (arrival.row == XPD_DROPPED)
+        *xpd_dropped(&view, &job, xpd_seat(&view, arrival.source)) = true;
     if (by_token && index < job.capacity)
         xpd_output_choice(&job, (uint64_t)index * top_k + k, placed ? (int32_t)arrival.expert : -1,
                           placed ? arrival.weight : 0);

@@ -43,16 +43,16 @@ XPD_INLINE void report_failure(const xpd_view_t &view, const xpd_fault_t &fault)
 
 XPD_COLD void report_mismatch(const xpd_view_t &view, uint64_t epoch, uint32_t source,
                               uint32_t their_signature, int64_t their_origin, uint32_t signature,
-                              int64_t origin)
+                              int64_t origin, int64_t tags)
 {
     bool masked = xpd_masks(&view.shape) && their_signature == XPD_SIGNATURE_MASKED;
     report_failure(view, {(uint32_t)(masked ? XPD_ERR_RANK_LOST : XPD_ERR_MISMATCH),
                           (uint32_t)(masked ? XPD_FAULT_MASKED : XPD_FAULT_MISMATCH),
                           epoch,
-                          {source, their_signature, their_origin, signature, origin}});
+                          {source, their_signature, their_origin, signature, origin, tags}});
 }
 
-/* `kind` is XPD_FAULT_BAD_ID or XPD_FAULT_CAPACITY, and the values are its. */
+/* `kind` is XPD_FAULT_BAD_ID, XPD_FAULT_CAPACITY or XPD_FAULT_DROPPED, and the values are its. */
 XPD_COLD void report_skipped(const xpd_view_t &view, uint64_t epoch, uint32_t kind, uint32_t first,
                              uint32_t second, int64_t third)
 {
@@ -71,6 +71,7 @@ XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, uint32_t reader
     xpd_control_t *control = control_of(view);
     if (load_relaxed(&state_of(view)->failed))
         return true;
+    store_relaxed(&control->waited, (uint32_t)clock_ns());
     if (reader != XPD_NONE) {
         store_relaxed(&control->held_by, reader);
         store_relaxed(&control->held_epoch, epoch);

@@ -53,6 +53,8 @@ XPD_INLINE void fetch(const xpd_view_t &view, Turn &turn, bool routes)
         arrived = arrived && await(view, epoch, &landed->epoch, epoch, XPD_NONE, &missed_ns);
         uint4 parcel = __ldcv((const uint4 *)&landed->parcel);
         uint4 label = __ldcv((const uint4 *)&landed->label);
+        uint2 tag_and_dropped = __ldcv((const uint2 *)&landed->tag);
+        *(uint2 *)&inbox->tag = tag_and_dropped;
         *(uint4 *)&inbox->parcel = parcel;
         *(uint4 *)&inbox->label = label;
         atomicMax(&most_tokens, xpd_min(parcel.y, view.shape.max_tokens));

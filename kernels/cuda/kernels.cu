@@ -105,7 +105,6 @@ KERNEL(xpd_combine_bfloat16, run<Combine<Bf16>>)
 KERNEL(xpd_combine_float16, run<Combine<Fp16>>)
 KERNEL(xpd_combine_float32, run<Combine<Fp32>>)
 KERNEL(xpd_collective, run<Collective>)
-KERNEL(xpd_ring, ring)
 #if XPD_WITH_SEQUELS
 KERNEL(xpd_dispatch_rounds_bfloat16, run_sequel<DispatchRounds<Bf16>>)
 KERNEL(xpd_dispatch_rounds_float16, run_sequel<DispatchRounds<Fp16>>)
@@ -114,6 +113,22 @@ KERNEL(xpd_combine_rounds_bfloat16, run_sequel<CombineRounds<Bf16>>)
 KERNEL(xpd_combine_rounds_float16, run_sequel<CombineRounds<Fp16>>)
 KERNEL(xpd_combine_rounds_float32, run_sequel<CombineRounds<Fp32>>)
 #endif
+
+extern "C" __global__ void xpd_ring(const __grid_constant__ xpd_view_t view,
+                                    const __grid_constant__ xpd_job_t job,
+                                    const __grid_constant__ xpd_job_t own)
+{
+    ring(view, job, own);
+}
+
+extern "C" __global__ void __launch_bounds__(XPD_CUDA_THREADS)
+    xpd_copy_runs(const __grid_constant__ xpd_runs_copy_t copy)
+{
+    if ((copy.to | copy.from | copy.row_bytes) % sizeof(uint4))
+        copy_runs<uint8_t>(copy);
+    else
+        copy_runs<uint4>(copy);
+}
 
 extern "C" __global__ void xpd_note(const __grid_constant__ xpd_note_t note)
 {

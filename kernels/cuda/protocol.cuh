@@ -4,6 +4,7 @@
 #include "kernels/cuda/collecting.cuh"
 #include "kernels/cuda/publishing.cuh"
 #include "kernels/cuda/readmit.cuh"
+#include "kernels/cuda/spoil.cuh"
 
 /*
  * An Operation has five functions. While warp 0 claims, and before the stream's last kernel has
@@ -44,6 +45,7 @@ XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
         begin_collect(view, job, turn);
     } else if (threadIdx.x == 32) {
         turn.entered_ns = clock_ns();
+        turn.spoiled = false;
         if (!xpd_job_makes_handle(&job))
             read_handle(view, job, turn);
         Operation::divide(view, job, turn);
@@ -65,6 +67,10 @@ XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
     if (job.phases & (XPD_PHASE_COLLECT | XPD_PHASE_COUNT))
         Operation::collect(view, job, turn, shared);
     __syncthreads();
+    if ((job.phases & XPD_PHASE_COLLECT) && (!turn.arrived || turn.spoiled)) {
+        spoil(view, job);
+        __syncthreads();
+    }
     if (warp_id() == 0)
         finish(view, job, turn);
 }

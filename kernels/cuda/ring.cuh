@@ -1,9 +1,25 @@
-/* Under the daemon executor, one warp on the caller's stream posts the job and waits for it. */
+/* Under the daemon executor, the caller's stream stages rows, posts the job and waits for it. */
 #pragma once
 
 #include "kernels/cuda/protocol.cuh"
 
-XPD_INLINE void ring(const xpd_view_t &given, const xpd_job_t &job)
+/* Returns false if the rank has failed first. */
+XPD_INLINE bool await_done(const xpd_view_t &view, uint32_t sequence)
+{
+    /* Pairs with finish(). What follows on the stream sees the outputs once this kernel ends. */
+    const uint32_t *done = &state_of(view)->done[sequence % XPD_RING_CELLS];
+    for (uint32_t polls = 1; load_relaxed(done) != sequence; polls++) {
+        if (polls % POLLS_PER_LOOK)
+            continue;
+        store_relaxed(&control_of(view)->waited, (uint32_t)clock_ns());
+        if (load_relaxed(&control_of(view)->failure.status))
+            return false;
+    }
+    return true;
+}
+
+/* `own` is the same job, with this process's addresses in place of references. */
+XPD_INLINE void ring(const xpd_view_t &given, const xpd_job_t &job, const xpd_job_t &own)
 {
     await_last_kernel();
     const xpd_view_t &view = latest_view(given);
@@ -21,15 +37,29 @@ XPD_INLINE void ring(const xpd_view_t &given, const xpd_job_t &job)
     static_assert(sizeof job == 32 * sizeof(uint64_t), "a word for each lane");
     ((uint64_t *)&cell->job)[lane_id()] = ((const uint64_t *)&job)[lane_id()];
     __syncwarp();
-    if (lane_id() != 0)
-        return;
-    cell->posted_ns = entered_ns;
-    __threadfence_system(); /* Pairs with the daemon's acquire of `posted`, on the host. */
-    store_relaxed(&cell->posted, sequence);
+    bool done = true;
+    if (lane_id() == 0) {
+        cell->posted_ns = entered_ns;
+        __threadfence_system(); /* Pairs with the daemon's acquire of `posted`, on the host. */
+        store_relaxed(&cell->posted, sequence);
+        done = await_done(view, sequence);
+    }
+    if (!__all_sync(ALL_LANES, done))
+        spoil(view, own);
+}
 
-    /* Pairs with finish(). What follows on the stream sees the outputs once this kernel ends. */
-    const uint32_t *done = &state->done[sequence % XPD_RING_CELLS];
-    for (uint32_t polls = 1; load_relaxed(done) != sequence; polls++)
-        if (polls % POLLS_PER_LOOK == 0 && load_relaxed(&control->failure.status))
-            return;
+/* Blocks take slices of the runs, so that few long ones are shared as well as many short ones. */
+template <class Word>
+XPD_INLINE void copy_runs(const xpd_runs_copy_t &copy)
+{
+    uint32_t slices = max(gridDim.x / copy.run_count, 1U);
+    for (uint32_t item = blockIdx.x; item < copy.run_count * slices; item += gridDim.x) {
+        xpd_byte_run_t run = xpd_copied_run(&copy, item / slices);
+        auto *to = (Word *)(copy.to + run.offset);
+        auto *from = (const Word *)(copy.from + run.offset);
+#pragma unroll 4
+        for (uint64_t i = item % slices * blockDim.x + threadIdx.x; i < run.bytes / sizeof(Word);
+             i += slices * blockDim.x)
+            to[i] = __ldcg(from + i);
+    }
 }

@@ -163,14 +163,15 @@ struct Router {
 
     __device__ void push(const Compared &it, const Numbers &at, uint32_t token) const
     {
-        xpd_sent(&view, &job, token)[k] = {(int16_t)(it.valid ? (int32_t)it.expert : -1),
+        int32_t none = it.choice.id == -1 ? -1 : XPD_BAD_EXPERT;
+        xpd_sent(&view, &job, token)[k] = {(int16_t)(it.valid ? (int32_t)it.expert : none),
                                            (uint16_t)at.node_row,
                                            it.choice.weight,
                                            it.home.rank,
                                            (uint16_t)at.folded_row,
                                            at.unfolded_row};
         if (!it.valid) {
-            if (it.choice.id != -1)
+            if (none == XPD_BAD_EXPERT && xpd_job_makes_handle(&job))
                 report_skipped(view, turn.epoch, XPD_FAULT_BAD_ID, token, k, it.choice.id);
             return;
         }

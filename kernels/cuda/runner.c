@@ -45,6 +45,9 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
         (xpd_launch_t){"xpd_note", .blocks = 1, .threads = XPD_NOTE_WORDS};
     plan->launches[XPD_PLAN_MARK] =
         (xpd_launch_t){"xpd_stamp", .blocks = 1, .threads = 1, .early = true};
+    if (ring)
+        plan->launches[XPD_PLAN_COPY] =
+            (xpd_launch_t){"xpd_copy_runs", .blocks = sms, .threads = XPD_CUDA_THREADS};
     for (int kind = XPD_KIND_DISPATCH; kind <= XPD_KIND_EXCHANGE; kind++) {
         xpd_launch_t *launch = &plan->launches[kind];
         if (ring) {

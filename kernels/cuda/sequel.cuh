@@ -148,6 +148,8 @@ XPD_INLINE void run_sequel(const xpd_view_t &view, const xpd_job_t &given)
         if (warp_id() == 0)
             end_step(view, job, turn);
     }
+    if (__syncthreads_or(load_relaxed(&state->failed)))
+        spoil(view, given);
     if (threadIdx.x == 0 && count_in(&state->sequel.finished, gridDim.x) == gridDim.x - 1)
         state->sequel.claimed = 0;
 }

@@ -14,6 +14,7 @@ struct Turn {
     uint32_t most_tokens;
     bool live;    /* The rank had not failed, and the slot came free. */
     bool arrived; /* And then every flag came up. */
+    bool spoiled; /* But a source runs another operation. */
     uint16_t held_by;
     uint64_t entered_ns, freed_ns;
     uint64_t ticked; /* Never read: storing it waits for the atomic that gave it. */
@@ -69,29 +70,47 @@ XPD_INLINE xpd_parcel_t parcel_of(const xpd_view_t &view, const xpd_job_t &job, 
             origin_of(view, job, turn) | own_tokens << XPD_ORIGIN_BITS};
 }
 
+/* Fails the rank unless a source's header, which is `theirs` and its tag, agrees with `ours`. */
+XPD_INLINE bool agrees(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t source,
+                       const xpd_parcel_t &theirs, int32_t tag, const xpd_parcel_t &ours)
+{
+    if (theirs.signature == ours.signature && theirs.origin == ours.origin && tag == job.tag)
+        return true;
+    turn.spoiled = true;
+    report_mismatch(view, turn.epoch, source, theirs.signature, theirs.origin, ours.signature,
+                    ours.origin, xpd_both_tags(tag, job.tag));
+    return false;
+}
+
 /* Gives the tokens in a source's parcel, or fails the rank if it is for another operation. */
-XPD_INLINE uint32_t check_parcel(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+XPD_INLINE uint32_t check_parcel(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                                  uint32_t source)
 {
     if (lacks(view, turn, source))
         return 0;
-    xpd_parcel_t theirs = load_record(&xpd_inbox_from(&view, turn.slot, source)->parcel);
+    const xpd_flag_t *inbox = xpd_inbox_from(&view, turn.slot, source);
+    xpd_parcel_t theirs = load_record(&inbox->parcel);
+    int32_t tag = __ldcg(&inbox->tag);
     xpd_parcel_t ours = {xpd_signature(&job), 0, origin_of(view, job, turn)};
     if (xpd_has_rounds(&view.shape) && theirs.signature == ours.signature)
         theirs.origin &= XPD_ORIGIN_MASK;
-    if (theirs.signature == ours.signature && theirs.origin == ours.origin)
-        return xpd_min(theirs.tokens, view.shape.max_tokens);
-    report_mismatch(view, turn.epoch, source, theirs.signature, theirs.origin, ours.signature,
-                    ours.origin);
-    return 0;
+    return agrees(view, job, turn, source, theirs, tag, ours)
+               ? xpd_min(theirs.tokens, view.shape.max_tokens)
+               : 0;
 }
 
 /* One warp. The rank's own header agrees with it, and may not be written yet. */
-XPD_INLINE void check_parcels(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+XPD_INLINE void check_parcels(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     for_lanes(view.shape.ranks, [&](uint32_t source) {
-        if (source != view.rank)
+        bool own = source == view.rank, dropped = false;
+        if (job.kind == XPD_KIND_COMBINE && !job.round && !lacks(view, turn, source))
+            dropped = own ? __ldcg(xpd_dropped(&view, &job, view.seat))
+                          : __ldcg(&xpd_inbox_from(&view, turn.slot, source)->dropped);
+        if (!own)
             check_parcel(view, job, turn, source);
+        if (dropped)
+            report_skipped(view, turn.epoch, XPD_FAULT_DROPPED, source, 0, 0);
     });
 }
 

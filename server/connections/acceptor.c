@@ -1,10 +1,15 @@
 #include "server/connections/acceptor.h"
 
 #include "base/error.h"
+#include "base/wait.h"
+#include "proto/absence.h"
 #include "proto/message.h"
 #include "server/connections/connection.h"
+#include "server/connections/dozing.h"
 #include "server/connections/listener.h"
+#include "server/groups/admin.h"
 #include "server/log.h"
+#include "server/notify.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -42,6 +47,16 @@ void xpd_sockets_refuse(void)
         xpd_listener_refuse(&listeners[i]);
 }
 
+void xpd_sockets_announce(int64_t ns)
+{
+    for (uint32_t i = 0; i < opened; i++) {
+        if (!ns)
+            xpd_absence_end(xpd_tenants[i].socket);
+        else if (xpd_absence_begin(xpd_tenants[i].socket, ns) != XPD_OK)
+            xpd_log("ranks will wait only for the grace period: %s", xpd_last_error());
+    }
+}
+
 void xpd_sockets_close(void)
 {
     while (opened > 0)
@@ -75,13 +90,31 @@ static outcome_t accept_one(uint32_t tenant)
     return REFUSED;
 }
 
+/* Returns how many milliseconds it can be left, or -1 for until the next connection. */
+static int do_chores(void)
+{
+    static int64_t look_at, ping_at;
+    int64_t now = xpd_now_ns(), watchdog_ns = xpd_watchdog_ns();
+    if (now >= look_at)
+        look_at = now + xpd_dozers_look() * XPD_MS;
+    if (watchdog_ns && now >= ping_at) {
+        xpd_groups_left(); /* It takes the groups' lock, so a deadlock stops the pings. */
+        xpd_notify_alive();
+        ping_at = now + watchdog_ns;
+    }
+    int64_t next = watchdog_ns ? ping_at : INT64_MAX;
+    if (xpd_connection_count() && look_at < next)
+        next = look_at;
+    return next == INT64_MAX ? -1 : (int)((next - now + XPD_MS - 1) / XPD_MS);
+}
+
 void xpd_accept_until(int stop)
 {
     struct pollfd watched[1 + XPD_MAX_TENANTS] = {{.fd = stop, .events = POLLIN}};
     bool logged[XPD_MAX_TENANTS] = {false}; /* One line for each spell of trouble. */
     for (uint32_t i = 0; i < opened; i++)
         watched[1 + i] = (struct pollfd){.fd = listeners[i].socket, .events = POLLIN};
-    while (poll(watched, 1 + opened, -1) < 0 || !watched[0].revents) {
+    while (poll(watched, 1 + opened, do_chores()) < 0 || !watched[0].revents) {
         for (uint32_t i = 0; i < opened; i++) { /* One from each, so a flood delays no other. */
             outcome_t outcome = watched[1 + i].revents ? accept_one(i) : NOBODY;
             if (outcome == NOBODY)

@@ -10,6 +10,8 @@ xpd_status_t xpd_sockets_open(void);
 void xpd_accept_until(int stop);
 /* Turns clients away, but keeps other daemons out until the sockets are closed. */
 void xpd_sockets_refuse(void);
+/* Tells clients for how long a successor is expected, or with 0 that none is. */
+void xpd_sockets_announce(int64_t ns);
 void xpd_sockets_close(void);
 
 #endif

@@ -15,8 +15,10 @@ xpd_status_t xpd_client_receive(xpd_client_t *rank, uint32_t types)
 {
     xpd_message_t *message = &rank->message;
     xpd_status_t status = xpd_receive(rank->socket, message);
-    if (message->fd >= 0 &&
-        !(status == XPD_OK && message->type == XPD_MESSAGE_REGION && types == XPD_ONE(REGION)))
+    bool keeps = status == XPD_OK &&
+                 (message->type == XPD_MESSAGE_REGION || message->type == XPD_MESSAGE_ALLOC) &&
+                 types >> message->type & 1;
+    if (message->fd >= 0 && !keeps)
         close(message->fd);
     rank->gone = status == XPD_ERR_SYSTEM || message->type == XPD_MESSAGE_GOODBYE;
     if (status == XPD_ERR_SYSTEM) {
@@ -47,16 +49,17 @@ bool xpd_client_await(const xpd_client_t *rank, int most_ms)
 xpd_status_t xpd_client_allocate(xpd_client_t *rank)
 {
     /* Descriptors on their way count against the daemon's limit, for all tenants. */
-    int unread = 0;
-    if (ioctl(rank->socket, SIOCOUTQ, &unread) == 0 && unread > UNREAD_BYTES)
+    int unread = 0, fd = rank->message.fd;
+    if (ioctl(rank->socket, SIOCOUTQ, &unread) == 0 && unread > UNREAD_BYTES) {
+        xpd_close_all(&fd, 1);
         return xpd_fail(XPD_ERR_INVALID, "it asks for buffers without reading the replies");
+    }
     xpd_region_t region;
-    int fd;
     xpd_status_t status = xpd_buffers_add(&rank->buffers, rank->message.region.bytes, &region, &fd);
-    if (status != XPD_OK)
-        return xpd_send_report(rank->socket, XPD_MESSAGE_ERROR, status, xpd_last_error());
-    status = xpd_send(rank->socket, XPD_MESSAGE_REGION, &region, sizeof region, fd);
-    close(fd);
+    status = status == XPD_OK
+                 ? xpd_send(rank->socket, XPD_MESSAGE_REGION, &region, sizeof region, fd)
+                 : xpd_send_report(rank->socket, XPD_MESSAGE_ERROR, status, xpd_last_error());
+    xpd_close_all(&fd, 1);
     return status;
 }
 

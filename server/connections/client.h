@@ -13,8 +13,12 @@ typedef struct {
     xpd_applicant_t applicant;
     int64_t join_deadline;
     uint32_t mask_changes; /* The group's, as last acted on. */
-    bool gone;             /* The socket closed, or the client said goodbye. */
-    xpd_status_t verdict;  /* From its goodbye, or XPD_ERR_SYSTEM if it went with none. */
+    uint32_t looks;
+    uint64_t signs;        /* Of life, at the last look. */
+    uint64_t logged_epoch; /* Of the last bad input that a kernel found. */
+    int64_t may_log_at;
+    bool gone;            /* The socket closed, or the client said goodbye. */
+    xpd_status_t verdict; /* From its goodbye, or XPD_ERR_SYSTEM if it went with none. */
     xpd_message_t message;
     xpd_buffers_t buffers;
 } xpd_client_t;
@@ -23,7 +27,7 @@ typedef struct {
 
 /*
  * Fails if the next message is of none of the types; a goodbye or a closed socket sets `gone`. Only
- * a REGION's descriptor is left open.
+ * the descriptor of a REGION or an ALLOC is left open.
  */
 xpd_status_t xpd_client_receive(xpd_client_t *rank, uint32_t types);
 /* Returns whether a message has come, rather than news of the group or nothing. */

@@ -17,7 +17,7 @@ typedef struct connection {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t one_ended = PTHREAD_COND_INITIALIZER;
 static connection_t *connections;
-static int connection_count;
+static atomic_int connection_count;
 static atomic_bool stopping;
 
 /* Each thread that ends joins the one before it, so only the latest is left to join. */
@@ -77,6 +77,11 @@ xpd_status_t xpd_connection_start(int socket, xpd_tenant_t *tenant)
     if (status != XPD_OK)
         xpd_quota_return(tenant, XPD_QUOTA_CONNECTIONS, 1);
     return status;
+}
+
+int xpd_connection_count(void)
+{
+    return connection_count;
 }
 
 void xpd_connections_stop(void)

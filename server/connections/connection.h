@@ -11,5 +11,6 @@ xpd_status_t xpd_connection_start(int socket, xpd_tenant_t *tenant);
 
 /* Ends every connection, and returns when all that they held is freed. */
 void xpd_connections_stop(void);
+int xpd_connection_count(void);
 
 #endif

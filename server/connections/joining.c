@@ -5,6 +5,7 @@
 #include "server/connections/welcome.h"
 #include "server/groups/admin.h"
 #include "server/groups/memory.h"
+#include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/timing/timing.h"
 
@@ -22,19 +23,31 @@
 static xpd_status_t check_join(xpd_message_t *message)
 {
     xpd_join_t *join = &message->join;
-    if (message->version > XPD_PROTOCOL_VERSION)
+    if (message->version != XPD_PROTOCOL_VERSION)
         return xpd_fail(
             XPD_ERR_UNSUPPORTED,
             "the library speaks version %u of the protocol, but the daemon (" XPD_VERSION
-            ") only %d",
+            ") speaks %d; give both the same release",
             message->version, XPD_PROTOCOL_VERSION);
-    join->name[XPD_MAX_NAME] = join->label[XPD_MAX_NAME] = '\0';
+    join->name[XPD_MAX_NAME] = join->job[XPD_MAX_NAME] = join->label[XPD_MAX_NAME] = '\0';
     xpd_make_printable(join->label);
     XPD_TRY(xpd_check_name("the group's name", join->name));
+    if (join->job[0])
+        XPD_TRY(xpd_check_name("the job", join->job));
     XPD_TRY(xpd_shape_check(&join->shape, join->placement));
     if (join->shape.device == XPD_DEVICE_CPU)
         join->shape.executor = XPD_EXECUTOR_DAEMON; /* So that auto and daemon agree. */
     return xpd_check_range("rank", join->rank, 0, join->shape.ranks - 1);
+}
+
+static xpd_status_t check_job(const xpd_join_t *join)
+{
+    if (join->job[0] || join->secret[0] || join->shape.ranks == 1 || xpd_settings.is_private)
+        return XPD_OK;
+    return xpd_fail(XPD_ERR_INVALID,
+                    "group \"%s\" has no job, so it could mix with another program's ranks; start "
+                    "all of its ranks with EXPERTD_JOB=TEXT, for any text that no other run has",
+                    join->name);
 }
 
 xpd_status_t xpd_group_build(xpd_group_state_t *group)
@@ -60,8 +73,7 @@ static xpd_status_t hear_aside(xpd_client_t *rank)
 static xpd_status_t await_news(xpd_client_t *rank)
 {
     uint64_t asked = 0;
-    while (xpd_group_is_in_doubt(&rank->applicant.join, &asked) &&
-           xpd_now_ns() < rank->join_deadline)
+    while (xpd_group_is_in_doubt(&rank->applicant, &asked) && xpd_now_ns() < rank->join_deadline)
         if (poll(&(struct pollfd){rank->socket, POLLIN, 0}, 1, DOUBT_MS) > 0)
             XPD_TRY(hear_aside(rank));
     return XPD_OK;
@@ -120,7 +132,7 @@ static xpd_status_t await_start(xpd_client_t *rank, xpd_member_t *member)
 /* Sends the member's regions, and returns when its group runs. */
 static xpd_status_t welcome(xpd_client_t *rank, xpd_member_t *member)
 {
-    XPD_TRY(xpd_send_welcome(rank->socket, member, rank->applicant.join.keeps_regions));
+    XPD_TRY(xpd_send_welcome(rank->socket, member));
     uint32_t others = rank->applicant.readmits ? XPD_ONE(FREE) | XPD_ONE(ERROR) : XPD_ONE(ALLOC);
     for (;;) {
         XPD_TRY(xpd_client_receive(rank, XPD_ONE(READY) | others));
@@ -211,13 +223,16 @@ static xpd_status_t read_request(xpd_client_t *rank)
     xpd_applicant_t *applicant = &rank->applicant;
     const xpd_join_t *join = &rank->message.join;
     XPD_TRY(check_join(&rank->message));
+    XPD_TRY(check_job(join));
+    applicant->secret_is_job = !join->job[0] && join->secret[0];
     XPD_TRY(xpd_tenant_admit(applicant->tenant, &rank->message.join, applicant->digest));
     if (applicant->readmits &&
         (!xpd_masks(&join->shape) || join->rank != applicant->join.rank ||
          strcmp(join->name, applicant->join.name) != 0 ||
+         strcmp(join->job, applicant->join.job) != 0 ||
          memcmp(&join->shape, &applicant->join.shape, sizeof join->shape) != 0))
         return xpd_fail(XPD_ERR_INVALID,
-                        "a readmit needs on_failure mask, and the same name, rank and shape");
+                        "a readmit needs on_failure mask, and the same name, job, rank and shape");
     applicant->join = *join;
     rank->join_deadline = xpd_now_ns() + join->join_timeout_ms * XPD_MS;
     memcpy(&applicant->ticket, join->ticket, sizeof applicant->ticket);

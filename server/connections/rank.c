@@ -1,11 +1,14 @@
 #include "server/connections/rank.h"
 
+#include "base/wait.h"
+#include "server/connections/dozing.h"
 #include "server/connections/joining.h"
 #include "server/groups/admin.h"
 #include "server/log.h"
 #include "server/shippers/shippers.h"
 #include "server/timing/timing.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,11 +16,31 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* Returns how long until the next. */
-static int look(xpd_client_t *rank)
+/* A rank that only replays a graph makes no call that could tell it. */
+static void log_skipped(xpd_client_t *rank)
 {
-    int next_ms;
-    if (xpd_timing_look(rank->member, rank->applicant.join.timeout_ms, &next_ms) != XPD_OK) {
+    const xpd_member_t *member = rank->member;
+    const xpd_fault_t *skipped = &xpd_member_control(member)->skipped;
+    uint32_t status = xpd_acquire(&skipped->status); /* Pairs with the kernel's fence. */
+    xpd_fault_t fault = *skipped;
+    if (!status || fault.epoch == rank->logged_epoch || xpd_now_ns() < rank->may_log_at)
+        return;
+    rank->logged_epoch = fault.epoch;
+    rank->may_log_at = xpd_now_ns() + XPD_SECOND;
+    char text[XPD_LOG_BYTES];
+    xpd_fault_explain(&fault, &member->view.shape, member->rank);
+    snprintf(text, sizeof text, "rank %u of group \"%s\" had bad input at epoch %" PRIu64 ": %s",
+             member->rank, member->group->name, fault.epoch, xpd_last_error());
+    xpd_log_event("", member->group->name, member->group->job, text);
+}
+
+static xpd_look_t look(xpd_client_t *rank)
+{
+    xpd_look_t seen;
+    xpd_release(&xpd_member_control(rank->member)->looked, ++rank->looks);
+    if (rank->member->gpu)
+        log_skipped(rank);
+    if (xpd_timing_look(rank->member, rank->applicant.join.timeout_ms, &seen) != XPD_OK) {
         xpd_member_end_group(rank->member, XPD_ERR_TIMEOUT, xpd_last_error(), 1);
         rank->applicant.join.timeout_ms = 0;
     }
@@ -25,7 +48,28 @@ static int look(xpd_client_t *rank)
         xpd_member_mask_silent(rank->member, xpd_timing_waiting_since(rank->member),
                                rank->applicant.join.mask_after_ms);
     xpd_member_look_for_exits(rank->member, false);
-    return next_ms;
+    return seen;
+}
+
+/* Returns whether a message has come. */
+static bool watch(xpd_client_t *rank)
+{
+    const xpd_control_t *control = xpd_member_control(rank->member);
+    uint64_t before = rank->signs;
+    rank->signs = xpd_signs_of_life(control);
+    xpd_look_t seen = look(rank);
+    if (!seen.idle || rank->signs != before || rank->member->group->exits ||
+        xpd_now_ns() < rank->may_log_at)
+        return xpd_client_await(rank, seen.next_ms);
+    xpd_dozer_t dozer = {.control = control,
+                         .signs = rank->signs,
+                         .next_mark = seen.next_mark,
+                         .look_ms = seen.next_ms,
+                         .wake_fd = rank->applicant.wake_fd};
+    xpd_doze_begin(&dozer);
+    bool has_message = xpd_client_await(rank, -1);
+    xpd_doze_end(&dozer);
+    return has_message;
 }
 
 static xpd_status_t send_timing(const xpd_client_t *rank)
@@ -76,7 +120,7 @@ static xpd_status_t serve(xpd_client_t *rank)
     for (;;) {
         XPD_TRY(xpd_member_may_stay(rank->member));
         follow_masks(rank);
-        if (xpd_client_await(rank, look(rank)))
+        if (watch(rank))
             XPD_TRY(answer(rank));
     }
 }

@@ -56,7 +56,7 @@ static xpd_status_t send_kept(int socket, const xpd_member_t *member, xpd_role_t
     return XPD_OK;
 }
 
-xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps)
+xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
 {
     const xpd_group_state_t *group = member->group;
     xpd_welcome_t reply = {.executor = group->executor,
@@ -68,7 +68,7 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps
                            .window_bytes = member->view.window_stride,
                            .area_offset = xpd_in_place_offset(&member->view)};
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
-        reply.regions += regions_for(group, role) + (keeps ? kept_for(group, role) : 0);
+        reply.regions += regions_for(group, role) + kept_for(group, role);
     if (member->gpu) {
         reply.sms = member->sms;
         xpd_cuda_plan(&member->view, member->sms, &reply.plan);
@@ -76,8 +76,7 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps
     XPD_TRY(xpd_send(socket, XPD_MESSAGE_WELCOME, &reply, sizeof reply, -1));
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++) {
         XPD_TRY(send_regions(socket, member, role, regions_for(group, role)));
-        if (keeps)
-            XPD_TRY(send_kept(socket, member, role));
+        XPD_TRY(send_kept(socket, member, role));
     }
     if (!member->gpu)
         return XPD_OK;
@@ -97,7 +96,7 @@ xpd_status_t xpd_send_ready(int socket, const xpd_group_state_t *group)
                                  .seating = group->nodes->seating,
                                  .key = group->key};
     xpd_ready_t ready = {.grace_ms = (uint32_t)(xpd_settings.grace_ns / XPD_MS)};
-    static_assert(sizeof ticket <= sizeof ready.ticket, "old clients keep only this much");
+    static_assert(sizeof ticket <= sizeof ready.ticket, "clients keep only this much");
     memcpy(ready.ticket, &ticket, sizeof ticket);
     return xpd_send(socket, XPD_MESSAGE_READY, &ready, sizeof ready, -1);
 }

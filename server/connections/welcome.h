@@ -4,8 +4,7 @@
 
 #include "server/groups/group.h"
 
-/* `keeps` says that its library takes regions for the daemon's successor. */
-xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member, bool keeps);
+xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member);
 xpd_status_t xpd_send_ready(int socket, const xpd_group_state_t *group);
 
 #endif

@@ -39,7 +39,8 @@ static bool keep_the_group(Expertd__V1__NodeReport *own, const xpd_event_t *even
 {
     for (size_t g = own->n_groups; g-- > 0;) {
         const char *cause = own->groups[g]->cause;
-        if (event->kind == XPD_EVENT_STALL || (*cause && strstr(event->text, cause))) {
+        if (strcmp(own->groups[g]->job, event->job) == 0 &&
+            (event->kind == XPD_EVENT_STALL || (*cause && strstr(event->text, cause)))) {
             own->groups += g;
             own->n_groups = 1;
             return true;
@@ -65,7 +66,7 @@ static void log_failure(const xpd_event_t *event)
     char text[XPD_LOG_BYTES];
     snprintf(text, sizeof text, "the records of group \"%s\" are not written: %s", event->group,
              xpd_last_error());
-    xpd_log_event("", event->group, text);
+    xpd_log_event("", event->group, event->job, text);
 }
 
 static void write_out(const dump_t *dump)
@@ -82,8 +83,8 @@ static void write_out(const dump_t *dump)
         report ? xpd_folder_write(xpd_event_names[event->kind], event->group, report, path)
                : xpd_fail(XPD_ERR_BUSY, "groups that ended later have taken their place");
     if (status == XPD_OK)
-        xpd_event(XPD_EVENT_RECORDS_WRITTEN, event->group, "the records of group \"%s\" are in %s",
-                  event->group, path);
+        xpd_event(XPD_EVENT_RECORDS_WRITTEN, event->group, event->job,
+                  "the records of group \"%s\" are in %s", event->group, path);
     else
         log_failure(event);
     xpd_arena_free(&arena);

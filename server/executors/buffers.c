@@ -1,7 +1,6 @@
 #include "server/executors/buffers.h"
 
 #include <inttypes.h>
-#include <unistd.h>
 
 /* Each change of state hands the mapping to the other thread; the default ordering covers that. */
 enum { EMPTY, LIVE, RETIRED };
@@ -13,28 +12,41 @@ static xpd_memory_t memory_of(const xpd_buffers_t *buffers)
     return buffers->gpu ? XPD_MEMORY_GPU : XPD_MEMORY_HOST;
 }
 
-static xpd_status_t make(const xpd_buffers_t *buffers, xpd_mapping_t *mapping, uint64_t bytes,
-                         int *fd)
+/* Makes the region too if `*fd` is -1. */
+static xpd_status_t map(const xpd_buffers_t *buffers, xpd_mapping_t *mapping, uint64_t bytes,
+                        int *fd)
 {
-    XPD_TRY(xpd_region_create(memory_of(buffers), buffers->gpu, bytes, "buffer", fd));
+    bool is_new = *fd < 0;
+    XPD_TRY(is_new ? xpd_region_create(memory_of(buffers), buffers->gpu, bytes, "buffer", fd)
+                   : xpd_region_check(memory_of(buffers), bytes, "buffer", *fd));
     xpd_status_t status = xpd_mapping_single(mapping, memory_of(buffers), buffers->gpu, bytes, *fd);
-    if (status == XPD_OK && buffers->gpu)
-        status = xpd_gpu_write(buffers->gpu, mapping->base, NULL, bytes);
-    if (status != XPD_OK) {
+    if (status == XPD_OK && is_new && buffers->gpu)
+        status = xpd_gpu_fill(buffers->gpu, mapping->base, 0, bytes);
+    if (status != XPD_OK)
         xpd_mapping_close(mapping);
-        close(*fd);
-    }
     return status;
 }
 
-/* For a buffer that has been charged to the tenant, once its mapping has succeeded or failed. */
-static xpd_status_t settle(xpd_buffers_t *buffers, uint32_t index, uint64_t bytes,
-                           xpd_status_t status)
+static xpd_charge_t charge_for(const xpd_buffers_t *buffers, uint32_t index, uint64_t bytes)
 {
+    bytes = buffers->clients_own[index] ? 0 : bytes;
+    return (xpd_charge_t){bytes, buffers->gpu ? 0 : bytes};
+}
+
+static xpd_status_t put(xpd_buffers_t *buffers, const xpd_region_t *region, int *fd)
+{
+    uint32_t index = region->index - 1;
+    if (region->clients_own && buffers->gpu)
+        return xpd_fail(XPD_ERR_INVALID, "only the daemon makes buffers on a GPU");
+    buffers->clients_own[index] = region->clients_own;
+    xpd_charge_t charge = charge_for(buffers, index, region->bytes);
+    if (charge.bytes)
+        XPD_TRY(xpd_memory_take(buffers->tenant, charge, *fd >= 0, "a buffer"));
+    xpd_status_t status = map(buffers, &buffers->mappings[index], region->bytes, fd);
     if (status == XPD_OK)
         buffers->states[index] = LIVE;
     else
-        xpd_quota_return(buffers->tenant, XPD_QUOTA_MEMORY, bytes);
+        xpd_memory_return(buffers->tenant, charge);
     return status;
 }
 
@@ -48,37 +60,34 @@ xpd_status_t xpd_buffers_add(xpd_buffers_t *buffers, uint64_t bytes, xpd_region_
     if (index == XPD_MAX_BUFFERS)
         return xpd_fail(XPD_ERR_NO_MEMORY, "this rank already has the most buffers allowed, %d",
                         XPD_MAX_BUFFERS);
-
-    xpd_memory_t memory = memory_of(buffers);
-    bytes = xpd_region_size(memory, bytes);
-    XPD_TRY(xpd_quota_take(buffers->tenant, XPD_QUOTA_MEMORY, bytes, "a buffer"));
-    XPD_TRY(settle(buffers, index, bytes, make(buffers, &buffers->mappings[index], bytes, fd)));
-    *region = (xpd_region_t){XPD_ROLE_BUFFER, memory, index + 1, 1, true, 0, bytes};
-    return XPD_OK;
+    *region = (xpd_region_t){.role = XPD_ROLE_BUFFER,
+                             .memory = memory_of(buffers),
+                             .index = index + 1,
+                             .count = 1,
+                             .writable = true,
+                             .bytes = xpd_region_size(memory_of(buffers), bytes),
+                             .clients_own = *fd >= 0};
+    return put(buffers, region, fd);
 }
 
 xpd_status_t xpd_buffers_inherit(xpd_buffers_t *buffers, const xpd_region_t *region, int fd)
 {
     uint32_t index = region->index - 1;
-    xpd_memory_t memory = memory_of(buffers);
     if (index >= XPD_MAX_BUFFERS || buffers->states[index] != EMPTY || region->bytes > MAX_BYTES ||
-        region->bytes != xpd_region_size(memory, region->bytes))
+        region->bytes != xpd_region_size(memory_of(buffers), region->bytes))
         return xpd_fail(XPD_ERR_INVALID, "there can be no buffer %u of %" PRIu64 " bytes",
                         region->index, region->bytes);
-    XPD_TRY(xpd_region_check(memory, region->bytes, "buffer", fd));
-    XPD_TRY(xpd_quota_take(buffers->tenant, XPD_QUOTA_MEMORY, region->bytes, "a buffer"));
-    return settle(
-        buffers, index, region->bytes,
-        xpd_mapping_single(&buffers->mappings[index], memory, buffers->gpu, region->bytes, fd));
+    return put(buffers, region, &fd);
 }
 
 void xpd_buffers_retire(xpd_buffers_t *buffers, uint32_t number)
 {
-    if (number - 1 >= XPD_MAX_BUFFERS || buffers->states[number - 1] != LIVE)
+    uint32_t index = number - 1;
+    if (index >= XPD_MAX_BUFFERS || buffers->states[index] != LIVE)
         return;
     /* Now, so that the rank's next request finds it. */
-    xpd_quota_return(buffers->tenant, XPD_QUOTA_MEMORY, buffers->mappings[number - 1].stride);
-    buffers->states[number - 1] = RETIRED;
+    xpd_memory_return(buffers->tenant, charge_for(buffers, index, buffers->mappings[index].stride));
+    buffers->states[index] = RETIRED;
     buffers->any_retired = true;
 }
 

@@ -1,5 +1,5 @@
 /*
- * One rank's daemon-owned buffers. The connection's thread adds and retires them. Only the thread
+ * One rank's buffers. The connection's thread adds and retires them. Only the thread
  * that runs the rank's kernels unmaps one, so none goes from under a kernel.
  */
 #ifndef XPD_SERVER_EXECUTORS_BUFFERS_H
@@ -15,10 +15,11 @@ typedef struct {
     xpd_tenant_t *tenant;
     atomic_bool any_retired;
     atomic_uchar states[XPD_MAX_BUFFERS];
+    bool clients_own[XPD_MAX_BUFFERS];
     xpd_mapping_t mappings[XPD_MAX_BUFFERS];
 } xpd_buffers_t;
 
-/* Makes a zeroed buffer. The descriptor is the caller's to pass on and close. */
+/* Takes the client's region, or makes a zeroed one if `*fd` is -1. The caller closes `*fd`. */
 xpd_status_t xpd_buffers_add(xpd_buffers_t *buffers, uint64_t bytes, xpd_region_t *region, int *fd);
 /* Maps a buffer that a rank has kept from an earlier daemon. The descriptor stays the caller's. */
 xpd_status_t xpd_buffers_inherit(xpd_buffers_t *buffers, const xpd_region_t *region, int fd);

@@ -39,8 +39,8 @@ static xpd_status_t mark_done(const xpd_member_t *member, uint32_t sequence)
 static xpd_status_t mend_gpu_state(const xpd_member_t *member, uint64_t published)
 {
     size_t counters = offsetof(xpd_state_t, publishing);
-    XPD_TRY(xpd_gpu_write(member->gpu, state_at(member, counters), NULL,
-                          offsetof(xpd_state_t, done) - counters));
+    XPD_TRY(xpd_gpu_fill(member->gpu, state_at(member, counters), 0,
+                         offsetof(xpd_state_t, done) - counters));
     uint64_t clock = published << XPD_CLAIM_BITS;
     return xpd_gpu_write(member->gpu, state_at(member, offsetof(xpd_state_t, clock)), &clock,
                          sizeof clock);

@@ -40,21 +40,27 @@ uint32_t xpd_groups_left(void)
     return count;
 }
 
-static xpd_member_t *find_member(const char *name, uint32_t rank, bool ended)
+static bool is_meant(const xpd_rank_name_t *wanted, const char *name, const char *job)
+{
+    return strcmp(name, wanted->group) == 0 && (!*wanted->job || strcmp(job, wanted->job) == 0);
+}
+
+static xpd_member_t *find_member(const xpd_rank_name_t *wanted, bool ended)
 {
     for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
-        if ((group->ended != XPD_OK) == ended && strcmp(group->name, name) == 0 &&
-            rank < group->shape.ranks && group->members[rank].present)
-            return &group->members[rank];
+        if ((group->ended != XPD_OK) == ended && is_meant(wanted, group->name, group->job) &&
+            wanted->rank < group->shape.ranks && group->members[wanted->rank].present)
+            return &group->members[wanted->rank];
     return NULL;
 }
 
-static const xpd_peer_t *find_holder(const char *name, uint32_t rank)
+static const xpd_peer_t *find_holder(const xpd_rank_name_t *wanted)
 {
+    uint32_t rank = wanted->rank;
     for (const xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next) {
         for (size_t s = 0; !peer->refused && s < peer->state->n_shares; s++) {
             const Expertd__V1__Share *share = peer->state->shares[s];
-            if (share->status || share->empty || strcmp(share->name, name) != 0)
+            if (share->status || share->empty || !is_meant(wanted, share->name, share->job))
                 continue;
             for (size_t i = 0; i < share->n_ranks; i++)
                 if (share->ranks[i] == rank &&
@@ -63,6 +69,22 @@ static const xpd_peer_t *find_holder(const char *name, uint32_t rank)
         }
     }
     return NULL;
+}
+
+static bool is_ambiguous(const xpd_rank_name_t *wanted)
+{
+    const char *job = NULL;
+    for (const xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
+        if (group->ended || !is_meant(wanted, group->name, group->job))
+            continue;
+        if (job && strcmp(job, group->job) != 0) {
+            xpd_set_error("jobs \"%s\" and \"%s\" both have a group \"%s\"; name one with --job",
+                          job, group->job, group->name);
+            return true;
+        }
+        job = group->job;
+    }
+    return false;
 }
 
 static void mark(xpd_member_t *member)
@@ -81,10 +103,14 @@ static void mark(xpd_member_t *member)
 }
 
 /* A name means the group that holds it now, if that has the rank anywhere. */
-static xpd_eviction_t evict(const char *name, uint32_t rank)
+static xpd_eviction_t evict(const xpd_rank_name_t *wanted)
 {
-    xpd_member_t *member = find_member(name, rank, false);
-    const xpd_peer_t *holder = member ? NULL : find_holder(name, rank);
+    const char *name = wanted->group;
+    uint32_t rank = wanted->rank;
+    if (is_ambiguous(wanted))
+        return XPD_EVICT_AMBIGUOUS;
+    xpd_member_t *member = find_member(wanted, false);
+    const xpd_peer_t *holder = member ? NULL : find_holder(wanted);
     if (holder) {
         char address[XPD_ADDRESS_TEXT];
         xpd_peer_listening_address(holder, address);
@@ -92,20 +118,21 @@ static xpd_eviction_t evict(const char *name, uint32_t rank)
                       holder->card->node, address);
         return XPD_EVICT_ELSEWHERE;
     }
-    member = member ? member : find_member(name, rank, true);
+    member = member ? member : find_member(wanted, true);
     if (!member) {
-        xpd_set_error("node %s has no rank %u of a group \"%s\"; expertctl status lists its groups",
-                      xpd_settings.node, rank, name);
+        xpd_set_error(
+            "node %s has no rank %u of a group \"%s\"%s; expertctl status lists its groups",
+            xpd_settings.node, rank, name, *wanted->job ? " in that job" : "");
         return XPD_EVICT_UNKNOWN;
     }
     mark(member);
     return XPD_EVICTED;
 }
 
-xpd_eviction_t xpd_evict(const char *name, uint32_t rank)
+xpd_eviction_t xpd_evict(const xpd_rank_name_t *wanted)
 {
     pthread_mutex_lock(&xpd_table.lock);
-    xpd_eviction_t outcome = evict(name, rank);
+    xpd_eviction_t outcome = evict(wanted);
     pthread_mutex_unlock(&xpd_table.lock);
     return outcome;
 }

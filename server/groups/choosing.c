@@ -26,7 +26,7 @@ static void lend_gpus(xpd_group_state_t *group)
 }
 
 /* Finds each member's GPU and its share of the SMs, and any GPU that a member cannot map. */
-static xpd_status_t survey_gpus(xpd_group_state_t *group, bool *all_mps)
+static xpd_status_t survey_gpus(xpd_group_state_t *group)
 {
     if (!xpd_has_cuda_kernels())
         return xpd_fail(XPD_ERR_UNSUPPORTED, "the daemon was built without nvcc, so for CPU only");
@@ -39,7 +39,6 @@ static xpd_status_t survey_gpus(xpd_group_state_t *group, bool *all_mps)
             return xpd_fail(status, "the daemon cannot use rank %u's GPU: %s", r, xpd_last_error());
         if (member->vacant)
             continue;
-        *all_mps = *all_mps && member->mps && member->gpu->mps;
         uint32_t sharers = 1;
         for (uint32_t other = 0; other < group->locals; other++) {
             const xpd_member_t *neighbour = xpd_member_at(group, other);
@@ -69,10 +68,9 @@ xpd_status_t xpd_group_choose(xpd_group_state_t *group)
         return XPD_OK;
     if (xpd_settings.gpu_windows == XPD_WINDOWS_HOST)
         strcpy(group->windows_reason, "the daemon runs with --gpu-windows host");
-    bool all_mps = true;
-    XPD_TRY(survey_gpus(group, &all_mps));
+    XPD_TRY(survey_gpus(group));
     if (group->executor == XPD_EXECUTOR_AUTO)
-        group->executor = all_mps ? XPD_EXECUTOR_DAEMON : XPD_EXECUTOR_INLINE;
+        group->executor = XPD_EXECUTOR_INLINE;
     if (!group->resumed)
         return XPD_OK;
     group->executor =

@@ -4,11 +4,11 @@
 #include "server/groups/memory.h"
 #include "server/groups/registry.h"
 #include "server/groups/table.h"
+#include "server/settings.h"
 
 #include <openssl/crypto.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_state_t **created)
 {
@@ -19,6 +19,7 @@ static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_sta
     if (!group)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %u ranks", ranks);
     memcpy(group->name, join->name, sizeof group->name);
+    memcpy(group->job, join->job, sizeof group->job);
     memcpy(group->placement, join->placement, sizeof group->placement);
     group->shape = join->shape;
     group->image_fd = -1;
@@ -27,8 +28,10 @@ static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_sta
     group->resumed = ticket->layout;
     group->ticket = *ticket;
     group->key = ticket->key;
-    /* Half of the rank's own patience, which leaves time for the other nodes to hear of it. */
-    group->vacant_at = xpd_now_ns() + join->join_timeout_ms * XPD_MS / 2;
+    int64_t now = xpd_now_ns(), patience = join->join_timeout_ms * XPD_MS;
+    group->ranks_give_up_at = now + patience;
+    /* Half, which leaves time for the other nodes to hear of it. */
+    group->vacant_at = now + (int64_t)xpd_smaller(patience, xpd_settings.grace_ns) / 2;
     for (uint32_t r = 0; r < ranks; r++) {
         group->members[r].group = group;
         group->members[r].rank = r;
@@ -50,20 +53,32 @@ static bool may_readmit(const xpd_group_state_t *group)
     return xpd_masks(&group->shape) && xpd_group_has_run(group);
 }
 
+static bool has_digest(const xpd_group_state_t *group, const xpd_applicant_t *applicant)
+{
+    return CRYPTO_memcmp(applicant->digest, group->digest, XPD_DIGEST_BYTES) == 0;
+}
+
+static bool has_name(const xpd_group_state_t *group, const xpd_applicant_t *applicant)
+{
+    return strcmp(group->name, applicant->join.name) == 0 &&
+           strcmp(group->job, applicant->join.job) == 0 &&
+           (!applicant->secret_is_job || has_digest(group, applicant));
+}
+
 /* A group that has ended gives up its name. */
-static xpd_group_state_t **find_name(const char *name)
+static xpd_group_state_t **find_name(const xpd_applicant_t *applicant)
 {
     xpd_group_state_t **link = &xpd_table.groups;
-    while (*link && ((*link)->ended || may_readmit(*link) || strcmp((*link)->name, name) != 0))
+    while (*link && (!has_name(*link, applicant) || (*link)->ended || may_readmit(*link)))
         link = &(*link)->next;
     return link;
 }
 
-bool xpd_group_is_in_doubt(const xpd_join_t *join, uint64_t *asked)
+bool xpd_group_is_in_doubt(const xpd_applicant_t *applicant, uint64_t *asked)
 {
     bool doubt = false;
     pthread_mutex_lock(&xpd_table.lock);
-    const xpd_group_state_t *group = *find_name(join->name);
+    const xpd_group_state_t *group = *find_name(applicant);
     for (uint32_t node = 1; group && node < group->node_count; node++) {
         *asked = *asked ? *asked : xpd_self_changed();
         doubt = doubt || group->nodes[node].peer->heard < *asked;
@@ -83,7 +98,7 @@ static xpd_group_state_t **find_share(uint64_t id)
 
 static xpd_status_t check_secret(const xpd_group_state_t *group, const xpd_applicant_t *applicant)
 {
-    if (CRYPTO_memcmp(applicant->digest, group->digest, XPD_DIGEST_BYTES) == 0)
+    if (has_digest(group, applicant))
         return XPD_OK;
     return xpd_fail(
         XPD_ERR_DENIED,
@@ -96,7 +111,7 @@ static xpd_status_t check_replacement(const xpd_applicant_t *applicant)
 {
     const xpd_join_t *join = &applicant->join;
     for (const xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
-        if (group->ended || !may_readmit(group) || strcmp(group->name, join->name) != 0)
+        if (!has_name(group, applicant) || group->ended || !may_readmit(group))
             continue;
         XPD_TRY(check_secret(group, applicant));
         if (join->rank >= group->shape.ranks)
@@ -107,18 +122,30 @@ static xpd_status_t check_replacement(const xpd_applicant_t *applicant)
     return XPD_OK;
 }
 
+static void note_namesakes(xpd_group_state_t *newest)
+{
+    for (xpd_group_state_t *group = xpd_table.groups; group != newest; group = group->next)
+        if (strcmp(group->name, newest->name) == 0 && group->stage == XPD_STAGE_GATHERING &&
+            !group->ended)
+            group->has_namesake = newest->has_namesake = true;
+}
+
 static xpd_status_t find_group(const xpd_applicant_t *applicant, xpd_group_state_t **found)
 {
     const xpd_join_t *join = &applicant->join;
     const xpd_ticket_t *ticket = &applicant->ticket;
-    xpd_group_state_t **link = ticket->layout ? find_share(ticket->share) : find_name(join->name);
+    if (xpd_table.stopping) /* It would not be handed on, so peers would see it fail. */
+        return xpd_fail(XPD_ERR_DAEMON_LOST, "the daemon is stopping");
+    xpd_group_state_t **link = ticket->layout ? find_share(ticket->share) : find_name(applicant);
     bool is_new = !ticket->layout && !applicant->readmits;
     if (is_new)
         XPD_TRY(check_replacement(applicant));
     if (!*link && is_new)
         XPD_TRY(xpd_admit_group(join->name));
-    if (!*link)
+    if (!*link) {
         XPD_TRY(create_group(applicant, link));
+        note_namesakes(*link);
+    }
     *found = *link;
     XPD_TRY(check_secret(*found, applicant));
     if ((*found)->ended)
@@ -184,15 +211,12 @@ static void remember_masks(xpd_group_state_t *group, const xpd_masks_t *masks)
 static void seat(xpd_member_t *member, const xpd_applicant_t *applicant)
 {
     const xpd_join_t *join = &applicant->join;
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
     member->present = true;
     member->refusal = NULL;
-    member->joined_ns = (uint64_t)(now.tv_sec * XPD_SECOND + now.tv_nsec);
+    member->joined_ns = (uint64_t)xpd_unix_ns();
     member->wake_fd = applicant->wake_fd;
     memcpy(member->label, join->label, sizeof member->label);
     member->pid = join->pid;
-    member->mps = join->mps;
     member->sms = join->sms;
     member->uuid = join->gpu;
     member->reach_count = xpd_min(join->reach_count, XPD_MAX_GPUS);

@@ -22,6 +22,7 @@ void xpd_exit_adopt(xpd_member_t *member, uint64_t epoch)
 {
     member->group->exits += !member->exited_at;
     member->exited_at = epoch ? epoch : 1;
+    xpd_group_wake(member->group); /* Its connections watch for an operation that lacks it. */
 }
 
 void xpd_exit_note(xpd_member_t *member, uint64_t epoch)
@@ -65,7 +66,7 @@ void xpd_exits_judge(xpd_group_state_t *group, bool missed)
         group->exits--;
         missed |= !masks; /* One failure stands for all. */
         if (masks)
-            xpd_event(XPD_EVENT_RANK_MASKED, group->name,
+            xpd_event(XPD_EVENT_RANK_MASKED, group->name, group->job,
                       "rank %u of group \"%s\" is gone; the others go on", r, group->name);
     }
     if (group->exits == before)

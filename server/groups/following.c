@@ -5,7 +5,10 @@
 #include "server/groups/memory.h"
 #include "server/groups/table.h"
 #include "server/log.h"
+#include "server/settings.h"
 #include "server/timing/timing.h"
+
+#include <inttypes.h>
 
 /* Returns whether any of its ranks was not masked yet. */
 static bool mask_node(xpd_group_state_t *group, const xpd_node_t *node, uint64_t from)
@@ -48,7 +51,7 @@ void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char
     if (!xpd_group_masks(group))
         xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), landed + 1);
     else if (mask_node(group, node, 1))
-        xpd_event(XPD_EVENT_RANK_MASKED, group->name, "%s; it goes on without them",
+        xpd_event(XPD_EVENT_RANK_MASKED, group->name, group->job, "%s; it goes on without them",
                   xpd_last_error());
 }
 
@@ -59,17 +62,40 @@ static bool is_partner(const xpd_group_state_t *group, const xpd_node_t *node,
            (share->stage == EXPERTD__V1__SHARE__STAGE__GATHERING || share->key == group->key);
 }
 
+static xpd_status_t compare_sizes(const xpd_group_state_t *group, const xpd_node_t *node,
+                                  const Expertd__V1__Share *share)
+{
+    uint64_t ours[XPD_SHARED_SIZES];
+    xpd_group_sizes(group, ours);
+    for (size_t i = 0; i < XPD_SHARED_SIZES; i++) {
+        uint64_t theirs = i < share->n_sizes ? share->sizes[i] : 0;
+        if (theirs != ours[i])
+            return xpd_fail(XPD_ERR_MISMATCH,
+                            "the nodes of group \"%s\" disagree on %s: %s works out %" PRIu64
+                            ", but %s %" PRIu64 "; if their pages differ in size, give a "
+                            "memory_budget that needs no rounds, or none",
+                            group->name, xpd_shared_size_names[i], xpd_settings.node, ours[i],
+                            node->peer->card->node, theirs);
+    }
+    return XPD_OK;
+}
+
 /* Returns whether the node runs, which shows that every node was ready. */
 static bool note_readiness(xpd_group_state_t *group, xpd_node_t *node)
 {
-    const Expertd__V1__Share *share = node->finished ? NULL : xpd_share_at(node->peer, node->share);
+    const Expertd__V1__Share *share =
+        node->finished ? NULL : xpd_share_in(node->peer->state, node->share);
     if (!share || share->stage < EXPERTD__V1__SHARE__STAGE__READY ||
-        !is_partner(group, node, share))
+        group->stage < XPD_STAGE_MAPPING || !is_partner(group, node, share))
         return false;
     /* Until it has heard that this daemon has taken over, it would drop our parcels. */
     if (group->resumed &&
         (group->ready < group->locals || node->peer->heard < group->share->ready_serial))
         return false;
+    if (!node->ready && compare_sizes(group, node, share) != XPD_OK) {
+        xpd_group_end(group, XPD_ERR_MISMATCH, xpd_last_error(), 1);
+        return false;
+    }
     if (!node->ready) {
         xpd_node_take_rails(group, node, node->peer, share);
         node->direct = share->direct;
@@ -95,7 +121,7 @@ static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
 {
     if (node->finished)
         return;
-    const Expertd__V1__Share *share = xpd_share_at(node->peer, node->share);
+    const Expertd__V1__Share *share = xpd_share_in(node->peer->state, node->share);
     if (node->peer->lost && !(share && share->status) && xpd_node_may_return(group, node))
         return;
     if (node->peer->lost) {
@@ -124,8 +150,9 @@ static void start(xpd_group_state_t *group)
     xpd_timing_start(group);
     if (xpd_masks(&group->shape))
         xpd_masks_start(group);
-    xpd_event(XPD_EVENT_GROUP_STARTED, group->name, "group \"%s\" %s: %u ranks on %s, %s executor",
-              group->name, group->resumed ? "is taken over" : "runs", group->shape.ranks,
+    xpd_event(XPD_EVENT_GROUP_STARTED, group->name, group->job,
+              "group \"%s\" %s: %u ranks on %s, %s executor", group->name,
+              group->resumed ? "is taken over" : "runs", group->shape.ranks,
               xpd_device_names[group->shape.device], xpd_executor_names[group->executor]);
     if (group->node_count > 1)
         xpd_log("group \"%s\" spans %u nodes, with %u of its ranks here", group->name,
@@ -158,4 +185,6 @@ void xpd_group_follow(xpd_group_state_t *group)
             xpd_masks_follow(group, node);
         note_ending(group, node);
     }
+    if (xpd_group_masks(group) && group->mask_changes)
+        xpd_masks_meet_rivals(group);
 }

@@ -1,7 +1,7 @@
 /*
- * Groups form by name, with no coordinator: each daemon looks at its peers' shares, and all come to
- * the same set. A share counts against a rank only if it is fresh, which means that its daemon
- * wrote it knowing of that rank. An older one might be of an earlier group of the same name.
+ * Groups form by job and name, with no coordinator: each daemon looks at its peers' shares, and all
+ * come to the same set. A share counts against a rank only if it is fresh, which means that its
+ * daemon wrote it knowing of that rank. An older one might be of an earlier group of the same name.
  */
 #include "server/groups/table.h"
 
@@ -40,13 +40,6 @@ static bool includes(const Expertd__V1__Share *theirs, const Expertd__V1__Share 
             return theirs->partner_seatings[i] == ours->seating ||
                    (theirs->status && theirs->partner_seatings[i] == 0);
     return false;
-}
-
-static bool has_our_digest(const xpd_group_state_t *group, const Expertd__V1__Share *share)
-{
-    const ProtobufCBinaryData *ours = &group->share->message.digest;
-    return share->digest.len == ours->len &&
-           (!ours->len || memcmp(share->digest.data, ours->data, ours->len) == 0);
 }
 
 static void refuse(xpd_member_t *member, const char *refusal)
@@ -96,7 +89,8 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
     bool resumes = share->stage == EXPERTD__V1__SHARE__STAGE__GATHERING && share->key;
     if (group->resumed ? share->key != group->key : resumes)
         return;
-    if (!has_our_digest(group, share)) { /* Nothing that it says may end or refuse this group. */
+    if (!xpd_share_has_digest(share,
+                              group)) { /* Nothing that it says may end or refuse this group. */
         group->has_namesake |= !share->status && !share->empty;
         return;
     }
@@ -126,7 +120,7 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
 
 static void recall(xpd_group_state_t *group, const Expertd__V1__Share *share, const char **cause)
 {
-    if (!share->n_told || strcmp(share->name, group->name) != 0 || !has_our_digest(group, share))
+    if (!share->n_told || !xpd_share_has_digest(share, group))
         return;
     if (group->share->message.ranks[0] < shape_of(share)->ranks)
         *cause = share->cause;
@@ -173,7 +167,7 @@ void xpd_group_gather(xpd_group_state_t *group)
 {
     static survey_t survey; /* Under the lock. */
     Expertd__V1__Share *ours = &group->share->message;
-    if (group->ended || ours->n_ranks == 0)
+    if (group->ended || group->bequeathed || ours->n_ranks == 0)
         return;
     if (group->resumed && xpd_masks(&group->shape)) {
         xpd_group_regather(group);

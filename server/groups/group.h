@@ -31,7 +31,6 @@ typedef struct {
     char label[XPD_MAX_NAME + 1];
     uint32_t pid;
 
-    bool mps;
     uint32_t sms, reach_count;
     xpd_uuid_t uuid, reach[XPD_MAX_GPUS];
 
@@ -76,10 +75,12 @@ typedef struct xpd_past_peer {
 
 struct xpd_group_state {
     xpd_group_state_t *next;
+    xpd_group_state_t *next_concerned; /* While a peer's state is taken in. */
     char name[XPD_MAX_NAME + 1]; /* After its tenant's and a slash, but for the default tenant. */
+    char job[XPD_MAX_NAME + 1];  /* Empty if it needs none. */
     xpd_tenant_t *tenant;
     uint8_t digest[XPD_DIGEST_BYTES];
-    uint64_t charged_bytes;
+    xpd_charge_t charge;
     xpd_shape_t shape; /* As asked for; the members' views have the executor that was chosen. */
     int32_t placement[XPD_MAX_EXPERTS];
     xpd_stage_t stage;
@@ -88,10 +89,11 @@ struct xpd_group_state {
     bool resumed;    /* It ran under an earlier daemon, which wrote `ticket`. */
     bool bequeathed; /* This daemon is stopping, and leaves it to the next. */
     xpd_ticket_t ticket;
-    xpd_masks_t remembered; /* If it resumes under the mask policy: what its ranks' pages say. */
-    int64_t vacant_at;      /* Likewise: when it stops waiting for ranks to come back. */
-    bool has_namesake;      /* Ranks of its name gather elsewhere, with another digest. */
-    bool retries;           /* One of its ranks has heard of an earlier mismatch under this name. */
+    xpd_masks_t remembered;   /* If it resumes under the mask policy: what its ranks' pages say. */
+    int64_t ranks_give_up_at; /* If it resumes: when they stop waiting for a daemon. */
+    int64_t vacant_at; /* Under the mask policy: when it stops waiting for ranks to come back. */
+    bool has_namesake; /* Ranks of its name gather apart, with another digest. */
+    bool retries;      /* One of its ranks has heard of an earlier mismatch under this name. */
 
     xpd_status_t ended;   /* XPD_OK until then. */
     xpd_status_t verdict; /* The same, but what a rank reported as it went: XPD_OK if no fault. */

@@ -91,30 +91,50 @@ void xpd_masks_start(xpd_group_state_t *group)
 static const Expertd__V1__Share *find_masks(const xpd_group_state_t *group, const xpd_node_t *node)
 {
     const Expertd__V1__Share *share =
-        node->peer->lost ? NULL : xpd_share_at(node->peer, node->share);
+        node->peer->lost ? NULL : xpd_share_in(node->peer->state, node->share);
     for (const xpd_peer_t *peer = xpd_table.peers; peer && !share; peer = peer->next)
-        share = peer->refused ? NULL : xpd_share_at(peer, node->share);
+        share = peer->refused ? NULL : xpd_share_in(peer->state, node->share);
     return share && share->key == group->key && share->n_masked_from == group->shape.ranks ? share
                                                                                            : NULL;
 }
 
-/*
- * For a node that goes on without all of this one's ranks. After a partition, the side with more
- * ranks wins. Equal sides that have masked each other both go on.
- */
+/* The ranks that go on together after a partition. */
+typedef struct {
+    uint32_t count, lowest;
+} side_t;
+
+static void add_to_side(side_t *side, uint32_t rank)
+{
+    side->lowest = side->count++ && side->lowest < rank ? side->lowest : rank;
+}
+
+/* Of two sides with no rank in common, exactly one wins. */
+static bool beats(side_t one, side_t other)
+{
+    return one.count != other.count ? one.count > other.count : one.lowest < other.lowest;
+}
+
+/* For a node that goes on without all of this one's ranks. */
 static bool is_outvoted(const xpd_group_state_t *group, const xpd_node_t *node,
                         const Expertd__V1__Share *share)
 {
-    uint32_t theirs = 0, its_own = count_live(group, node->first_seat, node->count);
-    for (const xpd_node_t *each = group->nodes + 1; each < group->nodes + group->node_count;
-         each++) {
+    side_t ours = {0}, theirs = {0};
+    for (const xpd_node_t *each = group->nodes; each < group->nodes + group->node_count; each++) {
         /* It gives up on nodes one by one, so it may still count some that have given up on it. */
-        const Expertd__V1__Share *other = find_masks(group, each);
-        for (uint32_t i = 0; i < each->count && !(other && xpd_has_given_up(other, node)); i++)
-            theirs += !share->masked_from[group->tables.seated[each->first_seat + i]];
+        const Expertd__V1__Share *other = each == group->nodes ? NULL : find_masks(group, each);
+        bool with_it = each != group->nodes && !(other && xpd_has_given_up(other, node));
+        for (uint32_t i = 0; i < each->count; i++) {
+            uint32_t rank = group->tables.seated[each->first_seat + i];
+            if (with_it && !share->masked_from[rank])
+                add_to_side(&theirs, rank);
+            if (each != node && !group->members[rank].masked_from)
+                add_to_side(&ours, rank);
+        }
     }
-    uint32_t ours = count_live(group, 0, group->shape.ranks) - its_own;
-    return theirs < ours || (theirs == ours && !its_own);
+    /* If it is not masked here, it has not had its chance to see a tie. */
+    if (ours.count == theirs.count && count_live(group, node->first_seat, node->count))
+        return false;
+    return !beats(theirs, ours);
 }
 
 static bool masks_all_here(const xpd_group_state_t *group, const Expertd__V1__Share *share)
@@ -148,5 +168,38 @@ void xpd_masks_follow(xpd_group_state_t *group, xpd_node_t *node)
         xpd_set_error("rank %u of group \"%s\" was masked: node %s has gone on without it",
                       member->rank, group->name, node->peer->card->node);
         xpd_member_mask(member, from, XPD_ERR_RANK_LOST, xpd_last_error());
+    }
+}
+
+static bool loses_to(const xpd_group_state_t *group, const Expertd__V1__Share *share)
+{
+    if (share->key == group->key || share->status || share->empty ||
+        share->stage != EXPERTD__V1__SHARE__STAGE__RUNNING ||
+        share->n_masked_from != group->shape.ranks || !xpd_share_has_digest(share, group))
+        return false;
+    side_t ours = {0}, theirs = {0};
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
+        bool is_ours = !group->members[rank].masked_from, is_theirs = !share->masked_from[rank];
+        if (is_ours && is_theirs) /* That rank is on its way from one generation to the next. */
+            return false;
+        if (is_ours || is_theirs)
+            add_to_side(is_ours ? &ours : &theirs, rank);
+    }
+    return beats(theirs, ours);
+}
+
+void xpd_masks_meet_rivals(xpd_group_state_t *group)
+{
+    for (const xpd_peer_t *peer = xpd_table.peers; peer && !group->ended; peer = peer->next) {
+        for (size_t i = 0; !peer->refused && i < peer->state->n_shares; i++) {
+            if (!loses_to(group, peer->state->shares[i]))
+                continue;
+            for (uint32_t seat = 0; seat < group->locals; seat++) {
+                xpd_member_t *member = xpd_member_at(group, seat);
+                xpd_set_error("rank %u of group \"%s\" was masked: node %s has gone on without it",
+                              member->rank, group->name, peer->card->node);
+                xpd_member_mask(member, 1, XPD_ERR_RANK_LOST, xpd_last_error());
+            }
+        }
     }
 }

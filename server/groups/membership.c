@@ -11,8 +11,8 @@
 #include <string.h>
 
 #define REMEMBERED_STOPS 64
+#define REVIEW_NS (20 * XPD_MS)
 
-static bool stopping;
 static uint32_t peer_count;
 /* A peer that returns may still hold the count of resets that it was last told. */
 static uint64_t past_resets;
@@ -40,23 +40,24 @@ static xpd_status_t tell(uint64_t addressee, void (*take)(const Expertd__V1__Pee
 {
     const xpd_peer_t *peer = *find_peer(addressee);
     Expertd__V1__PeerState state = xpd_self;
-    state.stopping = stopping;
+    state.stopping = xpd_table.stopping;
+    state.restart_ms = (uint32_t)(xpd_settings.restart_ns / XPD_MS);
     state.serial = xpd_self_serial();
     if (peer) {
         state.addressee = addressee;
         state.heard = peer->state->serial;
+        state.since = peer->heard;
         state.resets = peer->resets_before + peer->own_resets;
     }
+    const xpd_share_t *end = xpd_table.shares;
     size_t count = 1;
-    for (const xpd_share_t *share = xpd_table.shares; share; share = share->next)
+    for (; end && end->serial > state.since; end = end->next)
         count++;
     state.shares = (Expertd__V1__Share **)calloc(count, sizeof(void *));
     if (!state.shares)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot list %zu groups", count);
-    for (xpd_share_t *share = xpd_table.shares; share; share = share->next)
-        if (!share->message.finished || share->message.n_told || !peer ||
-            peer->heard < share->serial)
-            state.shares[state.n_shares++] = &share->message;
+    for (xpd_share_t *share = xpd_table.shares; share != end; share = share->next)
+        state.shares[state.n_shares++] = &share->message;
     take(&state, context);
     free((void *)state.shares);
     return XPD_OK;
@@ -72,14 +73,27 @@ xpd_status_t xpd_membership_tell(uint64_t addressee,
     return status;
 }
 
+static void update(xpd_group_state_t *group)
+{
+    if (group->stage == XPD_STAGE_GATHERING)
+        xpd_group_gather(group);
+    if (group->stage != XPD_STAGE_GATHERING)
+        xpd_group_follow(group);
+}
+
 static void update_groups(void)
 {
-    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
-        if (group->stage == XPD_STAGE_GATHERING)
-            xpd_group_gather(group);
-        if (group->stage != XPD_STAGE_GATHERING)
-            xpd_group_follow(group);
-    }
+    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
+        update(group);
+}
+
+/* So that one group's join costs nothing for each of the others. */
+static bool may_concern(const xpd_group_state_t *group, const Expertd__V1__PeerState *news)
+{
+    bool may = !news->since || group->stage != XPD_STAGE_RUNNING || group->mask_changes;
+    for (uint32_t i = 1; !may && i < group->node_count; i++)
+        may = !group->nodes[i].ready || xpd_share_in(news, group->nodes[i].share);
+    return may;
 }
 
 /* The caller has set its fate. */
@@ -91,7 +105,7 @@ static void lose_peer(xpd_peer_t **link)
     peer->lost = true;
     if (past_resets <= peer->resets_before + peer->own_resets)
         past_resets = peer->resets_before + peer->own_resets + 1;
-    xpd_event(XPD_EVENT_PEER_LOST, "", "peer %s at %s %s", peer->card->node, peer->address,
+    xpd_event(XPD_EVENT_PEER_LOST, "", "", "peer %s at %s %s", peer->card->node, peer->address,
               peer->fate);
     update_groups();
     xpd_peer_release(peer);
@@ -105,6 +119,7 @@ static xpd_status_t add_peer(const Expertd__V1__PeerState *state, const char *ad
     XPD_TRY(xpd_peer_create(state, address, link));
     (*link)->resets_before = past_resets;
     peer_count++;
+    xpd_self_changed();   /* What it was last sent may have been meant for its predecessor. */
     xpd_contacts_hurry(); /* If it is new in DNS, this daemon should be calling it too. */
     return XPD_OK;
 }
@@ -119,17 +134,58 @@ static void note_answer(xpd_peer_t *peer, const char *address)
             other->replaced = other != peer;
 }
 
+static bool follows_on(const Expertd__V1__PeerState *news, const xpd_peer_t *peer)
+{
+    return !news->since ||
+           (peer && news->addressee == xpd_self.daemon && peer->state->serial >= news->since);
+}
+
+static xpd_status_t take_state(xpd_peer_t **link, Expertd__V1__PeerState **state)
+{
+    xpd_peer_t *peer = *link;
+    Expertd__V1__PeerState *news = *state;
+    xpd_group_state_t *concerned = NULL, **end = &concerned;
+    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
+        if (may_concern(group, news)) {
+            *end = group;
+            end = &group->next_concerned;
+        }
+    }
+    *end = NULL;
+    if (news->since)
+        XPD_TRY(xpd_peer_state_complete(news, peer->state));
+    *state = peer->state;
+    peer->state = news;
+    peer->heard = news->heard;
+    *link = peer->next;
+    peer->next = xpd_table.peers;
+    xpd_table.peers = peer;
+    for (xpd_group_state_t *group = concerned; group; group = group->next_concerned)
+        update(group);
+    if (news->stopping) {
+        peer->patience_ns = (int64_t)xpd_smaller(news->restart_ms, XPD_LONGEST_PERIOD_MS) * XPD_MS;
+        strcpy(peer->fate, "was stopped");
+        lose_peer(&xpd_table.peers);
+    }
+    return XPD_OK;
+}
+
 /* Takes `*state` if it is the newest, and then leaves the old one in its place. */
 static xpd_status_t hear(Expertd__V1__PeerState **state, const char *address, bool called)
 {
     Expertd__V1__PeerState *heard = *state;
     xpd_peer_t **link = find_peer(heard->daemon);
-    if (stopping || heard->daemon == xpd_self.daemon || (!*link && has_stopped(heard->daemon)))
+    if (xpd_table.stopping || heard->daemon == xpd_self.daemon ||
+        (!*link && has_stopped(heard->daemon)))
         return XPD_OK;
     if (heard->stopping)
         stopped[stop_count++ % REMEMBERED_STOPS] = heard->daemon;
     if (heard->stopping && !*link)
         return XPD_OK;
+    if (!follows_on(heard, *link)) {
+        xpd_self_changed(); /* So that it takes this daemon's word on what that has heard. */
+        return XPD_OK;
+    }
     if (!*link)
         XPD_TRY(add_peer(heard, address, link));
     xpd_peer_t *peer = *link;
@@ -144,19 +200,7 @@ static xpd_status_t hear(Expertd__V1__PeerState **state, const char *address, bo
     if (peer->state && (heard->serial < peer->state->serial ||
                         (heard->serial == peer->state->serial && heard->heard <= peer->heard)))
         return XPD_OK;
-
-    *state = peer->state;
-    peer->state = heard;
-    peer->heard = heard->heard;
-    *link = peer->next;
-    peer->next = xpd_table.peers;
-    xpd_table.peers = peer;
-    update_groups();
-    if (heard->stopping) {
-        strcpy(peer->fate, "was stopped");
-        lose_peer(&xpd_table.peers);
-    }
-    return XPD_OK;
+    return take_state(link, state);
 }
 
 xpd_status_t xpd_membership_hear(const Expertd__V1__PeerState *state, const char *address,
@@ -187,7 +231,7 @@ static bool has_successor(const xpd_peer_t *peer, int64_t now)
 
 void xpd_membership_tick(void)
 {
-    static int64_t last;
+    static int64_t last, reviewed_at;
     pthread_mutex_lock(&xpd_table.lock);
     int64_t now = xpd_now_ns(), grace = xpd_settings.grace_ns;
     bool was_paused = now - last > grace / 2; /* Then the silence was this daemon's own. */
@@ -206,8 +250,11 @@ void xpd_membership_tick(void)
             link = &peer->next;
         }
     }
-    update_groups(); /* Some may have been waiting for a successor. */
-    xpd_shares_expire(false);
+    if (now - reviewed_at >= REVIEW_NS) {
+        reviewed_at = now;
+        update_groups(); /* Some may have been waiting for a successor. */
+        xpd_shares_expire(false);
+    }
     pthread_mutex_unlock(&xpd_table.lock);
 }
 
@@ -231,11 +278,11 @@ void xpd_membership_visit(void (*visit)(const xpd_peer_t *, void *), void *conte
 void xpd_membership_leave(void)
 {
     pthread_mutex_lock(&xpd_table.lock);
-    stopping = true;
+    xpd_table.stopping = true;
     for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
         group->bequeathed = !group->ended && xpd_group_has_run(group);
         if (group->bequeathed)
-            xpd_event(XPD_EVENT_GROUP_ENDED, group->name,
+            xpd_event(XPD_EVENT_GROUP_ENDED, group->name, group->job,
                       "group \"%s\" is left to this daemon's successor", group->name);
     }
     xpd_self_changed();

@@ -57,7 +57,7 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
             XPD_TRY(xpd_mapping_open(mapping, memory, member->gpu, bytes, group->locals));
         XPD_TRY(xpd_mapping_add(mapping, *fd, member->gpu, true));
         if (memory == XPD_MEMORY_GPU && !inherited)
-            XPD_TRY(xpd_gpu_write(member->gpu, mapping->base + seat * bytes, NULL, bytes));
+            XPD_TRY(xpd_gpu_fill(member->gpu, mapping->base + seat * bytes, 0, bytes));
     }
     for (uint32_t seat = 0; daemon_runs && role >= XPD_ROLE_WINDOW && seat < group->locals; seat++)
         XPD_TRY(xpd_mapping_grant(mapping, xpd_member_at(group, seat)->gpu));
@@ -79,6 +79,20 @@ static uint64_t region_of(const xpd_group_state_t *group, xpd_role_t role, uint3
     return (uint64_t)group->mappings[role].base + seat * group->mappings[role].stride;
 }
 
+static xpd_status_t fill_state(const xpd_member_t *member)
+{
+    const xpd_tables_t *tables = &member->group->tables;
+    xpd_state_t *state = (xpd_state_t *)member->view.state;
+    size_t row_bytes = xpd_row_bytes(&member->view.shape, XPD_FORMAT_PLAIN);
+    if (member->gpu) {
+        XPD_TRY(xpd_gpu_write(member->gpu, &state->tables, tables, sizeof *tables));
+        return xpd_gpu_fill(member->gpu, state->nans, 0xff, row_bytes);
+    }
+    state->tables = *tables;
+    memset(state->nans, 0xff, row_bytes);
+    return XPD_OK;
+}
+
 static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
 {
     view.windows = region_of(group, XPD_ROLE_WINDOW, 0);
@@ -96,11 +110,8 @@ static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
         view.outbox = region_of(group, XPD_ROLE_OUTBOX, view.seat);
         view.records = region_of(group, XPD_ROLE_RECORDS, view.seat);
         member->view = view;
-        void *tables = (char *)view.state + offsetof(xpd_state_t, tables);
-        if (!member->gpu)
-            memcpy(tables, &group->tables, sizeof group->tables);
-        else if (!group->resumed)
-            XPD_TRY(xpd_gpu_write(member->gpu, tables, &group->tables, sizeof group->tables));
+        if (!member->gpu || !group->resumed)
+            XPD_TRY(fill_state(member));
     }
     for (uint32_t e = 0; e < view.shape.experts; e++)
         group->members[group->placement[e]].view.local_experts++;
@@ -109,14 +120,17 @@ static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
 
 static xpd_status_t make_all_regions(xpd_group_state_t *group, const xpd_view_t *view)
 {
-    uint64_t sizes[XPD_MEMBER_REGIONS], total = 0;
+    uint64_t sizes[XPD_MEMBER_REGIONS];
+    xpd_charge_t charge = {0};
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++) {
         sizes[role] = xpd_role_bytes(view, role);
-        if (sizes[role])
-            total += group->locals * xpd_region_size(memory_for(group, role), sizes[role]);
+        xpd_memory_t memory = memory_for(group, role);
+        uint64_t bytes = sizes[role] ? group->locals * xpd_region_size(memory, sizes[role]) : 0;
+        charge.bytes += bytes;
+        charge.host_bytes += memory == XPD_MEMORY_GPU ? 0 : bytes;
     }
-    XPD_TRY(xpd_quota_take(group->tenant, XPD_QUOTA_MEMORY, total, "a group"));
-    group->charged_bytes = total;
+    XPD_TRY(xpd_memory_take(group->tenant, charge, group->resumed, "a group"));
+    group->charge = charge;
     /* Windows first, as the likeliest to fail. */
     XPD_TRY(make_regions(group, XPD_ROLE_WINDOW, sizes[XPD_ROLE_WINDOW]));
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
@@ -177,5 +191,5 @@ void xpd_group_free_memory(xpd_group_state_t *group)
     xpd_group_close_descriptors(group);
     for (int role = 0; role < XPD_MEMBER_REGIONS; role++)
         xpd_mapping_close(&group->mappings[role]);
-    xpd_quota_return(group->tenant, XPD_QUOTA_MEMORY, group->charged_bytes);
+    xpd_memory_return(group->tenant, group->charge);
 }

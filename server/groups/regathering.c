@@ -17,7 +17,7 @@ typedef struct {
     uint32_t ranks[XPD_MAX_RANKS], count;
 } seating_t;
 
-static xpd_status_t make_stand_in(bool rdma, xpd_peer_t **made)
+static xpd_status_t make_stand_in(const xpd_group_state_t *group, bool rdma, xpd_peer_t **made)
 {
     if (!xpd_self.n_rails || (rdma ? !xpd_self.rails[0]->rdma : xpd_tcp_rail(&xpd_self) < 0))
         return xpd_fail(XPD_ERR_UNSUPPORTED, "this daemon cannot reach its other nodes by %s",
@@ -29,6 +29,8 @@ static xpd_status_t make_stand_in(bool rdma, xpd_peer_t **made)
     peer->rdma = rdma;
     peer->lost = true;
     peer->silent_since = xpd_now_ns();
+    /* Its daemon may have been stopped along with this one. */
+    peer->patience_ns = group->ranks_give_up_at - peer->silent_since;
     strcpy(peer->address, "unknown");
     strcpy(peer->fate, "has been silent since this daemon started");
     Expertd__V1__PeerState card = xpd_self;
@@ -61,7 +63,7 @@ static xpd_status_t list_nodes(xpd_group_state_t *group, seating_t *seating)
             return xpd_fail(XPD_ERR_INVALID, "its ranks' list of its nodes is damaged");
         listed += (uint32_t)share->n_ranks;
         seating->partners[seating->count++] = (xpd_partner_t){NULL, share};
-        XPD_TRY(make_stand_in(roster->nodes[node].rdma, &seating->partners[node].peer));
+        XPD_TRY(make_stand_in(group, roster->nodes[node].rdma, &seating->partners[node].peer));
     }
     return XPD_OK;
 }
@@ -76,7 +78,7 @@ static bool vacate_seats(xpd_group_state_t *group)
             continue;
         if (xpd_now_ns() < group->vacant_at)
             return false;
-        xpd_event(XPD_EVENT_RANK_MASKED, group->name,
+        xpd_event(XPD_EVENT_RANK_MASKED, group->name, group->job,
                   "rank %u of group \"%s\" did not come back to this daemon, so it is masked", rank,
                   group->name);
     }

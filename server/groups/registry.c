@@ -77,7 +77,7 @@ xpd_status_t xpd_member_reached(xpd_member_t *member, xpd_stage_t stage, bool *r
 static const char *hint_at_absence(const xpd_group_state_t *group)
 {
     if (group->has_namesake)
-        return "; ranks on another node have its name, but another secret or tenant";
+        return "; other ranks have its name, but another job, secret or tenant";
     return xpd_settings.peers ? "; expertctl status shows whether the other nodes are reached" : "";
 }
 
@@ -127,7 +127,8 @@ static void mask(xpd_member_t *member, xpd_status_t verdict, const char *cause)
         xpd_log("rank %u of group \"%s\" exited with nothing in flight", member->rank,
                 member->group->name);
     else
-        xpd_event(XPD_EVENT_RANK_MASKED, member->group->name, "%s; the others go on", cause);
+        xpd_event(XPD_EVENT_RANK_MASKED, member->group->name, member->group->job,
+                  "%s; the others go on", cause);
 }
 
 void xpd_member_drop(xpd_member_t *member, xpd_status_t status, const char *cause)

@@ -4,12 +4,6 @@
 
 #include "server/groups/group.h"
 
-/*
- * Whether the group that holds the request's name may have ended on another node, unknown to this
- * one. The first call asks those nodes, and notes that in `*asked`, which starts as 0.
- */
-bool xpd_group_is_in_doubt(const xpd_join_t *join, uint64_t *asked);
-
 /* The most mirrors of other ranks that a connection, or a group, holds a descriptor for. */
 #define XPD_MOST_KEPT_MIRRORS 64
 
@@ -17,6 +11,7 @@ typedef struct {
     xpd_join_t join; /* Checked, and admitted by the tenant. */
     xpd_tenant_t *tenant;
     uint8_t digest[XPD_DIGEST_BYTES];
+    bool secret_is_job; /* It gave no job, so `join.job` is made from the digest. */
     xpd_ticket_t ticket;
     int wake_fd;
     int fds[XPD_MEMBER_REGIONS]; /* The regions of a rank that resumes, or -1. */
@@ -26,6 +21,12 @@ typedef struct {
     xpd_executor_t executor; /* At a readmit, the one that its graphs were captured for. */
     bool readmits; /* It is a survivor, which goes on in its group unless this succeeds. */
 } xpd_applicant_t;
+
+/*
+ * Whether the group that holds the applicant's name may have ended on another node, unknown to this
+ * one. The first call asks those nodes, and notes that in `*asked`, which starts as 0.
+ */
+bool xpd_group_is_in_doubt(const xpd_applicant_t *applicant, uint64_t *asked);
 
 /* Seats it, and then takes its `fds`, and the `mirrors` that the group lacks. */
 xpd_status_t xpd_group_enter(xpd_applicant_t *applicant, xpd_member_t **member);

@@ -24,8 +24,10 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     message->id = group->resumed ? group->ticket.share : xpd_random_id();
     message->name = share->name;
     memcpy(share->digest, group->digest, sizeof share->digest);
-    if (memcmp(share->digest, (uint8_t[XPD_DIGEST_BYTES]){0}, sizeof share->digest) != 0)
-        message->digest = (ProtobufCBinaryData){sizeof share->digest, share->digest};
+    message->digest = (ProtobufCBinaryData){sizeof share->digest, share->digest};
+    memcpy(share->job, group->job, sizeof share->job);
+    message->job = share->job;
+    message->sizes = share->sizes;
     message->cause = share->cause;
     message->shape = &share->shape.ranks;
     message->n_shape = sizeof share->shape / sizeof *message->shape;
@@ -44,6 +46,12 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     return XPD_OK;
 }
 
+bool xpd_share_has_digest(const Expertd__V1__Share *share, const xpd_group_state_t *group)
+{
+    return share->digest.len == XPD_DIGEST_BYTES &&
+           memcmp(share->digest.data, group->digest, XPD_DIGEST_BYTES) == 0;
+}
+
 static Expertd__V1__Share__Stage stage_of(const xpd_group_state_t *group)
 {
     if (group->stage == XPD_STAGE_GATHERING)
@@ -52,6 +60,28 @@ static Expertd__V1__Share__Stage stage_of(const xpd_group_state_t *group)
         return EXPERTD__V1__SHARE__STAGE__RUNNING;
     return group->ready == group->locals ? EXPERTD__V1__SHARE__STAGE__READY
                                          : EXPERTD__V1__SHARE__STAGE__FORMED;
+}
+
+const char *const xpd_shared_size_names[XPD_SHARED_SIZES] = {"round_rows", "the bytes of a parcel",
+                                                             "the bytes of an inbox"};
+
+void xpd_group_sizes(const xpd_group_state_t *group, uint64_t sizes[XPD_SHARED_SIZES])
+{
+    const xpd_view_t *view = &xpd_member_at(group, 0)->view;
+    sizes[0] = view->shape.round_rows;
+    sizes[1] = view->parcel_bytes;
+    sizes[2] = view->inbox_bytes;
+}
+
+static void note_change(xpd_share_t *share)
+{
+    xpd_share_t **link = &xpd_table.shares;
+    while (*link != share)
+        link = &(*link)->next;
+    *link = share->next;
+    share->next = xpd_table.shares;
+    xpd_table.shares = share;
+    share->serial = xpd_self_changed();
 }
 
 void xpd_share_update(const xpd_group_state_t *group)
@@ -68,6 +98,8 @@ void xpd_share_update(const xpd_group_state_t *group)
     message->key = group->key;
     if (message->stage >= EXPERTD__V1__SHARE__STAGE__READY) {
         message->direct = group->direct;
+        message->n_sizes = XPD_SHARED_SIZES;
+        xpd_group_sizes(group, share->sizes);
         for (size_t i = 0; i < message->n_ranks; i++)
             message->rails[i] = group->members[message->ranks[i]].rail;
     }
@@ -82,7 +114,7 @@ void xpd_share_update(const xpd_group_state_t *group)
     message->verdict = group->verdict;
     message->abort_from = group->abort_from;
     memcpy(share->cause, group->cause, sizeof share->cause);
-    share->serial = xpd_self_changed();
+    note_change(share);
     if (!was_ready)
         share->ready_serial = share->serial;
 }
@@ -91,7 +123,7 @@ void xpd_share_reseat(const xpd_group_state_t *group)
 {
     Expertd__V1__Share *message = &group->share->message;
     xpd_share_update(group);
-    if (group->ended)
+    if (group->ended || group->bequeathed)
         return;
     size_t count = 0;
     for (uint32_t r = 0; r < group->shape.ranks; r++) {
@@ -121,6 +153,7 @@ void xpd_share_linger(const xpd_group_state_t *group, uint32_t also)
 void xpd_share_finish(const xpd_group_state_t *group)
 {
     group->share->message.finished = !group->bequeathed;
+    group->share->message.n_placement = 0; /* That is the group's memory. */
     group->share->finished_at = xpd_now_ns();
     xpd_share_update(group);
     xpd_shares_expire(false);
@@ -138,12 +171,11 @@ void xpd_shares_expire(bool all)
 {
     const int64_t now = xpd_now_ns(), kept_ns = xpd_self.daemon ? KEPT_NS : 0;
     for (xpd_share_t **link = &xpd_table.shares, *share; (share = *link);) {
-        if (share->message.n_told && share->linger_until <= now) {
+        if (!all && share->message.n_told && share->linger_until <= now) {
             share->message.n_told = 0;
-            share->serial = xpd_self_changed();
-        }
-        if (all || (share->message.finished && !share->message.n_told && all_have_heard(share) &&
-                    now - share->finished_at >= kept_ns)) {
+            note_change(share);
+        } else if (all || (share->message.finished && !share->message.n_told &&
+                           all_have_heard(share) && now - share->finished_at >= kept_ns)) {
             *link = share->next;
             free(share);
         } else {

@@ -1,4 +1,4 @@
-/* A group waits out the grace period for a node whose daemon left, and goes on with the next. */
+/* A group waits for a node whose daemon left, and goes on with the next. */
 #include "base/wait.h"
 #include "server/groups/table.h"
 #include "server/log.h"
@@ -7,14 +7,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-
-const Expertd__V1__Share *xpd_share_at(const xpd_peer_t *peer, uint64_t id)
-{
-    for (size_t i = 0; i < peer->state->n_shares; i++)
-        if (peer->state->shares[i]->id == id)
-            return peer->state->shares[i];
-    return NULL;
-}
 
 void xpd_node_take_rails(xpd_group_state_t *group, const xpd_node_t *node, const xpd_peer_t *peer,
                          const Expertd__V1__Share *share)
@@ -26,8 +18,9 @@ void xpd_node_take_rails(xpd_group_state_t *group, const xpd_node_t *node, const
 
 bool xpd_node_may_return(const xpd_group_state_t *group, const xpd_node_t *node)
 {
+    int64_t away_ns = xpd_now_ns() - node->peer->silent_since;
     return xpd_group_has_run(group) && !group->ended &&
-           xpd_now_ns() - node->peer->silent_since < xpd_settings.grace_ns;
+           (away_ns < xpd_settings.grace_ns || away_ns < node->peer->patience_ns);
 }
 
 static void adopt(xpd_group_state_t *group, xpd_node_t *node, xpd_peer_t *peer,
@@ -52,7 +45,7 @@ void xpd_node_seek_successor(xpd_group_state_t *group, xpd_node_t *node)
         return;
     /* Of two daemons with the node's share, the one that was heard last is the one alive. */
     for (xpd_peer_t *peer = xpd_table.peers; peer && peer != node->peer; peer = peer->next) {
-        const Expertd__V1__Share *share = xpd_share_at(peer, node->share);
+        const Expertd__V1__Share *share = xpd_share_in(peer->state, node->share);
         if (!share || share->key != group->key || peer->refused || peer->superseded)
             continue;
         char fate[XPD_MESSAGE_BYTES + 32];

@@ -30,7 +30,8 @@ void xpd_group_announce_end(xpd_group_state_t *group)
         xpd_exits_describe(group, text);
     xpd_timing_end(group, text);
     bool meant = group->verdict == XPD_OK || group->ended == XPD_ERR_DAEMON_LOST;
-    xpd_event(meant ? XPD_EVENT_GROUP_ENDED : XPD_EVENT_GROUP_FAILED, group->name, "%s", text);
+    xpd_event(meant ? XPD_EVENT_GROUP_ENDED : XPD_EVENT_GROUP_FAILED, group->name, group->job, "%s",
+              text);
 }
 
 void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *cause, uint64_t from)

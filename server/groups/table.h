@@ -9,6 +9,8 @@
 
 #include <pthread.h>
 
+#define XPD_SHARED_SIZES 3
+
 /* What peers are told of a group. It outlives the group, until they have heard how that ended. */
 typedef struct xpd_share {
     struct xpd_share *next;
@@ -17,17 +19,19 @@ typedef struct xpd_share {
     uint64_t seated_serial, ready_serial; /* When its ranks last changed, and it became READY. */
     int64_t linger_until; /* Till then, ranks that come late hear of its mismatch too. */
     int64_t finished_at;
-    char name[XPD_MAX_NAME + 1], cause[XPD_MESSAGE_BYTES];
+    char name[XPD_MAX_NAME + 1], job[XPD_MAX_NAME + 1], cause[XPD_MESSAGE_BYTES];
     uint8_t digest[XPD_DIGEST_BYTES];
     xpd_shape_t shape;
+    uint64_t sizes[XPD_SHARED_SIZES];
     uint64_t lists[];
 } xpd_share_t;
 
 typedef struct {
     pthread_mutex_t lock;
     xpd_group_state_t *groups; /* Oldest first. */
-    xpd_share_t *shares;
-    xpd_peer_t *peers; /* Those not lost, the last heard first. */
+    xpd_share_t *shares;       /* The last changed first. */
+    xpd_peer_t *peers;         /* Those not lost, the last heard first. */
+    bool stopping;
 } xpd_table_t;
 
 extern xpd_table_t xpd_table;
@@ -70,6 +74,10 @@ void xpd_exits_judge(xpd_group_state_t *group, bool missed);
 
 /* share.c */
 xpd_status_t xpd_share_create(xpd_group_state_t *group);
+/* What each daemon works out for itself as it builds the group, and all must have alike. */
+extern const char *const xpd_shared_size_names[XPD_SHARED_SIZES];
+void xpd_group_sizes(const xpd_group_state_t *group, uint64_t sizes[XPD_SHARED_SIZES]);
+bool xpd_share_has_digest(const Expertd__V1__Share *share, const xpd_group_state_t *group);
 /* Call it after any change of the group that its peers should hear of. */
 void xpd_share_update(const xpd_group_state_t *group);
 /* The same, after a rank has come or gone. */
@@ -101,6 +109,8 @@ void xpd_masks_start(xpd_group_state_t *group);
 bool xpd_member_mask(xpd_member_t *member, uint64_t from, xpd_status_t verdict, const char *cause);
 /* Takes on the masks that the node tells of. */
 void xpd_masks_follow(xpd_group_state_t *group, xpd_node_t *node);
+/* Fails this node's ranks if a larger part of the group has readmitted apart from them. */
+void xpd_masks_meet_rivals(xpd_group_state_t *group);
 
 /* seating.c */
 typedef struct {
@@ -112,7 +122,6 @@ typedef struct {
 xpd_status_t xpd_group_seat(xpd_group_state_t *group, xpd_partner_t *partners, uint32_t count);
 
 /* succession.c */
-const Expertd__V1__Share *xpd_share_at(const xpd_peer_t *peer, uint64_t id);
 /* Notes the rails of the node's ranks from its share. */
 void xpd_node_take_rails(xpd_group_state_t *group, const xpd_node_t *node, const xpd_peer_t *peer,
                          const Expertd__V1__Share *share);

@@ -11,7 +11,7 @@
  * Ranks keep their memory and their kernels through an upgrade. So raise this with any change to
  * what the regions hold: proto/layout.h, record.h, collective.h, or the control page.
  */
-#define XPD_LAYOUT_VERSION 5
+#define XPD_LAYOUT_VERSION 6
 
 typedef struct {
     uint32_t layout; /* Never 0. */

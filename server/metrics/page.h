@@ -11,7 +11,7 @@ typedef enum {
     XPD_HISTOGRAM
 } xpd_family_type_t;
 
-#define XPD_FAMILY_LABELS 3
+#define XPD_FAMILY_LABELS 4
 
 typedef struct {
     const char *name; /* Without "expertd_". */

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MOST_SHARES 65536
 #define SILENCE_NS (3 * XPD_SECOND) /* Three of the slowest heartbeats. */
 
 static bool rails_are_sound(const Expertd__V1__PeerState *state)
@@ -25,6 +26,8 @@ static xpd_status_t check_share(const Expertd__V1__Share *share, size_t rails)
 {
     xpd_shape_t shape;
     XPD_TRY(xpd_check_name("a group's name", share->name));
+    if (*share->job)
+        XPD_TRY(xpd_check_name("a group's job", share->job));
     if (share->n_shape < sizeof shape / sizeof *share->shape ||
         share->n_joined_ns != share->n_ranks || share->n_rails != share->n_ranks ||
         share->n_partner_seatings != share->n_partners)
@@ -78,6 +81,48 @@ static void tidy_share(Expertd__V1__Share *share)
         share->status = XPD_ERR_RANK_LOST;
 }
 
+static int by_id(const void *a, const void *b)
+{
+    uint64_t x = (*(Expertd__V1__Share *const *)a)->id, y = (*(Expertd__V1__Share *const *)b)->id;
+    return (x > y) - (x < y);
+}
+
+const Expertd__V1__Share *xpd_share_in(const Expertd__V1__PeerState *state, uint64_t id)
+{
+    if (!state->n_shares)
+        return NULL;
+    const Expertd__V1__Share wanted = {.id = id}, *key = &wanted;
+    Expertd__V1__Share **found = (Expertd__V1__Share **)bsearch(
+        (const void *)&key, (const void *)state->shares, state->n_shares, sizeof(void *), by_id);
+    return found ? *found : NULL;
+}
+
+xpd_status_t xpd_peer_state_complete(Expertd__V1__PeerState *state, Expertd__V1__PeerState *before)
+{
+    size_t most = state->n_shares + before->n_shares, count = 0, taken = 0, dropped = 0;
+    XPD_TRY(xpd_check_range("the number of its groups", (int64_t)most, 0, MOST_SHARES));
+    Expertd__V1__Share **all = (Expertd__V1__Share **)calloc(most + 1, sizeof(void *));
+    if (!all)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot keep a peer's %zu groups", most);
+    for (size_t i = 0; i < before->n_shares; i++) {
+        Expertd__V1__Share *old = before->shares[i];
+        while (taken < state->n_shares && state->shares[taken]->id <= old->id)
+            all[count++] = state->shares[taken++];
+        /* Its daemon forgets a finished share once all have heard of that. */
+        if ((count && all[count - 1]->id == old->id) || (old->finished && !old->n_told))
+            before->shares[dropped++] = old;
+        else
+            all[count++] = old;
+    }
+    while (taken < state->n_shares)
+        all[count++] = state->shares[taken++];
+    before->n_shares = dropped;
+    free((void *)state->shares);
+    state->shares = all;
+    state->n_shares = count;
+    return XPD_OK;
+}
+
 xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state, Expertd__V1__PeerState **copy)
 {
     Expertd__V1__PeerState kept = *state;
@@ -95,6 +140,8 @@ xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state, Expertd__V
         return xpd_fail(XPD_ERR_INVALID, "its state of %zu bytes is malformed", bytes);
     for (size_t i = 0; i < (*copy)->n_shares; i++)
         tidy_share((*copy)->shares[i]);
+    if ((*copy)->n_shares)
+        qsort((void *)(*copy)->shares, (*copy)->n_shares, sizeof(void *), by_id);
     return XPD_OK;
 }
 
@@ -143,7 +190,7 @@ xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *ad
     peer->refused = shake_hands(state, &peer->rdma) != XPD_OK;
     if (!peer->rdma)
         snprintf(peer->reason, sizeof peer->reason, "%s", xpd_last_error());
-    xpd_event(XPD_EVENT_PEER_FOUND, "", "peer %s at %s %s%s", state->node, address,
+    xpd_event(XPD_EVENT_PEER_FOUND, "", "", "peer %s at %s %s%s", state->node, address,
               peer->refused ? "is refused: "
               : peer->rdma  ? "is reached by RDMA"
                             : "is reached by TCP: ",

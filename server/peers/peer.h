@@ -23,7 +23,8 @@ typedef struct xpd_peer {
 
     /* Under the groups' lock. */
     struct xpd_peer *next;
-    Expertd__V1__PeerState *state; /* The latest. */
+    Expertd__V1__PeerState *state; /* The latest, with all its shares. */
+    int64_t patience_ns;           /* For its successor, if that is longer than the grace period. */
     uint64_t heard;                /* The newest of our serials that `state` answers. */
     uint64_t resets_before;        /* Added to `own_resets` when it is told. */
     bool called;                   /* So `address` is where it listens. */
@@ -33,9 +34,14 @@ typedef struct xpd_peer {
     char fate[64]; /* Why it was lost, such as "was stopped". */
 } xpd_peer_t;
 
-/* Checks a state's form, and gives a copy with its text made printable. */
+/* Checks a state's form, and gives a copy with its text printable and its shares in order of id. */
 xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state,
                                  Expertd__V1__PeerState **copy);
+
+/* Moves the shares that a copy has left out to it, from the state before. */
+xpd_status_t xpd_peer_state_complete(Expertd__V1__PeerState *state, Expertd__V1__PeerState *before);
+/* NULL if the copy has none with that id. */
+const Expertd__V1__Share *xpd_share_in(const Expertd__V1__PeerState *state, uint64_t id);
 
 /* Does the handshake with a checked state. A peer that fails it is made too, as `refused`. */
 xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *address,

@@ -6,6 +6,7 @@
 #include "server/settings.h"
 
 #include <string.h>
+#include <unistd.h>
 
 xpd_allowance_t xpd_access_allowance(xpd_access_t access)
 {
@@ -63,4 +64,16 @@ xpd_access_t xpd_access_by_address(const struct in6_addr *from, const struct in6
     if (xpd_host_is_loopback(from) || xpd_host_is_loopback(to) || IN6_ARE_ADDR_EQUAL(from, to))
         return XPD_ACCESS_FULL;
     return xpd_settings.insecure ? XPD_ACCESS_PEER : XPD_ACCESS_HEALTH;
+}
+
+xpd_status_t xpd_access_check_user(const xpd_tcp_end_t *from, const xpd_tcp_end_t *to)
+{
+    uid_t user;
+    if (xpd_socket_owner(from, to, &user) != XPD_OK)
+        return xpd_fail(XPD_ERR_DENIED, "needs an admin, but %s", xpd_last_error());
+    if (user == 0 || user == geteuid())
+        return XPD_OK;
+    return xpd_fail(XPD_ERR_DENIED,
+                    "needs an admin: without TLS, root or the daemon's user (%u), not user %u",
+                    geteuid(), user);
 }

@@ -3,8 +3,7 @@
 #define XPD_SERVER_RPC_ACCESS_H
 
 #include "proto/rpc_tls.h"
-
-#include <netinet/in.h>
+#include "server/rpc/owner.h"
 
 /* What a connection holds, from its start; and what a method needs. */
 typedef enum {
@@ -33,5 +32,7 @@ const char *xpd_access_refusal(xpd_access_t held, xpd_access_t needed);
 xpd_access_t xpd_access_by_certificate(X509 *cert);
 /* Of a plaintext client on --listen. IPv4 addresses come mapped. */
 xpd_access_t xpd_access_by_address(const struct in6_addr *from, const struct in6_addr *to);
+/* Without TLS, an admin's call needs this too. The error follows the method's name. */
+xpd_status_t xpd_access_check_user(const xpd_tcp_end_t *from, const xpd_tcp_end_t *to);
 
 #endif

@@ -66,12 +66,14 @@ static void evict(xpd_call_t *call, const ProtobufCMessage *message)
         xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "the rank is missing");
         return;
     }
-    xpd_eviction_t outcome = xpd_evict(request->group, request->rank);
+    static const grpc_status_code codes[] = {[XPD_EVICT_ELSEWHERE] =
+                                                 GRPC_STATUS_FAILED_PRECONDITION,
+                                             [XPD_EVICT_UNKNOWN] = GRPC_STATUS_NOT_FOUND,
+                                             [XPD_EVICT_AMBIGUOUS] = GRPC_STATUS_INVALID_ARGUMENT};
+    xpd_eviction_t outcome =
+        xpd_evict(&(xpd_rank_name_t){request->group, request->job, request->rank});
     if (outcome != XPD_EVICTED) {
-        xpd_call_end(call,
-                     outcome == XPD_EVICT_ELSEWHERE ? GRPC_STATUS_FAILED_PRECONDITION
-                                                    : GRPC_STATUS_NOT_FOUND,
-                     "%s", xpd_last_error());
+        xpd_call_end(call, codes[outcome], "%s", xpd_last_error());
         return;
     }
     char deed[XPD_MESSAGE_BYTES];

@@ -12,6 +12,7 @@
 typedef struct {
     char address[72];             /* HOST:PORT, numeric. */
     char name[XPD_TLS_NAME_TEXT]; /* Its certificate's first, or empty. */
+    xpd_tcp_end_t from, to;       /* Only without TLS. */
 } xpd_origin_t;
 
 /* Starts them. */

@@ -17,6 +17,7 @@ static void send_event(xpd_call_t *call, const xpd_event_t *event, uint64_t lost
     message.node = (char *)xpd_settings.node;
     message.kind = (char *)(lost ? "events_lost" : xpd_event_names[event->kind]);
     message.group = (char *)event->group;
+    message.job = (char *)event->job;
     message.text = (char *)event->text;
     message.lost = lost;
     xpd_call_reply(call, &message.base);

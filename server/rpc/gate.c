@@ -37,7 +37,6 @@
 typedef struct guest {
     TAILQ_ENTRY(guest) link;
     xpd_access_t access;
-    struct in6_addr host;
     uint32_t bucket; /* A hash of the host. */
     xpd_origin_t origin;
     int64_t came_at;
@@ -153,18 +152,25 @@ static xpd_status_t advance(xpd_gate_t *gate, guest_t *guest)
     return watch(gate, relay->inner, relay->inner_events, &guest->inner_events, guest);
 }
 
+static xpd_tcp_end_t end_of(const struct sockaddr_storage *address)
+{
+    /* Both families have the port in one place. */
+    return (xpd_tcp_end_t){xpd_host_of((const struct sockaddr *)address),
+                           ntohs(((const struct sockaddr_in *)address)->sin_port)};
+}
+
 static void note_origin(guest_t *guest, const struct sockaddr_storage *from, socklen_t length)
 {
     static const char mapped[] = "::ffff:";
     char host[64] = "", port[6] = "";
     getnameinfo((const struct sockaddr *)from, length, host, sizeof host, port, sizeof port,
                 NI_NUMERICHOST | NI_NUMERICSERV);
-    guest->host = xpd_host_of((const struct sockaddr *)from);
-    bool v4 = IN6_IS_ADDR_V4MAPPED(&guest->host);
+    guest->origin.from = end_of(from);
+    bool v4 = IN6_IS_ADDR_V4MAPPED(&guest->origin.from.host);
     snprintf(guest->origin.address, sizeof guest->origin.address, v4 ? "%s:%s" : "[%s]:%s",
              v4 && from->ss_family == AF_INET6 ? host + strlen(mapped) : host, port);
-    for (size_t i = 0; i < sizeof guest->host; i++)
-        guest->bucket = (guest->bucket * 257 + guest->host.s6_addr[i]) % HOST_BUCKETS;
+    for (size_t i = 0; i < sizeof guest->origin.from.host; i++)
+        guest->bucket = (guest->bucket * 257 + guest->origin.from.host.s6_addr[i]) % HOST_BUCKETS;
 }
 
 static xpd_status_t greet(xpd_gate_t *gate, guest_t *guest)
@@ -184,8 +190,9 @@ static xpd_status_t greet(xpd_gate_t *gate, guest_t *guest)
     struct sockaddr_storage own = {0};
     if (getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) != 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot tell its address: %m");
-    struct in6_addr to = xpd_host_of((struct sockaddr *)&own);
-    return admit(gate, guest, xpd_access_by_address(&guest->host, &to));
+    guest->origin.to = end_of(&own);
+    return admit(gate, guest,
+                 xpd_access_by_address(&guest->origin.from.host, &guest->origin.to.host));
 }
 
 /* Returns false if a client is left queued, for want of a descriptor or of memory. */

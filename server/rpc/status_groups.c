@@ -78,6 +78,7 @@ static void describe(const xpd_group_state_t *group, void *context)
     const xpd_shape_t *shape = &group->shape;
     Expertd__V1__Group *shown = XPD_APPEND(arena, &report->reply, groups, group);
     shown->name = xpd_arena_text(arena, group->name);
+    shown->job = xpd_arena_text(arena, group->job);
     shown->state = group->stage == XPD_STAGE_RUNNING ? "running" : "joining";
     if (group->ended)
         shown->state = "ended";

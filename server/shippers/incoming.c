@@ -8,12 +8,13 @@
 
 #include <string.h>
 
-static xpd_duty_t *find_duty(xpd_rail_t *rail, uint64_t key)
+static xpd_duty_t *find_duty(const xpd_rail_t *rail, uint64_t key)
 {
-    xpd_duty_t *duty = rail->duties;
-    while (duty && duty->span->group->key != key)
-        duty = duty->next;
-    return duty;
+    for (int dozing = 0; dozing < 2; dozing++)
+        for (xpd_duty_t *duty = dozing ? rail->dozing : rail->duties; duty; duty = duty->next)
+            if (duty->span->group->key == key)
+                return duty;
+    return NULL;
 }
 
 static bool is_sender(const xpd_peer_t *peer, const xpd_rail_t *rail,
@@ -237,6 +238,7 @@ static xpd_drop_t take_for_group(xpd_link_t *link, const xpd_wire_header_t *head
     xpd_duty_t *duty = find_duty(link->rail, header->key);
     if (!duty || header->generation != XPD_GENERATION)
         return XPD_DROP_UNKNOWN_GROUP;
+    xpd_duty_stir(duty);
     const xpd_group_state_t *group = duty->span->group;
     if (header->source >= group->shape.ranks)
         return XPD_DROP_MALFORMED;

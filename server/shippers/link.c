@@ -205,6 +205,7 @@ bool xpd_link_is_silent(const xpd_link_t *link)
 static void forget_sent(xpd_link_t *link)
 {
     link->resets++;
+    link->rail->review_at = 0;
     link->landed = link->marked = link->sent;
 }
 

@@ -53,9 +53,13 @@ void xpd_manifest_write(const xpd_member_t *source, const xpd_node_t *node, uint
     for (uint32_t i = 0; i < node->count; i++) {
         xpd_flag_t *inbox = xpd_inbox_to(view, slot, node->first_seat + i);
         uint32_t tokens = __atomic_load_n(&inbox->parcel.tokens, __ATOMIC_RELAXED);
-        const xpd_wire_reader_t reader = {
-            inbox->parcel.signature, xpd_min(tokens, view->shape.max_tokens), inbox->parcel.origin,
-            (inbox->label.flags & XPD_LABEL_WHOLE) != 0, encloses ? (uint32_t)sizes[1 + i] : 0};
+        const xpd_wire_reader_t reader = {inbox->parcel.signature,
+                                          xpd_min(tokens, view->shape.max_tokens),
+                                          inbox->parcel.origin,
+                                          (inbox->label.flags & XPD_LABEL_WHOLE) != 0,
+                                          encloses ? (uint32_t)sizes[1 + i] : 0,
+                                          inbox->tag,
+                                          inbox->dropped};
         to = write_routes(view, inbox, reader.tokens, put(to, &reader, sizeof reader));
         if (!reader.enclosed)
             continue;
@@ -115,6 +119,8 @@ bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t seat, uint32_t s
             !read_routes(view, inbox, reader.tokens, &from))
             return false;
         inbox->parcel = (xpd_parcel_t){reader.signature, reader.tokens, reader.origin};
+        inbox->tag = reader.tag;
+        inbox->dropped = reader.dropped;
         *whole = reader.whole;
         if (!reader.enclosed)
             continue;

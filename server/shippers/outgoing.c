@@ -287,3 +287,17 @@ bool xpd_duty_is_done(xpd_duty_t *duty)
     }
     return done;
 }
+
+bool xpd_duty_is_idle(xpd_duty_t *duty)
+{
+    const xpd_group_state_t *group = duty->span->group;
+    bool idle = !duty->span->closing && !duty->transfers && !duty->landings;
+    for (uint32_t i = 0; idle && i < duty->stream_count; i++) {
+        xpd_stream_t *stream = &duty->streams[i];
+        const xpd_link_t *link = stream->link;
+        const xpd_node_t *node = &group->nodes[stream->node];
+        idle = node->gone || (link && link->peer == node->peer && xpd_link_can_send(link) &&
+                              stream->resets == link->resets && !has_parcel(group, stream));
+    }
+    return idle;
+}

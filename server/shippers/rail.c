@@ -119,7 +119,9 @@ static bool work(xpd_rail_t *rail)
     xpd_rail_take_duties(rail);
     bool busy = xpd_worker_progress(rail->worker);
     xpd_links_tend(rail);
+    xpd_rail_rouse(rail);
     busy |= serve(rail);
+    xpd_rail_sweep(rail);
     xpd_courtesy_count(&rail->courtesy, 0);
     return busy;
 }
@@ -150,7 +152,8 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
     bool busy = work(rail) || rail->stop;
     struct pollfd events[] = {{rail->wake_fd, POLLIN, 0},
                               {busy ? -1 : xpd_worker_arm(rail->worker), POLLIN, 0}};
-    int64_t ns = polled || filling || rail->probe ? NAP_NS : xpd_heartbeat_ns();
+    int64_t ns =
+        polled || filling || rail->probe ? NAP_NS : xpd_heartbeat_ns() / (rail->dozing ? 4 : 1);
     ns = waiting && ns > TICK_NS ? TICK_NS : ns;
     if (events[1].fd >= 0)
         ppoll(events, 2, &(struct timespec){ns / XPD_SECOND, ns % XPD_SECOND}, NULL);

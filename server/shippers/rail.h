@@ -65,11 +65,12 @@ struct xpd_rail {
     pthread_t thread;
     int wake_fd;
     atomic_bool asleep, stop, abandoned;
+    atomic_bool stirred; /* One of `dozing` is. */
     _Atomic(xpd_duty_t *) new_duties;
     _Atomic(xpd_probe_t *) probe;
 
-    int64_t now;
-    xpd_duty_t *duties;
+    int64_t now, sweep_at, review_at;
+    xpd_duty_t *duties, *dozing;
     xpd_link_t *links;
     xpd_letter_t *spare_letters;
     xpd_courtesy_t courtesy; /* For the chunks that it has lately copied. */

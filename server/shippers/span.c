@@ -187,7 +187,7 @@ void xpd_span_prepare(const xpd_member_t *member, uint32_t tokens)
     if (is_long)
         group->span->filling_until = xpd_now_ns() + LONG_PUBLISH_NS;
     for (uint32_t node = 1; node < group->node_count && (is_long || spare); node++)
-        xpd_rail_wake(&xpd_rails[xpd_rail_for(member, &group->nodes[node])]);
+        xpd_duty_wake(&group->span->duties[xpd_rail_for(member, &group->nodes[node])]);
 }
 
 void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected)
@@ -197,7 +197,7 @@ void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected)
     atomic_thread_fence(memory_order_seq_cst);
     for (uint32_t node = 1; node < group->node_count; node++)
         if (!collected || xpd_acknowledgement_is_due(group->span, node, epoch))
-            xpd_rail_wake(&xpd_rails[xpd_rail_for(member, &group->nodes[node])]);
+            xpd_duty_wake(&group->span->duties[xpd_rail_for(member, &group->nodes[node])]);
     if (!collected && !group->span->spins)
         give_way(group->span, member, epoch);
 }
@@ -207,7 +207,7 @@ void xpd_span_review(xpd_group_state_t *group)
     for (uint32_t slot = 0; slot < group->shape.depth; slot++)
         xpd_release_slot(group, slot);
     for (uint32_t rail = 0; rail < xpd_self.n_rails; rail++)
-        xpd_rail_wake(&xpd_rails[rail]);
+        xpd_duty_wake(&group->span->duties[rail]);
 }
 
 bool xpd_span_close(xpd_group_state_t *group)
@@ -217,7 +217,7 @@ bool xpd_span_close(xpd_group_state_t *group)
         return true;
     span->closing = true;
     for (uint32_t rail = 0; rail < xpd_self.n_rails; rail++)
-        xpd_rail_wake(&xpd_rails[rail]);
+        xpd_duty_wake(&span->duties[rail]);
     for (size_t left = xpd_self.n_rails; left;) {
         bool stopping = xpd_rails[0].abandoned;
         struct timespec deadline;

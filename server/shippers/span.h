@@ -43,11 +43,15 @@ typedef struct {
     char *manifest;
 } xpd_landing_t;
 
+/* Whether it has had work since its rail's last sweep, or has been set aside. */
+enum { XPD_DUTY_STIRRED, XPD_DUTY_QUIET, XPD_DUTY_DOZING };
+
 /* One rail's work for one group. */
 struct xpd_duty {
     xpd_duty_t *next;
     xpd_span_t *span;
     xpd_rail_t *rail;
+    atomic_int state;
     uint32_t stream_count, transfers;
     uint32_t landings;                 /* Parcels of which some chunks have come. */
     bool last_was_small;               /* The last parcel to land was one message. */
@@ -94,6 +98,17 @@ static inline void xpd_raise(_Atomic uint64_t *word, uint64_t value)
 bool xpd_duty_ship(xpd_duty_t *duty);
 /* Whether the rail can let go of a group that is closing. */
 bool xpd_duty_is_done(xpd_duty_t *duty);
+/* Whether a pass would do nothing until a rank publishes or collects, or a message comes. */
+bool xpd_duty_is_idle(xpd_duty_t *duty);
+
+/* dozing.c */
+/* Any thread. Call it after the store that gives the duty work. */
+void xpd_duty_wake(xpd_duty_t *duty);
+/* The same, for the rail's own thread. */
+void xpd_duty_stir(xpd_duty_t *duty);
+/* Before a pass, and after one. */
+void xpd_rail_rouse(xpd_rail_t *rail);
+void xpd_rail_sweep(xpd_rail_t *rail);
 
 /* acknowledgements.c */
 void xpd_duty_read_collects(xpd_duty_t *duty);

@@ -65,12 +65,14 @@ xpd_status_t xpd_tenant_admit(const xpd_tenant_t *tenant, xpd_join_t *join,
     XPD_TRY(qualify(tenant, join->name));
 
     /* With the tenant in it, a node that lacks that tenant cannot lend its names to the default. */
-    char text[3 * (XPD_MAX_NAME + 1) + XPD_MAX_SECRET];
+    char text[4 * (XPD_MAX_NAME + 1) + XPD_MAX_SECRET];
     join->secret[XPD_MAX_SECRET] = '\0';
-    int length = snprintf(text, sizeof text, "%s\n%s\n%s", tenant->name, join->name, join->secret);
-    memset(digest, 0, XPD_DIGEST_BYTES);
-    if (tenant != xpd_tenants || join->secret[0])
-        SHA256((const unsigned char *)text, (size_t)length, digest);
+    int length = snprintf(text, sizeof text, "%s\n%s\n%s\n%s", tenant->name, join->name, join->job,
+                          join->secret);
+    SHA256((const unsigned char *)text, (size_t)length, digest);
+    /* Anyone may read this, so it is too short to confirm a guess of the secret. */
+    if (!join->job[0] && join->secret[0])
+        snprintf(join->job, sizeof join->job, "secret-%02x%02x", digest[0], digest[1]);
     explicit_bzero(text, sizeof text);
     explicit_bzero(join->secret, sizeof join->secret);
     return XPD_OK;

@@ -7,6 +7,7 @@
 #include "server/tenants/tenant.h"
 
 #include <ctype.h>
+#include <fnmatch.h>
 #include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,8 +21,8 @@ xpd_tenant_t xpd_tenants[XPD_MAX_TENANTS];
 uint32_t xpd_tenant_count;
 
 typedef struct {
-    const char *name, *socket;
-    char *users, *gpus;
+    const char *name;
+    char *socket, *users, *gpus;
     int64_t memory;
     int32_t groups, connections, priority;
 } entry_t;
@@ -47,7 +48,7 @@ static xpd_status_t read_fields(char *text, entry_t *entry)
         {"socket", XPD_OPTION_TEXT, .value = (void *)&entry->socket},
         {"users", XPD_OPTION_TEXT, .value = (void *)&entry->users},
         {"gpus", XPD_OPTION_TEXT, .value = (void *)&entry->gpus},
-        {"memory", XPD_OPTION_BYTES, &entry->memory, .low = 1, .high = INT32_MAX},
+        {"memory", XPD_OPTION_BYTES, &entry->memory, .low = 1, .high = 1LL << 40},
         {"groups", XPD_OPTION_NUMBER, &entry->groups, .low = 1, .high = INT32_MAX},
         {"connections", XPD_OPTION_NUMBER, &entry->connections, .low = 1, .high = INT32_MAX},
         {"priority", XPD_OPTION_CHOICE, &entry->priority, .choices = levels},
@@ -150,11 +151,31 @@ static xpd_status_t find_place(const entry_t *entry, bool *has_default, xpd_tena
     return XPD_OK;
 }
 
+/* Any other value refuses stray words by itself, but a path would take them in. */
+static xpd_status_t read_socket(char **path)
+{
+    char *text = *path, *last = text + strlen(text) - 1, *slash = strrchr(text, '/');
+    if (last > text && strchr("'\"", *text) && *last == *text) {
+        *last = '\0';
+        ++*path;
+        return XPD_OK;
+    }
+    const char *gap = strpbrk(slash ? slash : text, " \t");
+    if (!gap || fnmatch("*.sock", text, 0) == 0)
+        return XPD_OK;
+    return xpd_fail(XPD_ERR_INVALID,
+                    "\"%s\" follows the socket; write each field as KEY=VALUE, or put quotes "
+                    "around a path that ends so",
+                    gap + 1);
+}
+
 static xpd_status_t read_entry(char *text, bool *has_default)
 {
     entry_t entry = {.priority = XPD_LEVEL_HIGH};
     xpd_tenant_t *tenant;
     XPD_TRY(read_fields(text, &entry));
+    if (entry.socket)
+        XPD_TRY(read_socket(&entry.socket));
     XPD_TRY(find_place(&entry, has_default, &tenant));
     tenant->top_level = entry.priority;
     tenant->limits[XPD_QUOTA_MEMORY] = (uint64_t)entry.memory;

@@ -1,10 +1,15 @@
 #include "server/tenants/tenant.h"
 
+#include "base/machine.h"
 #include "base/wait.h"
 
 #include <inttypes.h>
 
 #define SETTLE_NS (500 * XPD_MS)
+#define OWN_BYTES (64U << 20) /* What the daemon needs beside its regions. */
+
+/* Regions take pages only as they are used, so the kernel would refuse none in time. */
+static _Atomic uint64_t promised_bytes;
 
 const char *const xpd_quota_names[] = {"memory", "groups", "connections"};
 
@@ -29,6 +34,52 @@ xpd_status_t xpd_quota_take(xpd_tenant_t *tenant, xpd_quota_t quota, uint64_t am
 void xpd_quota_return(xpd_tenant_t *tenant, xpd_quota_t quota, uint64_t amount)
 {
     tenant->used[quota] -= amount;
+}
+
+static bool any_is_leaving(void)
+{
+    for (uint32_t i = 0; i < xpd_tenant_count; i++)
+        if (xpd_tenants[i].leaving)
+            return true;
+    return false;
+}
+
+static xpd_status_t promise(uint64_t bytes, const char *what)
+{
+    xpd_memory_limit_t limit = xpd_memory_limit();
+    for (int64_t end = xpd_now_ns() + SETTLE_NS;; xpd_sleep_ns(XPD_MS)) {
+        bool may_shrink = any_is_leaving() && xpd_now_ns() < end;
+        uint64_t used = promised_bytes;
+        while (used + bytes + OWN_BYTES <= limit.bytes)
+            if (atomic_compare_exchange_weak(&promised_bytes, &used, used + bytes))
+                return XPD_OK;
+        if (!may_shrink)
+            return xpd_fail(XPD_ERR_NO_MEMORY,
+                            "%s needs %" PRIu64 " bytes of host memory, but %s has %" PRIu64
+                            ", of which the daemon and its groups may use %" PRIu64 " already",
+                            what, bytes, limit.is_cgroups ? "the daemon's cgroup" : "the machine",
+                            limit.bytes, used + OWN_BYTES);
+    }
+}
+
+xpd_status_t xpd_memory_take(xpd_tenant_t *tenant, xpd_charge_t charge, bool exists,
+                             const char *what)
+{
+    XPD_TRY(xpd_quota_take(tenant, XPD_QUOTA_MEMORY, charge.bytes, what));
+    if (exists || !charge.host_bytes) {
+        promised_bytes += charge.host_bytes;
+        return XPD_OK;
+    }
+    xpd_status_t status = promise(charge.host_bytes, what);
+    if (status != XPD_OK)
+        xpd_quota_return(tenant, XPD_QUOTA_MEMORY, charge.bytes);
+    return status;
+}
+
+void xpd_memory_return(xpd_tenant_t *tenant, xpd_charge_t charge)
+{
+    xpd_quota_return(tenant, XPD_QUOTA_MEMORY, charge.bytes);
+    promised_bytes -= charge.host_bytes;
 }
 
 void xpd_quotas_settle(const xpd_tenant_t *tenant)

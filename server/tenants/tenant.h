@@ -38,7 +38,8 @@ xpd_status_t xpd_tenants_parse(char *list, const char *default_socket);
 xpd_status_t xpd_tenant_check_user(const xpd_tenant_t *tenant, int socket);
 /*
  * Checks a request against the tenant's rights, and puts the tenant's name before the group's.
- * Ranks belong together only if their digests are equal. Wipes the secret.
+ * Ranks belong together only if their digests are equal. Wipes the secret, and names a job after
+ * it if there is none.
  */
 xpd_status_t xpd_tenant_admit(const xpd_tenant_t *tenant, xpd_join_t *join,
                               uint8_t digest[XPD_DIGEST_BYTES]);
@@ -47,6 +48,16 @@ xpd_status_t xpd_tenant_admit(const xpd_tenant_t *tenant, xpd_join_t *join,
 xpd_status_t xpd_quota_take(xpd_tenant_t *tenant, xpd_quota_t quota, uint64_t amount,
                             const char *what);
 void xpd_quota_return(xpd_tenant_t *tenant, xpd_quota_t quota, uint64_t amount);
+
+typedef struct {
+    uint64_t bytes, host_bytes; /* The second is part of the first. */
+} xpd_charge_t;
+
+/* Against the tenant's quota, and unless the memory `exists` already, against the machine's. */
+xpd_status_t xpd_memory_take(xpd_tenant_t *tenant, xpd_charge_t charge, bool exists,
+                             const char *what);
+void xpd_memory_return(xpd_tenant_t *tenant, xpd_charge_t charge);
+
 /* Waits a little for those that are leaving, so that a client can join again at once. */
 void xpd_quotas_settle(const xpd_tenant_t *tenant);
 

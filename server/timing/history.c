@@ -93,6 +93,7 @@ xpd_status_t xpd_timing_open(xpd_group_state_t *group)
     history->nodes = group->node_count;
     history->record_count = view->record_count;
     memcpy(history->name, group->name, sizeof history->name);
+    memcpy(history->job, group->job, sizeof history->job);
     memcpy(history->whereabouts, group->tables.ranks, sizeof history->whereabouts);
     /* Mapped, so that it takes pages only as records come, and gives them back. */
     void *ranks = mmap(NULL, group->locals * sizeof *history->ranks, PROT_READ | PROT_WRITE,

@@ -106,7 +106,7 @@ struct xpd_group_history {
     char cause[XPD_MESSAGE_BYTES];
 
     /* These never change once the group runs. */
-    char name[XPD_MAX_NAME + 1];
+    char name[XPD_MAX_NAME + 1], job[XPD_MAX_NAME + 1];
     uint64_t id;
     xpd_shape_t shape;
     uint32_t locals, nodes, record_count;

@@ -173,6 +173,7 @@ static void add_group(xpd_group_history_t *group, const xpd_ending_t *ending, vo
         return;
     Expertd__V1__GroupReport *report = XPD_APPEND(arena, request->node, groups, group_report);
     report->name = xpd_arena_text(arena, group->name);
+    report->job = xpd_arena_text(arena, group->job);
     report->id = id_text(arena, group->id);
     report->state = ending->status ? "ended" : "running";
     report->status = ending->status ? (char *)ending->status : "";

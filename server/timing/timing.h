@@ -27,11 +27,21 @@ void xpd_timing_close(xpd_group_state_t *group);
 /* Frees what is left once every group has gone, and nothing reports. */
 void xpd_timing_clear(void);
 
+/* A daemon executor asks for a look in time. A GPU's kernels cannot, and nor can marks. */
+#define XPD_QUICK_LOOK_MS 10
+#define XPD_SLOW_LOOK_MS 50
+
+typedef struct {
+    int next_ms; /* When to look again. */
+    bool idle;   /* Time alone changes nothing: it is in no wait and no span. */
+    uint32_t next_mark;
+} xpd_look_t;
+
 /*
- * Reads a running rank's new records and marks, and says when to look again. Fails with
- * XPD_ERR_TIMEOUT once it has waited for `timeout_ms`, unless that is 0.
+ * Reads a running rank's new records and marks. Fails with XPD_ERR_TIMEOUT once it has waited for
+ * `timeout_ms`, unless that is 0.
  */
-xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, int *next_ms);
+xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, xpd_look_t *look);
 /* Since when it has waited in one operation, as of the last look. 0 if it does not wait. */
 int64_t xpd_timing_waiting_since(const xpd_member_t *member);
 void xpd_timing_last(const xpd_member_t *member, xpd_timing_t *timing);

@@ -10,10 +10,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* A daemon executor asks for a look in time. A GPU's kernels cannot, and nor can marks. */
-#define QUICK_LOOK_MS 10
-#define SLOW_LOOK_MS 50
-
 bool xpd_has_stalled(const xpd_rank_history_t *rank, int64_t since)
 {
     return since && rank->looked_at - since >= xpd_settings.stall_ns;
@@ -46,11 +42,11 @@ static void report_stall(const xpd_rank_history_t *rank)
     char names[XPD_RANKS_TEXT];
     xpd_ranks_text(late, xpd_list_ranks(rank->late, rank->group->shape.ranks, late), names);
     if (xpd_has_stalled(rank, rank->waiting_since))
-        xpd_event(XPD_EVENT_STALL, name,
+        xpd_event(XPD_EVENT_STALL, name, rank->group->job,
                   "group \"%s\" is stalled: rank %u has waited %g s for %s at epoch %" PRIu64, name,
                   rank->rank, seconds, names, rank->waiting_epoch);
     else
-        xpd_event(XPD_EVENT_STALL, name,
+        xpd_event(XPD_EVENT_STALL, name, rank->group->job,
                   "group \"%s\" is stalled: rank %u has been in \"%s\" for %g s", name, rank->rank,
                   rank->labels[rank->open_span.label - 1].text, seconds);
 }
@@ -66,7 +62,7 @@ static void note_stall(xpd_rank_history_t *rank)
     if (stalled && rank->group->stalled_ranks++ == 0)
         report_stall(rank);
     if (!stalled && --rank->group->stalled_ranks == 0)
-        xpd_event(XPD_EVENT_STALL_OVER, rank->group->name, "group \"%s\" goes on",
+        xpd_event(XPD_EVENT_STALL_OVER, rank->group->name, rank->group->job, "group \"%s\" goes on",
                   rank->group->name);
 }
 
@@ -92,13 +88,17 @@ static xpd_status_t check_timeout(const xpd_rank_history_t *rank, uint32_t timeo
         rank->group->name, timeout_ms, xpd_ranks_text(late, count, names), rank->waiting_epoch);
 }
 
-xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, int *next_ms)
+xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, xpd_look_t *look)
 {
     xpd_rank_history_t *rank = xpd_history_of(member);
     pthread_mutex_lock(&rank->lock);
-    bool quick = xpd_history_update(rank) || member->group->executor == XPD_EXECUTOR_INLINE;
+    bool marks = xpd_history_update(rank);
     xpd_status_t status = check_timeout(rank, timeout_ms);
-    *next_ms = quick || (timeout_ms && rank->waiting_since) ? QUICK_LOOK_MS : SLOW_LOOK_MS;
+    bool quick = marks || member->group->executor == XPD_EXECUTOR_INLINE ||
+                 (timeout_ms && rank->waiting_since);
+    *look =
+        (xpd_look_t){quick ? XPD_QUICK_LOOK_MS : XPD_SLOW_LOOK_MS,
+                     !marks && !rank->waiting_since && !rank->open_span.label, rank->last_mark + 1};
     pthread_mutex_unlock(&rank->lock);
     return status;
 }

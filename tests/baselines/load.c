@@ -22,6 +22,7 @@ static xpd_status_t prepare(load_rank_t *me)
     const xpd_config_t config = {
         .size = sizeof config,
         .name = load->name,
+        .job = XPD_OWN_JOB,
         .socket = load->nodes->sockets[xpd_nodes_of_rank(load->nodes, me->rank, load->ranks)],
         .rank = me->rank,
         .ranks = load->ranks,

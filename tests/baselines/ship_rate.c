@@ -36,6 +36,7 @@ static xpd_status_t join(int rank, xpd_group_t **group, void **rows)
 {
     const xpd_config_t config = {.size = sizeof config,
                                  .name = "ship_rate",
+                                 .job = "ship_rate",
                                  .socket = flags.sockets[rank],
                                  .rank = rank,
                                  .ranks = 2,

@@ -8,6 +8,8 @@ target_include_directories(preload_fail_registration SYSTEM PRIVATE ${XPD_UCX_IN
 target_link_libraries(preload_fail_registration PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(preload_damage MODULE damage_messages.c)
+add_library(preload_large_pages MODULE large_pages.c)
+target_link_libraries(preload_large_pages PRIVATE ${CMAKE_DL_LIBS})
 add_library(preload_stale_rows MODULE stale_rows.c)
 # A preloaded library with the driver's name is what dlopen() then gives.
 add_library(preload_failing_gpu MODULE failing_gpu.c refusing_gpu.c)

@@ -36,6 +36,7 @@ static void spawn(void)
 
 int start_daemon(UNUSED void **state)
 {
+    setenv("EXPERTD_JOB", "test", 1);
     setenv("CMOCKA_TEST_ABORT", "1", 1);
     snprintf(folder, sizeof folder, "/tmp/xpd-XXXXXX"); /* $TMPDIR may be too long for a socket. */
     assert_non_null(mkdtemp(folder));

@@ -2,6 +2,7 @@
 #include "tests/c/check.h"
 #include "tests/c/daemon.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <signal.h>
 
@@ -74,20 +75,27 @@ static void assert_sticky(xpd_group_t *group, const xpd_config_t *config, xpd_st
     assert_int_equal(*info.failure, status);
 }
 
+static void assert_refused(xpd_group_t *group, xpd_status_t status, const char *cause)
+{
+    assert_fails(status, XPD_ERR_INVALID, cause);
+    assert_fails(xpd_barrier(group, NULL), XPD_ERR_INVALID, "xpd_retry");
+    assert_ok(xpd_retry(group));
+}
+
 static void refused_calls_send_nothing(xpd_group_t *group, const xpd_config_t *config)
 {
     call_t call;
     if (config->rank == 0) {
         prepare(&call, config, 1)->in.tokens = TOKENS + 1;
-        assert_fails(dispatch(group, &call), XPD_ERR_INVALID, "3 tokens");
+        assert_refused(group, dispatch(group, &call), "3 tokens");
         prepare(&call, config, 1)->ids[1] = 77;
-        assert_fails(dispatch(group, &call), XPD_ERR_INVALID, "77");
+        assert_refused(group, dispatch(group, &call), "77");
         prepare(&call, config, 1)->out.rows = NULL;
-        assert_fails(dispatch(group, &call), XPD_ERR_INVALID, "NULL");
+        assert_refused(group, dispatch(group, &call), "NULL");
         prepare(&call, config, 1)->in.size = 0;
-        assert_fails(dispatch(group, &call), XPD_ERR_INVALID, "size");
+        assert_refused(group, dispatch(group, &call), "size");
         prepare(&call, config, 1)->handle = 12345;
-        assert_fails(combine(group, &call), XPD_ERR_INVALID, "handle");
+        assert_refused(group, combine(group, &call), "handle");
         call.operation = 12345;
         assert_fails(collect(group, &call), XPD_ERR_INVALID, "operation");
     }
@@ -100,7 +108,7 @@ static void a_released_handle_is_refused(xpd_group_t *group, const xpd_config_t 
     assert_ok(dispatch(group, prepare(&old, config, 1)));
     assert_ok(xpd_handle_release(group, old.handle));
     assert_ok(dispatch(group, prepare(&new, config, 5)));
-    assert_fails(combine(group, &old), XPD_ERR_INVALID, "handle");
+    assert_refused(group, combine(group, &old), "handle");
     assert_fails(xpd_handle_release(group, old.handle), XPD_ERR_INVALID, "handle");
     assert_ok(combine(group, &new));
 }
@@ -119,15 +127,15 @@ static void collects_come_in_any_order(xpd_group_t *group, const xpd_config_t *c
         assert_memory_equal(calls[i].received, calls[i].rows, sizeof calls[i].rows);
 }
 
-static void rows_past_the_capacity_count_as_zeros(xpd_group_t *group, const xpd_config_t *config)
+static void rows_past_the_capacity_come_back_as_nan(xpd_group_t *group, const xpd_config_t *config)
 {
     call_t call;
     prepare(&call, config, 7)->out.capacity = 1;
     call.received[1] = call.sums[1] = -1;
     assert_fails(dispatch(group, &call), XPD_ERR_CAPACITY, "2 rows, but the capacity is 1");
     assert_true(call.received[0] == 7 && call.received[1] == -1);
-    assert_ok(combine(group, &call));
-    assert_true(call.sums[0] == 7 && call.sums[1] == 0);
+    assert_fails(combine(group, &call), XPD_ERR_CAPACITY, "dropped rows");
+    assert_true(call.sums[0] == 7 && isnan(call.sums[1]));
     round_trip(group, config);
 }
 
@@ -293,7 +301,7 @@ int main(void)
         ON_A_PAIR(refused_calls_send_nothing),
         ON_A_PAIR(a_released_handle_is_refused),
         ON_A_PAIR(collects_come_in_any_order),
-        ON_A_PAIR(rows_past_the_capacity_count_as_zeros),
+        ON_A_PAIR(rows_past_the_capacity_come_back_as_nan),
         ON_A_PAIR(a_counted_collect_drops_nothing),
         ON_A_PAIR(ranks_that_disagree_both_fail),
         ON_A_PAIR(a_rank_that_leaves_is_named),

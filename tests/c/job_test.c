@@ -70,18 +70,19 @@ static void sizes_a_dispatch_s_outputs(UNUSED void **state)
     assert_sizes(job_of(XPD_KIND_DISPATCH, XPD_PHASE_COUNT), COUNTS);
 
     xpd_job_t job = job_of(XPD_KIND_DISPATCH, XPD_PHASE_COLLECT);
-    assert_sizes(job, COUNTS, [XPD_ARG_OUT_ROWS] = 7 * 260, [XPD_ARG_OUT_OFFSETS] = 12,
-                 [XPD_ARG_OUT_SOURCES] = 28, [XPD_ARG_OUT_WEIGHTS] = 28);
+    assert_sizes(
+        job, COUNTS, [XPD_ARG_OUT_RUNS] = 24, [XPD_ARG_OUT_ROWS] = 7 * 260,
+        [XPD_ARG_OUT_OFFSETS] = 12, [XPD_ARG_OUT_SOURCES] = 28, [XPD_ARG_OUT_WEIGHTS] = 28);
     job.layout = XPD_LAYOUT_BY_TOKEN;
     job.flags = XPD_JOB_OUT_IDS_64;
     assert_sizes(job, COUNTS, [XPD_ARG_OUT_ROWS] = 7 * 260, [XPD_ARG_OUT_IDS] = 112,
-                 [XPD_ARG_OUT_SOURCES] = 28, [XPD_ARG_OUT_WEIGHTS] = 56);
+                 [XPD_ARG_OUT_RUNS] = 24, [XPD_ARG_OUT_SOURCES] = 28, [XPD_ARG_OUT_WEIGHTS] = 56);
     job.layout = XPD_LAYOUT_BY_EXPERT_PADDED;
     job.format = XPD_FORMAT_FP8;
     job.scale_words = 2;
-    assert_sizes(
-        job, COUNTS, [XPD_ARG_OUT_ROWS] = 21 * 130, [XPD_ARG_OUT_SCALES] = 21 * 8,
-        [XPD_ARG_OUT_OFFSETS] = 12, [XPD_ARG_OUT_SOURCES] = 84, [XPD_ARG_OUT_WEIGHTS] = 84);
+    assert_sizes(job, COUNTS, [XPD_ARG_OUT_ROWS] = 21 * 130, [XPD_ARG_OUT_SCALES] = 21 * 8,
+                 [XPD_ARG_OUT_RUNS] = 24, [XPD_ARG_OUT_OFFSETS] = 12, [XPD_ARG_OUT_SOURCES] = 84,
+                 [XPD_ARG_OUT_WEIGHTS] = 84);
 }
 
 static void sizes_a_combine(UNUSED void **state)

@@ -62,12 +62,12 @@ static void forgives_case_spaces_and_underscores(UNUSED void **state)
     assert_int_equal(set.windows, 1);
 }
 
-static void the_last_flag_wins(UNUSED void **state)
+static void a_second_flag_replaces_a_value_and_adds_to_a_list(UNUSED void **state)
 {
     assert_ok(parse("--json|--ranks=1,2|--json=off|--ranks=7"));
     assert_false(set.json);
-    assert_int_equal(set.ranks.count, 1);
-    assert_int_equal(set.ranks.values[0], 7);
+    assert_int_equal(set.ranks.count, 3);
+    assert_memory_equal(set.ranks.values, ((int32_t[]){1, 2, 7}), 3 * sizeof(int32_t));
 }
 
 static void names_what_is_wrong(UNUSED void **state)
@@ -204,7 +204,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reads_every_kind),
         cmocka_unit_test(forgives_case_spaces_and_underscores),
-        cmocka_unit_test(the_last_flag_wins),
+        cmocka_unit_test(a_second_flag_replaces_a_value_and_adds_to_a_list),
         cmocka_unit_test(names_what_is_wrong),
         cmocka_unit_test_teardown(variables_yield_to_flags, clear_variables),
         cmocka_unit_test(help_lists_choices_and_variables),

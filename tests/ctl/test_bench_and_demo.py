@@ -31,7 +31,7 @@ def test_bench_has_a_cell_for_each_ranks_and_tokens(device):
         (3, 1, 128),
         (3, 130, 130),
     ]
-    executor = "daemon" if device == "cpu" or cells[0]["mps"] else "inline"
+    executor = "daemon" if device == "cpu" else "inline"
     assert {(c["executor"], c["eager"]) for c in cells} == {(executor, device == "cpu")}
 
 

@@ -31,7 +31,7 @@ def test_a_real_group_shows_every_rank_of_both_nodes(pool):
     table = rows(output(f"stats --addr {cluster[1].address} --timeout 60"))
     counts = {tuple(row[:3]) for row in table if row[0] in ("dispatch", "combine")}
     assert counts == {(kind, rank, "3") for kind in ("dispatch", "combine") for rank in "01"}
-    assert [team.name, "node-0", "node-1", "6"] in [row[:4] for row in table]
+    assert [f"{team.name} (job test)", "node-0", "node-1", "6"] in [row[:4] for row in table]
     assert any(row[:2] == ["node-0", "lo"] and "missing" in row for row in table)
 
 

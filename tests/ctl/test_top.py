@@ -201,7 +201,7 @@ def test_it_outlives_a_real_daemon(pool):
     team = pool.team(CPU, 2, cluster).join(Shape(2))
     team.round()
     with Terminal(cluster[0].address) as terminal:
-        terminal.shows(f"Group {team.name}: 2 ranks", "dispatch", "combine")
+        terminal.shows(f"Group {team.name} (job test): 2 ranks", "dispatch", "combine")
         cluster[0].stop()
         terminal.shows("no daemon answers")
         cluster.restart(0)

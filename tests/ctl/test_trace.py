@@ -194,7 +194,11 @@ def test_a_real_group_on_two_nodes(pool, tmp_path):
     assert not output(f"trace --addr {cluster[0].address} --timeout 60 --records 6 --output {path}")
     tracks = tracks_of(path.read_text())
     for rank in range(4):
-        outer = [s for s in tracks[f"node-{rank // 2}", f"{team.name} rank {rank}"] if "args" in s]
+        outer = [
+            s
+            for s in tracks[f"node-{rank // 2}", f"{team.name} (job test) rank {rank}"]
+            if "args" in s
+        ]
         assert [s["args"]["epoch"] for s in outer] == [3, 4, 5, 6, 7, 8]
         assert [s["name"] for s in outer] == ["dispatch", "combine"] * 3
         assert all(a["end"] <= b["begin"] for a, b in pairwise(outer))

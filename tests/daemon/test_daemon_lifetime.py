@@ -45,12 +45,12 @@ def test_an_idle_daemon_is_small_and_asleep(daemon):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-def test_a_signal_stops_it_and_leaves_no_file(folder, own, number):
+def test_a_signal_stops_it_and_leaves_only_word_of_that(folder, own, number):
     with launched(*own, prefix=["env", "--default-signal"]) as process:
         assert address_once_ready(process)
         process.send_signal(number)
         assert process.wait(TIMEOUT) == 0, process.stderr.read()
-    assert not list(folder.iterdir())
+    assert [file.name for file in folder.iterdir()] == ["s.stopped"]
 
 
 def test_a_thread_that_started_before_main_does_not_take_the_signal(own):

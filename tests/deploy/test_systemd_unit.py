@@ -36,3 +36,12 @@ def test_systemd_is_told_once_it_serves(tmp_path_factory, abstract):
         manager.settimeout(PATIENCE)
         with Daemon(env={"NOTIFY_SOCKET": "@" * abstract + path}):
             assert manager.recv(64) == b"READY=1"
+
+
+def test_the_watchdog_is_fed_while_the_daemon_serves(unit, folder):
+    assert re.search(r"^WatchdogSec=\d+$", unit.read_text(), re.MULTILINE)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(folder / "notify"))
+        manager.settimeout(PATIENCE)
+        with Daemon(env={"NOTIFY_SOCKET": str(folder / "notify"), "WATCHDOG_USEC": "200000"}):
+            assert [manager.recv(64) for _ in range(4)] == [b"READY=1"] + [b"WATCHDOG=1"] * 3

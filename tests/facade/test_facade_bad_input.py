@@ -5,7 +5,7 @@ import torch
 from facade_tools import HIDDEN, MAX_TOKENS, NVL_BYTES, TOP_K, run
 
 from expertd import deep_ep
-from harness.rank import fails
+from harness.rank import fails, refused_by
 
 SIDE_BRANCHES = {
     "dispatch": "use_nvfp4 x_global_scale",
@@ -18,7 +18,7 @@ SIDE_BRANCHES = {
 def refused(call, good, changes):
     """Each change is an argument's name, its bad value, and any others that make it bad."""
     for name, value, *more in changes:
-        with fails("invalid", name):
+        with refused_by(call.__self__, name):
             call(**good | {name: value} | dict(more))
 
 
@@ -147,9 +147,9 @@ def test_dispatch_and_combine_refusals(two, version):
             changes += [("topk_idx", ids + side.experts), ("topk_idx", ids - 9)]
         handle = buffer.dispatch(**good)[-2]
         refused(buffer.dispatch, good, [*bad_inputs(x, ids), *changes, ("handle", handle)])
-        with fails("invalid", "x", "handle"):
+        with refused_by(buffer, "x", "handle"):
             buffer.dispatch(x[1:], handle=handle)
-        with fails("invalid", "x", "float16"):
+        with refused_by(buffer, "x", "float16"):
             buffer.dispatch(x.half(), handle=handle)
         changes = [
             ("x", y[1:]),
@@ -171,10 +171,23 @@ def test_an_id_out_of_range_is_reported(two):
     def check(side):
         x, ids, _ = side.inputs(side.padded(0, tokens=3))
         side.low_latency_round(side.padded(0))
-        with fails("invalid", 99):
-            for each in (ids * 0 + 99, *[ids] * 16):  # On a GPU, a later dispatch reports it.
+        with refused_by(side.buffer, 99, "retry"):
+            for each in (ids * 0 + 99, ids):  # On a GPU, the next call reports it.
                 side.buffer.low_latency_dispatch(x, each, MAX_TOKENS, side.experts)
                 side.finish()
+        side.low_latency_round(side.padded(1))
+
+    run(two, check)
+
+
+def test_after_a_refusal_no_mode_of_the_buffer_sends_until_it_retries(two):
+    def check(side):
+        x, ids, _ = side.inputs(side.padded(0, tokens=3))
+        if side.rank == 0:
+            with fails("invalid", "x", "retry"):
+                side.buffer.low_latency_dispatch(x.float(), ids, MAX_TOKENS, side.experts)
+            with refused_by(side.buffer, "an earlier call was refused", "float32", "retry"):
+                side.normal_round(side.traffic(0, "by_token"))
         side.low_latency_round(side.padded(1))
 
     run(two, check)
@@ -184,9 +197,9 @@ def test_keywords_of_side_branches_are_refused_by_name(ranks):
     def check(side):
         for method, keywords in SIDE_BRANCHES.items():
             for keyword in keywords.split():
-                with fails("unsupported", keyword, method):
+                with refused_by(side.buffer, keyword, method, status="unsupported"):
                     getattr(side.buffer, method)(None, None, None, None, **{keyword: True})
-        with fails("unsupported", "use_nvfp4"):
+        with refused_by(side.elastic, "use_nvfp4", status="unsupported"):
             side.elastic.dispatch(None, use_nvfp4=True)
 
     run(ranks, check)
@@ -202,9 +215,9 @@ def test_misuse_of_a_buffer(two):
             side.new_buffer(NVL_BYTES + side.rank)
 
         empty, traffic = side.new_buffer(), side.traffic(0, "by_token")
-        with fails("no_memory", "num_nvl_bytes"):
+        with refused_by(empty, "num_nvl_bytes", status="no_memory"):
             side.normal_round(traffic, empty)
-        with fails("invalid", "low_latency_mode"):
+        with refused_by(empty, "low_latency_mode"):
             side.low_latency_round(side.padded(0), empty)
         with fails("invalid", "enable_shrink"):
             empty.low_latency_clean_mask_buffer()
@@ -234,11 +247,11 @@ def test_what_cannot_be_captured_is_refused(lasting):
         side.low_latency_round(side.padded(0))
         on_host = ids.cpu()
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            with fails("invalid", "num_worst_tokens"):
+            with refused_by(side.buffer, "num_worst_tokens"):
                 side.dispatch(x, ids, weights)
-            with fails("invalid", "before the capture"):
+            with refused_by(side.buffer, "before the capture"):
                 side.buffer.low_latency_dispatch(x, ids, MAX_TOKENS + 1, side.experts)
-            with fails("invalid", "topk_idx", "cpu"):
+            with refused_by(side.buffer, "topk_idx", "cpu"):
                 side.buffer.low_latency_dispatch(x, on_host, MAX_TOKENS, side.experts)
         side.normal_round(traffic)
 

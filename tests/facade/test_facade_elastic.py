@@ -6,7 +6,7 @@ import torch
 from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, TOP_K, aligned, expanded, host, run, same
 
 from expertd import deep_ep
-from harness.rank import fails
+from harness.rank import fails, refused_by
 
 
 def send(side, traffic, buffer=None, **options):
@@ -131,9 +131,9 @@ def test_a_handle_repeats_its_dispatch_with_new_rows_and_weights(ranks, expand):
         side.check_rows(other, rows)
         assert np.array_equal(host(weights)[at.row if expand else (at.row, at.choice)], at.weight)
         same("dst_buffer_slot_idx", handle.dst_buffer_slot_idx, places)
-        with fails("invalid", "do_expand"):
+        with refused_by(side.elastic, "do_expand"):
             side.elastic.dispatch(x, handle=handle, do_expand=not expand)
-        with fails("invalid", "topk_idx"):
+        with refused_by(side.elastic, "topk_idx"):
             side.elastic.dispatch(x, ids, handle=handle, do_expand=expand)
 
     run(ranks, check)

@@ -8,7 +8,7 @@ import torch
 from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, run, same
 
 from expertd.deep_ep import _routing
-from harness.rank import fails
+from harness.rank import fails, refused_by
 from harness.reference import Shape
 
 
@@ -122,7 +122,7 @@ def test_is_token_in_rank_decides_the_routing(ranks):
         found = side.dispatch(x, ids, weights, is_token_in_rank=flags)
         side.check_rows(fewer, found[0])
         side.check_choices(fewer, *found[1:3])
-        with fails("unsupported", "is_token_in_rank"):
+        with refused_by(side.buffer, "is_token_in_rank", status="unsupported"):
             side.dispatch(x, side.inputs(fewer)[1], weights, is_token_in_rank=flags | True)
 
         buffer = side.new_buffer(NVL_BYTES)
@@ -187,7 +187,7 @@ def test_a_small_buffer_moves_a_large_batch_in_rounds(two):
         many = side.zeros(group.max_tokens + 1, TOP_K)
         rows = side.zeros(1, 1, dtype=torch.bfloat16).expand(len(many), 8)
         with pytest.warns(RuntimeWarning, match="used up"):
-            with fails("invalid", "num_nvl_bytes", group.max_tokens):
+            with refused_by(buffer, "num_nvl_bytes", group.max_tokens):
                 side.dispatch(rows, many, many.float(), buffer)
         buffer.destroy()
 

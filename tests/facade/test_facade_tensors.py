@@ -9,7 +9,7 @@ from facade_tools import MAX_TOKENS, NVL_BYTES, expanded, run, same
 from torch.distributed import _functional_collectives as collectives
 from torch.utils._pytree import tree_map_only
 
-from harness.rank import fails
+from harness.rank import refused_by
 
 
 def half(side):
@@ -22,7 +22,7 @@ def test_fp16_rows_in_both_modes(two):
         traffic = side.traffic(0, "by_token", shape=half(side))
         handle = side.normal_round(traffic, buffer)
         side.check_rows(traffic, buffer.dispatch(side.inputs(traffic)[0], handle)[0])
-        with fails("invalid", "x", "bfloat16", "float16"):
+        with refused_by(buffer, "x", "bfloat16", "float16"):
             buffer.combine(side.expert_rows(traffic).bfloat16(), handle)
 
         side.low_latency_round(side.padded(1, shape=half(side)), buffer)
@@ -115,7 +115,7 @@ def test_wrapper_subclasses_are_taken_as_input(two, kind):
             x, ids, MAX_TOKENS, side.experts, use_fp8=False
         )
         side.check_rows(traffic, rows)
-        with fails("invalid", "out", type(x).__name__):
+        with refused_by(buffer, "out", type(x).__name__):
             buffer.low_latency_combine(y, ids, weights, handle, out=x)
         combined = buffer.low_latency_combine(y, ids, weights, handle)[0]
         side.check_sums(traffic, combined, unfolded=True)
@@ -132,7 +132,7 @@ def test_a_wrapper_with_no_plain_values_is_refused_by_name(lasting):
         partial = DTensor.from_local(x, DeviceMesh.from_group(side.group, "cpu"), [Partial()])
         fake = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True).from_tensor(x)
         for bad in (partial, fake):
-            with fails("invalid", "x", type(bad).__name__):
+            with refused_by(side.buffer, "x", type(bad).__name__):
                 side.buffer.low_latency_dispatch(bad, ids, MAX_TOKENS, side.experts)
 
     run(lasting.first(2, "cpu"), check)

@@ -32,6 +32,9 @@ static void give_hints(Expertd__V1__PeerState *state, uint32_t hints)
         Expertd__V1__Share *share = state->shares[i];
         if (hints & HINT_KEY)
             share->key = group->key;
+        if ((hints & HINT_KEY) && share->n_sizes == XPD_SHARED_SIZES &&
+            group->stage >= XPD_STAGE_MAPPING)
+            xpd_group_sizes(group, share->sizes);
         if ((hints & HINT_PARTNER) && share->n_partners && share->n_partner_seatings) {
             share->partners[0] = group->share->message.id;
             share->partner_seatings[0] = group->share->message.seating;
@@ -99,7 +102,7 @@ static void enter(uint32_t rank, uint32_t how)
     if ((how & RESUMES) && (how & MASKS))
         remember(&applicant);
     uint64_t asked = 0;
-    xpd_group_is_in_doubt(join, &asked);
+    xpd_group_is_in_doubt(&applicant, &asked);
     if (!members[rank])
         arrive(&applicant, &members[rank]);
 }

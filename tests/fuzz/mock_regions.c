@@ -88,6 +88,11 @@ xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, siz
     return xpd_fail(XPD_ERR_UNSUPPORTED, "a fuzzer has no GPU");
 }
 
+xpd_status_t xpd_gpu_fill(const xpd_gpu_t *gpu, void *to, uint8_t byte, size_t bytes)
+{
+    return xpd_gpu_write(gpu, to, &byte, bytes);
+}
+
 xpd_status_t xpd_mapping_grant(const xpd_mapping_t *mapping, const xpd_gpu_t *gpu)
 {
     (void)mapping, (void)gpu;

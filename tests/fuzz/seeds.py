@@ -12,7 +12,7 @@ from pathlib import Path
 JOIN, REGION, READY, ALLOC, FREE, GOODBYE, TIMING, MASK = 2, 4, 5, 6, 7, 8, 9, 10
 HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT, ASK_MASK = range(8)
 MASKS, READMITS, RESUMES = 32, 64, 128
-REGIONS_AT = 17564  # In a join, from the end of its timeouts.
+REGIONS_AT = 17560  # In a join, from the end of its timeouts.
 TICKET_H = Path(__file__).resolve().parents[2] / "server/groups/ticket.h"
 LAYOUT = int(re.search(r"XPD_LAYOUT_VERSION (\d+)", TICKET_H.read_text())[1])
 
@@ -34,7 +34,7 @@ def flags():
 
 
 def message(kind, body=b""):
-    return b"xpd\n" + struct.pack("<HHI", 1, kind, len(body)) + body
+    return b"xpd\n" + struct.pack("<HHI", 2, kind, len(body)) + body
 
 
 def socket():
@@ -84,9 +84,10 @@ def membership():
     def hear(daemon, serial, ranks, stage=0, hidden=8, share=(), state=(), policy=0, tail=b""):
         shape = [4, 4, 2, hidden, 2, 0, 0, 1, policy, 2] + [0] * 6
         fields = {1: (daemon,), 2: b"fuzzed", 3: stage, 4: shape, 5: [0, 1, 2, 3], 6: 1, 7: ranks}
-        fields |= {8: [(1,)] * len(ranks), 9: [0] * len(ranks), 11: (1,), 12: 1, **dict(share)}
+        fields |= {8: [(1,)] * len(ranks), 9: [0] * len(ranks), 11: (1,), 12: 1, 21: bytes(32)}
+        fields |= {26: [0] * 3, **dict(share)}
         rail = protobuf({1: b"lo", 3: b"address"})
-        whole = {1: (daemon,), 2: b"there", 3: b"0.1", 4: 1, 5: 1, 6: b"segments", 7: rail}
+        whole = {1: (daemon,), 2: b"there", 3: b"0.2", 4: 2, 5: 2, 6: b"segments", 7: rail}
         whole |= {9: serial, 13: protobuf(fields), 14: b"::1", 15: 7410, **dict(state)}
         packed = protobuf(whole) + tail
         return struct.pack("<BBH", HEAR, 7 if stage or share else 9, len(packed)) + packed
@@ -105,7 +106,10 @@ def membership():
     yield here + hear(1, 1, [2], hidden=9) + bytes([DEPART, ENTER, ENTER + 24]) + report
     yield hear(1, 1, [2], share={14: 7, 15: b"they disagree", 17: [2]}) + here + report
     yield here + hear(1, 1, [0, 1, 2, 3], 3, share={11: [], 12: []}) + attend + report
-    yield hear(1, 1, [2], state={4: 2, 5: 2}) + hear(2, 1, [2], state={6: b"other"}) + report
+    yield hear(1, 1, [2], state={4: 3, 5: 3}) + hear(2, 1, [2], state={6: b"other"}) + report
+    for since in (1, 2, 9):  # It sends only what has changed, perhaps since what was never heard.
+        news = {1: (5,), 19: 1}
+        yield running + hear(1, 3, [2, 3], 3, share=news, state={16: since}) + attend + report
     yield hear(1, 1, [2], tail=b"\x80\x00\x01") + report  # Field 0, with a padded tag.
 
     def masks(serial, stage, *epochs):

@@ -65,6 +65,7 @@ void fuzz(void)
     static const atomic_bool stopping;
     int before = open_descriptors(), pair[2];
     xpd_settings.node = "here";
+    xpd_settings.is_private = true;
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
     send_input(pair[0]);
     xpd_tenants_parse(NULL, "unused");

@@ -96,6 +96,7 @@ static void hear_echo(void)
     state->daemon = stage.echo;
     state->addressee = xpd_self.daemon;
     state->heard = state->serial;
+    state->since = 0;
     share->id = ~share->id;
     for (size_t i = 0; i < share->n_ranks; i++)
         share->ranks[i] += stage.locals;

@@ -58,7 +58,7 @@ class Cluster:
             options["inside"] = self._network.hosts[node].inside
             if "EXPERTD_TLS_CERT" not in options.get("env", {}):
                 flags += ["--insecure"]
-        if self.topology.nodes > 1:
+        if self.topology.nodes > 1 and "--peers" not in self._flags:
             flags += ["--peers", ",".join(self.addresses)]
         return Daemon(*flags, *self._flags, *options.pop("flags", ()), **options)
 

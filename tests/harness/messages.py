@@ -5,9 +5,9 @@ import struct
 ERROR, JOIN, WELCOME, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = range(1, 10)
 
 
-def header(kind, length, version=1):
+def header(kind, length, version=2):
     return b"xpd\n" + struct.pack("<HHI", version, kind, length)
 
 
-def message(kind, body=b"", version=1):
+def message(kind, body=b"", version=2):
     return header(kind, len(body), version) + body

@@ -4,6 +4,7 @@ from ctypes import byref, c_int32, c_uint64
 
 import numpy as np
 
+from expertd import CapacityError
 from expertd._native import CombineIn, CombineOut, DispatchIn, DispatchOut, check, lib
 from harness.arrays import assert_same_bits, read
 from harness.reference import DTYPES, FORMATS, LAYOUTS
@@ -233,6 +234,17 @@ class Combine(Operation):
         check(lib.xpd_combine(self.group.pointer, *arguments))
         return self
 
+    def run_and_hear_of_drops(self):
+        """A rank must be told exactly if rows of its tokens were dropped."""
+        told = False
+        try:
+            self.run()
+            self.group.wait()
+        except CapacityError:
+            told = True
+        assert told == self.traffic.spoilt(self.rank).any()
+        return self
+
     def publish(self):
         self.input.handle = self.dispatch.handle.value
         arguments = byref(self.input), self.stream, byref(self.operation)
@@ -251,6 +263,8 @@ class Combine(Operation):
         got = result["combined rows"].astype(np.float64)
         exact, bound = self.traffic.combined(self.rank, self.unfolded, len(self.biases))
         wrong = ~(np.abs(got - exact) <= bound)
+        spoilt = self.traffic.spoilt(self.rank)
+        wrong[spoilt] = ~np.isnan(got[spoilt])
         if wrong.any():
             at = tuple(np.argwhere(wrong)[0].tolist())
             raise AssertionError(

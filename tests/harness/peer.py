@@ -1,5 +1,7 @@
 """A client that speaks to a daemon as its peers do."""
 
+import hashlib
+
 from harness.control import Control
 from harness.daemon import TIMEOUT
 
@@ -21,8 +23,8 @@ class Visitor(Control):
             "daemon": 7,
             "node": "visitor",
             "version": "0.0.1",
-            "oldest_wire": 1,
-            "newest_wire": 1,
+            "oldest_wire": 2,
+            "newest_wire": 2,
             "tcp_segments": "262144 and 262144",
             "rails": [{"device": "lo", "address": b"unused"}],
             "serial": self.serial,
@@ -38,4 +40,7 @@ def shape_words(ranks=2, dtype=0):
 def share(**changes):
     """Rank 1 of two, waiting for the other."""
     fields = {"id": 1, "name": "visiting", "shape": shape_words(), "seating": 1}
-    return fields | {"ranks": [1], "joined_ns": [1], "rails": [0]} | changes
+    fields |= {"ranks": [1], "joined_ns": [1], "rails": [0], "job": "test"} | changes
+    return {
+        "digest": hashlib.sha256(f"default\n{fields['name']}\ntest\n".encode()).digest()
+    } | fields

@@ -37,6 +37,14 @@ def fails(status, *words):
         raise AssertionError(f"expected {status}, but the call succeeded")
 
 
+@contextlib.contextmanager
+def refused_by(group, *words, status="invalid"):
+    """As fails(), for a call that publishes. Then it lets the group, or the buffer, go on."""
+    with fails(status, *words):
+        yield
+    group.retry()
+
+
 @functools.cache
 def open_device(name):
     return Cuda() if name == "cuda" else Host()
@@ -62,6 +70,9 @@ class Group:
 
     def check(self):
         check(lib.xpd_check(self.pointer))
+
+    def retry(self):
+        check(lib.xpd_retry(self.pointer))
 
     def wait(self, stream=None):
         check(lib.xpd_wait(self.pointer, stream or self.device.stream))

@@ -242,6 +242,14 @@ class Traffic:
         rows[: len(sums)] = self.shape.cast(sums)
         return rows
 
+    def spoilt(self, rank):
+        """For each of a rank's tokens, whether it has a bad id or a row that was dropped."""
+        ids = self.ids[rank]
+        spoilt = ((ids < -1) | (ids >= self.shape.experts)).any(axis=1)
+        for at in map(self.arrivals, range(self.shape.ranks)):
+            spoilt[at.token[(at.source == rank) & ~at.kept]] = True
+        return spoilt
+
     def combined(self, rank, unfolded=False, biases=0):
         """
         A rank's combine in float64, and how far a correct result can be from it.
@@ -259,7 +267,9 @@ class Traffic:
         for bias in self.biases(rank, biases):
             total += bias.astype(np.float64)
             magnitude += np.abs(bias.astype(np.float64))
-        for home in np.unique(shape.homes[self.ids[rank][self.ids[rank] >= 0]]):
+        for home in np.unique(
+            shape.homes[self.ids[rank][np.isin(self.ids[rank], range(shape.experts))]]
+        ):
             at, partial = self.arrivals(home), np.zeros(rows.shape)
             for k in range(shape.top_k):
                 chosen = (at.source == rank) & (at.choice == k) & at.kept

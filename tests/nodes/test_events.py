@@ -108,7 +108,7 @@ def test_a_json_log_holds_only_json_even_from_libraries(pool):
     log = cluster[0].log()
     lines = [json.loads(line) for line in log[log.index('{"time"') :].splitlines()]
     (started,) = [line for line in lines if line.get("event") == "group_started"]
-    assert list(started) == ["time", "event", "group", "message"]
+    assert list(started) == ["time", "event", "group", "job", "message"]
     assert started["group"] == HOSTILE
     assert HOSTILE in started["message"]
     assert {"gRPC", "UCX", "ready:", "stopped"} <= {line["message"].split()[0] for line in lines}

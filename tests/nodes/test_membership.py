@@ -3,7 +3,9 @@
 import pytest
 
 import expertd
+from harness.build import preload
 from harness.nodes import CPU
+from harness.peer import Visitor
 from harness.pool import until
 from harness.rank import fails, rounds_as_threads
 from harness.reference import Shape
@@ -134,3 +136,31 @@ def test_many_quick_joins_under_one_name(placed, moving):
 
     ranks.run(body, timeout=90)
     until(lambda: not any(ranks.daemon.groups()), "the groups are gone")
+
+
+def test_nodes_that_work_out_different_rounds_refuse_the_join(pool):
+    def body(me):
+        with fails("mismatch", "round_rows", "node-0", "node-1", "pages"):
+            me.join(Shape(2, 2, 1, 256, 8192), memory_budget=12 << 20, exchange_bytes=1024)
+
+    ranks = pool.team(CPU, 2, pool.daemon(nodes=2, each={1: {"env": preload("large_pages")}}))
+    ranks.run(body)
+    ranks.join(Shape(2)).round()
+
+
+def test_a_peer_is_sent_only_the_groups_that_have_changed(pool):
+    def names(reply):
+        return [share.name for share in reply.shares]
+
+    cluster = pool.daemon("--peers", "127.0.0.1:1", nodes=1)
+    old, new = (pool.team(CPU, 1, cluster) for _ in range(2))
+    old.join(Shape(1))
+    with Visitor(cluster[0]) as visitor:
+        first = visitor.sync()
+        heard = {"addressee": first.daemon, "heard": first.serial}
+        assert names(first) == [old.name]
+        assert names(visitor.sync(**heard)) == []
+        new.join(Shape(1))
+        assert names(visitor.sync(**heard)) == [new.name]
+        # A peer that has forgotten this daemon is sent all again.
+        assert sorted(names(visitor.sync())) == sorted([old.name, new.name])

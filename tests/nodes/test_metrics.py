@@ -49,7 +49,9 @@ class Scrape:
 def busy(pool):
     """Three nodes, two of one name. A group has run 3 rounds, and another has made a mark."""
     named = {node: {"flags": ["--node", HOSTILE]} for node in (1, 2)}
-    cluster = pool.daemon(*SERVED, "--stall-after", "300ms", nodes=3, each=named)
+    cluster = pool.daemon(
+        *SERVED, "--stall-after", "300ms", "--restart-period", "1s", nodes=3, each=named
+    )
     ranks = pool.team(CPU, 4, cluster).join(name=HOSTILE)
     for seed in range(3):
         ranks.round(seed)

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from harness.nodes import CPU, SHORT_GRACE, round_fails
 from harness.pool import until
 from harness.rank import fails
@@ -110,3 +112,23 @@ def test_a_cut_of_the_data_path_alone_is_named_as_that(network, pool):
     network.heal(1)
     ranks.run(lambda me: me.close())
     ranks.join().round()
+
+
+@pytest.mark.parametrize("readmitting", [(), (2, 3), (0, 1, 2, 3)], ids=str)
+def test_of_two_equal_sides_only_one_goes_on_once_they_meet_again(network, pool, readmitting):
+    def readmit(me):
+        me.survivor.readmit(absent=me.survivor.group.masked)
+
+    def told(me):
+        with fails("rank_lost", "masked"):
+            until(me.survivor.group.check, "the rank has failed", timeout=15)
+
+    ranks = pool.team(CPU, 4, pool.daemon("--grace-period", 2, nodes=2, network=network))
+    ranks.run(lambda me: setattr(me, "survivor", Survivor(me, 4)))
+    network.cut(0)
+    assert ranks.run(lambda me: me.survivor.dispatch(0)) == [[2, 3]] * 2 + [[0, 1]] * 2
+    ranks.only(*readmitting).run(readmit)
+    network.heal(0)
+    ranks.only(2, 3).run(told)
+    ranks.until_linked()
+    assert ranks.only(0, 1).run(lambda me: me.survivor.round(1)) == [[[2, 3]] * 3] * 2

@@ -75,6 +75,7 @@ def test_a_refused_call_sends_nothing(daemon):
             for wait in (True, False):
                 with pytest.raises(expertd.InvalidError, match=message):
                     function(**good | change, wait=wait)
+                function.__self__.retry()
 
     def work(group):
         if group.rank == 0:

@@ -40,7 +40,7 @@ def on_ranks(daemon, processes):
 
 
 @executors
-def test_results_in_daemon_memory_can_be_changed_in_place(on_ranks, where):
+def test_large_results_can_be_changed_in_place(on_ranks, where):
     on_ranks(ranks.in_place, hidden=2048, **where)
 
 

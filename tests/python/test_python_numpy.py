@@ -53,6 +53,7 @@ def test_a_combine_in_place_takes_only_rows_in_the_area(daemon):
         ]:
             with pytest.raises(expertd.InvalidError, match=words):
                 refused()
+            group.retry()
         assert_array_equal(group.combine(y, batch, in_place=True), expected(x, ids, weights))
         assert group.in_place((0, HIDDEN)).shape == (0, HIDDEN)
 
@@ -184,29 +185,28 @@ def test_a_batch_that_overflows_can_still_be_combined(daemon):
         with pytest.raises(expertd.CapacityError) as caught:
             group.dispatch(x, ids, capacity=3)
         batch = caught.value.batch
-        assert_array_equal(group.combine(batch.rows, batch), x * [[1], [1], [1], [0]])
+        with pytest.raises(expertd.CapacityError, match="dropped rows") as caught:
+            group.combine(batch.rows, batch)
+        assert_array_equal(caught.value.out, x * [[1], [1], [1], [np.nan]])
 
 
-def test_large_results_are_daemon_owned_and_recycled_only_when_dropped(daemon):
-    data = inputs(0)
+def test_empty_arrays_are_daemon_owned_and_recycled_only_when_dropped(daemon):
     with join(daemon.socket) as group:
-        assert in_daemon_memory(group.empty((3, TOP_K), "int64").ctypes.data)
-        rows = group.dispatch(*data).rows
-        address, view, saved = rows.ctypes.data, rows[5:], rows[5:].copy()
+        rows = group.empty((TOKENS, HIDDEN))
+        address, view = rows.ctypes.data, rows[5:]
         assert in_daemon_memory(address)
         del rows
-        other = group.dispatch(-data[0], *data[1:])
-        assert not np.shares_memory(other.rows, view)
-        assert_array_equal(view, saved)
+        other = group.empty((TOKENS, HIDDEN))
+        assert not np.shares_memory(other, view)
         del view
-        assert group.dispatch(*data).rows.ctypes.data == address
+        assert group.empty((TOKENS, HIDDEN)).ctypes.data == address
 
 
 def test_results_outlive_the_group_and_the_daemon(daemon):
     data = inputs(0)
     with join(daemon.socket) as group:
         batch = group.dispatch(*data)
-        out = group.combine(batch.rows, batch)
+        out = group.combine(batch.rows, batch, out=group.empty(data[0].shape))
     del group
     daemon.stop()
     gc.collect()
@@ -261,7 +261,7 @@ def test_a_batch_may_be_copied_and_assigned_to(daemon):
         twin = copy.copy(batch)
         twin.rows = twin.counts = twin.weights = None
         assert (twin.counts, twin.weights) == (None, None)
-        assert np.shares_memory(twin.sources, batch.sources)
+        assert_array_equal(twin.sources, batch.sources)
         assert len(batch.weights) == batch.counts.sum()
         batch.release()
         assert_array_equal(group.combine(batch.rows, twin), identity(*data))

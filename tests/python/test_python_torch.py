@@ -27,6 +27,7 @@ from small_layer import (
 
 import expertd
 from harness.build import ROOT
+from harness.rank import refused_by
 
 torch = pytest.importorskip("torch")
 
@@ -92,11 +93,11 @@ def fp8(group):
 def bad_tensors(group):
     x, ids, weights = tensors(group, 0)
     elsewhere = "meta" if group.device == "cpu" else "cpu"
-    with pytest.raises(expertd.InvalidError, match=f"ids is on {elsewhere}"):
+    with refused_by(group, f"ids is on {elsewhere}"):
         group.dispatch(x, ids.to(elsewhere))
-    with pytest.raises(expertd.InvalidError, match="x has dtype float16, but must be bfloat16"):
+    with refused_by(group, "x has dtype float16, but must be bfloat16"):
         group.dispatch(x.half(), ids)
-    with pytest.raises(expertd.InvalidError, match="weights has dtype bfloat16"):
+    with refused_by(group, "weights has dtype bfloat16"):
         group.dispatch(x, ids, weights.bfloat16())
     batch = group.dispatch(x[:0], ids[:0], weights[:0])
     assert group.combine(batch.rows, batch).shape == (0, HIDDEN)
@@ -112,11 +113,11 @@ def unusual_tensors(group):
         warnings.simplefilter("ignore")  # Torch calls these prototypes.
         refused = x.to_sparse(), x.to_sparse_csr(), torch.nested.nested_tensor(list(x))
     for tensor in refused:
-        with pytest.raises(expertd.InvalidError, match="x is a sparse or nested tensor"):
+        with refused_by(group, "x is a sparse or nested tensor"):
             group.dispatch(tensor, ids, weights)
-        with pytest.raises(expertd.InvalidError, match="out is a sparse or nested tensor"):
+        with refused_by(group, "out is a sparse or nested tensor"):
             group.combine(batch.rows, batch, out=tensor)
-    with pytest.raises(expertd.InvalidError, match="out overlaps y"):
+    with refused_by(group, "out overlaps y"):
         group.combine(batch.rows, batch, out=batch.rows[1 : 1 + TOKENS])
     assert group.all_reduce(x[0, 0]) == RANKS * x[0, 0]
 
@@ -162,7 +163,7 @@ def graph_replay(group):
     group.wait()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        with pytest.raises(expertd.InvalidError, match="capacity is needed"):
+        with refused_by(group, "capacity is needed"):
             group.dispatch(x, ids, weights)
         out = step()
     for seed in range(1 + group.rank, 9, RANKS):
@@ -213,21 +214,51 @@ def other_streams(group):
     assert_array_equal(host(out), identity(*inputs(group.rank)))
 
 
-def skipped_input(group):
+def bad_ids(group):
     x, ids, weights = tensors(group, 0)
-    bad = torch.full_like(ids, 77)
+    given = ids.clone()
 
-    def step(ids):
-        batch = group.dispatch(x, ids, weights, capacity=RANKS * TOKENS * TOP_K)
-        return host(group.combine(batch.rows, batch))
+    def step():
+        batch = group.dispatch(x, given, weights, capacity=RANKS * TOKENS * TOP_K)
+        return group.combine(batch.rows, batch)
 
-    assert not step(bad).any()
-    with pytest.raises(expertd.InvalidError, match="earlier operation"):
-        step(ids)
-    assert_array_equal(step(ids), identity(*inputs(0)))
-    step(bad)
+    step()
+    group.wait()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = step()
+    given[3, 0] = 77
+    graph.replay()
+    wanted = identity(*inputs(0))
+    assert_array_equal(host(out), np.where(np.arange(TOKENS)[:, None] == 3, np.nan, wanted))
+    given.copy_(ids)
+    with refused_by(group, "earlier operation", 77):
+        step()
+    assert_array_equal(host(step()), wanted)
+    given[3, 0] = 77
+    graph.replay()
     with pytest.raises(expertd.InvalidError):
         group.close()
+
+
+def collects_behind_other_work(group):
+    """Each publish would otherwise take every SM, and wait for a collect that can get none."""
+    data, busy = tensors(group, group.rank), torch.cuda.Stream()
+    with torch.cuda.stream(busy):
+        torch.cuda._sleep(10**8)
+    for _ in range(3):
+        pending = group.dispatch(*data, capacity=RANKS * TOKENS * TOP_K, wait=False)
+        with torch.cuda.stream(busy):
+            batch = pending.wait()
+    with torch.cuda.stream(busy):
+        out = group.combine(batch.rows, batch)
+        group.wait()
+        assert_array_equal(host(out), identity(*inputs(group.rank)))
+
+
+@pytest.mark.gpu
+def test_no_order_of_streams_deadlocks_a_rank_that_has_every_sm(daemon):
+    with join(daemon.socket, dtype="bfloat16", device="cuda", timeout=20) as group:
+        collects_behind_other_work(group)
 
 
 ANYWHERE = [layer, in_place, fp8, bad_tensors, unusual_tensors, inference_mode, collectives]
@@ -238,9 +269,8 @@ def test_tensors_on_the_cpu(daemon, work):
     on_each_rank(daemon.socket, work, dtype=torch.bfloat16, device=torch.device("cpu"), **AREA)
 
 
-def test_large_cpu_tensors_are_daemon_owned(daemon):
+def test_empty_gives_daemon_owned_tensors_on_the_cpu(daemon):
     with join(daemon.socket, dtype="bfloat16") as group:
-        assert in_daemon_memory(group.dispatch(*tensors(group, 0)).rows.data_ptr())
         assert in_daemon_memory(group.empty(8, kind="torch").data_ptr())
         assert isinstance(group.empty(8, "float32"), np.ndarray)
 
@@ -293,7 +323,7 @@ def gpu_rank(work, socket, rank, executor):
 @pytest.mark.parametrize("executor", ["inline", "daemon"])
 @pytest.mark.parametrize(
     "work",
-    [*ANYWHERE, graph_replay, captured_layers, other_streams, skipped_input],
+    [*ANYWHERE, graph_replay, captured_layers, other_streams, bad_ids],
 )
 def test_tensors_on_a_gpu(daemon, processes, work, executor):
     jobs = [processes.submit(gpu_rank, work, daemon.socket, r, executor) for r in range(RANKS)]

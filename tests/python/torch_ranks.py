@@ -165,7 +165,6 @@ def compiled_checkpoint(group):
 
 
 def in_place(group):
-    """With rows, weights and sums large enough to come from the pool."""
     x = leaf(group, draw(group, group.rank, MAX_TOKENS, group.hidden))
     ids = torch.arange(MAX_TOKENS * TOP_K, device=x.device).view(-1, TOP_K) % EXPERTS
     weights = leaf(group, torch.full(ids.shape, 0.5))
@@ -361,6 +360,7 @@ def bad_input(group):
     for message, call in refusals.items():
         with pytest.raises(expertd.InvalidError, match=message):
             call()
+        group.retry()
 
     # None of those sent anything, and what is exact is converted.
     narrow = x.half(), ids.to(torch.int8), weights.bfloat16()

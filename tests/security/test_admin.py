@@ -1,6 +1,9 @@
 """Drain and evict."""
 
 import json
+import os
+import shlex
+import shutil
 import signal
 import subprocess
 
@@ -21,7 +24,7 @@ from security_tools import (
     succeeds,
 )
 
-from harness.build import BIN
+from harness.build import BIN, DAEMON
 from harness.control import Control
 from harness.daemon import TIMEOUT, Daemon
 from harness.happenings import until_logged
@@ -144,3 +147,25 @@ def test_bad_requests_are_refused(daemon):
             ("Drain", {"undo": True, "wait": True}, "INVALID_ARGUMENT"),
         ]:
             assert refusal(control.start(method, **fields).result)[0] == code
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.parametrize("listen", ["127.0.0.1:0", "[::1]:0"])
+def test_without_tls_only_root_and_the_daemon_s_user_are_admins(folder, listen):
+    def as_user(user, *words):
+        command = [folder / "expertctl", "--addr", daemon.address, *words]
+        options = {"user": user, "capture_output": True, "text": True, "timeout": TIMEOUT}
+        return subprocess.run(command, check=False, **options)
+
+    folder.chmod(0o777)
+    for program in (BIN / "expertctl", DAEMON):  # The build's folder may be private.
+        shutil.copy(program, folder)
+    flags = "--socket", folder / "socket", "--listen", listen
+    script = shlex.join(map(str, ["exec", "setpriv", "--reuid=4242", folder / "expertd", *flags]))
+    with Daemon(prefix=("sh", "-c", script, "sh")) as daemon:
+        for words in (["drain"], ["evict", "--group", "moe", "--rank", "0"], ["probe"]):
+            refused = as_user(65534, *words)
+            assert refused.returncode == 1 and "not user 65534" in refused.stderr
+        assert not json.loads(as_user(65534, "status", "--json").stdout)["draining"]
+        for user in (4242, 0):
+            assert as_user(user, "drain").returncode == 0

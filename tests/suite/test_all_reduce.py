@@ -7,7 +7,7 @@ import pytest
 
 from harness.arrays import MEMORIES
 from harness.collectives import OPS, AllReduce
-from harness.rank import fails
+from harness.rank import refused_by
 from harness.reference import DTYPES, Shape
 from harness.targets import cpu_only
 
@@ -94,7 +94,7 @@ def test_bad_calls_send_nothing(team):
         ]:
             good = getattr(call, field)
             setattr(call, field, value)
-            with fails("invalid", *words):
+            with refused_by(me.group, *words):
                 operation.run()
             setattr(call, field, good)
 

@@ -8,7 +8,7 @@ import pytest
 
 from expertd._native import Config, DispatchIn, DispatchOut, GroupInfo, check, lib
 from harness.operations import Combine, Dispatch
-from harness.rank import fails
+from harness.rank import fails, refused_by
 from harness.reference import Output, Shape
 
 
@@ -84,11 +84,11 @@ def test_a_bad_dispatch_is_refused_and_sends_nothing(team):
             (out, "scales", None),
             (out, "counts", out.counts + 1, "aligned"),
         ] * me.rank:
-            with changed(struct, field, value), fails("invalid", field, *words):
+            with changed(struct, field, value), refused_by(group, field, *words):
                 dispatch.run()
         dispatch.run().verify()
         plain = Dispatch(group, traffic.but(format="plain"))
-        with changed(plain.input, "format", 5), fails("invalid", "format", 5):
+        with changed(plain.input, "format", 5), refused_by(group, "format", 5):
             plain.run()
         repeat = Dispatch(group, traffic, repeat=dispatch)
         for field, value in [
@@ -96,7 +96,7 @@ def test_a_bad_dispatch_is_refused_and_sends_nothing(team):
             ("weights", given.weights),
             ("tokens", 7),
         ] * me.rank:
-            with changed(repeat.input, field, value), fails("invalid", field):
+            with changed(repeat.input, field, value), refused_by(group, field):
                 repeat.run()
         combine.run().verify()
 
@@ -116,7 +116,7 @@ def test_a_bad_combine_is_refused_and_sends_nothing(team):
             (combine.output, "weights", None),
         ] * me.rank:
             word = "weights" if field == "unfolded" else field
-            with changed(struct, field, value), fails("invalid", word):
+            with changed(struct, field, value), refused_by(group, word):
                 combine.run()
         combine.run().verify()
 
@@ -137,7 +137,7 @@ def test_an_unfolded_combine_is_refused_where_it_cannot_work(
     def body(me):
         group = me.join(Shape(2, folded_only=folded_only))
         dispatch = Dispatch(group, group.traffic(weighted=weighted, outputs=[Output(layout)])).run()
-        with fails("invalid", cause):
+        with refused_by(group, cause):
             Combine(dispatch, unfolded=True).run()
         Combine(dispatch).run().verify()
 
@@ -197,7 +197,7 @@ def test_an_operation_is_collected_once_and_as_its_own_kind(team):
     def body(me):
         dispatch, combine = me.join(Shape(2)).prepare()
         dispatch.publish()
-        with fails(("invalid", "busy")):
+        with refused_by(combine.group, status=("invalid", "busy")):
             combine.run()
         combine.operation.value = dispatch.operation.value
         with fails("invalid"):
@@ -225,6 +225,7 @@ def test_an_operation_is_collected_once_and_as_its_own_kind(team):
         ("handle", ("dispatch 1", "dispatch 2")),
         ("folding", ("folded", "unfolded")),
         ("repeat", ("repeat",)),
+        ("tag", ("tag 7", "tag -8")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -243,7 +244,9 @@ def test_ranks_that_disagree_on_an_operation_both_fail(team, difference, words):
             "handle": lambda: Combine((first, second)[me.rank]),
             "folding": lambda: Combine(first, unfolded=me.rank == 1),
             "repeat": lambda: Dispatch(group, traffic, repeat=first if me.rank else None),
+            "tag": lambda: Combine(first),
         }[difference]()
+        operation.input.tag = (7, -8)[me.rank] if difference == "tag" else 0
         with fails("mismatch", "rank 0", "rank 1", *words):
             operation.run()
             group.wait()
@@ -290,7 +293,7 @@ def test_a_shorter_struct_gets_defaults_for_the_fields_that_it_lacks(team):
         dispatch, combine = group.prepare(optional=False)
         dispatch.input.size, dispatch.input.repeat = DispatchIn.repeat.offset, 12345
         dispatch.output.size, dispatch.output.counts = DispatchOut.counts.offset, 1
-        with changed(dispatch.input, "size", 0), fails("invalid", "size"):
+        with changed(dispatch.input, "size", 0), refused_by(group, "size"):
             dispatch.run()
         dispatch.run().verify()
         combine.run().verify()
@@ -317,7 +320,7 @@ def test_a_longer_struct_is_taken_unless_it_sets_an_unknown_field(team):
             for struct in (operation.input, operation.output):
                 tail = lengthen(struct)
                 tail[9] = 1
-                with fails(("unsupported", "invalid")):
+                with refused_by(operation.group, status=("unsupported", "invalid")):
                     operation.run()
                 tail[9] = 0
             operation.run().verify()

@@ -106,7 +106,7 @@ def test_a_small_output_is_reported_after_the_last_round(team):
         with fails("capacity", 300):
             dispatch.run()
             me.group.wait()
-        dispatch.verify(), combine.run().verify()
+        dispatch.verify(), combine.run_and_hear_of_drops().verify()
 
     joined_with_rounds(team(3)).run(body)
 

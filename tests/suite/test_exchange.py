@@ -5,7 +5,7 @@ import pytest
 
 from harness.arrays import MEMORIES, assert_same_bits, read
 from harness.collectives import Exchange, ring, seeded_messages
-from harness.rank import fails
+from harness.rank import fails, refused_by
 from harness.reference import Shape
 from harness.targets import cpu_only
 
@@ -56,9 +56,9 @@ def test_a_ring_step_in_place(team):
 def test_bad_calls_send_nothing(team):
     def refuse(me):
         for sizes, words in [([257], [257, 256]), ([13, 225], [225, 32, 256]), ([0] * 18, [272])]:
-            with fails("invalid", "sends", "rank 1", "exchange_bytes", *words):
+            with refused_by(me.group, "sends", "rank 1", "exchange_bytes", *words):
                 Exchange(me.group, [(0, 1, size) for size in sizes]).run()
-        with fails("invalid", "receives", 257, 256):
+        with refused_by(me.group, "receives", 257, 256):
             Exchange(me.group, [(1, 0, 257)]).run()
         for field, value, words in [
             ("peer", 2, ["peer 2"]),
@@ -69,12 +69,12 @@ def test_bad_calls_send_nothing(team):
         ]:
             operation = Exchange(me.group, [(0, 1, 8), (0, 1, 8)])
             setattr(operation.sends[1], field, value)
-            with fails("invalid", *words):
+            with refused_by(me.group, *words):
                 operation.run()
         for field, value, words in [("send_count", -1, ["sends"]), ("receives", None, ["NULL"])]:
             operation = Exchange(me.group, ring(2, 8))
             setattr(operation.call, field, value)
-            with fails("invalid", *words):
+            with refused_by(me.group, *words):
                 operation.run()
 
     ranks = team(2).join(Shape(2), exchange_bytes=256)

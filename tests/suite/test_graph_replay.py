@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.arrays import Array, assert_same_bits, read
-from harness.rank import fails
+from harness.rank import refused_by
 from harness.reference import Output, Shape
 from harness.targets import gpu_only
 
@@ -136,9 +136,9 @@ def test_a_self_contained_graph_lends_its_dispatch_to_no_other_call(team):
         group.wait()
         with me.device.capture():
             dispatch.run()
-        with fails("invalid", "self_contained_graphs"):
+        with refused_by(combine.group, "self_contained_graphs"):
             combine.run()
-        with me.device.capture(), fails("invalid", "self_contained_graphs"):
+        with me.device.capture(), refused_by(combine.group, "self_contained_graphs"):
             combine.run()
 
     team(1).run(body)

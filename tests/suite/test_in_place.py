@@ -13,7 +13,7 @@ from expertd._native import check, lib
 from harness.arrays import POISON, assert_same_bits
 from harness.operations import Combine, Dispatch
 from harness.pool import until
-from harness.rank import fails
+from harness.rank import fails, refused_by
 from harness.reference import Output, Shape
 from harness.targets import cpu_only, gpu_only
 
@@ -33,7 +33,7 @@ def combine_step(me):
 def assert_same_as_copied(dispatch, unfolded=False, biases=0):
     both = [Combine(dispatch, unfolded, biases, in_place=each) for each in (True, False)]
     for combine in both:
-        combine.run()
+        combine.run_and_hear_of_drops()
     in_place, copied = (combine.verify()["combined rows"] for combine in both)
     assert_same_bits("the rows combined in place", in_place, copied)
 
@@ -159,7 +159,7 @@ def test_bad_rows_and_halves_are_refused_and_send_nothing(team):
         group = me.join(Shape(2), **AREA)
         dispatch, combine = group.prepare(in_place=True)
         dispatch.run()
-        with fails("invalid", "whole"):
+        with refused_by(group, "whole"):
             combine.publish()
         for rows, words in [
             (None, ["area"]),
@@ -169,7 +169,7 @@ def test_bad_rows_and_halves_are_refused_and_send_nothing(team):
             (group.area + MIB - 16, [combine.rows.bytes, MIB - 16, MIB]),
         ]:
             combine.input.rows = rows
-            with fails("invalid", *words):
+            with refused_by(group, *words):
                 combine.run()
         combine.input.rows = combine.rows.address
         combine.run().verify()

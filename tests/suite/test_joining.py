@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from harness.gpu import UNDER_MPS
 from harness.pool import until
 from harness.rank import EXECUTORS, fails, rounds_as_threads
 from harness.reference import Shape
@@ -138,10 +137,10 @@ def test_group_info_and_status_describe_the_group(team, target):
     assert f"{status['device']}-{status['executor']}" == target
 
 
-def test_auto_picks_the_daemon_on_the_cpu_or_under_mps(team):
+def test_auto_picks_the_daemon_on_the_cpu_and_inline_on_a_gpu(team):
     def body(me):
         group = me.join(Shape(2), executor=EXECUTORS.index("auto"))
-        expected = "inline" if me.on_gpu and not UNDER_MPS else "daemon"
+        expected = "inline" if me.on_gpu else "daemon"
         assert EXECUTORS[group.info().executor] == expected
         group.round()
 

@@ -93,7 +93,7 @@ def test_large_shapes(team, shape, format, output):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_rows_past_the_capacity_are_dropped_and_count_as_zeros(team, layout):
+def test_rows_past_the_capacity_are_dropped_and_their_tokens_are_nan(team, layout):
     def body(me):
         group = me.join(Shape(2, 6))
         for unfolded, capacity in [(False, 5), (layout != "by_token", 3), (False, 0)]:
@@ -108,7 +108,7 @@ def test_rows_past_the_capacity_are_dropped_and_count_as_zeros(team, layout):
             else:
                 dispatch.run()
             dispatch.verify()
-            combine.run().verify()
+            combine.run_and_hear_of_drops().verify()
         group.round()
 
     team(2).run(body)

@@ -11,7 +11,7 @@ import pytest
 import expertd
 from expertd._native import ON_FAILURE_MASK, Readmit, check, lib
 from harness.pool import until
-from harness.rank import Rank, fails
+from harness.rank import Rank, fails, refused_by
 from harness.reference import Shape
 from harness.survivor import EXPERTS, HIDDEN, Survivor, placed
 from harness.targets import cpu_only
@@ -182,7 +182,7 @@ def test_a_replacement_is_readmitted_on_another_node_with_a_new_placement(pool, 
         group = me.survivor.group
         if me.rank != 2:
             assert (group.all_reduce(me.array, out=me.array) == 3 * 2).all()
-            with fails("invalid", "before a readmit"):
+            with refused_by(group, "before a readmit"):
                 group.combine(me.old.rows, me.old)
         else:
             me.survivor.get(group.all_reduce(me.survivor.put(np.zeros(1000, np.float32))))

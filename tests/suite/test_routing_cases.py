@@ -7,7 +7,7 @@ import pytest
 
 from harness.arrays import assert_same_bits
 from harness.operations import Combine, Dispatch
-from harness.rank import fails
+from harness.rank import fails, refused_by
 from harness.reference import LAYOUTS, Output, Shape
 
 
@@ -82,16 +82,16 @@ def test_r13_an_id_out_of_range_is_reported_and_never_wrapped(team):
             (2**32 + 3, "int64"),
         ]:
             traffic = group.traffic()
-            traffic.ids[1][5, 2] = -1
+            traffic.ids[1][5, 2] = bad if me.on_gpu else -1
             dispatch, combine = group.prepare(traffic, id_type=id_type)
             if me.rank == 1:
                 ids = traffic.ids[1].copy()
                 ids[5, 2] = bad
                 dispatch.inputs["ids"].write(ids)
-                with fails("invalid", bad):
+                with refused_by(group, bad):
                     dispatch.run()
                     group.wait()
-            # The host refuses the call, and it is tried again. A GPU has skipped the choice.
+            # The host refuses the call, and it is tried again. On a GPU the token is NaN.
             if me.rank != 1 or not me.on_gpu:
                 dispatch.load(traffic)
                 dispatch.run()
@@ -147,10 +147,10 @@ def test_r15_a_released_or_foreign_handle_is_refused_and_sends_nothing(team):
         live.run()
         for handle in [released.handle.value, foreign.handle.value, 0, 2**64 - 1] * (me.rank == 1):
             released.handle.value = handle
-            with fails("invalid", "handle"):
+            with refused_by(group, "handle"):
                 Combine(released).run()
             if handle:
-                with fails("invalid", "handle"):
+                with refused_by(group, "handle"):
                     Dispatch(group, released.traffic, repeat=released).run()
                 with fails("invalid", "handle"):
                     released.release()
@@ -226,7 +226,7 @@ def test_r30_too_many_tokens_are_refused_and_the_retry_completes_the_round(team)
         if me.rank == 1:
             dispatch = Dispatch(group, group.traffic(tokens=(128, 129, 128, 128)))
             dispatch.handle.value = 7
-            with fails("invalid", 129, 128):
+            with refused_by(group, 129, 128):
                 dispatch.run()
             assert dispatch.handle.value == 0
         group.round(group.traffic(tokens=128))

@@ -57,7 +57,7 @@ def test_each_tenant_has_its_own_names(folder):
             join(daemon.socket, "a/moe")
         with fails("invalid", 128, 127):
             join(folder / "a", "x" * 126)
-    assert not list(folder.iterdir())
+    assert {file.name for file in folder.iterdir()} == {"a.stopped", "b.stopped"}
 
 
 def test_a_tenant_spans_nodes_and_another_cannot_pose_as_it(folder):
@@ -65,7 +65,7 @@ def test_a_tenant_spans_nodes_and_another_cannot_pose_as_it(folder):
     with Cluster(Topology(3), each=each) as cluster, ThreadPoolExecutor(1) as threads:
         first = threads.submit(total, folder / "0", 0, 1)
         until_waiting(until_met(cluster)[0])
-        with fails("timeout", "another secret or tenant"):
+        with fails("timeout", "another job, secret or tenant"):
             total(cluster[2].socket, 1, 100, name="a/moe", join_timeout=3)
         assert total(folder / "1", 1, 2) == first.result() == 3
 
@@ -209,6 +209,23 @@ def test_a_bad_list_is_refused_with_the_cause(folder, tenants, words):
     done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=False)
     assert (done.returncode, list(folder.iterdir())) == (2, [])
     assert "--tenants, entry " in done.stderr and words in done.stderr
+
+
+def test_a_field_without_its_equals_sign_is_not_taken_for_a_path(folder):
+    tenants = f"name=a socket={folder}/a memory 8GiB"
+    command = [DAEMON, "--socket", folder / "d", "--listen", "127.0.0.1:0", "--tenants", tenants]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=5, check=False)
+    assert result.returncode == 2 and '"memory 8GiB" follows the socket' in result.stderr
+
+
+def test_a_second_list_adds_to_the_first(folder):
+    first, second = (
+        f"name=a socket={folder}/a memory=1Ti",
+        f"name=b socket='{folder}/b c' memory=4TB",
+    )
+    with Daemon("--tenants", first, "--tenants", second) as daemon:
+        assert [quotas(daemon, name)["memory"]["limit"] for name in "ab"] == [1 << 40, 4 << 40]
+        join(folder / "b c").close()
 
 
 def test_a_tenant_s_group_resumes_with_its_secret_and_quota_though_the_daemon_drains(pool, folder):

@@ -68,6 +68,7 @@ static xpd_status_t join(xpd_meeting_t *meeting, const char *name, const xpd_nod
 {
     const xpd_config_t config = {.size = sizeof config,
                                  .name = name,
+                                 .job = XPD_OWN_JOB,
                                  .socket = nodes->sockets[nodes->first],
                                  .rank = nodes->first,
                                  .ranks = nodes->count,

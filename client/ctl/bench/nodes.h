@@ -4,6 +4,8 @@
 
 #include "client/ctl/bench/cell.h"
 
+/* Runs tell their groups apart by name. */
+#define XPD_OWN_JOB "expertctl"
 #define XPD_MAX_NODES XPD_CELL_MAX_RANKS
 #define XPD_RUN_NAME_BYTES 64
 

@@ -38,6 +38,7 @@ static xpd_status_t join(xpd_bench_rank_t *rank, const char *name)
     int node = xpd_nodes_of_rank(rank->nodes, rank->work.rank, cell->ranks);
     xpd_config_t config = {.size = sizeof config,
                            .name = name,
+                           .job = XPD_OWN_JOB,
                            .socket = rank->nodes->sockets[node],
                            .rank = rank->work.rank,
                            .ranks = cell->ranks,

@@ -14,10 +14,11 @@ static bool has_ended(const Expertd__V1__GroupReport *group)
     return strcmp(group->state, "ended") == 0;
 }
 
-static bool runs_again(const xpd_node_report_t *node, const char *name)
+static bool runs_again(const xpd_node_report_t *node, const Expertd__V1__GroupReport *ended)
 {
     for (size_t i = 0; i < node->n_groups; i++)
-        if (!has_ended(node->groups[i]) && strcmp(node->groups[i]->name, name) == 0)
+        if (!has_ended(node->groups[i]) && strcmp(node->groups[i]->name, ended->name) == 0 &&
+            strcmp(node->groups[i]->job, ended->job) == 0)
             return true;
     return false;
 }
@@ -38,7 +39,7 @@ static void examine(const xpd_whole_group_t *group, void *context)
     else
         xpd_find_stalls(inquiry);
     /* How fast its predecessor was says nothing about a group that was started again. */
-    if (inquiry->ended && runs_again(inquiry->report->nodes[0], first->name))
+    if (inquiry->ended && runs_again(inquiry->report->nodes[0], first))
         return;
     xpd_calls_t calls = xpd_calls_line_up(inquiry);
     xpd_find_late_ranks(inquiry, &calls);
@@ -49,6 +50,7 @@ static void examine(const xpd_whole_group_t *group, void *context)
 
     cJSON *entry = xpd_inquiry_add(inquiry, survey->groups, NULL, cJSON_CreateObject());
     xpd_inquiry_add(inquiry, entry, "name", xpd_printable_json(first->name));
+    xpd_inquiry_add(inquiry, entry, "job", xpd_printable_json(first->job));
     xpd_inquiry_add(inquiry, entry, "state", xpd_printable_json(first->state));
     xpd_inquiry_add(inquiry, entry, "operations", cJSON_CreateNumber((double)calls.operations));
     xpd_inquiry_add(inquiry, entry, "marked_calls", cJSON_CreateNumber((double)calls.marked_calls));

@@ -72,6 +72,7 @@ void xpd_find(xpd_inquiry_t *inquiry, const char *kind, const char *format, ...)
     inquiry->finding = xpd_inquiry_add(inquiry, inquiry->findings, NULL, cJSON_CreateObject());
     xpd_field_text(inquiry, "kind", kind);
     xpd_field_text(inquiry, "group", inquiry->group ? inquiry->group->first->name : "");
+    xpd_field_text(inquiry, "job", inquiry->group ? inquiry->group->first->job : "");
     va_list values;
     va_start(values, format);
     add_sentence(inquiry, inquiry->finding, "summary", format, values);

@@ -35,8 +35,9 @@ static void print_wrapped(const char *lead, const char *text)
 
 static void print_finding(const cJSON *finding)
 {
-    const char *group = text_of(finding, "group");
-    printf("%s%s%s%s\n", text_of(finding, "kind"), *group ? " in group " : "", group,
+    const char *group = text_of(finding, "group"), *job = text_of(finding, "job");
+    printf("%s%s%s%s%s%s\n", text_of(finding, "kind"), *group ? " in group " : "", group,
+           *job ? " of job " : "", job,
            cJSON_IsTrue(cJSON_GetObjectItem(finding, "ended")) ? " (ended)" : "");
     print_wrapped("  ", text_of(finding, "summary"));
     const cJSON *line;
@@ -54,7 +55,8 @@ void xpd_diagnosis_print(const cJSON *object)
     if (!cJSON_GetArraySize(findings))
         puts(cJSON_GetArraySize(groups) ? "No findings." : "No findings, and no groups.");
     cJSON_ArrayForEach(item, groups) printf(
-        "Examined group %s (%s): %.0f operations and %.0f marked calls.\n", text_of(item, "name"),
+        "Examined group %s%s%s (%s): %.0f operations and %.0f marked calls.\n",
+        text_of(item, "name"), *text_of(item, "job") ? " of job " : "", text_of(item, "job"),
         text_of(item, "state"), number_of(item, "operations"), number_of(item, "marked_calls"));
     cJSON_ArrayForEach(item, cJSON_GetObjectItem(object, "missing"))
         printf("Node %s (%s) did not reply, so its ranks were not examined: %s\n",

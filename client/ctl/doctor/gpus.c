@@ -38,13 +38,12 @@ static void check_mps(xpd_checks_t *checks, const xpd_facts_t *facts)
         xpd_judge(checks, "mps", "", XPD_WARN,
                   "Give the daemon and its ranks the same CUDA_MPS_PIPE_DIRECTORY, and start them "
                   "after MPS.",
-                  "only %s runs under MPS, so groups get the inline executor",
+                  "only %s runs under MPS, so the daemon executor would be slow",
                   daemon ? "the daemon, not this process," : "this process, not the daemon,");
     else
         xpd_judge(checks, "mps", "", XPD_PASS, NULL, "%s",
-                  daemon ? "the daemon runs under MPS, so it runs the kernels of ranks that do too"
-                         : "not in use, so groups get the inline executor, and processes that "
-                           "share a GPU take turns");
+                  daemon ? "in use, so processes that share a GPU run at the same time"
+                         : "not in use, so processes that share a GPU take turns");
 }
 
 static void check_peer_access(xpd_checks_t *checks, const Expertd__V1__InspectResponse *daemon)

@@ -68,6 +68,7 @@ static xpd_status_t join(xpd_player_t *player)
     snprintf(label, sizeof label, "demo-%d", player->rank);
     const xpd_config_t config = {.size = sizeof config,
                                  .name = scenario->name,
+                                 .job = XPD_OWN_JOB,
                                  .socket = player->stage->sockets[player->rank],
                                  .rank = player->rank,
                                  .ranks = scenario->ranks,

@@ -8,7 +8,8 @@
 #include <string.h>
 
 typedef struct {
-    const char *node, *group;
+    const char *node;
+    const Expertd__V1__GroupReport *group;
     const void *item;
     double concern; /* A long table keeps the rows with most. */
 } line_t;
@@ -54,7 +55,7 @@ static void describe_traffic(const void *lines, size_t index, xpd_row_t *row)
     const line_t *line = (const line_t *)lines + index;
     const Expertd__V1__Traffic *traffic = line->item;
     const Expertd__V1__Distribution *transit = xpd_or_empty(traffic->transit);
-    xpd_row_add(row, "%s", line->group);
+    xpd_row_add(row, "%s", XPD_TITLE(line->group));
     xpd_row_add(row, "%s", traffic->node);
     xpd_row_add(row, "%s", line->node);
     xpd_row_add(row, "%" PRIu64, traffic->parcels);
@@ -137,7 +138,7 @@ static const xpd_table_t counter_table = {{"NODE", "NIC", "SENDING", "RECEIVING"
 static void add_traffic(lines_t *list, const char *node, const Expertd__V1__GroupReport *group)
 {
     for (size_t i = 0; i < group->n_traffic; i++)
-        add(list, (line_t){node, group->name, group->traffic[i],
+        add(list, (line_t){node, group, group->traffic[i],
                            (double)xpd_or_empty(group->traffic[i]->transit)->p99_ns});
 }
 
@@ -151,12 +152,12 @@ void xpd_stats_print_network(const Expertd__V1__Report *report, bool all)
         for (size_t i = 0; node->network && i < node->network->n_peers; i++) {
             const Expertd__V1__PeerStats *peer = node->network->peers[i];
             add(&peers,
-                (line_t){node->node, "", peer, 1e9 * peer->fell_back + (double)peer->resets});
+                (line_t){node->node, NULL, peer, 1e9 * peer->fell_back + (double)peer->resets});
         }
         for (size_t i = 0; node->network && i < node->network->n_devices; i++) {
             const Expertd__V1__DeviceStats *device = node->network->devices[i];
-            add(&devices, (line_t){node->node, "", device, -(double)device->bytes_sent});
-            add(&counters, (line_t){node->node, "", device, xpd_trouble_per_second(device)});
+            add(&devices, (line_t){node->node, NULL, device, -(double)device->bytes_sent});
+            add(&counters, (line_t){node->node, NULL, device, xpd_trouble_per_second(device)});
         }
     }
     print_lines(&traffic_table, &traffic, all, "the slowest");

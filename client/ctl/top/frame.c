@@ -162,7 +162,8 @@ static void write_stall(const xpd_whole_group_t *group, void *context)
         return;
     char who[XPD_RANKS_TEXT], what[XPD_MESSAGE_BYTES];
     fputs(page->frame->colour ? "\033[1;97;41mSTALLED\033[m" : "STALLED", page->to);
-    xpd_write_line(page->to, " %s, %s: %s", group->first->name, xpd_ranks_text(ranks, count, who),
+    xpd_write_line(page->to, " %s, %s: %s", XPD_TITLE(group->first),
+                   xpd_ranks_text(ranks, count, who),
                    xpd_activity_text(group->members[ranks[0]], what));
     page->lines++;
 }
@@ -191,7 +192,7 @@ void xpd_frame_write(FILE *to, const xpd_frame_t *frame)
     }
     int height = frame->height ? frame->height : UNLIMITED_LINES;
     page_t page = {to, frame, .lines = 1 + (int)frame->now->n_missing};
-    xpd_write_absences(to, frame->now, frame->flags->group);
+    xpd_write_absences(to, frame->now, frame->flags);
     xpd_report_visit(frame->now, write_stall, &page);
     page.lines += xpd_top_write_nics(to, frame, height / 10);
 

@@ -54,7 +54,7 @@ static void write_rank(writer_t *writer, const xpd_whole_group_t *group, uint32_
     char text[XPD_MESSAGE_BYTES];
     uint64_t last = 0;
     xpd_track_t track = {.trace = &writer->trace, .process = process};
-    snprintf(track.name, sizeof track.name, "%.127s rank %u", group->first->name, rank);
+    snprintf(track.name, sizeof track.name, "%s rank %u", XPD_TITLE(group->first), rank);
     for (size_t i = 0; i < member->n_records; i++) {
         if (xpd_record_is_sound(member->records[i])) {
             write_record(&track, clock, member->records[i]);
@@ -62,7 +62,7 @@ static void write_rank(writer_t *writer, const xpd_whole_group_t *group, uint32_
         }
     }
     xpd_track_t marks = {.trace = &writer->trace, .process = process};
-    snprintf(marks.name, sizeof marks.name, "%.127s rank %u marks", group->first->name, rank);
+    snprintf(marks.name, sizeof marks.name, "%s rank %u marks", XPD_TITLE(group->first), rank);
     for (size_t i = 0; i < member->n_spans; i++) {
         const Expertd__V1__Span *span = member->spans[i];
         if (!xpd_span_is_sound(span))
@@ -170,7 +170,7 @@ static xpd_status_t write_shipments(writer_t *writer, const xpd_whole_group_t *g
             next += list_shipments(writer, group, rank, next);
     qsort(list, count, sizeof *list, by_parcel);
     xpd_track_t track = {.trace = &writer->trace, .process = process};
-    snprintf(track.name, sizeof track.name, "%.127s shipments", group->first->name);
+    snprintf(track.name, sizeof track.name, "%s shipments", XPD_TITLE(group->first));
     for (size_t i = 0; i < count; i++)
         if (i == 0 || by_parcel(&list[i - 1], &list[i]) != 0)
             write_shipment(&track, &list[i]);

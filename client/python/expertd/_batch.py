@@ -1,11 +1,12 @@
 """The result of a dispatch."""
 
-from typing import Any
+import copy
+from typing import Any, NoReturn
 
 from ._arguments import wrong_type
 from ._arrays import Array
 from ._context import Context
-from ._errors import InvalidError
+from ._errors import InvalidError, UnsupportedError
 from ._kinds import Shape
 from ._plan import Plan
 
@@ -41,6 +42,8 @@ class _InBlock:
         array = None
         if batch._block is not None:
             array = batch._plan.view(self._name, batch._block, batch._arrangement[1])
+        if array is not None:
+            array = batch._plan.kind.apart(array)
         return vars(batch).setdefault(self._name, array)
 
 
@@ -48,7 +51,7 @@ class Batch:
     """What one dispatch brought to this rank, as arrays of the kind that was dispatched.
 
     Below, R is `[capacity]`, or `[local experts, capacity]` for the padded layout. Rows that no
-    count covers are undefined. The arrays stay valid while they are held, even after `release()`
+    count covers are not written. The arrays stay valid while they are held, even after `release()`
     or the group's `close()`.
 
     Attributes:
@@ -100,6 +103,24 @@ class Batch:
     def release(self) -> None:
         """Gives up the routing, as dropping the batch does. It can no longer be combined."""
         self._routing = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Batch":
+        """Copies the arrays, and shares the routing."""
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            if name not in ("_plan", "_routing"):
+                setattr(twin, name, copy.deepcopy(value, memo))
+        return twin
+
+    def __copy__(self) -> "Batch":
+        twin = object.__new__(Batch)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a Batch cannot be pickled, since its routing is the group's: pickle its arrays"
+        )
 
     def __repr__(self) -> str:
         return f"<expertd.Batch {self.layout}, capacity {self.capacity}>"

@@ -10,6 +10,7 @@ from . import _arguments, _arrays, _dtypes, _native
 from ._arrays import Array, Spec, address
 from ._context import Context
 from ._errors import InvalidError
+from ._kinds import dense_strides
 from ._masks import lacking_address
 from ._native import lib
 
@@ -19,7 +20,7 @@ _OPS = {"sum": _native.REDUCE_SUM, "max": _native.REDUCE_MAX}
 
 
 def all_reduce(
-    context: Context, v: Array, op: str, out: Array | None, lacking: Array | None
+    context: Context, v: Array, op: str, out: Array | None, lacking: Array | None, tag: int
 ) -> Array:
     member = context.member
     code = _arguments.choice("op", op, _OPS)
@@ -27,7 +28,7 @@ def all_reduce(
     result = Spec(tuple(v.shape), _dtypes.name_of(v.dtype))
     v = _arrays.take("v", v, member.device, _dtypes.FLOATS, result.shape)
     if out is None:
-        out = context.pool.output(result, context.kinds[type(v)])
+        out = context.kinds[type(v)].allocator()(result.shape, dense_strides(result.shape), v.dtype)
     else:
         _arrays.require("out", out, member.device, (result.dtype,), result.shape)
         _arrays.require_writable("out", out)
@@ -37,6 +38,7 @@ def all_reduce(
         dtype=_dtypes.FLOATS[result.dtype],
         op=code,
         lacking=lacking_address(context, lacking),
+        tag=_arguments.integer("tag", tag),
         **{"in": address(v)},
     )
     member.call(lib.xpd_all_reduce, call, member.stream())
@@ -76,7 +78,7 @@ def _refuse_overlap(receives: "ctypes.Array[_native.Transfer]") -> None:
 
 
 def exchange(
-    context: Context, sends: Transfers, receives: Transfers, lacking: Array | None
+    context: Context, sends: Transfers, receives: Transfers, lacking: Array | None, tag: int
 ) -> None:
     # These lists keep the arrays, and any copies of them, alive until the call is made.
     sent, received = _take(context, "sends", sends), _take(context, "receives", receives)
@@ -88,5 +90,6 @@ def exchange(
         send_count=len(sent),
         receive_count=len(received),
         lacking=lacking_address(context, lacking),
+        tag=_arguments.integer("tag", tag),
     )
     context.member.call(lib.xpd_exchange, call, context.member.stream())

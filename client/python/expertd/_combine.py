@@ -1,12 +1,15 @@
 """One combine: its arguments, its output and its calls."""
 
-from ctypes import byref, c_uint64
+from collections.abc import Callable
+from ctypes import byref
 
 from . import _arrays, _native
+from ._arguments import integer
 from ._arrays import Array
 from ._batch import Batch, unpack
 from ._context import Context
-from ._errors import InvalidError
+from ._errors import CapacityError, InvalidError
+from ._halves import Halves
 from ._masks import lacking_address
 from ._packed import packer, unchecked
 
@@ -20,17 +23,15 @@ _OUT_BYTES, _pack_out = packer(_native.CombineOut)
 Taken = tuple[Array, int]  # An array or None, which this keeps alive, and its address.
 
 
-class Combine:
-    """Call `run()`, or `publish()` and `collect()`."""
+class Combine(Halves[Array]):
+    """Call `run()`, or the halves."""
 
     __slots__ = (
         "_biases",
-        "_context",
         "_dtype",
         "_in",
         "_kind",
         "_lacking",
-        "_operation",
         "_out",
         "_routing",
         "_shape",
@@ -49,6 +50,7 @@ class Combine:
         out: Array | None,
         lacking: Array | None,
         in_place: bool = False,
+        tag: int = 0,
     ) -> None:
         self._context = context
         self._routing = routing = unpack("batch", batch, context)
@@ -63,7 +65,8 @@ class Combine:
         self._lacking: Taken = _NOTHING
         if lacking is not None:
             self._lacking = lacking, lacking_address(context, lacking) or 0
-        self._in = _pack_in(_IN_BYTES, routing.handle, y_at, weights is not None, bool(in_place))
+        unfolded, tag = weights is not None, integer("tag", tag) if tag else 0
+        self._in = _pack_in(_IN_BYTES, routing.handle, y_at, unfolded, bool(in_place), tag, 0)
 
     def _take_weights(self, weights: Array, batch: Batch) -> Taken:
         if self._routing.weighted:
@@ -96,10 +99,8 @@ class Combine:
     def _output(self) -> tuple[Array, bytes]:
         rows, address = self._out
         if rows is None:
-            kind, dtype = self._kind, self._dtype
-            tokens, hidden = shape = self._shape
-            new = self._context.pool.allocator(kind, tokens * hidden * dtype.itemsize)
-            rows = new(shape, (hidden, 1), dtype)
+            kind, shape = self._kind, self._shape
+            rows = kind.allocator()(shape, (shape[1], 1), self._dtype)
             address = kind.address(rows)
         first, second = self._biases
         out = _pack_out(
@@ -110,17 +111,22 @@ class Combine:
     def run(self) -> Array:
         member = self._context.member
         rows, out = self._output()
-        member.call(unchecked.xpd_combine, self._in, out, member.stream())
+        try:
+            member.call(unchecked.xpd_combine, self._in, out, member.stream())
+        except CapacityError as error:
+            if not member.device.is_gpu:  # There it is of an earlier call, and this one is refused.
+                error.out = rows
+            raise
         return rows
 
     def publish(self) -> None:
         member = self._context.member
-        self._stream, self._operation = member.stream(), c_uint64()
+        self._stream = member.stream()
         member.call(unchecked.xpd_combine_publish, self._in, self._stream, byref(self._operation))
         if not self._context.has_rounds:
             self._y = _NOTHING
 
-    def collect(self) -> Array:
+    def _prepare(self) -> tuple[Callable[..., int], Array, bytes, object]:
         member = self._context.member
         rows, out = self._output()
         stream = member.stream()
@@ -129,10 +135,14 @@ class Combine:
             for tensor, _ in (self._weights, *self._biases):
                 if tensor is not None:
                     member.device.keep_for_stream(tensor)
-        member.call(unchecked.xpd_combine_collect, self._operation, out, stream)
-        return rows
+        return unchecked.xpd_combine_collect, rows, out, stream
 
-    def discard(self) -> None:
+    def _result(self, outputs: Array) -> Array:
+        return outputs
+
+    def _attach(self, error: CapacityError, outputs: Array) -> None:
+        error.out = outputs
+
+    def _shrink(self) -> None:
         # The caller may have other uses for its outputs by now.
         self._out, self._lacking, self._biases = _NOTHING, _NOTHING, _NO_BIASES
-        self.collect()

@@ -34,8 +34,8 @@ class Context:
         self.local_experts = count
         self.extents = Extents(self.ranks, count, self.top_k, self.hidden, self.dtype, self.masks)
 
-    def settle(self, group: object, check: bool) -> int:
-        """For `member.call()`: releases dropped handles, and does xpd_check() in the same entry.
+    def release_dropped(self, group: object) -> int:
+        """For `member.call()`: releases the handles that have been dropped.
 
         A release is safe in a capture. It makes no CUDA call, and the library gives a handle that
         one graph has used to no other graph and to no eager call.
@@ -43,4 +43,4 @@ class Context:
         handles, status = self.handles, 0
         while handles.dead and not status and (handle := handles.take()) is not None:
             status = unchecked.xpd_handle_release(group, handle)
-        return unchecked.xpd_check(group) if check and not status else status
+        return status

@@ -1,7 +1,8 @@
 """One dispatch: its arguments and its calls."""
 
-import contextlib
+from collections.abc import Callable
 from ctypes import byref, c_int32, c_uint64
+from typing import Any
 
 from . import _arrays, _dtypes, _native
 from ._arguments import INT32_MAX, integer
@@ -10,6 +11,7 @@ from ._batch import Batch, Routing, unpack
 from ._context import Context
 from ._dtypes import name_of
 from ._errors import CapacityError, InvalidError
+from ._halves import Halves
 from ._kinds import Kind
 from ._packed import packer, unchecked
 from ._plan import ID_TYPES, Plan, find_plan
@@ -34,8 +36,8 @@ def _take_scales(kind: Kind, scales: Array, tokens: int) -> tuple[Array, int, tu
     return scales, _arrays.address(scales) or 0, (0, 0)
 
 
-class Dispatch:
-    """Checks `Group.dispatch()`'s arguments. Then call `run()`, or `publish()` and `collect()`.
+class Dispatch(Halves[Batch]):
+    """Checks `Group.dispatch()`'s arguments. Then call `run()`, or the halves.
 
     Attributes:
         capacity: None if the host must wait for the counts, which `run()` cannot do.
@@ -43,11 +45,10 @@ class Dispatch:
     """
 
     __slots__ = (
-        "_context",
+        "_handle",
         "_id_dtype",
         "_in",
         "_inputs",
-        "_operation",
         "_plan",
         "_repeats",
         "_routing",
@@ -70,6 +71,7 @@ class Dispatch:
         scales: Array | None,
         scale_order: str,
         repeat: Batch | None,
+        tag: int = 0,
     ) -> None:
         self._context = context
         if quantise is not None and scales is not None:
@@ -135,7 +137,10 @@ class Dispatch:
             token_stride,
             word_stride,
             handle,
+            integer("tag", tag) if tag else 0,
+            0,
         )
+        self._handle = c_uint64()
 
     def _refuse_counts_in_capture(self) -> None:
         if self._context.member.device.capturing():
@@ -161,55 +166,49 @@ class Dispatch:
         """Between the halves: waits for the counts, and fixes the capacity."""
         self.capacity = max(at_least, self._exact_capacity())
 
-    def _adopt(self, handle: c_uint64) -> Routing:
+    def _adopt(self) -> Routing:
         routing = self._routing
         if routing is None:
-            context = self._context
+            context, handle = self._context, self._handle
             routing = Routing(context, handle.value, self._tokens, self._id_dtype, self._weighted)
             context.handles.add(routing, handle)
             self._routing = routing
         return routing
 
     def run(self) -> Batch:
-        context, plan, capacity, handle = self._context, self._plan, self.capacity, c_uint64()
+        plan, capacity, member = self._plan, self.capacity, self._context.member
         assert capacity is not None
-        member = context.member
-        shape, rows, scales, block, out = plan.allocate(context.pool, capacity)
+        shape, rows, scales, block, out = plan.allocate(capacity)
         try:
-            member.call(unchecked.xpd_dispatch, self._in, out, member.stream(), byref(handle))
-        except CapacityError as error:
-            error.batch = Batch(self._adopt(handle), plan, shape, rows, scales, block)
+            member.call(unchecked.xpd_dispatch, self._in, out, member.stream(), byref(self._handle))
+            return Batch(self._adopt(), plan, shape, rows, scales, block)
+        except BaseException as error:
+            if self._handle:  # It was sent, though Ctrl-C may have come just after.
+                batch = Batch(self._adopt(), plan, shape, rows, scales, block)
+                if isinstance(error, CapacityError):
+                    error.batch = batch
             raise
-        except BaseException:
-            if handle:  # Ctrl-C may have come just after a dispatch that worked.
-                self._adopt(handle)
-            raise
-        return Batch(self._adopt(handle), plan, shape, rows, scales, block)
 
     def publish(self) -> None:
-        member, handle, self._operation = self._context.member, c_uint64(), c_uint64()
-        outputs = byref(handle), byref(self._operation)
+        member = self._context.member
+        outputs = byref(self._handle), byref(self._operation)
         member.call(unchecked.xpd_dispatch_publish, self._in, member.stream(), *outputs)
-        self._adopt(handle)
+        self._adopt()
         if not self._context.has_rounds:
             self._inputs = None
 
-    def collect(self) -> Batch:
-        context, plan, routing = self._context, self._plan, self._routing
-        assert routing is not None
-        member = context.member
+    def _prepare(self) -> tuple[Callable[..., int], Any, bytes, object]:
         capacity = self._exact_capacity() if self.capacity is None else self.capacity
-        shape, rows, scales, block, out = plan.allocate(context.pool, capacity)
-        try:
-            member.call(unchecked.xpd_dispatch_collect, self._operation, out, member.stream())
-        except CapacityError as error:
-            error.batch = Batch(routing, plan, shape, rows, scales, block)
-            raise
-        return Batch(routing, plan, shape, rows, scales, block)
+        *outputs, out = self._plan.allocate(capacity)
+        return unchecked.xpd_dispatch_collect, outputs, out, self._context.member.stream()
 
-    def discard(self) -> None:
+    def _result(self, outputs: Any) -> Batch:
+        return Batch(self._adopt(), self._plan, *outputs)
+
+    def _attach(self, error: CapacityError, outputs: Any) -> None:
+        error.batch = self._result(outputs)
+
+    def _shrink(self) -> None:
         if not self._repeats:
             # The smallest output that drops nothing, in case the one asked for cannot be had.
             self._plan, self.capacity = self._plan.by_token(), None
-        with contextlib.suppress(CapacityError):
-            self.collect()

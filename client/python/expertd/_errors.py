@@ -1,6 +1,6 @@
 """One exception for each status of the C API."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._batch import Batch
@@ -13,7 +13,7 @@ class Error(Exception):
 
 
 class InvalidError(Error, ValueError):
-    """A bad argument, or one past a limit. The group goes on."""
+    """A bad argument, or one past a limit. The group goes on, after `Group.retry()`."""
 
     status = "invalid"
 
@@ -46,10 +46,13 @@ class CapacityError(Error):
     """A dispatch's output was too small, and the rows past it were dropped. The group goes on.
 
     If a dispatch raised this, `batch` holds what fitted. The other ranks expect its combine.
+    That raises this too, on each rank that had sent such a row, and `out` then holds its result:
+    those rows' tokens are NaN.
     """
 
     status = "capacity"
     batch: "Batch | None" = None
+    out: Any = None
 
 
 class MismatchError(Error):
@@ -77,7 +80,7 @@ class DaemonLostError(Error):
 
 
 class InterruptError(Error):
-    """An earlier wait was interrupted, which failed the group."""
+    """An earlier call was interrupted, which failed the group."""
 
     status = "interrupted"
 

@@ -6,10 +6,10 @@ import math
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import TracebackType
-from typing import Any, Literal, overload
+from typing import Any, Literal, NoReturn, overload
 
 from . import _arguments, _collectives, _dtypes, _masks, _native, _timing
 from ._arrays import Array, Spec
@@ -18,10 +18,11 @@ from ._collectives import Transfers
 from ._combine import Combine
 from ._context import Context
 from ._dispatch import Dispatch
-from ._errors import CapacityError, InvalidError
+from ._errors import InvalidError, UnsupportedError
+from ._halves import Halves
 from ._member import Member
 from ._native import lib
-from ._pending import Operation, Pending
+from ._pending import Pending
 from ._pool import Pool, free_orphans
 from ._watch import Watch
 
@@ -41,6 +42,14 @@ def _leave(context: Context, wait: bool) -> None:
         context.pool.close()
 
 
+def _discard(operation: Halves[Any]) -> None:
+    was_in_flight = operation.in_flight
+    operation.discard()
+    if was_in_flight:
+        message = f"a {type(operation).__name__.lower()} was dropped before its wait()"
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+
 def _info(member: Member) -> _native.GroupInfo:
     info = _native.GroupInfo()
     member.call(lib.xpd_group_info, info)
@@ -56,10 +65,13 @@ class Group:
     """One rank's membership of a group, from `expertd.join()`.
 
     Every rank issues the same sequence of operations, from one thread at a time. On a GPU they
-    are queued on torch's current stream. None of them records gradients.
+    are queued on torch's current stream. None of them records gradients. Each takes a `tag`: any
+    number that must be equal on every rank, such as the layer's. Ranks that are out of step then
+    get a `MismatchError`.
 
     Attributes:
         local_experts: This rank's global expert ids, ascending.
+        job: What a replacement must pass to `join()`. None if a secret or nothing stands for it.
         executor: "daemon" or "inline", whichever was chosen.
         device: "cpu" or "cuda:N".
         exchange_bytes: The most that an exchange moves to one peer.
@@ -74,6 +86,7 @@ class Group:
         self.executor = "inline" if info.executor == _native.EXECUTOR_INLINE else "daemon"
         self.device = member.device.name
         self.name: str = config.name.decode()
+        self.job: str | None = config.job and config.job.decode()
         self.rank: int = config.rank
         self.ranks: int = config.ranks
         self.experts: int = config.experts
@@ -86,10 +99,10 @@ class Group:
         self.exchange_bytes: int = info.exchange_bytes
         self.round_rows: int | None = info.round_rows or None
         self._member = member
-        self._pending: Watch[Operation[Any]] = Watch()
+        self._pending: Watch[Halves[Any]] = Watch()
         self._context = Context(
             member,
-            Pool(member, for_outputs=self.executor == "daemon"),
+            Pool(member),
             self.ranks,
             len(self.local_experts),
             self.top_k,
@@ -120,6 +133,7 @@ class Group:
         scales: Array | None = ...,
         scale_order: ScaleOrder = ...,
         repeat: Batch | None = ...,
+        tag: int = ...,
         wait: Literal[True] = ...,
     ) -> Batch: ...
 
@@ -137,6 +151,7 @@ class Group:
         scales: Array | None = ...,
         scale_order: ScaleOrder = ...,
         repeat: Batch | None = ...,
+        tag: int = ...,
         wait: Literal[False],
     ) -> Pending[Batch]: ...
 
@@ -153,6 +168,7 @@ class Group:
         scales: Array | None = None,
         scale_order: ScaleOrder = "row_major",
         repeat: Batch | None = None,
+        tag: int = 0,
         wait: bool = True,
     ) -> Batch | Pending[Batch]:
         """Sends each token to the ranks of its experts, and receives this rank's.
@@ -173,31 +189,19 @@ class Group:
             repeat: A batch whose routing to use again, in place of ids and weights. Its layout,
                 alignment and capacity become the defaults.
             wait: If false, only publishes, and returns a `Pending` whose `wait()` collects.
-
-        On a GPU, bad input that an earlier kernel skipped is raised here before anything is sent,
-        so the call may be made again. See `check()`.
         """
-        member = self._member
-        if member.closed:
-            member.require_open()
-        operation = Dispatch(
-            self._context,
-            x,
-            ids,
-            weights,
-            layout,
-            capacity,
-            alignment,
-            quantise,
-            scales,
-            scale_order,
-            repeat,
-        )
-        self._tidy(member.device.is_gpu)
-        if wait and operation.capacity is not None:
-            return operation.run()
-        pending = Pending(self, operation, self._pending)
-        return pending.wait() if wait else pending
+        operation = None
+        try:
+            self._tidy()
+            options = layout, capacity, alignment, quantise, scales, scale_order
+            operation = Dispatch(self._context, x, ids, weights, *options, repeat, tag)
+            if wait and operation.capacity is not None:
+                return operation.run()
+            pending = Pending(self, operation, self._pending)
+            return pending.wait() if wait else pending
+        except BaseException as error:
+            self._abandon(error, operation)
+            raise
 
     @overload
     def combine(
@@ -210,6 +214,7 @@ class Group:
         out: Array | None = ...,
         lacking: Array | None = ...,
         in_place: bool = ...,
+        tag: int = ...,
         wait: Literal[True] = ...,
     ) -> Array: ...
 
@@ -224,6 +229,7 @@ class Group:
         out: Array | None = ...,
         lacking: Array | None = ...,
         in_place: bool = ...,
+        tag: int = ...,
         wait: Literal[False],
     ) -> Pending[Array]: ...
 
@@ -237,6 +243,7 @@ class Group:
         out: Array | None = None,
         lacking: Array | None = None,
         in_place: bool = False,
+        tag: int = 0,
         wait: bool = True,
     ) -> Array | Pending[Array]:
         """Returns the experts' outputs to their tokens, as weighted sums `[tokens, hidden]`.
@@ -255,16 +262,20 @@ class Group:
             wait: If false, only publishes, and returns a `Pending` whose `wait()` collects. Leave
                 `weights` and `bias` unchanged until then.
         """
-        self._member.require_open()
-        operation = Combine(self._context, y, batch, weights, bias, out, lacking, in_place)
-        self._tidy()
-        return operation.run() if wait else Pending(self, operation, self._pending)
+        operation = None
+        try:
+            self._tidy()
+            operation = Combine(self._context, y, batch, weights, bias, out, lacking, in_place, tag)
+            return operation.run() if wait else Pending(self, operation, self._pending)
+        except BaseException as error:
+            self._abandon(error, operation)
+            raise
 
-    def barrier(self) -> None:
+    def barrier(self, *, tag: int = 0) -> None:
         """Returns when every rank has called it. On a GPU, the current stream waits instead."""
-        self._member.require_open()
-        self._tidy()
-        self._member.call(lib.xpd_barrier, self._member.stream())
+        with self._publishing():
+            tag = _arguments.integer("tag", tag)
+            self._member.call(lib.xpd_tagged_barrier, tag, self._member.stream())
 
     def all_reduce(
         self,
@@ -273,6 +284,7 @@ class Group:
         *,
         out: Array | None = None,
         lacking: Array | None = None,
+        tag: int = 0,
     ) -> Array:
         """Reduces an array over the ranks. All get the same bits, on the CPU or a GPU.
 
@@ -287,12 +299,16 @@ class Group:
         A long array takes several operations, and each counts against `depth`. If they do not fit
         beside a `Pending`, the call raises `BusyError` and sends nothing.
         """
-        self._member.require_open()
-        self._tidy()
-        return _collectives.all_reduce(self._context, v, op, out, lacking)
+        with self._publishing():
+            return _collectives.all_reduce(self._context, v, op, out, lacking, tag)
 
     def exchange(
-        self, sends: Transfers = (), receives: Transfers = (), *, lacking: Array | None = None
+        self,
+        sends: Transfers = (),
+        receives: Transfers = (),
+        *,
+        lacking: Array | None = None,
+        tag: int = 0,
     ) -> None:
         """Runs any batch of sends and receives as one operation, which every rank must call.
 
@@ -306,9 +322,16 @@ class Group:
                 sends but not each other.
             lacking: As for `combine()`. What a masked rank would have sent arrives as zeros.
         """
-        self._member.require_open()
-        self._tidy()
-        _collectives.exchange(self._context, sends, receives, lacking)
+        with self._publishing():
+            _collectives.exchange(self._context, sends, receives, lacking, tag)
+
+    def retry(self) -> None:
+        """Says that this rank's next call repeats the one that was refused.
+
+        A rank that skipped that call would pair its later ones with the wrong calls of the other
+        ranks, so until then it publishes nothing. A group of one rank needs none of this.
+        """
+        self._member.call(lib.xpd_retry)
 
     def mask(self, rank: int) -> None:
         """Has the whole group go on without another rank, such as one that hangs.
@@ -341,7 +364,6 @@ class Group:
             absent: The ranks that get no replacement, and stay masked.
             timeout: Seconds to wait for the others. Default: the join's.
         """
-        self._member.require_open()
         self._tidy()
         _masks.readmit(self._context, self.experts, placement, absent, timeout)
         self.local_experts = _local_experts(_info(self._member))
@@ -359,26 +381,38 @@ class Group:
         """Where the newest operation that has ended spent its time. On a GPU, `wait()` first."""
         return _timing.last(self._member)
 
-    def _tidy(self, report: bool = False) -> None:
+    def _tidy(self) -> None:
+        member = self._member
+        if member.closed:
+            member.require_open()
         # A graph would collect a dropped operation again in each replay.
-        if self._pending.dead and not self._member.device.capturing():
-            for operation in self._pending.dropped():
-                operation.discard()
-                message = f"a {type(operation).__name__.lower()} was dropped before its wait()"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+        if self._pending.dead and not member.device.capturing():
+            self._pending.drain(_discard)
+        if self._context.handles.dead:
+            member.call(self._context.release_dropped)
+
+    @contextmanager
+    def _publishing(self) -> Iterator[None]:
         try:
-            if report or self._context.handles.dead:
-                self._member.call(self._context.settle, report)
-        except (InvalidError, CapacityError) as error:
-            if report:
-                error.args = (f"in an earlier operation: {error} (this dispatch has sent nothing)",)
+            self._tidy()
+            yield
+        except BaseException as error:
+            self._member.abandon(error)
             raise
+
+    def _abandon(self, error: BaseException, operation: Halves[Any] | None) -> None:
+        sent = False
+        if operation is not None and hasattr(operation, "key"):
+            self._pending.give_up(operation.key)
+            sent = operation.in_flight
+        self._member.abandon(error, sent)
 
     def check(self) -> None:
         """Raises the group's failure, if any, without blocking.
 
-        Otherwise raises, once, for bad input that only a GPU kernel could see and that it skipped:
-        an id out of range or too small a capacity. The group goes on after those.
+        Otherwise raises, once, for bad input that only a GPU kernel could see: an id out of range
+        or too small a capacity. The tokens that it touched combine to NaN, and the group goes on.
+        The next call that publishes is refused with that report, unless this has taken it.
         """
         self._member.call(lib.xpd_check)
 
@@ -404,7 +438,7 @@ class Group:
         spec, tensor = self._plan_array(shape, dtype, kind)
         if self._member.device.capturing():
             raise InvalidError("empty() cannot be captured in a CUDA graph: call it beforehand")
-        return self._context.pool.carve({"array": spec}, tensor)["array"]
+        return self._context.pool.empty(spec, tensor)
 
     def in_place(
         self,
@@ -467,6 +501,19 @@ class Group:
     ) -> None:
         """Closes the group, without waiting for GPU work if there is an exception."""
         self._close(wait=kind is None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        """A copy of a model shares its group."""
+        return self
+
+    def __copy__(self) -> "Group":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a Group cannot be pickled, since each process must join for itself; "
+            "of a model that holds one, save the state_dict()"
+        )
 
     def __repr__(self) -> str:
         state = "closed" if self._member.closed else f"{self.device}, {self.executor}"

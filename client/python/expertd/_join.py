@@ -12,6 +12,7 @@ from ._arrays import Array
 from ._device import Device
 from ._errors import InvalidError
 from ._group import Group
+from ._jobs import shared_job
 from ._member import Member
 from ._pool import free_orphans
 
@@ -71,6 +72,7 @@ def join(
     top_k: int,
     hidden: int,
     max_tokens: int,
+    job: str | None = None,
     dtype: Any = "bfloat16",
     device: Any = "cpu",
     socket: str | os.PathLike[str] | None = None,
@@ -98,27 +100,31 @@ def join(
     `self_contained_graphs` and the GPU's number.
 
     Args:
-        name: The group's name on the daemon.
+        name: The group's name within its job.
         rank: This rank's number, below `ranks`.
         ranks: The ranks in the group.
         experts: The experts on all ranks together.
         top_k: Choices per token.
         hidden: Elements per row.
         max_tokens: The most tokens that one rank dispatches at once.
+        job: Ranks meet only within their job, so no other run of the program may give this text.
+            Default: $EXPERTD_JOB; else the secret stands for it; else ranks that have set up
+            torch.distributed agree on one. One rank alone, or a private daemon, needs none.
         dtype: bfloat16, float16 or float32, as text or a NumPy or torch dtype.
         device: "cpu", "cuda", "cuda:N" or a `torch.device`. A GPU takes torch tensors.
         socket: Default: $EXPERTD_SOCKET, or /run/expertd/expertd.sock.
         on_failure: With "fail", a lost rank ends every operation that it has not published.
             With "mask", those go on without it. See `Group.mask()`.
         placement: Each expert's rank. Default: contiguous runs, the longer ones first.
-        executor: "auto" is "daemon" on the CPU or under MPS, and otherwise "inline".
+        executor: "auto" is "daemon" on the CPU, and "inline" on a GPU.
         depth: Operations in flight.
         folded_only: Forbids `combine(weights=...)`, for top_k times less memory.
         exchange_bytes: The most that `exchange()` moves to one peer, and the unit of a long
             `all_reduce()`. Default: 1 MiB, or 64 MiB / ranks if that is less.
         sms: SMs per kernel. Default: an equal share among the group's ranks on this GPU.
         join_timeout: Seconds to wait for the other ranks. Default: 120.
-        timeout: Fails the group if a rank is waited for this many seconds. Default: never.
+        timeout: Fails the group if a rank or the daemon is waited for this many seconds.
+            Default: never.
         mask_after: With "mask", masks a rank that is waited for this many seconds. Default: never.
         label: Names this process in diagnoses. Default: $EXPERTD_LABEL, or the host name.
         priority: Whose work the daemon does first when groups compete. None is starved.
@@ -155,6 +161,11 @@ def join(
         if not isinstance(secret, str) or "\0" in secret:  # The error must not repeat it.
             raise InvalidError("secret must be text without a NUL")
         config.secret = text("secret", secret)
+    if job is None:
+        job = os.environ.get("EXPERTD_JOB") or None
+    if job is None and not (os.environ.get("EXPERTD_SECRET") if secret is None else secret):
+        job = shared_job(name, config.rank, config.ranks)
+    config.job = None if job is None else text("job", job)
     if where.is_gpu:
         free_orphans()
     member = Member(config, where)

@@ -41,6 +41,9 @@ class Kind(Protocol):
     def within(self, memory: Any, offset: int, shape: Shape, strides: Shape, dtype: Any) -> Array:
         """An array `offset` bytes into a flat array of this kind, or into a host buffer."""
 
+    def apart(self, view: Array) -> Array:
+        """A result from `within()`, in memory of its own unless a GPU may yet write it."""
+
 
 def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -112,6 +115,9 @@ class NumPyArrays:
             steps = [stride * dtype.itemsize for stride in strides]
         return np.ndarray(shape, dtype, memory, offset, steps)
 
+    def apart(self, view: Array) -> Array:
+        return view.copy()
+
 
 def _as_strided(tensor: Array, shape: Shape, strides: Shape, offset: int) -> Array:
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset).data
@@ -173,6 +179,12 @@ class Tensors:
         if memory.dtype is not dtype:
             memory = memory.view(dtype)
         return self._reinterpret(memory, shape, strides, offset // dtype.itemsize)
+
+    def apart(self, view: Array) -> Array:
+        if self._device.is_gpu:
+            return view
+        with self._torch.inference_mode(view.is_inference()):
+            return view.clone()
 
 
 class Kinds(dict[type, Kind]):

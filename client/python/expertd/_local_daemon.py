@@ -46,7 +46,7 @@ class LocalDaemon:
                 self.socket = os.path.join(folder, _SOCKET)
                 self._log = undo.enter_context(tempfile.TemporaryFile("a+b"))
                 keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_keeper.py"))]
-                daemon = [program, "--socket", self.socket, "--listen", "127.0.0.1:0"]
+                daemon = [program, "--private", "--socket", self.socket, "--listen", "127.0.0.1:0"]
                 self._keeper = subprocess.Popen(
                     [*keeper, str(self._owner), folder, *daemon, *flags],
                     bufsize=0,
@@ -109,7 +109,7 @@ def local_daemon(*flags: str | os.PathLike[str]) -> LocalDaemon:
             group = expertd.join(..., socket=daemon.socket)
 
     It runs until `close()`, the end of the `with` block, or the end of this process, even by
-    SIGKILL. It ignores the EXPERTD_* variables, and changes none.
+    SIGKILL. It ignores the EXPERTD_* variables, and changes none. Its ranks need no job.
 
     Args:
         flags: Further flags of `expertd`, such as "--stall-after", "1s".

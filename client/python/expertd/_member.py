@@ -9,10 +9,11 @@ from typing import Any
 
 from . import _interrupt, _native
 from ._device import Device
-from ._errors import InvalidError
+from ._errors import Error, InvalidError, NoMemoryError, OperatingSystemError, UnsupportedError
 from ._native import lib
 
 _FAILURES = range(_native.ERR_MISMATCH, _native.ERR_DEVICE + 1)
+_REFUSALS = InvalidError, NoMemoryError, OperatingSystemError, UnsupportedError
 
 
 class Member:
@@ -69,6 +70,24 @@ class Member:
                 self._check(status)
         finally:
             self._inside.discard(thread)
+
+    def abandon(self, error: BaseException, sent: bool = False) -> bool:
+        """For an exception that ends a call which publishes. Says whether `retry()` is now due."""
+        ours = isinstance(error, Error)
+        if self.closed or ours and not isinstance(error, _REFUSALS):
+            return False
+        # A signal handler can raise anything, and at any point.
+        refused = not sent and (ours or self.device.is_out_of_memory(error))
+        status = _native.ERR_INVALID if refused else _native.ERR_INTERRUPTED
+        cause = str(error) if ours else f"a call was ended by {type(error).__name__}"
+        try:
+            self.call(lib.xpd_abandon_call, status, cause.encode(errors="replace"))
+        except Error as told:
+            held = refused and "retry()" in str(told)
+            if held and ours and "retry()" not in cause:
+                error.args = (f"{cause}{str(told)[str(told).rindex('; this rank') :]}",)
+            return held
+        return False
 
     def leave(self, wait: bool) -> None:
         """Ends other threads' waits, optionally waits for GPU work, and leaves."""

@@ -66,6 +66,7 @@ class Config(_Sized):
         ("node_folding", c_int32),
         ("self_contained_graphs", c_int32),
         ("in_place_bytes", c_size_t),
+        ("job", c_char_p),
     ]
 
 
@@ -98,6 +99,8 @@ class DispatchIn(_Sized):
         ("scale_token_stride", c_int32),
         ("scale_word_stride", c_int32),
         ("repeat", c_uint64),
+        ("tag", c_int32),
+        ("reserved", c_int32),
     ]
 
 
@@ -129,6 +132,8 @@ class CombineIn(_Sized):
         ("rows", c_void_p),
         ("unfolded", c_int32),
         ("in_place", c_int32),
+        ("tag", c_int32),
+        ("reserved", c_int32),
     ]
 
 
@@ -151,6 +156,8 @@ class AllReduce(_Sized):
         ("dtype", c_int),
         ("op", c_int),
         ("lacking", c_void_p),
+        ("tag", c_int32),
+        ("reserved", c_int32),
     ]
 
 
@@ -171,6 +178,8 @@ class Exchange(_Sized):
         ("send_count", c_int32),
         ("receive_count", c_int32),
         ("lacking", c_void_p),
+        ("tag", c_int32),
+        ("reserved", c_int32),
     ]
 
 
@@ -207,6 +216,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_leave": (None, _GROUP),
     "xpd_group_info": (c_int, _GROUP, POINTER(GroupInfo)),
     "xpd_check": (c_int, _GROUP),
+    "xpd_retry": (c_int, _GROUP),
+    "xpd_abandon_call": (c_int, _GROUP, c_int, c_char_p),
     "xpd_wait": (c_int, _GROUP, _STREAM),
     "xpd_alloc": (c_int, _GROUP, c_size_t, POINTER(c_void_p)),
     "xpd_in_place_area": (c_int, _GROUP, POINTER(c_void_p)),
@@ -220,6 +231,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_combine_collect": (c_int, _GROUP, c_uint64, POINTER(CombineOut), _STREAM),
     "xpd_handle_release": (c_int, _GROUP, c_uint64),
     "xpd_barrier": (c_int, _GROUP, _STREAM),
+    "xpd_tagged_barrier": (c_int, _GROUP, c_int32, _STREAM),
     "xpd_all_reduce": (c_int, _GROUP, POINTER(AllReduce), _STREAM),
     "xpd_exchange": (c_int, _GROUP, POINTER(Exchange), _STREAM),
     "xpd_mask": (c_int, _GROUP, c_int32),

@@ -1,21 +1,13 @@
 """An operation between its two halves."""
 
 import threading
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ._errors import CapacityError
+from ._halves import Halves
 from ._watch import Watch
 
-T = TypeVar("T", covariant=True)
-
-
-class Operation(Protocol[T]):
-    def publish(self) -> None: ...
-
-    def collect(self) -> T: ...
-
-    def discard(self) -> None:
-        """Collects, and throws the result away."""
+T = TypeVar("T")
 
 
 class Pending(Generic[T]):
@@ -24,14 +16,17 @@ class Pending(Generic[T]):
     If it is dropped, the group's next operation collects it, discards the result and warns.
     """
 
-    def __init__(self, group: object, operation: Operation[T], watch: Watch[Operation[Any]]):
+    def __init__(self, group: object, operation: Halves[T], watch: Watch[Halves[Any]]):
         self._group = group  # A group that becomes garbage leaves.
         self._lock = threading.Lock()
-        self._operation: Operation[T] | None = operation
+        self._operation: Halves[T] | None = operation
         self._overflow: CapacityError | None = None
         self._watch = watch
+        operation.begin()
+        self._key = operation.key = watch.add(
+            self, operation
+        )  # First, so that no exception can strand it.
         operation.publish()
-        self._key = watch.add(self, operation)
 
     def wait(self) -> T:
         """Issues the collect, on the current stream, and returns its result.

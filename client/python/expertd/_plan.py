@@ -11,7 +11,6 @@ from ._arrays import Array, round_up
 from ._errors import InvalidError
 from ._kinds import Kind, Shape
 from ._packed import packer
-from ._pool import Pool
 
 _LAYOUTS = {
     "by_expert": _native.LAYOUT_BY_EXPERT,
@@ -93,7 +92,6 @@ class Plan:
         self._row_dtype = self.kind.dtype(self._extents.dtype if scales is None else _dtypes.FP8)
         self._scale_words = _arguments.integer("the width of scales", scales[0]) if scales else 0
         self._scale_dtype = None if scales is None else self.kind.dtype(scales[1])
-        self._row_bytes = self._hidden * self._row_dtype.itemsize + 4 * self._scale_words
 
     def _plan_block(self) -> None:
         extents = self._extents
@@ -118,13 +116,13 @@ class Plan:
         """The same rows in that layout."""
         return find_plan(self.kind, self._extents, "by_token", 1, *self._options)
 
-    def allocate(self, pool: Pool, capacity: int) -> tuple[Shape, Array, Array, Array, bytes]:
+    def allocate(self, capacity: int) -> tuple[Shape, Array, Array, Array, bytes]:
         """The rows' shape, the rows, their scales, the block, and an xpd_dispatch_out_t of them."""
         kind, hidden, parts, head = self.kind, self._hidden, self._parts, self._head
         count = parts * capacity
         room = (count + _STEP - 1) & -_STEP
         words = head + room * self._row_words
-        new, address = pool.allocator(kind, count * self._row_bytes + 4 * words), kind.address
+        new, address = kind.allocator(), kind.address
         if self._padded:
             shape: Shape = (parts, capacity, hidden)
             rows = new(shape, (capacity * hidden, hidden, 1), self._row_dtype)

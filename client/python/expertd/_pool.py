@@ -1,6 +1,8 @@
-"""Recycles daemon-owned memory, which the daemon's kernels use without a copy."""
+"""Recycles daemon-owned memory, which the daemon's kernels use without a copy.
 
-import contextlib
+No result is put there, since a forked child would share it, and it counts against a quota.
+"""
+
 import ctypes
 import math
 import os
@@ -14,16 +16,14 @@ from typing import Any, NamedTuple
 from . import _dtypes
 from ._arrays import Array, Spec, round_up
 from ._device import import_torch
-from ._errors import InvalidError, NoMemoryError, OperatingSystemError
-from ._kinds import Allocator, Kind, Kinds, Shape, dense_strides
+from ._errors import InvalidError, NoMemoryError
+from ._kinds import Kind, Kinds, dense_strides
 from ._member import Member
 from ._native import lib
 from ._watch import Watch
 
-_SMALL_BYTES = 64 << 10  # Copying less than this costs less than keeping track of a block.
+_SMALL_BYTES = 64 << 10  # The least that a block has.
 _ALIGNMENT = 256
-_MAX_OUTPUTS = 3  # Of one call.
-_MAX_LENT = 1024  # Leaves most of XPD_MAX_BUFFERS to the library and to Group.empty().
 _MAX_IDLE = 64
 _IDLE_BYTES = 256 << 20  # Or twice the largest block, if that is more.
 
@@ -65,31 +65,16 @@ def _bytes(spec: Spec) -> int:
     return math.prod(spec.shape) * _dtypes.ITEM_BYTES[spec.dtype]
 
 
-def _make(new: Allocator, kind: Kind, spec: Spec) -> Array:
-    return new(spec.shape, dense_strides(spec.shape), kind.dtype(spec.dtype))
-
-
-class _Carver:
-    """An allocator that hands out one block, piece by piece."""
-
-    def __init__(self, kind: Kind, memory: Any, start: int = 0) -> None:
-        self._kind, self._memory, self._next = kind, memory, start
-
-    def __call__(self, shape: Shape, strides: Shape, dtype: Any) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if not size:
-            return self._kind.allocator()(shape, strides, dtype)
-        start = self._next
-        self._next += round_up(size, _ALIGNMENT)
-        return self._kind.within(self._memory, start, shape, strides, dtype)
+def _place(kind: Kind, spec: Spec, memory: Any, offset: int) -> Array:
+    layout = spec.shape, dense_strides(spec.shape), kind.dtype(spec.dtype)
+    return kind.within(memory, offset, *layout) if _bytes(spec) else kind.allocator()(*layout)
 
 
 class Pool:
-    def __init__(self, member: Member, for_outputs: bool, exact: bool = False) -> None:
+    def __init__(self, member: Member, exact: bool = False) -> None:
         self.kinds = Kinds(member.device)
         self._member = member
         self._device = member.device
-        self._for_outputs = for_outputs
         self._exact = exact
         self._lock = threading.RLock()
         self._lent: Watch[_Block] = Watch()
@@ -115,50 +100,17 @@ class Pool:
             raise InvalidError(
                 f"the array takes {length} bytes from byte {offset}, but in_place_bytes is {size}"
             )
-        kind = self.kinds.named(tensor)
-        return _make(_Carver(kind, self._area, offset), kind, spec)
+        return _place(self.kinds.named(tensor), spec, self._area, offset)
 
-    def allocator(self, kind: Kind, size: int) -> Allocator:
-        """For one call's outputs, of `size` bytes in all: blocks, where that saves copies."""
-        if not self._for_outputs or size < _SMALL_BYTES:
-            return kind.allocator()
-        if not self._device.is_gpu:
-            return partial(self._new_on_host, kind)
-        # A graph would go on writing to a block after it had been recycled.
-        if not self._device.capturing():
-            # Even a small copy is a launch, so all share a block.
-            with contextlib.suppress(NoMemoryError, OperatingSystemError):
-                room = round_up(size, _ALIGNMENT) + (_MAX_OUTPUTS - 1) * _ALIGNMENT
-                return _Carver(kind, self._lend(room, _MAX_LENT))
-        return kind.allocator()
+    def empty(self, spec: Spec, tensor: bool) -> Array:
+        size = round_up(_bytes(spec), _ALIGNMENT)
+        return _place(self.kinds.named(tensor), spec, self._lend(size) if size else None, 0)
 
-    def _new_on_host(self, kind: Kind, shape: Shape, strides: Shape, dtype: Any) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if size >= _SMALL_BYTES:
-            try:
-                return kind.within(self._lend(size, _MAX_LENT), 0, shape, strides, dtype)
-            except (NoMemoryError, OperatingSystemError):
-                pass
-        return kind.allocator()(shape, strides, dtype)
-
-    def output(self, spec: Spec, kind: Kind) -> Array:
-        """The only output of a call."""
-        return _make(self.allocator(kind, _bytes(spec)), kind, spec)
-
-    def carve(self, specs: dict[str, Spec], tensor: bool) -> dict[str, Array]:
-        """Arrays that share one block."""
-        kind = self.kinds.named(tensor)
-        size = sum(round_up(_bytes(spec), _ALIGNMENT) for spec in specs.values())
-        carver = _Carver(kind, self._lend(size, math.inf) if size else None)
-        return {name: _make(carver, kind, spec) for name, spec in specs.items()}
-
-    def _lend(self, size: int, max_lent: float) -> Any:
+    def _lend(self, size: int) -> Any:
         """A host buffer, or a GPU tensor of bytes."""
         stream = self._device.stream()
         with self._lock:
             self._idle += self._lent.dropped()
-            if len(self._lent) >= max_lent:
-                raise NoMemoryError(f"{max_lent} blocks are in use")
             memory = self._lease(self._reuse(size, stream) or self._allocate(size, stream))
             if len(self._idle) > _MAX_IDLE or self._bytes > self._idle_limit:
                 self._trim(_MAX_IDLE)

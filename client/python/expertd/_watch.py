@@ -6,7 +6,7 @@ or while the group closes. It also swallows a Ctrl-C. So here it is only `deque.
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -42,6 +42,20 @@ class Watch(Generic[T]):
         """Takes out all of those."""
         while (value := self.take()) is not None:
             yield value
+
+    def drain(self, finish: Callable[[T], None]) -> None:
+        """As `dropped()`, for one thread, but each stays until `finish` has returned."""
+        while self.dead:
+            key = id(self.dead[0])
+            if key in self._watched:
+                finish(self._watched[key][1])
+                self.forget(key)
+            self.dead.popleft()
+
+    def give_up(self, key: int) -> None:
+        """Treats an owner as garbage, though a traceback may hold it."""
+        if key in self._watched:
+            self.dead.append(self._watched[key][0])
 
     def clear(self) -> Iterator[tuple[object | None, T]]:
         """Takes out every value, with its owner if that still lives."""

@@ -6,29 +6,31 @@ groups:
       # The share of its time that the group's average rank waits for this one.
       - record: job_group_rank:expertd_waited_for:ratio5m
         expr: |
-          sum by (job, group, rank) (rate(expertd_waited_for_seconds_total{part="peer"}[5m]))
-          / on (job, group) group_left sum by (job, group) (expertd_local_ranks)
+          sum by (job, group_job, group, rank) (rate(expertd_waited_for_seconds_total{part="peer"}[5m]))
+          / on (job, group_job, group) group_left sum by (job, group_job, group) (expertd_local_ranks)
       - alert: ExpertdLateRank
         # Twice the mean of the others too, or ranks that take turns at being last would all fire.
         expr: |
           job_group_rank:expertd_waited_for:ratio5m > 0.2
           and job_group_rank:expertd_waited_for:ratio5m > 2 * (
-              sum by (job, group) (job_group_rank:expertd_waited_for:ratio5m)
-            - on (job, group) group_right job_group_rank:expertd_waited_for:ratio5m
-          ) / on (job, group) group_left () (sum by (job, group) (expertd_local_ranks) - 1)
+              sum by (job, group_job, group) (job_group_rank:expertd_waited_for:ratio5m)
+            - on (job, group_job, group) group_right job_group_rank:expertd_waited_for:ratio5m
+          ) / on (job, group_job, group) group_left () (sum by (job, group_job, group) (expertd_local_ranks) - 1)
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: >-
-            Group {{ $labels.group }} spends {{ $value | humanizePercentage }} of its time waiting
+            Group {{ $labels.group }}{{ with $labels.group_job }} of job {{ . }}{{ end }}
+            spends {{ $value | humanizePercentage }} of its time waiting
             for rank {{ $labels.rank }}.
       - alert: ExpertdStall
         # Not `for`: a rank that is a little slow again and again is late, and no stall.
-        expr: max by (job, group, rank) (expertd_stall_seconds) > 60
+        expr: max by (job, group_job, group, rank) (expertd_stall_seconds) > 60
         labels: {severity: critical}
         annotations:
           summary: >-
-            Group {{ $labels.group }} has waited {{ $value | humanizeDuration }} for rank
+            Group {{ $labels.group }}{{ with $labels.group_job }} of job {{ . }}{{ end }}
+            has waited {{ $value | humanizeDuration }} for rank
             {{ $labels.rank }}.
       - alert: ExpertdGroupFailed
         expr: |

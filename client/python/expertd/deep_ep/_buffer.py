@@ -17,6 +17,7 @@ from ._low_latency import Hook, LowLatency, Statistics, mode_of
 from ._normal import Normal, received
 from ._shapes import Shapes
 from ._sizes import Config
+from ._steps import in_step
 from .utils import EventHandle, EventOverlap
 
 _MAX_TOKENS = "num_max_dispatch_tokens_per_rank"
@@ -82,6 +83,10 @@ class Buffer:
             self._nvl = self._rdma = groups.reserve("num_nvl_bytes + num_rdma_bytes", nvl + rdma)
         self._normal = Normal(groups, self._nvl)
         self._shapes = Shapes(groups, self._rdma, self.enable_shrink)
+
+    def retry(self) -> None:
+        """After a refusal, says that the next call repeats the refused one. expertd adds this."""
+        self._groups.retry()
 
     def destroy(self) -> None:
         """Waits for this rank's work, and frees the buffer. Results stay valid."""
@@ -151,6 +156,7 @@ class Buffer:
         results, event = run(work, inputs, asynchronous, privately, previous_event=previous)
         return *results, event
 
+    @in_step
     def get_dispatch_layout(
         self,
         topk_idx: Tensor,
@@ -169,6 +175,7 @@ class Buffer:
 
         return self._run(work, topk_idx, previous_event, async_finish, allocate_on_comm_stream)
 
+    @in_step
     def dispatch(
         self,
         x: Any,
@@ -209,6 +216,7 @@ class Buffer:
 
         return self._run(work, inputs, previous_event, async_finish, allocate_on_comm_stream)
 
+    @in_step
     def combine(
         self,
         x: Tensor,
@@ -251,6 +259,7 @@ class Buffer:
         if self._groups.where.capturing():
             raise InvalidError(f"{name} makes the host wait, so it cannot be captured")
 
+    @in_step
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -301,6 +310,7 @@ class Buffer:
         )
         return result, count, handle, EventOverlap(EventHandle() if async_finish else None), hook
 
+    @in_step
     def low_latency_combine(
         self,
         x: Tensor,

@@ -17,6 +17,7 @@ from ._ep_handle import EPHandle
 from ._groups import Groups, rank_and_size
 from ._guard import guard
 from ._inputs import refuse
+from ._steps import in_step
 from .utils import EventHandle
 
 _OVERLAP_SMS = 20
@@ -97,6 +98,10 @@ class ElasticBuffer:
         if groups.where.is_gpu:
             guard(groups.first)  # It runs the barriers.
 
+    def retry(self) -> None:
+        """After a refusal, says that the next call repeats the refused one. expertd adds this."""
+        self._groups.retry()
+
     def destroy(self) -> None:
         """Waits for this rank's work, and frees the buffer. Results stay valid."""
         if not self.explicitly_destroy:
@@ -148,6 +153,7 @@ class ElasticBuffer:
         """The daemon has one endpoint for each peer, however many SMs there are."""
         return 1
 
+    @in_step
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
@@ -196,6 +202,7 @@ class ElasticBuffer:
         results, event = self._groups.streams.run(work, inputs, asynchronous, privately, **previous)
         return *results, event
 
+    @in_step
     def dispatch(
         self,
         x: Any,
@@ -308,6 +315,7 @@ class ElasticBuffer:
             previous_event_before_epilogue=previous_event_before_epilogue,
         )
 
+    @in_step
     def combine(
         self,
         x: Tensor,

@@ -17,6 +17,7 @@ import torch
 from .._arguments import wrong_type
 from .._device import Device
 from .._errors import (
+    CapacityError,
     Error,
     InvalidError,
     MismatchError,
@@ -75,6 +76,7 @@ class Groups:
         self.device = torch.device(self.where.name)
         self.streams = Streams(self.where)
         self.closed = False
+        self.refusal: str | None = None  # Until retry().
         self.mask_after = mask_after
         self._timeout, self._join_timeout = timeout, join_timeout
         self._numbers = itertools.count(1)
@@ -108,6 +110,25 @@ class Groups:
     def require_open(self) -> None:
         if self.closed:
             raise InvalidError("the buffer has been destroyed")
+
+    def _working(self) -> list[Group]:
+        return [part for part in self._parts if isinstance(part, Group) and not part._member.failed]
+
+    def abandon(self, error: BaseException) -> None:
+        """For an exception that ends a call which publishes."""
+        if isinstance(error, CapacityError) and self.where.is_gpu:  # Of an earlier call.
+            error = InvalidError(*error.args)
+        cause = str(error).partition("; this rank publishes")[0]
+        held = [group._member.abandon(error) for group in self._working()]
+        if any(held) and self.refusal is None:
+            self.refusal = cause
+
+    def retry(self) -> None:
+        self.require_open()
+        for group in self._working():
+            with contextlib.suppress(Error):  # Its next call says so.
+                group.retry()
+        self.refusal = None
 
     def reserve(self, name: str, budget: int) -> Reservation:
         try:

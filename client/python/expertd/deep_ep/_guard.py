@@ -37,7 +37,7 @@ def _watch(member: Member, who: str) -> None:
         # After a KeyboardInterrupt the caller goes on, unless its replays would now hang.
         if member.closed or (isinstance(error, InterruptError) and not is_gated(member)):
             return
-        text = f"expertd: {who} ends its process, as its results are undefined: {error}\n"
+        text = f"expertd: {who} ends its process, as its results are NaN: {error}\n"
         with contextlib.suppress(OSError):
             os.write(2, text.encode(errors="replace"))
         os._exit(EXIT_STATUS)  # Exit handlers would leave time to send those results.

@@ -9,7 +9,6 @@ import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import addressof, byref, c_void_p
 from functools import partial
-from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +28,6 @@ from ._inputs import rows_of
 from ._outputs import Outputs
 
 Hook = Callable[[], None]
-_CHECK_EVERY = 16
 _NO_STREAM = object()
 
 # Given addresses, these spare ctypes its checks of pointers.
@@ -88,9 +86,6 @@ class LowLatency:
         # A rank that masks goes on after its own eager failures, but no replay could report one.
         self._guard_in_capture = lacking is not None and groups.where.is_gpu
 
-        # Reports of ids that a kernel skipped are rare, and asking for them costs a call.
-        self._checks = cycle([groups.where.is_gpu] + [False] * (_CHECK_EVERY - 1))
-
         rows = group.ranks * group.max_tokens
         self.shape = len(group.local_experts), rows, group.hidden
         self.rows = rows_of(group)
@@ -134,8 +129,6 @@ class LowLatency:
     def dispatch(
         self, x: Tensor, ids: Tensor, format: int, statistics: Statistics | None, hooked: bool
     ) -> tuple[Any, Tensor, LowLatencyHandle, Hook | None]:
-        if next(self._checks):
-            self.group._tidy(report=True)
         if captured := self._capturing():
             self._begin_capture()
         stream, given = self._follow(), self._dispatch_in

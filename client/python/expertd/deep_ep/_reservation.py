@@ -22,12 +22,12 @@ class Reservation:
     def __init__(self, owner: Group, name: str, budget: int) -> None:
         self.name, self.budget = name, budget
         self._owner = owner
-        self._pool = Pool(owner._member, for_outputs=False, exact=True)
+        self._pool = Pool(owner._member, exact=True)
         self._hold(budget)
 
     def _hold(self, size: int) -> None:
         with torch.inference_mode(False):  # Or it could be written only in that mode.
-            self.spare: Tensor = self._pool.carve({"spare": Spec((size,), "uint8")}, True)["spare"]
+            self.spare: Tensor = self._pool.empty(Spec((size,), "uint8"), True)
 
     def resize(self, size: int) -> None:
         self.close()

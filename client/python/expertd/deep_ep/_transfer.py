@@ -14,6 +14,7 @@ from .._combine import Combine
 from .._dispatch import Dispatch
 from .._errors import InvalidError, TimedOutError
 from .._group import Group
+from .._pending import Pending
 from . import _inputs
 from ._gate import gate
 from ._groups import Groups
@@ -36,18 +37,18 @@ def dispatch(
     repeat: Batch | None = None,
 ) -> tuple[Batch, list[int]]:
     """Also gives the counts, if the host waited for them: that is, without a capacity or repeat."""
-    context = group._context
-    operation = Dispatch(
-        context, rows, ids, weights, layout, capacity, alignment, None, scales, "row_major", repeat
-    )
-    group._tidy(report=group._member.device.is_gpu)
+    group._tidy()
+    options = layout, capacity, alignment, None, scales, "row_major"
+    operation = Dispatch(group._context, rows, ids, weights, *options, repeat)
     try:
         if operation.capacity is not None:
             return operation.run(), []
-        operation.publish()
-        return operation.collect(), operation.counts
+        return Pending(group, operation, group._pending).wait(), operation.counts
     except TimedOutError as error:
         raise _TimedOutError(*error.args) from None
+    except BaseException as error:
+        group._abandon(error, operation)
+        raise
 
 
 def require_blocking_allowed(groups: Groups, remedy: str) -> None:

@@ -14,5 +14,6 @@ if torch.__version__ < "2.11.0.dev0":  # It compares as a version, not as text.
 
 from ._calls import Batch, combine, dispatch  # noqa: E402
 from ._moe import MoE  # noqa: E402
+from ._replication import keep_experts_local  # noqa: E402
 
-__all__ = ["Batch", "MoE", "combine", "dispatch"]
+__all__ = ["Batch", "MoE", "combine", "dispatch", "keep_experts_local"]

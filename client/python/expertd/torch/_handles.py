@@ -21,7 +21,14 @@ from .._group import Group
 class Held:
     group: Group
     batch: Batch
+    tag: int
+    count: int  # Of the group's forward dispatches, up to its own.
     unweighted: Batch | None = None  # The same routing without weights, from a backward pass.
+
+    @property
+    def backward_tag(self) -> int:
+        """No forward pass has it. It counts back, so that it is the same in a graph's replay."""
+        return -1 - (_counts[self.group] - self.count)
 
 
 class _Owner(np.ndarray[tuple[int], np.dtype[np.int64]]):
@@ -29,6 +36,7 @@ class _Owner(np.ndarray[tuple[int], np.dtype[np.int64]]):
 
 
 _by_number: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
+_counts: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
 _numbers = itertools.count(1)
 
 
@@ -40,10 +48,11 @@ def without_arrays(batch: Batch) -> Batch:
     return bare
 
 
-def hold(group: Group, batch: Batch) -> torch.Tensor:
+def hold(group: Group, batch: Batch, tag: int) -> torch.Tensor:
+    count = _counts[group] = _counts.get(group, 0) + 1
     number = next(_numbers)
     owner = np.array([number], np.int64).view(_Owner)
-    owner.held = _by_number[number] = Held(group, without_arrays(batch))
+    owner.held = _by_number[number] = Held(group, without_arrays(batch), tag, count)
     return torch.from_numpy(owner)
 
 
@@ -52,6 +61,6 @@ def find(handle: torch.Tensor) -> Held:
     if held is None:
         raise InvalidError(
             "the batch's handle has been released: only a copy of its tensor was kept, "
-            "as a hook on saved tensors may do"
+            "as a hook on saved tensors may do in a compiled graph"
         )
     return held

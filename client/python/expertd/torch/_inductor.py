@@ -3,6 +3,7 @@
 - It loses their order, and then moves them to save memory, each rank in its own way.
 - It sees only the node that wraps an operation with its effect. So it misses the operation's tags,
   and cannot find a size that depends on data among several results.
+- It would recompute them within a checkpoint, and then fails.
 """
 
 import functools
@@ -50,3 +51,23 @@ def register(operation: Any) -> None:
         return results
 
     lowering.register_lowering(operation, type_promotion_kind=None)(lower)
+
+
+@functools.cache
+def forbid_recomputing() -> None:
+    """Torch saves the results of operations that have effects, except within a checkpoint.
+
+    There it would repeat them in the backward pass, which it cannot do. So ours leave that region.
+    """
+    from torch._functorch import partitioners
+
+    stock = partitioners.force_save_effectful_ops
+
+    def force_save(joint: Any) -> None:
+        for node in joint.graph.nodes:
+            wraps = node.target is torch.ops.higher_order.with_effects
+            if wraps and getattr(node.args[1], "namespace", None) == "expertd":
+                node.meta.pop("recompute", None)
+        stock(joint)
+
+    partitioners.force_save_effectful_ops = force_save

@@ -1,15 +1,21 @@
 """A small expert-parallel layer."""
 
+import copy
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .. import _arguments
 from .._errors import InvalidError
-from .._group import Group
-from ._calls import _require, combine, dispatch
+from .._group import Group, Layout
+from . import _checkpoints
+from ._calls import Batch, _require, abandon, autocast_dtype, combine, dispatch
+from ._grouped import grouped_mm, has_kernel
+from ._replication import HoldsExperts
 
 
-class MoE(torch.nn.Module):  # type: ignore[misc]
+class MoE(HoldsExperts):
     """A softmax router and this rank's SwiGLU experts, on the group's device and in its dtype.
 
     Every rank calls it, even with no tokens. Layers may share a group.
@@ -17,9 +23,13 @@ class MoE(torch.nn.Module):  # type: ignore[misc]
     Args:
         group: Gives the experts, top-k and hidden size.
         intermediate: The width of each expert.
-        capacity: The rows for each expert. By default the host waits for the counts and takes the
-            largest, which a CUDA graph cannot do. `ranks * max_tokens` never overflows.
-        normalise: Whether a token's weights are scaled to a sum of 1.
+        capacity: The rows for each expert. By default the host waits for the counts,
+            which a CUDA graph cannot do. `ranks * max_tokens` never overflows.
+        normalise: Whether a token's weights are scaled to a sum of 1. Default: unless top-k is 1,
+            where the router would then learn nothing.
+        tag: For its dispatches, such as the layer's number.
+        mesh: A `DeviceMesh` of the group's ranks, in order, over which `state_dict()` shards the
+            experts. Default: torch.distributed's world, if that is the group.
 
     Attributes:
         router: `[experts, hidden]`. Every rank has a copy, whose gradient covers its own tokens.
@@ -33,7 +43,9 @@ class MoE(torch.nn.Module):  # type: ignore[misc]
         intermediate: int,
         *,
         capacity: int | None = None,
-        normalise: bool = True,
+        normalise: bool | None = None,
+        tag: int = 0,
+        mesh: Any = None,
     ) -> None:
         super().__init__()
         _require("group", group, Group, "the Group from expertd.join()")
@@ -42,13 +54,31 @@ class MoE(torch.nn.Module):  # type: ignore[misc]
         width = _arguments.integer("intermediate", intermediate, 1)
         self.group = group
         self.capacity = None if capacity is None else _arguments.integer("capacity", capacity, 0)
-        self.normalise = normalise
+        self.normalise = group.top_k > 1 if normalise is None else normalise
+        self.tag = _arguments.integer("tag", tag, 0)
+        if mesh is not None and (mesh.shape, mesh.get_coordinate()[0]) != (
+            (group.ranks,),
+            group.rank,
+        ):
+            raise InvalidError(
+                f"mesh must have one axis of {group.ranks} ranks, in the group's order"
+            )
+        self.mesh = mesh
         local, hidden = len(group.local_experts), group.hidden
         where = {"device": group.device, "dtype": getattr(torch, group.dtype)}
         self.router = torch.nn.Parameter(torch.empty(group.experts, hidden, **where))
         self.gate_up = torch.nn.Parameter(torch.empty(local, hidden, 2 * width, **where))
         self.down = torch.nn.Parameter(torch.empty(local, width, hidden, **where))
         self.reset_parameters()
+        _checkpoints.add_hooks(self)
+        _checkpoints.watch(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MoE":
+        memo[id(self.mesh)] = self.mesh  # It holds process groups.
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        _checkpoints.watch(twin)
+        return twin
 
     def reset_parameters(self) -> None:
         """After the same `torch.manual_seed()` on each rank, any split gives one model."""
@@ -67,20 +97,49 @@ class MoE(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Tensor:
         """`[..., hidden]` in and out, with up to `max_tokens` tokens in all."""
+        try:
+            tokens = self._take(x)
+            weights, ids = self._route(tokens)
+            dtype = autocast_dtype(x) or self.down.dtype
+            gate_up, down = self.gate_up.to(dtype), self.down.to(dtype)
+        except (InvalidError, torch.OutOfMemoryError) as error:
+            abandon(self.group, error)
+            raise
+        # Without the kernel, only this keeps the host from waiting for the counts.
+        padded = self.capacity is not None and x.is_cuda and not has_kernel(down)
+        batch = self._dispatch(tokens, ids, weights, padded)
+        ends = None if padded else batch.counts.cumsum(0, dtype=torch.int32)
+
+        def times(rows: Tensor, matrices: Tensor) -> Tensor:
+            return torch.bmm(rows, matrices) if padded else grouped_mm(rows, matrices, ends)
+
+        gate, up = times(batch.rows.to(dtype), gate_up).chunk(2, dim=-1)
+        y = times(torch.nn.functional.silu(gate) * up, down)
+        return combine(y.to(batch.rows.dtype), batch).view(x.shape)
+
+    def _take(self, x: Tensor) -> Tensor:
         _require("x", x, Tensor, "a torch tensor")
         hidden = self.group.hidden
         if x.dim() == 0 or x.shape[-1] != hidden:
             raise InvalidError(f"x has shape {list(x.shape)}, but must be [..., {hidden}]")
         if x.device != self.router.device:
             raise InvalidError(f"x is on {x.device}, but the layer is on {self.router.device}")
-        tokens = x.reshape(-1, hidden)
-        scores = (tokens.float() @ self.router.float().T).softmax(dim=-1)
+        if self.down.shape[0] != len(self.group.local_experts):
+            raise InvalidError("the group's placement has changed, so make the layer again")
+        return x.reshape(-1, hidden)
+
+    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(torch.device(self.group.device).type, enabled=False):
+            scores = (tokens.float() @ self.router.float().T).softmax(dim=-1)
         weights, ids = scores.topk(self.group.top_k)
-        if self.normalise:
-            weights = weights / weights.sum(dim=-1, keepdim=True)
-        batch = dispatch(
-            self.group, tokens, ids, weights, layout="by_expert_padded", capacity=self.capacity
-        )
-        gate, up = torch.bmm(batch.rows, self.gate_up).chunk(2, dim=-1)
-        y = torch.bmm(torch.nn.functional.silu(gate) * up, self.down)
-        return combine(y, batch).view(x.shape)
+        return weights / weights.sum(dim=-1, keepdim=True) if self.normalise else weights, ids
+
+    def _dispatch(self, tokens: Tensor, ids: Tensor, weights: Tensor, padded: bool) -> Batch:
+        group, capacity = self.group, self.capacity
+        if capacity is not None and not padded:
+            local = len(group.local_experts)
+            capacity = min(
+                local * capacity, group.ranks * group.max_tokens * min(local, group.top_k)
+            )
+        layout: Layout = "by_expert_padded" if padded else "by_expert"
+        return dispatch(group, tokens, ids, weights, layout=layout, capacity=capacity, tag=self.tag)

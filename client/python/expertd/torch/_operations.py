@@ -11,7 +11,7 @@ from .. import _group
 from .._batch import Batch
 from .._dispatch import Dispatch
 from .._errors import InvalidError, UnsupportedError
-from . import _handles, _inductor, _rows, _weights
+from . import _handles, _inductor, _replication, _rows, _weights
 
 # Rows, weights, counts, offsets, sources, ids and the handle. What a layout lacks is empty.
 Dispatched = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -25,6 +25,7 @@ def _define(run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
 
     def trace(*arguments: Any) -> Any:
         _inductor.register(getattr(torch.ops.expertd, name).default)
+        _inductor.forbid_recomputing()
         return shapes(*arguments)
 
     # The compiler's own CUDA graphs replay without running this code, and would hand a backward
@@ -48,11 +49,13 @@ def _dispatch(
     capacity: int | None,
     alignment: int,
     local_experts: int,
+    tag: int,
 ) -> Dispatched:
     group = _group.by_key.get(key)
     if group is None:
         raise InvalidError("the group that this graph was compiled for is gone")
-    options: Any = {"layout": layout, "capacity": capacity, "alignment": alignment}
+    _replication.refuse_averaged_experts()
+    options: Any = {"layout": layout, "capacity": capacity, "alignment": alignment, "tag": tag}
     padded = layout == "by_expert_padded"
     if padded and capacity is None:
         pending = group.dispatch(x, ids, weights, wait=False, **options)
@@ -65,8 +68,8 @@ def _dispatch(
         _rows.clear(batch.rows, unused)
         _rows.clear(batch.weights, unused)
         _rows.clear(batch.sources, unused, -1)
-    # The pool's results are views of one block. Torch wants each in memory of its own, and lets
-    # callers change one in place only if it is no view, which `data` sees to.
+    # On a GPU the small results are views of one block. Torch wants each in memory of its own, and
+    # lets callers change one in place only if it is no view, which `data` sees to.
     return (
         batch.rows.data,
         batch.weights.clone(),
@@ -74,7 +77,7 @@ def _dispatch(
         batch.counts.new_empty(0) if batch.offsets is None else batch.offsets.clone(),
         batch.sources.clone(),
         ids.new_empty(0) if batch.ids is None else batch.ids.clone(),
-        _handles.hold(group, batch),
+        _handles.hold(group, batch, tag),
     )
 
 
@@ -87,6 +90,7 @@ def _dispatch_shapes(
     capacity: int | None,
     alignment: int,
     local_experts: int,
+    tag: int,
 ) -> Dispatched:
     padded, by_token, size = layout == "by_expert_padded", layout == "by_token", capacity
     if size is None:
@@ -107,7 +111,7 @@ def _dispatch_shapes(
 def _combine(y: Tensor, row_weights: Tensor, ids: Tensor, handle: Tensor) -> Tensor:
     """The handle has the weights already. They and the ids are here for the backward pass."""
     held = _handles.find(handle)
-    return held.group.combine(y, held.batch).data
+    return held.group.combine(y, held.batch, tag=held.tag).data
 
 
 def _combine_shapes(y: Tensor, row_weights: Tensor, ids: Tensor, handle: Tensor) -> Tensor:
@@ -122,7 +126,7 @@ def _dispatch_unweighted(held: _handles.Held, x: Tensor, ids: Tensor) -> Batch:
         )
     layout, capacity, alignment = held.batch._arrangement
     options: Any = {"layout": layout, "capacity": capacity, "alignment": alignment}
-    batch: Batch = held.group.dispatch(x, ids, **options)
+    batch: Batch = held.group.dispatch(x, ids, **options, tag=held.backward_tag)
     held.unweighted = _handles.without_arrays(batch)
     return batch
 
@@ -150,13 +154,13 @@ def _dispatch_backward(
 ) -> tuple[Tensor, Tensor]:
     """`routes` is the dispatch's counts, offsets, sources and ids."""
     held = _handles.find(handle)
-    group = held.group
+    group, tag = held.group, held.backward_tag
     # A token's gradient is the plain sum of its rows', but the forward handle would weigh them.
     if held.unweighted is None:
         _dispatch_unweighted(held, grad_rows.new_zeros(len(ids), group.hidden), ids)
     assert held.unweighted is not None
-    grad_x = group.combine(grad_rows, held.unweighted).data
-    return grad_x, _weights.gradient(group, held.batch.layout, grad_weights, ids, *routes)
+    grad_x = group.combine(grad_rows, held.unweighted, tag=tag).data
+    return grad_x, _weights.gradient(group, tag, held.batch.layout, grad_weights, ids, *routes)
 
 
 def _dispatch_backward_shapes(
@@ -172,23 +176,40 @@ dispatch_backward = _define(_dispatch_backward, _dispatch_backward_shapes)
 combine_backward = _define(_combine_backward, _combine_backward_shapes)
 
 
+def _save(ctx: Any, *tensors: Tensor) -> None:
+    """The handle comes last. A hook on saved tensors may keep only a copy, which owns nothing."""
+    ctx.save_for_backward(*tensors)
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        ctx.handle = tensors[-1].detach()
+
+
+def _saved(ctx: Any) -> tuple[Tensor, ...]:
+    tensors: tuple[Tensor, ...] = ctx.saved_tensors
+    handle = getattr(ctx, "handle", None)
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.handle = None
+    if handle is not None and type(handle) is Tensor and torch.equal(handle, tensors[-1]):
+        return *tensors[:-1], handle
+    return tensors
+
+
 # Neither formula asks which gradients are needed: the answer might differ between ranks.
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: Dispatched) -> None:
-    ctx.save_for_backward(inputs[1], *output[2:])
+    _save(ctx, inputs[1], *output[2:])
 
 
 def _differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *_: Any) -> tuple[Any, ...]:
-    ids, *routes, handle = ctx.saved_tensors
+    ids, *routes, handle = _saved(ctx)
     grad_x, grad_weights = dispatch_backward(rows, weights, ids, routes, handle)
-    return grad_x, None, grad_weights, None, None, None, None, None
+    return grad_x, None, grad_weights, None, None, None, None, None, None
 
 
 def _save_combine(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+    _save(ctx, *inputs)
 
 
 def _differentiate_combine(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return *combine_backward(grad, *ctx.saved_tensors), None, None
+    return *combine_backward(grad, *_saved(ctx)), None, None
 
 
 dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_dispatch)

@@ -19,5 +19,5 @@ def unused(batch: Batch) -> Tensor:
 
 
 def clear(array: Tensor, rows: Tensor, value: int = 0) -> Tensor:
-    """Overwrites some rows in place. Undefined ones may be NaN, which no zero would cancel."""
+    """Overwrites some rows in place. Unwritten ones may be NaN, which no zero would cancel."""
     return array.masked_fill_(rows if array.dim() == rows.dim() else rows.unsqueeze(-1), value)

@@ -40,6 +40,7 @@ class ExpertdEP(EPImplementation):  # type: ignore[misc]
             )
         group = self._groups.serving(self.num_local_experts * self.ep_mesh.size(), ids.shape[1], x)
         gradients = self._gradients(x, weights)
+        group.retry()  # After a refusal, the next line finds out whether the ranks are in step.
         pieces = self._agree(group, len(x), gradients)
         shared = self.tp_mesh.size() > 1
         if shared:
@@ -94,15 +95,15 @@ class ExpertdEP(EPImplementation):  # type: ignore[misc]
     ) -> Tensor:
         x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
         if gradients:
-            recorded = dispatch(group, x, ids, weights)
+            recorded = dispatch(group, x, ids, weights, tag=self._number)
             return combine(self._run_experts(group, recorded.rows, recorded.counts), recorded)
-        batch = group.dispatch(x, ids, weights)
+        batch = group.dispatch(x, ids, weights, tag=self._number)
         y = self._run_experts(group, batch.rows, batch.counts) if len(batch.rows) else batch.rows
-        return group.combine(y, batch)
+        return group.combine(y, batch, tag=self._number)
 
     def _run_experts(self, group: Group, rows: Tensor, counts: Tensor) -> Tensor:
         """Each row is one choice. Its weight here is 1, since the combine applies the real one."""
-        group.wait()  # On a GPU, the counts of a failed dispatch would index out of range.
+        group.wait()  # On a GPU, the counts of a failed dispatch would not add up to its rows.
         n = len(rows)
         if n:
             experts = torch.repeat_interleave(counts.long(), output_size=n)

@@ -29,6 +29,7 @@ class Exchange(mk.FusedMoEPrepareAndFinalizeModular):  # type: ignore[misc]
         super().__init__()
         self.group = group
         self._manager = manager
+        self._tag = next(manager.layer_numbers)
         self._batches: dict[int, Batch] = {}  # By microbatch.
 
     @abstractmethod
@@ -78,7 +79,7 @@ class Exchange(mk.FusedMoEPrepareAndFinalizeModular):  # type: ignore[misc]
         weights, whole = topk_weights.float(), not dbo_enabled()
         arguments = self._arguments(a1, topk_ids, weights, quant, apply_router_weight_on_input)
         arguments["wait"] = whole
-        sent: Any = self.group.dispatch(**arguments)
+        sent: Any = self.group.dispatch(**arguments, tag=self._tag)
 
         def receiver() -> Prepared:
             batch = self._batches[dbo_current_ubatch_id()] = sent if whole else sent.wait()
@@ -108,7 +109,7 @@ class Exchange(mk.FusedMoEPrepareAndFinalizeModular):  # type: ignore[misc]
         if y.data_ptr() == output.data_ptr():  # vLLM lends it to the experts if the shapes agree.
             y = y.clone()
         batch = self._batches.pop(dbo_current_ubatch_id())
-        combine = functools.partial(self.group.combine, y, batch, out=output)
+        combine = functools.partial(self.group.combine, y, batch, out=output, tag=self._tag)
         if dbo_enabled() or self._manager.has_shared_experts:
             dbo_maybe_run_recv_hook()
             sent = combine(wait=False)

@@ -1,5 +1,6 @@
 """A worker's groups, in the place of vLLM's all-to-all manager."""
 
+import itertools
 from typing import Any, NoReturn
 
 import torch
@@ -21,12 +22,14 @@ class Manager(All2AllManagerBase):  # type: ignore[misc]
 
     Attributes:
         has_shared_experts: Whether anything runs between the halves of a combine.
+        layer_numbers: For tags. Every rank makes its layers in one order.
     """
 
     def __init__(self, cpu_group: Any, device: Any, model: str, options: Options) -> None:
         super().__init__(cpu_group)
         self.options = options
         self.has_shared_experts = True
+        self.layer_numbers = itertools.count()
         self._device = device
         self._stem = stem(model)
         self._groups: dict[tuple[Any, ...], Group] = {}
