@@ -50,7 +50,7 @@ static xpd_status_t serve(int signals)
         xpd_notify_ready();
         xpd_accept_until(signals);
         xpd_log("stopping");
-        xpd_sockets_announce(xpd_settings.is_private ? 0 : xpd_settings.restart_ns);
+        xpd_sockets_announce(xpd_settings.restart_ns);
     }
     xpd_rpc_turn_unready();
     xpd_sockets_refuse();

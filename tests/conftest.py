@@ -23,7 +23,6 @@ from harness.gpu import PRIVATE_MPS, UNDER_MPS, has_gpu, private_mps  # noqa: E4
 from harness.pool import Pool  # noqa: E402
 
 os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
-os.environ["EXPERTD_JOB"] = "test"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or each rank would start a thread for each core.
 # Child processes import the same code as the tests.
 os.environ["PYTHONPATH"] = os.pathsep.join(

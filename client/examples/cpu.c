@@ -1,7 +1,7 @@
 /*
  * One rank of a small MoE layer on the CPU. Start expertd, then one process for each rank:
  *
- *   export EXPERTD_SOCKET=/tmp/expertd.sock
+ *   export EXPERTD_SOCKET=/tmp/expertd.sock EXPERTD_JOB=example
  *   expertd &
  *   example_cpu 0 2 & example_cpu 1 2
  */

@@ -4,6 +4,7 @@ It uses the daemon at $EXPERTD_SOCKET, or else starts a private one.
 """
 
 import os
+import uuid
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -13,7 +14,7 @@ import expertd
 RANKS, EXPERTS, TOP_K, HIDDEN, TOKENS = 2, 8, 2, 64, 32
 
 
-def run_rank(rank: int, socket: str) -> str:
+def run_rank(rank: int, socket: str, job: str) -> str:
     ffn = np.random.default_rng(0).standard_normal((EXPERTS, HIDDEN, HIDDEN), np.float32)
     random = np.random.default_rng(1 + rank)
     x = random.standard_normal((TOKENS, HIDDEN), np.float32)
@@ -22,6 +23,7 @@ def run_rank(rank: int, socket: str) -> str:
 
     with expertd.join(
         "numpy-layer",
+        job=job,
         rank=rank,
         ranks=RANKS,
         experts=EXPERTS,
@@ -43,5 +45,6 @@ def run_rank(rank: int, socket: str) -> str:
 
 if __name__ == "__main__":
     socket = os.environ.get("EXPERTD_SOCKET") or expertd.local_daemon().socket
+    job = uuid.uuid4().hex  # So that another run on the same daemon cannot mix with this one.
     with ProcessPoolExecutor(RANKS) as pool:
-        print(*pool.map(run_rank, range(RANKS), [socket] * RANKS), sep="\n")
+        print(*pool.map(run_rank, range(RANKS), [socket] * RANKS, [job] * RANKS), sep="\n")

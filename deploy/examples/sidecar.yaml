@@ -2,8 +2,8 @@
 # Pod Security "baseline" and "restricted". Sidecars need Kubernetes 1.29.
 #
 # Its groups stay within the pod. To span pods, give the daemon --listen, --peers and TLS as the
-# chart does. RDMA then needs IPC_LOCK, which "baseline" forbids, or a container runtime whose own
-# limit on locked memory is lifted.
+# chart does, and the model EXPERTD_JOB in place of --private. RDMA then needs IPC_LOCK, which
+# "baseline" forbids, or a container runtime whose own limit on locked memory is lifted.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,6 +25,7 @@ spec:
           image: expertd:0.2.0 # Replace it with the one that you have pushed.
           restartPolicy: Always
           args:
+            - --private
             - --require-gpu
             - --tenants=name=default users=any
             - --health-listen=[$(POD_IP)]:7412

@@ -1,8 +1,8 @@
 # Two models that share each node's daemon, as the tenants of two-models.values.yaml.
 #
 # Each mounts its tenant's directory where the library looks by default. Mount the directory and
-# not the socket, which is a new file after every restart. Replicas of one tenant need different
-# group names, such as their pods' names. The batch model must join with priority "low".
+# not the socket, which is a new file after every restart. A pod's name serves as its job, which keeps
+# replicas apart. The batch model must join with priority "low".
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -18,6 +18,9 @@ spec:
       containers:
         - name: model
           image: your-chat-model
+          env:
+            - name: EXPERTD_JOB
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           resources:
             limits: {nvidia.com/gpu: 4}
           volumeMounts:
@@ -41,6 +44,9 @@ spec:
       containers:
         - name: model
           image: your-batch-model
+          env:
+            - name: EXPERTD_JOB
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           resources:
             limits: {nvidia.com/gpu: 4}
           volumeMounts:

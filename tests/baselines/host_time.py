@@ -43,7 +43,7 @@ READS = {
 # None of these calls another. The library's are the whole call, or else its two halves.
 PIECES = {
     "checks": ("_dispatch:Dispatch.__init__", "_combine:Combine.__init__"),
-    "tidy": ("_group:Group._tidy",),  # The handles' releases, and xpd_check().
+    "tidy": ("_group:Group._tidy",),  # The handles' releases.
     "capturing": ("_device:Device.capturing",),
     "stream": ("_member:Member.stream",),
     "allocate": ("_plan:Plan.allocate", "_combine:Combine._output"),

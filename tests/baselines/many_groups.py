@@ -19,7 +19,6 @@ from baselines.arguments import numbers  # noqa: E402
 from harness.build import LIB  # noqa: E402
 
 os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
-os.environ["EXPERTD_JOB"] = "many-groups"
 
 import expertd  # noqa: E402
 from harness.cluster import Cluster, Topology  # noqa: E402

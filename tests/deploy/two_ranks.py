@@ -25,7 +25,7 @@ def two_ranks(sockets, timeout):
     """Gives a function that starts a round. Listing its result waits for that."""
 
     def join(rank):
-        where = {"socket": sockets[rank], "device": "cpu"}
+        where = {"socket": sockets[rank], "device": "cpu", "job": "two-ranks"}
         return expertd.join("moe", rank=rank, ranks=2, timeout=timeout, **where, **SHAPE)
 
     with ThreadPoolExecutor(2) as threads, contextlib.ExitStack() as stack:

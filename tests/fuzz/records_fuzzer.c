@@ -38,11 +38,11 @@ static void act(void)
     xpd_control_t *control = xpd_member_control(player->member);
     xpd_record_t *record = xpd_record(view, control->published - take_below(3));
     xpd_timing_t timing;
-    int next_ms;
+    xpd_look_t look;
     switch (take_below(12)) {
     case 0:
-        xpd_timing_look(player->member, take_below(256), &next_ms);
-        REQUIRE(next_ms > 0);
+        xpd_timing_look(player->member, take_below(256), &look);
+        REQUIRE(look.next_ms > 0);
         break;
     case 1:
         xpd_timing_last(player->member, &timing);

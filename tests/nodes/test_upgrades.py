@@ -5,12 +5,12 @@ import signal
 import time
 
 import pytest
-from restart_tools import steps, until_it_advances
 
 from harness.nodes import CPU, round_fails
 from harness.pool import until
 from harness.rank import fails
 from harness.reference import Shape
+from harness.restarts import steps, until_it_advances
 from harness.survivor import Survivor
 from harness.targets import LONG
 

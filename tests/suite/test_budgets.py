@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from budget_tools import LARGE, SMALL_EXCHANGE, budget_between, compare_with_no_budget
 from random_cases import random_shape
-from restart_tools import PATIENT, loop_through_kills, steps
 from test_graph_replay import CapturedRound
 
 import expertd
 from harness.collectives import barrier
 from harness.rank import fails
 from harness.reference import Output, Shape
+from harness.restarts import PATIENT, loop_through_kills, steps
 from harness.targets import cpu_only, gpu_only, long
 
 # GPU memory comes in 2 MiB, so only long rows or many tokens leave a parcel too small there.

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from random_cases import pick, random_shape, random_traffic
-from restart_tools import PATIENT
 
 from expertd._native import check, lib
 from harness.arrays import POISON, assert_same_bits
@@ -15,6 +14,7 @@ from harness.operations import Combine, Dispatch
 from harness.pool import until
 from harness.rank import fails, refused_by
 from harness.reference import Output, Shape
+from harness.restarts import PATIENT
 from harness.targets import cpu_only, gpu_only
 
 MIB = 1 << 20

@@ -4,10 +4,10 @@ import signal
 
 import numpy as np
 import pytest
-from restart_tools import PATIENT, steps, until_it_advances
 from test_masks import joined, readmit, rounds_lack
 
 from harness.rank import fails
+from harness.restarts import PATIENT, steps, until_it_advances
 from harness.survivor import EXPERTS, Replayer
 from harness.targets import gpu_only
 

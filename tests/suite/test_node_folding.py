@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from budget_tools import SMALL_EXCHANGE, budget_between, compare_with_no_budget
 from random_cases import pick, random_shape, random_traffic
-from restart_tools import PATIENT, loop_through_kills, steps
 
 import expertd
 from harness.arrays import assert_same_bits
@@ -14,6 +13,7 @@ from harness.cluster import Topology
 from harness.operations import Combine, Dispatch
 from harness.rank import fails
 from harness.reference import Output, Shape, Traffic
+from harness.restarts import PATIENT, loop_through_kills, steps
 from harness.targets import cpu_only, gpu_only
 
 SEATINGS = [(0, 0, 1, 1), (0, 1, 0, 1, 0), (1, 0, 0, 0), (2, 0, 1, 0, 2, 2), (0, 1, 2), (1, 1)]

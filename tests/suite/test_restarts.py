@@ -5,13 +5,13 @@ import signal
 import time
 
 import pytest
-from restart_tools import PATIENT, epoch, steps, until_it_advances
 
 from harness.collectives import AllReduce, Exchange, ring, seeded_terms
 from harness.nodes import round_fails
 from harness.pool import until
 from harness.rank import fails
 from harness.reference import Output, Shape
+from harness.restarts import PATIENT, epoch, steps, until_it_advances
 from harness.targets import LONG, cpu_only
 
 ENDINGS = pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "stop"])

@@ -67,6 +67,7 @@ xpd_status_t xpd_bench_daemon_start(xpd_bench_daemon_t *daemon, const char *peer
     for (size_t i = 0; i < sizeof unwanted / sizeof *unwanted; i++)
         unsetenv(unwanted[i]);
     const char *argv[] = {daemon_program(path),
+                          "--private",
                           "--socket",
                           daemon->socket,
                           "--listen",
