@@ -1,15 +1,21 @@
 """Every thread of the daemon at work at once. scripts/test-threads runs this under TSan."""
 
 import contextlib
+import os
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hardening_tools import RawClient, join_body
 
 from expertd._native import Timing, check, lib
 from harness.collectives import AllReduce, Exchange, barrier, ring
+from harness.messages import ERROR, JOIN, message
 from harness.metrics import metrics_text
 from harness.nodes import CPU, round_fails
+from harness.pool import TIMEOUT, until, until_met
 from harness.reference import Shape
 
 SHAPE = Shape(3, hidden=1024)  # Its parcels take several chunks.
@@ -89,3 +95,18 @@ def test_records_are_read_while_parcels_go_round_their_ring(pool):
     ranks = pool.team(CPU, 4, pool.daemon(nodes=2)).join()
     ranks.run(body, timeout=120)
     assert ranks.status()["epoch"] == 3 * PAST_THE_RING
+
+
+def test_a_daemon_that_has_begun_to_stop_seats_nobody(pool):
+    """It could not hand that rank's group on, so its peers would see the group fail."""
+    cluster = until_met(pool.daemon(nodes=2))
+    with RawClient(cluster[0]) as client:
+        cluster[0].status()  # By now it has accepted the connection.
+        cluster[1].signal(signal.SIGSTOP)  # So that its farewell takes a while.
+        cluster[0].signal(signal.SIGTERM)
+        until(lambda: not os.path.exists(cluster[0].socket), "it is stopping")
+        time.sleep(0.1)
+        with contextlib.suppress(BrokenPipeError):
+            client.sendall(message(JOIN, join_body("late")))
+        cluster[0].process.wait(TIMEOUT)
+        assert (client.hear() or [ERROR])[0] == ERROR
