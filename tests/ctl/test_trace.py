@@ -202,4 +202,4 @@ def test_a_real_group_on_two_nodes(pool, tmp_path):
         assert [s["args"]["epoch"] for s in outer] == [3, 4, 5, 6, 7, 8]
         assert [s["name"] for s in outer] == ["dispatch", "combine"] * 3
         assert all(a["end"] <= b["begin"] for a, b in pairwise(outer))
-    assert all(tracks[node, f"{team.name} shipments"] for node in ("node-0", "node-1"))
+    assert all(tracks[node, f"{team.name} (job test) shipments"] for node in ("node-0", "node-1"))

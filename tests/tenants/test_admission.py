@@ -1,6 +1,7 @@
 """A group that is admitted has the memory to run."""
 
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,8 +21,11 @@ def join(daemon, name="moe", rank=0, **options):
 
 
 def test_groups_that_together_outgrow_the_machine_are_refused(daemon):
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     shape = dict(hidden=32768, depth=8)
+    with pytest.raises(expertd.NoMemoryError) as refusal:
+        join(daemon, max_tokens=65536, hidden=32768, depth=8, top_k=32)
+    machine = int(re.search(r"(?:machine|cgroup) has (\d+)", str(refusal.value))[1])
+    assert machine <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     tokens = int(0.6 * machine * 256 / expertd.group_bytes(**SHAPE | shape))
     with join(daemon, max_tokens=tokens, **shape), fails("no_memory", "host memory"):
         join(daemon, "second", max_tokens=tokens, **shape)

@@ -1,7 +1,6 @@
 """The device of a group, and its streams. Only a GPU needs torch."""
 
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -57,11 +56,6 @@ class Device:
             return self._capturing()
         with self._cuda.device(self.ordinal):
             return self._capturing()
-
-    @staticmethod
-    def is_out_of_memory(error: BaseException) -> bool:
-        torch = sys.modules.get("torch")
-        return isinstance(error, (MemoryError, getattr(torch, "OutOfMemoryError", MemoryError)))
 
     def keep_for_stream(self, tensor: Any) -> None:
         """Stops torch from reusing a tensor's memory before the current stream is done with it."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,11 @@ from ._native import lib
 
 _FAILURES = range(_native.ERR_MISMATCH, _native.ERR_DEVICE + 1)
 _REFUSALS = InvalidError, NoMemoryError, OperatingSystemError, UnsupportedError
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(error, (MemoryError, getattr(torch, "OutOfMemoryError", MemoryError)))
 
 
 class Member:
@@ -77,7 +83,7 @@ class Member:
         if self.closed or ours and not isinstance(error, _REFUSALS):
             return False
         # A signal handler can raise anything, and at any point.
-        refused = not sent and (ours or self.device.is_out_of_memory(error))
+        refused = not sent and (ours or isinstance(error, TypeError) or _is_out_of_memory(error))
         status = _native.ERR_INVALID if refused else _native.ERR_INTERRUPTED
         cause = str(error) if ours else f"a call was ended by {type(error).__name__}"
         try:

@@ -227,7 +227,7 @@ class Groups:
 
     def close(self) -> None:
         if not self.closed:
-            self.closed = True
+            self.closed, self.refusal = True, None
             _close(self.streams, self._parts)
 
 

@@ -25,11 +25,11 @@ class Exchange(mk.FusedMoEPrepareAndFinalizeModular):  # type: ignore[misc]
     the shared experts. Its hooks leave one operation in flight at most, so a budget's order holds.
     """
 
-    def __init__(self, manager: Manager, group: Group) -> None:
+    def __init__(self, manager: Manager, group: Group, tag: int) -> None:
         super().__init__()
         self.group = group
         self._manager = manager
-        self._tag = next(manager.layer_numbers)
+        self._tag = tag
         self._batches: dict[int, Batch] = {}  # By microbatch.
 
     @abstractmethod

@@ -51,7 +51,8 @@ def install() -> None:
                 "expertd cannot serve this model's experts, which do their own routing"
             )
         manager = all2all_utils.get_ep_all2all_manager()
-        return _exchange_class(moe)(manager, manager.group_for(moe, routing_tables is not None))
+        group = manager.group_for(moe, routing_tables is not None)
+        return _exchange_class(moe)(manager, group, manager.tag_for(moe))
 
     FusedMoEParallelConfig.make = staticmethod(parallel_config)
     FusedMoEParallelConfig.needs_round_robin_routing_tables = property(

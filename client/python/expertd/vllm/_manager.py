@@ -1,6 +1,5 @@
 """A worker's groups, in the place of vLLM's all-to-all manager."""
 
-import itertools
 from typing import Any, NoReturn
 
 import torch
@@ -22,14 +21,13 @@ class Manager(All2AllManagerBase):  # type: ignore[misc]
 
     Attributes:
         has_shared_experts: Whether anything runs between the halves of a combine.
-        layer_numbers: For tags. Every rank makes its layers in one order.
     """
 
     def __init__(self, cpu_group: Any, device: Any, model: str, options: Options) -> None:
         super().__init__(cpu_group)
         self.options = options
         self.has_shared_experts = True
-        self.layer_numbers = itertools.count()
+        self._layers: dict[int, tuple[int, Any]] = {}
         self._device = device
         self._stem = stem(model)
         self._groups: dict[tuple[Any, ...], Group] = {}
@@ -48,6 +46,10 @@ class Manager(All2AllManagerBase):  # type: ignore[misc]
             placement = [e % ranks for e in range(moe.num_experts)] if round_robin else None
             self._groups[key] = self._join(placement=placement, **shape)
         return self._groups[key]
+
+    def tag_for(self, moe: Any) -> int:
+        """Every rank makes its layers in one order. Each keeps its config through a reload."""
+        return self._layers.setdefault(id(moe), (len(self._layers), moe))[0]
 
     def _join(self, **shape: Any) -> Group:
         # This also waits for ranks that still load weights, which can outlast a join.
