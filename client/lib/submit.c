@@ -63,21 +63,52 @@ static uint64_t runs_of(const xpd_group_t *group, const xpd_job_t *job)
     return job->at[XPD_ARG_HANDLE] + group->extents.handle_bytes;
 }
 
-static xpd_status_t copy_runs(xpd_group_t *group, const xpd_job_t *job, uint64_t to, uint64_t from,
-                              void *stream)
+static xpd_runs_copy_t plan_runs(const xpd_group_t *group, const xpd_job_t *job, uint64_t to,
+                                 uint64_t from, uint32_t row_bytes)
 {
-    xpd_runs_copy_t copy = {to,
-                            from,
-                            runs_of(group, job),
-                            job->layout == XPD_LAYOUT_BY_TOKEN ? 1 : job->local_experts,
-                            (uint32_t)xpd_job_rows(job, job->local_experts),
-                            xpd_row_bytes(&group->extents.shape, job->format)};
+    return (xpd_runs_copy_t){to,
+                             from,
+                             runs_of(group, job),
+                             job->layout == XPD_LAYOUT_BY_TOKEN ? 1 : job->local_experts,
+                             (uint32_t)xpd_job_rows(job, job->local_experts),
+                             row_bytes};
+}
+
+/* With several `columns`, each `capacity` rows lie as that many arrays, one after another. */
+static void copy_runs_on_host(const xpd_runs_copy_t *copy, uint64_t columns, uint64_t capacity)
+{
+    uint64_t column_bytes = capacity * copy->row_bytes;
+    for (uint32_t i = 0; i < copy->run_count; i++) {
+        xpd_byte_run_t run = xpd_copied_run(copy, i);
+        if (!run.bytes)
+            continue;
+        uint64_t within = run.offset % column_bytes, at = (run.offset - within) * columns + within;
+        uint64_t bytes = xpd_smaller(run.bytes, column_bytes - within);
+        for (uint64_t column = 0; column < columns; column++, at += column_bytes)
+            memcpy((char *)copy->to + at, (const char *)copy->from + at, bytes);
+    }
+}
+
+/* A GPU copies the small arrays whole, which costs it no more than the launch. */
+static xpd_status_t copy_array(xpd_group_t *group, const xpd_job_t *job, int arg, uint64_t to,
+                               uint64_t from, uint64_t bytes, void *stream)
+{
+    uint32_t row_bytes = 0, columns = 1;
+    if (arg == received_rows(job)) {
+        row_bytes = xpd_row_bytes(&group->extents.shape, job->format);
+    } else if (arg == XPD_ARG_OUT_SCALES && !group->gpu) {
+        columns = job->flags & XPD_JOB_COLUMN_MAJOR ? job->scale_words : 1;
+        row_bytes = job->scale_words / columns * sizeof(uint32_t);
+    } else if ((arg == XPD_ARG_OUT_SOURCES || arg == XPD_ARG_OUT_WEIGHTS) && !group->gpu &&
+               job->layout != XPD_LAYOUT_BY_TOKEN) {
+        row_bytes = sizeof(uint32_t);
+    }
+    if (!row_bytes)
+        return xpd_copy(group, (void *)to, (const void *)from, bytes, stream);
+    xpd_runs_copy_t copy = plan_runs(group, job, to, from, row_bytes);
     if (group->gpu)
         return copy.run_count ? xpd_launcher_copy(&group->launcher, &copy, stream) : XPD_OK;
-    for (uint32_t i = 0; i < copy.run_count; i++) {
-        xpd_byte_run_t run = xpd_copied_run(&copy, i);
-        memcpy((char *)to + run.offset, (const char *)from + run.offset, run.bytes);
-    }
+    copy_runs_on_host(&copy, columns, job->capacity);
     return XPD_OK;
 }
 
@@ -89,9 +120,7 @@ static xpd_status_t copy(xpd_group_t *group, const xpd_job_t *job, const xpd_job
         if (staged->at[arg] == job->at[arg] || outputs != (arg >= XPD_ARG_OUT_ROWS))
             continue;
         uint64_t to = (outputs ? job : staged)->at[arg], from = (outputs ? staged : job)->at[arg];
-        XPD_TRY(arg == received_rows(job)
-                    ? copy_runs(group, job, to, from, stream)
-                    : xpd_copy(group, (void *)to, (const void *)from, bytes[arg], stream));
+        XPD_TRY(copy_array(group, job, arg, to, from, bytes[arg], stream));
     }
     return XPD_OK;
 }

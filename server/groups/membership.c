@@ -140,9 +140,8 @@ static bool follows_on(const Expertd__V1__PeerState *news, const xpd_peer_t *pee
            (peer && news->addressee == xpd_self.daemon && peer->state->serial >= news->since);
 }
 
-static xpd_status_t take_state(xpd_peer_t **link, Expertd__V1__PeerState **state)
+static xpd_status_t take_state(xpd_peer_t *peer, Expertd__V1__PeerState **state)
 {
-    xpd_peer_t *peer = *link;
     Expertd__V1__PeerState *news = *state;
     xpd_group_state_t *concerned = NULL, **end = &concerned;
     for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
@@ -152,12 +151,12 @@ static xpd_status_t take_state(xpd_peer_t **link, Expertd__V1__PeerState **state
         }
     }
     *end = NULL;
-    if (news->since)
+    if (news->since && peer->state)
         XPD_TRY(xpd_peer_state_complete(news, peer->state));
     *state = peer->state;
     peer->state = news;
     peer->heard = news->heard;
-    *link = peer->next;
+    *find_peer(news->daemon) = peer->next;
     peer->next = xpd_table.peers;
     xpd_table.peers = peer;
     for (xpd_group_state_t *group = concerned; group; group = group->next_concerned)
@@ -200,7 +199,7 @@ static xpd_status_t hear(Expertd__V1__PeerState **state, const char *address, bo
     if (peer->state && (heard->serial < peer->state->serial ||
                         (heard->serial == peer->state->serial && heard->heard <= peer->heard)))
         return XPD_OK;
-    return take_state(link, state);
+    return take_state(peer, state);
 }
 
 xpd_status_t xpd_membership_hear(const Expertd__V1__PeerState *state, const char *address,

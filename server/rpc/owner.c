@@ -8,7 +8,7 @@
 #define END_TEXT 40
 
 /* The columns of the kernel's tables. */
-enum { LOCAL = 1, REMOTE, STATE, USER = 7, INODE = 9, COLUMNS };
+enum { LOCAL = 1, REMOTE = 2, STATE = 3, USER = 7, INODE = 9, COLUMNS = 10 };
 
 /* As those tables have it. */
 static void write_end(const xpd_tcp_end_t *end, bool v6, char text[END_TEXT])

@@ -4,37 +4,37 @@ tests:
   - name: One rank is late, unlike two that take turns
     interval: 1m
     input_series:
-      - series: expertd_local_ranks{job="expertd", instance="a", group="late"}
+      - series: expertd_local_ranks{job="expertd", instance="a", group="moe", group_job="late"}
         values: 1x30
-      - series: expertd_local_ranks{job="expertd", instance="b", group="late"}
+      - series: expertd_local_ranks{job="expertd", instance="b", group="moe", group_job="late"}
         values: 1x30
-      - series: expertd_waited_for_seconds_total{job="expertd", instance="a", group="late", rank="1", part="peer"}
+      - series: expertd_waited_for_seconds_total{job="expertd", instance="a", group="moe", group_job="late", rank="1", part="peer"}
         values: 0+60x30
-      - series: expertd_waited_for_seconds_total{job="expertd", instance="b", group="late", rank="0", part="peer"}
+      - series: expertd_waited_for_seconds_total{job="expertd", instance="b", group="moe", group_job="late", rank="0", part="peer"}
         values: 0+3x30
-      - series: expertd_waited_for_seconds_total{job="expertd", instance="b", group="late", rank="0", part="network"}
+      - series: expertd_waited_for_seconds_total{job="expertd", instance="b", group="moe", group_job="late", rank="0", part="network"}
         values: 0+50x30
-      - series: expertd_local_ranks{job="expertd", instance="a", group="even"}
+      - series: expertd_local_ranks{job="expertd", instance="a", group="moe", group_job="even"}
         values: 2x30
-      - series: expertd_waited_for_seconds_total{job="expertd", instance="a", group="even", rank="0", part="peer"}
+      - series: expertd_waited_for_seconds_total{job="expertd", instance="a", group="moe", group_job="even", rank="0", part="peer"}
         values: 0+30x30
-      - series: expertd_waited_for_seconds_total{job="expertd", instance="a", group="even", rank="1", part="peer"}
+      - series: expertd_waited_for_seconds_total{job="expertd", instance="a", group="moe", group_job="even", rank="1", part="peer"}
         values: 0+40x30
     alert_rule_test:
       - {alertname: ExpertdLateRank, eval_time: 8m}
       - alertname: ExpertdLateRank
         eval_time: 20m
         exp_alerts:
-          - exp_labels: {severity: warning, job: expertd, group: late, rank: "1"}
+          - exp_labels: {severity: warning, job: expertd, group: moe, group_job: late, rank: "1"}
             exp_annotations:
-              summary: Group late spends 50% of its time waiting for rank 1.
+              summary: Group moe of job late spends 50% of its time waiting for rank 1.
 
   - name: A stall, seen from two nodes
     interval: 1m
     input_series:
-      - series: expertd_stall_seconds{job="expertd", instance="a", group="moe", rank="2"}
+      - series: expertd_stall_seconds{job="expertd", instance="a", group="moe", group_job="", rank="2"}
         values: 10 70 130 stale
-      - series: expertd_stall_seconds{job="expertd", instance="b", group="moe", rank="2"}
+      - series: expertd_stall_seconds{job="expertd", instance="b", group="moe", group_job="", rank="2"}
         values: 5 65 125 stale
     alert_rule_test:
       - {alertname: ExpertdStall, eval_time: 0m}

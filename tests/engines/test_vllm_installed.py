@@ -74,7 +74,7 @@ def test_the_tutorial_does_what_it_says(request, installed, inside, tmp_path, mo
         assert first[1] == after[1] == counted[1] and int(counted[0]) >= 4
         assert re.match(r"' Paris" if model == "granite" else r"' ?w[0-9]+ w", first[1])
         assert said.count("WORST P99") == 3
-        assert re.search(r"late_rank in group (mixtral|granite)\S+\n  Rank 1 ", said)
+        assert re.search(r"late_rank in group (mixtral|granite)\S+ of job \S+\n  Rank 1 ", said)
 
 
 @long

@@ -18,6 +18,7 @@ from vllm_tools import (
 from harness.cluster import Cluster, Topology
 from harness.happenings import past_events
 from harness.pool import until, until_met
+from harness.targets import long
 
 EAGER = *SMALL, "--enforce-eager"
 
@@ -87,7 +88,8 @@ def test_tokens_are_right_even_while_a_daemon_is_killed_and_replaced(
             check_that_a_killed_rank_gives_no_wrong_token(server, cluster[0], answers)
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_moe"])  # The second splits its sequences.
+# The second splits its sequences.
+@pytest.mark.parametrize("family", [pytest.param("glm4_moe", marks=long), "qwen3_moe"])
 def test_tensor_parallelism_runs_beside_it(models, daemon, env, inside, family):
     model, answers = models[family]
     flags = *EAGER, "-dp", 2, "-tp", 2, "--max-num-batched-tokens", 64, "--max-num-seqs", 8

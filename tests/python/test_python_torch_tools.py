@@ -51,6 +51,10 @@ def test_fully_shard_leaves_the_experts_alone_or_is_refused(on_ranks):
     on_ranks(ranks.sharded)
 
 
+def test_the_first_fsdp_leaves_the_experts_alone_or_is_refused(on_ranks):
+    on_ranks(ranks.flattened)
+
+
 def test_ddp_leaves_the_experts_alone_or_is_refused(on_ranks):
     on_ranks(ranks.data_parallel)
 

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_state_dict,
 )
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -159,6 +159,19 @@ def sharded(side):
     dcp.load(state := other.state_dict(), checkpoint_id=side.folder / "model")
     other.load_state_dict(state)
     assert_close(other(x), wanted)
+
+
+def flattened(side):
+    group, x = side.join(), side.tokens()
+    wanted, device = model_of(group)(x), torch.device(group.device)
+    for original in (False, True):
+        with pytest.raises(expertd.UnsupportedError, match="ignored_states"):
+            FullyShardedDataParallel(model_of(group), device_id=device, use_orig_params=original)
+    model = model_of(group)
+    ignored = expertd.torch.keep_experts_local(model)
+    assert_close(
+        FullyShardedDataParallel(model, device_id=device, ignored_states=ignored)(x), wanted
+    )
 
 
 def data_parallel(side):

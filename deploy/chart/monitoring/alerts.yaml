@@ -30,8 +30,7 @@ groups:
         annotations:
           summary: >-
             Group {{ $labels.group }}{{ with $labels.group_job }} of job {{ . }}{{ end }}
-            has waited {{ $value | humanizeDuration }} for rank
-            {{ $labels.rank }}.
+            has waited {{ $value | humanizeDuration }} for rank {{ $labels.rank }}.
       - alert: ExpertdGroupFailed
         expr: |
           sum by (job, instance) (

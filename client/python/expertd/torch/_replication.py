@@ -17,17 +17,27 @@ _checked: weakref.WeakSet[Module] = weakref.WeakSet()
 class HoldsExperts(Module):  # type: ignore[misc]
     group: Any
 
-    # Without an override, fully_shard() would go round register_parameter().
+    # With this overridden, both kinds of FSDP come through here.
     def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse_shards(name, value)
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        if name in EXPERT_NAMES and self.group.ranks > 1 and hasattr(param, "device_mesh"):
+        self._refuse_shards(name, param)
+        super().register_parameter(name, param)
+
+    def _refuse_shards(self, name: str, value: Any) -> None:
+        if name not in EXPERT_NAMES or self.group.ranks == 1:
+            return
+        flattened = any(
+            hasattr(t, "_fsdp_flattened") for t in (value, getattr(value, "_base", None))
+        )
+        if flattened or hasattr(value, "device_mesh"):
             raise UnsupportedError(
                 f"{name} holds other experts on each rank, so it cannot be sharded again: give "
-                "fully_shard() ignored_params=expertd.torch.keep_experts_local(model)"
+                "expertd.torch.keep_experts_local(model) to fully_shard() as ignored_params, or to "
+                "FullyShardedDataParallel as ignored_states"
             )
-        super().register_parameter(name, param)
 
 
 def _experts(model: Module) -> dict[str, tuple[HoldsExperts, Parameter]]:
