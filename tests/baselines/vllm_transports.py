@@ -33,7 +33,7 @@ class Gloo:
         dist.all_to_all_single(out, rows, received, sent, group=self._ranks)
         return out
 
-    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> SimpleNamespace:
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, tag: int) -> SimpleNamespace:
         top_k, ones = ids.shape[1], [1] * len(self._holds)
         needs = self._holds[:, ids].any(2)
         tokens, counts = needs.nonzero()[:, 1], needs.sum(1, keepdim=True)
@@ -51,7 +51,7 @@ class Gloo:
             way_back=(order, mine.sum(1), weights[mine], tokens, sent, received),
         )
 
-    def combine(self, y: Tensor, batch: SimpleNamespace, out: Tensor) -> None:
+    def combine(self, y: Tensor, batch: SimpleNamespace, out: Tensor, tag: int) -> None:
         order, choices, weights, tokens, sent, received = batch.way_back
         starts, weights = choices.cumsum(0) - choices, weights.to(y.dtype)
         sums = embedding_bag(order.argsort(), y, starts, mode="sum", per_sample_weights=weights)
@@ -68,15 +68,15 @@ class Timed:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._group, name)
 
-    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, wait: bool) -> Any:
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, tag: int, wait: bool) -> Any:
         start = now()
-        batch = self._transport.dispatch(x, ids, weights)
+        batch = self._transport.dispatch(x, ids, weights, tag=tag)
         self._dispatch_ns = now() - start
         return batch
 
-    def combine(self, y: Tensor, batch: Any, out: Tensor, wait: bool = True) -> Any:
+    def combine(self, y: Tensor, batch: Any, out: Tensor, tag: int, wait: bool = True) -> Any:
         start = now()
-        self._transport.combine(y, batch, out=out)
+        self._transport.combine(y, batch, out=out, tag=tag)
         print(self._dispatch_ns, now() - start, file=self._file)
         return SimpleNamespace(wait=lambda: None)
 
