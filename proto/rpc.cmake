@@ -38,5 +38,12 @@ add_library(xpd_rpc STATIC ${CMAKE_CURRENT_LIST_DIR}/rpc_wire.c
                            ${CMAKE_CURRENT_BINARY_DIR}/xpd_rpc_descriptors.c)
 target_include_directories(xpd_rpc SYSTEM PUBLIC ${generated})
 target_link_libraries(xpd_rpc PUBLIC PkgConfig::XPD_GRPC xpd_base)
+include(CheckSymbolExists)
+set(CMAKE_REQUIRED_LIBRARIES PkgConfig::XPD_GRPC)
+check_symbol_exists(gpr_set_log_function grpc/support/log.h XPD_GRPC_TAKES_LOGGER)
+unset(CMAKE_REQUIRED_LIBRARIES)
+if(XPD_GRPC_TAKES_LOGGER) # Later ones log through Abseil, which C cannot redirect.
+  target_compile_definitions(xpd_rpc PUBLIC XPD_GRPC_TAKES_LOGGER)
+endif()
 # pkg-config lists dozens of libraries that only gRPC itself calls.
 target_link_options(xpd_rpc INTERFACE LINKER:--as-needed)

@@ -3,7 +3,6 @@
 #include "base/options.h"
 #include "base/wait.h"
 
-#include <grpc/grpc_security.h>
 #include <string.h>
 
 #define LEAST_BACKOFF_MS 100

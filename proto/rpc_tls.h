@@ -1,4 +1,4 @@
-/* Certificates for gRPC: their flags, their files and their names. Both ends use the same. */
+/* Certificates: their flags, their files and their names. Both ends use the same. */
 #ifndef XPD_PROTO_RPC_TLS_H
 #define XPD_PROTO_RPC_TLS_H
 
@@ -18,7 +18,7 @@ typedef struct {
 /* clang-format off */
 #define XPD_TLS_OPTIONS(flags)                                                                     \
     {"tls-cert", XPD_OPTION_TEXT, &(flags)->cert, "PATH",                                          \
-     "This end's certificate for gRPC, and any intermediate ones, as PEM", .variable = true},      \
+     "This end's certificate, and any intermediate ones, as PEM", .variable = true},               \
     {"tls-key", XPD_OPTION_TEXT, &(flags)->key, "PATH",                                            \
      "Its private key, as PEM without a password", .variable = true},                              \
     {"tls-ca", XPD_OPTION_TEXT, &(flags)->ca, "PATH",                                              \

@@ -3,6 +3,10 @@
 #define XPD_PROTO_RPC_WIRE_H
 
 #include <grpc/grpc.h>
+#include <grpc/grpc_security.h>
+#if __has_include(<grpc/credentials.h>) /* Where later versions declare part of that. */
+#include <grpc/credentials.h>
+#endif
 #include <protobuf-c/protobuf-c.h>
 
 #define XPD_CONTROL_SERVICE "expertd.v1.Control"

@@ -1,5 +1,5 @@
 /*
- * Active messages between daemons, little-endian. A header only grows, so a reader ignores the
+ * Messages between daemons, little-endian. A header only grows, so a reader ignores the
  * bytes that it does not know.
  *
  * A parcel travels as sections, each cut into chunks. Section 0 is the manifest, and section 1 + i
@@ -17,9 +17,7 @@
 #define XPD_WIRE_VERSION 2
 #define XPD_OLDEST_WIRE_VERSION 2
 
-/* With its headers, a chunk fits one of UCX's TCP segments, which then needs no reassembly. */
 #define XPD_CHUNK_BYTES (255U << 10)
-#define XPD_TCP_SEGMENT "256K"
 /* Up to here, copying a parcel into its manifest costs less than a second message. */
 #define XPD_ENCLOSED_BYTES (32U << 10)
 /* So 32 bits hold 275 s. A longer time is sent as that. */

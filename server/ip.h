@@ -16,6 +16,25 @@ static inline struct in6_addr xpd_host_of(const struct sockaddr *address)
     return host;
 }
 
+typedef union {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+} xpd_ip_address_t;
+
+/* In the host's own family. */
+static inline xpd_ip_address_t xpd_ip_address(const struct in6_addr *host, uint16_t port)
+{
+    xpd_ip_address_t address = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)}};
+    if (IN6_IS_ADDR_V4MAPPED(host)) {
+        address.v4.sin_family = AF_INET; /* Both have the port in one place. */
+        address.v4.sin_addr.s_addr = host->s6_addr32[3];
+    } else {
+        address.v6.sin6_addr = *host;
+    }
+    return address;
+}
+
 static inline bool xpd_host_is_loopback(const struct in6_addr *host)
 {
     return IN6_IS_ADDR_LOOPBACK(host) ||

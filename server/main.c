@@ -3,6 +3,7 @@
 #include "kernels/cpu/rows.h"
 #include "server/connections/acceptor.h"
 #include "server/connections/connection.h"
+#include "server/credentials.h"
 #include "server/devices.h"
 #include "server/dumps/dumps.h"
 #include "server/groups/membership.h"
@@ -10,13 +11,12 @@
 #include "server/metrics/http.h"
 #include "server/notify.h"
 #include "server/peers/contacts.h"
-#include "server/rpc/credentials.h"
 #include "server/rpc/server.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/signals.h"
 #include "server/timing/timing.h"
-#include "server/ucx/own_log.h"
+#include "server/transports/ucx/own_log.h"
 
 #include <sys/resource.h>
 

@@ -16,11 +16,7 @@ typedef struct {
 /* Returns 0 or an errno. */
 static int bind_one(const struct addrinfo *entry, binding_t *binding)
 {
-    union {
-        struct sockaddr any;
-        struct sockaddr_in v4;
-        struct sockaddr_in6 v6;
-    } address;
+    xpd_ip_address_t address;
     socklen_t length = entry->ai_addrlen;
     memcpy(&address, entry->ai_addr, length);
     in_port_t *port = entry->ai_family == AF_INET6 ? &address.v6.sin6_port : &address.v4.sin_port;

@@ -6,8 +6,10 @@
 #include "proto/message.h"
 #include "server/port.h"
 #include "server/tenants/tenant.h"
+#include "server/transports/stream/frames.h"
 
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #define MOST_PATH_BYTES 240 /* So that an event has room for a file's whole path. */
@@ -45,7 +47,7 @@ static const xpd_option_t options[] = {
      "Under TLS, the certificate names that may drain, evict and probe. Default: none",
      .separator = ',', .variable = true},
     {"insecure", XPD_OPTION_SWITCH, &xpd_settings.insecure,
-     .help = "Serve gRPC off loopback without TLS, so that whoever reaches it can pose as a peer",
+     .help = "Do without TLS off loopback, and let whoever reaches the daemon pose as a peer",
      .variable = true},
     {"health-listen", XPD_OPTION_TEXT, &health_text, "HOST:PORT",
      "A plaintext gRPC port for health alone; port 0 picks a free one. Default: nowhere",
@@ -96,6 +98,15 @@ static const xpd_option_t options[] = {
     {"net-devices", XPD_OPTION_TEXT, &xpd_settings.net_devices, "NAME,...",
      "RDMA ports, and an interface for TCP. Default: that of --listen, and off loopback every port",
      .separator = ',', .variable = true},
+    {"tcp-port", XPD_OPTION_NUMBER, &xpd_settings.tcp_port, "PORT",
+     "Where peers send parcels over TCP. Default: 0, which picks a free one", .high = 65535,
+     .variable = true},
+    {"tcp-streams", XPD_OPTION_NUMBER, &xpd_settings.tcp_streams, "N",
+     "Connections and threads for large parcels to a peer. Default: one for four cores, up to 8",
+     .low = 1, .high = XPD_MAX_LANES, .variable = true},
+    {"unsafe-ucx-tcp", XPD_OPTION_SWITCH, &xpd_settings.unsafe_ucx_tcp,
+     .help = "For tests: TCP through UCX, whose port lets anyone write the daemon's memory",
+     .variable = true},
     {"require-rdma", XPD_OPTION_SWITCH, &xpd_settings.require_rdma,
      .help = "Never fall back to TCP", .variable = true},
     {"gid-index", XPD_OPTION_NUMBER, &xpd_settings.gid_index, "N",
@@ -141,6 +152,8 @@ xpd_status_t xpd_settings_read(int argc, char **argv)
     if (!settings->restart_ns)
         settings->restart_ns =
             given_grace_ns || settings->is_private ? settings->grace_ns : 120 * XPD_SECOND;
+    if (!settings->tcp_streams)
+        settings->tcp_streams = xpd_core_count() < 8 ? 1 : MIN(xpd_core_count() / 4, 8);
     if (!settings->node) {
         gethostname(host_name, sizeof host_name - 1);
         XPD_TRY(xpd_check_name("the host name, which is the default of --node,", host_name));

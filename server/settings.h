@@ -36,7 +36,8 @@ typedef struct {
     int32_t gpu_path;
     const char *net_devices;
     int32_t gid_index, traffic_class, service_level; /* -1 if not given. */
-    bool require_rdma;
+    int32_t tcp_port, tcp_streams;
+    bool require_rdma, unsafe_ucx_tcp;
 } xpd_settings_t;
 
 extern xpd_settings_t xpd_settings;

@@ -57,8 +57,9 @@ ports:
 
 # The requests are one core and 1Gi for the daemon itself, and these.
 sizing:
-  # Busy threads: one for each rail, and one for each rank with the daemon executor.
-  pollers: 2
+  # Busy threads: one for each rail, and one for each rank with the daemon executor. Default:
+  # 2, or with rdma.enabled one for each of netDevices, or without those 8.
+  pollers: null
   # The host memory of all groups on a node.
   hostWindows: 4Gi
 # Laid over those requests. A limit on CPU throttles the pollers, and so every rank.
@@ -76,9 +77,9 @@ tls:
   issuerRef: {}
   # The DNS name in the daemons' certificate.
   name: expertd
-  # Names of the certificates that may drain, evict and probe. Default: the daemons' own, so
-  # that expertctl can in their pods.
-  admins: null
+  # Names of the certificates that may drain, evict and probe. In a pod, expertctl always can, for
+  # that pod's daemon alone.
+  admins: []
 
 networkPolicy:
   enabled: true

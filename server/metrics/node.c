@@ -1,10 +1,10 @@
 /* The metrics of the daemon, its peers and its devices. */
 #include "expertd.h"
+#include "server/credentials.h"
 #include "server/devices.h"
 #include "server/events.h"
 #include "server/groups/admin.h"
 #include "server/metrics/families.h"
-#include "server/rpc/server.h"
 
 #include <string.h>
 
@@ -99,8 +99,8 @@ void xpd_metrics_add_node(xpd_page_t *page, const Expertd__V1__NodeReport *node)
     xpd_page_add(page, &build, XPD_LABELS(XPD_VERSION, node->node), 1);
     xpd_page_add(page, &draining, NULL, xpd_is_draining());
     xpd_page_add(page, &device_fault, NULL, xpd_devices_status() != XPD_OK);
-    if (xpd_rpc_certificate_expiry())
-        xpd_page_add(page, &expiry, NULL, (double)xpd_rpc_certificate_expiry());
+    if (xpd_credentials_expiry())
+        xpd_page_add(page, &expiry, NULL, (double)xpd_credentials_expiry());
     for (xpd_event_kind_t kind = 0; kind < XPD_EVENT_KINDS; kind++)
         xpd_page_add(page, &events, XPD_LABELS(xpd_event_names[kind]),
                      (double)xpd_events_count(kind));

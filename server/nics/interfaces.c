@@ -24,7 +24,7 @@ static bool is_wildcard(const struct in6_addr *ip)
     return IN6_IS_ADDR_V4MAPPED(ip) ? ip->s6_addr32[3] == 0 : IN6_IS_ADDR_UNSPECIFIED(ip);
 }
 
-/* An address may carry a label, such as eth0:1, but UCX knows only the device. */
+/* An address may carry a label, such as eth0:1, which is no device. */
 static const char *device_of(const struct ifaddrs *entry, char name[IF_NAMESIZE])
 {
     snprintf(name, IF_NAMESIZE, "%.*s", (int)strcspn(entry->ifa_name, ":"), entry->ifa_name);
@@ -93,6 +93,26 @@ xpd_interface_t xpd_interfaces_find(const struct ifaddrs *all, const char *name)
         result = XPD_INTERFACE_IDLE;
     }
     return result;
+}
+
+bool xpd_interfaces_address(const struct ifaddrs *all, const char *name,
+                            const xpd_listen_place_t *place, struct in6_addr *address)
+{
+    enum { LINK_LOCAL, IPV6, IPV4, LISTEN } best = LINK_LOCAL, merit;
+    for (; all; all = all->ifa_next) {
+        char device[IF_NAMESIZE];
+        struct in6_addr ip;
+        if (strcmp(device_of(all, device), name) != 0 || !ip_of(all->ifa_addr, &ip) ||
+            IN6_IS_ADDR_LINKLOCAL(&ip))
+            continue;
+        merit = IN6_IS_ADDR_V4MAPPED(&ip) ? IPV4 : IPV6;
+        merit = IN6_ARE_ADDR_EQUAL(&ip, &place->address) ? LISTEN : merit;
+        if (merit > best) {
+            best = merit;
+            *address = ip;
+        }
+    }
+    return best != LINK_LOCAL;
 }
 
 const char *xpd_interfaces_text(const struct ifaddrs *all, char text[XPD_LIST_TEXT])

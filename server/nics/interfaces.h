@@ -26,6 +26,10 @@ void xpd_interfaces_place(const struct ifaddrs *all, const char *root, const cha
 /* An idle interface is down, or has no IP address. */
 xpd_interface_t xpd_interfaces_find(const struct ifaddrs *all, const char *name);
 
+/* The listen address if the interface has it, else its first for IPv4, else a routable one. */
+bool xpd_interfaces_address(const struct ifaddrs *all, const char *name,
+                            const xpd_listen_place_t *place, struct in6_addr *address);
+
 const char *xpd_interfaces_text(const struct ifaddrs *all, char text[XPD_LIST_TEXT]);
 
 #endif

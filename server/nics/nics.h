@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 
+#include <netinet/in.h>
 #include <stdbool.h>
 
 #define XPD_MAX_NICS 32
@@ -34,6 +35,7 @@ typedef struct {
 
 typedef struct {
     char tcp_device[XPD_NIC_NAME]; /* Empty with require_rdma. */
+    struct in6_addr tcp_host;
     uint32_t count;
     xpd_nic_t ports[XPD_MAX_NICS];
     char no_rdma_reason[XPD_MESSAGE_BYTES]; /* Empty if a port is used. */

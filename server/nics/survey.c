@@ -104,6 +104,11 @@ static xpd_status_t choose_tcp(const xpd_host_t *host, const xpd_listen_place_t 
         return xpd_fail(XPD_ERR_INVALID,
                         "%s, so name the interface for TCP in --net-devices. Interfaces: %s",
                         place->problem, xpd_interfaces_text(host->interfaces, text));
+    if (!xpd_interfaces_address(host->interfaces, nics->tcp_device, place, &nics->tcp_host))
+        return xpd_fail(XPD_ERR_DEVICE,
+                        "%s has no address for TCP but a link-local one, so name another interface "
+                        "in --net-devices",
+                        nics->tcp_device);
     if (nics->no_rdma_reason[0])
         xpd_log("using TCP on %s and no RDMA: %s", nics->tcp_device, nics->no_rdma_reason);
     else

@@ -52,7 +52,7 @@ static xpd_status_t check_state(const Expertd__V1__PeerState *state)
         return xpd_fail(XPD_ERR_INVALID, "the daemon's id is missing");
     XPD_TRY(xpd_check_name("the node's name", state->node));
     XPD_TRY(xpd_check_name("the version", state->version));
-    XPD_TRY(xpd_check_name("tcp_segments", state->tcp_segments));
+    XPD_TRY(xpd_check_name("tcp_transport", state->tcp_transport));
     XPD_TRY(xpd_check_range("its port", state->port, 0, UINT16_MAX));
     struct in6_addr numeric;
     if (*state->host && inet_pton(AF_INET, state->host, &numeric) != 1 &&
@@ -163,11 +163,9 @@ static xpd_status_t shake_hands(const Expertd__V1__PeerState *other, bool *rdma)
         return xpd_fail(XPD_ERR_UNSUPPORTED,
                         "%s uses no RDMA port, and %s runs with --require-rdma", lacking,
                         ours ? "this node" : "it");
-    if (strcmp(other->tcp_segments, xpd_self.tcp_segments) != 0)
-        return xpd_fail(XPD_ERR_MISMATCH,
-                        "its UCX_TCP_TX_SEG_SIZE and UCX_TCP_RX_SEG_SIZE are %s, but this node's "
-                        "are %s",
-                        other->tcp_segments, xpd_self.tcp_segments);
+    if (strcmp(other->tcp_transport, xpd_self.tcp_transport) != 0)
+        return xpd_fail(XPD_ERR_MISMATCH, "its TCP transport is %s, but this node's is %s",
+                        other->tcp_transport, xpd_self.tcp_transport);
     return xpd_fail(XPD_OK, "%s uses no RDMA port", lacking);
 }
 

@@ -14,14 +14,14 @@ static Expertd__V1__RailCard cards[XPD_MAX_RAILS], *card_list[XPD_MAX_RAILS];
 static _Atomic uint64_t serial = 1;
 static uint32_t nudges;
 
-void xpd_self_begin(const char *tcp_segments)
+void xpd_self_begin(const char *tcp_transport)
 {
     xpd_self.daemon = xpd_random_id();
     xpd_self.node = (char *)xpd_settings.node;
     xpd_self.version = XPD_VERSION;
     xpd_self.oldest_wire = XPD_OLDEST_WIRE_VERSION;
     xpd_self.newest_wire = XPD_WIRE_VERSION;
-    xpd_self.tcp_segments = (char *)tcp_segments;
+    xpd_self.tcp_transport = (char *)tcp_transport;
     xpd_self.rails = card_list;
 }
 

@@ -12,7 +12,7 @@
 /* Filled in while the shippers start. RDMA rails come first, and then one for TCP. */
 extern Expertd__V1__PeerState xpd_self;
 
-void xpd_self_begin(const char *tcp_segments);
+void xpd_self_begin(const char *tcp_transport);
 /* Borrows the device and the address for good. */
 void xpd_self_add_rail(const char *device, bool rdma, bool gpus, void *address, size_t bytes);
 /* Takes the address of its gRPC server, before that serves. */

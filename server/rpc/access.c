@@ -8,23 +8,23 @@
 #include <string.h>
 #include <unistd.h>
 
-xpd_allowance_t xpd_access_allowance(xpd_access_t access)
-{
-    if (access == XPD_ACCESS_HEALTH)
-        return (xpd_allowance_t){128, 256, 64 << 10, 32 << 20};
-    if (xpd_settings.peers && xpd_access_allows(access, XPD_ACCESS_PEER))
-        return (xpd_allowance_t){2 * XPD_MAX_PEERS, 4 * XPD_MAX_PEERS, XPD_MAX_STATE_BYTES,
-                                 512 << 20};
-    return (xpd_allowance_t){256, 1024, 64 << 10, 64 << 20};
-}
-
-bool xpd_access_allows(xpd_access_t held, xpd_access_t needed)
+static bool allows(xpd_access_t held, xpd_access_t needed)
 {
     return held == needed || held == XPD_ACCESS_FULL || needed == XPD_ACCESS_HEALTH ||
            (needed == XPD_ACCESS_READ && held != XPD_ACCESS_HEALTH);
 }
 
-const char *xpd_access_refusal(xpd_access_t held, xpd_access_t needed)
+xpd_allowance_t xpd_access_allowance(xpd_access_t access)
+{
+    if (access == XPD_ACCESS_HEALTH)
+        return (xpd_allowance_t){128, 256, 64 << 10, 32 << 20};
+    if (xpd_settings.peers && allows(access, XPD_ACCESS_PEER))
+        return (xpd_allowance_t){2 * XPD_MAX_PEERS, 4 * XPD_MAX_PEERS, XPD_MAX_STATE_BYTES,
+                                 512 << 20};
+    return (xpd_allowance_t){256, 1024, 64 << 10, 64 << 20};
+}
+
+static const char *refusal(xpd_access_t held, xpd_access_t needed)
 {
     if (held == XPD_ACCESS_HEALTH)
         return "is not served on this port, which is only for health";
@@ -66,14 +66,27 @@ xpd_access_t xpd_access_by_address(const struct in6_addr *from, const struct in6
     return xpd_settings.insecure ? XPD_ACCESS_PEER : XPD_ACCESS_HEALTH;
 }
 
-xpd_status_t xpd_access_check_user(const xpd_tcp_end_t *from, const xpd_tcp_end_t *to)
+static xpd_status_t check_user(xpd_client_t *client)
 {
     uid_t user;
-    if (xpd_socket_owner(from, to, &user) != XPD_OK)
-        return xpd_fail(XPD_ERR_DENIED, "needs an admin, but %s", xpd_last_error());
-    if (user == 0 || user == geteuid())
+    if (client->is_own_user)
         return XPD_OK;
-    return xpd_fail(XPD_ERR_DENIED,
-                    "needs an admin: without TLS, root or the daemon's user (%u), not user %u",
-                    geteuid(), user);
+    XPD_TRY(xpd_socket_owner(&client->from, &client->to, &user));
+    client->is_own_user = user == 0 || user == geteuid();
+    return client->is_own_user ? XPD_OK : xpd_fail(XPD_ERR_DENIED, "not user %u", user);
+}
+
+xpd_status_t xpd_access_check(xpd_access_t held, xpd_access_t needed, xpd_client_t *client)
+{
+    bool tls = xpd_settings.tls.cert, admin = needed == XPD_ACCESS_ADMIN;
+    /* Daemons share a certificate, so it gives power over one only to those who could kill it. */
+    if (tls && admin && held == XPD_ACCESS_PEER && check_user(client) == XPD_OK)
+        return XPD_OK;
+    if (!allows(held, needed))
+        return xpd_fail(XPD_ERR_DENIED, "%s", refusal(held, needed));
+    bool by_user = !tls && (admin || (needed == XPD_ACCESS_PEER && !xpd_settings.insecure));
+    if (!by_user || check_user(client) == XPD_OK)
+        return XPD_OK;
+    return xpd_fail(XPD_ERR_DENIED, "needs %s: without TLS, root or the daemon's user (%u), %s",
+                    admin ? "an admin" : "a peer", geteuid(), xpd_last_error());
 }

@@ -24,15 +24,17 @@ typedef struct {
 /* For all callers with that access together. */
 xpd_allowance_t xpd_access_allowance(xpd_access_t access);
 
-bool xpd_access_allows(xpd_access_t held, xpd_access_t needed);
-/* Why one that lacks it is refused. It follows the method's name in a sentence. */
-const char *xpd_access_refusal(xpd_access_t held, xpd_access_t needed);
+typedef struct {
+    xpd_tcp_end_t from, to;
+    bool is_own_user; /* It was found to be root's or the daemon's user's. Finding that is slow. */
+} xpd_client_t;
+
+/* The error follows the method's name in a sentence. */
+xpd_status_t xpd_access_check(xpd_access_t held, xpd_access_t needed, xpd_client_t *client);
 
 /* Of a client whose certificate has been verified. */
 xpd_access_t xpd_access_by_certificate(X509 *cert);
 /* Of a plaintext client on --listen. IPv4 addresses come mapped. */
 xpd_access_t xpd_access_by_address(const struct in6_addr *from, const struct in6_addr *to);
-/* Without TLS, an admin's call needs this too. The error follows the method's name. */
-xpd_status_t xpd_access_check_user(const xpd_tcp_end_t *from, const xpd_tcp_end_t *to);
 
 #endif

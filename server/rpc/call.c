@@ -304,16 +304,6 @@ static void end_for_shutdown(xpd_call_t *call)
         grpc_call_cancel_with_status(call->grpc, call->code, call->cause, NULL);
 }
 
-static xpd_status_t check_access(const xpd_call_t *call, xpd_access_t needs)
-{
-    if (!xpd_access_allows(call->access, needs))
-        return xpd_fail(XPD_ERR_DENIED, "%s", xpd_access_refusal(call->access, needs));
-    if (needs != XPD_ACCESS_ADMIN || xpd_settings.tls.cert)
-        return XPD_OK;
-    xpd_origin_t origin = xpd_call_origin(call);
-    return xpd_access_check_user(&origin.from, &origin.to);
-}
-
 static void find_method(xpd_call_t *call)
 {
     const xpd_offer_t *offer = calls.offers;
@@ -322,7 +312,7 @@ static void find_method(xpd_call_t *call)
     xpd_access_t needs = offer->method ? offer->needs : XPD_ACCESS_READ;
     char path[PATH_TEXT];
     xpd_rpc_slice_text(call->details.method, path, sizeof path);
-    if (check_access(call, needs) != XPD_OK)
+    if (xpd_door_check(call->grpc, call->access, needs) != XPD_OK)
         xpd_call_end(call, GRPC_STATUS_PERMISSION_DENIED, "%s %s", path, xpd_last_error());
     else if (!offer->method)
         xpd_call_end(call, GRPC_STATUS_UNIMPLEMENTED, "expertd " XPD_VERSION " has no method %s",

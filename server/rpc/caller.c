@@ -2,10 +2,10 @@
 
 #include "base/wait.h"
 #include "proto/rpc_client.h"
+#include "server/credentials.h"
 #include "server/groups/membership.h"
 #include "server/log.h"
 #include "server/peers/contacts.h"
-#include "server/rpc/credentials.h"
 #include "server/rpc/server.h"
 #include "server/settings.h"
 #include "server/thread.h"
@@ -66,13 +66,21 @@ static void take_contacts(const xpd_contact_t *contacts, size_t count)
     xpd_self_nudge();
 }
 
+grpc_channel *xpd_caller_dial(const char *address, int most_reply_bytes, int64_t connect_ns)
+{
+    grpc_channel *channel =
+        xpd_rpc_channel(address, xpd_credentials_hold(), most_reply_bytes, connect_ns);
+    xpd_credentials_release();
+    return channel;
+}
+
 static void send_state(const Expertd__V1__PeerState *state, void *context)
 {
     line_t *line = context;
     int64_t timeout_ns = xpd_settings.grace_ns / 3;
     line->telling = state->serial;
     if (!line->channel)
-        line->channel = xpd_credentials_dial(line->address, XPD_MAX_STATE_BYTES, timeout_ns);
+        line->channel = xpd_caller_dial(line->address, XPD_MAX_STATE_BYTES, timeout_ns);
     xpd_rpc_exchange_start(&line->exchange, line->channel, caller.queue, XPD_SYNC_PATH,
                            &state->base, timeout_ns);
 }

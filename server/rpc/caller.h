@@ -2,7 +2,12 @@
 #ifndef XPD_SERVER_RPC_CALLER_H
 #define XPD_SERVER_RPC_CALLER_H
 
+#include "proto/rpc_client.h"
+
 #define XPD_MAX_STATE_BYTES (64 << 20)
+
+/* A channel to another daemon, by TLS if this one has it. See xpd_rpc_channel(). */
+grpc_channel *xpd_caller_dial(const char *address, int most_reply_bytes, int64_t connect_ns);
 
 /* Tries again at once the contacts whose last call failed. */
 void xpd_caller_retry(void);

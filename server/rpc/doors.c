@@ -2,7 +2,6 @@
 
 #include <grpc/compression.h>
 #include <grpc/grpc_posix.h>
-#include <grpc/grpc_security.h>
 #include <grpc/support/alloc.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -90,15 +89,31 @@ xpd_status_t xpd_door_connect(xpd_access_t access, const xpd_origin_t *origin, i
     return XPD_OK;
 }
 
-xpd_origin_t xpd_door_origin(grpc_call *call)
+static size_t descriptor_of(grpc_call *call)
 {
-    xpd_origin_t origin = {.address = "unknown"};
     char *peer = grpc_call_get_peer(call); /* Such as "fd:12". */
     size_t fd = strncmp(peer, "fd:", 3) == 0 ? strtoul(peer + 3, NULL, 10) : SIZE_MAX;
     gpr_free(peer);
+    return fd;
+}
+
+xpd_origin_t xpd_door_origin(grpc_call *call)
+{
+    xpd_origin_t origin = {.address = "unknown"};
+    size_t fd = descriptor_of(call);
     pthread_mutex_lock(&origins.lock);
     if (fd < origins.count)
         origin = origins.list[fd];
     pthread_mutex_unlock(&origins.lock);
     return origin;
+}
+
+xpd_status_t xpd_door_check(grpc_call *call, xpd_access_t held, xpd_access_t needed)
+{
+    size_t fd = descriptor_of(call);
+    pthread_mutex_lock(&origins.lock);
+    xpd_status_t status = xpd_access_check(
+        held, needed, fd < origins.count ? &origins.list[fd].client : &(xpd_client_t){0});
+    pthread_mutex_unlock(&origins.lock);
+    return status;
 }

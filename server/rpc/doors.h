@@ -12,7 +12,7 @@
 typedef struct {
     char address[72];             /* HOST:PORT, numeric. */
     char name[XPD_TLS_NAME_TEXT]; /* Its certificate's first, or empty. */
-    xpd_tcp_end_t from, to;       /* Only without TLS. */
+    xpd_client_t client;
 } xpd_origin_t;
 
 /* Starts them. */
@@ -26,5 +26,7 @@ void xpd_doors_destroy(void);
 xpd_status_t xpd_door_connect(xpd_access_t access, const xpd_origin_t *origin, int *socket);
 /* What was given for the call's connection. */
 xpd_origin_t xpd_door_origin(grpc_call *call);
+/* xpd_access_check(), for that connection. */
+xpd_status_t xpd_door_check(grpc_call *call, xpd_access_t held, xpd_access_t needed);
 
 #endif

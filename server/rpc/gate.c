@@ -1,14 +1,16 @@
 #include "server/rpc/gate.h"
 
 #include "base/wait.h"
+#include "server/credentials.h"
 #include "server/ip.h"
 #include "server/log.h"
 #include "server/port.h"
-#include "server/rpc/credentials.h"
 #include "server/rpc/doors.h"
 #include "server/rpc/relay.h"
 #include "server/settings.h"
+#include "server/shippers/shippers.h"
 #include "server/thread.h"
+#include "server/transports/stream/stream.h"
 
 #include <errno.h>
 #include <netdb.h>
@@ -46,7 +48,8 @@ typedef struct guest {
 } guest_t;
 
 struct xpd_gate {
-    bool only_health, started;
+    xpd_gate_kind_t kind;
+    bool started;
     int epoll, stop_fd;
     pthread_t thread;
     pthread_mutex_t lock; /* Held for each step. */
@@ -64,7 +67,8 @@ static void complain(xpd_gate_t *gate, const char *address, const char *reason)
     if (gate->log_clock > now + (LOG_BURST - 1) * LOG_GAP_NS)
         return;
     gate->log_clock = (gate->log_clock > now ? gate->log_clock : now) + LOG_GAP_NS;
-    xpd_log("dropped the gRPC connection from %s: %s", address, reason);
+    xpd_log("dropped the %s connection from %s: %s", gate->kind == XPD_GATE_STREAM ? "TCP" : "gRPC",
+            address, reason);
 }
 
 static void enlist(xpd_gate_t *gate, guest_t *guest, xpd_access_t access)
@@ -131,19 +135,48 @@ static xpd_status_t admit(xpd_gate_t *gate, guest_t *guest, xpd_access_t access)
     return xpd_door_connect(access, &guest->origin, &guest->relay.inner);
 }
 
+static xpd_access_t access_of(const guest_t *guest)
+{
+    const xpd_client_t *client = &guest->origin.client;
+    return guest->relay.ssl ? xpd_access_by_certificate(SSL_get0_peer_certificate(guest->relay.ssl))
+                            : xpd_access_by_address(&client->from.host, &client->to.host);
+}
+
+/* Once its hello has come. Then it fails with no reason, as nothing is left of the guest. */
+static xpd_status_t hand_over(xpd_gate_t *gate, guest_t *guest)
+{
+    xpd_relay_t *relay = &guest->relay;
+    xpd_hello_t hello;
+    if (!xpd_relay_gather(relay, sizeof hello))
+        return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
+    if (relay->in.to < sizeof hello)
+        return watch(gate, relay->outer, relay->outer_events, &guest->outer_events, guest);
+    if (xpd_access_check(access_of(guest), XPD_ACCESS_PEER, &guest->origin.client) != XPD_OK)
+        return xpd_fail(XPD_ERR_DENIED, "shipping %s", xpd_last_error());
+    memcpy(&hello, relay->in.bytes, sizeof hello);
+    epoll_ctl(gate->epoll, EPOLL_CTL_DEL, relay->outer, NULL);
+    XPD_TRY(xpd_stream_adopt(xpd_shippers_stream(), relay->outer, relay->ssl, &hello));
+    relay->outer = -1;
+    relay->ssl = NULL;
+    return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
+}
+
 /* Fails with the reason to drop it, which is empty if the connection has just ended. */
 static xpd_status_t advance(xpd_gate_t *gate, guest_t *guest)
 {
     xpd_relay_t *relay = &guest->relay;
-    if (guest->access == SHAKING) {
+    if (guest->access == SHAKING && relay->ssl) {
         bool done;
         XPD_TRY(xpd_relay_shake(relay, &done));
         if (!done)
             return watch(gate, relay->outer, relay->outer_events, &guest->outer_events, guest);
-        X509 *cert = SSL_get0_peer_certificate(relay->ssl);
-        xpd_tls_name_at(cert, 0, guest->origin.name);
-        XPD_TRY(admit(gate, guest, xpd_access_by_certificate(cert)));
+        xpd_tls_name_at(SSL_get0_peer_certificate(relay->ssl), 0, guest->origin.name);
     }
+    if (gate->kind == XPD_GATE_STREAM)
+        return hand_over(gate, guest);
+    if (guest->access == SHAKING)
+        XPD_TRY(admit(gate, guest,
+                      gate->kind == XPD_GATE_HEALTH ? XPD_ACCESS_HEALTH : access_of(guest)));
     if (!xpd_relay_pump(relay))
         return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
     delist(gate, guest);
@@ -165,34 +198,31 @@ static void note_origin(guest_t *guest, const struct sockaddr_storage *from, soc
     char host[64] = "", port[6] = "";
     getnameinfo((const struct sockaddr *)from, length, host, sizeof host, port, sizeof port,
                 NI_NUMERICHOST | NI_NUMERICSERV);
-    guest->origin.from = end_of(from);
-    bool v4 = IN6_IS_ADDR_V4MAPPED(&guest->origin.from.host);
+    guest->origin.client.from = end_of(from);
+    bool v4 = IN6_IS_ADDR_V4MAPPED(&guest->origin.client.from.host);
     snprintf(guest->origin.address, sizeof guest->origin.address, v4 ? "%s:%s" : "[%s]:%s",
              v4 && from->ss_family == AF_INET6 ? host + strlen(mapped) : host, port);
-    for (size_t i = 0; i < sizeof guest->origin.from.host; i++)
-        guest->bucket = (guest->bucket * 257 + guest->origin.from.host.s6_addr[i]) % HOST_BUCKETS;
+    for (size_t i = 0; i < sizeof guest->origin.client.from.host; i++)
+        guest->bucket =
+            (guest->bucket * 257 + guest->origin.client.from.host.s6_addr[i]) % HOST_BUCKETS;
 }
 
-static xpd_status_t greet(xpd_gate_t *gate, guest_t *guest)
+static xpd_status_t greet(const xpd_gate_t *gate, guest_t *guest)
 {
     int fd = guest->relay.outer;
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     /* A client that hung up during a partition would hold its place for hours. */
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){KEEPALIVE_SECONDS}, sizeof(int));
-    if (gate->only_health)
-        return admit(gate, guest, XPD_ACCESS_HEALTH);
-    if (xpd_settings.tls.cert) {
-        guest->checked = xpd_credentials_serial();
-        guest->relay.ssl = xpd_credentials_accept(fd);
-        return guest->relay.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
-    }
     struct sockaddr_storage own = {0};
     if (getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) != 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot tell its address: %m");
-    guest->origin.to = end_of(&own);
-    return admit(gate, guest,
-                 xpd_access_by_address(&guest->origin.from.host, &guest->origin.to.host));
+    guest->origin.client.to = end_of(&own);
+    if (gate->kind == XPD_GATE_HEALTH || !xpd_settings.tls.cert)
+        return XPD_OK;
+    guest->checked = xpd_credentials_serial();
+    guest->relay.ssl = xpd_credentials_attach(fd);
+    return guest->relay.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
 }
 
 /* Returns false if a client is left queued, for want of a descriptor or of memory. */
@@ -222,7 +252,8 @@ static bool accept_one(xpd_gate_t *gate, int listener)
 static xpd_status_t review(guest_t *guest, int64_t now)
 {
     if (guest->access == SHAKING && now - guest->came_at > HANDSHAKE_SECONDS * XPD_SECOND)
-        return xpd_fail(XPD_ERR_TIMEOUT, "no TLS handshake within %d s", HANDSHAKE_SECONDS);
+        return xpd_fail(XPD_ERR_TIMEOUT, "no %shandshake within %d s",
+                        guest->relay.ssl ? "TLS " : "", HANDSHAKE_SECONDS);
     /* Peers stay, so that a late or botched rotation ends no group. */
     if (guest->access != XPD_ACCESS_READ && guest->access != XPD_ACCESS_ADMIN)
         return XPD_OK;
@@ -275,10 +306,11 @@ static void watch_listeners(const xpd_gate_t *gate, uint32_t events)
 static void *run(void *argument)
 {
     xpd_gate_t *gate = argument;
-    int usual_ms = xpd_settings.tls.cert && !gate->only_health ? SWEEP_MS : -1;
+    bool sweeps = gate->kind == XPD_GATE_MAIN && xpd_settings.tls.cert;
     int64_t resume_at = 0;
     for (;;) {
         struct epoll_event event;
+        int usual_ms = sweeps || gate->counts[SHAKING] ? SWEEP_MS : -1;
         int count = epoll_wait(gate->epoll, &event, 1, resume_at ? RETRY_MS : usual_ms);
         if (count > 0 && !event.data.ptr)
             return NULL;
@@ -309,21 +341,22 @@ static int listen_on(int socket, void *context)
     return error;
 }
 
-xpd_status_t xpd_gate_open(xpd_address_t *address, bool only_health, xpd_gate_t **opened)
+xpd_status_t xpd_gate_open(xpd_address_t *address, xpd_gate_kind_t kind, xpd_gate_t **opened)
 {
+    static const char *const flags[] = {"--listen", "--health-listen", "--tcp-port"};
     xpd_gate_t *gate = *opened = calloc(1, sizeof *gate);
     if (!gate)
-        return xpd_fail(XPD_ERR_NO_MEMORY, "no memory to serve gRPC");
-    gate->only_health = only_health;
+        return xpd_fail(XPD_ERR_NO_MEMORY, "no memory to serve a port");
+    gate->kind = kind;
     pthread_mutex_init(&gate->lock, NULL);
     for (xpd_access_t access = 0; access <= SHAKING; access++)
         TAILQ_INIT(&gate->guests[access]);
     gate->epoll = epoll_create1(EPOLL_CLOEXEC);
     gate->stop_fd = eventfd(0, EFD_CLOEXEC);
     if (gate->epoll < 0 || gate->stop_fd < 0)
-        return xpd_fail(XPD_ERR_SYSTEM, "cannot serve gRPC: %m");
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot serve a port: %m");
     XPD_TRY(watch(gate, gate->stop_fd, EPOLLIN, &(uint32_t){0}, NULL));
-    XPD_TRY(xpd_port_bind(only_health ? "--health-listen" : "--listen", address, listen_on, gate));
+    XPD_TRY(xpd_port_bind(flags[kind], address, listen_on, gate));
     XPD_TRY(xpd_thread_start(&gate->thread, "xpd-gate", run, gate));
     gate->started = true;
     return XPD_OK;

@@ -3,7 +3,7 @@
 #include "base/wait.h"
 #include "proto/rpc_client.h"
 #include "server/groups/membership.h"
-#include "server/rpc/credentials.h"
+#include "server/rpc/caller.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -135,7 +135,7 @@ static bool pursue(const gathering_t *gathering, ask_t *ask, bool abandoned)
     } else if (!ask->exchange.call && now >= ask->start_at) {
         if (!ask->channel)
             ask->channel =
-                xpd_credentials_dial(ask->address, MOST_PART_BYTES, gathering->deadline - now);
+                xpd_caller_dial(ask->address, MOST_PART_BYTES, gathering->deadline - now);
         xpd_rpc_exchange_start(&ask->exchange, ask->channel, gathering->queue,
                                gathering->request.records ? XPD_RECORDS_PATH : XPD_STATS_PATH,
                                &gathering->request.base, gathering->deadline - now);

@@ -47,5 +47,5 @@ xpd_status_t xpd_socket_owner(const xpd_tcp_end_t *from, const xpd_tcp_end_t *to
     if ((IN6_IS_ADDR_V4MAPPED(&from->host) && look_up(from, to, false, user)) ||
         look_up(from, to, true, user))
         return XPD_OK;
-    return xpd_fail(XPD_ERR_DENIED, "no process of this node holds the caller's socket");
+    return xpd_fail(XPD_ERR_DENIED, "but no process of this node holds the caller's socket");
 }

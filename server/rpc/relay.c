@@ -57,14 +57,26 @@ static bool fill(xpd_flow_t *flow, ssize_t count)
     return count != OVER;
 }
 
+static ssize_t read_outer(xpd_relay_t *relay, char *to, size_t room, uint32_t *event)
+{
+    return relay->ssl ? tls_outcome(relay, SSL_read(relay->ssl, to, (int)room), event)
+                      : socket_outcome(recv(relay->outer, to, room, 0));
+}
+
+bool xpd_relay_gather(xpd_relay_t *relay, size_t bytes)
+{
+    xpd_flow_t *in = &relay->in;
+    relay->outer_events = EPOLLIN;
+    ssize_t count = read_outer(relay, in->bytes + in->to, bytes - in->to, &relay->outer_events);
+    in->to += count > 0 ? (size_t)count : 0;
+    return count != OVER;
+}
+
 static bool pump_in(xpd_relay_t *relay)
 {
     xpd_flow_t *in = &relay->in;
     uint32_t event = EPOLLIN;
-    if (is_empty(in) &&
-        !fill(in, relay->ssl ? tls_outcome(relay, SSL_read(relay->ssl, in->bytes, sizeof in->bytes),
-                                           &event)
-                             : socket_outcome(recv(relay->outer, in->bytes, sizeof in->bytes, 0))))
+    if (is_empty(in) && !fill(in, read_outer(relay, in->bytes, sizeof in->bytes, &event)))
         return false;
     if (!is_empty(in)) {
         ssize_t sent = socket_outcome(
@@ -113,6 +125,8 @@ bool xpd_relay_pump(xpd_relay_t *relay)
 
 void xpd_relay_close(xpd_relay_t *relay)
 {
+    if (relay->outer < 0)
+        return;
     SSL_free(relay->ssl);
     /* Unread bytes would turn the close into a reset, which can overtake the last that was sent. */
     recv(relay->outer, relay->in.bytes, sizeof relay->in.bytes, 0);

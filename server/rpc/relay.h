@@ -19,6 +19,10 @@ typedef struct {
 /* A step of the handshake. Fails with the bare reason, which is empty if the client just left. */
 xpd_status_t xpd_relay_shake(xpd_relay_t *relay, bool *done);
 
+/* Reads until `in` holds that many bytes, and no further. Returns false if the connection is over.
+ */
+bool xpd_relay_gather(xpd_relay_t *relay, size_t bytes);
+
 /* Moves up to a buffer each way. Returns false once the connection is over. */
 bool xpd_relay_pump(xpd_relay_t *relay);
 

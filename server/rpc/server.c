@@ -6,9 +6,12 @@
 #include "server/rpc/handlers.h"
 #include "server/rpc/task.h"
 #include "server/settings.h"
+#include "server/shippers/shippers.h"
 #include "server/thread.h"
+#include "server/transports/stream/stream.h"
 
 #include <grpc/support/log.h>
+#include <netdb.h>
 #include <time.h>
 
 #define FAREWELL_SECONDS 1
@@ -32,7 +35,7 @@ static const xpd_offer_t offers[] = {
 
 static grpc_completion_queue *queue;
 static pthread_t thread;
-static xpd_gate_t *main_gate, *health_gate;
+static xpd_gate_t *gates[XPD_GATES];
 
 static void *serve(void *unused)
 {
@@ -40,20 +43,36 @@ static void *serve(void *unused)
     return unused;
 }
 
+#ifdef XPD_GRPC_TAKES_LOGGER
 static void capture_line(gpr_log_func_args *line)
 {
     xpd_log("gRPC %s: %s", gpr_log_severity_string(line->severity), line->message);
 }
+#endif
+
+static xpd_status_t open_stream_gate(xpd_stream_address_t *own)
+{
+    xpd_address_t address = {.port = xpd_settings.tcp_port};
+    xpd_ip_address_t host = xpd_ip_address(&own->host, 0);
+    getnameinfo(&host.any, sizeof host, address.host, sizeof address.host, NULL, 0, NI_NUMERICHOST);
+    XPD_TRY(xpd_gate_open(&address, XPD_GATE_STREAM, &gates[XPD_GATE_STREAM]));
+    own->port = (uint16_t)address.port;
+    char text[XPD_ADDRESS_TEXT];
+    xpd_log("parcels: TCP %s", xpd_address_text(&address, text));
+    return XPD_OK;
+}
 
 static xpd_status_t open_gates(xpd_address_t *address)
 {
-    XPD_TRY(xpd_gate_open(address, false, &main_gate));
+    XPD_TRY(xpd_gate_open(address, XPD_GATE_MAIN, &gates[XPD_GATE_MAIN]));
+    if (xpd_shippers_stream())
+        XPD_TRY(open_stream_gate(xpd_stream_address(xpd_shippers_stream())));
     xpd_self_listens(address);
     if (!xpd_settings.serves_health)
         return XPD_OK;
     xpd_address_t health = xpd_settings.health_listen;
     char text[XPD_ADDRESS_TEXT];
-    XPD_TRY(xpd_gate_open(&health, true, &health_gate));
+    XPD_TRY(xpd_gate_open(&health, XPD_GATE_HEALTH, &gates[XPD_GATE_HEALTH]));
     xpd_log("health: gRPC %s", xpd_address_text(&health, text));
     return XPD_OK;
 }
@@ -61,16 +80,16 @@ static xpd_status_t open_gates(xpd_address_t *address)
 /* Returns whether any call was open. */
 static bool close_calls(void)
 {
-    xpd_gate_shut(main_gate);
-    xpd_gate_shut(health_gate);
+    for (int kind = 0; kind < XPD_GATES; kind++)
+        xpd_gate_shut(gates[kind]);
     return xpd_calls_close();
 }
 
 static void destroy(void)
 {
     xpd_tasks_join();
-    xpd_gate_free(main_gate);
-    xpd_gate_free(health_gate);
+    for (int kind = 0; kind < XPD_GATES; kind++)
+        xpd_gate_free(gates[kind]);
     xpd_doors_destroy();
     grpc_completion_queue_shutdown(queue);
     grpc_completion_queue_destroy(queue);
@@ -79,8 +98,10 @@ static void destroy(void)
 
 xpd_status_t xpd_rpc_start(xpd_address_t *address)
 {
+#ifdef XPD_GRPC_TAKES_LOGGER
     if (xpd_settings.log_format == XPD_LOG_JSON)
         gpr_set_log_function(capture_line);
+#endif
     xpd_rpc_init();
     queue = grpc_completion_queue_create_for_next(NULL);
     xpd_doors_open(queue);

@@ -12,9 +12,6 @@ void xpd_rpc_turn_unready(void);
 /* Tells them of a change that was made elsewhere. */
 void xpd_rpc_tell_health(void);
 
-/* In Unix time, or 0 without TLS. */
-int64_t xpd_rpc_certificate_expiry(void);
-
 /* Ends open calls with UNAVAILABLE and frees the port. No client can hold it up for long. */
 void xpd_rpc_stop(void);
 

@@ -3,7 +3,7 @@
 #include "server/rpc/caller.h"
 #include "server/rpc/status.h"
 #include "server/shippers/shippers.h"
-#include "server/ucx/library.h"
+#include "server/transports/ucx/library.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -165,11 +165,12 @@ static void on_pulled(xpd_completion_t *transfer, bool ok)
     if (ok) {
         note_chunk(letter->duty, letter->link, &letter->header, letter->left_at);
     } else {
+        const xpd_group_state_t *group = letter->duty->span->group;
         landing_of(letter->duty->span, &letter->header)->begun[letter->header.chunk] = false;
-        xpd_peer_reset(letter->link->peer);
+        /* Not the link's peer: its successor's copy of the chunk has passed for a repeat. */
+        xpd_peer_reset(group->nodes[group->tables.ranks[letter->header.source].node].peer);
     }
-    xpd_link_owe_receipt(letter->link, letter->header.mark);
-    xpd_letter_return(letter);
+    xpd_link_pulled(letter, ok);
 }
 
 static xpd_drop_t check_chunk(const xpd_duty_t *duty, const xpd_wire_header_t *header,
@@ -218,15 +219,15 @@ static xpd_drop_t land(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header
     duty->landings += landing->chunks == 0;
     landing->chunks = header->chunks;
     landing->begun[header->chunk] = true;
+    xpd_rail_count(duty->rail, xpd_duty_level(duty), to.bytes);
     if (letter) {
         letter->header = *header;
         letter->left_at = left_at;
         letter->transfer.done = on_pulled;
-        xpd_worker_pull(duty->rail->worker, arrival, &to, &letter->transfer);
+        xpd_link_pull(letter, arrival, &to);
     } else {
         if (to.bytes)
             memcpy(to.at, arrival->data, to.bytes);
-        xpd_rail_count(duty->rail, xpd_duty_level(duty), to.bytes);
         note_chunk(duty, link, header, left_at);
     }
     return XPD_KEEP;

@@ -19,12 +19,14 @@ xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail)
     xpd_link_t **link = &rail->links;
     while (*link && ((*link)->peer != peer || (*link)->far_rail != far_rail))
         link = &(*link)->next;
-    if (!*link && (*link = calloc(1, sizeof **link)))
+    if (!*link && (*link = calloc(1, sizeof **link))) {
         **link = (xpd_link_t){.rail = rail,
                               .peer = xpd_peer_hold(peer),
                               .far_rail = far_rail,
                               .its_resets = peer->its_resets,
                               .heard_at = rail->now};
+        TAILQ_INIT(&(*link)->pulls);
+    }
     return *link;
 }
 
@@ -84,7 +86,7 @@ static void on_sent(xpd_completion_t *transfer, bool ok)
 
 static bool is_open(const xpd_link_t *link)
 {
-    return link->endpoint.ucx && !link->endpoint.fault;
+    return link->endpoint.connection && !link->endpoint.fault;
 }
 
 bool xpd_link_can_send(const xpd_link_t *link)
@@ -163,10 +165,35 @@ static bool send_bare(xpd_link_t *link, uint16_t kind, uint64_t mark)
     return xpd_link_send_bare(link, &(xpd_wire_header_t){.kind = kind, .mark = mark});
 }
 
+/* The receipt waits for `after`, if there is such a pull. */
+static void owe_receipt(xpd_link_t *link, xpd_letter_t *after, uint64_t mark)
+{
+    uint64_t *owed = after ? &after->header.mark : &link->owed_receipt;
+    if (mark > *owed)
+        *owed = mark;
+}
+
 void xpd_link_owe_receipt(xpd_link_t *link, uint64_t mark)
 {
-    if (mark > link->owed_receipt)
-        link->owed_receipt = mark;
+    owe_receipt(link, TAILQ_LAST(&link->pulls, xpd_pulls), mark);
+}
+
+void xpd_link_pull(xpd_letter_t *letter, xpd_arrival_t *arrival, const xpd_bytes_t *to)
+{
+    letter->is_listed = true;
+    TAILQ_INSERT_TAIL(&letter->link->pulls, letter, among_pulls);
+    xpd_worker_pull(letter->link->rail->worker, arrival, to, &letter->transfer);
+}
+
+void xpd_link_pulled(xpd_letter_t *letter, bool ok)
+{
+    xpd_link_t *link = letter->link;
+    if (letter->is_listed) {
+        if (ok)
+            owe_receipt(link, TAILQ_PREV(letter, xpd_pulls, among_pulls), letter->header.mark);
+        TAILQ_REMOVE(&link->pulls, letter, among_pulls);
+    }
+    xpd_letter_return(letter);
 }
 
 void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark)
@@ -207,6 +234,9 @@ static void forget_sent(xpd_link_t *link)
     link->resets++;
     link->rail->review_at = 0;
     link->landed = link->marked = link->sent;
+    /* A pull from an endpoint that has gone can hang, and must not hold its successor up. */
+    for (xpd_letter_t *pull; (pull = TAILQ_FIRST(&link->pulls)); pull->is_listed = false)
+        TAILQ_REMOVE(&link->pulls, pull, among_pulls);
 }
 
 static void break_off(xpd_link_t *link, const char *fault)
@@ -226,6 +256,11 @@ static void break_off(xpd_link_t *link, const char *fault)
     link->open_at = link->rail->now + link->backoff_ns;
 }
 
+static ProtobufCBinaryData address_of(const xpd_link_t *link)
+{
+    return link->peer->card->rails[link->far_rail]->address;
+}
+
 /*
  * UCX 1.13 can abort if both sides connect at once, or if an endpoint is made before it has cleared
  * the last away. So there is a pause, and one side gives the other time to come first.
@@ -236,11 +271,11 @@ static void open_if_due(xpd_link_t *link)
     if (!link->streams && !link->owed_receipt)
         return;
     link->open_at = link->open_at ? link->open_at : rail->now;
-    bool yields = xpd_self.daemon > link->peer->card->daemon && !link->owed_receipt;
+    bool yields = rail->worker->transport == &xpd_ucx_transport &&
+                  xpd_self.daemon > link->peer->card->daemon && !link->owed_receipt;
     if (rail->now < link->open_at + (yields ? YIELD_NS : 0))
         return;
-    ProtobufCBinaryData address = link->peer->card->rails[link->far_rail]->address;
-    xpd_endpoint_open(&link->endpoint, rail->worker, address.data, address.len);
+    xpd_endpoint_open(&link->endpoint, rail->worker, address_of(link).data, address_of(link).len);
     link->tried_at_mark = link->sent;
     link->open_at = link->pinged_at = rail->now;
     send_bare(link, XPD_WIRE_PING, 0);
@@ -259,10 +294,13 @@ static void tend(xpd_link_t *link)
 {
     xpd_rail_t *rail = link->rail;
     bool over = link->peer->lost || rail->abandoned;
+    bool given_up = over || (link->endpoint.connection && is_stuck(link));
     if (link->endpoint.fault)
         break_off(link, link->endpoint.fault);
-    else if (link->endpoint.ucx && (over || is_stuck(link)))
+    else if (link->endpoint.connection && given_up)
         break_off(link, "no reply");
+    if (given_up && link->transfers) /* A pull keeps its group's memory. */
+        xpd_worker_cut_off(rail->worker, address_of(link).data, address_of(link).len);
     if (link->probed_at && !link->transfers &&
         (over || rail->now - link->probed_at > KEEP_PROBE_BUFFERS_NS))
         xpd_probe_buffers_free(link);
@@ -272,7 +310,7 @@ static void tend(xpd_link_t *link)
         link->its_resets = link->peer->its_resets;
         forget_sent(link);
     }
-    if (!link->endpoint.ucx)
+    if (!link->endpoint.connection)
         open_if_due(link);
     if (link->owed_receipt && send_bare(link, XPD_WIRE_RECEIPT, link->owed_receipt))
         link->owed_receipt = 0;
@@ -299,7 +337,7 @@ void xpd_links_tend(xpd_rail_t *rail)
 {
     for (xpd_link_t **place = &rail->links, *link; (link = *place);) {
         tend(link);
-        if (link->peer->lost && !link->endpoint.ucx && !link->streams && !link->transfers &&
+        if (link->peer->lost && !link->endpoint.connection && !link->streams && !link->transfers &&
             !link->probed_at)
             drop(place);
         else

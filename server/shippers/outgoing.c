@@ -187,11 +187,8 @@ static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
         data = duty->outboxes[view->seat];
         data.at = xpd_parcel_to(view, (uint32_t)(stream->epoch % group->shape.depth),
                                 node->first_seat + stream->section - 1);
-        /* Over TCP a rendezvous would add a round trip and spare no copy. */
-        if (group->direct || node->direct)
-            mode = XPD_SEND_RENDEZVOUS;
-        else if (duty->rail->rdma)
-            mode = XPD_SEND_AUTO;
+        mode = stream->chunk + 1 < stream->chunks ? XPD_SEND_BULK : XPD_SEND_AUTO;
+        mode = group->direct || node->direct ? XPD_SEND_RENDEZVOUS : mode;
     }
     data.at = (char *)data.at + stream->offset;
     data.bytes = bytes;

@@ -1,7 +1,7 @@
 /* Chooses a group's rails, and how its GPUs' parcels reach them. */
 #include "server/settings.h"
 #include "server/shippers/span.h"
-#include "server/ucx/library.h"
+#include "server/transports/ucx/library.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -21,9 +21,11 @@ uint32_t xpd_nearest_rail(const xpd_gpu_t *gpu, uint32_t turn)
 xpd_status_t xpd_check_direct_gpu(const xpd_gpu_t *gpu, uint32_t rail_index, const char *name)
 {
     const xpd_rail_t *rail = &xpd_rails[rail_index];
+    if (rail->worker->transport != &xpd_ucx_transport)
+        return NO("TCP cannot reach %s", name);
     if (!xpd_ucx_takes_gpus())
         return NO("UCX is %s, and GPU memory needs 1.19", xpd_ucx_version());
-    if (!xpd_worker_takes_gpu_memory(rail->worker))
+    if (!rail->worker->takes_gpu_memory)
         return NO("this UCX %s has no CUDA support", xpd_ucx_version());
     if (gpu->needs_flush && !gpu->can_flush)
         return NO("%s can neither order nor flush a NIC's writes", name);

@@ -13,7 +13,7 @@
 /* probe_buffers.c */
 /* Makes the link's buffer if it has none. Returns NULL, with the thread's error, if it cannot. */
 const xpd_bytes_t *xpd_probe_buffer(xpd_link_t *link, bool incoming);
-/* Once UCX has none of the link's transfers. */
+/* Once the transport has none of the link's transfers. */
 void xpd_probe_buffers_free(xpd_link_t *link);
 /* The contents follow from the header, and differ from those of every other message. */
 void xpd_probe_fill(const xpd_wire_header_t *header, void *data);

@@ -17,8 +17,7 @@ static void on_pulled(xpd_completion_t *transfer, bool ok)
     xpd_letter_t *letter = (xpd_letter_t *)transfer;
     if (ok)
         answer(letter->link, &letter->header);
-    xpd_link_owe_receipt(letter->link, letter->header.mark);
-    xpd_letter_return(letter);
+    xpd_link_pulled(letter, ok);
 }
 
 xpd_drop_t xpd_probe_land(xpd_link_t *link, const xpd_wire_header_t *header, xpd_arrival_t *arrival)
@@ -37,7 +36,7 @@ xpd_drop_t xpd_probe_land(xpd_link_t *link, const xpd_wire_header_t *header, xpd
     if (letter) {
         letter->header = *header;
         letter->transfer.done = on_pulled;
-        xpd_worker_pull(link->rail->worker, arrival, &to, &letter->transfer);
+        xpd_link_pull(letter, arrival, &to);
     } else {
         memcpy(to.at, arrival->data, to.bytes);
         answer(link, header);

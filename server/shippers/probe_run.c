@@ -114,8 +114,8 @@ static xpd_status_t send_next(xpd_probe_t *probe)
         probe->waiting_since = now;
     if (number == 1)
         probe->began_at = now;
-    bool may_rendezvous = probe->link->rail->rdma && plan->bytes > XPD_ENCLOSED_BYTES;
-    xpd_link_send(letter, &data, may_rendezvous ? XPD_SEND_AUTO : XPD_SEND_EAGER);
+    xpd_send_mode_t mode = plan->interval_ns ? XPD_SEND_AUTO : XPD_SEND_BULK;
+    xpd_link_send(letter, &data, plan->bytes > XPD_ENCLOSED_BYTES ? mode : XPD_SEND_EAGER);
     return XPD_OK;
 }
 

@@ -1,5 +1,5 @@
 /*
- * A rail: one device, one UCX worker and one thread. That thread alone touches the rail's links and
+ * A rail: one device, one worker and one thread. That thread alone touches the rail's links and
  * duties, so the data path takes no lock.
  */
 #ifndef XPD_SERVER_SHIPPERS_RAIL_H
@@ -10,9 +10,10 @@
 #include "server/shippers/flight.h"
 #include "server/shippers/shippers.h"
 #include "server/shippers/turns.h"
-#include "server/ucx/worker.h"
+#include "server/transports/transport.h"
 
 #include <pthread.h>
+#include <sys/queue.h>
 
 typedef struct xpd_rail xpd_rail_t;
 typedef struct xpd_duty xpd_duty_t;
@@ -40,6 +41,8 @@ typedef struct xpd_link {
     uint64_t marked;     /* Up to here, a receipt has been asked for. */
     uint64_t landed;     /* Up to here, one has come. */
     uint64_t owed_receipt;
+    /* Messages whose data is still coming, oldest first. No later one's receipt may pass them. */
+    TAILQ_HEAD(xpd_pulls, xpd_letter) pulls;
     int64_t heard_at, pinged_at; /* Heard: the last receipt. */
 
     xpd_bytes_t probe_buffers[2]; /* By whether they are for incoming messages. */
@@ -50,6 +53,8 @@ typedef struct xpd_link {
 typedef struct xpd_letter {
     xpd_completion_t transfer;
     struct xpd_letter *next;
+    TAILQ_ENTRY(xpd_letter) among_pulls;
+    bool is_listed; /* There. */
     xpd_link_t *link;
     xpd_duty_t *duty; /* NULL if it is of no group. */
     uint64_t resets;  /* The link's, when it was sent. */
@@ -107,6 +112,9 @@ bool xpd_link_has_room(xpd_link_t *link, xpd_level_t level, uint64_t bytes);
 void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_t mode);
 /* The same for a message with no data, if the link is open. Returns whether it went. */
 bool xpd_link_send_bare(xpd_link_t *link, const xpd_wire_header_t *header);
+/* Pulls a rendezvous in. The letter's callback must end with xpd_link_pulled(). */
+void xpd_link_pull(xpd_letter_t *letter, xpd_arrival_t *arrival, const xpd_bytes_t *to);
+void xpd_link_pulled(xpd_letter_t *letter, bool ok);
 void xpd_link_owe_receipt(xpd_link_t *link, uint64_t mark);
 /* Asks for a receipt that covers `mark`, unless one has been asked for. */
 void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark);

@@ -6,7 +6,7 @@
 #include "server/settings.h"
 #include "server/shippers/rail.h"
 #include "server/thread.h"
-#include "server/ucx/library.h"
+#include "server/transports/ucx/library.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -22,32 +22,46 @@ static uint32_t started;
 /* UCX's CUDA transport costs time and memory to load, so a rail has it only if it may be used. */
 static bool wants_gpus(bool rdma)
 {
+    if (!rdma && !xpd_settings.unsafe_ucx_tcp)
+        return false;
     bool may = xpd_settings.gpu_path == XPD_PATH_DIRECT || getenv("UCX_MODULES") ||
                (xpd_settings.gpu_path == XPD_PATH_AUTO && rdma);
     return may && xpd_ucx_takes_gpus() && dlopen("libcuda.so.1", RTLD_NOW) != NULL;
 }
 
-static xpd_status_t open_rail(const char *device, bool rdma, int32_t gid_index)
+/* `port` is NULL for TCP. */
+static xpd_status_t open_rail(const xpd_nic_t *port)
 {
     xpd_rail_t *rail = &xpd_rails[xpd_self.n_rails];
-    const xpd_worker_options_t options = {device,
-                                          rdma,
-                                          wants_gpus(rdma),
-                                          gid_index,
-                                          xpd_settings.traffic_class,
-                                          xpd_settings.service_level};
+    const xpd_worker_options_t options = {.device = port ? port->name : nics.tcp_device,
+                                          .rdma = port,
+                                          .gpus = wants_gpus(port),
+                                          .gid_index = port ? port->gid_index : -1,
+                                          .traffic_class = xpd_settings.traffic_class,
+                                          .service_level = xpd_settings.service_level,
+                                          .host = nics.tcp_host,
+                                          .streams = (uint32_t)xpd_settings.tcp_streams,
+                                          .receiver = xpd_rail_receive,
+                                          .context = rail};
+    bool ucx = port || xpd_settings.unsafe_ucx_tcp;
+    char with[64];
+    if (ucx)
+        snprintf(with, sizeof with, "UCX %s", xpd_ucx_version());
+    else
+        snprintf(with, sizeof with, "%u %s stream%s", options.streams,
+                 xpd_settings.tls.cert ? "TLS" : "plaintext", options.streams > 1 ? "s" : "");
     rail->index = (uint32_t)xpd_self.n_rails;
-    rail->rdma = rdma;
-    xpd_status_t status = xpd_worker_open(&options, xpd_rail_receive, rail, &rail->worker);
+    rail->rdma = options.rdma;
+    const char *kind = port ? "RDMA" : "TCP";
+    xpd_status_t status =
+        xpd_worker_open(ucx ? &xpd_ucx_transport : &xpd_stream_transport, &options, &rail->worker);
     if (status != XPD_OK)
-        return xpd_fail(status,
-                        "UCX %s cannot use %s for %s (%s); choose others with --net-devices",
-                        xpd_ucx_version(), device, rdma ? "RDMA" : "TCP", xpd_last_error());
-    size_t bytes;
-    void *address = xpd_worker_address(rail->worker, &bytes);
-    xpd_self_add_rail(device, rdma, xpd_worker_takes_gpu_memory(rail->worker), address, bytes);
-    xpd_log("rail %u: %s on %s, with UCX %s", rail->index, rdma ? "RDMA" : "TCP", device,
-            xpd_ucx_version());
+        return xpd_fail(status, "%s cannot use %s for %s (%s); choose others with --net-devices",
+                        with, options.device, kind, xpd_last_error());
+    const xpd_worker_t *worker = rail->worker;
+    xpd_self_add_rail(options.device, options.rdma, worker->takes_gpu_memory, worker->address,
+                      worker->address_bytes);
+    xpd_log("rail %u: %s on %s, with %s", rail->index, kind, options.device, with);
     return XPD_OK;
 }
 
@@ -67,12 +81,13 @@ xpd_status_t xpd_shippers_start(void)
     const xpd_nic_wishes_t wishes = {xpd_settings.listen.host, xpd_settings.net_devices,
                                      xpd_settings.gid_index, xpd_settings.require_rdma};
     XPD_TRY(xpd_nics_survey(&wishes, &nics));
-    xpd_self_begin(xpd_ucx_configure(wants_gpus(!nics.no_rdma_reason[0])));
+    const char *ucx_tcp = xpd_ucx_configure(wants_gpus(!nics.no_rdma_reason[0]));
+    xpd_self_begin(xpd_settings.unsafe_ucx_tcp ? ucx_tcp : "stream");
     for (const xpd_nic_t *nic = nics.ports; nic < nics.ports + nics.count; nic++)
         if (nic->used)
-            XPD_TRY(open_rail(nic->name, true, nic->gid_index));
+            XPD_TRY(open_rail(nic));
     if (nics.tcp_device[0])
-        XPD_TRY(open_rail(nics.tcp_device, false, -1));
+        XPD_TRY(open_rail(NULL));
     for (; started < xpd_self.n_rails; started++)
         XPD_TRY(start_rail(&xpd_rails[started]));
     return xpd_rates_start(&nics);
@@ -102,6 +117,12 @@ void xpd_shippers_stop(void)
 const xpd_nics_t *xpd_shippers_nics(void)
 {
     return &nics;
+}
+
+xpd_worker_t *xpd_shippers_stream(void)
+{
+    int rail = xpd_tcp_rail(&xpd_self);
+    return rail < 0 || xpd_settings.unsafe_ucx_tcp ? NULL : xpd_rails[rail].worker;
 }
 
 const xpd_rail_counters_t *xpd_rail_counters(uint32_t rail)

@@ -3,6 +3,7 @@
 #define XPD_SERVER_SHIPPERS_SHIPPERS_H
 
 #include "server/groups/group.h"
+#include "server/transports/transport.h"
 
 typedef enum {
     XPD_DROP_TRUNCATED,
@@ -26,6 +27,8 @@ void xpd_shippers_abandon(void);
 void xpd_shippers_stop(void);
 
 const xpd_nics_t *xpd_shippers_nics(void);
+/* The worker that needs a port accepted for it, or NULL. */
+xpd_worker_t *xpd_shippers_stream(void);
 /* By the index of xpd_self's rails. */
 const xpd_rail_counters_t *xpd_rail_counters(uint32_t rail);
 
@@ -53,7 +56,8 @@ void xpd_span_review(xpd_group_state_t *group);
 
 /*
  * Waits until what the group has published has landed, or its readers have gone. Returns false if
- * the daemon is stopping and UCX still holds the group's memory, which must then not be freed.
+ * the daemon is stopping and a transport still holds the group's memory, which must then not be
+ * freed.
  */
 bool xpd_span_close(xpd_group_state_t *group);
 

@@ -226,7 +226,7 @@ bool xpd_span_close(xpd_group_state_t *group)
         if (sem_timedwait(&span->left, &deadline) == 0) {
             left--;
         } else if (stopping) {
-            xpd_log("UCX has not let go of group \"%s\"", group->name);
+            xpd_log("the network has not let go of group \"%s\"", group->name);
             return false;
         }
     }

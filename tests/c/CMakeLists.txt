@@ -5,15 +5,19 @@ target_include_directories(preload_verbs SYSTEM PRIVATE ${XPD_VERBS_INCLUDE_DIRS
 target_link_libraries(preload_verbs PRIVATE ${CMAKE_DL_LIBS})
 add_library(preload_fail_registration MODULE fail_registration.c)
 target_include_directories(preload_fail_registration SYSTEM PRIVATE ${XPD_UCX_INCLUDE_DIRS})
+set_target_properties(preload_fail_registration PROPERTIES C_EXTENSIONS ON)
 target_link_libraries(preload_fail_registration PRIVATE ${CMAKE_DL_LIBS})
 
-add_library(preload_damage MODULE damage_messages.c)
 add_library(preload_large_pages MODULE large_pages.c)
 target_link_libraries(preload_large_pages PRIVATE ${CMAKE_DL_LIBS})
 add_library(preload_stale_rows MODULE stale_rows.c)
 # A preloaded library with the driver's name is what dlopen() then gives.
 add_library(preload_failing_gpu MODULE failing_gpu.c refusing_gpu.c)
 target_link_options(preload_failing_gpu PRIVATE LINKER:-soname,libcuda.so.1)
+
+add_executable(expertd_damaged damage_messages.c)
+target_link_libraries(expertd_damaged PRIVATE xpd_server)
+target_link_options(expertd_damaged PRIVATE LINKER:--wrap=xpd_endpoint_send)
 
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 if(NOT CMOCKA_FOUND)

@@ -1,37 +1,36 @@
 /*
- * Preloaded into a daemon, it damages the chunks that the daemon sends. $DAMAGE is a word and a
- * number, N, and every Nth chunk is hit:
+ * Linked into a daemon, it damages the chunks that the daemon sends, by either transport. $DAMAGE
+ * is a word and a number, N, and every Nth chunk is hit:
  *
  *   repeat, truncate, cut_header, lengthen, overrun, rekey, regenerate, resource, garble
  *               such a copy goes first, and then the chunk itself
  *   replace     only a truncated copy goes
  *   fail        the send fails
- *   disconnect  the daemon's UCX sockets are shut down, with the chunk half sent
+ *   disconnect  the shipper's sockets are shut down, with the chunk half sent
  *   stale       the data of the last such message goes instead; this hits rows, and probes too
  *   hold        N is ignored: while the file $DAMAGE_FILE exists, one receipt goes for each byte
  *
  * With $DAMAGE_TRACE, each chunk adds a line to that file: how many chunks its parcel has.
  */
 #include "proto/wire.h"
+#include "server/transports/transport.h"
 
-#include <dlfcn.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <ucp/api/ucp.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define COPIES 64
 #define MOST_DESCRIPTORS 1024
 
-typedef ucs_status_ptr_t send_t(ucp_ep_h, unsigned, const void *, size_t, const void *, size_t,
-                                const ucp_request_param_t *);
+/* NOLINTNEXTLINE(bugprone-reserved-identifier): the linker gives these names. */
+__typeof__(xpd_endpoint_send) __real_xpd_endpoint_send, __wrap_xpd_endpoint_send;
 
 /* A daemon with only TCP has one shipper, so these need no lock. */
-static send_t *real_send;
-static bool ucx_sockets[MOST_DESCRIPTORS];
+static bool sockets[MOST_DESCRIPTORS];
 static _Thread_local bool is_shipper;
 
 static const char *variable(const char *name)
@@ -56,33 +55,46 @@ static bool is_next_in_turn(void)
     return true;
 }
 
-/* Only UCX sends on the shipper's thread, so this finds its sockets. */
-ssize_t send(int fd, const void *buf, size_t n, int flags)
+/* Only a transport sends on the shipper's thread, so these find its sockets. */
+ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {
     if (is_shipper && fd < MOST_DESCRIPTORS)
-        ucx_sockets[fd] = true;
-    return sendto(fd, buf, n, flags, NULL, 0);
+        sockets[fd] = true;
+    return syscall(SYS_sendmsg, fd, message, flags);
+}
+
+ssize_t send(int fd, const void *buf, size_t n, int flags)
+{
+    struct iovec all = {(void *)buf, n};
+    return sendmsg(fd, &(struct msghdr){.msg_iov = &all, .msg_iovlen = 1}, flags);
 }
 
 static void disconnect(void)
 {
     for (int fd = 0; fd < MOST_DESCRIPTORS; fd++) {
-        if (ucx_sockets[fd])
+        if (sockets[fd])
             shutdown(fd, SHUT_RDWR);
-        ucx_sockets[fd] = false;
+        sockets[fd] = false;
     }
 }
 
-static void send_copy(ucp_ep_h endpoint, unsigned id, const xpd_wire_header_t *original,
-                      const void *data, size_t bytes)
+static void ignore(xpd_completion_t *transfer, bool ok)
 {
+    (void)transfer, (void)ok;
+}
+
+static void send_copy(xpd_endpoint_t *endpoint, const xpd_wire_header_t *original,
+                      const xpd_bytes_t *data, xpd_send_mode_t mode)
+{
+    static xpd_completion_t ignored = {ignore};
     static struct {
         xpd_wire_header_t header;
         char data[XPD_CHUNK_BYTES + 8];
     } copies[COPIES];
     static unsigned next;
     xpd_wire_header_t *header = &copies[next % COPIES].header;
-    char *copy = memcpy(copies[next++ % COPIES].data, data, bytes);
+    size_t bytes = data->bytes;
+    char *copy = memcpy(copies[next++ % COPIES].data, data->at, bytes);
     *header = *original;
     header->mark = 0;
     if (!is("repeat")) /* So that a copy which was not dropped would show in the results. */
@@ -93,12 +105,8 @@ static void send_copy(ucp_ep_h endpoint, unsigned id, const xpd_wire_header_t *o
     header->key += is("rekey");
     header->generation -= is("regenerate");
     header->source += is("resource") ? XPD_MAX_RANKS : 0;
-    const ucp_request_param_t eager = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                       .flags = UCP_AM_SEND_FLAG_EAGER};
-    void *request = real_send(endpoint, id, header, sizeof *header - (is("cut_header") ? 8 : 0),
-                              copy, bytes, &eager);
-    if (UCS_PTR_IS_PTR(request))
-        ucp_request_free(request);
+    __real_xpd_endpoint_send(endpoint, header, sizeof *header - (is("cut_header") ? 8 : 0),
+                             &(xpd_bytes_t){copy, .bytes = bytes}, mode, &ignored);
 }
 
 static bool may_send_receipt(void)
@@ -121,42 +129,40 @@ static void trace(const xpd_wire_header_t *header)
     fclose(file);
 }
 
-static const void *stale_data(const xpd_wire_header_t *header, const void *data, size_t bytes)
+static xpd_bytes_t stale_data(const xpd_wire_header_t *header, const xpd_bytes_t *data)
 {
     static char copies[COPIES][XPD_CHUNK_BYTES];
     static unsigned last;
     if (header->kind != XPD_WIRE_PROBE && (header->kind != XPD_WIRE_CHUNK || !header->section))
-        return data;
+        return *data;
     if (is_next_in_turn())
-        return copies[last % COPIES];
-    memcpy(copies[++last % COPIES], data, bytes);
-    return data;
+        return (xpd_bytes_t){copies[last % COPIES], .bytes = data->bytes};
+    memcpy(copies[++last % COPIES], data->at, data->bytes);
+    return *data;
 }
 
-ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, size_t header_length,
-                                 const void *buffer, size_t count, const ucp_request_param_t *param)
+/* NOLINTNEXTLINE(bugprone-reserved-identifier) */
+void __wrap_xpd_endpoint_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
+                              const xpd_bytes_t *data, xpd_send_mode_t mode,
+                              xpd_completion_t *transfer)
 {
     const xpd_wire_header_t *ours = header;
     is_shipper = true;
-    if (!real_send)
-        *(void **)&real_send = dlsym(RTLD_NEXT, "ucp_am_send_nbx");
     trace(ours);
-    if (is("hold") && ours->kind == XPD_WIRE_RECEIPT && !may_send_receipt())
-        return NULL;
-    if (is("stale"))
-        return real_send(ep, id, header, header_length, stale_data(ours, buffer, count), count,
-                         param);
+    if (is("hold") && ours->kind == XPD_WIRE_RECEIPT && !may_send_receipt()) {
+        transfer->done(transfer, true);
+        return;
+    }
+    const xpd_bytes_t sent = is("stale") ? stale_data(ours, data) : *data;
     /* Garbled rows cannot be told from good ones, and one manifest must be the whole parcel. */
-    bool hit = ours->kind == XPD_WIRE_CHUNK && !is("hold") &&
+    bool hit = ours->kind == XPD_WIRE_CHUNK && !is("hold") && !is("stale") &&
                (!is("garble") || ours->chunks == 1) && is_next_in_turn();
-    if (hit && is("fail"))
-        return UCS_STATUS_PTR(UCS_ERR_IO_ERROR);
-    if (hit && !is("disconnect"))
-        send_copy(ep, id, ours, buffer, count);
-    if (hit && is("replace"))
-        return NULL;
-    void *request = real_send(ep, id, header, header_length, buffer, count, param);
+    if (hit && !is("disconnect") && !is("fail"))
+        send_copy(endpoint, ours, data, mode);
+    if (hit && (is("fail") || is("replace")))
+        transfer->done(transfer, is("replace"));
+    else
+        __real_xpd_endpoint_send(endpoint, header, header_bytes, &sent, mode, transfer);
     if (hit && is("disconnect"))
         disconnect();
-    return request;
 }

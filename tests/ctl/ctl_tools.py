@@ -30,10 +30,10 @@ def wait_until(condition):
 class Ctl:
     """One expertctl, in a Unix session and a temporary folder of its own."""
 
-    def __init__(self, line, env=None):
+    def __init__(self, line, env=None, program=BIN / "expertctl"):
         self.folder = Path(tempfile.mkdtemp(prefix="xpd-", dir="/tmp"))
         self.process = subprocess.Popen(
-            [BIN / "expertctl", *shlex.split(line)],
+            [program, *shlex.split(line)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

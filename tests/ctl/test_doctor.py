@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 
 import pytest
 from ctl_tools import mock_control, run
 
-from harness.build import preload
+from harness.build import BIN, LIB, damaging, preload
 from harness.cluster import reserved_ports
 from harness.control import Control
 from harness.daemon import Daemon
@@ -17,9 +18,9 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 ROW_BYTES = 2 * 2304
 
 
-def doctor(address, flags="", env=NO_GPU):
+def doctor(address, flags="", env=NO_GPU, **options):
     """The checks, by name and subject."""
-    done = run(f"doctor --addr {address} --json --timeout 20 {flags}", env=env)
+    done = run(f"doctor --addr {address} --json --timeout 20 {flags}", env=env, **options)
     checks = json.loads(done.stdout)["checks"]
     assert done.returncode == any(check["verdict"] == "failure" for check in checks), done.stderr
     for check in checks:
@@ -62,10 +63,14 @@ def test_stale_rows_on_the_cpu_are_caught():
     assert checks["self_test", "CPU"]["evidence"].startswith("wrong data: rank ")
 
 
-def test_stale_messages_between_nodes_are_caught(pool):
-    stale = preload("damage", DAMAGE="stale 30")
-    cluster = until_met(pool.daemon(nodes=2, each={0: {"env": stale}}))
-    checks = doctor(cluster[0].address, env=NO_GPU | stale)  # Its private daemons inherit that.
+def test_stale_messages_between_nodes_are_caught(pool, tmp_path):
+    stale = damaging("stale 30")
+    cluster = until_met(pool.daemon(nodes=2, each={0: stale}))
+    # Its private daemons are the expertd beside it.
+    (tmp_path / "expertd").symlink_to(stale["program"])
+    program = shutil.copy(BIN / "expertctl", tmp_path)
+    env = NO_GPU | stale["env"] | {"LD_LIBRARY_PATH": str(LIB)}
+    checks = doctor(cluster[0].address, env=env, program=program)
     failures = having("failure", checks)
     assert failures == {("self_test", "lo to node-1's lo"), ("self_test", "CPU, between nodes")}
     assert all("wrong data" in checks[key]["evidence"] for key in failures)
@@ -148,6 +153,7 @@ def test_every_gpu_path_is_tested(pool):
     gpus = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2])
     env = {"CUDA_VISIBLE_DEVICES": gpus}
     flags = ("--gpu-path", "direct") if ucx_takes_gpus() else ()
+    env["EXPERTD_UNSAFE_UCX_TCP"] = "1" if flags else "0"  # For its private daemons too.
     cluster = until_met(pool.daemon(*flags, nodes=2, env=env))
     checks = doctor(cluster[0].address, env=env)
     assert not having("failure", checks) | having("warning", checks), checks

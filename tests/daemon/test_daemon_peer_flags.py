@@ -78,18 +78,16 @@ def test_bad_network_flags_are_named(own, args, cause):
     assert cause in result.stderr
 
 
-def test_ucx_keeps_to_its_range_of_ports():
+def test_the_port_for_parcels_can_be_fixed():
     with private_network(1) as network:
         host = network.hosts[0]
 
-        def start(ports):
-            env = {"UCX_TCP_PORT_RANGE": ports}
-            return Daemon(
-                "--peers", "127.0.0.1:1", env=env, listen="127.0.0.1:7410", inside=host.inside
-            )
+        def start(port):
+            flags = "--peers", "127.0.0.1:1", "--tcp-port", port
+            return Daemon(*flags, listen="127.0.0.1:7410", inside=host.inside)
 
-        with start("7500-7501"):
+        with start(7500):
             listening = {line.split()[3] for line in host.run("ss -Hlnt").splitlines()}
-            assert {address.rpartition(":")[2] for address in listening} == {"7410", "7500", "7501"}
-        with pytest.raises(RuntimeError, match="a second port of UCX_TCP_PORT_RANGE"):
-            start("7600")
+            assert listening == {"127.0.0.1:7410", "127.0.0.1:7500"}
+        with pytest.raises(RuntimeError, match=r"the port is in use.*another with --tcp-port"):
+            start(7410)

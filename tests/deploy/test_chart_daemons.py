@@ -101,11 +101,13 @@ def test_a_killed_daemon_without_groups_gives_way_to_the_next_of_its_node(pods):
     assert "was replaced" in pods.daemons["a"].log()
 
 
-def test_expertctl_in_a_pod_needs_no_flags_and_is_an_admin(pods):
+def test_expertctl_in_a_pod_needs_no_flags_and_can_drain_only_that_pod(pods):
     assert pods.ctl("a", "health").stdout == "SERVING\n"
     pods.until_only_peer("a", "b", 1)
     doctor = pods.ctl("a", "doctor", "--no-self-test")
     assert doctor.returncode == 0, doctor.stdout
+    other = pods.ctl("a", "drain", "--addr", pods.network.address(1))
+    assert other.returncode == 1 and "needs an admin" in other.stderr
     assert pods.ctl("a", "drain", "--wait").returncode == 0
     assert pods.ctl("a", "health").stdout == "NOT_SERVING\n"
 

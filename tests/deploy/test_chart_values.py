@@ -165,3 +165,11 @@ def test_the_dashboard_and_the_rules_arrive_whole():
     folder = CHART / "monitoring"
     assert objects["ConfigMap"]["data"] == {"expertd.json": (folder / "dashboard.json").read_text()}
     assert objects["PrometheusRule"]["spec"] == yaml.safe_load((folder / "alerts.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("values", "cores"), [({}, 9), ({"netDevices": "a, b, c"}, 4), ({"sizing": {"pollers": 0}}, 1)]
+)
+def test_with_rdma_each_shipper_gets_a_core(values, cores):
+    values |= {"rdma": {"enabled": True, "resources": {"rdma/shared": 1}}}
+    assert daemon_of(values)["resources"]["requests"]["cpu"] == cores

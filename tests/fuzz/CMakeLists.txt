@@ -1,7 +1,7 @@
 # The fuzzers link the daemon's own sources. Without XPD_FUZZ nothing here is built, but it has
 # compile commands for the linter.
-get_target_property(daemon_sources expertd SOURCES)
-list(FILTER daemon_sources EXCLUDE REGEX "/server/(main\\.c|ucx/|rpc/|metrics/|dumps/)")
+get_target_property(daemon_sources xpd_server SOURCES)
+list(FILTER daemon_sources EXCLUDE REGEX "/server/(main\\.c|transports/ucx/|rpc/|metrics/|dumps/)")
 add_library(xpd_fuzzed_daemon STATIC EXCLUDE_FROM_ALL ${daemon_sources}
             ${PROJECT_SOURCE_DIR}/server/rpc/status_groups.c)
 target_link_libraries(xpd_fuzzed_daemon PUBLIC xpd_kernels xpd_rpc ${XPD_VERBS_LDFLAGS}
@@ -30,6 +30,7 @@ function(xpd_fuzzer name library)
 endfunction()
 
 xpd_fuzzer(flags xpd_fuzzed_daemon LINKER:--wrap=getaddrinfo)
+xpd_fuzzer(frames xpd_fuzzed_daemon)
 xpd_fuzzer(socket xpd_fuzzed_daemon LINKER:--wrap=sendmsg)
 foreach(name jobs collect wire manifest membership records resume)
   xpd_fuzzer(${name} xpd_fuzz_stage)

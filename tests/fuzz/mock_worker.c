@@ -1,6 +1,6 @@
 #include "tests/fuzz/mock_worker.h"
 
-#include "server/ucx/library.h"
+#include "server/transports/ucx/library.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>
@@ -27,12 +27,12 @@ sent_t *mock_take_sent(uint32_t skip)
     return sent;
 }
 
-void xpd_endpoint_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
-                       const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer)
+static void send_message(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
+                         const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer)
 {
     (void)mode;
     sent_t *sent = calloc(1, sizeof *sent + data->bytes);
-    REQUIRE(sent && endpoint->ucx && header_bytes == sizeof sent->header);
+    REQUIRE(sent && endpoint->connection && header_bytes == sizeof sent->header);
     memcpy(&sent->header, header, header_bytes);
     sent->bytes = data->bytes;
     if (data->bytes)
@@ -41,8 +41,8 @@ void xpd_endpoint_send(xpd_endpoint_t *endpoint, const void *header, size_t head
     transfer->done(transfer, !mock_transfers_fail);
 }
 
-void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
-                     xpd_completion_t *transfer)
+static void pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
+                 xpd_completion_t *transfer)
 {
     (void)worker;
     REQUIRE(arrival->rendezvous && to->bytes == arrival->bytes);
@@ -51,65 +51,42 @@ void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_byt
     transfer->done(transfer, !mock_transfers_fail);
 }
 
-bool xpd_worker_progress(xpd_worker_t *worker)
+static bool progress(xpd_worker_t *worker)
 {
     (void)worker;
     return mock_progress && mock_progress();
 }
 
-void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address,
-                       size_t bytes)
+static void connect_to(xpd_endpoint_t *endpoint, const void *address, size_t bytes)
 {
-    (void)worker, (void)bytes;
-    *endpoint = (xpd_endpoint_t){.ucx = (void *)address};
+    (void)bytes;
+    endpoint->connection = (void *)address;
 }
 
-void xpd_endpoint_close(xpd_endpoint_t *endpoint)
+static void disconnect(xpd_endpoint_t *endpoint)
 {
-    *endpoint = (xpd_endpoint_t){0};
+    (void)endpoint;
 }
 
-xpd_status_t xpd_worker_open(const xpd_worker_options_t *options, xpd_receiver_t *receiver,
-                             void *context, xpd_worker_t **opened)
-{
-    (void)options, (void)receiver, (void)context, (void)opened;
-    return xpd_fail(XPD_ERR_UNSUPPORTED, "a fuzzer has no network");
-}
-
-void xpd_worker_close(xpd_worker_t *worker)
+static void close_worker(xpd_worker_t *worker)
 {
     (void)worker;
 }
 
-void *xpd_worker_address(const xpd_worker_t *worker, size_t *bytes)
-{
-    (void)worker;
-    *bytes = 0;
-    return NULL;
-}
-
-bool xpd_worker_takes_gpu_memory(const xpd_worker_t *worker)
-{
-    (void)worker;
-    return false;
-}
-
-xpd_status_t xpd_worker_register(xpd_worker_t *worker, xpd_bytes_t *memory)
-{
-    (void)worker, (void)memory;
-    return XPD_OK;
-}
-
-void xpd_worker_unregister(xpd_worker_t *worker, xpd_bytes_t *memory)
-{
-    (void)worker, (void)memory;
-}
-
-int xpd_worker_arm(xpd_worker_t *worker)
+static int arm(xpd_worker_t *worker)
 {
     (void)worker;
     return -1;
 }
+
+const xpd_transport_t xpd_ucx_transport = {.close = close_worker,
+                                           .progress = progress,
+                                           .arm = arm,
+                                           .pull = pull,
+                                           .connect = connect_to,
+                                           .disconnect = disconnect,
+                                           .send = send_message};
+xpd_worker_t mock_worker = {.transport = &xpd_ucx_transport};
 
 const char *xpd_ucx_configure(bool gpus)
 {

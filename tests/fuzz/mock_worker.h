@@ -1,9 +1,9 @@
-/* Takes the place of server/ucx/. What is sent is kept, and every transfer ends at once. */
+/* Takes UCX's place. What is sent is kept, and every transfer ends at once. */
 #ifndef XPD_TESTS_FUZZ_MOCK_WORKER_H
 #define XPD_TESTS_FUZZ_MOCK_WORKER_H
 
 #include "proto/wire.h"
-#include "server/ucx/worker.h"
+#include "server/transports/transport.h"
 
 typedef struct sent {
     struct sent *next;
@@ -15,6 +15,7 @@ typedef struct sent {
 /* Removes the message with `skip` older ones before it, or gives NULL. The caller frees it. */
 sent_t *mock_take_sent(uint32_t skip);
 
+extern xpd_worker_t mock_worker;
 /* Called in place of a worker's progress. */
 extern bool (*mock_progress)(void);
 extern bool mock_transfers_fail;

@@ -27,7 +27,7 @@ void begin_daemon(void)
         xpd_self.daemon = (uint64_t)1 << 62; /* Above the echo's, so that they connect in turn. */
         xpd_self_add_rail("lo", false, false, "address", 8);
     }
-    xpd_rails[0] = (xpd_rail_t){.wake_fd = -1};
+    xpd_rails[0] = (xpd_rail_t){.worker = &mock_worker, .wake_fd = -1};
     stage.echo += 4;
     stage.group = NULL;
     mock_transfers_fail = false;

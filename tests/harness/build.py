@@ -20,3 +20,8 @@ def preload(name, **variables):
     libraries = [os.environ.get("LD_PRELOAD", ""), str(LIB / f"libpreload_{name}.so")]
     options = f"{os.environ.get('ASAN_OPTIONS', '')}:verify_asan_link_order=0"
     return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options, **variables}
+
+
+def damaging(damage, **variables):
+    """The keywords of a Daemon that is linked with tests/c/damage_messages.c."""
+    return {"program": BIN / "expertd_damaged", "env": {"DAMAGE": damage, **variables}}

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from harness.daemon import Daemon
 
+UCX = ("--unsafe-ucx-tcp",)  # Its TCP stands in for RDMA.
+
 
 @dataclass(frozen=True)
 class Topology:

@@ -26,8 +26,10 @@ class Daemon:
     `inside` enters its namespaces: a prefix for expertctl too.
     """
 
-    def __init__(self, *flags, env=None, prefix=(), listen="127.0.0.1:0", inside=()):
-        self._inside = inside
+    def __init__(
+        self, *flags, env=None, prefix=(), listen="127.0.0.1:0", inside=(), program=DAEMON
+    ):
+        self._inside, self._program = inside, program
         # Not pytest's tmp_path: a socket's path must fit in 108 bytes.
         self.directory = Path(tempfile.mkdtemp(prefix="xpd-"))
         self.socket = str(self.directory / "expertd.sock")
@@ -41,7 +43,7 @@ class Daemon:
         flags = ["--socket", self.socket, "--listen", listen or self.address, *self._flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*self._inside, *self._prefix, *WRAPPER, DAEMON, *map(str, flags)],
+                [*self._inside, *self._prefix, *WRAPPER, self._program, *map(str, flags)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -66,6 +68,12 @@ class Daemon:
     def replace(self, number):
         self.end(number)
         self.begin()
+
+    def move(self, inside, listen):
+        """Kills the process, and starts its successor on another host."""
+        self.end(signal.SIGKILL)
+        self._inside = inside
+        self.begin(listen)
 
     def _serving_pid(self):
         """The descendant that is expertd. Some sandboxes give a wrong id in SO_PEERCRED."""

@@ -25,7 +25,7 @@ class Visitor(Control):
             "version": "0.0.1",
             "oldest_wire": 2,
             "newest_wire": 2,
-            "tcp_segments": "262144 and 262144",
+            "tcp_transport": "stream",
             "rails": [{"device": "lo", "address": b"unused"}],
             "serial": self.serial,
         }

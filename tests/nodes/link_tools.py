@@ -1,14 +1,13 @@
 """Damaging, filling and measuring the link between two daemons."""
 
-from harness.build import preload
+from harness.build import damaging
 
 CHUNK, CAP = 255 << 10, 512 << 10
 
 
 def damaged(pool, damage, *flags, nodes=(0,), **variables):
     """Two daemons, of which `nodes` run under tests/c/damage_messages.c."""
-    env = preload("damage", DAMAGE=damage, **variables)
-    return pool.daemon(*flags, nodes=2, each={node: {"env": env} for node in nodes})
+    return pool.daemon(*flags, nodes=2, each=dict.fromkeys(nodes, damaging(damage, **variables)))
 
 
 def sent(daemon):

@@ -19,7 +19,7 @@ def test_every_port_is_on_the_device_of_the_listen_address(network, pool):
     pool.team(CPU, 2, pool.daemon(nodes=2, network=network)).join(Shape(2)).round()
     listening = {line.split()[4] for line in host.run("ss -Hlntu").splitlines()}
     hosts = {address.rpartition(":")[0] for address in listening}
-    assert len(listening) == 3, "one for gRPC and two for UCX"
+    assert len(listening) == 2, "one for gRPC and one for parcels"
     assert hosts <= {network.ip(0), f"[::ffff:{network.ip(0)}]"}
 
 

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from harness.build import preload
+from harness.cluster import UCX
 from harness.daemon import Daemon
 from harness.nodes import CPU, GRACE_SECONDS, SHORT_GRACE
 from harness.pool import until
@@ -34,6 +35,7 @@ def little_locked_memory():
     return LITTLE_LOCKED_MEMORY
 
 
+@pytest.mark.usefixtures("each_transport")
 def test_r03_a_daemon_is_killed_in_the_middle_of_transfers(pool):
     cluster = pool.daemon(*SHORT_GRACE, nodes=2)
     ranks = pool.team(CPU, 4, cluster).join(Shape(hidden=7168))
@@ -83,7 +85,7 @@ def test_r27_a_failed_registration_fails_every_rank_and_the_next_group_works(poo
             me.join()
 
     env = preload("fail_registration", FAIL_REGISTRATION=str(which))
-    ranks = pool.team(CPU, 4, pool.daemon(nodes=2, each={1: {"env": env}}))
+    ranks = pool.team(CPU, 4, pool.daemon(*UCX, nodes=2, each={1: {"env": env}}))
     ranks.run(body)
     until(lambda: not any(ranks.daemon.groups()), "the group is gone")
     ranks.join().round()

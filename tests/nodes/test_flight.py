@@ -32,6 +32,7 @@ def publish(me):
     me.dispatch.publish()
 
 
+@pytest.mark.usefixtures("each_transport")
 def test_flight_needs_no_common_clock(pool):
     try:
         subprocess.run([*A_DAY_AHEAD, "true"], capture_output=True, check=True)

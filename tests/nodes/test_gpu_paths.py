@@ -3,6 +3,7 @@
 import pytest
 
 from expertd._native import ON_FAILURE_MASK
+from harness.cluster import UCX
 from harness.gpu import ucx_takes_gpus
 from harness.rank import fails
 from harness.reference import Shape
@@ -22,7 +23,7 @@ def test_each_node_chooses_its_path_and_says_why(pool, paths):
         pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
     each = {node: {"flags": ("--gpu-path", path)} for node, path in enumerate(paths)}
     env = {"UCX_MODULES": "all"} if "direct" in paths else {}
-    ranks = pool.team("cuda-inline", 2, pool.daemon(nodes=2, each=each, env=env))
+    ranks = pool.team("cuda-inline", 2, pool.daemon(*UCX, nodes=2, each=each, env=env))
     ranks.join(Shape(2, hidden=7168)).run(rounds)
     for path, status in zip(paths, ranks.statuses(), strict=True):
         assert status["gpu_path"] == path.replace("auto", "host")
@@ -34,7 +35,7 @@ def test_a_direct_path_that_cannot_be_had_is_refused_with_the_reason(pool):
         with fails("unsupported", "--gpu-path direct", "UCX"):
             me.join(Shape(2))
 
-    cluster = pool.daemon("--gpu-path", "direct", nodes=2, env={"UCX_MODULES": "^cuda"})
+    cluster = pool.daemon(*UCX, "--gpu-path", "direct", nodes=2, env={"UCX_MODULES": "^cuda"})
     pool.team("cuda-inline", 2, cluster).run(join)
 
 
@@ -43,7 +44,7 @@ def test_the_direct_path_is_refused_under_the_mask_policy(pool):
         with fails("unsupported", "--gpu-path direct", "on_failure mask"):
             me.join(Shape(2), on_failure=ON_FAILURE_MASK)
 
-    pool.team("cuda-inline", 2, pool.daemon("--gpu-path", "direct", nodes=2)).run(join)
+    pool.team("cuda-inline", 2, pool.daemon(*UCX, "--gpu-path", "direct", nodes=2)).run(join)
 
 
 @pytest.mark.parametrize("other", ["auto", "host"])
@@ -55,4 +56,4 @@ def test_a_direct_path_to_a_node_whose_ucx_lacks_cuda_is_refused(pool, other):
     if not ucx_takes_gpus():
         pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
     each = {node: {"flags": ("--gpu-path", path)} for node, path in enumerate(("direct", other))}
-    pool.team("cuda-inline", 2, pool.daemon(nodes=2, each=each)).run(join)
+    pool.team("cuda-inline", 2, pool.daemon(*UCX, nodes=2, each=each)).run(join)

@@ -47,6 +47,7 @@ def test_a_bad_message_is_dropped_and_counted(pool, damage, kind):
 
 
 @pytest.mark.parametrize("damage", ["repeat 1000000", "garble 23"], ids=["sound", "damaged"])
+@pytest.mark.usefixtures("each_transport")
 def test_parcels_that_are_shipped_while_they_are_written_arrive_whole(pool, damage):
     def body(me):
         for seed in range(4):
@@ -58,6 +59,7 @@ def test_parcels_that_are_shipped_while_they_are_written_arrive_whole(pool, dama
     ranks.join(Shape(3, top_k=2, hidden=7168, max_tokens=192)).run(body, timeout=90)
 
 
+@pytest.mark.usefixtures("each_transport")
 def test_a_sound_group_has_nothing_dropped_or_reset(pool):
     cluster = pool.daemon(nodes=2)
     pool.team(CPU, 4, cluster).join(SHAPE).run(rounds)
@@ -68,6 +70,7 @@ def test_a_sound_group_has_nothing_dropped_or_reset(pool):
 
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("damage", ["replace", "fail", "disconnect"])
+@pytest.mark.usefixtures("each_transport")
 def test_what_is_lost_is_shipped_again(pool, damage, depth):
     cluster = damaged(pool, f"{damage} 29", nodes=(0, 1))
     ranks = pool.team(CPU, 4, cluster).join(SHAPE, depth=depth)
@@ -93,6 +96,7 @@ def large(pool, hold):
     return ranks
 
 
+@pytest.mark.usefixtures("each_transport")
 def test_no_more_than_the_cap_is_sent_without_a_receipt(large, hold):
     time.sleep(0.5)
     assert sent(large.daemon[0]) < CAP + CHUNK + (64 << 10)
@@ -128,6 +132,7 @@ def test_a_small_parcel_overtakes_another_group_s_large_one(pool, large, hold):
     assert sent(large.daemon[0]) < 2 << 20
 
 
+@pytest.mark.usefixtures("each_transport")
 def test_a_daemon_ships_what_its_last_rank_published_before_leaving(large, hold):
     large.only(1).run(publish_everything)
     large.only(0).run(lambda me: me.group.leave())

@@ -1,8 +1,10 @@
 """Daemons on hosts of a private network that loses packets or is cut."""
 
+import signal
 import time
 
 import pytest
+from link_tools import collect, publish_everything
 
 from harness.nodes import CPU, SHORT_GRACE, round_fails
 from harness.pool import until
@@ -11,10 +13,17 @@ from harness.reference import Shape
 from harness.survivor import Survivor
 
 
+def collect_fails(me):
+    with fails("rank_lost", "node-1"):
+        collect(me)
+    me.close()
+
+
 def names_of_peers(daemon):
     return [peer["node"] for peer in daemon.peers()]
 
 
+@pytest.mark.usefixtures("each_transport")
 def test_rounds_are_correct_while_packets_are_lost(network, pool):
     def body(me):
         for seed in range(4):
@@ -101,6 +110,7 @@ def test_the_larger_side_of_a_partition_goes_on_and_readmits_the_other(network, 
     assert ranks.run(lambda me: me.survivor.round(2)) == [[[]] * 3] * 3
 
 
+@pytest.mark.usefixtures("each_transport")
 def test_a_cut_of_the_data_path_alone_is_named_as_that(network, pool):
     cluster = pool.daemon(*SHORT_GRACE, nodes=2, network=network)
     ranks = pool.team(CPU, 4, cluster).join()
@@ -132,3 +142,34 @@ def test_of_two_equal_sides_only_one_goes_on_once_they_meet_again(network, pool,
     ranks.only(2, 3).run(told)
     ranks.until_linked()
     assert ranks.only(0, 1).run(lambda me: me.survivor.round(1)) == [[[2, 3]] * 3] * 2
+
+
+@pytest.mark.parametrize("streams", [1, 3])
+@pytest.mark.parametrize("ending", ["heals", "moves", "freezes"])
+def test_a_chunk_that_was_cut_in_the_middle_holds_nothing_up(network, pool, ending, streams):
+    flags = "--grace-period", 3 if ending == "freezes" else 9, "--tcp-streams", streams
+    peers = ",".join(map(network.address, range(3)))
+    cluster = pool.daemon(*flags, "--peers", peers, nodes=2, network=network)
+    ranks = pool.team(CPU, 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
+    ranks.run(lambda me: me.group.round(me.group.traffic(tokens=0)))
+    sender = network.hosts[1]
+    # Small socket buffers, so that the kernel cannot finish the chunk for a frozen daemon.
+    sender.run("echo 4096 16384 16384 >/proc/sys/net/ipv4/tcp_wmem")
+    sender.run("tc qdisc add dev eth0 root tbf rate 8mbit burst 64k limit 64k")
+    before = sender.bytes_sent()
+    ranks.run(publish_everything)
+    until(lambda: sender.bytes_sent() > before + 300_000, "rows are on their way")
+    if ending == "freezes":
+        cluster[1].signal(signal.SIGSTOP)
+        ranks.only(0).run(collect_fails)
+        until(lambda: not cluster[0].status()["groups"], "its memory is freed", 10)
+        cluster[1].signal(signal.SIGCONT)
+        return
+    network.cut(1)
+    sender.run("tc qdisc del dev eth0 root")
+    if ending == "heals":
+        sender.run("ss -K dst 10.77.0.1 and not dport 7410 and not sport 7410")
+        network.heal(1)
+    else:
+        cluster[1].move(network.hosts[2].inside, network.address(2))
+    ranks.run(collect)

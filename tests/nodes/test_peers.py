@@ -7,7 +7,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from harness.cluster import reserved_ports
+from harness.cluster import UCX, reserved_ports
 from harness.daemon import Daemon
 from harness.nodes import CPU, SHORT_GRACE
 from harness.peer import Visitor, shape_words, share
@@ -77,11 +77,12 @@ def test_a_peer_that_runs_without_peers_is_shown_as_that(daemon):
     assert daemon.status()["peers"] == []
 
 
-def test_a_peer_with_other_tcp_segments_is_refused_by_both_sides(pool):
+@pytest.mark.parametrize(("flags", "first"), [((), "is stream"), (UCX, "of 262144 and 262144")])
+def test_a_peer_with_another_tcp_transport_is_refused_by_both_sides(pool, flags, first):
     sizes = {"UCX_TCP_TX_SEG_SIZE": "64K", "UCX_TCP_RX_SEG_SIZE": "64k"}
-    cluster = pool.daemon(nodes=2, each={1: {"env": sizes}})
+    cluster = pool.daemon(nodes=2, each={0: {"flags": flags}, 1: {"flags": UCX, "env": sizes}})
     for daemon in cluster.daemons:
-        assert all(word in refusal(daemon) for word in ("UCX_TCP_TX_SEG_SIZE", "65536", "262144"))
+        assert first in refusal(daemon) and "UCX with segments of 65536" in refusal(daemon)
     pool.team(CPU, 2, cluster).run(join_alone)
     assert cluster[0].log().count("is refused") == 1
 

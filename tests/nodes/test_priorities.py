@@ -11,7 +11,7 @@ import expertd
 from expertd._native import PRIORITY_HIGH as HIGH
 from expertd._native import PRIORITY_LOW as LOW
 from expertd._native import PRIORITY_NORMAL as NORMAL
-from harness.build import BIN, preload
+from harness.build import BIN, damaging
 from harness.nodes import CPU
 from harness.pool import until
 from harness.rank import Rank, fails
@@ -51,8 +51,8 @@ def order_of_chunks(pool, folder, priorities, tokens, flag="on", idle_groups=0):
     """
     hold, trace = folder / "hold", folder / "trace"
     each = {
-        0: {"env": preload("damage", DAMAGE="hold 1", DAMAGE_TRACE=str(trace))},
-        1: {"env": preload("damage", DAMAGE="hold 1", DAMAGE_FILE=str(hold))},
+        0: damaging("hold 1", DAMAGE_TRACE=str(trace)),
+        1: damaging("hold 1", DAMAGE_FILE=str(hold)),
     }
     flags = "--in-flight", CAP, "--grace-period", "60s", "--priorities", flag
     cluster = pool.daemon(*flags, nodes=2, each=each)
@@ -79,6 +79,7 @@ def order_of_chunks(pool, folder, priorities, tokens, flag="on", idle_groups=0):
     return "".join(map(letters.get, sizes))
 
 
+@pytest.mark.usefixtures("each_transport")
 @pytest.mark.parametrize("priorities", [(NORMAL, HIGH), (LOW, NORMAL)], ids=["high", "normal"])
 def test_a_higher_parcel_overtakes_a_lower_on_one_link(pool, tmp_path, priorities):
     order = order_of_chunks(pool, tmp_path, priorities, (320, 512))

@@ -24,6 +24,7 @@ def probe(daemon, *flags, status=0):
     return json.loads(done.stdout)["runs"]
 
 
+@pytest.mark.usefixtures("each_transport")
 def test_each_peer_is_timed_in_both_modes_with_no_group(pool):
     cluster = until_met(pool.daemon(nodes=3))
     runs = probe(cluster[1], "--messages", 40, "--timeout", 20)
@@ -52,6 +53,7 @@ def test_paced_messages_keep_their_interval_and_stop_at_the_timeout(pool):
 
 
 @pytest.mark.parametrize("mode", ["paced", "burst"])
+@pytest.mark.usefixtures("each_transport")
 def test_stale_data_is_caught(pool, mode):
     cluster = until_met(damaged(pool, "stale 30"))
     (run,) = probe(cluster[0], "--mode", mode, "--timeout", 20, status=1)
@@ -83,6 +85,7 @@ def test_groups_go_on_during_a_probe_and_a_second_is_refused(pool):
 
 
 @pytest.mark.parametrize("stopped", [0, 1])
+@pytest.mark.usefixtures("each_transport")
 def test_either_daemon_can_stop_during_a_probe(pool, stopped):
     cluster = until_met(pool.daemon(nodes=2))
     with Control(cluster[0]) as control:

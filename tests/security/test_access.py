@@ -44,7 +44,7 @@ def test_a_reader_reads_and_changes_nothing(secured, reader):
     [
         ([], "alice", True, False),
         (["DNS:x", "URI:spiffe://cluster/ops"], "x", True, False),
-        (["DNS:expertd"], "x", False, True),
+        (["DNS:expertd"], "x", True, True),  # On its own node, as its user.
         (["DNS:expertd", "DNS:alice"], "x", True, True),
         (["DNS:bob"], "alice", False, False),
         (["URI:spiffe://x"], "expertd", False, False),
@@ -108,6 +108,8 @@ def test_off_loopback_it_needs_tls_or_insecure(pool, ca, admin):
         pool.team(CPU, 2, cluster).join(Shape(2)).round()
         assert "Round trips" in succeeds(ask(there, "probe", "--messages", 2, *admin.flags))
         assert "needs TLS" in complaint(ask(here, "drain"))
+        for call in ADMIN_CALLS:  # A daemon's certificate gives no power over another.
+            assert "needs an admin" in complaint(ask(there, *call, *ca.daemon().flags))
 
 
 def test_daemons_that_do_not_trust_each_other_do_not_become_peers(pool, ca, other_ca, reader):

@@ -1,18 +1,19 @@
-"""Every test that takes `team` runs on each device and executor, and over 1, 2 and 3 daemons."""
+"""Every test that takes `team` runs on each device and executor, over 1, 2 and 3 daemons and
+by both transports."""
 
 import functools
 
 import pytest
 
-from harness.cluster import Topology
+from harness.cluster import UCX, Topology
 from harness.gpu import ucx_takes_gpus
 from harness.targets import TARGETS
 
 TOPOLOGIES = {
     "1node": Topology(),
     "2nodes": Topology(2),
-    "3nodes": Topology(3),
-    "2direct": Topology(2, ("--gpu-path", "direct")),
+    "3nodes": Topology(3, UCX),
+    "2direct": Topology(2, (*UCX, "--gpu-path", "direct")),
 }
 
 

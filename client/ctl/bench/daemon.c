@@ -63,7 +63,7 @@ xpd_status_t xpd_bench_daemon_start(xpd_bench_daemon_t *daemon, const char *peer
         "EXPERTD_PEERS",         "EXPERTD_METRICS_LISTEN", "EXPERTD_RECORDS_DIR",
         "EXPERTD_HEALTH_LISTEN", "EXPERTD_TLS_CERT",       "EXPERTD_TLS_KEY",
         "EXPERTD_TLS_CA",        "EXPERTD_TLS_NAME",       "EXPERTD_ADMINS",
-        "EXPERTD_INSECURE",      "EXPERTD_TENANTS"};
+        "EXPERTD_INSECURE",      "EXPERTD_TENANTS",        "EXPERTD_TCP_PORT"};
     for (size_t i = 0; i < sizeof unwanted / sizeof *unwanted; i++)
         unsetenv(unwanted[i]);
     const char *argv[] = {daemon_program(path),

@@ -25,7 +25,7 @@ static void judge(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run, uint32
                   strcmp(run->transport, "rdma") == 0
                       ? "Every used port must reach every port of the peers: check the routes, the "
                         "GIDs and the MTU, or leave other fabrics out of --net-devices."
-                      : "Let UCX's TCP ports through the firewall; UCX_TCP_PORT_RANGE sets them. "
+                      : "Let the peer's port for parcels through the firewall; --tcp-port sets it. "
                         "Check that the peer is running, too.",
                   "%s", run->reason);
     else

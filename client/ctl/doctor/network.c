@@ -103,8 +103,8 @@ static void check_peer(xpd_checks_t *checks, const xpd_facts_t *facts,
     const char *name = *peer->node ? peer->node : peer->address;
     if (is(peer->state, "refused"))
         xpd_judge(checks, "peers", name, XPD_FAIL,
-                  "Run the same version on both nodes, with the same --require-rdma and UCX_TCP_ "
-                  "variables.",
+                  "Run the same version on both nodes, with the same --require-rdma and "
+                  "--unsafe-ucx-tcp.",
                   "refused: %s", peer->reason);
     else if (!is(peer->state, "live"))
         xpd_judge(checks, "peers", name, XPD_FAIL,

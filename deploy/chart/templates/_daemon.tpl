@@ -42,8 +42,7 @@
 {{- if eq $values.tls.mode "insecure" }}
 - --insecure
 {{- else }}
-{{- $admins := kindIs "invalid" $values.tls.admins | ternary $values.tls.name $values.tls.admins }}
-{{- with include "expertd.commas" $admins }}
+{{- with $values.tls.admins | default list | include "expertd.commas" }}
 - {{ print "--admins=" . | include "expertd.literal" }}
 {{- end }}
 {{- end }}
@@ -99,7 +98,10 @@
 
 {{- define "expertd.resources" -}}
 {{- $mebibytes := div (add (include "expertd.bytes" .Values.sizing.hostWindows) 1048575) 1048576 -}}
-{{- $requests := dict "cpu" (add1 .Values.sizing.pollers) "memory" (printf "%dMi" (add 1024 $mebibytes)) -}}
+{{- $rails := include "expertd.commas" .Values.netDevices | splitList "," | compact | len | default 8 -}}
+{{- $pollers := .Values.rdma.enabled | ternary $rails 2 -}}
+{{- $pollers = kindIs "invalid" .Values.sizing.pollers | ternary $pollers .Values.sizing.pollers -}}
+{{- $requests := dict "cpu" (add1 $pollers) "memory" (printf "%dMi" (add 1024 $mebibytes)) -}}
 {{- $resources := dict "requests" $requests -}}
 {{- if .Values.rdma.enabled -}}
 {{- $_ := set $resources "limits" (deepCopy .Values.rdma.resources) -}}

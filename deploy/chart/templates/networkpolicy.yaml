@@ -10,7 +10,7 @@ spec:
       {{- include "expertd.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    # On every port, because the kernel picks UCX's.
+    # On every port, because the kernel picks the one for parcels.
     - from:
         - podSelector:
             matchLabels:

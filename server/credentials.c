@@ -2,11 +2,10 @@
  * The files are compared by their text, which sees a swapped link, a renamed file and one that is
  * written in place alike.
  */
-#include "server/rpc/credentials.h"
+#include "server/credentials.h"
 
 #include "base/wait.h"
 #include "server/log.h"
-#include "server/rpc/server.h"
 #include "server/settings.h"
 #include "server/thread.h"
 
@@ -154,16 +153,18 @@ void xpd_credentials_stop(void)
     xpd_tls_free(&current);
 }
 
-grpc_channel *xpd_credentials_dial(const char *address, int most_reply_bytes, int64_t connect_ns)
+const xpd_tls_t *xpd_credentials_hold(void)
 {
     pthread_mutex_lock(&lock);
-    grpc_channel *channel = xpd_rpc_channel(address, xpd_settings.tls.cert ? &current : NULL,
-                                            most_reply_bytes, connect_ns);
-    pthread_mutex_unlock(&lock);
-    return channel;
+    return xpd_settings.tls.cert ? &current : NULL;
 }
 
-SSL *xpd_credentials_accept(int socket)
+void xpd_credentials_release(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+SSL *xpd_credentials_attach(int socket)
 {
     pthread_mutex_lock(&lock);
     SSL *ssl = SSL_new(current.context);
@@ -188,7 +189,7 @@ xpd_status_t xpd_credentials_recheck(const SSL *client)
     return status;
 }
 
-int64_t xpd_rpc_certificate_expiry(void)
+int64_t xpd_credentials_expiry(void)
 {
     return expiry;
 }

@@ -1,12 +1,12 @@
 /* The UCX that this process has loaded. */
-#ifndef XPD_SERVER_UCX_LIBRARY_H
-#define XPD_SERVER_UCX_LIBRARY_H
+#ifndef XPD_SERVER_TRANSPORTS_UCX_LIBRARY_H
+#define XPD_SERVER_TRANSPORTS_UCX_LIBRARY_H
 
 #include <stdbool.h>
 
 /*
- * Sets the variables that the user has not. Without `gpus`, UCX leaves CUDA alone. Returns the TCP
- * segment sizes, for the handshake.
+ * Sets the variables that the user has not. Without `gpus`, UCX leaves CUDA alone. Returns how
+ * its TCP is set, for the handshake.
  */
 const char *xpd_ucx_configure(bool gpus);
 

@@ -1,12 +1,13 @@
-#include "server/ucx/library.h"
-
-#include "proto/wire.h"
+#include "server/transports/ucx/library.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <ucp/api/ucp.h>
 #include <ucs/config/global_opts.h>
 #include <ucs/config/parser.h>
+
+/* With its headers, a chunk fits one, and then needs no reassembly. */
+#define TCP_SEGMENT "256K"
 
 static size_t size_in(const char *variable)
 {
@@ -18,8 +19,8 @@ static size_t size_in(const char *variable)
 const char *xpd_ucx_configure(bool gpus)
 {
     /* Variables, because they also override a ucx.conf that happens to be in the folder. */
-    setenv("UCX_TCP_TX_SEG_SIZE", XPD_TCP_SEGMENT, 0);
-    setenv("UCX_TCP_RX_SEG_SIZE", XPD_TCP_SEGMENT, 0);
+    setenv("UCX_TCP_TX_SEG_SIZE", TCP_SEGMENT, 0);
+    setenv("UCX_TCP_RX_SEG_SIZE", TCP_SEGMENT, 0);
     /* Or connecting to a node that is cut off would stop the rail for minutes. */
     setenv("UCX_TCP_CONN_NB", "y", 1);
     /* One try for each endpoint: UCX 1.13 can abort at a peer's second. Links try again. */
@@ -30,9 +31,9 @@ const char *xpd_ucx_configure(bool gpus)
     ucs_global_opts_set_value("MEMTYPE_CACHE", "n");
     if (!gpus && !getenv("UCX_MODULES"))
         ucs_global_opts_set_value("MODULES", "^cuda");
-    static char sizes[64];
-    snprintf(sizes, sizeof sizes, "%zu and %zu", size_in("UCX_TCP_TX_SEG_SIZE"),
-             size_in("UCX_TCP_RX_SEG_SIZE"));
+    static char sizes[96];
+    snprintf(sizes, sizeof sizes, "UCX with segments of %zu and %zu",
+             size_in("UCX_TCP_TX_SEG_SIZE"), size_in("UCX_TCP_RX_SEG_SIZE"));
     return sizes;
 }
 

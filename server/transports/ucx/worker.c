@@ -1,6 +1,6 @@
-#include "server/ucx/worker.h"
-
-#include "server/ucx/reception.h"
+/* The UCX transport: active messages. */
+#include "server/transports/transport.h"
+#include "server/transports/ucx/reception.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,16 +8,20 @@
 
 #define MESSAGE_ID 1
 
-struct xpd_worker {
+typedef struct {
+    xpd_worker_t base;
     ucp_context_h context;
     ucp_worker_h worker;
     ucp_address_t *address;
-    size_t address_bytes;
     xpd_reception_t reception;
+    bool rdma;
     int fd;
-    xpd_receiver_t *receiver;
-    void *receiver_context;
-};
+} worker_t;
+
+static worker_t *own(xpd_worker_t *worker)
+{
+    return (worker_t *)worker;
+}
 
 #define UCX(call, ...) translate(call(__VA_ARGS__), #call)
 
@@ -38,7 +42,7 @@ static void set_number(const char *variable, int32_t number)
 }
 
 /* Each worker has one device and one kind of transport, so UCX cannot fall back to another. */
-static xpd_status_t open_context(const xpd_worker_options_t *options, xpd_worker_t *worker)
+static xpd_status_t open_context(const xpd_worker_options_t *options, worker_t *worker)
 {
     if (options->rdma) {
         set_number("UCX_IB_GID_INDEX", options->gid_index);
@@ -75,11 +79,11 @@ static ucs_status_t on_message(void *context, const void *header, size_t header_
     const xpd_worker_t *worker = context;
     xpd_arrival_t arrival = {header, header_bytes, data, bytes,
                              .rendezvous = about->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV};
-    worker->receiver(worker->receiver_context, &arrival);
+    worker->receiver(worker->context, &arrival);
     return arrival.pulled ? UCS_INPROGRESS : UCS_OK;
 }
 
-static xpd_status_t start(const xpd_worker_options_t *options, xpd_worker_t *worker)
+static xpd_status_t start(const xpd_worker_options_t *options, worker_t *worker)
 {
     XPD_TRY(open_context(options, worker));
     /* Not SINGLE: it is made on one thread and used on another. */
@@ -95,31 +99,25 @@ static xpd_status_t start(const xpd_worker_options_t *options, xpd_worker_t *wor
         .arg = worker};
     XPD_TRY(UCX(ucp_worker_set_am_recv_handler, worker->worker, &handler));
     XPD_TRY(UCX(ucp_worker_get_efd, worker->worker, &worker->fd));
-    if (!options->rdma) /* Also without a listener of its own, since it may connect to one. */
-        XPD_TRY(xpd_reception_locate(&worker->reception, options->device));
-    if (!options->rdma && !options->gpus)
+    ucp_context_attr_t about = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    XPD_TRY(UCX(ucp_context_query, worker->context, &about));
+    xpd_worker_t *base = &worker->base;
+    base->takes_gpu_memory = about.memory_types >> UCS_MEMORY_TYPE_CUDA & 1;
+    /* Also without a listener of its own, since it may connect to one. */
+    worker->reception.address.at = xpd_ip_address(&options->host, 0);
+    if (!options->rdma && !options->gpus) {
+        base->address = &worker->reception.address;
+        base->address_bytes = sizeof worker->reception.address;
         return xpd_reception_open(&worker->reception, worker->worker);
-    return UCX(ucp_worker_get_address, worker->worker, &worker->address, &worker->address_bytes);
+    }
+    XPD_TRY(UCX(ucp_worker_get_address, worker->worker, &worker->address, &base->address_bytes));
+    base->address = worker->address;
+    return XPD_OK;
 }
 
-xpd_status_t xpd_worker_open(const xpd_worker_options_t *options, xpd_receiver_t *receiver,
-                             void *context, xpd_worker_t **opened)
+static void close_worker(xpd_worker_t *base)
 {
-    xpd_worker_t *worker = calloc(1, sizeof *worker);
-    if (!worker)
-        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a UCX worker");
-    worker->receiver = receiver;
-    worker->receiver_context = context;
-    xpd_status_t status = start(options, worker);
-    if (status == XPD_OK)
-        *opened = worker;
-    else
-        xpd_worker_close(worker);
-    return status;
-}
-
-void xpd_worker_close(xpd_worker_t *worker)
-{
+    worker_t *worker = own(base);
     xpd_reception_close(&worker->reception);
     if (worker->address)
         ucp_worker_release_address(worker->worker, worker->address);
@@ -130,17 +128,18 @@ void xpd_worker_close(xpd_worker_t *worker)
     free(worker);
 }
 
-void *xpd_worker_address(const xpd_worker_t *worker, size_t *bytes)
+static xpd_status_t open_worker(const xpd_worker_options_t *options, xpd_worker_t **opened)
 {
-    *bytes = worker->address ? worker->address_bytes : sizeof worker->reception.address;
-    return worker->address ? (void *)worker->address : (void *)&worker->reception.address;
-}
-
-bool xpd_worker_takes_gpu_memory(const xpd_worker_t *worker)
-{
-    ucp_context_attr_t about = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
-    return ucp_context_query(worker->context, &about) == UCS_OK &&
-           (about.memory_types >> UCS_MEMORY_TYPE_CUDA & 1);
+    worker_t *worker = calloc(1, sizeof *worker);
+    if (!worker)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a UCX worker");
+    worker->rdma = options->rdma;
+    xpd_status_t status = start(options, worker);
+    if (status == XPD_OK)
+        *opened = &worker->base;
+    else
+        close_worker(&worker->base);
+    return status;
 }
 
 static ucs_memory_type_t type_of(const xpd_bytes_t *memory)
@@ -148,7 +147,7 @@ static ucs_memory_type_t type_of(const xpd_bytes_t *memory)
     return memory->on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
 }
 
-xpd_status_t xpd_worker_register(xpd_worker_t *worker, xpd_bytes_t *memory)
+static xpd_status_t register_memory(xpd_worker_t *worker, xpd_bytes_t *memory)
 {
     const ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
                                                        UCP_MEM_MAP_PARAM_FIELD_LENGTH |
@@ -157,28 +156,26 @@ xpd_status_t xpd_worker_register(xpd_worker_t *worker, xpd_bytes_t *memory)
                                          .length = memory->bytes,
                                          .memory_type = type_of(memory)};
     ucp_mem_h registration;
-    XPD_TRY(UCX(ucp_mem_map, worker->context, &params, &registration));
+    XPD_TRY(UCX(ucp_mem_map, own(worker)->context, &params, &registration));
     memory->registration = registration;
     return XPD_OK;
 }
 
-void xpd_worker_unregister(xpd_worker_t *worker, xpd_bytes_t *memory)
+static void unregister_memory(xpd_worker_t *worker, xpd_bytes_t *memory)
 {
-    if (memory->registration)
-        ucp_mem_unmap(worker->context, memory->registration);
-    memory->registration = NULL;
+    ucp_mem_unmap(own(worker)->context, memory->registration);
 }
 
-bool xpd_worker_progress(xpd_worker_t *worker)
+static bool progress(xpd_worker_t *worker)
 {
-    bool progressed = ucp_worker_progress(worker->worker) != 0;
-    xpd_reception_tend(&worker->reception);
+    bool progressed = ucp_worker_progress(own(worker)->worker) != 0;
+    xpd_reception_tend(&own(worker)->reception);
     return progressed;
 }
 
-int xpd_worker_arm(xpd_worker_t *worker)
+static int arm(xpd_worker_t *worker)
 {
-    return ucp_worker_arm(worker->worker) == UCS_OK ? worker->fd : -1;
+    return ucp_worker_arm(own(worker)->worker) == UCS_OK ? own(worker)->fd : -1;
 }
 
 static void on_sent(void *request, ucs_status_t status, void *context)
@@ -205,13 +202,13 @@ static ucp_request_param_t request_for(const xpd_bytes_t *memory, xpd_completion
                                  .memh = memory->registration};
 }
 
-void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
-                     xpd_completion_t *transfer)
+static void pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
+                 xpd_completion_t *transfer)
 {
     ucp_request_param_t request = request_for(to, transfer);
     request.cb.recv_am = on_pulled;
     void *started =
-        ucp_am_recv_data_nbx(worker->worker, arrival->data, to->at, to->bytes, &request);
+        ucp_am_recv_data_nbx(own(worker)->worker, arrival->data, to->at, to->bytes, &request);
     arrival->pulled = !UCS_PTR_IS_ERR(started);
     if (!UCS_PTR_IS_PTR(started))
         transfer->done(transfer, arrival->pulled);
@@ -223,56 +220,67 @@ static void on_failure(void *context, ucp_ep_h ucx, ucs_status_t status)
     ((xpd_endpoint_t *)context)->fault = ucs_status_string(status);
 }
 
-void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address,
-                       size_t bytes)
+static void connect_to(xpd_endpoint_t *endpoint, const void *address, size_t bytes)
 {
+    const worker_t *worker = own(endpoint->worker);
     ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                             UCP_EP_PARAM_FIELD_ERR_HANDLER,
                               .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                               .err_handler = {on_failure, endpoint}};
     xpd_reception_address_t listener, source = worker->reception.address;
-    if (xpd_reception_address_read(address, bytes, &listener)) {
+    if (!worker->rdma && xpd_reception_address_read(address, bytes, &listener)) {
         params.field_mask |= UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
-        params.sockaddr = (ucs_sock_addr_t){&listener.any, sizeof listener.v6};
+        params.sockaddr = (ucs_sock_addr_t){&listener.at.any, sizeof listener.at.v6};
         params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
         /* UCX takes the device that has the source address, which a route may put on another. */
-        source.v4.sin_port = 0;
-        params.local_sockaddr = (ucs_sock_addr_t){&source.any, sizeof source.v6};
-        if (source.any.sa_family == listener.any.sa_family)
+        source.at.v4.sin_port = 0;
+        params.local_sockaddr = (ucs_sock_addr_t){&source.at.any, sizeof source.at.v6};
+        if (source.at.any.sa_family == listener.at.any.sa_family)
             params.field_mask |= UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR;
     } else {
         params.field_mask |= UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
         params.address = address;
     }
     ucp_ep_h ucx;
-    *endpoint = (xpd_endpoint_t){NULL, NULL};
     ucs_status_t status = ucp_ep_create(worker->worker, &params, &ucx);
     if (status == UCS_OK)
-        endpoint->ucx = ucx;
+        endpoint->connection = ucx;
     else
         endpoint->fault = ucs_status_string(status);
 }
 
-void xpd_endpoint_close(xpd_endpoint_t *endpoint)
+static void disconnect(xpd_endpoint_t *endpoint)
 {
-    if (endpoint->ucx)
-        xpd_close_at_once(endpoint->ucx);
-    *endpoint = (xpd_endpoint_t){NULL, NULL};
+    xpd_close_at_once(endpoint->connection);
 }
 
-void xpd_endpoint_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
-                       const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer)
+static void send_message(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
+                         const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer)
 {
+    /* Over TCP a rendezvous would add a round trip and spare no copy. */
+    if (mode != XPD_SEND_RENDEZVOUS && !own(endpoint->worker)->rdma)
+        mode = XPD_SEND_EAGER;
     static const uint32_t flags[] = {
         [XPD_SEND_EAGER] = UCP_AM_SEND_FLAG_EAGER, [XPD_SEND_RENDEZVOUS] = UCP_AM_SEND_FLAG_RNDV};
     ucp_request_param_t request = request_for(data, transfer);
     request.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
     request.flags = flags[mode];
     request.cb.send = on_sent;
-    void *started = ucp_am_send_nbx(endpoint->ucx, MESSAGE_ID, header, header_bytes, data->at,
-                                    data->bytes, &request);
+    void *started = ucp_am_send_nbx(endpoint->connection, MESSAGE_ID, header, header_bytes,
+                                    data->at, data->bytes, &request);
     if (UCS_PTR_IS_ERR(started))
         endpoint->fault = ucs_status_string(UCS_PTR_STATUS(started));
     if (!UCS_PTR_IS_PTR(started))
         transfer->done(transfer, !started);
 }
+
+const xpd_transport_t xpd_ucx_transport = {.open = open_worker,
+                                           .close = close_worker,
+                                           .register_memory = register_memory,
+                                           .unregister_memory = unregister_memory,
+                                           .progress = progress,
+                                           .arm = arm,
+                                           .pull = pull,
+                                           .connect = connect_to,
+                                           .disconnect = disconnect,
+                                           .send = send_message};

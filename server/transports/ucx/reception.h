@@ -3,23 +3,19 @@
  * socket with the peer's, which then outlives it. After a partition UCX takes such a dead socket
  * for a new endpoint and aborts (1.13), or frees it while it still writes (1.22).
  */
-#ifndef XPD_SERVER_UCX_RECEPTION_H
-#define XPD_SERVER_UCX_RECEPTION_H
+#ifndef XPD_SERVER_TRANSPORTS_UCX_RECEPTION_H
+#define XPD_SERVER_TRANSPORTS_UCX_RECEPTION_H
 
 #include "base/error.h"
+#include "server/ip.h"
 
-#include <netinet/in.h>
 #include <stdbool.h>
 #include <ucp/api/ucp.h>
 
 /* What peers are told in place of the worker's address. */
 typedef struct {
     char tag[8];
-    union {
-        struct sockaddr any;
-        struct sockaddr_in v4;
-        struct sockaddr_in6 v6;
-    };
+    xpd_ip_address_t at;
 } xpd_reception_address_t;
 
 typedef struct {
@@ -30,9 +26,7 @@ typedef struct {
     bool any_failed;
 } xpd_reception_t;
 
-/* Takes the interface's address. */
-xpd_status_t xpd_reception_locate(xpd_reception_t *reception, const char *interface);
-/* Listens there, within UCX_TCP_PORT_RANGE if that is set. */
+/* Listens at its address. */
 xpd_status_t xpd_reception_open(xpd_reception_t *reception, ucp_worker_h worker);
 /* Closes the guests that have failed. Not from one of UCX's callbacks. */
 void xpd_reception_tend(xpd_reception_t *reception);

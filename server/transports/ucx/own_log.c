@@ -1,4 +1,4 @@
-#include "server/ucx/own_log.h"
+#include "server/transports/ucx/own_log.h"
 
 #include "server/log.h"
 

@@ -1,9 +1,7 @@
-#include "server/ucx/reception.h"
+#include "server/transports/ucx/reception.h"
 
-#include <ifaddrs.h>
 #include <stdlib.h>
 #include <string.h>
-#include <ucs/config/parser.h>
 
 static const char tag[8] = "listener";
 
@@ -51,55 +49,23 @@ static void on_request(ucp_conn_request_h request, void *context)
         free(guest);
 }
 
-/* As UCX's TCP transport chooses: IPv4 first, and no link-local IPv6. */
-xpd_status_t xpd_reception_locate(xpd_reception_t *reception, const char *interface)
-{
-    xpd_reception_address_t *address = &reception->address;
-    struct ifaddrs *all;
-    if (getifaddrs(&all) != 0)
-        return xpd_fail(XPD_ERR_SYSTEM, "cannot list the interfaces: %m");
-    for (const struct ifaddrs *each = all; each && address->any.sa_family != AF_INET;
-         each = each->ifa_next) {
-        if (!each->ifa_addr || strcmp(each->ifa_name, interface) != 0)
-            continue;
-        const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)each->ifa_addr;
-        if (each->ifa_addr->sa_family == AF_INET)
-            address->v4 = *(const struct sockaddr_in *)each->ifa_addr;
-        else if (each->ifa_addr->sa_family == AF_INET6 && !address->any.sa_family &&
-                 !IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr))
-            address->v6 = *v6;
-    }
-    freeifaddrs(all);
-    return address->any.sa_family ? XPD_OK : xpd_fail(XPD_ERR_SYSTEM, "it has no address");
-}
-
 xpd_status_t xpd_reception_open(xpd_reception_t *reception, ucp_worker_h worker)
 {
-    xpd_reception_address_t *address = &reception->address;
+    xpd_ip_address_t *address = &reception->address.at;
     reception->worker = worker;
-    memcpy(address->tag, tag, sizeof tag);
-    ucs_range_spec_t ports = {0, 0};
-    const char *range = getenv("UCX_TCP_PORT_RANGE");
-    if (range)
-        ucs_config_sscanf_range_spec(range, &ports, NULL);
+    memcpy(reception->address.tag, tag, sizeof tag);
     const ucp_listener_params_t params = {.field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR |
                                                         UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
                                           .sockaddr = {&address->any, sizeof address->v6},
                                           .conn_handler = {on_request, reception}};
-    ucs_status_t status;
-    do { /* Downwards, because the transport takes its own from the bottom. */
-        address->v4.sin_port = htons((uint16_t)ports.last); /* IPv6 has it in the same place. */
-        status = ucp_listener_create(worker, &params, &reception->ucx);
-    } while (status == UCS_ERR_BUSY && ports.last-- > ports.first);
+    ucs_status_t status = ucp_listener_create(worker, &params, &reception->ucx);
     ucp_listener_attr_t bound = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
     if (status != UCS_OK)
         reception->ucx = NULL;
     else
         status = ucp_listener_query(reception->ucx, &bound);
     if (status != UCS_OK)
-        return xpd_fail(XPD_ERR_SYSTEM, "cannot listen%s: %s",
-                        range ? " on a second port of UCX_TCP_PORT_RANGE" : "",
-                        ucs_status_string(status));
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot listen: %s", ucs_status_string(status));
     memcpy(&address->v6, &bound.sockaddr, sizeof address->v6);
     return XPD_OK;
 }
