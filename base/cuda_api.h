@@ -13,6 +13,10 @@ enum {
     XPD_CUDA_ERROR_OUT_OF_MEMORY = 2,
     XPD_CUDA_ERROR_NOT_READY = 600,
     XPD_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+    XPD_CU_DEVICE_ATTRIBUTE_COMPUTE_MODE = 20,
+    XPD_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
+    XPD_CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED = 103,
+    XPD_CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED = 113,
     XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED = 110,
     XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS = 117,
     XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING = 118,
@@ -65,6 +69,7 @@ typedef struct {
 /* X(name, exported symbol, parameters). Every call returns a CUresult. */
 #define XPD_CUDA_CALLS(X)                                                                          \
     X(Init, cuInit, (unsigned))                                                                    \
+    X(DriverGetVersion, cuDriverGetVersion, (int *))                                               \
     X(GetErrorString, cuGetErrorString, (int, const char **))                                      \
     X(DeviceGetCount, cuDeviceGetCount, (int *))                                                   \
     X(DeviceGetUuid, cuDeviceGetUuid_v2, (xpd_uuid_t *, int))                                      \

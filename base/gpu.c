@@ -58,6 +58,8 @@ static xpd_gpu_t describe(int i)
 {
     xpd_gpu_t gpu = {
         .ordinal = i,
+        .major = ask(i, XPD_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+        .pins_read_only = ask(i, XPD_CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED),
         .mps = ask(i, XPD_CU_DEVICE_ATTRIBUTE_MPS_ENABLED),
         .direct = ask(i, XPD_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
         .dma_buf = ask(i, XPD_CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED),
@@ -101,6 +103,22 @@ const xpd_gpu_t *xpd_gpu_at(int ordinal)
     return &gpus[ordinal];
 }
 
+static xpd_status_t make_context(xpd_gpu_t *gpu)
+{
+    char uuid[XPD_UUID_TEXT];
+    xpd_uuid_text(&gpu->uuid, uuid);
+    if (!ask(gpu->ordinal, XPD_CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED))
+        return xpd_fail(XPD_ERR_UNSUPPORTED,
+                        "the driver of %s cannot share its memory between processes", uuid);
+    xpd_status_t status = XPD_CUDA(DevicePrimaryCtxRetain, &gpu->context, gpu->ordinal);
+    if (status != XPD_OK && ask(gpu->ordinal, XPD_CU_DEVICE_ATTRIBUTE_COMPUTE_MODE))
+        return xpd_fail(status,
+                        "%s admits one process at most, but the daemon and its ranks each need it: "
+                        "use MPS, or nvidia-smi -c DEFAULT (%s)",
+                        uuid, xpd_last_error());
+    return status;
+}
+
 xpd_status_t xpd_gpu_open(int ordinal, const xpd_gpu_t **gpu)
 {
     int count;
@@ -109,7 +127,7 @@ xpd_status_t xpd_gpu_open(int ordinal, const xpd_gpu_t **gpu)
     xpd_status_t status = XPD_OK;
     pthread_mutex_lock(&lock);
     if (!gpus[ordinal].context)
-        status = XPD_CUDA(DevicePrimaryCtxRetain, &gpus[ordinal].context, ordinal);
+        status = make_context(&gpus[ordinal]);
     pthread_mutex_unlock(&lock);
     if (status == XPD_OK)
         *gpu = &gpus[ordinal];
@@ -128,17 +146,12 @@ xpd_status_t xpd_gpu_find(const xpd_uuid_t *uuid, const xpd_gpu_t **gpu)
                     xpd_uuid_text(uuid, text), count);
 }
 
-uint32_t xpd_gpu_reach(const xpd_gpu_t *gpu, xpd_uuid_t reach[XPD_MAX_GPUS])
+bool xpd_gpu_reaches(const xpd_gpu_t *gpu, const xpd_gpu_t *other)
 {
-    uint32_t count = 0;
-    for (int i = 0; i < gpu_count; i++) {
-        int reachable = i == gpu->ordinal;
-        if (!reachable)
-            xpd_cuda.DeviceCanAccessPeer(&reachable, gpu->ordinal, i);
-        if (reachable)
-            reach[count++] = gpus[i].uuid;
-    }
-    return count;
+    int reaches = gpu == other;
+    if (!reaches)
+        xpd_cuda.DeviceCanAccessPeer(&reaches, gpu->ordinal, other->ordinal);
+    return reaches;
 }
 
 int xpd_gpu_enter(const xpd_gpu_t *gpu)

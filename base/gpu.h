@@ -12,7 +12,8 @@
 
 typedef struct {
     int ordinal;
-    int sms;
+    int sms, major;       /* The second is of its compute capability. */
+    bool pins_read_only;  /* Host memory that it may not write. */
     bool mps;             /* This process reaches the GPU through MPS. */
     bool direct, dma_buf; /* A NIC can reach its regions; and does so with no kernel module. */
     bool needs_flush, can_flush; /* Of a NIC's writes, before other GPUs read them. */
@@ -34,8 +35,8 @@ const xpd_gpu_t *xpd_gpu_at(int ordinal);
 xpd_status_t xpd_gpu_open(int ordinal, const xpd_gpu_t **gpu);
 xpd_status_t xpd_gpu_find(const xpd_uuid_t *uuid, const xpd_gpu_t **gpu);
 
-/* Lists the GPUs whose memory `gpu` can map, itself included, and returns how many. */
-uint32_t xpd_gpu_reach(const xpd_gpu_t *gpu, xpd_uuid_t reach[XPD_MAX_GPUS]);
+/* Whether the driver says that `gpu` can map the other's memory. */
+bool xpd_gpu_reaches(const xpd_gpu_t *gpu, const xpd_gpu_t *other);
 
 /*
  * Makes the GPU current, and lets this thread allocate or query while a stream is being

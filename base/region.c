@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -168,6 +169,8 @@ xpd_status_t xpd_mapping_add(xpd_mapping_t *mapping, int fd, const xpd_gpu_t *gp
 {
     size_t bytes = mapping->stride;
     char *at = mapping->base + mapping->mapped * bytes;
+    /* A mapping that cannot be written guards only against bugs. */
+    writable |= mapping->memory == XPD_MEMORY_PINNED && !gpu->pins_read_only;
     int entered = xpd_gpu_enter(gpu);
     xpd_status_t status =
         mapping->memory == XPD_MEMORY_GPU
@@ -199,8 +202,9 @@ xpd_status_t xpd_mapping_move(xpd_mapping_t *mapping, xpd_mapping_t *replaced)
         xpd_cuda.MemHostUnregister(replaced->base);
     }
     xpd_status_t status = XPD_OK;
-    if (mremap(mapping->base, mapping->stride, replaced->stride, MREMAP_MAYMOVE | MREMAP_FIXED,
-               replaced->base) == MAP_FAILED)
+    /* UCX 1.13 hooks mremap() in any process that loads it, and loses the last argument. */
+    if (syscall(SYS_mremap, mapping->base, mapping->stride, replaced->stride,
+                MREMAP_MAYMOVE | MREMAP_FIXED, replaced->base) == -1)
         status = xpd_fail(XPD_ERR_SYSTEM, "mremap: %m");
     else if (pinned)
         status = pin(replaced->base, replaced->stride, true);

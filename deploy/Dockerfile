@@ -25,7 +25,8 @@ RUN micromamba create --yes --quiet --prefix /opt/ucx --channel conda-forge \
 RUN mkdir -p /out/opt/ucx && cd /opt/ucx && \
     vendors=$(readlink lib/libibverbs/*.so | sed 's|^\.\./\(.*\.so\).*|lib/\1*|') && \
     cp -a --parents lib/libuc[mpst].so.* etc/ucx \
-        lib/ucx/libuct_ib.so.* lib/ucx/libuct_ib_mlx5.so.* lib/ucx/libuct_cuda.so.* \
+        lib/ucx/libuct_ib.so.* lib/ucx/libuct_ib_mlx5.so.* lib/ucx/libuct_ib_efa.so.* \
+        lib/ucx/libuct_cuda.so.* \
         lib/libibverbs* etc/libibverbs.d $vendors lib/libnl-3.so.* lib/libnl-route-3.so.* \
         /out/opt/ucx && \
     find /out -type f -name '*.so*' -exec strip --strip-debug {} +
@@ -37,7 +38,7 @@ COPY proto /src/proto
 COPY kernels /src/kernels
 COPY server /src/server
 COPY client /src/client
-ARG CUDA_ARCHITECTURES="80;90;100"
+ARG CUDA_ARCHITECTURES="80;89;90;100;120"
 RUN cmake -S /src -B /build -GNinja -DXPD_TESTS=OFF -DXPD_NVCC=/opt/cuda/bin/nvcc \
         "-DXPD_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}" && \
     cmake --build /build --parallel "$(nproc)" && \

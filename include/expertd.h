@@ -258,6 +258,8 @@ typedef struct {
     /* Under a memory budget, the most rows that a round moves to one rank. 0 if it needs none. */
     int32_t round_rows;
     int32_t reserved;
+    /* Empty, or why the group is slower than its hardware allows, and the remedy. Show it. */
+    const char *warning;
 } xpd_group_info_t;
 
 /* Fills `info`, whose `size` you have set. Its pointers are valid until xpd_leave(). */

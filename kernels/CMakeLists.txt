@@ -1,9 +1,13 @@
-set(XPD_CUDA_ARCHITECTURES 80 90 100 CACHE STRING "GPUs to build for; the first also gives PTX")
+set(XPD_CUDA_ARCHITECTURES 80 89 90 100 120
+    CACHE STRING "GPUs to build for; the first also gives PTX")
 if(XPD_CUDA)
   find_program(XPD_NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
 endif()
 
+set(major 0)
 if(XPD_CUDA AND XPD_NVCC)
+  execute_process(COMMAND ${XPD_NVCC} --version OUTPUT_VARIABLE about)
+  string(REGEX REPLACE ".*release ([0-9]+).*" "\\1" major "${about}")
   execute_process(COMMAND ${XPD_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
   list(GET XPD_CUDA_ARCHITECTURES 0 oldest)
   set(targets -gencode=arch=compute_${oldest},code=compute_${oldest})
@@ -20,6 +24,7 @@ endif()
 
 add_subdirectory(cpu)
 add_library(xpd_kernels STATIC cuda/runner.c)
+target_compile_definitions(xpd_kernels PRIVATE XPD_NVCC_MAJOR=${major})
 target_link_libraries(xpd_kernels PUBLIC xpd_cpu_kernels xpd_proto)
 
 # Further arguments go to nvcc. Without XPD_SPANS_NODES, an image serves any number of nodes.

@@ -27,6 +27,8 @@ typedef struct {
 
 /* False in a build without nvcc. */
 bool xpd_has_cuda_kernels(void);
+/* Fails if the GPU or its driver is too old for them. */
+xpd_status_t xpd_cuda_check(const xpd_gpu_t *gpu);
 /* The CUDA kernels of such a group, for every architecture. */
 xpd_image_t xpd_cuda_image(const xpd_view_t *view);
 

@@ -4,7 +4,9 @@
  *
  *   client                daemon
  *   JOIN            ->
- *                   <-    WELCOME, once every rank has asked, then its REGIONs
+ *                   <-    TRIAL, once every rank has asked: one for each other GPU of its node's
+ *   TRIAL           ->    how that went
+ *                   <-    WELCOME, then its REGIONs
  *   READY           ->
  *                   <-    READY, once every rank has mapped its regions
  *   ALLOC           ->    perhaps with a region of the client's own, which is then that buffer
@@ -47,7 +49,8 @@ typedef enum {
     XPD_MESSAGE_FREE = 7,
     XPD_MESSAGE_GOODBYE = 8,
     XPD_MESSAGE_TIMING = 9,
-    XPD_MESSAGE_MASK = 10
+    XPD_MESSAGE_MASK = 10,
+    XPD_MESSAGE_TRIAL = 11
 } xpd_message_type_t;
 
 typedef struct {
@@ -56,7 +59,8 @@ typedef struct {
     uint32_t bytes;
 } xpd_header_t;
 
-/* ERROR, and GOODBYE: there, XPD_OK means that the rank leaves of its own accord. */
+/* ERROR, a client's TRIAL, and GOODBYE: there, XPD_OK means that the rank leaves of its own accord.
+ */
 typedef struct {
     uint32_t status;
     char text[XPD_MESSAGE_BYTES];
@@ -66,9 +70,7 @@ typedef struct {
     char name[XPD_MAX_NAME + 1];
     xpd_shape_t shape;
     uint32_t rank, sms, join_timeout_ms, timeout_ms;
-    uint32_t reach_count;
     xpd_uuid_t gpu;
-    xpd_uuid_t reach[XPD_MAX_GPUS]; /* The GPUs whose memory the client can map. */
     int32_t placement[XPD_MAX_EXPERTS];
     char label[XPD_MAX_NAME + 1];
     uint32_t pid;
@@ -97,6 +99,7 @@ typedef struct {
     /* The rank's own window, which is among the kept regions, and the in-place area in that. */
     uint32_t window_memory;
     uint64_t window_bytes, area_offset;
+    char warning[XPD_MESSAGE_BYTES];
 } xpd_welcome_t;
 
 typedef enum {
@@ -112,7 +115,7 @@ typedef enum {
     XPD_ROLE_BUFFER
 } xpd_role_t;
 
-/* REGION; also ALLOC (bytes alone), and FREE and MASK (index alone). */
+/* REGION; also ALLOC (bytes alone), FREE and MASK (index alone), and TRIAL (both; see trial.h). */
 typedef struct {
     uint32_t role, memory;
     uint32_t index, count; /* Its place in its mapping, or a buffer's number. */

@@ -43,7 +43,7 @@ add() {
 # UCX loads these if it can. What they need beside UCX, such as a driver, is the host's.
 add_ucx_modules() {
     local module to
-    for module in "$ucx_libraries"/ucx/libuct_{ib,ib_mlx5,cuda}.so.0; do
+    for module in "$ucx_libraries"/ucx/libuct_{ib,ib_mlx5,ib_efa,cuda}.so.0; do
         [[ -e $module ]] || continue
         to=$vendor/ucx/${module##*/}
         install -m 755 "$module" "$to"

@@ -9,8 +9,11 @@
 #include "server/shippers/shippers.h"
 #include "server/thread.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 static xpd_ticker_t ticker;
 static void (*tell)(void);
@@ -29,6 +32,8 @@ xpd_status_t xpd_devices_require_gpu(void)
     if (!xpd_has_cuda_kernels())
         return xpd_fail(XPD_ERR_UNSUPPORTED,
                         "--require-gpu is set, but this expertd was built without nvcc");
+    for (int i = 0; i < gpu_count; i++)
+        XPD_TRY(xpd_cuda_check(xpd_gpu_at(i)));
     xpd_log("GPUs: %d", gpu_count);
     return XPD_OK;
 }
@@ -50,8 +55,23 @@ static xpd_status_t check_gpu(int ordinal)
                     xpd_last_error());
 }
 
+/* Open descriptors go on working, so otherwise only the next group would show this. */
+static xpd_status_t check_device_rules(void)
+{
+    int fd = open("/dev/nvidiactl", O_RDWR | O_CLOEXEC);
+    if (fd >= 0)
+        close(fd);
+    else if (errno == EPERM)
+        return xpd_fail(XPD_ERR_DEVICE,
+                        "the container has lost its GPUs, as happens at a systemctl daemon-reload "
+                        "unless they come through CDI; restart it");
+    return XPD_OK;
+}
+
 static xpd_status_t check_all(void)
 {
+    if (gpu_count)
+        XPD_TRY(check_device_rules());
     for (int i = 0; i < gpu_count; i++)
         XPD_TRY(check_gpu(i));
     return xpd_nics_check(xpd_shippers_nics());

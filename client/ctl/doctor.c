@@ -4,9 +4,9 @@
 #include "client/ctl/commands.h"
 
 static const char about[] =
-    "Checks a daemon's GPUs, RDMA ports and peers, and tests each path for stale data with small\n"
-    "groups and probes. Run it on the daemon's machine. The exit status is 1 if a check fails;\n"
-    "having no GPU or no RDMA is no failure.";
+    "Checks a daemon's GPUs, RDMA ports and peers, tests each path for stale data, and measures\n"
+    "each pair of GPUs and each rail. Run it on the daemon's machine. The exit status is 1 if a\n"
+    "check fails; having no GPU or no RDMA is no failure.";
 
 static void examine(xpd_checks_t *checks, const xpd_facts_t *facts, const char *socket,
                     bool no_self_test)
@@ -22,6 +22,7 @@ static void examine(xpd_checks_t *checks, const xpd_facts_t *facts, const char *
         return;
     }
     xpd_doctor_test_links(checks, facts); /* First, while Ctrl-C still ends a call at once. */
+    xpd_doctor_test_pairs(checks, facts);
     xpd_doctor_test_groups(checks, facts, socket ? socket : status->socket);
 }
 

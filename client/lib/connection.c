@@ -1,4 +1,5 @@
 /* The socket to the daemon, and the thread that notices when the daemon or the GPU goes. */
+#include "base/trial.h"
 #include "client/lib/group.h"
 #include "proto/absence.h"
 
@@ -169,10 +170,27 @@ static xpd_status_t await_message(xpd_group_t *group)
     return XPD_OK;
 }
 
+static void answer_trial(xpd_group_t *group, const xpd_message_t *message)
+{
+    xpd_report_t report = {xpd_trial_answer(group->gpu, message->fd, message->region.bytes,
+                                            message->region.index, NULL),
+                           ""};
+    if (report.status != XPD_OK)
+        snprintf(report.text, sizeof report.text, "%s", xpd_last_error());
+    close(message->fd);
+    xpd_tell(group, XPD_MESSAGE_TRIAL, &report,
+             sizeof report); /* The next reply tells if it failed. */
+}
+
 xpd_status_t xpd_hear(xpd_group_t *group, xpd_message_type_t type, xpd_message_t *message)
 {
-    XPD_TRY(await_message(group));
-    xpd_status_t status = xpd_receive(group->socket, message);
+    xpd_status_t status;
+    for (;; answer_trial(group, message)) {
+        XPD_TRY(await_message(group));
+        status = xpd_receive(group->socket, message);
+        if (status != XPD_OK || message->type != XPD_MESSAGE_TRIAL || !group->gpu)
+            break;
+    }
     if (status == XPD_ERR_INVALID)
         return xpd_fail(XPD_ERR_NO_DAEMON, "what answers at %s is not expertd", group->socket_path);
     if (status != XPD_OK)

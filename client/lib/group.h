@@ -95,6 +95,7 @@ struct xpd_group {
     xpd_group_t *next; /* In the process's list of connections. */
     xpd_extents_t extents;
     uint32_t rank, sms;
+    char warning[XPD_MESSAGE_BYTES];
     uint32_t generation; /* Readmits so far. */
     int32_t local_experts[XPD_MAX_EXPERTS];
     int (*interrupted)(void *);

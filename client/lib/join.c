@@ -23,6 +23,8 @@ static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
     group->extents.handle_bytes = message->welcome.handle_bytes;
     group->extents.shape.round_rows = message->welcome.round_rows;
     group->sms = message->welcome.sms;
+    snprintf(group->warning, sizeof group->warning, "%.*s", XPD_MESSAGE_BYTES - 1,
+             message->welcome.warning);
     group->spins = message->welcome.spins && xpd_core_count() > 1;
     group->launcher.plan = message->welcome.plan;
     group->area.memory = message->welcome.window_memory;
@@ -69,7 +71,6 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config, int64_t
     if (config->device == XPD_DEVICE_CUDA) {
         XPD_TRY(xpd_gpu_open(config->gpu, &group->gpu));
         request->gpu = group->gpu->uuid;
-        request->reach_count = xpd_gpu_reach(group->gpu, request->reach);
     }
 
     /* If a send fails, the next reply says why: the daemon's refusal, or that it has gone. */
@@ -182,6 +183,7 @@ xpd_status_t xpd_group_info(const xpd_group_t *group, xpd_group_info_t *info)
                                   .sms = (int32_t)group->sms,
                                   .failure = &group->control->failure.status,
                                   .exchange_bytes = group->extents.shape.exchange_bytes,
-                                  .round_rows = (int32_t)group->extents.shape.round_rows};
+                                  .round_rows = (int32_t)group->extents.shape.round_rows,
+                                  .warning = group->warning};
     return xpd_write_struct("info", info, &own, sizeof own);
 }

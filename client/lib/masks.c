@@ -98,6 +98,8 @@ static xpd_status_t follow_plan(xpd_group_t *group, const xpd_welcome_t *welcome
 {
     xpd_plan_t *plan = &group->launcher.plan;
     group->sms = welcome->sms;
+    snprintf(group->warning, sizeof group->warning, "%.*s", XPD_MESSAGE_BYTES - 1,
+             welcome->warning);
     plan->view = welcome->plan.view;
     for (int kind = 0; kind < XPD_PLAN_KINDS; kind++)
         plan->launches[kind].blocks = welcome->plan.launches[kind].blocks;

@@ -20,6 +20,21 @@ extern const unsigned char xpd_one_node_image[], xpd_spanning_image[], xpd_maski
 extern const size_t xpd_one_node_image_bytes, xpd_spanning_image_bytes, xpd_masking_image_bytes,
     xpd_sequel_image_bytes;
 
+xpd_status_t xpd_cuda_check(const xpd_gpu_t *gpu)
+{
+    int version;
+    char uuid[XPD_UUID_TEXT];
+    XPD_TRY(XPD_CUDA(DriverGetVersion, &version));
+    if (version / 1000 < XPD_NVCC_MAJOR) /* Within one major version, any driver will do. */
+        return xpd_fail(XPD_ERR_UNSUPPORTED,
+                        "the driver is for CUDA %d.%d, but the kernels were built with CUDA %d",
+                        version / 1000, version % 1000 / 10, XPD_NVCC_MAJOR);
+    if (gpu->major < 8)
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "%s is older than sm_80, which the kernels need",
+                        xpd_uuid_text(&gpu->uuid, uuid));
+    return XPD_OK;
+}
+
 bool xpd_has_cuda_kernels(void)
 {
     return xpd_one_node_image_bytes;

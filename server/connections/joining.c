@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "base/wait.h"
+#include "server/connections/neighbours.h"
 #include "server/connections/welcome.h"
 #include "server/groups/admin.h"
 #include "server/groups/memory.h"
@@ -84,6 +85,8 @@ static xpd_status_t await_stage(xpd_client_t *rank, xpd_member_t *member, xpd_st
     const xpd_applicant_t *applicant = &rank->applicant;
     for (;;) {
         bool reached;
+        if (xpd_member_must_try(member))
+            XPD_TRY(xpd_try_neighbours(rank, member));
         if (xpd_member_must_build(member))
             xpd_group_built(member->group, xpd_group_build(member->group));
         XPD_TRY(xpd_member_reached(member, stage, &reached));

@@ -7,6 +7,7 @@
 #include "server/settings.h"
 
 #include <assert.h>
+#include <stdio.h>
 #include <string.h>
 
 static xpd_status_t send_regions(int socket, const xpd_member_t *member, xpd_role_t role,
@@ -69,6 +70,12 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
                            .area_offset = xpd_in_place_offset(&member->view)};
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
         reply.regions += regions_for(group, role) + kept_for(group, role);
+    if (group->windows_reason[0] && xpd_settings.gpu_windows == XPD_WINDOWS_AUTO)
+        snprintf(
+            reply.warning, sizeof reply.warning,
+            "rows pass through host memory, which is several times slower, as %.280s. Run a "
+            "node's ranks in one container that has all of their GPUs, and see expertctl doctor",
+            group->windows_reason);
     if (member->gpu) {
         reply.sms = member->sms;
         xpd_cuda_plan(&member->view, member->sms, &reply.plan);

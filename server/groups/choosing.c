@@ -6,14 +6,6 @@
 #include <stdio.h>
 #include <string.h>
 
-static bool reaches(const xpd_member_t *from, const xpd_member_t *to)
-{
-    for (uint32_t i = 0; i < from->reach_count; i++)
-        if (xpd_uuid_equal(&from->reach[i], &to->uuid))
-            return true;
-    return false;
-}
-
 /* A vacant seat's regions go on the GPU of one that is taken. */
 static void lend_gpus(xpd_group_state_t *group)
 {
@@ -25,7 +17,7 @@ static void lend_gpus(xpd_group_state_t *group)
             xpd_member_at(group, seat)->uuid = lender->uuid;
 }
 
-/* Finds each member's GPU and its share of the SMs, and any GPU that a member cannot map. */
+/* Finds each member's GPU and its share of the SMs. */
 static xpd_status_t survey_gpus(xpd_group_state_t *group)
 {
     if (!xpd_has_cuda_kernels())
@@ -35,6 +27,8 @@ static xpd_status_t survey_gpus(xpd_group_state_t *group)
         xpd_member_t *member = xpd_member_at(group, seat);
         uint32_t r = member->rank;
         xpd_status_t status = xpd_gpu_find(&member->uuid, &member->gpu);
+        if (status == XPD_OK)
+            status = xpd_cuda_check(member->gpu);
         if (status != XPD_OK)
             return xpd_fail(status, "the daemon cannot use rank %u's GPU: %s", r, xpd_last_error());
         if (member->vacant)
@@ -42,13 +36,8 @@ static xpd_status_t survey_gpus(xpd_group_state_t *group)
         uint32_t sharers = 1;
         for (uint32_t other = 0; other < group->locals; other++) {
             const xpd_member_t *neighbour = xpd_member_at(group, other);
-            char uuid[XPD_UUID_TEXT];
             sharers += other != seat && !neighbour->vacant &&
                        xpd_uuid_equal(&member->uuid, &neighbour->uuid);
-            if (!group->windows_reason[0] && !reaches(member, neighbour))
-                snprintf(group->windows_reason, sizeof group->windows_reason,
-                         "rank %u cannot map rank %u's GPU, %s", r, neighbour->rank,
-                         xpd_uuid_text(&neighbour->uuid, uuid));
         }
         /* With more, waiting kernels could fill the GPU and shut out the one they wait for. */
         uint32_t share = (uint32_t)member->gpu->sms / sharers;

@@ -219,8 +219,6 @@ static void seat(xpd_member_t *member, const xpd_applicant_t *applicant)
     member->pid = join->pid;
     member->sms = join->sms;
     member->uuid = join->gpu;
-    member->reach_count = xpd_min(join->reach_count, XPD_MAX_GPUS);
-    memcpy(member->reach, join->reach, sizeof member->reach);
     member->group->present++;
     if (applicant->readmits) {
         bring_vacancies(member, join->absent);

@@ -11,7 +11,7 @@
 
 typedef enum {
     XPD_STAGE_GATHERING, /* Ranks are missing. */
-    XPD_STAGE_BUILDING,  /* One member's thread makes the memory. */
+    XPD_STAGE_BUILDING,  /* Members try each other's GPUs, and then one makes the memory. */
     XPD_STAGE_MAPPING,   /* Clients map it, here and on the other nodes. */
     XPD_STAGE_RUNNING
 } xpd_stage_t;
@@ -31,8 +31,9 @@ typedef struct {
     char label[XPD_MAX_NAME + 1];
     uint32_t pid;
 
-    uint32_t sms, reach_count;
-    xpd_uuid_t uuid, reach[XPD_MAX_GPUS];
+    uint32_t sms;
+    xpd_uuid_t uuid;
+    bool tried; /* Its trials of its neighbours' GPUs are over. Only its own thread sets this. */
 
     /* From MAPPING on. */
     uint32_t rail; /* Its daemon's RDMA rail for it. */
@@ -84,7 +85,7 @@ struct xpd_group_state {
     xpd_shape_t shape; /* As asked for; the members' views have the executor that was chosen. */
     int32_t placement[XPD_MAX_EXPERTS];
     xpd_stage_t stage;
-    uint32_t present, ready;
+    uint32_t present, tried, ready;
     struct xpd_share *share;
     bool resumed;    /* It ran under an earlier daemon, which wrote `ticket`. */
     bool bequeathed; /* This daemon is stopping, and leaves it to the next. */

@@ -21,11 +21,31 @@ static void unlink_group(const xpd_group_state_t *group)
     xpd_share_finish(group);
 }
 
+bool xpd_member_must_try(xpd_member_t *member)
+{
+    pthread_mutex_lock(&xpd_table.lock);
+    bool must = member->group->stage == XPD_STAGE_BUILDING && !member->group->ended;
+    pthread_mutex_unlock(&xpd_table.lock);
+    return must && !member->tried;
+}
+
+void xpd_member_tried(xpd_member_t *member, const char *fault)
+{
+    xpd_group_state_t *group = member->group;
+    pthread_mutex_lock(&xpd_table.lock);
+    member->tried = true;
+    group->tried++;
+    if (*fault && !group->windows_reason[0])
+        snprintf(group->windows_reason, sizeof group->windows_reason, "%s", fault);
+    pthread_mutex_unlock(&xpd_table.lock);
+}
+
 bool xpd_member_must_build(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;
     pthread_mutex_lock(&xpd_table.lock);
-    bool must = group->stage == XPD_STAGE_BUILDING && !group->has_builder && !group->ended;
+    bool must = group->stage == XPD_STAGE_BUILDING && !group->has_builder && !group->ended &&
+                (group->shape.device == XPD_DEVICE_CPU || group->tried >= group->present);
     group->has_builder |= must;
     pthread_mutex_unlock(&xpd_table.lock);
     return must;

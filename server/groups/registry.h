@@ -31,7 +31,10 @@ bool xpd_group_is_in_doubt(const xpd_applicant_t *applicant, uint64_t *asked);
 /* Seats it, and then takes its `fds`, and the `mirrors` that the group lacks. */
 xpd_status_t xpd_group_enter(xpd_applicant_t *applicant, xpd_member_t **member);
 
-/* True for one member, once the group is full. It builds the group, and then says how that went. */
+/* True once the group is full. The member then tries its neighbours, and gives any fault found. */
+bool xpd_member_must_try(xpd_member_t *member);
+void xpd_member_tried(xpd_member_t *member, const char *fault);
+/* True for one member, once all have. It builds the group, and then says how that went. */
 bool xpd_member_must_build(xpd_member_t *member);
 void xpd_group_built(xpd_group_state_t *group, xpd_status_t status);
 

@@ -18,6 +18,9 @@ static const xpd_family_t omitted_marks = {"omitted_marks", XPD_GAUGE, "group gr
                                            "Local ranks' labels with no series."};
 static const xpd_family_t local_ranks = {"local_ranks", XPD_GAUGE, "group group_job",
                                          "The group's ranks on this node."};
+static const xpd_family_t slow_path = {
+    "slow_path", XPD_PEAK, "group group_job kind",
+    "1 if a GPU group has host_windows, or makes host_copies in place of GPUDirect."};
 static const xpd_family_t operations = {"operation_seconds", XPD_HISTOGRAM, "group group_job kind",
                                         "Local ranks' operations."};
 static const xpd_family_t split = {
@@ -142,6 +145,10 @@ static void add_group(xpd_page_t *page, const Expertd__V1__GroupReport *report)
                      .peer_ns = xpd_arena_take(&page->arena, report->ranks * sizeof(uint64_t)),
                      .network_ns = xpd_arena_take(&page->arena, report->ranks * sizeof(uint64_t))};
     xpd_page_add(page, &local_ranks, XPD_LABELS(NAMES(report)), (double)report->n_members);
+    xpd_page_add(page, &slow_path, XPD_LABELS(NAMES(report), "host_windows"),
+                 *report->host_windows != '\0');
+    xpd_page_add(page, &slow_path, XPD_LABELS(NAMES(report), "host_copies"),
+                 *report->host_copies != '\0');
     for (size_t m = 0; m < report->n_members; m++)
         add_member(&group, report->members[m]);
     /* Zeros too, or rate() would miss the first wait for a rank. */

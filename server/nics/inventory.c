@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define AMAZON 0x1d0f /* Its only verbs device is EFA. */
+
 #define RULE_OUT(port, ...)                                                                        \
     snprintf((port)->nic.unused_reason, sizeof(port)->nic.unused_reason, __VA_ARGS__)
 
@@ -42,7 +44,7 @@ static xpd_status_t add_port(xpd_inventory_t *inventory, const struct ibv_device
     return XPD_OK;
 }
 
-static void query_port(struct ibv_context *context, uint8_t number, int32_t gid_index,
+static void query_port(struct ibv_context *context, uint8_t number, bool efa, int32_t gid_index,
                        const struct in6_addr *listen, xpd_port_t *port)
 {
     struct ibv_port_attr attributes = {0};
@@ -52,8 +54,10 @@ static void query_port(struct ibv_context *context, uint8_t number, int32_t gid_
         return;
     }
     /* Old InfiniBand drivers leave the link layer unspecified. */
-    bool ethernet = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+    bool ethernet = !efa && attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
     port->nic.link_layer = ethernet ? "ethernet" : "infiniband";
+    if (efa)
+        port->nic.link_layer = "efa";
     port->nic.state = xpd_port_state_name(attributes.state);
     port->nic.rate_mbps = rate_mbps(&attributes);
 
@@ -63,8 +67,8 @@ static void query_port(struct ibv_context *context, uint8_t number, int32_t gid_
     else if (ethernet)
         xpd_gid_choose(&table, listen, port);
 
-    if (context->device->transport_type != IBV_TRANSPORT_IB)
-        RULE_OUT(port, "is neither InfiniBand nor RoCE");
+    if (!efa && context->device->transport_type != IBV_TRANSPORT_IB)
+        RULE_OUT(port, "is not InfiniBand, RoCE or EFA");
     else if (attributes.state == IBV_PORT_INIT)
         RULE_OUT(port, "is in state init, waiting for a subnet manager");
     else if (attributes.state != IBV_PORT_ACTIVE)
@@ -90,7 +94,8 @@ static xpd_status_t add_device(struct ibv_device *device, int32_t gid_index,
         for (int number = 1; number <= attributes.phys_port_cnt && status == XPD_OK; number++) {
             status = add_port(inventory, device, (uint8_t)number, &port);
             if (status == XPD_OK)
-                query_port(context, (uint8_t)number, gid_index, listen, port);
+                query_port(context, (uint8_t)number, attributes.vendor_id == AMAZON, gid_index,
+                           listen, port);
         }
     }
     if (context)

@@ -15,13 +15,14 @@ typedef struct {
     const char *devices;     /* --net-devices, or NULL. */
     int32_t gid_index;       /* --gid-index, or -1 to choose. */
     bool require_rdma;
+    bool (*can_drive_efa)(const char *port);
 } xpd_nic_wishes_t;
 
 /* One port of an RDMA device. */
 typedef struct {
     char name[XPD_NIC_NAME]; /* As UCX takes it, such as "mlx5_0:1". */
     const char *state;       /* down, init, armed, active or unknown. */
-    const char *link_layer;  /* infiniband, ethernet or unknown. */
+    const char *link_layer;  /* infiniband, ethernet, efa or unknown. */
     uint32_t rate_mbps;
     int32_t gid_index; /* -1 on InfiniBand unless one was asked for, and if none will do. */
     char gid[48];
@@ -39,6 +40,7 @@ typedef struct {
     uint32_t count;
     xpd_nic_t ports[XPD_MAX_NICS];
     char no_rdma_reason[XPD_MESSAGE_BYTES]; /* Empty if a port is used. */
+    bool has_idle_port; /* None is used, though one is active and peers are on other hosts. */
     uint64_t locked_memory_limit; /* UINT64_MAX if there is none, or privilege lifts it. */
 } xpd_nics_t;
 

@@ -50,6 +50,62 @@ static void choose_unnamed(xpd_inventory_t *inventory, bool named, bool loopback
     }
 }
 
+static void rule_out_efa(xpd_inventory_t *inventory, const xpd_nic_wishes_t *wishes)
+{
+    for (uint32_t i = 0; i < inventory->count; i++) {
+        xpd_nic_t *nic = &inventory->ports[i].nic;
+        if (!nic->unused_reason[0] && strcmp(nic->link_layer, "efa") == 0 &&
+            !wishes->can_drive_efa(nic->name))
+            snprintf(nic->unused_reason, sizeof nic->unused_reason,
+                     "is EFA, which needs UCX 1.19 or later with its EFA module");
+    }
+}
+
+static bool are_alike(const xpd_nic_t *a, const xpd_nic_t *b)
+{
+    return strcmp(a->link_layer, b->link_layer) == 0 && a->rate_mbps == b->rate_mbps;
+}
+
+/* Of the used ports like this one: their rate together, then each one's, then InfiniBand. */
+static uint64_t merit_of(const xpd_inventory_t *inventory, const xpd_nic_t *nic)
+{
+    uint64_t total = 0;
+    for (const xpd_port_t *port = inventory->ports; port < inventory->ports + inventory->count;
+         port++)
+        total += port->nic.used && are_alike(&port->nic, nic) ? nic->rate_mbps + 1 : 0;
+    return (total / 1000 << 32 | nic->rate_mbps) << 1 |
+           (strcmp(nic->link_layer, "infiniband") == 0);
+}
+
+/*
+ * Any rail may have to reach any of a peer's, and a group goes at the pace of its slowest. So the
+ * ports for storage and management are left out, however near to a GPU they are.
+ */
+static xpd_status_t keep_one_fabric(xpd_inventory_t *inventory, bool named)
+{
+    const xpd_nic_t *best = NULL;
+    for (uint32_t i = 0; i < inventory->count; i++) {
+        const xpd_nic_t *nic = &inventory->ports[i].nic;
+        if (nic->used && (!best || merit_of(inventory, nic) > merit_of(inventory, best)))
+            best = nic;
+    }
+    for (uint32_t i = 0; best && i < inventory->count; i++) {
+        xpd_nic_t *nic = &inventory->ports[i].nic;
+        if (named && nic->used && strcmp(nic->link_layer, best->link_layer) != 0)
+            return xpd_fail(XPD_ERR_INVALID,
+                            "--net-devices names %s on %s and %s on %s, which cannot reach each "
+                            "other's peers; name ports of one fabric",
+                            best->name, best->link_layer, nic->name, nic->link_layer);
+        if (named || !nic->used || are_alike(nic, best))
+            continue;
+        nic->used = false;
+        snprintf(nic->unused_reason, sizeof nic->unused_reason,
+                 "is not like the ports that carry most together, on %s at %g Gb/s",
+                 best->link_layer, best->rate_mbps / 1000.0);
+    }
+    return XPD_OK;
+}
+
 static xpd_status_t check_gids(const xpd_inventory_t *inventory, int32_t index)
 {
     for (uint32_t i = 0; i < inventory->count; i++) {
@@ -121,15 +177,19 @@ static xpd_status_t choose(const xpd_host_t *host, const xpd_nic_wishes_t *wishe
                            xpd_nics_t *nics)
 {
     bool named = xpd_named_any(wishes->devices);
+    rule_out_efa(inventory, wishes);
     if (named)
         XPD_TRY(xpd_named_choose(wishes->devices, host->interfaces, inventory, nics->tcp_device));
     choose_unnamed(inventory, named, place->loopback);
+    XPD_TRY(keep_one_fabric(inventory, named));
     XPD_TRY(check_gids(inventory, wishes->gid_index));
     XPD_TRY(keep_ports(inventory, nics));
 
     uint32_t used = count_used(inventory);
     if (!used)
         explain_no_rdma(inventory, named, place->loopback, nics);
+    for (uint32_t i = 0; !used && !place->loopback && i < inventory->count; i++)
+        nics->has_idle_port |= strcmp(inventory->ports[i].nic.state, "active") == 0;
     if (!used && wishes->require_rdma)
         return xpd_fail(XPD_ERR_UNSUPPORTED, "--require-rdma is set, but %s", nics->no_rdma_reason);
     XPD_TRY(xpd_locked_memory_check(nics->locked_memory_limit, used));

@@ -1,5 +1,6 @@
 #include "server/nics/topology.h"
 
+#include <ctype.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +19,24 @@ void xpd_topology_locate(const char *class_folder, xpd_nic_t *port)
     snprintf(link, sizeof link, "%s/device", class_folder);
     if (realpath(link, path) && host_bridge(path) && strlen(path) < sizeof port->pci_path)
         memcpy(port->pci_path, path, strlen(path) + 1);
+}
+
+cpu_set_t xpd_topology_cores(const char *class_folder)
+{
+    cpu_set_t cores = {0};
+    char path[PATH_MAX], list[4096] = ""; /* Such as "0-31,64-95". */
+    snprintf(path, sizeof path, "%s/device/local_cpulist", class_folder);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return cores;
+    for (char *at = fgets(list, sizeof list, file); at && isdigit(*at); at += *at == ',') {
+        unsigned long first = strtoul(at, &at, 10);
+        unsigned long last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
+        for (; first <= last && first < CPU_SETSIZE; first++)
+            CPU_SET(first, &cores);
+    }
+    fclose(file);
+    return cores;
 }
 
 static bool locate_gpu(const char *root, const char *bus_id, char path[PATH_MAX])

@@ -60,8 +60,11 @@ static xpd_status_t check_state(const Expertd__V1__PeerState *state)
         return xpd_fail(XPD_ERR_INVALID, "its host is not a numeric address");
     if (!rails_are_sound(state))
         return xpd_fail(XPD_ERR_INVALID, "its rails are missing, too many or out of order");
-    for (size_t i = 0; i < state->n_rails; i++)
+    for (size_t i = 0; i < state->n_rails; i++) {
         XPD_TRY(xpd_check_name("a rail's device", state->rails[i]->device));
+        if (*state->rails[i]->fabric)
+            XPD_TRY(xpd_check_name("a rail's fabric", state->rails[i]->fabric));
+    }
     for (size_t i = 0; i < state->n_shares; i++)
         XPD_TRY(check_share(state->shares[i], state->n_rails));
     return XPD_OK;
@@ -154,19 +157,24 @@ static xpd_status_t shake_hands(const Expertd__V1__PeerState *other, bool *rdma)
                         ", with %d to %d",
                         other->version, other->oldest_wire, other->newest_wire,
                         XPD_OLDEST_WIRE_VERSION, XPD_WIRE_VERSION);
-    bool ours = xpd_self.rails[0]->rdma;
-    *rdma = ours && other->rails[0]->rdma;
+    const Expertd__V1__RailCard *ours = xpd_self.rails[0], *theirs = other->rails[0];
+    *rdma = ours->rdma && theirs->rdma && strcmp(ours->fabric, theirs->fabric) == 0;
     if (*rdma)
         return XPD_OK;
-    const char *lacking = ours ? "it" : "this node";
+    if (ours->rdma && theirs->rdma)
+        xpd_set_error("its RDMA ports are on %s, but this node's on %s", theirs->fabric,
+                      ours->fabric);
+    else if (xpd_idle_rdma)
+        xpd_set_error("this node uses no RDMA port (%s)", xpd_idle_rdma);
+    else
+        xpd_set_error("%s uses no RDMA port", ours->rdma ? "it" : "this node");
     if (xpd_tcp_rail(&xpd_self) < 0 || xpd_tcp_rail(other) < 0)
-        return xpd_fail(XPD_ERR_UNSUPPORTED,
-                        "%s uses no RDMA port, and %s runs with --require-rdma", lacking,
-                        ours ? "this node" : "it");
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "%s, and %s runs with --require-rdma",
+                        xpd_last_error(), xpd_tcp_rail(other) < 0 ? "it" : "this node");
     if (strcmp(other->tcp_transport, xpd_self.tcp_transport) != 0)
         return xpd_fail(XPD_ERR_MISMATCH, "its TCP transport is %s, but this node's is %s",
                         other->tcp_transport, xpd_self.tcp_transport);
-    return xpd_fail(XPD_OK, "%s uses no RDMA port", lacking);
+    return XPD_OK;
 }
 
 xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *address,

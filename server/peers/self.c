@@ -9,13 +9,15 @@
 #include <sys/random.h>
 
 Expertd__V1__PeerState xpd_self = EXPERTD__V1__PEER_STATE__INIT;
+const char *xpd_idle_rdma;
 
 static Expertd__V1__RailCard cards[XPD_MAX_RAILS], *card_list[XPD_MAX_RAILS];
 static _Atomic uint64_t serial = 1;
 static uint32_t nudges;
 
-void xpd_self_begin(const char *tcp_transport)
+void xpd_self_begin(const char *tcp_transport, const char *idle_rdma)
 {
+    xpd_idle_rdma = idle_rdma;
     xpd_self.daemon = xpd_random_id();
     xpd_self.node = (char *)xpd_settings.node;
     xpd_self.version = XPD_VERSION;
@@ -25,15 +27,12 @@ void xpd_self_begin(const char *tcp_transport)
     xpd_self.rails = card_list;
 }
 
-void xpd_self_add_rail(const char *device, bool rdma, bool gpus, void *address, size_t bytes)
+Expertd__V1__RailCard *xpd_self_add_rail(void)
 {
     Expertd__V1__RailCard *card = &cards[xpd_self.n_rails];
     expertd__v1__rail_card__init(card);
-    card->device = (char *)device;
-    card->rdma = rdma;
-    card->gpus = gpus;
-    card->address = (ProtobufCBinaryData){bytes, address};
     card_list[xpd_self.n_rails++] = card;
+    return card;
 }
 
 void xpd_self_listens(const xpd_address_t *address)

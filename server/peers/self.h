@@ -12,9 +12,13 @@
 /* Filled in while the shippers start. RDMA rails come first, and then one for TCP. */
 extern Expertd__V1__PeerState xpd_self;
 
-void xpd_self_begin(const char *tcp_transport);
-/* Borrows the device and the address for good. */
-void xpd_self_add_rail(const char *device, bool rdma, bool gpus, void *address, size_t bytes);
+/* Why it uses no RDMA port though it has one, or NULL. */
+extern const char *xpd_idle_rdma;
+
+/* Borrows the texts for good. */
+void xpd_self_begin(const char *tcp_transport, const char *idle_rdma);
+/* For the caller to fill in. */
+Expertd__V1__RailCard *xpd_self_add_rail(void);
 /* Takes the address of its gRPC server, before that serves. */
 void xpd_self_listens(const xpd_address_t *address);
 

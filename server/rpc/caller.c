@@ -34,7 +34,7 @@ static struct {
     line_t *lines;
     grpc_completion_queue *queue;
     pthread_t dialler, listener;
-    bool started;
+    bool started, leaving;
     atomic_bool stop;
 } caller = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -103,14 +103,22 @@ static bool is_callable(const line_t *line)
     return is_wanted(line) && line->resolved && line->daemon != xpd_self.daemon;
 }
 
+/* One that has never answered may have started since, and has then called: it gets a farewell. */
+static bool has_news(const line_t *line)
+{
+    uint64_t serial = xpd_self_serial();
+    bool last_try =
+        caller.leaving && !line->daemon && (line->telling < serial || line->exchange.call);
+    return line->told < serial && (!line->fault[0] || last_try);
+}
+
 /* Returns when it should next run. */
 static int64_t dial(int64_t now)
 {
     int64_t next = now + xpd_heartbeat_ns();
     for (line_t **link = &caller.lines, *line; (line = *link);) {
-        bool news = line->told < xpd_self_serial() && !line->fault[0];
         if (!line->exchange.call && is_callable(line)) {
-            if (news || now >= line->next_at)
+            if (has_news(line) || now >= line->next_at)
                 xpd_membership_tell(line->daemon, send_state, line);
             else if (line->next_at < next)
                 next = line->next_at;
@@ -203,7 +211,7 @@ static bool all_are_told(void)
     bool all = true;
     pthread_mutex_lock(&caller.lock);
     for (const line_t *line = caller.lines; line; line = line->next)
-        all = all && (!is_callable(line) || line->fault[0] || line->told >= xpd_self_serial());
+        all = all && (!is_callable(line) || !has_news(line));
     pthread_mutex_unlock(&caller.lock);
     return all;
 }
@@ -213,6 +221,10 @@ void xpd_rpc_hang_up_on_peers(void)
     if (!caller.started)
         return;
     xpd_contacts_stop();
+    pthread_mutex_lock(&caller.lock);
+    caller.leaving = true;
+    pthread_mutex_unlock(&caller.lock);
+    xpd_self_nudge();
     for (int64_t end = xpd_now_ns() + FAREWELL_NS; !all_are_told() && xpd_now_ns() < end;)
         xpd_sleep_ns(XPD_MS);
     caller.stop = true;

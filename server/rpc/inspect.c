@@ -1,6 +1,7 @@
 /* expertd.v1.Control/Inspect */
 #include "base/gpu.h"
 #include "base/machine.h"
+#include "kernels/backend.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/task.h"
 #include "server/settings.h"
@@ -21,15 +22,12 @@ static void describe_gpu(xpd_arena_t *arena, int ordinal, int count, Expertd__V1
     facts->uuid = uuid_text(arena, gpu);
     facts->bus_id = xpd_arena_text(arena, gpu->bus_id);
     facts->mps = gpu->mps;
-    xpd_uuid_t reach[XPD_MAX_GPUS];
-    uint32_t reached = xpd_gpu_reach(gpu, reach), next = 0;
     facts->out_of_reach = (char **)xpd_arena_take(arena, count * sizeof(char *));
-    for (int i = 0; i < count; i++) { /* Both lists are in order of ordinal. */
-        if (next < reached && xpd_uuid_equal(&reach[next], &xpd_gpu_at(i)->uuid))
-            next++;
-        else
+    for (int i = 0; i < count; i++)
+        if (!xpd_gpu_reaches(gpu, xpd_gpu_at(i)))
             facts->out_of_reach[facts->n_out_of_reach++] = uuid_text(arena, xpd_gpu_at(i));
-    }
+    if (xpd_has_cuda_kernels() && xpd_cuda_check(gpu) != XPD_OK)
+        facts->unfit_reason = xpd_arena_text(arena, xpd_last_error());
     if (!xpd_self.n_rails)
         return;
     uint32_t rail = xpd_nearest_rail(gpu, 0);

@@ -14,6 +14,7 @@
 #include <network.pb-c.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 typedef struct {
     xpd_peer_t *peer; /* Held. */
@@ -139,6 +140,8 @@ static bool probe_link(survey_t *survey, const target_t *target, uint32_t rail, 
     run->transport = xpd_transport_name(target->peer->rdma);
     run->from_device = xpd_arena_text(arena, xpd_self.rails[rail]->device);
     run->to_device = xpd_arena_text(arena, target->peer->card->rails[far_rail]->device);
+    run->link_mbps =
+        MIN(xpd_self.rails[rail]->rate_mbps, target->peer->card->rails[far_rail]->rate_mbps);
     run->mode = burst ? "burst" : "paced";
     run->bytes = plan.bytes;
     if (xpd_now_ns() > survey->deadline) {

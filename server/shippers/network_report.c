@@ -21,7 +21,8 @@ static void add_peer(const xpd_peer_t *peer, void *context)
     stats->node = xpd_arena_text(draft->arena, peer->card->node);
     stats->transport = xpd_transport_name(peer->rdma);
     stats->reason = xpd_arena_text(draft->arena, peer->reason);
-    stats->fell_back = !peer->rdma && (xpd_self.rails[0]->rdma || peer->card->rails[0]->rdma);
+    stats->fell_back =
+        !peer->rdma && (xpd_idle_rdma || xpd_self.rails[0]->rdma || peer->card->rails[0]->rdma);
     stats->bytes_sent = peer->bytes_sent;
     stats->bytes_received = peer->bytes_received;
     stats->resets = peer->own_resets;

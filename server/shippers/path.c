@@ -4,7 +4,6 @@
 #include "server/transports/ucx/library.h"
 
 #include <string.h>
-#include <unistd.h>
 
 uint32_t xpd_nearest_rail(const xpd_gpu_t *gpu, uint32_t turn)
 {
@@ -23,6 +22,10 @@ xpd_status_t xpd_check_direct_gpu(const xpd_gpu_t *gpu, uint32_t rail_index, con
     const xpd_rail_t *rail = &xpd_rails[rail_index];
     if (rail->worker->transport != &xpd_ucx_transport)
         return NO("TCP cannot reach %s", name);
+    if (rail->rdma && !rail->nic.has_peermem && !(rail->nic.takes_dma_buf && gpu->dma_buf))
+        return NO("%s cannot reach %s: nvidia_peermem is not loaded, and %s lacks dma-buf",
+                  xpd_self.rails[rail_index]->device, name,
+                  gpu->dma_buf ? "the NIC's driver or this UCX" : "the GPU's driver");
     if (!xpd_ucx_takes_gpus())
         return NO("UCX is %s, and GPU memory needs 1.19", xpd_ucx_version());
     if (!rail->worker->takes_gpu_memory)
@@ -31,8 +34,6 @@ xpd_status_t xpd_check_direct_gpu(const xpd_gpu_t *gpu, uint32_t rail_index, con
         return NO("%s can neither order nor flush a NIC's writes", name);
     if (rail->rdma && !gpu->direct)
         return NO("%s lacks GPUDirect RDMA", name);
-    if (rail->rdma && !gpu->dma_buf && access("/sys/module/nvidia_peermem/version", F_OK) != 0)
-        return NO("%s lacks dma-buf, and nvidia_peermem is not loaded", name);
     return XPD_OK;
 }
 

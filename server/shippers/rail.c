@@ -150,12 +150,14 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
     rail->asleep = true;
     atomic_thread_fence(memory_order_seq_cst); /* See xpd_rail_wake(). */
     bool busy = work(rail) || rail->stop;
+    bool deaf = rail->worker->polled;
     struct pollfd events[] = {{rail->wake_fd, POLLIN, 0},
-                              {busy ? -1 : xpd_worker_arm(rail->worker), POLLIN, 0}};
+                              {busy || deaf ? -1 : xpd_worker_arm(rail->worker), POLLIN, 0}};
+    polled |= deaf && rail->links;
     int64_t ns =
         polled || filling || rail->probe ? NAP_NS : xpd_heartbeat_ns() / (rail->dozing ? 4 : 1);
-    ns = waiting && ns > TICK_NS ? TICK_NS : ns;
-    if (events[1].fd >= 0)
+    ns = (waiting || deaf) && ns > TICK_NS ? TICK_NS : ns;
+    if (events[1].fd >= 0 || (deaf && !busy))
         ppoll(events, 2, &(struct timespec){ns / XPD_SECOND, ns % XPD_SECOND}, NULL);
     rail->asleep = false;
     eventfd_t unused;

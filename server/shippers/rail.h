@@ -11,6 +11,7 @@
 #include "server/shippers/shippers.h"
 #include "server/shippers/turns.h"
 #include "server/transports/transport.h"
+#include "server/transports/ucx/library.h"
 
 #include <pthread.h>
 #include <sys/queue.h>
@@ -66,6 +67,8 @@ struct xpd_rail {
     uint32_t index;
     bool rdma;
     xpd_worker_t *worker;
+    xpd_ucx_device_t nic; /* Of an RDMA rail. */
+    cpu_set_t cores;      /* Beside its device. */
     xpd_rail_counters_t counters;
     pthread_t thread;
     int wake_fd;

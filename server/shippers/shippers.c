@@ -3,12 +3,14 @@
 
 #include "server/log.h"
 #include "server/nics/rates.h"
+#include "server/nics/topology.h"
 #include "server/settings.h"
 #include "server/shippers/rail.h"
 #include "server/thread.h"
 #include "server/transports/ucx/library.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -35,6 +37,7 @@ static xpd_status_t open_rail(const xpd_nic_t *port)
     xpd_rail_t *rail = &xpd_rails[xpd_self.n_rails];
     const xpd_worker_options_t options = {.device = port ? port->name : nics.tcp_device,
                                           .rdma = port,
+                                          .efa = port && strcmp(port->link_layer, "efa") == 0,
                                           .gpus = wants_gpus(port),
                                           .gid_index = port ? port->gid_index : -1,
                                           .traffic_class = xpd_settings.traffic_class,
@@ -58,9 +61,18 @@ static xpd_status_t open_rail(const xpd_nic_t *port)
     if (status != XPD_OK)
         return xpd_fail(status, "%s cannot use %s for %s (%s); choose others with --net-devices",
                         with, options.device, kind, xpd_last_error());
-    const xpd_worker_t *worker = rail->worker;
-    xpd_self_add_rail(options.device, options.rdma, worker->takes_gpu_memory, worker->address,
-                      worker->address_bytes);
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "/sys/class/net/%s", nics.tcp_device);
+    rail->cores = xpd_topology_cores(port ? port->class_path : folder);
+    if (port && xpd_settings.gpu_path != XPD_PATH_HOST)
+        rail->nic = xpd_ucx_ask(port->name);
+    Expertd__V1__RailCard *card = xpd_self_add_rail();
+    card->device = (char *)options.device;
+    card->rdma = options.rdma;
+    card->gpus = rail->worker->takes_gpu_memory;
+    card->address = (ProtobufCBinaryData){rail->worker->address_bytes, rail->worker->address};
+    card->fabric = (char *)(port ? port->link_layer : "tcp");
+    card->rate_mbps = port ? port->rate_mbps : xpd_interface_read(nics.tcp_device).rate_mbps;
     xpd_log("rail %u: %s on %s, with %s", rail->index, kind, options.device, with);
     return XPD_OK;
 }
@@ -71,18 +83,35 @@ static xpd_status_t start_rail(xpd_rail_t *rail)
     if (rail->wake_fd < 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot start a shipper: %m");
     xpd_status_t status = xpd_thread_start(&rail->thread, "shipper", xpd_rail_run, rail);
-    if (status != XPD_OK)
+    if (status != XPD_OK) {
         close(rail->wake_fd);
-    return status;
+        return status;
+    }
+    /* Its lanes inherit this. If none of those cores is the daemon's, it stays where it is. */
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+        CPU_AND(&allowed, &allowed, &rail->cores);
+        pthread_setaffinity_np(rail->thread, sizeof allowed, &allowed);
+    }
+    return XPD_OK;
+}
+
+static bool can_drive_efa(const char *port)
+{
+    return xpd_ucx_ask(port).has_srd;
 }
 
 xpd_status_t xpd_shippers_start(void)
 {
     const xpd_nic_wishes_t wishes = {xpd_settings.listen.host, xpd_settings.net_devices,
-                                     xpd_settings.gid_index, xpd_settings.require_rdma};
+                                     xpd_settings.gid_index, xpd_settings.require_rdma,
+                                     can_drive_efa};
+    const char *ucx_tcp = xpd_ucx_configure();
     XPD_TRY(xpd_nics_survey(&wishes, &nics));
-    const char *ucx_tcp = xpd_ucx_configure(wants_gpus(!nics.no_rdma_reason[0]));
-    xpd_self_begin(xpd_settings.unsafe_ucx_tcp ? ucx_tcp : "stream");
+    if (!wants_gpus(!nics.no_rdma_reason[0]))
+        xpd_ucx_leave_cuda_alone();
+    xpd_self_begin(xpd_settings.unsafe_ucx_tcp ? ucx_tcp : "stream",
+                   nics.has_idle_port ? nics.no_rdma_reason : NULL);
     for (const xpd_nic_t *nic = nics.ports; nic < nics.ports + nics.count; nic++)
         if (nic->used)
             XPD_TRY(open_rail(nic));

@@ -94,6 +94,10 @@ xpd_status_t xpd_timing_open(xpd_group_state_t *group)
     history->record_count = view->record_count;
     memcpy(history->name, group->name, sizeof history->name);
     memcpy(history->job, group->job, sizeof history->job);
+    memcpy(history->host_windows, group->windows_reason, sizeof history->host_windows);
+    for (uint32_t node = 1; node < group->node_count && !group->direct; node++)
+        if (group->nodes[node].peer->rdma)
+            memcpy(history->host_copies, group->path_reason, sizeof history->host_copies);
     memcpy(history->whereabouts, group->tables.ranks, sizeof history->whereabouts);
     /* Mapped, so that it takes pages only as records come, and gives them back. */
     void *ranks = mmap(NULL, group->locals * sizeof *history->ranks, PROT_READ | PROT_WRITE,

@@ -107,6 +107,7 @@ struct xpd_group_history {
 
     /* These never change once the group runs. */
     char name[XPD_MAX_NAME + 1], job[XPD_MAX_NAME + 1];
+    char host_windows[XPD_MESSAGE_BYTES], host_copies[XPD_MESSAGE_BYTES]; /* See GroupReport. */
     uint64_t id;
     xpd_shape_t shape;
     uint32_t locals, nodes, record_count;

@@ -175,6 +175,8 @@ static void add_group(xpd_group_history_t *group, const xpd_ending_t *ending, vo
     report->name = xpd_arena_text(arena, group->name);
     report->job = xpd_arena_text(arena, group->job);
     report->id = id_text(arena, group->id);
+    report->host_windows = xpd_arena_text(arena, group->host_windows);
+    report->host_copies = xpd_arena_text(arena, group->host_copies);
     report->state = ending->status ? "ended" : "running";
     report->status = ending->status ? (char *)ending->status : "";
     report->cause = xpd_arena_text(arena, ending->cause);

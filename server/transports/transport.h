@@ -25,7 +25,7 @@ typedef void xpd_receiver_t(void *context, xpd_arrival_t *arrival);
 
 typedef struct {
     const char *device;
-    bool rdma, gpus;
+    bool rdma, efa, gpus;
     int32_t gid_index, traffic_class, service_level; /* For RDMA. -1 leaves it to UCX. */
     struct in6_addr host;                            /* For TCP: the device's address. */
     uint32_t streams;                                /* For TCP: at once, to one peer. */
@@ -41,6 +41,7 @@ typedef struct {
     void *address; /* For peers. */
     size_t address_bytes;
     bool takes_gpu_memory;
+    bool polled; /* Nothing can wake its thread, so it cannot be armed. */
 } xpd_worker_t;
 
 typedef struct {

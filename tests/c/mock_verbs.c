@@ -7,7 +7,7 @@
  * settings split by spaces. A name that repeats adds that device's next port.
  *
  *   state=active    or down, init, armed
- *   link=ethernet   or infiniband, iwarp
+ *   link=ethernet   or infiniband, iwarp, efa
  *   width=2         active_width, where 2 is four lanes
  *   speed=32        active_speed, where 32 is 25 Gb/s a lane
  *   gids=v2/192.0.2.1
@@ -98,9 +98,13 @@ static void parse_setting(char *value, device_t *device, port_t *port)
         port->attributes.state =
             IBV_PORT_DOWN + pick(value, (const char *[]){"down", "init", "armed", "active", NULL});
     } else if (strcmp(key, "link") == 0) {
-        int link = pick(value, (const char *[]){"infiniband", "ethernet", "iwarp", NULL});
-        port->attributes.link_layer = link ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
+        int link = pick(value, (const char *[]){"infiniband", "ethernet", "iwarp", "efa", NULL});
+        port->attributes.link_layer =
+            (uint8_t[]){IBV_LINK_LAYER_INFINIBAND, IBV_LINK_LAYER_ETHERNET, IBV_LINK_LAYER_ETHERNET,
+                        IBV_LINK_LAYER_UNSPECIFIED}[link];
         device->verbs.transport_type = link == 2 ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+        if (link == 3)
+            device->verbs.transport_type = IBV_TRANSPORT_UNSPECIFIED;
     } else if (strcmp(key, "width") == 0) {
         port->attributes.active_width = (uint8_t)strtoul(value, NULL, 10);
     } else if (strcmp(key, "speed") == 0) {
@@ -195,6 +199,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
 {
     const device_t *device = (device_t *)context->device;
     *device_attr = (struct ibv_device_attr){.phys_port_cnt = device->port_count};
+    if (device->verbs.transport_type == IBV_TRANSPORT_UNSPECIFIED)
+        device_attr->vendor_id = 0x1d0f;
     return device->refuses_query ? EIO : 0;
 }
 

@@ -38,6 +38,11 @@ static const struct {
     {"eth3", NULL, IFF_UP},
 };
 
+static bool can_drive(const char *port)
+{
+    return strncmp(port, "new", 3) == 0;
+}
+
 static int set_up(UNUSED void **state)
 {
     static struct ifaddrs entries[COUNT(addresses)];
@@ -53,7 +58,7 @@ static int set_up(UNUSED void **state)
         }
     }
     host = (xpd_host_t){root, entries, UINT64_MAX};
-    wishes = (xpd_nic_wishes_t){.listen_host = ETH0, .gid_index = -1};
+    wishes = (xpd_nic_wishes_t){.listen_host = ETH0, .gid_index = -1, .can_drive_efa = can_drive};
     char pattern[] = "/tmp/expertd-nics-XXXXXX";
     return mkdtemp(pattern) && realpath(pattern, root) ? 0 : -1;
 }
@@ -116,7 +121,7 @@ static void lists_every_port_in_order(UNUSED void **state)
 {
     assert_string_equal(chosen("mlx5_10 link=infiniband speed=128; mlx5_2 width=16 speed=64;"
                                "mlx5_2 state=down width=0"),
-                        "mlx5_2:1 mlx5_10:1 eth0");
+                        "mlx5_10:1 eth0");
     assert_int_equal(nics.count, 3);
     assert_string_equal(nics.ports[0].state, "active");
     assert_string_equal(nics.ports[0].link_layer, "ethernet");
@@ -138,7 +143,8 @@ static void says_why_it_uses_no_rdma(UNUSED void **state)
         {"a state=down; b state=armed", ETH0, NULL, "a:1 is down, b:1 is not active"},
         {"a state=init", ETH0, NULL, "subnet manager"},
         {"a gids=x,v1/192.0.2.1,v2/::", ETH0, NULL, "a:1 has no RoCE v2 GID"},
-        {"a link=iwarp", ETH0, NULL, "neither InfiniBand nor RoCE"},
+        {"a link=iwarp", ETH0, NULL, "not InfiniBand, RoCE or EFA"},
+        {"a link=efa", ETH0, NULL, "a:1 is EFA, which needs UCX 1.19"},
         {"a fail=open", ETH0, NULL, "a:1 cannot be opened (Permission denied)"},
         {"a fail=device", ETH0, NULL, "a:1 cannot be queried"},
         {"a fail=port", ETH0, NULL, "a:1 cannot be queried"},
@@ -146,13 +152,33 @@ static void says_why_it_uses_no_rdma(UNUSED void **state)
         {"a", ETH0, "eth1", "--net-devices names no RDMA port"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
-        wishes = (xpd_nic_wishes_t){cases[i][1], cases[i][2], -1, false};
+        wishes = (xpd_nic_wishes_t){cases[i][1], cases[i][2], -1, false, can_drive};
         assert_null(strchr(chosen(cases[i][0]), ':'));
         assert_holds(nics.no_rdma_reason, cases[i][3]);
         assert_int_equal(xpd_nics_nearest(&nics, NULL, 0), -1);
         wishes.require_rdma = true;
         assert_fails(survey(cases[i][0]), XPD_ERR_UNSUPPORTED, cases[i][3]);
     }
+}
+
+static void keeps_the_ports_that_carry_most_together(UNUSED void **state)
+{
+    const char *const cases[][2] = {
+        {"a width=1; b link=infiniband speed=128", "b:1 eth0"},
+        {"a speed=128; b link=infiniband speed=128", "b:1 eth0"},
+        {"a speed=128; b speed=128; c link=infiniband speed=128", "a:1 b:1 eth0"},
+        {"a speed=64; b speed=64; c speed=64; d speed=128", "a:1 b:1 c:1 eth0"},
+        {"a speed=64; b speed=64; c speed=128", "c:1 eth0"},
+        {"a; b link=infiniband speed=128 state=down", "a:1 eth0"},
+        {"a width=0; b width=0", "a:1 b:1 eth0"},
+        {"a; new0 link=efa; new1 link=efa", "new0:1 new1:1 eth0"},
+        {"a; old0 link=efa; old1 link=efa", "a:1 eth0"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++)
+        assert_string_equal(chosen(cases[i][0]), cases[i][1]);
+    wishes.devices = "a,b";
+    assert_string_equal(chosen("a; b speed=128; c speed=128"), "a:1 b:1 eth0");
+    assert_fails(survey("a; b link=infiniband"), XPD_ERR_INVALID, "b:1 on infiniband and a:1 on");
 }
 
 static void chooses_the_best_gid(UNUSED void **state)
@@ -246,7 +272,7 @@ static void takes_named_devices(UNUSED void **state)
         wishes.devices = cases[i][0];
         assert_string_equal(chosen(three_devices), cases[i][1]);
     }
-    wishes = (xpd_nic_wishes_t){"0.0.0.0", "mlx5_1,eth0", -1, true};
+    wishes = (xpd_nic_wishes_t){"0.0.0.0", "mlx5_1,eth0", -1, true, can_drive};
     assert_string_equal(chosen(three_devices), "mlx5_1:1 ");
 }
 
@@ -371,6 +397,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(lists_every_port_in_order),
         TEST(says_why_it_uses_no_rdma),
+        TEST(keeps_the_ports_that_carry_most_together),
         TEST(chooses_the_best_gid),
         TEST(checks_a_given_gid_on_used_ports),
         TEST(follows_the_listen_address),

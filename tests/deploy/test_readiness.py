@@ -31,39 +31,39 @@ def test_without_a_driver_it_does_not_start():
 
 def test_without_a_gpu_it_does_not_start(tmp_path):
     with pytest.raises(RuntimeError, match="--require-gpu is set, but no usable GPU.*no device"):
-        Daemon("--require-gpu", env=preload("failing_gpu", FAILING_GPU=str(tmp_path)))
+        Daemon("--require-gpu", env=preload("cuda", MOCK_CUDA=f"failed={tmp_path}"))
 
 
 def test_without_kernels_it_does_not_start(daemon):
     if has_kernels(daemon):
         pytest.skip("this build has the CUDA kernels")
     with pytest.raises(RuntimeError, match="built without nvcc"):
-        Daemon("--require-gpu", env=preload("failing_gpu"))
+        Daemon("--require-gpu", env=preload("cuda"))
 
 
 def test_a_gpu_that_fails_turns_readiness_off_but_not_liveness(daemon, tmp_path):
     if not has_kernels(daemon):
         pytest.skip("this build has no CUDA kernels")
-    env = preload("failing_gpu", FAILING_GPU=str(tmp_path / "failed"))
+    env = preload("cuda", MOCK_CUDA=f"failed={tmp_path}/failed")
     ports = ("--health-listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
     with Daemon("--require-gpu", *ports, env=env) as daemon:
         address = re.search(r"health: gRPC (\S+)", daemon.log())[1]
-        # The join is refused, but not before the daemon has a context.
+        # The launch is refused, but not before the daemon has a context.
         join = ("--device=cuda", "--ranks=1", "--tokens=1", f"--socket={daemon.socket}")
         refusal = attempt(BIN / "expertctl", "bench", *join, env=os.environ | env).stderr
-        assert "cuMem" in refusal
+        assert "Launch" in refusal
         with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
             stub, readiness = Stub(channel), health.HealthCheckRequest(service="readiness")
             changes = stub.Watch(readiness, timeout=PATIENCE)
             assert next(changes).status == Reply.SERVING
             (tmp_path / "failed").touch()
             assert next(changes).status == Reply.NOT_SERVING
-            with pytest.raises(grpc.RpcError, match="GPU-abababab-.* has failed.*bad memory"):
+            with pytest.raises(grpc.RpcError, match="GPU-a0a0a0a0-.* has failed.*bad memory"):
                 stub.Check(readiness, timeout=PATIENCE)
             liveness = health.HealthCheckRequest(service="liveness")
             assert stub.Check(liveness, timeout=PATIENCE).status == Reply.SERVING
         assert "\nexpertd_device_fault 1\n" in metrics_text(daemon)
-        assert "not ready: GPU-abababab-" in daemon.log()
+        assert "not ready: GPU-a0a0a0a0-" in daemon.log()
 
 
 def test_it_is_not_ready_while_its_interface_is_down():

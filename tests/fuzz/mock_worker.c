@@ -88,10 +88,19 @@ const xpd_transport_t xpd_ucx_transport = {.close = close_worker,
                                            .send = send_message};
 xpd_worker_t mock_worker = {.transport = &xpd_ucx_transport};
 
-const char *xpd_ucx_configure(bool gpus)
+const char *xpd_ucx_configure(void)
 {
-    (void)gpus;
     return "";
+}
+
+void xpd_ucx_leave_cuda_alone(void)
+{
+}
+
+xpd_ucx_device_t xpd_ucx_ask(const char *port)
+{
+    (void)port;
+    return (xpd_ucx_device_t){0};
 }
 
 const char *xpd_ucx_version(void)

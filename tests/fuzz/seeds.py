@@ -12,7 +12,7 @@ from pathlib import Path
 JOIN, REGION, READY, ALLOC, FREE, GOODBYE, TIMING, MASK = 2, 4, 5, 6, 7, 8, 9, 10
 HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT, ASK_MASK = range(8)
 MASKS, READMITS, RESUMES = 32, 64, 128
-REGIONS_AT = 17560  # In a join, from the end of its timeouts.
+REGIONS_AT = 16532  # In a join, from the end of its timeouts.
 TICKET_H = Path(__file__).resolve().parents[2] / "server/groups/ticket.h"
 LAYOUT = int(re.search(r"XPD_LAYOUT_VERSION (\d+)", TICKET_H.read_text())[1])
 
@@ -54,7 +54,7 @@ def socket():
     masking = join(policy=1) + message(READY)
     yield b"\0\0\0" + masking + masking + join(policy=1) + region(FREE, 1) + message(1, bytes(4))
     yield b"\0\0\0" + masking + join() + region(MASK)
-    yield b"\0\0\0" + join(rest=bytes(16_900) + b"label\n" * 700) + message(READY)
+    yield b"\0\0\0" + join(rest=bytes(15_872) + b"label\n" * 700) + message(READY)
     label = b"label\n" * 22  # It has no end, but stops short of the ticket.
     yield b"\0\0\0" + join(rest=bytes(REGIONS_AT - len(label)) + label) + message(READY)
     for layout, role in ((LAYOUT, 0), (LAYOUT, 3), (LAYOUT, 11), (LAYOUT + 1, 0)):

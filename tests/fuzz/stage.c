@@ -23,9 +23,11 @@ void begin_daemon(void)
     if (!xpd_self.daemon) {
         xpd_settings.node = "here";
         xpd_settings.peers = "there";
-        xpd_self_begin("segments");
+        xpd_self_begin("segments", NULL);
         xpd_self.daemon = (uint64_t)1 << 62; /* Above the echo's, so that they connect in turn. */
-        xpd_self_add_rail("lo", false, false, "address", 8);
+        Expertd__V1__RailCard *rail = xpd_self_add_rail();
+        rail->device = "lo";
+        rail->address = (ProtobufCBinaryData){8, (uint8_t *)"address"};
     }
     xpd_rails[0] = (xpd_rail_t){.worker = &mock_worker, .wake_fd = -1};
     stage.echo += 4;

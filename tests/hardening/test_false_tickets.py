@@ -15,7 +15,7 @@ from harness.messages import JOIN, REGION, message
 from harness.pool import until
 
 # Up to `regions` in xpd_join_t: a word, 65 UUIDs, the placement, the label and the process's id.
-BEFORE_REGIONS = 128 + 64 + 16 + 4 + 65 * 16 + 4096 * 4 + 128 + 4
+BEFORE_REGIONS = 128 + 64 + 16 + 16 + 4096 * 4 + 128 + 4
 WINDOW, MIRRORS, BUFFER, PAGE = 5, 7, 11, 4096
 LAYOUT = int(
     re.search(r"XPD_LAYOUT_VERSION (\d+)", (ROOT / "server/groups/ticket.h").read_text())[1]

@@ -15,9 +15,9 @@ DAEMON = Path(os.environ.get("EXPERTD_TEST_DAEMON", BIN / "expertd")).resolve()
 WRAPPER = shlex.split(os.environ.get("EXPERTD_TEST_WRAPPER", ""))
 
 
-def preload(name, **variables):
-    """The environment of a process that loads tests/c's library of that name."""
-    libraries = [os.environ.get("LD_PRELOAD", ""), str(LIB / f"libpreload_{name}.so")]
+def preload(*names, **variables):
+    """The environment of a process that loads tests/c's libraries of those names."""
+    libraries = [os.environ.get("LD_PRELOAD", ""), *(f"{LIB}/libpreload_{n}.so" for n in names)]
     options = f"{os.environ.get('ASAN_OPTIONS', '')}:verify_asan_link_order=0"
     return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options, **variables}
 

@@ -29,7 +29,7 @@ class Daemon:
     def __init__(
         self, *flags, env=None, prefix=(), listen="127.0.0.1:0", inside=(), program=DAEMON
     ):
-        self._inside, self._program = inside, program
+        self.inside, self._program = inside, program
         # Not pytest's tmp_path: a socket's path must fit in 108 bytes.
         self.directory = Path(tempfile.mkdtemp(prefix="xpd-"))
         self.socket = str(self.directory / "expertd.sock")
@@ -43,7 +43,7 @@ class Daemon:
         flags = ["--socket", self.socket, "--listen", listen or self.address, *self._flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*self._inside, *self._prefix, *WRAPPER, self._program, *map(str, flags)],
+                [*self.inside, *self._prefix, *WRAPPER, self._program, *map(str, flags)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -72,7 +72,7 @@ class Daemon:
     def move(self, inside, listen):
         """Kills the process, and starts its successor on another host."""
         self.end(signal.SIGKILL)
-        self._inside = inside
+        self.inside = inside
         self.begin(listen)
 
     def _serving_pid(self):
@@ -103,7 +103,7 @@ class Daemon:
 
     def ctl(self, *args):
         return subprocess.run(
-            [*self._inside, BIN / "expertctl", "--addr", self.address, *map(str, args)],
+            [*self.inside, BIN / "expertctl", "--addr", self.address, *map(str, args)],
             capture_output=True,
             text=True,
             timeout=TIMEOUT,

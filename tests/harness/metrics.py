@@ -1,6 +1,8 @@
 """Fetching a daemon's /metrics, past any proxy that the environment names."""
 
 import re
+import subprocess
+import sys
 import urllib.request
 
 from harness.daemon import TIMEOUT
@@ -17,4 +19,9 @@ def fetch(address, path, data=None, timeout=TIMEOUT):
 
 
 def metrics_text(daemon, timeout=TIMEOUT):
-    return fetch(metrics_address(daemon), "/metrics", timeout=timeout)
+    address = metrics_address(daemon)
+    if not daemon.inside:
+        return fetch(address, "/metrics", timeout=timeout)
+    script = f"from harness.metrics import fetch; print(fetch({address!r}, '/metrics'))"
+    command = [*daemon.inside, sys.executable, "-c", script]
+    return subprocess.check_output(command, text=True, timeout=timeout)

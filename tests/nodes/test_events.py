@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from harness.build import BIN
+from harness.cluster import UCX
 from harness.control import SMALL_WINDOW, Control
 from harness.daemon import TIMEOUT
 from harness.happenings import HOSTILE, lone_rank, past_events, stalled, until_logged
@@ -99,7 +100,7 @@ def test_expertctl_prints_events_as_they_come(daemon):
 
 def test_a_json_log_holds_only_json_even_from_libraries(pool):
     chatty = {"GRPC_VERBOSITY": "debug", "UCX_LOG_LEVEL": "info"}
-    cluster = pool.daemon("--log-format", "json", nodes=2, env=chatty)
+    cluster = pool.daemon(*UCX, "--log-format", "json", nodes=2, env=chatty)
     pool.team(CPU, 2, cluster).join(Shape(2), name=HOSTILE).round()
     refused = subprocess.run(cluster[0].process.args, capture_output=True, timeout=TIMEOUT)
     assert "in use by another daemon" in json.loads(refused.stderr)["message"]

@@ -44,6 +44,7 @@ static void examine(const xpd_whole_group_t *group, void *context)
     xpd_calls_t calls = xpd_calls_line_up(inquiry);
     xpd_find_late_ranks(inquiry, &calls);
     xpd_find_slow_links(inquiry);
+    xpd_find_slow_paths(inquiry);
     xpd_find_hot_experts(inquiry);
     xpd_find_cold_starts(inquiry, &calls);
     xpd_inquiry_release(inquiry);

@@ -9,6 +9,7 @@ void xpd_find_masks(xpd_inquiry_t *inquiry);
 void xpd_find_stalls(xpd_inquiry_t *inquiry);
 void xpd_find_late_ranks(xpd_inquiry_t *inquiry, const xpd_calls_t *calls);
 void xpd_find_slow_links(xpd_inquiry_t *inquiry);
+void xpd_find_slow_paths(xpd_inquiry_t *inquiry);
 void xpd_find_cold_starts(xpd_inquiry_t *inquiry, const xpd_calls_t *calls);
 void xpd_find_hot_experts(xpd_inquiry_t *inquiry);
 

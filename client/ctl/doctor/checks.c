@@ -46,6 +46,14 @@ void xpd_judge(xpd_checks_t *checks, const char *name, const char *subject, xpd_
     fflush(stdout);
 }
 
+void xpd_checks_add_rates(xpd_checks_t *checks, double measured, double expected)
+{
+    cJSON *item = cJSON_GetArrayItem(checks->list, cJSON_GetArraySize(checks->list) - 1);
+    checks->incomplete |=
+        item && (!cJSON_AddNumberToObject(item, "gb_s", measured / 1e9) ||
+                 (expected && !cJSON_AddNumberToObject(item, "expected_gb_s", expected / 1e9)));
+}
+
 static bool print_json(cJSON *list)
 {
     cJSON *root = cJSON_CreateObject();

@@ -19,6 +19,9 @@ typedef struct {
 void xpd_judge(xpd_checks_t *checks, const char *name, const char *subject, xpd_verdict_t verdict,
                const char *remedy, const char *evidence, ...) __attribute__((format(printf, 6, 7)));
 
+/* Adds figures to the last check's JSON, in bytes a second. `expected` is 0 if unknown. */
+void xpd_checks_add_rates(xpd_checks_t *checks, double measured, double expected);
+
 void xpd_checks_open(xpd_checks_t *checks, bool json);
 /* Prints the JSON or the totals, and returns the exit status. */
 int xpd_checks_close(xpd_checks_t *checks);

@@ -15,7 +15,11 @@ const char *xpd_doctor_no_direct(const xpd_facts_t *facts);
 /* network.c: rdma, gid, memlock and peers. */
 void xpd_doctor_network(xpd_checks_t *checks, const xpd_facts_t *facts);
 
-/* The self-test. links.c probes the links, and groups.c runs groups on the daemon at `socket`. */
+/*
+ * The self-test. links.c probes the links, pairs.c copies between GPUs, and groups.c runs groups on
+ * the daemon at `socket`.
+ */
+void xpd_doctor_test_pairs(xpd_checks_t *checks, const xpd_facts_t *facts);
 void xpd_doctor_test_links(xpd_checks_t *checks, const xpd_facts_t *facts);
 void xpd_doctor_test_groups(xpd_checks_t *checks, const xpd_facts_t *facts, const char *socket);
 

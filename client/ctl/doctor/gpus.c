@@ -14,7 +14,13 @@ static void check_visibility(xpd_checks_t *checks, const xpd_facts_t *facts)
     int hidden = 0;
     for (int i = 0; i < facts->own.count; i++)
         hidden += !xpd_facts_daemon_has(facts, facts->own.uuids[i]);
-    if (hidden)
+    const char *unfit = "";
+    for (size_t i = 0; !*unfit && i < daemon->n_gpus; i++)
+        unfit = daemon->gpus[i]->unfit_reason;
+    if (*unfit)
+        xpd_judge(checks, "gpu", "", XPD_FAIL,
+                  "Update the driver, or build expertd with the nvcc that fits it.", "%s", unfit);
+    else if (hidden)
         xpd_judge(checks, "gpu", "", hidden == facts->own.count ? XPD_FAIL : XPD_WARN, show,
                   "the daemon lacks %d of the %d GPUs that this process sees%s%s", hidden,
                   facts->own.count, *daemon->no_gpu_reason ? ": " : "", daemon->no_gpu_reason);

@@ -1,4 +1,4 @@
-/* The self-test of each link: a probe, with messages large enough for a rendezvous. */
+/* The self-test of each link: probes, with messages large enough for a rendezvous. */
 #include "client/ctl/doctor/doctor.h"
 #include "proto/probe_limits.h"
 #include "proto/wire.h"
@@ -6,12 +6,20 @@
 #include <string.h>
 
 #define MESSAGES 64
+#define TIMED_MESSAGES 2000 /* 10 ms of a 400 Gb/s port. */
+#define LEAST_OF_LINK 0.5
+
+static void name_link(const Expertd__V1__ProbeRun *run, char subject[XPD_MESSAGE_BYTES])
+{
+    snprintf(subject, XPD_MESSAGE_BYTES, "%s to %s's %s", run->from_device, run->peer,
+             run->to_device);
+}
 
 /* A link's runs end with the first that fails, so its last one speaks for it. */
 static void judge(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run, uint32_t messages)
 {
     char subject[XPD_MESSAGE_BYTES];
-    snprintf(subject, sizeof subject, "%s to %s's %s", run->from_device, run->peer, run->to_device);
+    name_link(run, subject);
     if (strcmp(run->outcome, "ok") == 0)
         xpd_judge(checks, "self_test", subject, XPD_PASS, NULL,
                   "%u messages landed with the right data", messages);
@@ -30,6 +38,45 @@ static void judge(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run, uint32
                   "%s", run->reason);
     else
         xpd_judge(checks, "self_test", subject, XPD_SKIP, NULL, "%s", run->reason);
+}
+
+static void judge_rate(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run)
+{
+    char subject[XPD_MESSAGE_BYTES], link[64] = "the link's own rate is unknown";
+    name_link(run, subject);
+    double expected = run->link_mbps * 1e6 / 8;
+    if (expected)
+        snprintf(link, sizeof link, "the link should give %.3g", expected / 1e9);
+    const char *remedy =
+        strcmp(run->transport, "rdma") == 0
+            ? "If the link was idle, see both ports' counters in expertctl stats, their PCIe "
+              "links' width, and the switches between them."
+            : "If the link was idle, give both daemons more cores and --tcp-streams, raise "
+              "--in-flight on a long path, and look for loss or a rate limit on the way.";
+    bool slow = run->bytes_per_second < LEAST_OF_LINK * expected;
+    xpd_judge(checks, "rail_speed", subject, slow ? XPD_WARN : XPD_PASS, slow ? remedy : NULL,
+              "%.3g GB/s; %s", run->bytes_per_second / 1e9, link);
+    xpd_checks_add_rates(checks, run->bytes_per_second, expected);
+}
+
+/* Each rail of either side is in some pair. The test of their data tells of those that fail. */
+static void time_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node)
+{
+    Expertd__V1__ProbeRequest request = EXPERTD__V1__PROBE_REQUEST__INIT;
+    request.peer = node;
+    request.mode = "burst";
+    request.messages = TIMED_MESSAGES;
+    const xpd_rpc_t rpc = {XPD_PROBE_PATH, &request.base, &expertd__v1__probe_response__descriptor};
+    ProtobufCMessage *message;
+    if (xpd_facts_ask(facts, XPD_PROBE_REPLY_SECONDS, &rpc, &message) != XPD_OK) {
+        xpd_judge(checks, "rail_speed", node, XPD_SKIP, NULL, "%s", xpd_last_error());
+        return;
+    }
+    const Expertd__V1__ProbeResponse *reply = (const Expertd__V1__ProbeResponse *)message;
+    for (size_t i = 0; i < reply->n_runs; i++)
+        if (strcmp(reply->runs[i]->outcome, "ok") == 0)
+            judge_rate(checks, reply->runs[i]);
+    protobuf_c_message_free_unpacked(message, NULL);
 }
 
 static void test_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node)
@@ -64,6 +111,7 @@ static void test_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node
         messages = 0;
     }
     protobuf_c_message_free_unpacked(message, NULL);
+    time_peer(checks, facts, node);
 }
 
 void xpd_doctor_test_links(xpd_checks_t *checks, const xpd_facts_t *facts)

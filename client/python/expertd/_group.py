@@ -53,6 +53,8 @@ def _discard(operation: Halves[Any]) -> None:
 def _info(member: Member) -> _native.GroupInfo:
     info = _native.GroupInfo()
     member.call(lib.xpd_group_info, info)
+    if info.warning:
+        warnings.warn(f"expertd: {info.warning.decode()}", RuntimeWarning, stacklevel=4)
     return info
 
 

@@ -82,6 +82,7 @@ class GroupInfo(_Sized):
         ("exchange_bytes", c_size_t),
         ("round_rows", c_int32),
         ("reserved", c_int32),
+        ("warning", c_char_p),
     ]
 
 

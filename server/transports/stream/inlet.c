@@ -217,10 +217,9 @@ void xpd_inlets_admit(xpd_stream_worker_t *worker, xpd_socket_t socket, const xp
     }
     if (!lane)
         inlet->socket = socket;
+    worker->unsettled = true; /* Frames may have come in the hello's TLS record. */
     if (lane ? !xpd_lane_start(lane, socket)
              : epoll_ctl(worker->epoll, EPOLL_CTL_ADD, socket.fd,
-                         &(struct epoll_event){EPOLLIN, {.ptr = inlet}}) != 0) {
+                         &(struct epoll_event){EPOLLIN, {.ptr = inlet}}) != 0)
         break_off(inlet, "the daemon is out of threads or memory");
-        worker->unsettled = true;
-    }
 }

@@ -65,7 +65,8 @@ xpd_socket_t xpd_socket_adopt(int fd, SSL *ssl)
     if (ssl) {
         SSL_set_read_ahead(ssl, 1);
         SSL_set_default_read_buffer_len(ssl, TLS_BUFFER_BYTES);
-        SSL_free_buffers(ssl); /* The length holds from the next buffer on. */
+        if (!SSL_has_pending(ssl))
+            SSL_free_buffers(ssl); /* The length holds from the next buffer on. */
     }
     return (xpd_socket_t){.fd = fd, .ssl = ssl};
 }

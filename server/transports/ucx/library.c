@@ -16,7 +16,7 @@ static size_t size_in(const char *variable)
     return bytes;
 }
 
-const char *xpd_ucx_configure(bool gpus)
+const char *xpd_ucx_configure(void)
 {
     /* Variables, because they also override a ucx.conf that happens to be in the folder. */
     setenv("UCX_TCP_TX_SEG_SIZE", TCP_SEGMENT, 0);
@@ -25,16 +25,25 @@ const char *xpd_ucx_configure(bool gpus)
     setenv("UCX_TCP_CONN_NB", "y", 1);
     /* One try for each endpoint: UCX 1.13 can abort at a peer's second. Links try again. */
     setenv("UCX_TCP_MAX_CONN_RETRIES", "1", 0);
+    /*
+     * Or most Intel hosts reach half a fast port's rate. Data still lands before flags, which are
+     * raised only after a completion: a NIC writes those in strict order, behind the data.
+     */
+    setenv("UCX_IB_PCI_RELAXED_ORDERING", xpd_ucx_takes_gpus() ? "try" : "on", 0);
     /* UCX has read the variables for these before main(). Each rail uses only some of ours. */
     ucs_global_opts_set_value("WARN_UNUSED_ENV_VARS", "n");
     /* This cache takes for host memory whatever its hooks on CUDA's calls have not seen. */
     ucs_global_opts_set_value("MEMTYPE_CACHE", "n");
-    if (!gpus && !getenv("UCX_MODULES"))
-        ucs_global_opts_set_value("MODULES", "^cuda");
     static char sizes[96];
     snprintf(sizes, sizeof sizes, "UCX with segments of %zu and %zu",
              size_in("UCX_TCP_TX_SEG_SIZE"), size_in("UCX_TCP_RX_SEG_SIZE"));
     return sizes;
+}
+
+void xpd_ucx_leave_cuda_alone(void)
+{
+    if (!getenv("UCX_MODULES"))
+        ucs_global_opts_set_value("MODULES", "^cuda");
 }
 
 const char *xpd_ucx_version(void)

@@ -4,14 +4,21 @@
 
 #include <stdbool.h>
 
-/*
- * Sets the variables that the user has not. Without `gpus`, UCX leaves CUDA alone. Returns how
- * its TCP is set, for the handshake.
- */
-const char *xpd_ucx_configure(bool gpus);
+/* Sets the variables that the user has not. Returns how its TCP is set, for the handshake. */
+const char *xpd_ucx_configure(void);
+/* Before a worker is opened. */
+void xpd_ucx_leave_cuda_alone(void);
 
 const char *xpd_ucx_version(void);
 /* From 1.19 on, one process can use UCX with several GPUs. */
 bool xpd_ucx_takes_gpus(void);
+
+/* What it finds of an RDMA port's device. All false if it cannot open that. */
+typedef struct {
+    bool has_srd;                    /* EFA's transport. */
+    bool has_peermem, takes_dma_buf; /* The two ways for it to reach a GPU's memory. */
+} xpd_ucx_device_t;
+
+xpd_ucx_device_t xpd_ucx_ask(const char *port);
 
 #endif

@@ -7,6 +7,7 @@
 #include <ucp/api/ucp.h>
 
 #define MESSAGE_ID 1
+#define RENDEZVOUS_BYTES (32U << 10)
 
 typedef struct {
     xpd_worker_t base;
@@ -53,13 +54,14 @@ static xpd_status_t open_context(const xpd_worker_options_t *options, worker_t *
     if (options->gpus)
         setenv("UCX_RCACHE_ENABLE", "n", 0);
     char transports[32];
-    snprintf(transports, sizeof transports, "%s%s", options->rdma ? "rc" : "tcp",
+    const char *rdma = options->efa ? "srd" : "rc";
+    snprintf(transports, sizeof transports, "%s%s", options->rdma ? rdma : "tcp",
              options->gpus ? ",cuda_copy" : "");
     /* Never UCP_FEATURE_RMA: over TCP a put is not checked against its key. */
-    const ucp_params_t params = {.field_mask =
-                                     UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-                                 .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
-                                 .mt_workers_shared = 1};
+    const ucp_params_t params = {
+        .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+        .features = UCP_FEATURE_AM | (worker->base.polled ? 0 : UCP_FEATURE_WAKEUP),
+        .mt_workers_shared = 1};
     ucp_config_t *config;
     XPD_TRY(UCX(ucp_config_read, NULL, NULL, &config));
     xpd_status_t status = UCX(ucp_config_modify, config, "NET_DEVICES", options->device);
@@ -98,7 +100,8 @@ static xpd_status_t start(const xpd_worker_options_t *options, worker_t *worker)
         .cb = on_message,
         .arg = worker};
     XPD_TRY(UCX(ucp_worker_set_am_recv_handler, worker->worker, &handler));
-    XPD_TRY(UCX(ucp_worker_get_efd, worker->worker, &worker->fd));
+    if (!worker->base.polled)
+        XPD_TRY(UCX(ucp_worker_get_efd, worker->worker, &worker->fd));
     ucp_context_attr_t about = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     XPD_TRY(UCX(ucp_context_query, worker->context, &about));
     xpd_worker_t *base = &worker->base;
@@ -134,6 +137,7 @@ static xpd_status_t open_worker(const xpd_worker_options_t *options, xpd_worker_
     if (!worker)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a UCX worker");
     worker->rdma = options->rdma;
+    worker->base.polled = options->efa; /* Its transport has no events. */
     xpd_status_t status = start(options, worker);
     if (status == XPD_OK)
         *opened = &worker->base;
@@ -260,6 +264,9 @@ static void send_message(xpd_endpoint_t *endpoint, const void *header, size_t he
     /* Over TCP a rendezvous would add a round trip and spare no copy. */
     if (mode != XPD_SEND_RENDEZVOUS && !own(endpoint->worker)->rdma)
         mode = XPD_SEND_EAGER;
+    /* UCX's own threshold prices a registration in, and so would have every chunk copied thrice. */
+    if (mode != XPD_SEND_EAGER && data->registration && data->bytes >= RENDEZVOUS_BYTES)
+        mode = XPD_SEND_RENDEZVOUS;
     static const uint32_t flags[] = {
         [XPD_SEND_EAGER] = UCP_AM_SEND_FLAG_EAGER, [XPD_SEND_RENDEZVOUS] = UCP_AM_SEND_FLAG_RNDV};
     ucp_request_param_t request = request_for(data, transfer);
