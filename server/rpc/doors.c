@@ -1,12 +1,17 @@
 #include "server/rpc/doors.h"
 
+#include "server/peers/self.h"
+
+#include <ctype.h>
 #include <grpc/compression.h>
 #include <grpc/grpc_posix.h>
 #include <grpc/support/alloc.h>
+#include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 static grpc_server *servers[XPD_ACCESSES];
 
@@ -76,11 +81,21 @@ static void note_origin(size_t fd, const xpd_origin_t *origin)
     pthread_mutex_unlock(&origins.lock);
 }
 
+/* gRPC 1.51 calls a peer "fd:12", and later ones give its address. So that ends in the same. */
+static void name_peer(int own, int theirs)
+{
+    struct sockaddr_un name = {.sun_family = AF_UNIX};
+    int length = snprintf(name.sun_path + 1, sizeof name.sun_path - 1, "expertd-%" PRIx64 "-%d",
+                          xpd_random_id(), theirs);
+    (void)!bind(own, (struct sockaddr *)&name, offsetof(struct sockaddr_un, sun_path) + 1 + length);
+}
+
 xpd_status_t xpd_door_connect(xpd_access_t access, const xpd_origin_t *origin, int *socket)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot make a pair of sockets: %m");
+    name_peer(ends[0], ends[1]);
     note_origin((size_t)ends[1], origin);
     grpc_server_credentials *plaintext = grpc_insecure_server_credentials_create();
     grpc_server_add_channel_from_fd(servers[access], ends[1], plaintext);
@@ -91,8 +106,10 @@ xpd_status_t xpd_door_connect(xpd_access_t access, const xpd_origin_t *origin, i
 
 static size_t descriptor_of(grpc_call *call)
 {
-    char *peer = grpc_call_get_peer(call); /* Such as "fd:12". */
-    size_t fd = strncmp(peer, "fd:", 3) == 0 ? strtoul(peer + 3, NULL, 10) : SIZE_MAX;
+    char *peer = grpc_call_get_peer(call), *digits = peer + strlen(peer);
+    while (digits > peer && isdigit(digits[-1]))
+        digits--;
+    size_t fd = *digits ? strtoul(digits, NULL, 10) : SIZE_MAX;
     gpr_free(peer);
     return fd;
 }

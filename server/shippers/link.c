@@ -4,11 +4,13 @@
  */
 #include "base/wait.h"
 #include "server/log.h"
+#include "server/nics/counters.h"
 #include "server/settings.h"
 #include "server/shippers/probe.h"
 #include "server/shippers/span.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define FIRST_BACKOFF_NS (20 * XPD_MS)
 #define YIELD_NS (100 * XPD_MS)
@@ -275,15 +277,27 @@ static void open_if_due(xpd_link_t *link)
                   xpd_self.daemon > link->peer->card->daemon && !link->owed_receipt;
     if (rail->now < link->open_at + (yields ? YIELD_NS : 0))
         return;
+    if (rail->port && strcmp(xpd_port_state(rail->port), "active") != 0) {
+        link->last_fault =
+            "the port is not active"; /* UCX aborts if it cannot send its handshake. */
+        link->open_at = rail->now + xpd_heartbeat_ns() / 4;
+        return;
+    }
     xpd_endpoint_open(&link->endpoint, rail->worker, address_of(link).data, address_of(link).len);
     link->tried_at_mark = link->sent;
     link->open_at = link->pinged_at = rail->now;
     send_bare(link, XPD_WIRE_PING, 0);
 }
 
-/* After a partition, TCP's back-off could outlast the grace period. A new connection has none. */
+/*
+ * After a partition, TCP's back-off could outlast the grace period. A new connection has none.
+ * RDMA's handshake is left to its own retries, since a second beside it can abort the peer's
+ * UCX 1.13.
+ */
 static bool is_stuck(const xpd_link_t *link)
 {
+    if (link->rail->rdma && link->state == XPD_LINK_CONNECTING)
+        return false;
     int64_t now = link->rail->now,
             tried = link->heard_at > link->open_at ? link->heard_at : link->open_at;
     return link->streams && now - tried > xpd_settings.grace_ns / 3 &&

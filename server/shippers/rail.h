@@ -67,8 +67,9 @@ struct xpd_rail {
     uint32_t index;
     bool rdma;
     xpd_worker_t *worker;
-    xpd_ucx_device_t nic; /* Of an RDMA rail. */
-    cpu_set_t cores;      /* Beside its device. */
+    const xpd_nic_t *port; /* Of an RDMA rail; likewise the next. */
+    xpd_ucx_device_t nic;
+    cpu_set_t cores; /* Beside its device. */
     xpd_rail_counters_t counters;
     pthread_t thread;
     int wake_fd;

@@ -55,6 +55,7 @@ static xpd_status_t open_rail(const xpd_nic_t *port)
                  xpd_settings.tls.cert ? "TLS" : "plaintext", options.streams > 1 ? "s" : "");
     rail->index = (uint32_t)xpd_self.n_rails;
     rail->rdma = options.rdma;
+    rail->port = port;
     const char *kind = port ? "RDMA" : "TCP";
     xpd_status_t status =
         xpd_worker_open(ucx ? &xpd_ucx_transport : &xpd_stream_transport, &options, &rail->worker);

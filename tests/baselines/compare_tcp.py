@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare the stream transport on loopback with as many bare TCP or TLS streams, and with UCX's TCP.
+"""Compare shipping on loopback with as many bare TCP or TLS streams, and with UCX's TCP.
 
 The link is a probe's burst, and the parcel one dispatch, timed from the start of its publish. The
 bare streams each send one buffer over and over, of the size that the probe cycles through.

@@ -52,13 +52,18 @@ packets() {
     cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts
 }
 
-# Or until the group has failed, as it may just after a fault.
+# A link may still be on its way back from the last fault, and cost a group its grace period.
 await_traffic() {
-    local enough=$(($(packets) + 200)) deadline=$((SECONDS + 120))
-    while (($(packets) < enough)) && kill -0 "${benches[0]}" 2>/dev/null; do
+    local enough deadline=$((SECONDS + 240))
+    start_group 1000
+    for ((enough = $(packets) + 300; $(packets) < enough; )); do
         check_daemons
-        ((SECONDS < deadline)) || fail "nothing is shipped"
+        ((SECONDS < deadline)) || fail "no group works after the last fault"
         sleep 0.1
+        kill -0 "${benches[0]}" 2>/dev/null && continue
+        cat /run/bench0
+        end_group
+        start_group 1000
     done
 }
 
@@ -84,7 +89,6 @@ start_daemon 1
 for fault in "${@:4}"; do
     victim=$((RANDOM % 2)) tenths=$((RANDOM % (20 * grace))) moment=0.$((RANDOM % 10))
     [[ $fault != *+ ]] || tenths=$((15 * grace))
-    start_group 1000
     await_traffic
     sleep $moment
     echo "$SECONDS s: $fault on node $victim for $((tenths / 10)).$((tenths % 10)) s"
@@ -93,6 +97,8 @@ for fault in "${@:4}"; do
     check_daemons
     end_group
 done
+await_traffic
+end_group
 start_group 2
 for bench in "${benches[@]}"; do
     wait "$bench" || fail "a new group does not work"

@@ -2,10 +2,8 @@
 
 import json
 import os
-import platform
 import re
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -27,16 +25,7 @@ RUNS = {
     "tcp": "rxe0 veth1 --tokens 2",
 }
 
-pytestmark = [
-    pytest.mark.timeout(700),
-    pytest.mark.xdist_group("guest"),
-    pytest.mark.skipif(
-        platform.machine() != "x86_64"
-        or not shutil.which("qemu-system-x86_64")
-        or platform.freedesktop_os_release()["ID"] != "debian",
-        reason="the guest needs QEMU, and Debian on x86-64",
-    ),
-]
+pytestmark = [pytest.mark.timeout(700), pytest.mark.xdist_group("guest")]
 
 
 @pytest.fixture(scope="module")

@@ -69,6 +69,15 @@ static xpd_status_t open_context(const xpd_worker_options_t *options, worker_t *
         status = UCX(ucp_config_modify, config, "TLS", transports);
     if (status == XPD_OK)
         status = UCX(ucp_config_modify, config, "SOCKADDR_TLS_PRIORITY", "tcp");
+    /*
+     * Links have their own pings. UCX's would keep datagrams going, and it aborts if it cannot
+     * send one, or (1.13) if such an endpoint is closed while it connects. Without them only a
+     * read notices a dead sender, so the receiver always drives a rendezvous.
+     */
+    if (status == XPD_OK && options->rdma)
+        status = UCX(ucp_config_modify, config, "KEEPALIVE_INTERVAL", "inf");
+    if (status == XPD_OK && options->rdma && !options->efa)
+        status = UCX(ucp_config_modify, config, "RNDV_SCHEME", "get_zcopy");
     if (status == XPD_OK)
         status = UCX(ucp_init, &params, config, &worker->context);
     ucp_config_release(config);
