@@ -123,21 +123,21 @@ xpd_stream_address_t *xpd_stream_address(xpd_worker_t *worker)
     return &own(worker)->address;
 }
 
-xpd_status_t xpd_stream_adopt(xpd_worker_t *base, int fd, SSL *ssl, const xpd_hello_t *hello)
+xpd_status_t xpd_stream_adopt(xpd_worker_t *worker, int fd, SSL *ssl, const xpd_hello_t *hello)
 {
-    xpd_stream_worker_t *worker = own(base);
+    xpd_stream_worker_t *stream = own(worker);
     if (hello->magic != XPD_HELLO_MAGIC || hello->lanes > XPD_MAX_LANES ||
         hello->lane > hello->lanes)
         return xpd_fail(XPD_ERR_INVALID, "it does not begin as a daemon's would");
-    if (hello->to != worker->address.id)
+    if (hello->to != stream->address.id)
         return xpd_fail(XPD_ERR_INVALID, "it is meant for another daemon");
     xpd_newcomer_t *newcomer = malloc(sizeof *newcomer);
     if (!newcomer)
         return xpd_fail(XPD_ERR_NO_MEMORY, "there is no memory for it");
-    *newcomer = (xpd_newcomer_t){worker->newcomers, xpd_socket_adopt(fd, ssl), *hello};
+    *newcomer = (xpd_newcomer_t){stream->newcomers, xpd_socket_adopt(fd, ssl), *hello};
     /* Pairs with the exchange in admit_newcomers(), publishing the socket. */
-    while (!atomic_compare_exchange_weak(&worker->newcomers, &newcomer->next, newcomer))
+    while (!atomic_compare_exchange_weak(&stream->newcomers, &newcomer->next, newcomer))
         continue;
-    eventfd_write(worker->finished.wake_fd, 1);
+    eventfd_write(stream->finished.wake_fd, 1);
     return XPD_OK;
 }
