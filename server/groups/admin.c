@@ -112,10 +112,8 @@ static xpd_eviction_t evict(const xpd_rank_name_t *wanted)
     xpd_member_t *member = find_member(wanted, false);
     const xpd_peer_t *holder = member ? NULL : find_holder(wanted);
     if (holder) {
-        char address[XPD_ADDRESS_TEXT];
-        xpd_peer_listening_address(holder, address);
         xpd_set_error("rank %u of group \"%s\" is on node %s; ask its daemon, at %s", rank, name,
-                      holder->card->node, address);
+                      holder->card->node, holder->address);
         return XPD_EVICT_ELSEWHERE;
     }
     member = member ? member : find_member(wanted, true);

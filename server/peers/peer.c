@@ -177,6 +177,19 @@ static xpd_status_t shake_hands(const Expertd__V1__PeerState *other, bool *rdma)
     return XPD_OK;
 }
 
+/* `from` may be where it calls from. Until it has answered a call, its own word is better. */
+static void note_address(xpd_peer_t *peer, const char *from)
+{
+    xpd_address_t address;
+    snprintf(peer->address, sizeof peer->address, "%s", from);
+    if (!peer->card->port || xpd_address_parse("a peer's address", from, &address) != XPD_OK)
+        return;
+    if (*peer->card->host)
+        snprintf(address.host, sizeof address.host, "%s", peer->card->host);
+    address.port = (int32_t)peer->card->port;
+    xpd_address_text(&address, peer->address);
+}
+
 xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *address,
                              xpd_peer_t **created)
 {
@@ -192,11 +205,11 @@ xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *ad
     }
     peer->references = 1;
     peer->found_at = xpd_now_ns();
-    snprintf(peer->address, sizeof peer->address, "%s", address);
+    note_address(peer, address);
     peer->refused = shake_hands(state, &peer->rdma) != XPD_OK;
     if (!peer->rdma)
         snprintf(peer->reason, sizeof peer->reason, "%s", xpd_last_error());
-    xpd_event(XPD_EVENT_PEER_FOUND, "", "", "peer %s at %s %s%s", state->node, address,
+    xpd_event(XPD_EVENT_PEER_FOUND, "", "", "peer %s at %s %s%s", state->node, peer->address,
               peer->refused ? "is refused: "
               : peer->rdma  ? "is reached by RDMA"
                             : "is reached by TCP: ",
@@ -218,19 +231,6 @@ void xpd_peer_release(xpd_peer_t *peer)
     expertd__v1__peer_state__free_unpacked(peer->card, NULL);
     expertd__v1__peer_state__free_unpacked(peer->state, NULL);
     free(peer);
-}
-
-void xpd_peer_listening_address(const xpd_peer_t *peer, char text[XPD_ADDRESS_TEXT])
-{
-    xpd_address_t address;
-    memcpy(text, peer->address, XPD_ADDRESS_TEXT);
-    if (peer->called || !peer->card->port ||
-        xpd_address_parse("a peer's address", peer->address, &address) != XPD_OK)
-        return;
-    if (*peer->card->host)
-        snprintf(address.host, sizeof address.host, "%s", peer->card->host);
-    address.port = (int32_t)peer->card->port;
-    xpd_address_text(&address, text);
 }
 
 bool xpd_peer_has_successor(const xpd_peer_t *peer, const xpd_peer_t *list, int64_t now)

@@ -27,7 +27,7 @@ typedef struct xpd_peer {
     int64_t patience_ns;           /* For its successor, if that is longer than the grace period. */
     uint64_t heard;                /* The newest of our serials that `state` answers. */
     uint64_t resets_before;        /* Added to `own_resets` when it is told. */
-    bool called;                   /* So `address` is where it listens. */
+    bool called;                   /* It has answered at `address`. */
     bool replaced;                 /* Another daemon has since answered there. */
     bool superseded;               /* Another daemon has taken a group of its over. */
     char address[XPD_ADDRESS_TEXT];
@@ -48,9 +48,6 @@ xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *ad
                              xpd_peer_t **created);
 xpd_peer_t *xpd_peer_hold(xpd_peer_t *peer);
 void xpd_peer_release(xpd_peer_t *peer);
-
-/* Where to call it, even if only it has called so far. Needs the groups' lock. */
-void xpd_peer_listening_address(const xpd_peer_t *peer, char text[XPD_ADDRESS_TEXT]);
 
 /*
  * Whether one of the list runs on its node in its place, at whatever address. Live daemons may

@@ -53,7 +53,7 @@ static void note_address(const xpd_peer_t *peer, void *asks)
 {
     for (ask_t *ask = asks; ask; ask = ask->next) {
         if (ask->daemon == peer->card->daemon) {
-            xpd_peer_listening_address(peer, ask->address);
+            memcpy(ask->address, peer->address, sizeof peer->address);
             ask->replaced = peer->replaced;
         }
     }

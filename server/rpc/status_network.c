@@ -13,9 +13,7 @@ static void describe_peer(const xpd_peer_t *peer, void *context)
     xpd_status_report_t *report = context;
     xpd_arena_t *arena = &report->arena;
     Expertd__V1__PeerStatus *shown = XPD_APPEND(arena, &report->reply, peers, peer_status);
-    char address[XPD_ADDRESS_TEXT];
-    xpd_peer_listening_address(peer, address);
-    shown->address = xpd_arena_text(arena, address);
+    shown->address = xpd_arena_text(arena, peer->address);
     shown->state = peer->refused ? "refused" : "live";
     shown->node = xpd_arena_text(arena, peer->card->node);
     shown->version = xpd_arena_text(arena, peer->card->version);

@@ -129,7 +129,7 @@ def main() -> None:
         rounds = [one_round(tls, args) for _ in range(args.rounds)]
     for name, figures in rounds[0].items():
         medians = {key: statistics.median(each[name][key] for each in rounds) for key in figures}
-        print(json.dumps({"transport": name} | {k: round(v, 2) for k, v in medians.items()}))
+        print(json.dumps({"transport": name} | {k: round(v, 3) for k, v in medians.items()}))
 
 
 if __name__ == "__main__":

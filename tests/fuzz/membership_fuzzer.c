@@ -117,9 +117,7 @@ static void leave(uint32_t rank, xpd_status_t status)
 static void find_address(const xpd_peer_t *peer, void *unused)
 {
     (void)unused;
-    char address[XPD_ADDRESS_TEXT];
-    xpd_peer_listening_address(peer, address);
-    require_printable(address);
+    require_printable(peer->address);
 }
 
 void fuzz(void)
