@@ -33,7 +33,7 @@ PAIRS = {1: 64, 16: 32, 128: 8, 2048: 1}  # By tokens.
 
 def stream_end(line: socket.socket, sends: bool, tls: Identity | None, job: tuple) -> None:
     start, room_bytes, total, core = job
-    os.sched_setaffinity(0, {core})  # Or Linux puts both ends on one core, at half the rate.
+    os.sched_setaffinity(0, {core})
     if tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if sends else ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(tls.cert, tls.key)
@@ -41,11 +41,15 @@ def stream_end(line: socket.socket, sends: bool, tls: Identity | None, job: tupl
         name = "expertd" if sends else None
         line = context.wrap_socket(line, server_side=not sends, server_hostname=name)
     room = memoryview(bytearray(b"x" * room_bytes))
+    line.setblocking(False)  # It spins, since waking a core for each packet would halve the rate.
     start.wait()
     moved = 0
     while moved < total:
         part = room[moved % room_bytes :][: min(CHUNK, total - moved)]
-        moved += line.send(part) if sends else line.recv_into(part) or sys.exit("a stream ended")
+        try:
+            moved += line.send(part) if sends else line.recv_into(part) or sys.exit("it has ended")
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            os.sched_yield()
     start.wait()
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare two daemons on loopback TCP with UCX's own active messages, as ucx_perftest times them.
+"""Compare two daemons on UCX's TCP with its own active messages, as ucx_perftest times them.
 
 Bandwidth: one large parcel until it has landed, against ucp_am_bw with messages of that size, and
 with the size that suits it best, whose one buffer stays in the cache. It is timed from the start of
@@ -140,6 +140,7 @@ def main() -> None:
             file=sys.stderr,
         )
     os.environ |= {"EXPERTD_POLLERS": args.pollers, "EXPERTD_NET_DEVICES": "lo"}
+    os.environ["EXPERTD_UNSAFE_UCX_TCP"] = "1"
     try:
         report = compare(perftest, args)
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:

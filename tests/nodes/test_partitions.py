@@ -2,10 +2,12 @@
 
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from link_tools import collect, publish_everything
 
+from harness.happenings import until_logged
 from harness.nodes import CPU, SHORT_GRACE, round_fails
 from harness.pool import until
 from harness.rank import fails
@@ -147,7 +149,7 @@ def test_of_two_equal_sides_only_one_goes_on_once_they_meet_again(network, pool,
 @pytest.mark.parametrize("streams", [1, 3])
 @pytest.mark.parametrize("ending", ["heals", "moves", "freezes"])
 def test_a_chunk_that_was_cut_in_the_middle_holds_nothing_up(network, pool, ending, streams):
-    flags = "--grace-period", 3 if ending == "freezes" else 9, "--tcp-streams", streams
+    flags = "--grace-period", 3 if ending == "freezes" else 15, "--tcp-streams", streams
     peers = ",".join(map(network.address, range(3)))
     cluster = pool.daemon(*flags, "--peers", peers, nodes=2, network=network)
     ranks = pool.team(CPU, 2, cluster).join(Shape(2, hidden=7168, max_tokens=512))
@@ -162,13 +164,14 @@ def test_a_chunk_that_was_cut_in_the_middle_holds_nothing_up(network, pool, endi
     if ending == "freezes":
         cluster[1].signal(signal.SIGSTOP)
         ranks.only(0).run(collect_fails)
-        until(lambda: not cluster[0].status()["groups"], "its memory is freed", 10)
+        maps = Path(f"/proc/{cluster[0].pid}/maps")
+        until(lambda: "mirrors" not in maps.read_text(), "its memory is freed")
         cluster[1].signal(signal.SIGCONT)
         return
-    network.cut(1)
+    (network.cut_all_but_grpc if ending == "heals" else network.cut)(1)
     sender.run("tc qdisc del dev eth0 root")
     if ending == "heals":
-        sender.run("ss -K dst 10.77.0.1 and not dport 7410 and not sport 7410")
+        until_logged(cluster[1], "lost its link")
         network.heal(1)
     else:
         cluster[1].move(network.hosts[2].inside, network.address(2))
