@@ -2,8 +2,14 @@
 # apart from xpd_proto because libexpertd must need only libc.
 include_guard(GLOBAL)
 
-# Debian's packages break find_package(gRPC).
-pkg_check_modules(XPD_GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc libprotobuf-c openssl>=3.0)
+# Debian's packages break find_package(gRPC), and its pkg-config takes minutes over a new Abseil.
+pkg_get_variable(grpc_prefix grpc prefix)
+find_path(XPD_GRPC_HEADERS grpc/grpc.h HINTS ${grpc_prefix}/include REQUIRED)
+find_library(XPD_GRPC_LIBRARY grpc HINTS ${grpc_prefix} PATH_SUFFIXES lib REQUIRED)
+find_library(XPD_GPR_LIBRARY gpr HINTS ${grpc_prefix} PATH_SUFFIXES lib REQUIRED)
+pkg_check_modules(XPD_GRPC REQUIRED IMPORTED_TARGET GLOBAL libprotobuf-c openssl>=3.0)
+target_include_directories(PkgConfig::XPD_GRPC INTERFACE ${XPD_GRPC_HEADERS})
+target_link_libraries(PkgConfig::XPD_GRPC INTERFACE ${XPD_GRPC_LIBRARY} ${XPD_GPR_LIBRARY})
 find_program(XPD_PROTOC protoc REQUIRED)
 find_program(XPD_PROTOC_GEN_C protoc-gen-c REQUIRED)
 find_path(XPD_GRPC_PROTO grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto
