@@ -11,7 +11,7 @@
 XPD_INLINE void begin_collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     turn.epoch = __ldcg(&xpd_handle_head(&job)->epochs[job.ticket]);
-    turn.live = !__ldcg(&state_of(view)->failed);
+    turn.live = !load_relaxed(&state_of(view)->failed);
     turn.slot = slot_of(turn.epoch, view.shape.depth);
     xpd_record_t *record = xpd_record(&view, turn.epoch);
     if (blockIdx.x == 0 && stamps_waits(view))
@@ -89,10 +89,14 @@ XPD_INLINE void await_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &
         release_next_kernel();
 }
 
-/*
- * One warp. An acknowledgement only says that loads are over. They are: each block stored what it
- * had loaded before its barrier. So no fence is needed, and the stores may still be under way.
- */
+/* One warp, once lane 0 has counted the last block in. */
+XPD_INLINE void release_parcels()
+{
+    __syncwarp();   /* Causality order, from that count to each lane's fence. */
+    fence_system(); /* With each later store, a release pattern for every block's loads. */
+}
+
+/* One warp, after release_parcels(). */
 XPD_INLINE void acknowledge(const xpd_view_t &view, const Turn &turn)
 {
     for_lanes(view.locals, [&](uint32_t seat) {
@@ -119,7 +123,7 @@ XPD_INLINE uint32_t count_rounds(const xpd_view_t &view, const xpd_job_t &job, c
     state_of(view)->later_rounds = later;
     if (job.sequence) {
         store_relaxed(&control_of(view)->rounds.last, turn.epoch + later);
-        fence_system(); /* A successor may read the two. */
+        fence_system(); /* A release pattern, since a successor may read the two. */
         store_relaxed(&control_of(view)->rounds.first, turn.epoch);
     }
     return later;
@@ -146,8 +150,7 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
         return;
     uint32_t finished = 0;
     if (lane_id() == 0) {
-        if (job.sequence)
-            fence_gpu(); /* The client's stream goes on before this kernel has ended. */
+        fence_gpu(); /* With the count, a release pattern for the block's loads and stores. */
         finished = count_in(&counters_of(view, job, turn)->finished, gridDim.x);
     }
     if (__shfl_sync(ALL_LANES, finished, 0) != gridDim.x - 1)
@@ -155,8 +158,9 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
 
     bool goes_on =
         collects && xpd_job_may_go_on(&view.shape, &job) && count_rounds(view, job, turn);
-    __syncwarp();
     bool is_inline = view.shape.executor == XPD_EXECUTOR_INLINE;
+    if (collects)
+        release_parcels();
     if (collects && xpd_spans_nodes(&view) && is_inline && lane_id() == 0)
         store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch); /* For the shipper. */
     if (collects)
@@ -168,7 +172,7 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     }
     if (lane_id() != 0)
         return;
-    __threadfence_system(); /* Pairs with the ring kernel, and with the daemon's poll. */
+    __threadfence_system(); /* A release pattern for the ring kernel and the daemon's poll. */
     if (job.sequence && !goes_on)
         store_relaxed(&state_of(view)->done[job.sequence % XPD_RING_CELLS], job.sequence);
     if (collects)

@@ -49,7 +49,7 @@ XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const
     bool unfolded = job.flags & XPD_JOB_UNFOLDED;
     xpd_sent_t sent = load_record(xpd_sent(&view, &job, token) + k);
     const float *weights = (const float *)job.at[XPD_ARG_WEIGHTS];
-    float given = unfolded ? __ldg(weights + token * view.shape.top_k + k) : 1;
+    float given = unfolded ? __ldcg(weights + token * view.shape.top_k + k) : 1;
     sent.rank = xpd_min(sent.rank, view.shape.ranks - 1);
     bool counts = k == lane_id() && sent.expert >= 0 && !lacks(view, turn, sent.rank);
 

@@ -56,7 +56,7 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
     const uint32_t *given =
         (const uint32_t *)job.at[XPD_ARG_SCALES] + (uint64_t)token * job.scale_token_stride;
     for_lanes(piece.first == 0 ? job.scale_words : 0,
-              [&](uint32_t w) { scales[w] = __ldg(given + (uint64_t)w * job.scale_word_stride); });
+              [&](uint32_t w) { scales[w] = __ldcg(given + (uint64_t)w * job.scale_word_stride); });
 }
 
 /* Lane k brings choice k. The first choice on each other node takes the copy. */

@@ -24,7 +24,7 @@ XPD_INLINE void write_fault(xpd_fault_t *to, const xpd_fault_t &fault)
     to->epoch = fault.epoch;
     for (int i = 0; i < 6; i++)
         to->values[i] = fault.values[i];
-    /* Pairs with the library's acquire of the status, on the host. */
+    /* A release pattern for the library's acquire of the status, on the host. */
     __threadfence_system();
     store_relaxed(&to->status, fault.status);
 }
@@ -76,7 +76,7 @@ XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, uint32_t reader
         store_relaxed(&control->held_by, reader);
         store_relaxed(&control->held_epoch, epoch);
     }
-    /* Pairs with the daemon's or the library's release, after the cause. */
+    /* An acquire pattern for the daemon's or the library's release, after the cause. */
     uint64_t from = load_acquire(&control->abort_from);
     if (from == 0 || epoch < from)
         return false;
@@ -85,7 +85,8 @@ XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, uint32_t reader
     return true;
 }
 
-/* Reads host memory too. Pairs with the daemon's release, after it has failed that rank. */
+/* Reads host memory too. An acquire pattern for the daemon's release, once it has failed that rank.
+ */
 XPD_INLINE uint64_t masked_from(const xpd_view_t &view, uint32_t rank)
 {
     return load_acquire(&control_of(view)->masks.from[rank]);
@@ -95,9 +96,9 @@ XPD_INLINE uint64_t masked_from(const xpd_view_t &view, uint32_t rank)
 constexpr uint32_t POLLS_PER_LOOK = 256;
 
 /*
- * Waits until *word has reached `value`. Returns false if the wait is given up. `missed_ns` gets
- * the time of the last poll that failed, if any: after the loop, a lane has waited for the others
- * too. A reader that is masked is awaited no longer.
+ * Waits until *word has reached `value`, as an acquire pattern. Returns false if the wait is given
+ * up. `missed_ns` gets the time of the last poll that failed, if any: after the loop, a lane has
+ * waited for the others too. A reader that is masked is awaited no longer.
  */
 template <class Word>
 XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const Word *word, Word value,

@@ -49,7 +49,7 @@ XPD_INLINE void fetch(const xpd_view_t &view, Turn &turn, bool routes)
         const xpd_flag_t *landed = xpd_landed_inbox(&view, slot, seat);
         xpd_flag_t *inbox = xpd_inbox_from(&view, slot, source);
         uint64_t missed_ns = 0;
-        /* Pairs with the shipper's release, after the mirror and the inbox. */
+        /* An acquire pattern for the shipper's release, after the mirror and the inbox. */
         arrived = arrived && await(view, epoch, &landed->epoch, epoch, XPD_NONE, &missed_ns);
         uint4 parcel = __ldcv((const uint4 *)&landed->parcel);
         uint4 label = __ldcv((const uint4 *)&landed->label);
@@ -65,15 +65,18 @@ XPD_INLINE void fetch(const xpd_view_t &view, Turn &turn, bool routes)
 
     /* Acknowledgements ride on parcels, so this spares the next publish a trip to the host. */
     uint32_t last = XPD_CUDA_THREADS - 1 - threadIdx.x;
-    if (last < view.shape.depth)
-        store_relaxed(&state_of(view)->released[last], load_acquire(xpd_released(&view, last)));
+    uint64_t released = last < view.shape.depth ? load_acquire(xpd_released(&view, last)) : 0;
     if (routes) {
         fetch_routes(view, slot,
                      view.routes_offset / sizeof(uint4) + most_tokens * (view.shape.top_k + 1));
         __syncthreads();
     }
     for_remotes(view, turn, [&](uint32_t, uint32_t source) {
-        fence_gpu(); /* Pairs with every block's await() of the flag. */
+        fence_gpu(); /* A release pattern for every block's await() of the flag. */
         store_relaxed(&xpd_inbox_from(&view, slot, source)->epoch, epoch);
     });
+    if (last < view.shape.depth) {
+        fence_gpu(); /* Likewise, for claim_first(). */
+        store_relaxed(&state_of(view)->released[last], released);
+    }
 }

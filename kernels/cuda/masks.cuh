@@ -11,7 +11,8 @@
 /* Without a trip to the host. It knows of every rank that an earlier collect has lacked. */
 XPD_INLINE bool known_masked(const xpd_view_t &view, uint32_t rank)
 {
-    return xpd_masks(&view.shape) && __ldcg(&state_of(view)->masked[rank / 32]) >> rank % 32 & 1;
+    return xpd_masks(&view.shape) &&
+           load_relaxed(&state_of(view)->masked[rank / 32]) >> rank % 32 & 1;
 }
 
 /* Waits for a source's flag or its mask, and gives the mask. Clears `arrived` if it gives up. */

@@ -36,12 +36,15 @@ XPD_INLINE bool claim_first(const xpd_view_t &view, Turn &turn)
     uint32_t ranks = view.locals, depth = view.shape.depth;
     uint64_t clock = lane_id() == 0 ? fetch_add(&state->clock, 1) : 0;
     bool failed = load_relaxed(&state->failed);
-    /* Pairs with finish(): what a reader has acknowledged, it has read. */
+    /*
+     * Acquire patterns for acknowledge() and fetch(), so readers' loads come before the stores that
+     * follow the block's barrier.
+     */
     uint64_t seen = lane_id() < ranks * depth
                         ? load_acquire(xpd_acknowledgement(&view, view.seat, 0, lane_id()))
                         : 0;
     bool knows_nodes = xpd_spans_nodes(&view) && lane_id() < depth;
-    uint64_t released = knows_nodes ? load_relaxed(&state->released[lane_id()]) : 0;
+    uint64_t released = knows_nodes ? load_acquire(&state->released[lane_id()]) : 0;
 
     clock = __shfl_sync(ALL_LANES, clock, 0);
     uint64_t epoch = clock / ONE_EPOCH + 1;
@@ -77,7 +80,8 @@ XPD_INLINE bool await_readers(const xpd_view_t &view, Turn &turn, uint64_t epoch
 /*
  * One thread, after a claim. Each block claims once, and again after each of several parts. So the
  * last claim is known, and it moves the clock on. That is done before its block releases the next
- * kernel, whose blocks can therefore claim at once.
+ * kernel, whose blocks can therefore claim at once. PTX has no rule for that release: this rests on
+ * an atomic having been performed once it has given its value.
  */
 XPD_INLINE void count_claim(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
@@ -91,9 +95,9 @@ XPD_INLINE void count_claim(const xpd_view_t &view, const xpd_job_t &job, Turn &
 /* Warp 0, once every part has ended. */
 XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    __syncwarp();
+    __syncwarp(); /* Causality order, from lane 0's count of the parts to each lane's fence. */
     uint32_t failed = load_relaxed(&state_of(view)->failed);
-    fence_system(); /* Pairs with every GPU's await() and the shipper, publishing all the parts. */
+    fence_system(); /* With each store below, a release pattern for await() and the shipper. */
     /* The last kernel may have failed since the claim. A mismatch in this one is for all to see. */
     if (failed && failed != failure_in(turn.epoch))
         return;
@@ -121,7 +125,7 @@ XPD_INLINE void leave_part(const xpd_view_t &view, Turn &turn)
     if (threadIdx.x == 32)
         turn.part = turn.parts > 1 ? fetch_add(&state_of(view)->clock, 1) % ONE_EPOCH : XPD_NONE;
     else if (threadIdx.x == 0 && turn.parts > 1)
-        fence_gpu(); /* Orders the block's stores, through that barrier, before end_part(). */
+        fence_gpu(); /* With end_part()'s count, a release pattern for the block's stores. */
 }
 
 /* Warp 0. The block that ends the last part raises the flags. */
@@ -136,7 +140,8 @@ XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, const Tur
 /* All threads. Returns when the parts before `first` have ended, and their writes can be read. */
 XPD_INLINE void await_parts(const xpd_view_t &view, const Turn &turn, uint32_t first)
 {
-    /* They were claimed earlier, so their blocks are resident. Pairs with end_part(). */
+    /* They were claimed earlier, so their blocks are resident. An acquire pattern for end_part().
+     */
     if (threadIdx.x == 0)
         await(view, turn.epoch, &state_of(view)->publishing.published, first, XPD_NONE);
     __syncthreads();

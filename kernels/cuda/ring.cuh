@@ -6,9 +6,9 @@
 /* Returns false if the rank has failed first. */
 XPD_INLINE bool await_done(const xpd_view_t &view, uint32_t sequence)
 {
-    /* Pairs with finish(). What follows on the stream sees the outputs once this kernel ends. */
+    /* An acquire pattern for finish(). This kernel's end carries it to the rest of the stream. */
     const uint32_t *done = &state_of(view)->done[sequence % XPD_RING_CELLS];
-    for (uint32_t polls = 1; load_relaxed(done) != sequence; polls++) {
+    for (uint32_t polls = 1; load_acquire(done) != sequence; polls++) {
         if (polls % POLLS_PER_LOOK)
             continue;
         store_relaxed(&control_of(view)->waited, (uint32_t)clock_ns());
@@ -40,7 +40,7 @@ XPD_INLINE void ring(const xpd_view_t &given, const xpd_job_t &job, const xpd_jo
     bool done = true;
     if (lane_id() == 0) {
         cell->posted_ns = entered_ns;
-        __threadfence_system(); /* Pairs with the daemon's acquire of `posted`, on the host. */
+        __threadfence_system(); /* A release pattern for the daemon's acquire of `posted`. */
         store_relaxed(&cell->posted, sequence);
         done = await_done(view, sequence);
     }

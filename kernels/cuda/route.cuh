@@ -28,7 +28,10 @@ XPD_INLINE void clear_tallies(const xpd_view_t &view, uint32_t *table, uint32_t 
         ((uint4 *)table)[i] = {};
 }
 
-/* Every block does this while it learns its part, so that the router need not wait for it. */
+/*
+ * Every block does this while it learns its part, so that the router need not wait for it. The
+ * tables are written before any launch, so __ldg() is safe.
+ */
 XPD_INLINE void preload_router(const xpd_view_t &view, uint32_t *table)
 {
     clear_tallies(view, table, 64);
@@ -215,7 +218,7 @@ XPD_INLINE void prepare_route(const xpd_view_t &view, const xpd_job_t &job, Turn
     turn.routing = {routers, warps, per_step, small_ceil_div(share, warps) * per_step};
 }
 
-/* A router's total comes with its epoch in one word, so it needs neither a fence nor a flag. */
+/* A router's total comes with its epoch in one word, and a relaxed access of that is atomic. */
 constexpr uint32_t TOTAL_BITS = 22;
 static_assert(XPD_MAX_TOKENS * XPD_MAX_TOP_K < 1 << TOTAL_BITS, "every choice must fit");
 

@@ -67,14 +67,17 @@ XPD_INLINE void close_publish(const xpd_view_t &view, const xpd_job_t &job, cons
     raise_flags(view, job, turn);
     if (lane_id() != 0)
         return;
-    fence_system(); /* Pairs with the await() above, in the next round. */
+    fence_system(); /* A release pattern for the await() above, in the next round. */
     store_relaxed(clock, turn.epoch << XPD_CLAIM_BITS);
 }
 
-/* Warp 0. In this order, a successor of the daemon never finds a later word without the earlier. */
+/*
+ * Warp 0. Each word has a release pattern, so a successor of the daemon never finds a later one
+ * without the earlier.
+ */
 XPD_INLINE void close_collect(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    fence_system();
+    release_parcels();
     acknowledge(view, turn);
     __syncwarp();
     if (lane_id() != 0)
@@ -83,7 +86,7 @@ XPD_INLINE void close_collect(const xpd_view_t &view, const xpd_job_t &job, cons
     store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch);
     if (!job.sequence)
         return;
-    fence_system(); /* Pairs with the ring kernel. */
+    fence_system();
     store_relaxed(&state_of(view)->done[job.sequence % XPD_RING_CELLS], job.sequence);
 }
 
@@ -93,7 +96,7 @@ XPD_INLINE void end_step(const xpd_view_t &view, const xpd_job_t &job, const Tur
     xpd_sequel_t *sequel = &state_of(view)->sequel;
     bool publishes = job.phases == XPD_PHASE_PUBLISH, last = false;
     if (lane_id() == 0) {
-        fence_gpu(); /* Orders the block's stores, through its barrier, before the count. */
+        fence_gpu(); /* With the count, a release pattern for the block's loads and stores. */
         uint32_t *ended = (publishes ? sequel->published : sequel->collected) + turn.slot;
         last = count_in(ended, gridDim.x) == gridDim.x - 1;
     }
@@ -150,6 +153,9 @@ XPD_INLINE void run_sequel(const xpd_view_t &view, const xpd_job_t &given)
     }
     if (__syncthreads_or(load_relaxed(&state->failed)))
         spoil(view, given);
-    if (threadIdx.x == 0 && count_in(&state->sequel.finished, gridDim.x) == gridDim.x - 1)
+    if (threadIdx.x != 0)
+        return;
+    fence_gpu(); /* With the count, a release pattern for this block's claims. */
+    if (count_in(&state->sequel.finished, gridDim.x) == gridDim.x - 1)
         state->sequel.claimed = 0;
 }

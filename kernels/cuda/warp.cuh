@@ -1,4 +1,12 @@
-/* Warp-level helpers, and loads and stores that say who observes them. */
+/*
+ * Warp-level helpers, and loads and stores that say who observes them.
+ *
+ * The kernels' comments use the terms of PTX's memory model. A release pattern is a fence and then
+ * a relaxed store or atomic, by one thread. An acquire pattern is an acquiring load or atomic. They
+ * synchronise if the second observes the first, also through other atomics, and each one's scope
+ * has the other's thread. Causality order chains these through __syncthreads(), __syncwarp() and
+ * the ends of kernels, but not through shuffles, votes or dependent values.
+ */
 #pragma once
 
 #include "kernels/cuda/launch.h"
@@ -154,10 +162,18 @@ XPD_INLINE uint64_t fetch_add(uint64_t *word, uint64_t value)
     return value;
 }
 
-/* Counts one of `all`, and returns how many came before. After the last, the counter is 0 again. */
+/*
+ * Counts one of `all`, and returns how many came before. After the last, the counter is 0 again.
+ * It is an acquire pattern, for those of them that came after fence_gpu().
+ */
 XPD_INLINE uint32_t count_in(uint32_t *counter, uint32_t all)
 {
-    return atomicInc(counter, all - 1);
+    uint32_t value = all - 1;
+    asm volatile("atom.acquire.gpu.global.inc.u32 %0, [%1], %0;"
+                 : "+r"(value)
+                 : "l"(counter)
+                 : "memory");
+    return value;
 }
 
 /*
@@ -170,7 +186,7 @@ XPD_INLINE Variable &unclustered(Variable &shared)
     return *(Variable *)__cvta_shared_to_generic(__cvta_generic_to_shared(&shared) & 0xffffff);
 }
 
-/* Seen by other GPUs and the host. */
+/* PTX takes volatile as relaxed, at the scope of all GPUs and the host. */
 template <class Word>
 XPD_INLINE Word load_relaxed(const Word *from)
 {
@@ -208,7 +224,10 @@ XPD_INLINE void fence_system()
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
-/* See `early` in proto/plan.h. */
+/*
+ * See `early` in proto/plan.h. It orders the last kernel's accesses before later ones, but not
+ * before __ldg(), which is only for memory that stays as it is from this kernel's launch on.
+ */
 XPD_INLINE void await_last_kernel()
 {
 #if __CUDA_ARCH__ >= 900
