@@ -171,8 +171,8 @@ typedef struct {
     int32_t depth;               /* (all) Operations in flight. Default 2. */
     int32_t folded_only;     /* (all) Nonzero: no unfolded combines, for top_k times less memory. */
     int32_t gpu;             /* This process's CUDA ordinal. */
-    int32_t sms;             /* SMs per kernel. Default, and limit: an equal share among the ranks
-                                of the group that are on this GPU. */
+    int32_t sms;             /* SMs per kernel. Limit: an equal share among the group's ranks on
+                                this GPU. The default leaves two SMs for another group. */
     int32_t join_timeout_ms; /* How long to wait for the other ranks. Default 120,000. */
     int32_t timeout_ms; /* Fail if a rank or the daemon is waited for this long. Default: never. */
     /*

@@ -6,6 +6,12 @@
 #include <stdio.h>
 #include <string.h>
 
+/*
+ * Two groups could otherwise each fill one GPU and wait for the other's. A kernel needs one SM to
+ * finish, and an in-place combine can hold one more while its successor has the rest.
+ */
+#define SPARE_SMS 2
+
 /* A vacant seat's regions go on the GPU of one that is taken. */
 static void lend_gpus(xpd_group_state_t *group)
 {
@@ -44,7 +50,8 @@ static xpd_status_t survey_gpus(xpd_group_state_t *group)
         if (share == 0)
             return xpd_fail(XPD_ERR_INVALID, "%u ranks share a GPU that has only %d SMs", sharers,
                             member->gpu->sms);
-        member->sms = member->sms ? xpd_min(member->sms, share) : share;
+        uint32_t modest = (uint32_t)(member->gpu->sms - SPARE_SMS) / sharers;
+        member->sms = member->sms ? xpd_min(member->sms, share) : (uint32_t)xpd_larger(modest, 1);
     }
     return XPD_OK;
 }

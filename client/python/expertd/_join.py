@@ -121,7 +121,7 @@ def join(
         folded_only: Forbids `combine(weights=...)`, for top_k times less memory.
         exchange_bytes: The most that `exchange()` moves to one peer, and the unit of a long
             `all_reduce()`. Default: 1 MiB, or 64 MiB / ranks if that is less.
-        sms: SMs per kernel. Default: an equal share among the group's ranks on this GPU.
+        sms: SMs per kernel. Default: the group's ranks on this GPU share all but two.
         join_timeout: Seconds to wait for the other ranks. Default: 120.
         timeout: Fails the group if a rank or the daemon is waited for this many seconds.
             Default: never.
