@@ -30,8 +30,12 @@ enum {
     XPD_WIRE_RECEIPT = 4,
     /* Message `epoch` of the run `key`, to land at `offset`. One word in `section` bytes is set. */
     XPD_WIRE_PROBE = 5,
-    XPD_WIRE_ANSWER = 6 /* To that: its data was right up to `offset`. */
+    XPD_WIRE_ANSWER = 6,   /* To that: its data was right up to `offset`. */
+    XPD_WIRE_GPU_PROBE = 7 /* A probe between GPUs. No word is set if `section` is 0. */
 };
+
+/* An answer's `offset`, from a rail that cannot land a probe in a GPU. */
+#define XPD_WIRE_NO_GPU UINT64_MAX
 
 typedef struct {
     uint16_t version, kind;

@@ -16,10 +16,10 @@ TESTS = Path(__file__).resolve().parent
 sys.path[:0] = [str(TESTS), str(TESTS.parent / "client" / "python")]
 pytest.register_assert_rewrite("harness")
 
+from harness import gpu  # noqa: E402
 from harness.build import LIB  # noqa: E402
 from harness.cluster import Topology  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
-from harness.gpu import PRIVATE_MPS, UNDER_MPS, has_gpu, private_mps  # noqa: E402
 from harness.pool import Pool  # noqa: E402
 
 os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
@@ -42,15 +42,21 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "may_kill" in item.fixturenames:
             item.add_marker(pytest.mark.without_mps)
-        if item.get_closest_marker("without_mps") and UNDER_MPS:
+        if item.get_closest_marker("without_mps") and gpu.UNDER_MPS:
             item.add_marker(pytest.mark.skip(reason="it cannot run under MPS"))
-        if item.get_closest_marker("gpu") and not has_gpu():
+        if item.get_closest_marker("gpu") and not gpu.has_gpu():
             item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _mps():
-    with private_mps() if PRIVATE_MPS and has_gpu() else contextlib.nullcontext():
+def _gpu_sharing():
+    with contextlib.ExitStack() as stack:
+        if gpu.PRIVATE_MPS and gpu.has_gpu():
+            stack.enter_context(gpu.private_mps())
+        if gpu.SHARING == "half" and gpu.has_gpu():
+            stack.enter_context(gpu.half_held())
+        if gpu.SHARING in ("split", "alone"):
+            os.environ.update(gpu.split(alone=gpu.SHARING == "alone"))
         yield
 
 

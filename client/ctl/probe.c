@@ -84,7 +84,7 @@ int xpd_ctl_probe(int argc, char **argv)
 {
     const char *peer = "";
     int32_t mode = 0, bytes = 0, messages = 0, interval_us = 0;
-    bool all_pairs = false;
+    bool all_pairs = false, gpu_memory = false;
     const xpd_option_t options[] = {
         {"peer", XPD_OPTION_TEXT, &peer, "NODE", .help = "Only this peer"},
         {"mode", XPD_OPTION_CHOICE, &mode, .choices = modes, .help = "Default: both"},
@@ -99,6 +99,8 @@ int xpd_ctl_probe(int argc, char **argv)
          .high = XPD_SECOND / XPD_US},
         {"all-pairs", XPD_OPTION_SWITCH, &all_pairs,
          .help = "Pair each rail with all of a peer's, not with one"},
+        {"gpu-memory", XPD_OPTION_SWITCH, &gpu_memory,
+         .help = "From and into the memory of each rail's GPU, as on the direct path"},
         {.name = NULL},
     };
     xpd_rpc_flags_t flags;
@@ -115,5 +117,6 @@ int xpd_ctl_probe(int argc, char **argv)
     request.interval_us = (uint32_t)interval_us;
     request.timeout_ms = xpd_probe_timeout_ms(flags.timeout_s);
     request.all_pairs = all_pairs;
+    request.gpu_memory = gpu_memory;
     return probe(&flags, &request) == XPD_OK ? XPD_EXIT_OK : xpd_ctl_complain(XPD_EXIT_FAILURE);
 }

@@ -135,7 +135,8 @@ static bool probe_link(survey_t *survey, const target_t *target, uint32_t rail, 
                                    or_else(request->messages, burst ? 500 : 200),
                                    burst ? 0 : or_else(request->interval_us, 1000) * XPD_US,
                                    or_else(request->timeout_ms, 2000) * XPD_MS,
-                                   survey->task->abandoned};
+                                   survey->task->abandoned,
+                                   request->gpu_memory};
     Expertd__V1__ProbeRun *run = add_run(survey, target);
     run->transport = xpd_transport_name(target->peer->rdma);
     run->from_device = xpd_arena_text(arena, xpd_self.rails[rail]->device);
@@ -152,7 +153,9 @@ static bool probe_link(survey_t *survey, const target_t *target, uint32_t rail, 
     xpd_probe_result_t result = {.round_trips = survey->round_trips};
     xpd_status_t status = xpd_probe_run(&plan, &result);
     if (status != XPD_OK) {
-        run->outcome = status == XPD_ERR_MISMATCH ? "wrong_data" : "unreachable";
+        run->outcome = status == XPD_ERR_MISMATCH      ? "wrong_data"
+                       : status == XPD_ERR_UNSUPPORTED ? "skipped"
+                                                       : "unreachable";
         run->reason = xpd_arena_text(arena, xpd_last_error());
     }
     summarise(&result, burst, run);

@@ -261,7 +261,7 @@ static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_ar
     if (arrival->bytes != header->bytes)
         return arrival->bytes < header->bytes ? XPD_DROP_TRUNCATED : XPD_DROP_TOO_LONG;
     if (header->version < XPD_OLDEST_WIRE_VERSION || header->version > XPD_WIRE_VERSION ||
-        header->kind < XPD_WIRE_CHUNK || header->kind > XPD_WIRE_ANSWER)
+        header->kind < XPD_WIRE_CHUNK || header->kind > XPD_WIRE_GPU_PROBE)
         return XPD_DROP_MALFORMED;
     if (!link)
         return XPD_DROP_UNKNOWN_GROUP;
@@ -273,7 +273,7 @@ static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_ar
     xpd_drop_t verdict = XPD_KEEP;
     if (header->kind < XPD_WIRE_PING)
         verdict = take_for_group(link, header, arrival, left_at);
-    else if (header->kind == XPD_WIRE_PROBE)
+    else if (header->kind == XPD_WIRE_PROBE || header->kind == XPD_WIRE_GPU_PROBE)
         verdict = xpd_probe_land(link, header, arrival);
     else if (header->kind == XPD_WIRE_ANSWER)
         xpd_probe_take_answer(link, header);

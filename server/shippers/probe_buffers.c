@@ -1,38 +1,68 @@
 /* Where probes' messages lie, and what they hold. */
 #include "server/shippers/probe.h"
+#include "server/shippers/shippers.h"
 
-#include <sys/mman.h>
+#include <stdlib.h>
+#include <unistd.h>
 
-const xpd_bytes_t *xpd_probe_buffer(xpd_link_t *link, bool incoming)
+/* One of those whose parcels this rail would carry. */
+static xpd_status_t open_gpu(const xpd_rail_t *rail, const xpd_gpu_t **gpu)
 {
-    xpd_bytes_t *buffer = &link->probe_buffers[incoming];
+    int count, ordinal = 0;
+    XPD_TRY(xpd_gpu_count(&count));
+    while (ordinal < count && xpd_nearest_rail(xpd_gpu_at(ordinal), ordinal) != rail->index)
+        ordinal++;
+    if (ordinal == count)
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "the rail is no GPU's nearest");
+    XPD_TRY(xpd_check_direct_gpu(xpd_gpu_at(ordinal), rail->index, "the GPU"));
+    XPD_TRY(xpd_gpu_open(ordinal, gpu));
+    return XPD_CUDA(CtxSetCurrent, (*gpu)->context); /* UCX makes no context of its own. */
+}
+
+static xpd_status_t make(const xpd_rail_t *rail, bool on_gpu, xpd_probe_buffer_t *buffer)
+{
+    const xpd_gpu_t *gpu = NULL;
+    if (on_gpu)
+        XPD_TRY(open_gpu(rail, &gpu));
+    int fd;
+    xpd_memory_t memory = on_gpu ? XPD_MEMORY_GPU : XPD_MEMORY_HOST;
+    XPD_TRY(xpd_region_create(memory, gpu, XPD_PROBE_BUFFER_BYTES, "probe", &fd));
+    xpd_status_t status =
+        xpd_mapping_single(&buffer->mapping, memory, gpu, XPD_PROBE_BUFFER_BYTES, fd);
+    close(fd);
+    XPD_TRY(status);
+    buffer->bytes = (xpd_bytes_t){buffer->mapping.base, XPD_PROBE_BUFFER_BYTES, .on_gpu = on_gpu};
+    if (on_gpu) /* It may hold others' tokens. */
+        XPD_TRY(xpd_gpu_fill(gpu, buffer->bytes.at, 0, XPD_PROBE_BUFFER_BYTES));
+    return xpd_worker_register(rail->worker, &buffer->bytes);
+}
+
+const xpd_probe_buffer_t *xpd_probe_buffer(xpd_link_t *link, bool incoming, bool on_gpu)
+{
+    xpd_probe_buffer_t *buffer = &link->probe_buffers[incoming][on_gpu];
     link->probed_at = link->rail->probed_at = link->rail->now;
-    if (buffer->at)
+    if (buffer->mapping.base || make(link->rail, on_gpu, buffer) == XPD_OK)
         return buffer;
-    xpd_bytes_t made = {mmap(NULL, XPD_PROBE_BUFFER_BYTES, PROT_READ | PROT_WRITE,
-                             MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
-                        .bytes = XPD_PROBE_BUFFER_BYTES};
-    if (made.at == MAP_FAILED) {
-        xpd_set_error("mmap: %m");
-        return NULL;
-    }
-    if (xpd_worker_register(link->rail->worker, &made) != XPD_OK) {
-        munmap(made.at, made.bytes);
-        return NULL;
-    }
-    *buffer = made;
-    return buffer;
+    xpd_mapping_close(&buffer->mapping);
+    return NULL;
 }
 
 void xpd_probe_buffers_free(xpd_link_t *link)
 {
-    for (xpd_bytes_t *buffer = link->probe_buffers; buffer < link->probe_buffers + 2; buffer++) {
-        xpd_worker_unregister(link->rail->worker, buffer);
-        if (buffer->at)
-            munmap(buffer->at, buffer->bytes);
-        buffer->at = NULL;
+    for (int i = 0; i < 4; i++) {
+        xpd_probe_buffer_t *buffer = &link->probe_buffers[i / 2][i % 2];
+        xpd_worker_unregister(link->rail->worker, &buffer->bytes);
+        xpd_mapping_close(&buffer->mapping);
     }
     link->probed_at = 0;
+}
+
+xpd_bytes_t xpd_probe_place(const xpd_probe_buffer_t *buffer, const xpd_wire_header_t *header)
+{
+    xpd_bytes_t place = buffer->bytes;
+    place.at = (char *)place.at + header->offset;
+    place.bytes = header->bytes;
+    return place;
 }
 
 /* An odd factor, so that no two places or messages of a run get one word. */
@@ -54,10 +84,40 @@ void xpd_probe_fill(const xpd_wire_header_t *header, void *data)
         ((uint64_t *)data)[at / sizeof(uint64_t)] = word_at(header, at);
 }
 
-uint32_t xpd_probe_check(const xpd_wire_header_t *header, const void *data)
+xpd_status_t xpd_probe_write(const xpd_probe_buffer_t *buffer, const xpd_wire_header_t *header)
+{
+    xpd_bytes_t place = xpd_probe_place(buffer, header);
+    if (!header->section)
+        return XPD_OK;
+    void *words = place.on_gpu ? calloc(1, place.bytes) : place.at;
+    if (!words)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a message");
+    xpd_probe_fill(header, words);
+    if (!place.on_gpu)
+        return XPD_OK;
+    xpd_status_t status = xpd_gpu_write(buffer->mapping.gpu, place.at, words, place.bytes);
+    free(words);
+    return status;
+}
+
+static uint32_t first_wrong(const xpd_wire_header_t *header, const uint64_t *words)
 {
     for (uint32_t at = 0; at < header->bytes; at = next(header, at))
-        if (((const uint64_t *)data)[at / sizeof(uint64_t)] != word_at(header, at))
+        if (words[at / sizeof *words] != word_at(header, at))
             return at;
     return header->bytes;
+}
+
+uint32_t xpd_probe_check(const xpd_probe_buffer_t *buffer, const xpd_wire_header_t *header)
+{
+    xpd_bytes_t place = xpd_probe_place(buffer, header);
+    if (!header->section)
+        return header->bytes;
+    if (!place.on_gpu)
+        return first_wrong(header, place.at);
+    uint64_t *words = malloc(place.bytes);
+    bool read = words && xpd_gpu_write(buffer->mapping.gpu, words, place.at, place.bytes) == XPD_OK;
+    uint32_t right = read ? first_wrong(header, words) : 0;
+    free(words);
+    return right;
 }

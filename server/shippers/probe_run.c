@@ -61,7 +61,10 @@ void xpd_probe_take_answer(xpd_link_t *link, const xpd_wire_header_t *header)
         return;
     int64_t now = probe->waiting_since = xpd_now_ns();
     xpd_probe_result_t *result = probe->result;
-    if (header->offset != probe->plan.bytes) {
+    if (header->offset == XPD_WIRE_NO_GPU) {
+        note_failure(probe, xpd_fail(XPD_ERR_UNSUPPORTED,
+                                     "the peer's rail cannot land it in a GPU; its log says why"));
+    } else if (header->offset != probe->plan.bytes) {
         note_failure(probe,
                      xpd_fail(XPD_ERR_MISMATCH, "message %u landed with wrong data from byte %u",
                               (uint32_t)header->epoch, (uint32_t)header->offset));
@@ -90,23 +93,25 @@ static bool may_send(const xpd_probe_t *probe, int64_t now)
 static xpd_status_t send_next(xpd_probe_t *probe)
 {
     const xpd_probe_plan_t *plan = &probe->plan;
-    const xpd_bytes_t *buffer = xpd_probe_buffer(probe->link, false);
+    const xpd_probe_buffer_t *buffer = xpd_probe_buffer(probe->link, false, plan->on_gpus);
     if (!buffer)
-        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot make the buffer: %s", xpd_last_error());
+        return xpd_fail(plan->on_gpus ? XPD_ERR_UNSUPPORTED : XPD_ERR_NO_MEMORY,
+                        "cannot make the buffer: %s", xpd_last_error());
+    uint32_t number = probe->sent, slot = number % probe->slots;
+    uint32_t burst_stride = plan->on_gpus ? 0 : BURST_STRIDE; /* Or it would time CUDA's copies. */
+    const xpd_wire_header_t header = {.kind = plan->on_gpus ? XPD_WIRE_GPU_PROBE : XPD_WIRE_PROBE,
+                                      .bytes = plan->bytes,
+                                      .key = probe->key,
+                                      .epoch = number,
+                                      .section =
+                                          plan->interval_ns ? sizeof(uint64_t) : burst_stride,
+                                      .offset = (uint64_t)slot * probe->slot_bytes};
+    XPD_TRY(xpd_probe_write(buffer, &header));
     xpd_letter_t *letter = xpd_letter_take(probe->link, NULL);
     if (!letter)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a message");
-    uint32_t number = probe->sent++, slot = number % probe->slots;
-    letter->header =
-        (xpd_wire_header_t){.kind = XPD_WIRE_PROBE,
-                            .bytes = plan->bytes,
-                            .key = probe->key,
-                            .epoch = number,
-                            .section = plan->interval_ns ? sizeof(uint64_t) : BURST_STRIDE,
-                            .offset = (uint64_t)slot * probe->slot_bytes};
-    const xpd_bytes_t data = {(char *)buffer->at + letter->header.offset, plan->bytes,
-                              .registration = buffer->registration};
-    xpd_probe_fill(&letter->header, data.at);
+    letter->header = header;
+    probe->sent++;
     int64_t now = probe->ahead[slot].sent_at = xpd_now_ns();
     probe->ahead[slot].number = number;
     probe->next_at = now + plan->interval_ns;
@@ -115,7 +120,10 @@ static xpd_status_t send_next(xpd_probe_t *probe)
     if (number == 1)
         probe->began_at = now;
     xpd_send_mode_t mode = plan->interval_ns ? XPD_SEND_AUTO : XPD_SEND_BULK;
-    xpd_link_send(letter, &data, plan->bytes > XPD_ENCLOSED_BYTES ? mode : XPD_SEND_EAGER);
+    if (plan->bytes <= XPD_ENCLOSED_BYTES)
+        mode = XPD_SEND_EAGER;
+    const xpd_bytes_t data = xpd_probe_place(buffer, &header);
+    xpd_link_send(letter, &data, plan->on_gpus ? XPD_SEND_RENDEZVOUS : mode);
     return XPD_OK;
 }
 

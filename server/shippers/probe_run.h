@@ -11,6 +11,7 @@ typedef struct {
     int64_t interval_ns; /* 0 for a burst. */
     int64_t timeout_ns;
     const atomic_bool *abandoned;
+    bool on_gpus;
 } xpd_probe_plan_t;
 
 typedef struct {
@@ -21,7 +22,8 @@ typedef struct {
 
 /*
  * Hands the run to its rail, and waits. One thread at a time may call it. It fails with
- * XPD_ERR_MISMATCH for wrong data, and even then the result holds what went before.
+ * XPD_ERR_MISMATCH for wrong data, and even then the result holds what went before; or with
+ * XPD_ERR_UNSUPPORTED if either rail has no GPU for it.
  */
 xpd_status_t xpd_probe_run(const xpd_probe_plan_t *plan, xpd_probe_result_t *result);
 

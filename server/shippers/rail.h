@@ -20,6 +20,11 @@ typedef struct xpd_rail xpd_rail_t;
 typedef struct xpd_duty xpd_duty_t;
 typedef struct xpd_probe xpd_probe_t;
 
+typedef struct {
+    xpd_mapping_t mapping;
+    xpd_bytes_t bytes;
+} xpd_probe_buffer_t;
+
 /* The way from one rail to one of a peer's, which all groups share. */
 typedef struct xpd_link {
     struct xpd_link *next;
@@ -46,8 +51,8 @@ typedef struct xpd_link {
     TAILQ_HEAD(xpd_pulls, xpd_letter) pulls;
     int64_t heard_at, pinged_at; /* Heard: the last receipt. */
 
-    xpd_bytes_t probe_buffers[2]; /* By whether they are for incoming messages. */
-    int64_t probed_at;            /* 0 while it has neither. */
+    xpd_probe_buffer_t probe_buffers[2][2]; /* By whether incoming, and whether on a GPU. */
+    int64_t probed_at;                      /* 0 while it has none. */
 } xpd_link_t;
 
 /* A message on its way out, or being pulled in. */

@@ -130,6 +130,12 @@ int cuDeviceGetUuid_v2(xpd_uuid_t *uuid, int ordinal)
     return 0;
 }
 
+int cuDeviceGetPCIBusId(char *text, int room, int ordinal)
+{
+    snprintf(text, (size_t)room, "FFFE:A%d:00.0", visible[ordinal]);
+    return 0;
+}
+
 int cuDeviceGetAttribute(int *value, int attribute, int ordinal)
 {
     (void)ordinal;

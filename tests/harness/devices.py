@@ -45,20 +45,20 @@ class Cuda:
     def __init__(self):
         self._driver = ctypes.CDLL("libcuda.so.1")
         device, context = c_int(), c_void_p()
-        self._call("cuInit", c_uint(0))
-        self._call("cuDeviceGet", byref(device), c_int(0))
-        self._call("cuDevicePrimaryCtxRetain", byref(context), device)
-        self._call("cuCtxSetCurrent", context)
+        self.call("cuInit", c_uint(0))
+        self.call("cuDeviceGet", byref(device), c_int(0))
+        self.call("cuDevicePrimaryCtxRetain", byref(context), device)
+        self.call("cuCtxSetCurrent", context)
         sms = c_int()
-        self._call("cuDeviceGetAttribute", byref(sms), c_int(16), device)  # MULTIPROCESSOR_COUNT
+        self.call("cuDeviceGetAttribute", byref(sms), c_int(16), device)  # MULTIPROCESSOR_COUNT
         self.sms = sms.value
         self.stream, self.other_stream = c_void_p(), c_void_p()
         for stream in (self.stream, self.other_stream):
-            self._call("cuStreamCreate", byref(stream), c_uint(1))  # Non-blocking.
+            self.call("cuStreamCreate", byref(stream), c_uint(1))  # Non-blocking.
         self._blocks, self._graphs = set(), []
         self._staging, self._staging_size = c_void_p(), 0
 
-    def _call(self, function, *arguments):
+    def call(self, function, *arguments):
         result = getattr(self._driver, function)(*arguments)
         if result != 0:
             name = ctypes.c_char_p()
@@ -67,61 +67,61 @@ class Cuda:
 
     def allocate(self, size):
         address = c_uint64()
-        self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        self.call("cuMemAlloc_v2", byref(address), c_size_t(size))
         self._blocks.add(address.value)
         return address.value
 
     def free(self, address):
         self._blocks.remove(address)
-        self._call("cuMemFree_v2", c_uint64(address))
+        self.call("cuMemFree_v2", c_uint64(address))
 
     def fill(self, address, byte, size):
-        self._call("cuMemsetD8Async", c_uint64(address), c_ubyte(byte), c_size_t(size), self.stream)
+        self.call("cuMemsetD8Async", c_uint64(address), c_ubyte(byte), c_size_t(size), self.stream)
 
     def write(self, address, data):
         # The driver has staged pageable memory by the time that this returns.
         source, size = c_void_p(data.ctypes.data), c_size_t(data.nbytes)
-        self._call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self.stream)
+        self.call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self.stream)
 
     def read(self, spans):
         """Waits once for all spans, since each wait can cost a round of time slices."""
         self._reserve_staging(sum(size for _, size in spans))
         at, staged = self._staging.value, []
         for address, size in spans:
-            self._call(
+            self.call(
                 "cuMemcpyDtoHAsync_v2", c_void_p(at), c_uint64(address), c_size_t(size), self.stream
             )
             staged.append(host_bytes(at, size))
             at += size
-        self._call("cuStreamSynchronize", self.stream)
+        self.call("cuStreamSynchronize", self.stream)
         return [span.copy() for span in staged]
 
     def _reserve_staging(self, size):
         if size < self._staging_size:
             return
         if self._staging:
-            self._call("cuMemFreeHost", self._staging)
+            self.call("cuMemFreeHost", self._staging)
         self._staging_size = max(2 * size, 4 << 20)
-        self._call("cuMemHostAlloc", byref(self._staging), c_size_t(self._staging_size), c_uint(0))
+        self.call("cuMemHostAlloc", byref(self._staging), c_size_t(self._staging_size), c_uint(0))
 
     @contextlib.contextmanager
     def capture(self):
         """Captures the block's work on `stream`, and gives a function that replays it."""
         graph, executable = c_void_p(), c_void_p()
-        self._call("cuStreamBeginCapture_v2", self.stream, c_int(0))  # Global, the strictest mode.
+        self.call("cuStreamBeginCapture_v2", self.stream, c_int(0))  # Global, the strictest mode.
         try:
-            yield lambda: self._call("cuGraphLaunch", executable, self.stream)
+            yield lambda: self.call("cuGraphLaunch", executable, self.stream)
         except BaseException:
             self._driver.cuStreamEndCapture(self.stream, byref(graph))
             raise
-        self._call("cuStreamEndCapture", self.stream, byref(graph))
-        self._call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
-        self._call("cuGraphDestroy", graph)
+        self.call("cuStreamEndCapture", self.stream, byref(graph))
+        self.call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
+        self.call("cuGraphDestroy", graph)
         self._graphs.append(executable)
 
     def reset(self):
-        self._call("cuCtxSynchronize")
+        self.call("cuCtxSynchronize")
         while self._graphs:
-            self._call("cuGraphExecDestroy", self._graphs.pop())
+            self.call("cuGraphExecDestroy", self._graphs.pop())
         for address in list(self._blocks):
             self.free(address)

@@ -5,11 +5,16 @@ import ctypes
 import functools
 import os
 import subprocess
+import sys
 import tempfile
 
+from harness.build import LIB
 from harness.daemon import Daemon
 
-PRIVATE_MPS = os.environ.get("EXPERTD_TEST_MPS") == "1"
+# See "On a GPU host" in docs/testing.md.
+SHARING = os.environ.get("EXPERTD_TEST_GPU", "whole")
+assert SHARING in ("whole", "half", "split", "alone"), f"EXPERTD_TEST_GPU cannot be {SHARING!r}"
+PRIVATE_MPS = os.environ.get("EXPERTD_TEST_MPS") == "1" or SHARING == "half"
 # Killing a client of MPS can take down its server, and every other client with it.
 UNDER_MPS = PRIVATE_MPS or "CUDA_MPS_PIPE_DIRECTORY" in os.environ
 
@@ -43,3 +48,19 @@ def private_mps():
             yield
         finally:
             subprocess.run([control], input=b"quit\n", check=True, timeout=30)
+
+
+@contextlib.contextmanager
+def half_held():
+    """Under MPS, another process's kernel holds half of the SMs throughout the block."""
+    command = [sys.executable, "-m", "harness.holder"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"holding\n"
+        yield
+        assert holder.poll() is None, "the SMs were not held to the end"
+
+
+def split(alone):
+    """The environment in which processes see four GPUs for one. See split_gpu.c."""
+    shim = {"LD_AUDIT": str(LIB / "libpreload_split_gpu.so"), "SPLIT_GPU": "4"}
+    return shim | ({"SPLIT_GPU_ALONE": "1"} if alone else {})

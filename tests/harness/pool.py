@@ -42,6 +42,8 @@ def until_met(cluster):
 
 
 class Worker:
+    numbers = itertools.count()
+
     def __init__(self, server, prefix=()):
         self.connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -58,7 +60,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                env={**os.environ, "PYTHONPATH": path},
+                env={**os.environ, "PYTHONPATH": path, "SPLIT_GPU_OWN": str(next(self.numbers))},
             )
 
     def greet(self):

@@ -13,7 +13,7 @@ import expertd
 from expertd._native import Config, GroupInfo, check, lib
 from harness.arrays import GUARD, MEMORIES, Array
 from harness.devices import Cuda, Host
-from harness.gpu import UNDER_MPS
+from harness.gpu import SHARING, UNDER_MPS
 from harness.operations import Combine, Dispatch
 from harness.reference import DTYPES, Shape, Traffic, ceil_div
 
@@ -172,7 +172,8 @@ class Rank:
             setattr(config, name, value)
         if UNDER_MPS and self.on_gpu and not config.sms:
             # A daemon knows only of its own ranks, and a test may keep a second group waiting.
-            config.sms = max(self.device.sms // max(2 * shape.ranks, 1), 1)
+            free = self.device.sms // 2 if SHARING == "half" else self.device.sms
+            config.sms = max(free // max(2 * shape.ranks, 1), 1)
         return config
 
     def group_bytes(self, shape, node_ranks=0, **fields):

@@ -21,15 +21,15 @@ for name, value in (fields | json.loads(sys.argv[1]) | {"device": DEVICE_CUDA}).
 if lib.xpd_join(config, group) or (config.on_failure and lib.xpd_readmit(group, Readmit())):
     sys.exit(print(json.dumps({"error": lib.xpd_last_error().decode()})))
 with warnings.catch_warnings(record=True) as caught:
-    _info(types.SimpleNamespace(call=lambda function, info: function(group, info)))
-print(json.dumps({"warnings": [str(each.message) for each in caught]}), flush=True)
+    info = _info(types.SimpleNamespace(call=lambda function, info: function(group, info)))
+print(json.dumps({"warnings": [str(each.message) for each in caught], "sms": info.sms}), flush=True)
 sys.stdin.read()
 """
 
 
-def machine(cuda="", ports=None, **variables):
-    """The environment of its processes. See mock_cuda.c and mock_verbs.c."""
-    names = ("cuda", "verbs", "pretend_rdma") if ports else ("cuda",)
+def machine(cuda="", ports=None, direct=False, **variables):
+    """The environment of its processes. See the mocks in tests/c."""
+    names = ["cuda", "nvml", *["verbs", "pretend_rdma"] * bool(ports), *["pretend_direct"] * direct]
     own = {"MOCK_CUDA": cuda, "MOCK_VERBS": ports or "", "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
     return preload(*names, **own | {"PRETEND_ON": "lo"} | variables)
 
@@ -43,6 +43,8 @@ def joined(sockets, env, own_gpu_only=False, **fields):
             join = {"rank": rank, "ranks": len(sockets), "socket": socket, **fields}
             join |= {"gpu": 0 if own_gpu_only else rank, "join_timeout_ms": 2000 * TIMEOUT}
             seen = {"CUDA_VISIBLE_DEVICES": str(rank)} if own_gpu_only else {}
+            if "SPLIT_GPU" in env:
+                join["gpu"], seen = 0, {"SPLIT_GPU_OWN": str(rank)}
             process = subprocess.Popen(
                 [sys.executable, "-c", RANK, json.dumps(join)],
                 stdin=subprocess.PIPE,

@@ -8,6 +8,7 @@ import pytest
 from machine_tools import machine
 
 from harness.build import BIN
+from harness.cluster import UCX
 from harness.daemon import TIMEOUT, Daemon
 from harness.network import private_network
 from harness.pool import until_met
@@ -41,6 +42,42 @@ def test_each_pair_of_gpus_is_checked_and_timed():
     assert pair(1, 2)["verdict"] == "failure" and "stale" in pair(1, 2)["evidence"]
     assert pair(2, 0)["verdict"] == "warning" and pair(2, 0)["gb_s"] < 0.07
     assert all(pair(*sound)["gb_s"] > 0 for sound in [(1, 0), (0, 2), (2, 1)])
+
+
+@pytest.mark.usefixtures("needs_kernels")
+def test_a_pair_is_held_to_the_nvlinks_between_them():
+    # 0 and 1 share eighteen links to a switch. 2 has two live links to 0, which has three to it.
+    env = machine("gpus=3", MOCK_NVLINKS=f"{'s' * 18}222 {'s' * 18} 0-0")
+    with Daemon(env=env) as daemon:
+        checks, _ = doctor(daemon, env)
+    switched, bridged = (checks["gpu_pair", f"{uuid(0)} from {uuid(n)}"] for n in (1, 2))
+    assert (switched["expected_gb_s"], bridged["expected_gb_s"]) == (450, 50)
+    assert switched["verdict"] == "warning" and "should give 450" in switched["evidence"]
+
+
+@pytest.mark.usefixtures("needs_kernels")
+@pytest.mark.parametrize(
+    ("far_side", "verdict", "evidence"),
+    [
+        ({}, "ok", "messages landed with the right data"),
+        ({"PRETEND_LOSS": "1"}, "failure", "landed with wrong data from byte 0"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, "skipped", "the peer's rail cannot land it in a GPU"),
+    ],
+    ids=["sound", "lost_writes", "no_gpu"],
+)
+def test_each_rail_is_checked_and_timed_in_gpu_memory(pool, far_side, verdict, evidence):
+    each = {0: {"env": machine(direct=True)}, 1: {"env": machine(direct=True, **far_side)}}
+    cluster = until_met(pool.daemon(*UCX, "--gpu-path", "direct", nodes=2, each=each))
+    checks, _ = doctor(cluster[0], {"CUDA_VISIBLE_DEVICES": ""})
+    link = "lo to node-1's lo"
+    assert checks["self_test", link]["verdict"] == "ok"
+    tested = checks["self_test", f"{link} in GPU memory"]
+    assert tested["verdict"] == verdict and evidence in tested["evidence"]
+    if verdict == "ok":
+        assert checks["rail_speed", f"{link} in GPU memory"]["gb_s"] > 0
+    probe = cluster[0].ctl("probe", "--gpu-memory", "--messages", "3")
+    assert probe.returncode == (verdict != "ok")
+    assert ("cannot land peer node-0's probe" in cluster[1].log()) == (verdict == "skipped")
 
 
 @pytest.mark.usefixtures("needs_kernels")

@@ -66,7 +66,7 @@ def test_tcp_beside_an_idle_port_is_told_everywhere(pool, hosts, ports, reason):
 def test_a_nic_that_cannot_reach_the_gpu_copies_and_says_so(hosts):
     cluster, reason = hosts("a", "a"), "a:1 cannot reach rank 0's GPU: nvidia_peermem is not loaded"
     with joined([cluster[0].socket, cluster[1].socket], machine("gpus=2")) as said:
-        assert said == [{"warnings": []}] * 2
+        assert said == [{"warnings": [], "sms": 130}] * 2
         assert cluster[0].status()["groups"][0]["gpu_path"] == "host"
         assert "cannot reach rank" in findings(cluster[0])["host_copies"]
         assert reason in cluster[0].log()

@@ -5,6 +5,7 @@ from machine_tools import findings, joined, machine
 
 from expertd._native import EXECUTOR_DAEMON, ON_FAILURE_MASK
 from harness.daemon import Daemon
+from harness.gpu import split
 from harness.happenings import until_logged
 from harness.metrics import metrics_text
 
@@ -28,7 +29,7 @@ def test_gpus_that_reach_each_other_keep_their_windows(ranks, fields):
         Daemon(*METRICS, env=env) as daemon,
         joined([daemon.socket] * ranks, env, **fields) as said,
     ):
-        assert said == [{"warnings": []}] * ranks
+        assert said == [{"warnings": [], "sms": 130}] * ranks
         group = daemon.status()["groups"][-1]
         assert group["windows"] == "gpu"
         assert len({member["gpu"] for member in group["members"]}) == ranks
@@ -56,10 +57,26 @@ def test_a_fall_back_to_host_windows_is_told_everywhere(fault, fields, reason):
         assert f"{SLOW} 1\n" in metrics_text(daemon)
 
 
+@pytest.mark.parametrize(("asked", "given"), [(0, 130), (131, 131), (500, 132)])
+def test_only_the_default_leaves_sms_for_another_group(asked, given):
+    env = machine("gpus=2")
+    with Daemon(env=env) as daemon, joined([daemon.socket] * 2, env, sms=asked) as said:
+        assert [each["sms"] for each in said] == [given] * 2
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_the_shim_shows_one_gpu_as_four(alone):
+    env = machine("gpus=1") | split(alone)
+    with Daemon(env=env) as daemon, joined([daemon.socket] * 4, env) as said:
+        assert said == [{"warnings": [], "sms": 31}] * 4
+        (group,) = daemon.status()["groups"]
+        assert group["windows"] == "gpu" and len({m["gpu"] for m in group["members"]}) == 4
+
+
 def test_a_fault_between_other_gpus_costs_a_group_nothing():
     env = machine("gpus=8 apart=04,40 stale=15")
     with Daemon(env=env) as daemon, joined([daemon.socket] * 2, env) as said:
-        assert said == [{"warnings": []}] * 2
+        assert said == [{"warnings": [], "sms": 130}] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """How a GPU group's parcels cross the network, and what status says of that."""
 
+import time
+
 import pytest
 
 from expertd._native import ON_FAILURE_MASK
 from harness.cluster import UCX
 from harness.gpu import ucx_takes_gpus
+from harness.pool import until_met
 from harness.rank import fails
 from harness.reference import Shape
 
@@ -57,3 +60,28 @@ def test_a_direct_path_to_a_node_whose_ucx_lacks_cuda_is_refused(pool, other):
         pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
     each = {node: {"flags": ("--gpu-path", path)} for node, path in enumerate(("direct", other))}
     pool.team("cuda-inline", 2, pool.daemon(*UCX, nodes=2, each=each)).run(join)
+
+
+@pytest.mark.without_mps  # Each process then has all the SMs in its turn, as on a GPU of its own.
+def test_two_groups_finish_though_each_gpu_starts_another_first(pool):
+    def cross(me):
+        groups = [me.join(Shape(2), name=f"{me.name}-{each}") for each in "ab"]
+        dispatches = [group.prepare(memory="ordinary")[0] for group in groups]
+        for group in groups:
+            group.round()
+        first, second = dispatches[me.rank], dispatches[1 - me.rank]
+        second.stream = me.device.other_stream
+        first.run()
+        time.sleep(1)  # Its blocks take their SMs.
+        second.run().group.wait(second.stream)
+        first.verify(), second.verify()
+
+    pool.team("cuda-inline", 2, pool.daemon(nodes=2)).run(cross)
+
+
+def test_a_probe_goes_from_one_gpus_memory_to_anothers(pool):
+    if not ucx_takes_gpus():
+        pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
+    cluster = until_met(pool.daemon(*UCX, "--gpu-path", "direct", nodes=2))
+    probe = cluster[0].ctl("probe", "--gpu-memory", "--messages", "20", "--timeout", "20s")
+    assert probe.returncode == 0, probe.stdout

@@ -15,6 +15,9 @@ const char *xpd_doctor_no_direct(const xpd_facts_t *facts);
 /* network.c: rdma, gid, memlock and peers. */
 void xpd_doctor_network(xpd_checks_t *checks, const xpd_facts_t *facts);
 
+/* nvlink.c: bytes a second on the GPU's active links to the other or to a switch; 0 if unknown. */
+double xpd_nvlink_rate(const xpd_gpu_t *gpu, const xpd_gpu_t *other);
+
 /*
  * The self-test. links.c probes the links, pairs.c copies between GPUs, and groups.c runs groups on
  * the daemon at `socket`.

@@ -9,20 +9,26 @@
 #define TIMED_MESSAGES 2000 /* 10 ms of a 400 Gb/s port. */
 #define LEAST_OF_LINK 0.5
 
-static void name_link(const Expertd__V1__ProbeRun *run, char subject[XPD_MESSAGE_BYTES])
+static void name_link(const Expertd__V1__ProbeRun *run, bool gpus, char subject[XPD_MESSAGE_BYTES])
 {
-    snprintf(subject, XPD_MESSAGE_BYTES, "%s to %s's %s", run->from_device, run->peer,
-             run->to_device);
+    snprintf(subject, XPD_MESSAGE_BYTES, "%s to %s's %s%s", run->from_device, run->peer,
+             run->to_device, gpus ? " in GPU memory" : "");
 }
 
 /* A link's runs end with the first that fails, so its last one speaks for it. */
-static void judge(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run, uint32_t messages)
+static void judge(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run, bool gpus,
+                  uint32_t messages)
 {
     char subject[XPD_MESSAGE_BYTES];
-    name_link(run, subject);
+    name_link(run, gpus, subject);
     if (strcmp(run->outcome, "ok") == 0)
         xpd_judge(checks, "self_test", subject, XPD_PASS, NULL,
                   "%u messages landed with the right data", messages);
+    else if (gpus && strcmp(run->outcome, "skipped") != 0)
+        xpd_judge(checks, "self_test", subject, XPD_FAIL,
+                  "If the link works in host memory, turn off PCIe ACS and IOMMU translation "
+                  "between the NICs and their GPUs. Until then, use --gpu-path host.",
+                  "%s", run->reason);
     else if (strcmp(run->outcome, "wrong_data") == 0)
         xpd_judge(checks, "self_test", subject, XPD_FAIL,
                   "Do not use this link: leave its port out of --net-devices. Then update both "
@@ -40,15 +46,17 @@ static void judge(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run, uint32
         xpd_judge(checks, "self_test", subject, XPD_SKIP, NULL, "%s", run->reason);
 }
 
-static void judge_rate(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run)
+static void judge_rate(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run, bool gpus)
 {
     char subject[XPD_MESSAGE_BYTES], link[64] = "the link's own rate is unknown";
-    name_link(run, subject);
+    name_link(run, gpus, subject);
     double expected = run->link_mbps * 1e6 / 8;
     if (expected)
         snprintf(link, sizeof link, "the link should give %.3g", expected / 1e9);
     const char *remedy =
-        strcmp(run->transport, "rdma") == 0
+        gpus ? "If the link is fast in host memory, see in nvidia-smi topo -m that each NIC shares "
+               "a PCIe switch with its GPU, and that ACS is off there."
+        : strcmp(run->transport, "rdma") == 0
             ? "If the link was idle, see both ports' counters in expertctl stats, their PCIe "
               "links' width, and the switches between them."
             : "If the link was idle, give both daemons more cores and --tcp-streams, raise "
@@ -60,12 +68,13 @@ static void judge_rate(xpd_checks_t *checks, const Expertd__V1__ProbeRun *run)
 }
 
 /* Each rail of either side is in some pair. The test of their data tells of those that fail. */
-static void time_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node)
+static void time_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node, bool gpus)
 {
     Expertd__V1__ProbeRequest request = EXPERTD__V1__PROBE_REQUEST__INIT;
     request.peer = node;
     request.mode = "burst";
     request.messages = TIMED_MESSAGES;
+    request.gpu_memory = gpus;
     const xpd_rpc_t rpc = {XPD_PROBE_PATH, &request.base, &expertd__v1__probe_response__descriptor};
     ProtobufCMessage *message;
     if (xpd_facts_ask(facts, XPD_PROBE_REPLY_SECONDS, &rpc, &message) != XPD_OK) {
@@ -75,11 +84,11 @@ static void time_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node
     const Expertd__V1__ProbeResponse *reply = (const Expertd__V1__ProbeResponse *)message;
     for (size_t i = 0; i < reply->n_runs; i++)
         if (strcmp(reply->runs[i]->outcome, "ok") == 0)
-            judge_rate(checks, reply->runs[i]);
+            judge_rate(checks, reply->runs[i], gpus);
     protobuf_c_message_free_unpacked(message, NULL);
 }
 
-static void test_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node)
+static void test_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node, bool gpus)
 {
     Expertd__V1__ProbeRequest request = EXPERTD__V1__PROBE_REQUEST__INIT;
     request.peer = node;
@@ -88,6 +97,7 @@ static void test_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node
     request.interval_us = 1;
     request.timeout_ms = xpd_probe_timeout_ms(facts->flags->timeout_s);
     request.all_pairs = true;
+    request.gpu_memory = gpus;
     const xpd_rpc_t rpc = {XPD_PROBE_PATH, &request.base, &expertd__v1__probe_response__descriptor};
     ProtobufCMessage *message;
     xpd_status_t status = xpd_facts_ask(facts, XPD_PROBE_REPLY_SECONDS, &rpc, &message);
@@ -107,16 +117,29 @@ static void test_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node
         messages += run->messages;
         if (strcmp(run->mode, "paced") == 0 && strcmp(run->outcome, "ok") == 0)
             continue;
-        judge(checks, run, messages);
+        judge(checks, run, gpus, messages);
         messages = 0;
     }
     protobuf_c_message_free_unpacked(message, NULL);
-    time_peer(checks, facts, node);
+    time_peer(checks, facts, node, gpus);
+}
+
+/* The gpudirect check tells why not. */
+static bool may_go_direct(const xpd_facts_t *facts)
+{
+    bool any = false;
+    for (size_t i = 0; i < facts->daemon->n_gpus; i++)
+        any |= !*facts->daemon->gpus[i]->no_direct_reason;
+    return any && !xpd_doctor_no_direct(facts);
 }
 
 void xpd_doctor_test_links(xpd_checks_t *checks, const xpd_facts_t *facts)
 {
-    for (size_t i = 0; i < facts->status->n_peers; i++)
-        if (strcmp(facts->status->peers[i]->state, "live") == 0)
-            test_peer(checks, facts, facts->status->peers[i]->node);
+    for (size_t i = 0; i < facts->status->n_peers; i++) {
+        if (strcmp(facts->status->peers[i]->state, "live") != 0)
+            continue;
+        test_peer(checks, facts, facts->status->peers[i]->node, false);
+        if (may_go_direct(facts))
+            test_peer(checks, facts, facts->status->peers[i]->node, true);
+    }
 }

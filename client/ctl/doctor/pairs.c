@@ -5,11 +5,12 @@
 
 #include <ctype.h>
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
 #define TRIAL_BYTES (64 << 20)
-/* Of the slower GPU's PCIe link, which any path should match, and of the middle pair's rate. */
+/* Of their NVLinks, or else of the slower PCIe link; and of the middle pair's rate. */
 #define LEAST_OF_LINK 0.4
 #define LEAST_OF_MEDIAN 0.25
 
@@ -46,7 +47,8 @@ static xpd_status_t try_pair(int reader, int owner, pair_t *pair)
     const xpd_gpu_t *near, *far;
     XPD_TRY(xpd_gpu_open(reader, &near));
     XPD_TRY(xpd_gpu_open(owner, &far));
-    pair->link_rate = pcie_rate(near) < pcie_rate(far) ? pcie_rate(near) : pcie_rate(far);
+    pair->link_rate = fmax(fmin(pcie_rate(near), pcie_rate(far)),
+                           fmin(xpd_nvlink_rate(near, far), xpd_nvlink_rate(far, near)));
     xpd_trial_t trial;
     xpd_status_t status = xpd_trial_open(&trial, far, TRIAL_BYTES);
     if (status == XPD_OK)
@@ -103,14 +105,17 @@ static void judge(xpd_checks_t *checks, const char *subject, const pair_t *pair,
             "Run this where it may use both GPUs, with 128 MiB and a context to spare on each.",
             "not tested: %s", pair->fault);
     } else if (pair->rate) {
+        char link[64] = "";
+        if (pair->link_rate)
+            snprintf(link, sizeof link, ", and their link should give %.3g", pair->link_rate / 1e9);
         bool slow =
             pair->rate < LEAST_OF_LINK * pair->link_rate || pair->rate < LEAST_OF_MEDIAN * median;
         xpd_judge(checks, "gpu_pair", subject, slow ? XPD_WARN : XPD_PASS,
                   slow ? "If they were idle, see nvidia-smi nvlink -s and topo -m, their PCIe "
                          "links' width, and ACS."
                        : NULL,
-                  "the data was right, at %.3g GB/s; the middle pair has %.3g", pair->rate / 1e9,
-                  median / 1e9);
+                  "the data was right, at %.3g GB/s; the middle pair has %.3g%s", pair->rate / 1e9,
+                  median / 1e9, link);
         xpd_checks_add_rates(checks, pair->rate,
                              median > pair->link_rate ? median : pair->link_rate);
     }
