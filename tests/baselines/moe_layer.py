@@ -3,6 +3,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import time
@@ -13,11 +14,15 @@ sys.path[:0] = [str(Path(__file__).resolve().parents[2] / p) for p in ("tests", 
 
 import torch  # noqa: E402
 
-import expertd  # noqa: E402
 from baselines.arguments import positive  # noqa: E402
+from harness.build import LIB  # noqa: E402
+from harness.daemon import Daemon  # noqa: E402
+
+os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
+
+import expertd  # noqa: E402
 from expertd.torch import MoE  # noqa: E402
 from expertd.torch._grouped import grouped_mm  # noqa: E402
-from harness.daemon import Daemon  # noqa: E402
 
 SHAPE = {"experts": 32, "top_k": 8, "hidden": 7168, "intermediate": 2048}
 
