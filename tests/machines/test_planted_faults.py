@@ -55,7 +55,6 @@ def test_a_pair_is_held_to_the_nvlinks_between_them():
     assert switched["verdict"] == "warning" and "should give 450" in switched["evidence"]
 
 
-@pytest.mark.usefixtures("needs_kernels")
 @pytest.mark.parametrize(
     ("far_side", "verdict", "evidence"),
     [
