@@ -51,5 +51,3 @@ unset(CMAKE_REQUIRED_LIBRARIES)
 if(XPD_GRPC_TAKES_LOGGER) # Later ones log through Abseil, which C cannot redirect.
   target_compile_definitions(xpd_rpc PUBLIC XPD_GRPC_TAKES_LOGGER)
 endif()
-# pkg-config lists dozens of libraries that only gRPC itself calls.
-target_link_options(xpd_rpc INTERFACE LINKER:--as-needed)

@@ -9,7 +9,6 @@
 #include "server/transports/stream/frames.h"
 
 #include <string.h>
-#include <sys/param.h>
 #include <unistd.h>
 
 #define MOST_PATH_BYTES 240 /* So that an event has room for a file's whole path. */
@@ -153,7 +152,8 @@ xpd_status_t xpd_settings_read(int argc, char **argv)
         settings->restart_ns =
             given_grace_ns || settings->is_private ? settings->grace_ns : 120 * XPD_SECOND;
     if (!settings->tcp_streams)
-        settings->tcp_streams = xpd_core_count() < 8 ? 1 : MIN(xpd_core_count() / 4, 8);
+        settings->tcp_streams =
+            xpd_core_count() < 8 ? 1 : (int32_t)xpd_smaller(xpd_core_count() / 4, 8);
     if (!settings->node) {
         gethostname(host_name, sizeof host_name - 1);
         XPD_TRY(xpd_check_name("the host name, which is the default of --node,", host_name));

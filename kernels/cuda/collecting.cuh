@@ -159,12 +159,12 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     bool goes_on =
         collects && xpd_job_may_go_on(&view.shape, &job) && count_rounds(view, job, turn);
     bool is_inline = view.shape.executor == XPD_EXECUTOR_INLINE;
-    if (collects)
+    if (collects) {
         release_parcels();
-    if (collects && xpd_spans_nodes(&view) && is_inline && lane_id() == 0)
-        store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch); /* For the shipper. */
-    if (collects)
+        if (xpd_spans_nodes(&view) && is_inline && lane_id() == 0) /* For the shipper. */
+            store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch);
         acknowledge(view, turn);
+    }
     if (is_inline) {
         if (xpd_job_is_in_place(&job))
             await_return(view, turn);

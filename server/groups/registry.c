@@ -23,10 +23,12 @@ static void unlink_group(const xpd_group_state_t *group)
 
 bool xpd_member_must_try(xpd_member_t *member)
 {
+    if (member->tried)
+        return false;
     pthread_mutex_lock(&xpd_table.lock);
     bool must = member->group->stage == XPD_STAGE_BUILDING && !member->group->ended;
     pthread_mutex_unlock(&xpd_table.lock);
-    return must && !member->tried;
+    return must;
 }
 
 void xpd_member_tried(xpd_member_t *member, const char *fault)

@@ -1,6 +1,7 @@
 /* expertd.v1.Control/Probe */
 #include "base/text.h"
 #include "base/wait.h"
+#include "proto/layout.h"
 #include "proto/probe_limits.h"
 #include "proto/shape.h"
 #include "proto/wire.h"
@@ -14,7 +15,6 @@
 #include <network.pb-c.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 typedef struct {
     xpd_peer_t *peer; /* Held. */
@@ -142,7 +142,7 @@ static bool probe_link(survey_t *survey, const target_t *target, uint32_t rail, 
     run->from_device = xpd_arena_text(arena, xpd_self.rails[rail]->device);
     run->to_device = xpd_arena_text(arena, target->peer->card->rails[far_rail]->device);
     run->link_mbps =
-        MIN(xpd_self.rails[rail]->rate_mbps, target->peer->card->rails[far_rail]->rate_mbps);
+        xpd_min(xpd_self.rails[rail]->rate_mbps, target->peer->card->rails[far_rail]->rate_mbps);
     run->mode = burst ? "burst" : "paced";
     run->bytes = plan.bytes;
     if (xpd_now_ns() > survey->deadline) {

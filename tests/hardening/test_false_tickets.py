@@ -14,7 +14,7 @@ from harness.happenings import lone_rank
 from harness.messages import JOIN, REGION, message
 from harness.pool import until
 
-# Up to `regions` in xpd_join_t: a word, 65 UUIDs, the placement, the label and the process's id.
+# Up to `regions` in xpd_join_t: the GPU's UUID, the placement, the label and the process's id.
 BEFORE_REGIONS = 128 + 64 + 16 + 16 + 4096 * 4 + 128 + 4
 WINDOW, MIRRORS, BUFFER, PAGE = 5, 7, 11, 4096
 LAYOUT = int(

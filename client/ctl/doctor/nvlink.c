@@ -60,11 +60,13 @@ static bool leads_to(const nvml_t *nvml, void *device, unsigned link, const xpd_
 
 double xpd_nvlink_rate(const xpd_gpu_t *gpu, const xpd_gpu_t *other)
 {
-    nvml_t nvml;
+    static nvml_t nvml;
+    static bool loaded;
+    loaded = loaded || load(&nvml);
     void *device;
     char uuid[XPD_UUID_TEXT];
     field_t speed = {.id = LINK_MB_PER_S};
-    if (!load(&nvml) || nvml.find(xpd_uuid_text(&gpu->uuid, uuid), &device) != 0 ||
+    if (!loaded || nvml.find(xpd_uuid_text(&gpu->uuid, uuid), &device) != 0 ||
         nvml.read(device, 1, &speed) != 0 || speed.failed)
         return 0;
     int links = 0;

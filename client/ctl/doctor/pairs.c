@@ -2,6 +2,7 @@
 #include "base/trial.h"
 #include "client/ctl/bench/team.h"
 #include "client/ctl/doctor/doctor.h"
+#include "client/ctl/order.h"
 
 #include <ctype.h>
 #include <limits.h>
@@ -76,11 +77,6 @@ static xpd_status_t try_all(xpd_team_t *team, int rank, void *context)
     return XPD_OK;
 }
 
-static int by_rate(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static double median_rate(pairs_t pairs, int gpus)
 {
     double rates[XPD_MAX_GPUS * XPD_MAX_GPUS] = {0};
@@ -88,7 +84,7 @@ static double median_rate(pairs_t pairs, int gpus)
     for (int i = 0; i < gpus * gpus; i++)
         if (pairs[i / gpus][i % gpus].rate)
             rates[count++] = pairs[i / gpus][i % gpus].rate;
-    qsort(rates, count, sizeof *rates, by_rate);
+    qsort(rates, count, sizeof *rates, xpd_doubles_ascending);
     return rates[count / 2];
 }
 
