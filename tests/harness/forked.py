@@ -12,9 +12,13 @@ CONTEXT = multiprocessing.get_context("forkserver")
 
 
 class ForkServer:
-    """Imports the harness and `modules` when it is first used, and lasts as long as its owner."""
+    """Imports the harness and `modules` when it is first used, and lasts as long as its owner.
 
-    def __init__(self, *modules):
+    Its processes end without CUDA's exit handlers, so on a GPU host it serves only `with_gpu`.
+    """
+
+    def __init__(self, *modules, with_gpu=False):
+        self.with_gpu = with_gpu
         self._server = forkserver.ForkServer()
         self._server.set_forkserver_preload(["harness.worker", "harness.pool", "pytest", *modules])
 

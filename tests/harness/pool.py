@@ -50,8 +50,7 @@ class Worker:
         self.pid, self.prefix, self.killed, self.calls = None, prefix, False, 0
         path = os.pathsep.join([*TEST_FOLDERS, os.environ["PYTHONPATH"]])
         with theirs:
-            # A forked process would end without CUDA's exit handlers.
-            if not (prefix or WRAPPER or has_gpu()):
+            if not (prefix or WRAPPER) and (server.with_gpu or not has_gpu()):
                 self.process = Forked(server, theirs, self._output, TEST_FOLDERS)
                 return
             self.process = subprocess.Popen(
