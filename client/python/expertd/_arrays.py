@@ -95,16 +95,6 @@ def take(
     return contiguous(array)
 
 
-def strides(array: Array) -> tuple[int, ...] | None:
-    """The strides in elements, or None unless they are all positive and whole."""
-    if isinstance(array, np.ndarray):
-        steps = tuple(step // array.itemsize for step in array.strides)
-        whole = array.flags.aligned
-    else:
-        steps, whole = tuple(array.stride()), not array.is_neg()
-    return steps if whole and min(steps) > 0 else None
-
-
 def address(array: Array | None) -> int | None:
     """None, which is NULL, for no array or an empty one."""
     if array is None or array.nbytes == 0:

@@ -20,7 +20,7 @@ _NO_BIASES = (_NOTHING, _NOTHING)
 _IN_BYTES, _pack_in = packer(_native.CombineIn)
 _OUT_BYTES, _pack_out = packer(_native.CombineOut)
 
-Taken = tuple[Array, int]  # An array or None, which this keeps alive, and its address.
+Held = tuple[Array, int]  # An array or None, which this keeps alive, and its address.
 
 
 class Combine(Halves[Array]):
@@ -57,36 +57,36 @@ class Combine(Halves[Array]):
         if batch._arrangement != routing.latest:
             raise InvalidError("batch has been repeated with another output: combine that batch")
         self._kind = kind = context.kinds[type(y)]
-        self._y = y, y_at = kind.take("y", y, context.dtypes, batch._shape)
+        self._y = y, y_at = kind.take("y", y, context.dtypes, batch._shape)[:2]
         self._shape, self._dtype = (routing.tokens, context.hidden), y.dtype
         self._weights = _NOTHING if weights is None else self._take_weights(weights, batch)
         self._biases = _NO_BIASES if bias is None else self._take_biases(bias)
         self._out = _NOTHING if out is None else self._take_out(out)
-        self._lacking: Taken = _NOTHING
+        self._lacking: Held = _NOTHING
         if lacking is not None:
             self._lacking = lacking, lacking_address(context, lacking) or 0
         unfolded, tag = weights is not None, integer("tag", tag) if tag else 0
         self._in = _pack_in(_IN_BYTES, routing.handle, y_at, unfolded, bool(in_place), tag, 0)
 
-    def _take_weights(self, weights: Array, batch: Batch) -> Taken:
+    def _take_weights(self, weights: Array, batch: Batch) -> Held:
         if self._routing.weighted:
             raise InvalidError("weights came with the dispatch, and cannot be given again")
         if batch._plan.layout == "by_token":
             raise InvalidError("weights cannot be applied to by_token rows, which are sums already")
         shape = (self._routing.tokens, self._context.top_k)
-        return self._kind.take("weights", weights, _FLOAT32, shape)
+        return self._kind.take("weights", weights, _FLOAT32, shape)[:2]
 
-    def _take_biases(self, bias: Array) -> tuple[Taken, Taken]:
+    def _take_biases(self, bias: Array) -> tuple[Held, Held]:
         biases = bias if isinstance(bias, tuple | list) else [bias]
         if len(biases) > 2:
             raise InvalidError(f"bias has {len(biases)} items, but must be an array or a pair")
         take, dtypes = self._kind.take, self._context.dtypes
-        taken = [take("bias", one, dtypes, self._shape) for one in biases if one is not None]
+        taken = [take("bias", one, dtypes, self._shape)[:2] for one in biases if one is not None]
         taken += _NO_BIASES
         return taken[0], taken[1]
 
-    def _take_out(self, out: Array) -> Taken:
-        _, start = taken = self._kind.take("out", out, self._context.dtypes, self._shape, False)
+    def _take_out(self, out: Array) -> Held:
+        _, start = taken = self._kind.take("out", out, self._context.dtypes, self._shape, False)[:2]
         _arrays.require_writable("out", out)
         end = start + out.nbytes
         first, second = self._biases

@@ -9,10 +9,8 @@ from ._arguments import INT32_MAX, integer
 from ._arrays import Array
 from ._batch import Batch, Routing, unpack
 from ._context import Context
-from ._dtypes import name_of
 from ._errors import CapacityError, InvalidError
 from ._halves import Halves
-from ._kinds import Kind
 from ._packed import packer, unchecked
 from ._plan import ID_TYPES, Plan, find_plan
 
@@ -22,18 +20,6 @@ _FLOAT32 = ("float32",)
 _SCALE_TYPES = ("float32", "int32", "uint32")
 
 _IN_BYTES, _pack_in = packer(_native.DispatchIn)
-
-
-def _take_scales(kind: Kind, scales: Array, tokens: int) -> tuple[Array, int, tuple[int, ...]]:
-    """Gives them or a copy, the address, and the strides for the library."""
-    scales, address = kind.take("scales", scales, _SCALE_TYPES, (tokens, "words"), False)
-    if _arrays.is_contiguous(scales):
-        return scales, address, (0, 0)
-    strides = _arrays.strides(scales)
-    if strides and max(strides) <= INT32_MAX:
-        return scales, address, strides
-    scales = _arrays.contiguous(scales)
-    return scales, _arrays.address(scales) or 0, (0, 0)
 
 
 class Dispatch(Halves[Batch]):
@@ -78,16 +64,20 @@ class Dispatch(Halves[Batch]):
             raise InvalidError("quantise and scales exclude each other: scales come with FP8 rows")
         kind = context.kinds[type(x)]
         dtypes = context.dtypes if scales is None else _FP8
-        x, x_at = kind.take("x", x, dtypes, ("tokens", context.hidden))
-        self._tokens = tokens = x.shape[0]
+        x, x_at, (tokens, _), _ = kind.take("x", x, dtypes, ("tokens", context.hidden))
+        self._tokens = tokens
         if tokens > context.max_tokens:
             raise InvalidError(f"x has {tokens} tokens, but max_tokens is {context.max_tokens}")
         ids_at = weights_at = scales_at = words = token_stride = word_stride = handle = 0
         scale_row = None
         if scales is not None:
-            scales, scales_at, (token_stride, word_stride) = _take_scales(kind, scales, tokens)
-            words = scales.shape[1]
-            scale_row = words, name_of(scales.dtype)
+            taken = kind.take("scales", scales, _SCALE_TYPES, (tokens, "words"), False)
+            _, scales_at, (_, words), scale_dtype = taken
+            scale_row = words, scale_dtype
+            token_stride, word_stride = kind.strides(scales)
+            if not (0 < token_stride <= INT32_MAX and 0 < word_stride <= INT32_MAX):
+                scales, token_stride, word_stride = _arrays.contiguous(scales), 0, 0
+                scales_at = _arrays.address(scales) or 0
 
         self._routing: Routing | None = None
         self._repeats = repeat is not None
@@ -103,10 +93,9 @@ class Dispatch(Halves[Batch]):
             raise InvalidError("ids is needed, unless repeat is given")
         else:
             shape = (tokens, context.top_k)
-            ids, ids_at = kind.take("ids", ids, ID_TYPES, shape)
-            id_dtype = name_of(ids.dtype)
+            ids, ids_at, _, id_dtype = kind.take("ids", ids, ID_TYPES, shape)
             if weights is not None:
-                weights, weights_at = kind.take("weights", weights, _FLOAT32, shape)
+                weights, weights_at, _, _ = kind.take("weights", weights, _FLOAT32, shape)
         self._id_dtype, self._weighted = id_dtype, weights is not None
 
         # The library would refuse a bad output only at the collect, when the rows have been sent.

@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 Wanted = tuple[int | str, ...]  # For a matrix, text may name one extent as free.
 # Takes a shape, strides in elements and a dtype. Only the last two axes may be swapped in memory.
 Allocator = Callable[[Shape, Shape, Any], Array]
+Taken = tuple[Array, int, Shape, str]  # An array, its address, its shape and its dtype's name.
 
 
 class Kind(Protocol):
@@ -32,8 +33,11 @@ class Kind(Protocol):
 
     def take(
         self, name: str, array: Array, dtypes: Collection[str], shape: Wanted, copy: bool = True
-    ) -> tuple[Array, int]:
-        """Checks an argument of any kind. Gives it, or a contiguous copy, with the address."""
+    ) -> Taken:
+        """Checks an argument of any kind. With `copy`, what it gives is contiguous."""
+
+    def strides(self, array: Array) -> Shape:
+        """A matrix's, in elements. They are zeros if it cannot be read through them."""
 
     def allocator(self) -> Allocator:
         """For ordinary memory. It is good until this thread changes its current GPU."""
@@ -60,12 +64,12 @@ def _fits_free(found: Shape, wanted: Wanted) -> bool:
 
 def _take_any(
     name: str, array: Array, device: Device, dtypes: Collection[str], shape: Wanted, copy: bool
-) -> tuple[Array, int]:
+) -> Taken:
     """For whatever is not plainly right: it is refused with the cause, copied, or let through."""
     _arrays.require(name, array, device, dtypes, shape)
     if copy:
         array = _arrays.contiguous(array)
-    return array, _arrays.address(array) or 0
+    return array, _arrays.address(array) or 0, array.shape, name_of(array.dtype)
 
 
 def _numpy_address(array: Array) -> int:
@@ -95,16 +99,21 @@ class NumPyArrays:
 
     def take(
         self, name: str, array: Array, dtypes: Collection[str], shape: Wanted, copy: bool = True
-    ) -> tuple[Array, int]:
+    ) -> Taken:
         if (
             type(array) is np.ndarray
             and not self._device.is_gpu
-            and name_of(array.dtype) in dtypes
+            and (dtype := name_of(array.dtype)) in dtypes
             and ((found := array.shape) == shape or _fits_free(found, shape))
             and (not copy or (flags := array.flags).c_contiguous and flags.aligned)
         ):
-            return array, _numpy_address(array)
+            return array, _numpy_address(array), found, dtype
         return _take_any(name, array, self._device, dtypes, shape, copy)
+
+    def strides(self, array: Array) -> Shape:
+        if not array.flags.aligned:
+            return 0, 0
+        return tuple(step // array.itemsize for step in array.strides)
 
     def allocator(self) -> Allocator:
         return _new_numpy
@@ -146,20 +155,23 @@ class Tensors:
 
     def take(
         self, name: str, array: Array, dtypes: Collection[str], shape: Wanted, copy: bool = True
-    ) -> tuple[Array, int]:
+    ) -> Taken:
         try:
             # No dtype is complex, so none that passes can be lazily conjugated.
             if (
                 type(array) is self._type
                 and array.device == self._where
-                and name_of(array.dtype) in dtypes
+                and (dtype := name_of(array.dtype)) in dtypes
                 and ((found := array.shape) == shape or _fits_free(found, shape))
                 and (not copy or array.is_contiguous() and not array.is_neg())
             ):
-                return array, array.data_ptr()
+                return array, array.data_ptr(), found, dtype
         except RuntimeError:  # A nested tensor has no shape, and a sparse one no address.
             pass
         return _take_any(name, array, self._device, dtypes, shape, copy)
+
+    def strides(self, array: Array) -> Shape:
+        return (0, 0) if array.is_neg() else array.stride()
 
     def anywhere(self, shape: Shape, strides: Shape, dtype: Any) -> Array:
         return self._torch.empty_strided(shape, strides, dtype=dtype, device=self._where)
