@@ -57,7 +57,7 @@ def compare(layer: MoE, tokens: int, args: argparse.Namespace) -> dict[str, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--tokens", type=positive, nargs="+", default=[16, 128, 4096])
+    parser.add_argument("--tokens", type=positive, nargs="+", default=[1, 16, 128, 4096])
     for name, value in (SHAPE | {"calls": 10}).items():
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, type=positive, default=value, help=f"default: {value}")

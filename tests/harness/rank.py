@@ -170,11 +170,15 @@ class Rank:
             config.placement = config.table.ctypes.data
         for name, value in fields.items():
             setattr(config, name, value)
-        if UNDER_MPS and self.on_gpu and not config.sms:
-            # A daemon knows only of its own ranks, and a test may keep a second group waiting.
-            free = self.device.sms // 2 if SHARING == "half" else self.device.sms
-            config.sms = max(free // max(2 * shape.ranks, 1), 1)
+        config.sms = config.sms or self.sms(shape.ranks) or 0
         return config
+
+    def sms(self, ranks):
+        """A daemon knows only of its own ranks, and a test may keep a second group waiting."""
+        if not (UNDER_MPS and self.on_gpu):
+            return None
+        free = self.device.sms // 2 if SHARING == "half" else self.device.sms
+        return max(free // max(2 * ranks, 1), 1)
 
     def group_bytes(self, shape, node_ranks=0, **fields):
         size = ctypes.c_size_t()

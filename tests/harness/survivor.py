@@ -37,6 +37,7 @@ class Survivor:
         self.placement = placed(ranks) if placement is None else placement
         shape = dict(experts=EXPERTS, top_k=TOP_K, hidden=HIDDEN, max_tokens=MAX_TOKENS)
         options = {"on_failure": "mask", "join_timeout": TIMEOUT, **shape, **options}
+        options.setdefault("sms", me.sms(ranks))
         self.group = expertd.join(
             me.name,
             rank=me.rank,

@@ -76,6 +76,11 @@ def test_a_layer_runs_in_the_dtype_that_it_is_cast_to(on_ranks):
     on_ranks(ranks.cast)
 
 
+@pytest.mark.parametrize(("dtype", "capacity"), [("bfloat16", None), ("float32", 24)])
+def test_inference_gives_the_results_of_training(on_ranks, dtype, capacity):
+    on_ranks(ranks.inference, dtype, capacity)
+
+
 def test_a_top_1_router_learns(on_ranks):
     on_ranks(ranks.top_1_router)
 

@@ -2,6 +2,8 @@
 
 import copy
 import datetime
+import faulthandler
+import functools
 import io
 import os
 
@@ -46,7 +48,21 @@ class Side:
         return torch.randn(shape, generator=generator).to(self.device)
 
 
+@functools.cache
+def gather_on_the_host():
+    """NCCL refuses ranks that share a GPU, and gloo's functional all-gather crashes on one."""
+    operations = torch.ops._c10d_functional
+
+    def gather(tensor, *group):
+        gathered = operations.all_gather_into_tensor(tensor.cpu(), *group)
+        return operations.wait_tensor(gathered).to(tensor.device)
+
+    torch.library.impl("_c10d_functional::all_gather_into_tensor", "CUDA", gather)
+
+
 def run(work, socket, rank, folder, device, arguments):
+    faulthandler.enable()
+    gather_on_the_host()
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ.pop("EXPERTD_JOB", None)  # They agree on one.
@@ -146,7 +162,7 @@ def saved_by_rank(side, placement):
 def sharded(side):
     group, x = side.join(), side.tokens()
     wanted = model_of(group)(x)
-    mesh = dist.init_device_mesh(side.device, (RANKS,))
+    mesh = dist.DeviceMesh.from_group(dist.group.WORLD, side.device)
     with pytest.raises(expertd.UnsupportedError, match="ignored_params"):
         fully_shard(model_of(group), mesh=mesh)
     model = model_of(group)
@@ -239,6 +255,19 @@ def cast(side):
     assert_close(layer.half()(x.half()), wanted, rtol=0, atol=2e-3)
     with pytest.raises(expertd.InvalidError, match="x has dtype float64"):
         layer(x.double())
+
+
+def inference(side, dtype, capacity):
+    layer = MoE(side.join(dtype=dtype), WIDTH, capacity=capacity, tag=3)
+    for tokens in (TOKENS, side.rank):
+        x = side.tokens(shape=(tokens, HIDDEN)).to(layer.down.dtype)
+        wanted = layer(x)
+        with torch.no_grad() if side.rank else torch.inference_mode():
+            assert_close(layer(x), wanted, rtol=0, atol=0)
+            with torch.autocast(side.device, torch.bfloat16):
+                assert_close(layer(x.float()), wanted, rtol=0, atol=0.02)
+        with torch.set_grad_enabled(side.rank == 0):
+            assert_close(layer(x), wanted, rtol=0, atol=0)
 
 
 def top_1_router(side):

@@ -100,7 +100,10 @@ def test_tags_find_ranks_that_are_at_different_layers(team, call):
 
 
 @pytest.mark.parametrize("layout", ["by_expert", "by_expert_padded", "by_token"])
-@pytest.mark.parametrize("option", ["none", "halves", "mask", "node_folding", "rounds"])
+@pytest.mark.parametrize(
+    "option",
+    ["none", "halves", pytest.param("mask", marks=pytest.mark.host_path), "node_folding", "rounds"],
+)
 def test_each_sender_that_lost_a_row_is_told_and_gets_nan(team, topology, layout, option):
     def settled(side, call, field):
         """A call's result, and whether it was reported."""
@@ -144,6 +147,12 @@ def test_the_daemon_logs_bad_input_that_no_call_comes_to_report(pool, team):
     ranks = team(1, pool.daemon())
     ranks.run(body)
     until(lambda: re.search("had bad input .* 99", ranks.daemon.log()), "it is logged")
+
+    def close(me):
+        with fails("invalid", 99):
+            me.side.group.close()
+
+    ranks.run(close)
 
 
 def test_rows_that_no_count_covers_are_not_copied(team):

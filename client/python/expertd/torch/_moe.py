@@ -7,12 +7,25 @@ import torch
 from torch import Tensor
 
 from .. import _arguments
+from .._dtypes import ITEM_BYTES
 from .._errors import InvalidError
-from .._group import Group, Layout
+from .._group import Group
 from . import _checkpoints
-from ._calls import Batch, _require, abandon, autocast_dtype, combine, dispatch
+from ._calls import _convert, _require, abandon, autocast_dtype, combine, dispatch
 from ._grouped import grouped_mm, has_kernel
-from ._replication import HoldsExperts
+from ._replication import HoldsExperts, refuse_averaged_experts
+
+# Up to this size, room for the worst routing costs a GPU less than a wait for the counts.
+_ROOM_BYTES = 128 << 20
+
+
+def _is_recorded() -> bool:
+    """Whether autograd, a compiler or a dispatch mode needs to see torch operations."""
+    return bool(
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+    )
 
 
 class MoE(HoldsExperts):
@@ -23,7 +36,7 @@ class MoE(HoldsExperts):
     Args:
         group: Gives the experts, top-k and hidden size.
         intermediate: The width of each expert.
-        capacity: The rows for each expert. By default the host waits for the counts,
+        capacity: The rows for each expert. By default the host may wait for the counts,
             which a CUDA graph cannot do. `ranks * max_tokens` never overflows.
         normalise: Whether a token's weights are scaled to a sum of 1. Default: unless top-k is 1,
             where the router would then learn nothing.
@@ -105,17 +118,30 @@ class MoE(HoldsExperts):
         except (InvalidError, torch.OutOfMemoryError) as error:
             abandon(self.group, error)
             raise
+        group, recorded = self.group, _is_recorded()
+        one_kernel = has_kernel(down)
         # Without the kernel, only this keeps the host from waiting for the counts.
-        padded = self.capacity is not None and x.is_cuda and not has_kernel(down)
-        batch = self._dispatch(tokens, ids, weights, padded)
+        padded = self.capacity is not None and x.is_cuda and not one_kernel
+        options: dict[str, Any] = {
+            "layout": "by_expert_padded" if padded else "by_expert",
+            "capacity": self.capacity if padded else self._rows(one_kernel and not recorded),
+            "tag": self.tag,
+        }
+        if recorded:
+            batch: Any = dispatch(group, tokens, ids, weights, **options)
+        else:  # The operations take the host longer than a decode step takes the GPU.
+            refuse_averaged_experts()
+            tokens = _convert("x", tokens, getattr(torch, group.dtype), autocasts=True)
+            batch = group.dispatch(tokens, ids, weights, **options)
         ends = None if padded else batch.counts.cumsum(0, dtype=torch.int32)
 
         def times(rows: Tensor, matrices: Tensor) -> Tensor:
             return torch.bmm(rows, matrices) if padded else grouped_mm(rows, matrices, ends)
 
         gate, up = times(batch.rows.to(dtype), gate_up).chunk(2, dim=-1)
-        y = times(torch.nn.functional.silu(gate) * up, down)
-        return combine(y.to(batch.rows.dtype), batch).view(x.shape)
+        y = times(torch.nn.functional.silu(gate) * up, down).to(batch.rows.dtype)
+        out = combine(y, batch) if recorded else group.combine(y, batch, tag=self.tag)
+        return out.view(x.shape)
 
     def _take(self, x: Tensor) -> Tensor:
         _require("x", x, Tensor, "a torch tensor")
@@ -134,12 +160,11 @@ class MoE(HoldsExperts):
         weights, ids = scores.topk(self.group.top_k)
         return weights / weights.sum(dim=-1, keepdim=True) if self.normalise else weights, ids
 
-    def _dispatch(self, tokens: Tensor, ids: Tensor, weights: Tensor, padded: bool) -> Batch:
-        group, capacity = self.group, self.capacity
-        if capacity is not None and not padded:
-            local = len(group.local_experts)
-            capacity = min(
-                local * capacity, group.ranks * group.max_tokens * min(local, group.top_k)
-            )
-        layout: Layout = "by_expert_padded" if padded else "by_expert"
-        return dispatch(group, tokens, ids, weights, layout=layout, capacity=capacity, tag=self.tag)
+    def _rows(self, may_leave_room: bool) -> int | None:
+        """The capacity of packed rows, or None to wait for the counts."""
+        group, local = self.group, len(self.group.local_experts)
+        most = group.ranks * group.max_tokens * min(local, group.top_k)
+        if self.capacity is not None:
+            return min(local * self.capacity, most)
+        fits = most * group.hidden * ITEM_BYTES[group.dtype] <= _ROOM_BYTES
+        return most if may_leave_room and fits else None
