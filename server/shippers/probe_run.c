@@ -9,7 +9,10 @@
 /* RoCE's usual packet. Writing and reading every word of a burst would time the CPU. */
 #define BURST_STRIDE 1024
 
-/* Message 0 goes alone and is not timed, because both sides make their buffers for it. */
+/*
+ * Message 0 goes alone and is not timed, because both sides make their buffers for it. Starting a
+ * GPU for that can take so long that the link is opened anew, and then the message goes again.
+ */
 struct xpd_probe {
     xpd_probe_plan_t plan;
     xpd_probe_result_t *result;
@@ -17,6 +20,7 @@ struct xpd_probe {
     uint32_t slot_bytes, slots;
     xpd_link_t *link;
     uint32_t sent, awaited;
+    uint64_t resets; /* The link's, at the last send. */
     int64_t began_at, next_at;
     int64_t waiting_since; /* For an answer, or for the link to take a message. */
     struct {
@@ -112,6 +116,7 @@ static xpd_status_t send_next(xpd_probe_t *probe)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a message");
     letter->header = header;
     probe->sent++;
+    probe->resets = probe->link->resets;
     int64_t now = probe->ahead[slot].sent_at = xpd_now_ns();
     probe->ahead[slot].number = number;
     probe->next_at = now + plan->interval_ns;
@@ -124,6 +129,17 @@ static xpd_status_t send_next(xpd_probe_t *probe)
         mode = XPD_SEND_EAGER;
     const xpd_bytes_t data = xpd_probe_place(buffer, &header);
     xpd_link_send(letter, &data, plan->on_gpus ? XPD_SEND_RENDEZVOUS : mode);
+    return XPD_OK;
+}
+
+static xpd_status_t repeat_first(xpd_probe_t *probe)
+{
+    if (probe->sent != 1 || !probe->awaited || probe->resets == probe->link->resets ||
+        !xpd_link_can_send(probe->link))
+        return XPD_OK;
+    probe->sent = 0;
+    XPD_TRY(send_next(probe));
+    probe->awaited--; /* Only now, so that the timeout still counts from the first try. */
     return XPD_OK;
 }
 
@@ -155,6 +171,8 @@ bool xpd_probe_serve(xpd_rail_t *rail)
     if (!probe)
         return false;
     note_failure(probe, check_health(probe, rail));
+    if (probe->status == XPD_OK)
+        note_failure(probe, repeat_first(probe));
     if (probe->status == XPD_OK && may_send(probe, rail->now)) {
         note_failure(probe, send_next(probe));
         return true;

@@ -12,6 +12,7 @@
  *   major=9         of the compute capability
  *   isolated=1      memory of a GPU that is not visible cannot be imported, as in a container
  *   exclusive=NAME  each GPU admits one process of those with that NAME
+ *   starting=0      the seconds that making a context takes
  *   failed=FILE     while it exists, contexts have failed; or if from the start, there is no device
  *   revoked=FILE    while it exists, /dev/nvidiactl may not be opened
  */
@@ -169,6 +170,7 @@ int cuDevicePrimaryCtxRetain(void **context, int ordinal)
         if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof address) != 0)
             return UNAVAILABLE;
     }
+    sleep((unsigned)number("starting", "0"));
     *context = &visible[ordinal];
     return 0;
 }

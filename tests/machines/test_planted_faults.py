@@ -11,6 +11,7 @@ from harness.build import BIN
 from harness.cluster import UCX
 from harness.daemon import TIMEOUT, Daemon
 from harness.network import private_network
+from harness.nodes import SHORT_GRACE
 from harness.pool import until_met
 
 
@@ -77,6 +78,14 @@ def test_each_rail_is_checked_and_timed_in_gpu_memory(pool, far_side, verdict, e
     probe = cluster[0].ctl("probe", "--gpu-memory", "--messages", "3")
     assert probe.returncode == (verdict != "ok")
     assert ("cannot land peer node-0's probe" in cluster[1].log()) == (verdict == "skipped")
+
+
+def test_a_probe_outlasts_gpus_that_are_slow_to_start(pool):
+    env = machine("starting=2", direct=True)
+    cluster = pool.daemon(*UCX, *SHORT_GRACE, "--gpu-path", "direct", nodes=2, env=env)
+    flags = "--gpu-memory", "--messages", "3", "--timeout", "20s"
+    probe = until_met(cluster)[0].ctl("probe", *flags)
+    assert probe.returncode == 0, probe.stdout
 
 
 @pytest.mark.usefixtures("needs_kernels")

@@ -38,6 +38,7 @@ def test_the_training_example():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_split_model_gives_the_unsplit_logits_and_tokens(device):
     env = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "HF_HUB_OFFLINE": "1"}
+    env["USE_HUB_KERNELS"] = "0"  # On a GPU, it would download them.
     script = EXAMPLES / "split_moe.py"
     output = run(sys.executable, script, "--seeded", "qwen3_moe", "--device", device, env=env)
     print(output)

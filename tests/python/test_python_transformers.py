@@ -39,6 +39,7 @@ pytestmark = [needs_the_hook, pytest.mark.xdist_group("transformers")]
 
 def serve(connection, rank, device, folder, socket):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "LOCAL_RANK": "0"}
+    os.environ["USE_HUB_KERNELS"] = "0"  # On a GPU, it would download them.
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import transformers_ranks
