@@ -16,6 +16,8 @@
 #define YIELD_NS (100 * XPD_MS)
 #define KEEP_PROBE_BUFFERS_NS (2 * XPD_SECOND)
 
+_Static_assert(sizeof(xpd_wire_header_t) <= XPD_MOST_HEADER_BYTES, "transports take no more");
+
 xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail)
 {
     xpd_link_t **link = &rail->links;

@@ -10,6 +10,8 @@
 
 #include <stdbool.h>
 
+#define XPD_MOST_HEADER_BYTES 512
+
 typedef struct xpd_transport xpd_transport_t;
 
 typedef struct {

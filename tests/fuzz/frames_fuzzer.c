@@ -46,7 +46,7 @@ static void receive(void *context, xpd_arrival_t *arrival)
 {
     (void)context;
     uint32_t number = run.arrived++;
-    REQUIRE(arrival->header_bytes <= XPD_FRAME_HEADER_BYTES);
+    REQUIRE(arrival->header_bytes <= XPD_MOST_HEADER_BYTES);
     REQUIRE(arrival->bytes <= XPD_FRAME_DATA_BYTES);
     REQUIRE(!run.sound || (arrival->bytes == run.frames[number].bytes &&
                            arrival->header_bytes == run.frames[number].header_bytes));
@@ -87,11 +87,11 @@ static void write_in_pieces(const char *from, size_t left)
 
 static void send_frame(void)
 {
-    static char bytes[sizeof(xpd_frame_t) + XPD_FRAME_HEADER_BYTES + (128 << 10)];
+    static char bytes[sizeof(xpd_frame_t) + XPD_MOST_HEADER_BYTES + (128 << 10)];
     uint32_t number = run.sent++;
     xpd_frame_t *frame = &run.frames[number];
     *frame = (xpd_frame_t){.number = number, .bytes = take_below(take_bool() ? 128 << 10 : 200)};
-    frame->header_bytes = (uint16_t)take_below(XPD_FRAME_HEADER_BYTES + 1);
+    frame->header_bytes = (uint16_t)take_below(XPD_MOST_HEADER_BYTES + 1);
     char *header = mempcpy(bytes, frame, sizeof *frame);
     fill(header, frame->header_bytes, 2 * number);
     fill(header + frame->header_bytes, frame->bytes, 2 * number + 1);

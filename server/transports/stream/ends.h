@@ -25,8 +25,11 @@ typedef struct {
     xpd_finished_t finished;
     _Atomic(xpd_newcomer_t *) newcomers;
     struct xpd_inlet *inlets;
-    bool unsettled; /* An inlet needs a look that no event will ask for. */
-    bool has_more;  /* And at once. */
+    struct xpd_outlet *holder; /* The one that holds frames back, if any. */
+    bool bulk_flows;           /* A lane has been given data since the last progress. */
+    bool draining;             /* The lanes' callbacks are running. */
+    bool unsettled;            /* An inlet needs a look that no event will ask for. */
+    bool has_more;             /* And at once. */
 } xpd_stream_worker_t;
 
 /* outlet.c: the transport's functions of these names. */
@@ -34,6 +37,8 @@ void xpd_outlet_connect(xpd_endpoint_t *endpoint, const void *address, size_t by
 void xpd_outlet_disconnect(xpd_endpoint_t *endpoint);
 void xpd_outlet_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
                      const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer);
+/* Sends the frames that are held back. */
+void xpd_outlets_release(xpd_stream_worker_t *worker);
 
 /* inlet.c */
 /* Takes the socket. */

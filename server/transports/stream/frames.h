@@ -12,8 +12,7 @@
 #include <stdint.h>
 
 #define XPD_MAX_LANES 16
-#define XPD_FRAME_HEADER_BYTES 512 /* At most; likewise the next. */
-#define XPD_FRAME_DATA_BYTES (1U << 20)
+#define XPD_FRAME_DATA_BYTES (1U << 20)    /* At most. */
 #define XPD_HELLO_MAGIC 0x316d727473647078 /* "xpdstrm1" */
 
 /* A worker's, as its rail's card has it. */

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#define HEAD_BYTES (sizeof(xpd_frame_t) + XPD_FRAME_HEADER_BYTES)
+#define HEAD_BYTES (sizeof(xpd_frame_t) + XPD_MOST_HEADER_BYTES)
 #define BUFFER_BYTES (48U << 10) /* A small parcel comes in one read. */
 #define MOST_BACKLOG 65536       /* More than any --in-flight lets a sender queue. */
 #define MOST_INLETS 2048
@@ -33,7 +33,7 @@ static const char *check_frame(const inlet_t *inlet, const xpd_frame_t *frame)
 {
     if (frame->number != inlet->frames)
         return "a frame is out of order";
-    if (frame->header_bytes > XPD_FRAME_HEADER_BYTES || frame->bytes > XPD_FRAME_DATA_BYTES)
+    if (frame->header_bytes > XPD_MOST_HEADER_BYTES || frame->bytes > XPD_FRAME_DATA_BYTES)
         return "a frame is too long";
     if (frame->lane > inlet->hello.lanes)
         return "a frame names no lane of its endpoint";

@@ -8,8 +8,11 @@
 
 /* Copying less takes no longer than waking a lane. */
 #define LEAST_LANE_BYTES (64U << 10)
+#define HEAD_BYTES (sizeof(xpd_frame_t) + XPD_MOST_HEADER_BYTES)
+/* A write costs the worker more than all else for a chunk, so frames without data share one. */
+#define MOST_HELD 4
 
-typedef struct {
+typedef struct xpd_outlet {
     xpd_watched_t watched;
     xpd_stream_worker_t *worker;
     xpd_endpoint_t *endpoint;
@@ -17,6 +20,8 @@ typedef struct {
     uint32_t events;    /* As epoll has them. */
     xpd_pieces_t queue; /* What the socket has not taken yet. */
     uint64_t frames;
+    uint32_t held, held_bytes; /* Frames in `heads`, which follow the queue. */
+    char heads[MOST_HELD * HEAD_BYTES];
     uint32_t lane_count, last_lane;
     xpd_lane_t lanes[];
 } outlet_t;
@@ -119,6 +124,8 @@ void xpd_outlet_connect(xpd_endpoint_t *endpoint, const void *address, size_t by
 void xpd_outlet_disconnect(xpd_endpoint_t *endpoint)
 {
     outlet_t *outlet = endpoint->connection;
+    if (outlet->worker->holder == outlet)
+        xpd_outlets_release(outlet->worker);
     xpd_socket_close(&outlet->socket);
     xpd_pieces_fail(&outlet->worker->finished, &outlet->queue);
     for (uint32_t i = 0; i < outlet->lane_count; i++)
@@ -139,29 +146,66 @@ static uint16_t choose_lane(outlet_t *outlet)
     return (uint16_t)outlet->last_lane;
 }
 
-void xpd_outlet_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
-                     const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer)
+/* Queues the held frames. `data` is the last one's, and `transfer` may be NULL. */
+static void release(outlet_t *outlet, struct iovec data, xpd_completion_t *transfer)
 {
-    outlet_t *outlet = endpoint->connection;
-    bool aside = mode == XPD_SEND_BULK && outlet->lane_count && data->bytes >= LEAST_LANE_BYTES;
-    xpd_piece_t *piece = make_piece(sizeof(xpd_frame_t) + header_bytes);
-    xpd_piece_t *body = aside && piece ? make_piece(0) : piece;
-    if (!body) {
-        free(piece);
-        note_fault(endpoint, strerror(ENOMEM));
-        transfer->done(transfer, false);
+    xpd_piece_t *piece = make_piece(outlet->held_bytes);
+    if (piece)
+        memcpy(piece->head, outlet->heads, outlet->held_bytes);
+    outlet->held = outlet->held_bytes = 0;
+    outlet->worker->holder = NULL;
+    if (!piece) {
+        note_fault(outlet->endpoint, strerror(ENOMEM));
+        if (transfer)
+            transfer->done(transfer, false);
         return;
     }
-    const xpd_frame_t frame = {outlet->frames++, (uint32_t)data->bytes, (uint16_t)header_bytes,
-                               aside ? choose_lane(outlet) : 0};
-    memcpy(piece->head, &frame, sizeof frame);
-    memcpy(piece->head + sizeof frame, header, header_bytes);
-    body->parts[1] = (struct iovec){data->at, data->bytes};
-    body->transfer = transfer;
-    if (aside)
-        xpd_lane_give(&outlet->lanes[frame.lane - 1], body);
+    piece->parts[1] = data;
+    piece->transfer = transfer;
     bool waiting = !STAILQ_EMPTY(&outlet->queue);
     STAILQ_INSERT_TAIL(&outlet->queue, piece, link);
     if (!waiting)
         flush(outlet);
+}
+
+void xpd_outlets_release(xpd_stream_worker_t *worker)
+{
+    if (worker->holder)
+        release(worker->holder, (struct iovec){0}, NULL);
+}
+
+static void hold(outlet_t *outlet, const void *header, size_t header_bytes, size_t bytes,
+                 uint16_t lane)
+{
+    xpd_stream_worker_t *worker = outlet->worker;
+    if (worker->holder != outlet)
+        xpd_outlets_release(worker);
+    const xpd_frame_t frame = {outlet->frames++, (uint32_t)bytes, (uint16_t)header_bytes, lane};
+    memcpy(mempcpy(outlet->heads + outlet->held_bytes, &frame, sizeof frame), header, header_bytes);
+    outlet->held_bytes += sizeof frame + header_bytes;
+    outlet->held++;
+    worker->holder = outlet;
+}
+
+void xpd_outlet_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
+                     const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer)
+{
+    outlet_t *outlet = endpoint->connection;
+    const struct iovec bytes = {data->at, data->bytes};
+    bool aside = mode == XPD_SEND_BULK && outlet->lane_count && data->bytes >= LEAST_LANE_BYTES;
+    xpd_piece_t *body = aside ? make_piece(0) : NULL;
+    uint16_t lane = body ? choose_lane(outlet) : 0;
+    hold(outlet, header, header_bytes, data->bytes, lane);
+    if (body) {
+        body->parts[1] = bytes;
+        body->transfer = transfer;
+        xpd_lane_give(&outlet->lanes[lane - 1], body);
+        outlet->worker->bulk_flows = true;
+        if (outlet->held == MOST_HELD)
+            xpd_outlets_release(outlet->worker);
+    } else if (!data->bytes && outlet->worker->draining && outlet->held < MOST_HELD) {
+        transfer->done(transfer, true);
+    } else {
+        release(outlet, bytes, transfer);
+    }
 }

@@ -77,8 +77,13 @@ static bool progress(xpd_worker_t *base)
     if (woken) {
         eventfd_read(worker->finished.wake_fd, &(eventfd_t){0});
         admit_newcomers(worker);
+        worker->draining = true;
         xpd_finished_drain(&worker->finished);
+        worker->draining = false;
     }
+    if (!worker->bulk_flows)
+        xpd_outlets_release(worker);
+    worker->bulk_flows = false;
     if (worker->unsettled)
         xpd_inlets_settle(worker);
     return count > 0 || had_more;
@@ -86,7 +91,7 @@ static bool progress(xpd_worker_t *base)
 
 static int arm(xpd_worker_t *worker)
 {
-    return own(worker)->has_more ? -1 : own(worker)->epoll;
+    return own(worker)->has_more || own(worker)->holder ? -1 : own(worker)->epoll;
 }
 
 static void pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
