@@ -30,14 +30,16 @@ def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
         start = end
 
 
-@torch.library.custom_op("expertd::grouped_mm", mutates_args=())  # type: ignore[untyped-decorator]
-def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+def multiply(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     if len(rows) and has_kernel(matrices):
         return torch._grouped_mm(rows.contiguous(), matrices, ends)
     out = rows.new_empty(len(rows), matrices.shape[2])
     for expert, run in _runs(ends):
         torch.mm(rows[run], matrices[expert], out=out[run])
     return out
+
+
+grouped_mm = torch.library.custom_op("expertd::grouped_mm", multiply, mutates_args=())
 
 
 @torch.library.custom_op("expertd::grouped_outer", mutates_args=())  # type: ignore[untyped-decorator]

@@ -12,7 +12,7 @@ from .._errors import InvalidError
 from .._group import Group
 from . import _checkpoints
 from ._calls import _convert, _require, abandon, autocast_dtype, combine, dispatch
-from ._grouped import grouped_mm, has_kernel
+from ._grouped import grouped_mm, has_kernel, multiply
 from ._replication import HoldsExperts, refuse_averaged_experts
 
 # Up to this size, room for the worst routing costs a GPU less than a wait for the counts.
@@ -136,7 +136,9 @@ class MoE(HoldsExperts):
         ends = None if padded else batch.counts.cumsum(0, dtype=torch.int32)
 
         def times(rows: Tensor, matrices: Tensor) -> Tensor:
-            return torch.bmm(rows, matrices) if padded else grouped_mm(rows, matrices, ends)
+            if padded:
+                return torch.bmm(rows, matrices)
+            return (grouped_mm if recorded else multiply)(rows, matrices, ends)
 
         gate, up = times(batch.rows.to(dtype), gate_up).chunk(2, dim=-1)
         y = times(torch.nn.functional.silu(gate) * up, down).to(batch.rows.dtype)
