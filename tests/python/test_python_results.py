@@ -1,6 +1,5 @@
 """Results are ordinary arrays, and Ctrl-C leaves a group usable or plainly failed."""
 
-import contextlib
 import copy
 import gc
 import io
@@ -86,9 +85,9 @@ def test_held_results_take_no_descriptor_and_no_quota(daemon):
     with join(daemon.socket) as group:
         held = [scaled(group, 1)]
         gc.collect()
-        before = shared_descriptors()
+        before = len(os.listdir("/proc/self/fd"))
         held += [scaled(group, 1) for _ in range(50)]
-        assert shared_descriptors() == before
+        assert len(os.listdir("/proc/self/fd")) <= before
         assert not any(in_daemon_memory(out.ctypes.data) for out in held)
 
 
@@ -182,21 +181,23 @@ def test_real_signals_in_a_loop_of_halves_leave_the_group_usable(daemon):
         return group.combine(batch.rows, batch, wait=False).wait()
 
     def interrupt(*_):
-        fired.append(True)  # A finalizer may swallow the exception.
+        fired.append(True)
         raise KeyboardInterrupt
 
     dice, before = random.Random(0), signal.signal(signal.SIGVTALRM, interrupt)
+    gc.disable()  # The finalizers of other tests' garbage would swallow an interrupt.
     try:
         with join(daemon.socket) as group, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for _ in range(100):
                 fired = []
-                with contextlib.suppress(KeyboardInterrupt):
+                with pytest.raises(KeyboardInterrupt):
                     signal.setitimer(signal.ITIMER_VIRTUAL, dice.uniform(1e-4, 2e-3))
                     while not fired:
                         step()
                 assert (step() == identity(X, IDS, WEIGHTS)[:2]).all()
     finally:
+        gc.enable()
         signal.signal(signal.SIGVTALRM, before)
 
 
