@@ -11,7 +11,6 @@ typedef struct {
     xpd_member_t *next; /* Its place in the next generation, during a readmit. */
     xpd_rank_executor_t *executor;
     xpd_applicant_t applicant;
-    int64_t join_deadline;
     uint32_t mask_changes; /* The group's, as last acted on. */
     uint32_t looks;
     uint64_t signs;        /* Of life, at the last look. */

@@ -74,7 +74,8 @@ static xpd_status_t hear_aside(xpd_client_t *rank)
 static xpd_status_t await_news(xpd_client_t *rank)
 {
     uint64_t asked = 0;
-    while (xpd_group_is_in_doubt(&rank->applicant, &asked) && xpd_now_ns() < rank->join_deadline)
+    while (xpd_group_is_in_doubt(&rank->applicant, &asked) &&
+           xpd_now_ns() < rank->applicant.deadline)
         if (poll(&(struct pollfd){rank->socket, POLLIN, 0}, 1, DOUBT_MS) > 0)
             XPD_TRY(hear_aside(rank));
     return XPD_OK;
@@ -94,7 +95,7 @@ static xpd_status_t await_stage(xpd_client_t *rank, xpd_member_t *member, xpd_st
             return XPD_OK;
         if (applicant->readmits)
             XPD_TRY(xpd_member_may_stay(rank->member));
-        int64_t left_ms = (rank->join_deadline - xpd_now_ns()) / XPD_MS;
+        int64_t left_ms = (applicant->deadline - xpd_now_ns()) / XPD_MS;
         if (left_ms <= 0)
             XPD_TRY(xpd_member_time_out(member, stage, applicant->join.join_timeout_ms,
                                         applicant->readmits));
@@ -237,7 +238,7 @@ static xpd_status_t read_request(xpd_client_t *rank)
         return xpd_fail(XPD_ERR_INVALID,
                         "a readmit needs on_failure mask, and the same name, job, rank and shape");
     applicant->join = *join;
-    rank->join_deadline = xpd_now_ns() + join->join_timeout_ms * XPD_MS;
+    applicant->deadline = xpd_now_ns() + join->join_timeout_ms * XPD_MS;
     memcpy(&applicant->ticket, join->ticket, sizeof applicant->ticket);
     if (!applicant->ticket.layout || applicant->readmits)
         applicant->ticket = (xpd_ticket_t){0};

@@ -28,8 +28,10 @@ static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_sta
     group->resumed = ticket->layout;
     group->ticket = *ticket;
     group->key = ticket->key;
-    int64_t now = xpd_now_ns(), patience = join->join_timeout_ms * XPD_MS;
-    group->ranks_give_up_at = now + patience;
+    /* Starting the rank's GPU may have used much of its patience. */
+    int64_t now = xpd_now_ns();
+    int64_t patience = applicant->deadline > now ? applicant->deadline - now : 0;
+    group->ranks_give_up_at = applicant->deadline;
     /* Half, which leaves time for the other nodes to hear of it. */
     group->vacant_at = now + (int64_t)xpd_smaller(patience, xpd_settings.grace_ns) / 2;
     for (uint32_t r = 0; r < ranks; r++) {

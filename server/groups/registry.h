@@ -8,7 +8,8 @@
 #define XPD_MOST_KEPT_MIRRORS 64
 
 typedef struct {
-    xpd_join_t join; /* Checked, and admitted by the tenant. */
+    xpd_join_t join;  /* Checked, and admitted by the tenant. */
+    int64_t deadline; /* When the join times out. */
     xpd_tenant_t *tenant;
     uint8_t digest[XPD_DIGEST_BYTES];
     bool secret_is_job; /* It gave no job, so `join.job` is made from the digest. */

@@ -52,6 +52,7 @@ void end_daemon(void)
 xpd_status_t arrive(xpd_applicant_t *applicant, xpd_member_t **member)
 {
     applicant->tenant = xpd_tenants;
+    applicant->deadline = xpd_now_ns() + applicant->join.join_timeout_ms * XPD_MS;
     applicant->wake_fd = -1;
     memset(applicant->fds, -1, sizeof applicant->fds);
     return xpd_group_enter(applicant, member);

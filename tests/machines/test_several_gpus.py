@@ -1,13 +1,18 @@
 """Joins on a node of several GPUs, which the mock driver stands in for."""
 
+import json
+import os
+import signal
+
 import pytest
 from machine_tools import findings, joined, machine
 
 from expertd._native import EXECUTOR_DAEMON, ON_FAILURE_MASK
-from harness.daemon import Daemon
+from harness.daemon import PATIENTLY, Daemon
 from harness.gpu import split
 from harness.happenings import until_logged
 from harness.metrics import metrics_text
+from harness.pool import until
 
 pytestmark = pytest.mark.usefixtures("needs_kernels")
 METRICS = ("--metrics-listen", "127.0.0.1:0")
@@ -104,3 +109,20 @@ def test_a_container_that_loses_its_gpus_is_not_ready(folder):
         (folder / "revoked").touch()
         until_logged(daemon, "not ready: the container has lost its GPUs")
         assert daemon.ctl("health").returncode == 1
+
+
+def test_a_successor_whose_gpu_starts_slowly_still_masks_a_dead_rank_in_time():
+    env = machine("gpus=2")
+    own = dict(env)
+    with (
+        Daemon("--grace-period", "10s", env=own) as daemon,
+        joined([daemon.socket] * 2, env, on_failure=ON_FAILURE_MASK),
+    ):
+        nodes = json.loads(daemon.ctl("stats", "--json", *PATIENTLY).stdout)["nodes"]
+        daemon.end(signal.SIGKILL)
+        os.kill(nodes[0]["groups"][-1]["members"][0]["pid"], signal.SIGKILL)
+        own["MOCK_CUDA"] += " starting=6"
+        daemon.begin()
+        until(lambda: "is taken over" in daemon.log(), daemon.log)
+        (group,) = daemon.status()["groups"]
+        assert (group["state"], group["masked"]) == ("running", [0])
