@@ -193,6 +193,19 @@ xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, con
     return status;
 }
 
+xpd_status_t xpd_mapping_create(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
+                                size_t bytes, const char *name, int *fd)
+{
+    XPD_TRY(xpd_region_create(memory, gpu, bytes, name, fd));
+    XPD_TRY(xpd_mapping_single(mapping, memory, gpu, bytes, *fd));
+    if (memory != XPD_MEMORY_GPU)
+        return XPD_OK;
+    xpd_status_t status = xpd_gpu_fill(gpu, mapping->base, 0, bytes); /* It may hold old tokens. */
+    if (status != XPD_OK)
+        xpd_mapping_close(mapping);
+    return status;
+}
+
 xpd_status_t xpd_mapping_move(xpd_mapping_t *mapping, xpd_mapping_t *replaced)
 {
     bool pinned = mapping->memory == XPD_MEMORY_PINNED;

@@ -39,6 +39,9 @@ xpd_status_t xpd_mapping_add(xpd_mapping_t *mapping, int fd, const xpd_gpu_t *gp
 /* Both, for one writable region. */
 xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
                                 size_t bytes, int fd);
+/* The same for a new region of zeros. Once `*fd` is set it is the caller's, even on failure. */
+xpd_status_t xpd_mapping_create(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
+                                size_t bytes, const char *name, int *fd);
 /* Moves a single writable host region to the address of another of its kind, which it replaces. */
 xpd_status_t xpd_mapping_move(xpd_mapping_t *mapping, xpd_mapping_t *replaced);
 /* Copies `data` to or from `gpu`'s memory, or fills it. Each waits for that alone. */

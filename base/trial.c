@@ -33,18 +33,11 @@ static xpd_status_t check_pattern(const xpd_gpu_t *gpu, const char *at, uint32_t
     return XPD_OK;
 }
 
-static xpd_status_t make_region(xpd_mapping_t *mapping, const xpd_gpu_t *gpu, size_t bytes, int *fd)
-{
-    XPD_TRY(xpd_region_create(XPD_MEMORY_GPU, gpu, bytes, "trial", fd));
-    return xpd_mapping_single(mapping, XPD_MEMORY_GPU, gpu, bytes, *fd);
-}
-
 xpd_status_t xpd_trial_open(xpd_trial_t *trial, const xpd_gpu_t *owner, size_t bytes)
 {
     *trial = (xpd_trial_t){.fd = -1, .seed = (uint32_t)xpd_now_ns()};
     bytes = xpd_region_size(XPD_MEMORY_GPU, bytes);
-    XPD_TRY(make_region(&trial->mapping, owner, bytes, &trial->fd));
-    XPD_TRY(xpd_gpu_fill(owner, trial->mapping.base, 0, bytes)); /* It may hold others' tokens. */
+    XPD_TRY(xpd_mapping_create(&trial->mapping, XPD_MEMORY_GPU, owner, bytes, "trial", &trial->fd));
     return write_pattern(owner, trial->mapping.base, trial->seed);
 }
 
@@ -74,7 +67,9 @@ xpd_status_t xpd_trial_answer(const xpd_gpu_t *gpu, int fd, size_t bytes, uint32
     if (xpd_mapping_single(&far, XPD_MEMORY_GPU, gpu, bytes, fd) != XPD_OK)
         return XPD_ERR_UNSUPPORTED;
     xpd_trial_t own = {.fd = -1};
-    xpd_status_t status = make_region(&own.mapping, gpu, bytes, &own.fd);
+    xpd_status_t status = xpd_region_create(XPD_MEMORY_GPU, gpu, bytes, "trial", &own.fd);
+    if (status == XPD_OK) /* It needs no clearing, since the first read overwrites all of it. */
+        status = xpd_mapping_single(&own.mapping, XPD_MEMORY_GPU, gpu, bytes, own.fd);
     if (status == XPD_OK)
         status = exchange(&own.mapping, &far, seed, read_rate);
     xpd_trial_close(&own);

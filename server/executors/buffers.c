@@ -16,15 +16,10 @@ static xpd_memory_t memory_of(const xpd_buffers_t *buffers)
 static xpd_status_t map(const xpd_buffers_t *buffers, xpd_mapping_t *mapping, uint64_t bytes,
                         int *fd)
 {
-    bool is_new = *fd < 0;
-    XPD_TRY(is_new ? xpd_region_create(memory_of(buffers), buffers->gpu, bytes, "buffer", fd)
-                   : xpd_region_check(memory_of(buffers), bytes, "buffer", *fd));
-    xpd_status_t status = xpd_mapping_single(mapping, memory_of(buffers), buffers->gpu, bytes, *fd);
-    if (status == XPD_OK && is_new && buffers->gpu)
-        status = xpd_gpu_fill(buffers->gpu, mapping->base, 0, bytes);
-    if (status != XPD_OK)
-        xpd_mapping_close(mapping);
-    return status;
+    if (*fd < 0)
+        return xpd_mapping_create(mapping, memory_of(buffers), buffers->gpu, bytes, "buffer", fd);
+    XPD_TRY(xpd_region_check(memory_of(buffers), bytes, "buffer", *fd));
+    return xpd_mapping_single(mapping, memory_of(buffers), buffers->gpu, bytes, *fd);
 }
 
 static xpd_charge_t charge_for(const xpd_buffers_t *buffers, uint32_t index, uint64_t bytes)

@@ -24,16 +24,14 @@ static xpd_status_t make(const xpd_rail_t *rail, bool on_gpu, xpd_probe_buffer_t
     const xpd_gpu_t *gpu = NULL;
     if (on_gpu)
         XPD_TRY(open_gpu(rail, &gpu));
-    int fd;
+    int fd = -1;
     xpd_memory_t memory = on_gpu ? XPD_MEMORY_GPU : XPD_MEMORY_HOST;
-    XPD_TRY(xpd_region_create(memory, gpu, XPD_PROBE_BUFFER_BYTES, "probe", &fd));
     xpd_status_t status =
-        xpd_mapping_single(&buffer->mapping, memory, gpu, XPD_PROBE_BUFFER_BYTES, fd);
-    close(fd);
+        xpd_mapping_create(&buffer->mapping, memory, gpu, XPD_PROBE_BUFFER_BYTES, "probe", &fd);
+    if (fd >= 0)
+        close(fd);
     XPD_TRY(status);
     buffer->bytes = (xpd_bytes_t){buffer->mapping.base, XPD_PROBE_BUFFER_BYTES, .on_gpu = on_gpu};
-    if (on_gpu) /* It may hold others' tokens. */
-        XPD_TRY(xpd_gpu_fill(gpu, buffer->bytes.at, 0, XPD_PROBE_BUFFER_BYTES));
     return xpd_worker_register(rail->worker, &buffer->bytes);
 }
 

@@ -72,6 +72,13 @@ xpd_status_t xpd_mapping_single(xpd_mapping_t *mapping, xpd_memory_t memory, con
     return xpd_mapping_add(mapping, fd, gpu, true);
 }
 
+xpd_status_t xpd_mapping_create(xpd_mapping_t *mapping, xpd_memory_t memory, const xpd_gpu_t *gpu,
+                                size_t bytes, const char *name, int *fd)
+{
+    XPD_TRY(xpd_region_create(memory, gpu, bytes, name, fd));
+    return xpd_mapping_single(mapping, memory, gpu, bytes, *fd);
+}
+
 void xpd_mapping_close(xpd_mapping_t *mapping)
 {
     if (!mapping->base)
