@@ -15,6 +15,11 @@ pytestmark = pytest.mark.gpu
 REASONS = {"auto": "is reached by TCP", "host": "--gpu-path host", "direct": "--gpu-path direct"}
 
 
+def need_the_direct_path():
+    if not ucx_takes_gpus():
+        pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
+
+
 def rounds(me):
     for tokens in (1, 64):
         me.group.round(me.group.traffic(tokens=tokens, empty=0))
@@ -22,8 +27,8 @@ def rounds(me):
 
 @pytest.mark.parametrize("paths", [("auto", "host"), ("direct", "auto")], ids="-".join)
 def test_each_node_chooses_its_path_and_says_why(pool, paths):
-    if "direct" in paths and not ucx_takes_gpus():
-        pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
+    if "direct" in paths:
+        need_the_direct_path()
     each = {node: {"flags": ("--gpu-path", path)} for node, path in enumerate(paths)}
     env = {"UCX_MODULES": "all"} if "direct" in paths else {}
     ranks = pool.team("cuda-inline", 2, pool.daemon(*UCX, nodes=2, each=each, env=env))
@@ -56,8 +61,7 @@ def test_a_direct_path_to_a_node_whose_ucx_lacks_cuda_is_refused(pool, other):
         with fails("unsupported", "--gpu-path direct", "node node-1 runs UCX without CUDA"):
             me.join(Shape(2))
 
-    if not ucx_takes_gpus():
-        pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
+    need_the_direct_path()
     each = {node: {"flags": ("--gpu-path", path)} for node, path in enumerate(("direct", other))}
     pool.team("cuda-inline", 2, pool.daemon(*UCX, nodes=2, each=each)).run(join)
 
@@ -80,8 +84,7 @@ def test_two_groups_finish_though_each_gpu_starts_another_first(pool):
 
 
 def test_a_probe_goes_from_one_gpus_memory_to_anothers(pool):
-    if not ucx_takes_gpus():
-        pytest.skip("the direct path needs UCX 1.19 or later, with CUDA")
+    need_the_direct_path()
     cluster = until_met(pool.daemon(*UCX, "--gpu-path", "direct", nodes=2))
     probe = cluster[0].ctl("probe", "--gpu-memory", "--messages", "20", "--timeout", "20s")
     assert probe.returncode == 0, probe.stdout

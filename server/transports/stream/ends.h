@@ -4,6 +4,9 @@
 
 #include "server/transports/stream/lane.h"
 
+/* A frame before its data. */
+#define XPD_MOST_HEAD_BYTES (sizeof(xpd_frame_t) + XPD_MOST_HEADER_BYTES)
+
 /* What epoll gives for a main connection. Each end starts with one. */
 typedef struct xpd_watched {
     void (*serve)(struct xpd_watched *end, uint32_t events);

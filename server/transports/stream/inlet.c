@@ -7,7 +7,6 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#define HEAD_BYTES (sizeof(xpd_frame_t) + XPD_MOST_HEADER_BYTES)
 #define BUFFER_BYTES (48U << 10) /* A small parcel comes in one read. */
 #define MOST_BACKLOG 65536       /* More than any --in-flight lets a sender queue. */
 #define MOST_INLETS 2048
@@ -103,7 +102,7 @@ static void take_frames(inlet_t *inlet)
 static bool receive(inlet_t *inlet)
 {
     if (!inlet->piece) {
-        size_t room = (inlet->after_large ? HEAD_BYTES : BUFFER_BYTES) - inlet->filled;
+        size_t room = (inlet->after_large ? XPD_MOST_HEAD_BYTES : BUFFER_BYTES) - inlet->filled;
         size_t came = xpd_socket_read(&inlet->socket, inlet->buffer + inlet->filled, room);
         if (!came)
             return false;

@@ -8,7 +8,6 @@
 
 /* Copying less takes no longer than waking a lane. */
 #define LEAST_LANE_BYTES (64U << 10)
-#define HEAD_BYTES (sizeof(xpd_frame_t) + XPD_MOST_HEADER_BYTES)
 /* A write costs the worker more than all else for a chunk, so frames without data share one. */
 #define MOST_HELD 4
 
@@ -21,7 +20,7 @@ typedef struct xpd_outlet {
     xpd_pieces_t queue; /* What the socket has not taken yet. */
     uint64_t frames;
     uint32_t held, held_bytes; /* Frames in `heads`, which follow the queue. */
-    char heads[MOST_HELD * HEAD_BYTES];
+    char heads[MOST_HELD * XPD_MOST_HEAD_BYTES];
     uint32_t lane_count, last_lane;
     xpd_lane_t lanes[];
 } outlet_t;
