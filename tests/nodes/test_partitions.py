@@ -165,7 +165,8 @@ def test_a_chunk_that_was_cut_in_the_middle_holds_nothing_up(network, pool, endi
         cluster[1].signal(signal.SIGSTOP)
         ranks.only(0).run(collect_fails)
         maps = Path(f"/proc/{cluster[0].pid}/maps")
-        until(lambda: "mirrors" not in maps.read_text(), "its memory is freed")
+        until(lambda: not cluster[0].status()["groups"], "the group is gone", 10)
+        until(lambda: "mirrors" not in maps.read_text(), "its memory is freed", 10)
         cluster[1].signal(signal.SIGCONT)
         return
     (network.cut_all_but_grpc if ending == "heals" else network.cut)(1)

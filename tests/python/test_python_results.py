@@ -82,12 +82,15 @@ def test_a_forked_child_holds_none_of_the_group_s_memory(daemon):
 
 
 def test_held_results_take_no_descriptor_and_no_quota(daemon):
+    def descriptors():
+        return len(os.listdir("/proc/self/fd"))
+
     with join(daemon.socket) as group:
         held = [scaled(group, 1)]
         gc.collect()
-        before = len(os.listdir("/proc/self/fd"))
+        before = descriptors()
         held += [scaled(group, 1) for _ in range(50)]
-        assert len(os.listdir("/proc/self/fd")) <= before
+        assert descriptors() == before
         assert not any(in_daemon_memory(out.ctypes.data) for out in held)
 
 
