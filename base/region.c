@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
@@ -226,6 +227,30 @@ xpd_status_t xpd_mapping_move(xpd_mapping_t *mapping, xpd_mapping_t *replaced)
     *mapping = *replaced;
     *replaced = (xpd_mapping_t){0};
     return XPD_OK;
+}
+
+xpd_status_t xpd_mapping_replace(xpd_mapping_t *mapping, int fd)
+{
+    xpd_mapping_t next = {0};
+    xpd_status_t status =
+        xpd_mapping_single(&next, mapping->memory, mapping->gpu, mapping->stride, fd);
+    if (status == XPD_OK && mapping->memory != XPD_MEMORY_GPU) {
+        memcpy(next.base, mapping->base, mapping->stride);
+        status = xpd_mapping_move(&next, mapping);
+        if (status == XPD_OK) {
+            *mapping = next;
+            return XPD_OK;
+        }
+    }
+    if (status == XPD_OK)
+        status = xpd_gpu_write(mapping->gpu, next.base, mapping->base, mapping->stride);
+    xpd_mapping_close(&next);
+    XPD_TRY(status);
+    int entered = xpd_gpu_enter(mapping->gpu);
+    xpd_cuda.MemUnmap((uint64_t)mapping->base, mapping->stride);
+    xpd_gpu_exit(mapping->gpu, entered);
+    mapping->mapped = 0;
+    return xpd_mapping_add(mapping, fd, mapping->gpu, true);
 }
 
 static xpd_status_t write_or_fill(const xpd_gpu_t *gpu, void *to, const void *data, uint8_t byte,

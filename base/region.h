@@ -44,6 +44,8 @@ xpd_status_t xpd_mapping_create(xpd_mapping_t *mapping, xpd_memory_t memory, con
                                 size_t bytes, const char *name, int *fd);
 /* Moves a single writable host region to the address of another of its kind, which it replaces. */
 xpd_status_t xpd_mapping_move(xpd_mapping_t *mapping, xpd_mapping_t *replaced);
+/* Puts another region of its kind at the address of a single writable one, with its contents. */
+xpd_status_t xpd_mapping_replace(xpd_mapping_t *mapping, int fd);
 /* Copies `data` to or from `gpu`'s memory, or fills it. Each waits for that alone. */
 xpd_status_t xpd_gpu_write(const xpd_gpu_t *gpu, void *to, const void *data, size_t bytes);
 xpd_status_t xpd_gpu_fill(const xpd_gpu_t *gpu, void *to, uint8_t byte, size_t bytes);

@@ -60,6 +60,8 @@ extern "C" {
 #define XPD_MAX_TOP_K 32
 #define XPD_MAX_HIDDEN 32768
 #define XPD_MAX_TOKENS 65536
+#define XPD_MAX_CALL_TOKENS 262144 /* Under a memory budget. */
+#define XPD_MAX_EXTRA_BYTES 16384
 #define XPD_MAX_DEPTH 8
 #define XPD_MAX_ALIGNMENT 65536
 #define XPD_MAX_NAME 127      /* Bytes in a group's name, or a job's. */
@@ -195,16 +197,19 @@ typedef struct {
     const char *secret;
     /*
      * (all) The most bytes that each rank may take, as xpd_group_bytes() counts them. Default: no
-     * limit. If the worst routing needs more, a large dispatch or combine runs as several rounds,
-     * each an operation, with the same results. That needs the fail policy, and then:
+     * limit. If the worst routing needs more, a large dispatch or combine streams in chunks, with
+     * the same results. So can one of more than max_tokens, up to XPD_MAX_CALL_TOKENS. Under a
+     * budget:
      *   - operations are collected in the order of their publishes, or refused (BUSY);
-     *   - a publish's inputs must stay valid and unchanged until its collect is done.
+     *   - a publish's inputs must stay valid and unchanged until its collect is done;
+     *   - a rank that is lost still counts in the operations that it has finished, not just
+     * published.
      */
     size_t memory_budget;
     /*
      * (all) Nonzero: a combine sums within each node first, so that a token crosses the network
-     * once per node in both directions. It takes one more operation. This implies folded_only, has
-     * the two rules of rounds above, and needs the fail policy.
+     * once per node in both directions. This implies folded_only, and the
+     * three rules of a budget.
      */
     int32_t node_folding;
     /*
@@ -214,7 +219,7 @@ typedef struct {
     int32_t self_contained_graphs;
     /*
      * (all) The size of each rank's area for in-place combines, rounded up to whole MiB. Default:
-     * none. It needs the fail policy, and excludes memory_budget and node_folding.
+     * none.
      */
     size_t in_place_bytes;
     /*
@@ -255,7 +260,7 @@ typedef struct {
     /* The sticky xpd_status_t. Host code and kernels can both read it at this address. */
     const volatile uint32_t *failure;
     size_t exchange_bytes;
-    /* Under a memory budget, the most rows that a round moves to one rank. 0 if it needs none. */
+    /* Under a memory budget, the most rows that a chunk moves to one rank. 0 if it needs none. */
     int32_t round_rows;
     int32_t reserved;
     /* Empty, or why the group is slower than its hardware allows, and the remedy. Show it. */
@@ -299,6 +304,26 @@ xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory);
 /* Frees a result of either. For GPU memory, synchronises the GPU. NULL is ignored. */
 xpd_status_t xpd_free(void *memory);
 
+/*
+ * The shape of one call, where that is not its group's. All but max_tokens must be equal on every
+ * rank. The group's size is that of its join: a call whose tokens do not fit it is refused, unless
+ * the group has a memory_budget. A combine takes only `hidden` and `dtype`.
+ */
+typedef struct {
+    size_t size;
+    int32_t experts; /* At most the group's. Any other number lies in contiguous runs. */
+    int32_t top_k;
+    int32_t hidden; /* For PREQUANTISED, the bytes of a row: up to 4 * XPD_MAX_HIDDEN. */
+    /*
+     * The most tokens that any rank has in this call, or this one fails with XPD_ERR_MISMATCH.
+     * Under a memory_budget, the default grows to this rank's tokens, and after
+     * xpd_dispatch_counts() to the others'. xpd_handle_max_tokens() then tells it.
+     */
+    int32_t max_tokens;
+    xpd_dtype_t dtype; /* It always counts, since 0 is XPD_BF16. */
+    int32_t reserved;
+} xpd_call_shape_t;
+
 typedef struct {
     size_t size;
     int32_t tokens;
@@ -315,7 +340,9 @@ typedef struct {
     /* Repeats this handle's dispatch with new rows. Then ids and weights must be NULL. */
     xpd_handle_t repeat;
     int32_t tag;
-    int32_t reserved;
+    int32_t extra_bytes; /* Of side data for each token; equal on every rank. */
+    const void *extra;   /* [tokens, extra_bytes]. It arrives with each row, bit for bit. */
+    const xpd_call_shape_t *shape; /* Default: the group's, or that of the handle being repeated. */
 } xpd_dispatch_in_t;
 
 /*
@@ -337,13 +364,14 @@ typedef struct {
     int32_t *counts;        /* [local experts] choices of each expert. */
     int32_t *offsets;       /* [local experts] each expert's first row; not for BY_TOKEN. */
     int32_t *source_counts; /* [ranks] tokens that came from each rank. */
-    int32_t *sources;       /* Per row: source rank * max_tokens + token. */
+    int32_t *sources;       /* Per row: source rank * the call's max_tokens + token. */
     float *weights;         /* Per row. BY_TOKEN: [capacity, top_k], 0 where ids is -1. */
     /* BY_TOKEN: [capacity, top_k] local expert ids; -1 for other ranks' and in unused rows. */
     void *ids;
     xpd_id_type_t id_type;
     int32_t reserved;
     int32_t *lacking; /* [ranks] 1 for each masked rank whose tokens are missing, else 0. */
+    void *extra;      /* Per row. Needed if the dispatch has extra_bytes. */
 } xpd_dispatch_out_t;
 
 /*
@@ -373,8 +401,9 @@ xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, 
  *
  * Folded: each expert's rank sums weight * row over a token's choices, with the dispatch's
  * weights, and rounds to the dtype. (BY_TOKEN rows are taken to be that sum already.) The token's
- * rank adds the biases, then those sums by ascending rank. With node_folding, each other node first
- * adds up its ranks' sums in that order and rounds again; the result takes the first one's place.
+ * rank adds the biases, then those sums by ascending rank. With node_folding, each node, the
+ * token's own too, first adds up its ranks' sums in that order and rounds again; the result takes
+ * the first one's place.
  *
  * Unfolded: the token's rank adds the biases, then weight * row by choice, and rounds only once.
  * It needs a dispatch without weights, in a layout other than BY_TOKEN.
@@ -390,7 +419,9 @@ typedef struct {
     int32_t unfolded; /* Equal on every rank, like the next. */
     int32_t in_place;
     int32_t tag;
-    int32_t reserved;
+    int32_t extra_bytes;           /* Of side data for each row; equal on every rank. */
+    const float *extra;            /* Per row. It is summed as the rows are, in float32. */
+    const xpd_call_shape_t *shape; /* Default: the dispatch's. */
 } xpd_combine_in_t;
 
 typedef struct {
@@ -399,6 +430,7 @@ typedef struct {
     const float *weights; /* [tokens, top_k]; needed by an unfolded combine, else NULL. */
     const void *bias[2];  /* Each NULL or [tokens, hidden]. */
     int32_t *lacking;     /* NULL, or [ranks]: 1 for each masked rank whose terms are missing. */
+    float *extra;         /* [tokens, extra_bytes / 4] */
 } xpd_combine_out_t;
 
 /* Returns the experts' outputs to their tokens. A handle serves any number of combines. */
@@ -410,6 +442,9 @@ xpd_status_t xpd_combine_publish(xpd_group_t *group, const xpd_combine_in_t *in,
                                  xpd_operation_t *operation);
 xpd_status_t xpd_combine_collect(xpd_group_t *group, xpd_operation_t operation,
                                  const xpd_combine_out_t *out, void *stream);
+
+/* The max_tokens of the handle's dispatch, and so the stride of its `sources`. */
+xpd_status_t xpd_handle_max_tokens(xpd_group_t *group, xpd_handle_t handle, int32_t *max_tokens);
 
 /*
  * Gives a handle back. Operations already published with it are not affected. Nor are graphs:

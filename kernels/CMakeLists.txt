@@ -28,13 +28,13 @@ target_compile_definitions(xpd_kernels PRIVATE XPD_NVCC_MAJOR=${major})
 target_link_libraries(xpd_kernels PUBLIC xpd_cpu_kernels xpd_proto)
 
 # Further arguments go to nvcc. Without XPD_SPANS_NODES, an image serves any number of nodes.
-function(xpd_cuda_image name masks sequels)
+function(xpd_cuda_image name masks steps)
   if(XPD_CUDA AND XPD_NVCC)
     set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
     add_custom_command(
       OUTPUT ${image}
       COMMAND ${XPD_NVCC} -std=c++17 -O3 -fmad=false -fatbin -Xfatbin=-compress-all ${targets}
-              -DXPD_WITH_MASKS=${masks} -DXPD_WITH_SEQUELS=${sequels} ${ARGN} -I${PROJECT_SOURCE_DIR}
+              -DXPD_WITH_MASKS=${masks} -DXPD_WITH_STEPS=${steps} ${ARGN} -I${PROJECT_SOURCE_DIR}
               -I${PROJECT_SOURCE_DIR}/include -MD -MF ${image}.d
               ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu -o ${image}
       DEPENDS cuda/kernels.cu
@@ -48,7 +48,7 @@ function(xpd_cuda_image name masks sequels)
   target_sources(xpd_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
 endfunction()
 
-xpd_cuda_image(xpd_sequel_image false true)
-xpd_cuda_image(xpd_masking_image true false)
+xpd_cuda_image(xpd_stepping_image false true)
+xpd_cuda_image(xpd_masking_image true true)
 xpd_cuda_image(xpd_one_node_image false false -DXPD_SPANS_NODES=false)
 xpd_cuda_image(xpd_spanning_image false false -DXPD_SPANS_NODES=true)

@@ -2,7 +2,7 @@
 #ifndef XPD_KERNELS_ARRAYS_H
 #define XPD_KERNELS_ARRAYS_H
 
-#include "proto/in_place.h"
+#include "proto/layout.h"
 #include "proto/runs.h"
 
 /*
@@ -81,14 +81,21 @@ XPD_INLINE uint32_t xpd_output_expert(const xpd_job_t *job, uint32_t expert, uin
     return padded || count == 0 ? count : start + count;
 }
 
-/* A row of a combine's input, or NaNs if the dispatch had no room for it. NULL for XPD_NONE. */
-XPD_INLINE const char *xpd_input_row(const xpd_view_t *view, const xpd_job_t *job, uint32_t row)
+/* Marks an output row as one that a source has promised, and that has not come. */
+XPD_INLINE void xpd_output_void(const xpd_job_t *job, uint32_t row)
 {
-    if (row >= xpd_job_rows(job, view->local_experts))
-        return row == XPD_NONE ? NULL : xpd_nan_row(view);
-    const char *rows = xpd_job_is_in_place(job) ? xpd_area_of(view, view->seat) + job->area_offset
-                                                : (const char *)job->at[XPD_ARG_ROWS];
-    return rows + (uint64_t)row * xpd_row_bytes(&view->shape, XPD_FORMAT_PLAIN);
+    if (!xpd_is_placed(row))
+        return;
+    xpd_output_word(job, XPD_ARG_OUT_SOURCES, row, XPD_NONE);
+    if (job->layout != XPD_LAYOUT_BY_TOKEN)
+        xpd_output_word(job, XPD_ARG_OUT_WEIGHTS, row, 0);
+    for (uint32_t k = 0; job->layout == XPD_LAYOUT_BY_TOKEN && k < job->top_k; k++)
+        xpd_output_choice(job, (uint64_t)row * job->top_k + k, -1, 0);
+}
+
+XPD_INLINE uint64_t xpd_output_rows(const xpd_view_t *view, const xpd_job_t *job)
+{
+    return xpd_job_rows(job, xpd_local_experts(view, job));
 }
 
 #endif

@@ -5,8 +5,8 @@
 #ifndef XPD_KERNELS_COLLECTIVE_H
 #define XPD_KERNELS_COLLECTIVE_H
 
+#include "kernels/parcels.h"
 #include "proto/collective.h"
-#include "proto/layout.h"
 
 typedef struct {
     uint64_t to, from;
@@ -93,51 +93,49 @@ XPD_INLINE xpd_copy_t xpd_exchange_page(const xpd_view_t *view, const xpd_job_t 
 }
 
 /*
- * The header of a parcel to or from a peer, and the bytes that follow it. Its origin is an
- * all-reduce's whole length, or the number of an exchange's moves above the size of the first.
+ * The origin of a parcel to or from a peer, and the bytes that it has. That is an all-reduce's
+ * whole length, or the number of an exchange's moves above the size of the first.
  */
-XPD_INLINE xpd_parcel_t xpd_collective_parcel(const xpd_view_t *view, const xpd_job_t *job,
-                                              xpd_side_t side, uint32_t peer, uint32_t *bytes)
+XPD_INLINE uint64_t xpd_collective_origin(const xpd_view_t *view, const xpd_job_t *job,
+                                          xpd_side_t side, uint32_t peer, uint32_t *bytes)
 {
-    xpd_parcel_t parcel = {xpd_collective_signature(job), 0, 0};
     *bytes = 0;
     if (job->kind == XPD_KIND_ALL_REDUCE) {
-        parcel.origin = job->reduce.count;
         *bytes = (uint32_t)job->in_bytes;
-        if (job->reduce.step == XPD_STEP_SCATTER)
+        if (job->reduce.pass == XPD_PASS_SCATTER)
             *bytes = xpd_slice(*bytes, view->shape.ranks, peer).bytes;
-    } else if (job->kind == XPD_KIND_EXCHANGE) {
-        uint32_t first = xpd_moves_below(job, side, true, peer);
-        uint32_t end = xpd_moves_below(job, side, true, peer + 1);
-        if (first < end) {
-            xpd_move_t last = xpd_move(view, job, side, end - 1);
-            parcel.origin = (uint64_t)(end - first) << 32 | xpd_move(view, job, side, first).bytes;
-            *bytes = last.place + last.bytes;
-        }
+        return job->reduce.count;
     }
-    return parcel;
+    uint32_t first = job->kind == XPD_KIND_EXCHANGE ? xpd_moves_below(job, side, true, peer) : 0;
+    uint32_t end = job->kind == XPD_KIND_EXCHANGE ? xpd_moves_below(job, side, true, peer + 1) : 0;
+    if (first >= end)
+        return 0;
+    xpd_move_t last = xpd_move(view, job, side, end - 1);
+    *bytes = last.place + last.bytes;
+    return (uint64_t)(end - first) << 32 | xpd_move(view, job, side, first).bytes;
 }
 
-/* The header that a source's parcel must have. */
-XPD_INLINE xpd_parcel_t xpd_expected_parcel(const xpd_view_t *view, const xpd_job_t *job,
-                                            uint32_t source)
+/* The origin that a source's parcel must have. */
+XPD_INLINE uint64_t xpd_expected_origin(const xpd_view_t *view, const xpd_job_t *job,
+                                        uint32_t source)
 {
     uint32_t unused;
-    return xpd_collective_parcel(view, job, XPD_RECEIVES, source, &unused);
+    return xpd_collective_origin(view, job, XPD_RECEIVES, source, &unused);
 }
 
 XPD_INLINE bool xpd_shares_parcel(const xpd_job_t *job)
 {
-    return job->kind == XPD_KIND_ALL_REDUCE && job->reduce.step != XPD_STEP_SCATTER;
+    return job->kind == XPD_KIND_ALL_REDUCE && job->reduce.pass != XPD_PASS_SCATTER;
 }
 
 XPD_INLINE void xpd_head_collective(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
                                     uint32_t seat)
 {
     uint32_t bytes;
-    xpd_parcel_t parcel =
-        xpd_collective_parcel(view, job, XPD_SENDS, xpd_seated(view, seat), &bytes);
-    xpd_head_parcel(view, job, slot, seat, parcel, bytes, xpd_shares_parcel(job));
+    xpd_contents_t contents = {
+        xpd_collective_origin(view, job, XPD_SENDS, xpd_seated(view, seat), &bytes), 0, 0};
+    xpd_details_t details = {xpd_shares_parcel(job) ? XPD_PARCEL_SHARED : 0U, 0, 0};
+    xpd_head_parcel(view, job, slot, seat, contents, details, 0, bytes);
 }
 
 XPD_INLINE void xpd_write_size(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
@@ -171,7 +169,7 @@ XPD_INLINE xpd_fault_t xpd_size_fault(const xpd_view_t *view, const xpd_job_t *j
     xpd_fault_t fault = {XPD_ERR_MISMATCH,
                          XPD_FAULT_SEND_SIZE,
                          epoch,
-                         {move.peer, number, xpd_sent_size(view, slot, &move), move.bytes, 0, 0}};
+                         {move.peer, number, xpd_sent_size(view, slot, &move), move.bytes}};
     return fault;
 }
 
@@ -210,11 +208,11 @@ XPD_INLINE xpd_copy_t xpd_publish_page(const xpd_view_t *view, const xpd_job_t *
 /* Whether the collect reduces the sources' terms into its output. If not, it copies pages. */
 XPD_INLINE bool xpd_reduces(const xpd_job_t *job)
 {
-    return job->kind == XPD_KIND_ALL_REDUCE && job->reduce.step != XPD_STEP_GATHER;
+    return job->kind == XPD_KIND_ALL_REDUCE && job->reduce.pass != XPD_PASS_GATHER;
 }
 
-XPD_INLINE const char *xpd_term(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
-                                uint32_t source)
+XPD_INLINE const char *xpd_vector_from(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
+                                       uint32_t source)
 {
     uint32_t seat = xpd_seat(view, source);
     return xpd_shares_parcel(job) ? xpd_shared_parcel(view, slot, seat)
@@ -236,8 +234,8 @@ XPD_INLINE xpd_copy_t xpd_collect_page(const xpd_view_t *view, const xpd_job_t *
     uint32_t ranks = view->shape.ranks, source = page % ranks;
     xpd_slice_t slice = xpd_slice((uint32_t)job->out_bytes, ranks, source);
     return xpd_page_of(job->at[XPD_ARG_OUT_ROWS] + slice.start,
-                       (uint64_t)xpd_term(view, job, slot, source), slice.bytes, page / ranks,
-                       source);
+                       (uint64_t)xpd_vector_from(view, job, slot, source), slice.bytes,
+                       page / ranks, source);
 }
 
 /* Flips a negative float's magnitude, so that floats order as integers do. Its own inverse. */

@@ -1,6 +1,6 @@
 /*
  * How the library cuts a barrier, an all-reduce or an exchange into jobs. These three are the
- * collectives. Old clients rely on all of this.
+ * collectives.
  */
 #ifndef XPD_PROTO_COLLECTIVE_H
 #define XPD_PROTO_COLLECTIVE_H
@@ -12,11 +12,11 @@
 /* Kernels share out their copying in pages of this many bytes. */
 #define XPD_PAGE 4096
 
-/* A piece of an all-reduce takes a DIRECT step, or a SCATTER and then a GATHER. */
+/* A piece of an all-reduce takes a DIRECT pass, or a SCATTER and then a GATHER. */
 enum {
-    XPD_STEP_DIRECT,  /* Every rank reduces the whole piece. */
-    XPD_STEP_SCATTER, /* Every rank reduces its slice, which is the job's output. */
-    XPD_STEP_GATHER   /* The job's input is that slice, and its output is every rank's. */
+    XPD_PASS_DIRECT,  /* Every rank reduces the whole piece. */
+    XPD_PASS_SCATTER, /* Every rank reduces its slice, which is the job's output. */
+    XPD_PASS_GATHER   /* The job's input is that slice, and its output is every rank's. */
 };
 
 typedef struct {
@@ -50,14 +50,6 @@ typedef struct {
 XPD_INLINE uint64_t xpd_next_place(uint64_t end)
 {
     return xpd_round_up(end + sizeof(uint32_t), 16);
-}
-
-/* What xpd_signature() is to a dispatch or a combine. */
-XPD_INLINE uint32_t xpd_collective_signature(const xpd_job_t *job)
-{
-    if (job->kind != XPD_KIND_ALL_REDUCE)
-        return job->kind;
-    return job->kind | job->reduce.dtype << 4 | job->reduce.op << 8 | job->reduce.step << 16;
 }
 
 #endif

@@ -7,34 +7,75 @@
 #include <stdio.h>
 #include <string.h>
 
-#define OPERATION_TEXT 128
+#define OPERATION_TEXT 224
 
-static const char *describe(int64_t signature, int64_t origin, char text[OPERATION_TEXT])
+/* One side of a mismatch. */
+typedef struct {
+    uint32_t kind, format, mode, dtype, top_k, hidden, experts, scale_words, extra_bytes;
+    int32_t tag;
+    uint64_t origin;
+} call_t;
+
+static call_t unpack(const int64_t values[3])
 {
-    uint32_t format = signature >> 4 & 15, mode = signature >> 8 & 255;
-    if ((signature & 15) == XPD_KIND_BARRIER)
-        return "a barrier";
-    if ((signature & 15) == XPD_KIND_EXCHANGE)
-        return "an exchange";
-    if ((signature & 15) == XPD_KIND_ALL_REDUCE) {
-        snprintf(text, OPERATION_TEXT, "an all-reduce (%s of %" PRId64 " %s elements)",
-                 mode == XPD_REDUCE_MAX ? "max" : "sum", origin,
-                 format <= XPD_FP32 ? xpd_dtype_names[format] : "unknown");
-        return text;
+    uint64_t a = (uint64_t)values[0], b = (uint64_t)values[1];
+    return (call_t){a & 15,           a >> 4 & 15,        a >> 8 & 15,         a >> 12 & 15,
+                    a >> 16 & 63,     a >> 32 & 0x7ffff,  (uint32_t)(a >> 51), b & 0xffff,
+                    b >> 16 & 0xffff, (int32_t)(b >> 32), (uint64_t)values[2]};
+}
+
+static const char *dtype_name(const call_t *call)
+{
+    return call->dtype <= XPD_FP32 ? xpd_dtype_names[call->dtype] : "unknown";
+}
+
+static void name_operation(FILE *text, const call_t *call)
+{
+    if (call->kind == XPD_KIND_BARRIER || call->kind == XPD_KIND_EXCHANGE) {
+        fputs(call->kind == XPD_KIND_BARRIER ? "a barrier" : "an exchange", text);
+    } else if (call->kind == XPD_KIND_ALL_REDUCE) {
+        fprintf(text, "an all-reduce (%s of %" PRIu64 " %s elements)",
+                call->format == XPD_REDUCE_MAX ? "max" : "sum", call->origin, dtype_name(call));
+    } else if (call->kind == XPD_KIND_COMBINE) {
+        fprintf(text, "%s combine of dispatch %" PRIu64 "%s",
+                call->mode & XPD_MODE_UNFOLDED ? "an unfolded" : "a folded", call->origin,
+                call->mode & XPD_MODE_IN_PLACE ? " in place" : "");
+    } else {
+        if (call->mode & XPD_MODE_REPEAT)
+            fprintf(text, "a repeat of dispatch %" PRIu64, call->origin);
+        else
+            fputs("a dispatch", text);
+        fprintf(text, " (%s rows, %u scale words)",
+                call->format <= XPD_FORMAT_PREQUANTISED ? xpd_format_names[call->format]
+                                                        : "unknown",
+                call->scale_words);
     }
-    if ((signature & 15) == XPD_KIND_COMBINE) {
-        snprintf(text, OPERATION_TEXT, "%s combine of dispatch %" PRId64 "%s",
-                 mode & XPD_JOB_UNFOLDED ? "an unfolded" : "a folded", origin,
-                 mode & XPD_JOB_IN_PLACE ? " in place" : "");
-        return text;
-    }
-    int length = mode & XPD_JOB_REPEAT
-                     ? snprintf(text, OPERATION_TEXT, "a repeat of dispatch %" PRId64, origin)
-                     : snprintf(text, OPERATION_TEXT, "a dispatch");
-    snprintf(text + length, (size_t)(OPERATION_TEXT - length), " (%s rows, %u scale words)",
-             format <= XPD_FORMAT_PREQUANTISED ? xpd_format_names[format] : "unknown",
-             (uint32_t)signature >> 16);
-    return text;
+}
+
+/* Names the operation, and those parts of its shape in which the other differs. */
+static const char *describe(const call_t *call, const call_t *other, char room[OPERATION_TEXT])
+{
+    FILE *text = fmemopen(room, OPERATION_TEXT, "w");
+    if (!text)
+        return "an operation";
+    name_operation(text, call);
+    const struct {
+        const char *name;
+        uint32_t ours, theirs;
+    } parts[] = {{"experts", call->experts, other->experts},
+                 {"top_k", call->top_k, other->top_k},
+                 {"hidden", call->hidden, other->hidden},
+                 {"extra_bytes", call->extra_bytes, other->extra_bytes}};
+    bool alike = call->kind == other->kind && call->kind < XPD_KIND_BARRIER;
+    for (size_t i = 0; alike && i < sizeof parts / sizeof *parts; i++)
+        if (parts[i].ours != parts[i].theirs)
+            fprintf(text, " with %s %u", parts[i].name, parts[i].ours);
+    if (alike && call->dtype != other->dtype)
+        fprintf(text, " with dtype %s", dtype_name(call));
+    if (call->tag || other->tag)
+        fprintf(text, " with tag %d", call->tag);
+    fclose(text);
+    return room;
 }
 
 static xpd_status_t explain_size(const xpd_fault_t *fault, uint32_t rank, uint32_t number,
@@ -49,7 +90,7 @@ static xpd_status_t explain_size(const xpd_fault_t *fault, uint32_t rank, uint32
 /* An exchange's origin is its number of moves above the size of the first. */
 static xpd_status_t explain_exchange(const xpd_fault_t *fault, uint32_t rank)
 {
-    uint64_t theirs = (uint64_t)fault->values[2], ours = (uint64_t)fault->values[4];
+    uint64_t theirs = (uint64_t)fault->values[3], ours = (uint64_t)fault->values[6];
     if (theirs >> 32 == ours >> 32)
         return explain_size(fault, rank, 0, (uint32_t)theirs, (uint32_t)ours);
     return xpd_fail(fault->status,
@@ -58,27 +99,21 @@ static xpd_status_t explain_exchange(const xpd_fault_t *fault, uint32_t rank)
                     fault->epoch, fault->values[0], rank, theirs >> 32, ours >> 32);
 }
 
-static const char *tag_text(int64_t tags, bool theirs, char text[OPERATION_TEXT])
-{
-    snprintf(text, OPERATION_TEXT, " with tag %d", (int32_t)((uint64_t)tags >> (theirs ? 32 : 0)));
-    return tags ? text : "";
-}
-
 static xpd_status_t explain_mismatch(const xpd_fault_t *fault, uint32_t rank)
 {
-    const int64_t *v = fault->values;
-    char theirs[OPERATION_TEXT], ours[OPERATION_TEXT], tags[2][OPERATION_TEXT];
-    bool same_tag = (uint64_t)v[5] >> 32 == (uint32_t)v[5];
-    if (v[1] == XPD_KIND_EXCHANGE && v[3] == XPD_KIND_EXCHANGE && same_tag)
+    call_t theirs = unpack(fault->values + 1), ours = unpack(fault->values + 4);
+    char texts[2][OPERATION_TEXT];
+    if (theirs.kind == XPD_KIND_EXCHANGE && ours.kind == XPD_KIND_EXCHANGE &&
+        theirs.tag == ours.tag)
         return explain_exchange(fault, rank);
     return xpd_fail(fault->status,
-                    "ranks disagree at epoch %" PRIu64 ": rank %u runs %s%s, but rank %" PRId64
-                    " runs %s%s",
-                    fault->epoch, rank, describe(v[3], v[4], ours), tag_text(v[5], false, tags[0]),
-                    v[0], describe(v[1], v[2], theirs), tag_text(v[5], true, tags[1]));
+                    "ranks disagree at epoch %" PRIu64 ": rank %u runs %s, but rank %" PRId64
+                    " runs %s",
+                    fault->epoch, rank, describe(&ours, &theirs, texts[0]), fault->values[0],
+                    describe(&theirs, &ours, texts[1]));
 }
 
-xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shape, uint32_t rank)
+xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, uint32_t rank)
 {
     const int64_t *v = fault->values;
     switch (fault->kind) {
@@ -102,8 +137,13 @@ xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shap
     case XPD_FAULT_BAD_ID:
         return xpd_fail(fault->status,
                         "on rank %u, ids[%" PRId64 "][%" PRId64 "] is %" PRId64
-                        ", but must be -1 or from 0 to %u",
-                        rank, v[0], v[1], v[2], shape->experts - 1);
+                        ", but must be -1 or from 0 to %" PRId64,
+                        rank, v[0], v[1], v[2], v[3] - 1);
+    case XPD_FAULT_TOKENS:
+        return xpd_fail(fault->status,
+                        "ranks disagree at epoch %" PRIu64 ": rank %" PRId64 " dispatches %" PRId64
+                        " tokens, but the call of rank %u has max_tokens %" PRId64,
+                        fault->epoch, v[0], v[1], rank, v[2]);
     case XPD_FAULT_CAPACITY:
         return xpd_fail(fault->status,
                         "rank %u receives %" PRId64 " rows%s, but the capacity is %" PRId64, rank,
@@ -112,6 +152,14 @@ xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shap
         return xpd_fail(fault->status, "epoch %" PRIu64 " failed on rank %u: %s", fault->epoch,
                         rank, xpd_status_name(fault->status));
     }
+}
+
+uint64_t xpd_published(const xpd_control_t *control)
+{
+    uint64_t newest = 0;
+    for (int slot = 0; slot < XPD_MAX_DEPTH; slot++) /* Pairs with the kernels' release. */
+        newest = xpd_larger(newest, xpd_acquire(&control->progress[slot]));
+    return xpd_epoch_at(newest);
 }
 
 void xpd_control_fail(xpd_control_t *control, const xpd_fault_t *fault)
@@ -135,6 +183,12 @@ void xpd_control_abort(xpd_control_t *control, uint64_t from)
         if (__atomic_compare_exchange_n(&control->abort_from, &seen, from, false, __ATOMIC_RELEASE,
                                         __ATOMIC_RELAXED))
             return;
+}
+
+void xpd_control_warn(xpd_control_t *control, uint64_t from)
+{
+    if (!xpd_lacks(xpd_acquire(&control->ending_from), from))
+        __atomic_store_n(&control->ending_from, from, __ATOMIC_SEQ_CST);
 }
 
 void xpd_control_ring(xpd_control_t *control)

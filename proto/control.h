@@ -1,13 +1,11 @@
 /*
  * A rank's control page: host memory that its library, its kernels and the daemon all use. It
- * holds the rank's flags at the daemon, its status, its abort word, its job ring and its marks.
+ * holds the rank's progress, its status, its abort word, its job ring and its marks.
  */
 #ifndef XPD_PROTO_CONTROL_H
 #define XPD_PROTO_CONTROL_H
 
 #include "proto/job.h"
-
-#include <stdalign.h>
 
 /* While one job waits, fewer than this many can overtake it: three per operation in flight. */
 #define XPD_RING_CELLS 64
@@ -15,36 +13,41 @@
 
 enum {
     XPD_FAULT_ABORTED = 1,   /* The cause is in the control page, or known to the library. */
-    XPD_FAULT_MISMATCH = 2,  /* values: a rank, its signature and origin, ours, and the tags. */
-    XPD_FAULT_BAD_ID = 3,    /* values: token, choice, id. */
+    XPD_FAULT_MISMATCH = 2,  /* values: a rank, its signature and origin, then ours. */
+    XPD_FAULT_BAD_ID = 3,    /* values: token, choice, id, experts. */
     XPD_FAULT_CAPACITY = 4,  /* values: rows needed, capacity, layout. */
     XPD_FAULT_SEND_SIZE = 5, /* values: the other rank, which of its sends, its bytes, then ours. */
     XPD_FAULT_MASKED = 6,    /* values: a rank that has masked this one. */
     XPD_FAULT_OUTGROWN = 7,  /* values: the local experts of a captured job, then the rank's. */
-    XPD_FAULT_DROPPED = 8    /* values: a rank that had no room for rows of this one's. */
+    XPD_FAULT_DROPPED = 8,   /* values: a rank that had no room for rows of this one's. */
+    XPD_FAULT_TOKENS = 9     /* values: a rank, its tokens, and this call's max_tokens. */
 };
-
-XPD_INLINE int64_t xpd_both_tags(int32_t theirs, int32_t ours)
-{
-    return (int64_t)((uint64_t)(uint32_t)theirs << 32 | (uint32_t)ours);
-}
 
 /* What a kernel reports. `status` is stored last, with release. */
 typedef struct {
     uint32_t status;
     uint32_t kind;
     uint64_t epoch;
-    int64_t values[6];
+    int64_t values[7];
 } xpd_fault_t;
 
-/* In place of a combine's signature, for a reader whose tokens the dispatch may have lacked. */
-#define XPD_SIGNATURE_MASKED 15
-
-/* A parcel's operation and row format, which all ranks must agree on. */
-XPD_INLINE uint32_t xpd_signature(const xpd_job_t *job)
+XPD_INLINE int64_t xpd_two_words(uint32_t low, uint32_t high)
 {
-    uint32_t mode = job->flags & (XPD_JOB_REPEAT | XPD_JOB_UNFOLDED | XPD_JOB_IN_PLACE);
-    return job->kind | job->format << 4 | mode << 8 | job->scale_words << 16;
+    return (int64_t)((uint64_t)high << 32 | low);
+}
+
+XPD_INLINE xpd_fault_t xpd_mismatch(uint64_t epoch, uint32_t source, xpd_signature_t theirs,
+                                    uint64_t their_origin, xpd_signature_t ours, uint64_t origin)
+{
+    bool masked = theirs.operation == XPD_OPERATION_MASKED;
+    xpd_fault_t fault = {(uint32_t)(masked ? XPD_ERR_RANK_LOST : XPD_ERR_MISMATCH),
+                         (uint32_t)(masked ? XPD_FAULT_MASKED : XPD_FAULT_MISMATCH),
+                         epoch,
+                         {source, xpd_two_words(theirs.operation, theirs.shape),
+                          xpd_two_words(theirs.side, (uint32_t)theirs.tag), (int64_t)their_origin,
+                          xpd_two_words(ours.operation, ours.shape),
+                          xpd_two_words(ours.side, (uint32_t)ours.tag), (int64_t)origin}};
+    return fault;
 }
 
 /*
@@ -91,7 +94,6 @@ typedef struct {
 /* What a daemon executor leaves for its successor. `sequence` is released after the rest. */
 typedef struct {
     uint32_t sequence; /* The last job taken. */
-    uint32_t phases[XPD_RING_CELLS];
     uint64_t epochs[XPD_RING_CELLS];
     xpd_stub_t stubs[XPD_MAX_DEPTH];
 } xpd_recovery_t;
@@ -104,11 +106,11 @@ typedef struct {
     } nodes[XPD_MAX_RANKS];
 } xpd_roster_t;
 
-/* Used only under the mask policy. The daemon writes it. */
+/* Who is lost, under either policy. The daemon writes it. */
 typedef struct {
-    /* By rank: the first epoch that goes on without it, or 0. Once set, it only falls. */
+    /* By rank: the first epoch that cannot count on it, or 0. Once set, it only falls. */
     uint64_t from[XPD_MAX_RANKS];
-    xpd_roster_t roster;
+    xpd_roster_t roster; /* Only under the mask policy. */
 } xpd_masks_t;
 
 XPD_INLINE bool xpd_lacks(uint64_t masked_from, uint64_t epoch)
@@ -117,12 +119,10 @@ XPD_INLINE bool xpd_lacks(uint64_t masked_from, uint64_t epoch)
 }
 
 typedef struct {
-    /* Released by kernels after the flags and acknowledgements on the boards. */
-    alignas(64) uint64_t published;
-    /* While `held_epoch` is past `published`, its slot awaits seat `held_by`'s acknowledgement. */
-    uint64_t held_epoch;
-    uint32_t held_by;
-    alignas(64) uint64_t collected[XPD_MAX_DEPTH]; /* By slot; only if the daemon needs it. */
+    /* By slot: the rank's position. Kernels release it after its copies on the boards. */
+    alignas(64) uint64_t progress[XPD_MAX_DEPTH];
+    /* If the rank has not published this epoch, it is waiting for its slot. */
+    alignas(64) uint64_t held_epoch;
 
     alignas(64) xpd_fault_t failure; /* Sticky. */
     alignas(64) xpd_fault_t skipped; /* Cleared by the library when it has reported it. */
@@ -132,6 +132,12 @@ typedef struct {
      * because the lost rank had published them. Released after `cause_status` and `cause`.
      */
     alignas(64) uint64_t abort_from;
+    /*
+     * What `abort_from` is about to become. The daemon sets it for all ranks before any of them may
+     * overwrite what another is reading. So a collect that still finds it clear has read no such
+     * rows.
+     */
+    uint64_t ending_from;
     uint32_t cause_status;
     char cause[XPD_CAUSE_BYTES];
 
@@ -143,13 +149,7 @@ typedef struct {
     xpd_mark_t marks[XPD_MARKS];
 
     alignas(64) xpd_recovery_t recovery;
-    /* The newest call that may have rounds. Its first collect writes this, then acknowledges. */
-    struct {
-        uint64_t first, last;
-    } rounds;
     xpd_masks_t masks;
-    /* By seat: this node's ranks that are lost, so that an in-place combine need not await them. */
-    uint8_t lost[XPD_MAX_RANKS];
 
     /*
      * Each changes now and then: the first while the rank is in a long wait, and the second while
@@ -159,14 +159,25 @@ typedef struct {
     uint32_t looked;
 } xpd_control_t;
 
+/* Whether the rank's collect must look at `ending_from`, once it has read everything. */
+XPD_INLINE bool xpd_may_be_overwritten(const xpd_shape_t *shape, const xpd_job_t *job)
+{
+    return xpd_masks(shape) || (xpd_job_is_in_place(job) && xpd_collects_in_order(shape));
+}
+
 #ifndef __CUDACC__
+/* The last epoch that the rank has published. */
+uint64_t xpd_published(const xpd_control_t *control);
+
 /* Records the fault's message as this thread's error, and returns its status. */
-xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, const xpd_shape_t *shape, uint32_t rank);
+xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, uint32_t rank);
 
 /* Makes the rank's failure sticky, unless it has one. */
 void xpd_control_fail(xpd_control_t *control, const xpd_fault_t *fault);
 /* Ends waits from epoch `from` on. The daemon and the library both do this, so it only lowers. */
 void xpd_control_abort(xpd_control_t *control, uint64_t from);
+/* Sets `ending_from`, ahead of that. */
+void xpd_control_warn(xpd_control_t *control, uint64_t from);
 void xpd_control_ring(xpd_control_t *control);
 #endif
 

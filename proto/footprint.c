@@ -17,7 +17,8 @@ uint64_t xpd_role_bytes(const xpd_view_t *view, xpd_role_t role)
         [XPD_ROLE_RECORDS] = (uint64_t)view->record_count * view->record_bytes,
         [XPD_ROLE_WINDOW] = view->window_stride,
         [XPD_ROLE_BOARD] = view->board_stride,
-        [XPD_ROLE_MIRRORS] = view->mirror_stride};
+        [XPD_ROLE_MIRRORS] = view->mirror_stride,
+        [XPD_ROLE_AREA] = view->area_stride};
     return sizes[role];
 }
 
@@ -27,34 +28,38 @@ xpd_memory_t xpd_role_memory(const xpd_shape_t *shape, xpd_role_t role, bool hos
     if (shape->device == XPD_DEVICE_CPU)
         return XPD_MEMORY_HOST;
     bool on_gpu = role == XPD_ROLE_STATE;
-    if (role == XPD_ROLE_WINDOW || role == XPD_ROLE_BOARD)
+    if (role == XPD_ROLE_WINDOW || role == XPD_ROLE_BOARD || role == XPD_ROLE_AREA)
         on_gpu = !host_windows;
     if (role == XPD_ROLE_OUTBOX || role == XPD_ROLE_MIRRORS)
         on_gpu = direct;
     return on_gpu ? XPD_MEMORY_GPU : XPD_MEMORY_PINNED;
 }
 
-xpd_handle_arena_t xpd_handle_arena(const xpd_extents_t *extents, uint32_t held)
+xpd_handle_arena_t xpd_handle_arena(const xpd_shape_t *shape, uint32_t held)
 {
-    /* Counts or runs follow each, with room for every expert, so that any placement will do. */
-    uint64_t counts = (2 * extents->shape.experts + extents->shape.ranks) * sizeof(int32_t);
-    uint64_t stride = xpd_round_up(extents->handle_bytes + counts, XPD_LINE);
+    /* Counts or runs follow the head, with room for every expert, so that any placement will do. */
+    uint64_t counts = (2 * shape->experts + shape->ranks) * sizeof(int32_t);
+    uint64_t sent = xpd_round_up(xpd_handle_bytes(shape->ranks) + counts, XPD_LINE);
+    uint64_t received = sent + xpd_sent_bytes(shape->max_tokens, shape->top_k);
+    uint64_t stride = xpd_round_up(
+        received + xpd_received_bytes((uint64_t)shape->ranks * shape->max_tokens, shape->top_k),
+        XPD_LINE);
     /* Enough at first for a steady loop, and then doubling. */
     uint64_t bytes = xpd_smaller(xpd_larger(held * stride, LEAST_ARENA_BYTES), LARGEST_ARENA_BYTES);
     uint64_t bare = held ? 0 : XPD_BARE_HANDLE_BYTES + sizeof(xpd_opaque_view_t);
-    uint64_t count = xpd_smaller(xpd_larger((bytes - bare) / stride, extents->shape.depth + 1),
-                                 XPD_MAX_HANDLES - held);
-    return (xpd_handle_arena_t){stride, count, xpd_larger(count * stride + bare, bytes)};
+    uint64_t count =
+        xpd_smaller(xpd_larger((bytes - bare) / stride, shape->depth + 1), XPD_MAX_HANDLES - held);
+    return (xpd_handle_arena_t){sent, received, stride, count,
+                                xpd_larger(count * stride + bare, bytes)};
 }
 
 uint64_t xpd_footprint(const xpd_shape_t *shape, const int32_t *placement, uint32_t locals)
 {
     xpd_view_t view;
     xpd_layout_plan(&view, shape, placement, locals, locals < shape->ranks ? 2 : 1);
-    const xpd_extents_t extents = {*shape, 0, view.handle_bytes};
     uint64_t total =
         xpd_region_size(shape->device == XPD_DEVICE_CPU ? XPD_MEMORY_HOST : XPD_MEMORY_GPU,
-                        xpd_handle_arena(&extents, 0).bytes);
+                        xpd_handle_arena(shape, 0).bytes);
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
         if (xpd_role_bytes(&view, role))
             total += xpd_region_size(xpd_role_memory(shape, role, false, true),
@@ -62,13 +67,16 @@ uint64_t xpd_footprint(const xpd_shape_t *shape, const int32_t *placement, uint3
     return total;
 }
 
-xpd_status_t xpd_fit_budget(xpd_shape_t *shape, const int32_t *placement, uint32_t locals)
+static xpd_status_t fit_node(xpd_shape_t *shape, const int32_t *placement, uint32_t locals)
 {
-    uint64_t budget = xpd_budget(shape), least = xpd_footprint(shape, placement, locals);
+    uint64_t budget = shape->memory_budget, least = xpd_footprint(shape, placement, locals);
     if (!budget || least <= budget)
         return XPD_OK;
-    /* A round holds all of a token's rows, so that its sum is made at once. */
-    uint32_t fits = shape->folded_only ? 1 : shape->top_k, too_many = xpd_parcel_rows(shape);
+    /* A chunk holds all of a token's rows, so that its sum is made at once. */
+    uint32_t fits = shape->folded_only ? 1 : shape->top_k;
+    uint32_t too_many = shape->round_rows
+                            ? shape->round_rows
+                            : xpd_ceil_div(xpd_whole_parcel_rows(shape), XPD_RING_CHUNKS);
     xpd_shape_t tried = *shape;
     tried.round_rows = fits;
     least = xpd_smaller(least, xpd_footprint(&tried, placement, locals));
@@ -87,13 +95,13 @@ xpd_status_t xpd_fit_budget(xpd_shape_t *shape, const int32_t *placement, uint32
     return XPD_OK;
 }
 
-xpd_status_t xpd_check_rounds(const xpd_shape_t *shape)
+xpd_status_t xpd_fit_budget(xpd_shape_t *shape, const int32_t *placement, uint32_t locals)
 {
-    /* Survivors that differed on a masked rank's tokens would differ on the number of rounds. */
-    if (!xpd_has_rounds(shape) || !xpd_masks(shape))
-        return XPD_OK;
-    return xpd_fail(XPD_ERR_UNSUPPORTED,
-                    "a memory_budget of %" PRIu64 " bytes would cut calls into rounds, which only "
-                    "groups with on_failure fail can run",
-                    xpd_budget(shape));
+    if (!xpd_masks(shape) || !shape->memory_budget)
+        return fit_node(shape, placement, locals);
+    /* Graphs keep their chunks through a readmit, so those must suit any nodes and placement. */
+    static const int32_t all_on_one[XPD_MAX_EXPERTS];
+    for (locals = 1; locals <= shape->ranks; locals++)
+        XPD_TRY(fit_node(shape, all_on_one, locals));
+    return XPD_OK;
 }

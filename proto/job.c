@@ -2,11 +2,12 @@
 
 #include "base/error.h"
 #include "proto/collective.h"
+#include "proto/handle.h"
 
 #include <assert.h>
 #include <inttypes.h>
 
-static_assert(sizeof(xpd_job_t) == 256, "a warp posts a job, with a word for each lane");
+static_assert(3 * (XPD_MAX_CALL_TOKENS + 3) < XPD_STEP_READ, "a chunk may be one token");
 
 typedef struct {
     const char *name;
@@ -15,50 +16,116 @@ typedef struct {
     bool required;
 } array_t;
 
-static xpd_status_t check_fields(const xpd_extents_t *extents, const xpd_job_t *job)
+uint32_t xpd_row_stride(uint32_t row_bytes, uint32_t side_bytes)
 {
-    const xpd_shape_t *shape = &extents->shape;
-    XPD_TRY(xpd_check_range("the job's kind", job->kind, XPD_KIND_DISPATCH, XPD_KIND_EXCHANGE));
-    XPD_TRY(xpd_check_range("the job's phases", job->phases, XPD_PHASE_PUBLISH,
-                            XPD_PHASE_COUNT - (job->kind != XPD_KIND_DISPATCH)));
-    XPD_TRY(xpd_check_range("the job's ticket", job->ticket, 0, shape->depth - 1));
-    XPD_TRY(xpd_check_range("the job's local experts", job->local_experts, 0, shape->experts));
-    if (job->tokens > shape->max_tokens)
+    uint64_t row = xpd_round_up(row_bytes, 16);
+    return (uint32_t)xpd_round_up(row + side_bytes, row % XPD_LINE ? 16 : XPD_LINE);
+}
+
+uint32_t xpd_experts_here(const xpd_extents_t *extents, uint32_t rank, uint32_t experts)
+{
+    uint32_t ranks = extents->shape.ranks;
+    return experts == extents->shape.experts ? extents->local_experts
+                                             : experts / ranks + (rank < experts % ranks);
+}
+
+/* Callers pass signed values, so a negative one is shown as they wrote it. */
+#define CHECK(field, low, high) XPD_TRY(xpd_check_range(#field, (int32_t)job->field, low, high))
+
+static xpd_status_t check_shape(const xpd_shape_t *shape, const xpd_job_t *job)
+{
+    bool dispatches = job->kind == XPD_KIND_DISPATCH,
+         opaque = job->format == XPD_FORMAT_PREQUANTISED;
+    CHECK(format, 0, dispatches ? XPD_FORMAT_PREQUANTISED : XPD_FORMAT_PLAIN);
+    CHECK(experts, 1, shape->experts);
+    CHECK(top_k, 1, XPD_MAX_TOP_K);
+    CHECK(hidden, 1, XPD_MAX_HIDDEN * (opaque ? 4 : 1));
+    CHECK(dtype, 0, XPD_FP32);
+    uint32_t words = xpd_scale_words(job->hidden, job->format);
+    CHECK(scale_words, words, opaque ? xpd_ceil_div(job->hidden, 4) : words);
+    CHECK(scale_token_stride, 0, INT32_MAX);
+    CHECK(scale_word_stride, 0, INT32_MAX);
+    CHECK(extra_bytes, 0, XPD_MAX_EXTRA_BYTES);
+    if (!dispatches && job->extra_bytes % sizeof(float))
+        return xpd_fail(XPD_ERR_INVALID,
+                        "a combine sums its extra as float32, so %u bytes of it "
+                        "are not whole",
+                        job->extra_bytes);
+    /* Row numbers and counts are int32. */
+    uint32_t most = xpd_min(XPD_MAX_CALL_TOKENS, INT32_MAX / (shape->ranks * job->top_k));
+    if (job->tokens > most && xpd_streams(shape))
+        return xpd_fail(XPD_ERR_INVALID,
+                        "%d tokens, but a call of %u ranks with top_k %u takes 0 "
+                        "to %u",
+                        (int32_t)job->tokens, shape->ranks, job->top_k, most);
+    CHECK(max_tokens, 1, most);
+    if (job->tokens > job->max_tokens)
         return xpd_fail(XPD_ERR_INVALID, "%d tokens, but this group takes 0 to %u (max_tokens)",
-                        (int32_t)job->tokens, shape->max_tokens);
-    XPD_TRY(xpd_check_range("format", (int32_t)job->format, 0, XPD_FORMAT_PREQUANTISED));
-    bool opaque = job->format == XPD_FORMAT_PREQUANTISED;
-    uint32_t words = xpd_scale_words(shape->hidden, job->format);
-    XPD_TRY(xpd_check_range("scale_words", (int32_t)job->scale_words, words,
-                            opaque ? xpd_ceil_div(shape->hidden, 4) : words));
-    XPD_TRY(xpd_check_range("scale_token_stride", (int32_t)job->scale_token_stride, 0, INT32_MAX));
-    XPD_TRY(xpd_check_range("scale_word_stride", (int32_t)job->scale_word_stride, 0, INT32_MAX));
-    XPD_TRY(xpd_check_range("layout", (int32_t)job->layout, 0, XPD_LAYOUT_BY_TOKEN));
-    XPD_TRY(xpd_check_range("capacity", (int32_t)job->capacity, 0, INT32_MAX));
-    XPD_TRY(xpd_check_range("local experts * capacity",
-                            (int64_t)xpd_job_rows(job, extents->local_experts), 0, INT32_MAX));
-    XPD_TRY(xpd_check_range("alignment", (int32_t)job->alignment, 1, XPD_MAX_ALIGNMENT));
-    if (job->alignment > 1 && job->layout != XPD_LAYOUT_BY_EXPERT)
-        return xpd_fail(XPD_ERR_INVALID, "alignment %u needs layout by_expert, not %s",
-                        job->alignment, xpd_layout_names[job->layout]);
-    if (job->flags & XPD_JOB_UNFOLDED) {
-        if (shape->folded_only)
-            return xpd_fail(XPD_ERR_INVALID,
-                            "an unfolded combine (weights given at combine) does "
-                            "not fit a group that joined with %s",
-                            xpd_folds_nodes(shape) ? "node_folding" : "folded_only");
-        if (job->layout == XPD_LAYOUT_BY_TOKEN)
-            return xpd_fail(XPD_ERR_INVALID, "an unfolded combine needs one row per choice, but "
-                                             "the dispatch's layout was by_token");
-    }
+                        (int32_t)job->tokens, job->max_tokens);
+    CHECK(max_received, 1, INT32_MAX);
     return XPD_OK;
 }
 
-static xpd_status_t check_in_place(const xpd_extents_t *extents, const xpd_job_t *job)
+static xpd_status_t check_layout(const xpd_shape_t *shape, const xpd_job_t *job, uint32_t experts)
 {
-    uint64_t size = xpd_in_place_bytes(&extents->shape);
-    uint64_t bytes = xpd_job_rows(job, extents->local_experts) *
-                     xpd_row_bytes(&extents->shape, XPD_FORMAT_PLAIN);
+    CHECK(layout, 0, XPD_LAYOUT_BY_TOKEN);
+    CHECK(capacity, 0, INT32_MAX);
+    XPD_TRY(xpd_check_range("local experts * capacity", (int64_t)xpd_job_rows(job, experts), 0,
+                            INT32_MAX));
+    CHECK(alignment, 1, XPD_MAX_ALIGNMENT);
+    if (job->alignment > 1 && job->layout != XPD_LAYOUT_BY_EXPERT)
+        return xpd_fail(XPD_ERR_INVALID, "alignment %u needs layout by_expert, not %s",
+                        job->alignment, xpd_layout_names[job->layout]);
+    if (!(job->flags & XPD_JOB_UNFOLDED))
+        return XPD_OK;
+    if (shape->folded_only || job->kind != XPD_KIND_COMBINE)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "an unfolded combine (weights given at combine) does "
+                        "not fit a group that joined with %s",
+                        shape->node_folding ? "node_folding" : "folded_only");
+    if (job->layout == XPD_LAYOUT_BY_TOKEN)
+        return xpd_fail(XPD_ERR_INVALID, "an unfolded combine needs one row per choice, but "
+                                         "the dispatch's layout was by_token");
+    return XPD_OK;
+}
+
+static xpd_status_t fit_rings(const xpd_extents_t *extents, xpd_job_t *job)
+{
+    uint32_t rows = job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1;
+    job->row_bytes = job->hidden * (job->format ? 1 : xpd_dtype_bytes(job->dtype));
+    job->stride = xpd_row_stride(job->row_bytes, 4 * job->scale_words + job->extra_bytes);
+    job->row_offset = 0;
+    job->ring_tokens = (uint32_t)xpd_smaller(extents->parcel_bytes / ((uint64_t)job->stride * rows),
+                                             extents->routes_bytes / (16 * (job->top_k + 1)));
+    job->ring_rows = job->ring_tokens * rows;
+    bool streams = xpd_streams(&extents->shape);
+    uint32_t needed = streams ? XPD_RING_CHUNKS : xpd_larger(job->tokens, 1);
+    if (job->ring_tokens >= needed)
+        return XPD_OK;
+    return xpd_fail(XPD_ERR_INVALID,
+                    "the group has room for %u tokens with top_k %u and rows of %u bytes, but this "
+                    "call needs it for %u; join with a larger max_tokens or %s memory_budget",
+                    job->ring_tokens, job->top_k, job->stride, needed, streams ? "a larger" : "a");
+}
+
+static void sign(xpd_job_t *job)
+{
+    job->signature = (xpd_signature_t){.operation = job->kind, .tag = job->tag};
+    if (job->kind == XPD_KIND_ALL_REDUCE)
+        job->signature.operation |= job->reduce.op << 4 | job->reduce.pass << 8 | job->dtype << 12;
+    if (xpd_job_is_collective(job))
+        return;
+    uint32_t mode = (job->flags & XPD_JOB_REPEAT ? XPD_MODE_REPEAT : 0) |
+                    (job->flags & XPD_JOB_UNFOLDED ? XPD_MODE_UNFOLDED : 0) |
+                    (job->flags & XPD_JOB_IN_PLACE ? XPD_MODE_IN_PLACE : 0);
+    job->signature.operation |= job->format << 4 | mode << 8 | job->dtype << 12 | job->top_k << 16;
+    job->signature.shape = job->hidden | job->experts << 19;
+    job->signature.side = job->scale_words | job->extra_bytes << 16;
+}
+
+static xpd_status_t check_in_place(const xpd_shape_t *shape, const xpd_job_t *job, uint64_t rows)
+{
+    uint64_t size = shape->in_place_bytes, bytes = rows * job->row_bytes;
     if (job->kind != XPD_KIND_COMBINE || job->phases != (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT) ||
         !(job->flags & XPD_JOB_WHOLE))
         return xpd_fail(XPD_ERR_INVALID, "only a whole combine can be in place");
@@ -78,20 +145,20 @@ static xpd_status_t check_in_place(const xpd_extents_t *extents, const xpd_job_t
     return XPD_OK;
 }
 
-static xpd_status_t check_step(const xpd_shape_t *shape, const xpd_job_t *job)
+static xpd_status_t check_pass(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    XPD_TRY(xpd_check_range("dtype", job->reduce.dtype, 0, XPD_FP32));
+    CHECK(dtype, 0, XPD_FP32);
     XPD_TRY(xpd_check_range("op", job->reduce.op, 0, XPD_REDUCE_MAX));
-    XPD_TRY(xpd_check_range("the job's step", job->reduce.step, 0, XPD_STEP_GATHER));
+    XPD_TRY(xpd_check_range("the job's pass", job->reduce.pass, 0, XPD_PASS_GATHER));
     const uint64_t sizes[] = {job->in_bytes, job->out_bytes};
-    const uint32_t sliced_in[] = {XPD_STEP_SCATTER, XPD_STEP_GATHER};
+    const uint32_t sliced_in[] = {XPD_PASS_SCATTER, XPD_PASS_GATHER};
     for (int i = 0; i < 2; i++) {
-        XPD_TRY(xpd_check_range("a step's bytes", (int64_t)sizes[i], 0, XPD_MAX_EXCHANGE_BYTES));
+        XPD_TRY(xpd_check_range("a pass's bytes", (int64_t)sizes[i], 0, XPD_MAX_EXCHANGE_BYTES));
         uint32_t bytes = (uint32_t)sizes[i];
-        if (bytes % xpd_dtype_bytes(job->reduce.dtype))
-            return xpd_fail(XPD_ERR_INVALID, "a step's %u bytes are not whole %s elements", bytes,
-                            xpd_dtype_names[job->reduce.dtype]);
-        if (job->reduce.step == sliced_in[i])
+        if (bytes % xpd_dtype_bytes(job->dtype))
+            return xpd_fail(XPD_ERR_INVALID, "a pass's %u bytes are not whole %s elements", bytes,
+                            xpd_dtype_names[job->dtype]);
+        if (job->reduce.pass == sliced_in[i])
             bytes = xpd_slice(bytes, shape->ranks, 0).bytes;
         XPD_TRY(xpd_check_range("a parcel's bytes", bytes, 0, shape->exchange_bytes));
     }
@@ -110,19 +177,23 @@ static xpd_status_t check_exchange(const xpd_shape_t *shape, const xpd_job_t *jo
     return XPD_OK;
 }
 
-static xpd_status_t collective_arrays(const xpd_shape_t *shape, const xpd_job_t *job,
-                                      array_t *arrays)
+static xpd_status_t collective_arrays(const xpd_shape_t *shape, xpd_job_t *job, array_t *arrays)
 {
     if (job->phases != (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT))
         return xpd_fail(XPD_ERR_INVALID, "the job's phases is %u, but a collective has no halves",
                         job->phases);
+    if (xpd_job_is_in_place(job))
+        return xpd_fail(XPD_ERR_INVALID, "only a whole combine can be in place");
+    job->stride = 1; /* Its parcels are rings of bytes, which never wrap. */
+    job->ring_rows = shape->exchange_bytes;
+    job->top_k = job->ring_tokens = 0;
     arrays[XPD_ARG_HANDLE].elements = XPD_BARE_HANDLE_BYTES / 16;
     if (job->kind == XPD_KIND_BARRIER)
         return XPD_OK;
     uint32_t element = 1;
     if (job->kind == XPD_KIND_ALL_REDUCE) {
-        XPD_TRY(check_step(shape, job));
-        element = xpd_dtype_bytes(job->reduce.dtype);
+        XPD_TRY(check_pass(shape, job));
+        element = xpd_dtype_bytes(job->dtype);
     } else {
         XPD_TRY(check_exchange(shape, job));
         uint64_t moves = (uint64_t)job->exchange.moves[0] + job->exchange.moves[1];
@@ -133,19 +204,21 @@ static xpd_status_t collective_arrays(const xpd_shape_t *shape, const xpd_job_t 
     return XPD_OK;
 }
 
-/* A collect publishes the later rounds. */
-static bool may_publish(const xpd_shape_t *shape, const xpd_job_t *job)
+/* Whether the job reads its input. A collect does if it publishes later chunks. */
+static bool publishes(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    return job->phases &
-           (XPD_PHASE_PUBLISH | (xpd_job_may_go_on(shape, job) ? XPD_PHASE_COLLECT : 0));
+    uint32_t tokens = job->kind == XPD_KIND_DISPATCH ? job->tokens : job->max_tokens;
+    return (job->phases & XPD_PHASE_PUBLISH) ||
+           (job->phases == XPD_PHASE_COLLECT && xpd_later_chunks(shape, job, tokens));
 }
 
-static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, array_t *arrays)
+static void dispatch_inputs(const xpd_job_t *job, array_t *arrays)
 {
     bool opaque = job->format == XPD_FORMAT_PREQUANTISED;
     uint64_t tokens = job->tokens;
     arrays[XPD_ARG_ROWS] =
-        (array_t){"rows", tokens * shape->hidden, opaque ? 1 : xpd_dtype_bytes(shape->dtype), true};
+        (array_t){"rows", tokens * job->hidden, opaque ? 1 : xpd_dtype_bytes(job->dtype), true};
+    arrays[XPD_ARG_EXTRA] = (array_t){"extra", tokens * job->extra_bytes, 1, true};
     if (opaque && tokens && job->scale_words) {
         uint64_t last = (tokens - 1) * job->scale_token_stride +
                         (uint64_t)(job->scale_words - 1) * job->scale_word_stride;
@@ -153,76 +226,102 @@ static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, arra
     }
     if ((job->phases & XPD_PHASE_PUBLISH) && !(job->flags & XPD_JOB_REPEAT)) {
         uint32_t id_bytes = job->flags & XPD_JOB_IDS_64 ? 8 : 4;
-        arrays[XPD_ARG_IDS] = (array_t){"ids", tokens * shape->top_k, id_bytes, true};
-        arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * shape->top_k, 4, false};
+        arrays[XPD_ARG_IDS] = (array_t){"ids", tokens * job->top_k, id_bytes, true};
+        arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * job->top_k, 4, false};
     }
 }
 
-static void dispatch_outputs(const xpd_extents_t *extents, const xpd_job_t *job, array_t *arrays)
+static void dispatch_outputs(const xpd_shape_t *shape, const xpd_job_t *job, uint32_t local_experts,
+                             array_t *arrays)
 {
-    const xpd_shape_t *shape = &extents->shape;
-    uint64_t experts = xpd_larger(extents->local_experts, job->local_experts);
+    uint64_t experts = xpd_larger(local_experts, job->local_experts);
     arrays[XPD_ARG_OUT_COUNTS] = (array_t){"counts", experts, 4, false};
     arrays[XPD_ARG_OUT_SOURCE_COUNTS] = (array_t){"source_counts", shape->ranks, 4, false};
     if (job->phases == XPD_PHASE_COUNT)
         return;
-    uint64_t rows = xpd_job_rows(job, extents->local_experts);
-    uint32_t element = xpd_row_bytes(shape, job->format) / shape->hidden;
-    arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", rows * shape->hidden, element, true};
+    uint64_t rows = xpd_job_rows(job, local_experts);
+    uint32_t element = job->format ? 1 : xpd_dtype_bytes(job->dtype);
+    arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", rows * job->hidden, element, true};
     arrays[XPD_ARG_OUT_SCALES] = (array_t){"the output's scales", rows * job->scale_words, 4, true};
+    arrays[XPD_ARG_OUT_EXTRA] = (array_t){"the output's extra", rows * job->extra_bytes, 1, true};
     arrays[XPD_ARG_OUT_RUNS] = (array_t){"runs", 2 * xpd_larger(experts, 1), 4, false};
     arrays[XPD_ARG_OUT_SOURCES] = (array_t){"sources", rows, 4, false};
     arrays[XPD_ARG_OUT_WEIGHTS] = (array_t){"the output's weights", rows, 4, false};
     if (job->layout == XPD_LAYOUT_BY_TOKEN) {
         uint32_t id_bytes = job->flags & XPD_JOB_OUT_IDS_64 ? 8 : 4;
-        arrays[XPD_ARG_OUT_IDS] =
-            (array_t){"the output's ids", rows * shape->top_k, id_bytes, false};
-        arrays[XPD_ARG_OUT_WEIGHTS].elements *= shape->top_k;
+        arrays[XPD_ARG_OUT_IDS] = (array_t){"the output's ids", rows * job->top_k, id_bytes, false};
+        arrays[XPD_ARG_OUT_WEIGHTS].elements *= job->top_k;
     } else {
         arrays[XPD_ARG_OUT_OFFSETS] = (array_t){"offsets", experts, 4, false};
     }
 }
 
-static void combine_arrays(const xpd_extents_t *extents, const xpd_job_t *job, array_t *arrays)
+static void combine_arrays(const xpd_shape_t *shape, const xpd_job_t *job, uint64_t rows,
+                           array_t *arrays)
 {
-    const xpd_shape_t *shape = &extents->shape;
-    uint32_t element = xpd_dtype_bytes(shape->dtype);
-    uint64_t tokens = job->tokens;
-    if (!xpd_job_is_in_place(job) && (may_publish(shape, job) || (job->flags & XPD_JOB_WHOLE)))
-        arrays[XPD_ARG_ROWS] = (array_t){
-            "rows", xpd_job_rows(job, extents->local_experts) * shape->hidden, element, true};
+    uint32_t element = xpd_dtype_bytes(job->dtype);
+    uint64_t tokens = job->tokens, floats = job->extra_bytes / sizeof(float);
+    if (publishes(shape, job) || (job->flags & XPD_JOB_WHOLE)) {
+        if (!xpd_job_is_in_place(job))
+            arrays[XPD_ARG_ROWS] = (array_t){"rows", rows * job->hidden, element, true};
+        arrays[XPD_ARG_EXTRA] = (array_t){"extra", rows * floats, 4, true};
+    }
     if (!(job->phases & XPD_PHASE_COLLECT))
         return;
-    arrays[XPD_ARG_OUT_ROWS] =
-        (array_t){"the output's rows", tokens * shape->hidden, element, true};
+    arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", tokens * job->hidden, element, true};
+    arrays[XPD_ARG_OUT_EXTRA] = (array_t){"the output's extra", tokens * floats, 4, true};
     arrays[XPD_ARG_BIAS_0] = arrays[XPD_ARG_BIAS_1] =
-        (array_t){"bias", tokens * shape->hidden, element, false};
+        (array_t){"bias", tokens * job->hidden, element, false};
     if (job->flags & XPD_JOB_UNFOLDED)
-        arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * shape->top_k, 4, true};
+        arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * job->top_k, 4, true};
 }
 
-xpd_status_t xpd_job_check(const xpd_extents_t *extents, xpd_job_t *job,
+/* Of a dispatch or a combine. */
+static xpd_status_t routed_arrays(const xpd_extents_t *extents, uint32_t rank, xpd_job_t *job,
+                                  array_t *arrays)
+{
+    const xpd_shape_t *shape = &extents->shape;
+    XPD_TRY(check_shape(shape, job));
+    uint32_t experts = xpd_experts_here(extents, rank, job->experts);
+    XPD_TRY(xpd_check_range("the job's local experts", job->local_experts,
+                            job->experts == shape->experts ? 0 : experts,
+                            job->experts == shape->experts ? shape->experts : experts));
+    XPD_TRY(check_layout(shape, job, experts));
+    XPD_TRY(fit_rings(extents, job));
+    if (xpd_job_is_in_place(job))
+        XPD_TRY(check_in_place(shape, job, xpd_job_rows(job, experts)));
+    arrays[XPD_ARG_HANDLE].elements = xpd_handle_bytes(shape->ranks) / 16;
+    arrays[XPD_ARG_SENT] =
+        (array_t){"the handle", xpd_sent_bytes(job->tokens, job->top_k) / 16, 16, true};
+    arrays[XPD_ARG_RECEIVED] =
+        (array_t){"the handle", xpd_received_bytes(job->max_received, job->top_k) / 16, 16, true};
+    if (job->kind == XPD_KIND_COMBINE) {
+        combine_arrays(shape, job, xpd_job_rows(job, experts), arrays);
+        return XPD_OK;
+    }
+    if (publishes(shape, job))
+        dispatch_inputs(job, arrays);
+    if (job->phases != XPD_PHASE_PUBLISH)
+        dispatch_outputs(shape, job, experts, arrays);
+    return XPD_OK;
+}
+
+xpd_status_t xpd_job_check(const xpd_extents_t *extents, uint32_t rank, xpd_job_t *job,
                            uint64_t bytes[XPD_ARG_COUNT])
 {
-    XPD_TRY(check_fields(extents, job));
-    if (xpd_job_is_in_place(job))
-        XPD_TRY(check_in_place(extents, job));
-    array_t arrays[XPD_ARG_COUNT] = {
-        [XPD_ARG_HANDLE] = {"the handle", extents->handle_bytes / 16, 16, true}};
-    if (job->phases & XPD_PHASE_COLLECT)
-        arrays[XPD_ARG_OUT_LACKING] = (array_t){"lacking", extents->shape.ranks, 4, false};
-    if (job->at[XPD_ARG_OUT_LACKING] && !xpd_masks(&extents->shape))
+    const xpd_shape_t *shape = &extents->shape;
+    XPD_TRY(xpd_check_range("the job's kind", job->kind, XPD_KIND_DISPATCH, XPD_KIND_EXCHANGE));
+    XPD_TRY(xpd_check_range("the job's phases", job->phases, XPD_PHASE_PUBLISH,
+                            XPD_PHASE_COUNT - (job->kind != XPD_KIND_DISPATCH)));
+    XPD_TRY(xpd_check_range("the job's ticket", job->ticket, 0, shape->depth - 1));
+    if (job->at[XPD_ARG_OUT_LACKING] && !xpd_masks(shape))
         return xpd_fail(XPD_ERR_INVALID, "lacking needs a group with on_failure mask");
-    if (xpd_job_is_collective(job)) {
-        XPD_TRY(collective_arrays(&extents->shape, job, arrays));
-    } else if (job->kind == XPD_KIND_COMBINE) {
-        combine_arrays(extents, job, arrays);
-    } else {
-        if (may_publish(&extents->shape, job))
-            dispatch_inputs(&extents->shape, job, arrays);
-        if (job->phases != XPD_PHASE_PUBLISH)
-            dispatch_outputs(extents, job, arrays);
-    }
+    array_t arrays[XPD_ARG_COUNT] = {[XPD_ARG_HANDLE] = {"the handle", 0, 16, true}};
+    if (job->phases & XPD_PHASE_COLLECT)
+        arrays[XPD_ARG_OUT_LACKING] = (array_t){"lacking", shape->ranks, 4, false};
+    XPD_TRY(xpd_job_is_collective(job) ? collective_arrays(shape, job, arrays)
+                                       : routed_arrays(extents, rank, job, arrays));
+    sign(job);
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
         const array_t *array = &arrays[arg];
         if (array->elements == 0)

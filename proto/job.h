@@ -2,7 +2,9 @@
 #ifndef XPD_PROTO_JOB_H
 #define XPD_PROTO_JOB_H
 
-#include "proto/shape.h"
+#include "proto/steps.h"
+
+#include <stdalign.h>
 
 enum {
     XPD_KIND_DISPATCH = 1,
@@ -15,9 +17,8 @@ enum {
 
 enum {
     XPD_PHASE_PUBLISH = 1,
-    XPD_PHASE_COLLECT = 2,
-    XPD_PHASE_COUNT = 4, /* A dispatch's collect that writes only counts and consumes nothing. */
-    XPD_PHASE_END = 8    /* Added by the daemon: an in-place combine's readers have acknowledged. */
+    XPD_PHASE_COLLECT = 2, /* Every step after the first; see proto/steps.h. */
+    XPD_PHASE_COUNT = 4    /* A dispatch's collect that writes only counts and consumes nothing. */
 };
 
 enum {
@@ -29,14 +30,17 @@ enum {
     /* The input outlives the collect, so a rank's rows for itself can skip the window. */
     XPD_JOB_WHOLE = 32,
     XPD_JOB_COUNTED = 64,  /* A collect whose count has done the waiting. */
-    XPD_JOB_IN_PLACE = 128 /* A whole combine, without ROWS: see proto/in_place.h. */
+    XPD_JOB_IN_PLACE = 128 /* A whole combine whose rows are in the area, and not in ROWS. */
 };
 
-/* A job's arrays. Those from XPD_ARG_OUT_ROWS on are outputs. */
+/* A job's arrays. The first three are its handle's. Those from XPD_ARG_OUT_ROWS on are outputs. */
 typedef enum {
     XPD_ARG_HANDLE,
+    XPD_ARG_SENT,
+    XPD_ARG_RECEIVED,
     XPD_ARG_ROWS,
     XPD_ARG_SCALES,
+    XPD_ARG_EXTRA,
     XPD_ARG_IDS,
     XPD_ARG_WEIGHTS,
     XPD_ARG_BIAS_0,
@@ -44,6 +48,7 @@ typedef enum {
     XPD_ARG_MOVES,
     XPD_ARG_OUT_ROWS,
     XPD_ARG_OUT_SCALES,
+    XPD_ARG_OUT_EXTRA,
     XPD_ARG_OUT_COUNTS,
     XPD_ARG_OUT_OFFSETS,
     XPD_ARG_OUT_SOURCE_COUNTS,
@@ -55,20 +60,60 @@ typedef enum {
     XPD_ARG_COUNT
 } xpd_arg_t;
 
+/* What all ranks must agree on in a call. xpd_job_check() packs it, and control.c reads it. */
+typedef struct {
+    alignas(16) uint32_t operation; /* From bit 0: kind:4 format:4 mode:4 dtype:4 top_k:6. */
+    uint32_t shape;                 /* hidden:19 experts:13 */
+    uint32_t side;                  /* scale_words:16 extra_bytes:16 */
+    int32_t tag;
+} xpd_signature_t;
+
+XPD_INLINE uint32_t xpd_signed_kind(const xpd_signature_t *signature)
+{
+    return signature->operation & 15;
+}
+
+XPD_INLINE uint32_t xpd_signed_top_k(const xpd_signature_t *signature)
+{
+    return signature->operation >> 16 & 63;
+}
+
+XPD_INLINE uint32_t xpd_signed_experts(const xpd_signature_t *signature)
+{
+    return signature->shape >> 19;
+}
+
+enum { XPD_MODE_REPEAT = 1, XPD_MODE_UNFOLDED = 2, XPD_MODE_IN_PLACE = 4 };
+/* In place of a combine's `operation`, for a reader whose tokens the dispatch has lacked. */
+#define XPD_OPERATION_MASKED 15
+
 typedef struct {
     uint32_t kind, phases, flags;
     uint32_t ticket;   /* Where in the handle a publish leaves its epoch for the collect. */
-    uint32_t sequence; /* Set by the daemon: the ring job that this launch completes, or 0. */
-    uint32_t tokens, format, scale_words, scale_token_stride, scale_word_stride;
-    uint32_t layout, capacity, alignment; /* Of a dispatch's output, and so a combine's input. */
-    uint32_t round;                       /* Set by the daemon. From 0. */
-    uint32_t local_experts; /* That its arrays were made for. A graph can outlast a readmit. */
+    uint32_t sequence; /* Set by the daemon: the ring job that this launch may complete, or 0. */
+    uint32_t step;     /* Set by the daemon: the one step of the collect to take. With 0, all. */
+
+    /* The call's shape. */
+    uint32_t tokens, max_tokens; /* This rank's, and the most that any may have. */
+    uint32_t experts, top_k, hidden, dtype, format, scale_words, extra_bytes;
     int32_t tag;
+
+    uint32_t scale_token_stride, scale_word_stride;
+    uint32_t layout, capacity, alignment; /* Of a dispatch's output, and so a combine's input. */
+    uint32_t local_experts; /* That its arrays were made for. A graph can outlast a readmit. */
+    uint32_t max_received;  /* The tokens that the handle has room for. */
+
+    /* xpd_job_check() works these out. */
+    uint32_t row_bytes;              /* As a row travels and arrives. */
+    uint32_t stride, row_offset;     /* Of a ring's rows with their side data, and within one. */
+    uint32_t ring_tokens, ring_rows; /* An unfolded combine has a row for each choice. */
+    xpd_signature_t signature;
+
     uint64_t in_bytes, out_bytes; /* Of a collective's ROWS and OUT_ROWS. */
     union {
         struct {
             uint64_t count; /* The whole call's. */
-            uint32_t dtype, op, step;
+            uint32_t op, pass;
         } reduce;
         struct {
             uint32_t moves[2], pages[2]; /* By side. */
@@ -76,7 +121,7 @@ typedef struct {
         uint64_t area_offset; /* Of an in-place combine's rows. */
     };
     /* Addresses for a kernel; references on the ring; 0 if absent. */
-    uint64_t at[19];
+    uint64_t at[XPD_ARG_COUNT];
 } xpd_job_t;
 
 /* A reference names a byte of a daemon-owned buffer. Buffers are numbered from 1. */
@@ -107,16 +152,53 @@ XPD_INLINE bool xpd_job_is_in_place(const xpd_job_t *job)
     return job->flags & XPD_JOB_IN_PLACE;
 }
 
-XPD_INLINE bool xpd_job_has_rounds(const xpd_shape_t *shape, const xpd_job_t *job)
+/* Plain kernels know only one chunk, which they collect in one go. The others cost a little more.
+ */
+XPD_INLINE bool xpd_job_is_plain(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    return xpd_has_rounds(shape) && !xpd_job_is_collective(job);
+    if (job->kind != XPD_KIND_COMBINE)
+        return job->kind != XPD_KIND_DISPATCH || !xpd_streams(shape);
+    return !xpd_collects_in_order(shape) && !job->extra_bytes &&
+           !(xpd_masks(shape) && xpd_job_is_in_place(job));
 }
 
-/* Whether the job's call may go on after its first operation, on some placement of the ranks. */
-XPD_INLINE bool xpd_job_may_go_on(const xpd_shape_t *shape, const xpd_job_t *job)
+/* The chunks after the first that a rank with so many tokens takes. */
+XPD_INLINE uint32_t xpd_later_chunks(const xpd_shape_t *shape, const xpd_job_t *job,
+                                     uint32_t tokens)
 {
-    return xpd_job_has_rounds(shape, job) ||
-           (xpd_folds_nodes(shape) && job->kind == XPD_KIND_COMBINE);
+    if (!xpd_streams(shape) || tokens <= job->ring_tokens)
+        return 0;
+    return xpd_ceil_div(tokens, job->ring_tokens / XPD_RING_CHUNKS);
+}
+
+typedef struct {
+    uint32_t first, end;
+} xpd_run_t;
+
+/* Which of those tokens a chunk moves. */
+XPD_INLINE xpd_run_t xpd_chunk_tokens(const xpd_shape_t *shape, const xpd_job_t *job,
+                                      uint32_t tokens, uint32_t chunk)
+{
+    xpd_run_t run = {0, 0};
+    uint64_t each = job->ring_tokens / XPD_RING_CHUNKS;
+    if (!xpd_streams(shape) || tokens <= job->ring_tokens) {
+        run.end = chunk ? 0 : tokens;
+    } else if (chunk) {
+        run.first = (uint32_t)xpd_smaller((chunk - 1) * each, tokens);
+        run.end = (uint32_t)xpd_smaller(chunk * each, tokens);
+    }
+    return run;
+}
+
+/* Side data follows a row at a multiple of 16 bytes: its scale words, and then the caller's. */
+XPD_INLINE uint32_t xpd_scales_offset(const xpd_job_t *job)
+{
+    return (job->row_bytes + 15) & ~15U;
+}
+
+XPD_INLINE uint32_t xpd_extra_offset(const xpd_job_t *job)
+{
+    return xpd_scales_offset(job) + 4 * job->scale_words;
 }
 
 /* Whether the job routes anew, and so is its handle's origin. */
@@ -126,19 +208,26 @@ XPD_INLINE bool xpd_job_makes_handle(const xpd_job_t *job)
 }
 
 #ifndef __CUDACC__
-/* What a job's arrays depend on, beside the job. */
+/* What a job depends on in its group. */
 typedef struct {
     xpd_shape_t shape;
     uint32_t local_experts;
-    uint64_t handle_bytes;
+    uint32_t routes_bytes; /* Of an inbox's ring of routes. */
+    uint64_t parcel_bytes;
 } xpd_extents_t;
 
+/* The bytes between a ring's rows, with that much side data. Rows of whole lines stay on lines. */
+uint32_t xpd_row_stride(uint32_t row_bytes, uint32_t side_bytes);
+
+/* The experts that a rank has in a call with so many. Any but the group's lie in runs. */
+uint32_t xpd_experts_here(const xpd_extents_t *extents, uint32_t rank, uint32_t experts);
+
 /*
- * Checks every field, and that each array that is needed is there and aligned. Gives each array's
- * size, and clears the addresses of those that the job does not use. The library runs this for
- * its messages, and the daemon because it trusts no client.
+ * Checks every field, and that each array that is needed is there and aligned. Works out the
+ * rest, gives each array's size, and clears the addresses of those that the job does not use. The
+ * library runs this for its messages, and the daemon because it trusts no client.
  */
-xpd_status_t xpd_job_check(const xpd_extents_t *extents, xpd_job_t *job,
+xpd_status_t xpd_job_check(const xpd_extents_t *extents, uint32_t rank, xpd_job_t *job,
                            uint64_t bytes[XPD_ARG_COUNT]);
 #endif
 

@@ -1,7 +1,6 @@
 #include "proto/layout.h"
 
 #include "proto/collective.h"
-#include "proto/folding.h"
 #include "proto/plan.h"
 #include "proto/record.h"
 
@@ -17,7 +16,7 @@ static_assert(sizeof(xpd_view_t) <= sizeof(xpd_opaque_view_t) &&
               "a client passes the view on without knowing it");
 static_assert(offsetof(xpd_view_t, latest) == XPD_LATEST_VIEW * sizeof(uint64_t),
               "a client gives that address");
-static_assert(sizeof(xpd_handle_head_t) <= XPD_LINE, "sent choices start at the second line");
+static_assert(sizeof(xpd_handle_head_t) <= XPD_LINE, "counterparts start at the second line");
 static_assert(sizeof(xpd_handle_head_t) <= XPD_BARE_HANDLE_BYTES, "a collective uses the head");
 
 uint32_t xpd_layout_homes(const xpd_shape_t *shape, const int32_t *placement, xpd_home_t *homes)
@@ -31,44 +30,48 @@ uint32_t xpd_layout_homes(const xpd_shape_t *shape, const int32_t *placement, xp
     return most;
 }
 
-static uint64_t parcel_bytes(const xpd_shape_t *shape)
+uint32_t xpd_whole_parcel_rows(const xpd_shape_t *shape)
 {
-    uint64_t combine = (uint64_t)xpd_parcel_rows(shape) * xpd_row_stride(shape, XPD_FORMAT_PLAIN);
-    uint64_t token =
-        xpd_token_stride(shape, XPD_FORMAT_PREQUANTISED, xpd_ceil_div(shape->hidden, 4));
-    /* A combine's also covers a plain dispatch. */
-    uint64_t rows = xpd_larger(combine, xpd_parcel_tokens(shape) * token);
-    return xpd_round_up(xpd_larger(rows, shape->exchange_bytes), XPD_LINE);
+    uint32_t tokens =
+        (uint32_t)xpd_larger(shape->max_tokens, xpd_streams(shape) ? XPD_RING_CHUNKS : 0);
+    return tokens * (shape->folded_only ? 1 : shape->top_k);
+}
+
+static void plan_rings(xpd_view_t *view)
+{
+    const xpd_shape_t *shape = &view->shape;
+    uint64_t whole = xpd_whole_parcel_rows(shape);
+    uint64_t rows = shape->round_rows ? XPD_RING_CHUNKS * shape->round_rows : whole;
+    uint64_t tokens = xpd_smaller(rows, shape->folded_only ? whole : whole / shape->top_k);
+    uint64_t plain = rows * xpd_row_stride(shape->hidden * xpd_dtype_bytes(shape->dtype), 0);
+    uint64_t scaled = tokens * xpd_row_stride(shape->hidden, 4 * xpd_ceil_div(shape->hidden, 4));
+    view->parcel_bytes =
+        xpd_round_up(xpd_larger(xpd_larger(plain, scaled), shape->exchange_bytes), XPD_LINE);
+    view->routes_bytes = (uint32_t)(tokens * (shape->top_k + 1) * sizeof(xpd_route_choice_t));
 }
 
 void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *placement,
                      uint32_t locals, uint32_t nodes)
 {
     xpd_home_t homes[XPD_MAX_EXPERTS];
-    uint64_t most_experts = xpd_layout_homes(shape, placement, homes);
-    uint64_t ranks = shape->ranks, tokens = shape->max_tokens, top_k = shape->top_k;
+    uint64_t most_experts = xpd_layout_homes(shape, placement, homes), ranks = shape->ranks;
     *view = (xpd_view_t){.shape = *shape, .locals = locals, .nodes = nodes};
+    plan_rings(view);
 
-    view->parcel_bytes = parcel_bytes(shape);
     view->slot_bytes = locals * view->parcel_bytes;
-    view->window_stride = shape->depth * view->slot_bytes;
-    view->mirror_stride = xpd_ceil_div(xpd_remotes(view), locals) * view->window_stride;
-    view->window_stride += xpd_tray_bytes(shape) * xpd_tray_sets(view) * xpd_remotes(view);
-    view->window_stride += xpd_in_place_bytes(shape);
+    view->mirror_stride = xpd_ceil_div(xpd_remotes(view), locals) * view->slot_bytes * shape->depth;
+    /* A route has at least two entries, and a stamp takes half of one. */
+    uint64_t stamps = xpd_round_up(view->routes_bytes / 4, XPD_LINE);
+    if (shape->node_folding && locals > 1)
+        view->tray_bytes = sizeof(xpd_tray_t) + stamps + view->parcel_bytes;
+    view->window_stride = shape->depth * (view->slot_bytes + xpd_remotes(view) * view->tray_bytes);
+    view->area_stride = shape->in_place_bytes;
 
-    view->routes_offset = xpd_round_up(most_experts * sizeof(uint32_t), XPD_LINE);
-    view->inbox_bytes = sizeof(xpd_flag_t) + view->routes_offset +
-                        xpd_round_up(tokens * (top_k + 1) * sizeof(xpd_route_t), XPD_LINE);
-    view->board_stride = shape->depth * ((uint64_t)locals * XPD_LINE + ranks * view->inbox_bytes);
-
-    view->received_offset = XPD_LINE + tokens * top_k * sizeof(xpd_sent_t);
-    view->places_offset = view->received_offset + ranks * tokens * sizeof(xpd_received_t);
-    view->owed_offset = view->places_offset + ranks * tokens * top_k * sizeof(xpd_place_t);
-    uint64_t whence = xpd_calls_go_on(shape) ? ranks * tokens * sizeof(xpd_whence_t) : 0;
-    /* Handles outlive a readmit, which may change how many ranks are remote. */
-    uint64_t owed = (xpd_masks(shape) ? ranks : xpd_remotes(view)) * sizeof(xpd_owed_t);
-    view->dropped_offset = view->owed_offset + owed + whence;
-    view->handle_bytes = xpd_round_up(view->dropped_offset + ranks, XPD_LINE);
+    uint64_t counts = xpd_larger(most_experts, shape->node_folding ? ranks : 0);
+    view->counts_bytes = (uint32_t)xpd_round_up(counts * sizeof(uint32_t), XPD_LINE);
+    view->inbox_bytes =
+        sizeof(xpd_inbox_t) + view->counts_bytes + xpd_round_up(view->routes_bytes, XPD_LINE);
+    view->board_stride = shape->depth * ranks * view->inbox_bytes;
 
     view->record_bytes = (uint32_t)xpd_round_up(sizeof(xpd_record_t) + ranks * sizeof(uint64_t) +
                                                     most_experts * sizeof(uint32_t),
@@ -76,6 +79,12 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     view->record_count = nodes > 1 ? MOST_RECORDS_ACROSS_NODES : MOST_RECORDS;
     while (view->record_count * view->record_bytes > MOST_RECORD_BYTES)
         view->record_count /= 2;
+}
+
+xpd_extents_t xpd_view_extents(const xpd_view_t *view)
+{
+    return (xpd_extents_t){view->shape, view->local_experts, view->routes_bytes,
+                           view->parcel_bytes};
 }
 
 uint64_t xpd_outbox_bytes(const xpd_view_t *view)

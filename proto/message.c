@@ -53,7 +53,8 @@ static xpd_status_t send_all(int socket, const void *data, size_t bytes, int fd)
 
 xpd_status_t xpd_send(int socket, xpd_message_type_t type, const void *body, size_t bytes, int fd)
 {
-    const xpd_header_t header = {MAGIC, XPD_PROTOCOL_VERSION, (uint16_t)type, (uint32_t)bytes};
+    const xpd_message_header_t header = {MAGIC, XPD_PROTOCOL_VERSION, (uint16_t)type,
+                                         (uint32_t)bytes};
     XPD_TRY(send_all(socket, &header, sizeof header, fd));
     return send_all(socket, body, bytes, -1);
 }
@@ -105,7 +106,7 @@ static xpd_status_t receive_all(int socket, void *data, size_t bytes, int *fd)
 
 static xpd_status_t receive_message(int socket, xpd_message_t *message)
 {
-    xpd_header_t header;
+    xpd_message_header_t header;
     XPD_TRY(receive_all(socket, &header, sizeof header, &message->fd));
     if (header.magic != MAGIC || header.bytes > MAX_BODY_BYTES)
         return xpd_fail(XPD_ERR_INVALID, "the other side does not speak expertd's protocol");

@@ -36,7 +36,6 @@
 
 #define XPD_DEFAULT_SOCKET "/run/expertd/expertd.sock"
 #define XPD_DEFAULT_ADDRESS "127.0.0.1:7410"
-#define XPD_PROTOCOL_VERSION 2
 #define XPD_TICKET_BYTES 256
 
 typedef enum {
@@ -57,7 +56,7 @@ typedef struct {
     uint32_t magic;
     uint16_t version, type;
     uint32_t bytes;
-} xpd_header_t;
+} xpd_message_header_t;
 
 /* ERROR, a client's TRIAL, and GOODBYE: there, XPD_OK means that the rank leaves of its own accord.
  */
@@ -90,15 +89,12 @@ typedef struct {
 } xpd_ready_t;
 
 typedef struct {
-    uint32_t executor, sms;
+    uint32_t sms;
     uint32_t regions; /* How many REGION messages follow. */
     uint32_t spins;   /* The node has cores to spare, so the library may poll before it sleeps. */
-    uint64_t handle_bytes;
+    xpd_extents_t extents;
     xpd_plan_t plan;
-    uint32_t round_rows;
-    /* The rank's own window, which is among the kept regions, and the in-place area in that. */
-    uint32_t window_memory;
-    uint64_t window_bytes, area_offset;
+    uint32_t area_memory; /* The rank's own in-place area is among the kept regions. */
     char warning[XPD_MESSAGE_BYTES];
 } xpd_welcome_t;
 
@@ -108,9 +104,10 @@ typedef enum {
     XPD_ROLE_HOST_BOARD,
     XPD_ROLE_OUTBOX,
     XPD_ROLE_RECORDS,
-    XPD_ROLE_WINDOW, /* One for each of the node's ranks, in order; likewise the next two. */
+    XPD_ROLE_WINDOW, /* One for each of the node's ranks, in order; likewise the next three. */
     XPD_ROLE_BOARD,
     XPD_ROLE_MIRRORS,
+    XPD_ROLE_AREA,
     XPD_ROLE_IMAGE = XPD_KERNEL_ROLES,
     XPD_ROLE_BUFFER
 } xpd_role_t;
@@ -124,7 +121,6 @@ typedef struct {
     uint32_t kept;
     uint64_t bytes;
     uint32_t clients_own; /* A buffer that the client has made, and that no quota counts. */
-    uint32_t unused;
 } xpd_region_t;
 
 typedef struct {

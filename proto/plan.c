@@ -81,23 +81,22 @@ static xpd_status_t launch_kind(xpd_launcher_t *launcher, uint32_t kind, void **
     return XPD_CUDA(LaunchKernelEx, &config, launcher->kernels[kind], parameters, NULL);
 }
 
-xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *stream)
+xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape, xpd_job_t *job,
+                              void *stream)
 {
+    uint32_t kind = job->kind == XPD_KIND_BARRIER ? XPD_PLAN_BARRIER : XPD_PLAN_COLLECTIVE;
+    if (!xpd_job_is_collective(job))
+        kind = XPD_PLAN_ROUTED + 6 * (job->kind == XPD_KIND_COMBINE) +
+               3 * !xpd_job_is_plain(shape, job) + job->dtype;
     void *parameters[] = {&launcher->plan.view, job};
-    return launch_kind(launcher, job->kind, parameters, stream);
-}
-
-xpd_status_t xpd_launcher_run_sequel(xpd_launcher_t *launcher, xpd_job_t *job, void *stream)
-{
-    void *parameters[] = {&launcher->plan.view, job};
-    return launch_kind(launcher, XPD_PLAN_SEQUEL + job->kind, parameters, stream);
+    return launch_kind(launcher, kind, parameters, stream);
 }
 
 xpd_status_t xpd_launcher_post(xpd_launcher_t *launcher, xpd_job_t *posted, xpd_job_t *own,
                                void *stream)
 {
     void *parameters[] = {&launcher->plan.view, posted, own};
-    return launch_kind(launcher, posted->kind, parameters, stream);
+    return launch_kind(launcher, XPD_PLAN_RING, parameters, stream);
 }
 
 xpd_status_t xpd_launcher_copy(xpd_launcher_t *launcher, xpd_runs_copy_t *copy, void *stream)

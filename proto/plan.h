@@ -12,12 +12,12 @@
  * A graph keeps the view that it was captured with, and a readmit brings another. So under the
  * mask policy the client keeps a copy of its latest in GPU memory, and gives that address here.
  */
-#define XPD_LATEST_VIEW 8
+#define XPD_LATEST_VIEW 9
 
 /* A kernel's first parameter, as a client sees it. The second is the job. */
 typedef struct {
     uint64_t bases[XPD_KERNEL_ROLES]; /* Where this process mapped each role's regions. */
-    uint64_t geometry[54];            /* The daemon's own business. */
+    uint64_t geometry[25];            /* The daemon's own business. */
 } xpd_opaque_view_t;
 
 typedef struct {
@@ -26,19 +26,21 @@ typedef struct {
     uint32_t early; /* It may start before the stream's last kernel ends, and waits for it. */
 } xpd_launch_t;
 
-#define XPD_PLAN_KINDS 16
-/* No job has this kind. Its kernel takes only an xpd_note_t. */
-#define XPD_PLAN_NOTE 0
-/* Nor this. Its kernel takes the view and a label's number. */
-#define XPD_PLAN_MARK 15
-/* Nor this. Its kernel takes only an xpd_runs_copy_t. */
-#define XPD_PLAN_COPY 14
-/* Added to a job's kind: the kernel of its later rounds. A client launches it after a collect. */
-#define XPD_PLAN_SEQUEL 8
+/* The entries of a plan. The first three take other parameters than a view and a job. */
+enum {
+    XPD_PLAN_NOTE, /* An xpd_note_t. */
+    XPD_PLAN_MARK, /* The view and a label's number. */
+    XPD_PLAN_COPY, /* An xpd_runs_copy_t. */
+    XPD_PLAN_RING, /* The view, a job to post, and that job with the poster's addresses. */
+    XPD_PLAN_BARRIER,
+    XPD_PLAN_COLLECTIVE,
+    XPD_PLAN_ROUTED, /* [dispatch, combine][plain, in steps][dtype] */
+    XPD_PLAN_KINDS = XPD_PLAN_ROUTED + 12
+};
 
 typedef struct {
     xpd_opaque_view_t view;
-    xpd_launch_t launches[XPD_PLAN_KINDS]; /* By job kind. */
+    xpd_launch_t launches[XPD_PLAN_KINDS];
 } xpd_plan_t;
 
 /* A plan with its kernels loaded. Its functions need the GPU to be current. */
@@ -50,8 +52,8 @@ typedef struct {
 
 xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, const void *image,
                                size_t bytes);
-xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, xpd_job_t *job, void *stream);
-xpd_status_t xpd_launcher_run_sequel(xpd_launcher_t *launcher, xpd_job_t *job, void *stream);
+xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape, xpd_job_t *job,
+                              void *stream);
 /* Under the daemon executor: `posted` has references, and `own` the addresses behind them. */
 xpd_status_t xpd_launcher_post(xpd_launcher_t *launcher, xpd_job_t *posted, xpd_job_t *own,
                                void *stream);

@@ -26,7 +26,10 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     CHECK(executor, 0, XPD_EXECUTOR_INLINE);
     CHECK(on_failure, 0, XPD_ON_FAILURE_MASK);
     CHECK(depth, 1, XPD_MAX_DEPTH);
-    CHECK(folded_only, 0, XPD_FOLDED_BY_NODE);
+    CHECK(node_folding, 0, 1);
+    CHECK(folded_only, shape->node_folding, 1);
+    XPD_TRY(xpd_check_range("in_place_bytes", (int64_t)shape->in_place_bytes, 0,
+                            XPD_MAX_IN_PLACE_BYTES));
     CHECK(priority, 0, XPD_PRIORITY_HIGH);
     CHECK(exchange_bytes, 0, XPD_MAX_EXCHANGE_BYTES);
     /* Row numbers and counts are int32. */
@@ -36,14 +39,6 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     if (shape->device == XPD_DEVICE_CPU && shape->executor == XPD_EXECUTOR_INLINE)
         return xpd_fail(XPD_ERR_UNSUPPORTED, "the inline executor needs device cuda; on the CPU "
                                              "the daemon runs the kernels");
-    if (xpd_folds_nodes(shape) && xpd_masks(shape))
-        return xpd_fail(XPD_ERR_UNSUPPORTED, "node_folding needs on_failure fail: a lost rank "
-                                             "would take its neighbours' sums with it");
-    if (shape->in_place_mib && (xpd_masks(shape) || xpd_folds_nodes(shape) || xpd_budget(shape)))
-        return xpd_fail(XPD_ERR_UNSUPPORTED, "in_place_bytes does not go with %s",
-                        xpd_masks(shape)    ? "on_failure mask"
-                        : xpd_budget(shape) ? "memory_budget"
-                                            : "node_folding");
     for (uint32_t e = 0; placement && e < shape->experts; e++)
         if ((uint32_t)placement[e] >= shape->ranks)
             return xpd_fail(XPD_ERR_INVALID,

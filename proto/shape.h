@@ -15,28 +15,33 @@
 #define XPD_POPCOUNT __builtin_popcount
 #endif
 
-/* Skipped code still costs a GPU, so each CUDA image has only what its groups need. */
-#ifndef __CUDACC__
-#define XPD_WITH_SEQUELS true
+/* Skipped code still costs a GPU, so a CUDA image leaves out what its groups do not need. */
+#ifndef XPD_WITH_MASKS
+#define XPD_WITH_MASKS true
 #endif
+#ifndef XPD_WITH_STEPS
+#define XPD_WITH_STEPS true
+#endif
+
+/* Libraries, daemons and their peers speak one version. Raise it with any change under proto/. */
+#define XPD_PROTOCOL_VERSION 3
 
 #define XPD_BLOCK 128 /* Channels under one FP8 scale. */
 
-/*
- * A value of `folded_only`. The shape cannot grow, and an older daemon refuses this one. It also
- * takes `in_place_mib` for the upper half of that field, and so refuses it too.
- */
-#define XPD_FOLDED_BY_NODE 2
-
+/* `experts` to `dtype` are the defaults of its calls, and give the group its size. */
 typedef struct {
-    uint32_t ranks, experts, top_k, hidden, max_tokens;
-    uint32_t dtype, device, executor, on_failure, depth;
-    uint16_t folded_only, in_place_mib;
+    uint32_t ranks, experts, top_k, hidden, max_tokens, dtype;
+    uint32_t device, executor, on_failure, depth, folded_only, node_folding;
     uint32_t exchange_bytes; /* The least that a parcel holds. */
     uint32_t priority;
-    uint32_t budget_low, budget_high; /* Bytes for each rank, or 0. */
-    uint32_t round_rows; /* Set by the daemon: what a parcel holds, if the budget cuts that down. */
+    uint64_t memory_budget, in_place_bytes;
+    uint32_t round_rows; /* Set by the daemon: a chunk's rows, if the budget cuts parcels down. */
 } xpd_shape_t;
+
+XPD_INLINE uint32_t xpd_min(uint32_t a, uint32_t b)
+{
+    return a < b ? a : b;
+}
 
 XPD_INLINE uint32_t xpd_ceil_div(uint32_t a, uint32_t b)
 {
@@ -58,40 +63,26 @@ XPD_INLINE uint64_t xpd_smaller(uint64_t a, uint64_t b)
     return a < b ? a : b;
 }
 
-XPD_INLINE uint64_t xpd_budget(const xpd_shape_t *shape)
-{
-    return (uint64_t)shape->budget_high << 32 | shape->budget_low;
-}
-
-XPD_INLINE uint64_t xpd_in_place_bytes(const xpd_shape_t *shape)
-{
-    return (uint64_t)shape->in_place_mib << 20;
-}
-
 XPD_INLINE bool xpd_masks(const xpd_shape_t *shape)
 {
-#ifdef XPD_WITH_MASKS
-    return XPD_WITH_MASKS;
-#else
-    return shape->on_failure == XPD_ON_FAILURE_MASK;
-#endif
+    return XPD_WITH_MASKS && shape->on_failure == XPD_ON_FAILURE_MASK;
 }
 
-/* Whether a dispatch or a combine may take several rounds, each an operation. */
-XPD_INLINE bool xpd_has_rounds(const xpd_shape_t *shape)
+/* Whether a call may overflow its parcels, and so stream through them in chunks. */
+XPD_INLINE bool xpd_streams(const xpd_shape_t *shape)
 {
-    return XPD_WITH_SEQUELS && shape->round_rows;
+    return XPD_WITH_STEPS && shape->memory_budget;
 }
 
 XPD_INLINE bool xpd_folds_nodes(const xpd_shape_t *shape)
 {
-    return XPD_WITH_SEQUELS && shape->folded_only == XPD_FOLDED_BY_NODE;
+    return XPD_WITH_STEPS && shape->node_folding;
 }
 
-/* Whether a call may go on after its first operation. Then calls are collected in order. */
-XPD_INLINE bool xpd_calls_go_on(const xpd_shape_t *shape)
+/* Whether a collect may have to send too. Ranks then need each other's, so those go in order. */
+XPD_INLINE bool xpd_collects_in_order(const xpd_shape_t *shape)
 {
-    return xpd_has_rounds(shape) || xpd_folds_nodes(shape);
+    return xpd_streams(shape) || xpd_folds_nodes(shape);
 }
 
 XPD_INLINE uint32_t xpd_dtype_bytes(uint32_t dtype)
@@ -102,12 +93,6 @@ XPD_INLINE uint32_t xpd_dtype_bytes(uint32_t dtype)
 XPD_INLINE bool xpd_format_quantises(uint32_t format)
 {
     return format != XPD_FORMAT_PLAIN && format != XPD_FORMAT_PREQUANTISED;
-}
-
-/* The bytes of a row as it travels and arrives. */
-XPD_INLINE uint32_t xpd_row_bytes(const xpd_shape_t *shape, uint32_t format)
-{
-    return shape->hidden * (format == XPD_FORMAT_PLAIN ? xpd_dtype_bytes(shape->dtype) : 1);
 }
 
 /* The scale words that quantising makes for each token. */

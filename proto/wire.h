@@ -1,30 +1,28 @@
 /*
- * Messages between daemons, little-endian. A header only grows, so a reader ignores the
- * bytes that it does not know.
+ * Messages between daemons, little-endian.
  *
- * A parcel travels as sections, each cut into chunks. Section 0 is the manifest, and section 1 + i
- * holds the bytes for the node's reader i, or for all of them. The manifest has, for each reader:
+ * A chunk travels as sections, each cut into pieces. Section 0 is the manifest, and section 1 + i
+ * holds the rows for the node's reader i, or for all of them. The manifest has, for each reader:
  *
  *   xpd_wire_reader_t
- *   for each of its tokens: xpd_wire_token_t, then an xpd_wire_choice_t for each bit of the mask
- *   `enclosed` bytes, padded to 8: a small parcel has no other section
+ *   the parcel's xpd_header_t, unless an earlier message had it
+ *   `counts` words
+ *   for each of its routes: the head, then an xpd_wire_choice_t for each bit of the mask
+ *   `enclosed` bytes: a small chunk has no other section
  */
 #ifndef XPD_PROTO_WIRE_H
 #define XPD_PROTO_WIRE_H
 
-#include "expertd.h"
+#include "proto/layout.h"
 
-#define XPD_WIRE_VERSION 2
-#define XPD_OLDEST_WIRE_VERSION 2
-
-#define XPD_CHUNK_BYTES (255U << 10)
+#define XPD_PIECE_BYTES (255U << 10)
 /* Up to here, copying a parcel into its manifest costs less than a second message. */
 #define XPD_ENCLOSED_BYTES (32U << 10)
 /* So 32 bits hold 275 s. A longer time is sent as that. */
 #define XPD_TICK_NS 64
 
 enum {
-    XPD_WIRE_CHUNK = 1,
+    XPD_WIRE_PIECE = 1,
     XPD_WIRE_ACKNOWLEDGEMENTS = 2, /* When no parcel is there to carry them. */
     XPD_WIRE_PING = 3,             /* Of no group; likewise the rest. */
     XPD_WIRE_RECEIPT = 4,
@@ -47,34 +45,28 @@ typedef struct {
     uint64_t sent_at, least_lag;
     uint32_t bytes; /* Of data. */
 
-    uint32_t generation;
+    uint32_t source;
     uint64_t key;
-    uint64_t acknowledged[XPD_MAX_DEPTH]; /* By slot: what all the sender's ranks have collected. */
+    uint64_t acknowledged[XPD_MAX_DEPTH]; /* By slot: a position of all the sender's ranks. */
 
     uint64_t epoch;
-    uint32_t source, section;
+    uint32_t after, step; /* The source's step as of its last message, or 0; and as of this one. */
     uint64_t offset;
-    uint32_t chunk, chunks; /* Counted over the whole parcel. */
-    /* In the last chunk, in ticks. See Shipment in report.proto. */
-    uint32_t waking, queued, sending, unused;
+    uint32_t section;
+    uint32_t piece, pieces; /* Counted over the whole chunk. */
+    /* In a parcel's last piece, in ticks. See Shipment in report.proto. */
+    uint32_t waking, queued, sending;
 } xpd_wire_header_t;
 
 typedef struct {
-    uint32_t signature, tokens;
-    uint64_t origin;
-    uint32_t whole; /* See XPD_LABEL_WHOLE. */
-    uint32_t enclosed;
-    int32_t tag;
-    uint32_t dropped;
+    xpd_run_t routes;
+    uint32_t top_k, ring_tokens;
+    uint32_t counts, enclosed;
+    uint64_t offset; /* Of the enclosed bytes, in the parcel. */
 } xpd_wire_reader_t;
 
 typedef struct {
-    uint16_t token, row;
-    uint32_t mask;
-} xpd_wire_token_t;
-
-typedef struct {
-    uint32_t expert;
+    uint32_t expert, number;
     float weight;
 } xpd_wire_choice_t;
 

@@ -57,6 +57,8 @@ def _gpu_sharing():
             stack.enter_context(gpu.half_held())
         if gpu.SHARING in ("split", "alone"):
             os.environ.update(gpu.split(alone=gpu.SHARING == "alone"))
+        if gpu.SHARING == "emulated":
+            os.environ["LD_LIBRARY_PATH"] = str(gpu.EMULATOR)
         yield
 
 

@@ -90,7 +90,7 @@ int xpd_ctl_probe(int argc, char **argv)
         {"mode", XPD_OPTION_CHOICE, &mode, .choices = modes, .help = "Default: both"},
         {"bytes", XPD_OPTION_NUMBER, &bytes, "N",
          "Of a message, rounded up to 8. Default: 64 if paced, and the most, 261120, in a burst",
-         .low = 1, .high = XPD_CHUNK_BYTES},
+         .low = 1, .high = XPD_PIECE_BYTES},
         {"messages", XPD_OPTION_NUMBER, &messages, "N",
          "In a run. Default: 200 if paced, and 500 in a burst", .low = 1,
          .high = XPD_PROBE_MOST_MESSAGES},

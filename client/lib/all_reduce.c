@@ -1,7 +1,7 @@
 /* The public all-reduce, and the barrier, which is an operation with nothing in its parcels. */
 #include "client/lib/group.h"
 
-/* A direct step reads ranks - 2 more vectors than two steps do. This much costs about a step. */
+/* A direct pass reads ranks - 2 more vectors than two steps do. This much costs about a pass. */
 #define SPARE_TRAFFIC_BYTES (1 << 20)
 
 /* How a call is cut. It depends only on what the ranks agree on. */
@@ -66,13 +66,14 @@ static cut_t cut_call(const xpd_shape_t *shape, const xpd_all_reduce_t *call)
     return cut;
 }
 
-static xpd_status_t run_step(xpd_turn_t *turn, const xpd_all_reduce_t *call, uint32_t step,
+static xpd_status_t run_pass(xpd_turn_t *turn, const xpd_all_reduce_t *call, uint32_t pass,
                              uint64_t in, uint64_t in_bytes, uint64_t out, uint64_t out_bytes)
 {
     return xpd_turn_run(turn, (xpd_job_t){.kind = XPD_KIND_ALL_REDUCE,
                                           .in_bytes = in_bytes,
                                           .out_bytes = out_bytes,
-                                          .reduce = {call->count, call->dtype, call->op, step},
+                                          .dtype = call->dtype,
+                                          .reduce = {call->count, call->op, pass},
                                           .at = {[XPD_ARG_ROWS] = in, [XPD_ARG_OUT_ROWS] = out}});
 }
 
@@ -102,12 +103,12 @@ static xpd_status_t run_pieces(xpd_turn_t *turn, const xpd_all_reduce_t *call, c
         uint64_t in = (uint64_t)call->in + at, out = (uint64_t)call->out + at;
         uint32_t bytes = (uint32_t)xpd_smaller(cut->bytes - at, cut->piece_bytes);
         if (cut->direct) {
-            XPD_TRY(run_step(turn, call, XPD_STEP_DIRECT, in, bytes, out, bytes));
+            XPD_TRY(run_pass(turn, call, XPD_PASS_DIRECT, in, bytes, out, bytes));
             continue;
         }
         xpd_slice_t own = xpd_slice(bytes, group->extents.shape.ranks, group->rank);
-        XPD_TRY(run_step(turn, call, XPD_STEP_SCATTER, in, bytes, out + own.start, own.bytes));
-        XPD_TRY(run_step(turn, call, XPD_STEP_GATHER, out + own.start, own.bytes, out, bytes));
+        XPD_TRY(run_pass(turn, call, XPD_PASS_SCATTER, in, bytes, out + own.start, own.bytes));
+        XPD_TRY(run_pass(turn, call, XPD_PASS_GATHER, out + own.start, own.bytes, out, bytes));
     }
     return XPD_OK;
 }

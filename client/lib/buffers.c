@@ -99,9 +99,10 @@ static xpd_status_t ask_daemon(xpd_group_t *group, buffer_t *buffer)
 static xpd_status_t map_area(xpd_group_t *group, buffer_t *buffer)
 {
     xpd_area_t *area = &group->area;
-    XPD_TRY(xpd_mapping_single(&buffer->mapping, area->memory, group->gpu, area->window_bytes,
-                               xpd_regions_kept(&group->regions, XPD_ROLE_WINDOW)));
-    buffer->memory = buffer->mapping.base + area->offset;
+    XPD_TRY(xpd_mapping_single(&buffer->mapping, area->memory, group->gpu,
+                               xpd_region_size(area->memory, group->extents.shape.in_place_bytes),
+                               xpd_regions_kept(&group->regions, XPD_ROLE_AREA)));
+    buffer->memory = buffer->mapping.base;
     uint64_t none = 0;
     if (atomic_compare_exchange_strong(&area->address, &none, (uint64_t)buffer->memory))
         return XPD_OK;
@@ -235,9 +236,23 @@ xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory)
     XPD_TRY(XPD_NEED(memory));
     *memory = NULL;
     XPD_TRY(xpd_failure(group));
-    if (!group->extents.shape.in_place_mib)
+    if (!group->extents.shape.in_place_bytes)
         return xpd_fail(XPD_ERR_INVALID, "the group did not join with in_place_bytes");
     return add(group, (buffer_t){.own = false}, map_area, memory);
+}
+
+xpd_status_t xpd_area_follow(xpd_group_t *group, xpd_memory_t memory)
+{
+    bool changes = memory != group->area.memory;
+    group->area.memory = memory;
+    lock_list();
+    buffer_t *area = group->area.address ? *find((void *)group->area.address, false) : NULL;
+    unlock_list();
+    if (area && changes)
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "its node's windows move between GPU and host memory");
+    return area ? xpd_mapping_replace(&area->mapping,
+                                      xpd_regions_kept(&group->regions, XPD_ROLE_AREA))
+                : XPD_OK;
 }
 
 xpd_status_t xpd_free(void *memory)

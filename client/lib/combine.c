@@ -6,12 +6,14 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_combine_in_t 
 {
     xpd_combine_in_t own;
     XPD_TRY(XPD_READ_STRUCT(in, &own));
-    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
-    *job = (xpd_job_t){.kind = XPD_KIND_COMBINE,
-                       .flags = own.unfolded ? XPD_JOB_UNFOLDED : 0,
-                       .alignment = 1,
-                       .tag = own.tag,
-                       .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows}};
+    *job = (xpd_job_t){
+        .kind = XPD_KIND_COMBINE,
+        .flags = own.unfolded ? XPD_JOB_UNFOLDED : 0,
+        .alignment = 1,
+        .tag = own.tag,
+        .extra_bytes = (uint32_t)own.extra_bytes,
+        .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows, [XPD_ARG_EXTRA] = (uint64_t)own.extra}};
+    XPD_TRY(xpd_read_call_shape(own.shape, job));
     *handle = own.handle;
     if (!own.in_place)
         return XPD_OK;
@@ -30,6 +32,7 @@ static xpd_status_t read_output(const xpd_combine_out_t *out, xpd_job_t *job)
         return xpd_fail(XPD_ERR_INVALID, "a folded combine takes its weights from the dispatch; "
                                          "set unfolded to give them here");
     job->at[XPD_ARG_OUT_ROWS] = (uint64_t)own.rows;
+    job->at[XPD_ARG_OUT_EXTRA] = (uint64_t)own.extra;
     job->at[XPD_ARG_WEIGHTS] = (uint64_t)own.weights;
     job->at[XPD_ARG_BIAS_0] = (uint64_t)own.bias[0];
     job->at[XPD_ARG_BIAS_1] = (uint64_t)own.bias[1];

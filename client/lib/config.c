@@ -60,15 +60,14 @@ static xpd_status_t read_shape(const xpd_config_t *config, xpd_shape_t *shape, i
                            .executor = config->executor,
                            .on_failure = config->on_failure,
                            .depth = (uint32_t)(config->depth ? config->depth : DEFAULT_DEPTH),
-                           .folded_only =
-                               config->node_folding ? XPD_FOLDED_BY_NODE : config->folded_only != 0,
+                           .folded_only = config->folded_only || config->node_folding,
+                           .node_folding = config->node_folding != 0,
                            .priority = config->priority,
-                           .budget_low = (uint32_t)config->memory_budget,
-                           .budget_high = (uint32_t)(config->memory_budget >> 32)};
+                           .memory_budget = config->memory_budget};
     XPD_TRY(xpd_check_range("self_contained_graphs", config->self_contained_graphs, 0, 1));
     XPD_TRY(xpd_check_range("in_place_bytes", (int64_t)config->in_place_bytes, 0,
                             XPD_MAX_IN_PLACE_BYTES));
-    shape->in_place_mib = (uint16_t)(xpd_round_up(config->in_place_bytes, 1 << 20) >> 20);
+    shape->in_place_bytes = xpd_round_up(config->in_place_bytes, 1 << 20);
     XPD_TRY(xpd_shape_check(shape, config->placement));
     XPD_TRY(choose_exchange_bytes(config->exchange_bytes, shape));
     if (config->placement)
@@ -134,7 +133,6 @@ xpd_status_t xpd_group_bytes(const xpd_config_t *config, int32_t node_ranks, siz
     XPD_TRY(xpd_check_range("node_ranks", node_ranks, 0, shape.ranks));
     uint32_t locals = node_ranks ? (uint32_t)node_ranks : shape.ranks;
     XPD_TRY(xpd_fit_budget(&shape, placement, locals));
-    XPD_TRY(xpd_check_rounds(&shape));
     *bytes = xpd_footprint(&shape, placement, locals); /* The shape's limits keep it below 2^53. */
     return XPD_OK;
 }

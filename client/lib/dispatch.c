@@ -10,31 +10,31 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
     XPD_TRY(XPD_NEED(group));
     XPD_TRY(XPD_READ_STRUCT(in, &own));
     XPD_TRY(xpd_check_range("id_type", (int32_t)own.id_type, XPD_INT32, XPD_INT64));
-    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
     bool opaque = own.format == XPD_FORMAT_PREQUANTISED;
     if (!opaque && (own.scales || own.scale_words))
         return xpd_fail(XPD_ERR_INVALID, "scales and scale_words go with the prequantised format");
     if (own.repeat && (own.ids || own.weights))
         return xpd_fail(XPD_ERR_INVALID, "a repeat takes its ids and weights from the handle");
     bool dense = !own.scale_token_stride && !own.scale_word_stride;
-    *job = (xpd_job_t){
-        .kind = XPD_KIND_DISPATCH,
-        .flags =
-            (own.id_type == XPD_INT64 ? XPD_JOB_IDS_64 : 0) | (own.repeat ? XPD_JOB_REPEAT : 0),
-        .tokens = (uint32_t)own.tokens,
-        .format = own.format,
-        .scale_words = opaque ? (uint32_t)own.scale_words
-                              : xpd_scale_words(group->extents.shape.hidden, own.format),
-        .scale_token_stride = (uint32_t)(dense ? own.scale_words : own.scale_token_stride),
-        .scale_word_stride = (uint32_t)(dense ? 1 : own.scale_word_stride),
-        .alignment = 1,
-        .tag = own.tag,
-        .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows,
-               [XPD_ARG_SCALES] = (uint64_t)own.scales,
-               [XPD_ARG_IDS] = (uint64_t)own.ids,
-               [XPD_ARG_WEIGHTS] = (uint64_t)own.weights}};
+    *job = (xpd_job_t){.kind = XPD_KIND_DISPATCH,
+                       .flags = (own.id_type == XPD_INT64 ? XPD_JOB_IDS_64 : 0) |
+                                (own.repeat ? XPD_JOB_REPEAT : 0),
+                       .tokens = (uint32_t)own.tokens,
+                       .format = own.format,
+                       .scale_words = (uint32_t)own.scale_words,
+                       .extra_bytes = (uint32_t)own.extra_bytes,
+                       .scale_token_stride =
+                           (uint32_t)(dense ? own.scale_words : own.scale_token_stride),
+                       .scale_word_stride = (uint32_t)(dense ? 1 : own.scale_word_stride),
+                       .alignment = 1,
+                       .tag = own.tag,
+                       .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows,
+                              [XPD_ARG_SCALES] = (uint64_t)own.scales,
+                              [XPD_ARG_EXTRA] = (uint64_t)own.extra,
+                              [XPD_ARG_IDS] = (uint64_t)own.ids,
+                              [XPD_ARG_WEIGHTS] = (uint64_t)own.weights}};
     *repeat = own.repeat;
-    return XPD_OK;
+    return xpd_read_call_shape(own.shape, job);
 }
 
 static xpd_status_t read_output(const xpd_dispatch_out_t *out, xpd_job_t *job)
@@ -51,6 +51,7 @@ static xpd_status_t read_output(const xpd_dispatch_out_t *out, xpd_job_t *job)
                   (own.scale_order == XPD_SCALES_COLUMN_MAJOR ? XPD_JOB_COLUMN_MAJOR : 0);
     job->at[XPD_ARG_OUT_ROWS] = (uint64_t)own.rows;
     job->at[XPD_ARG_OUT_SCALES] = (uint64_t)own.scales;
+    job->at[XPD_ARG_OUT_EXTRA] = (uint64_t)own.extra;
     job->at[XPD_ARG_OUT_COUNTS] = (uint64_t)own.counts;
     job->at[XPD_ARG_OUT_OFFSETS] = (uint64_t)own.offsets;
     job->at[XPD_ARG_OUT_SOURCE_COUNTS] = (uint64_t)own.source_counts;
@@ -92,11 +93,16 @@ xpd_status_t xpd_dispatch_publish(xpd_group_t *group, const xpd_dispatch_in_t *i
     return xpd_end_call(group, dispatch(group, in, NULL, stream, handle, operation));
 }
 
+static uint32_t counted_experts(const xpd_group_t *group, const xpd_pending_t *pending)
+{
+    return xpd_experts_here(&group->extents, group->rank, pending->job.experts);
+}
+
 static int32_t received_tokens(const xpd_group_t *group, const xpd_pending_t *pending)
 {
     int32_t tokens = 0;
     for (uint32_t source = 0; source < group->extents.shape.ranks; source++)
-        tokens += pending->counts[group->extents.local_experts + source];
+        tokens += pending->counts[counted_experts(group, pending) + source];
     return tokens;
 }
 
@@ -105,12 +111,13 @@ xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, 
 {
     xpd_pending_t *pending;
     XPD_TRY(xpd_pending_get(group, operation, XPD_KIND_DISPATCH, &pending));
-    size_t count_bytes = group->extents.local_experts * sizeof *counts;
+    size_t count_bytes = counted_experts(group, pending) * sizeof *counts;
     xpd_status_t status = XPD_OK;
     if (!pending->counted) {
         xpd_job_t job = pending->job;
         job.phases = XPD_PHASE_COUNT;
-        job.at[XPD_ARG_OUT_COUNTS] = pending->handle->memory + group->extents.handle_bytes;
+        job.at[XPD_ARG_OUT_COUNTS] =
+            pending->handle->memory + xpd_handle_bytes(group->extents.shape.ranks);
         job.at[XPD_ARG_OUT_SOURCE_COUNTS] = job.at[XPD_ARG_OUT_COUNTS] + count_bytes;
         status = xpd_collect(group, pending, &job, stream);
     }
@@ -128,7 +135,7 @@ static xpd_status_t check_room(const xpd_group_t *group, const xpd_pending_t *pe
 {
     int64_t needed = job->layout == XPD_LAYOUT_BY_TOKEN ? received_tokens(group, pending) : 0;
     int64_t start = 0;
-    for (uint32_t expert = 0; expert < group->extents.local_experts; expert++) {
+    for (uint32_t expert = 0; expert < counted_experts(group, pending); expert++) {
         int32_t count = pending->counts[expert];
         if (job->layout != XPD_LAYOUT_BY_TOKEN && count && start + count > needed)
             needed = start + count;
@@ -139,7 +146,18 @@ static xpd_status_t check_room(const xpd_group_t *group, const xpd_pending_t *pe
         return XPD_OK;
     const xpd_fault_t fault = {
         XPD_ERR_INVALID, XPD_FAULT_CAPACITY, 0, {needed, job->capacity, job->layout}};
-    return xpd_fault_explain(&fault, &group->extents.shape, group->rank);
+    return xpd_fault_explain(&fault, group->rank);
+}
+
+/* Sizes the handle for what has come, or else for what may. A repeat's is right already. */
+static void bound_tokens(const xpd_group_t *group, const xpd_pending_t *pending, xpd_job_t *job)
+{
+    if (pending->counted && !pending->bounded && xpd_streams(&group->extents.shape))
+        job->max_tokens = (uint32_t)xpd_larger(job->max_tokens, pending->most_tokens);
+    if (xpd_job_makes_handle(job))
+        job->max_received = pending->counted
+                                ? (uint32_t)xpd_larger(received_tokens(group, pending), 1)
+                                : group->extents.shape.ranks * job->max_tokens;
 }
 
 xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
@@ -150,6 +168,7 @@ xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
     xpd_job_t job = pending->job;
     job.phases = XPD_PHASE_COLLECT;
     xpd_status_t status = read_output(out, &job);
+    bound_tokens(group, pending, &job);
     job.flags |= pending->counted ? XPD_JOB_COUNTED : 0;
     if (status == XPD_OK && pending->counted)
         status = check_room(group, pending, &job);

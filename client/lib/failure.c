@@ -14,7 +14,7 @@ static xpd_status_t explain(const xpd_group_t *group, const xpd_fault_t *fault)
         return xpd_fail(fault->status, "%s", group->own_cause);
     if (fault->kind == XPD_FAULT_ABORTED && control->cause_status == fault->status)
         return xpd_fail(fault->status, "%.*s", (int)sizeof control->cause, control->cause);
-    return xpd_fault_explain(fault, &group->extents.shape, group->rank);
+    return xpd_fault_explain(fault, group->rank);
 }
 
 xpd_status_t xpd_failure(xpd_group_t *group)
@@ -36,7 +36,7 @@ xpd_status_t xpd_failure_ahead(xpd_group_t *group)
 {
     XPD_TRY(xpd_failure(group));
     xpd_control_t *control = group->control;
-    uint64_t from = xpd_acquire(&control->abort_from), next = xpd_acquire(&control->published) + 1;
+    uint64_t from = xpd_acquire(&control->abort_from), next = xpd_published(control) + 1;
     if (from && next >= from && control->cause_status)
         xpd_control_fail(control,
                          &(xpd_fault_t){control->cause_status, XPD_FAULT_ABORTED, next, {0}});
@@ -71,9 +71,8 @@ xpd_status_t xpd_poll_interrupt(xpd_group_t *group)
 void xpd_check_silence(xpd_group_t *group)
 {
     const xpd_silence_t before = group->silence;
-    xpd_silence_t now = {xpd_acquire(&group->control->published),
-                         xpd_acquire(&group->control->waited), xpd_acquire(&group->control->looked),
-                         xpd_now_ns(), before.ns};
+    xpd_silence_t now = {xpd_published(group->control), xpd_acquire(&group->control->waited),
+                         xpd_acquire(&group->control->looked), xpd_now_ns(), before.ns};
     int64_t step = now.checked_at - before.checked_at;
     if (!group->timeout_ms || step < SILENCE_STEP_NS)
         return;
@@ -98,7 +97,7 @@ xpd_status_t xpd_check(xpd_group_t *group)
         return XPD_OK;
     xpd_fault_t fault = *skipped;
     fault.status = __atomic_exchange_n(&skipped->status, XPD_OK, __ATOMIC_ACQ_REL);
-    return fault.status ? xpd_fault_explain(&fault, &group->extents.shape, group->rank) : XPD_OK;
+    return fault.status ? xpd_fault_explain(&fault, group->rank) : XPD_OK;
 }
 
 xpd_status_t xpd_await_stream(xpd_group_t *group, void *stream)

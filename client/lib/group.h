@@ -6,6 +6,7 @@
 #include "base/wait.h"
 #include "proto/collective.h"
 #include "proto/control.h"
+#include "proto/handle.h"
 #include "proto/message.h"
 
 #include <pthread.h>
@@ -18,12 +19,19 @@
 #define XPD_MAX_STAGINGS 256
 #define XPD_STAGING_ALIGNMENT 256
 
+/* One of the two arrays of a handle that grow with its calls. */
+typedef struct {
+    uint64_t address, bytes;
+} xpd_handle_array_t;
+
 typedef struct {
     _Atomic uint64_t id;  /* 0 while free. */
     atomic_bool complete; /* Its latest dispatch has been collected. */
-    uint64_t memory;      /* The kernels' part, then room for counts. */
+    uint64_t memory;      /* The kernels' head, then room for counts. */
+    xpd_handle_array_t sent, received;
     /* Of its dispatch. */
-    uint32_t generation, tokens, layout, capacity;
+    uint32_t generation, tokens, max_tokens, max_received, experts, top_k, hidden, dtype;
+    uint32_t layout, capacity;
     bool weighted;
     /* The capture that it was last used in (0 for none), and that one's clock at the time. */
     uint64_t capture, last_use;
@@ -38,9 +46,10 @@ typedef struct {
     void *stream, *event; /* Where its latest half was queued, and the point after that. */
     uint64_t capture;
     bool counted;
-    bool collected;  /* On a GPU, and no later operation has taken its slot yet. */
-    bool deferred;   /* Its publish waits for its collect, behind another call's rounds. */
-    int32_t *counts; /* By local expert, then by source. */
+    bool collected;       /* On a GPU, and no later operation has taken its slot yet. */
+    bool bounded;         /* The caller has stated its max_tokens. */
+    uint32_t most_tokens; /* Of any source, once it is counted in a group that streams. */
+    int32_t *counts;      /* By local expert, then by source. */
 } xpd_pending_t;
 
 /* `bytes` is released after `base`, and is 0 while the number is free. */
@@ -77,17 +86,16 @@ typedef struct {
     int64_t checked_at, ns;
 } xpd_silence_t;
 
-/* The point after the last job of a GPU group whose calls go on. */
+/* The point after the last job of a GPU group that collects in order. */
 typedef struct {
     void *stream, *event;
     uint64_t capture;
     bool begun;
 } xpd_chain_t;
 
-/* The in-place area, which lies in the rank's window. */
+/* The rank's in-place area. */
 typedef struct {
     xpd_memory_t memory;
-    uint64_t window_bytes, offset;
     _Atomic uint64_t address; /* 0 unless the caller has it mapped. */
 } xpd_area_t;
 
@@ -177,6 +185,9 @@ xpd_status_t xpd_read_struct(const char *name, const void *from, void *to, size_
 /* Fills a size-versioned struct of the caller's, all but its size. */
 xpd_status_t xpd_write_struct(const char *name, void *to, const void *from, size_t bytes);
 #define XPD_NEED(pointer) ((pointer) ? XPD_OK : xpd_fail(XPD_ERR_INVALID, #pointer " is NULL"))
+/* Puts in the job what a call states of its shape, and leaves the rest 0. `shape` may be NULL. */
+xpd_status_t xpd_read_call_shape(const xpd_call_shape_t *shape, xpd_job_t *job);
+#define XPD_UNSTATED_DTYPE UINT32_MAX
 /* A number that no other handle or operation in the process has had. */
 uint64_t xpd_unique(void);
 
@@ -252,11 +263,15 @@ xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, void **memory);
 xpd_status_t xpd_buffer_remove(void *memory, bool own);
 /* Refers to the bytes if they lie in one buffer of the group, and gives 0 otherwise. */
 uint64_t xpd_buffer_reference(const xpd_group_t *group, uint64_t address, uint64_t bytes);
+/* After a readmit: puts the new in-place area where the caller has the old, with its contents. */
+xpd_status_t xpd_area_follow(xpd_group_t *group, xpd_memory_t memory);
 /* Frees the library's buffers, and leaves the caller's mapped. */
 void xpd_buffers_detach(const xpd_group_t *group);
 
 /* handles.c */
 xpd_status_t xpd_handles_grow(xpd_group_t *group);
+/* Points the job at the handle's arrays, which it first makes large enough. */
+xpd_status_t xpd_handle_fit(xpd_group_t *group, xpd_handle_record_t *handle, xpd_job_t *job);
 /* Gives a handle that no kernel can still be using. It stays free until it gets an id. */
 xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, xpd_handle_record_t **handle);
 xpd_status_t xpd_handle_find(const xpd_group_t *group, xpd_handle_t id,
@@ -301,7 +316,6 @@ xpd_status_t xpd_pending_get(xpd_group_t *group, xpd_operation_t operation, uint
                              xpd_pending_t **pending);
 void xpd_pending_put(xpd_pending_t *pending);
 /* Runs a collect, or a count, after the operation's publish. */
-xpd_status_t xpd_collect(xpd_group_t *group, xpd_pending_t *pending, const xpd_job_t *job,
-                         void *stream);
+xpd_status_t xpd_collect(xpd_group_t *group, xpd_pending_t *pending, xpd_job_t *job, void *stream);
 
 #endif

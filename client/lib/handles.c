@@ -15,7 +15,7 @@
 
 xpd_status_t xpd_handles_grow(xpd_group_t *group)
 {
-    xpd_handle_arena_t arena = xpd_handle_arena(&group->extents, group->handle_count);
+    xpd_handle_arena_t arena = xpd_handle_arena(&group->extents.shape, group->handle_count);
     if (arena.count == 0)
         return xpd_fail(XPD_ERR_NO_MEMORY, "all %d handles are held or captured; release some",
                         XPD_MAX_HANDLES);
@@ -23,9 +23,42 @@ xpd_status_t xpd_handles_grow(xpd_group_t *group)
     XPD_TRY(xpd_buffer_add(group, arena.bytes, &memory));
     if (group->handle_count == 0)
         group->bare_handle = (uint64_t)memory + arena.count * arena.stride;
-    for (uint64_t i = 0; i < arena.count; i++)
-        group->handles[group->handle_count++].memory = (uint64_t)memory + i * arena.stride;
+    for (uint64_t i = 0; i < arena.count; i++) {
+        xpd_handle_record_t *handle = &group->handles[group->handle_count++];
+        handle->memory = (uint64_t)memory + i * arena.stride;
+        handle->sent =
+            (xpd_handle_array_t){handle->memory + arena.sent, arena.received - arena.sent};
+        handle->received =
+            (xpd_handle_array_t){handle->memory + arena.received, arena.stride - arena.received};
+    }
     return XPD_OK;
+}
+
+/* The old one stays until the group ends, since a graph may use it. So it at least doubles. */
+static xpd_status_t fit(xpd_group_t *group, xpd_handle_array_t *array, uint64_t bytes)
+{
+    if (bytes <= array->bytes)
+        return XPD_OK;
+    void *memory;
+    bytes = xpd_larger(bytes, 2 * array->bytes);
+    XPD_TRY(xpd_buffer_add(group, bytes, &memory));
+    *array = (xpd_handle_array_t){(uint64_t)memory, bytes};
+    return XPD_OK;
+}
+
+xpd_status_t xpd_handle_fit(xpd_group_t *group, xpd_handle_record_t *handle, xpd_job_t *job)
+{
+    job->at[XPD_ARG_HANDLE] = handle->memory;
+    job->at[XPD_ARG_SENT] = handle->sent.address;
+    job->at[XPD_ARG_RECEIVED] = handle->received.address;
+    uint64_t sent = xpd_sent_bytes(job->tokens, job->top_k);
+    uint64_t received = xpd_received_bytes(job->max_received, job->top_k);
+    if (sent <= handle->sent.bytes && received <= handle->received.bytes)
+        return XPD_OK;
+    XPD_TRY(xpd_vet(group, *job)); /* So that a call past the limits takes no memory. */
+    XPD_TRY(fit(group, &handle->sent, sent));
+    XPD_TRY(fit(group, &handle->received, received));
+    return xpd_handle_fit(group, handle, job);
 }
 
 static bool is_shared(const xpd_group_t *group, const xpd_handle_record_t *handle)
@@ -103,5 +136,15 @@ xpd_status_t xpd_handle_release(xpd_group_t *group, xpd_handle_t handle)
     XPD_TRY(XPD_NEED(group));
     XPD_TRY(xpd_handle_find(group, handle, &record));
     atomic_compare_exchange_strong(&record->id, &handle, 0);
+    return XPD_OK;
+}
+
+xpd_status_t xpd_handle_max_tokens(xpd_group_t *group, xpd_handle_t handle, int32_t *max_tokens)
+{
+    xpd_handle_record_t *record;
+    XPD_TRY(XPD_NEED(group));
+    XPD_TRY(XPD_NEED(max_tokens));
+    XPD_TRY(xpd_handle_find(group, handle, &record));
+    *max_tokens = (int32_t)record->max_tokens;
     return XPD_OK;
 }

@@ -19,17 +19,13 @@ static xpd_status_t load_kernels(xpd_group_t *group)
 static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
 {
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_WELCOME, message));
-    group->extents.shape.executor = message->welcome.executor;
-    group->extents.handle_bytes = message->welcome.handle_bytes;
-    group->extents.shape.round_rows = message->welcome.round_rows;
+    group->extents = message->welcome.extents;
     group->sms = message->welcome.sms;
     snprintf(group->warning, sizeof group->warning, "%.*s", XPD_MESSAGE_BYTES - 1,
              message->welcome.warning);
     group->spins = message->welcome.spins && xpd_core_count() > 1;
     group->launcher.plan = message->welcome.plan;
-    group->area.memory = message->welcome.window_memory;
-    group->area.window_bytes = message->welcome.window_bytes;
-    group->area.offset = message->welcome.area_offset;
+    group->area.memory = message->welcome.area_memory;
     XPD_TRY(xpd_regions_receive(group, message->welcome.regions, &group->regions));
     group->control = (xpd_control_t *)group->regions.mappings[XPD_ROLE_CONTROL].base;
     if (!group->gpu)

@@ -14,7 +14,8 @@ static xpd_status_t check_policy(xpd_group_t *group, const char *call)
 
 static bool is_masked(const xpd_group_t *group, uint32_t rank)
 {
-    return xpd_acquire(&group->control->masks.from[rank]); /* Pairs with the daemon's release. */
+    /* Pairs with the daemon's release. */
+    return xpd_masks(&group->extents.shape) && xpd_acquire(&group->control->masks.from[rank]);
 }
 
 xpd_status_t xpd_masked(xpd_group_t *group, int32_t *masked)
@@ -97,6 +98,7 @@ static xpd_status_t move_in(xpd_group_t *group, xpd_regions_t *next)
 static xpd_status_t follow_plan(xpd_group_t *group, const xpd_welcome_t *welcome)
 {
     xpd_plan_t *plan = &group->launcher.plan;
+    group->extents = welcome->extents; /* A budget may cut parcels otherwise on the new nodes. */
     group->sms = welcome->sms;
     snprintf(group->warning, sizeof group->warning, "%.*s", XPD_MESSAGE_BYTES - 1,
              welcome->warning);
@@ -131,6 +133,9 @@ static xpd_status_t ask_readmit(xpd_group_t *group, void *context)
     xpd_take_ticket(group, &message.ready);
     memcpy(group->request.placement, request.placement, sizeof request.placement);
     xpd_list_local_experts(group);
+    if (xpd_area_follow(group, welcome.area_memory) != XPD_OK)
+        return xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "cannot keep the in-place area: %s",
+                                           xpd_last_error()));
     return follow_plan(group, &welcome);
 }
 

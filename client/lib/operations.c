@@ -28,7 +28,29 @@ static void note_output(xpd_handle_record_t *handle, const xpd_job_t *job)
         return;
     handle->layout = job->layout;
     handle->capacity = job->capacity;
-    handle->complete = job->phases & XPD_PHASE_COLLECT; /* Publishes the two fields above. */
+    handle->hidden = job->hidden;
+    handle->dtype = job->dtype;
+    handle->max_tokens = job->max_tokens;
+    handle->max_received = job->max_received;
+    handle->complete = job->phases & XPD_PHASE_COLLECT; /* Publishes the fields above. */
+}
+
+static void take_default(uint32_t *field, uint32_t value)
+{
+    *field = *field ? *field : value;
+}
+
+/* Completes a dispatch that routes anew. */
+static void follow_group(const xpd_shape_t *shape, xpd_job_t *job)
+{
+    take_default(&job->experts, shape->experts);
+    take_default(&job->top_k, shape->top_k);
+    take_default(&job->hidden, shape->hidden);
+    bool overflows = xpd_streams(shape) && (int32_t)job->tokens > (int32_t)shape->max_tokens;
+    take_default(&job->max_tokens, overflows ? job->tokens : shape->max_tokens);
+    job->dtype = job->dtype == XPD_UNSTATED_DTYPE ? shape->dtype : job->dtype;
+    /* A publish half receives nothing, and its collect may know better how much will come. */
+    job->max_received = job->phases == XPD_PHASE_PUBLISH ? 1 : shape->ranks * job->max_tokens;
 }
 
 /* Checks a job against the dispatch that made its handle, and completes it from that. */
@@ -39,6 +61,16 @@ static xpd_status_t follow_handle(const xpd_group_t *group, const xpd_handle_rec
         return xpd_fail(XPD_ERR_INVALID, "the handle is from before a readmit");
     if (!handle->complete)
         return xpd_fail(XPD_ERR_BUSY, "the handle's dispatch has not been collected");
+    take_default(&job->experts, handle->experts);
+    take_default(&job->top_k, handle->top_k);
+    take_default(&job->hidden, handle->hidden);
+    if (job->experts != handle->experts || job->top_k != handle->top_k)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "%d experts and top_k %d, but the handle's dispatch had %u and %u",
+                        (int32_t)job->experts, (int32_t)job->top_k, handle->experts, handle->top_k);
+    job->dtype = job->dtype == XPD_UNSTATED_DTYPE ? handle->dtype : job->dtype;
+    job->max_tokens = handle->max_tokens;
+    job->max_received = handle->max_received;
     if (job->kind == XPD_KIND_COMBINE) {
         job->tokens = handle->tokens;
         job->layout = handle->layout;
@@ -86,20 +118,14 @@ static xpd_status_t check_depth(const xpd_group_t *group, uint64_t operations)
     return XPD_OK;
 }
 
-/* A call's rounds are operations in a row, so a later call must wait until it is collected. */
-static bool is_behind_rounds(const xpd_group_t *group, xpd_operation_t operation)
-{
-    for (uint32_t i = 0; xpd_calls_go_on(&group->extents.shape) && i < XPD_MAX_DEPTH; i++) {
-        xpd_operation_t other = group->pending[i].id;
-        if (other && other < operation)
-            return true;
-    }
-    return false;
-}
-
 static xpd_status_t check_order(const xpd_group_t *group, xpd_operation_t operation)
 {
-    if (!is_behind_rounds(group, operation))
+    bool overtakes = false;
+    for (uint32_t i = 0; xpd_collects_in_order(&group->extents.shape) && i < XPD_MAX_DEPTH; i++) {
+        xpd_operation_t other = group->pending[i].id;
+        overtakes |= other && other < operation;
+    }
+    if (!overtakes)
         return XPD_OK;
     return xpd_fail(XPD_ERR_BUSY,
                     "an earlier operation has not been collected, and this group's "
@@ -143,16 +169,20 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
     bool fresh = xpd_job_makes_handle(job);
     XPD_TRY(fresh ? xpd_handle_take(group, capture, &handle)
                   : xpd_handle_find(group, *id, &handle));
-    if (!fresh) {
+    bool bounded = job->max_tokens || !fresh;
+    job->phases = operation ? XPD_PHASE_PUBLISH : XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;
+    job->flags |= operation ? 0 : XPD_JOB_WHOLE;
+    if (fresh) {
+        follow_group(&group->extents.shape, job);
+    } else {
         XPD_TRY(xpd_handle_check_capture(group, handle, capture));
         XPD_TRY(follow_handle(group, handle, job));
     }
-    job->at[XPD_ARG_HANDLE] = handle->memory;
-    job->phases = operation ? XPD_PHASE_PUBLISH : XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;
-    job->flags |= operation ? 0 : XPD_JOB_WHOLE;
+    if (xpd_format_quantises(job->format))
+        job->scale_words = xpd_scale_words(job->hidden, job->format);
+    XPD_TRY(xpd_handle_fit(group, handle, job));
     XPD_TRY(follow_collect(pending, stream, capture));
-    bool deferred = is_behind_rounds(group, UINT64_MAX);
-    xpd_status_t status = deferred ? xpd_vet(group, *job) : xpd_submit(group, *job, stream);
+    xpd_status_t status = xpd_submit(group, *job, stream);
     if (!xpd_went(group, status))
         return status;
     pending->collected = false;
@@ -162,6 +192,8 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
     if (fresh) {
         handle->generation = group->generation;
         handle->tokens = job->tokens;
+        handle->experts = job->experts;
+        handle->top_k = job->top_k;
         handle->weighted = job->at[XPD_ARG_WEIGHTS];
     }
     note_output(handle, job);
@@ -172,7 +204,7 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
         pending->stream = stream;
         pending->capture = capture;
         pending->counted = false;
-        pending->deferred = deferred;
+        pending->bounded = bounded;
         /* Publishes the fields above to the thread that collects. */
         pending->id = *operation = xpd_unique() * XPD_MAX_DEPTH + job->ticket;
     }
@@ -258,21 +290,23 @@ void xpd_pending_put(xpd_pending_t *pending)
 static xpd_status_t fetch_counts(xpd_group_t *group, xpd_pending_t *pending, const xpd_job_t *job,
                                  void *stream)
 {
-    const xpd_extents_t *extents = &group->extents;
-    size_t bytes = (extents->local_experts + extents->shape.ranks) * sizeof *pending->counts;
-    uint64_t counts = job->at[XPD_ARG_OUT_COUNTS];
-    if (group->gpu) { /* Wait first: a copy to pageable memory blocks, and cannot be interrupted. */
+    const xpd_shape_t *shape = &group->extents.shape;
+    size_t bytes = (xpd_experts_here(&group->extents, group->rank, job->experts) + shape->ranks) *
+                   sizeof *pending->counts;
+    if (group->gpu) /* Wait first: a copy to pageable memory blocks, and cannot be interrupted. */
         XPD_TRY(xpd_await_stream(group, stream));
-        XPD_TRY(XPD_CUDA(MemcpyAsync, (uint64_t)pending->counts, counts, bytes, stream));
+    XPD_TRY(
+        xpd_copy(group, pending->counts, (const void *)job->at[XPD_ARG_OUT_COUNTS], bytes, stream));
+    if (xpd_streams(shape))
+        XPD_TRY(xpd_copy(group, &pending->most_tokens, &xpd_handle_head(job)->most_tokens,
+                         sizeof pending->most_tokens, stream));
+    if (group->gpu)
         XPD_TRY(xpd_await_stream(group, stream));
-    } else {
-        memcpy(pending->counts, (const void *)counts, bytes);
-    }
     pending->counted = true;
     return XPD_OK;
 }
 
-static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, const xpd_job_t *job,
+static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, xpd_job_t *job,
                             void *stream)
 {
     uint64_t capture;
@@ -286,9 +320,7 @@ static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, const xp
     /* Between two graphs there is no event to wait for; the caller orders their replays. */
     if (stream != pending->stream && capture == pending->capture)
         XPD_TRY(XPD_CUDA(StreamWaitEvent, stream, pending->event, 0));
-    if (pending->deferred)
-        XPD_TRY(xpd_submit(group, pending->job, stream));
-    pending->deferred = false;
+    XPD_TRY(xpd_handle_fit(group, pending->handle, job));
     xpd_status_t status = xpd_submit(group, *job, stream);
     if (!xpd_went(group, status))
         return status;
@@ -305,8 +337,7 @@ static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, const xp
     return status;
 }
 
-xpd_status_t xpd_collect(xpd_group_t *group, xpd_pending_t *pending, const xpd_job_t *job,
-                         void *stream)
+xpd_status_t xpd_collect(xpd_group_t *group, xpd_pending_t *pending, xpd_job_t *job, void *stream)
 {
     int entered = xpd_gpu_enter(group->gpu);
     return xpd_exit_gpu(group, entered, collect(group, pending, job, stream));

@@ -48,3 +48,19 @@ uint64_t xpd_unique(void)
     static _Atomic uint64_t last;
     return atomic_fetch_add_explicit(&last, 1, memory_order_relaxed) + 1;
 }
+
+xpd_status_t xpd_read_call_shape(const xpd_call_shape_t *shape, xpd_job_t *job)
+{
+    job->dtype = XPD_UNSTATED_DTYPE;
+    if (!shape)
+        return XPD_OK;
+    xpd_call_shape_t own;
+    XPD_TRY(XPD_READ_STRUCT(shape, &own));
+    XPD_TRY(xpd_check_range("dtype", (int32_t)own.dtype, 0, XPD_FP32));
+    job->experts = (uint32_t)own.experts;
+    job->top_k = (uint32_t)own.top_k;
+    job->hidden = (uint32_t)own.hidden;
+    job->max_tokens = (uint32_t)own.max_tokens;
+    job->dtype = own.dtype;
+    return xpd_check_range("reserved", own.reserved, 0, 0);
+}

@@ -10,14 +10,15 @@
 /* Only the CPU's ids can be seen from here. A GPU kernel reports bad ones itself. */
 static xpd_status_t check_ids(const xpd_group_t *group, const xpd_job_t *job)
 {
-    const xpd_shape_t *shape = &group->extents.shape;
-    for (uint32_t i = 0; job->at[XPD_ARG_IDS] && i < job->tokens * shape->top_k; i++) {
+    for (uint32_t i = 0; job->at[XPD_ARG_IDS] && i < job->tokens * job->top_k; i++) {
         int64_t id = xpd_job_id(job, i);
-        if (id >= -1 && id < shape->experts)
+        if (id >= -1 && id < job->experts)
             continue;
-        const xpd_fault_t fault = {
-            XPD_ERR_INVALID, XPD_FAULT_BAD_ID, 0, {i / shape->top_k, i % shape->top_k, id}};
-        return xpd_fault_explain(&fault, shape, group->rank);
+        const xpd_fault_t fault = {XPD_ERR_INVALID,
+                                   XPD_FAULT_BAD_ID,
+                                   0,
+                                   {i / job->top_k, i % job->top_k, id, job->experts}};
+        return xpd_fault_explain(&fault, group->rank);
     }
     return XPD_OK;
 }
@@ -46,7 +47,7 @@ static xpd_status_t ring_from_host(xpd_group_t *group, const xpd_job_t *job)
     }
     XPD_TRY(xpd_failure(group));
     if (cell->result.status != XPD_OK)
-        return xpd_fault_explain(&cell->result, &group->extents.shape, group->rank);
+        return xpd_fault_explain(&cell->result, group->rank);
     return XPD_OK;
 }
 
@@ -60,7 +61,7 @@ static int received_rows(const xpd_job_t *job)
 
 static uint64_t runs_of(const xpd_group_t *group, const xpd_job_t *job)
 {
-    return job->at[XPD_ARG_HANDLE] + group->extents.handle_bytes;
+    return job->at[XPD_ARG_HANDLE] + xpd_handle_bytes(group->extents.shape.ranks);
 }
 
 static xpd_runs_copy_t plan_runs(const xpd_group_t *group, const xpd_job_t *job, uint64_t to,
@@ -95,7 +96,9 @@ static xpd_status_t copy_array(xpd_group_t *group, const xpd_job_t *job, int arg
 {
     uint32_t row_bytes = 0, columns = 1;
     if (arg == received_rows(job)) {
-        row_bytes = xpd_row_bytes(&group->extents.shape, job->format);
+        row_bytes = job->row_bytes;
+    } else if (arg == (job->kind == XPD_KIND_DISPATCH ? XPD_ARG_OUT_EXTRA : XPD_ARG_EXTRA)) {
+        row_bytes = job->extra_bytes;
     } else if (arg == XPD_ARG_OUT_SCALES && !group->gpu) {
         columns = job->flags & XPD_JOB_COLUMN_MAJOR ? job->scale_words : 1;
         row_bytes = job->scale_words / columns * sizeof(uint32_t);
@@ -177,10 +180,10 @@ static xpd_status_t ring(xpd_group_t *group, const xpd_job_t *job, const uint64_
 
 static xpd_status_t check(const xpd_group_t *group, xpd_job_t *job, uint64_t bytes[XPD_ARG_COUNT])
 {
-    job->local_experts = group->extents.local_experts;
+    job->local_experts = xpd_experts_here(&group->extents, group->rank, job->experts);
     if (group->extents.shape.executor == XPD_EXECUTOR_DAEMON) /* For a dispatch's collect. */
         job->at[XPD_ARG_OUT_RUNS] = runs_of(group, job);
-    XPD_TRY(xpd_job_check(&group->extents, job, bytes));
+    XPD_TRY(xpd_job_check(&group->extents, group->rank, job, bytes));
     return group->gpu ? XPD_OK : check_ids(group, job);
 }
 
@@ -193,15 +196,12 @@ xpd_status_t xpd_vet(const xpd_group_t *group, xpd_job_t job)
 static xpd_status_t run(xpd_group_t *group, xpd_job_t *job, const uint64_t *bytes, void *stream)
 {
     const xpd_shape_t *shape = &group->extents.shape;
-    if (shape->executor != XPD_EXECUTOR_INLINE)
-        return ring(group, job, bytes, stream);
-    XPD_TRY(xpd_launcher_run(&group->launcher, job, stream));
-    if (!(job->phases & XPD_PHASE_COLLECT) || !xpd_job_may_go_on(shape, job))
-        return XPD_OK;
-    return xpd_launcher_run_sequel(&group->launcher, job, stream);
+    return shape->executor == XPD_EXECUTOR_INLINE
+               ? xpd_launcher_run(&group->launcher, shape, job, stream)
+               : ring(group, job, bytes, stream);
 }
 
-/* A collect publishes later rounds, so the next job must follow it, whatever its stream. */
+/* Other ranks need this one's collects, so no later job may take their SMs, whatever its stream. */
 static xpd_status_t run_in_chain(xpd_group_t *group, xpd_job_t *job, const uint64_t *bytes,
                                  void *stream)
 {
@@ -219,7 +219,7 @@ xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream)
 {
     uint64_t bytes[XPD_ARG_COUNT];
     XPD_TRY(check(group, &job, bytes));
-    if (group->gpu && xpd_calls_go_on(&group->extents.shape))
+    if (group->gpu && xpd_collects_in_order(&group->extents.shape))
         return run_in_chain(group, &job, bytes, stream);
     return run(group, &job, bytes, stream);
 }

@@ -69,11 +69,11 @@ static void reduce(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const void *terms[XPD_MAX_RANKS];
     float ones[XPD_MAX_RANKS];
-    uint32_t ranks = 0, dtype = job->reduce.dtype;
+    uint32_t ranks = 0, dtype = job->dtype;
     for (uint32_t source = 0; source < runner->view.shape.ranks; source++) {
-        if (runner->lacking[source])
+        if (xpd_cpu_lacks(runner, source))
             continue;
-        terms[ranks] = xpd_term(&runner->view, job, runner->slot, source);
+        terms[ranks] = xpd_vector_from(&runner->view, job, runner->slot, source);
         ones[ranks++] = 1;
     }
     for (uint32_t at = 0; at < job->out_bytes; at += REDUCED_AT_ONCE) {
@@ -94,18 +94,17 @@ bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
     for (uint32_t receive = 0; receive < xpd_move_count(job, XPD_RECEIVES); receive++) {
-        if (runner->lacking[xpd_move(view, job, XPD_RECEIVES, receive).peer] ||
+        if (xpd_cpu_lacks(runner, xpd_move(view, job, XPD_RECEIVES, receive).peer) ||
             xpd_size_matches(view, job, runner->slot, receive))
             continue;
-        xpd_fault_t fault = xpd_size_fault(view, job, runner->slot, runner->epoch, receive);
-        xpd_control_fail((xpd_control_t *)view->control, &fault);
-        return false;
+        return xpd_cpu_fail(runner,
+                            xpd_size_fault(view, job, runner->slot, runner->epoch, receive));
     }
     if (xpd_reduces(job) && job->out_bytes)
         reduce(runner, job);
     for (uint32_t page = 0, pages = xpd_collect_pages(view, job); page < pages; page++) {
         xpd_copy_t copy = xpd_collect_page(view, job, runner->slot, page);
-        copy.from = runner->lacking[copy.source] ? 0 : copy.from;
+        copy.from = xpd_cpu_lacks(runner, copy.source) ? 0 : copy.from;
         copy_page(runner, copy);
     }
     return true;

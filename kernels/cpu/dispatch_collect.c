@@ -1,29 +1,62 @@
-/* A dispatch's collect: place the experts, then copy each token to its rows. */
+/* A dispatch's collect: place the experts, then copy each token of the chunk to its rows. */
 #include "kernels/cpu/runner.h"
 #include "kernels/scale.h"
 
 #include <string.h>
 
-static void add_counts(xpd_cpu_runner_t *runner, uint32_t source)
+/* Notes in the handle what each source has for this rank. Returns false if it has failed it. */
+static bool take_in(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    const uint32_t *counts = xpd_counts(xpd_inbox_from(view, runner->slot, source));
-    for (uint32_t expert = 0; !runner->lacking[source] && expert < view->local_experts; expert++)
+    xpd_handle_head_t *head = xpd_handle_head(job);
+    uint32_t tokens = 0, most = 0;
+    for (uint32_t source = 0; source < view->shape.ranks; source++) {
+        xpd_header_t header =
+            XPD_LOAD(xpd_header_t, &xpd_inbox_from(view, runner->slot, source)->header);
+        xpd_intake_t intake = {0};
+        if (!xpd_cpu_lacks(runner, source))
+            intake = xpd_take_in(view, job, header.contents, header.details);
+        if (xpd_has_too_many(job, &intake))
+            return xpd_cpu_fail(runner,
+                                (xpd_fault_t){XPD_ERR_MISMATCH,
+                                              XPD_FAULT_TOKENS,
+                                              runner->epoch,
+                                              {source, intake.dispatched, job->max_tokens}});
+        intake.first = tokens;
+        xpd_counterpart(job, source)->intake = runner->intakes[source] = intake;
+        xpd_counterpart(job, source)->our_relay = header.shipping.relay;
+        xpd_output_word(job, XPD_ARG_OUT_SOURCE_COUNTS, source, intake.tokens);
+        tokens += intake.tokens;
+        most = (uint32_t)xpd_larger(most, intake.dispatched);
+    }
+    head->received = tokens;
+    head->own_first = runner->intakes[view->rank].first;
+    head->most_tokens = most;
+    return true;
+}
+
+static const uint32_t *counts_from(const xpd_cpu_runner_t *runner, uint32_t source)
+{
+    return xpd_counts(xpd_inbox_from(&runner->view, runner->slot, source));
+}
+
+static void add_counts(xpd_cpu_runner_t *runner, uint32_t experts, uint32_t source)
+{
+    const uint32_t *counts = counts_from(runner, source);
+    for (uint32_t expert = 0; runner->intakes[source].tokens && expert < experts; expert++)
         runner->by_expert[expert] += counts[expert];
 }
 
 /* Writes the counts and offsets, and returns the capacity that the output needs. */
-static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t experts)
 {
-    const xpd_view_t *view = &runner->view;
     uint32_t tokens = 0, start = 0, needed = 0;
-    memset(runner->by_expert, 0, view->local_experts * sizeof *runner->by_expert);
-    for (uint32_t source = 0; source < view->shape.ranks; source++) {
-        add_counts(runner, source);
-        xpd_output_word(job, XPD_ARG_OUT_SOURCE_COUNTS, source, runner->tokens[source]);
-        tokens += runner->tokens[source];
+    memset(runner->by_expert, 0, experts * sizeof *runner->by_expert);
+    for (uint32_t source = 0; source < runner->view.shape.ranks; source++) {
+        add_counts(runner, experts, source);
+        tokens += runner->intakes[source].tokens;
     }
-    for (uint32_t expert = 0; expert < view->local_experts; expert++) {
+    for (uint32_t expert = 0; expert < experts; expert++) {
         uint32_t count = runner->by_expert[expert];
         uint32_t end = xpd_output_expert(job, expert, start, count);
         needed = end > needed ? end : needed;
@@ -33,136 +66,147 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     if (job->layout == XPD_LAYOUT_BY_TOKEN)
         xpd_output_run(job, 0, 0, tokens);
     uint64_t rows = job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : start;
-    runner->streams = xpd_worth_streaming(rows * xpd_row_bytes(&view->shape, job->format));
+    runner->streams = xpd_worth_streaming(rows * job->row_bytes);
     return job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : needed;
 }
 
-/* Copies a received token to each of its places. */
-static void copy_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
-                       uint32_t index, xpd_whence_t whence)
+/* Copies a token, with its side data, to those rows of the output. */
+static void copy_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd_received_t *head,
+                       const uint32_t *rows, uint32_t count)
 {
-    const xpd_view_t *view = &runner->view;
-    char *parcel = xpd_shared_parcel(view, runner->slot, xpd_seat(view, source));
-    char *from = xpd_token_row(view, job, parcel, whence.row), *to[XPD_MAX_TOP_K];
-    uint64_t bytes = xpd_row_bytes(&view->shape, job->format);
-    uint32_t count = 0, most = job->layout == XPD_LAYOUT_BY_TOKEN ? 1 : XPD_MAX_TOP_K;
-    for (uint32_t k = 0; k < view->shape.top_k && count < most; k++) {
-        uint32_t row = XPD_ONCE(xpd_places(view, job, index)[k].row);
-        if (row >= xpd_job_rows(job, view->local_experts))
-            continue;
-        to[count++] = (char *)job->at[XPD_ARG_OUT_ROWS] + row * bytes;
+    const char *from = xpd_source_row(&runner->view, job, runner->slot, head->source, head);
+    char *to[XPD_MAX_TOP_K];
+    for (uint32_t i = 0; i < count; i++) {
+        uint64_t row = rows[i];
+        to[i] = (char *)job->at[XPD_ARG_OUT_ROWS] + row * job->row_bytes;
         if (job->scale_words)
-            xpd_columns_put(&runner->columns, row, xpd_output_scales(job, row, row / job->capacity),
-                            xpd_token_scales(view, job, from));
+            xpd_columns_put(&runner->columns, rows[i],
+                            xpd_output_scales(job, rows[i], rows[i] / job->capacity),
+                            (const uint32_t *)(from + xpd_scales_offset(job)));
+        if (job->extra_bytes)
+            memcpy((char *)job->at[XPD_ARG_OUT_EXTRA] + row * job->extra_bytes,
+                   from + xpd_extra_offset(job), job->extra_bytes);
         xpd_output_word(job, XPD_ARG_OUT_SOURCES, row,
-                        source * view->shape.max_tokens + whence.token);
+                        head->source * job->max_tokens + head->token);
+        if (!runner->streams)
+            memcpy(to[i], from, job->row_bytes);
     }
     if (runner->streams)
-        xpd_stream(to, count, from, bytes);
-    for (uint32_t i = 0; !runner->streams && i < count; i++)
-        memcpy(to[i], from, bytes);
-    xpd_courtesy_count(&runner->courtesy, count * (bytes + XPD_CHOICE_COST));
+        xpd_stream(to, count, from, job->row_bytes);
+    xpd_courtesy_count(&runner->courtesy, count * (job->row_bytes + XPD_CHOICE_COST));
 }
 
 /* `by_expert` holds the rows from lower sources. */
-static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
-                          uint32_t number, uint32_t index)
+static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t experts,
+                          uint32_t source, uint32_t number)
 {
     const xpd_view_t *view = &runner->view;
-    uint32_t top_k = view->shape.top_k;
-    const xpd_route_t *route = xpd_route(view, xpd_inbox_from(view, runner->slot, source), number);
-    uint32_t mask = route->head.mask & xpd_top_k_mask(view);
-    *xpd_received(view, job, index) =
-        (xpd_received_t){source, mask, number, route->head.first_choice};
+    xpd_received_t *route = xpd_route(view, xpd_inbox_from(view, runner->slot, source), job->top_k,
+                                      job->ring_tokens, number);
+    xpd_received_t head = XPD_LOAD(xpd_received_t, route);
+    head.source = source;
+    head.token = xpd_min(head.token, job->max_tokens - 1);
+    head.mask &= xpd_top_k_mask(job);
+    uint32_t index = runner->intakes[source].first + number, rows[XPD_MAX_TOP_K], count = 0;
+    *xpd_received(job, index) = head;
 
     bool by_token = job->layout == XPD_LAYOUT_BY_TOKEN;
-    for (uint32_t k = 0; k < top_k; k++) {
-        uint32_t expert = xpd_min(XPD_ONCE(route[1 + k].choice.expert), view->local_experts - 1);
+    for (uint32_t k = 0; k < job->top_k; k++) {
+        xpd_route_choice_t choice = XPD_LOAD(xpd_route_choice_t, xpd_choices(route) + k);
+        uint32_t expert = xpd_min(choice.expert, experts - 1);
         xpd_place_t place = {XPD_NONE, 0};
-        if (mask >> k & 1) {
-            place.weight = route[1 + k].choice.weight;
-            place.row = xpd_output_row(job, index, expert, runner->starts[expert],
-                                       runner->by_expert[expert] + route[1 + k].choice.number);
-        }
-        xpd_places(view, job, index)[k] = place;
+        if (head.mask >> k & 1)
+            place = (xpd_place_t){xpd_output_row(job, index, expert, runner->starts[expert],
+                                                 runner->by_expert[expert] + choice.number),
+                                  choice.weight};
+        xpd_places(job, index)[k] = place;
         bool placed = xpd_is_placed(place.row);
         if (place.row == XPD_DROPPED)
-            *xpd_dropped(view, job, xpd_seat(view, source)) = true;
+            xpd_counterpart(job, source)->dropped = true;
         if (by_token && index < job->capacity)
-            xpd_output_choice(job, (uint64_t)index * top_k + k, placed ? (int32_t)expert : -1,
+            xpd_output_choice(job, (uint64_t)index * job->top_k + k, placed ? (int32_t)expert : -1,
                               place.weight);
         if (placed && !by_token)
             xpd_output_word(job, XPD_ARG_OUT_WEIGHTS, place.row, xpd_float_bits(place.weight));
+        if (placed && !(by_token && count))
+            rows[count++] = place.row;
     }
-    const xpd_whence_t whence = {
-        (uint16_t)xpd_min(XPD_ONCE(route->head.token), view->shape.max_tokens - 1),
-        (uint16_t)route->head.row};
-    if (xpd_calls_go_on(&view->shape))
-        *xpd_whence(view, job, index) = whence;
-    if (whence.token < xpd_parcel_tokens(&view->shape))
-        copy_token(runner, job, source, index, whence);
+    copy_token(runner, job, &head, rows, count);
 }
 
-static void collect_first_round(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+/* A source may be lost before its later chunks have come. */
+static void void_promised(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t experts,
+                          uint32_t source)
 {
-    const xpd_view_t *view = &runner->view;
-    uint32_t index = 0;
-    memset(runner->by_expert, 0, view->local_experts * sizeof *runner->by_expert);
-    for (uint32_t source = 0; source < view->shape.ranks; source++) {
-        if (source == view->rank)
-            xpd_handle_head(job)->own_first = index;
-        for (uint32_t number = 0; number < runner->tokens[source]; number++)
-            collect_token(runner, job, source, number, index++);
-        add_counts(runner, source);
-        uint32_t seat = xpd_seat(view, source);
-        if (!xpd_is_remote(view, seat))
-            continue;
-        uint32_t tokens = runner->tokens[source];
-        *xpd_owed(view, job, seat) = (xpd_owed_t){
-            tokens, tokens ? xpd_inbox_from(view, runner->slot, source)->label.choices : 0};
+    const xpd_intake_t *intake = &runner->intakes[source];
+    bool by_token = job->layout == XPD_LAYOUT_BY_TOKEN;
+    for (uint32_t index = intake->first; index < intake->first + intake->tokens; index++) {
+        xpd_received(job, index)->mask = 0;
+        if (by_token)
+            xpd_output_void(job, xpd_output_row(job, index, 0, 0, 0));
     }
-    xpd_handle_head(job)->received = index;
-    xpd_columns_end(&runner->columns);
-    xpd_stream_end();
-
-    if (job->layout != XPD_LAYOUT_BY_TOKEN)
-        return;
-    uint64_t top_k = view->shape.top_k;
-    for (uint64_t i = index * top_k; i < job->capacity * top_k; i++)
-        xpd_output_choice(job, i, -1, 0);
+    for (uint32_t expert = 0; !by_token && expert < experts; expert++) {
+        uint32_t count = xpd_min(XPD_ONCE(counts_from(runner, source)[expert]), job->capacity);
+        for (uint32_t number = 0; number < count; number++)
+            xpd_output_void(job, xpd_output_row(job, 0, expert, runner->starts[expert],
+                                                runner->by_expert[expert] + number));
+    }
 }
 
-static void collect_later_round(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+static void collect_chunk(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t experts)
 {
     const xpd_view_t *view = &runner->view;
-    for (uint32_t source = 0; source < view->shape.ranks; source++) {
-        xpd_run_t run = xpd_round_received(view, job, source);
-        for (uint32_t index = run.first; index < run.end; index++)
-            copy_token(runner, job, source, index, *xpd_whence(view, job, index));
-    }
-    xpd_columns_end(&runner->columns);
-}
-
-void xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
-{
-    const xpd_view_t *view = &runner->view;
-    runner->streams = false;
     runner->columns.words = job->scale_words;
     runner->columns.step = xpd_scale_step(job);
-    uint32_t needed = job->round ? 0 : place_experts(runner, job);
-    if (job->phases == XPD_PHASE_COUNT)
-        return;
+    memset(runner->by_expert, 0, experts * sizeof *runner->by_expert);
+    for (uint32_t source = 0; source < view->shape.ranks; source++) {
+        uint32_t tokens = runner->intakes[source].tokens;
+        xpd_run_t run = xpd_chunk_routes(view, runner->slot, source, runner->chunk, tokens);
+        xpd_counterpart(job, source)->lacked = xpd_cpu_lacks(runner, source);
+        if (xpd_masks(&view->shape) && runner->chunk == 0 && run.end < tokens)
+            void_promised(runner, job, experts, source);
+        for (uint32_t number = run.first; !xpd_cpu_lacks(runner, source) && number < run.end;
+             number++)
+            collect_token(runner, job, experts, source, number);
+        add_counts(runner, experts, source);
+    }
+    xpd_columns_end(&runner->columns);
+    xpd_stream_end();
+}
+
+static void report(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t experts,
+                   uint32_t needed)
+{
+    const xpd_view_t *view = &runner->view;
     uint32_t *rows = xpd_expert_rows(view, xpd_record(view, runner->epoch));
     for (uint32_t expert = 0; expert < view->local_experts; expert++)
-        XPD_STAMP(rows[expert], job->round ? 0 : runner->by_expert[expert]);
-    if (job->round) {
-        collect_later_round(runner, job);
-        return;
-    }
+        XPD_STAMP(rows[expert], expert < experts ? runner->by_expert[expert] : 0);
     if (needed > job->capacity)
         runner->skipped = (xpd_fault_t){XPD_ERR_CAPACITY,
                                         XPD_FAULT_CAPACITY,
                                         runner->epoch,
                                         {needed, job->capacity, job->layout}};
-    collect_first_round(runner, job);
+    uint64_t top_k = job->layout == XPD_LAYOUT_BY_TOKEN ? job->top_k : 0;
+    for (uint64_t i = needed * top_k; i < job->capacity * top_k; i++)
+        xpd_output_choice(job, i, -1, 0);
+}
+
+bool xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    uint32_t experts = xpd_local_experts(&runner->view, job);
+    if (runner->chunk == 0 && !take_in(runner, job))
+        return false;
+    /* Rows stay where the first chunk has placed them, whoever is lost later. */
+    for (uint32_t source = 0; runner->chunk && source < runner->view.shape.ranks; source++) {
+        xpd_intake_t *intake = &runner->intakes[source];
+        *intake = XPD_LOAD(xpd_intake_t, &xpd_counterpart(job, source)->intake);
+        intake->tokens = experts ? xpd_min(intake->tokens, job->max_tokens) : 0;
+    }
+    uint32_t needed = place_experts(runner, job, experts);
+    if (job->phases == XPD_PHASE_COUNT)
+        return true;
+    if (runner->chunk == 0)
+        report(runner, job, experts, needed);
+    collect_chunk(runner, job, experts);
+    return true;
 }

@@ -4,7 +4,9 @@
 #include "base/wait.h"
 #include "kernels/backend.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, uint32_t sms,
@@ -29,94 +31,93 @@ static void close_runner(void *runner)
     munmap(runner, sizeof(xpd_cpu_runner_t));
 }
 
-static void publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+/* Returns whether that has changed since the last look. */
+static bool note_lacking(xpd_cpu_runner_t *runner)
 {
     const xpd_view_t *view = &runner->view;
-    if (job->kind == XPD_KIND_DISPATCH)
-        xpd_cpu_dispatch_publish(runner, job);
-    else if (job->kind == XPD_KIND_COMBINE)
-        xpd_cpu_combine_publish(runner, job);
-    else
-        xpd_cpu_collective_publish(runner, job);
-    XPD_STAMP(xpd_record(view, runner->epoch)->publishing.published_ns, (uint64_t)xpd_now_ns());
-    /* Pairs with the acquire by which the shipper and each reader's executor find the flag up. */
-    xpd_release(&((xpd_control_t *)view->control)->published, runner->epoch);
+    const xpd_masks_t *masks = &((xpd_control_t *)view->control)->masks;
+    bool changed = false;
+    for (uint32_t rank = 0; xpd_masks(&view->shape) && rank < view->shape.ranks; rank++) {
+        /* The daemon stores it before the executor can see the mask, and before that rank fails. */
+        if (!xpd_lacks(xpd_acquire(&masks->from[rank]), runner->epoch) ||
+            xpd_cpu_lacks(runner, rank))
+            continue;
+        runner->lacking[rank / 32] |= 1U << rank % 32;
+        changed = true;
+    }
+    return changed;
 }
 
-static bool read_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+static bool check_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    uint32_t dropped_by = 0;
-    runner->most_tokens = 0;
+    uint32_t dropped_by = 0, last_chunk = 0;
     for (uint32_t source = 0; source < view->shape.ranks; source++) {
-        runner->lacking[source] = xpd_lacks(xpd_cpu_masked_from(view, source), runner->epoch);
-        xpd_output_word(job, XPD_ARG_OUT_LACKING, source, runner->lacking[source]);
-        runner->tokens[source] = 0;
-        if (runner->lacking[source])
+        if (xpd_cpu_lacks(runner, source))
             continue;
-        const xpd_flag_t *inbox = xpd_inbox_from(view, runner->slot, source);
-        xpd_parcel_t theirs = inbox->parcel;
-        xpd_parcel_t ours = xpd_job_is_collective(job) ? xpd_expected_parcel(view, job, source)
-                                                       : xpd_cpu_parcel(runner, job, 0);
-        if (xpd_job_has_rounds(&view->shape, job) && theirs.signature == ours.signature) {
-            runner->most_tokens =
-                (uint32_t)xpd_larger(runner->most_tokens, theirs.origin >> XPD_ORIGIN_BITS);
-            theirs.origin &= XPD_ORIGIN_MASK;
-            ours.origin = runner->origin;
-        }
-        if (theirs.signature != ours.signature || theirs.origin != ours.origin ||
-            inbox->tag != job->tag) {
-            bool masked = theirs.signature == XPD_SIGNATURE_MASKED;
-            const xpd_fault_t fault = {masked ? XPD_ERR_RANK_LOST : XPD_ERR_MISMATCH,
-                                       masked ? XPD_FAULT_MASKED : XPD_FAULT_MISMATCH,
-                                       runner->epoch,
-                                       {source, theirs.signature, (int64_t)theirs.origin,
-                                        ours.signature, (int64_t)ours.origin,
-                                        xpd_both_tags(inbox->tag, job->tag)}};
-            xpd_control_fail((xpd_control_t *)view->control, &fault);
-            return false;
-        }
-        runner->tokens[source] =
-            view->local_experts ? xpd_min(theirs.tokens, view->shape.max_tokens) : 0;
-        dropped_by = inbox->dropped && !dropped_by ? source + 1 : dropped_by;
+        xpd_header_t theirs =
+            XPD_LOAD(xpd_header_t, &xpd_inbox_from(view, runner->slot, source)->header);
+        uint64_t origin =
+            xpd_job_is_collective(job) ? xpd_expected_origin(view, job, source) : runner->origin;
+        if (!xpd_same_signature(&theirs.signature, &job->signature) ||
+            theirs.contents.origin != origin)
+            return xpd_cpu_fail(runner,
+                                xpd_mismatch(runner->epoch, source, theirs.signature,
+                                             theirs.contents.origin, job->signature, origin));
+        if (!dropped_by && (theirs.details.flags & XPD_PARCEL_DROPPED))
+            dropped_by = source + 1;
+        last_chunk = (uint32_t)xpd_larger(last_chunk, theirs.contents.last_chunk);
     }
-    if (job->kind == XPD_KIND_COMBINE) /* An in-place one's result comes from a later phase. */
-        xpd_handle_head(job)->dropped_by = dropped_by;
+    xpd_handle_head(job)->dropped_by = dropped_by;
+    xpd_handle_head(job)->last_chunk = last_chunk;
     return true;
 }
 
-/* Returns false if it has failed the rank. */
+static const struct {
+    void (*publish)(xpd_cpu_runner_t *, const xpd_job_t *);
+    bool (*collect)(xpd_cpu_runner_t *, const xpd_job_t *);
+} operations[] = {
+    [XPD_KIND_DISPATCH] = {xpd_cpu_dispatch_publish, xpd_cpu_dispatch_collect},
+    [XPD_KIND_COMBINE] = {xpd_cpu_combine_publish, xpd_cpu_combine_collect},
+    [XPD_KIND_BARRIER] = {xpd_cpu_collective_publish, xpd_cpu_collective_collect},
+    [XPD_KIND_ALL_REDUCE] = {xpd_cpu_collective_publish, xpd_cpu_collective_collect},
+    [XPD_KIND_EXCHANGE] = {xpd_cpu_collective_publish, xpd_cpu_collective_collect},
+};
+
+/* Returns false if the rank cannot go on. */
 static bool collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
-    if (!read_headers(runner, job))
+    const xpd_control_t *control = (xpd_control_t *)runner->view.control;
+    if (runner->chunk == 0 && !check_headers(runner, job))
         return false;
-    if (xpd_job_is_collective(job))
-        return xpd_cpu_collective_collect(runner, job);
-    if (job->kind == XPD_KIND_DISPATCH)
-        xpd_cpu_dispatch_collect(runner, job);
-    else
-        xpd_cpu_combine_collect(runner, job);
-    return true;
+    do { /* A masked rank's rows in place are its own again, and may have changed meanwhile. */
+        for (uint32_t rank = 0; rank < runner->view.shape.ranks; rank++)
+            xpd_output_word(job, XPD_ARG_OUT_LACKING, rank, xpd_cpu_lacks(runner, rank));
+        if (!operations[job->kind].collect(runner, job))
+            return false;
+        atomic_thread_fence(memory_order_acquire); /* The looks below come after its reads. */
+    } while (xpd_job_is_in_place(job) && note_lacking(runner));
+    return !xpd_may_be_overwritten(&runner->view.shape, job) ||
+           !xpd_lacks(xpd_acquire(&control->ending_from), runner->epoch);
 }
 
-/* After a call's first collect. Returns whether it has more rounds. */
-static bool count_rounds(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
+static bool take_step(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t step)
 {
-    const xpd_shape_t *shape = &runner->view.shape;
-    xpd_control_t *control = (xpd_control_t *)runner->view.control;
-    if (job->round || !xpd_job_may_go_on(shape, job))
-        return false;
-    uint32_t more =
-        xpd_later_rounds(shape, job, runner->most_tokens) + xpd_job_folds_nodes(&runner->view, job);
-    control->rounds.last = runner->epoch + more;
-    xpd_release(&control->rounds.first, runner->epoch); /* A successor may read the two. */
-    return more;
+    runner->chunk = xpd_step_chunk(step);
+    memset(runner->lacking, 0, sizeof runner->lacking);
+    note_lacking(runner);
+    xpd_action_t action = xpd_step_action(step);
+    if (action == XPD_PUBLISHING)
+        operations[job->kind].publish(runner, job);
+    else if (action == XPD_RELAYING && xpd_relays(&runner->view, job))
+        xpd_cpu_combine_relay(runner, job);
+    return action != XPD_COLLECTING || collect(runner, job);
 }
 
 static xpd_fault_t result_of(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
-    bool combined = job->kind == XPD_KIND_COMBINE && job->phases != XPD_PHASE_PUBLISH;
-    uint32_t dropped_by = combined ? XPD_ONCE(xpd_handle_head(job)->dropped_by) : 0;
+    bool combines = job->kind == XPD_KIND_COMBINE && job->phases != XPD_PHASE_PUBLISH;
+    uint32_t dropped_by = combines ? XPD_ONCE(xpd_handle_head(job)->dropped_by) : 0;
     if (dropped_by)
         return (xpd_fault_t){XPD_ERR_CAPACITY, XPD_FAULT_DROPPED, runner->epoch, {dropped_by - 1}};
     return runner->skipped;
@@ -125,32 +126,38 @@ static xpd_fault_t result_of(const xpd_cpu_runner_t *runner, const xpd_job_t *jo
 static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
 {
     xpd_cpu_runner_t *runner = opened;
-    xpd_control_t *control = (xpd_control_t *)runner->view.control;
+    const xpd_view_t *view = &runner->view;
+    xpd_control_t *control = (xpd_control_t *)view->control;
+    bool first = job->phases == XPD_PHASE_PUBLISH;
+    uint32_t step = first ? xpd_publish_step(0) : job->step;
     runner->epoch = epoch;
-    runner->slot = (uint32_t)(epoch % runner->view.shape.depth);
-    runner->origin =
-        xpd_job_makes_handle(job) && !job->round ? epoch : xpd_handle_head(job)->origin;
+    runner->slot = (uint32_t)(epoch % view->shape.depth);
+    runner->origin = xpd_job_makes_handle(job) ? epoch : xpd_handle_head(job)->origin;
     runner->skipped.status = XPD_OK;
     xpd_courtesy_claim(runner->courtesy.level, xpd_now_ns());
+    if (!take_step(runner, job, step))
+        return XPD_OK;
 
-    bool collected = false;
-    if (job->phases == XPD_PHASE_PUBLISH)
-        publish(runner, job);
-    else if (job->phases != XPD_PHASE_END)
-        collected = collect(runner, job) && job->phases == XPD_PHASE_COLLECT;
+    /* Before the progress, because a successor takes that step for done. */
     xpd_ring_cell_t *cell = &control->cells[job->sequence % XPD_RING_CELLS];
-    bool done = job->sequence && !(collected && count_rounds(runner, job));
-    if (job->sequence &&
-        !job->round) /* First, because a successor takes an acknowledged job for done. */
+    if (job->sequence && step <= xpd_collect_step(0))
         cell->result = result_of(runner, job);
-    if (collected) {
-        xpd_record_t *record = xpd_record(&runner->view, epoch);
+    uint32_t last = xpd_streams(&view->shape) && !xpd_job_is_collective(job)
+                        ? xpd_min(XPD_ONCE(xpd_handle_head(job)->last_chunk), XPD_MAX_CALL_TOKENS)
+                        : 0;
+    uint32_t reached =
+        xpd_step_reached(step, last, xpd_relays(view, job), xpd_job_is_in_place(job));
+    xpd_record_t *record = xpd_record(view, epoch);
+    if (first)
+        XPD_STAMP(record->publishing.published_ns, (uint64_t)xpd_now_ns());
+    if (job->phases == XPD_PHASE_COLLECT && reached >= XPD_STEP_READ && step < XPD_STEP_READ) {
         XPD_STAMP(record->done.ns, (uint64_t)xpd_now_ns());
         xpd_release(&record->done.epoch, epoch); /* Pairs with the acquire of its reader. */
-        /* Pairs with the acquire by which each source's executor finds its slot free. */
-        xpd_release(&control->collected[runner->slot], epoch);
     }
-    if (done) {
+    /* Pairs with the acquires of the shipper and of the other ranks' executors. */
+    if (job->phases != XPD_PHASE_COUNT)
+        xpd_release(&control->progress[runner->slot], xpd_position(epoch, reached));
+    if (job->sequence && (job->phases != XPD_PHASE_COLLECT || reached == XPD_STEP_DONE)) {
         /* Pairs with the client's acquire, publishing the outputs and the result. */
         xpd_release(&cell->done, job->sequence);
         xpd_wake(&cell->done);

@@ -1,12 +1,11 @@
 /* Each block of a dispatch's collect sums the sources' counts, to learn where every row goes. */
 #pragma once
 
-#include "kernels/arrays.h"
-#include "kernels/cuda/turn.cuh"
+#include "kernels/cuda/runs.cuh"
 #include "proto/record.h"
 
-/* Enough for experts in runs. Only a lopsided placement has more sources * local experts. */
-constexpr uint32_t EARLIER_WORDS = XPD_MAX_EXPERTS + XPD_MAX_RANKS;
+/* Only a lopsided placement, or nearly the most experts, has more sources * local experts. */
+constexpr uint32_t EARLIER_WORDS = XPD_MAX_EXPERTS;
 
 struct Arrivals {
     uint32_t first[XPD_MAX_RANKS];    /* By source: the tokens from lower ranks. */
@@ -14,33 +13,68 @@ struct Arrivals {
     uint32_t earlier[EARLIER_WORDS];  /* [source][local expert]: the rows from lower ranks. */
     uint32_t tokens;
     uint32_t needed; /* The capacity, if that is more than the output has. */
+    Runs routes;     /* Those of the chunk, if there are several. */
 };
 
-/* One warp. */
-XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                             Arrivals &arrivals)
+/* Whether the source's rows have places. They keep those of the first chunk, whoever is lost. */
+XPD_INLINE bool is_counted(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                           uint32_t chunk, uint32_t source)
 {
-    uint32_t total = 0;
+    return !lacks(view, turn, source) ||
+           (chunk && __ldcg(&xpd_counterpart(&job, source)->intake.tokens));
+}
+
+XPD_INLINE xpd_intake_t take_in(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                                uint32_t source)
+{
+    Header header = check_header(view, job, turn, source, origin_of(job, turn));
+    xpd_intake_t intake = xpd_take_in(&view, &job, header.contents, header.details);
+    if (!xpd_has_too_many(&job, &intake))
+        return intake;
+    turn.spoiled = true;
+    report_tokens(view, turn.epoch, source, intake.dispatched, job.max_tokens);
+    return {};
+}
+
+/* One warp. The one that `keeps` them also notes the intakes in the handle. */
+template <bool STEPS>
+XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                             Arrivals &arrivals, uint32_t chunk, bool keeps)
+{
+    uint32_t total = 0, most = 0;
 #pragma unroll 1
-    for (uint32_t base = 0; base < view.shape.ranks; base += 32) {
-        uint32_t source = base + lane_id();
-        bool real = source < view.shape.ranks;
-        uint32_t tokens = real && turn.arrived ? check_parcel(view, job, turn, source) : 0;
-        tokens = view.local_experts ? tokens : 0;
-        arrivals.first[source] = scan(tokens, total);
-        if (real && blockIdx.x == 0)
-            xpd_output_word(&job, XPD_ARG_OUT_SOURCE_COUNTS, source, tokens);
-        uint32_t seat = xpd_seat(&view, source);
-        if (real && blockIdx.x == 0 && xpd_is_remote(&view, seat))
-            *xpd_owed(&view, &job, seat) = {
-                tokens, lacks(view, turn, source)
-                            ? 0
-                            : __ldcg(&xpd_inbox_from(&view, turn.slot, source)->label.choices)};
+    for (uint32_t source = lane_id(); source - lane_id() < view.shape.ranks; source += 32) {
+        bool real = source < view.shape.ranks && turn.arrived;
+        xpd_counterpart_t *other = xpd_counterpart(&job, source);
+        xpd_intake_t intake = {};
+        if (real)
+            intake = chunk ? load_record(&other->intake) : take_in(view, job, turn, source);
+        intake.tokens = chunk ? xpd_min(intake.tokens, job.max_tokens) : intake.tokens;
+        intake.first = arrivals.first[source] = scan(intake.tokens, total);
+        most = max(most, intake.dispatched);
+        if (STEPS && real) {
+            xpd_run_t run = xpd_chunk_routes(&view, turn.slot, source, chunk, intake.tokens);
+            arrivals.routes.first[source] = run.first;
+            arrivals.routes.end[source] = lacks(view, turn, source) ? 0 : run.end;
+        }
+        if (real && keeps && xpd_masks(&view.shape))
+            other->lacked = lacks(view, turn, source);
+        if (!real || !keeps || chunk)
+            continue;
+        xpd_output_word(&job, XPD_ARG_OUT_SOURCE_COUNTS, source, intake.tokens);
+        store_record(&other->intake, intake);
+        if (xpd_folds_nodes(&view.shape))
+            other->our_relay =
+                __ldcg(&xpd_inbox_from(&view, turn.slot, source)->header.shipping.relay);
     }
+    if (XPD_WITH_STEPS && keeps && !chunk)
+        xpd_handle_head(&job)->most_tokens = __reduce_max_sync(ALL_LANES, most);
+    if (STEPS)
+        arrivals.routes.add_up(view.shape.ranks);
     if (lane_id() != 0)
         return;
     arrivals.tokens = total;
-    turn.collecting.cut_bytes(total, xpd_row_bytes(&view.shape, job.format));
+    turn.collecting.cut_bytes(STEPS ? arrivals.routes.total : total, job.row_bytes);
 }
 
 XPD_INLINE void report_expert(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
@@ -55,9 +89,9 @@ XPD_INLINE void report_expert(const xpd_view_t &view, const xpd_job_t &job, cons
 
 /* All threads. With `reports`, tells the caller of experts that need no packing. */
 XPD_INLINE void count_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                           Arrivals &arrivals, bool reports)
+                           Arrivals &arrivals, uint32_t chunk, bool reports)
 {
-    uint32_t experts = view.local_experts, ranks = view.shape.ranks;
+    uint32_t experts = xpd_local_experts(&view, &job), ranks = view.shape.ranks;
 #pragma unroll 1
     for (uint32_t expert = threadIdx.x; expert < experts; expert += XPD_CUDA_THREADS) {
         const uint32_t *counts = xpd_counts(xpd_inbox_from(&view, turn.slot, 0)) + expert;
@@ -68,7 +102,7 @@ XPD_INLINE void count_rows(const xpd_view_t &view, const xpd_job_t &job, const T
             uint32_t loaded[8];
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                loaded[i] = base + i < ranks && !lacks(view, turn, base + i)
+                loaded[i] = base + i < ranks && is_counted(view, job, turn, chunk, base + i)
                                 ? __ldcg(counts + (base + i) * step)
                                 : 0;
 #pragma unroll
@@ -85,16 +119,16 @@ XPD_INLINE void count_rows(const xpd_view_t &view, const xpd_job_t &job, const T
     }
 }
 
-XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const Turn &turn,
-                                          const Arrivals &arrivals, uint32_t source,
-                                          uint32_t expert)
+XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const xpd_job_t &job,
+                                          const Turn &turn, const Arrivals &arrivals,
+                                          uint32_t source, uint32_t expert)
 {
-    uint32_t at = source * view.local_experts + expert, sum = 0;
+    uint32_t at = source * xpd_local_experts(&view, &job) + expert, sum = 0;
     if (at < EARLIER_WORDS)
         return arrivals.earlier[at];
 #pragma unroll 1
     while (source--)
-        if (!lacks(view, turn, source))
+        if (arrivals.first[source + 1] > arrivals.first[source])
             sum += __ldcg(xpd_counts(xpd_inbox_from(&view, turn.slot, source)) + expert);
     return sum;
 }
@@ -105,9 +139,9 @@ XPD_INLINE uint32_t pack_experts(const xpd_view_t &view, const xpd_job_t &job, c
 {
     uint32_t total = 0;
 #pragma unroll 1
-    for (uint32_t base = 0; base < view.local_experts; base += 32) {
+    for (uint32_t base = 0; base < xpd_local_experts(&view, &job); base += 32) {
         uint32_t expert = base + lane_id();
-        bool real = expert < view.local_experts;
+        bool real = expert < xpd_local_experts(&view, &job);
         uint32_t count = real ? arrivals.starts[expert] : 0;
         uint32_t start = scan(xpd_ceil_div(count, job.alignment) * job.alignment, total);
         arrivals.starts[expert] = start;
@@ -121,9 +155,15 @@ XPD_INLINE uint32_t pack_experts(const xpd_view_t &view, const xpd_job_t &job, c
 XPD_INLINE void close_report(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                              const Arrivals &arrivals, uint32_t packed_rows)
 {
+    /* The record has room for the group's experts, and the call may have fewer. */
+    for_lanes(STAMPS && job.experts != view.shape.experts ? view.local_experts : 0,
+              [&](uint32_t expert) {
+                  if (expert >= job.local_experts)
+                      xpd_expert_rows(&view, xpd_record(&view, turn.epoch))[expert] = 0;
+              });
     /* A captured job's arrays may have room for experts that a readmit has moved away. */
     for_lanes(xpd_masks(&view.shape) ? job.local_experts : 0, [&](uint32_t expert) {
-        if (expert >= view.local_experts)
+        if (expert >= xpd_local_experts(&view, &job))
             xpd_output_expert(&job, expert, packed_rows, 0);
     });
     __syncwarp();

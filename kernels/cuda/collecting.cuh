@@ -5,8 +5,7 @@
 #pragma once
 
 #include "kernels/cuda/fetch.cuh"
-#include "kernels/cuda/masks.cuh"
-#include "proto/folding.h"
+#include "kernels/cuda/spoil.cuh"
 
 XPD_INLINE void begin_collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
@@ -25,128 +24,129 @@ XPD_INLINE xpd_counters_t *counters_of(const xpd_view_t &view, const xpd_job_t &
     return job.phases & XPD_PHASE_PUBLISH ? &state->publishing : &state->collecting[turn.slot];
 }
 
-XPD_INLINE bool needs_leader(const xpd_view_t &view)
+/* One warp. Sets turn.lacking, and returns false if the wait is given up. */
+XPD_INLINE bool watch_flags(const xpd_view_t &view, Turn &turn, uint32_t chunk, bool stamps,
+                            bool reads_own)
 {
-    return xpd_spans_nodes(&view) || xpd_masks(&view.shape);
-}
-
-/* One warp. Returns false if the wait is given up. */
-XPD_INLINE bool watch_flags(const xpd_view_t &view, const Turn &turn, bool stamps, bool reads_own)
-{
-    bool arrived = true;
+    uint64_t position = xpd_position(turn.epoch, xpd_relay_step(chunk)),
+             since_ns = chunk ? clock_ns() : 0;
+    bool arrived = true, any = false;
 #pragma unroll 1
-    for (uint32_t source = lane_id(); arrived && source < view.shape.ranks; source += 32) {
-        if (source == view.rank && !reads_own)
-            continue;
-        uint64_t missed_ns = 0;
-        arrived = await(view, turn.epoch, &xpd_inbox_from(&view, turn.slot, source)->epoch,
-                        turn.epoch, XPD_NONE, &missed_ns);
-        if (stamps && stamps_waits(view) && !xpd_is_remote(&view, xpd_seat(&view, source)))
-            stamp_missed(view, turn.epoch, source, missed_ns);
+    for (uint32_t source = lane_id(); source - lane_id() < view.shape.ranks; source += 32) {
+        Heard heard = Heard::ARRIVED;
+        if (arrived && source < view.shape.ranks && (reads_own || source != view.rank)) {
+            uint64_t missed_ns = 0;
+            heard = await_rank(view, turn, source, position, false, &missed_ns);
+            arrived = heard != Heard::ABORTED;
+            if (stamps && heard != Heard::LOST && !xpd_is_remote(&view, xpd_seat(&view, source)))
+                stamp_missed(view, turn, chunk, source, since_ns, missed_ns);
+        }
+        if (xpd_masks(&view.shape))
+            any |= turn.lacking[source / 32] = __ballot_sync(ALL_LANES, heard == Heard::LOST);
     }
+    if (xpd_masks(&view.shape))
+        turn.lacks_any = any;
     return __all_sync(ALL_LANES, arrived);
 }
 
-/*
- * All threads. Returns when every flag is up or the wait is given up, as turn.arrived tells. One
- * block has a thread that `leads`, and does what needs host memory. One block `stamps`. The rank's
- * own flag need be awaited only if it `reads_own` parcel.
- */
-XPD_INLINE void await_sources(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, bool leads,
-                              bool stamps, bool reads_own)
+/* One warp. A rank's own header may not be written yet, if it does not read that. */
+XPD_INLINE uint32_t find_last_chunk(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    bool masks = xpd_masks(&view.shape);
-    if (needs_leader(view)) {
+    uint32_t last = xpd_later_chunks(&view.shape, &job,
+                                     job.kind == XPD_KIND_DISPATCH ? job.tokens : turn.most_tokens);
+    for_lanes(view.shape.ranks, [&](uint32_t source) {
+        if (source != view.rank && !lacks(view, turn, source))
+            last = max(
+                last,
+                load_record(&xpd_inbox_from(&view, turn.slot, source)->header.contents).last_chunk);
+    });
+    return xpd_min(__reduce_max_sync(ALL_LANES, last), XPD_MAX_CALL_TOKENS);
+}
+
+/*
+ * All threads. Returns when every source has sent the chunk or the wait is given up, as
+ * turn.arrived tells. One block has a thread that `leads`, and does what needs host memory. One
+ * block `stamps`. The rank's own flag need be awaited only if it `reads_own` parcel.
+ */
+XPD_INLINE void await_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            uint32_t chunk, bool leads, bool stamps, bool reads_own)
+{
+    if (xpd_spans_nodes(&view)) {
         if (threadIdx.x == 0)
-            turn.most_tokens = 0;
-        if (__syncthreads_or(leads && turn.live)) {
-            if (masks && warp_id() >= 2)
-                call_roll(view, job, turn);
-            if (masks && xpd_spans_nodes(&view))
-                __syncthreads();
-            if (xpd_spans_nodes(&view))
-                fetch(view, turn, job.kind == XPD_KIND_DISPATCH && !is_later_round(view, job));
-        }
+            turn.most_routes = 0;
+        if (xpd_masks(&view.shape) && warp_id() == 2)
+            turn.fetched[lane_id()] = 0;
+        if (__syncthreads_or(leads && turn.live))
+            fetch(view, job, turn, chunk);
     }
     if (warp_id() == 1) { /* Warp 0 may still be raising the flags. */
-        bool arrived = turn.live &&
-                       (masks ? hear_roll(view, turn) : watch_flags(view, turn, stamps, reads_own));
+        bool arrived = turn.live && watch_flags(view, turn, chunk, stamps, reads_own);
+        if (xpd_streams(&view.shape) && !chunk && arrived && !xpd_job_is_collective(&job)) {
+            __syncwarp(); /* Each lane reads the headers whose flags it has seen. */
+            turn.last_chunk = find_last_chunk(view, job, turn);
+        }
         if (lane_id() == 0)
             turn.arrived = arrived;
     }
     __syncthreads();
 }
 
-/* The same, where the first block to come leads. */
+/* The same for the first chunk, where the first block to come leads. */
 XPD_INLINE void await_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             bool reads_own = true)
 {
-    bool leads = needs_leader(view) && threadIdx.x == 32 &&
+    bool leads = xpd_spans_nodes(&view) && threadIdx.x == 32 &&
                  count_in(&counters_of(view, job, turn)->fetching, gridDim.x) == 0;
-    await_sources(view, job, turn, leads, blockIdx.x == 0, reads_own);
+    await_chunk(view, job, turn, 0, leads, blockIdx.x == 0, reads_own);
     /* Not before: the next kernel's blocks could take the SMs of a rank that this one awaits. */
-    if (turn.arrived)
+    if (turn.arrived && !(XPD_WITH_STEPS && turn.last_chunk))
         release_next_kernel();
 }
 
-/* One warp, once lane 0 has counted the last block in. */
-XPD_INLINE void release_parcels()
+/* All threads of one block. */
+XPD_INLINE void report_lacking(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    __syncwarp();   /* Causality order, from that count to each lane's fence. */
-    fence_system(); /* With each later store, a release pattern for every block's loads. */
-}
-
-/* One warp, after release_parcels(). */
-XPD_INLINE void acknowledge(const xpd_view_t &view, const Turn &turn)
-{
-    for_lanes(view.locals, [&](uint32_t seat) {
-        store_relaxed(xpd_acknowledgement(&view, seat, turn.slot, view.seat), turn.epoch);
-    });
-    if (STAMPS && turn.arrived && lane_id() == 0)
-        store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
-}
-
-/* One warp, after a call's first collect. Tells the sequel and the daemon of its later rounds. */
-XPD_INLINE uint32_t count_rounds(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
-{
-    uint32_t most = 0;
-    bool live = __all_sync(ALL_LANES, turn.arrived && !load_relaxed(&state_of(view)->failed));
-    for_lanes(live ? view.shape.ranks : 0, [&](uint32_t source) {
-        uint64_t origin = load_record(&xpd_inbox_from(&view, turn.slot, source)->parcel).origin;
-        most = max(most, (uint32_t)(origin >> XPD_ORIGIN_BITS));
-    });
-    most = xpd_min(__reduce_max_sync(ALL_LANES, most), view.shape.max_tokens);
-    uint32_t later =
-        xpd_later_rounds(&view.shape, &job, most) + (live && xpd_job_folds_nodes(&view, &job));
-    if (lane_id() != 0)
-        return later;
-    state_of(view)->later_rounds = later;
-    if (job.sequence) {
-        store_relaxed(&control_of(view)->rounds.last, turn.epoch + later);
-        fence_system(); /* A release pattern, since a successor may read the two. */
-        store_relaxed(&control_of(view)->rounds.first, turn.epoch);
-    }
-    return later;
+    for_threads(xpd_masks(&view.shape) && job.at[XPD_ARG_OUT_LACKING] ? view.shape.ranks : 0,
+                [&](uint32_t rank) {
+                    xpd_output_word(&job, XPD_ARG_OUT_LACKING, rank, lacks(view, turn, rank));
+                });
 }
 
 /* One warp. In place, the rows are the caller's again once the node's ranks have read them. */
-XPD_INLINE void await_return(const xpd_view_t &view, const Turn &turn)
+XPD_INLINE bool await_return(const xpd_view_t &view, const Turn &turn)
 {
-    for_lanes(view.locals, [&](uint32_t reader) {
-        const uint64_t *word = xpd_acknowledgement(&view, view.seat, turn.slot, reader);
+    uint64_t read = xpd_position(turn.epoch, XPD_STEP_READ);
+    bool live = true;
+    for_lanes(view.locals, [&](uint32_t seat) {
+        uint32_t rank = xpd_seated(&view, seat);
+        bool gone = rank == view.rank || lacks(view, turn, rank);
 #pragma unroll 1
-        for (uint32_t polls = 1; reader != view.seat && load_acquire(word) < turn.epoch; polls++)
-            if (polls % POLLS_PER_LOOK == 0 && (load_relaxed(&control_of(view)->lost[reader]) ||
-                                                must_abort(view, turn.epoch, XPD_NONE)))
-                break;
+        for (uint32_t polls = 1;
+             live && !gone && load_acquire(progress_of(view, turn, rank)) < read; polls++) {
+            gone = polls % POLLS_PER_LOOK == 0 && is_lost(view, turn.epoch, rank);
+            live = gone || polls % POLLS_PER_LOOK || !must_abort(view, turn.epoch);
+        }
     });
+    return __all_sync(ALL_LANES, live);
 }
 
-/* Warp 0, when its block is through. The grid's last block closes the operation. */
+/* One warp. The daemon is about to fail the rank, and what it has read may have been overwritten.
+ */
+XPD_COLD void await_failure(const xpd_view_t &view, const xpd_job_t &job, uint64_t epoch)
+{
+    while (!must_abort(view, epoch))
+        continue;
+    spoil(view, job, 32);
+}
+
+/*
+ * Warp 0, when its block is through. The grid's last block closes the operation. A block that has
+ * failed does not count, because progress would say that the rank has sent everything.
+ */
 XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
     bool collects = job.phases & XPD_PHASE_COLLECT;
-    if (!collects && !job.sequence)
+    if ((!collects && !job.sequence) || !turn.live || !turn.arrived || turn.spoiled)
         return;
     uint32_t finished = 0;
     if (lane_id() == 0) {
@@ -156,25 +156,27 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     if (__shfl_sync(ALL_LANES, finished, 0) != gridDim.x - 1)
         return;
 
-    bool goes_on =
-        collects && xpd_job_may_go_on(&view.shape, &job) && count_rounds(view, job, turn);
-    bool is_inline = view.shape.executor == XPD_EXECUTOR_INLINE;
-    if (collects) {
-        release_parcels();
-        if (xpd_spans_nodes(&view) && is_inline && lane_id() == 0) /* For the shipper. */
-            store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch);
-        acknowledge(view, turn);
-    }
-    if (is_inline) {
-        if (xpd_job_is_in_place(&job))
-            await_return(view, turn);
+    __syncwarp(); /* Causality order, from that count to each lane's fence and load. */
+    bool reads = collects && job.step < XPD_STEP_READ;
+    uint64_t ending = reads && xpd_may_be_overwritten(&view.shape, &job)
+                          ? load_relaxed(&control_of(view)->ending_from)
+                          : 0;
+    if (collects && !xpd_job_is_plain(&view.shape, &job))
+        state_of(view)->claims[turn.slot].claimed = 0;
+    fence_system(); /* With each later store, a release pattern for every block's accesses. */
+    if (__any_sync(ALL_LANES, xpd_lacks(ending, turn.epoch))) {
+        await_failure(view, job, turn.epoch);
         return;
     }
-    if (lane_id() != 0)
-        return;
-    __threadfence_system(); /* A release pattern for the ring kernel and the daemon's poll. */
-    if (job.sequence && !goes_on)
+    if (STAMPS && reads && lane_id() == 0)
+        store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
+    if (reads && xpd_job_is_in_place(&job)) {
+        raise(view, turn, XPD_STEP_READ);
+        if (view.shape.executor != XPD_EXECUTOR_INLINE || !await_return(view, turn))
+            return;
+    }
+    if (job.sequence && lane_id() == 0) /* For the ring kernel. */
         store_relaxed(&state_of(view)->done[job.sequence % XPD_RING_CELLS], job.sequence);
     if (collects)
-        store_relaxed(&control_of(view)->collected[turn.slot], turn.epoch);
+        raise(view, turn, XPD_STEP_DONE);
 }

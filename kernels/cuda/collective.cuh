@@ -76,14 +76,13 @@ XPD_INLINE uint32_t keep_terms(const xpd_view_t &view, const Turn &turn, Sources
 XPD_INLINE bool check_sources(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                               uint32_t &first_wrong)
 {
-    bool wrong = false;
     for_threads(view.shape.ranks, [&](uint32_t source) {
-        const xpd_flag_t *inbox = xpd_inbox_from(&view, turn.slot, source);
-        if (!lacks(view, turn, source))
-            wrong |= !agrees(view, job, turn, source, load_record(&inbox->parcel),
-                             __ldcg(&inbox->tag), xpd_expected_parcel(&view, &job, source));
+        check_header(view, job, turn, source, xpd_expected_origin(&view, &job, source));
     });
-    if (__syncthreads_or(wrong))
+    if (blockIdx.x == 0)
+        report_lacking(view, job, turn);
+    __syncthreads();
+    if (turn.spoiled)
         return false;
     uint32_t receives = xpd_move_count(&job, XPD_RECEIVES);
     if (receives == 0)
@@ -106,7 +105,7 @@ XPD_INLINE void collect_collective(const xpd_view_t &view, const xpd_job_t &job,
 {
     /* The barrier that ends await_flags() publishes these to the block. */
     for_threads(xpd_reduces(&job) ? view.shape.ranks : 0, [&](uint32_t source) {
-        sources.terms[source] = xpd_term(&view, &job, turn.slot, source);
+        sources.terms[source] = xpd_vector_from(&view, &job, turn.slot, source);
     });
     if (threadIdx.x == 0)
         sources.first_wrong = XPD_NONE;
@@ -125,10 +124,36 @@ XPD_INLINE void collect_collective(const xpd_view_t &view, const xpd_job_t &job,
         return;
     }
     uint32_t count = keep_terms(view, turn, sources);
-    if (job.reduce.dtype == XPD_BF16)
+    if (job.dtype == XPD_BF16)
         reduce<Bf16>(job, sources.terms, count);
-    else if (job.reduce.dtype == XPD_FP16)
+    else if (job.dtype == XPD_FP16)
         reduce<Fp16>(job, sources.terms, count);
     else
         reduce<Fp32>(job, sources.terms, count);
 }
+
+struct Collective {
+    static constexpr bool STEPS = false;
+    using Shared = Sources;
+
+    XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &, Turn &)
+    {
+    }
+    XPD_INLINE void preload(const xpd_view_t &, const xpd_job_t &, Shared &)
+    {
+    }
+    XPD_INLINE void divide(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+    {
+        turn.publishing.total = xpd_publish_pages(&view, &job);
+        turn.parts = parts_for(turn.publishing, gridDim.x);
+    }
+    XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &)
+    {
+        publish_collective(view, job, turn);
+    }
+    XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            Shared &shared)
+    {
+        collect_collective(view, job, turn, shared);
+    }
+};

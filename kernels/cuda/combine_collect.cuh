@@ -1,115 +1,111 @@
-/* A combine's collect: each of this rank's tokens is summed from the parcels that answer it. */
+/* A combine's collect: each of this rank's tokens is summed from the terms that answer it. */
 #pragma once
 
-#include "kernels/cuda/combine_publish.cuh"
+#include "kernels/cuda/protocol.cuh"
+#include "kernels/cuda/rows.cuh"
 
-XPD_INLINE uint32_t answer_row(const xpd_job_t &job, const xpd_sent_t &sent)
-{
-    return job.flags & XPD_JOB_UNFOLDED ? sent.unfolded_row : sent.folded_row;
-}
-
-/* A warp's list of terms. */
+/* A warp's list of terms, and how deep its partial sums go. */
 struct Listed {
-    uint32_t count;
-    bool has_folds;
+    uint32_t count, levels;
 };
 
-/* A term in some rank's input. Its row is NULL if it adds nothing. */
-XPD_INLINE Term input_term(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                           const xpd_sent_t &sent, uint32_t k, bool first, bool &folds)
+/* Under node folding, a node takes the place of the lowest rank that the token has there. */
+XPD_INLINE uint32_t lowest_on_node(const xpd_view_t &view, uint32_t rank, uint32_t counted,
+                                   uint32_t &same_node)
 {
-    if (sent.rank != view.rank) {
-        xpd_flag_t *inbox = xpd_inbox_from(&view, turn.slot, sent.rank);
-        xpd_locator_t locator = load_record(xpd_locator(&view, inbox, sent.unfolded_row));
-        folds = locator.folds;
-        return {xpd_located_row(&view, xpd_seat(&view, sent.rank), locator.offset), locator.weight};
+    same_node = lanes_with(xpd_whereabouts(&view, rank).node, view.nodes, counted);
+    uint32_t lowest = rank;
+#pragma unroll 1
+    for (uint32_t left = counted; left; left &= left - 1) {
+        uint32_t other = __shfl_sync(ALL_LANES, rank, lowest_lane(left));
+        lowest = same_node >> lowest_lane(left) & 1 ? xpd_min(lowest, other) : lowest;
     }
-    uint32_t index = xpd_min(turn.own_first + sent.folded_row, xpd_max_received(&view) - 1);
-    folds = job.layout != XPD_LAYOUT_BY_TOKEN;
-    if (!folds)
-        return {first ? xpd_input_row(&view, &job, index) : nullptr, 1};
-    xpd_place_t place = load_record(xpd_places(&view, &job, index) + k);
-    return {xpd_input_row(&view, &job, place.row), place.weight};
+    return lowest;
 }
 
-XPD_INLINE const char *parcel_row(const xpd_view_t &view, const Turn &turn, uint32_t seat,
-                                  uint32_t row)
-{
-    return xpd_combine_rows(&view, xpd_parcel_from(&view, turn.slot, seat), row, 1);
-}
-
-/*
- * Lists a token's terms in the order of the sum. Lane k brings choice k. In a later round,
- * `first_rows` has the row with which each rank's parcel starts.
- */
+/* Lists a token's terms in the order of the sum. Lane k brings choice k. */
+template <bool STEPS>
 XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                             uint32_t token, const uint32_t *first_rows, Terms &terms)
+                             uint32_t token, Terms &terms)
 {
-    uint32_t k = xpd_min(lane_id(), view.shape.top_k - 1), below = lanes_below(lane_id());
-    bool unfolded = job.flags & XPD_JOB_UNFOLDED;
-    xpd_sent_t sent = load_record(xpd_sent(&view, &job, token) + k);
+    uint32_t k = xpd_min(lane_id(), job.top_k - 1), below = lanes_below(lane_id());
+    bool unfolded = job.flags & XPD_JOB_UNFOLDED, by_node = STEPS && xpd_folds_nodes(&view.shape);
+    xpd_sent_t sent = load_record(xpd_sent(&job, token) + k);
     const float *weights = (const float *)job.at[XPD_ARG_WEIGHTS];
-    float given = unfolded ? __ldcg(weights + token * view.shape.top_k + k) : 1;
+    float given = unfolded ? __ldcg(weights + token * job.top_k + k) : 1;
     sent.rank = xpd_min(sent.rank, view.shape.ranks - 1);
     bool counts = k == lane_id() && sent.expert >= 0 && !lacks(view, turn, sent.rank);
 
     /* Unfolded terms go by choice. Folded ones go by rank first. */
-    uint32_t same = __ballot_sync(ALL_LANES, counts), under = 0;
+    uint32_t same = __ballot_sync(ALL_LANES, counts), under = 0, same_node = 0;
     if (!unfolded) {
-        under = lanes_under(sent.rank, view.shape.ranks, same);
+        uint32_t key = sent.rank, limit = view.shape.ranks;
+        if (by_node) {
+            key += lowest_on_node(view, sent.rank, same, same_node) * limit;
+            limit *= limit;
+        }
+        under = lanes_under(key, limit, same);
         same = lanes_with(sent.rank, view.shape.ranks, same);
     }
-    bool first = !(same & below), from_input = counts && reads_input(view, job, sent.rank);
-    /* Another node's sum takes the place of the lowest rank that the token has there. */
-    uint32_t node = xpd_job_folds_nodes(&view, &job) ? xpd_whereabouts(&view, sent.rank).node : 0;
-    uint32_t same_node =
-        xpd_job_folds_nodes(&view, &job) ? lanes_with(node, view.nodes, ALL_LANES) : 0;
-    bool by_node = counts && node, folds = false;
+    uint32_t earlier = under | (same & below);
+    bool folds = false;
     Term term = {};
-    if (from_input)
-        term = input_term(view, job, turn, sent, k, first, folds);
-    else if (by_node && first && !(under & same_node))
-        term = {parcel_row(view, turn, xpd_relay(&view, view.seat, node), sent.node_row), 1};
-    else if (counts && !by_node && (unfolded || first))
-        term = {parcel_row(view, turn, xpd_seat(&view, sent.rank),
-                           answer_row(job, sent) - (first_rows ? first_rows[sent.rank] : 0)),
-                1};
+    if (counts)
+        term = xpd_term_of(&view, &job, turn.slot, turn.own_first, &sent, k, !(same & below),
+                           !(earlier & same_node), &folds);
     if (__any_sync(ALL_LANES, sent.expert == XPD_BAD_EXPERT)) {
         __syncwarp(); /* The last piece's terms have been read. */
         if (lane_id() == 0)
-            terms[0] = {xpd_nan_row(&view), 1, true};
+            terms[0] = {xpd_nan_row(&view), 1};
         __syncwarp();
-        return {1, false};
+        return {1, 0};
     }
     uint32_t lanes = __ballot_sync(ALL_LANES, term.row != nullptr);
     term.weight = unfolded ? given : term.weight;
-    term.closes = (same & lanes) >> lane_id() == 1;
+    term.ends = (same & lanes) >> lane_id() == 1;
+    if (by_node && (same_node & lanes & ~earlier) == 1U << lane_id())
+        term.ends = XPD_ENDS_NODE;
 
     __syncwarp(); /* The last piece's terms have been read. */
     uint32_t biases = 0;
-    uint64_t offset = (uint64_t)token * xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN);
 #pragma unroll
     for (int arg = XPD_ARG_BIAS_0; arg <= XPD_ARG_BIAS_1; arg++) {
         if (job.at[arg] && lane_id() == 0)
-            terms[biases] = {(const char *)job.at[arg] + offset, 1, true};
+            terms[biases] = {(const char *)job.at[arg] + (uint64_t)token * job.row_bytes, 1,
+                             XPD_ENDS_NODE};
         biases += job.at[arg] != 0;
     }
     if (term.row)
-        terms[biases + __popc((under | (same & below)) & lanes)] = term;
+        terms[biases + __popc(earlier & lanes)] = term;
     __syncwarp();
-    return {biases + __popc(lanes), !unfolded && __any_sync(ALL_LANES, folds)};
+    uint32_t levels = by_node ? XPD_ENDS_NODE : !unfolded && __any_sync(ALL_LANES, folds);
+    return {biases + __popc(lanes), levels};
 }
 
-template <class Type>
-XPD_INLINE void sum_piece(const xpd_view_t &view, const xpd_job_t &job, const Piece &piece,
-                          const Terms &terms, const Listed &listed)
+template <class Type, bool STEPS>
+XPD_INLINE void sum_piece(const xpd_job_t &job, const Piece &piece, const Terms &terms,
+                          const Listed &listed)
 {
-    uint32_t bytes = xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN);
     uint64_t output = job.at[XPD_ARG_OUT_ROWS];
-    Span span(piece, bytes,
+    Span span(piece, job.row_bytes,
               output | job.at[XPD_ARG_ROWS] | job.at[XPD_ARG_BIAS_0] | job.at[XPD_ARG_BIAS_1]);
-    sum_rows<Type, From::WINDOW>(terms, listed.count, listed.has_folds, span,
-                                 (char *)output + (uint64_t)piece.row * bytes);
+    sum_rows<Type, From::WINDOW, STEPS && XPD_WITH_STEPS>(terms, listed.count, listed.levels, span,
+                                                          (char *)output +
+                                                              (uint64_t)piece.row * job.row_bytes);
+}
+
+/* One warp. The rank's own header agrees with it, and may not be written yet. */
+XPD_INLINE void check_answers(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    for_lanes(view.shape.ranks, [&](uint32_t source) {
+        bool dropped =
+            source == view.rank
+                ? __ldcg(&xpd_counterpart(&job, source)->dropped)
+                : check_header(view, job, turn, source, turn.handle_origin).details.flags &
+                      XPD_PARCEL_DROPPED;
+        if (dropped)
+            report_skipped(view, turn.epoch, XPD_FAULT_DROPPED, source, 0, 0);
+    });
 }
 
 /*
@@ -125,15 +121,18 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
     for (uint32_t i = first_dealt(collector(), gridDim.x); !awaited || i < turn.collecting.total;) {
         bool lists = i < turn.collecting.total && (awaited || !needs_flags);
         Piece piece = turn.collecting[i];
-        Listed listed = lists ? list_terms(view, job, turn, piece.row, nullptr, terms) : Listed{};
+        Listed listed = lists ? list_terms<false>(view, job, turn, piece.row, terms) : Listed{};
         if (!awaited) {
-            await_flags(view, job, turn,
-                        !(job.flags & XPD_JOB_WHOLE) || xpd_calls_go_on(&view.shape));
-            if (!turn.arrived)
+            if (xpd_masks(&view.shape)) /* The wait changes what the lists have read. */
+                __syncthreads();
+            await_flags(view, job, turn, !(job.flags & XPD_JOB_WHOLE));
+            if (!turn.arrived || (xpd_streams(&view.shape) && turn.last_chunk))
                 return;
             /* The rows need not wait for this: whatever the parcels hold, reading them is safe. */
             if (warp_id() == 1)
-                check_parcels(view, job, turn);
+                check_answers(view, job, turn);
+            if (blockIdx.x == 0)
+                report_lacking(view, job, turn);
             /* But a ring kernel lets the caller go on as soon as it sees the failure. */
             if (view.shape.executor == XPD_EXECUTOR_DAEMON) {
                 __syncthreads();
@@ -146,7 +145,44 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
         }
         if (!lists)
             continue;
-        sum_piece<Type>(view, job, piece, terms, listed);
+        sum_piece<Type, false>(job, piece, terms, listed);
         i += gridDim.x * WARPS;
     }
+}
+
+/* All threads. Under node folding, another node's relay says whose terms its sums have. */
+XPD_INLINE void hear_relays(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    if (!xpd_masks(&view.shape) || !xpd_folds_nodes(&view.shape))
+        return;
+#pragma unroll 1
+    for (uint32_t rank = threadIdx.x; rank - lane_id() < view.shape.ranks;
+         rank += XPD_CUDA_THREADS) {
+        bool lacking = lacks(view, turn, rank);
+        if (rank < view.shape.ranks && xpd_is_remote(&view, xpd_seat(&view, rank))) {
+            uint32_t relay = xpd_their_relay(&view, &job, rank);
+            lacking = xpd_relay_lacks(&view, turn.slot, rank, relay, lacks(view, turn, relay));
+        }
+        turn.fetched[rank / 32] = __ballot_sync(ALL_LANES, lacking);
+    }
+    __syncthreads();
+    for_threads(xpd_ceil_div(view.shape.ranks, 32),
+                [&](uint32_t word) { turn.lacking[word] = turn.fetched[word]; });
+    __syncthreads();
+}
+
+/* All threads. One of gridDim.x parts of a chunk's sums. */
+template <class Type>
+XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                          uint32_t chunk, uint32_t part, Terms &terms)
+{
+    xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, chunk);
+    Pieces pieces;
+    pieces.cut_bytes(tokens.end - tokens.first, job.row_bytes);
+    deal(pieces.total, part, gridDim.x, [&](uint32_t i) {
+        Piece piece = pieces[i];
+        piece.row += tokens.first;
+        sum_piece<Type, true>(job, piece, terms,
+                              list_terms<true>(view, job, turn, piece.row, terms));
+    });
 }

@@ -1,147 +1,218 @@
-/* A combine's publish: each received token's rows, folded or not, into its source's parcel. */
+/* A combine's publish answers each received token. A relay then sums its node's answers. */
 #pragma once
 
-#include "kernels/arrays.h"
 #include "kernels/cuda/protocol.cuh"
 #include "kernels/cuda/rows.cuh"
+#include "kernels/cuda/runs.cuh"
 
-XPD_INLINE bool folds(const xpd_job_t &job)
+XPD_INLINE uint32_t own_last_chunk(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    return !(job.flags & XPD_JOB_UNFOLDED) && job.layout != XPD_LAYOUT_BY_TOKEN;
+    return xpd_later_chunks(&view.shape, &job, turn.most_tokens);
 }
 
-/* Whether a source's collect reads this rank's input, so that it needs no rows in a parcel. */
-XPD_INLINE bool reads_input(const xpd_view_t &view, const xpd_job_t &job, uint32_t rank)
+/* Whether the first step answers all tokens, straight into their parcels and without side data. */
+XPD_INLINE bool answers_at_once(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    if (xpd_job_is_in_place(&job))
-        return !xpd_is_remote(&view, xpd_seat(&view, rank));
-    return rank == view.rank && (job.flags & XPD_JOB_WHOLE);
+    return !job.extra_bytes && !xpd_relays(&view, &job) && !own_last_chunk(view, job, turn);
 }
 
-XPD_INLINE void prepare_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
-{
-    uint32_t tokens = xpd_job_folds_nodes(&view, &job) ? 0 : first_tokens(view, job);
-    turn.collecting.cut_bytes(tokens, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN));
-}
-
-XPD_INLINE void divide_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+XPD_INLINE void divide_answers(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     if (!(job.flags & XPD_JOB_WHOLE))
         turn.own_tokens = 0;
     uint32_t tokens = turn.received - turn.own_tokens;
     bool in_place = xpd_job_is_in_place(&job);
-    turn.publishing.cut_bytes(in_place && !xpd_spans_nodes(&view) ? 0 : tokens,
-                              xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN));
-    turn.parts =
-        xpd_job_folds_nodes(&view, &job) ? gridDim.x : parts_for(turn.publishing, gridDim.x);
+    turn.publishing.cut_bytes(in_place && !xpd_spans_nodes(&view) ? 0 : tokens, job.row_bytes);
+    turn.parts = parts_for(turn.publishing, gridDim.x);
     if (in_place)
         turn.parts =
-            max(turn.parts,
-                xpd_min(xpd_ceil_div(tokens * view.shape.top_k, XPD_CUDA_THREADS), gridDim.x));
+            max(turn.parts, xpd_min(xpd_ceil_div(tokens * job.top_k, XPD_CUDA_THREADS), gridDim.x));
 }
 
-/* The received token that is the `number`th of those that a publish answers. */
-XPD_INLINE uint32_t answered(const Turn &turn, uint32_t number)
-{
-    return number < turn.own_first ? number : number + turn.own_tokens;
-}
-
-/* Where a token's `rows` go in its source's parcel, which starts with row `first_row`. */
-XPD_INLINE char *answer_rows(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
-                             const xpd_received_t &received, uint32_t first_row, uint32_t rows)
-{
-    uint32_t row = job.flags & XPD_JOB_UNFOLDED ? received.unfolded_row : received.folded_row;
-    return xpd_combine_rows(&view, xpd_parcel_to(&view, slot, xpd_seat(&view, received.source)),
-                            row - first_row, rows);
-}
-
-/* where(received, rows) gives the place for the token's rows. */
-template <class Type, class Where>
-XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const Piece &piece,
-                             Terms &terms, Where where)
+/* A piece of the rows for the received token `piece.row`. */
+template <class Type, bool STEPS>
+XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                             const Piece &piece, Terms &terms)
 {
     uint32_t k = lane_id();
-    xpd_received_t received = load_record(xpd_received(&view, &job, piece.row));
-    xpd_place_t place =
-        load_record(xpd_places(&view, &job, piece.row) + xpd_min(k, view.shape.top_k - 1));
-    if (reads_input(view, job, received.source))
+    xpd_received_t received = load_record(xpd_received(&job, piece.row));
+    xpd_place_t place = load_record(xpd_places(&job, piece.row) + xpd_min(k, job.top_k - 1));
+    if (xpd_reads_input(&view, &job, received.source) || (xpd_masks(&view.shape) && !received.mask))
         return;
 
     const char *row = xpd_input_row(&view, &job, place.row);
-    uint32_t mask = received.mask & xpd_top_k_mask(&view);
+    uint32_t mask = received.mask & xpd_top_k_mask(&job);
     uint32_t present = __ballot_sync(ALL_LANES, row != nullptr) & mask;
-    bool unfolded = job.flags & XPD_JOB_UNFOLDED;
+    bool unfolded = job.flags & XPD_JOB_UNFOLDED,
+         folds = !unfolded && job.layout != XPD_LAYOUT_BY_TOKEN;
     if (!unfolded)
-        mask = folds(job) ? present : mask & -mask;
+        mask = folds ? present : mask & -mask;
     __syncwarp(); /* The last piece's terms have been read. */
     if (mask >> k & 1)
         terms[__popc(mask & lanes_below(k))] = {row, place.weight};
     __syncwarp();
 
-    uint32_t n = __popc(mask);
-    Span span(piece, xpd_row_bytes(&view.shape, XPD_FORMAT_PLAIN), job.at[XPD_ARG_ROWS]);
-    char *to = where(received, unfolded ? n : 1);
-    if (folds(job))
-        sum_rows<Type, From::CALLER>(terms, n, false, span, to);
+    uint32_t n = __popc(mask), seat = xpd_seat(&view, received.source);
+    uint32_t first = STEPS      ? xpd_answer_rows(&view, &job, seat, &received).first
+                     : unfolded ? received.rows.unfolded
+                                : received.rows.folded;
+    if (STEPS && piece.first == 0 && k == 0)
+        xpd_stamp_tray(&view, &job, turn.epoch, turn.slot, seat, first);
+    first = STEPS && xpd_streams(&view.shape) ? first % job.ring_rows
+                                              : xpd_min(first, job.ring_rows - (unfolded ? n : 1));
+    char *parcel = STEPS ? xpd_answer_parcel(&view, &job, turn.slot, seat)
+                         : xpd_parcel_to(&view, turn.slot, seat);
+    char *to = parcel + (uint64_t)first * job.stride + (STEPS ? job.row_offset : 0);
+    Span span(piece, job.row_bytes, job.at[XPD_ARG_ROWS]);
+    if (folds)
+        sum_rows<Type, From::CALLER>(terms, n, 0, span, to);
     else
-        copy_rows(terms, n, mask & ~present, span, to,
-                  xpd_row_stride(&view.shape, XPD_FORMAT_PLAIN));
+        copy_rows(terms, n, mask & ~present, span,
+                  {to, job.stride, STEPS ? job.ring_rows - first : XPD_NONE,
+                   (uint64_t)job.ring_rows * job.stride});
 }
 
-/* One warp. bytes_for(seat) is the size of a remote source's parcel. */
-template <class BytesFor>
-XPD_INLINE void head_answers(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                             BytesFor bytes_for)
+XPD_INLINE void push_locator(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                             uint32_t index, uint32_t k)
 {
-    for_lanes(view.shape.ranks, [&](uint32_t seat) {
-        xpd_parcel_t parcel = parcel_of(view, job, turn, 0);
-        if (known_masked(view, xpd_seated(&view, seat))) /* Its node may not know yet. */
-            parcel.signature = XPD_SIGNATURE_MASKED;
-        xpd_head_parcel(&view, &job, turn.slot, seat, parcel, bytes_for(seat), false);
+    xpd_received_t received = load_record(xpd_received(&job, index));
+    xpd_push_locator(&view, &job, turn.slot, &received, k,
+                     load_record(xpd_places(&job, index) + k));
+}
+
+/* One part of the first step, if it answers_at_once(). A rank's own tokens are passed over. */
+template <class Type>
+XPD_INLINE void publish_answers(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                                Terms &terms)
+{
+    auto answered = [&](uint32_t number) {
+        return number < turn.own_first ? number : number + turn.own_tokens;
+    };
+    if (turn.part == 0 && warp_id() == 0)
+        for_lanes(view.shape.ranks, [&](uint32_t seat) {
+            xpd_head_combine(&view, &job, turn.slot, turn.handle_origin, 0, seat);
+        });
+    uint32_t choices =
+        xpd_job_is_in_place(&job) ? (turn.received - turn.own_tokens) * job.top_k : 0;
+#pragma unroll 1
+    for (uint32_t i = turn.part * XPD_CUDA_THREADS + XPD_CUDA_THREADS - 1 - threadIdx.x;
+         i < choices; i += turn.parts * XPD_CUDA_THREADS)
+        push_locator(view, job, turn, answered(i / job.top_k), i % job.top_k);
+    deal(turn.publishing.total, turn.part, turn.parts, [&](uint32_t i) {
+        Piece piece = turn.publishing[i];
+        piece.row = answered(piece.row);
+        answer_token<Type, false>(view, job, turn, piece, terms);
     });
 }
 
-XPD_INLINE void head_answers(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+/* One warp. The first of a source's received tokens that is not before its token `token`. */
+XPD_INLINE uint32_t find_token(const xpd_job_t &job, const xpd_intake_t &owed, uint32_t token)
 {
-    head_answers(view, job, turn,
-                 [&](uint32_t seat) { return xpd_answer_bytes(&view, &job, seat); });
+    uint32_t low = owed.first, count = token ? owed.tokens : 0;
+    if (token >= owed.dispatched)
+        return low + count;
+#pragma unroll 1
+    while (count) { /* Each lane looks at the last of its slice. */
+        uint32_t slice = xpd_ceil_div(count, 32), at = (lane_id() + 1) * slice - 1;
+        bool before = at < count && load_record(xpd_received(&job, low + at)).token < token;
+        uint32_t passed = __popc(__ballot_sync(ALL_LANES, before)) * slice;
+        low += passed;
+        count = xpd_min(count - passed, slice - 1);
+    }
+    return low;
 }
 
-/* All threads. */
-XPD_INLINE void push_locators(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+/* All threads. Finds each source's received tokens in a chunk. The first part also labels them. */
+XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                              uint32_t chunk, uint32_t part, Runs &runs)
 {
-    uint32_t top_k = view.shape.top_k, choices = (turn.received - turn.own_tokens) * top_k;
-#pragma unroll 1
-    for (uint32_t i = turn.part * XPD_CUDA_THREADS + XPD_CUDA_THREADS - 1 - threadIdx.x;
-         i < choices; i += turn.parts * XPD_CUDA_THREADS) {
-        uint32_t index = answered(turn, i / top_k), k = i % top_k;
-        xpd_received_t received = load_record(xpd_received(&view, &job, index));
-        xpd_place_t place = load_record(xpd_places(&view, &job, index) + k);
-        uint32_t seat = xpd_seat(&view, received.source);
-        uint32_t before = __popc(received.mask & lanes_below(k));
-        if ((received.mask >> k & 1) && !xpd_is_remote(&view, seat))
-            store_record(xpd_locator(&view, xpd_inbox_to(&view, turn.slot, seat),
-                                     received.unfolded_row + before),
-                         xpd_locate(&view, &job, place, before == 0));
-    }
+    deal(2 * view.shape.ranks, 0, 1, [&](uint32_t i) {
+        xpd_intake_t owed = xpd_owed(&job, i / 2);
+        xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, owed.dispatched, chunk);
+        bool none =
+            tokens.first == tokens.end || (i / 2 == view.rank && (job.flags & XPD_JOB_WHOLE));
+        (i % 2 ? runs.end : runs.first)[i / 2] =
+            none ? 0 : find_token(job, owed, i % 2 ? tokens.end : tokens.first);
+    });
+    __syncthreads();
+    for_threads(part == 0 ? view.shape.ranks : 0, [&](uint32_t seat) {
+        uint32_t source = xpd_seated(&view, seat);
+        if (!chunk)
+            xpd_head_combine(&view, &job, turn.slot, turn.handle_origin,
+                             own_last_chunk(view, job, turn), seat);
+        if (xpd_is_remote(&view, seat))
+            xpd_label_answers(&view, &job, turn.slot, chunk, seat,
+                              {runs.first[source], runs.end[source]});
+    });
+}
+
+/* All threads. Calls work(rank, piece) for this warp's share. A piece's row is in the rank's run.
+ */
+template <class Work>
+XPD_INLINE void deal_runs(const xpd_view_t &view, const xpd_job_t &job, const Runs &runs,
+                          uint32_t part, Work work)
+{
+    Pieces pieces;
+    pieces.cut_bytes(runs.total, job.row_bytes);
+    deal(pieces.total, part, gridDim.x, [&](uint32_t i) {
+        Piece piece = pieces[i];
+        uint32_t rank = runs.find(view.shape.ranks, piece.row);
+        work(rank, piece);
+    });
 }
 
 template <class Type>
-XPD_INLINE void publish_combine(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                                Terms &terms)
+XPD_INLINE void answer_runs(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                            const Runs &runs, uint32_t part, Terms &terms)
 {
-    if (turn.part == 0 && warp_id() == 0)
-        head_answers(view, job, turn);
-    if (xpd_job_is_in_place(&job))
-        push_locators(view, job, turn);
-    deal(turn.publishing.total, turn.part, turn.parts, [&](uint32_t i) {
-        Piece piece = turn.publishing[i];
-        piece.row = answered(turn, piece.row);
-        if (!xpd_has_rounds(&view.shape) ||
-            xpd_whence(&view, &job, piece.row)->token < xpd_round_tokens(&view.shape, &job))
-            answer_token<Type>(view, job, piece, terms,
-                               [&](const xpd_received_t &received, uint32_t rows) {
-                                   return answer_rows(view, job, turn.slot, received, 0, rows);
-                               });
+    deal(xpd_job_is_in_place(&job) ? runs.total : 0, part, gridDim.x, [&](uint32_t index) {
+        runs.find(view.shape.ranks, index);
+        if (lane_id() < job.top_k)
+            push_locator(view, job, turn, index, lane_id());
+    });
+    if (!xpd_job_is_in_place(&job) || xpd_spans_nodes(&view))
+        deal_runs(view, job, runs, part, [&](uint32_t, const Piece &piece) {
+            answer_token<Type, true>(view, job, turn, piece, terms);
+        });
+}
+
+/* All threads. Finds the rows that this rank sums for each source. The first part also labels them.
+ */
+XPD_INLINE void find_relayed(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                             uint32_t chunk, uint32_t part, Runs &runs)
+{
+    for_threads(view.shape.ranks, [&](uint32_t source) {
+        uint32_t seat = xpd_seat(&view, source);
+        xpd_run_t rows = {};
+        if (xpd_goes_by_tray(&view, &job, seat))
+            rows = xpd_relayed_rows(&view, &job, turn.slot, chunk, seat, turn.lacking, part == 0);
+        runs.first[source] = rows.first;
+        runs.end[source] = rows.end;
+    });
+}
+
+template <class Type>
+XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                           const Runs &runs, uint32_t part, Terms &terms)
+{
+    deal_runs(view, job, runs, part, [&](uint32_t source, const Piece &piece) {
+        uint32_t seat = xpd_seat(&view, source), n = 0;
+        __syncwarp(); /* The last piece's terms have been read. */
+#pragma unroll 1
+        for (uint32_t local = lane_id(); local - lane_id() < view.locals; local += 32) {
+            const char *row = local < view.locals
+                                  ? xpd_tray_row(&view, &job, turn.epoch, turn.slot, local, seat,
+                                                 piece.row, turn.lacking)
+                                  : nullptr;
+            uint32_t lanes = __ballot_sync(ALL_LANES, row != nullptr);
+            uint32_t place = n + __popc(lanes & lanes_below(lane_id()));
+            if (row && place < XPD_MAX_TOP_K) /* Only a client that cheats can make more. */
+                terms[place] = {row, 1};
+            n = xpd_min(n + __popc(lanes), XPD_MAX_TOP_K);
+        }
+        __syncwarp();
+        sum_rows<Type, From::WINDOW>(
+            terms, n, 0, Span(piece, job.row_bytes, 0),
+            xpd_ring_row(&view, &job, xpd_parcel_to(&view, turn.slot, seat), piece.row));
     });
 }

@@ -1,26 +1,24 @@
 /*
- * A dispatch's publish. The first parts route, and the next put each token's row in the window.
- * The last, if there are other nodes, pack those rows into their parcels.
+ * A dispatch's publish. The first step's first parts route, and the next put each token's row in
+ * the window. The last, if there are other nodes, pack those rows into their parcels.
  */
 #pragma once
 
 #include "kernels/cuda/quantise.cuh"
 #include "kernels/cuda/route.cuh"
-#include "kernels/cuda/runs.cuh"
 
-XPD_INLINE void cut_input(const xpd_view_t &view, const xpd_job_t &job, uint32_t tokens,
-                          Pieces &pieces)
+XPD_INLINE void cut_input(const xpd_job_t &job, uint32_t tokens, Pieces &pieces)
 {
     if (xpd_format_quantises(job.format))
-        pieces.cut(tokens, xpd_ceil_div(view.shape.hidden, STRIP_CHANNELS), QUANTISE_STRIPS);
+        pieces.cut(tokens, xpd_ceil_div(job.hidden, STRIP_CHANNELS), QUANTISE_STRIPS);
     else
-        pieces.cut_bytes(tokens, xpd_row_bytes(&view.shape, job.format));
+        pieces.cut_bytes(tokens, job.row_bytes);
 }
 
 XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
-    uint32_t tokens = first_tokens(view, job);
-    cut_input(view, job, tokens, turn.publishing);
+    uint32_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, 0).end;
+    cut_input(job, tokens, turn.publishing);
     prepare_route(view, job, turn);
     /* What one block can do while its first warp routes is not worth a count of parts. */
     uint32_t routers = turn.routing.routers;
@@ -31,9 +29,15 @@ XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
                                          gridDim.x - (routers <= gridDim.x / 4 ? routers : 0));
     if (!xpd_spans_nodes(&view))
         return;
-    turn.packing.cut_bytes(tokens, token_stride(view, job));
+    turn.packing.cut_bytes(tokens, job.stride);
     turn.first_packing = turn.parts;
     turn.parts += parts_for(turn.packing, gridDim.x);
+}
+
+XPD_INLINE char *window_row(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
+                            uint32_t token)
+{
+    return xpd_ring_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat), token);
 }
 
 template <class Type>
@@ -41,20 +45,21 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
                               const Piece &piece)
 {
     const char *input = (const char *)job.at[XPD_ARG_ROWS];
-    uint32_t token = piece.row, hidden = view.shape.hidden;
-    char *row = xpd_token_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat),
-                              window_row(view, token));
-    uint32_t *scales = xpd_token_scales(&view, &job, row);
+    uint64_t token = piece.row;
+    char *row = window_row(view, job, slot, piece.row);
+    auto *scales = (uint32_t *)(row + xpd_scales_offset(&job));
+    if (job.extra_bytes && piece.first == 0 && piece.count)
+        copy_extra(row + xpd_extra_offset(&job),
+                   (const char *)job.at[XPD_ARG_EXTRA] + token * job.extra_bytes, job.extra_bytes);
     if (xpd_format_quantises(job.format)) {
-        quantise<Type>(input + (uint64_t)token * hidden * sizeof(typename Type::Element), piece,
-                       hidden, job.format, row, scales);
+        quantise<Type>(input + token * job.hidden * sizeof(typename Type::Element), piece,
+                       job.hidden, job.format, row, scales);
         return;
     }
-    uint32_t bytes = xpd_row_bytes(&view.shape, job.format);
-    fan_out<From::CALLER>(input + (uint64_t)token * bytes, Span(piece, bytes, (uint64_t)input), 1,
-                          row);
+    fan_out<From::CALLER>(input + token * job.row_bytes,
+                          Span(piece, job.row_bytes, (uint64_t)input), 1, row);
     const uint32_t *given =
-        (const uint32_t *)job.at[XPD_ARG_SCALES] + (uint64_t)token * job.scale_token_stride;
+        (const uint32_t *)job.at[XPD_ARG_SCALES] + token * job.scale_token_stride;
     for_lanes(piece.first == 0 ? job.scale_words : 0,
               [&](uint32_t w) { scales[w] = __ldcg(given + (uint64_t)w * job.scale_word_stride); });
 }
@@ -63,64 +68,27 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
 XPD_INLINE void pack_token(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
                            const Piece &piece)
 {
-    uint32_t k = xpd_min(lane_id(), view.shape.top_k - 1);
-    xpd_sent_t sent = load_record(xpd_sent(&view, &job, piece.row) + k);
+    uint32_t k = xpd_min(lane_id(), job.top_k - 1);
+    xpd_sent_t sent = load_record(xpd_sent(&job, piece.row) + k);
     uint32_t node = xpd_whereabouts(&view, sent.rank).node;
     bool leaves = k == lane_id() && sent.expert >= 0 && node != 0;
     uint32_t same = lanes_with(node, view.nodes, __ballot_sync(ALL_LANES, leaves));
     uint32_t targets = __ballot_sync(ALL_LANES, leaves && !(same & lanes_below(lane_id())));
     char *parcel = xpd_parcel_to(&view, slot, xpd_first_seat(&view, node));
     if (targets)
-        fan_out<From::WINDOW>(xpd_token_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat),
-                                            window_row(view, piece.row)),
-                              Span(piece, token_stride(view, job), 0), targets,
-                              xpd_token_row(&view, &job, parcel, sent.node_row));
+        fan_out<From::WINDOW>(window_row(view, job, slot, piece.row), Span(piece, job.stride, 0),
+                              targets, xpd_ring_row(&view, &job, parcel, sent.rows.node));
 }
 
-/*
- * All threads. Routers number a node's rows through the whole call, but each round's parcel starts
- * at row 0. This mends the handle and the routes for a later round, and the labels for the first.
- */
-XPD_INLINE void fit_round(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
-                          uint32_t round, SentRows &rows)
-{
-    xpd_run_t tokens = xpd_round_sent(&view, &job, round);
-    rows.measure_by_node(view, job, tokens);
-    for_threads(round ? 0 : view.shape.ranks, [&](uint32_t rank) {
-        xpd_whereabouts_t reader = xpd_whereabouts(&view, rank);
-        if (reader.node)
-            xpd_inbox_to(&view, slot, reader.seat)->label.bytes =
-                (uint64_t)rows.end[reader.node] * token_stride(view, job);
-    });
-    for_threads(round ? (tokens.end - tokens.first) * view.shape.top_k : 0, [&](uint32_t i) {
-        xpd_sent_t *kept = xpd_sent(&view, &job, tokens.first) + i, sent = load_record(kept);
-        xpd_whereabouts_t reader = xpd_whereabouts(&view, sent.rank);
-        if (sent.expert < 0 || !reader.node)
-            return;
-        uint32_t row = sent.node_row - rows.first[reader.node];
-        kept->node_row = (uint16_t)row;
-        xpd_route(&view, xpd_inbox_to(&view, slot, reader.seat),
-                  xpd_min(sent.folded_row, view.shape.max_tokens - 1))
-            ->head.row = row;
-    });
-}
-
-/* `table` and `rows` may be the same memory: a block claims no router after it has packed. */
 template <class Type>
 XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                                 uint32_t *table, SentRows &rows)
+                                 uint32_t *table)
 {
     uint32_t parts = xpd_spans_nodes(&view) ? turn.first_packing : turn.parts;
     if (xpd_spans_nodes(&view) && turn.part >= parts) {
         await_parts(view, turn, parts);
         deal(turn.packing.total, turn.part - parts, turn.parts - parts,
              [&](uint32_t i) { pack_token(view, job, turn.slot, turn.packing[i]); });
-#pragma unroll 1
-        for (uint32_t round = turn.part - parts;
-             xpd_has_rounds(&view.shape) &&
-             round <= xpd_later_rounds(&view.shape, &job, job.tokens);
-             round += turn.parts - parts)
-            fit_round(view, job, turn.slot, round, rows);
         return;
     }
     bool alone = parts == 1;
@@ -130,4 +98,99 @@ XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, c
              [&](uint32_t i) { publish_token<Type>(view, job, turn.slot, turn.publishing[i]); });
     if (turn.part < routers)
         route(view, job, turn, table);
+}
+
+/* One warp. Pushes a token's routes from the handle. Lane k brings choice k. */
+XPD_INLINE void push_routes(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
+                            uint32_t token)
+{
+    uint32_t k = xpd_min(lane_id(), job.top_k - 1), number = __ldcg(xpd_numbers(&job, token) + k);
+    xpd_sent_t sent = load_record(xpd_sent(&job, token) + k);
+    bool valid = k == lane_id() && (uint32_t)sent.expert < job.experts;
+    uint32_t mask = lanes_with(sent.rank, view.shape.ranks, __ballot_sync(ALL_LANES, valid));
+    if (valid)
+        xpd_push_route(&view, &job, slot, xpd_seat(&view, sent.rank), token, k, mask, sent.rows,
+                       {home_word(view, job, sent.expert) >> 16, number, sent.weight});
+}
+
+/* What a later chunk has of each rank's routes, and of each node's rows. */
+struct Labels {
+    xpd_run_t routes[XPD_MAX_RANKS], rows[XPD_MAX_RANKS];
+};
+
+/* Reading first spares nearly all the atomics, which would queue on a few words. */
+XPD_INLINE void widen_run(xpd_run_t &run, uint32_t row)
+{
+    if (row < load_relaxed(&run.first))
+        atomicMin(&run.first, row);
+    if (row >= load_relaxed(&run.end))
+        atomicMax(&run.end, row + 1);
+}
+
+/* All threads. The choices are read from both ends, where the answers mostly are. */
+XPD_INLINE void label_chunk(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
+                            uint32_t chunk, xpd_run_t tokens, Labels &labels)
+{
+    for_threads(view.shape.ranks, [&](uint32_t i) {
+        labels.routes[i] = labels.rows[i] = {XPD_NONE, 0};
+    });
+    __syncthreads();
+    uint32_t choices = (tokens.end - tokens.first) * job.top_k;
+    for_threads((choices + 1) / 2, [&](uint32_t i) {
+        const xpd_sent_t *first = xpd_sent(&job, tokens.first);
+        const xpd_sent_t both[] = {load_record(first + i), load_record(first + choices - 1 - i)};
+        for (const xpd_sent_t &sent : both) {
+            if (sent.expert < 0)
+                continue;
+            widen_run(labels.routes[xpd_min(sent.rank, view.shape.ranks - 1)], sent.rows.folded);
+            if (xpd_spans_nodes(&view))
+                widen_run(labels.rows[xpd_whereabouts(&view, sent.rank).node], sent.rows.node);
+        }
+    });
+    __syncthreads();
+    for_threads(view.shape.ranks, [&](uint32_t rank) {
+        xpd_whereabouts_t reader = xpd_whereabouts(&view, rank);
+        xpd_run_t routes = labels.routes[rank], rows = labels.rows[reader.node];
+        store_record(xpd_label(xpd_inbox_to(&view, slot, reader.seat), chunk),
+                     {{xpd_min(routes.first, routes.end), routes.end},
+                      {xpd_min(rows.first, rows.end), rows.end}});
+    });
+}
+
+/*
+ * One part of a later chunk. The first labels it. The others take whole tokens, so that a barrier
+ * is enough between writing and packing them.
+ */
+template <class Type>
+XPD_INLINE void publish_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                              uint32_t chunk, uint32_t part, Labels &labels)
+{
+    xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, chunk);
+    uint32_t count = tokens.end - tokens.first, spared = gridDim.x >= 8;
+    if (part == 0 && count)
+        label_chunk(view, job, turn.slot, chunk, tokens, labels);
+    if (part < spared)
+        return;
+    uint32_t each = xpd_ceil_div(count, gridDim.x - spared);
+    uint32_t first = xpd_min(tokens.first + (part - spared) * each, tokens.end);
+    each = xpd_min(each, tokens.end - first);
+    Pieces pieces;
+    auto piece_at = [&](uint32_t i) {
+        Piece piece = pieces[i];
+        piece.row += first;
+        return piece;
+    };
+    cut_input(job, count, pieces);
+    deal(each + (each << pieces.shift), 0, 1, [&](uint32_t i) {
+        if (i < each)
+            push_routes(view, job, turn.slot, first + i);
+        else
+            publish_token<Type>(view, job, turn.slot, piece_at(i - each));
+    });
+    if (!xpd_spans_nodes(&view))
+        return;
+    __syncthreads();
+    pieces.cut_bytes(count, job.stride);
+    deal(each << pieces.shift, 0, 1,
+         [&](uint32_t i) { pack_token(view, job, turn.slot, piece_at(i)); });
 }

@@ -4,76 +4,110 @@
  */
 #pragma once
 
+#include "kernels/cuda/progress.cuh"
 #include "kernels/cuda/stamps.cuh"
-#include "kernels/cuda/turn.cuh"
 
-/* All threads. Copies the first `vectors` after each flag, with many reads in flight. */
-XPD_INLINE void fetch_routes(const xpd_view_t &view, uint32_t slot, uint32_t vectors)
+/* All threads. Copies that many vectors of each source's, with many reads in flight. */
+XPD_INLINE void fetch_routes(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
+                             uint32_t chunk, uint32_t counts, uint32_t routes)
 {
     constexpr uint32_t AT_ONCE = 4;
-    uint32_t per_source = xpd_ceil_div(vectors, AT_ONCE);
+    uint32_t vectors = counts + routes, per_source = xpd_ceil_div(vectors, AT_ONCE);
     for_threads(xpd_remotes(&view) * per_source, [&](uint32_t i) {
         uint32_t seat = view.locals + i / per_source, first = i % per_source;
+        xpd_inbox_t *inbox = xpd_inbox_from(&view, slot, xpd_seated(&view, seat));
         auto *from = (const uint4 *)xpd_counts(xpd_landed_inbox(&view, slot, seat));
-        auto *to = (uint4 *)xpd_counts(xpd_inbox_from(&view, slot, xpd_seated(&view, seat)));
+        uint32_t start =
+            chunk ? load_record(xpd_label(inbox, chunk)).routes.first * (job.top_k + 1) : 0;
+        auto place = [&](uint32_t vector) {
+            return vector < counts
+                       ? vector
+                       : view.counts_bytes / 16 + xpd_wrap(&view, start + vector - counts,
+                                                           job.ring_tokens * (job.top_k + 1));
+        };
         uint4 held[AT_ONCE] = {};
 #pragma unroll
         for (uint32_t j = 0; j < AT_ONCE; j++)
             if (first + j * per_source < vectors)
-                held[j] = __ldcv(from + first + j * per_source);
+                held[j] = __ldcv(from + place(first + j * per_source));
 #pragma unroll
         for (uint32_t j = 0; j < AT_ONCE; j++)
             if (first + j * per_source < vectors)
-                to[first + j * per_source] = held[j];
+                ((uint4 *)xpd_counts(inbox))[place(first + j * per_source)] = held[j];
     });
 }
 
-/* Calls work(seat, source) for each remote source that the operation does not lack. */
-template <class Work>
-XPD_INLINE void for_remotes(const xpd_view_t &view, const Turn &turn, Work work)
+/* An acquire pattern for the shipper's release, after the mirror and the inbox. */
+XPD_INLINE Heard await_landing(const xpd_view_t &view, const Turn &turn, uint32_t seat,
+                               uint64_t position, uint64_t *missed_ns)
 {
+    uint32_t source = xpd_seated(&view, seat);
+    uint64_t lost = xpd_masks(&view.shape) ? load_relaxed(lost_at(view, turn, source)) : 0;
+    if (lost && position >= lost)
+        return Heard::LOST;
+    const uint64_t *landed = &xpd_landed_inbox(&view, turn.slot, seat)->progress;
+#pragma unroll 1
+    for (uint32_t polls = 1; load_acquire(landed) < position; polls++) {
+        *missed_ns = clock_ns();
+        if (polls % POLLS_PER_LOOK)
+            continue;
+        if (must_abort(view, turn.epoch))
+            return Heard::ABORTED;
+        if (xpd_masks(&view.shape) && is_lost(view, turn.epoch, source))
+            return Heard::LOST; /* Its flag stays down, so the waits for that give it up. */
+    }
+    return Heard::ARRIVED;
+}
+
+/* All threads. turn.most_routes and turn.fetched start at 0. */
+XPD_INLINE void fetch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t chunk)
+{
+    uint64_t position = xpd_position(turn.epoch, xpd_relay_step(chunk)),
+             since_ns = chunk ? clock_ns() : 0;
+    uint32_t slot = turn.slot;
+    bool live = true;
     for_threads(xpd_remotes(&view), [&](uint32_t remote) {
         uint32_t seat = view.locals + remote, source = xpd_seated(&view, seat);
-        if (!lacks(view, turn, source))
-            work(seat, source);
-    });
-}
-
-/* All threads. turn.most_tokens starts at 0. */
-XPD_INLINE void fetch(const xpd_view_t &view, Turn &turn, bool routes)
-{
-    uint64_t epoch = turn.epoch;
-    uint32_t slot = turn.slot, &most_tokens = turn.most_tokens;
-    bool arrived = true;
-    for_remotes(view, turn, [&](uint32_t seat, uint32_t source) {
-        const xpd_flag_t *landed = xpd_landed_inbox(&view, slot, seat);
-        xpd_flag_t *inbox = xpd_inbox_from(&view, slot, source);
         uint64_t missed_ns = 0;
-        /* An acquire pattern for the shipper's release, after the mirror and the inbox. */
-        arrived = arrived && await(view, epoch, &landed->epoch, epoch, XPD_NONE, &missed_ns);
-        uint4 parcel = __ldcv((const uint4 *)&landed->parcel);
-        uint4 label = __ldcv((const uint4 *)&landed->label);
-        uint2 tag_and_dropped = __ldcv((const uint2 *)&landed->tag);
-        *(uint2 *)&inbox->tag = tag_and_dropped;
-        *(uint4 *)&inbox->parcel = parcel;
-        *(uint4 *)&inbox->label = label;
-        atomicMax(&most_tokens, xpd_min(parcel.y, view.shape.max_tokens));
-        stamp_missed(view, epoch, source, missed_ns);
+        Heard heard = live ? await_landing(view, turn, seat, position, &missed_ns) : Heard::ABORTED;
+        live = heard != Heard::ABORTED;
+        if (heard != Heard::ARRIVED)
+            return;
+        xpd_inbox_t *landed = xpd_landed_inbox(&view, slot, seat),
+                    *inbox = xpd_inbox_from(&view, slot, source);
+        constexpr int VECTORS = sizeof(xpd_header_t) / sizeof(uint4);
+        uint4 header[VECTORS] = {}, label = __ldcv((const uint4 *)xpd_label(landed, chunk));
+#pragma unroll
+        for (int i = 0; i < VECTORS && !chunk; i++)
+            header[i] = __ldcv((const uint4 *)&landed->header + i);
+#pragma unroll
+        for (int i = 0; i < VECTORS && !chunk; i++)
+            ((uint4 *)&inbox->header)[i] = header[i];
+        *(uint4 *)xpd_label(inbox, chunk) = label;
+        atomicMax(&turn.most_routes, xpd_min(label.y - label.x, job.ring_tokens));
+        if (xpd_masks(&view.shape))
+            atomicOr(&turn.fetched[source / 32], 1U << source % 32);
+        stamp_missed(view, turn, chunk, source, since_ns, missed_ns);
     });
-    if (!__syncthreads_and(arrived))
+    if (!__syncthreads_and(live))
         return;
 
     /* Acknowledgements ride on parcels, so this spares the next publish a trip to the host. */
     uint32_t last = XPD_CUDA_THREADS - 1 - threadIdx.x;
     uint64_t released = last < view.shape.depth ? load_acquire(xpd_released(&view, last)) : 0;
-    if (routes) {
-        fetch_routes(view, slot,
-                     view.routes_offset / sizeof(uint4) + most_tokens * (view.shape.top_k + 1));
+    bool routes = job.kind == XPD_KIND_DISPATCH;
+    bool relays_lack =
+        job.kind == XPD_KIND_COMBINE && xpd_masks(&view.shape) && xpd_folds_nodes(&view.shape);
+    if (routes || relays_lack) {
+        fetch_routes(view, job, slot, chunk, routes && chunk ? 0 : view.counts_bytes / 16,
+                     routes ? turn.most_routes * (job.top_k + 1) : 0);
         __syncthreads();
     }
-    for_remotes(view, turn, [&](uint32_t, uint32_t source) {
-        fence_gpu(); /* A release pattern for every block's await() of the flag. */
-        store_relaxed(&xpd_inbox_from(&view, slot, source)->epoch, epoch);
+    for_threads(xpd_remotes(&view), [&](uint32_t remote) {
+        uint32_t source = xpd_seated(&view, view.locals + remote);
+        fence_gpu(); /* A release pattern for every block's wait for the flag. */
+        if (!xpd_masks(&view.shape) || xpd_has_bit(turn.fetched, source))
+            store_relaxed(progress_of(view, turn, source), position);
     });
     if (last < view.shape.depth) {
         fence_gpu(); /* Likewise, for claim_first(). */

@@ -1,16 +1,17 @@
 /* Publish and collect, around any operation's own work. */
 #pragma once
 
-#include "kernels/cuda/collecting.cuh"
 #include "kernels/cuda/publishing.cuh"
 #include "kernels/cuda/readmit.cuh"
-#include "kernels/cuda/spoil.cuh"
+#include "kernels/cuda/steps.cuh"
 
 /*
- * An Operation has five functions. While warp 0 claims, and before the stream's last kernel has
- * ended, prepare() runs on one thread, and preload() on the warps from 2 on. After it, and with the
- * handle read, divide() runs on that thread. One of the two sets turn.parts. publish() does one
- * part. collect() calls await_flags() and does the block's share.
+ * While warp 0 claims, and before the stream's last kernel has ended, an Operation's prepare() runs
+ * on one thread, and preload() on the warps from 2 on. After it, and with the handle read, divide()
+ * runs on that thread. One of the two sets turn.parts. publish() does one part of the first step.
+ * collect() calls await_flags() and does the block's share, unless there are later chunks.
+ *
+ * If it has STEPS, take_steps() runs in that case, or in place of collect() unless it is_simple().
  */
 template <class Operation>
 XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
@@ -22,8 +23,6 @@ XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
     } memory;
     auto &[turn, shared] = unclustered(memory);
     bool publishes = job.phases & XPD_PHASE_PUBLISH;
-    if (XPD_WITH_SEQUELS) /* A sequel sets the clock as it ends. */
-        await_last_kernel();
     if (is_outgrown(view, job))
         return;
     if (xpd_masks(&view.shape) && warp_id() == 2)
@@ -34,18 +33,21 @@ XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
     else if (threadIdx.x == 32)
         Operation::prepare(view, job, turn);
     else if (warp_id() >= 2 && publishes)
-        Operation::preload(view, shared);
+        Operation::preload(view, job, shared);
 
     __syncwarp();
     await_last_kernel();
     if (warp_id() == 0 && publishes) {
-        if (held && !await_readers(view, turn, turn.epoch, turn.slot))
+        if (held && !await_slot(view, turn))
             turn.live = false;
     } else if (threadIdx.x == 0) {
         begin_collect(view, job, turn);
     } else if (threadIdx.x == 32) {
         turn.entered_ns = clock_ns();
+        turn.arrived = true;
         turn.spoiled = false;
+        if (XPD_WITH_STEPS || Operation::STEPS)
+            turn.last_chunk = 0;
         if (!xpd_job_makes_handle(&job))
             read_handle(view, job, turn);
         Operation::divide(view, job, turn);
@@ -64,13 +66,21 @@ XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
         if (warp_id() == 0) /* The other warps go on meanwhile. */
             end_part(view, job, turn);
     }
-    if (job.phases & (XPD_PHASE_COLLECT | XPD_PHASE_COUNT))
+    bool reads = (job.phases & (XPD_PHASE_COLLECT | XPD_PHASE_COUNT)) && job.step < XPD_STEP_READ;
+    bool simple = true, ends = true;
+    if constexpr (Operation::STEPS)
+        simple = job.step <= xpd_collect_step(0) && Operation::is_simple(view, job, turn);
+    if (reads && simple)
         Operation::collect(view, job, turn, shared);
+    if constexpr (Operation::STEPS)
+        if (reads && job.phases != XPD_PHASE_COUNT && (!simple || turn.last_chunk))
+            ends = take_steps<Operation>(view, job, turn, shared, simple);
     __syncthreads();
-    if ((job.phases & XPD_PHASE_COLLECT) && (!turn.arrived || turn.spoiled)) {
-        spoil(view, job);
+    if ((job.phases & XPD_PHASE_COLLECT) && reads &&
+        (!turn.live || !turn.arrived || turn.spoiled)) {
+        spoil(view, job, XPD_CUDA_THREADS);
         __syncthreads();
     }
-    if (warp_id() == 0)
+    if (warp_id() == 0 && ends)
         finish(view, job, turn);
 }

@@ -1,27 +1,13 @@
 /*
- * What surrounds any publish: its epoch, its slot, its parts and its flags.
+ * What surrounds an operation's first step: its epoch, its slot, its parts and its flags.
  *
  * Blocks claim the parts. A block starts to wait for flags only when no part is left, so a launch
  * finishes however few of its blocks are resident.
  */
 #pragma once
 
-#include "kernels/cuda/masks.cuh"
-
-/* Waits until a reader has acknowledged the slot's last epoch. The last lane to wait names it. */
-XPD_INLINE bool await_slot(const xpd_view_t &view, Turn &turn, uint64_t epoch, const uint64_t *word,
-                           uint32_t reader)
-{
-    if (reader < view.locals && known_masked(view, xpd_seated(&view, reader)))
-        return true;
-    uint64_t missed_ns = 0;
-    bool live = await(view, epoch, word, epoch - view.shape.depth, reader, &missed_ns);
-    if (missed_ns > load_relaxed(&turn.freed_ns)) {
-        store_relaxed(&turn.freed_ns, missed_ns);
-        store_relaxed(&turn.held_by, (uint16_t)reader);
-    }
-    return live;
-}
+#include "kernels/cuda/progress.cuh"
+#include "kernels/cuda/stamps.cuh"
 
 constexpr uint64_t ONE_EPOCH = 1ULL << XPD_CLAIM_BITS;
 
@@ -37,20 +23,24 @@ XPD_INLINE bool claim_first(const xpd_view_t &view, Turn &turn)
     uint64_t clock = lane_id() == 0 ? fetch_add(&state->clock, 1) : 0;
     bool failed = load_relaxed(&state->failed);
     /*
-     * Acquire patterns for acknowledge() and fetch(), so readers' loads come before the stores that
+     * Acquire patterns for raise() and fetch(), so readers' loads come before the stores that
      * follow the block's barrier.
      */
-    uint64_t seen = lane_id() < ranks * depth
-                        ? load_acquire(xpd_acknowledgement(&view, view.seat, 0, lane_id()))
-                        : 0;
+    uint64_t seen = 0;
+    if (lane_id() < ranks * depth) { /* With one node, the inboxes are in the lanes' order. */
+        uint32_t row = xpd_spans_nodes(&view) ? small_div(lane_id(), ranks) : 0;
+        seen = load_acquire(
+            &xpd_inbox_from(&view, row, xpd_seated(&view, lane_id() - row * ranks))->progress);
+    }
     bool knows_nodes = xpd_spans_nodes(&view) && lane_id() < depth;
     uint64_t released = knows_nodes ? load_acquire(&state->released[lane_id()]) : 0;
 
     clock = __shfl_sync(ALL_LANES, clock, 0);
     uint64_t epoch = clock / ONE_EPOCH + 1;
     uint32_t slot = slot_of(epoch, depth);
-    bool busy = (lane_id() - slot * ranks < ranks && seen + depth < epoch) ||
-                (knows_nodes && lane_id() == slot && released + depth < epoch);
+    uint64_t freed = xpd_position(epoch - depth, XPD_STEP_DONE);
+    bool busy = (lane_id() - slot * ranks < ranks && seen < freed) ||
+                (knows_nodes && lane_id() == slot && released < freed);
     bool free = epoch <= depth || (!__any_sync(ALL_LANES, busy) && (slot + 1) * ranks <= 32);
     if (lane_id() == 0) {
         turn.epoch = epoch;
@@ -62,19 +52,12 @@ XPD_INLINE bool claim_first(const xpd_view_t &view, Turn &turn)
     return !failed && !free;
 }
 
-/* One warp. Waits for every reader of the slot's last epoch, here and on other nodes. */
-XPD_INLINE bool await_readers(const xpd_view_t &view, Turn &turn, uint64_t epoch, uint32_t slot)
+/* Warp 0. Waits for every reader of the slot's last epoch, here and on other nodes. */
+XPD_INLINE bool await_slot(const xpd_view_t &view, Turn &turn)
 {
-    bool live = true;
     __syncwarp();
-    for_lanes(epoch > view.shape.depth ? view.locals + xpd_spans_nodes(&view) : 0,
-              [&](uint32_t reader) {
-                  const uint64_t *word = reader < view.locals
-                                             ? xpd_acknowledgement(&view, view.seat, slot, reader)
-                                             : xpd_released(&view, slot);
-                  live = live && await_slot(view, turn, epoch, word, reader);
-              });
-    return __all_sync(ALL_LANES, live);
+    return await_need(view, turn, xpd_step_need(turn.epoch, xpd_publish_step(0), view.shape.depth),
+                      true);
 }
 
 /*
@@ -93,22 +76,19 @@ XPD_INLINE void count_claim(const xpd_view_t &view, const xpd_job_t &job, Turn &
 }
 
 /* Warp 0, once every part has ended. */
-XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     __syncwarp(); /* Causality order, from lane 0's count of the parts to each lane's fence. */
     uint32_t failed = load_relaxed(&state_of(view)->failed);
-    fence_system(); /* With each store below, a release pattern for await() and the shipper. */
+    fence_system();
     /* The last kernel may have failed since the claim. A mismatch in this one is for all to see. */
-    if (failed && failed != failure_in(turn.epoch))
+    if (failed && failed != failure_in(turn.epoch)) {
+        turn.spoiled = true;
         return;
-    for_lanes(view.locals, [&](uint32_t seat) {
-        store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->epoch, turn.epoch);
-    });
-    /* Flags first: if the rank dies here, no reader may await what it counts as published. */
-    __syncwarp();
+    }
+    raise(view, turn, xpd_relays(&view, &job) ? xpd_publish_step(0) : xpd_relay_step(0));
     if (lane_id() != 0)
         return;
-    store_relaxed(&control_of(view)->published, turn.epoch);
     xpd_record_t *record = xpd_record(&view, turn.epoch);
     if (stamps_waits(view)) {
         store_record(&record->publishing, {turn.freed_ns, clock_ns()});
@@ -129,7 +109,7 @@ XPD_INLINE void leave_part(const xpd_view_t &view, Turn &turn)
 }
 
 /* Warp 0. The block that ends the last part raises the flags. */
-XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     uint32_t *ended = &state_of(view)->publishing.published;
     uint32_t before = turn.parts > 1 && lane_id() == 0 ? count_in(ended, turn.parts) : 0;
@@ -143,6 +123,6 @@ XPD_INLINE void await_parts(const xpd_view_t &view, const Turn &turn, uint32_t f
     /* They were claimed earlier, so their blocks are resident. An acquire pattern for end_part().
      */
     if (threadIdx.x == 0)
-        await(view, turn.epoch, &state_of(view)->publishing.published, first, XPD_NONE);
+        await(view, turn.epoch, &state_of(view)->publishing.published, first);
     __syncthreads();
 }

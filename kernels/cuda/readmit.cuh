@@ -30,7 +30,8 @@ XPD_INLINE bool is_outgrown(const xpd_view_t &view, const xpd_job_t &job)
     bool by_expert = job.layout == XPD_LAYOUT_BY_EXPERT_PADDED || job.at[XPD_ARG_OUT_COUNTS] ||
                      job.at[XPD_ARG_OUT_OFFSETS] ||
                      (job.at[XPD_ARG_OUT_RUNS] && job.layout != XPD_LAYOUT_BY_TOKEN);
-    if (!xpd_masks(&view.shape) || !by_expert || view.local_experts <= job.local_experts)
+    if (!xpd_masks(&view.shape) || !by_expert ||
+        xpd_local_experts(&view, &job) <= job.local_experts)
         return false;
     await_last_kernel();
     if (threadIdx.x == 0)

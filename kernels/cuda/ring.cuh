@@ -34,18 +34,18 @@ XPD_INLINE void ring(const xpd_view_t &given, const xpd_job_t &job, const xpd_jo
     sequence = __shfl_sync(ALL_LANES, sequence, 0);
 
     xpd_ring_cell_t *cell = &control->cells[sequence % XPD_RING_CELLS];
-    static_assert(sizeof job == 32 * sizeof(uint64_t), "a word for each lane");
-    ((uint64_t *)&cell->job)[lane_id()] = ((const uint64_t *)&job)[lane_id()];
+    for_lanes(sizeof job / sizeof(uint4),
+              [&](uint32_t i) { ((uint4 *)&cell->job)[i] = ((const uint4 *)&job)[i]; });
     __syncwarp();
     bool done = true;
     if (lane_id() == 0) {
         cell->posted_ns = entered_ns;
-        __threadfence_system(); /* A release pattern for the daemon's acquire of `posted`. */
+        fence_system(); /* A release pattern for the daemon's acquire of `posted`. */
         store_relaxed(&cell->posted, sequence);
         done = await_done(view, sequence);
     }
     if (!__all_sync(ALL_LANES, done))
-        spoil(view, own);
+        spoil(view, own, 32);
 }
 
 /* Blocks take slices of the runs, so that few long ones are shared as well as many short ones. */

@@ -7,58 +7,57 @@
  */
 #pragma once
 
-#include "kernels/arrays.h"
 #include "kernels/cuda/protocol.cuh"
 
 /* The router's table holds each expert's home, then each warp's tallies. */
 constexpr uint32_t ROUTER_WORDS = 11264;
 static_assert(ROUTER_WORDS >= 2 * XPD_MAX_EXPERTS + 3 * XPD_MAX_RANKS, "one warp must fit");
 
-XPD_INLINE uint32_t first_tally(const xpd_view_t &view)
+XPD_INLINE uint32_t first_tally(const xpd_job_t &job)
 {
-    return (view.shape.experts + 3) & ~3U;
+    return (job.experts + 3) & ~3U;
 }
 
 /* The threads from `first` on. */
-XPD_INLINE void clear_tallies(const xpd_view_t &view, uint32_t *table, uint32_t first)
+XPD_INLINE void clear_tallies(const xpd_job_t &job, uint32_t *table, uint32_t first)
 {
 #pragma unroll 1
-    for (uint32_t i = first_tally(view) / 4 + threadIdx.x - first; i < ROUTER_WORDS / 4;
+    for (uint32_t i = first_tally(job) / 4 + threadIdx.x - first; i < ROUTER_WORDS / 4;
          i += XPD_CUDA_THREADS - first)
         ((uint4 *)table)[i] = {};
 }
 
-/*
- * Every block does this while it learns its part, so that the router need not wait for it. The
- * tables are written before any launch, so __ldg() is safe.
- */
-XPD_INLINE void preload_router(const xpd_view_t &view, uint32_t *table)
+XPD_COLD uint32_t home_in_runs(uint32_t experts, uint32_t ranks, uint32_t expert)
 {
-    clear_tallies(view, table, 64);
+    xpd_home_t home = xpd_home_in_runs(experts, ranks, expert);
+    return home.rank | (uint32_t)home.local << 16;
+}
+
+/* An xpd_home_t. The tables are written before any launch, so __ldg() is safe. */
+XPD_INLINE uint32_t home_word(const xpd_view_t &view, const xpd_job_t &job, uint32_t expert)
+{
+    return job.experts == view.shape.experts
+               ? __ldg((const uint32_t *)xpd_tables(&view)->homes + expert)
+               : home_in_runs(job.experts, view.shape.ranks, expert);
+}
+
+/* Every block does this while it learns its part, so that the router need not wait for it. */
+XPD_INLINE void preload_router(const xpd_view_t &view, const xpd_job_t &job, uint32_t *table)
+{
+    clear_tallies(job, table, 64);
 #pragma unroll 1
-    for (uint32_t e = threadIdx.x - 64; e < view.shape.experts; e += XPD_CUDA_THREADS - 64)
-        table[e] = __ldg((const uint32_t *)xpd_tables(&view)->homes + e);
+    for (uint32_t e = threadIdx.x - 64; e < job.experts; e += XPD_CUDA_THREADS - 64)
+        table[e] = home_word(view, job, e);
 }
 
-XPD_INLINE uint32_t node_column(const xpd_view_t &view)
+XPD_INLINE uint32_t node_column(const xpd_view_t &view, const xpd_job_t &job)
 {
-    return view.shape.experts + 2 * view.shape.ranks;
+    return job.experts + 2 * view.shape.ranks;
 }
 
-XPD_INLINE uint32_t tally_width(const xpd_view_t &view)
+XPD_INLINE uint32_t tally_width(const xpd_view_t &view, const xpd_job_t &job)
 {
-    return node_column(view) + view.nodes;
-}
-
-XPD_INLINE uint32_t token_stride(const xpd_view_t &view, const xpd_job_t &job)
-{
-    return xpd_token_stride(&view.shape, job.format, job.scale_words);
-}
-
-/* A token's row in the parcel that this node's readers share. */
-XPD_INLINE uint32_t window_row(const xpd_view_t &view, uint32_t token)
-{
-    return xpd_has_rounds(&view.shape) ? token % xpd_parcel_tokens(&view.shape) : token;
+    return node_column(view, job) + view.nodes;
 }
 
 struct Choice {
@@ -105,9 +104,9 @@ struct Router {
     {
         if (!has(first_token))
             return {-1, 1};
-        uint32_t token = first_token + step_token, index = token * view.shape.top_k + k;
+        uint32_t token = first_token + step_token, index = token * job.top_k + k;
         if (job.flags & XPD_JOB_REPEAT) {
-            xpd_sent_t sent = load_record(xpd_sent(&view, &job, token) + k);
+            xpd_sent_t sent = load_record(xpd_sent(&job, token) + k);
             return {sent.expert, sent.weight};
         }
         const float *weights = (const float *)job.at[XPD_ARG_WEIGHTS];
@@ -130,12 +129,12 @@ struct Router {
 
     __device__ Compared compare(const Choice &choice) const
     {
-        Compared it = {choice, (uint64_t)choice.id < view.shape.experts};
+        Compared it = {choice, (uint64_t)choice.id < job.experts};
         it.expert = it.valid ? choice.id : 0;
         it.home = home_of(it.expert);
         it.reader = xpd_whereabouts(&view, it.home.rank);
         it.rank = kin_of(it.home.rank, view.shape.ranks, it.valid);
-        it.same_expert = lanes_with(it.expert, view.shape.experts, it.rank.same);
+        it.same_expert = lanes_with(it.expert, job.experts, it.rank.same);
         if (xpd_spans_nodes(&view))
             it.node = kin_of(it.reader.node, view.nodes, it.valid);
         return it;
@@ -144,9 +143,9 @@ struct Router {
     /* `tally` is rows by expert, then tokens by rank, then choices by rank, then tokens by node. */
     __device__ Numbers count(const Compared &it, uint32_t *tally) const
     {
-        uint32_t *rows = tally + it.expert, *tokens = tally + view.shape.experts + it.home.rank;
+        uint32_t *rows = tally + it.expert, *tokens = tally + job.experts + it.home.rank;
         uint32_t *choices = tokens + view.shape.ranks;
-        uint32_t *node_rows = tally + node_column(view) + it.reader.node;
+        uint32_t *node_rows = tally + node_column(view, job) + it.reader.node;
         Numbers before = {*rows, *tokens, *choices, xpd_spans_nodes(&view) ? *node_rows : 0};
         __syncwarp();
         if (it.valid) { /* Kin store the same value. */
@@ -167,24 +166,20 @@ struct Router {
     __device__ void push(const Compared &it, const Numbers &at, uint32_t token) const
     {
         int32_t none = it.choice.id == -1 ? -1 : XPD_BAD_EXPERT;
-        xpd_sent(&view, &job, token)[k] = {(int16_t)(it.valid ? (int32_t)it.expert : none),
-                                           (uint16_t)at.node_row,
-                                           it.choice.weight,
-                                           it.home.rank,
-                                           (uint16_t)at.folded_row,
-                                           at.unfolded_row};
+        xpd_rows_t rows = {at.folded_row, at.node_row, at.unfolded_row};
+        store_record(xpd_sent(&job, token) + k, {(int16_t)(it.valid ? (int32_t)it.expert : none),
+                                                 it.home.rank, it.choice.weight, rows});
         if (!it.valid) {
             if (none == XPD_BAD_EXPERT && xpd_job_makes_handle(&job))
-                report_skipped(view, turn.epoch, XPD_FAULT_BAD_ID, token, k, it.choice.id);
-            return;
+                report_skipped(view, turn.epoch, XPD_FAULT_BAD_ID, token, k, it.choice.id,
+                               job.experts);
+        } else if (xpd_later_chunks(&view.shape, &job, job.tokens)) {
+            xpd_numbers(&job, token)[k] = at.number;
+        } else {
+            xpd_push_route(&view, &job, turn.slot, it.reader.seat, token, k,
+                           it.rank.same >> (lane_id() - k) & xpd_top_k_mask(&job), rows,
+                           {it.home.local, at.number, it.choice.weight});
         }
-        uint32_t last = view.shape.max_tokens - 1; /* The ids could change between the passes. */
-        auto *route = (uint4 *)xpd_route(&view, xpd_inbox_to(&view, turn.slot, it.reader.seat),
-                                         min(at.folded_row, last));
-        route[1 + k] = {it.home.local, at.number, __float_as_uint(it.choice.weight), 0};
-        if (it.rank.leaders >> lane_id() & 1)
-            route[0] = {token, it.rank.same >> (lane_id() - k) & xpd_top_k_mask(&view),
-                        at.unfolded_row, it.reader.node ? at.node_row : window_row(view, token)};
     }
 
     /* With `known`, the run is one step, and `it` is left from the first pass. */
@@ -208,19 +203,19 @@ constexpr uint32_t ROUTER_WARPS = 8;
 /* One thread. */
 XPD_INLINE void prepare_route(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
-    uint32_t per_step = small_div(32, view.shape.top_k);
+    uint32_t per_step = small_div(32, job.top_k);
     uint32_t steps = max(1U, small_ceil_div(job.tokens, per_step));
     uint32_t routers =
         xpd_min(xpd_ceil_div(steps, ROUTER_WARPS), xpd_min(gridDim.x, XPD_MAX_ROUTERS));
     uint32_t share = small_ceil_div(steps, routers);
-    uint32_t room = small_div(ROUTER_WORDS - first_tally(view), tally_width(view));
+    uint32_t room = small_div(ROUTER_WORDS - first_tally(job), tally_width(view, job));
     uint32_t warps = xpd_min(xpd_min(share, WARPS), room);
     turn.routing = {routers, warps, per_step, small_ceil_div(share, warps) * per_step};
 }
 
 /* A router's total comes with its epoch in one word, and a relaxed access of that is atomic. */
-constexpr uint32_t TOTAL_BITS = 22;
-static_assert(XPD_MAX_TOKENS * XPD_MAX_TOP_K < 1 << TOTAL_BITS, "every choice must fit");
+constexpr uint32_t TOTAL_BITS = 24;
+static_assert(XPD_MAX_CALL_TOKENS * XPD_MAX_TOP_K < 1 << TOTAL_BITS, "every choice must fit");
 
 /* Lower routers were claimed first, so they are resident, and this wait needs no other block. */
 XPD_INLINE uint32_t sum_lower_routers(const xpd_view_t &view, const Turn &turn, uint32_t column)
@@ -235,17 +230,16 @@ XPD_INLINE uint32_t sum_lower_routers(const xpd_view_t &view, const Turn &turn, 
             stale |= word;
             sum += word;
         }
-        if (!(stale >> TOTAL_BITS) ||
-            (polls % POLLS_PER_LOOK == 0 && must_abort(view, turn.epoch, XPD_NONE)))
+        if (!(stale >> TOTAL_BITS) || (polls % POLLS_PER_LOOK == 0 && must_abort(view, turn.epoch)))
             return sum;
     }
 }
 
 /* Turns each warp's count into the sum of those of lower warps and routers. */
-XPD_INLINE void sum_column(const xpd_view_t &view, const Turn &turn, uint32_t *tallies,
-                           uint32_t column)
+XPD_INLINE void sum_column(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                           uint32_t *tallies, uint32_t column)
 {
-    uint32_t warps = turn.routing.warps, width = tally_width(view), sum = 0;
+    uint32_t warps = turn.routing.warps, width = tally_width(view, job), sum = 0;
     if (turn.part + 1 < turn.routing.routers) {
 #pragma unroll 4
         for (uint32_t w = 0; w < warps; w++)
@@ -270,10 +264,10 @@ XPD_INLINE void sum_column(const xpd_view_t &view, const Turn &turn, uint32_t *t
 XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                       uint32_t *table)
 {
-    uint32_t experts = view.shape.experts, ranks = view.shape.ranks, top_k = view.shape.top_k;
-    uint32_t width = tally_width(view), warps = turn.routing.warps;
+    uint32_t experts = job.experts, ranks = view.shape.ranks, top_k = job.top_k;
+    uint32_t width = tally_width(view, job), warps = turn.routing.warps;
     uint32_t routers = turn.routing.routers;
-    uint32_t *tallies = table + first_tally(view), *tally = tallies + warp_id() * width;
+    uint32_t *tallies = table + first_tally(job), *tally = tallies + warp_id() * width;
     Router router = {view, job, turn, table, turn.routing.tokens_per_step};
     uint32_t begin = 0, end = 0;
     if (warp_id() < warps) {
@@ -290,29 +284,29 @@ XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &
         if (pushes)
             break;
         known = turn.routing.run == router.tokens_per_step;
-        for_threads(width, [&](uint32_t column) { sum_column(view, turn, tallies, column); });
+        for_threads(width, [&](uint32_t column) { sum_column(view, job, turn, tallies, column); });
         __syncthreads();
     }
     if (turn.part + 1 < routers) {
-        clear_tallies(view, table, 0); /* The block may claim another router's part. */
+        clear_tallies(job, table, 0); /* The block may claim another router's part. */
         return;
     }
 
     const uint32_t *totals = tallies + (warps - 1) * width;
     for_threads(experts + ranks, [&](uint32_t i) {
         if (i >= experts) {
-            xpd_whereabouts_t reader = xpd_whereabouts(&view, i - experts);
-            uint64_t rows = totals[node_column(view) + reader.node];
-            xpd_head_parcel(&view, &job, turn.slot, reader.seat,
-                            parcel_of(view, job, turn, totals[i]), rows * token_stride(view, job),
-                            true);
+            uint32_t node = xpd_whereabouts(&view, i - experts).node;
+            xpd_head_dispatch(&view, &job, turn.slot, origin_of(job, turn), i - experts, totals[i],
+                              totals[i + ranks], totals[node_column(view, job) + node]);
             return;
         }
         xpd_home_t home = router.home_of(i);
-        if (home.local * sizeof(uint32_t) < view.routes_offset)
+        if (home.local * sizeof(uint32_t) < view.counts_bytes)
             xpd_counts(xpd_inbox_to(&view, turn.slot, xpd_seat(&view, home.rank)))[home.local] =
                 totals[i];
     });
+    for_threads(xpd_folds_nodes(&view.shape) ? view.nodes - 1 : 0,
+                [&](uint32_t other) { xpd_name_relay(&view, &job, turn.slot, 1 + other); });
     if (threadIdx.x == XPD_CUDA_THREADS - 1 && xpd_job_makes_handle(&job))
         xpd_handle_head(&job)->origin = turn.epoch;
 }

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "kernels/cuda/pieces.cuh"
+#include "kernels/cuda/turn.cuh"
 #include "kernels/cuda/types.cuh"
 
 /* The caller's rows are read once, and should not push parcels out of L2. */
@@ -70,14 +70,19 @@ XPD_INLINE void fan_out(const char *row, const Span &span, uint32_t targets, cha
     }
 }
 
-struct Term {
-    alignas(16) const char *row;
-    float weight;
-    bool closes; /* It is the last term of a fold, in a sum that has those. */
-};
+/* A warp copies a token's side data, which is short. */
+XPD_COLD void copy_extra(char *to, const char *from, uint32_t bytes)
+{
+    if (((uint64_t)to | (uint64_t)from | bytes) % sizeof(uint32_t))
+        for_lanes(bytes, [&](uint32_t i) { to[i] = __ldcg(from + i); });
+    else
+        for_lanes(bytes / sizeof(uint32_t),
+                  [&](uint32_t i) { ((uint32_t *)to)[i] = __ldcg((const uint32_t *)from + i); });
+}
 
-/* A warp's terms, in shared memory: two biases and a token's choices. */
-using Terms = Term[2 + XPD_MAX_TOP_K];
+using Term = xpd_term_t;
+/* A warp's, in shared memory. */
+using Terms = Term[XPD_MAX_TERMS];
 
 /* ROWS terms by LOADS / ROWS strips: few terms take long steps, so the loads stay as many. */
 template <From from, int ROWS>
@@ -130,13 +135,23 @@ XPD_INLINE void sum_tiles(const Term *terms, uint32_t n, const Span &span, char 
     }
 }
 
-/* For any number. With FOLDS, each fold is summed and rounded before it is added. */
-template <class Type, From from, bool FOLDS>
+/* Rounds a partial sum, adds it to the next, and starts it afresh. */
+template <class Type>
+XPD_INLINE void carry(float *part, float *whole)
+{
+    add<Type>(narrow<Type>(part), 1, whole);
+#pragma unroll
+    for (int i = 0; i < PER_VECTOR<Type>; i++)
+        part[i] = 0;
+}
+
+/* For any number. Terms end partial sums up to LEVELS deep. */
+template <class Type, From from, int LEVELS>
 XPD_INLINE void sum_strips(const Term *terms, uint32_t n, const Span &span, char *to)
 {
 #pragma unroll 1
     for (uint32_t at = span.lane_begin(); at < span.end; at += STRIP_BYTES) {
-        float sums[PER_VECTOR<Type>] = {}, folds[PER_VECTOR<Type>] = {};
+        float sums[LEVELS + 1][PER_VECTOR<Type>] = {};
 #pragma unroll 1
         for (uint32_t first = 0; first < n; first += LOADS) {
             Tile<from, LOADS> tile;
@@ -145,90 +160,114 @@ XPD_INLINE void sum_strips(const Term *terms, uint32_t n, const Span &span, char
             for (int r = 0; r < LOADS; r++) {
                 if (first + r >= n)
                     continue;
-                add<Type>(tile.vectors[r][0], terms[first + r].weight, sums);
-                if (!FOLDS || !terms[first + r].closes)
-                    continue;
-                add<Type>(narrow<Type>(sums), 1, folds);
+                add<Type>(tile.vectors[r][0], terms[first + r].weight, sums[0]);
 #pragma unroll
-                for (float &sum : sums)
-                    sum = 0;
+                for (int level = 0; level < LEVELS; level++)
+                    if (terms[first + r].ends > level)
+                        carry<Type>(sums[level], sums[level + 1]);
             }
         }
-        store_vector(to + at, narrow<Type>(FOLDS ? folds : sums));
+        store_vector(to + at, narrow<Type>(sums[LEVELS]));
     }
 }
 
 template <class Type>
-XPD_INLINE void sum_elements(const Term *terms, uint32_t n, bool has_folds, const Span &span,
+XPD_INLINE float rounded(float value)
+{
+    float pair[2] = {value, 0};
+    Type::widen(Type::narrow(pair), pair);
+    return pair[0];
+}
+
+template <class Type>
+XPD_INLINE void sum_elements(const Term *terms, uint32_t n, uint32_t levels, const Span &span,
                              char *to)
 {
     const uint32_t bytes = sizeof(typename Type::Element);
 #pragma unroll 1
     for (uint32_t i = span.begin / bytes + lane_id(); i < span.end / bytes; i += 32) {
-        float sum[2] = {}, folds = 0;
+        float sum = 0, on_node = 0, total = 0;
 #pragma unroll 1
         for (uint32_t r = 0; r < n; r++) {
-            sum[0] = __fmaf_rn(terms[r].weight, load_element<Type>(terms[r].row, i), sum[0]);
-            if (!has_folds || !terms[r].closes)
+            sum = __fmaf_rn(terms[r].weight, load_element<Type>(terms[r].row, i), sum);
+            if (!levels || !terms[r].ends)
                 continue;
-            Type::widen(Type::narrow(sum), sum);
-            folds += sum[0];
-            sum[0] = 0;
+            on_node = __fadd_rn(on_node, rounded<Type>(sum));
+            sum = 0;
+            if (levels < XPD_ENDS_NODE || terms[r].ends < XPD_ENDS_NODE)
+                continue;
+            total = __fadd_rn(total, rounded<Type>(on_node));
+            on_node = 0;
         }
-        store_element<Type>(to, i, has_folds ? folds : sum[0]);
+        store_element<Type>(to, i, levels == XPD_ENDS_NODE ? total : levels ? on_node : sum);
     }
 }
 
-/* Adds the terms in order, from zero, in float32. */
-template <class Type, From from>
-XPD_INLINE void sum_rows(const Term *terms, uint32_t n, bool has_folds, const Span &span, char *to)
+/* Adds the terms in order, from zero, in float32. Only with BY_NODE can `levels` be that deep. */
+template <class Type, From from, bool BY_NODE = false>
+XPD_INLINE void sum_rows(const Term *terms, uint32_t n, uint32_t levels, const Span &span, char *to)
 {
     if (!span.aligned)
-        sum_elements<Type>(terms, n, has_folds, span, to);
-    else if (has_folds)
-        sum_strips<Type, From::CALLER, true>(terms, n, span, to);
+        sum_elements<Type>(terms, n, BY_NODE ? levels : levels != 0, span, to);
+    else if (BY_NODE && levels == XPD_ENDS_NODE)
+        sum_strips<Type, from, BY_NODE ? XPD_ENDS_NODE : 0>(terms, n, span, to);
+    else if (levels)
+        sum_strips<Type, From::CALLER, XPD_ENDS_RANK>(terms, n, span, to);
     else if (n <= 2)
         sum_tiles<Type, from, 2>(terms, n, span, to);
     else if (n <= 4)
         sum_tiles<Type, from, 4>(terms, n, span, to);
     else
-        sum_strips<Type, from, false>(terms, n, span, to);
+        sum_strips<Type, from, 0>(terms, n, span, to);
 }
 
+/* Where row r of a copy goes: rows follow each other in a ring, and `room` are left before it
+ * wraps. */
+struct Rows {
+    char *first;
+    uint32_t stride, room;
+    uint64_t ring_bytes;
+
+    __device__ char *operator[](uint32_t r) const
+    {
+        return first + r * stride - (XPD_WITH_STEPS && r >= room ? ring_bytes : 0);
+    }
+};
+
 template <int ROWS>
-XPD_INLINE void copy_tiles(const Term *terms, uint32_t n, const Span &span, char *to,
-                           uint32_t stride)
+XPD_INLINE void copy_tiles(const Term *terms, uint32_t first, uint32_t n, const Span &span,
+                           const Rows &to)
 {
 #pragma unroll 1
     for (uint32_t at = span.lane_begin(); at < span.end; at += LOADS / ROWS * STRIP_BYTES) {
         Tile<From::CALLER, ROWS> tile;
-        tile.load(terms, n, at, span.end);
+        tile.load(terms + first, n - first, at, span.end);
 #pragma unroll
         for (int r = 0; r < ROWS; r++)
 #pragma unroll
             for (int s = 0; s < tile.STRIPS; s++)
-                if (r < n && at + s * STRIP_BYTES < span.end)
-                    store_vector(to + r * stride + at + s * STRIP_BYTES, tile.vectors[r][s]);
+                if (r < n - first && at + s * STRIP_BYTES < span.end)
+                    store_vector(to[first + r] + at + s * STRIP_BYTES, tile.vectors[r][s]);
     }
 }
 
-/* Copies the terms' rows to rows `stride` apart. With `gaps`, a NULL row gives zeros. */
-XPD_INLINE void copy_rows(const Term *terms, uint32_t n, bool gaps, const Span &span, char *to,
-                          uint32_t stride)
+/* Copies the terms' rows. With `gaps`, a NULL row gives zeros. */
+XPD_INLINE void copy_rows(const Term *terms, uint32_t n, bool gaps, const Span &span,
+                          const Rows &to)
 {
     if (!span.aligned || gaps) {
 #pragma unroll 1
-        for (uint32_t r = 0; r < n; r++, to += stride)
+        for (uint32_t r = 0; r < n; r++)
 #pragma unroll 1
             for (uint32_t at = span.begin + lane_id(); at < span.end; at += 32)
-                to[at] = terms[r].row ? terms[r].row[at] : 0;
+                to[r][at] = terms[r].row ? terms[r].row[at] : 0;
     } else if (n == 1) {
-        copy_tiles<1>(terms, n, span, to, stride);
+        copy_tiles<1>(terms, 0, n, span, to);
     } else if (n <= 4) {
-        copy_tiles<4>(terms, n, span, to, stride);
+        copy_tiles<4>(terms, 0, n, span, to);
     } else {
 #pragma unroll 1
         for (uint32_t r = 0; r < n; r += 8)
-            copy_tiles<8>(terms + r, n - r, span, to + r * stride, stride);
+            copy_tiles<8>(terms, r, n, span, to);
     }
 }

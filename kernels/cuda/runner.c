@@ -12,13 +12,13 @@ typedef struct {
     const xpd_gpu_t *gpu;
     xpd_launcher_t launcher;
     void *stream;
-    xpd_level_t level;
+    xpd_shape_t shape;
 } runner_t;
 
 extern const unsigned char xpd_one_node_image[], xpd_spanning_image[], xpd_masking_image[],
-    xpd_sequel_image[];
+    xpd_stepping_image[];
 extern const size_t xpd_one_node_image_bytes, xpd_spanning_image_bytes, xpd_masking_image_bytes,
-    xpd_sequel_image_bytes;
+    xpd_stepping_image_bytes;
 
 xpd_status_t xpd_cuda_check(const xpd_gpu_t *gpu)
 {
@@ -44,43 +44,39 @@ xpd_image_t xpd_cuda_image(const xpd_view_t *view)
 {
     if (xpd_masks(&view->shape))
         return (xpd_image_t){xpd_masking_image, xpd_masking_image_bytes};
-    if (xpd_calls_go_on(&view->shape))
-        return (xpd_image_t){xpd_sequel_image, xpd_sequel_image_bytes};
+    if (xpd_collects_in_order(&view->shape))
+        return (xpd_image_t){xpd_stepping_image, xpd_stepping_image_bytes};
     return xpd_spans_nodes(view) ? (xpd_image_t){xpd_spanning_image, xpd_spanning_image_bytes}
                                  : (xpd_image_t){xpd_one_node_image, xpd_one_node_image_bytes};
 }
 
 static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_plan_t *plan)
 {
-    static const char *const kinds[] = {
-        [XPD_KIND_DISPATCH] = "dispatch", [XPD_KIND_COMBINE] = "combine"};
     *plan = (xpd_plan_t){0};
     memcpy(&plan->view, view, sizeof *view);
     plan->launches[XPD_PLAN_NOTE] =
         (xpd_launch_t){"xpd_note", .blocks = 1, .threads = XPD_NOTE_WORDS};
     plan->launches[XPD_PLAN_MARK] =
         (xpd_launch_t){"xpd_stamp", .blocks = 1, .threads = 1, .early = true};
-    if (ring)
+    if (ring) {
         plan->launches[XPD_PLAN_COPY] =
             (xpd_launch_t){"xpd_copy_runs", .blocks = sms, .threads = XPD_CUDA_THREADS};
-    for (int kind = XPD_KIND_DISPATCH; kind <= XPD_KIND_EXCHANGE; kind++) {
+        plan->launches[XPD_PLAN_RING] =
+            (xpd_launch_t){"xpd_ring", .blocks = 1, .threads = 32, .early = true};
+        return;
+    }
+    for (int kind = XPD_PLAN_BARRIER; kind < XPD_PLAN_KINDS; kind++) {
         xpd_launch_t *launch = &plan->launches[kind];
-        if (ring) {
-            *launch = (xpd_launch_t){"xpd_ring", .blocks = 1, .threads = 32, .early = true};
-            continue;
-        }
-        *launch = (xpd_launch_t){"xpd_collective", .blocks = kind == XPD_KIND_BARRIER ? 1 : sms,
-                                 .threads = XPD_CUDA_THREADS};
-        launch->early = view->shape.executor == XPD_EXECUTOR_INLINE;
-        if (kind > XPD_KIND_COMBINE)
-            continue;
-        const char *dtype = xpd_dtype_names[view->shape.dtype];
-        snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s", kinds[kind], dtype);
-        if (!xpd_calls_go_on(&view->shape))
-            continue;
-        xpd_launch_t *sequel = &plan->launches[XPD_PLAN_SEQUEL + kind];
-        *sequel = *launch;
-        snprintf(sequel->kernel, sizeof sequel->kernel, "xpd_%s_rounds_%s", kinds[kind], dtype);
+        *launch = (xpd_launch_t){"xpd_collective", .blocks = kind == XPD_PLAN_BARRIER ? 1 : sms,
+                                 .threads = XPD_CUDA_THREADS,
+                                 .early = view->shape.executor == XPD_EXECUTOR_INLINE};
+        int index = kind - XPD_PLAN_ROUTED;
+        bool dispatches = index < 6, plain = index % 6 < 3;
+        if (index >= 0) /* Only a group that streams has a dispatch in steps. */
+            snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s%s",
+                     dispatches ? "dispatch" : "combine",
+                     plain || (dispatches && !xpd_streams(&view->shape)) ? "" : "in_steps_",
+                     xpd_dtype_names[index % 3]);
     }
 }
 
@@ -118,14 +114,14 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
     if (!runner)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a CUDA runner");
     runner->gpu = gpu;
-    runner->level = xpd_level(&view->shape);
+    runner->shape = view->shape;
     plan_kernels(view, sms, false, &runner->launcher.plan);
     xpd_image_t image = xpd_cuda_image(view);
     int entered = xpd_gpu_enter(gpu);
     xpd_status_t status = xpd_launcher_open(&runner->launcher, gpu, image.data, image.bytes);
     if (status == XPD_OK) /* 0 is the default and the least; the driver clamps the others. */
         status = XPD_CUDA(StreamCreateWithPriority, &runner->stream, XPD_CU_STREAM_NON_BLOCKING,
-                          -(int)runner->level);
+                          -(int)xpd_level(&runner->shape));
     xpd_gpu_exit(gpu, entered);
     if (status == XPD_OK)
         *opened = runner;
@@ -138,11 +134,9 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
 {
     (void)epoch; /* The kernels count it themselves. */
     runner_t *runner = opened;
-    xpd_courtesy_claim(runner->level, xpd_now_ns()); /* Launching takes a core too. */
+    xpd_courtesy_claim(xpd_level(&runner->shape), xpd_now_ns()); /* Launching takes a core too. */
     int entered = xpd_gpu_enter(runner->gpu);
-    xpd_status_t status = job->round
-                              ? xpd_launcher_run_sequel(&runner->launcher, job, runner->stream)
-                              : xpd_launcher_run(&runner->launcher, job, runner->stream);
+    xpd_status_t status = xpd_launcher_run(&runner->launcher, &runner->shape, job, runner->stream);
     xpd_gpu_exit(runner->gpu, entered);
     return status;
 }

@@ -11,7 +11,7 @@ static LIST_HEAD(, xpd_dozer) dozers;
 
 uint64_t xpd_signs_of_life(const xpd_control_t *control)
 {
-    return xpd_acquire(&control->published) + xpd_acquire(&control->held_epoch) +
+    return xpd_published(control) + xpd_acquire(&control->held_epoch) +
            ((uint64_t)xpd_acquire(&control->waited) << 32) +
            ((uint64_t)xpd_acquire(&control->skipped.status) << 24);
 }

@@ -99,7 +99,7 @@ static xpd_status_t await_stage(xpd_client_t *rank, xpd_member_t *member, xpd_st
         if (left_ms <= 0)
             XPD_TRY(xpd_member_time_out(member, stage, applicant->join.join_timeout_ms,
                                         applicant->readmits));
-        bool ticks = left_ms <= 0 || applicant->ticket.layout;
+        bool ticks = left_ms <= 0 || applicant->ticket.given;
         if (xpd_client_await(rank,
                              ticks ? TICK_MS : (int)(left_ms < INT32_MAX ? left_ms : INT32_MAX)))
             XPD_TRY(hear_aside(rank));
@@ -205,11 +205,6 @@ static xpd_status_t read_masks(xpd_applicant_t *applicant)
 
 static xpd_status_t resume(xpd_client_t *rank)
 {
-    if (rank->applicant.ticket.layout != XPD_LAYOUT_VERSION)
-        return xpd_fail(XPD_ERR_UNSUPPORTED,
-                        "its memory has layout %u, but expertd " XPD_VERSION
-                        " knows only %d; drain a node before such an upgrade",
-                        rank->applicant.ticket.layout, XPD_LAYOUT_VERSION);
     if (rank->applicant.join.shape.device == XPD_DEVICE_CUDA)
         XPD_TRY(xpd_gpu_find(&rank->applicant.join.gpu, &rank->buffers.gpu));
     for (uint32_t left = rank->applicant.join.regions; left; left--)
@@ -240,7 +235,7 @@ static xpd_status_t read_request(xpd_client_t *rank)
     applicant->join = *join;
     applicant->deadline = xpd_now_ns() + join->join_timeout_ms * XPD_MS;
     memcpy(&applicant->ticket, join->ticket, sizeof applicant->ticket);
-    if (!applicant->ticket.layout || applicant->readmits)
+    if (!applicant->ticket.given || applicant->readmits)
         applicant->ticket = (xpd_ticket_t){0};
     return XPD_OK;
 }
@@ -250,7 +245,7 @@ xpd_status_t xpd_client_admit(xpd_client_t *rank)
     limit_silence(rank, INTRODUCTION_SECONDS);
     XPD_TRY(xpd_client_receive(rank, XPD_ONE(JOIN)));
     XPD_TRY(read_request(rank));
-    XPD_TRY(rank->applicant.ticket.layout ? resume(rank) : join(rank));
+    XPD_TRY(rank->applicant.ticket.given ? resume(rank) : join(rank));
     return xpd_send_ready(rank->socket, rank->member->group);
 }
 

@@ -28,7 +28,7 @@ static void log_skipped(xpd_client_t *rank)
     rank->logged_epoch = fault.epoch;
     rank->may_log_at = xpd_now_ns() + XPD_SECOND;
     char text[XPD_LOG_BYTES];
-    xpd_fault_explain(&fault, &member->view.shape, member->rank);
+    xpd_fault_explain(&fault, member->rank);
     snprintf(text, sizeof text, "rank %u of group \"%s\" had bad input at epoch %" PRIu64 ": %s",
              member->rank, member->group->name, fault.epoch, xpd_last_error());
     xpd_log_event("", member->group->name, member->group->job, text);

@@ -2,7 +2,6 @@
 
 #include "base/wait.h"
 #include "kernels/backend.h"
-#include "proto/in_place.h"
 #include "server/groups/memory.h"
 #include "server/settings.h"
 
@@ -16,7 +15,8 @@ static xpd_status_t send_regions(int socket, const xpd_member_t *member, xpd_rol
     const xpd_group_state_t *group = member->group;
     for (uint32_t i = 0; i < count; i++) {
         const xpd_member_t *owner = role >= XPD_ROLE_WINDOW ? xpd_member_at(group, i) : member;
-        bool writable = role == XPD_ROLE_WINDOW ? owner == member : role != XPD_ROLE_MIRRORS;
+        bool writable = role == XPD_ROLE_WINDOW || role == XPD_ROLE_AREA ? owner == member
+                                                                         : role != XPD_ROLE_MIRRORS;
         const xpd_region_t region = {.role = role,
                                      .memory = group->memory[role],
                                      .index = i,
@@ -60,14 +60,10 @@ static xpd_status_t send_kept(int socket, const xpd_member_t *member, xpd_role_t
 xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
 {
     const xpd_group_state_t *group = member->group;
-    xpd_welcome_t reply = {.executor = group->executor,
-                           .regions = member->gpu != NULL,
+    xpd_welcome_t reply = {.regions = member->gpu != NULL,
                            .spins = xpd_group_spins(group),
-                           .handle_bytes = member->view.handle_bytes,
-                           .round_rows = member->view.shape.round_rows,
-                           .window_memory = group->memory[XPD_ROLE_WINDOW],
-                           .window_bytes = member->view.window_stride,
-                           .area_offset = xpd_in_place_offset(&member->view)};
+                           .extents = xpd_view_extents(&member->view),
+                           .area_memory = group->memory[XPD_ROLE_AREA]};
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
         reply.regions += regions_for(group, role) + kept_for(group, role);
     if (group->windows_reason[0] && xpd_settings.gpu_windows == XPD_WINDOWS_AUTO)
@@ -95,7 +91,7 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
 
 xpd_status_t xpd_send_ready(int socket, const xpd_group_state_t *group)
 {
-    const xpd_ticket_t ticket = {.layout = XPD_LAYOUT_VERSION,
+    const xpd_ticket_t ticket = {.given = true,
                                  .executor = group->executor,
                                  .host_windows = group->windows_reason[0] != '\0',
                                  .direct = group->direct,

@@ -33,17 +33,23 @@ static xpd_status_t mark_done(const xpd_member_t *member, uint32_t sequence)
 }
 
 /*
- * A kernel can stop anywhere, with its epoch and its counters apart from its flags. Rolls are
- * called again too, since the window of a rank that has not come back is gone.
+ * A kernel can stop anywhere, with its epoch and its counters apart from its flags. And the window
+ * of a rank that has not come back is gone, whatever its flags say.
  */
 static xpd_status_t mend_gpu_state(const xpd_member_t *member, uint64_t published)
 {
+    const xpd_group_state_t *group = member->group;
     size_t counters = offsetof(xpd_state_t, publishing);
     XPD_TRY(xpd_gpu_fill(member->gpu, state_at(member, counters), 0,
                          offsetof(xpd_state_t, done) - counters));
-    uint64_t clock = published << XPD_CLAIM_BITS;
-    return xpd_gpu_write(member->gpu, state_at(member, offsetof(xpd_state_t, clock)), &clock,
-                         sizeof clock);
+    xpd_state_t *state = (xpd_state_t *)member->view.state;
+    uint64_t lost_at[XPD_MAX_RANKS], clock = published << XPD_CLAIM_BITS;
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++)
+        lost_at[rank] = xpd_position(group->members[rank].masked_from, 0);
+    for (uint32_t slot = 0; xpd_masks(&group->shape) && slot < group->shape.depth; slot++)
+        XPD_TRY(xpd_gpu_write(member->gpu, state->lost_at[slot], lost_at,
+                              group->shape.ranks * sizeof *lost_at));
+    return xpd_gpu_write(member->gpu, &state->clock, &clock, sizeof clock);
 }
 
 /* Likewise the epoch that it leaves in the handle, for the collect. */
@@ -59,48 +65,27 @@ static xpd_status_t mend_gpu_handle(const xpd_member_t *member, const xpd_buffer
 
 xpd_status_t xpd_check_noted_epoch(uint64_t epoch)
 {
-    return xpd_check_range("a noted epoch", (int64_t)epoch, 0, INT64_MAX);
+    return xpd_check_range("a noted epoch", (int64_t)epoch, 0, (int64_t)xpd_epoch_at(INT64_MAX));
 }
 
-uint64_t xpd_last_round(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch)
+/* Returns through `left` whether the job has any step to take. */
+static xpd_status_t find_progress(const xpd_member_t *member, const xpd_buffers_t *buffers,
+                                  xpd_unfinished_t *each, bool done, bool *left)
 {
-    const xpd_control_t *control = xpd_member_control(member);
-    if (!xpd_job_may_go_on(&member->view.shape, job) ||
-        xpd_acquire(&control->rounds.first) != epoch)
-        return epoch;
-    return epoch +
-           xpd_smaller(XPD_ONCE(control->rounds.last) - epoch, member->view.shape.max_tokens);
-}
-
-uint64_t xpd_first_uncollected(const xpd_member_t *member, uint64_t first, uint64_t last)
-{
-    const uint64_t *collected = xpd_member_control(member)->collected;
-    while (first <= last && xpd_acquire(&collected[first % member->view.shape.depth]) >= first)
-        first++;
-    return first;
-}
-
-static xpd_status_t drop_finished_phases(const xpd_member_t *member, const xpd_buffers_t *buffers,
-                                         xpd_unfinished_t *each, bool done)
-{
-    xpd_control_t *control = xpd_member_control(member);
-    uint64_t *collected = &control->collected[each->epoch % member->view.shape.depth];
-    uint32_t *phases = &each->phases;
+    uint64_t *progress =
+        &xpd_member_control(member)->progress[each->epoch % member->view.shape.depth];
+    uint64_t position = xpd_acquire(progress), end = xpd_position(each->epoch, XPD_STEP_DONE);
+    *left = false;
     if (done) { /* A GPU says so before it acknowledges. */
-        if ((*phases & XPD_PHASE_COLLECT) && xpd_acquire(collected) < each->epoch)
-            xpd_release(collected, each->epoch);
-        *phases = 0;
+        if ((each->job.phases & XPD_PHASE_COLLECT) && position < end)
+            xpd_release(progress, end);
         return XPD_OK;
     }
-    if ((*phases & XPD_PHASE_PUBLISH) && xpd_acquire(&control->published) >= each->epoch) {
-        *phases &= ~(uint32_t)XPD_PHASE_PUBLISH;
-        if (member->gpu)
-            XPD_TRY(mend_gpu_handle(member, buffers, each));
-    }
-    uint64_t last = xpd_last_round(member, &each->job, each->epoch);
-    if (xpd_first_uncollected(member, each->epoch, last) > last)
-        *phases &= XPD_PHASE_END;
-    return *phases ? XPD_OK : mark_done(member, each->sequence);
+    each->published = xpd_epoch_at(position) >= each->epoch;
+    if (member->gpu && each->published && (each->job.phases & XPD_PHASE_PUBLISH))
+        XPD_TRY(mend_gpu_handle(member, buffers, each));
+    *left = each->job.phases == XPD_PHASE_PUBLISH ? !each->published : position < end;
+    return *left ? XPD_OK : mark_done(member, each->sequence);
 }
 
 xpd_status_t xpd_recover_jobs(const xpd_member_t *member, const xpd_buffers_t *buffers,
@@ -110,21 +95,21 @@ xpd_status_t xpd_recover_jobs(const xpd_member_t *member, const xpd_buffers_t *b
     uint32_t done[XPD_RING_CELLS], last = xpd_acquire(&control->recovery.sequence);
     XPD_TRY(read_done(member, done));
     if (member->gpu)
-        XPD_TRY(mend_gpu_state(member, xpd_acquire(&control->published)));
+        XPD_TRY(mend_gpu_state(member, xpd_published(control)));
     *count = 0;
     for (uint32_t sequence = last - XPD_RING_CELLS + 1, i = 0; i < XPD_RING_CELLS;
          i++, sequence++) {
         uint32_t place = sequence % XPD_RING_CELLS;
         xpd_unfinished_t *each = &jobs[*count];
-        *each =
-            (xpd_unfinished_t){control->cells[place].job, sequence, control->recovery.phases[place],
-                               control->recovery.epochs[place]};
+        *each = (xpd_unfinished_t){control->cells[place].job, sequence, false,
+                                   control->recovery.epochs[place]};
         /* A later job in its cell shows that it was done. */
         if (sequence == 0 || xpd_acquire(&control->cells[place].posted) != sequence)
             continue;
         XPD_TRY(xpd_check_noted_epoch(each->epoch));
-        XPD_TRY(drop_finished_phases(member, buffers, each, done[place] == sequence));
-        *count += each->phases != 0;
+        bool left;
+        XPD_TRY(find_progress(member, buffers, each, done[place] == sequence, &left));
+        *count += left;
     }
     return XPD_OK;
 }

@@ -1,7 +1,6 @@
 #include "server/executors/schedule.h"
 
 #include "base/wait.h"
-#include "proto/folding.h"
 #include "server/executors/recovery.h"
 #include "server/executors/stamps.h"
 #include "server/groups/flags.h"
@@ -56,12 +55,11 @@ static xpd_status_t assign_epoch(xpd_schedule_t *schedule, xpd_task_t *task)
 
 static xpd_status_t check_task(const xpd_schedule_t *schedule, xpd_task_t *task)
 {
-    const xpd_view_t *view = &schedule->member->view;
-    task->job.round = 0;
-    XPD_TRY(xpd_job_check(&(xpd_extents_t){view->shape, view->local_experts, view->handle_bytes},
-                          &task->job, task->bytes));
-    task->job.phases |= xpd_job_is_in_place(&task->job) ? XPD_PHASE_END : 0;
-    return XPD_OK;
+    const xpd_extents_t extents = xpd_view_extents(&schedule->member->view);
+    task->job.step = 0;
+    task->held_by = XPD_NONE;
+    task->begun = xpd_publish_step(0);
+    return xpd_job_check(&extents, schedule->member->rank, &task->job, task->bytes);
 }
 
 static xpd_status_t take_jobs(xpd_schedule_t *schedule)
@@ -79,56 +77,9 @@ static xpd_status_t take_jobs(xpd_schedule_t *schedule)
         XPD_TRY(assign_epoch(schedule, task));
         xpd_recovery_t *recovery = &schedule->control->recovery;
         recovery->epochs[sequence % XPD_RING_CELLS] = task->epoch;
-        recovery->phases[sequence % XPD_RING_CELLS] = task->job.phases;
         xpd_release(&recovery->sequence, sequence);
-        task->held_by = XPD_NONE;
-        task->untallied = false;
         task->skew_ns = xpd_stamp_taken(schedule->member, &task->job, task->epoch, cell->posted_ns);
     }
-    return XPD_OK;
-}
-
-/* Moves a task on to the round of that epoch. Past the last, it is left with no phase. */
-static void enter_round(xpd_schedule_t *schedule, xpd_task_t *task, uint64_t epoch)
-{
-    task->job.round += (uint32_t)(epoch - task->epoch);
-    task->job.phases = epoch <= task->last_epoch ? task->each_round : 0;
-    if (epoch <= schedule->started) /* By an earlier daemon. */
-        task->job.phases &= ~(uint32_t)XPD_PHASE_PUBLISH;
-    task->epoch = epoch;
-    task->held_by = XPD_NONE;
-    if (task->job.phases & XPD_PHASE_PUBLISH)
-        xpd_stamp_taken(schedule->member, &task->job, epoch,
-                        (uint64_t)xpd_now_ns() + (uint64_t)task->skew_ns);
-}
-
-/*
- * If the call of the only task has collected its first round and has more, makes it two tasks. One
- * publishes them, as far ahead as the slots allow, and the other collects them. With node folding
- * it stays one, whose rounds are whole: see proto/folding.h.
- */
-static xpd_status_t begin_rounds(xpd_schedule_t *schedule, xpd_task_t *task)
-{
-    uint64_t first = task->epoch, last = xpd_last_round(schedule->member, &task->job, first);
-    uint64_t uncollected = xpd_first_uncollected(schedule->member, first, last);
-    if (uncollected == first || uncollected > last)
-        return XPD_OK;
-    if (schedule->task_count > 1 || schedule->taken > last || schedule->started < first)
-        return xpd_fail(XPD_ERR_INVALID, "it overlaps a call that has rounds");
-    schedule->taken = task->last_epoch = last;
-    task->job.flags &= ~(uint32_t)(XPD_JOB_WHOLE | XPD_JOB_COUNTED);
-    task->each_round = XPD_PHASE_COLLECT;
-    if (xpd_job_folds_nodes(&schedule->member->view, &task->job)) {
-        task->job.flags |= XPD_JOB_WHOLE;
-        task->each_round |= XPD_PHASE_PUBLISH;
-    } else if (schedule->started < last) {
-        task[1] = task[0];
-        task->sequence = 0;
-        task->each_round = XPD_PHASE_PUBLISH;
-        enter_round(schedule, task++, schedule->started + 1);
-        schedule->task_count++;
-    }
-    enter_round(schedule, task, uncollected);
     return XPD_OK;
 }
 
@@ -137,109 +88,118 @@ static xpd_status_t take_over(xpd_schedule_t *schedule)
     xpd_unfinished_t jobs[XPD_RING_CELLS];
     XPD_TRY(xpd_recover_jobs(schedule->member, schedule->buffers, jobs, &schedule->task_count));
     schedule->sequence = xpd_acquire(&schedule->control->recovery.sequence);
-    schedule->taken = schedule->started = schedule->noted =
-        xpd_acquire(&schedule->control->published);
+    schedule->taken = schedule->started = schedule->noted = xpd_published(schedule->control);
     XPD_TRY(xpd_check_noted_epoch(schedule->taken));
     for (uint32_t i = 0; i < schedule->task_count; i++) {
         xpd_task_t *task = &schedule->tasks[i];
-        *task = (xpd_task_t){jobs[i].job, jobs[i].sequence, XPD_NONE, .epoch = jobs[i].epoch};
+        *task = (xpd_task_t){jobs[i].job, jobs[i].sequence, .epoch = jobs[i].epoch};
         XPD_TRY(check_task(schedule, task));
-        /* The rank can write these notes, and a job's arrays are checked for its own phases. */
-        if (jobs[i].phases & ~task->job.phases)
-            return xpd_fail(XPD_ERR_INVALID,
-                            "an unfinished job is noted with phases that it lacks");
-        task->job.phases = jobs[i].phases;
+        if (jobs[i].published)
+            task->job.phases &= ~(uint32_t)XPD_PHASE_PUBLISH;
         schedule->taken += (task->job.phases & XPD_PHASE_PUBLISH) != 0;
     }
-    bool collects = schedule->task_count && (schedule->tasks->job.phases & XPD_PHASE_COLLECT);
-    return collects ? begin_rounds(schedule, schedule->tasks) : XPD_OK;
+    return XPD_OK;
 }
 
-static bool can_run(xpd_schedule_t *schedule, xpd_task_t *task)
+#define FINISHED (XPD_STEP_DONE + 1)
+
+/* The kernels' progress tells it. It is 0 until they have ended the last step that was begun. */
+static uint32_t next_step(const xpd_schedule_t *schedule, const xpd_task_t *task)
+{
+    if (task->job.phases & XPD_PHASE_PUBLISH)
+        return xpd_publish_step(0);
+    if (task->job.phases != XPD_PHASE_COLLECT)
+        return task->job.phases ? xpd_collect_step(0) : FINISHED;
+    const xpd_member_t *member = schedule->member;
+    uint64_t position = xpd_seat_position(member->group, member->view.seat,
+                                          (uint32_t)(task->epoch % member->view.shape.depth));
+    if (position < xpd_position(task->epoch, task->begun))
+        return 0;
+    return xpd_epoch_at(position) > task->epoch ? FINISHED : xpd_step_at(position) + 1;
+}
+
+static bool can_take(xpd_schedule_t *schedule, xpd_task_t *task, uint32_t step)
 {
     const xpd_group_state_t *group = schedule->member->group;
-    if (task->untallied)
-        return xpd_first_uncollected(schedule->member, task->epoch, task->epoch) > task->epoch;
-    if (task->job.phases == XPD_PHASE_END)
-        return xpd_node_has_read(group, task->epoch);
-    if (!(task->job.phases & XPD_PHASE_PUBLISH))
-        return xpd_first_behind(group, task->epoch, false) == XPD_NONE;
+    bool first = step == xpd_publish_step(0);
     /* A failed rank's stream goes on posting, though its earlier jobs have left it no results. */
-    if (task->epoch != schedule->started + 1 || xpd_acquire(&schedule->control->failure.status))
+    if (first &&
+        (task->epoch != schedule->started + 1 || xpd_acquire(&schedule->control->failure.status)))
         return false;
-    if (task->epoch <= group->shape.depth)
+    uint32_t seat = xpd_first_behind(group, xpd_step_need(task->epoch, step, group->shape.depth));
+    if (seat == XPD_NONE)
         return true;
-    uint32_t reader = xpd_first_behind(group, task->epoch - group->shape.depth, true);
-    if (reader != XPD_NONE) {
-        task->held_by = reader;
+    if (first)
         xpd_release(&schedule->control->held_epoch, task->epoch);
-    }
-    return reader == XPD_NONE;
+    else if (task->held_by == XPD_NONE)
+        task->held_since = xpd_now_ns();
+    task->held_by = seat;
+    return false;
 }
 
-/* On the CPU, whoever waits for the phase may be asleep. */
-static void announce(const xpd_member_t *member, uint64_t epoch, bool collected)
+/* On the CPU, whoever waits for the step may be asleep. */
+static void announce(const xpd_member_t *member, uint64_t epoch, uint32_t step)
 {
-    xpd_wake_blocked(member->group, epoch, collected);
+    bool publishes = xpd_step_action(step) == XPD_PUBLISHING;
+    xpd_wake_blocked(member->group,
+                     (xpd_need_t){xpd_position(epoch, publishes ? step : XPD_STEP_DONE),
+                                  publishes ? XPD_FROM_SOURCES : XPD_FROM_READERS});
     if (member->group->span)
-        xpd_span_notify(member, epoch, collected);
+        xpd_span_notify(member, epoch, step);
 }
 
 static void note_flags(xpd_schedule_t *schedule)
 {
     xpd_member_t *member = schedule->member;
     while (schedule->noted < schedule->started &&
-           schedule->noted < xpd_acquire(&schedule->control->published)) {
+           schedule->noted < xpd_published(schedule->control)) {
         xpd_note_raised(member, ++schedule->noted);
         if (schedule->noted % (member->view.record_count / 4) == 0) /* Before the ring is full. */
             eventfd_write(member->wake_fd, 1);
     }
 }
 
-/* The first of a task's phases. On a GPU, the last rank to come collects in the same launch. */
-static uint32_t next_phases(const xpd_schedule_t *schedule, const xpd_task_t *task)
+static void stamp_waits(const xpd_schedule_t *schedule, xpd_task_t *task, uint32_t step,
+                        uint32_t phases)
 {
     const xpd_member_t *member = schedule->member;
-    uint32_t phases = task->job.phases, whole = XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;
-    if (member->gpu && (phases & whole) == whole && !xpd_calls_go_on(&member->view.shape) &&
-        xpd_member_is_last(member, task->epoch))
-        return whole;
-    return phases & -phases;
+    bool collects_first =
+        step == xpd_collect_step(0) || phases == (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT);
+    if (step == xpd_publish_step(0) && task->held_by != XPD_NONE)
+        xpd_stamp_freed(member, task->epoch, task->skew_ns, task->held_by);
+    if (collects_first && !(task->job.flags & XPD_JOB_COUNTED))
+        xpd_stamp_arrivals(member, task->epoch, task->skew_ns);
+    if (step > xpd_collect_step(0) && step < XPD_STEP_READ && task->held_by != XPD_NONE)
+        xpd_stamp_held(member, task->epoch, task->held_by, xpd_now_ns() - task->held_since);
+    task->held_by = XPD_NONE;
 }
 
-static xpd_status_t run_phase(xpd_schedule_t *schedule, xpd_task_t *task)
+static xpd_status_t take_step(xpd_schedule_t *schedule, xpd_task_t *task, uint32_t step)
 {
-    if (task->untallied) {
-        task->untallied = false;
-        return begin_rounds(schedule, task);
-    }
+    xpd_member_t *member = schedule->member;
     xpd_job_t job = task->job;
-    job.phases = next_phases(schedule, task);
-    if (job.phases & XPD_PHASE_PUBLISH) {
+    if (step == xpd_publish_step(0)) {
+        /* On a GPU, the last rank to come collects in the same launch. */
+        if (!member->gpu || xpd_collects_in_order(&member->view.shape) ||
+            !xpd_member_is_last(member, task->epoch))
+            job.phases = XPD_PHASE_PUBLISH;
         schedule->started = task->epoch;
-        xpd_span_prepare(schedule->member, job.tokens);
-        if (task->held_by != XPD_NONE)
-            xpd_stamp_freed(schedule->member, task->epoch, task->skew_ns, task->held_by);
+        xpd_span_prepare(member, (uint64_t)job.tokens * job.row_bytes);
+    } else {
+        job.step = step;
     }
-    if ((job.phases & (XPD_PHASE_COLLECT | XPD_PHASE_COUNT)) && !(job.flags & XPD_JOB_COUNTED))
-        xpd_stamp_arrivals(schedule->member, task->epoch, task->skew_ns);
-    task->job.phases &= ~job.phases;
-    bool ends = !task->job.phases && (!job.round || task->epoch == task->last_epoch);
-    job.sequence = ends ? task->sequence : 0;
+    stamp_waits(schedule, task, step, job.phases);
+    task->job.phases &= XPD_PHASE_COLLECT;
+    task->begun = job.phases > XPD_PHASE_COLLECT ? xpd_collect_step(0) : step;
+    job.sequence = job.phases == XPD_PHASE_PUBLISH && task->job.phases ? 0 : task->sequence;
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
         if (job.at[arg])
             XPD_TRY(xpd_buffers_resolve(schedule->buffers, &job.at[arg], task->bytes[arg]));
     XPD_TRY(schedule->backend->run(schedule->runner, &job, task->epoch));
     note_flags(schedule);
-    if (!schedule->member->gpu && (job.phases & (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT)))
-        announce(schedule->member, task->epoch, job.phases == XPD_PHASE_COLLECT);
-    if (job.round && !task->job.phases)
-        enter_round(schedule, task, task->epoch + 1);
-    if (job.round || job.phases != XPD_PHASE_COLLECT)
-        return XPD_OK;
-    task->untallied =
-        schedule->member->gpu && xpd_job_may_go_on(&schedule->member->view.shape, &job);
-    return task->untallied ? XPD_OK : begin_rounds(schedule, task);
+    if (!member->gpu && job.phases != XPD_PHASE_COUNT)
+        announce(member, task->epoch, step);
+    return XPD_OK;
 }
 
 static bool advance(xpd_schedule_t *schedule)
@@ -248,13 +208,14 @@ static bool advance(xpd_schedule_t *schedule)
     uint64_t abort_from = schedule->member->group->abort_from;
     for (uint32_t i = 0; i < schedule->task_count; i++) {
         xpd_task_t *task = &schedule->tasks[i];
-        if (!can_run(schedule, task))
+        uint32_t step = next_step(schedule, task);
+        if (!step || (step != FINISHED && !can_take(schedule, task, step)))
             continue;
         schedule->member->blocked = false;
-        xpd_status_t status = run_phase(schedule, task);
+        xpd_status_t status = step == FINISHED ? XPD_OK : take_step(schedule, task, step);
         if (status != XPD_OK)
             fail_job(schedule, status);
-        else if (!task->job.phases && !task->untallied)
+        else if (next_step(schedule, task) == FINISHED)
             memmove(task, task + 1, (--schedule->task_count - i) * sizeof *task);
         return true;
     }

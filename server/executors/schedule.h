@@ -1,4 +1,4 @@
-/* Which phase of a rank's jobs runs next. One thread, the rank's executor, owns its schedule. */
+/* Which step of a rank's jobs runs next. One thread, the rank's executor, owns its schedule. */
 #ifndef XPD_SERVER_EXECUTORS_SCHEDULE_H
 #define XPD_SERVER_EXECUTORS_SCHEDULE_H
 
@@ -9,11 +9,10 @@
 typedef struct {
     xpd_job_t job; /* With references. `phases` holds those still to run. */
     uint32_t sequence;
-    uint32_t held_by; /* The last seat that kept it from its slot, or XPD_NONE. */
+    uint32_t held_by;   /* The last seat that kept it from its next step, or XPD_NONE. */
+    int64_t held_since; /* If so, and that is a later step. */
     uint64_t epoch;
-    uint64_t last_epoch; /* Of its call, once that is in its later rounds. */
-    uint32_t each_round; /* The phases that it runs in those. */
-    bool untallied;      /* A GPU is collecting its first round, and will say how many follow. */
+    uint32_t begun; /* The last step that was started. */
     int64_t skew_ns;
     uint64_t bytes[XPD_ARG_COUNT];
 } xpd_task_t;
@@ -29,7 +28,7 @@ typedef struct {
     uint64_t taken, started; /* The last epochs taken and published. */
     uint64_t noted;          /* The last whose flag was seen to come up. */
     uint32_t task_count;
-    xpd_task_t tasks[XPD_RING_CELLS + 1]; /* One job may be two: see begin_rounds(). */
+    xpd_task_t tasks[XPD_RING_CELLS];
 } xpd_schedule_t;
 
 /* In a group that has resumed, it starts with the jobs that the earlier daemon left unfinished. */
@@ -38,7 +37,7 @@ xpd_status_t xpd_schedule_open(xpd_schedule_t *schedule, xpd_member_t *member,
 /* Returns when no kernel of the rank runs any more. */
 void xpd_schedule_close(xpd_schedule_t *schedule);
 
-/* Takes new jobs off the ring, and runs the oldest phase that can run. Returns whether one did. */
+/* Takes new jobs off the ring, and runs the oldest step that can run. Returns whether one did. */
 bool xpd_schedule_poll(xpd_schedule_t *schedule);
 
 #endif

@@ -11,5 +11,7 @@ int64_t xpd_stamp_taken(const xpd_member_t *member, const xpd_job_t *job, uint64
 void xpd_stamp_freed(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns, uint32_t held_by);
 /* For a collect or count, as it starts. */
 void xpd_stamp_arrivals(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns);
+/* For a later step that a seat has kept waiting so long. Its parcel counts as that much later. */
+void xpd_stamp_held(const xpd_member_t *member, uint64_t epoch, uint32_t seat, int64_t ns);
 
 #endif

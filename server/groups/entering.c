@@ -25,7 +25,7 @@ static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_sta
     group->image_fd = -1;
     group->tenant = applicant->tenant;
     memcpy(group->digest, applicant->digest, sizeof group->digest);
-    group->resumed = ticket->layout;
+    group->resumed = ticket->given;
     group->ticket = *ticket;
     group->key = ticket->key;
     /* Starting the rank's GPU may have used much of its patience. */
@@ -138,8 +138,8 @@ static xpd_status_t find_group(const xpd_applicant_t *applicant, xpd_group_state
     const xpd_ticket_t *ticket = &applicant->ticket;
     if (xpd_table.stopping) /* It would not be handed on, so peers would see it fail. */
         return xpd_fail(XPD_ERR_DAEMON_LOST, "the daemon is stopping");
-    xpd_group_state_t **link = ticket->layout ? find_share(ticket->share) : find_name(applicant);
-    bool is_new = !ticket->layout && !applicant->readmits;
+    xpd_group_state_t **link = ticket->given ? find_share(ticket->share) : find_name(applicant);
+    bool is_new = !ticket->given && !applicant->readmits;
     if (is_new)
         XPD_TRY(check_replacement(applicant));
     if (!*link && is_new)
@@ -156,8 +156,8 @@ static xpd_status_t find_group(const xpd_applicant_t *applicant, xpd_group_state
         strcmp(join->name, (*found)->name) != 0)
         return xpd_fail(XPD_ERR_BUSY, "rank %u cannot join group \"%s\": %s", join->rank,
                         join->name,
-                        ticket->layout ? "its ticket is not that group's"
-                                       : "the ranks that had that name are going on with it");
+                        ticket->given ? "its ticket is not that group's"
+                                      : "the ranks that had that name are going on with it");
     return XPD_OK;
 }
 

@@ -2,23 +2,56 @@
 
 #include "base/wait.h"
 
+uint64_t xpd_seat_position(const xpd_group_state_t *group, uint32_t seat, uint32_t slot)
+{
+    const xpd_member_t *member = xpd_member_at(group, seat);
+    /* Pairs with the kernels' release, on the CPU or a GPU. */
+    return seat < group->locals ? xpd_acquire(&xpd_member_control(member)->progress[slot])
+                                : member->landed[slot];
+}
+
+static uint64_t next_in_slot(uint64_t epoch, uint32_t slot, uint32_t depth)
+{
+    return epoch || !slot ? epoch + depth : slot;
+}
+
 uint64_t xpd_next_landing(const xpd_member_t *member, uint32_t slot)
 {
-    uint64_t landed = member->landed[slot];
-    return landed || !slot ? landed + member->group->shape.depth : slot;
+    return next_in_slot(xpd_epoch_at(member->landed[slot]), slot, member->group->shape.depth);
 }
 
 uint64_t xpd_seat_epoch(const xpd_group_state_t *group, uint32_t seat)
 {
     const xpd_member_t *member = xpd_member_at(group, seat);
-    if (seat < group->locals) /* Pairs with the kernels' release, on the CPU or a GPU. */
-        return xpd_acquire(&xpd_member_control(member)->published);
+    if (seat < group->locals)
+        return xpd_published(xpd_member_control(member));
     uint64_t missing = UINT64_MAX;
     for (uint32_t slot = 0; slot < group->shape.depth; slot++) {
         uint64_t next = xpd_next_landing(member, slot);
         missing = next < missing ? next : missing;
     }
     return missing - 1;
+}
+
+/* The oldest position of a seat's that is short of an operation's end, or 0. */
+static uint64_t unfinished(const xpd_group_state_t *group, uint32_t seat)
+{
+    uint64_t oldest = 0;
+    for (uint32_t slot = 0; slot < group->shape.depth; slot++) {
+        uint64_t position = xpd_seat_position(group, seat, slot);
+        if (position && xpd_step_at(position) != XPD_STEP_DONE && (!oldest || position < oldest))
+            oldest = position;
+    }
+    return oldest;
+}
+
+uint64_t xpd_first_owed(const xpd_group_state_t *group, uint32_t seat)
+{
+    const xpd_shape_t *shape = &group->shape;
+    uint64_t unpublished = xpd_seat_epoch(group, seat) + 1, open = unfinished(group, seat);
+    /* A publish is all that others need of a rank, unless its collect sends or lends rows too. */
+    bool owes_more = xpd_collects_in_order(shape) || (xpd_masks(shape) && shape->in_place_bytes);
+    return owes_more && open ? xpd_smaller(xpd_epoch_at(open), unpublished) : unpublished;
 }
 
 uint64_t xpd_newest_published(const xpd_group_state_t *group)
@@ -29,47 +62,50 @@ uint64_t xpd_newest_published(const xpd_group_state_t *group)
     return newest;
 }
 
-static uint32_t next_behind(const xpd_group_state_t *group, uint32_t seat, uint64_t epoch,
-                            bool collected)
+/* Acknowledgements come from whole nodes, so all the ranks of one that owes one are behind. */
+static bool is_behind(const xpd_group_state_t *group, uint32_t seat, xpd_need_t need)
 {
+    const xpd_member_t *member = xpd_member_at(group, seat);
+    uint64_t epoch = xpd_epoch_at(need.position);
     uint32_t slot = (uint32_t)(epoch % group->shape.depth);
-    for (; seat < group->locals; seat++) {
-        const xpd_member_t *member = xpd_member_at(group, seat);
-        const xpd_control_t *control = xpd_member_control(member);
-        /* Pairs with the kernels' releases, on the CPU or a GPU. */
-        if (xpd_acquire(collected ? &control->collected[slot] : &control->published) < epoch &&
-            !xpd_lacks(member->masked_from, collected ? UINT64_MAX : epoch))
-            return seat;
-    }
-    if (collected)
-        return group->node_count > 1 && group->released[slot] < epoch ? seat : XPD_NONE;
-    for (; seat < group->shape.ranks; seat++)
-        if (xpd_member_at(group, seat)->landed[slot] < epoch &&
-            !xpd_lacks(xpd_member_at(group, seat)->masked_from, epoch))
-            return seat;
-    return XPD_NONE;
+    if (need.from == XPD_FROM_SOURCES)
+        return xpd_seat_position(group, seat, slot) < need.position &&
+               !xpd_lacks(member->masked_from, epoch);
+    if (seat >= group->locals)
+        return need.from == XPD_FROM_READERS && !member->masked_from &&
+               group->nodes[group->tables.ranks[member->rank].node].acknowledged[slot] <
+                   need.position;
+    bool returning =
+        need.from == XPD_FROM_NEIGHBOURS && xpd_step_at(need.position) == XPD_STEP_READ;
+    return xpd_seat_position(group, seat, slot) < need.position && !member->masked_from &&
+           !(returning && member->lost);
 }
 
-uint32_t xpd_first_behind(const xpd_group_state_t *group, uint64_t epoch, bool collected)
+static uint32_t next_behind(const xpd_group_state_t *group, uint32_t seat, xpd_need_t need)
 {
-    return next_behind(group, 0, epoch, collected);
+    for (; seat < (need.from == XPD_FROM_SOURCES ? group->shape.ranks : group->locals); seat++)
+        if (is_behind(group, seat, need))
+            return seat;
+    uint64_t slot = xpd_epoch_at(need.position) % group->shape.depth;
+    bool awaits_nodes = need.from == XPD_FROM_READERS && group->node_count > 1;
+    return awaits_nodes && group->released[slot] < need.position ? seat : XPD_NONE;
+}
+
+uint32_t xpd_first_behind(const xpd_group_state_t *group, xpd_need_t need)
+{
+    return next_behind(group, 0, need);
+}
+
+static xpd_need_t first_collect(const xpd_group_state_t *group, uint64_t epoch)
+{
+    return xpd_step_need(epoch, xpd_collect_step(0), group->shape.depth);
 }
 
 bool xpd_member_is_last(const xpd_member_t *member, uint64_t epoch)
 {
-    return xpd_first_behind(member->group, epoch, false) == member->view.seat &&
-           next_behind(member->group, member->view.seat + 1, epoch, false) == XPD_NONE;
-}
-
-bool xpd_node_has_read(const xpd_group_state_t *group, uint64_t epoch)
-{
-    for (uint32_t seat = 0; seat < group->locals; seat++) {
-        const xpd_member_t *member = xpd_member_at(group, seat);
-        const uint64_t *collected = xpd_member_control(member)->collected;
-        if (xpd_acquire(&collected[epoch % group->shape.depth]) < epoch && !member->lost)
-            return false;
-    }
-    return true;
+    xpd_need_t need = first_collect(member->group, epoch);
+    return next_behind(member->group, 0, need) == member->view.seat &&
+           next_behind(member->group, member->view.seat + 1, need) == XPD_NONE;
 }
 
 void xpd_note_raised(xpd_member_t *member, uint64_t epoch)
@@ -79,77 +115,93 @@ void xpd_note_raised(xpd_member_t *member, uint64_t epoch)
     atomic_store_explicit(&member->raised[slot].epoch, epoch, memory_order_release);
 }
 
-void xpd_wake_blocked(const xpd_group_state_t *group, uint64_t epoch, bool collected)
+void xpd_wake_blocked(const xpd_group_state_t *group, xpd_need_t met)
 {
     /* With the executor's fence: it either sees the flag, or we see that it is blocked. */
     atomic_thread_fence(memory_order_seq_cst);
     if (group->executor != XPD_EXECUTOR_DAEMON)
         return;
-    bool returns_rows = collected && group->shape.in_place_mib && xpd_node_has_read(group, epoch);
-    if (!returns_rows && xpd_first_behind(group, epoch, collected) != XPD_NONE)
+    /* A rank skips empty steps, so a later one may have met several needs. */
+    bool has_later_steps = xpd_collects_in_order(&group->shape) || group->shape.in_place_bytes;
+    if (!has_later_steps && xpd_first_behind(group, met) != XPD_NONE)
         return;
     for (uint32_t seat = 0; seat < group->locals; seat++)
         if (xpd_member_at(group, seat)->blocked)
             xpd_control_ring(xpd_member_control(xpd_member_at(group, seat)));
 }
 
-/* Acknowledgements come from whole nodes, so all the ranks of one that owes one are named. */
-static bool holds_slot(const xpd_group_state_t *group, uint32_t seat, uint32_t held_by,
-                       uint64_t held_epoch)
+static bool mark_behind(const xpd_group_state_t *group, xpd_need_t need, bool late[XPD_MAX_RANKS])
 {
-    if (seat < group->locals || held_by != group->locals)
-        return seat == held_by;
-    const xpd_node_t *node = &group->nodes[group->tables.ranks[group->tables.seated[seat]].node];
-    return node->acknowledged[held_epoch % group->shape.depth] + group->shape.depth < held_epoch;
+    bool any = false;
+    for (uint32_t seat = 0; seat < group->shape.ranks; seat++)
+        if (!xpd_member_at(group, seat)->masked_from && is_behind(group, seat, need))
+            any = late[group->tables.seated[seat]] = true;
+    return any;
 }
 
-static uint32_t find_holder(const xpd_member_t *member, uint64_t held_epoch)
+typedef enum { FOR_NOBODY, FOR_HEADERS, FOR_STEP, FOR_SLOT } cause_t;
+
+static cause_t find_cause(const xpd_member_t *member, bool late[XPD_MAX_RANKS], uint64_t *epoch)
 {
     const xpd_group_state_t *group = member->group;
-    if (group->executor == XPD_EXECUTOR_INLINE)
-        return xpd_acquire(&xpd_member_control(member)->held_by);
-    /* An executor sleeps until the last has collected, so the seat that it noted may be stale. */
-    uint64_t before = held_epoch - group->shape.depth;
-    bool can_collect = xpd_first_behind(group, before, false) == XPD_NONE;
-    return can_collect ? xpd_first_behind(group, before, true) : XPD_NONE;
+    uint32_t depth = group->shape.depth;
+    uint64_t open = unfinished(group, member->view.seat);
+    bool lacks_header = false;
+    *epoch = xpd_seat_epoch(group, member->view.seat);
+    if (member->masked_from)
+        return FOR_NOBODY;
+    for (uint32_t seat = 0; seat < group->shape.ranks; seat++)
+        if (!xpd_member_at(group, seat)->masked_from && xpd_seat_epoch(group, seat) < *epoch)
+            lacks_header = late[group->tables.seated[seat]] = true;
+    uint64_t held = xpd_acquire(&xpd_member_control(member)->held_epoch);
+    if (lacks_header)
+        return FOR_HEADERS;
+    if (held > *epoch &&
+        mark_behind(group, xpd_step_need(held, xpd_publish_step(0), depth), late)) {
+        *epoch = held;
+        return FOR_SLOT;
+    }
+    *epoch = xpd_epoch_at(open);
+    return open && mark_behind(group, xpd_step_need(*epoch, xpd_step_at(open) + 1, depth), late)
+               ? FOR_STEP
+               : FOR_NOBODY;
 }
 
 uint64_t xpd_member_awaits(const xpd_member_t *member, bool late[XPD_MAX_RANKS])
 {
-    const xpd_group_state_t *group = member->group;
-    const xpd_control_t *control = xpd_member_control(member);
-    uint64_t published = xpd_acquire(&control->published), held = xpd_acquire(&control->held_epoch);
-    uint32_t held_by = held > published ? find_holder(member, held) : XPD_NONE;
-    bool lacks_parcel = false, lacks_slot = false;
-    for (uint32_t seat = 0; !member->masked_from && seat < group->shape.ranks; seat++) {
-        if (xpd_member_at(group, seat)->masked_from)
-            continue;
-        if (xpd_seat_epoch(group, seat) < published)
-            lacks_parcel = late[group->tables.seated[seat]] = true;
-        else if (holds_slot(group, seat, held_by, held))
-            lacks_slot = late[group->tables.seated[seat]] = true;
-    }
-    if (lacks_parcel)
-        return published;
-    return lacks_slot ? held : 0;
+    uint64_t epoch;
+    return find_cause(member, late, &epoch) == FOR_NOBODY ? 0 : epoch;
 }
 
-void xpd_member_culprits(const xpd_member_t *member, bool culprits[XPD_MAX_RANKS])
+void xpd_member_culprits(const xpd_member_t *member, bool overdue, bool culprits[XPD_MAX_RANKS])
 {
     const xpd_group_state_t *group = member->group;
-    uint64_t epochs[XPD_MAX_RANKS], least = UINT64_MAX,
-                                    awaited = xpd_member_awaits(member, culprits);
-    bool for_slot = awaited > xpd_seat_epoch(group, member->view.seat);
-    for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
-        epochs[rank] = xpd_seat_epoch(group, group->tables.ranks[rank].seat);
-        least = culprits[rank] ? xpd_smaller(least, epochs[rank]) : least;
+    uint64_t marks[XPD_MAX_RANKS], least = UINT64_MAX, epoch;
+    cause_t cause = find_cause(member, culprits, &epoch);
+    for (uint32_t seat = 0; seat < group->shape.ranks; seat++) {
+        uint32_t rank = group->tables.seated[seat], slot = (uint32_t)(epoch % group->shape.depth);
+        marks[rank] =
+            cause == FOR_STEP ? xpd_seat_position(group, seat, slot) : xpd_seat_epoch(group, seat);
+        least = culprits[rank] ? xpd_smaller(least, marks[rank]) : least;
     }
     for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
         uint32_t node = group->tables.ranks[rank].node;
-        /* Only their own daemon knows which of a node's ranks owes an acknowledgement. */
-        bool known = for_slot ? !node || group->nodes[node].count == 1 : epochs[rank] < awaited;
-        culprits[rank] &= known && epochs[rank] == least && rank != member->rank;
+        bool known = cause == FOR_HEADERS || !node ||
+                     (cause == FOR_SLOT ? group->nodes[node].count == 1 : overdue);
+        culprits[rank] &= known && marks[rank] == least && rank != member->rank;
     }
+}
+
+bool xpd_member_trails(const xpd_member_t *member)
+{
+    const xpd_group_state_t *group = member->group;
+    uint64_t open = unfinished(group, member->view.seat), epoch = xpd_epoch_at(open);
+    for (uint32_t seat = 0; open && seat < group->shape.ranks; seat++) {
+        uint64_t theirs = xpd_seat_position(group, seat, (uint32_t)(epoch % group->shape.depth));
+        if (theirs > open && theirs < xpd_position(epoch, XPD_STEP_READ))
+            return true;
+    }
+    return false;
 }
 
 uint32_t xpd_list_ranks(const bool *marked, uint32_t ranks, uint32_t list[XPD_MAX_RANKS])

@@ -38,10 +38,9 @@ void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char
     ours->given_up[ours->n_given_up++] = node->share;
     xpd_share_update(group);
     uint32_t ranks[XPD_MAX_RANKS];
-    uint64_t landed = UINT64_MAX;
+    uint64_t owed = UINT64_MAX;
     for (uint32_t i = 0; i < node->count; i++) {
-        uint64_t epoch = xpd_seat_epoch(group, node->first_seat + i);
-        landed = epoch < landed ? epoch : landed;
+        owed = xpd_smaller(owed, xpd_first_owed(group, node->first_seat + i));
         ranks[i] = group->tables.seated[node->first_seat + i];
     }
     char names[XPD_RANKS_TEXT];
@@ -49,7 +48,7 @@ void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char
                   xpd_ranks_text(ranks, node->count, names), node->peer->card->node,
                   node->peer->address, fate);
     if (!xpd_group_masks(group))
-        xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), landed + 1);
+        xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), owed);
     else if (mask_node(group, node, 1))
         xpd_event(XPD_EVENT_RANK_MASKED, group->name, group->job, "%s; it goes on without them",
                   xpd_last_error());
@@ -73,7 +72,7 @@ static xpd_status_t compare_sizes(const xpd_group_state_t *group, const xpd_node
             return xpd_fail(XPD_ERR_MISMATCH,
                             "the nodes of group \"%s\" disagree on %s: %s works out %" PRIu64
                             ", but %s %" PRIu64 "; if their pages differ in size, give a "
-                            "memory_budget that needs no rounds, or none",
+                            "memory_budget that does not cut parcels down, or none",
                             group->name, xpd_shared_size_names[i], xpd_settings.node, ours[i],
                             node->peer->card->node, theirs);
     }

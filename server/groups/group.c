@@ -40,23 +40,22 @@ xpd_status_t xpd_group_compare(const xpd_group_state_t *group, uint32_t rank,
         const char *name;
         uint64_t asked, held;
         const char *const *words;
-    } fields[] = {
-        {FIELD(ranks), NULL},
-        {FIELD(experts), NULL},
-        {FIELD(top_k), NULL},
-        {FIELD(hidden), NULL},
-        {FIELD(max_tokens), NULL},
-        {FIELD(dtype), xpd_dtype_names},
-        {FIELD(device), xpd_device_names},
-        {FIELD(executor), xpd_executor_names},
-        {FIELD(on_failure), xpd_policy_names},
-        {FIELD(depth), NULL},
-        {"node_folding", xpd_folds_nodes(shape), xpd_folds_nodes(&group->shape), NULL},
-        {FIELD(folded_only), NULL},
-        {FIELD(priority), xpd_priority_names},
-        {FIELD(exchange_bytes), NULL},
-        {"in_place_bytes", xpd_in_place_bytes(shape), xpd_in_place_bytes(&group->shape), NULL},
-        {"memory_budget", xpd_budget(shape), xpd_budget(&group->shape), NULL}};
+    } fields[] = {{FIELD(ranks), NULL},
+                  {FIELD(experts), NULL},
+                  {FIELD(top_k), NULL},
+                  {FIELD(hidden), NULL},
+                  {FIELD(max_tokens), NULL},
+                  {FIELD(dtype), xpd_dtype_names},
+                  {FIELD(device), xpd_device_names},
+                  {FIELD(executor), xpd_executor_names},
+                  {FIELD(on_failure), xpd_policy_names},
+                  {FIELD(depth), NULL},
+                  {FIELD(node_folding), NULL},
+                  {FIELD(folded_only), NULL},
+                  {FIELD(priority), xpd_priority_names},
+                  {FIELD(exchange_bytes), NULL},
+                  {FIELD(in_place_bytes), NULL},
+                  {FIELD(memory_budget), NULL}};
 #undef FIELD
     char asked[24], held[24];
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)

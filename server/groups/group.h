@@ -46,7 +46,8 @@ typedef struct {
     uint64_t exited_at;
     atomic_bool lost;    /* Under the fail policy, and while its group ran. */
     atomic_bool blocked; /* Its executor holds a job that waits for another rank. */
-    _Atomic uint64_t landed[XPD_MAX_DEPTH]; /* A remote rank's flags at the daemon, by slot. */
+    _Atomic uint64_t
+        landed[XPD_MAX_DEPTH]; /* By slot: a remote rank's position, as far as it is here. */
     /* By slot: when the daemon first knew of its flag. The epoch is stored last. */
     struct {
         _Atomic int64_t ns;
@@ -65,7 +66,7 @@ typedef struct {
     bool direct;
     atomic_bool ready; /* Parcels can land there. Stored after `direct` and its members' rails. */
     atomic_bool gone;  /* It needs no more of them. */
-    _Atomic uint64_t acknowledged[XPD_MAX_DEPTH]; /* By slot: what all its ranks have collected. */
+    _Atomic uint64_t acknowledged[XPD_MAX_DEPTH]; /* By slot: a position of all its ranks. */
 } xpd_node_t;
 
 /* Kept until the group goes, because shippers read a node's peer without a lock. */
@@ -120,7 +121,7 @@ struct xpd_group_state {
     int image_fd;
     struct xpd_span *span; /* The shippers' part, if there are other nodes. */
     struct xpd_group_history *history;
-    _Atomic uint64_t released[XPD_MAX_DEPTH]; /* By slot: what every other node has collected. */
+    _Atomic uint64_t released[XPD_MAX_DEPTH]; /* By slot: the least of the other nodes'. */
     atomic_uint mask_changes;
     int64_t masked_at; /* When they last changed. */
 

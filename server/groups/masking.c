@@ -20,7 +20,6 @@ static uint32_t count_live(const xpd_group_state_t *group, uint32_t first_seat, 
     return live;
 }
 
-/* Before anyone may reuse a slot that it is reading, so that it returns no torn result. */
 static void fail_rank(xpd_member_t *member, const char *cause)
 {
     xpd_control_t *control = xpd_member_control(member);
@@ -31,12 +30,20 @@ static void fail_rank(xpd_member_t *member, const char *cause)
     xpd_control_abort(control, 1);
 }
 
-static void set_mask(xpd_member_t *member, uint64_t from)
+/*
+ * With a `cause`, it fails the rank. That is warned before others may reuse what it is reading, and
+ * fails only once they know that what it has lent them in place may change.
+ */
+static void set_mask(xpd_member_t *member, uint64_t from, const char *cause)
 {
     xpd_group_state_t *group = member->group;
+    if (cause)
+        xpd_control_warn(xpd_member_control(member), 1);
     for (uint32_t seat = 0; seat < group->locals; seat++) /* Pairs with xpd_masked(). */
         xpd_release(&xpd_member_control(xpd_member_at(group, seat))->masks.from[member->rank],
                     from);
+    if (cause)
+        fail_rank(member, cause);
     member->masked_from = from;
     xpd_node_t *node = &group->nodes[group->tables.ranks[member->rank].node];
     if (node != group->nodes && !count_live(group, node->first_seat, node->count))
@@ -50,13 +57,11 @@ bool xpd_member_mask(xpd_member_t *member, uint64_t from, xpd_status_t verdict, 
 {
     xpd_group_state_t *group = member->group;
     uint64_t before = member->masked_from;
-    from = xpd_larger(from, xpd_seat_epoch(group, group->tables.ranks[member->rank].seat) + 1);
-    from = from ? from : 1; /* A client may scribble on its flag. */
+    from = xpd_larger(from, xpd_first_owed(group, group->tables.ranks[member->rank].seat));
+    from = from ? from : 1; /* A client may scribble on its progress. */
     if (group->bequeathed || group->ended || (before && before <= from))
         return false;
-    if (!before && member->present && verdict != XPD_OK)
-        fail_rank(member, cause);
-    set_mask(member, from);
+    set_mask(member, from, !before && member->present && verdict != XPD_OK ? cause : NULL);
     xpd_share_update(group);
     xpd_group_wake(group);
     if (!count_live(group, 0, group->locals)) /* What its ranks have published is still shipped. */
@@ -80,7 +85,7 @@ void xpd_masks_start(xpd_group_state_t *group)
     for (xpd_member_t *member = group->members; member < group->members + group->shape.ranks;
          member++)
         if (member->masked_from)
-            set_mask(member, member->masked_from);
+            set_mask(member, member->masked_from, NULL);
     /* The daemon before may have been waiting to see whether the others go on. */
     for (uint32_t rank = 0; group->resumed && rank < group->shape.ranks; rank++)
         if (group->remembered.from[rank])

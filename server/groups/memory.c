@@ -8,7 +8,7 @@
 
 static const char *const role_names[] = {"control page", "state",           "host board",
                                          "outbox",       "ring of records", "window",
-                                         "board",        "set of mirrors"};
+                                         "board",        "set of mirrors",  "in-place area"};
 
 static xpd_memory_t memory_for(const xpd_group_state_t *group, xpd_role_t role)
 {
@@ -83,13 +83,12 @@ static xpd_status_t fill_state(const xpd_member_t *member)
 {
     const xpd_tables_t *tables = &member->group->tables;
     xpd_state_t *state = (xpd_state_t *)member->view.state;
-    size_t row_bytes = xpd_row_bytes(&member->view.shape, XPD_FORMAT_PLAIN);
     if (member->gpu) {
         XPD_TRY(xpd_gpu_write(member->gpu, &state->tables, tables, sizeof *tables));
-        return xpd_gpu_fill(member->gpu, state->nans, 0xff, row_bytes);
+        return xpd_gpu_fill(member->gpu, state->nans, 0xff, sizeof state->nans);
     }
     state->tables = *tables;
-    memset(state->nans, 0xff, row_bytes);
+    memset(state->nans, 0xff, sizeof state->nans);
     return XPD_OK;
 }
 
@@ -98,6 +97,8 @@ static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
     view.windows = region_of(group, XPD_ROLE_WINDOW, 0);
     view.boards = region_of(group, XPD_ROLE_BOARD, 0);
     view.mirrors = region_of(group, XPD_ROLE_MIRRORS, 0);
+    view.areas = region_of(group, XPD_ROLE_AREA, 0);
+    view.area_stride = group->mappings[XPD_ROLE_AREA].stride;
     view.window_stride = group->mappings[XPD_ROLE_WINDOW].stride;
     view.board_stride = group->mappings[XPD_ROLE_BOARD].stride;
     view.mirror_stride = group->mappings[XPD_ROLE_MIRRORS].stride;
@@ -146,12 +147,10 @@ static xpd_status_t fit_budget(const xpd_group_state_t *group, xpd_shape_t *shap
     for (uint32_t node = 0; node < group->node_count; node++)
         sizes[group->nodes[node].count] = true;
     shape->round_rows = 0;
-    /* Twice, because rounds make handles larger on the nodes that had no need of them. */
-    for (int pass = 0; pass < 2; pass++)
-        for (uint32_t locals = 1; locals <= shape->ranks; locals++)
-            if (sizes[locals])
-                XPD_TRY(xpd_fit_budget(shape, group->placement, locals));
-    return xpd_check_rounds(shape);
+    for (uint32_t locals = 1; locals <= shape->ranks; locals++)
+        if (sizes[locals])
+            XPD_TRY(xpd_fit_budget(shape, group->placement, locals));
+    return XPD_OK;
 }
 
 xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)

@@ -188,7 +188,7 @@ void xpd_member_mask_silent(xpd_member_t *member, int64_t since, uint32_t limit_
     pthread_mutex_lock(&xpd_table.lock);
     /* After a mask, the ranks that it had held up get the whole time to catch up. */
     if (xpd_group_masks(group) && group->masked_at <= due)
-        xpd_member_culprits(member, silent);
+        xpd_member_culprits(member, since <= due - limit_ms * XPD_MS, silent);
     for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
         if (!silent[rank])
             continue;
@@ -254,12 +254,12 @@ static void leave_gathering(xpd_member_t *member)
     free_group(group);
 }
 
-static void tell_neighbours(xpd_member_t *lost)
+static void tell_neighbours(xpd_member_t *lost, uint64_t from)
 {
     lost->lost = true;
     for (uint32_t seat = 0; seat < lost->group->locals; seat++) {
         xpd_control_t *control = xpd_member_control(xpd_member_at(lost->group, seat));
-        __atomic_store_n(&control->lost[lost->view.seat], true, __ATOMIC_RELAXED);
+        xpd_release(&control->masks.from[lost->rank], from);
         xpd_control_ring(control);
     }
 }
@@ -270,21 +270,20 @@ static void note_exit(xpd_member_t *member)
         return;
     const xpd_control_t *control = xpd_member_control(member);
     if (xpd_acquire(&control->failure.status) == XPD_OK)
-        xpd_exit_note(member, xpd_acquire(&control->published) + 1);
+        xpd_exit_note(member, xpd_first_owed(member->group, member->view.seat));
 }
 
 static void end_without(xpd_member_t *member, xpd_status_t status, const char *cause)
 {
     xpd_group_state_t *group = member->group;
-    uint64_t published = 0;
-    if (group->stage == XPD_STAGE_RUNNING)
-        published = xpd_acquire(&xpd_member_control(member)->published);
+    uint64_t from =
+        group->stage == XPD_STAGE_RUNNING ? xpd_first_owed(group, member->view.seat) : 1;
     xpd_status_t verdict = member->exited_at ? XPD_OK : status;
     xpd_group_end_with(group, status == XPD_ERR_DAEMON_LOST ? status : XPD_ERR_RANK_LOST, verdict,
-                       cause, published + 1);
+                       cause, from);
     if (group->stage != XPD_STAGE_RUNNING || group->bequeathed)
         return;
-    tell_neighbours(member);
+    tell_neighbours(member, from);
     xpd_exits_judge(group, verdict != XPD_OK && verdict != XPD_ERR_DAEMON_LOST);
 }
 

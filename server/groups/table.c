@@ -59,6 +59,8 @@ void xpd_group_end_with(xpd_group_state_t *group, xpd_status_t status, xpd_statu
         control->cause_status = status;
         memcpy(control->cause, group->cause, sizeof control->cause);
     }
+    for (uint32_t seat = 0; runs && seat < group->locals; seat++)
+        xpd_control_warn(xpd_member_control(xpd_member_at(group, seat)), from);
     group->abort_from = from; /* After the causes: an executor may fail its rank at once. */
     if (status == XPD_ERR_MISMATCH && group->stage == XPD_STAGE_GATHERING)
         xpd_share_linger(group, XPD_NONE);

@@ -28,7 +28,7 @@ static xpd_status_t check_share(const Expertd__V1__Share *share, size_t rails)
     XPD_TRY(xpd_check_name("a group's name", share->name));
     if (*share->job)
         XPD_TRY(xpd_check_name("a group's job", share->job));
-    if (share->n_shape < sizeof shape / sizeof *share->shape ||
+    if (share->n_shape != sizeof shape / sizeof *share->shape ||
         share->n_joined_ns != share->n_ranks || share->n_rails != share->n_ranks ||
         share->n_partner_seatings != share->n_partners)
         return xpd_fail(XPD_ERR_INVALID, "group \"%s\" has lists of the wrong length", share->name);
@@ -68,11 +68,6 @@ static xpd_status_t check_state(const Expertd__V1__PeerState *state)
     for (size_t i = 0; i < state->n_shares; i++)
         XPD_TRY(check_share(state->shares[i], state->n_rails));
     return XPD_OK;
-}
-
-static bool speaks_our_wire(const Expertd__V1__PeerState *other)
-{
-    return other->oldest_wire <= XPD_WIRE_VERSION && other->newest_wire >= XPD_OLDEST_WIRE_VERSION;
 }
 
 /* Its ending is passed on to clients. */
@@ -129,7 +124,8 @@ xpd_status_t xpd_peer_state_complete(Expertd__V1__PeerState *state, Expertd__V1_
 xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state, Expertd__V1__PeerState **copy)
 {
     Expertd__V1__PeerState kept = *state;
-    if (!speaks_our_wire(state)) /* It is refused for that, not for the form of its shares. */
+    if (state->protocol !=
+        XPD_PROTOCOL_VERSION) /* It is refused for that, not for the form of its shares. */
         kept.n_shares = 0;
     XPD_TRY(check_state(&kept));
     size_t bytes = expertd__v1__peer_state__get_packed_size(&kept);
@@ -151,12 +147,12 @@ xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state, Expertd__V
 /* Succeeds with the reason for TCP as the thread's error, if that is what the two will use. */
 static xpd_status_t shake_hands(const Expertd__V1__PeerState *other, bool *rdma)
 {
-    if (!speaks_our_wire(other))
-        return xpd_fail(XPD_ERR_UNSUPPORTED,
-                        "it is expertd %s, with wire versions %u to %u, but this is " XPD_VERSION
-                        ", with %d to %d",
-                        other->version, other->oldest_wire, other->newest_wire,
-                        XPD_OLDEST_WIRE_VERSION, XPD_WIRE_VERSION);
+    if (other->protocol != XPD_PROTOCOL_VERSION)
+        return xpd_fail(
+            XPD_ERR_UNSUPPORTED,
+            "it is expertd %s, with version %u of the protocol, but this is " XPD_VERSION
+            ", with %d",
+            other->version, other->protocol, XPD_PROTOCOL_VERSION);
     const Expertd__V1__RailCard *ours = xpd_self.rails[0], *theirs = other->rails[0];
     *rdma = ours->rdma && theirs->rdma && strcmp(ours->fabric, theirs->fabric) == 0;
     if (*rdma)

@@ -21,8 +21,7 @@ void xpd_self_begin(const char *tcp_transport, const char *idle_rdma)
     xpd_self.daemon = xpd_random_id();
     xpd_self.node = (char *)xpd_settings.node;
     xpd_self.version = XPD_VERSION;
-    xpd_self.oldest_wire = XPD_OLDEST_WIRE_VERSION;
-    xpd_self.newest_wire = XPD_WIRE_VERSION;
+    xpd_self.protocol = XPD_PROTOCOL_VERSION;
     xpd_self.tcp_transport = (char *)tcp_transport;
     xpd_self.rails = card_list;
 }

@@ -43,7 +43,7 @@ static xpd_status_t check(const Expertd__V1__ProbeRequest *request)
         XPD_TRY(xpd_check_name("peer", request->peer));
     if (!wants(request, "paced") && !wants(request, "burst"))
         return xpd_fail(XPD_ERR_INVALID, "mode must be paced, burst or empty");
-    XPD_TRY(xpd_check_range("bytes", request->bytes, 0, XPD_CHUNK_BYTES));
+    XPD_TRY(xpd_check_range("bytes", request->bytes, 0, XPD_PIECE_BYTES));
     if (request->bytes % 8)
         return xpd_fail(XPD_ERR_INVALID, "bytes must be a multiple of 8, not %u", request->bytes);
     XPD_TRY(xpd_check_range("messages", request->messages, 0, XPD_PROBE_MOST_MESSAGES));
@@ -131,7 +131,7 @@ static bool probe_link(survey_t *survey, const target_t *target, uint32_t rail, 
     const xpd_probe_plan_t plan = {target->peer,
                                    rail,
                                    far_rail,
-                                   or_else(request->bytes, burst ? XPD_CHUNK_BYTES : 64),
+                                   or_else(request->bytes, burst ? XPD_PIECE_BYTES : 64),
                                    or_else(request->messages, burst ? 500 : 200),
                                    burst ? 0 : or_else(request->interval_us, 1000) * XPD_US,
                                    or_else(request->timeout_ms, 2000) * XPD_MS,

@@ -56,8 +56,8 @@ static void describe_waiting(xpd_arena_t *arena, const xpd_group_state_t *group,
         const xpd_member_t *member = &group->members[r];
         late[r] |= runs ? xpd_seat_epoch(group, group->tables.ranks[r].seat) < shown->epoch
                         : xpd_member_is_awaited(member);
-        if (runs && !member->elsewhere)
-            xpd_member_awaits(member, late);
+        if (runs && !member->elsewhere && !xpd_member_awaits(member, late))
+            late[r] |= xpd_member_trails(member);
     }
     bool masked[XPD_MAX_RANKS] = {false};
     for (uint32_t r = 0; runs && r < ranks; r++) {

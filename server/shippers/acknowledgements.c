@@ -1,36 +1,45 @@
 /*
- * A node acknowledges an epoch when all its ranks have collected it. Every message carries the
+ * A node acknowledges a chunk when all its ranks have collected it. Every message carries the
  * newest, so one of its own is sent only when the other side would otherwise have to wait.
  */
 #include "base/wait.h"
 #include "server/groups/flags.h"
 #include "server/shippers/span.h"
 
+/* The end of the last collect step that a rank at that position has taken. */
+static uint64_t last_collect(uint64_t position, uint32_t depth)
+{
+    uint64_t epoch = xpd_epoch_at(position);
+    uint32_t step = xpd_step_at(position);
+    if (step < xpd_collect_step(0))
+        return xpd_step_need(epoch, xpd_publish_step(0), depth).position;
+    if (step >= XPD_STEP_READ)
+        return xpd_position(epoch, XPD_STEP_DONE);
+    return xpd_position(epoch, xpd_collect_step(xpd_step_chunk(step - step % 3)));
+}
+
 void xpd_duty_read_collects(xpd_duty_t *duty)
 {
     const xpd_group_state_t *group = duty->span->group;
     for (uint32_t slot = 0; slot < group->shape.depth; slot++) {
         uint64_t least = UINT64_MAX;
-        for (uint32_t seat = 0; seat < group->locals; seat++) {
-            const xpd_member_t *member = xpd_member_at(group, seat);
-            /* Pairs with the kernels' release: what they have collected, they have read. */
-            if (!member->masked_from)
-                least =
-                    xpd_smaller(least, xpd_acquire(&xpd_member_control(member)->collected[slot]));
-        }
+        for (uint32_t seat = 0; seat < group->locals; seat++)
+            if (!xpd_member_at(group, seat)->masked_from)
+                least = xpd_smaller(least, xpd_seat_position(group, seat, slot));
         if (least != UINT64_MAX)
-            duty->collected[slot] = least;
+            duty->collected[slot] = last_collect(least, group->shape.depth);
     }
 }
 
-bool xpd_acknowledgement_is_due(const xpd_span_t *span, uint32_t node, uint64_t epoch)
+bool xpd_acknowledgement_is_due(const xpd_span_t *span, uint32_t node, uint64_t position)
 {
     const xpd_group_state_t *group = span->group;
     const xpd_debt_t *debt = &span->debts[node];
+    uint64_t epoch = xpd_epoch_at(position);
     uint64_t last_free = epoch + group->shape.depth - 1; /* The publish after this one needs it. */
-    if (epoch <= debt->told[epoch % group->shape.depth])
+    if (position <= debt->told[epoch % group->shape.depth])
         return false;
-    if (debt->newest[false] >= last_free)
+    if (xpd_step_at(position) != XPD_STEP_DONE || debt->newest[false] >= last_free)
         return true;
     /* In a whole call, the other side waits for our parcels of that epoch in any case. */
     bool due = debt->newest[true] >= last_free;
@@ -58,27 +67,30 @@ void xpd_release_slot(xpd_group_state_t *group, uint32_t slot)
             least = xpd_smaller(least, group->nodes[node].acknowledged[slot]);
     if (least <= group->released[slot])
         return;
-    xpd_raise(&group->released[slot], least);
-    /* Two rails may be here. Whichever stores last then finds that it has stored the newest. */
-    for (uint64_t stored = 0;
-         group->shape.device == XPD_DEVICE_CUDA && stored != group->released[slot];) {
-        stored = group->released[slot];
-        for (uint32_t seat = 0; seat < group->locals; seat++) /* Pairs with begin_publish(). */
-            __atomic_store_n(xpd_released(&xpd_member_at(group, seat)->view, slot), stored,
-                             __ATOMIC_SEQ_CST);
+    /* First, so that a successor knows of whatever a kernel has acted on. Two rails may be here. */
+    for (uint32_t seat = 0; seat < group->locals; seat++) {
+        uint64_t *word = xpd_released(&xpd_member_at(group, seat)->view, slot),
+                 seen = xpd_acquire(word);
+        /* Pairs with the kernels' acquire. A client may scribble, so it does not try for ever. */
+        for (size_t tries = 0; seen < least && tries <= xpd_self.n_rails; tries++)
+            if (__atomic_compare_exchange_n(word, &seen, least, false, __ATOMIC_SEQ_CST,
+                                            __ATOMIC_RELAXED))
+                break;
     }
-    xpd_wake_blocked(group, least, true);
+    xpd_raise(&group->released[slot], least);
+    xpd_wake_blocked(group, (xpd_need_t){least, XPD_FROM_READERS});
 }
 
 void xpd_acknowledgements_read(xpd_span_t *span, uint32_t node, const xpd_wire_header_t *header)
 {
     xpd_group_state_t *group = span->group;
     for (uint32_t slot = 0; slot < group->shape.depth; slot++) {
-        uint64_t epoch = header->acknowledged[slot];
+        uint64_t position = header->acknowledged[slot];
         /* The node cannot have collected what has not been published. */
-        if (epoch <= group->nodes[node].acknowledged[slot] || epoch > xpd_newest_published(group))
+        if (position <= group->nodes[node].acknowledged[slot] ||
+            xpd_epoch_at(position) > xpd_newest_published(group))
             continue;
-        xpd_raise(&group->nodes[node].acknowledged[slot], epoch);
+        xpd_raise(&group->nodes[node].acknowledged[slot], position);
         xpd_release_slot(group, slot);
     }
 }

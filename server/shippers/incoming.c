@@ -1,4 +1,4 @@
-/* Checks each message, lands its chunk, and raises the flags when a parcel is whole. */
+/* Checks each message, lands its piece, and raises the flags when a chunk is whole. */
 #include "base/wait.h"
 #include "server/groups/flags.h"
 #include "server/groups/membership.h"
@@ -57,11 +57,26 @@ static uint32_t slot_of(const xpd_group_state_t *group, const xpd_wire_header_t 
     return (uint32_t)(header->epoch % group->shape.depth);
 }
 
+static xpd_landing_t *landing_after(const xpd_span_t *span, uint32_t source, uint64_t after)
+{
+    const xpd_shape_t *shape = &span->group->shape;
+    uint64_t remote = span->group->tables.ranks[source].seat - span->group->locals;
+    return &span->landings[remote * shape->depth * xpd_open_per_slot(shape) +
+                           xpd_open_chunk(shape, after)];
+}
+
 static xpd_landing_t *landing_of(const xpd_span_t *span, const xpd_wire_header_t *header)
 {
-    const xpd_group_state_t *group = span->group;
-    uint32_t remote = group->tables.ranks[header->source].seat - group->locals;
-    return &span->landings[remote * group->shape.depth + slot_of(group, header)];
+    return landing_after(span, header->source, xpd_position(header->epoch, header->after));
+}
+
+/* The position that the next chunk to count in a slot follows. */
+static uint64_t next_after(const xpd_member_t *source, uint32_t slot)
+{
+    uint64_t landed = source->landed[slot];
+    return landed && xpd_step_at(landed) != XPD_STEP_DONE
+               ? landed
+               : xpd_position(xpd_next_landing(source, slot), 0);
 }
 
 static xpd_member_t *holder_of(const xpd_group_state_t *group, uint32_t source)
@@ -72,7 +87,7 @@ static xpd_member_t *holder_of(const xpd_group_state_t *group, uint32_t source)
 static void drop(xpd_rail_t *rail, xpd_link_t *link, xpd_drop_t kind)
 {
     rail->counters.dropped[kind]++;
-    /* It may have been a chunk that was damaged on its way, and is still needed. */
+    /* It may have been a piece that was damaged on its way, and is still needed. */
     if (link && kind != XPD_DROP_REPEATED && kind != XPD_DROP_UNKNOWN_GROUP)
         xpd_peer_reset(link->peer);
 }
@@ -96,19 +111,21 @@ static void flush_gpu_writes(xpd_member_t *holder)
     holder->group->span->broken = true;
 }
 
-static void raise_flags(xpd_span_t *span, const xpd_wire_header_t *header, bool whole)
+static void raise_flags(xpd_span_t *span, uint32_t rank, uint32_t slot, uint64_t position,
+                        bool whole)
 {
     xpd_group_state_t *group = span->group;
-    xpd_whereabouts_t source = group->tables.ranks[header->source];
-    uint32_t slot = slot_of(group, header);
-    xpd_raise(&span->debts[source.node].newest[whole], header->epoch);
+    xpd_whereabouts_t source = group->tables.ranks[rank];
+    uint64_t epoch = xpd_epoch_at(position);
+    xpd_raise(&span->debts[source.node].newest[whole], epoch);
     /* Pairs with the acquire in fetch(), publishing the mirror and the inboxes. */
     for (uint32_t seat = 0; group->shape.device == XPD_DEVICE_CUDA && seat < group->locals; seat++)
-        xpd_release(&xpd_landed_inbox(&xpd_member_at(group, seat)->view, slot, source.seat)->epoch,
-                    header->epoch);
+        xpd_release(
+            &xpd_landed_inbox(&xpd_member_at(group, seat)->view, slot, source.seat)->progress,
+            position);
     /* Last, because the daemon executor starts a collect on this. */
-    group->members[header->source].landed[slot] = header->epoch;
-    xpd_wake_blocked(group, header->epoch, false);
+    group->members[rank].landed[slot] = position;
+    xpd_wake_blocked(group, xpd_step_need(epoch, xpd_collect_step(0), group->shape.depth));
 }
 
 static void note_stamps(xpd_landing_t *landing, const xpd_link_t *link,
@@ -116,7 +133,7 @@ static void note_stamps(xpd_landing_t *landing, const xpd_link_t *link,
 {
     xpd_shipment_t *shipment = &landing->shipment;
     shipment->bytes = (landing->landed ? shipment->bytes : 0) + header->bytes;
-    if (header->chunk + 1 < header->chunks)
+    if (header->piece + 1 < header->pieces)
         return;
     shipment->waking_ns = (uint64_t)header->waking * XPD_TICK_NS;
     shipment->queued_ns = (uint64_t)header->queued * XPD_TICK_NS;
@@ -126,36 +143,62 @@ static void note_stamps(xpd_landing_t *landing, const xpd_link_t *link,
     landing->left_at = left_at;
 }
 
-static void note_chunk(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header_t *header,
-                       int64_t left_at)
+/* A parcel's shipment is that of all its chunks. */
+static void note_shipment(xpd_span_t *span, uint32_t rank, uint32_t slot, xpd_landing_t *landing)
+{
+    xpd_group_state_t *group = span->group;
+    uint64_t epoch = xpd_epoch_at(landing->reaches),
+             remote = group->tables.ranks[rank].seat - group->locals;
+    uint64_t *bytes = &span->parcel_bytes[remote * group->shape.depth + slot];
+    landing->shipment.bytes = *bytes =
+        (xpd_step_at(landing->after) ? *bytes : 0) + landing->shipment.bytes;
+    /* Until now, so that it covers a rendezvous, and pieces that the last one overtook. */
+    landing->shipment.flight_ns = (uint64_t)(xpd_now_ns() - landing->left_at);
+    if (xpd_step_at(landing->reaches) == XPD_STEP_DONE)
+        xpd_timing_landed(group, rank, epoch, &landing->shipment);
+    if (xpd_step_at(landing->after) < xpd_relay_step(0))
+        xpd_note_raised(&group->members[rank], epoch);
+}
+
+/* Returns false if the chunk was unsound. */
+static bool deliver(xpd_duty_t *duty, uint32_t rank, uint32_t slot, xpd_landing_t *landing)
 {
     xpd_span_t *span = duty->span;
     xpd_group_state_t *group = span->group;
-    xpd_landing_t *landing = landing_of(span, header);
+    bool whole = false;
+    bool sound = landing->manifest_bytes <= xpd_manifest_capacity(span->view, group->locals) &&
+                 xpd_manifest_read(group, group->tables.ranks[rank].seat, landing, &whole);
+    if (sound && group->direct && landing->pieces > 1)
+        flush_gpu_writes(holder_of(group, rank));
+    duty->landings--;
+    duty->last_was_small = landing->pieces == 1;
+    memset(landing->begun, 0, landing->pieces);
+    landing->pieces = landing->landed = 0;
+    landing->manifest_bytes = 0;
+    if (sound && !span->broken) {
+        note_shipment(span, rank, slot, landing);
+        raise_flags(span, rank, slot, landing->reaches, whole);
+    }
+    return sound;
+}
+
+static void note_piece(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header_t *header,
+                       int64_t left_at)
+{
+    const xpd_group_state_t *group = duty->span->group;
+    uint32_t slot = slot_of(group, header);
+    xpd_landing_t *landing = landing_of(duty->span, header);
     if (header->section == 0)
         landing->manifest_bytes += header->bytes;
     note_stamps(landing, link, header, left_at);
-    if (++landing->landed < landing->chunks)
-        return;
-    bool whole = false;
-    bool sound =
-        landing->manifest_bytes <= xpd_manifest_capacity(&group->shape, group->locals) &&
-        xpd_manifest_read(group, group->tables.ranks[header->source].seat, slot_of(group, header),
-                          landing->manifest, landing->manifest_bytes, &whole);
-    if (sound && group->direct && landing->chunks > 1)
-        flush_gpu_writes(holder_of(group, header->source));
-    duty->landings--;
-    duty->last_was_small = landing->chunks == 1;
-    memset(landing->begun, 0, landing->chunks);
-    landing->chunks = landing->landed = 0;
-    landing->manifest_bytes = 0;
-    if (!sound) {
-        drop(duty->rail, link, XPD_DROP_MALFORMED);
-    } else if (!span->broken) {
-        /* Until now, so that it covers a rendezvous, and chunks that the last one overtook. */
-        landing->shipment.flight_ns = (uint64_t)(xpd_now_ns() - landing->left_at);
-        xpd_timing_landed(group, header->source, header->epoch, &landing->shipment);
-        raise_flags(span, header, whole);
+    landing->landed++;
+    for (;;) { /* Chunks count in order, though one may have overtaken another. */
+        uint64_t after = next_after(&group->members[header->source], slot);
+        landing = landing_after(duty->span, header->source, after);
+        if (!landing->pieces || landing->landed < landing->pieces || landing->after != after)
+            return;
+        if (!deliver(duty, header->source, slot, landing))
+            drop(duty->rail, link, XPD_DROP_MALFORMED);
     }
 }
 
@@ -163,38 +206,58 @@ static void on_pulled(xpd_completion_t *transfer, bool ok)
 {
     xpd_letter_t *letter = (xpd_letter_t *)transfer;
     if (ok) {
-        note_chunk(letter->duty, letter->link, &letter->header, letter->left_at);
+        note_piece(letter->duty, letter->link, &letter->header, letter->left_at);
     } else {
         const xpd_group_state_t *group = letter->duty->span->group;
-        landing_of(letter->duty->span, &letter->header)->begun[letter->header.chunk] = false;
-        /* Not the link's peer: its successor's copy of the chunk has passed for a repeat. */
+        landing_of(letter->duty->span, &letter->header)->begun[letter->header.piece] = false;
+        /* Not the link's peer: its successor's copy of the piece has passed for a repeat. */
         xpd_peer_reset(group->nodes[group->tables.ranks[letter->header.source].node].peer);
     }
     xpd_link_pulled(letter, ok);
 }
 
-static xpd_drop_t check_chunk(const xpd_duty_t *duty, const xpd_wire_header_t *header,
+/* Whether a source can have such a chunk in this group. */
+static bool steps_agree(const xpd_shape_t *shape, const xpd_wire_header_t *header)
+{
+    uint32_t after = header->after, next = xpd_relay_step(xpd_next_chunk(after));
+    if (header->epoch > xpd_epoch_at(INT64_MAX) || after > xpd_relay_step(XPD_MAX_CALL_TOKENS))
+        return false;
+    if (!after && header->step == XPD_STEP_DONE)
+        return true;
+    return xpd_collects_in_order(shape) &&
+           (after < xpd_relay_step(0) || xpd_step_action(after) == XPD_RELAYING) &&
+           (header->step == next || header->step == XPD_STEP_DONE ||
+            (!after && header->step == xpd_publish_step(0)));
+}
+
+static xpd_drop_t check_piece(const xpd_duty_t *duty, const xpd_wire_header_t *header,
                               const xpd_arrival_t *arrival)
 {
     const xpd_span_t *span = duty->span;
     const xpd_group_state_t *group = span->group;
     uint32_t node = group->tables.ranks[header->source].node, slot = slot_of(group, header);
     if (xpd_rail_for(holder_of(group, header->source), &group->nodes[node]) != duty->rail->index ||
-        header->section > group->locals || header->chunk >= header->chunks)
+        header->section > group->locals || header->piece >= header->pieces ||
+        !steps_agree(&group->shape, header))
         return XPD_DROP_MALFORMED;
     uint64_t room = header->section ? span->view->parcel_bytes
-                                    : xpd_manifest_capacity(&group->shape, group->locals);
-    if (header->bytes > XPD_CHUNK_BYTES || header->offset > room ||
-        header->bytes > room - header->offset || header->chunks > span->most_chunks)
+                                    : xpd_manifest_capacity(span->view, group->locals);
+    if (header->bytes > XPD_PIECE_BYTES || header->offset > room ||
+        header->bytes > room - header->offset || header->pieces > span->most_pieces)
         return XPD_DROP_TOO_LONG;
 
     const xpd_landing_t *landing = landing_of(span, header);
-    uint64_t next = xpd_next_landing(&group->members[header->source], slot);
-    if (header->epoch < next || (header->epoch == next && landing->begun[header->chunk]))
+    uint64_t after = xpd_position(header->epoch, header->after);
+    uint64_t next = next_after(&group->members[header->source], slot);
+    if (after < next || (landing->after == after && landing->begun[header->piece]))
         return XPD_DROP_REPEATED;
-    /* A slot is filled again only after this node has acknowledged it. */
-    if (header->epoch > next || span->debts[node].told[slot] + group->shape.depth < next ||
-        (landing->chunks && landing->chunks != header->chunks) ||
+    /* A ring is filled again only as far as this node has acknowledged. */
+    uint64_t told = span->debts[node].told[slot];
+    uint32_t depth = group->shape.depth, chunk = xpd_next_chunk(header->after);
+    if (header->epoch > xpd_epoch_at(next) ||
+        told < xpd_step_need(header->epoch, xpd_publish_step(0), depth).position ||
+        told < xpd_step_need(header->epoch, xpd_publish_step(chunk), depth).position ||
+        (landing->pieces && (landing->pieces != header->pieces || landing->after != after)) ||
         (group->direct && header->section && !arrival->rendezvous))
         return XPD_DROP_MALFORMED;
     return XPD_KEEP;
@@ -216,9 +279,11 @@ static xpd_drop_t land(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header
     xpd_letter_t *letter = arrival->rendezvous ? xpd_letter_take(link, duty) : NULL;
     if (arrival->rendezvous && !letter)
         return XPD_DROP_TOO_LONG;
-    duty->landings += landing->chunks == 0;
-    landing->chunks = header->chunks;
-    landing->begun[header->chunk] = true;
+    duty->landings += landing->pieces == 0;
+    landing->pieces = header->pieces;
+    landing->after = xpd_position(header->epoch, header->after);
+    landing->reaches = xpd_position(header->epoch, header->step);
+    landing->begun[header->piece] = true;
     xpd_rail_count(duty->rail, xpd_duty_level(duty), to.bytes);
     if (letter) {
         letter->header = *header;
@@ -228,7 +293,7 @@ static xpd_drop_t land(xpd_duty_t *duty, xpd_link_t *link, const xpd_wire_header
     } else {
         if (to.bytes)
             memcpy(to.at, arrival->data, to.bytes);
-        note_chunk(duty, link, header, left_at);
+        note_piece(duty, link, header, left_at);
     }
     return XPD_KEEP;
 }
@@ -237,7 +302,7 @@ static xpd_drop_t take_for_group(xpd_link_t *link, const xpd_wire_header_t *head
                                  xpd_arrival_t *arrival, int64_t left_at)
 {
     xpd_duty_t *duty = find_duty(link->rail, header->key);
-    if (!duty || header->generation != XPD_GENERATION)
+    if (!duty)
         return XPD_DROP_UNKNOWN_GROUP;
     xpd_duty_stir(duty);
     const xpd_group_state_t *group = duty->span->group;
@@ -248,20 +313,20 @@ static xpd_drop_t take_for_group(xpd_link_t *link, const xpd_wire_header_t *head
         return XPD_DROP_MALFORMED;
     if (duty->span->closing) /* Nobody is left to read it. */
         return XPD_KEEP;
-    bool is_chunk = header->kind == XPD_WIRE_CHUNK &&
+    bool is_piece = header->kind == XPD_WIRE_PIECE &&
                     !xpd_lacks(group->members[header->source].masked_from, header->epoch);
-    xpd_drop_t verdict = is_chunk ? check_chunk(duty, header, arrival) : XPD_KEEP;
+    xpd_drop_t verdict = is_piece ? check_piece(duty, header, arrival) : XPD_KEEP;
     if (verdict == XPD_KEEP || verdict == XPD_DROP_REPEATED)
         xpd_acknowledgements_read(duty->span, node, header);
-    return is_chunk && verdict == XPD_KEEP ? land(duty, link, header, arrival, left_at) : verdict;
+    return is_piece && verdict == XPD_KEEP ? land(duty, link, header, arrival, left_at) : verdict;
 }
 
 static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_arrival_t *arrival)
 {
     if (arrival->bytes != header->bytes)
         return arrival->bytes < header->bytes ? XPD_DROP_TRUNCATED : XPD_DROP_TOO_LONG;
-    if (header->version < XPD_OLDEST_WIRE_VERSION || header->version > XPD_WIRE_VERSION ||
-        header->kind < XPD_WIRE_CHUNK || header->kind > XPD_WIRE_GPU_PROBE)
+    if (header->version != XPD_PROTOCOL_VERSION || header->kind < XPD_WIRE_PIECE ||
+        header->kind > XPD_WIRE_GPU_PROBE)
         return XPD_DROP_MALFORMED;
     if (!link)
         return XPD_DROP_UNKNOWN_GROUP;

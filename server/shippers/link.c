@@ -123,7 +123,7 @@ static bool take_turn(const xpd_letter_t *letter, uint64_t bytes)
     xpd_rail_count(link->rail, level, bytes);
     xpd_turns_charge(&link->turns, level, bytes);
     if (!xpd_turns_is_outranked(&link->turns, level, link->rail->now) ||
-        link->sent - link->marked < XPD_CHUNK_BYTES / 2)
+        link->sent - link->marked < XPD_PIECE_BYTES / 2)
         return false;
     xpd_turns_time(&link->turns, link->sent, link->sent - link->landed, xpd_now_ns());
     return true;
@@ -134,7 +134,7 @@ void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_
     xpd_link_t *link = letter->link;
     xpd_wire_header_t *header = &letter->header;
     uint64_t bytes = sizeof *header + data->bytes;
-    header->version = XPD_WIRE_VERSION;
+    header->version = XPD_PROTOCOL_VERSION;
     header->rail = link->rail->index;
     header->daemon = xpd_self.daemon;
     header->bytes = (uint32_t)data->bytes;

@@ -1,73 +1,122 @@
 /*
- * Manifests, as proto/wire.h lays them out. Only the choices that a reader has travel, and its
- * counts and row numbers are made again from them. Neither a client nor a peer is trusted.
+ * Manifests, as proto/wire.h lays them out. Only the choices that a reader has travel. Neither a
+ * client nor a peer is trusted.
  */
+#include "base/wait.h"
 #include "server/shippers/span.h"
 
 #include <string.h>
 
-uint64_t xpd_manifest_capacity(const xpd_shape_t *shape, uint32_t readers)
+uint64_t xpd_manifest_capacity(const xpd_view_t *view, uint32_t readers)
 {
-    uint64_t token = sizeof(xpd_wire_token_t) + shape->top_k * sizeof(xpd_wire_choice_t);
-    return readers * (sizeof(xpd_wire_reader_t) + shape->max_tokens * token + 8) +
+    return readers * (sizeof(xpd_wire_reader_t) + sizeof(xpd_header_t) + view->counts_bytes +
+                      view->routes_bytes) +
            XPD_ENCLOSED_BYTES;
 }
 
-static char *put(char *to, const void *from, size_t bytes)
+static bool fits_ring(const xpd_view_t *view, const xpd_wire_reader_t *reader)
 {
-    memcpy(to, from, bytes);
-    return to + bytes;
+    return reader->top_k <= XPD_MAX_TOP_K && reader->routes.first <= reader->routes.end &&
+           reader->routes.end - reader->routes.first <= reader->ring_tokens &&
+           reader->ring_tokens <= view->routes_bytes / (16 * (reader->top_k + 1));
 }
 
-static char *write_routes(const xpd_view_t *view, xpd_flag_t *inbox, uint32_t tokens, char *to)
+static uint32_t top_k_mask(const xpd_wire_reader_t *reader)
 {
-    for (uint32_t number = 0; number < tokens; number++) {
-        const xpd_route_t *route = xpd_route(view, inbox, number);
-        xpd_wire_token_t token = {(uint16_t)route->head.token, (uint16_t)route->head.row,
-                                  __atomic_load_n(&route->head.mask, __ATOMIC_RELAXED) &
-                                      xpd_top_k_mask(view)};
-        to = put(to, &token, sizeof token);
-        for (uint32_t left = token.mask; left; left &= left - 1) {
-            const xpd_route_t *each = &route[1 + __builtin_ctz(left)];
-            xpd_wire_choice_t choice = {each->choice.expert, each->choice.weight};
-            to = put(to, &choice, sizeof choice);
-        }
+    return (uint32_t)((1ULL << reader->top_k) - 1);
+}
+
+static char *write_routes(const xpd_view_t *view, xpd_inbox_t *inbox,
+                          const xpd_wire_reader_t *reader, char *to)
+{
+    for (uint32_t number = reader->routes.first; number < reader->routes.end; number++) {
+        xpd_received_t *route = xpd_route(view, inbox, reader->top_k, reader->ring_tokens, number);
+        xpd_received_t head = XPD_LOAD(xpd_received_t, route);
+        head.mask &= top_k_mask(reader);
+        to = mempcpy(to, &head, sizeof head);
+        for (uint32_t left = head.mask; left; left &= left - 1)
+            to = mempcpy(to, xpd_choices(route) + __builtin_ctz(left), sizeof(xpd_wire_choice_t));
     }
     return to;
 }
 
-void xpd_manifest_write(const xpd_member_t *source, const xpd_node_t *node, uint32_t slot,
-                        char *manifest, uint64_t *sizes)
+static xpd_section_t find_section(const xpd_view_t *view, xpd_inbox_t *inbox, uint32_t chunk)
 {
-    const xpd_view_t *view = &source->view;
-    uint64_t total = 0;
-    for (uint32_t i = 0; i < node->count; i++) {
-        const xpd_label_t *label = &xpd_inbox_to(view, slot, node->first_seat + i)->label;
-        uint64_t bytes = __atomic_load_n(&label->bytes, __ATOMIC_RELAXED);
-        bytes = i > 0 && (label->flags & XPD_LABEL_SHARED) ? 0 : bytes;
-        total += sizes[1 + i] = bytes < view->parcel_bytes ? bytes : view->parcel_bytes;
-    }
-    bool encloses = total <= XPD_ENCLOSED_BYTES && !source->group->direct && !node->direct;
+    xpd_shipping_t ring = XPD_LOAD(xpd_shipping_t, &inbox->header.shipping);
+    xpd_run_t rows = XPD_LOAD(xpd_label_t, xpd_label(inbox, chunk)).rows;
+    uint64_t bytes = (uint64_t)ring.stride * ring.ring_rows;
+    if (!bytes || bytes > view->parcel_bytes)
+        return (xpd_section_t){0};
+    return (xpd_section_t){(uint64_t)(rows.first % ring.ring_rows) * ring.stride,
+                           (uint64_t)xpd_min(rows.end - rows.first, ring.ring_rows) * ring.stride,
+                           bytes, rows.first, ring.stride};
+}
 
+/* Returns whether they are so short that the manifest can enclose them. */
+static bool find_sections(const xpd_stream_t *stream, const xpd_node_t *node, uint32_t slot,
+                          uint32_t chunk)
+{
+    const xpd_view_t *view = &stream->source->view;
+    uint64_t total = 0;
+    bool wraps = false;
+    for (uint32_t i = 0; i < node->count; i++) {
+        xpd_inbox_t *inbox = xpd_inbox_to(view, slot, node->first_seat + i);
+        xpd_section_t *section = &stream->sections[1 + i];
+        bool has_none = stream->step == xpd_publish_step(0) ||
+                        (i > 0 && (XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_SHARED));
+        *section = has_none ? (xpd_section_t){0} : find_section(view, inbox, chunk);
+        total += section->bytes;
+        wraps |= section->offset + section->bytes > section->ring_bytes;
+    }
+    return total <= XPD_ENCLOSED_BYTES && !wraps && !stream->source->group->direct && !node->direct;
+}
+
+/* The words of counts that a message brings a reader. */
+static uint32_t count_words(const xpd_stream_t *stream, const xpd_member_t *reader,
+                            const xpd_header_t *header)
+{
+    const xpd_view_t *view = &stream->source->view;
+    const xpd_extents_t extents = {.shape = view->shape,
+                                   .local_experts = reader->view.local_experts};
+    uint32_t words = 0;
+    if (xpd_signed_kind(&header->signature) == XPD_KIND_DISPATCH && !xpd_step_at(stream->shipped))
+        words = xpd_experts_here(&extents, reader->rank, xpd_signed_experts(&header->signature));
+    else if ((header->details.flags & XPD_PARCEL_RELAYED) && xpd_masks(&view->shape))
+        words = view->locals;
+    return xpd_min(words, view->counts_bytes / sizeof(uint32_t));
+}
+
+void xpd_manifest_write(const xpd_stream_t *stream, char *manifest)
+{
+    const xpd_view_t *view = &stream->source->view;
+    const xpd_node_t *node = &stream->source->group->nodes[stream->node];
+    uint32_t slot = (uint32_t)(xpd_epoch_at(stream->shipped) % view->shape.depth);
+    uint32_t after = xpd_step_at(stream->shipped), chunk = xpd_next_chunk(after);
+    bool encloses = find_sections(stream, node, slot, chunk);
     char *to = manifest;
     for (uint32_t i = 0; i < node->count; i++) {
-        xpd_flag_t *inbox = xpd_inbox_to(view, slot, node->first_seat + i);
-        uint32_t tokens = __atomic_load_n(&inbox->parcel.tokens, __ATOMIC_RELAXED);
-        const xpd_wire_reader_t reader = {inbox->parcel.signature,
-                                          xpd_min(tokens, view->shape.max_tokens),
-                                          inbox->parcel.origin,
-                                          (inbox->label.flags & XPD_LABEL_WHOLE) != 0,
-                                          encloses ? (uint32_t)sizes[1 + i] : 0,
-                                          inbox->tag,
-                                          inbox->dropped};
-        to = write_routes(view, inbox, reader.tokens, put(to, &reader, sizeof reader));
-        if (!reader.enclosed)
-            continue;
-        put(to, xpd_parcel_to(view, slot, node->first_seat + i), reader.enclosed);
-        to += xpd_round_up(reader.enclosed, 8);
-        sizes[1 + i] = 0;
+        uint32_t seat = node->first_seat + i;
+        xpd_inbox_t *inbox = xpd_inbox_to(view, slot, seat);
+        xpd_section_t *section = &stream->sections[1 + i];
+        xpd_header_t header = XPD_LOAD(xpd_header_t, &inbox->header);
+        xpd_wire_reader_t reader = {
+            XPD_LOAD(xpd_label_t, xpd_label(inbox, chunk)).routes,
+            xpd_signed_top_k(&header.signature),
+            header.shipping.ring_tokens,
+            count_words(stream, xpd_member_at(stream->source->group, seat), &header),
+            encloses ? (uint32_t)section->bytes : 0,
+            section->offset};
+        if (!fits_ring(view, &reader)) /* Only a client that cheats. */
+            reader = (xpd_wire_reader_t){.enclosed = reader.enclosed, .offset = reader.offset};
+        to = mempcpy(to, &reader, sizeof reader);
+        to = mempcpy(to, &header, after ? 0 : sizeof header);
+        to = mempcpy(to, xpd_counts(inbox), reader.counts * sizeof(uint32_t));
+        to = write_routes(view, inbox, &reader, to);
+        to = mempcpy(to, xpd_parcel_to(view, slot, seat) + reader.offset, reader.enclosed);
+        section->bytes -= reader.enclosed;
     }
-    sizes[0] = (uint64_t)(to - manifest);
+    uint64_t bytes = (uint64_t)(to - manifest);
+    stream->sections[0] = (xpd_section_t){.bytes = bytes, .ring_bytes = bytes};
 }
 
 typedef struct {
@@ -83,52 +132,51 @@ static bool take(cursor_t *from, void *to, size_t bytes)
     return true;
 }
 
-static bool read_routes(const xpd_view_t *view, xpd_flag_t *inbox, uint32_t tokens, cursor_t *from)
+static bool read_routes(const xpd_view_t *view, xpd_inbox_t *inbox, const xpd_wire_reader_t *reader,
+                        cursor_t *from)
 {
-    uint32_t *counts = xpd_counts(inbox), choices = 0;
-    memset(counts, 0, view->local_experts * sizeof *counts);
-    for (uint32_t number = 0; number < tokens; number++) {
-        xpd_route_t *route = xpd_route(view, inbox, number);
-        xpd_wire_token_t token;
-        if (!take(from, &token, sizeof token) || (token.mask & ~xpd_top_k_mask(view)))
+    for (uint32_t number = reader->routes.first; number < reader->routes.end; number++) {
+        xpd_received_t *route = xpd_route(view, inbox, reader->top_k, reader->ring_tokens, number);
+        xpd_received_t head;
+        if (!take(from, &head, sizeof head) || (head.mask & ~top_k_mask(reader)))
             return false;
-        route[0] = (xpd_route_t){.head = {token.token, token.mask, choices, token.row}};
-        for (uint32_t left = token.mask; left; left &= left - 1, choices++) {
+        *route = head;
+        for (uint32_t left = head.mask; left; left &= left - 1) {
             xpd_wire_choice_t choice;
-            if (!take(from, &choice, sizeof choice) || choice.expert >= view->local_experts)
+            if (!take(from, &choice, sizeof choice) ||
+                choice.expert >= view->counts_bytes / sizeof(uint32_t))
                 return false;
-            route[1 + __builtin_ctz(left)] =
-                (xpd_route_t){.choice = {choice.expert, counts[choice.expert]++, choice.weight, 0}};
+            xpd_choices(route)[__builtin_ctz(left)] =
+                (xpd_route_choice_t){choice.expert, choice.number, choice.weight};
         }
     }
-    inbox->label.choices = choices;
     return true;
 }
 
-bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t seat, uint32_t slot,
-                       const char *manifest, uint64_t bytes, bool *whole)
+bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t seat, const xpd_landing_t *landing,
+                       bool *whole)
 {
-    cursor_t from = {manifest, manifest + bytes};
+    uint32_t slot = (uint32_t)(xpd_epoch_at(landing->after) % group->shape.depth);
+    uint32_t after = xpd_step_at(landing->after);
+    cursor_t from = {landing->manifest, landing->manifest + landing->manifest_bytes};
     for (uint32_t i = 0; i < group->locals; i++) {
         const xpd_member_t *member = xpd_member_at(group, i);
         const xpd_view_t *view = &member->view;
-        xpd_flag_t *inbox = member->gpu ? xpd_landed_inbox(view, slot, seat)
-                                        : xpd_inbox_from(view, slot, group->tables.seated[seat]);
+        xpd_inbox_t *inbox = member->gpu ? xpd_landed_inbox(view, slot, seat)
+                                         : xpd_inbox_from(view, slot, group->tables.seated[seat]);
         xpd_wire_reader_t reader;
-        if (!take(&from, &reader, sizeof reader) || reader.tokens > view->shape.max_tokens ||
-            !read_routes(view, inbox, reader.tokens, &from))
+        if (!take(&from, &reader, sizeof reader) || !fits_ring(view, &reader) ||
+            reader.counts > view->counts_bytes / sizeof(uint32_t) ||
+            reader.offset > view->parcel_bytes ||
+            reader.enclosed > view->parcel_bytes - reader.offset ||
+            (reader.enclosed && group->direct) ||
+            !take(&from, &inbox->header, after ? 0 : sizeof inbox->header) ||
+            !take(&from, xpd_counts(inbox), reader.counts * sizeof(uint32_t)) ||
+            !read_routes(view, inbox, &reader, &from) ||
+            !take(&from, xpd_parcel_from(view, slot, seat) + reader.offset, reader.enclosed))
             return false;
-        inbox->parcel = (xpd_parcel_t){reader.signature, reader.tokens, reader.origin};
-        inbox->tag = reader.tag;
-        inbox->dropped = reader.dropped;
-        *whole = reader.whole;
-        if (!reader.enclosed)
-            continue;
-        uint64_t padding;
-        if (group->direct || reader.enclosed > view->parcel_bytes ||
-            !take(&from, xpd_parcel_from(view, slot, seat), reader.enclosed) ||
-            !take(&from, &padding, -reader.enclosed % 8))
-            return false;
+        xpd_label(inbox, xpd_next_chunk(after))->routes = reader.routes;
+        *whole = XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_WHOLE;
     }
     return from.at == from.end;
 }

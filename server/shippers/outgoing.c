@@ -1,4 +1,4 @@
-/* Ships each stream's parcels, a chunk at a time. */
+/* Ships each stream's chunks, a piece at a time. */
 #include "base/wait.h"
 #include "server/groups/flags.h"
 #include "server/groups/registry.h"
@@ -36,12 +36,19 @@ static bool attach(xpd_duty_t *duty, xpd_stream_t *stream)
     return true;
 }
 
+static void move_to(xpd_stream_t *stream, uint64_t epoch, uint32_t step)
+{
+    stream->shipped =
+        step == XPD_STEP_DONE ? xpd_position(epoch + 1, 0) : xpd_position(epoch, step);
+    stream->pieces = 0;
+}
+
 static void rewind_stream(xpd_duty_t *duty, xpd_stream_t *stream)
 {
     uint32_t depth = duty->span->group->shape.depth;
     stream->resets = stream->link->resets;
-    stream->epoch = stream->epoch > depth ? stream->epoch - depth : 1;
-    stream->chunks = 0;
+    uint64_t epoch = xpd_epoch_at(stream->shipped);
+    move_to(stream, epoch > depth ? epoch - depth : 1, 0);
     duty->span->debts[stream->node].must_repeat = true;
 }
 
@@ -53,36 +60,79 @@ static void stamp_flags(xpd_stream_t *stream, uint64_t published, uint32_t depth
     stream->seen = published;
 }
 
-/* Whether a CPU rank is writing the rows of a long parcel. */
-static bool is_filling(const xpd_stream_t *stream, const xpd_node_t *node, uint64_t epoch)
+static uint32_t slot_of(const xpd_stream_t *stream)
 {
-    const xpd_view_t *view = &stream->source->view;
-    const xpd_flag_t *inbox =
-        xpd_inbox_to(view, (uint32_t)(epoch % view->shape.depth), node->first_seat);
-    /* Pairs with xpd_cpu_begin_shipping(). */
-    return view->shape.device == XPD_DEVICE_CPU && xpd_acquire(&inbox->epoch) == epoch &&
-           xpd_acquire(&inbox->label.bytes) > XPD_CHUNK_BYTES;
+    return (uint32_t)(xpd_epoch_at(stream->shipped) % stream->source->view.shape.depth);
 }
 
-/* Moves past what has been acknowledged, and says whether a parcel is then waiting. */
-static bool has_parcel(const xpd_group_state_t *group, xpd_stream_t *stream)
+static xpd_inbox_t *inbox_of(const xpd_stream_t *stream, uint32_t reader)
+{
+    uint32_t seat = stream->source->group->nodes[stream->node].first_seat + reader;
+    return xpd_inbox_to(&stream->source->view, slot_of(stream), seat);
+}
+
+static bool has_reached(const xpd_stream_t *stream, uint32_t step)
+{
+    return xpd_seat_position(stream->source->group, stream->source->view.seat, slot_of(stream)) >=
+           xpd_position(xpd_epoch_at(stream->shipped), step);
+}
+
+/* Whether the source has ended that step, or is a CPU rank that is writing a long chunk in it. */
+static bool can_begin(const xpd_stream_t *stream, uint32_t step)
+{
+    if (has_reached(stream, step))
+        return true;
+    xpd_inbox_t *inbox = inbox_of(stream, 0);
+    const xpd_run_t *rows = &xpd_label(inbox, xpd_step_chunk(step))->rows;
+    /* Pairs with xpd_cpu_begin_shipping(). */
+    return stream->source->view.shape.device == XPD_DEVICE_CPU &&
+           xpd_acquire(&inbox->progress) == xpd_position(xpd_epoch_at(stream->shipped), step) &&
+           (uint64_t)(XPD_ONCE(rows->end) - XPD_ONCE(rows->first)) *
+                   XPD_ONCE(inbox->header.shipping.stride) >
+               XPD_PIECE_BYTES;
+}
+
+/* These two read the header, so the source must have begun the epoch. */
+static uint32_t awaited_step(const xpd_stream_t *stream)
+{
+    uint32_t after = xpd_step_at(stream->shipped);
+    bool header_first = !after && xpd_folds_nodes(&stream->source->view.shape) &&
+                        (XPD_ONCE(inbox_of(stream, 0)->header.details.flags) & XPD_PARCEL_RELAYED);
+    return header_first ? xpd_publish_step(0) : xpd_relay_step(xpd_next_chunk(after));
+}
+
+static bool is_last(const xpd_stream_t *stream, uint32_t step)
+{
+    uint32_t last = xpd_streams(&stream->source->view.shape)
+                        ? XPD_ONCE(inbox_of(stream, 0)->header.contents.last_chunk)
+                        : 0;
+    return step >= xpd_relay_step(xpd_min(last, XPD_MAX_CALL_TOKENS));
+}
+
+/* Moves past what has been acknowledged, and says whether a chunk is then waiting. */
+static bool has_chunk(const xpd_group_state_t *group, xpd_stream_t *stream)
 {
     const xpd_node_t *node = &group->nodes[stream->node];
-    uint64_t published = xpd_seat_epoch(group, stream->source->view.seat), from = group->abort_from;
+    uint64_t published = xpd_seat_epoch(group, stream->source->view.seat);
     uint32_t depth = group->shape.depth;
     if (published > stream->seen)
         stamp_flags(stream, published, depth);
-    uint64_t newest = published + is_filling(stream, node, published + 1);
     /* A rewind leaves `depth` to pass. Clients that cheat on both nodes could leave any number. */
-    if (newest > stream->epoch + depth)
-        newest = stream->epoch + depth;
-    for (; stream->epoch <= newest && !xpd_lacks(from, stream->epoch) &&
-           !xpd_lacks(stream->source->masked_from, stream->epoch);
-         stream->epoch++) {
-        uint64_t acknowledged = node->acknowledged[stream->epoch % depth];
-        if (acknowledged < stream->epoch) /* Only a client that cheats finds the slot taken. */
-            return acknowledged + depth >= stream->epoch;
-        stream->chunks = 0;
+    for (uint32_t moves = 0; moves <= 2 * depth; moves++) {
+        uint64_t epoch = xpd_epoch_at(stream->shipped), taken = node->acknowledged[slot_of(stream)];
+        if (xpd_lacks(group->abort_from, epoch) || xpd_lacks(stream->source->masked_from, epoch))
+            return false;
+        uint32_t chunk = xpd_next_chunk(xpd_step_at(stream->shipped));
+        if (taken >= xpd_position(epoch, XPD_STEP_DONE)) {
+            move_to(stream, epoch, XPD_STEP_DONE);
+        } else if (taken >= xpd_position(epoch, xpd_collect_step(chunk))) {
+            uint32_t step = xpd_relay_step(xpd_step_chunk(xpd_step_at(taken)));
+            move_to(stream, epoch, is_last(stream, step) ? XPD_STEP_DONE : step);
+        } else { /* Only a client that cheats finds no room. */
+            return taken >= xpd_step_need(epoch, xpd_publish_step(chunk), depth).position &&
+                   (published >= epoch ? can_begin(stream, awaited_step(stream))
+                                       : can_begin(stream, xpd_relay_step(0)));
+        }
     }
     return false;
 }
@@ -90,20 +140,25 @@ static bool has_parcel(const xpd_group_state_t *group, xpd_stream_t *stream)
 static char *manifest_of(const xpd_group_state_t *group, const xpd_stream_t *stream)
 {
     return stream->manifests +
-           stream->epoch % group->shape.depth *
-               xpd_manifest_capacity(&group->shape, group->nodes[stream->node].count);
+           xpd_open_chunk(&group->shape, stream->shipped) *
+               xpd_manifest_capacity(&stream->source->view, group->nodes[stream->node].count);
 }
 
 static void pack(const xpd_group_state_t *group, xpd_stream_t *stream)
 {
-    const xpd_node_t *node = &group->nodes[stream->node];
-    xpd_manifest_write(stream->source, node, (uint32_t)(stream->epoch % group->shape.depth),
-                       manifest_of(group, stream), stream->sizes);
-    stream->chunk = stream->section = 0;
+    stream->step = awaited_step(stream);
+    xpd_manifest_write(stream, manifest_of(group, stream));
+    stream->piece = stream->section = 0;
     stream->offset = 0;
-    for (uint32_t section = 0; section <= node->count; section++)
-        stream->chunks +=
-            (uint32_t)((stream->sizes[section] + XPD_CHUNK_BYTES - 1) / XPD_CHUNK_BYTES);
+    for (uint32_t i = 0; i <= group->nodes[stream->node].count; i++) {
+        const xpd_section_t *section = &stream->sections[i];
+        uint64_t unwrapped = xpd_smaller(section->bytes, section->ring_bytes - section->offset);
+        stream->pieces += (uint32_t)((xpd_round_up(unwrapped, XPD_PIECE_BYTES) +
+                                      xpd_round_up(section->bytes - unwrapped, XPD_PIECE_BYTES)) /
+                                     XPD_PIECE_BYTES);
+    }
+    if (xpd_step_at(stream->shipped) == xpd_publish_step(0)) /* Its wait for neighbours is over. */
+        stream->seen_at[slot_of(stream)] = xpd_now_ns();
 }
 
 static xpd_letter_t *begin_letter(xpd_duty_t *duty, const xpd_stream_t *stream, uint16_t kind)
@@ -111,10 +166,8 @@ static xpd_letter_t *begin_letter(xpd_duty_t *duty, const xpd_stream_t *stream, 
     xpd_letter_t *letter = xpd_letter_take(stream->link, duty);
     if (!letter)
         return NULL;
-    letter->header = (xpd_wire_header_t){.kind = kind,
-                                         .generation = XPD_GENERATION,
-                                         .key = duty->span->group->key,
-                                         .source = stream->source->rank};
+    letter->header = (xpd_wire_header_t){
+        .kind = kind, .key = duty->span->group->key, .source = stream->source->rank};
     xpd_acknowledgements_write(duty, stream->node, &letter->header);
     return letter;
 }
@@ -125,82 +178,84 @@ static uint32_t ticks(int64_t from, int64_t to)
     return count < UINT32_MAX ? (uint32_t)count : UINT32_MAX;
 }
 
-/* Call it just before each chunk is sent. */
-static void stamp_chunk(xpd_stream_t *stream, xpd_wire_header_t *header)
+/* Call it just before each piece is sent. */
+static void stamp_piece(xpd_stream_t *stream, xpd_wire_header_t *header)
 {
-    if (header->chunk == 0)
+    bool first = header->piece == 0 && header->after < xpd_relay_step(0);
+    if (first)
         stream->begun_at = xpd_now_ns();
-    if (header->chunk + 1 < header->chunks)
+    if (header->piece + 1 < header->pieces || header->step != XPD_STEP_DONE)
         return;
     int64_t seen_at = stream->seen_at[header->epoch % stream->source->group->shape.depth];
-    header->waking = ticks(xpd_timing_published(stream->source, header->epoch), seen_at);
+    bool relayed = header->after && xpd_folds_nodes(&stream->source->view.shape);
+    header->waking =
+        relayed ? 0 : ticks(xpd_timing_published(stream->source, header->epoch), seen_at);
     header->queued = ticks(seen_at, stream->begun_at);
     int64_t since = stream->begun_at > seen_at ? stream->begun_at : seen_at;
-    header->sending = header->chunk ? ticks(since, xpd_now_ns()) : 0;
+    header->sending = first ? 0 : ticks(since, xpd_now_ns());
 }
 
-/* The last chunk waits for the flag, so that a parcel which has landed has been published. */
-static bool is_written(const xpd_stream_t *stream, const xpd_node_t *node, uint64_t bytes)
+/* The last piece waits for the step's end, so that a chunk which has landed has been published. */
+static bool is_written(const xpd_stream_t *stream, uint64_t bytes)
 {
-    const xpd_view_t *view = &stream->source->view;
-    if (stream->epoch <= stream->seen)
+    if (has_reached(stream, stream->step))
         return true;
-    if (stream->chunk + 1 == stream->chunks)
+    if (stream->piece + 1 == stream->pieces)
         return false;
-    uint32_t slot = (uint32_t)(stream->epoch % view->shape.depth);
+    const xpd_section_t *section = &stream->sections[stream->section];
     /* Pairs with xpd_cpu_filled(). */
     return stream->section == 0 ||
-           xpd_acquire(&xpd_inbox_to(view, slot, node->first_seat + stream->section - 1)->filled) >=
-               stream->offset + bytes;
+           xpd_acquire(&inbox_of(stream, stream->section - 1)->filled) * section->stride >=
+               (uint64_t)section->first_row * section->stride + stream->offset + bytes;
 }
 
-static bool ship_chunk(xpd_duty_t *duty, xpd_stream_t *stream)
+static bool ship_piece(xpd_duty_t *duty, xpd_stream_t *stream)
 {
     const xpd_group_state_t *group = duty->span->group;
     const xpd_node_t *node = &group->nodes[stream->node];
     const xpd_view_t *view = &stream->source->view;
-    if (!stream->chunks) {
+    if (!stream->pieces) {
         pack(group, stream);
-        /* After the publish is seen, so that the parcel carries every collect before it. */
+        /* After the publish is seen, so that the chunk carries every collect before it. */
         xpd_duty_read_collects(duty);
     }
-    for (; stream->offset == stream->sizes[stream->section]; stream->offset = 0)
+    for (; stream->offset == stream->sections[stream->section].bytes; stream->offset = 0)
         stream->section++;
-    uint64_t left = stream->sizes[stream->section] - stream->offset;
-    uint64_t bytes = left < XPD_CHUNK_BYTES ? left : XPD_CHUNK_BYTES;
-    if (!is_written(stream, node, bytes) ||
-        !xpd_link_has_room(stream->link, xpd_duty_level(duty), bytes))
+    const xpd_section_t *section = &stream->sections[stream->section];
+    uint64_t at = (section->offset + stream->offset) % section->ring_bytes;
+    uint64_t bytes = xpd_smaller(
+        xpd_smaller(section->bytes - stream->offset, section->ring_bytes - at), XPD_PIECE_BYTES);
+    if (!is_written(stream, bytes) || !xpd_link_has_room(stream->link, xpd_duty_level(duty), bytes))
         return false;
-    xpd_letter_t *letter = begin_letter(duty, stream, XPD_WIRE_CHUNK);
+    xpd_letter_t *letter = begin_letter(duty, stream, XPD_WIRE_PIECE);
     if (!letter)
         return false;
     xpd_wire_header_t *header = &letter->header;
-    header->epoch = stream->epoch;
+    uint64_t epoch = header->epoch = xpd_epoch_at(stream->shipped);
+    uint32_t step = header->step = is_last(stream, stream->step) ? XPD_STEP_DONE : stream->step;
+    header->after = xpd_step_at(stream->shipped);
     header->section = stream->section;
-    header->offset = stream->offset;
-    header->chunk = stream->chunk;
-    header->chunks = stream->chunks;
+    header->offset = at;
+    header->piece = stream->piece;
+    header->pieces = stream->pieces;
 
     xpd_bytes_t data = {.at = manifest_of(group, stream)};
     xpd_send_mode_t mode = XPD_SEND_EAGER;
     if (stream->section > 0) {
         data = duty->outboxes[view->seat];
-        data.at = xpd_parcel_to(view, (uint32_t)(stream->epoch % group->shape.depth),
-                                node->first_seat + stream->section - 1);
-        mode = stream->chunk + 1 < stream->chunks ? XPD_SEND_BULK : XPD_SEND_AUTO;
+        data.at = xpd_parcel_to(view, slot_of(stream), node->first_seat + stream->section - 1);
+        mode = stream->piece + 1 < stream->pieces ? XPD_SEND_BULK : XPD_SEND_AUTO;
         mode = group->direct || node->direct ? XPD_SEND_RENDEZVOUS : mode;
     }
-    data.at = (char *)data.at + stream->offset;
+    data.at = (char *)data.at + at;
     data.bytes = bytes;
-    stamp_chunk(stream, header);
+    stamp_piece(stream, header);
     xpd_link_send(letter, &data, mode);
 
     stream->mark = stream->link->sent;
-    stream->offset += data.bytes;
-    if (++stream->chunk == stream->chunks) {
-        stream->chunks = 0;
-        stream->epoch++;
-    }
+    stream->offset += bytes;
+    if (++stream->piece == stream->pieces)
+        move_to(stream, epoch, step);
     return true;
 }
 
@@ -253,8 +308,8 @@ bool xpd_duty_ship(xpd_duty_t *duty)
         busy |= attach(duty, stream);
         bool usable = tend(duty, stream);
         /* The flags are read even so, because a parcel is queued from when its flag is seen. */
-        if (has_parcel(group, stream) && usable)
-            busy |= ship_chunk(duty, stream);
+        if (has_chunk(group, stream) && usable)
+            busy |= ship_piece(duty, stream);
     }
     if (!duty->stream_count)
         return false;
@@ -275,7 +330,7 @@ bool xpd_duty_is_done(xpd_duty_t *duty)
         xpd_stream_t *stream = &duty->streams[i];
         if (group->nodes[stream->node].gone)
             continue;
-        if (has_parcel(group, stream)) {
+        if (has_chunk(group, stream)) {
             done = false;
         } else if (stream->link && stream->link->landed < stream->mark) {
             xpd_link_ask_receipt(stream->link, stream->mark);
@@ -294,7 +349,7 @@ bool xpd_duty_is_idle(xpd_duty_t *duty)
         const xpd_link_t *link = stream->link;
         const xpd_node_t *node = &group->nodes[stream->node];
         idle = node->gone || (link && link->peer == node->peer && xpd_link_can_send(link) &&
-                              stream->resets == link->resets && !has_parcel(group, stream));
+                              stream->resets == link->resets && !has_chunk(group, stream));
     }
     return idle;
 }

@@ -26,9 +26,9 @@ static void on_pulled(xpd_completion_t *transfer, bool ok)
 xpd_drop_t xpd_probe_land(xpd_link_t *link, const xpd_wire_header_t *header, xpd_arrival_t *arrival)
 {
     bool on_gpu = header->kind == XPD_WIRE_GPU_PROBE;
-    if (header->bytes > XPD_CHUNK_BYTES || header->offset > XPD_PROBE_BUFFER_BYTES - header->bytes)
+    if (header->bytes > XPD_PIECE_BYTES || header->offset > XPD_PROBE_BUFFER_BYTES - header->bytes)
         return XPD_DROP_TOO_LONG;
-    if (!header->bytes || header->section > XPD_CHUNK_BYTES ||
+    if (!header->bytes || header->section > XPD_PIECE_BYTES ||
         (on_gpu ? !arrival->rendezvous : !header->section) ||
         (header->bytes | header->offset | header->section) % sizeof(uint64_t))
         return XPD_DROP_MALFORMED;

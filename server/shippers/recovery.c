@@ -6,21 +6,16 @@
 #include "server/groups/flags.h"
 #include "server/shippers/span.h"
 
-/* A rank that has published an epoch had found the one before it in that slot acknowledged. */
 static void recover_acknowledgements(xpd_group_state_t *group, uint32_t slot)
 {
-    uint64_t depth = group->shape.depth, released = 0;
-    for (uint32_t seat = 0; seat < group->locals; seat++) {
-        uint64_t published = xpd_seat_epoch(group, seat);
-        if (published >= slot + depth)
-            released = xpd_larger(released, published - (published - slot) % depth - depth);
+    uint64_t released = 0;
+    for (uint32_t seat = 0; seat < group->locals; seat++)
         released = xpd_larger(released,
                               xpd_acquire(xpd_released(&xpd_member_at(group, seat)->view, slot)));
-    }
     group->released[slot] = released;
     for (uint32_t node = 1; node < group->node_count; node++)
         group->nodes[node].acknowledged[slot] = released;
-    for (uint32_t seat = 0; seat < group->locals; seat++) /* Pairs with begin_publish(). */
+    for (uint32_t seat = 0; seat < group->locals; seat++) /* Pairs with await_readers(). */
         xpd_release(xpd_released(&xpd_member_at(group, seat)->view, slot), released);
 }
 
@@ -31,11 +26,31 @@ static uint64_t recover_gpu_flags(const xpd_group_state_t *group, uint32_t slot,
     for (uint32_t seat = 0; seat < group->locals; seat++)
         landed = xpd_larger(
             landed,
-            xpd_acquire(&xpd_landed_inbox(&xpd_member_at(group, seat)->view, slot, source)->epoch));
+            xpd_acquire(
+                &xpd_landed_inbox(&xpd_member_at(group, seat)->view, slot, source)->progress));
     for (uint32_t seat = 0; seat < group->locals; seat++) /* Pairs with fetch(). */
-        xpd_release(&xpd_landed_inbox(&xpd_member_at(group, seat)->view, slot, source)->epoch,
+        xpd_release(&xpd_landed_inbox(&xpd_member_at(group, seat)->view, slot, source)->progress,
                     landed);
     return landed;
+}
+
+/* On the CPU, what some rank has not collected lands again. */
+static uint64_t recover_cpu_flags(const xpd_group_state_t *group, uint32_t slot, uint32_t source,
+                                  uint64_t collected)
+{
+    uint32_t step = xpd_step_at(collected), chunk = xpd_step_chunk(step), last = 0;
+    for (uint32_t seat = 0; seat < group->locals; seat++) {
+        const xpd_member_t *member = xpd_member_at(group, seat);
+        const xpd_inbox_t *inbox =
+            xpd_inbox_from(&member->view, slot, group->tables.seated[source]);
+        last = member->masked_from ? last : XPD_ONCE(inbox->header.contents.last_chunk);
+        /* A publish that was cut short runs again, and its routes are not sound meanwhile. */
+        xpd_release(&xpd_inbox_to(&member->view, slot, source)->progress, 0);
+    }
+    if (!collected || step == XPD_STEP_DONE)
+        return collected;
+    return xpd_position(xpd_epoch_at(collected),
+                        chunk < last ? xpd_relay_step(chunk) : XPD_STEP_DONE);
 }
 
 static void recover_landings(xpd_span_t *span, uint32_t slot, uint64_t collected)
@@ -45,12 +60,10 @@ static void recover_landings(xpd_span_t *span, uint32_t slot, uint64_t collected
     for (uint32_t source = group->locals; source < group->shape.ranks; source++) {
         xpd_member_t *member = xpd_member_at(group, source);
         xpd_debt_t *debt = &span->debts[group->tables.ranks[member->rank].node];
-        member->landed[slot] = on_gpu ? recover_gpu_flags(group, slot, source) : collected;
+        member->landed[slot] = on_gpu ? recover_gpu_flags(group, slot, source)
+                                      : recover_cpu_flags(group, slot, source, collected);
         debt->told[slot] = collected;
-        xpd_raise(&debt->newest[false], member->landed[slot]);
-        /* A publish that was cut short runs again, and its routes are not sound meanwhile. */
-        for (uint32_t seat = 0; !on_gpu && seat < group->locals; seat++)
-            xpd_release(&xpd_inbox_to(&xpd_member_at(group, seat)->view, slot, source)->epoch, 0);
+        xpd_raise(&debt->newest[false], xpd_epoch_at(member->landed[slot]));
     }
 }
 
@@ -67,7 +80,7 @@ void xpd_span_recover(xpd_span_t *span)
         for (xpd_stream_t *stream = duty->streams; stream < duty->streams + duty->stream_count;
              stream++) {
             uint64_t published = xpd_seat_epoch(group, stream->source->view.seat);
-            stream->epoch = published > depth ? published - depth + 1 : 1;
+            stream->shipped = xpd_position(published > depth ? published - depth + 1 : 1, 0);
         }
     }
 }

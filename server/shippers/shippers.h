@@ -43,13 +43,13 @@ xpd_status_t xpd_span_choose_path(xpd_group_state_t *group);
 xpd_status_t xpd_span_open(xpd_group_state_t *group);
 
 /* Call it before a publish. If a CPU rank's is long, or cores are spare, it ships as it goes. */
-void xpd_span_prepare(const xpd_member_t *member, uint32_t tokens);
+void xpd_span_prepare(const xpd_member_t *member, uint64_t bytes);
 
 /*
- * Wakes the rails that have work because the member has published or collected `epoch`. With no
+ * Wakes the rails that have work because the member has taken that step. With no
  * core to spare, it gives them this one for a moment.
  */
-void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected);
+void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, uint32_t step);
 
 /* After ranks were masked: stops waiting for their acknowledgements, here and on other nodes. */
 void xpd_span_review(xpd_group_state_t *group);

@@ -2,6 +2,7 @@
 #include "server/shippers/span.h"
 
 #include "base/wait.h"
+#include "server/groups/flags.h"
 #include "server/log.h"
 #include "server/settings.h"
 
@@ -35,12 +36,14 @@ static void lay_out_duty(xpd_span_t *span, xpd_duty_t *duty)
     for (uint32_t index = 1; index < group->node_count; index++) {
         const xpd_node_t *node = &group->nodes[index];
         for (uint32_t seat = 0; seat < group->locals; seat++) {
-            xpd_stream_t stream = {.source = xpd_member_at(group, seat), .node = index, .epoch = 1};
+            xpd_stream_t stream = {
+                .source = xpd_member_at(group, seat), .node = index, .shipped = xpd_position(1, 0)};
             if (xpd_rail_for(stream.source, node) != duty->rail->index)
                 continue;
-            stream.sizes = carve(span, 1 + node->count, sizeof *stream.sizes);
+            stream.sections = carve(span, 1 + node->count, sizeof *stream.sections);
             stream.manifests =
-                carve(span, group->shape.depth, xpd_manifest_capacity(&group->shape, node->count));
+                carve(span, (uint64_t)group->shape.depth * xpd_open_per_slot(&group->shape),
+                      xpd_manifest_capacity(span->view, node->count));
             if (duty->streams)
                 duty->streams[duty->stream_count++] = stream;
         }
@@ -50,15 +53,17 @@ static void lay_out_duty(xpd_span_t *span, xpd_duty_t *duty)
 static void lay_out(xpd_span_t *span)
 {
     const xpd_group_state_t *group = span->group;
-    uint64_t manifest = xpd_manifest_capacity(&group->shape, group->locals);
-    uint32_t landings = xpd_remotes(span->view) * group->shape.depth;
-    span->most_chunks = manifest / XPD_CHUNK_BYTES + 1 +
-                        group->locals * (span->view->parcel_bytes / XPD_CHUNK_BYTES + 1);
+    uint64_t manifest = xpd_manifest_capacity(span->view, group->locals);
+    uint32_t parcels = xpd_remotes(span->view) * group->shape.depth;
+    uint32_t landings = parcels * xpd_open_per_slot(&group->shape);
+    span->most_pieces = manifest / XPD_PIECE_BYTES + 1 +
+                        group->locals * (span->view->parcel_bytes / XPD_PIECE_BYTES + 2);
     span->memory_bytes = 0;
     span->debts = carve(span, group->node_count, sizeof *span->debts);
+    span->parcel_bytes = carve(span, parcels, sizeof *span->parcel_bytes);
     span->landings = carve(span, landings, sizeof *span->landings);
     for (uint32_t i = 0; i < landings; i++) {
-        xpd_landing_t landing = {.begun = carve(span, span->most_chunks, 1)};
+        xpd_landing_t landing = {.begun = carve(span, span->most_pieces, 1)};
         landing.manifest = carve(span, manifest, 1);
         if (span->landings)
             span->landings[i] = landing;
@@ -160,29 +165,29 @@ xpd_status_t xpd_span_open(xpd_group_state_t *group)
     return XPD_OK;
 }
 
-static bool has_shipped(const xpd_span_t *span, const xpd_member_t *member, uint64_t epoch)
+static bool has_shipped(const xpd_span_t *span, const xpd_member_t *member, uint64_t position)
 {
     for (const xpd_duty_t *duty = span->duties; duty < span->duties + xpd_self.n_rails; duty++)
         for (uint32_t i = 0; i < duty->stream_count; i++)
-            if (duty->streams[i].source == member && duty->streams[i].epoch <= epoch)
+            if (duty->streams[i].source == member && duty->streams[i].shipped < position)
                 return false;
     return true;
 }
 
 /* Or the rank could keep the shipper's core for its collect, and the nodes would work in turns. */
-static void give_way(const xpd_span_t *span, const xpd_member_t *member, uint64_t epoch)
+static void give_way(const xpd_span_t *span, const xpd_member_t *member, uint64_t position)
 {
     for (int64_t end = xpd_now_ns() + GIVE_WAY_NS;
-         !has_shipped(span, member, epoch) && xpd_now_ns() < end;)
+         !has_shipped(span, member, position) && xpd_now_ns() < end;)
         sched_yield();
 }
 
-void xpd_span_prepare(const xpd_member_t *member, uint32_t tokens)
+void xpd_span_prepare(const xpd_member_t *member, uint64_t bytes)
 {
     const xpd_group_state_t *group = member->group;
     if (!group->span || group->shape.device != XPD_DEVICE_CPU)
         return;
-    bool is_long = tokens * xpd_row_bytes(&group->shape, XPD_FORMAT_PLAIN) >= LONG_PUBLISH_BYTES;
+    bool is_long = bytes >= LONG_PUBLISH_BYTES;
     bool spare = group->span->spins || xpd_settings.pollers == XPD_POLLERS_HOT;
     if (is_long)
         group->span->filling_until = xpd_now_ns() + LONG_PUBLISH_NS;
@@ -190,16 +195,21 @@ void xpd_span_prepare(const xpd_member_t *member, uint32_t tokens)
         xpd_duty_wake(&group->span->duties[xpd_rail_for(member, &group->nodes[node])]);
 }
 
-void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, bool collected)
+void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, uint32_t step)
 {
     const xpd_group_state_t *group = member->group;
+    xpd_action_t action = xpd_step_action(step);
+    bool sends = action == XPD_PUBLISHING || action == XPD_RELAYING;
+    uint64_t reached =
+        xpd_seat_position(group, member->view.seat, (uint32_t)(epoch % group->shape.depth));
     /* With raise_flags(): either this sees the newest parcel, or its rail sees this collect. */
     atomic_thread_fence(memory_order_seq_cst);
     for (uint32_t node = 1; node < group->node_count; node++)
-        if (!collected || xpd_acknowledgement_is_due(group->span, node, epoch))
+        if (sends || xpd_acknowledgement_is_due(group->span, node, reached))
             xpd_duty_wake(&group->span->duties[xpd_rail_for(member, &group->nodes[node])]);
-    if (!collected && !group->span->spins)
-        give_way(group->span, member, epoch);
+    uint64_t sent = xpd_position(epoch, xpd_relay_step(xpd_step_chunk(step)));
+    if (sends && reached >= sent && !group->span->spins)
+        give_way(group->span, member, sent);
 }
 
 void xpd_span_review(xpd_group_state_t *group)

@@ -7,39 +7,44 @@
 
 #include <semaphore.h>
 
-/* Each generation of a group has a key of its own, so this field of the wire need not count. */
-#define XPD_GENERATION 1
-
 typedef struct xpd_span xpd_span_t;
 
-/* One local rank's parcels for one node, in order of epoch. */
+/* A run of a ring's bytes, which may wrap. */
+typedef struct {
+    uint64_t offset, bytes, ring_bytes;
+    uint32_t first_row, stride;
+} xpd_section_t;
+
+/* One local rank's chunks for one node, in order. A relayed parcel's header goes ahead of them. */
 typedef struct {
     const xpd_member_t *source;
     uint32_t node;
     xpd_link_t *link; /* NULL until the node is ready. */
     uint64_t resets;  /* The link's, as last acted on. */
-    uint64_t mark;    /* The link's `sent` after its last chunk. */
+    uint64_t mark;    /* The link's `sent` after its last piece. */
     bool reported;    /* As silent. */
-    char *manifests;  /* By slot. */
+    char *manifests;  /* By xpd_open_chunk(). */
 
-    _Atomic uint64_t epoch; /* Executors read it too. */
-    uint32_t chunk, chunks; /* `chunks` is 0 until the parcel has been packed. */
+    _Atomic uint64_t shipped; /* A position, with step 0 between epochs. Executors read it too. */
+    uint32_t step;            /* What that becomes with this chunk. */
+    uint32_t piece, pieces;   /* `pieces` is 0 until the chunk has been packed. */
     uint32_t section;
-    uint64_t offset;
-    uint64_t *sizes; /* By section. */
+    uint64_t offset; /* In the section. */
+    xpd_section_t *sections;
 
     uint64_t seen;                  /* The newest epoch whose flag the shipper has seen. */
     int64_t seen_at[XPD_MAX_DEPTH]; /* By slot. */
-    int64_t begun_at;               /* When this parcel's first chunk went. */
+    int64_t begun_at;               /* When this parcel's first piece went. */
 } xpd_stream_t;
 
-/* A parcel as it lands. One rail owns it. */
+/* A chunk as it lands. One rail owns it. */
 typedef struct {
-    uint32_t chunks, landed;
+    uint32_t pieces, landed;
+    uint64_t after, reaches; /* Its source's positions, before and with it. */
     uint64_t manifest_bytes;
     xpd_shipment_t shipment;
-    int64_t left_at; /* When its last chunk was sent, by our clock. */
-    uint8_t *begun;  /* By chunk. */
+    int64_t left_at; /* When its last piece was sent, by our clock. */
+    uint8_t *begun;  /* By piece. */
     char *manifest;
 } xpd_landing_t;
 
@@ -53,11 +58,11 @@ struct xpd_duty {
     xpd_rail_t *rail;
     atomic_int state;
     uint32_t stream_count, transfers;
-    uint32_t landings;                 /* Parcels of which some chunks have come. */
+    uint32_t landings;                 /* Chunks of which some pieces have come. */
     bool last_was_small;               /* The last parcel to land was one message. */
     xpd_stream_t *streams;             /* In order of node. */
     xpd_bytes_t *outboxes, *mirrors;   /* By local seat; registered if this rail serves it. */
-    uint64_t collected[XPD_MAX_DEPTH]; /* By slot: what every local rank has, when last read. */
+    uint64_t collected[XPD_MAX_DEPTH]; /* By slot: a position of all local ranks. */
 };
 
 /* What this node owes another. Any rail may send it. */
@@ -70,8 +75,9 @@ typedef struct {
 struct xpd_span {
     xpd_group_state_t *group;
     const xpd_view_t *view;  /* Of the first local rank. */
-    xpd_landing_t *landings; /* [remote seat][slot] */
-    uint64_t most_chunks;
+    xpd_landing_t *landings; /* By remote seat, then xpd_open_chunk(). */
+    uint64_t *parcel_bytes;  /* [remote seat][slot]: those of its chunks that have landed. */
+    uint64_t most_pieces;
     bool spins;
     _Atomic int64_t filling_until; /* A long publish has begun, so rails only nap. Only a hint. */
     xpd_debt_t *debts;             /* By node. */
@@ -87,6 +93,25 @@ static inline xpd_level_t xpd_duty_level(const xpd_duty_t *duty)
     return xpd_level(&duty->span->view->shape);
 }
 
+/* How many of a source's messages can be on their way in one slot. */
+static inline uint32_t xpd_open_per_slot(const xpd_shape_t *shape)
+{
+    return xpd_collects_in_order(shape) ? XPD_RING_CHUNKS + 1 : 1;
+}
+
+/* Which of them follows that position. */
+static inline uint64_t xpd_open_chunk(const xpd_shape_t *shape, uint64_t after)
+{
+    uint32_t step = xpd_step_at(after), open = xpd_open_per_slot(shape);
+    return xpd_epoch_at(after) % shape->depth * open + (step ? (step + 4) / 3 % open : 0);
+}
+
+/* The chunk that a source sends after that step. */
+static inline uint32_t xpd_next_chunk(uint32_t after)
+{
+    return after < xpd_relay_step(0) ? 0 : xpd_step_chunk(after) + 1;
+}
+
 static inline void xpd_raise(_Atomic uint64_t *word, uint64_t value)
 {
     for (uint64_t seen = *word; seen < value && !atomic_compare_exchange_weak(word, &seen, value);)
@@ -94,7 +119,7 @@ static inline void xpd_raise(_Atomic uint64_t *word, uint64_t value)
 }
 
 /* outgoing.c */
-/* Sends a chunk for each stream that may, and acknowledgements. Returns whether it did anything. */
+/* Sends a piece for each stream that may, and acknowledgements. Returns whether it did anything. */
 bool xpd_duty_ship(xpd_duty_t *duty);
 /* Whether the rail can let go of a group that is closing. */
 bool xpd_duty_is_done(xpd_duty_t *duty);
@@ -113,7 +138,7 @@ void xpd_rail_sweep(xpd_rail_t *rail);
 /* acknowledgements.c */
 void xpd_duty_read_collects(xpd_duty_t *duty);
 /* Whether a node's next publish needs one that no parcel is about to carry. */
-bool xpd_acknowledgement_is_due(const xpd_span_t *span, uint32_t node, uint64_t epoch);
+bool xpd_acknowledgement_is_due(const xpd_span_t *span, uint32_t node, uint64_t position);
 void xpd_acknowledgements_write(xpd_duty_t *duty, uint32_t node, xpd_wire_header_t *header);
 /* Frees a slot as far as every node that still reads it has acknowledged. */
 void xpd_release_slot(xpd_group_state_t *group, uint32_t slot);
@@ -123,12 +148,11 @@ void xpd_acknowledgements_read(xpd_span_t *span, uint32_t node, const xpd_wire_h
 void xpd_span_recover(xpd_span_t *span);
 
 /* manifest.c */
-uint64_t xpd_manifest_capacity(const xpd_shape_t *shape, uint32_t readers);
-/* Writes the manifest of a source's parcel for a node, and gives the size of each section. */
-void xpd_manifest_write(const xpd_member_t *source, const xpd_node_t *node, uint32_t slot,
-                        char *manifest, uint64_t *sizes);
+uint64_t xpd_manifest_capacity(const xpd_view_t *view, uint32_t readers);
+/* Writes the manifest of a stream's next message, and gives its sections. */
+void xpd_manifest_write(const xpd_stream_t *stream, char *manifest);
 /* Fills the local ranks' inboxes from a remote seat's manifest. Returns false if it is unsound. */
-bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t seat, uint32_t slot,
-                       const char *manifest, uint64_t bytes, bool *whole);
+bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t seat, const xpd_landing_t *landing,
+                       bool *whole);
 
 #endif

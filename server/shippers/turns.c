@@ -5,7 +5,7 @@
 /* The allowance aims at a queue of one round trip and this, so a late receipt leaves no gap. */
 #define QUEUE_NS (30 * XPD_US)
 /* More than a chunk's worth, or what is earned between two turns would be cut off. */
-#define MOST_CREDIT (2ULL * XPD_CHUNK_BYTES * XPD_HIGHER_PARTS)
+#define MOST_CREDIT (2ULL * XPD_PIECE_BYTES * XPD_HIGHER_PARTS)
 
 void xpd_turns_want(xpd_turns_t *turns, xpd_level_t level, int64_t now)
 {
@@ -31,7 +31,7 @@ bool xpd_turns_allow(const xpd_turns_t *turns, xpd_level_t level, uint64_t bytes
     bool higher_is_sending = turns->outranked_until[level] == now + XPD_ACTIVE_NS;
     /* To the nearest chunk, so that small messages in flight keep none back. */
     return !higher_is_sending &&
-           in_flight + bytes <= XPD_CHUNK_BYTES + turns->allowance + XPD_CHUNK_BYTES / 2;
+           in_flight + bytes <= XPD_PIECE_BYTES + turns->allowance + XPD_PIECE_BYTES / 2;
 }
 
 void xpd_turns_charge(xpd_turns_t *turns, xpd_level_t level, uint64_t bytes)
@@ -60,5 +60,5 @@ void xpd_turns_take_receipt(xpd_turns_t *turns, uint64_t mark, int64_t round_tri
     /* At most twice what was tried, so that it grows only on evidence. */
     uint64_t fits = (uint64_t)((double)turns->timed.in_flight * (2 * took > aim ? aim / took : 2));
     turns->allowance =
-        (turns->allowance + (fits > XPD_CHUNK_BYTES ? fits - XPD_CHUNK_BYTES : 0)) / 2;
+        (turns->allowance + (fits > XPD_PIECE_BYTES ? fits - XPD_PIECE_BYTES : 0)) / 2;
 }

@@ -24,7 +24,6 @@ void xpd_timing_landed(xpd_group_state_t *group, uint32_t rank, uint64_t epoch,
     for (size_t i = 0; i < SHIPMENT_WORDS; i++) /* Whoever sees a new word then sees the 0. */
         atomic_store_explicit(&landed->words[i], words[i], memory_order_release);
     atomic_store_explicit(&landed->epoch, epoch, memory_order_release);
-    xpd_note_raised(&group->members[rank], epoch);
 }
 
 int64_t xpd_timing_published(const xpd_member_t *member, uint64_t epoch)

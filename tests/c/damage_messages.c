@@ -2,7 +2,7 @@
  * Linked into a daemon, it damages the chunks that the daemon sends, by either transport. $DAMAGE
  * is a word and a number, N, and every Nth chunk is hit:
  *
- *   repeat, truncate, cut_header, lengthen, overrun, rekey, regenerate, resource, garble
+ *   repeat, truncate, cut_header, lengthen, overrun, rekey, resource, garble
  *               such a copy goes first, and then the chunk itself
  *   replace     only a truncated copy goes
  *   fail        the send fails
@@ -89,7 +89,7 @@ static void send_copy(xpd_endpoint_t *endpoint, const xpd_wire_header_t *origina
     static xpd_completion_t ignored = {ignore};
     static struct {
         xpd_wire_header_t header;
-        char data[XPD_CHUNK_BYTES + 8];
+        char data[XPD_PIECE_BYTES + 8];
     } copies[COPIES];
     static unsigned next;
     xpd_wire_header_t *header = &copies[next % COPIES].header;
@@ -103,7 +103,6 @@ static void send_copy(xpd_endpoint_t *endpoint, const xpd_wire_header_t *origina
     bytes += is("lengthen") ? 8 : 0;
     header->offset += is("overrun") ? (uint64_t)1 << 40 : 0;
     header->key += is("rekey");
-    header->generation -= is("regenerate");
     header->source += is("resource") ? XPD_MAX_RANKS : 0;
     __real_xpd_endpoint_send(endpoint, header, sizeof *header - (is("cut_header") ? 8 : 0),
                              &(xpd_bytes_t){copy, .bytes = bytes}, mode, &ignored);
@@ -122,18 +121,18 @@ static bool may_send_receipt(void)
 
 static void trace(const xpd_wire_header_t *header)
 {
-    FILE *file = header->kind == XPD_WIRE_CHUNK ? fopen(variable("DAMAGE_TRACE"), "ae") : NULL;
+    FILE *file = header->kind == XPD_WIRE_PIECE ? fopen(variable("DAMAGE_TRACE"), "ae") : NULL;
     if (!file)
         return;
-    fprintf(file, "%u\n", header->chunks);
+    fprintf(file, "%u\n", header->pieces);
     fclose(file);
 }
 
 static xpd_bytes_t stale_data(const xpd_wire_header_t *header, const xpd_bytes_t *data)
 {
-    static char copies[COPIES][XPD_CHUNK_BYTES];
+    static char copies[COPIES][XPD_PIECE_BYTES];
     static unsigned last;
-    if (header->kind != XPD_WIRE_PROBE && (header->kind != XPD_WIRE_CHUNK || !header->section))
+    if (header->kind != XPD_WIRE_PROBE && (header->kind != XPD_WIRE_PIECE || !header->section))
         return *data;
     if (is_next_in_turn())
         return (xpd_bytes_t){copies[last % COPIES], .bytes = data->bytes};
@@ -155,8 +154,8 @@ void __wrap_xpd_endpoint_send(xpd_endpoint_t *endpoint, const void *header, size
     }
     const xpd_bytes_t sent = is("stale") ? stale_data(ours, data) : *data;
     /* Garbled rows cannot be told from good ones, and one manifest must be the whole parcel. */
-    bool hit = ours->kind == XPD_WIRE_CHUNK && !is("hold") && !is("stale") &&
-               (!is("garble") || ours->chunks == 1) && is_next_in_turn();
+    bool hit = ours->kind == XPD_WIRE_PIECE && !is("hold") && !is("stale") &&
+               (!is("garble") || ours->pieces == 1) && is_next_in_turn();
     if (hit && !is("disconnect") && !is("fail"))
         send_copy(endpoint, ours, data, mode);
     if (hit && (is("fail") || is("replace")))

@@ -13,13 +13,23 @@ static const xpd_extents_t extents = {
               .depth = 2,
               .exchange_bytes = 64},
     .local_experts = 3,
-    .handle_bytes = 1024,
+    .routes_bytes = 8 * 3 * 16,
+    .parcel_bytes = 16 * 272,
 };
 
 /* 5 tokens and a capacity of 7, with every array given that such a group may have. */
 static xpd_job_t job_of(uint32_t kind, uint32_t phases)
 {
-    xpd_job_t job = {.kind = kind, .phases = phases, .tokens = 5, .capacity = 7, .alignment = 1};
+    xpd_job_t job = {.kind = kind,
+                     .phases = phases,
+                     .tokens = 5,
+                     .max_tokens = 8,
+                     .experts = 12,
+                     .top_k = 2,
+                     .hidden = 130,
+                     .capacity = 7,
+                     .alignment = 1,
+                     .max_received = 32};
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
         job.at[arg] = arg == XPD_ARG_OUT_LACKING ? 0 : 4096;
     return job;
@@ -28,17 +38,20 @@ static xpd_job_t job_of(uint32_t kind, uint32_t phases)
 static xpd_status_t check(xpd_job_t job)
 {
     uint64_t bytes[XPD_ARG_COUNT];
-    return xpd_job_check(&extents, &job, bytes);
+    return xpd_job_check(&extents, 0, &job, bytes);
 }
 
 /* Arrays that are not listed must have been cleared. */
 #define assert_sizes(job, ...)                                                                     \
-    check_sizes(job, (uint64_t[XPD_ARG_COUNT]){[XPD_ARG_HANDLE] = 1024, __VA_ARGS__})
+    check_sizes(job, (uint64_t[XPD_ARG_COUNT]){[XPD_ARG_HANDLE] = 256,                             \
+                                               [XPD_ARG_SENT] = (job).tokens ? 256 : 0,            \
+                                               [XPD_ARG_RECEIVED] = 1024,                          \
+                                               __VA_ARGS__})
 
 static void check_sizes(xpd_job_t job, const uint64_t *wanted)
 {
     uint64_t bytes[XPD_ARG_COUNT];
-    assert_ok(xpd_job_check(&extents, &job, bytes));
+    assert_ok(xpd_job_check(&extents, 0, &job, bytes));
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
         assert_int_equal(bytes[arg], wanted[arg]);
         assert_int_equal(job.at[arg], wanted[arg] ? 4096 : 0);
@@ -98,18 +111,19 @@ static void sizes_a_combine(UNUSED void **state)
 static void sizes_do_not_wrap_at_the_limits(UNUSED void **state)
 {
     xpd_extents_t large = extents;
-    large.shape.hidden = XPD_MAX_HIDDEN;
-    large.shape.max_tokens = XPD_MAX_TOKENS;
-    large.shape.dtype = XPD_FP32;
+    large.parcel_bytes = 1ULL << 33;
+    large.routes_bytes = XPD_MAX_TOKENS * 3 * 16;
     xpd_job_t job = job_of(XPD_KIND_DISPATCH, WHOLE);
-    job.tokens = XPD_MAX_TOKENS;
+    job.tokens = job.max_tokens = XPD_MAX_TOKENS;
+    job.hidden = XPD_MAX_HIDDEN;
+    job.dtype = XPD_FP32;
     job.capacity = INT32_MAX;
     uint64_t bytes[XPD_ARG_COUNT];
-    assert_ok(xpd_job_check(&large, &job, bytes));
+    assert_ok(xpd_job_check(&large, 0, &job, bytes));
     assert_int_equal(bytes[XPD_ARG_ROWS], 1ULL << 33);
     assert_int_equal(bytes[XPD_ARG_OUT_ROWS], (uint64_t)INT32_MAX << 17);
     job.layout = XPD_LAYOUT_BY_EXPERT_PADDED;
-    assert_fails(xpd_job_check(&large, &job, bytes), XPD_ERR_INVALID, "6442450941");
+    assert_fails(xpd_job_check(&large, 0, &job, bytes), XPD_ERR_INVALID, "6442450941");
 }
 
 static void refuses_each_bad_field(UNUSED void **state)
@@ -127,6 +141,16 @@ static void refuses_each_bad_field(UNUSED void **state)
         {FIELD(ticket), 2, "ticket is 2"},
         {FIELD(tokens), 9, "9 tokens"},
         {FIELD(tokens), -1, "-1 tokens"},
+        {FIELD(max_tokens), XPD_MAX_CALL_TOKENS + 1, "max_tokens is 262145"},
+        {FIELD(experts), 13, "experts is 13"},
+        {FIELD(experts), 8, "local experts is 0"},
+        {FIELD(top_k), 33, "top_k is 33"},
+        {FIELD(top_k), 4, "room for 4 tokens"},
+        {FIELD(hidden), 0, "hidden is 0"},
+        {FIELD(hidden), 500, "room for 4 tokens"},
+        {FIELD(dtype), 3, "dtype is 3"},
+        {FIELD(extra_bytes), -1, "extra_bytes is -1"},
+        {FIELD(max_received), 0, "max_received is 0"},
         {FIELD(format), 5, "format is 5"},
         {FIELD(format), XPD_FORMAT_FP8, "scale_words is 0"},
         {FIELD(scale_words), 1, "scale_words is 1"},
@@ -151,7 +175,7 @@ static void refuses_fields_that_conflict(UNUSED void **state)
     xpd_extents_t folded = extents;
     folded.shape.folded_only = 1;
     job.flags = XPD_JOB_UNFOLDED;
-    assert_fails(xpd_job_check(&folded, &job, bytes), XPD_ERR_INVALID, "folded_only");
+    assert_fails(xpd_job_check(&folded, 0, &job, bytes), XPD_ERR_INVALID, "folded_only");
     job.layout = XPD_LAYOUT_BY_TOKEN;
     assert_fails(check(job), XPD_ERR_INVALID, "by_token");
     job.alignment = 4;
@@ -178,14 +202,14 @@ static void only_a_group_that_masks_says_what_it_lacks(UNUSED void **state)
     xpd_extents_t masking = extents;
     masking.shape.on_failure = XPD_ON_FAILURE_MASK;
     uint64_t bytes[XPD_ARG_COUNT];
-    assert_ok(xpd_job_check(&masking, &job, bytes));
+    assert_ok(xpd_job_check(&masking, 0, &job, bytes));
     assert_int_equal(bytes[XPD_ARG_OUT_LACKING], 4 * sizeof(int32_t));
 }
 
-static xpd_job_t step_of(uint32_t step, uint64_t in_bytes, uint64_t out_bytes)
+static xpd_job_t pass_of(uint32_t pass, uint64_t in_bytes, uint64_t out_bytes)
 {
     xpd_job_t job = job_of(XPD_KIND_ALL_REDUCE, WHOLE);
-    job.reduce.step = step;
+    job.reduce.pass = pass;
     job.in_bytes = in_bytes;
     job.out_bytes = out_bytes;
     return job;
@@ -195,9 +219,9 @@ static void sizes_the_collectives(UNUSED void **state)
 {
 #define BARE [XPD_ARG_HANDLE] = XPD_BARE_HANDLE_BYTES
     check_sizes(job_of(XPD_KIND_BARRIER, WHOLE), (uint64_t[XPD_ARG_COUNT]){BARE});
-    check_sizes(step_of(XPD_STEP_SCATTER, 256, 64),
+    check_sizes(pass_of(XPD_PASS_SCATTER, 256, 64),
                 (uint64_t[XPD_ARG_COUNT]){BARE, [XPD_ARG_ROWS] = 256, [XPD_ARG_OUT_ROWS] = 64});
-    check_sizes(step_of(XPD_STEP_GATHER, 0, 2),
+    check_sizes(pass_of(XPD_PASS_GATHER, 0, 2),
                 (uint64_t[XPD_ARG_COUNT]){BARE, [XPD_ARG_OUT_ROWS] = 2});
     xpd_job_t job = job_of(XPD_KIND_EXCHANGE, WHOLE);
     job.in_bytes = 1ULL << 40;
@@ -211,15 +235,15 @@ static void sizes_the_collectives(UNUSED void **state)
 static void refuses_collectives_that_pass_their_parcels(UNUSED void **state)
 {
     assert_fails(check(job_of(XPD_KIND_BARRIER, XPD_PHASE_PUBLISH)), XPD_ERR_INVALID, "no halves");
-    assert_fails(check(step_of(3, 2, 2)), XPD_ERR_INVALID, "step is 3");
-    assert_fails(check(step_of(XPD_STEP_DIRECT, 3, 3)), XPD_ERR_INVALID, "whole bfloat16");
-    assert_fails(check(step_of(XPD_STEP_DIRECT, 66, 64)), XPD_ERR_INVALID, "is 66");
-    assert_fails(check(step_of(XPD_STEP_DIRECT, 64, 66)), XPD_ERR_INVALID, "is 66");
-    assert_fails(check(step_of(XPD_STEP_DIRECT, 1ULL << 32, 0)), XPD_ERR_INVALID, "4294967296");
-    assert_fails(check(step_of(XPD_STEP_SCATTER, 258, 64)), XPD_ERR_INVALID, "is 80");
-    assert_fails(check(step_of(XPD_STEP_SCATTER, 256, 66)), XPD_ERR_INVALID, "is 66");
-    assert_fails(check(step_of(XPD_STEP_GATHER, 66, 256)), XPD_ERR_INVALID, "is 66");
-    assert_fails(check(step_of(XPD_STEP_GATHER, 64, 258)), XPD_ERR_INVALID, "is 80");
+    assert_fails(check(pass_of(3, 2, 2)), XPD_ERR_INVALID, "pass is 3");
+    assert_fails(check(pass_of(XPD_PASS_DIRECT, 3, 3)), XPD_ERR_INVALID, "whole bfloat16");
+    assert_fails(check(pass_of(XPD_PASS_DIRECT, 66, 64)), XPD_ERR_INVALID, "is 66");
+    assert_fails(check(pass_of(XPD_PASS_DIRECT, 64, 66)), XPD_ERR_INVALID, "is 66");
+    assert_fails(check(pass_of(XPD_PASS_DIRECT, 1ULL << 32, 0)), XPD_ERR_INVALID, "4294967296");
+    assert_fails(check(pass_of(XPD_PASS_SCATTER, 258, 64)), XPD_ERR_INVALID, "is 80");
+    assert_fails(check(pass_of(XPD_PASS_SCATTER, 256, 66)), XPD_ERR_INVALID, "is 66");
+    assert_fails(check(pass_of(XPD_PASS_GATHER, 66, 256)), XPD_ERR_INVALID, "is 66");
+    assert_fails(check(pass_of(XPD_PASS_GATHER, 64, 258)), XPD_ERR_INVALID, "is 80");
     xpd_job_t job = job_of(XPD_KIND_EXCHANGE, WHOLE);
     job.exchange.pages[XPD_RECEIVES] = 1;
     assert_fails(check(job), XPD_ERR_INVALID, "pages is 1");

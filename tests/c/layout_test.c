@@ -1,5 +1,5 @@
 /* Shapes, placement, and that windows, boards and handles hold their parts at the limits. */
-#include "proto/folding.h"
+#include "proto/footprint.h"
 #include "tests/c/check.h"
 
 static const xpd_shape_t shapes[] = {
@@ -33,23 +33,43 @@ static xpd_view_t view_of(const xpd_shape_t *shape)
     return view_on_node(shape, shape->ranks);
 }
 
+/* A collect of the group's own shape, with no array but its handle's. */
+static xpd_job_t job_for(const xpd_view_t *view, uint32_t kind, uint32_t format, uint32_t flags)
+{
+    const xpd_shape_t *shape = &view->shape;
+    const xpd_extents_t extents = xpd_view_extents(view);
+    xpd_job_t job = {kind,
+                     XPD_PHASE_COLLECT,
+                     flags,
+                     .max_tokens = shape->max_tokens,
+                     .experts = shape->experts,
+                     .top_k = shape->top_k,
+                     .hidden = shape->hidden,
+                     .dtype = shape->dtype,
+                     .format = format,
+                     .alignment = 1,
+                     .max_received = 1,
+                     .at = {BASE, BASE, BASE}};
+    job.scale_words = format == XPD_FORMAT_PREQUANTISED ? xpd_ceil_div(shape->hidden, 4)
+                                                        : xpd_scale_words(shape->hidden, format);
+    uint64_t bytes[XPD_ARG_COUNT];
+    assert_ok(xpd_job_check(&extents, 0, &job, bytes));
+    return job;
+}
+
 static void a_parcel_holds_a_dispatch_of_any_format(UNUSED void **state)
 {
     for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
         xpd_view_t view = view_of(shape);
         for (uint32_t format = 0; format <= XPD_FORMAT_PREQUANTISED; format++) {
-            xpd_job_t job = {.format = format,
-                             .scale_words = xpd_scale_words(shape->hidden, format)};
-            if (format == XPD_FORMAT_PREQUANTISED)
-                job.scale_words = xpd_ceil_div(shape->hidden, 4);
+            xpd_job_t job = job_for(&view, XPD_KIND_DISPATCH, format, 0);
             /* A number that a client has overwritten names the last row. */
-            char *row = xpd_token_row(&view, &job, (char *)BASE, XPD_NONE);
-            uint64_t bytes = xpd_row_bytes(shape, format) + 4 * job.scale_words;
+            char *row = xpd_ring_row(&view, &job, (char *)BASE, XPD_NONE);
+            uint64_t bytes = job.row_bytes + 4 * job.scale_words;
             assert_int_equal(OFFSET(row) % 16, 0);
-            assert_true((char *)xpd_token_scales(&view, &job, row) >=
-                        row + xpd_row_bytes(shape, format));
-            assert_in_range(OFFSET(xpd_token_scales(&view, &job, row) + job.scale_words),
-                            shape->max_tokens * bytes, view.parcel_bytes);
+            assert_true(xpd_scales_offset(&job) >= job.row_bytes);
+            assert_in_range(OFFSET(row) + xpd_extra_offset(&job), shape->max_tokens * bytes,
+                            view.parcel_bytes);
         }
     }
 }
@@ -58,10 +78,11 @@ static void a_parcel_holds_a_combine(UNUSED void **state)
 {
     for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
         xpd_view_t view = view_of(shape);
-        uint64_t row_bytes = xpd_row_bytes(shape, XPD_FORMAT_PLAIN);
-        uint32_t rows = shape->max_tokens * (shape->folded_only ? 1 : shape->top_k);
-        assert_in_range(OFFSET(xpd_combine_rows(&view, (char *)BASE, XPD_NONE, 1)) + row_bytes,
-                        rows * row_bytes, view.parcel_bytes);
+        xpd_job_t job =
+            job_for(&view, XPD_KIND_COMBINE, 0, shape->folded_only ? 0 : XPD_JOB_UNFOLDED);
+        uint64_t rows = (uint64_t)shape->max_tokens * (shape->folded_only ? 1 : shape->top_k);
+        assert_in_range(OFFSET(xpd_ring_row(&view, &job, (char *)BASE, XPD_NONE)) + job.row_bytes,
+                        rows * job.row_bytes, view.parcel_bytes);
         view.seat = shape->ranks - 1;
         char *last = xpd_parcel_from(&view, shape->depth - 1, xpd_seat(&view, XPD_NONE));
         assert_int_equal(OFFSET(last) + view.parcel_bytes, shape->ranks * view.window_stride);
@@ -98,19 +119,22 @@ static void mirrors_and_outboxes_fill_their_regions_without_overlap(UNUSED void 
 static void trays_fill_the_window_after_its_slots(UNUSED void **state)
 {
     xpd_shape_t shape = shapes[2];
-    shape.folded_only = XPD_FOLDED_BY_NODE;
-    for (shape.round_rows = 0; shape.round_rows < shape.max_tokens; shape.round_rows += 4) {
+    shape.folded_only = shape.node_folding = true;
+    for (shape.round_rows = 0; shape.round_rows < shape.max_tokens / 2; shape.round_rows += 2) {
+        shape.memory_budget = shape.round_rows;
         xpd_view_t view = view_on_node(&shape, 2);
+        xpd_job_t job = job_for(&view, XPD_KIND_COMBINE, 0, 0);
         uint64_t end = view.window_stride + shape.depth * view.slot_bytes;
-        for (uint32_t round = 0; round < xpd_tray_sets(&view); round++)
+        for (uint32_t slot = 0; slot < shape.depth; slot++)
             for (uint32_t seat = view.locals; seat < shape.ranks; seat++) {
-                xpd_tray_t *tray = xpd_tray(&view, 1, round, seat);
+                xpd_tray_t *tray = xpd_tray(&view, slot, 1, seat);
+                char *parcel = xpd_tray_parcel(&view, tray);
                 assert_int_equal(OFFSET(tray), end);
-                assert_true(OFFSET(tray->present + xpd_parcel_rows(&shape)) <=
-                            OFFSET(xpd_tray_row(&view, tray, 0)));
-                end += xpd_tray_bytes(&shape);
-                assert_true(OFFSET(xpd_tray_row(&view, tray, XPD_NONE)) +
-                                xpd_row_bytes(&shape, XPD_FORMAT_PLAIN) <=
+                assert_true(OFFSET(xpd_tray_stamp(&view, &job, tray, job.ring_rows - 1) + 1) <=
+                            OFFSET(parcel));
+                end += view.tray_bytes;
+                assert_true(OFFSET(xpd_ring_row(&view, &job, parcel, job.ring_rows - 1)) +
+                                job.row_bytes <=
                             end);
             }
         assert_int_equal(end, 2 * view.window_stride);
@@ -121,34 +145,49 @@ static void a_board_s_parts_do_not_overlap(UNUSED void **state)
 {
     for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
         xpd_view_t view = view_of(shape);
-        uint32_t slot = shape->depth - 1, rank = shape->ranks - 1, token = shape->max_tokens - 1;
-        uint32_t experts = xpd_ceil_div(shape->experts, shape->ranks), route = shape->top_k + 1;
-        xpd_flag_t *first = xpd_inbox_from(&view, 0, 0), *last = xpd_inbox_from(&view, slot, rank);
-        assert_true(OFFSET(xpd_acknowledgement(&view, 0, slot, rank) + 1) <= OFFSET(first));
-        assert_true(OFFSET(xpd_counts(first) + experts) <= OFFSET(xpd_route(&view, first, 0)));
-        assert_true(OFFSET(xpd_route(&view, first, token) + route) <=
-                    OFFSET(xpd_inbox_from(&view, 0, 1)));
-        assert_in_range(OFFSET(xpd_route(&view, last, token) + route),
-                        sizeof(xpd_route_t) * route * shape->max_tokens * shape->ranks *
-                            shape->depth,
-                        view.board_stride);
+        uint32_t slot = shape->depth - 1, rank = shape->ranks - 1, tokens = shape->max_tokens;
+        uint32_t experts = xpd_ceil_div(shape->experts, shape->ranks), top_k = shape->top_k;
+        xpd_inbox_t *first = xpd_inbox_from(&view, 0, 0), *last = xpd_inbox_from(&view, slot, rank);
+        assert_true(OFFSET(xpd_counts(first) + experts) <=
+                    OFFSET(xpd_route(&view, first, top_k, tokens, 0)));
+        assert_true(OFFSET(xpd_choices(xpd_route(&view, first, top_k, tokens, tokens - 1)) +
+                           top_k) <= OFFSET(xpd_inbox_from(&view, 0, 1)));
+        assert_in_range(
+            OFFSET(xpd_choices(xpd_route(&view, last, top_k, tokens, tokens - 1)) + top_k),
+            16ULL * (top_k + 1) * tokens * shape->ranks * shape->depth, view.board_stride);
     }
 }
 
 static void a_handle_s_parts_do_not_overlap(UNUSED void **state)
 {
-    const xpd_job_t job = {.at[XPD_ARG_HANDLE] = BASE};
     for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
-        xpd_view_t view = view_of(shape);
-        uint32_t last = shape->ranks * shape->max_tokens - 1;
-        assert_true(OFFSET(xpd_handle_head(&job) + 1) <= OFFSET(xpd_sent(&view, &job, 0)));
-        assert_true(OFFSET(xpd_sent(&view, &job, shape->max_tokens - 1) + shape->top_k) <=
-                    OFFSET(xpd_received(&view, &job, 0)));
-        assert_true(OFFSET(xpd_received(&view, &job, last) + 1) <=
-                    OFFSET(xpd_places(&view, &job, 0)));
-        assert_in_range(OFFSET(xpd_places(&view, &job, last) + shape->top_k),
-                        sizeof(xpd_place_t) * shape->top_k * (last + 1), view.handle_bytes);
+        xpd_handle_arena_t arena = xpd_handle_arena(shape, 0);
+        uint32_t top_k = shape->top_k, last = shape->ranks * shape->max_tokens - 1;
+        const xpd_job_t job = {.tokens = shape->max_tokens,
+                               .top_k = top_k,
+                               .max_received = last + 1,
+                               .at = {BASE, BASE + arena.sent, BASE + arena.received}};
+        assert_true(OFFSET(xpd_handle_head(&job) + 1) <= OFFSET(xpd_counterpart(&job, 0)));
+        assert_true(OFFSET(xpd_counterpart(&job, shape->ranks)) <= OFFSET(xpd_sent(&job, 0)));
+        assert_true(OFFSET(xpd_numbers(&job, job.tokens)) <= OFFSET(xpd_received(&job, 0)));
+        assert_true(!last || OFFSET(xpd_places(&job, 0) + top_k) <= OFFSET(xpd_received(&job, 1)));
+        assert_in_range(OFFSET(xpd_places(&job, last) + top_k),
+                        sizeof(xpd_place_t) * top_k * (last + 1), arena.stride);
     }
+}
+
+static void homes_in_runs_are_those_of_the_default_placement(UNUSED void **state)
+{
+    for (xpd_shape_t shape = {1, 1, .depth = 1}; shape.ranks < 9; shape.ranks++)
+        for (shape.experts = 1; shape.experts < 30; shape.experts++) {
+            xpd_home_t homes[30];
+            xpd_place_in_runs(&shape, placement);
+            xpd_layout_homes(&shape, placement, homes);
+            for (uint32_t e = 0; e < shape.experts; e++) {
+                xpd_home_t home = xpd_home_in_runs(shape.experts, shape.ranks, e);
+                assert_memory_equal(&home, &homes[e], sizeof home);
+            }
+        }
 }
 
 static void windows_do_not_grow_with_the_experts(UNUSED void **state)
@@ -212,6 +251,7 @@ int main(void)
         cmocka_unit_test(trays_fill_the_window_after_its_slots),
         cmocka_unit_test(a_board_s_parts_do_not_overlap),
         cmocka_unit_test(a_handle_s_parts_do_not_overlap),
+        cmocka_unit_test(homes_in_runs_are_those_of_the_default_placement),
         cmocka_unit_test(windows_do_not_grow_with_the_experts),
         cmocka_unit_test(experts_go_in_runs_or_by_table),
         cmocka_unit_test(refuses_shapes_past_the_limits),

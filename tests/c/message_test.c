@@ -72,7 +72,8 @@ static void drops_what_a_newer_peer_adds(UNUSED void **state)
         char added[5000];
     } body = {.join = {.name = "moe", .placement[XPD_MAX_EXPERTS - 1] = 7}};
     memset(body.added, 0xee, sizeof body.added);
-    const xpd_header_t header = {MAGIC, XPD_PROTOCOL_VERSION + 1, XPD_MESSAGE_JOIN, sizeof body};
+    const xpd_message_header_t header = {MAGIC, XPD_PROTOCOL_VERSION + 1, XPD_MESSAGE_JOIN,
+                                         sizeof body};
     send_raw(&header, sizeof header);
     send_raw(&body, sizeof body);
     assert_ok(xpd_send(sender, XPD_MESSAGE_READY, NULL, 0, -1));
@@ -101,16 +102,16 @@ static void a_report_s_text_is_ended_and_printable(UNUSED void **state)
 
 static void refuses_other_protocols_and_huge_bodies(UNUSED void **state)
 {
-    send_raw("GET / HTTP/1", sizeof(xpd_header_t));
+    send_raw("GET / HTTP/1", sizeof(xpd_message_header_t));
     assert_fails(xpd_receive(receiver, &message), XPD_ERR_INVALID, "protocol");
-    const xpd_header_t header = {MAGIC, XPD_PROTOCOL_VERSION, XPD_MESSAGE_JOIN, UINT32_MAX};
+    const xpd_message_header_t header = {MAGIC, XPD_PROTOCOL_VERSION, XPD_MESSAGE_JOIN, UINT32_MAX};
     send_raw(&header, sizeof header);
     assert_fails(xpd_receive(receiver, &message), XPD_ERR_INVALID, "protocol");
 }
 
 static void reports_a_peer_that_stops_midway(UNUSED void **state)
 {
-    const xpd_header_t header = {MAGIC, XPD_PROTOCOL_VERSION, XPD_MESSAGE_ALLOC, 32};
+    const xpd_message_header_t header = {MAGIC, XPD_PROTOCOL_VERSION, XPD_MESSAGE_ALLOC, 32};
     send_raw(&header, sizeof header);
     send_raw("half", 4);
     shutdown(sender, SHUT_RDWR);

@@ -309,7 +309,8 @@ int cuMemHostGetDevicePointer_v2(uint64_t *address, void *at, unsigned flags)
     return 0;
 }
 
-int cuMemcpyAsync(uint64_t to, uint64_t from, size_t bytes, void *stream)
+/* These three give way to those of tests/emulator/. */
+__attribute__((weak)) int cuMemcpyAsync(uint64_t to, uint64_t from, size_t bytes, void *stream)
 {
     (void)stream;
     pthread_mutex_lock(&lock);
@@ -322,14 +323,15 @@ int cuMemcpyAsync(uint64_t to, uint64_t from, size_t bytes, void *stream)
     return 0;
 }
 
-int cuMemsetD8Async(uint64_t to, unsigned char byte, size_t bytes, void *stream)
+__attribute__((weak)) int cuMemsetD8Async(uint64_t to, unsigned char byte, size_t bytes,
+                                          void *stream)
 {
     (void)stream;
     memset((void *)to, byte, bytes);
     return 0;
 }
 
-int cuStreamQuery(void *stream)
+__attribute__((weak)) int cuStreamQuery(void *stream)
 {
     (void)stream;
     return exists("failed") ? UNCORRECTABLE : 0;

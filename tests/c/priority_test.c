@@ -4,7 +4,7 @@
 #include "server/shippers/turns.h"
 #include "tests/c/check.h"
 
-#define CHUNK ((uint64_t)XPD_CHUNK_BYTES)
+#define CHUNK ((uint64_t)XPD_PIECE_BYTES)
 #define CAP (16 * CHUNK)
 #define LOW XPD_LEVEL_LOW
 #define NORMAL XPD_LEVEL_NORMAL

@@ -3,7 +3,8 @@
 #include "base/wait.h"
 #include "proto/collective.h"
 
-#define HANDLE 1 /* Each rank's first buffer. */
+/* Each rank's first buffers are the arrays of its handle. */
+#define MOST_TOKENS 24
 #define MOST_ARRAY_BYTES (1 << 20)
 
 static xpd_job_t last_dispatch;
@@ -23,23 +24,52 @@ static void *allocate(player_t *player, uint64_t bytes, uint64_t *reference)
 
 void begin_calls(void)
 {
+    const xpd_shape_t *shape = &stage.group->shape;
     uint64_t reference;
     for (player_t *player = stage.players; player < stage.players + stage.locals; player++) {
-        allocate(player, player->member->view.handle_bytes, &reference);
-        REQUIRE(reference == XPD_REFERENCE(HANDLE, 0));
+        const uint64_t sizes[] = {
+            xpd_handle_bytes(shape->ranks), xpd_sent_bytes(MOST_TOKENS, shape->top_k),
+            xpd_received_bytes((uint64_t)shape->ranks * MOST_TOKENS, shape->top_k)};
+        for (int arg = 0; arg <= XPD_ARG_RECEIVED; arg++) {
+            allocate(player, sizes[arg], &reference);
+            REQUIRE(reference == XPD_REFERENCE(1 + arg, 0));
+        }
     }
-    last_dispatch = (xpd_job_t){.alignment = 1};
+    uint32_t most = xpd_streams(shape) ? MOST_TOKENS : shape->max_tokens;
+    last_dispatch = (xpd_job_t){.max_tokens = most,
+                                .experts = shape->experts,
+                                .top_k = shape->top_k,
+                                .hidden = shape->hidden,
+                                .dtype = shape->dtype,
+                                .alignment = 1,
+                                .max_received = shape->ranks * most};
     move_bytes = seed = 0;
+}
+
+static void take_call_shape(const xpd_shape_t *shape, xpd_job_t *job)
+{
+    job->max_tokens = last_dispatch.max_tokens;
+    job->max_received = last_dispatch.max_received;
+    job->experts = last_dispatch.experts;
+    job->top_k = shape->top_k;
+    job->hidden = shape->hidden;
+    job->dtype = shape->dtype;
+    if (take_below(4) != 3)
+        return;
+    job->hidden = 1 + take_below(shape->hidden);
+    job->extra_bytes = 4 * take_below(3);
+    job->experts = job->kind == XPD_KIND_DISPATCH ? 1 + take_below(shape->experts) : job->experts;
 }
 
 static void take_dispatch(const xpd_shape_t *shape, xpd_job_t *job)
 {
+    take_call_shape(shape, job);
     job->flags |= take_below(32) & ~(uint32_t)XPD_JOB_UNFOLDED;
-    job->tokens = shape->max_tokens - take_below(shape->max_tokens + 1);
+    job->tokens = job->max_tokens - take_below(job->max_tokens + 1);
     job->format = take_below(XPD_FORMAT_PREQUANTISED + 1);
-    job->scale_words = xpd_scale_words(shape->hidden, job->format);
+    job->scale_words = xpd_scale_words(job->hidden, job->format);
     if (job->format == XPD_FORMAT_PREQUANTISED) {
-        job->scale_words = take_below(xpd_ceil_div(shape->hidden, 4) + 1);
+        job->scale_words = take_below(xpd_ceil_div(job->hidden, 4) + 1);
         job->scale_token_stride = take_below(8);
         job->scale_word_stride = take_below(8);
     }
@@ -51,31 +81,33 @@ static void take_dispatch(const xpd_shape_t *shape, xpd_job_t *job)
 
 static void take_combine(const xpd_shape_t *shape, xpd_job_t *job)
 {
+    take_call_shape(shape, job);
     job->tokens = last_dispatch.tokens;
     job->layout = last_dispatch.layout;
     job->capacity = last_dispatch.capacity;
     if (take_bool() && !shape->folded_only && job->layout != XPD_LAYOUT_BY_TOKEN)
         job->flags |= XPD_JOB_UNFOLDED;
-    if (shape->in_place_mib && take_bool()) {
+    if (shape->in_place_bytes && take_bool()) {
         job->flags |= XPD_JOB_IN_PLACE;
         /* Near the window's end, where a read past it shows. */
-        uint64_t bytes = xpd_job_rows(job, shape->experts) * xpd_row_bytes(shape, XPD_FORMAT_PLAIN);
-        uint64_t size = xpd_in_place_bytes(shape);
+        uint64_t bytes =
+            xpd_job_rows(job, shape->experts) * job->hidden * xpd_dtype_bytes(job->dtype);
+        uint64_t size = shape->in_place_bytes;
         job->area_offset = (size - xpd_smaller(bytes, size)) & ~15ULL;
     }
 }
 
 static void take_all_reduce(const xpd_shape_t *shape, xpd_job_t *job)
 {
-    job->reduce.dtype = take_below(XPD_FP32 + 1);
+    job->dtype = take_below(XPD_FP32 + 1);
     job->reduce.op = take_below(XPD_REDUCE_MAX + 1);
-    job->reduce.step = take_below(XPD_STEP_GATHER + 1);
+    job->reduce.pass = take_below(XPD_PASS_GATHER + 1);
     job->reduce.count = take_below(shape->exchange_bytes / 4 + 1);
-    uint32_t piece = (uint32_t)job->reduce.count * xpd_dtype_bytes(job->reduce.dtype);
+    uint32_t piece = (uint32_t)job->reduce.count * xpd_dtype_bytes(job->dtype);
     uint32_t slice = xpd_slice(piece, shape->ranks, 0).bytes;
     slice = slice < piece ? slice : piece;
-    job->in_bytes = job->reduce.step == XPD_STEP_GATHER ? slice : piece;
-    job->out_bytes = job->reduce.step == XPD_STEP_SCATTER ? slice : piece;
+    job->in_bytes = job->reduce.pass == XPD_PASS_GATHER ? slice : piece;
+    job->out_bytes = job->reduce.pass == XPD_PASS_SCATTER ? slice : piece;
 }
 
 /* Each rank sends every rank two moves, all of one size. */
@@ -116,7 +148,7 @@ static void write_ids(const xpd_job_t *job, void *ids, uint64_t bytes)
     bool wide = job->flags & XPD_JOB_IDS_64;
     for (uint64_t i = 0; i < bytes / (wide ? 8 : 4); i++) {
         uint32_t noise = ((const uint32_t *)ids)[wide ? 2 * i : i];
-        int32_t id = (int32_t)(noise % (stage.group->shape.experts + 2)) - 1;
+        int32_t id = (int32_t)(noise % (job->experts + 2)) - 1;
         if (wide)
             ((int64_t *)ids)[i] = id;
         else
@@ -137,17 +169,19 @@ static void write_moves(xpd_move_t *moves, uint64_t count)
 void furnish(player_t *player, xpd_job_t *job)
 {
     const xpd_view_t *view = &player->member->view;
+    const xpd_extents_t extents = xpd_view_extents(view);
+    job->local_experts = xpd_experts_here(&extents, view->rank, job->experts);
     xpd_job_t sized = *job;
     uint64_t bytes[XPD_ARG_COUNT];
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
-        sized.at[arg] = XPD_REFERENCE(HANDLE, 0);
+        sized.at[arg] = XPD_REFERENCE(1, 0);
     if (!xpd_masks(&view->shape))
         sized.at[XPD_ARG_OUT_LACKING] = 0;
-    const xpd_extents_t extents = {view->shape, view->local_experts, view->handle_bytes};
-    if (xpd_job_check(&extents, &sized, bytes) != XPD_OK)
+    if (xpd_job_check(&extents, view->rank, &sized, bytes) != XPD_OK)
         return;
-    job->at[XPD_ARG_HANDLE] = XPD_REFERENCE(HANDLE, 0);
-    for (int arg = XPD_ARG_HANDLE + 1; arg < XPD_ARG_COUNT; arg++) {
+    for (int arg = 0; arg <= XPD_ARG_RECEIVED; arg++)
+        job->at[arg] = XPD_REFERENCE(1 + arg, 0);
+    for (int arg = XPD_ARG_RECEIVED + 1; arg < XPD_ARG_COUNT; arg++) {
         void *array = bytes[arg] ? allocate(player, bytes[arg], &job->at[arg]) : NULL;
         if (array && arg < XPD_ARG_OUT_ROWS) /* The start is enough for every kind of number. */
             fill(array, bytes[arg] < 4096 ? bytes[arg] : 4096, seed + view->rank);
@@ -200,5 +234,5 @@ const xpd_mapping_t *take_buffer(const player_t *player)
     uint32_t count = 0, back = take_below(16);
     while (count < XPD_MAX_BUFFERS && mappings[count].base)
         count++;
-    return count ? &mappings[back < 8 && back < count ? count - 1 - back : 0] : NULL;
+    return count ? &mappings[back < 8 && back < count ? count - 1 - back : back % 3] : NULL;
 }

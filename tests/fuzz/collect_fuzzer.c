@@ -10,7 +10,8 @@ static void scribble_on_one(void)
     uint32_t what = take_below(14);
     xpd_control_t *control = xpd_member_control(player->member);
     if (what == 12) {
-        scribble(&control->rounds, sizeof control->rounds + view->shape.ranks * sizeof(uint64_t));
+        scribble(take_bool() ? control->progress : control->masks.from,
+                 view->shape.ranks * sizeof(uint64_t));
     } else if (what == 13) {
         xpd_member_ask_mask(player->member, take_below(view->shape.ranks));
     } else if (what < 5) {
@@ -23,14 +24,13 @@ static void scribble_on_one(void)
             scribble(buffer->base, buffer->stride);
     } else { /* Most of a board is padding, so these aim at what is read. */
         uint32_t slot = take_below(view->shape.depth);
-        xpd_flag_t *inbox = xpd_inbox_to(view, slot, take_below(view->shape.ranks));
+        xpd_inbox_t *inbox = xpd_inbox_to(view, slot, take_below(view->shape.ranks));
         if (what == 9)
-            scribble(inbox, offsetof(xpd_flag_t, filled) + sizeof inbox->filled);
+            scribble(inbox, sizeof *inbox);
         else if (what == 10)
             scribble(xpd_counts(inbox), view->shape.experts * sizeof(uint32_t));
         else
-            scribble(xpd_route(view, inbox, take_below(view->shape.max_tokens)),
-                     (view->shape.top_k + 1) * sizeof(xpd_route_t));
+            scribble(xpd_route(view, inbox, 0, 1, 0), view->routes_bytes);
     }
 }
 

@@ -97,8 +97,8 @@ static void enter(uint32_t rank, uint32_t how)
     if (applicant.readmits)
         join->absent[take_below(RANKS)] = true;
     if (how & RESUMES)
-        applicant.ticket = (xpd_ticket_t){XPD_LAYOUT_VERSION, XPD_EXECUTOR_DAEMON, .share = 5,
-                                          .seating = 1, .key = 7};
+        applicant.ticket =
+            (xpd_ticket_t){true, XPD_EXECUTOR_DAEMON, .share = 5, .seating = 1, .key = 7};
     if ((how & RESUMES) && (how & MASKS))
         remember(&applicant);
     uint64_t asked = 0;

@@ -18,13 +18,13 @@ static void scribble_on_one(void)
     else if (what == 2)
         scribble(&control->recovery.epochs[cell], sizeof *control->recovery.epochs);
     else if (what == 3)
-        scribble(&control->recovery.phases[cell], sizeof *control->recovery.phases);
+        scribble(control->progress, sizeof control->progress);
     else if (what == 4)
         scribble(control->recovery.stubs, sizeof control->recovery.stubs);
     else if (what == 5)
         scribble(&control->recovery, sizeof control->recovery);
     else if (what == 6)
-        scribble(&control->rounds, sizeof control->rounds);
+        scribble(take_buffer(player)->base, sizeof(uint64_t));
     else if (xpd_role_is_kept(stage.group, role))
         scribble_on(role);
 }

@@ -4,7 +4,6 @@ Writes the inputs that a fuzzer starts from. They are the same every time.
 """
 
 import random
-import re
 import struct
 import sys
 from pathlib import Path
@@ -13,8 +12,7 @@ JOIN, REGION, READY, ALLOC, FREE, GOODBYE, TIMING, MASK = 2, 4, 5, 6, 7, 8, 9, 1
 HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT, ASK_MASK = range(8)
 MASKS, READMITS, RESUMES = 32, 64, 128
 REGIONS_AT = 16532  # In a join, from the end of its timeouts.
-TICKET_H = Path(__file__).resolve().parents[2] / "server/groups/ticket.h"
-LAYOUT = int(re.search(r"XPD_LAYOUT_VERSION (\d+)", TICKET_H.read_text())[1])
+VERSION, BUFFER = 3, 11
 
 
 def flags():
@@ -34,12 +32,12 @@ def flags():
 
 
 def message(kind, body=b""):
-    return b"xpd\n" + struct.pack("<HHI", 2, kind, len(body)) + body
+    return b"xpd\n" + struct.pack("<HHI", VERSION, kind, len(body)) + body
 
 
 def socket():
     def join(ranks=1, device=0, rest=b"", policy=0):
-        shape = struct.pack("<16I", ranks, 4, 2, 8, 4, 0, device, 0, policy, 2, 0, 64, 0, 0, 0, 0)
+        shape = struct.pack("<13I28x", ranks, 4, 2, 8, 4, 0, device, 0, policy, 2, 0, 0, 64)
         body = b"moe".ljust(128, b"\0") + shape + struct.pack("<4I", 0, 0, 1000, 1000)
         return message(JOIN, body + rest)
 
@@ -57,8 +55,8 @@ def socket():
     yield b"\0\0\0" + join(rest=bytes(15_872) + b"label\n" * 700) + message(READY)
     label = b"label\n" * 22  # It has no end, but stops short of the ticket.
     yield b"\0\0\0" + join(rest=bytes(REGIONS_AT - len(label)) + label) + message(READY)
-    for layout, role in ((LAYOUT, 0), (LAYOUT, 3), (LAYOUT, 11), (LAYOUT + 1, 0)):
-        resume = join(rest=bytes(REGIONS_AT) + struct.pack("<5I3Q", 1, layout, 1, 0, 0, 5, 1, 7))
+    for role in (0, 3, BUFFER):
+        resume = join(rest=bytes(REGIONS_AT) + struct.pack("<5I3Q", 1, 1, 1, 0, 0, 5, 1, 7))
         yield struct.pack("<BH", 1, len(resume)) + resume + region(REGION, 1, 4096, role)
 
 
@@ -82,12 +80,12 @@ def protobuf(fields):
 
 def membership():
     def hear(daemon, serial, ranks, stage=0, hidden=8, share=(), state=(), policy=0, tail=b""):
-        shape = [4, 4, 2, hidden, 2, 0, 0, 1, policy, 2] + [0] * 6
+        shape = [4, 4, 2, hidden, 2, 0, 0, 1, policy, 2] + [0] * 10
         fields = {1: (daemon,), 2: b"fuzzed", 3: stage, 4: shape, 5: [0, 1, 2, 3], 6: 1, 7: ranks}
         fields |= {8: [(1,)] * len(ranks), 9: [0] * len(ranks), 11: (1,), 12: 1, 21: bytes(32)}
         fields |= {26: [0] * 3, **dict(share)}
         rail = protobuf({1: b"lo", 3: b"address"})
-        whole = {1: (daemon,), 2: b"there", 3: b"0.2", 4: 2, 5: 2, 6: b"segments", 7: rail}
+        whole = {1: (daemon,), 2: b"there", 3: b"0.2", 4: VERSION, 6: b"segments", 7: rail}
         whole |= {9: serial, 13: protobuf(fields), 14: b"::1", 15: 7410, **dict(state)}
         packed = protobuf(whole) + tail
         return struct.pack("<BBH", HEAR, 7 if stage or share else 9, len(packed)) + packed
@@ -106,7 +104,7 @@ def membership():
     yield here + hear(1, 1, [2], hidden=9) + bytes([DEPART, ENTER, ENTER + 24]) + report
     yield hear(1, 1, [2], share={14: 7, 15: b"they disagree", 17: [2]}) + here + report
     yield here + hear(1, 1, [0, 1, 2, 3], 3, share={11: [], 12: []}) + attend + report
-    yield hear(1, 1, [2], state={4: 3, 5: 3}) + hear(2, 1, [2], state={6: b"other"}) + report
+    yield hear(1, 1, [2], state={4: VERSION + 1}) + hear(2, 1, [2], state={6: b"other"}) + report
     for since in (1, 2, 9):  # It sends only what has changed, perhaps since what was never heard.
         news = {1: (5,), 19: 1}
         yield running + hear(1, 3, [2, 3], 3, share=news, state={16: since}) + attend + report

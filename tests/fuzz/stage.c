@@ -132,15 +132,16 @@ static void take_shape(xpd_join_t *join, bool spans)
         join->placement[e] = (int32_t)take_below(stage.locals);
         join->placement[experts + e] = join->placement[e] + (int32_t)stage.locals;
     }
-    uint32_t mode = take_below(4);
-    shape->on_failure = mode == 2 ? XPD_ON_FAILURE_MASK : XPD_ON_FAILURE_FAIL;
-    if (mode != 2 && spans && take_bool())
-        shape->folded_only = XPD_FOLDED_BY_NODE;
-    shape->in_place_mib = mode == 1 && !xpd_folds_nodes(shape);
-    if (mode == 3) { /* Rounds, if they would save anything. */
+    shape->on_failure = take_below(3) == 2 ? XPD_ON_FAILURE_MASK : XPD_ON_FAILURE_FAIL;
+    shape->node_folding = spans && take_bool();
+    shape->folded_only |= shape->node_folding;
+    shape->in_place_bytes = take_below(3) == 2 ? 1 << 20 : 0;
+    shape->memory_budget = take_below(3) == 2 ? 1 << 30 : 0;
+    if (shape->memory_budget &&
+        !xpd_masks(shape)) { /* It cuts parcels down, if that saves anything. */
         xpd_shape_t cut = *shape;
         cut.round_rows = shape->top_k + take_below(3);
-        shape->budget_low = (uint32_t)xpd_footprint(&cut, join->placement, stage.locals);
+        shape->memory_budget = xpd_footprint(&cut, join->placement, stage.locals);
     }
     REQUIRE(xpd_shape_check(shape, join->placement) == XPD_OK);
 }

@@ -19,7 +19,7 @@ static void deliver_somehow(sent_t *echo)
     if (how == LENGTHS && take_bool()) {
         header_bytes = take_below(256);
     } else if (how == LENGTHS) {
-        bytes = take_bool() ? take_below((uint32_t)bytes + 64) : XPD_CHUNK_BYTES + take_below(2);
+        bytes = take_bool() ? take_below((uint32_t)bytes + 64) : XPD_PIECE_BYTES + take_below(2);
         echo->header.bytes = take_bool() ? (uint32_t)bytes : echo->header.bytes;
     }
     mock_transfers_fail = how == FAILED;
@@ -34,10 +34,12 @@ static void make_one_up(void)
     sent_t *made = calloc(1, sizeof *made + bytes);
     REQUIRE(made);
     made->bytes = bytes;
-    made->header = (xpd_wire_header_t){XPD_WIRE_VERSION, .daemon = stage.echo,    .bytes = bytes,
-                                       .generation = 1,  .key = stage.group->key, .chunks = 1};
+    made->header = (xpd_wire_header_t){XPD_PROTOCOL_VERSION, .daemon = stage.echo, .bytes = bytes,
+                                       .key = stage.group->key, .pieces = 1};
     made->header.kind = (uint16_t)take_below(8);
     made->header.epoch = take_below(8);
+    made->header.after = take_bool() ? take_below(9) : 0;
+    made->header.step = take_bool() ? take_below(12) : XPD_STEP_DONE;
     made->header.source = take_below(stage.group->shape.ranks);
     made->header.section = made->header.kind == XPD_WIRE_PROBE ? 8 : take_below(stage.locals + 1);
     if (made->header.kind == XPD_WIRE_PROBE)

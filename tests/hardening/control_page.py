@@ -5,10 +5,10 @@ from pathlib import Path
 # The parts of proto/control.h's page, as (start, end).
 PAGE = {
     "flags": (0, 128),
-    "status": (128, 896),
-    "ring": (896, 29568),
-    "labels": (29568, 30080),
-    "marks": (37760, 38784),
+    "status": (128, 1024),
+    "ring": (1024, 33792),
+    "labels": (33792, 34304),
+    "marks": (41984, 43008),
 }
 
 

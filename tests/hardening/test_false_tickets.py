@@ -2,24 +2,19 @@
 
 import fcntl
 import os
-import re
 import socket
 import struct
 
 import pytest
 from hardening_tools import RawClient, descriptors, join_body
 
-from harness.build import ROOT
 from harness.happenings import lone_rank
 from harness.messages import JOIN, REGION, message
 from harness.pool import until
 
 # Up to `regions` in xpd_join_t: the GPU's UUID, the placement, the label and the process's id.
-BEFORE_REGIONS = 128 + 64 + 16 + 16 + 4096 * 4 + 128 + 4
+BEFORE_REGIONS = 128 + 80 + 16 + 16 + 4096 * 4 + 128 + 4
 WINDOW, MIRRORS, BUFFER, PAGE = 5, 7, 11, 4096
-LAYOUT = int(
-    re.search(r"XPD_LAYOUT_VERSION (\d+)", (ROOT / "server/groups/ticket.h").read_text())[1]
-)
 
 
 def memfd(size, seals=fcntl.F_SEAL_SHRINK):
@@ -30,26 +25,24 @@ def memfd(size, seals=fcntl.F_SEAL_SHRINK):
 
 
 @pytest.mark.parametrize(
-    ("layout", "regions", "words"),
+    ("regions", "words"),
     [
-        (LAYOUT - 1, [], f"its memory has layout {LAYOUT - 1}"),
-        (LAYOUT + 1, [], f"its memory has layout {LAYOUT + 1}"),
-        (LAYOUT, [(BUFFER, 1, lambda: memfd(PAGE, 0))], "not a sealed memfd"),
-        (LAYOUT, [(BUFFER, 1, lambda: os.open(__file__, os.O_RDONLY))], "not a sealed memfd"),
-        (LAYOUT, [(BUFFER, 1, lambda: memfd(1))], "has 1 bytes, not 4096"),
-        (LAYOUT, [(BUFFER, 0, lambda: memfd(PAGE))], "no buffer 0"),
-        (LAYOUT, [(BUFFER, 1, lambda: memfd(PAGE))] * 2, "no buffer 1"),
-        (LAYOUT, [(WINDOW, 0, lambda: memfd(PAGE))] * 2, "one too many"),
-        (LAYOUT, [(MIRRORS, 1, lambda: memfd(PAGE))], "one too many"),
-        (LAYOUT, [(WINDOW, 0, None)], "without its descriptor"),
-        (LAYOUT, [(WINDOW, 0, lambda: memfd(PAGE))], "other nodes than before"),
+        ([(BUFFER, 1, lambda: memfd(PAGE, 0))], "not a sealed memfd"),
+        ([(BUFFER, 1, lambda: os.open(__file__, os.O_RDONLY))], "not a sealed memfd"),
+        ([(BUFFER, 1, lambda: memfd(1))], "has 1 bytes, not 4096"),
+        ([(BUFFER, 0, lambda: memfd(PAGE))], "no buffer 0"),
+        ([(BUFFER, 1, lambda: memfd(PAGE))] * 2, "no buffer 1"),
+        ([(WINDOW, 0, lambda: memfd(PAGE))] * 2, "one too many"),
+        ([(MIRRORS, 1, lambda: memfd(PAGE))], "one too many"),
+        ([(WINDOW, 0, None)], "without its descriptor"),
+        ([(WINDOW, 0, lambda: memfd(PAGE))], "other nodes than before"),
     ],
 )
-def test_it_is_refused_with_the_cause_and_nothing_is_kept(daemon, layout, regions, words):
+def test_it_is_refused_with_the_cause_and_nothing_is_kept(daemon, regions, words):
     lone_rank(daemon, "first").close()
     until(lambda: not daemon.status()["groups"], "the first group has gone")
     before = descriptors(daemon)
-    ticket = struct.pack("<4I3Q", layout, 1, 0, 0, 7, 7, 7)
+    ticket = struct.pack("<4I3Q", 1, 1, 0, 0, 7, 7, 7)
     body = (
         join_body("false").ljust(BEFORE_REGIONS, b"\0") + struct.pack("<I", len(regions)) + ticket
     )

@@ -14,13 +14,13 @@ from harness.nodes import CPU
 from harness.rank import fails
 from harness.reference import Shape
 
-CELL_BYTES, JOB_BYTES, DONE_AT = 448, 256, 320
-COLLECTED_AT, NOTED_AT, STUBS_AT = 64, 103300, 104072  # The last two are in `recovery`.
-PUBLISH, COLLECT, COUNT = 1, 2, 4
+CELL_BYTES, JOB_BYTES, DONE_AT = 512, 336, 384
+STUBS_AT = 108040  # In `recovery`.
+PUBLISH, COUNT = 1, 4
 
 
 def test_a_collect_of_the_last_possible_epoch_is_refused(pool):
-    """Counting its rounds would wrap, and never end."""
+    """Its positions would wrap."""
 
     def body(me):
         dispatch = me.group.prepare()[0].publish()
@@ -60,11 +60,11 @@ def test_what_a_rank_posts_after_its_failure_is_not_published(pool):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "phases", "noted", "collected"),
-    [(1, PUBLISH, COLLECT, 0), (200, COUNT, COUNT, 1)],
-    ids=["a publish noted as a collect", "a count with rounds left"],
+    ("tokens", "phases", "step"),
+    [(1, PUBLISH, 2), (200, COUNT, 3)],
+    ids=["a publish whose collect is due", "a count with chunks left"],
 )
-def test_a_successor_collects_for_no_job_that_lacks_outputs(pool, tokens, phases, noted, collected):
+def test_a_successor_collects_for_no_job_that_lacks_outputs(pool, tokens, phases, step):
     def dispatch(me):
         shape = Shape(1, hidden=4096, max_tokens=200)
         group = me.join(shape, memory_budget=me.group_bytes(shape) * 2 // 5)
@@ -75,9 +75,9 @@ def test_a_successor_collects_for_no_job_that_lacks_outputs(pool, tokens, phases
     def forge(me):
         page = page_address()
         cell = page + PAGE["ring"][0] + CELL_BYTES
-        for at, value in ((cell + 4, phases), (cell + DONE_AT, 0), (page + NOTED_AT + 4, noted)):
+        for at, value in ((cell + 4, phases), (cell + DONE_AT, 0)):
             ctypes.c_uint32.from_address(at).value = value
-        ctypes.memmove(page + COLLECTED_AT, struct.pack("<8Q", *[collected] * 8), 64)
+        ctypes.c_uint64.from_address(page + 8).value = 1 << 20 | step  # The progress in slot 1.
 
     cluster = pool.daemon()
     ranks = pool.team(CPU, 1, cluster)

@@ -13,7 +13,10 @@ from harness.daemon import Daemon
 
 # See "On a GPU host" in docs/testing.md.
 SHARING = os.environ.get("EXPERTD_TEST_GPU", "whole")
-assert SHARING in ("whole", "half", "split", "alone"), f"EXPERTD_TEST_GPU cannot be {SHARING!r}"
+assert SHARING in ("whole", "half", "split", "alone", "emulated"), (
+    f"EXPERTD_TEST_GPU cannot be {SHARING!r}"
+)
+EMULATOR = LIB / "emulator"
 PRIVATE_MPS = os.environ.get("EXPERTD_TEST_MPS") == "1" or SHARING == "half"
 # Killing a client of MPS can take down its server, and every other client with it.
 UNDER_MPS = PRIVATE_MPS or "CUDA_MPS_PIPE_DIRECTORY" in os.environ
@@ -21,6 +24,8 @@ UNDER_MPS = PRIVATE_MPS or "CUDA_MPS_PIPE_DIRECTORY" in os.environ
 
 @functools.cache
 def has_gpu():
+    if SHARING == "emulated":
+        return EMULATOR.exists()
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -2,12 +2,13 @@
 
 import struct
 
+VERSION = 3
 ERROR, JOIN, WELCOME, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = range(1, 10)
 
 
-def header(kind, length, version=2):
+def header(kind, length, version=VERSION):
     return b"xpd\n" + struct.pack("<HHI", version, kind, length)
 
 
-def message(kind, body=b"", version=2):
+def message(kind, body=b"", version=VERSION):
     return header(kind, len(body), version) + body

@@ -1,6 +1,6 @@
 """One rank's dispatch or combine: its arrays, its calls, and its check against the reference."""
 
-from ctypes import byref, c_int32, c_uint64
+from ctypes import addressof, byref, c_int32, c_uint64
 
 import numpy as np
 
@@ -60,6 +60,11 @@ class Dispatch(Operation):
             self.input.scale_words = traffic.scale_words
             self.input.scale_token_stride, self.input.scale_word_stride = strides or (0, 0)
             self.inputs["scales"] = self._input(self._scale_places().max(initial=-1) + 1, np.uint32)
+        if traffic.extra_bytes:
+            self.input.extra_bytes = traffic.extra_bytes
+            self.inputs["extra"] = self._input((tokens, traffic.extra_bytes), np.uint8)
+        if group.stated:
+            self.input.shape = addressof(group.stated)
         if repeat:
             self.input.repeat = repeat.handle.value
         else:
@@ -94,6 +99,8 @@ class Dispatch(Operation):
         arrays = {"rows": ((at.rows, shape.hidden), DTYPES[shape.dtype] if plain else np.uint8)}
         if not plain:
             arrays["scales"] = ((at.rows, traffic.scale_words), np.uint32)
+        if traffic.extra_bytes:
+            arrays["extra"] = ((at.rows, traffic.extra_bytes), np.uint8)
         if optional:
             arrays["counts"] = (len(at.experts), np.int32)
             arrays["source_counts"] = (shape.ranks, np.int32)
@@ -112,6 +119,7 @@ class Dispatch(Operation):
         self.traffic = traffic
         values = {
             "rows": traffic.rows(self.rank),
+            "extra": traffic.extra(self.rank),
             "ids": traffic.ids[self.rank],
             "weights": traffic.weights[self.rank],
         }
@@ -159,7 +167,9 @@ class Dispatch(Operation):
             words = self.traffic.scale_words
             columns = got["scales"].reshape(-1, words, at.capacity)
             got["scales"] = columns.transpose(0, 2, 1).reshape(at.rows, words)
-        by_row = ["rows", "scales", "sources"] + ["weights"] * (wanted.layout != "by_token")
+        by_row = ["rows", "scales", "extra", "sources"] + ["weights"] * (
+            wanted.layout != "by_token"
+        )
         for name in got.keys() & by_row:
             got[name] = got[name][at.row[at.kept]]
         return got
@@ -176,6 +186,9 @@ class Dispatch(Operation):
             "scales": traffic.gather(scales, at)[at.kept],
             "rows": traffic.gather(rows, at)[at.kept],
         }
+        if traffic.extra_bytes:
+            extras = list(map(traffic.extra, range(traffic.shape.ranks)))
+            expected["extra"] = traffic.gather(extras, at)[at.kept]
         if traffic.output(self.rank).layout == "by_token":
             places = at.row[at.kept], at.choice[at.kept]
             expected["counts"] = at.counts
@@ -189,9 +202,12 @@ class Dispatch(Operation):
 
 
 class Combine(Operation):
-    """Identity experts hand over the dispatch's own output; others' rows are the reference's."""
+    """Identity experts hand over the dispatch's own output; others' rows are the reference's.
 
-    def __init__(self, dispatch, unfolded=False, biases=0, memory=None, in_place=False):
+    With `extra`, that many columns of the rows go as side data too.
+    """
+
+    def __init__(self, dispatch, unfolded=False, biases=0, memory=None, in_place=False, extra=0):
         super().__init__(dispatch.group, dispatch.traffic, memory)
         self.dispatch, self.unfolded = dispatch, unfolded
         shape, tokens = self.traffic.shape, self.traffic.tokens(self.rank)
@@ -208,6 +224,10 @@ class Combine(Operation):
         self.input.in_place = in_place
         self.output.rows = self._output("combined rows", size, dtype)
         self.output.weights = self.weights.address
+        self.extra = extra and self._input((self.rows.dimensions[0], extra), np.float32)
+        if extra:
+            self.input.extra, self.input.extra_bytes = self.extra.address, 4 * extra
+            self.output.extra = self._output("combined extra", (tokens, extra), np.float32)
         # A single bias goes first on some ranks and second on others.
         for i, bias in enumerate(self.biases):
             self.output.bias[self.rank % 2 if biases == 1 else i] = bias.address
@@ -222,6 +242,9 @@ class Combine(Operation):
         traffic = self.traffic = self.dispatch.traffic
         if not traffic.identity:
             self.rows.write(traffic.expert_rows(self.rank))
+        if self.extra:
+            columns = traffic.expert_rows(self.rank)[:, : self.extra.dimensions[1]]
+            self.extra.write(columns.astype(np.float32))
         if self.unfolded:
             self.weights.write(traffic.weights[self.rank])
         for i, values in enumerate(traffic.biases(self.rank, len(self.biases))):
@@ -260,8 +283,13 @@ class Combine(Operation):
         return read(self.group.device, self.outputs)
 
     def _compare(self, result):
-        got = result["combined rows"].astype(np.float64)
-        exact, bound = self.traffic.combined(self.rank, self.unfolded, len(self.biases))
+        self._compare_sums(result["combined rows"].astype(np.float64), len(self.biases))
+        if self.extra:
+            self._compare_sums(result["combined extra"], 0)
+
+    def _compare_sums(self, got, biases):
+        sums = self.traffic.combined(self.rank, self.unfolded, biases)
+        exact, bound = (array[:, : got.shape[1]] for array in sums)
         wrong = ~(np.abs(got - exact) <= bound)
         spoilt = self.traffic.spoilt(self.rank)
         wrong[spoilt] = ~np.isnan(got[spoilt])

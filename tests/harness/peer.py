@@ -4,6 +4,7 @@ import hashlib
 
 from harness.control import Control
 from harness.daemon import TIMEOUT
+from harness.messages import VERSION
 
 
 class Visitor(Control):
@@ -23,8 +24,7 @@ class Visitor(Control):
             "daemon": 7,
             "node": "visitor",
             "version": "0.0.1",
-            "oldest_wire": 2,
-            "newest_wire": 2,
+            "protocol": VERSION,
             "tcp_transport": "stream",
             "rails": [{"device": "lo", "address": b"unused"}],
             "serial": self.serial,
@@ -34,7 +34,7 @@ class Visitor(Control):
 
 def shape_words(ranks=2, dtype=0):
     """Those of the default shape, on the CPU."""
-    return [ranks, 16, 4, 64, 128, dtype, 0, 1, 0, 2] + [0] * 6
+    return [ranks, 16, 4, 64, 128, dtype, 0, 1, 0, 2] + [0] * 10
 
 
 def share(**changes):

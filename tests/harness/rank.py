@@ -10,7 +10,7 @@ from ctypes import byref, c_void_p
 import numpy as np
 
 import expertd
-from expertd._native import Config, GroupInfo, check, lib
+from expertd._native import CallShape, Config, GroupInfo, check, lib
 from harness.arrays import GUARD, MEMORIES, Array
 from harness.devices import Cuda, Host
 from harness.gpu import SHARING, UNDER_MPS
@@ -192,6 +192,11 @@ class Rank:
         check(lib.xpd_join(byref(config), byref(pointer)))
         self.group = group = Group(pointer, shape, config.rank, device)
         self._groups.append(group)
+        # Calls state their shape where `fields` have given the group another.
+        own = {name: getattr(shape, name) for name in ("experts", "top_k", "hidden", "max_tokens")}
+        own["dtype"] = list(DTYPES).index(shape.dtype)
+        differs = any(getattr(config, name) != value for name, value in own.items())
+        group.stated = CallShape(**own) if differs else None
         return group
 
     def close(self):

@@ -139,6 +139,7 @@ class Traffic:
     weighted: bool = True  # Whether the dispatch takes the weights; an unfolded combine needs not.
     format: str = "plain"
     given_words: int = 1  # Scale words of prequantised rows.
+    extra_bytes: int = 0
     outputs: tuple = (Output(),)  # Repeated over the ranks.
     values: object = None  # (rng, dimensions) -> floats, in place of the default rows.
     identity: bool = False  # Experts return their rows unchanged.
@@ -211,6 +212,10 @@ class Traffic:
             rng.integers(0, 2**32, (tokens, self.given_words), np.uint32),
         )
 
+    def extra(self, rank):
+        rng = np.random.default_rng([self.seed, 5, rank])
+        return rng.integers(0, 2**8, (self.tokens(rank), self.extra_bytes), np.uint8)
+
     def gather(self, by_rank, arrivals):
         """For each choice that arrives, its token's entry in arrays that are listed by source."""
         firsts = np.cumsum([0] + [len(array) for array in by_rank])
@@ -257,7 +262,7 @@ class Traffic:
         With A the sum of the terms' magnitudes, each float32 addition errs by at most 2^-24 A, and
         a term passes through at most 2 top_k + 2 of them. Each rounding to the dtype errs by its
         unit roundoff times the value, or by half a subnormal step. A folded combine rounds once on
-        each expert's rank, node folding once more on each other node, and every combine at the end.
+        each expert's rank, node folding once more on each node, and every combine at the end.
         """
         shape, rows = self.shape, self.rows(rank)
         info = ml_dtypes.finfo(DTYPES[shape.dtype])
@@ -282,7 +287,7 @@ class Traffic:
             total += partial
             if not unfolded:
                 bound += unit * np.abs(partial) + step / 2
-            if nodes and nodes[home] != nodes[rank]:
+            if nodes:
                 node_sums[nodes[home]] = node_sums.get(nodes[home], 0) + partial
         for node_sum in node_sums.values():
             bound += unit * np.abs(node_sum) + step / 2

@@ -1,6 +1,7 @@
 """A rank that checks each result against whichever ranks it says that it lacks."""
 
 import functools
+import itertools
 
 import numpy as np
 
@@ -37,6 +38,7 @@ class Survivor:
         self.placement = placed(ranks) if placement is None else placement
         shape = dict(experts=EXPERTS, top_k=TOP_K, hidden=HIDDEN, max_tokens=MAX_TOKENS)
         options = {"on_failure": "mask", "join_timeout": TIMEOUT, **shape, **options}
+        self.streams, self.in_place = "memory_budget" in options, "in_place_bytes" in options
         options.setdefault("sms", me.sms(ranks))
         self.group = expertd.join(
             me.name,
@@ -85,14 +87,31 @@ class Survivor:
         experts = np.flatnonzero(self.placement == self.group.rank)
         assert self.group.local_experts == tuple(experts)
         expected = [rows[np.nonzero(ids == e)[0]] for e in experts for rows, ids, _ in sent]
+        if self.streams and lacked:
+            got = self._without_promised(got, lacked)
         assert np.array_equal(got, np.concatenate([np.zeros((0, HIDDEN)), *expected]))
         return lacked
+
+    def _without_promised(self, got, lacked):
+        """Of a rank that was lost between chunks, each row has either come whole or is void."""
+        sources, weights = self.get(self.batch.sources), self.get(self.batch.weights)
+        ranks, tokens = np.divmod(sources, self.batch.max_tokens)
+        assert not weights[sources == -1].any()
+        for row in np.flatnonzero(np.isin(ranks, lacked)):
+            assert np.array_equal(got[row], inputs(self.step, ranks[row])[0][tokens[row]])
+        return got[~np.isin(ranks, [-1, *lacked])]
 
     def _check_sums(self, got, lacking):
         lacked = self._lacked(lacking)
         rows, ids, weights = inputs(self.step, self.group.rank)
-        kept = (ids >= 0) & ~np.isin(self.placement[ids], lacked)
-        assert np.array_equal(got, rows * (kept * weights * (ids + 1)).sum(axis=1, keepdims=True))
+        # A rank that is lost between chunks is missing from only some tokens.
+        counts = range(len(lacked) + 1) if self.streams else [len(lacked)]
+        right = np.zeros(len(rows), bool)
+        for missing in (some for n in counts for some in itertools.combinations(lacked, n)):
+            kept = (ids >= 0) & ~np.isin(self.placement[ids], missing)
+            sums = rows * (kept * weights * (ids + 1)).sum(axis=1, keepdims=True)
+            right |= (got == sums).all(axis=1)
+        assert got.shape == rows.shape and right.all()
         return lacked
 
     def _check_total(self, got, step):
@@ -114,7 +133,14 @@ class Survivor:
     def _answer(self, **options):
         factors = np.repeat(np.float32(self.group.local_experts) + 1, self.get(self.batch.counts))
         rows = self.batch.rows * self.put(factors[:, None])
-        return self.group.combine(rows, self.batch, lacking=self.lacking, **options)
+        if not self.in_place or options:
+            return self.group.combine(rows, self.batch, lacking=self.lacking, **options)
+        lent = self.group.in_place(rows.shape)
+        lent[:] = rows
+        try:
+            return self.group.combine(lent, self.batch, lacking=self.lacking, in_place=True)
+        finally:
+            lent[:] = -1  # Even after a failure, nobody may take this for a term.
 
     def combine(self):
         return self._check_sums(self.get(self._answer()), self.lacking)

@@ -36,7 +36,7 @@ def little_locked_memory():
 
 
 @pytest.mark.usefixtures("each_transport")
-def test_r03_a_daemon_is_killed_in_the_middle_of_transfers(pool):
+def test_a_daemon_is_killed_in_the_middle_of_transfers(pool):
     cluster = pool.daemon(*SHORT_GRACE, nodes=2)
     ranks = pool.team(CPU, 4, cluster).join(Shape(hidden=7168))
 
@@ -60,26 +60,26 @@ def test_r03_a_daemon_is_killed_in_the_middle_of_transfers(pool):
 
 
 @pytest.mark.parametrize("each", [2, 1])
-def test_r20_three_daemons(pool, each):
+def test_three_daemons(pool, each):
     ranks = pool.team(CPU, 3 * each, pool.daemon(nodes=3)).join(Shape(3 * each, 24))
     ranks.round()
     ranks.run(lambda me: me.group.round(1, unfolded=True))
     assert [len(status["members"]) for status in ranks.statuses()] == [each] * 3
 
 
-def test_r26_the_roce_v2_gid_is_chosen_and_logged():
+def test_the_roce_v2_gid_is_chosen_and_logged():
     log = failed_start()
     assert "RDMA port mlx5_0:1: active" in log and "GID index 7" in log
     # UCX cannot drive the mock, if a user's limit lets it come to that.
     assert "cannot use mlx5_0:1 for RDMA" in log or "locked-memory limit" in log
 
 
-def test_r26_an_unreadable_gid_index_fails_at_the_start():
+def test_an_unreadable_gid_index_fails_at_the_start():
     assert "expertd: GID index 3 of mlx5_0:1" in failed_start("--gid-index", 3)
 
 
 @pytest.mark.parametrize("which", [1, 4])
-def test_r27_a_failed_registration_fails_every_rank_and_the_next_group_works(pool, which):
+def test_a_failed_registration_fails_every_rank_and_the_next_group_works(pool, which):
     def body(me):
         with fails("no_memory", "node-1", "bytes of host memory"):
             me.join()
@@ -91,13 +91,13 @@ def test_r27_a_failed_registration_fails_every_rank_and_the_next_group_works(poo
     ranks.join().round()
 
 
-def test_r28_tcp_needs_no_locked_memory(pool, little_locked_memory):
+def test_tcp_needs_no_locked_memory(pool, little_locked_memory):
     cluster = pool.daemon(nodes=2, prefix=little_locked_memory)
     ranks = pool.team(CPU, 4, cluster).join(Shape(hidden=7168))
     ranks.round()
     assert int(cluster[0].status()["locked_memory_limit"]) == 65536
 
 
-def test_r28_rdma_states_the_limit_and_the_bytes_needed(little_locked_memory):
+def test_rdma_states_the_limit_and_the_bytes_needed(little_locked_memory):
     log = failed_start(prefix=little_locked_memory)
     assert "limit is 65536 bytes" in log and f"needs {128 << 20} bytes" in log

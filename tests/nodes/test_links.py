@@ -33,7 +33,6 @@ def drops(daemon):
         ("lengthen", "too_long"),
         ("overrun", "too_long"),
         ("rekey", "unknown_group"),
-        ("regenerate", "unknown_group"),
         ("resource", "malformed"),
         ("garble", "malformed"),
     ],

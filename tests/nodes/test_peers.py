@@ -88,25 +88,25 @@ def test_a_peer_with_another_tcp_transport_is_refused_by_both_sides(pool, flags,
 
 
 @pytest.mark.parametrize("shares", [[], [share(shape=[1])]], ids=["idle", "other_shares"])
-def test_a_peer_of_another_wire_version_is_refused_with_both_versions(visited, shares):
+def test_a_peer_of_another_protocol_version_is_refused_with_both_versions(visited, shares):
     cluster, visitor = visited
-    reply = visitor.sync(version="9.0.0", oldest_wire=8, newest_wire=9, shares=shares)
+    reply = visitor.sync(version="9.0.0", protocol=8, shares=shares)
     reason = refusal(cluster[0])
-    assert all(word in reason for word in ("9.0.0", "8 to 9", reply.version))
+    assert all(word in reason for word in ("9.0.0", "version 8", "with 3", reply.version))
 
 
-def test_a_newer_peer_may_have_groups_that_this_daemon_cannot_read(pool, visited):
+def test_a_peer_may_have_groups_that_this_daemon_cannot_read(pool, visited):
     def body(me):
         with fails("mismatch", "dtype", 99, "bfloat16"):
             me.join(Shape(2), name="visiting")
 
     cluster, visitor = visited
-    shares = [share(shape=shape_words(dtype=99) + [1, 2])]
-    daemon = visitor.sync(newest_wire=2, shares=shares).daemon
+    shares = [share(shape=shape_words(dtype=99))]
+    daemon = visitor.sync(shares=shares).daemon
     waiting = pool.team(CPU, 1, cluster).start(body)
 
     def answer():
-        visitor.sync(newest_wire=2, shares=shares, addressee=daemon, heard=visitor.sync().serial)
+        visitor.sync(shares=shares, addressee=daemon, heard=visitor.sync().serial)
         return waiting.done()
 
     until(answer, "the rank hears of it")

@@ -1,4 +1,4 @@
-"""Choosing a memory budget that makes rounds, and checking that they change no result."""
+"""Choosing a memory budget that makes chunks, and checking that they change no result."""
 
 import re
 

@@ -1,5 +1,7 @@
 """Shapes, routings and outputs that are drawn from a seeded generator."""
 
+from dataclasses import replace
+
 from harness.reference import DTYPES, FORMATS, LAYOUTS, Output, Shape, Traffic, ceil_div
 
 ELEMENTS = 1_500_000  # In all the rows of one dispatch, which bounds the reference's time.
@@ -54,3 +56,18 @@ def random_traffic(rng, shape):
         weighted=bool(shape.folded_only) or pick(rng, True, False),
     )
     return with_random_rows_and_outputs(rng, traffic)
+
+
+def random_options(rng, shape, nodes):
+    """Gives the shape of the calls, and fields of xpd_config_t. `nodes` has each rank's."""
+    fields = {"on_failure": pick(rng, 0, 0, 1), "in_place_bytes": pick(rng, 0, 0, 64 << 20)}
+    if pick(rng, True, False, False):
+        shape = replace(shape, folded_only=1, folded_nodes=nodes)
+    if pick(rng, True, False):  # The rings hold a few of its tokens, on any device.
+        tokens = ceil_div(shape.max_tokens, pick(rng, 1, 2, 3, 7))
+        fields |= {"memory_budget": 1 << 40, "max_tokens": tokens + 3}
+    if shape.placement is None and pick(rng, True, False, False):
+        fields |= {"experts": min(shape.experts + 5, 4096), "top_k": min(shape.top_k + 1, 32)}
+        fields |= {"dtype": 2}
+    # Room for side data.
+    return shape, fields | pick(rng, {}, {"hidden": 2 * shape.hidden + 256})

@@ -1,4 +1,4 @@
-"""Memory budgets: calls that run as rounds."""
+"""Memory budgets: calls that stream in chunks."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +25,7 @@ GPU_SHAPES = [
 ]
 
 
-def joined_with_rounds(ranks, hidden=4096):
+def joined_with_chunks(ranks, hidden=4096):
     sockets, on_gpu = ranks.sockets, ranks.target.startswith("cuda")
     shape, share = (
         Shape(3, hidden=8192 if on_gpu else hidden, max_tokens=200),
@@ -43,7 +43,7 @@ def joined_with_rounds(ranks, hidden=4096):
 
 @cpu_only
 @pytest.mark.parametrize("seed", range(12))
-def test_rounds_give_the_same_bits(team, seed):
+def test_chunks_give_the_same_bits(team, seed):
     rng = np.random.default_rng([seed, 99])
     shape = random_shape(rng)
     while not 50 < shape.max_tokens < 400 or shape.hidden < 200:  # So that windows are most of it.
@@ -54,13 +54,13 @@ def test_rounds_give_the_same_bits(team, seed):
 
 @gpu_only
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.sanitize), 2, 3, 4])
-def test_rounds_give_the_same_bits_on_a_gpu(team, seed):
+def test_chunks_give_the_same_bits_on_a_gpu(team, seed):
     shape = GPU_SHAPES[seed]
     assert 0 < compare_with_no_budget(team(shape.ranks), shape, seed, 0) < shape.max_tokens
 
 
 @gpu_only
-def test_a_graph_takes_as_many_rounds_as_each_replay_needs(team):
+def test_a_graph_takes_as_many_chunks_as_each_replay_needs(team):
     """Rank 0 replays whole calls and rank 1 halves, while rank 2's tokens decide."""
 
     def body(me):
@@ -72,7 +72,7 @@ def test_a_graph_takes_as_many_rounds_as_each_replay_needs(team):
         for seed, last in enumerate([0, 200, 100]):
             graph.replay(traffic(seed, last)) if graph else me.group.round(traffic(seed, last))
 
-    joined_with_rounds(team(3)).run(body, timeout=120)
+    joined_with_chunks(team(3)).run(body, timeout=120)
 
 
 @gpu_only
@@ -84,22 +84,22 @@ def test_the_next_publish_follows_a_collect_on_another_stream(team):
         second.run()
         first.verify(), second.verify()
 
-    joined_with_rounds(team(3)).run(body, timeout=120)
+    joined_with_chunks(team(3)).run(body, timeout=120)
 
 
-def test_the_rank_with_the_most_tokens_decides_the_rounds(team):
+def test_a_call_is_one_operation_however_many_chunks_it_takes(team):
     def body(me):
         group = me.group
         rows = group.info().round_rows
-        group.round(group.traffic(tokens=[0, rows, 1]))
+        group.round(group.traffic(tokens=[0, 2 * rows, 1]))
         group.round(group.traffic(tokens=[0, 1, 2 * rows + 1]))
 
-    ranks = joined_with_rounds(team(3))
+    ranks = joined_with_chunks(team(3))
     ranks.run(body)
-    assert ranks.status()["epoch"] == 2 * 1 + 2 * 3
+    assert ranks.status()["epoch"] == 2 + 2
 
 
-def test_a_small_output_is_reported_after_the_last_round(team):
+def test_a_small_output_is_reported_after_the_last_chunk(team):
     def body(me):
         traffic = me.group.traffic(tokens=200, outputs=(Output(capacity=300),))
         dispatch, combine = me.group.prepare(traffic)
@@ -108,7 +108,7 @@ def test_a_small_output_is_reported_after_the_last_round(team):
             me.group.wait()
         dispatch.verify(), combine.run_and_hear_of_drops().verify()
 
-    joined_with_rounds(team(3)).run(body)
+    joined_with_chunks(team(3)).run(body)
 
 
 def test_calls_in_flight_are_collected_in_order(team):
@@ -131,15 +131,15 @@ def test_calls_in_flight_are_collected_in_order(team):
             second.verify_counts().collect()
         first.verify(), second.verify()
 
-    joined_with_rounds(team(3)).run(body)
+    joined_with_chunks(team(3)).run(body)
 
 
-def test_a_rank_that_is_lost_between_rounds_is_named(team, may_kill):
+def test_a_rank_that_is_lost_between_chunks_is_named(team, may_kill):
     def lost(me):
         with fails("rank_lost", "rank 2"):
             me.group.round(me.group.traffic(tokens=200))
 
-    ranks = joined_with_rounds(team(3))
+    ranks = joined_with_chunks(team(3))
     ranks.only(2).run(lambda me: me.group.prepare(me.group.traffic(tokens=200))[0].publish() and 0)
     waiting = ranks.without(2).start(lost)
     ranks.until_waiting_for(2)
@@ -147,7 +147,7 @@ def test_a_rank_that_is_lost_between_rounds_is_named(team, may_kill):
     waiting.result()
 
 
-def test_rounds_go_on_through_restarts(pool, team, may_kill, tmp_path):
+def test_chunks_go_on_through_restarts(pool, team, may_kill, tmp_path):
     def body(me):
         group, outputs = me.group, (Output(capacity=1000),)
         dispatch, combine = group.prepare(
@@ -163,7 +163,7 @@ def test_rounds_go_on_through_restarts(pool, team, may_kill, tmp_path):
             dispatch.verify(), combine.verify()
 
     cluster = pool.daemon(*PATIENT)
-    ranks = joined_with_rounds(team(3, cluster), hidden=512)
+    ranks = joined_with_chunks(team(3, cluster), hidden=512)
     loop_through_kills(ranks, body, tmp_path, 2 if ranks.target.startswith("cuda") else 4)
 
 

@@ -26,7 +26,7 @@ def require(prefix):
         pytest.skip(f"namespaces are not permitted here: {trial.stderr.strip()}")
 
 
-def test_r25_separate_pid_and_ipc_namespaces(pool, team, may_kill):
+def test_separate_pid_and_ipc_namespaces(pool, team, may_kill):
     require(ISOLATED)
     ranks = team(3, pool.daemon(prefix=ISOLATED), prefix=ISOLATED).join(Shape(3))
     assert len(set(ranks.run(lambda me: os.getpid()))) == 1
@@ -35,7 +35,7 @@ def test_r25_separate_pid_and_ipc_namespaces(pool, team, may_kill):
     ranks.without(2).run(round_fails("rank 2"))
 
 
-def test_r29_a_small_dev_shm_does_not_limit_the_windows(pool, team):
+def test_a_small_dev_shm_does_not_limit_the_windows(pool, team):
     def body(me):
         shm = os.statvfs("/dev/shm")
         assert shm.f_blocks * shm.f_frsize == 64 << 20

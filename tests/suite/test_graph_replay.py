@@ -38,7 +38,7 @@ def fixed_size(group, seed, **fields):
     return group.traffic(seed, outputs=outputs, **fields)
 
 
-def test_r36_replays_match_eager_calls_as_rows_and_routing_change(team):
+def test_replays_match_eager_calls_as_rows_and_routing_change(team):
     def body(me):
         group = me.join()
         inputs = [
@@ -71,7 +71,7 @@ def test_halves_replay_back_to_back(team, depth):
     team(2).run(body)
 
 
-def test_r37_graphs_of_several_sizes_mix_with_eager_rounds(team):
+def test_graphs_of_several_sizes_mix_with_eager_rounds(team):
     def body(me):
         group, rng, sizes = me.join(), np.random.default_rng(0), (1, 2, 4, 8)
         graphs = {size: CapturedRound(me, fixed_size(group, 0, tokens=size)) for size in sizes}
@@ -87,7 +87,7 @@ def test_r37_graphs_of_several_sizes_mix_with_eager_rounds(team):
 
 
 @pytest.mark.sanitize
-def test_r38_a_handle_released_inside_the_capture_keeps_its_memory(team):
+def test_a_handle_released_inside_the_capture_keeps_its_memory(team):
     def body(me):
         group = me.join(Shape(2))
         graph = CapturedRound(me, fixed_size(group, 0), release=True)

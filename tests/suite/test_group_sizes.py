@@ -15,7 +15,7 @@ from harness.reference import Shape, Traffic
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-def test_r32_the_queried_size_is_enough_and_one_byte_less_is_not(pool, ranks):
+def test_the_queried_size_is_enough_and_one_byte_less_is_not(pool, ranks):
     shape, arrays = Shape(ranks), 4 * MIB
 
     def worst_routing(me):

@@ -209,9 +209,6 @@ def test_the_area_is_mapped_once_and_outlives_the_group(team):
 @cpu_only
 def test_what_cannot_be_in_place_is_refused(pool, target):
     def body(me):
-        for field, word in [("on_failure", "mask"), ("node_folding",) * 2, ("memory_budget",) * 2]:
-            with fails("unsupported", "in_place_bytes", word):
-                me.join(Shape(1), **AREA, **{field: 1})
         with fails("invalid", "in_place_bytes", 1 << 36):
             me.join(Shape(1), in_place_bytes=1 << 36)
         more = me.group_bytes(Shape(1), in_place_bytes=MIB + 1) - me.group_bytes(Shape(1))

@@ -11,7 +11,7 @@ from harness.reference import Shape
 from harness.targets import cpu_only, takes_the_cores
 
 
-def test_r06_the_join_deadline_names_the_absent_rank(team):
+def test_the_join_deadline_names_the_absent_rank(team):
     def join(me, timeout_ms):
         with fails("timeout", "rank 3"):
             me.join(join_timeout_ms=timeout_ms)
@@ -38,7 +38,7 @@ def test_r06_the_join_deadline_names_the_absent_rank(team):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_r06_a_differing_field_fails_every_rank_and_is_named(team, field, value, words):
+def test_a_differing_field_fails_every_rank_and_is_named(team, field, value, words):
     def join(me):
         with fails("mismatch", field, *words):
             me.join(replace(Shape(), **{field: value}) if me.rank == 3 else Shape())

@@ -19,7 +19,7 @@ def available_gib():
 
 
 @pytest.mark.xdist_group("memory")
-def test_r31_an_output_of_more_than_4_gib(team, target):
+def test_an_output_of_more_than_4_gib(team, target):
     def body(me):
         # An unfolded combine doubles the memory again, which only a GPU is sure to have.
         group = me.join(Shape(2, 16, 8, 8192, 16400, depth=1, folded_only=int(not me.on_gpu)))

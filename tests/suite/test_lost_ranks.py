@@ -36,7 +36,7 @@ def fails_for_good(status, *words):
 
 
 @pytest.mark.parametrize("seconds", [10, pytest.param(150, marks=long)])
-def test_r01_a_stopped_rank_is_named_and_waited_for(team, may_kill, seconds):
+def test_a_stopped_rank_is_named_and_waited_for(team, may_kill, seconds):
     ranks = team().join()
     ranks.workers[2].signal(signal.SIGSTOP)
     others = ranks.without(2).start(lambda me: me.group.round())
@@ -49,7 +49,7 @@ def test_r01_a_stopped_rank_is_named_and_waited_for(team, may_kill, seconds):
     others.result()
 
 
-def test_r02_a_rank_killed_before_dispatch_is_named(team, may_kill):
+def test_a_rank_killed_before_dispatch_is_named(team, may_kill):
     ranks = team().join()
     survivors = ranks.without(2).start(fails_for_good("rank_lost", "rank 2"))
     ranks.until_waiting_for(2)
@@ -57,7 +57,7 @@ def test_r02_a_rank_killed_before_dispatch_is_named(team, may_kill):
     survivors.result()
 
 
-def test_r02_a_rank_killed_during_dispatch_is_named(team, may_kill):
+def test_a_rank_killed_during_dispatch_is_named(team, may_kill):
     ranks = team().join()
     ranks.only(2).start(lambda me: me.group.round())
     ranks.until_waiting_for(0, 1, 3)
@@ -65,7 +65,7 @@ def test_r02_a_rank_killed_during_dispatch_is_named(team, may_kill):
     ranks.without(2).run(fails_for_good("rank_lost", "rank 2"))
 
 
-def test_r02_a_rank_killed_before_combine_is_named(team, may_kill):
+def test_a_rank_killed_before_combine_is_named(team, may_kill):
     def dispatch(me):
         operation, me.combine = me.group.prepare()
         operation.run().verify()
@@ -97,7 +97,7 @@ def test_a_gpu_fault_is_reported_with_no_further_call(team, may_kill):
     ranks.workers[1].kill()  # Its CUDA context is beyond use.
 
 
-def test_r05_an_idle_rank_is_waited_for_until_it_leaves(team):
+def test_an_idle_rank_is_waited_for_until_it_leaves(team):
     def nine_rounds(me):
         for seed in range(9):
             me.group.round(seed)
@@ -127,7 +127,7 @@ def test_what_a_rank_published_before_leaving_is_still_collected(team):
     ranks.without(2).run(fails_for_good("rank_lost", "rank 2"))
 
 
-def test_r03_killing_the_daemon_ends_a_call(pool, team, may_kill):
+def test_killing_the_daemon_ends_a_call(pool, team, may_kill):
     daemon = pool.daemon(*SHORT_GRACE)
     ranks = team(3, daemon).join(Shape(3, hidden=7168))
     ranks.round()
@@ -143,7 +143,7 @@ def test_r03_killing_the_daemon_ends_a_call(pool, team, may_kill):
     [("cpu-daemon", False)]
     + [pytest.param(f"cuda-{each}", True, marks=pytest.mark.gpu) for each in ("inline", "daemon")],
 )
-def test_r03_killing_the_daemon_ends_a_loop_of_calls_or_replays(pool, team, may_kill, replay):
+def test_killing_the_daemon_ends_a_loop_of_calls_or_replays(pool, team, may_kill, replay):
     def loop(me):
         group = me.join(Shape(2, hidden=7168))
         dispatch, combine = group.prepare(group.traffic(tokens=128, identity=True))
@@ -291,7 +291,7 @@ def resources(cluster):
     }
 
 
-def test_r33_killed_groups_leave_nothing_behind_and_disturb_no_other(pool, team, target, may_kill):
+def test_killed_groups_leave_nothing_behind_and_disturb_no_other(pool, team, target, may_kill):
     daemon = pool.daemon()
     bystanders, launcher = Bystanders(pool, daemon, target), team(1, daemon, fresh=True)
 

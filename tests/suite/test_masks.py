@@ -40,7 +40,7 @@ def readmit(ranks, newcomer, kind=Survivor, **options):
 
 
 @pytest.mark.parametrize("unfolded", [False, True], ids=["folded", "unfolded"])
-def test_r04_a_rank_that_is_killed_between_dispatch_and_combine_is_masked(team, unfolded):
+def test_a_rank_that_is_killed_between_dispatch_and_combine_is_masked(team, unfolded):
     ids, weights = np.array([[9, 10, 11], [0, 4, 11]]), np.float32([[1, 2, 3], [4, 5, 6]])
 
     def dispatch(me):
@@ -303,18 +303,6 @@ def test_calls_that_cannot_work_are_refused(team):
     ranks = joined(team(2))
     ranks.run(body)
     rounds_lack(ranks)
-
-
-@cpu_only
-def test_masks_and_rounds_exclude_each_other(team):
-    def body(me):
-        options = dict(ranks=2, experts=2, top_k=2, hidden=7168, max_tokens=4096, socket=me.socket)
-        with fails("unsupported", "memory_budget", "on_failure"):
-            expertd.join(
-                me.name, rank=me.rank, on_failure="mask", memory_budget=64 << 20, **options
-            )
-
-    team(2).run(body)
 
 
 def test_a_timeout_ends_the_whole_group(team):

@@ -32,7 +32,7 @@ def folding(nodes, shape=None, **fields):
 
 
 def long_enough(hidden, target):
-    """For a budget to make rounds. GPU memory comes in 2 MiB."""
+    """For a budget to make chunks. GPU memory comes in 2 MiB."""
     return 4 * hidden if target.startswith("cuda") else hidden
 
 
@@ -89,8 +89,7 @@ def test_the_sums_are_made_in_the_stated_order(seated):
         for token, ids in enumerate(traffic.ids[rank]):
             terms = {}
             for home in np.unique(shape.homes[ids[ids >= 0]]):
-                key = ("rank", home) if nodes[home] == nodes[rank] else ("node", nodes[home])
-                terms[key] = terms.get(key, np.float32(0)) + answers[home][token]
+                terms[nodes[home]] = terms.get(nodes[home], np.float32(0)) + answers[home][token]
             for term in terms.values():
                 total[token] += shape.cast(term).astype(np.float32)
         return shape.cast(total)
@@ -110,11 +109,11 @@ def test_a_budget_changes_no_bit(seated, target, seed):
     assert compare_with_no_budget(seated(nodes), shape, seed, [0, 0.05][seed % 2]) > 0
 
 
-@pytest.mark.parametrize(("nodes", "operations"), [((0, 0, 1), 3), ((0, 1, 2), 2), ((0, 0), 2)])
-def test_it_takes_another_operation_only_where_there_is_something_to_sum(seated, nodes, operations):
+@pytest.mark.parametrize("nodes", [(0, 0, 1), (0, 1, 2), (0, 0)])
+def test_a_combine_is_one_operation(seated, nodes):
     ranks = seated(nodes).join(folding(nodes))
     ranks.round()
-    assert ranks.status()["epoch"] == operations
+    assert ranks.status()["epoch"] == 2
 
 
 def test_calls_in_flight_are_collected_in_order(seated):
@@ -149,7 +148,7 @@ def test_a_lost_relay_is_named(seated, may_kill):
     waiting.result()
 
 
-@pytest.mark.parametrize("budget", [False, True], ids=["whole", "rounds"])
+@pytest.mark.parametrize("budget", [False, True], ids=["whole", "chunks"])
 def test_it_goes_on_through_restarts(pool, seated, target, may_kill, tmp_path, budget):
     def body(me):
         fields = {"memory_budget": budget_between(me, sockets, shape, 0.1)} if budget else {}
@@ -177,8 +176,6 @@ def test_it_goes_on_through_restarts(pool, seated, target, may_kill, tmp_path, b
 def test_what_does_not_go_with_it_is_refused(seated):
     def body(me):
         shape = folding((0, 1))
-        with fails("unsupported", "node_folding", "on_failure"):
-            me.join(shape, on_failure=1)
         with fails("invalid", "self_contained_graphs"):
             me.join(shape, self_contained_graphs=2)
         with fails("mismatch", "node_folding"):
@@ -192,16 +189,16 @@ def test_what_does_not_go_with_it_is_refused(seated):
     seated((0, 1)).run(body)
 
 
-def test_the_trays_take_a_parcel_for_each_remote_rank():
+def test_the_trays_take_a_parcel_for_each_remote_rank_and_slot():
     shape = dict(ranks=16, experts=256, top_k=8, hidden=7168, max_tokens=128, node_ranks=8)
     extra = expertd.group_bytes(**shape, node_folding=True) - expertd.group_bytes(
         **shape, folded_only=True
     )
-    assert 1 <= extra / (8 * 128 * 7168 * 2) < 1.01
+    assert 1 <= extra / (2 * 8 * 128 * 7168 * 2) < 1.01
 
 
 @cpu_only
-def test_python_keeps_a_pending_combine_s_input_for_its_later_round(seated):
+def test_python_keeps_a_pending_combine_s_input_right_through_its_relay_step(seated):
     def body(me):
         shape = dict(ranks=4, experts=4, top_k=4, hidden=64, max_tokens=8, dtype="float32")
         x, ids = np.full((8, 64), 1 + me.rank, np.float32), np.tile(np.arange(4), (8, 1))

@@ -1,22 +1,54 @@
-"""Seeded random shapes, routings and ways of calling, against the reference."""
+"""Seeded random shapes, options, routings and ways of calling, against the reference."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from random_cases import pick, random_shape, random_traffic, with_random_rows_and_outputs
+from random_cases import (
+    pick,
+    random_options,
+    random_shape,
+    random_traffic,
+    with_random_rows_and_outputs,
+)
 
 from harness.operations import Combine, Dispatch
 
 SEEDS = int(os.environ.get("EXPERTD_TEST_SEEDS", 48))
 
 
-def run_in_flight(me, rng, operations):
+def run_in_order(me, rng, operations):
+    """Each rank chooses for itself which operations to split, and how many to have in flight."""
+    halves = []
+
+    def collect():
+        while halves:
+            if isinstance(halves[0], Dispatch) and pick(rng, True, False):
+                halves[0].verify_counts()
+            halves.pop(0).collect(pick(rng, None, None, me.device.other_stream))
+
+    for operation in operations:
+        if is_in_place(operation) or pick(rng, True, False):
+            collect()
+            operation.run()
+        else:
+            halves.append(operation.publish())
+    collect()
+    me.group.wait(me.device.other_stream)
+    for operation in operations:
+        operation.verify()
+
+
+def is_in_place(operation):
+    return isinstance(operation, Combine) and operation.input.in_place
+
+
+def run_in_any_order(me, rng, operations):
     """Each rank chooses for itself which operations to split, and how to collect those."""
     halves = []
     for operation in operations:
-        if pick(rng, True, False):
+        if is_in_place(operation) or pick(rng, True, False):
             operation.run()
         else:
             halves.append(operation.publish())
@@ -39,13 +71,22 @@ def run_in_flight(me, rng, operations):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_program(team, seed):
+def test_random_program(team, topology, seed):
     def program(me):
         shared, own = np.random.default_rng(seed), np.random.default_rng([seed, 1 + me.rank])
-        shape = random_shape(shared)
-        group = me.join(shape, sms=pick(shared, 0, 0, 1, 2, 7) if me.on_gpu else 0)
+        shape, fields = random_shape(shared), {}
+        if seed % 3:
+            shape, fields = random_options(np.random.default_rng([seed, 99]), shape, nodes)
+        if "--gpu-path" in topology.flags:  # Masks need the host path.
+            fields.pop("on_failure", None)
+        group = me.join(shape, sms=pick(shared, 0, 0, 1, 2, 7) if me.on_gpu else 0, **fields)
+        in_order = shape.folded_nodes or "memory_budget" in fields
+        run_in_flight = run_in_order if in_order else run_in_any_order
+        side = np.random.default_rng([seed, 98])
 
         def dispatch(traffic, repeat=None):
+            if "hidden" in fields:
+                traffic = traffic.but(extra_bytes=pick(side, 0, 1, 4, 30, 64))
             tokens, words = traffic.tokens(me.rank), traffic.scale_words
             strides = pick(own, None, (1, tokens + 3), (2 * words + 1, 2))
             id_type, optional = pick(own, "int32", "int64"), pick(own, True, True, True, False)
@@ -53,7 +94,9 @@ def test_random_program(team, seed):
 
         def combine(of):
             unfolded = not of.traffic.weighted and pick(shared, True, True, True, False)
-            return Combine(of, unfolded, biases=pick(own, 0, 0, 1, 2))
+            in_place = bool(fields.get("in_place_bytes")) and pick(side, True, True, False)
+            extra = min(pick(side, 0, 1, 8, 9), shape.hidden) if "hidden" in fields else 0
+            return Combine(of, unfolded, pick(own, 0, 0, 1, 2), None, in_place, extra)
 
         count = shape.depth if shape.max_tokens < 10 and shape.hidden < 1500 else 2
         dispatches = [
@@ -69,4 +112,6 @@ def test_random_program(team, seed):
         assert repeat.handle.value == first.handle.value
         run_in_flight(me, own, [combine(repeat)])
 
-    team(random_shape(np.random.default_rng(seed)).ranks).run(program)
+    ranks = team(random_shape(np.random.default_rng(seed)).ranks)
+    nodes = tuple(map(ranks.sockets.index, ranks.sockets))
+    ranks.run(program)

@@ -18,7 +18,7 @@ def assert_same_results(got, expected):
 
 
 @pytest.mark.sanitize
-def test_r09_empty_ranks_pass_null_and_still_serve_their_experts(team):
+def test_empty_ranks_pass_null_and_still_serve_their_experts(team):
     def body(me):
         group = me.join()
         traffic = group.traffic(tokens=(1, 0, 0, 0), empty=0)
@@ -31,7 +31,7 @@ def test_r09_empty_ranks_pass_null_and_still_serve_their_experts(team):
 
 
 @pytest.mark.parametrize("unfolded", [False, True], ids=["folded", "unfolded"])
-def test_r10_every_choice_of_every_token_names_one_expert(team, unfolded):
+def test_every_choice_of_every_token_names_one_expert(team, unfolded):
     def body(me):
         group = me.join()
         traffic = group.traffic(tokens=128, empty=0, pool=[0], weighted=not unfolded)
@@ -42,7 +42,7 @@ def test_r10_every_choice_of_every_token_names_one_expert(team, unfolded):
     assert team().run(body) == [[2048, 0, 0, 0]] + [[0] * 4] * 3
 
 
-def test_r11_weights_and_rows_of_empty_choices_are_never_used(team):
+def test_weights_and_rows_of_empty_choices_are_never_used(team):
     def body(me):
         group = me.join()
         for unfolded, layout in [(False, "by_expert"), (True, "by_expert"), (False, "by_token")]:
@@ -58,7 +58,7 @@ def test_r11_weights_and_rows_of_empty_choices_are_never_used(team):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_r12_a_small_round_shows_nothing_of_the_large_one_before(team, layout):
+def test_a_small_round_shows_nothing_of_the_large_one_before(team, layout):
     def body(me):
         group = me.join()
         outputs = [Output(layout, 2048 if layout == "by_expert" else 512)]
@@ -72,7 +72,7 @@ def test_r12_a_small_round_shows_nothing_of_the_large_one_before(team, layout):
 
 
 @pytest.mark.sanitize
-def test_r13_an_id_out_of_range_is_reported_and_never_wrapped(team):
+def test_an_id_out_of_range_is_reported_and_never_wrapped(team):
     def body(me):
         group = me.join()
         for bad, id_type in [
@@ -102,7 +102,7 @@ def test_r13_an_id_out_of_range_is_reported_and_never_wrapped(team):
     team().run(body)
 
 
-def test_r14_results_do_not_depend_on_timing(team):
+def test_results_do_not_depend_on_timing(team):
     def values(rng, size):
         return rng.choice([-1, 1], size) * 10 ** rng.uniform(-3, 3, size)
 
@@ -124,7 +124,7 @@ def test_r14_results_do_not_depend_on_timing(team):
     team().run(body, timeout=60)
 
 
-def test_r15_each_handle_keeps_its_own_routing(team):
+def test_each_handle_keeps_its_own_routing(team):
     def body(me):
         group = me.join()
         a, b = (Dispatch(group, group.traffic(seed, tokens=8 + seed)).run() for seed in (1, 2))
@@ -136,7 +136,7 @@ def test_r15_each_handle_keeps_its_own_routing(team):
     team().run(body)
 
 
-def test_r15_a_released_or_foreign_handle_is_refused_and_sends_nothing(team):
+def test_a_released_or_foreign_handle_is_refused_and_sends_nothing(team):
     def body(me):
         other, group = me.join(name=me.name + "-other"), me.join()
         foreign, released = (Dispatch(each, each.traffic()).run() for each in (other, group))
@@ -173,7 +173,7 @@ def test_releasing_a_handle_leaves_its_published_combine_alone(team):
 
 
 @pytest.mark.parametrize("hidden", [2880, 72])
-def test_r18_any_hidden_size_needs_no_padding(team, hidden):
+def test_any_hidden_size_needs_no_padding(team, hidden):
     def body(me):
         group = me.join(Shape(hidden=hidden))
         group.round(memory="daemon")
@@ -182,7 +182,7 @@ def test_r18_any_hidden_size_needs_no_padding(team, hidden):
     team().run(body)
 
 
-def test_r19_eight_ranks_with_896_experts_and_top_16(team):
+def test_eight_ranks_with_896_experts_and_top_16(team):
     def body(me):
         group = me.join(Shape(8, 896, 16, 3584, 4))
         traffic = group.traffic(tokens=4, empty=0)
@@ -193,7 +193,7 @@ def test_r19_eight_ranks_with_896_experts_and_top_16(team):
     team(8).run(body)
 
 
-def test_r21_int32_and_int64_ids_agree_and_no_other_type_is_taken(team):
+def test_int32_and_int64_ids_agree_and_no_other_type_is_taken(team):
     def body(me):
         group = me.join()
         traffic = group.traffic(empty=0.3)
@@ -207,7 +207,7 @@ def test_r21_int32_and_int64_ids_agree_and_no_other_type_is_taken(team):
     team().run(body)
 
 
-def test_r22_float16_keeps_bits_that_bfloat16_cannot_hold(team):
+def test_float16_keeps_bits_that_bfloat16_cannot_hold(team):
     def body(me):
         group = me.join(Shape(hidden=3072, dtype="float16"))
         traffic = group.traffic(values=lambda _, size: np.full(size, 1 + 2**-10), identity=True)
@@ -220,7 +220,7 @@ def test_r22_float16_keeps_bits_that_bfloat16_cannot_hold(team):
     team().run(body)
 
 
-def test_r30_too_many_tokens_are_refused_and_the_retry_completes_the_round(team):
+def test_too_many_tokens_are_refused_and_the_retry_completes_the_round(team):
     def body(me):
         group = me.join()
         if me.rank == 1:

@@ -70,10 +70,7 @@ xpd_status_t xpd_cell_complete(xpd_cell_t *cell)
                          .device = (uint32_t)cell->device,
                          .executor = (uint32_t)cell->executor,
                          .on_failure = (uint32_t)cell->on_failure,
-                         .depth = 1,
-                         .folded_only = cell->node_folding ? XPD_FOLDED_BY_NODE : 0,
-                         .in_place_mib = cell->in_place,
-                         .budget_low = cell->memory_budget != 0};
+                         .depth = 1};
     return xpd_shape_check(&shape, NULL);
 }
 

@@ -92,7 +92,7 @@ static void test_peer(xpd_checks_t *checks, const xpd_facts_t *facts, char *node
 {
     Expertd__V1__ProbeRequest request = EXPERTD__V1__PROBE_REQUEST__INIT;
     request.peer = node;
-    request.bytes = XPD_CHUNK_BYTES;
+    request.bytes = XPD_PIECE_BYTES;
     request.messages = MESSAGES;
     request.interval_us = 1;
     request.timeout_ms = xpd_probe_timeout_ms(facts->flags->timeout_s);

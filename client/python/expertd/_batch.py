@@ -1,6 +1,7 @@
 """The result of a dispatch."""
 
 import copy
+from ctypes import c_int32
 from typing import Any, NoReturn
 
 from ._arguments import wrong_type
@@ -8,6 +9,7 @@ from ._arrays import Array
 from ._context import Context
 from ._errors import InvalidError, UnsupportedError
 from ._kinds import Shape
+from ._native import lib
 from ._plan import Plan
 
 # The layout, capacity and alignment. With the routing, they fix each row's place.
@@ -57,10 +59,11 @@ class Batch:
     Attributes:
         rows: `R + [hidden]`, by source rank, token and choice within each expert.
         scales: `R + [words]` for FP8 rows, or None. Column-major scales are a strided view.
+        extra: `R + extra.shape[1:]`, each row's side data, or None.
         counts: `[local experts]` int32, the choices of each expert.
         offsets: `[local experts]` int32, each expert's first row. None for `by_token`.
         source_counts: `[ranks]` int32, the tokens that came from each rank.
-        sources: R int32, each row's source rank * max_tokens + token.
+        sources: R int32, each row's source rank * `max_tokens` + token.
         weights: R float32. For `by_token`, `[capacity, top_k]`, with 0 where `ids` is -1.
         ids: For `by_token`, `[capacity, top_k]` local expert ids or -1. Otherwise None.
         lacking: Under the mask policy, `[ranks]` int32: 1 for each whose tokens are missing.
@@ -68,6 +71,7 @@ class Batch:
         capacity: The capacity that was given, or the exact one.
     """
 
+    extra: Array = None
     counts: Array = _InBlock()
     offsets: Array = _InBlock()
     source_counts: Array = _InBlock()
@@ -77,8 +81,17 @@ class Batch:
     lacking: Array = _InBlock()
 
     def __init__(
-        self, routing: Routing, plan: Plan, shape: Shape, rows: Array, scales: Array, block: Array
+        self,
+        routing: Routing,
+        plan: Plan,
+        shape: Shape,
+        rows: Array,
+        scales: Array,
+        block: Array,
+        extra: Array = None,
     ) -> None:
+        if extra is not None:
+            self.extra = extra
         self.rows: Array = rows
         self.scales: Array = scales
         self.layout = layout = plan.layout
@@ -88,6 +101,15 @@ class Batch:
         self._block = block
         self._arrangement = routing.latest = layout, capacity, plan.alignment
         self._routing: Routing | None = routing
+
+    @property
+    def max_tokens(self) -> int:
+        """The stride of `sources`: the group's, unless this call had more. It needs the routing."""
+        if self._routing is None:
+            raise InvalidError("batch has been released")
+        most = c_int32()
+        self._routing.context.member.call(lib.xpd_handle_max_tokens, self._routing.handle, most)
+        return most.value
 
     def _defaults(
         self, layout: str | None, capacity: int | None, alignment: int | None

@@ -1,7 +1,8 @@
 """One combine: its arguments, its output and its calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from ctypes import byref
+from typing import Any
 
 from . import _arrays, _native
 from ._arguments import integer
@@ -12,6 +13,7 @@ from ._errors import CapacityError, InvalidError
 from ._halves import Halves
 from ._masks import lacking_address
 from ._packed import packer, unchecked
+from ._shapes import SideData, address_of, read_shape
 
 _FLOAT32 = ("float32",)
 _NOTHING = (None, 0)
@@ -29,12 +31,15 @@ class Combine(Halves[Array]):
     __slots__ = (
         "_biases",
         "_dtype",
+        "_dtypes",
+        "_extra",
         "_in",
         "_kind",
         "_lacking",
         "_out",
         "_routing",
         "_shape",
+        "_stated",
         "_stream",
         "_weights",
         "_y",
@@ -51,14 +56,28 @@ class Combine(Halves[Array]):
         lacking: Array | None,
         in_place: bool = False,
         tag: int = 0,
+        extra: Array | None = None,
+        shape: Mapping[str, Any] | None = None,
     ) -> None:
         self._context = context
         self._routing = routing = unpack("batch", batch, context)
         if batch._arrangement != routing.latest:
             raise InvalidError("batch has been repeated with another output: combine that batch")
         self._kind = kind = context.kinds[type(y)]
-        self._y = y, y_at = kind.take("y", y, context.dtypes, batch._shape)[:2]
-        self._shape, self._dtype = (routing.tokens, context.hidden), y.dtype
+        extents, wanted, self._dtypes, stated = (
+            batch._plan.extents,
+            batch._shape,
+            context.dtypes,
+            None,
+        )
+        if shape is not None:
+            extents, _ = read_shape(shape, extents, context.extents, ("hidden", "dtype"))
+        if extents is not context.extents:
+            wanted, self._dtypes = (*wanted[:-1], extents.hidden), (extents.dtype,)
+            self._stated = stated = extents.for_library(False)
+        self._y = y, y_at = kind.take("y", y, self._dtypes, wanted)[:2]
+        self._shape, self._dtype = (routing.tokens, extents.hidden), y.dtype
+        self._extra = side = None if extra is None else SideData(kind, extra, _FLOAT32, wanted[:-1])
         self._weights = _NOTHING if weights is None else self._take_weights(weights, batch)
         self._biases = _NO_BIASES if bias is None else self._take_biases(bias)
         self._out = _NOTHING if out is None else self._take_out(out)
@@ -66,27 +85,37 @@ class Combine(Halves[Array]):
         if lacking is not None:
             self._lacking = lacking, lacking_address(context, lacking) or 0
         unfolded, tag = weights is not None, integer("tag", tag) if tag else 0
-        self._in = _pack_in(_IN_BYTES, routing.handle, y_at, unfolded, bool(in_place), tag, 0)
+        self._in = _pack_in(
+            _IN_BYTES,
+            routing.handle,
+            y_at,
+            unfolded,
+            bool(in_place),
+            tag,
+            0 if side is None else side.bytes,
+            0 if side is None else side.address,
+            0 if stated is None else address_of(stated),
+        )
 
     def _take_weights(self, weights: Array, batch: Batch) -> Held:
         if self._routing.weighted:
             raise InvalidError("weights came with the dispatch, and cannot be given again")
         if batch._plan.layout == "by_token":
             raise InvalidError("weights cannot be applied to by_token rows, which are sums already")
-        shape = (self._routing.tokens, self._context.top_k)
+        shape = (self._routing.tokens, batch._plan.extents.top_k)
         return self._kind.take("weights", weights, _FLOAT32, shape)[:2]
 
     def _take_biases(self, bias: Array) -> tuple[Held, Held]:
         biases = bias if isinstance(bias, tuple | list) else [bias]
         if len(biases) > 2:
             raise InvalidError(f"bias has {len(biases)} items, but must be an array or a pair")
-        take, dtypes = self._kind.take, self._context.dtypes
+        take, dtypes = self._kind.take, self._dtypes
         taken = [take("bias", one, dtypes, self._shape)[:2] for one in biases if one is not None]
         taken += _NO_BIASES
         return taken[0], taken[1]
 
     def _take_out(self, out: Array) -> Held:
-        _, start = taken = self._kind.take("out", out, self._context.dtypes, self._shape, False)[:2]
+        _, start = taken = self._kind.take("out", out, self._dtypes, self._shape, False)[:2]
         _arrays.require_writable("out", out)
         end = start + out.nbytes
         first, second = self._biases
@@ -103,8 +132,12 @@ class Combine(Halves[Array]):
             rows = kind.allocator()(shape, (shape[1], 1), self._dtype)
             address = kind.address(rows)
         first, second = self._biases
+        extra_at = 0
+        if self._extra is not None:
+            extra, extra_at = self._extra.output(self._shape[:1])
+            rows = rows, extra
         out = _pack_out(
-            _OUT_BYTES, address, self._weights[1], first[1], second[1], self._lacking[1]
+            _OUT_BYTES, address, self._weights[1], first[1], second[1], self._lacking[1], extra_at
         )
         return rows, out
 
@@ -123,7 +156,7 @@ class Combine(Halves[Array]):
         member = self._context.member
         self._stream = member.stream()
         member.call(unchecked.xpd_combine_publish, self._in, self._stream, byref(self._operation))
-        if not self._context.has_rounds:
+        if not self._context.streams:
             self._y = _NOTHING
 
     def _prepare(self) -> tuple[Callable[..., int], Array, bytes, object]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from ._kinds import Kinds
 from ._member import Member
 from ._packed import unchecked
-from ._plan import Extents
 from ._pool import Pool
+from ._shapes import Extents
 from ._watch import Watch
 
 
@@ -15,13 +15,15 @@ from ._watch import Watch
 class Context:
     member: Member
     pool: Pool
+    rank: int
     ranks: int
+    experts: int
     local_experts: int
     top_k: int
     hidden: int
     max_tokens: int
     dtype: str
-    has_rounds: bool  # Then a collect reads the inputs of its publish.
+    streams: bool  # Then a call may have any number of tokens, and a collect reads its inputs.
     masks: bool
     handles: Watch[c_uint64] = field(default_factory=Watch)
 
@@ -32,7 +34,16 @@ class Context:
 
     def set_local_experts(self, count: int) -> None:
         self.local_experts = count
-        self.extents = Extents(self.ranks, count, self.top_k, self.hidden, self.dtype, self.masks)
+        self.extents = Extents(
+            self.rank,
+            self.ranks,
+            self.experts,
+            count,
+            self.top_k,
+            self.hidden,
+            self.dtype,
+            self.masks,
+        )
 
     def release_dropped(self, group: object) -> int:
         """For `member.call()`: releases the handles that have been dropped.

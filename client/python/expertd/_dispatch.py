@@ -1,6 +1,6 @@
 """One dispatch: its arguments and its calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from ctypes import byref, c_int32, c_uint64
 from typing import Any
 
@@ -13,10 +13,12 @@ from ._errors import CapacityError, InvalidError
 from ._halves import Halves
 from ._packed import packer, unchecked
 from ._plan import ID_TYPES, Plan, find_plan
+from ._shapes import SideData, address_of, read_shape
 
 MAX_ALIGNMENT = 65536  # XPD_MAX_ALIGNMENT
 _FP8 = (_dtypes.FP8,)
 _FLOAT32 = ("float32",)
+_SHAPE = ("experts", "top_k", "hidden", "dtype", "max_tokens")
 _SCALE_TYPES = ("float32", "int32", "uint32")
 
 _IN_BYTES, _pack_in = packer(_native.DispatchIn)
@@ -31,6 +33,7 @@ class Dispatch(Halves[Batch]):
     """
 
     __slots__ = (
+        "_extra",
         "_handle",
         "_id_dtype",
         "_in",
@@ -58,16 +61,37 @@ class Dispatch(Halves[Batch]):
         scale_order: str,
         repeat: Batch | None,
         tag: int = 0,
+        extra: Array | None = None,
+        shape: Mapping[str, Any] | None = None,
     ) -> None:
         self._context = context
         if quantise is not None and scales is not None:
             raise InvalidError("quantise and scales exclude each other: scales come with FP8 rows")
         kind = context.kinds[type(x)]
-        dtypes = context.dtypes if scales is None else _FP8
-        x, x_at, (tokens, _), _ = kind.take("x", x, dtypes, ("tokens", context.hidden))
+        extents, stated, max_tokens, dtypes = context.extents, None, 0, context.dtypes
+        self._routing: Routing | None = None
+        if repeat is not None:
+            self._routing = unpack("repeat", repeat, context)
+            extents = repeat._plan.extents
+        if shape is not None:
+            extents, max_tokens = read_shape(shape, extents, context.extents, _SHAPE)
+        if extents is not context.extents:
+            stated, dtypes = (
+                extents.for_library(True, max_tokens),
+                (extents.opaque or extents.dtype,),
+            )
+        dtypes = dtypes if scales is None or extents.opaque else _FP8
+        x, x_at, (tokens, _), _ = kind.take("x", x, dtypes, ("tokens", extents.hidden))
         self._tokens = tokens
-        if tokens > context.max_tokens:
-            raise InvalidError(f"x has {tokens} tokens, but max_tokens is {context.max_tokens}")
+        if tokens > (max_tokens or context.max_tokens) and (
+            max_tokens or not (context.streams or repeat)
+        ):
+            raise InvalidError(
+                f"x has {tokens} tokens, but max_tokens is {max_tokens or context.max_tokens}"
+            )
+        self._extra = side = (
+            None if extra is None else SideData(kind, extra, _dtypes.ITEM_BYTES, (tokens,))
+        )
         ids_at = weights_at = scales_at = words = token_stride = word_stride = handle = 0
         scale_row = None
         if scales is not None:
@@ -79,12 +103,11 @@ class Dispatch(Halves[Batch]):
                 scales, token_stride, word_stride = _arrays.contiguous(scales), 0, 0
                 scales_at = _arrays.address(scales) or 0
 
-        self._routing: Routing | None = None
         self._repeats = repeat is not None
         if repeat is not None:
             if ids is not None or weights is not None:
                 raise InvalidError("repeat brings its own ids and weights, so pass neither")
-            self._routing = routing = unpack("repeat", repeat, context)
+            routing = unpack("repeat", repeat, context)
             if tokens != routing.tokens:
                 raise InvalidError(f"x has {tokens} tokens, but repeat routes {routing.tokens}")
             handle, id_dtype = routing.handle, routing.id_dtype
@@ -92,16 +115,16 @@ class Dispatch(Halves[Batch]):
         elif ids is None:
             raise InvalidError("ids is needed, unless repeat is given")
         else:
-            shape = (tokens, context.top_k)
-            ids, ids_at, _, id_dtype = kind.take("ids", ids, ID_TYPES, shape)
+            choices = (tokens, extents.top_k)
+            ids, ids_at, _, id_dtype = kind.take("ids", ids, ID_TYPES, choices)
             if weights is not None:
-                weights, weights_at, _, _ = kind.take("weights", weights, _FLOAT32, shape)
+                weights, weights_at, _, _ = kind.take("weights", weights, _FLOAT32, choices)
         self._id_dtype, self._weighted = id_dtype, weights is not None
 
         # The library would refuse a bad output only at the collect, when the rows have been sent.
         layout = "by_expert" if layout is None else layout
         alignment = 1 if alignment is None else integer("alignment", alignment, 1, MAX_ALIGNMENT)
-        key = kind, context.extents, layout, alignment, quantise, scale_order, id_dtype, scale_row
+        key = kind, extents, layout, alignment, quantise, scale_order, id_dtype, scale_row
         try:
             plan = find_plan(*key)
         except TypeError:  # An option cannot be hashed. The checks will name it.
@@ -112,7 +135,7 @@ class Dispatch(Halves[Batch]):
         elif type(capacity) is not int or not 0 <= capacity <= plan.max_capacity:
             capacity = integer("capacity", capacity, 0, plan.max_capacity)
         self.capacity = capacity
-        self._inputs: object = x, ids, weights, scales  # Keeps alive what `_in` points to.
+        self._inputs: object = x, ids, weights, scales, stated  # Keeps alive what `_in` points to.
         self._in = _pack_in(
             _IN_BYTES,
             tokens,
@@ -127,7 +150,9 @@ class Dispatch(Halves[Batch]):
             word_stride,
             handle,
             integer("tag", tag) if tag else 0,
-            0,
+            0 if side is None else side.bytes,
+            0 if side is None else side.address,
+            0 if stated is None else address_of(stated),
         )
         self._handle = c_uint64()
 
@@ -138,7 +163,7 @@ class Dispatch(Halves[Batch]):
     def _exact_capacity(self) -> int:
         self._refuse_counts_in_capture()
         member, plan = self._context.member, self._plan
-        counts, tokens = (c_int32 * self._context.local_experts)(), (c_int32 * 1)()
+        counts, tokens = (c_int32 * plan.extents.local_experts)(), (c_int32 * 1)()
         member.call(unchecked.xpd_dispatch_counts, self._operation, member.stream(), counts, tokens)
         self.counts: list[int] = counts[:]
         if plan.layout == "by_token":
@@ -164,16 +189,24 @@ class Dispatch(Halves[Batch]):
             self._routing = routing
         return routing
 
+    def _allocate(self, capacity: int) -> tuple[tuple[Any, ...], bytes]:
+        """The outputs, as `_result()` takes them, and their struct."""
+        extra, extra_at = None, 0
+        if self._extra is not None:
+            extra, extra_at = self._extra.output(self._plan.rows(capacity))
+        shape, rows, scales, block, out = self._plan.allocate(capacity, extra_at)
+        return (shape, rows, scales, block, extra), out
+
     def run(self) -> Batch:
-        plan, capacity, member = self._plan, self.capacity, self._context.member
-        assert capacity is not None
-        shape, rows, scales, block, out = plan.allocate(capacity)
+        member = self._context.member
+        assert self.capacity is not None
+        outputs, out = self._allocate(self.capacity)
         try:
             member.call(unchecked.xpd_dispatch, self._in, out, member.stream(), byref(self._handle))
-            return Batch(self._adopt(), plan, shape, rows, scales, block)
+            return Batch(self._adopt(), self._plan, *outputs)
         except BaseException as error:
             if self._handle:  # It was sent, though Ctrl-C may have come just after.
-                batch = Batch(self._adopt(), plan, shape, rows, scales, block)
+                batch = self._result(outputs)
                 if isinstance(error, CapacityError):
                     error.batch = batch
             raise
@@ -183,12 +216,12 @@ class Dispatch(Halves[Batch]):
         outputs = byref(self._handle), byref(self._operation)
         member.call(unchecked.xpd_dispatch_publish, self._in, member.stream(), *outputs)
         self._adopt()
-        if not self._context.has_rounds:
+        if not self._context.streams:
             self._inputs = None
 
     def _prepare(self) -> tuple[Callable[..., int], Any, bytes, object]:
         capacity = self._exact_capacity() if self.capacity is None else self.capacity
-        *outputs, out = self._plan.allocate(capacity)
+        outputs, out = self._allocate(capacity)
         return unchecked.xpd_dispatch_collect, outputs, out, self._context.member.stream()
 
     def _result(self, outputs: Any) -> Batch:

@@ -13,13 +13,19 @@ FLOATS = {"bfloat16": _native.BF16, "float16": _native.FP16, "float32": _native.
 FP8 = "float8_e4m3fn"
 ITEM_BYTES = {
     FP8: 1,
+    "float8_e5m2": 1,
+    "float4_e2m1fn_x2": 1,
+    "bool": 1,
+    "int8": 1,
     "uint8": 1,
+    "int16": 2,
     "bfloat16": 2,
     "float16": 2,
     "float32": 4,
     "int32": 4,
     "uint32": 4,
     "int64": 8,
+    "float64": 8,
 }
 
 
@@ -44,7 +50,9 @@ def parse(dtype: Any) -> str:
 
 @functools.cache
 def for_numpy(name: str) -> np.dtype[Any]:
-    if name not in ("bfloat16", FP8):
+    if name == "float4_e2m1fn_x2":
+        raise UnsupportedError(f"NumPy has no {name}: use uint8, or torch tensors")
+    if name not in ("bfloat16", "float8_e5m2", FP8):
         return np.dtype(name)
     try:
         import ml_dtypes

@@ -6,7 +6,7 @@ import math
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import TracebackType
 from typing import Any, Literal, NoReturn, overload
@@ -77,7 +77,7 @@ class Group:
         executor: "daemon" or "inline", whichever was chosen.
         device: "cpu" or "cuda:N".
         exchange_bytes: The most that an exchange moves to one peer.
-        round_rows: If the memory budget cuts large calls into rounds, the most rows that one moves
+        round_rows: If the memory budget cuts large calls into chunks, the most rows that one moves
             to a rank. Otherwise None.
         name, rank, ranks, experts, top_k, hidden, max_tokens, dtype, depth, sms: As joined.
     """
@@ -105,13 +105,15 @@ class Group:
         self._context = Context(
             member,
             Pool(member),
+            self.rank,
             self.ranks,
+            self.experts,
             len(self.local_experts),
             self.top_k,
             self.hidden,
             self.max_tokens,
             dtype,
-            has_rounds=info.round_rows > 0 or bool(config.node_folding),
+            streams=config.memory_budget > 0,
             masks=config.on_failure == _native.ON_FAILURE_MASK,
         )
         if config.in_place_bytes:
@@ -135,6 +137,8 @@ class Group:
         scales: Array | None = ...,
         scale_order: ScaleOrder = ...,
         repeat: Batch | None = ...,
+        extra: Array | None = ...,
+        shape: Mapping[str, Any] | None = ...,
         tag: int = ...,
         wait: Literal[True] = ...,
     ) -> Batch: ...
@@ -153,6 +157,8 @@ class Group:
         scales: Array | None = ...,
         scale_order: ScaleOrder = ...,
         repeat: Batch | None = ...,
+        extra: Array | None = ...,
+        shape: Mapping[str, Any] | None = ...,
         tag: int = ...,
         wait: Literal[False],
     ) -> Pending[Batch]: ...
@@ -170,6 +176,8 @@ class Group:
         scales: Array | None = None,
         scale_order: ScaleOrder = "row_major",
         repeat: Batch | None = None,
+        extra: Array | None = None,
+        shape: Mapping[str, Any] | None = None,
         tag: int = 0,
         wait: bool = True,
     ) -> Batch | Pending[Batch]:
@@ -189,14 +197,20 @@ class Group:
             scales: `[tokens, words]` float32, int32 or uint32, for an `x` that is FP8 already.
             scale_order: The order of `Batch.scales` in memory. Its shape is the same for both.
             repeat: A batch whose routing to use again, in place of ids and weights. Its layout,
-                alignment and capacity become the defaults.
+                alignment and capacity become the defaults, and so does its shape.
+            extra: `[tokens, ...]` of any dtype. It arrives with each row, as `Batch.extra`.
+            shape: This call's own `experts`, `top_k`, `hidden` and `dtype`, equal on every rank.
+                Rows of a dtype that `join()` does not take travel as bytes. `max_tokens` is the
+                most that any rank has, which only a call with a `capacity` needs to be told.
             wait: If false, only publishes, and returns a `Pending` whose `wait()` collects.
         """
         operation = None
         try:
             self._tidy()
             options = layout, capacity, alignment, quantise, scales, scale_order
-            operation = Dispatch(self._context, x, ids, weights, *options, repeat, tag)
+            operation = Dispatch(
+                self._context, x, ids, weights, *options, repeat, tag, extra, shape
+            )
             if wait and operation.capacity is not None:
                 return operation.run()
             pending = Pending(self, operation, self._pending)
@@ -216,6 +230,8 @@ class Group:
         out: Array | None = ...,
         lacking: Array | None = ...,
         in_place: bool = ...,
+        extra: Array | None = ...,
+        shape: Mapping[str, Any] | None = ...,
         tag: int = ...,
         wait: Literal[True] = ...,
     ) -> Array: ...
@@ -231,6 +247,8 @@ class Group:
         out: Array | None = ...,
         lacking: Array | None = ...,
         in_place: bool = ...,
+        extra: Array | None = ...,
+        shape: Mapping[str, Any] | None = ...,
         tag: int = ...,
         wait: Literal[False],
     ) -> Pending[Array]: ...
@@ -245,6 +263,8 @@ class Group:
         out: Array | None = None,
         lacking: Array | None = None,
         in_place: bool = False,
+        extra: Array | None = None,
+        shape: Mapping[str, Any] | None = None,
         tag: int = 0,
         wait: bool = True,
     ) -> Array | Pending[Array]:
@@ -261,13 +281,18 @@ class Group:
             lacking: Under the mask policy, `[ranks]` int32 to fill: 1 for each missing rank.
             in_place: `y` is from `in_place()`, and the node's other ranks read it where it lies.
                 Every rank must do the same, with `wait`.
+            extra: float32 with an entry for each row of `y`, which is summed as the rows are. The
+                result is then a pair: the rows' sums, and these.
+            shape: The `hidden` and `dtype` of `y`, if they are not the dispatch's.
             wait: If false, only publishes, and returns a `Pending` whose `wait()` collects. Leave
                 `weights` and `bias` unchanged until then.
         """
         operation = None
         try:
             self._tidy()
-            operation = Combine(self._context, y, batch, weights, bias, out, lacking, in_place, tag)
+            operation = Combine(
+                self._context, y, batch, weights, bias, out, lacking, in_place, tag, extra, shape
+            )
             return operation.run() if wait else Pending(self, operation, self._pending)
         except BaseException as error:
             self._abandon(error, operation)

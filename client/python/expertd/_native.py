@@ -22,6 +22,7 @@ FORMAT_PLAIN, FORMAT_FP8, FORMAT_FP8_POW2, FORMAT_FP8_UE8M0, FORMAT_PREQUANTISED
 LAYOUT_BY_EXPERT, LAYOUT_BY_EXPERT_PADDED, LAYOUT_BY_TOKEN = range(3)
 SCALES_ROW_MAJOR, SCALES_COLUMN_MAJOR = range(2)
 REDUCE_SUM, REDUCE_MAX = range(2)
+MAX_EXTRA_BYTES = 16384
 MIN_EXCHANGE_BYTES, MAX_EXCHANGE_BYTES = 16, 1 << 30
 
 # The type of Config.interrupted. Cast one to c_void_p, and keep it alive until xpd_leave().
@@ -86,6 +87,18 @@ class GroupInfo(_Sized):
     ]
 
 
+class CallShape(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("experts", c_int32),
+        ("top_k", c_int32),
+        ("hidden", c_int32),
+        ("max_tokens", c_int32),
+        ("dtype", c_int),
+        ("reserved", c_int32),
+    ]
+
+
 class DispatchIn(_Sized):
     _fields_ = [
         ("size", c_size_t),
@@ -101,7 +114,9 @@ class DispatchIn(_Sized):
         ("scale_word_stride", c_int32),
         ("repeat", c_uint64),
         ("tag", c_int32),
-        ("reserved", c_int32),
+        ("extra_bytes", c_int32),
+        ("extra", c_void_p),
+        ("shape", c_void_p),
     ]
 
 
@@ -123,6 +138,7 @@ class DispatchOut(_Sized):
         ("id_type", c_int),
         ("reserved", c_int32),
         ("lacking", c_void_p),
+        ("extra", c_void_p),
     ]
 
 
@@ -134,7 +150,9 @@ class CombineIn(_Sized):
         ("unfolded", c_int32),
         ("in_place", c_int32),
         ("tag", c_int32),
-        ("reserved", c_int32),
+        ("extra_bytes", c_int32),
+        ("extra", c_void_p),
+        ("shape", c_void_p),
     ]
 
 
@@ -145,6 +163,7 @@ class CombineOut(_Sized):
         ("weights", c_void_p),
         ("bias", c_void_p * 2),
         ("lacking", c_void_p),
+        ("extra", c_void_p),
     ]
 
 
@@ -230,6 +249,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_combine": (c_int, _GROUP, POINTER(CombineIn), POINTER(CombineOut), _STREAM),
     "xpd_combine_publish": (c_int, _GROUP, POINTER(CombineIn), _STREAM, _ID_OUT),
     "xpd_combine_collect": (c_int, _GROUP, c_uint64, POINTER(CombineOut), _STREAM),
+    "xpd_handle_max_tokens": (c_int, _GROUP, c_uint64, POINTER(c_int32)),
     "xpd_handle_release": (c_int, _GROUP, c_uint64),
     "xpd_barrier": (c_int, _GROUP, _STREAM),
     "xpd_tagged_barrier": (c_int, _GROUP, c_int32, _STREAM),

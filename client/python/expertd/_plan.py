@@ -4,13 +4,13 @@ Nothing in a plan depends on the tokens or the capacity, which vary from call to
 """
 
 import functools
-from dataclasses import dataclass
 
 from . import _arguments, _dtypes, _native
 from ._arrays import Array, round_up
 from ._errors import InvalidError
 from ._kinds import Kind, Shape
 from ._packed import packer
+from ._shapes import Extents
 
 _LAYOUTS = {
     "by_expert": _native.LAYOUT_BY_EXPERT,
@@ -31,18 +31,6 @@ MAX_PLANS = 256
 _OUT_BYTES, _pack_out = packer(_native.DispatchOut)
 
 
-@dataclass(frozen=True, eq=False)  # To hash its identity is quickest.
-class Extents:
-    """What a group fixes, until a readmit."""
-
-    ranks: int
-    local_experts: int
-    top_k: int
-    hidden: int
-    dtype: str
-    masks: bool
-
-
 class Plan:
     """Rows and scales are arrays of their own. The other outputs share one block of 4-byte words.
 
@@ -61,7 +49,7 @@ class Plan:
         given_scales: tuple[int, str] | None,
     ) -> None:
         self.kind, self.layout, self.alignment = kind, layout, alignment
-        self._extents = extents
+        self.extents = extents
         self._options = quantise, scale_order, id_dtype, given_scales
         self._layout = _arguments.choice("layout", layout, _LAYOUTS)
         if alignment > 1 and layout != "by_expert":
@@ -79,8 +67,12 @@ class Plan:
     def _plan_rows(
         self, quantise: str | None, scale_order: str, scales: tuple[int, str] | None
     ) -> None:
-        self._hidden = self._extents.hidden
-        self.format = _native.FORMAT_PLAIN if scales is None else _native.FORMAT_PREQUANTISED
+        self._hidden = self.extents.hidden
+        opaque = self.extents.opaque
+        plain = scales is None and opaque is None
+        self.format = _native.FORMAT_PLAIN if plain else _native.FORMAT_PREQUANTISED
+        if quantise is not None and opaque:
+            raise InvalidError(f"quantise takes rows of a float dtype, not {opaque}")
         if quantise is not None:
             self.format = _arguments.choice("quantise", quantise, _FORMATS)
             blocks = -(-self._hidden // _QUANTISED_BLOCK)
@@ -89,12 +81,14 @@ class Plan:
         self._column_major = self._scale_order == _native.SCALES_COLUMN_MAJOR
         if self._column_major and scales is None:
             raise InvalidError("scale_order needs FP8 rows, from quantise or scales")
-        self._row_dtype = self.kind.dtype(self._extents.dtype if scales is None else _dtypes.FP8)
+        self._row_dtype = self.kind.dtype(
+            opaque or (self.extents.dtype if scales is None else _dtypes.FP8)
+        )
         self._scale_words = _arguments.integer("the width of scales", scales[0]) if scales else 0
         self._scale_dtype = None if scales is None else self.kind.dtype(scales[1])
 
     def _plan_block(self) -> None:
-        extents = self._extents
+        extents = self.extents
         ranks, local_experts, top_k = extents.ranks, extents.local_experts, extents.top_k
         lengths = {"counts": local_experts, "source_counts": ranks}
         if not self._by_token:
@@ -114,9 +108,15 @@ class Plan:
 
     def by_token(self) -> "Plan":
         """The same rows in that layout."""
-        return find_plan(self.kind, self._extents, "by_token", 1, *self._options)
+        return find_plan(self.kind, self.extents, "by_token", 1, *self._options)
 
-    def allocate(self, capacity: int) -> tuple[Shape, Array, Array, Array, bytes]:
+    def rows(self, capacity: int) -> Shape:
+        """The leading extents of each output that has an entry for every row."""
+        return (self._parts, capacity) if self._padded else (capacity,)
+
+    def allocate(
+        self, capacity: int, extra_at: int = 0
+    ) -> tuple[Shape, Array, Array, Array, bytes]:
         """The rows' shape, the rows, their scales, the block, and an xpd_dispatch_out_t of them."""
         kind, hidden, parts, head = self.kind, self._hidden, self._parts, self._head
         count = parts * capacity
@@ -161,6 +161,7 @@ class Plan:
             self.id_type,
             0,
             0 if lacking is None else counts + lacking,
+            extra_at,
         )
         return shape, rows, scales, block, out
 

@@ -1,0 +1,101 @@
+/* A combine, as protocol.cuh runs it. */
+#pragma once
+
+#include "kernels/cuda/combine_collect.cuh"
+#include "kernels/cuda/combine_publish.cuh"
+
+struct CombineShared {
+    Terms terms[WARPS];
+    Runs runs;
+    xpd_job_t side; /* The job for its side data. */
+};
+
+/* One part of a step's work on the rows, or on the side data. */
+template <class Type>
+XPD_COLD void move_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                        CombineShared &shared, uint32_t step, uint32_t part)
+{
+    Terms &terms = shared.terms[warp_id()];
+    if (xpd_step_action(step) == XPD_PUBLISHING)
+        answer_runs<Type>(view, job, turn, shared.runs, part, terms);
+    else if (xpd_step_action(step) == XPD_COLLECTING)
+        sum_chunk<Type>(view, job, turn, xpd_step_chunk(step), part, terms);
+    else if (xpd_relays(&view, &job))
+        relay_runs<Type>(view, job, turn, shared.runs, part, terms);
+}
+
+/* All threads. What a part does before it moves rows. Returns false if the rank has failed. */
+XPD_COLD bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                        CombineShared &shared, uint32_t step, uint32_t part)
+{
+    uint32_t chunk = xpd_step_chunk(step);
+    if (job.extra_bytes && threadIdx.x == 0) {
+        shared.side = job;
+        xpd_turn_to_side_data(&shared.side);
+    }
+    if (xpd_step_action(step) == XPD_COLLECTING) {
+        if (!chunk && warp_id() == 1)
+            check_answers(view, job, turn);
+        __syncthreads();
+        hear_relays(view, job, turn);
+        if (part == 0)
+            report_lacking(view, job, turn);
+        return !turn.spoiled;
+    }
+    if (xpd_step_action(step) == XPD_PUBLISHING)
+        find_answered(view, job, turn, chunk, part, shared.runs);
+    else
+        find_relayed(view, job, turn, chunk, part, shared.runs);
+    __syncthreads();
+    if (warp_id() == 0)
+        shared.runs.add_up(view.shape.ranks);
+    __syncthreads();
+    return true;
+}
+
+template <class Type, bool IN_STEPS>
+struct Combine {
+    static constexpr bool STEPS = IN_STEPS;
+    using Shared = CombineShared;
+
+    XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &job, Turn &turn)
+    {
+        turn.collecting.cut_bytes(job.tokens, job.row_bytes);
+    }
+    XPD_INLINE void preload(const xpd_view_t &, const xpd_job_t &, Shared &)
+    {
+    }
+    XPD_INLINE void divide(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+    {
+        divide_answers(view, job, turn);
+        if (STEPS && !answers_at_once(view, job, turn))
+            turn.parts = gridDim.x;
+    }
+    XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            Shared &shared)
+    {
+        if (STEPS && !answers_at_once(view, job, turn))
+            take(view, job, turn, shared, xpd_publish_step(0), turn.part);
+        else
+            publish_answers<Type>(view, job, turn, shared.terms[warp_id()]);
+    }
+    XPD_INLINE bool is_simple(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+    {
+        return answers_at_once(view, job, turn) && !xpd_folds_nodes(&view.shape) &&
+               !(xpd_masks(&view.shape) && xpd_job_is_in_place(&job));
+    }
+    XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            Shared &shared)
+    {
+        collect_combine<Type>(view, job, turn, shared.terms[warp_id()]);
+    }
+    XPD_INLINE void take(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared,
+                         uint32_t step, uint32_t part)
+    {
+        if (!plan_part(view, job, turn, shared, step, part))
+            return;
+        move_rows<Type>(view, job, turn, shared, step, part);
+        if (job.extra_bytes)
+            move_rows<Fp32>(view, shared.side, turn, shared, step, part);
+    }
+};

@@ -1,0 +1,110 @@
+/*
+ * Telling other ranks how far this one has come, and waiting for them.
+ *
+ * A mask can come at any moment, even just before that rank's last flag, and all blocks must go
+ * without the same chunks. So the first that gives up on a rank writes down from which position on,
+ * and every wait reads that after the flag. A wait that ends well thus reads no host memory.
+ */
+#pragma once
+
+#include "kernels/cuda/turn.cuh"
+
+/* One warp, after fence_system(). With it, each store is a release pattern for every wait. */
+XPD_INLINE void raise(const xpd_view_t &view, const Turn &turn, uint32_t step)
+{
+    uint64_t position = xpd_position(turn.epoch, step);
+    for_lanes(view.locals, [&](uint32_t seat) {
+        store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->progress, position);
+    });
+    /* Boards first: if the rank dies here, no reader may await what the daemon counts as done. */
+    __syncwarp();
+    if (lane_id() == 0)
+        store_relaxed(&control_of(view)->progress[turn.slot], position);
+}
+
+XPD_INLINE uint64_t *progress_of(const xpd_view_t &view, const Turn &turn, uint32_t rank)
+{
+    return &xpd_inbox_from(&view, turn.slot, rank)->progress;
+}
+
+XPD_INLINE uint64_t *lost_at(const xpd_view_t &view, const Turn &turn, uint32_t rank)
+{
+    return &state_of(view)->lost_at[turn.slot][rank];
+}
+
+constexpr uint64_t DECIDING = UINT64_MAX;
+
+/* Reads host memory. What a lost neighbour has not done by now, it never will in time. */
+XPD_INLINE bool is_lost(const xpd_view_t &view, uint64_t epoch, uint32_t rank)
+{
+    uint64_t from = load_acquire(&control_of(view)->masks.from[rank]);
+    return xpd_is_remote(&view, xpd_seat(&view, rank)) ? xpd_lacks(from, epoch) : from;
+}
+
+/*
+ * A block that has seen the flag up and then no decision must not be contradicted. PTX would ask it
+ * for a fence between the two; this rests on one GPU's blocks seeing the flag rise in one order.
+ */
+XPD_COLD void give_up_on(const uint64_t *progress, uint64_t *lost)
+{
+    if (atomicCAS((unsigned long long *)lost, 0, DECIDING) != 0)
+        return;
+    __threadfence_system();
+    store_relaxed(lost, load_relaxed(progress) + 1);
+}
+
+enum class Heard { ARRIVED, LOST, ABORTED };
+
+/* Waits for a rank to reach a position, as an acquire pattern. `missed_ns` is as for await(). */
+XPD_INLINE Heard await_rank(const xpd_view_t &view, const Turn &turn, uint32_t rank,
+                            uint64_t position, bool for_slot, uint64_t *missed_ns)
+{
+    const uint64_t *progress = progress_of(view, turn, rank);
+    if (!xpd_masks(&view.shape))
+        return await(view, turn.epoch, progress, position, for_slot, missed_ns) ? Heard::ARRIVED
+                                                                                : Heard::ABORTED;
+#pragma unroll 1
+    for (uint32_t polls = 1;; polls++) {
+        bool up = load_acquire(progress) >= position;
+        uint64_t lost = load_relaxed(lost_at(view, turn, rank));
+        if (lost && position >= lost)
+            return Heard::LOST;
+        if (up && lost != DECIDING)
+            return Heard::ARRIVED;
+        *missed_ns = clock_ns();
+        if (polls % POLLS_PER_LOOK)
+            continue;
+        if (must_abort(view, turn.epoch, for_slot))
+            return Heard::ABORTED;
+        if (rank != view.rank && is_lost(view, turn.epoch, rank))
+            give_up_on(progress, lost_at(view, turn, rank));
+    }
+}
+
+/*
+ * One warp. Waits for the readers or the neighbours, and notes the seat that it waited for last.
+ * Returns false if the wait is given up.
+ */
+XPD_INLINE bool await_need(const xpd_view_t &view, Turn &turn, xpd_need_t need, bool for_slot)
+{
+    bool live = true, nodes = need.from == XPD_FROM_READERS && xpd_spans_nodes(&view);
+    __syncwarp();
+    for_lanes(need.position ? view.locals + nodes : 0, [&](uint32_t seat) {
+        uint64_t missed_ns = 0;
+        if (live && seat == view.locals) {
+            live = await(view, turn.epoch, xpd_released(&view, turn.slot), need.position, for_slot,
+                         &missed_ns);
+        } else if (live) {
+            uint32_t rank = xpd_seated(&view, seat);
+            Heard heard = await_rank(view, turn, rank, need.position, for_slot, &missed_ns);
+            live = heard != Heard::ABORTED;
+            if (xpd_masks(&view.shape) && heard == Heard::LOST && need.from == XPD_FROM_NEIGHBOURS)
+                atomicOr(&turn.lacking[rank / 32], 1U << rank % 32);
+        }
+        if (for_slot && missed_ns > load_relaxed(&turn.freed_ns)) {
+            store_relaxed(&turn.freed_ns, missed_ns);
+            store_relaxed(&turn.held_by, (uint16_t)seat);
+        }
+    });
+    return __all_sync(ALL_LANES, live);
+}

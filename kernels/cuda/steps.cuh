@@ -1,0 +1,132 @@
+/*
+ * A collect that has several steps: see proto/steps.h. Inline, one launch takes them all. The
+ * daemon launches each on its own, once it need not wait.
+ *
+ * A step has a part for each block of the grid, and blocks claim parts in order. A part waits only
+ * for earlier steps, so the launch needs just one block resident.
+ */
+#pragma once
+
+#include "kernels/cuda/collecting.cuh"
+
+/* All threads. Waits for what the step needs, and returns false if that is given up. */
+XPD_INLINE bool await_step(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t step,
+                           uint32_t part)
+{
+    uint32_t chunk = xpd_step_chunk(step);
+    bool collects = xpd_step_action(step) == XPD_COLLECTING;
+    if (collects && !chunk) /* Every block has awaited the headers. */
+        return true;
+    if (warp_id() == 0) {
+        /* Chunks are collected one after another, so that each finds what the last has decided. */
+        bool arrived =
+            collects
+                ? await(view, turn.epoch, progress_of(view, turn, view.rank),
+                        xpd_position(turn.epoch, xpd_collect_step(chunk - 1)))
+                : await_need(view, turn, xpd_step_need(turn.epoch, step, view.shape.depth), false);
+        turn.live = __all_sync(ALL_LANES, arrived);
+    }
+    __syncthreads();
+    if (collects)
+        await_chunk(view, job, turn, chunk, part == 0, part == 0, true);
+    return turn.live && turn.arrived;
+}
+
+/*
+ * All threads. A masked neighbour's rows in place are its own again, so they may have changed while
+ * they were read. Returns whether there is such a rank, which the step then lacks.
+ */
+XPD_INLINE bool lose_lenders(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                             uint32_t chunk)
+{
+    if (!xpd_masks(&view.shape) || !xpd_job_is_in_place(&job))
+        return false;
+    bool any = false;
+    for_threads(view.locals, [&](uint32_t seat) {
+        uint32_t rank = xpd_seated(&view, seat);
+        if (rank == view.rank || lacks(view, turn, rank) ||
+            !xpd_lacks(load_acquire(&control_of(view)->masks.from[rank]), turn.epoch))
+            return;
+        store_relaxed(lost_at(view, turn, rank), xpd_position(turn.epoch, xpd_relay_step(chunk)));
+        atomicOr(&turn.lacking[rank / 32], 1U << rank % 32);
+        any = true;
+    });
+    return __syncthreads_or(any);
+}
+
+/* Warp 0. Steps close in order, so that the rank's progress only rises. */
+XPD_INLINE void close_step(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                           uint32_t step, uint32_t reached)
+{
+    if (step == xpd_collect_step(0))
+        xpd_handle_head(&job)->last_chunk = turn.last_chunk;
+    if (!__all_sync(ALL_LANES, await(view, turn.epoch, progress_of(view, turn, view.rank),
+                                     xpd_position(turn.epoch, step - 1))))
+        return;
+    __syncwarp(); /* Causality order, from the count of the parts to each lane's fence. */
+    fence_system();
+    raise(view, turn, reached);
+}
+
+/* All threads. Returns whether the block has ended the step's last part. */
+XPD_INLINE bool end_step(const xpd_view_t &view, Turn &turn, uint32_t step)
+{
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        fence_gpu(); /* With the count, a release pattern for the block's loads and stores. */
+        uint32_t *ended = &state_of(view)->claims[turn.slot].ended[step % XPD_OPEN_STEPS];
+        turn.closes = !turn.spoiled && count_in(ended, gridDim.x) == gridDim.x - 1;
+    }
+    __syncthreads();
+    return turn.closes;
+}
+
+/*
+ * All threads. An Operation's take() does one part of any step. Returns whether the last step was
+ * among those taken, which finish() is then to close.
+ */
+template <class Operation>
+XPD_COLD bool take_steps(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                         typename Operation::Shared &shared, bool has_headers)
+{
+    bool relays = xpd_relays(&view, &job);
+    uint32_t step = job.step ? job.step : relays ? xpd_relay_step(0) : xpd_collect_step(0);
+    for (uint32_t taken = 0;;) {
+        __syncthreads();
+        if (threadIdx.x == 32)
+            turn.part =
+                job.step ? blockIdx.x : increment(&state_of(view)->claims[turn.slot].claimed);
+        if (threadIdx.x == 32 && job.step > xpd_collect_step(0))
+            turn.last_chunk =
+                xpd_min(__ldcg(&xpd_handle_head(&job)->last_chunk), XPD_MAX_CALL_TOKENS);
+        __syncthreads();
+        uint32_t wanted = turn.part / gridDim.x, part = turn.part % gridDim.x;
+        for (; turn.live && turn.arrived; taken++) {
+            if (step == xpd_collect_step(0) && !has_headers)
+                await_flags(view, job, turn);
+            has_headers |= step == xpd_collect_step(0);
+            if (taken == wanted || step >= XPD_STEP_READ)
+                break;
+            step = xpd_step_reached(step, turn.last_chunk, relays, false) + 1;
+        }
+        if (step >= XPD_STEP_READ || !turn.live || !turn.arrived || turn.spoiled)
+            return true;
+        __syncthreads(); /* All have read those. */
+        if (!await_step(view, job, turn, step, part))
+            return true;
+        Operation::take(view, job, turn, shared, step, part);
+        uint32_t reached = xpd_step_reached(step, turn.last_chunk, relays, false);
+        bool closes = end_step(view, turn, step);
+        while (closes && xpd_step_action(step) == XPD_COLLECTING &&
+               lose_lenders(view, job, turn, xpd_step_chunk(step))) {
+            for (part = 0; part < gridDim.x; part++) {
+                Operation::take(view, job, turn, shared, step, part);
+                __syncthreads();
+            }
+        }
+        if (closes && warp_id() == 0 && reached < XPD_STEP_READ)
+            close_step(view, job, turn, step, reached);
+        if (job.step)
+            return reached >= XPD_STEP_READ || !turn.arrived || turn.spoiled;
+    }
+}

@@ -1,0 +1,119 @@
+/* What a publish tells its readers: headers and routes. CPU and CUDA kernels share this. */
+#ifndef XPD_KERNELS_PARCELS_H
+#define XPD_KERNELS_PARCELS_H
+
+#include "proto/layout.h"
+
+/* In another node's parcel, the first chunk has these rows and routes. */
+XPD_INLINE void xpd_head_parcel(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
+                                uint32_t seat, xpd_contents_t contents, xpd_details_t details,
+                                uint32_t routes, uint32_t rows)
+{
+    xpd_inbox_t *inbox = xpd_inbox_to(view, slot, seat);
+    details.flags |= (job->flags & XPD_JOB_WHOLE ? XPD_PARCEL_WHOLE : 0) |
+                     (xpd_relays(view, job) ? XPD_PARCEL_RELAYED : 0);
+    XPD_STORE(&inbox->header.signature, job->signature);
+    XPD_STORE(&inbox->header.contents, contents);
+    XPD_STORE(&inbox->header.details, details);
+    if (!xpd_is_remote(view, seat))
+        return;
+    inbox->header.shipping.stride = job->stride;
+    inbox->header.shipping.ring_rows = job->ring_rows;
+    inbox->header.shipping.ring_tokens = job->ring_tokens;
+    xpd_label_t label = {{0, routes}, {0, rows}};
+    inbox->labels[0] = label;
+}
+
+/* The source has those tokens and choices for that rank, and so many tokens for its node. */
+XPD_INLINE void xpd_head_dispatch(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
+                                  uint64_t origin, uint32_t rank, uint32_t tokens, uint32_t choices,
+                                  uint32_t node_tokens)
+{
+    uint32_t last = xpd_later_chunks(&view->shape, job, job->tokens);
+    xpd_contents_t contents = {origin, tokens, last};
+    xpd_details_t details = {XPD_PARCEL_SHARED, job->tokens, choices};
+    xpd_head_parcel(view, job, slot, xpd_seat(view, rank), contents, details, last ? 0 : tokens,
+                    last ? 0 : node_tokens);
+    xpd_counterpart(job, rank)->dropped = false;
+}
+
+/* Tells another node who is to sum its answers. Like nodes pair their ranks, and so their rails. */
+XPD_INLINE void xpd_name_relay(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
+                               uint32_t node)
+{
+    const xpd_masks_t *masks = &((const xpd_control_t *)view->control)->masks;
+    uint32_t first = xpd_first_seat(view, node), turn = xpd_seated(view, 0) + view->seat, relay = 0;
+    uint32_t seats = xpd_min(xpd_tables(view)->first_seats[node + 1], view->shape.ranks) - first;
+    for (uint32_t i = 0; i < seats; i++) {
+        relay = xpd_seated(view, first + (turn + i) % seats);
+        if (!xpd_masks(&view->shape) || !*(const volatile uint64_t *)&masks->from[relay])
+            break;
+    }
+    for (uint32_t seat = first; seat < first + seats; seat++) {
+        xpd_inbox_to(view, slot, seat)->header.shipping.relay = relay;
+        xpd_counterpart(job, xpd_seated(view, seat))->their_relay = relay;
+    }
+}
+
+/* Pushes choice k of a token. `mask` has its choices on that rank, and the first brings the head.
+ */
+XPD_INLINE void xpd_push_route(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
+                               uint32_t seat, uint32_t token, uint32_t k, uint32_t mask,
+                               xpd_rows_t rows, xpd_route_choice_t choice)
+{
+    xpd_received_t *route =
+        xpd_route(view, xpd_inbox_to(view, slot, seat), job->top_k, job->ring_tokens, rows.folded);
+    XPD_STORE(xpd_choices(route) + k, choice);
+    xpd_received_t head = {mask, token, view->rank, rows};
+    if (!(mask & ((1U << k) - 1)))
+        XPD_STORE(route, head);
+}
+
+XPD_INLINE bool xpd_same_signature(const xpd_signature_t *one, const xpd_signature_t *other)
+{
+    return !((one->operation ^ other->operation) | (one->shape ^ other->shape) |
+             (one->side ^ other->side) | (uint32_t)(one->tag ^ other->tag));
+}
+
+/* What a dispatch keeps of a source's header. A count comes before max_tokens is settled. */
+XPD_INLINE xpd_intake_t xpd_take_in(const xpd_view_t *view, const xpd_job_t *job,
+                                    xpd_contents_t contents, xpd_details_t details)
+{
+    uint32_t most = job->phases == XPD_PHASE_COUNT ? XPD_MAX_CALL_TOKENS : job->max_tokens;
+    xpd_intake_t intake = {0, xpd_local_experts(view, job) ? xpd_min(contents.tokens, most) : 0,
+                           details.choices, details.dispatched};
+    return intake;
+}
+
+XPD_INLINE bool xpd_has_too_many(const xpd_job_t *job, const xpd_intake_t *intake)
+{
+    return intake->dispatched > job->max_tokens && job->phases != XPD_PHASE_COUNT;
+}
+
+/* Which of a source's `tokens` routes a chunk has. */
+XPD_INLINE xpd_run_t xpd_chunk_routes(const xpd_view_t *view, uint32_t slot, uint32_t source,
+                                      uint32_t chunk, uint32_t tokens)
+{
+    xpd_inbox_t *inbox = xpd_inbox_from(view, slot, source);
+    uint32_t last = xpd_streams(&view->shape)
+                        ? XPD_LOAD(xpd_contents_t, &inbox->header.contents).last_chunk
+                        : 0;
+    xpd_run_t run = {0, last || chunk ? 0 : tokens};
+    if (chunk && chunk <= last) {
+        run = XPD_LOAD(xpd_label_t, xpd_label(inbox, chunk)).routes;
+        run.end = xpd_min(run.end, tokens);
+        run.first = xpd_min(run.first, run.end);
+    }
+    return run;
+}
+
+/* Where a source has the row of a token. Its window has every token, and a mirror only ours. */
+XPD_INLINE char *xpd_source_row(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
+                                uint32_t source, const xpd_received_t *head)
+{
+    uint32_t seat = xpd_seat(view, source);
+    return xpd_ring_row(view, job, xpd_shared_parcel(view, slot, seat),
+                        xpd_is_remote(view, seat) ? (uint32_t)head->rows.node : head->token);
+}
+
+#endif

@@ -1,0 +1,3 @@
+#include "tests/emulator/device.h"
+
+#include "kernels/cuda/kernels.cu"

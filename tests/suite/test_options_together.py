@@ -1,0 +1,113 @@
+"""Masks, budgets, node folding and in place, in any mix, while ranks and daemons are lost."""
+
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import expertd
+from harness.pool import until
+from harness.restarts import PATIENT, steps, until_it_advances
+from harness.survivor import EXPERTS, MAX_TOKENS, Survivor, inputs
+
+pytestmark = [pytest.mark.host_path, pytest.mark.usefixtures("may_kill")]
+
+SEEDS = int(os.environ.get("EXPERTD_TEST_SEEDS", 8))
+CHUNKS = {"memory_budget": 1 << 30, "max_tokens": 6}
+OPTIONS = (CHUNKS, {"node_folding": True}, {"in_place_bytes": 4 << 20})
+FULL = next(s for s in range(9999) if all(len(inputs(s, r)[0]) == MAX_TOKENS for r in range(4)))
+
+
+def joined(ranks, **options):
+    size = len(ranks.workers)
+    ranks.run(lambda me: setattr(me, "survivor", Survivor(me, size, **options)))
+    return ranks
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_losses_leave_no_wrong_row_or_sum(pool, team, tmp_path, seed):
+    def body(me):
+        try:
+            for step in steps(me, tmp_path):
+                me.survivor.dispatch(step % 32), me.survivor.combine(), me.survivor.combine()
+                if me.rank == 0 and (tmp_path / "mask").exists():
+                    me.survivor.group.mask(victim)
+        except expertd.RankLostError:
+            assert me.rank == victim
+
+    dice, options = random.Random(seed), {}
+    for bit, option in enumerate(OPTIONS):
+        options |= option if (7 - seed) >> bit & 1 else {}
+    options["depth"], victim = dice.randint(1, 3), dice.randint(1, 4)
+    ranks = joined(team(5, pool.daemon(*PATIENT)), **options)
+    survivors = ranks.without(victim)
+    looping = survivors.start(body)
+    lost = ranks.only(victim).start(body)
+    until_it_advances(ranks)
+    if seed % 2:
+        time.sleep(dice.uniform(0, 0.02))
+        dice.choice(ranks.daemon.daemons).replace(signal.SIGKILL)
+        until_it_advances(ranks)
+    time.sleep(dice.uniform(0, 0.02))
+    if seed % 3 == 2:  # It lives on, and must neither take nor give rows that have changed.
+        (tmp_path / "mask").touch()
+        lost.result()
+        ranks.only(victim).run(lambda me: me.survivor.group._close(wait=False))
+    ranks.workers[victim].kill()
+    until(
+        lambda: all(s["masked"] == [victim] for s in ranks.statuses() if s["state"] == "running"),
+        "all have masked it",
+    )
+    (tmp_path / "stop").touch()
+    looping.result(60)
+    assert survivors.run(lambda me: me.survivor.round(FULL)) == [[[victim]] * 3] * 4
+
+    newcomer = pool.replace(ranks, victim)
+    joining = newcomer.start(lambda me: setattr(me, "survivor", Survivor(me, 5, **options)))
+    survivors.run(lambda me: me.survivor.readmit())
+    joining.result()
+    assert ranks.run(lambda me: me.survivor.round(FULL)) == [[[]] * 3] * 5
+
+
+@pytest.mark.parametrize("layout", ["by_expert", "by_expert_padded", "by_token"])
+def test_rows_that_a_lost_rank_had_promised_are_void(team, layout):
+    def send(me, **options):
+        rows, ids = np.ones((9, 1024), np.float32), np.zeros((9, 3), int) + [0, -1, -1]
+        shape = {"max_tokens": 9}
+        return me.survivor.send(rows, ids, layout=layout, capacity=27, shape=shape, **options)
+
+    def body(me):
+        get, batch = me.survivor.get, send(me)
+        sums = get(me.survivor.group.combine(batch.rows, batch))
+        assert (sums == 1).all() and get(batch.lacking).tolist() == [0, 0, 1]
+        if me.rank == 0:
+            assert get(batch.counts)[0] == 27
+            assert get(batch.sources).ravel()[:27].tolist() == [*range(18)] + [-1] * 9
+            weights = get(batch.weights)
+            assert not (weights[0] if layout == "by_expert_padded" else weights)[18:27].any()
+            assert layout != "by_token" or (get(batch.ids)[18:] == -1).all()
+
+    def promise(me):
+        me.pending = send(me, wait=False)
+        me.survivor.group.wait()
+
+    ranks = joined(team(3), placement=np.zeros(EXPERTS, int), **CHUNKS)
+    ranks.only(2).run(promise)
+    waiting = ranks.without(2).start(body)
+    ranks.until_waiting_for(2)
+    ranks.workers[2].kill()
+    waiting.result()
+
+
+def test_a_lost_relay_takes_its_node_s_terms_from_one_dispatch_only(pool, target):
+    """Rank 2 sums its node's answers to rank 0, and rank 3 those to rank 1."""
+    ranks = pool.team(target, 4, pool.daemon(nodes=2))
+    joined(ranks, placement=np.arange(EXPERTS) % 4, node_folding=True)
+    ranks.run(lambda me: me.survivor.dispatch(FULL))
+    ranks.workers[2].kill()
+    survivors = ranks.without(2)
+    assert survivors.run(lambda me: me.survivor.combine()) == [[2, 3], [2], [2]]
+    assert survivors.run(lambda me: me.survivor.round(FULL)) == [[[2]] * 3] * 3
