@@ -91,13 +91,18 @@ XPD_INLINE void await_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &
     __syncthreads();
 }
 
-/* The same for the first chunk, where the first block to come leads. */
+/* Once for each block of the grid. True in one thread of the first, which is surely resident. */
+XPD_INLINE bool comes_first(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    return xpd_spans_nodes(&view) && threadIdx.x == 32 &&
+           count_in(&counters_of(view, job, turn)->fetching, gridDim.x) == 0;
+}
+
+/* await_chunk() for the first chunk. */
 XPD_INLINE void await_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             bool reads_own = true)
 {
-    bool leads = xpd_spans_nodes(&view) && threadIdx.x == 32 &&
-                 count_in(&counters_of(view, job, turn)->fetching, gridDim.x) == 0;
-    await_chunk(view, job, turn, 0, leads, blockIdx.x == 0, reads_own);
+    await_chunk(view, job, turn, 0, comes_first(view, job, turn), blockIdx.x == 0, reads_own);
     /* Not before: the next kernel's blocks could take the SMs of a rank that this one awaits. */
     if (turn.arrived && !(XPD_WITH_STEPS && turn.last_chunk))
         release_next_kernel();

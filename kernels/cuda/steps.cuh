@@ -27,8 +27,9 @@ XPD_INLINE bool await_step(const xpd_view_t &view, const xpd_job_t &job, Turn &t
         turn.live = __all_sync(ALL_LANES, arrived);
     }
     __syncthreads();
-    if (collects)
-        await_chunk(view, job, turn, chunk, part == 0, part == 0, true);
+    if (collects) /* The parts of a step that has its own launch are not claimed in order. */
+        await_chunk(view, job, turn, chunk, job.step ? comes_first(view, job, turn) : part == 0,
+                    part == 0, true);
     return turn.live && turn.arrived;
 }
 

@@ -87,12 +87,15 @@ static Capture *capture_of(void *stream)
     return capture && capture->open ? capture : nullptr;
 }
 
-/* A graph runs its work in the order of the capture, which suits all its edges. */
+/*
+ * A graph runs its work in the order of the capture, which suits all its edges. The default
+ * stream is synchronous.
+ */
 static int queue(void *given, Work work)
 {
     Stream *stream = find(given);
     Capture *capture = capture_of(given);
-    std::lock_guard held(lock);
+    std::unique_lock held(lock);
     if (capture) {
         capture->graph.push_back(std::move(work));
         return 0;
@@ -100,6 +103,7 @@ static int queue(void *given, Work work)
     stream->queue.push_back(std::move(work));
     stream->queued++;
     stream->changed.notify_all();
+    stream->changed.wait(held, [&] { return given || stream->queue.empty(); });
     return 0;
 }
 

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import numpy as np
 
 import expertd
+from harness.gpu import SHARING
 from harness.pool import TIMEOUT
 
 EXPERTS, TOP_K, HIDDEN, MAX_TOKENS = 12, 3, 1024, 48
@@ -30,17 +32,23 @@ def placed(ranks, seed=0):
     return np.random.default_rng(seed).choice(ranks, EXPERTS)
 
 
+def join_emulated(name, **options):
+    """NumPy arrays will do: its memory is the host's, and its default stream is synchronous."""
+    with mock.patch.object(expertd._native, "DEVICE_CPU", expertd._native.DEVICE_CUDA):
+        return expertd.join(name, **options | {"device": "cpu"})
+
+
 class Survivor:
     """Its methods return the ranks that the result lacked."""
 
     def __init__(self, me, ranks, placement=None, socket=None, **options):
-        self.on_gpu = me.on_gpu
+        self.on_gpu, self.emulated = me.on_gpu, me.on_gpu and SHARING == "emulated"
         self.placement = placed(ranks) if placement is None else placement
         shape = dict(experts=EXPERTS, top_k=TOP_K, hidden=HIDDEN, max_tokens=MAX_TOKENS)
         options = {"on_failure": "mask", "join_timeout": TIMEOUT, **shape, **options}
         self.streams, self.in_place = "memory_budget" in options, "in_place_bytes" in options
         options.setdefault("sms", me.sms(ranks))
-        self.group = expertd.join(
+        self.group = (join_emulated if self.emulated else expertd.join)(
             me.name,
             rank=me.rank,
             ranks=ranks,
@@ -58,7 +66,7 @@ class Survivor:
 
     def put(self, array):
         """A NumPy array, on the group's device."""
-        if not self.on_gpu:
+        if not self.on_gpu or self.emulated:
             return array
         import torch
 
@@ -69,7 +77,7 @@ class Survivor:
         if not self.on_gpu:
             return array
         self.group.wait()
-        return array.cpu().numpy()
+        return array if self.emulated else array.cpu().numpy()
 
     def send(self, rows, ids, weights=None, **options):
         given = (self.put(array) for array in (rows, ids, weights) if array is not None)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import expertd
 from expertd._native import ON_FAILURE_MASK, Readmit, check, lib
 from harness.pool import until
 from harness.rank import Rank, fails, refused_by
