@@ -13,7 +13,7 @@
  *   If it is killed or replaced, a thread of the library hands the group to its successor, and
  *   calls that need it wait meanwhile, as does a join. DAEMON_LOST comes only after the daemon's
  *   grace period, or its restart period if it was told to stop. For that, the library holds up to
- *   9 descriptors for each group, and one for each xpd_alloc(). An inline group that masks and
+ *   10 descriptors for each group, and one for each xpd_alloc(). An inline group that masks and
  *   spans nodes adds one for each other rank of the node.
  *
  * Structs
@@ -24,7 +24,7 @@
  *   Every rank of a group publishes the same sequence of operations. Calls that publish
  *   (xpd_dispatch, xpd_combine, their _publish halves, xpd_barrier, xpd_all_reduce and
  *   xpd_exchange) must not overlap on one group. All other calls may come from any thread at any
- *   time, except that nothing may overlap xpd_leave() or xpd_readmit().
+ *   time, except that nothing may overlap xpd_leave(), xpd_readmit() or xpd_in_place_reserve().
  *   Collects may come in any order, but operation e is refused until e - depth is collected.
  *   A call's `tag` is any number that must be equal on every rank, such as the layer's. Ranks
  *   that are out of step then fail with MISMATCH. A forked child cannot use its parent's groups.
@@ -301,13 +301,19 @@ xpd_status_t xpd_alloc(xpd_group_t *group, size_t bytes, void **memory);
  * until xpd_free(), even after leaving. Until then, another call is refused (BUSY).
  */
 xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory);
-/* Frees a result of either. For GPU memory, synchronises the GPU. NULL is ignored. */
+/*
+ * Gives a group that has a memory_budget, and joined without in_place_bytes, an area besides that
+ * budget. Every rank calls it with the same size before its first in-place combine, and waits for
+ * no other. It does nothing if the area is that large already, and is refused if it is smaller.
+ */
+xpd_status_t xpd_in_place_reserve(xpd_group_t *group, size_t bytes);
+/* Frees a result of xpd_alloc() or xpd_in_place_area(). For GPU memory, synchronises the GPU. NULL is ignored. */
 xpd_status_t xpd_free(void *memory);
 
 /*
- * The shape of one call, where that is not its group's. All but max_tokens must be equal on every
- * rank. The group's size is that of its join: a call whose tokens do not fit it is refused, unless
- * the group has a memory_budget. A combine takes only `hidden` and `dtype`.
+ * The shape of one call, where that is not its group's. All but max_tokens and sms must be equal on
+ * every rank. The group's size is that of its join: a call whose tokens do not fit it is refused,
+ * unless the group has a memory_budget. A combine takes only `hidden`, `dtype` and `sms`.
  */
 typedef struct {
     size_t size;
@@ -321,7 +327,7 @@ typedef struct {
      */
     int32_t max_tokens;
     xpd_dtype_t dtype; /* It always counts, since 0 is XPD_BF16. */
-    int32_t reserved;
+    int32_t sms;       /* Fewer SMs than the group's, to leave the rest for computation. */
 } xpd_call_shape_t;
 
 typedef struct {
@@ -530,6 +536,11 @@ xpd_status_t xpd_exchange(xpd_group_t *group, const xpd_exchange_t *call, void *
 xpd_status_t xpd_mask(xpd_group_t *group, int32_t rank);
 /* Sets masked[r] to 1 or 0 for each of the ranks, in host memory. Never blocks. */
 xpd_status_t xpd_masked(xpd_group_t *group, int32_t *masked);
+/*
+ * Likewise, for the masked ranks that cannot join again by themselves: those whose process has
+ * ended or has called xpd_leave(), and those of a node that is given up.
+ */
+xpd_status_t xpd_departed(xpd_group_t *group, int32_t *departed);
 
 typedef struct {
     size_t size;

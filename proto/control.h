@@ -110,7 +110,9 @@ typedef struct {
 typedef struct {
     /* By rank: the first epoch that cannot count on it, or 0. Once set, it only falls. */
     uint64_t from[XPD_MAX_RANKS];
-    xpd_roster_t roster; /* Only under the mask policy. */
+    /* These only under the mask policy. */
+    uint8_t departed[XPD_MAX_RANKS];
+    xpd_roster_t roster;
 } xpd_masks_t;
 
 XPD_INLINE bool xpd_lacks(uint64_t masked_from, uint64_t epoch)

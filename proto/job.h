@@ -97,6 +97,7 @@ typedef struct {
     uint32_t tokens, max_tokens; /* This rank's, and the most that any may have. */
     uint32_t experts, top_k, hidden, dtype, format, scale_words, extra_bytes;
     int32_t tag;
+    uint32_t sms; /* The most to use, or 0. */
 
     uint32_t scale_token_stride, scale_word_stride;
     uint32_t layout, capacity, alignment; /* Of a dispatch's output, and so a combine's input. */

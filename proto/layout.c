@@ -74,7 +74,7 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     view->board_stride = shape->depth * ranks * view->inbox_bytes;
 
     view->record_bytes = (uint32_t)xpd_round_up(sizeof(xpd_record_t) + ranks * sizeof(uint64_t) +
-                                                    most_experts * sizeof(uint32_t),
+                                                    (1 + most_experts) * sizeof(uint32_t),
                                                 XPD_LINE);
     view->record_count = nodes > 1 ? MOST_RECORDS_ACROSS_NODES : MOST_RECORDS;
     while (view->record_count * view->record_bytes > MOST_RECORD_BYTES)

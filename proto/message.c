@@ -113,14 +113,13 @@ static xpd_status_t receive_message(int socket, xpd_message_t *message)
     message->type = header.type;
     message->version = header.version;
 
+    /* Another version's body may be longer. It is read to its end, so that the refusal arrives. */
     size_t room = sizeof *message - offsetof(xpd_message_t, report);
-    size_t known = header.bytes < room ? header.bytes : room;
-    XPD_TRY(receive_all(socket, &message->report, known, &message->fd));
-    for (size_t left = header.bytes - known; left;) {
-        char unknown[1024];
-        size_t bytes = left < sizeof unknown ? left : sizeof unknown;
-        XPD_TRY(receive_all(socket, unknown, bytes, &message->fd));
-        left -= bytes;
+    for (size_t left = header.bytes, taken; left; left -= taken) {
+        taken = xpd_smaller(left, room);
+        if (taken < left && header.version == XPD_PROTOCOL_VERSION)
+            return xpd_fail(XPD_ERR_INVALID, "a message of %zu bytes is too long", left);
+        XPD_TRY(receive_all(socket, &message->report, taken, &message->fd));
     }
     if (header.type == XPD_MESSAGE_ERROR || header.type == XPD_MESSAGE_GOODBYE) {
         message->report.text[sizeof message->report.text - 1] = '\0';

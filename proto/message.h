@@ -1,6 +1,6 @@
 /*
  * Messages on the daemon's socket. Each is a header and a body, and may carry one descriptor.
- * A reader drops the bytes of a body that it does not know, and zeroes those that it misses.
+ * A body may be short of its struct, whose rest is then zeros.
  *
  *   client                daemon
  *   JOIN            ->
@@ -11,6 +11,8 @@
  *                   <-    READY, once every rank has mapped its regions
  *   ALLOC           ->    perhaps with a region of the client's own, which is then that buffer
  *                   <-    REGION
+ *   AREA            ->
+ *                   <-    WELCOME, then the REGIONs of the in-place areas
  *   TIMING          ->
  *                   <-    TIMING
  *   MASK            ->
@@ -49,7 +51,8 @@ typedef enum {
     XPD_MESSAGE_GOODBYE = 8,
     XPD_MESSAGE_TIMING = 9,
     XPD_MESSAGE_MASK = 10,
-    XPD_MESSAGE_TRIAL = 11
+    XPD_MESSAGE_TRIAL = 11,
+    XPD_MESSAGE_AREA = 12
 } xpd_message_type_t;
 
 typedef struct {
@@ -80,6 +83,7 @@ typedef struct {
     /* At a readmit, one rank lists those that get no replacement. Its node seats them. */
     uint8_t absent[XPD_MAX_RANKS];
     uint32_t mask_after_ms;
+    uint64_t area_bytes; /* If it resumes or readmits: of an area that it reserved after its join. */
 } xpd_join_t;
 
 /* The daemon's READY. */
@@ -112,7 +116,7 @@ typedef enum {
     XPD_ROLE_BUFFER
 } xpd_role_t;
 
-/* REGION; also ALLOC (bytes alone), FREE and MASK (index alone), and TRIAL (both; see trial.h). */
+/* REGION; also ALLOC and AREA (bytes alone), FREE and MASK (index alone), and TRIAL (both; see trial.h). */
 typedef struct {
     uint32_t role, memory;
     uint32_t index, count; /* Its place in its mapping, or a buffer's number. */

@@ -66,13 +66,14 @@ xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, c
     return XPD_OK;
 }
 
-static xpd_status_t launch_kind(xpd_launcher_t *launcher, uint32_t kind, void **parameters,
-                                void *stream)
+static xpd_status_t launch_on(xpd_launcher_t *launcher, uint32_t kind, uint32_t sms,
+                              void **parameters, void *stream)
 {
     const xpd_launch_t *launch = &launcher->plan.launches[kind];
+    uint32_t blocks = sms ? xpd_min(sms, launch->blocks) : launch->blocks;
     const xpd_cu_launch_attribute_t early = {
         .id = XPD_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = 1};
-    const xpd_cu_launch_t config = {.grid = {launch->blocks, 1, 1},
+    const xpd_cu_launch_t config = {.grid = {blocks, 1, 1},
                                     .block = {launch->threads, 1, 1},
                                     .shared_bytes = launch->shared_bytes,
                                     .stream = stream,
@@ -89,20 +90,20 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape
         kind = XPD_PLAN_ROUTED + 6 * (job->kind == XPD_KIND_COMBINE) +
                3 * !xpd_job_is_plain(shape, job) + job->dtype;
     void *parameters[] = {&launcher->plan.view, job};
-    return launch_kind(launcher, kind, parameters, stream);
+    return launch_on(launcher, kind, job->sms, parameters, stream);
 }
 
 xpd_status_t xpd_launcher_post(xpd_launcher_t *launcher, xpd_job_t *posted, xpd_job_t *own,
                                void *stream)
 {
     void *parameters[] = {&launcher->plan.view, posted, own};
-    return launch_kind(launcher, XPD_PLAN_RING, parameters, stream);
+    return launch_on(launcher, XPD_PLAN_RING, 0, parameters, stream);
 }
 
 xpd_status_t xpd_launcher_copy(xpd_launcher_t *launcher, xpd_runs_copy_t *copy, void *stream)
 {
     void *parameters[] = {copy};
-    return launch_kind(launcher, XPD_PLAN_COPY, parameters, stream);
+    return launch_on(launcher, XPD_PLAN_COPY, 0, parameters, stream);
 }
 
 xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *from, size_t bytes,
@@ -115,7 +116,7 @@ xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *
         note.to = (uint64_t)to + at;
         note.count = taken / sizeof *note.words;
         memcpy(note.words, (const char *)from + at, taken);
-        XPD_TRY(launch_kind(launcher, XPD_PLAN_NOTE, parameters, stream));
+        XPD_TRY(launch_on(launcher, XPD_PLAN_NOTE, 0, parameters, stream));
     }
     return XPD_OK;
 }
@@ -123,7 +124,7 @@ xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *
 xpd_status_t xpd_launcher_mark(xpd_launcher_t *launcher, uint32_t label, void *stream)
 {
     void *parameters[] = {&launcher->plan.view, &label};
-    return launch_kind(launcher, XPD_PLAN_MARK, parameters, stream);
+    return launch_on(launcher, XPD_PLAN_MARK, 0, parameters, stream);
 }
 
 void xpd_launcher_close(xpd_launcher_t *launcher)

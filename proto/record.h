@@ -4,7 +4,7 @@
  * an earlier turn of the ring, and so lies before `entered_ns`. Only the daemon and its kernels
  * know this layout.
  *
- *   record    xpd_record_t, missed[source rank], rows[local expert]
+ *   record    xpd_record_t, missed[source rank], experts, rows[local expert]
  */
 #ifndef XPD_PROTO_RECORD_H
 #define XPD_PROTO_RECORD_H
@@ -47,10 +47,16 @@ XPD_INLINE uint64_t *xpd_missed(xpd_record_t *record)
     return (uint64_t *)(record + 1);
 }
 
+/* Of a dispatch: the experts that it had on all ranks. */
+XPD_INLINE uint32_t *xpd_recorded_experts(const xpd_view_t *view, xpd_record_t *record)
+{
+    return (uint32_t *)(xpd_missed(record) + view->shape.ranks);
+}
+
 /* Of a dispatch, by local expert. */
 XPD_INLINE uint32_t *xpd_expert_rows(const xpd_view_t *view, xpd_record_t *record)
 {
-    return (uint32_t *)(xpd_missed(record) + view->shape.ranks);
+    return xpd_recorded_experts(view, record) + 1;
 }
 
 #endif

@@ -47,6 +47,14 @@ xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement)
     return XPD_OK;
 }
 
+xpd_status_t xpd_check_late_area(const xpd_shape_t *shape, uint64_t bytes)
+{
+    if (!xpd_streams(shape) || shape->in_place_bytes)
+        return xpd_fail(XPD_ERR_INVALID, "only a group with a memory_budget and no area yet can "
+                                         "reserve one; join with in_place_bytes that suffice");
+    return xpd_check_range("bytes", (int64_t)bytes, 1, XPD_MAX_IN_PLACE_BYTES);
+}
+
 void xpd_place_in_runs(const xpd_shape_t *shape, int32_t *placement)
 {
     for (uint32_t rank = 0; rank < shape->ranks; rank++) {

@@ -112,6 +112,8 @@ extern const char *const xpd_priority_names[], *const xpd_policy_names[];
 
 /* `placement` is [experts]: each expert's rank. With NULL, only the shape is checked. */
 xpd_status_t xpd_shape_check(const xpd_shape_t *shape, const int32_t *placement);
+/* Whether a group of that shape can reserve so large an in-place area after its join. */
+xpd_status_t xpd_check_late_area(const xpd_shape_t *shape, uint64_t bytes);
 void xpd_place_in_runs(const xpd_shape_t *shape, int32_t *placement);
 #endif
 

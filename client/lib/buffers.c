@@ -95,7 +95,7 @@ static xpd_status_t ask_daemon(xpd_group_t *group, buffer_t *buffer)
     return XPD_OK;
 }
 
-/* The window is mapped once more, so that the area can outlive the group like any buffer. */
+/* It is mapped once more, so that it can outlive the group like any buffer. */
 static xpd_status_t map_area(xpd_group_t *group, buffer_t *buffer)
 {
     xpd_area_t *area = &group->area;
@@ -239,6 +239,34 @@ xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory)
     if (!group->extents.shape.in_place_bytes)
         return xpd_fail(XPD_ERR_INVALID, "the group did not join with in_place_bytes");
     return add(group, (buffer_t){.own = false}, map_area, memory);
+}
+
+static xpd_status_t ask_for_areas(xpd_group_t *group, void *request)
+{
+    xpd_message_t reply;
+    xpd_tell(group, XPD_MESSAGE_AREA, request, sizeof(xpd_region_t)); /* The reply tells. */
+    XPD_TRY(xpd_hear(group, XPD_MESSAGE_WELCOME, &reply));
+    xpd_status_t status = xpd_regions_receive(group, reply.welcome.regions, &group->regions);
+    if (status == XPD_OK) {
+        group->area.memory = reply.welcome.area_memory;
+        xpd_take_extents(group, &reply.welcome.extents);
+        group->launcher.plan.view = reply.welcome.plan.view;
+        status = xpd_regions_show(group);
+    }
+    if (status == XPD_OK)
+        return XPD_OK;
+    return xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "cannot map the in-place areas: %s",
+                                       xpd_last_error()));
+}
+
+xpd_status_t xpd_in_place_reserve(xpd_group_t *group, size_t bytes)
+{
+    XPD_TRY(xpd_failure(group));
+    if (bytes <= group->extents.shape.in_place_bytes)
+        return XPD_OK;
+    XPD_TRY(xpd_check_late_area(&group->extents.shape, bytes));
+    return xpd_request(group, ask_for_areas,
+                       &(xpd_region_t){.bytes = xpd_round_up(bytes, 1 << 20)});
 }
 
 xpd_status_t xpd_area_follow(xpd_group_t *group, xpd_memory_t memory)

@@ -221,6 +221,7 @@ void xpd_disconnect(xpd_group_t *group);
 xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions_t *regions);
 /* The descriptor of the rank's own region of that role, or -1. */
 int xpd_regions_kept(const xpd_regions_t *regions, xpd_role_t role);
+void xpd_take_extents(xpd_group_t *group, const xpd_extents_t *extents);
 void xpd_regions_close(xpd_regions_t *regions);
 /* Lets go of their memory in a forked child. */
 void xpd_regions_disown(xpd_regions_t *regions);
@@ -269,11 +270,12 @@ xpd_status_t xpd_area_follow(xpd_group_t *group, xpd_memory_t memory);
 void xpd_buffers_detach(const xpd_group_t *group);
 
 /* handles.c */
-xpd_status_t xpd_handles_grow(xpd_group_t *group);
+/* The new ones suit calls of `max_tokens`, or with 0 the group's. */
+xpd_status_t xpd_handles_grow(xpd_group_t *group, uint32_t max_tokens);
 /* Points the job at the handle's arrays, which it first makes large enough. */
 xpd_status_t xpd_handle_fit(xpd_group_t *group, xpd_handle_record_t *handle, xpd_job_t *job);
 /* Gives a handle that no kernel can still be using. It stays free until it gets an id. */
-xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, xpd_handle_record_t **handle);
+xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, uint32_t max_tokens, xpd_handle_record_t **handle);
 xpd_status_t xpd_handle_find(const xpd_group_t *group, xpd_handle_t id,
                              xpd_handle_record_t **handle);
 /* Notes that an operation was published with the handle, and gives a free one its id. */

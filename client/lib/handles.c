@@ -13,9 +13,11 @@
 
 #define MANY_CAPTURES UINT64_MAX
 
-xpd_status_t xpd_handles_grow(xpd_group_t *group)
+xpd_status_t xpd_handles_grow(xpd_group_t *group, uint32_t max_tokens)
 {
-    xpd_handle_arena_t arena = xpd_handle_arena(&group->extents.shape, group->handle_count);
+    xpd_shape_t shape = group->extents.shape;
+    shape.max_tokens = max_tokens ? xpd_min(max_tokens, shape.max_tokens) : shape.max_tokens;
+    xpd_handle_arena_t arena = xpd_handle_arena(&shape, group->handle_count);
     if (arena.count == 0)
         return xpd_fail(XPD_ERR_NO_MEMORY, "all %d handles are held or captured; release some",
                         XPD_MAX_HANDLES);
@@ -86,7 +88,7 @@ static bool is_idle(const xpd_group_t *group, const xpd_handle_record_t *handle,
     return !handle->last_use || next - handle->last_use >= group->extents.shape.depth;
 }
 
-xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, xpd_handle_record_t **handle)
+xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, uint32_t max_tokens, xpd_handle_record_t **handle)
 {
     /* Start a little before the last one taken, so that a few warm handles go round. */
     uint32_t count = group->handle_count, back = 2 * XPD_MAX_DEPTH;
@@ -95,7 +97,7 @@ xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, xpd_handle_re
         if (is_idle(group, &group->handles[(start + i) % count], capture))
             index = (start + i) % count;
     if (index == count)
-        XPD_TRY(xpd_handles_grow(group));
+        XPD_TRY(xpd_handles_grow(group, max_tokens));
     group->next_handle = index;
     *handle = &group->handles[index];
     return XPD_OK;

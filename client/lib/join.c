@@ -19,7 +19,7 @@ static xpd_status_t load_kernels(xpd_group_t *group)
 static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
 {
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_WELCOME, message));
-    group->extents = message->welcome.extents;
+    xpd_take_extents(group, &message->welcome.extents);
     group->sms = message->welcome.sms;
     snprintf(group->warning, sizeof group->warning, "%.*s", XPD_MESSAGE_BYTES - 1,
              message->welcome.warning);
@@ -76,7 +76,7 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config, int64_t
     request->join_timeout_ms -= (uint32_t)xpd_smaller(spent_ms, request->join_timeout_ms - 1);
     xpd_tell(group, XPD_MESSAGE_JOIN, request, sizeof *request);
     XPD_TRY(attach(group, &message));
-    XPD_TRY(xpd_handles_grow(group));
+    XPD_TRY(xpd_handles_grow(group, 0));
     XPD_TRY(xpd_regions_show(group));
     /* No rank starts a waiting kernel before all have loaded theirs, which can synchronise. */
     xpd_tell(group, XPD_MESSAGE_READY, NULL, 0);

@@ -27,6 +27,15 @@ xpd_status_t xpd_masked(xpd_group_t *group, int32_t *masked)
     return XPD_OK;
 }
 
+xpd_status_t xpd_departed(xpd_group_t *group, int32_t *departed)
+{
+    XPD_TRY(xpd_failure(group));
+    XPD_TRY(XPD_NEED(departed));
+    for (uint32_t rank = 0; rank < group->extents.shape.ranks; rank++)
+        departed[rank] = is_masked(group, rank) && XPD_ONCE(group->control->masks.departed[rank]);
+    return XPD_OK;
+}
+
 static xpd_status_t ask_mask(xpd_group_t *group, void *request)
 {
     xpd_message_t reply;
@@ -98,7 +107,7 @@ static xpd_status_t move_in(xpd_group_t *group, xpd_regions_t *next)
 static xpd_status_t follow_plan(xpd_group_t *group, const xpd_welcome_t *welcome)
 {
     xpd_plan_t *plan = &group->launcher.plan;
-    group->extents = welcome->extents; /* A budget may cut parcels otherwise on the new nodes. */
+    xpd_take_extents(group, &welcome->extents);
     group->sms = welcome->sms;
     snprintf(group->warning, sizeof group->warning, "%.*s", XPD_MESSAGE_BYTES - 1,
              welcome->warning);

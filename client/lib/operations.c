@@ -167,7 +167,7 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
 
     xpd_handle_record_t *handle;
     bool fresh = xpd_job_makes_handle(job);
-    XPD_TRY(fresh ? xpd_handle_take(group, capture, &handle)
+    XPD_TRY(fresh ? xpd_handle_take(group, capture, job->max_tokens, &handle)
                   : xpd_handle_find(group, *id, &handle));
     bool bounded = job->max_tokens || !fresh;
     job->phases = operation ? XPD_PHASE_PUBLISH : XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT;

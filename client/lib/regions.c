@@ -34,7 +34,8 @@ static xpd_status_t receive_one(xpd_group_t *group, xpd_regions_t *regions)
 xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions_t *regions)
 {
     xpd_status_t failure = XPD_OK;
-    regions->kept = calloc(count, sizeof *regions->kept);
+    if (!regions->kept) /* With room for an area that is reserved later. */
+        regions->kept = calloc(count + 1, sizeof *regions->kept);
     while (count--) {
         xpd_status_t status = receive_one(group, regions);
         if (status != XPD_OK && status != XPD_ERR_NO_MEMORY && status != XPD_ERR_SYSTEM)
@@ -70,6 +71,12 @@ void xpd_regions_disown(xpd_regions_t *regions)
         xpd_mapping_disown(&regions->mappings[role]);
     while (regions->kept_count)
         close(regions->kept[--regions->kept_count].fd);
+}
+
+void xpd_take_extents(xpd_group_t *group, const xpd_extents_t *extents)
+{
+    group->extents = *extents;
+    group->request.area_bytes = extents->shape.in_place_bytes - group->request.shape.in_place_bytes;
 }
 
 xpd_status_t xpd_regions_show(xpd_group_t *group)

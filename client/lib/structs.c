@@ -62,5 +62,6 @@ xpd_status_t xpd_read_call_shape(const xpd_call_shape_t *shape, xpd_job_t *job)
     job->hidden = (uint32_t)own.hidden;
     job->max_tokens = (uint32_t)own.max_tokens;
     job->dtype = own.dtype;
-    return xpd_check_range("reserved", own.reserved, 0, 0);
+    job->sms = (uint32_t)own.sms;
+    return xpd_check_range("sms", own.sms, 0, INT32_MAX);
 }

@@ -178,9 +178,10 @@ static void report(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t expe
                    uint32_t needed)
 {
     const xpd_view_t *view = &runner->view;
-    uint32_t *rows = xpd_expert_rows(view, xpd_record(view, runner->epoch));
-    for (uint32_t expert = 0; expert < view->local_experts; expert++)
-        XPD_STAMP(rows[expert], expert < experts ? runner->by_expert[expert] : 0);
+    xpd_record_t *record = xpd_record(view, runner->epoch);
+    XPD_STAMP(*xpd_recorded_experts(view, record), job->experts);
+    for (uint32_t expert = 0; expert < experts; expert++)
+        XPD_STAMP(xpd_expert_rows(view, record)[expert], runner->by_expert[expert]);
     if (needed > job->capacity)
         runner->skipped = (xpd_fault_t){XPD_ERR_CAPACITY,
                                         XPD_FAULT_CAPACITY,

@@ -20,6 +20,7 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
     if (runner == MAP_FAILED)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a CPU runner: %m");
     runner->view = *view;
+    runner->latest = view;
     runner->rows = xpd_cpu_rows();
     runner->courtesy.level = xpd_level(&view->shape);
     *opened = runner;
@@ -126,6 +127,8 @@ static xpd_fault_t result_of(const xpd_cpu_runner_t *runner, const xpd_job_t *jo
 static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
 {
     xpd_cpu_runner_t *runner = opened;
+    if (xpd_job_is_in_place(job))
+        runner->view = *runner->latest;
     const xpd_view_t *view = &runner->view;
     xpd_control_t *control = (xpd_control_t *)view->control;
     bool first = job->phases == XPD_PHASE_PUBLISH;

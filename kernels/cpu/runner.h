@@ -19,6 +19,7 @@
 
 typedef struct {
     xpd_view_t view;
+    const xpd_view_t *latest; /* It may gain in-place areas. */
     const xpd_cpu_rows_t *rows;
     xpd_courtesy_t courtesy;
 

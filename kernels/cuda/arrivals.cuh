@@ -155,12 +155,6 @@ XPD_INLINE uint32_t pack_experts(const xpd_view_t &view, const xpd_job_t &job, c
 XPD_INLINE void close_report(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                              const Arrivals &arrivals, uint32_t packed_rows)
 {
-    /* The record has room for the group's experts, and the call may have fewer. */
-    for_lanes(STAMPS && job.experts != view.shape.experts ? view.local_experts : 0,
-              [&](uint32_t expert) {
-                  if (expert >= job.local_experts)
-                      xpd_expert_rows(&view, xpd_record(&view, turn.epoch))[expert] = 0;
-              });
     /* A captured job's arrays may have room for experts that a readmit has moved away. */
     for_lanes(xpd_masks(&view.shape) ? job.local_experts : 0, [&](uint32_t expert) {
         if (expert >= xpd_local_experts(&view, &job))
@@ -169,6 +163,8 @@ XPD_INLINE void close_report(const xpd_view_t &view, const xpd_job_t &job, const
     __syncwarp();
     if (lane_id() != 0)
         return;
+    if (STAMPS)
+        *xpd_recorded_experts(&view, xpd_record(&view, turn.epoch)) = job.experts;
     xpd_handle_head_t *head = xpd_handle_head(&job);
     uint32_t next = view.rank + 1, own_first = arrivals.first[view.rank];
     head->received = arrivals.tokens;

@@ -99,7 +99,8 @@ XPD_INLINE void fetch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, 
     bool relays_lack =
         job.kind == XPD_KIND_COMBINE && xpd_masks(&view.shape) && xpd_folds_nodes(&view.shape);
     if (routes || relays_lack) {
-        fetch_routes(view, job, slot, chunk, routes && chunk ? 0 : view.counts_bytes / 16,
+        uint32_t counts = !routes ? view.shape.ranks : chunk ? 0 : xpd_local_experts(&view, &job);
+        fetch_routes(view, job, slot, chunk, xpd_ceil_div(counts, 4),
                      routes ? turn.most_routes * (job.top_k + 1) : 0);
         __syncthreads();
     }

@@ -13,6 +13,7 @@ typedef struct {
     xpd_launcher_t launcher;
     void *stream;
     xpd_shape_t shape;
+    const xpd_view_t *latest; /* It may gain in-place areas. */
 } runner_t;
 
 extern const unsigned char xpd_one_node_image[], xpd_spanning_image[], xpd_masking_image[],
@@ -115,6 +116,7 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a CUDA runner");
     runner->gpu = gpu;
     runner->shape = view->shape;
+    runner->latest = view;
     plan_kernels(view, sms, false, &runner->launcher.plan);
     xpd_image_t image = xpd_cuda_image(view);
     int entered = xpd_gpu_enter(gpu);
@@ -134,6 +136,8 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
 {
     (void)epoch; /* The kernels count it themselves. */
     runner_t *runner = opened;
+    if (xpd_job_is_in_place(job))
+        memcpy(&runner->launcher.plan.view, runner->latest, sizeof *runner->latest);
     xpd_courtesy_claim(xpd_level(&runner->shape), xpd_now_ns()); /* Launching takes a core too. */
     int entered = xpd_gpu_enter(runner->gpu);
     xpd_status_t status = xpd_launcher_run(&runner->launcher, &runner->shape, job, runner->stream);

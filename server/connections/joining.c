@@ -36,6 +36,8 @@ static xpd_status_t check_join(xpd_message_t *message)
     if (join->job[0])
         XPD_TRY(xpd_check_name("the job", join->job));
     XPD_TRY(xpd_shape_check(&join->shape, join->placement));
+    if (join->area_bytes)
+        XPD_TRY(xpd_check_late_area(&join->shape, join->area_bytes));
     if (join->shape.device == XPD_DEVICE_CPU)
         join->shape.executor = XPD_EXECUTOR_DAEMON; /* So that auto and daemon agree. */
     return xpd_check_range("rank", join->rank, 0, join->shape.ranks - 1);

@@ -3,11 +3,14 @@
 #include "base/wait.h"
 #include "server/connections/dozing.h"
 #include "server/connections/joining.h"
+#include "server/connections/welcome.h"
 #include "server/groups/admin.h"
+#include "server/groups/memory.h"
 #include "server/log.h"
 #include "server/shippers/shippers.h"
 #include "server/timing/timing.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -79,6 +82,16 @@ static xpd_status_t send_timing(const xpd_client_t *rank)
     return xpd_send(rank->socket, XPD_MESSAGE_TIMING, &timing, sizeof timing, -1);
 }
 
+static xpd_status_t reserve_area(const xpd_client_t *rank)
+{
+    if (rank->member->view.areas && rank->member->fds[XPD_ROLE_AREA] >= 0)
+        return xpd_fail(XPD_ERR_INVALID, "it asks for a second in-place area");
+    xpd_status_t status = xpd_member_reserve_area(rank->member, rank->message.region.bytes);
+    return status == XPD_OK
+               ? xpd_send_areas(rank->socket, rank->member)
+               : xpd_send_report(rank->socket, XPD_MESSAGE_ERROR, status, xpd_last_error());
+}
+
 /* Whoever was waiting for a rank that is now masked may be asleep. */
 static void follow_masks(xpd_client_t *rank)
 {
@@ -95,10 +108,12 @@ static void follow_masks(xpd_client_t *rank)
 static xpd_status_t answer(xpd_client_t *rank)
 {
     XPD_TRY(xpd_client_receive(rank, XPD_ONE(ALLOC) | XPD_ONE(FREE) | XPD_ONE(TIMING) |
-                                         XPD_ONE(MASK) | XPD_ONE(JOIN)));
+                                         XPD_ONE(MASK) | XPD_ONE(JOIN) | XPD_ONE(AREA)));
     switch (rank->message.type) {
     case XPD_MESSAGE_ALLOC:
         return xpd_client_allocate(rank);
+    case XPD_MESSAGE_AREA:
+        return reserve_area(rank);
     case XPD_MESSAGE_TIMING:
         return send_timing(rank);
     case XPD_MESSAGE_MASK:
@@ -138,6 +153,15 @@ static bool tell_group(const xpd_client_t *rank, bool stopping)
                            xpd_last_error());
 }
 
+/* A masked rank that lives may join again, so its survivors are told when it no longer can. */
+static void await_departure(int socket, struct xpd_share *share, uint32_t rank)
+{
+    char ignored[256];
+    for (ssize_t got; (got = read(socket, ignored, sizeof ignored)) > 0 || (got && errno == EINTR);)
+        continue;
+    xpd_rank_departed(share, rank);
+}
+
 void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stopping)
 {
     xpd_client_t *rank = calloc(1, sizeof *rank);
@@ -165,8 +189,9 @@ void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stoppin
         xpd_log("refused a client: %s", report.text);
     if (!rank->gone)
         xpd_send(socket, XPD_MESSAGE_ERROR, &report, sizeof report, -1);
+    struct xpd_share *share = seated ? xpd_member_hold_share(rank->member) : NULL;
     tenant->leaving++;
-    shutdown(socket, SHUT_RDWR);
+    shutdown(socket, share ? SHUT_WR : SHUT_RDWR);
 
     xpd_executor_stop(rank->executor);
     xpd_client_close_spares(rank);
@@ -174,6 +199,8 @@ void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stoppin
     if (seated)
         xpd_vacate(rank->member);
     tenant->leaving--;
+    if (share)
+        await_departure(socket, share, rank->applicant.join.rank);
 free_rank:
     if (wake_fd >= 0)
         close(wake_fd);

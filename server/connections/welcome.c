@@ -57,14 +57,16 @@ static xpd_status_t send_kept(int socket, const xpd_member_t *member, xpd_role_t
     return XPD_OK;
 }
 
-xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
+/* With the regions of roles from `first` on, and a promise of `more`. */
+static xpd_status_t send_welcome(int socket, const xpd_member_t *member, xpd_role_t first,
+                                 uint32_t more)
 {
     const xpd_group_state_t *group = member->group;
-    xpd_welcome_t reply = {.regions = member->gpu != NULL,
+    xpd_welcome_t reply = {.regions = more,
                            .spins = xpd_group_spins(group),
                            .extents = xpd_view_extents(&member->view),
                            .area_memory = group->memory[XPD_ROLE_AREA]};
-    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
+    for (xpd_role_t role = first; role < XPD_MEMBER_REGIONS; role++)
         reply.regions += regions_for(group, role) + kept_for(group, role);
     if (group->windows_reason[0] && xpd_settings.gpu_windows == XPD_WINDOWS_AUTO)
         snprintf(
@@ -77,10 +79,22 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
         xpd_cuda_plan(&member->view, member->sms, &reply.plan);
     }
     XPD_TRY(xpd_send(socket, XPD_MESSAGE_WELCOME, &reply, sizeof reply, -1));
-    for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++) {
+    for (xpd_role_t role = first; role < XPD_MEMBER_REGIONS; role++) {
         XPD_TRY(send_regions(socket, member, role, regions_for(group, role)));
         XPD_TRY(send_kept(socket, member, role));
     }
+    return XPD_OK;
+}
+
+xpd_status_t xpd_send_areas(int socket, const xpd_member_t *member)
+{
+    return send_welcome(socket, member, XPD_ROLE_AREA, 0);
+}
+
+xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
+{
+    const xpd_group_state_t *group = member->group;
+    XPD_TRY(send_welcome(socket, member, 0, member->gpu != NULL));
     if (!member->gpu)
         return XPD_OK;
     size_t bytes = xpd_cuda_image(&member->view).bytes;

@@ -5,6 +5,7 @@
 #include "server/groups/group.h"
 
 xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member);
+xpd_status_t xpd_send_areas(int socket, const xpd_member_t *member);
 xpd_status_t xpd_send_ready(int socket, const xpd_group_state_t *group);
 
 #endif

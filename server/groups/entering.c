@@ -222,6 +222,7 @@ static void seat(xpd_member_t *member, const xpd_applicant_t *applicant)
     member->sms = join->sms;
     member->uuid = join->gpu;
     member->group->present++;
+    member->group->area_bytes = xpd_larger(member->group->area_bytes, join->area_bytes);
     if (applicant->readmits) {
         bring_vacancies(member, join->absent);
         member->group->executor = applicant->executor;

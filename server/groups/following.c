@@ -183,6 +183,8 @@ void xpd_group_follow(xpd_group_state_t *group)
         if (xpd_group_masks(group))
             xpd_masks_follow(group, node);
         note_ending(group, node);
+        for (uint32_t i = 0; node->finished && node->peer->lost && i < node->count; i++)
+            xpd_member_depart(xpd_member_at(group, node->first_seat + i));
     }
     if (xpd_group_masks(group) && group->mask_changes)
         xpd_masks_meet_rivals(group);

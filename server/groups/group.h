@@ -44,6 +44,7 @@ typedef struct {
     _Atomic uint64_t masked_from;
     /* If its process has ended and no operation has lacked it yet: the first epoch that would. */
     uint64_t exited_at;
+    bool departed;       /* It is masked, and its process will not join again. */
     atomic_bool lost;    /* Under the fail policy, and while its group ran. */
     atomic_bool blocked; /* Its executor holds a job that waits for another rank. */
     _Atomic uint64_t
@@ -117,6 +118,7 @@ struct xpd_group_state {
     xpd_memory_t memory[XPD_MEMBER_REGIONS]; /* As clients map it. */
     xpd_mapping_t mappings[XPD_MEMBER_REGIONS];
     char windows_reason[XPD_MESSAGE_BYTES], path_reason[XPD_MESSAGE_BYTES];
+    uint64_t area_bytes; /* Of in-place areas that its ranks reserved after their join. */
     bool direct; /* Outboxes and mirrors are in GPU memory. */
     int image_fd;
     struct xpd_span *span; /* The shippers' part, if there are other nodes. */

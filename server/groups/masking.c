@@ -70,6 +70,18 @@ bool xpd_member_mask(xpd_member_t *member, uint64_t from, xpd_status_t verdict, 
     return !before;
 }
 
+void xpd_member_depart(xpd_member_t *member)
+{
+    xpd_group_state_t *group = member->group;
+    if (member->departed || !xpd_group_masks(group) || group->bequeathed)
+        return;
+    member->departed = true;
+    for (uint32_t seat = 0; seat < group->locals; seat++)
+        __atomic_store_n(&xpd_member_control(xpd_member_at(group, seat))->masks.departed[member->rank],
+                         1, __ATOMIC_RELAXED);
+    xpd_share_update(group);
+}
+
 void xpd_masks_start(xpd_group_state_t *group)
 {
     for (uint32_t seat = 0; seat < group->locals; seat++) {
@@ -83,9 +95,12 @@ void xpd_masks_start(xpd_group_state_t *group)
         }
     }
     for (xpd_member_t *member = group->members; member < group->members + group->shape.ranks;
-         member++)
+         member++) {
         if (member->masked_from)
             set_mask(member, member->masked_from, NULL);
+        if (member->vacant)
+            xpd_member_depart(member);
+    }
     /* The daemon before may have been waiting to see whether the others go on. */
     for (uint32_t rank = 0; group->resumed && rank < group->shape.ranks; rank++)
         if (group->remembered.from[rank])
@@ -156,6 +171,9 @@ void xpd_masks_follow(xpd_group_state_t *group, xpd_node_t *node)
     const Expertd__V1__Share *share = find_masks(group, node);
     if (!share || group->ended)
         return;
+    for (size_t i = 0; i < share->n_departed; i++)
+        if (share->departed[i] < group->shape.ranks && group->members[share->departed[i]].elsewhere)
+            xpd_member_depart(&group->members[share->departed[i]]);
     bool all_here = masks_all_here(group, share);
     if (all_here && is_outvoted(group, node, share)) {
         xpd_group_give_up_on(group, node, "has given up on this one, which has more ranks with it");

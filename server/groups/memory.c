@@ -3,6 +3,8 @@
 #include "kernels/backend.h"
 #include "server/settings.h"
 
+#include <inttypes.h>
+#include <pthread.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -48,7 +50,8 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
         xpd_member_t *member = xpd_member_at(group, seat);
         int *fd = &member->fds[role];
         bool inherited = group->resumed && (!member->vacant || xpd_role_is_pooled(group, role)) &&
-                         xpd_role_is_kept(group, role);
+                         xpd_role_is_kept(group, role) &&
+                         (*fd >= 0 || role != XPD_ROLE_AREA || group->shape.in_place_bytes);
         if (!inherited)
             xpd_close_all(fd, 1);
         XPD_TRY(inherited ? xpd_region_check(memory, bytes, role_names[role], *fd)
@@ -161,6 +164,7 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
     if (xpd_settings.priorities == XPD_PRIORITIES_OFF) /* Kernels and shippers go by the view. */
         shape.priority = XPD_PRIORITY_NORMAL;
     XPD_TRY(fit_budget(group, &shape));
+    shape.in_place_bytes += group->area_bytes;
     xpd_layout_plan(&view, &shape, group->placement, group->locals, group->node_count);
 
     xpd_status_t status = make_all_regions(group, &view);
@@ -171,6 +175,48 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
     if (shape.device == XPD_DEVICE_CUDA && !group->resumed)
         XPD_TRY(make_image(group, &view));
     return make_views(group, view);
+}
+
+/* Their descriptors stay open, for the members that have yet to ask. */
+static xpd_status_t make_late_areas(xpd_group_state_t *group, uint64_t bytes)
+{
+    xpd_memory_t memory = memory_for(group, XPD_ROLE_AREA);
+    xpd_charge_t charge = {.bytes = group->locals * xpd_region_size(memory, bytes)};
+    charge.host_bytes = memory == XPD_MEMORY_GPU ? 0 : charge.bytes;
+    XPD_TRY(xpd_memory_take(group->tenant, charge, false, "in-place areas"));
+    xpd_status_t status = make_regions(group, XPD_ROLE_AREA, bytes);
+    if (status != XPD_OK) {
+        xpd_mapping_close(&group->mappings[XPD_ROLE_AREA]);
+        xpd_group_close_descriptors(group);
+        xpd_memory_return(group->tenant, charge);
+        return status;
+    }
+    group->area_bytes = bytes;
+    group->charge.bytes += charge.bytes;
+    group->charge.host_bytes += charge.host_bytes;
+    return XPD_OK;
+}
+
+xpd_status_t xpd_member_reserve_area(xpd_member_t *member, uint64_t bytes)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    xpd_group_state_t *group = member->group;
+    XPD_TRY(xpd_check_late_area(&group->shape, bytes));
+    pthread_mutex_lock(&lock);
+    xpd_status_t status = group->area_bytes ? XPD_OK : make_late_areas(group, bytes);
+    pthread_mutex_unlock(&lock);
+    XPD_TRY(status);
+    if (member->fds[XPD_ROLE_AREA] < 0)
+        return xpd_fail(XPD_ERR_UNSUPPORTED,
+                        "the daemon was replaced while the node's ranks reserved their areas");
+    if (bytes != group->area_bytes)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "rank %u reserves %" PRIu64 " bytes in place, but another rank %" PRIu64,
+                        member->rank, bytes, group->area_bytes);
+    member->view.areas = region_of(group, XPD_ROLE_AREA, 0);
+    member->view.area_stride = group->mappings[XPD_ROLE_AREA].stride;
+    member->view.shape.in_place_bytes = bytes;
+    return XPD_OK;
 }
 
 void xpd_member_close_descriptors(xpd_member_t *member)

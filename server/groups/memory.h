@@ -9,6 +9,9 @@ xpd_status_t xpd_group_choose(xpd_group_state_t *group);
 /* Then, with `direct` set, makes the memory and the members' views. */
 xpd_status_t xpd_group_make_memory(xpd_group_state_t *group);
 
+/* For a running member. The first to ask makes the areas of the whole node. */
+xpd_status_t xpd_member_reserve_area(xpd_member_t *member, uint64_t bytes);
+
 /* Closes those that are open, and leaves -1 in each place. */
 void xpd_close_all(int *fds, size_t count);
 void xpd_group_close_descriptors(xpd_group_state_t *group);

@@ -330,6 +330,30 @@ void xpd_group_destroy(xpd_group_state_t *group)
     free_group(group);
 }
 
+xpd_share_t *xpd_member_hold_share(const xpd_member_t *member)
+{
+    pthread_mutex_lock(&xpd_table.lock);
+    xpd_share_t *share = member->masked_from ? member->group->share : NULL;
+    if (share)
+        share->holders++;
+    pthread_mutex_unlock(&xpd_table.lock);
+    return share;
+}
+
+void xpd_rank_departed(xpd_share_t *share, uint32_t rank)
+{
+    pthread_mutex_lock(&xpd_table.lock);
+    xpd_group_state_t *group = xpd_table.groups;
+    while (group && group->share != share)
+        group = group->next;
+    if (group)
+        xpd_member_depart(&group->members[rank]);
+    else if (!xpd_table.stopping)
+        xpd_share_note_departure(share, rank);
+    share->holders--;
+    pthread_mutex_unlock(&xpd_table.lock);
+}
+
 void xpd_groups_visit(void (*visit)(const xpd_group_state_t *, void *), void *context)
 {
     pthread_mutex_lock(&xpd_table.lock);

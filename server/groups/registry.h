@@ -80,6 +80,13 @@ bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *caus
 bool xpd_member_release(xpd_member_t *member);
 void xpd_group_destroy(xpd_group_state_t *group);
 
+/*
+ * A masked rank's process may outlast its group on this node, while other nodes go on with that.
+ * The first keeps the share for the second to tell them by. It gives NULL unless the rank is masked.
+ */
+struct xpd_share *xpd_member_hold_share(const xpd_member_t *member);
+void xpd_rank_departed(struct xpd_share *share, uint32_t rank);
+
 /* Calls `visit` on each group, oldest first, under the lock. */
 void xpd_groups_visit(void (*visit)(const xpd_group_state_t *, void *), void *context);
 

@@ -13,7 +13,7 @@
 xpd_status_t xpd_share_create(xpd_group_state_t *group)
 {
     size_t ranks = group->shape.ranks;
-    size_t list_bytes = (5 * ranks + 2) * sizeof(uint64_t) + 4 * ranks * sizeof(uint32_t);
+    size_t list_bytes = (5 * ranks + 2) * sizeof(uint64_t) + 5 * ranks * sizeof(uint32_t);
     xpd_share_t *share = calloc(1, sizeof *share + list_bytes);
     if (!share)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %zu ranks", ranks);
@@ -41,6 +41,7 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     message->rails = message->ranks + ranks;
     message->told = message->rails + ranks;
     message->exited = message->told + ranks;
+    message->departed = message->exited + ranks;
     share->next = xpd_table.shares;
     xpd_table.shares = group->share = share;
     return XPD_OK;
@@ -110,6 +111,10 @@ void xpd_share_update(const xpd_group_state_t *group)
     for (uint32_t r = 0; group->exits && r < group->shape.ranks; r++)
         if (group->members[r].exited_at)
             message->exited[message->n_exited++] = r;
+    message->n_departed = 0;
+    for (uint32_t r = 0; r < group->shape.ranks; r++)
+        if (group->members[r].departed && !group->members[r].elsewhere)
+            message->departed[message->n_departed++] = r;
     message->status = group->ended;
     message->verdict = group->verdict;
     message->abort_from = group->abort_from;
@@ -159,6 +164,12 @@ void xpd_share_finish(const xpd_group_state_t *group)
     xpd_shares_expire(false);
 }
 
+void xpd_share_note_departure(xpd_share_t *share, uint32_t rank)
+{
+    share->message.departed[share->message.n_departed++] = rank;
+    note_change(share);
+}
+
 static bool all_have_heard(const xpd_share_t *share)
 {
     for (const xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next)
@@ -174,7 +185,7 @@ void xpd_shares_expire(bool all)
         if (!all && share->message.n_told && share->linger_until <= now) {
             share->message.n_told = 0;
             note_change(share);
-        } else if (all || (share->message.finished && !share->message.n_told &&
+        } else if (all || (share->message.finished && !share->message.n_told && !share->holders &&
                            all_have_heard(share) && now - share->finished_at >= kept_ns)) {
             *link = share->next;
             free(share);

@@ -17,6 +17,7 @@ typedef struct xpd_share {
     Expertd__V1__Share message;
     uint64_t serial;                      /* Of its last change. */
     uint64_t seated_serial, ready_serial; /* When its ranks last changed, and it became READY. */
+    uint32_t holders;     /* Masked ranks whose processes are still connected. */
     int64_t linger_until; /* Till then, ranks that come late hear of its mismatch too. */
     int64_t finished_at;
     char name[XPD_MAX_NAME + 1], job[XPD_MAX_NAME + 1], cause[XPD_MESSAGE_BYTES];
@@ -84,6 +85,8 @@ void xpd_share_update(const xpd_group_state_t *group);
 void xpd_share_reseat(const xpd_group_state_t *group);
 /* Notes that the ranks present, and `also` unless it is XPD_NONE, have heard of a mismatch. */
 void xpd_share_linger(const xpd_group_state_t *group, uint32_t also);
+/* For a share whose group has gone from this node, but may go on elsewhere. */
+void xpd_share_note_departure(xpd_share_t *share, uint32_t rank);
 void xpd_share_finish(const xpd_group_state_t *group);
 /* Drops the finished shares that nobody needs, or all. */
 void xpd_shares_expire(bool all);
@@ -100,6 +103,8 @@ void xpd_group_regather(xpd_group_state_t *group);
 /* masking.c. These are for a group that runs under the mask policy. */
 extern const char xpd_left_out[]; /* The refusal of a rank that a readmit leaves absent. */
 /* Tells the ranks of the masks that it starts with. */
+/* Tells the ranks that a masked member will not join again by itself. */
+void xpd_member_depart(xpd_member_t *member);
 void xpd_masks_start(xpd_group_state_t *group);
 /*
  * Goes on without the member from epoch `from`, or from its first that is not here if that is

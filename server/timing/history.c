@@ -73,10 +73,10 @@ static bool open_rank(xpd_rank_history_t *rank, const xpd_member_t *member)
             rank->nic = xpd_self.rails[xpd_rail_for(member, &group->nodes[node])]->device;
     pthread_mutex_init(&rank->lock, NULL);
     rank->waits = calloc(group->shape.ranks, sizeof *rank->waits);
-    rank->loads = calloc(member->view.local_experts + 1, sizeof *rank->loads);
-    for (uint32_t expert = 0; rank->loads && expert < group->shape.experts; expert++)
-        if (group->placement[expert] == (int32_t)member->rank)
-            rank->loads[rank->expert_count++].expert = expert;
+    uint32_t in_a_run = xpd_ceil_div(group->shape.experts, group->shape.ranks);
+    rank->loads = calloc(xpd_larger(member->view.local_experts, in_a_run), sizeof *rank->loads);
+    if (rank->loads)
+        xpd_list_experts(rank, member, group->shape.experts);
     return rank->waits && rank->loads;
 }
 

@@ -57,7 +57,7 @@ typedef struct xpd_group_history xpd_group_history_t;
 typedef struct {
     /* These never change once the group runs. */
     xpd_group_history_t *group;
-    uint32_t rank, pid, expert_count;
+    uint32_t rank, pid;
     char label[XPD_MAX_NAME + 1], gpu[XPD_UUID_TEXT];
     const char *nic;
 
@@ -67,7 +67,8 @@ typedef struct {
     uint64_t record_count, dispatches;
     xpd_totals_t totals[XPD_KINDS];
     xpd_wait_t *waits; /* By source. */
-    xpd_load_t *loads; /* By local expert. */
+    uint32_t experts, expert_count; /* Of its latest dispatch: on all ranks, and here. */
+    xpd_load_t *loads;              /* By local expert. */
 
     uint32_t last_mark;
     uint64_t span_count;
@@ -163,6 +164,8 @@ uint32_t xpd_newest_mark(const xpd_member_t *member);
 
 /* operations.c */
 void xpd_totals_add(xpd_totals_t *totals, uint64_t total_ns);
+/* Counts rows afresh, for the member's share of so many experts. */
+void xpd_list_experts(xpd_rank_history_t *rank, const xpd_member_t *member, uint32_t experts);
 void xpd_read_records(xpd_rank_history_t *rank);
 
 /* spans.c: returns whether there were any. */

@@ -171,9 +171,28 @@ void xpd_totals_add(xpd_totals_t *totals, uint64_t total_ns)
     totals->buckets[bucket]++;
 }
 
+void xpd_list_experts(xpd_rank_history_t *rank, const xpd_member_t *member, uint32_t experts)
+{
+    const xpd_group_state_t *group = member->group;
+    const int32_t *placement = group->placement;
+    int32_t runs[XPD_MAX_EXPERTS];
+    if (experts != group->shape.experts) {
+        xpd_place_in_runs(&(xpd_shape_t){.ranks = group->shape.ranks, .experts = experts}, runs);
+        placement = runs;
+    }
+    rank->experts = experts;
+    rank->expert_count = 0;
+    for (uint32_t expert = 0; expert < experts; expert++)
+        if (placement[expert] == (int32_t)member->rank)
+            rank->loads[rank->expert_count++] = (xpd_load_t){.expert = expert};
+}
+
 static void count_rows(xpd_rank_history_t *rank, uint64_t epoch)
 {
     const xpd_view_t *view = &rank->member->view;
+    uint32_t experts = XPD_ONCE(*xpd_recorded_experts(view, xpd_record(view, epoch)));
+    if (experts != rank->experts && experts && experts <= view->shape.experts)
+        xpd_list_experts(rank, rank->member, experts);
     const uint32_t *rows = xpd_expert_rows(view, xpd_record(view, epoch));
     uint32_t ages = ++rank->dispatches % HALF_LIFE == 0;
     for (uint32_t i = 0; i < rank->expert_count; i++) {

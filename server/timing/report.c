@@ -195,6 +195,7 @@ static void add_group(xpd_group_history_t *group, const xpd_ending_t *ending, vo
         if (rank->member)
             xpd_history_update(rank);
         if (!masked[rank->rank]) {
+            report->experts = rank->experts;
             Expertd__V1__RankReport *member = XPD_APPEND(arena, report, members, rank_report);
             add_rank(arena, rank, member);
             xpd_add_records(arena, rank, request->records, member);

@@ -68,12 +68,12 @@ def test_bench_checks_each_variant(device, choices):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_bench_takes_masks_or_a_budget(device):
+def test_bench_takes_masks_and_a_budget(device):
     line = f"bench --device {device} --ranks 2 --tokens 600 --experts 8 --top-k 2 --replays 1"
     assert results(f"{line} --on-failure mask")[0]["on_failure"] == "mask"
     assert results(f"{line} --memory-budget 16MiB")[0]["memory_budget"] == 16 << 20
-    both = run(f"{line} --on-failure mask --memory-budget 16MiB")
-    assert both.returncode == 1 and "into rounds" in both.stderr
+    (both,) = results(f"{line} --on-failure mask --memory-budget 16MiB")
+    assert (both["on_failure"], both["memory_budget"]) == ("mask", 16 << 20)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -31,6 +31,7 @@ class Processes:
         """New ranks in a gloo group on loopback, and their daemons."""
         daemon = self._pool.daemon(*flags, nodes=nodes)
         self._team = self._pool.team("cpu-daemon", count, daemon, fresh=True)
+        self._team.pool = self._pool
         store = str(self._folders.mktemp("facade") / "store")
         self._team.run(partial(enter, count, store), START_TIMEOUT)
         return self._team

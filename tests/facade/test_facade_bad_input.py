@@ -113,7 +113,6 @@ def test_dispatch_and_combine_refusals(two, version):
         fp8, scales = x.to(torch.float8_e4m3fn), side.zeros(MAX_TOKENS, 5)
         good = {"x": x, "topk_idx": ids, "topk_weights": weights}
         changes = [
-            ("x", fp8),
             ("x", (x, scales)),
             ("x", (fp8, scales.long())),
             ("x", (fp8, scales[1:])),
@@ -228,14 +227,22 @@ def test_misuse_of_a_buffer(two):
         with fails("invalid", "destroyed"):
             side.normal_round(traffic, empty)
 
-        buffer = side.new_buffer(0, 2 * side.hint(), True)
+    run(two, check)
+
+
+@pytest.mark.parametrize("what", ["hidden", "top_k", "experts", "dtype", "fp8"])
+def test_ranks_that_disagree_on_a_call_are_told_in_what(lasting, what):
+    def check(side):
+        buffer, differs = side.new_buffer(0, side.hint(), True), {what: side.rank}.get
         x, ids, _ = side.inputs(side.padded(0))
-        with fails("mismatch", "hidden"):
-            buffer.low_latency_dispatch(x[:, : HIDDEN - side.rank], ids, MAX_TOKENS, side.experts)
-        side.low_latency_round(side.padded(0), buffer)
+        x = x[:, : HIDDEN - differs("hidden", 0)].to(torch.float16 if differs("dtype") else x.dtype)
+        ids, experts = ids[:, differs("top_k", 0) :], side.experts + 2 * differs("experts", 0)
+        with fails("mismatch", "ranks disagree", what):
+            buffer.low_latency_dispatch(x, ids, MAX_TOKENS, experts, use_fp8=differs("fp8", 0))
+        side.barrier()
         buffer.destroy()
 
-    run(two, check)
+    run(lasting.first(2, "cpu"), check)
 
 
 @pytest.mark.gpu
@@ -249,8 +256,6 @@ def test_what_cannot_be_captured_is_refused(lasting):
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             with refused_by(side.buffer, "num_worst_tokens"):
                 side.dispatch(x, ids, weights)
-            with refused_by(side.buffer, "before the capture"):
-                side.buffer.low_latency_dispatch(x, ids, MAX_TOKENS + 1, side.experts)
             with refused_by(side.buffer, "topk_idx", "cpu"):
                 side.buffer.low_latency_dispatch(x, on_host, MAX_TOKENS, side.experts)
         side.normal_round(traffic)

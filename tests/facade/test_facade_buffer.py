@@ -1,8 +1,10 @@
 """Constructing a buffer, its memory, its hints, its events and its streams."""
 
+import dataclasses
 import gc
 import os
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -52,9 +54,11 @@ def test_hints_cover_any_number_of_ranks(count):
     assert hint % 128 == 0 and hint >= expertd.group_bytes(hidden=7168, max_tokens=128, **shape)
 
 
-def test_the_low_latency_hint_is_deepeps_at_its_usual_shape():
-    hint = Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256)
-    assert hint == 4 * 256 * 128 * (2 * 7168 + 7168 // 32)
+@pytest.mark.parametrize("tokens, hidden, count, experts", [(128, 7168, 8, 256), (2048, 5120, 16, 448)])
+def test_the_low_latency_hint_is_near_what_is_needed(tokens, hidden, count, experts):
+    shape = {"ranks": count, "experts": experts, "hidden": hidden, "max_tokens": tokens}
+    needed = expertd.group_bytes(top_k=8, node_ranks=8, device="cuda", **shape)
+    assert needed <= Buffer.get_low_latency_rdma_size_hint(tokens, hidden, count, experts) <= 1.5 * needed
 
 
 def test_an_event_overlap_waits_only_if_it_has_an_event():
@@ -101,7 +105,7 @@ def test_attributes_an_mpi_communicator_and_both_ways_to_end(ranks):
         side.low_latency_round(side.padded(1))  # Two buffers do not meet.
         with fails("invalid", "explicitly_destroy"):
             other.destroy()
-        name, reference = other._groups.first.name.removesuffix("buffer"), weakref.ref(other)
+        name, reference = other._transport.group.name, weakref.ref(other)
         side.barrier()
         gc.collect()  # In Python 3.12, fails() leaves a cycle through the refused call's frame.
         gc.disable()
@@ -130,7 +134,6 @@ def test_the_bytes_are_taken_at_once_and_a_group_takes_no_more(new_ranks, tmp_pa
         with fails("no_memory", "num_nvl_bytes", "quota"):
             side.new_buffer(40 * MIB)
         side.barrier()
-        # The quota has no room for a group beside its reservation.
         side.normal_round(side.traffic(0, "by_token"), buffer)
         side.low_latency_round(side.padded(0), buffer)
         buffer.destroy()
@@ -138,14 +141,46 @@ def test_the_bytes_are_taken_at_once_and_a_group_takes_no_more(new_ranks, tmp_pa
     run(team, check)
 
 
+def test_smaller_limits_and_other_shapes_take_no_more_memory_or_groups(new_ranks):
+    team = new_ranks(2, "cpu")
+
+    def taken():
+        (group,) = team.daemon.groups()[0]
+        maps = Path(f"/proc/{team.daemon[0].pid}/maps").read_text().splitlines()
+        spans = (line.split()[0].split("-") for line in maps if "memfd:" in line)
+        return group["name"], sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+    def rounds(limits):
+        def check(side):
+            for limit in limits:
+                shape = dataclasses.replace(side.shape, max_tokens=limit, top_k=1 + limit % 4)
+                side.low_latency_round(side.padded(limit, tokens=limit, shape=shape))
+                side.normal_round(side.traffic(limit, "by_token", tokens=limit, shape=shape))
+
+        run(team, check)
+
+    rounds([128] * 4)
+    before = taken()
+    rounds(range(126, 0, -9))
+    name, size = taken()
+    assert name == before[0] and size <= before[1] + 4 * MIB  # For the copies of arrays.
+
+
+def test_a_drain_leaves_a_running_buffer_its_first_call_of_another_mode(new_ranks):
+    team = new_ranks(2, "cpu")
+    run(team, lambda side: side.low_latency_round(side.padded(0)))
+    team.daemon[0].ctl("drain")
+    run(team, lambda side: side.normal_round(side.traffic(0, "by_token")) and None)
+
+
 def test_strangers_cannot_join_a_buffers_group(two):
     def check(side):
         buffer = side.new_buffer(0, side.hint(), True)
-        assert buffer._groups.first.name != side.buffer._groups.first.name
+        assert buffer._transport.group.name != side.buffer._transport.group.name
         if side.rank == 0:
             shape = {"experts": 1, "top_k": 1, "hidden": 1, "max_tokens": 1}
             with fails("denied", "secret"):
-                expertd.join(buffer._groups.first.name, rank=1, ranks=2, **shape)
+                expertd.join(buffer._transport.group.name, rank=1, ranks=2, **shape)
         side.barrier()
         buffer.destroy()
 
@@ -154,7 +189,7 @@ def test_strangers_cannot_join_a_buffers_group(two):
 
 def test_the_local_buffer_is_writable_and_harmless(ranks):
     def check(side):
-        buffer = side.new_buffer(0, side.hint() + MIB, True)  # A group can take all of a hint.
+        buffer = side.new_buffer(0, side.hint(), True)
         view = buffer.get_local_buffer_tensor
         side.low_latency_round(side.padded(0), buffer)
         whole = view(dtype=torch.int8, use_rdma_buffer=True)

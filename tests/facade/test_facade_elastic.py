@@ -165,14 +165,13 @@ def test_without_multiple_reduction_a_sum_is_rounded_once(ranks):
     run(ranks, check)
 
 
-def test_a_token_limit_that_outgrows_the_constructors_takes_another_group(two):
+def test_a_token_limit_that_outgrows_the_constructors_is_served(two):
     def check(side):
         buffer = side.new_elastic(num_bytes=80 << 20, num_max_tokens_per_rank=4)
         traffic = side.traffic(5, "by_token")
         small = side.traffic(6, "by_token", 4)
         handle = send(side, small, buffer)[3]
-        with pytest.warns(RuntimeWarning, match="num_bytes"):
-            rows = send(side, traffic, buffer, num_max_tokens_per_rank=20000)[0]
+        rows = send(side, traffic, buffer, num_max_tokens_per_rank=20000)[0]
         side.check_rows(traffic, rows)
         check_return(side, small, handle, side.expert_rows(small), None, buffer)
         buffer.destroy()
@@ -214,7 +213,7 @@ def test_a_handles_metadata_can_be_cut_to_its_tokens_but_not_reordered(two):
 
 
 def test_a_barrier_waits_for_the_last_rank(ranks):
-    ranks.name = run(ranks, lambda side: side.elastic._groups.first.name)[0]
+    ranks.name = run(ranks, lambda side: side.elastic._transport.group.name)[0]
     early = ranks.without(0).start(lambda me: me.side.elastic.barrier(with_cpu_sync=True))
     ranks.until_waiting_for(0)
     assert not early.done()

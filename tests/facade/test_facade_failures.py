@@ -1,17 +1,19 @@
 """Lost and silent ranks, with and without enable_shrink."""
 
+import dataclasses
 import math
 import os
 import re
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, TOP_K, run, same
+from facade_tools import LOCAL, MAX_TOKENS, Side, run, same
 
-from expertd.deep_ep import _groups, _guard, _shapes
+from expertd.deep_ep import Buffer, _guard, _masks, _transport
 from harness.happenings import past_events
 from harness.pool import TIMEOUT, until
 from harness.rank import fails
@@ -23,10 +25,10 @@ modes = pytest.mark.parametrize("mode", ["normal", "low_latency", "elastic"])
 MASK_AFTER = "EXPERTD_DEEP_EP_MASK_AFTER"
 
 
-def prepare(side, shrink, hints=1, **options):
+def prepare(side, shrink, hints=1, buffer=None, **options):
     """A low-latency pair and a query of the masks: on a GPU, as a graph."""
     size = int(hints * side.hint())
-    side.own = buffer = side.new_buffer(0, size, True, enable_shrink=shrink, **options)
+    side.own = buffer = buffer or side.new_buffer(0, size, True, enable_shrink=shrink, **options)
     side.sent = traffic = side.padded(0, tokens=MAX_TOKENS, identity=True)
     x, ids, weights = side.inputs(traffic)
     status = side.zeros(side.ranks)
@@ -120,10 +122,11 @@ def test_with_shrink_replays_go_on_without_a_dead_rank(new_ranks, count, device)
     run(team.without(1), lambda side: side.own.destroy())  # Only now: who leaves is masked too.
 
 
-def test_with_shrink_a_shape_that_outgrows_the_buffer_takes_more_and_warns(new_ranks, device):
+def test_with_shrink_a_shape_that_outgrows_the_buffer_streams_and_warns(new_ranks, device):
     def check(side):
+        side.shape = dataclasses.replace(side.shape, hidden=2048)
         prepare(side, True, hints=0.01)
-        with pytest.warns(RuntimeWarning, match="num_rdma_bytes is used up"):
+        with pytest.warns(RuntimeWarning, match="num_rdma_bytes is too little"):
             check_without(side)
         side.barrier()
 
@@ -143,7 +146,7 @@ def recover_as_vllm(dead):
 
 def until_gone(team, rank):
     """The news must be in, or a clean would rightly wait for that rank."""
-    run(team.without(rank), lambda side: until(lambda: side.own._groups.first.masked, "it died"))
+    run(team.without(rank), lambda side: until(lambda: side.own._transport.group.departed, "it died"))
 
 
 @kills
@@ -171,7 +174,7 @@ def test_a_clean_takes_back_a_living_rank_beside_a_dead_one(new_ranks, device):
 def test_masks_stay_if_a_living_rank_does_not_clean_in_time(new_ranks):
     def go_on(side):
         check_without(side, 1)
-        with mock.patch.multiple(_shapes, _LEAST_READMIT_SECONDS=0, _NEWS_SECONDS=0):
+        with mock.patch.multiple(_masks, _LEAST_READMIT_SECONDS=0, _NEWS_SECONDS=0):
             side.own.low_latency_clean_mask_buffer()
         assert query(side) == [0, 1]
         check_without(side, 1)
@@ -199,7 +202,7 @@ def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, count
         side.step = lambda: [pair() for _ in range(3)][-1]  # Each takes the gate over.
         capture(side)
         if not side.on_gpu:  # Only a GPU's groups are guarded unasked.
-            _guard.guard(*(mode.group for mode in side.own._shapes.joined.values()))
+            _guard.guard(side.own._transport.group)
 
     def replay(side):
         if side.on_gpu:
@@ -223,11 +226,10 @@ def test_without_shrink_a_failure_under_replay_ends_the_process(new_ranks, count
 
 
 def start_hasty(side, by_variable=False):
-    """Only rank 0 is hasty, and it joins without an operation, which could be as late."""
+    """Only rank 0 is hasty."""
     seconds = math.inf if side.rank else 0.2
     with mock.patch.dict(os.environ, {MASK_AFTER: str(seconds) if by_variable else "1000"}):
         prepare(side, True, **{} if by_variable else {"mask_after": seconds})
-    side.own._shapes.get((MAX_TOKENS, side.experts, TOP_K, HIDDEN, torch.bfloat16))
 
 
 @pytest.mark.parametrize("count, by_variable", [(2, True), (4, False), (8, True)])
@@ -263,24 +265,28 @@ def rounds_of(side, mode):
 
 
 def construct(team, mode):
-    buffer = "elastic" if mode == "elastic" else "buffer"
-    team.name = run(team, lambda side: getattr(side, buffer)._groups.first.name)[0]
+    """Gives the limits that each rank has joined with."""
+
+    def spied(side):
+        with mock.patch.object(_transport, "join", wraps=_transport.join) as join:
+            group = (side.elastic if mode == "elastic" else side.buffer)._transport.group
+        return group.name, [(call.kwargs["timeout"], call.kwargs["mask_after"]) for call in join.mock_calls]
+
+    names, limits = zip(*run(team, spied), strict=True)
+    team.name = names[0]
+    return limits
 
 
 @modes
 def test_by_default_nothing_limits_the_wait_for_a_slow_rank(new_ranks, device, mode):
-    def spied(side):
-        with mock.patch.object(_groups, "join", wraps=_groups.join) as join:
-            rounds_of(side, mode)
-        return {(call.kwargs["timeout"], call.kwargs["mask_after"]) for call in join.mock_calls}
-
     team = new_ranks(2, device)
-    construct(team, mode)
-    early = team.only(0).start(lambda me: spied(me.side))
+    assert construct(team, mode) == ([(None, None)],) * 2
+    early = team.only(0).start(lambda me: rounds_of(me.side, mode))
     team.until_waiting_for(1)
     # It waits in an operation, and not in a join, which would have a deadline.
     assert [group["state"] for group in team.daemon.groups()[0]] == ["running"]
-    assert run(team.only(1), spied) == early.result() == [{(None, None)}]
+    run(team.only(1), lambda side: rounds_of(side, mode))
+    early.result()
 
 
 @long
@@ -309,15 +315,53 @@ def test_a_first_dispatch_does_not_wait_for_a_dead_rank(new_ranks, mode):
     waiting.result()
 
 
-def test_with_shrink_a_first_dispatch_names_a_dead_rank(new_ranks):
-    def start(side):
-        with fails("rank_lost", "rank 1", "first dispatch"):
-            side.step()
-
+def test_with_shrink_a_first_dispatch_goes_on_without_a_dead_rank(new_ranks):
     team = new_ranks(2, "cpu")
     run(team, lambda side: prepare(side, True))
     team.workers[1].kill()
-    run(team.only(0), start)
+    run(team.only(0), lambda side: check_without(side, 1))
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("has_noticed", [False, True])
+def test_a_clean_does_not_wait_for_a_rank_that_died_once_masked(new_ranks, nodes, has_noticed):
+    def find_out(side):
+        with fails("rank_lost", "masked"):
+            side.step()
+
+    team = new_ranks(2, "cpu", nodes=nodes)
+    run(team, lambda side: prepare(side, True, hints=nodes, mask_after=math.inf))
+    run(team.only(0), lambda side: side.own.low_latency_update_mask_buffer(1, True))
+    if has_noticed:
+        run(team.only(1), find_out)
+    assert run(team.only(0), lambda side: side.own._transport.group.departed) == [()]
+    team.workers[1].kill()
+    until_gone(team, 1)
+    run(team.only(0), recover_as_vllm(1))
+
+
+@kills
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_a_new_process_takes_a_dead_ranks_place(new_ranks, device, nodes):
+    def arrive(me):
+        os.environ["EXPERTD_SOCKET"] = me.socket
+        torch.set_num_threads(1)
+        me.side = Side(SimpleNamespace(rank=lambda: 1, size=lambda: 3), device)
+        with fails("invalid", "invite()"):
+            Buffer.replace(invitation[:-5])
+        prepare(me.side, True, buffer=Buffer.replace(invitation, device=device))
+
+    team = new_ranks(3, device, nodes=nodes)
+    run(team, lambda side: (prepare(side, True, hints=nodes), capture(side)))
+    team.workers[1].kill()
+    run(team.without(1), lambda side: check_without(side, 1))
+    (invitation,) = run(team.only(2), lambda side: side.own.invite(1))
+    team.pool.replace(team, 1)
+    arriving = team.only(1).start(arrive)
+    team.without(1).run(lambda me: me.side.own.readmit(), 120)
+    arriving.result()
+    run(team, check_without)
+    run(team, lambda side: side.normal_round(side.traffic(0, "by_token"), side.own) and None)
 
 
 @pytest.mark.parametrize("shrink", [False, True])
@@ -335,8 +379,7 @@ def test_a_server_that_never_destroys_its_buffer_has_not_failed(new_ranks, shrin
 
 def test_a_cpu_timeout_bounds_the_first_dispatch(new_ranks):
     def start(side):
-        side.own = side.new_elastic(num_cpu_timeout_secs=100)
-        side.own._groups._join_timeout = 0.2  # Only now, as the constructor's join has it too.
+        side.own = side.new_elastic(num_cpu_timeout_secs=1)
 
     def wait_alone(side):
         with fails("timeout", "rank 1"):
@@ -354,8 +397,6 @@ def test_a_gpu_timeout_makes_a_fresh_dispatch_give_up_on_silent_ranks(new_ranks,
 
     def start(side):
         side.own = side.new_elastic(num_gpu_timeout_secs=1)
-        # Joins without an operation, which a loaded machine could delay that long.
-        side.own._for_shape(side.experts, TOP_K, HIDDEN, torch.bfloat16, MAX_TOKENS, 20)
 
     def wait_alone(side):
         with pytest.raises(RuntimeError, match=late) as caught:

@@ -1,5 +1,6 @@
 """V1's low-latency mode."""
 
+import dataclasses
 import gc
 
 import numpy as np
@@ -88,10 +89,65 @@ def test_one_handle_serves_every_kind_of_combine(ranks):
     run(ranks, check)
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_zero_copy_rows_are_read_where_they_lie(new_ranks, device, nodes):
+    def pair(side, seed, max_tokens, in_place=True):
+        shape = dataclasses.replace(side.shape, max_tokens=max_tokens)
+        traffic, buffer = side.padded(seed, tokens=3, shape=shape), side.buffer
+        x, ids, weights = side.inputs(traffic)
+        handle = buffer.low_latency_dispatch(x, ids, max_tokens, side.experts)[2]
+        staging = buffer.get_next_low_latency_combine_buffer(handle)
+        staging.copy_(side.expert_rows(traffic))
+        combined = buffer.low_latency_combine(staging * 0, ids, weights, handle, zero_copy=True)[0]
+        side.check_sums(traffic, combined, unfolded=True)
+        assert handle._mode._combine_in.in_place == in_place
+        return staging.data_ptr()
+
+    def check(side):
+        assert len({pair(side, seed, most) for seed, most in enumerate([10, 10, 4])}) == 1
+        pair(side, 3, 200, in_place=False)  # Too large for the area that the first has made.
+
+    run(new_ranks(4, device, nodes=nodes), check)
+
+
+def test_any_other_call_first_runs_the_hooks_that_are_due(two):
+    def check(side):
+        traffic = side.padded(0)
+        (rows, *_, hook), _ = start(side, traffic, return_recv_hook=True)
+        side.normal_round(side.traffic(1, "by_token"))
+        hook()
+        side.check_rows(traffic, rows)
+
+    run(two, check)
+
+
+def test_a_shape_that_outgrows_the_buffer_warns_and_leaves_its_inputs_free(two):
+    def check(side):
+        buffer = side.new_buffer(0, side.hint(), True)
+        shape = dataclasses.replace(side.shape, max_tokens=1000)
+        traffic = side.padded(0, tokens=1000, shape=shape)
+        (x, ids, weights), y = side.inputs(traffic), side.expert_rows(traffic)
+        options = {"return_recv_hook": True}
+        with pytest.warns(RuntimeWarning, match="num_rdma_bytes is too little for 1000 tokens"):
+            rows, _, handle, _, hook = buffer.low_latency_dispatch(
+                x, ids, 1000, side.experts, use_fp8=False, **options
+            )
+        x.zero_()
+        hook()
+        side.check_rows(traffic, rows)
+        combined, _, hook = buffer.low_latency_combine(y, ids, weights, handle, **options)
+        y.zero_()
+        hook()
+        side.check_sums(traffic, combined, unfolded=True)
+        side.barrier()
+        buffer.destroy()
+
+    run(two, check)
+
+
 def test_a_call_with_a_hook_waits_for_nobody_and_two_may_be_outstanding(ranks):
     def check(side):
         traffics = [side.padded(seed, format="fp8") for seed in (5, 6)]
-        side.low_latency_round(side.padded(0))  # The first call joins, which does wait.
         for rank in (0, 1):  # Rank 0 has sent both before any other rank sends.
             if min(side.rank, 1) == rank:
                 started = [start(side, each, return_recv_hook=True) for each in traffics]
@@ -140,8 +196,7 @@ def test_waits_are_charged_to_the_late_rank(ranks):
 
     def join(side):
         side.low_latency_round(side.padded(0))
-        (mode,) = side.buffer._shapes.joined.values()
-        return mode.group.name
+        return side.buffer._transport.group.name
 
     ranks.name = run(ranks, join)[0]
     for call in (dispatch, combine):
@@ -182,6 +237,6 @@ def test_the_pair_launches_only_two_kernels(lasting):
             side.buffer.low_latency_combine(rows, ids, weights, handle)
             side.finish()
         names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-        assert names == ["xpd_dispatch_bfloat16", "xpd_combine_bfloat16"]
+        assert names == ["xpd_dispatch_in_steps_bfloat16", "xpd_combine_in_steps_bfloat16"]
 
     run(lasting.first(2, "cuda"), check)

@@ -1,5 +1,6 @@
-"""A buffer's groups say whose they are."""
+"""A buffer's group says whose it is."""
 
+import json
 import os
 import re
 import sys
@@ -15,7 +16,7 @@ from harness.rank import fails
 VARIABLE = "EXPERTD_DEEP_EP_NAME"
 
 
-def test_a_buffers_groups_share_rank_0s_name_for_it(new_ranks, folder):
+def test_a_buffer_is_one_group_with_rank_0s_name_for_it(new_ranks, folder):
     tenant, socket = "t" * 63, str(folder / "s")
     team = new_ranks(2, "cpu", flags=("--tenants", f"name={tenant} socket={socket}"))
 
@@ -27,10 +28,11 @@ def test_a_buffers_groups_share_rank_0s_name_for_it(new_ranks, folder):
         side.low_latency_round(side.padded(0), side.own)
 
     run(team, start)
-    pattern = rf"{tenant}/(granite-0-x+-[0-9a-f]{{8}})-(.*)"
-    found = [re.fullmatch(pattern, group["name"]).groups() for group in team.daemon.groups()[0]]
-    assert [purpose for _, purpose in found] == ["buffer", "1-normal", "2-low-latency"]
-    assert len({buffer for buffer, _ in found}) == 1
+    (group,) = team.daemon.groups()[0]
+    assert re.fullmatch(rf"{tenant}/granite-0-x+-[0-9a-f]{{8}}", group["name"])
+    report = json.loads(team.daemon[0].ctl("stats", "--json").stdout)["nodes"][0]["groups"][0]
+    experts = [[each["expert"] for each in member["experts"]] for member in report["members"]]
+    assert report["experts"] == 6 and experts == [[0, 1, 2], [3, 4, 5]]
 
 
 def vllm_with(config):

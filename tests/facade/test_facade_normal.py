@@ -7,6 +7,7 @@ import pytest
 import torch
 from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, run, same
 
+from expertd import deep_ep
 from expertd.deep_ep import _routing
 from harness.rank import fails, refused_by
 from harness.reference import Shape
@@ -176,20 +177,60 @@ def test_num_worst_tokens_lets_a_graph_hold_the_pair(ranks):
     run(ranks, check)
 
 
-def test_a_small_buffer_moves_a_large_batch_in_rounds(two):
+def test_a_small_buffer_moves_a_large_batch_in_chunks(two):
     def check(side):
         buffer = side.new_buffer(48 << 20 if side.on_gpu else 12 << 20)
         shape = dataclasses.replace(side.shape, hidden=8192, max_tokens=1 << 16)
         tokens = (1500 if side.on_gpu else 250), 3  # More than the rows that half of it holds.
         side.normal_round(side.traffic(9, "by_token", tokens=tokens, shape=shape), buffer)
-        (group,) = buffer._normal._by_shape.values()
-        assert group.round_rows < tokens[0]
-        many = side.zeros(group.max_tokens + 1, TOP_K)
+        assert buffer._transport.group.max_tokens * 8 * 1024 < tokens[0] * 2 * 8192
+        many = side.zeros(262145, TOP_K)
         rows = side.zeros(1, 1, dtype=torch.bfloat16).expand(len(many), 8)
-        with pytest.warns(RuntimeWarning, match="used up"):
-            with refused_by(buffer, "num_nvl_bytes", group.max_tokens):
-                side.dispatch(rows, many, many.float(), buffer)
+        with refused_by(buffer, 262144):
+            side.dispatch(rows, many, many.float(), buffer)
+        side.barrier()
         buffer.destroy()
+
+    run(two, check)
+
+
+def test_a_buffer_of_the_hinted_size_sums_131072_tokens(two):
+    def check(side):
+        hint = deep_ep.Config().get_nvl_buffer_size_hint(32, side.ranks)
+        buffer, tokens = side.new_buffer(hint), 5 if side.rank else 131072
+        numbers = torch.arange(tokens, device=side.device)[:, None]
+        x = (numbers % 101).bfloat16().expand(tokens, 16)
+        ids = torch.cat([numbers % LOCAL, LOCAL + numbers % 2 - 1], 1)  # The second is on 0 or 1.
+        ids[:, 1].masked_fill_(ids[:, 0] == ids[:, 1], -1)
+        rows, *_, handle, _ = side.dispatch(x, ids, ids.float(), buffer)
+        assert torch.equal(buffer.combine(rows, handle)[0], x * (1 + numbers % 2))
+        side.barrier()
+        buffer.destroy()
+
+    run(two, check)
+
+
+@pytest.mark.parametrize(
+    "dtype, words", [("float8_e4m3fn", 0), ("int8", 1), ("uint8", 4), ("float4_e2m1fn_x2", 4)]
+)
+def test_rows_of_bytes_arrive_unchanged_and_take_a_wider_combine(two, dtype, words):
+    def check(side):
+        traffic = side.traffic(0, "by_token", [7, 2])
+        _, ids, weights = side.inputs(traffic)
+        at = traffic.arrivals(side.rank)
+        sent = [
+            np.random.default_rng(rank).integers(0, 256, (traffic.tokens(rank), 48 + 4 * words), "u1")
+            for rank in range(side.ranks)
+        ]
+        own = side.tensor(sent[side.rank])
+        x = own[:, :48].view(getattr(torch, dtype))
+        x = (x, own[:, 48:].contiguous().view(torch.int32)) if words else x
+        received, *_, handle, _ = side.dispatch(x, ids, weights)
+        parts = received if words else (received,)
+        assert parts[0].dtype == getattr(torch, dtype)
+        found = torch.cat([part.view(torch.uint8) for part in parts], 1)
+        same("recv_x", found[at.row], traffic.gather(sent, at))
+        side.check_sums(traffic, side.buffer.combine(side.expert_rows(traffic), handle)[0])
 
     run(two, check)
 
@@ -205,7 +246,6 @@ def test_ten_ranks_on_two_nodes_are_internode(new_ranks, device):
         handle = side.normal_round(traffic, buffer)
         assert len(handle) == 10
         same("handle[-4]", handle[-4], traffic.arrivals(side.rank).source_counts.cumsum())
-        # 10 ranks of 13 weights need many rows of 24 columns.
         received = side.dispatch(*side.inputs(traffic), buffer, 20)
         weights = buffer.combine(received[0], received[4], received[2])[1]
         same("weights", weights, np.nan_to_num(traffic.weights[side.rank]))

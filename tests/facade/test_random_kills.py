@@ -59,7 +59,7 @@ def prepare(door, device, replayed, store, me):
     use(2, device, me)
     me.x, me.steps = me.side.zeros(TOKENS, HIDDEN, dtype=torch.bfloat16), []
     # These two would end the process before it could read anything.
-    for name in ("_groups.guard", "_low_latency.gate"):
+    for name in ("_transport.guard", "_transport.gate"):
         mock.patch(f"expertd.deep_ep.{name}").start()
     for lane in range(LANES):
         pair = make_pair(me, door, f"lane-{lane}")

@@ -25,7 +25,7 @@ def alloc_message(size):
 
 def join_body(name):
     """As far as the timeouts, for the only rank of a group."""
-    shape = struct.pack("<12I16x", 1, 2, 1, 8, 4, 0, 0, 0, 0, 2, 0, 64)
+    shape = struct.pack("<13I28x", 1, 2, 1, 8, 4, 0, 0, 0, 0, 2, 0, 0, 64)
     return name.encode().ljust(128, b"\0") + shape + struct.pack("<4I", 0, 0, TIMEOUT * 1000, 0)
 
 
@@ -61,7 +61,7 @@ class RawClient(socket.socket):
         self.sendall(message(JOIN, join_body(name)))
         kind, body = self.hear()
         assert kind == WELCOME, body
-        for _ in range(struct.unpack_from("<8xI", body)[0]):
+        for _ in range(struct.unpack_from("<4xI", body)[0]):
             assert self.hear()[0] == REGION
         self.sendall(message(READY))
         assert self.hear()[0] == READY

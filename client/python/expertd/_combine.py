@@ -16,6 +16,7 @@ from ._packed import packer, unchecked
 from ._shapes import SideData, address_of, read_shape
 
 _FLOAT32 = ("float32",)
+_SHAPE = ("hidden", "dtype", "sms")
 _NOTHING = (None, 0)
 _NO_BIASES = (_NOTHING, _NOTHING)
 
@@ -64,17 +65,13 @@ class Combine(Halves[Array]):
         if batch._arrangement != routing.latest:
             raise InvalidError("batch has been repeated with another output: combine that batch")
         self._kind = kind = context.kinds[type(y)]
-        extents, wanted, self._dtypes, stated = (
-            batch._plan.extents,
-            batch._shape,
-            context.dtypes,
-            None,
-        )
+        extents, wanted, self._dtypes = batch._plan.extents, batch._shape, context.dtypes
+        stated, sms = None, 0
         if shape is not None:
-            extents, _ = read_shape(shape, extents, context.extents, ("hidden", "dtype"))
+            extents, _, sms = read_shape(shape, extents, context.extents, _SHAPE)
         if extents is not context.extents:
             wanted, self._dtypes = (*wanted[:-1], extents.hidden), (extents.dtype,)
-            self._stated = stated = extents.for_library(False)
+            self._stated = stated = extents.for_library(False, 0, sms)
         self._y = y, y_at = kind.take("y", y, self._dtypes, wanted)[:2]
         self._shape, self._dtype = (routing.tokens, extents.hidden), y.dtype
         self._extra = side = None if extra is None else SideData(kind, extra, _FLOAT32, wanted[:-1])

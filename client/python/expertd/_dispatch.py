@@ -18,7 +18,7 @@ from ._shapes import SideData, address_of, read_shape
 MAX_ALIGNMENT = 65536  # XPD_MAX_ALIGNMENT
 _FP8 = (_dtypes.FP8,)
 _FLOAT32 = ("float32",)
-_SHAPE = ("experts", "top_k", "hidden", "dtype", "max_tokens")
+_SHAPE = ("experts", "top_k", "hidden", "dtype", "max_tokens", "sms")
 _SCALE_TYPES = ("float32", "int32", "uint32")
 
 _IN_BYTES, _pack_in = packer(_native.DispatchIn)
@@ -68,18 +68,17 @@ class Dispatch(Halves[Batch]):
         if quantise is not None and scales is not None:
             raise InvalidError("quantise and scales exclude each other: scales come with FP8 rows")
         kind = context.kinds[type(x)]
-        extents, stated, max_tokens, dtypes = context.extents, None, 0, context.dtypes
+        extents, stated, dtypes = context.extents, None, context.dtypes
+        max_tokens = sms = 0
         self._routing: Routing | None = None
         if repeat is not None:
             self._routing = unpack("repeat", repeat, context)
             extents = repeat._plan.extents
         if shape is not None:
-            extents, max_tokens = read_shape(shape, extents, context.extents, _SHAPE)
+            extents, max_tokens, sms = read_shape(shape, extents, context.extents, _SHAPE)
         if extents is not context.extents:
-            stated, dtypes = (
-                extents.for_library(True, max_tokens),
-                (extents.opaque or extents.dtype,),
-            )
+            stated = extents.for_library(True, max_tokens, sms)
+            dtypes = (extents.opaque or extents.dtype,)
         dtypes = dtypes if scales is None or extents.opaque else _FP8
         x, x_at, (tokens, _), _ = kind.take("x", x, dtypes, ("tokens", extents.hidden))
         self._tokens = tokens

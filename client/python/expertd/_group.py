@@ -202,6 +202,7 @@ class Group:
             shape: This call's own `experts`, `top_k`, `hidden` and `dtype`, equal on every rank.
                 Rows of a dtype that `join()` does not take travel as bytes. `max_tokens` is the
                 most that any rank has, which only a call with a `capacity` needs to be told.
+                `sms` holds its kernels to fewer than the group's.
             wait: If false, only publishes, and returns a `Pending` whose `wait()` collects.
         """
         operation = None
@@ -283,7 +284,7 @@ class Group:
                 Every rank must do the same, with `wait`.
             extra: float32 with an entry for each row of `y`, which is summed as the rows are. The
                 result is then a pair: the rows' sums, and these.
-            shape: The `hidden` and `dtype` of `y`, if they are not the dispatch's.
+            shape: The `hidden` and `dtype` of `y`, if they are not the dispatch's, and `sms`.
             wait: If false, only publishes, and returns a `Pending` whose `wait()` collects. Leave
                 `weights` and `bias` unchanged until then.
         """
@@ -371,7 +372,12 @@ class Group:
     @property
     def masked(self) -> tuple[int, ...]:
         """The ranks that are masked by now. A result's `lacking` says which it went without."""
-        return _masks.masked(self._context)
+        return _masks.ranks_flagged(self._context, lib.xpd_masked)
+
+    @property
+    def departed(self) -> tuple[int, ...]:
+        """The masked ranks whose process has ended or closed the group, or whose node is lost."""
+        return _masks.ranks_flagged(self._context, lib.xpd_departed)
 
     def readmit(
         self,
@@ -466,6 +472,15 @@ class Group:
         if self._member.device.capturing():
             raise InvalidError("empty() cannot be captured in a CUDA graph: call it beforehand")
         return self._context.pool.empty(spec, tensor)
+
+    def reserve_in_place(self, size: int) -> None:
+        """Gives a group that has a `memory_budget`, and no area yet, one of `size` bytes besides.
+
+        Every rank calls it before its first in-place combine, and waits for no other.
+        """
+        size = _arguments.integer("size", size, 1, sys.maxsize)
+        self._member.call(lib.xpd_in_place_reserve, size)
+        self._context.pool.map_area(size)
 
     def in_place(
         self,

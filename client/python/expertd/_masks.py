@@ -1,7 +1,7 @@
 """The calls of the mask policy, and the arrays that say what a result lacks."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from . import _arguments, _arrays, _native
 from ._arrays import Array
@@ -20,9 +20,9 @@ def lacking_address(context: Context, lacking: Array | None) -> int | None:
     return _arrays.address(lacking)
 
 
-def masked(context: Context) -> tuple[int, ...]:
+def ranks_flagged(context: Context, query: Callable[..., int]) -> tuple[int, ...]:
     flags = (ctypes.c_int32 * context.ranks)()
-    context.member.call(lib.xpd_masked, flags)
+    context.member.call(query, flags)
     return tuple(rank for rank, flag in enumerate(flags) if flag)
 
 

@@ -95,7 +95,7 @@ class CallShape(_Sized):
         ("hidden", c_int32),
         ("max_tokens", c_int32),
         ("dtype", c_int),
-        ("reserved", c_int32),
+        ("sms", c_int32),
     ]
 
 
@@ -241,6 +241,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_wait": (c_int, _GROUP, _STREAM),
     "xpd_alloc": (c_int, _GROUP, c_size_t, POINTER(c_void_p)),
     "xpd_in_place_area": (c_int, _GROUP, POINTER(c_void_p)),
+    "xpd_in_place_reserve": (c_int, _GROUP, c_size_t),
     "xpd_free": (c_int, c_void_p),
     "xpd_dispatch": (c_int, _GROUP, POINTER(DispatchIn), POINTER(DispatchOut), _STREAM, _ID_OUT),
     "xpd_dispatch_publish": (c_int, _GROUP, POINTER(DispatchIn), _STREAM, _ID_OUT, _ID_OUT),
@@ -257,6 +258,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_exchange": (c_int, _GROUP, POINTER(Exchange), _STREAM),
     "xpd_mask": (c_int, _GROUP, c_int32),
     "xpd_masked": (c_int, _GROUP, c_void_p),
+    "xpd_departed": (c_int, _GROUP, c_void_p),
     "xpd_readmit": (c_int, _GROUP, POINTER(Readmit)),
     "xpd_mark": (c_int, _GROUP, _STREAM, c_char_p),
     "xpd_last_timing": (c_int, _GROUP, POINTER(Timing)),

@@ -85,6 +85,8 @@ class Pool:
         self._area_bytes = 0
 
     def map_area(self, size: int) -> None:
+        if self._area is not None:
+            return
         address = ctypes.c_void_p()
         self._member.call(lib.xpd_in_place_area, ctypes.byref(address))
         # A tensor of bytes takes another dtype only if its length divides. The area is whole MiB.

@@ -26,7 +26,7 @@ class Extents:
     masks: bool
     opaque: str | None = None  # The dtype of a dispatch's rows, if they travel as mere bytes.
 
-    def for_library(self, dispatches: bool, max_tokens: int = 0) -> _native.CallShape:
+    def for_library(self, dispatches: bool, max_tokens: int = 0, sms: int = 0) -> _native.CallShape:
         width = _dtypes.ITEM_BYTES[self.opaque] if dispatches and self.opaque else 1
         return _native.CallShape(
             experts=self.experts,
@@ -34,6 +34,7 @@ class Extents:
             hidden=_arguments.integer("the bytes of a row", self.hidden * width),
             max_tokens=max_tokens,
             dtype=_dtypes.FLOATS[self.dtype],
+            sms=sms,
         )
 
 
@@ -53,8 +54,8 @@ def _changed(extents: Extents, group: Extents, changes: tuple[tuple[str, Any], .
 
 def read_shape(
     shape: Mapping[str, Any], default: Extents, group: Extents, names: tuple[str, ...]
-) -> tuple[Extents, int]:
-    """Also gives its max_tokens, or 0."""
+) -> tuple[Extents, int, int]:
+    """Also gives its max_tokens and sms, or 0."""
     if not isinstance(shape, Mapping):
         raise _arguments.wrong_type("shape", shape, f"a dict with some of {', '.join(names)}")
     fields: dict[str, Any] = {}
@@ -68,8 +69,8 @@ def read_shape(
         else:
             most = group.experts if name == "experts" else _arguments.INT32_MAX
             fields[name] = _arguments.integer(name, value, 1, most)
-    max_tokens = fields.pop("max_tokens", 0)
-    return _changed(default, group, tuple(fields.items())), max_tokens
+    max_tokens, sms = fields.pop("max_tokens", 0), fields.pop("sms", 0)
+    return _changed(default, group, tuple(fields.items())), max_tokens, sms
 
 
 class SideData:

@@ -1,7 +1,10 @@
 """DeepEP's V1 interface."""
 
+import dataclasses
+import json
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,33 +12,33 @@ from torch import Tensor
 
 from .. import _native
 from .._arguments import integer, integers, wrong_type
+from .._device import Device
 from .._errors import InvalidError
-from . import _inputs, _routing, _settings, _sizes
-from ._groups import Groups
+from .._watch import Watch
+from . import _inputs, _masks, _normal, _routing, _settings, _sizes
 from ._inputs import IDS, ROWS, WEIGHTS, is_ready, refuse
-from ._low_latency import Hook, LowLatency, Statistics, mode_of
-from ._normal import Normal, received
-from ._shapes import Shapes
+from ._low_latency import Handles, LowLatency, Shape, Statistics, mode_of
 from ._sizes import Config
-from ._steps import in_step
+from ._transport import Hook, Place, Transport, default_device, in_step, meet
 from .utils import EventHandle, EventOverlap
 
 _MAX_TOKENS = "num_max_dispatch_tokens_per_rank"
+_AGREED = "num_nvl_bytes", "num_rdma_bytes", "low_latency_mode", "enable_shrink"
+_SCRATCH_BYTES = 16 << 20
 
 
 class Buffer:
-    """Every rank of `group` constructs one, which reserves its bytes at once.
+    """Every rank of `group` constructs one, which joins a group of both its byte counts at once.
 
-    With `low_latency_mode`, that mode gets `num_rdma_bytes` and the normal mode `num_nvl_bytes`.
-    Otherwise the normal mode gets both. The first dispatch of each shape joins a group within
-    those bytes. The arguments about QPs, NVLink and fabrics have no effect: the daemon chooses.
+    That serves every mode and shape. The arguments about QPs, NVLink and fabrics have no effect:
+    the daemon chooses.
 
     A slow rank is waited for without limit, but for `mask_after`. expertd adds these:
 
     Args:
         device: Default: the current GPU, or the CPU if there is none. A GPU must be the current
             one during calls, because events are recorded there.
-        name: Begins the names of its groups. Default: $EXPERTD_DEEP_EP_NAME, the model that vLLM
+        name: Begins the name of its group. Default: $EXPERTD_DEEP_EP_NAME, the model that vLLM
             or SGLang serves, or the program's name.
         mask_after: With `enable_shrink`, the seconds until a silent rank is masked, or `math.inf`.
             Default: $EXPERTD_DEEP_EP_MASK_AFTER, or 100.
@@ -65,34 +68,83 @@ class Buffer:
         if unsupported:
             refuse("Buffer", unsupported)
         self.group = group
-        self.num_nvl_bytes = nvl = integer("num_nvl_bytes", num_nvl_bytes, 0, sys.maxsize // 4)
-        self.num_rdma_bytes = rdma = integer("num_rdma_bytes", num_rdma_bytes, 0, sys.maxsize // 4)
+        self.num_nvl_bytes = integer("num_nvl_bytes", num_nvl_bytes, 0, sys.maxsize // 4)
+        self.num_rdma_bytes = integer("num_rdma_bytes", num_rdma_bytes, 0, sys.maxsize // 4)
         self.low_latency_mode = bool(low_latency_mode)
         self.explicitly_destroy = bool(explicitly_destroy)
         self.enable_shrink = bool(enable_shrink)
-        names = "num_nvl_bytes", "num_rdma_bytes", "low_latency_mode", "enable_shrink"
-        agreed = {each: getattr(self, each) for each in names}
         mask_after = _settings.mask_after(mask_after, self.enable_shrink)
-        self._groups = groups = Groups(group, comm, device, agreed, name, mask_after=mask_after)
-        self.rank, self.group_size = groups.rank, groups.ranks
-        self._device = groups.device
-        if low_latency_mode:
-            self._nvl = groups.reserve("num_nvl_bytes", nvl)
-            self._rdma = groups.reserve("num_rdma_bytes", rdma)
-        else:
-            self._nvl = self._rdma = groups.reserve("num_nvl_bytes + num_rdma_bytes", nvl + rdma)
-        self._normal = Normal(groups, self._nvl)
-        self._shapes = Shapes(groups, self._rdma, self.enable_shrink)
+        where, agreed = default_device(device), {each: getattr(self, each) for each in _AGREED}
+        size = self.num_nvl_bytes + self.num_rdma_bytes
+        self._open(meet(group, comm, where, size, agreed, name), where, mask_after)
+
+    def _open(
+        self, place: Place, where: Device, mask_after: float | None, timeout: float | None = None
+    ) -> None:
+        size = "num_nvl_bytes + num_rdma_bytes", self.num_nvl_bytes + self.num_rdma_bytes
+        self._transport = Transport(place, where, *size, mask_after=mask_after, join_timeout=timeout)
+        self.rank, self.group_size = place.rank, place.ranks
+        self._device = self._transport.device
+        self._scratch: dict[bool, Tensor] = {}
+        self._forget_shapes()
+
+    def _forget_shapes(self) -> None:
+        self._shapes: dict[tuple[Any, ...], LowLatency] = {}
+        self._handles: Handles = Watch()
+
+    def invite(self, rank: int) -> str:
+        """Text with which a new process can take that rank's place. expertd adds this.
+
+        It holds the buffer's secret. See `replace()`.
+        """
+        transport = self._transport
+        _masks.require_masks(transport)
+        rank = integer("rank", rank, 0, self.group_size - 1)
+        place = dataclasses.asdict(dataclasses.replace(transport.place, rank=rank))
+        attributes = {each: getattr(self, each) for each in (*_AGREED, "explicitly_destroy")}
+        return json.dumps([place, attributes, transport.mask_after])
+
+    @classmethod
+    def replace(
+        cls, invitation: str, *, device: Any = None, timeout: float | None = None
+    ) -> "Buffer":
+        """A buffer in a masked rank's place, once the others call `readmit()`. expertd adds this.
+
+        It needs no process group. `timeout` is the seconds to wait for them, by default 120.
+        """
+        buffer = cls.__new__(cls)
+        try:
+            fields, attributes, mask_after = json.loads(invitation)
+            place = Place(**fields)
+            vars(buffer).update(attributes, group=None)
+        except (TypeError, ValueError):  # The error must not repeat the secret.
+            raise InvalidError("invitation must be the text that invite() gave") from None
+        buffer._open(place, default_device(device), mask_after, timeout)
+        return buffer
+
+    def readmit(self, absent: Iterable[int] = (), timeout: float | None = None) -> None:
+        """Takes in a replacement for each masked rank that is not `absent`. expertd adds this.
+
+        Every living rank calls it. Handles from before serve no more, and graphs go on.
+        """
+        self._change_ranks(_masks.readmit, absent, timeout)
+
+    def _change_ranks(self, change: Any, *arguments: Any) -> None:
+        before = self._transport.group
+        change(self._transport, *arguments)
+        if self._transport.group is not before:
+            self._forget_shapes()
 
     def retry(self) -> None:
         """After a refusal, says that the next call repeats the refused one. expertd adds this."""
-        self._groups.retry()
+        self._transport.require_open()
+        self._transport.group.retry()
 
     def destroy(self) -> None:
         """Waits for this rank's work, and frees the buffer. Results stay valid."""
         if not self.explicitly_destroy:
             raise InvalidError("destroy() needs a buffer with explicitly_destroy=True")
-        self._groups.close()
+        self._transport.close()
 
     @staticmethod
     def is_sm90_compiled() -> bool:
@@ -101,7 +153,7 @@ class Buffer:
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """Sets the SMs of later configs. A group keeps those of its first dispatch."""
+        """Sets the SMs of later configs."""
         if integer("new_num_sms", new_num_sms, 2) % 2:
             raise InvalidError(f"new_num_sms is {new_num_sms}, but must be even")
         Buffer.num_sms = new_num_sms
@@ -126,16 +178,20 @@ class Buffer:
 
     def get_comm_stream(self) -> Any:
         """The stream of asynchronous calls, or None on the CPU."""
-        return self._groups.streams.private
+        return self._transport.streams.private
 
     def get_local_buffer_tensor(
         self, dtype: Any, size: Any = None, offset: int = 0, use_rdma_buffer: bool = False
     ) -> Tensor:
-        """The reserved bytes that no group has taken. Writing them cannot harm a transfer."""
-        self._groups.require_open()
+        """Up to 16 MiB that no transfer uses, so that writing them can harm none."""
+        self._transport.require_open()
         if not isinstance(dtype, torch.dtype):
             raise InvalidError(f"dtype is {dtype!r}, but must be a torch.dtype")
-        spare = (self._rdma if use_rdma_buffer else self._nvl).spare
+        if (kind := bool(use_rdma_buffer)) not in self._scratch:
+            count = min(self.num_rdma_bytes if kind else self.num_nvl_bytes, _SCRATCH_BYTES)
+            with torch.inference_mode(False):  # Or it could be written only in that mode.
+                self._scratch[kind] = torch.zeros(count, dtype=torch.uint8, device=self._device)
+        spare = self._scratch[kind]
         if integer("offset", offset, 0, len(spare)) % dtype.itemsize:
             raise InvalidError(f"offset is {offset}, but must be a multiple of {dtype.itemsize}")
         room = (len(spare) - offset) // dtype.itemsize
@@ -149,10 +205,10 @@ class Buffer:
     def _run(
         self, work: Any, inputs: object, previous: object, asynchronous: bool, privately: bool
     ) -> tuple[Any, ...]:
-        self._groups.require_open()
+        self._transport.require_open()
         if privately and (previous is None or not asynchronous):
             raise InvalidError("allocate_on_comm_stream needs previous_event and async_finish")
-        run = self._groups.streams.run
+        run = self._transport.streams.run
         results, event = run(work, inputs, asynchronous, privately, previous_event=previous)
         return *results, event
 
@@ -210,10 +266,12 @@ class Buffer:
 
         def work() -> tuple[Any, ...]:
             if handle is None:
-                return self._normal.dispatch(*inputs, alignment, capacity, sms)
-            batch = self._normal.route_of(handle).repeat(*_inputs.take_rows(x, self._device))
-            return received(batch), None, None, None, None
+                return _normal.dispatch(self._transport, *inputs, alignment, capacity, sms)
+            route = _normal.route_of(self._transport, handle)
+            batch = route.repeat(_inputs.take_rows(x, self._device), sms)
+            return _normal.received(batch), None, None, None, None
 
+        self._transport.run_hooks()
         return self._run(work, inputs, previous_event, async_finish, allocate_on_comm_stream)
 
     @in_step
@@ -232,31 +290,34 @@ class Buffer:
         """Returns (combined_x, combined_topk_weights, event). The sums are not weighted."""
         if unsupported:
             refuse("combine", unsupported)
-        _sms_of(config)
-        route, inputs = self._normal.route_of(handle), (x, topk_weights, bias)
+        sms, inputs = _sms_of(config), (x, topk_weights, bias)
+        route = _normal.route_of(self._transport, handle)
+        self._transport.run_hooks()
         stream_arguments = previous_event, async_finish, allocate_on_comm_stream
-        return self._run(lambda: route.combine(*inputs), inputs, *stream_arguments)
+        return self._run(lambda: route.combine(*inputs, sms), inputs, *stream_arguments)
 
     def _require_low_latency(self) -> None:
-        self._groups.require_open()
+        self._transport.require_open()
         if not self.low_latency_mode:
             raise InvalidError("this call needs a buffer with low_latency_mode=True")
 
     def _low_latency_mode_for(
         self, x: Tensor, ids: Tensor, max_tokens: Any, experts: Any
     ) -> LowLatency:
-        """Checks all that could be wrong before it joins, which involves the other ranks."""
         self._require_low_latency()
         max_tokens = integer(_MAX_TOKENS, max_tokens, 1, _inputs.MAX_TOKENS)
         experts = _inputs.take_experts("num_experts", experts, self.group_size)
         hidden = integer("the width of x", x.shape[1], 1, _inputs.MAX_HIDDEN)
         _inputs.check_tokens(len(x), _MAX_TOKENS, max_tokens)
         _inputs.check_ids(ids, experts)
-        return self._shapes.get((max_tokens, experts, ids.shape[1], hidden, x.dtype))
+        shape = Shape(max_tokens, experts, ids.shape[1], hidden, x.dtype)
+        if shape not in self._shapes:
+            self._shapes[shape] = LowLatency(self._transport, shape, self._handles)
+        return self._shapes[shape]
 
     def _check_waits(self, name: str, waits: Any) -> None:
         _inputs.require_output(name, waits, self._device, torch.int64, (self.group_size,))
-        if self._groups.where.capturing():
+        if self._transport.where.capturing():
             raise InvalidError(f"{name} makes the host wait, so it cannot be captured")
 
     @in_step
@@ -291,8 +352,8 @@ class Buffer:
         if is_ready(x, device, ROWS[0]) and is_ready(topk_idx, device, IDS[0]):
             rows, ids = x.shape, topk_idx.shape
             if type(most) is type(num_experts) is int and len(rows) == len(ids) == 2:
-                if rows[0] == ids[0] <= most and not self._groups.closed:
-                    mode = self._shapes.joined.get((most, num_experts, ids[1], rows[1], x.dtype))
+                if rows[0] == ids[0] <= most and not self._transport.closed:
+                    mode = self._shapes.get((most, num_experts, ids[1], rows[1], x.dtype))
         if mode is None:
             x = _inputs.take("x", x, device, ROWS, ("tokens", "hidden"))
             topk_idx = _inputs.take_ids(topk_idx, device, len(x))
@@ -330,15 +391,16 @@ class Buffer:
             refuse("low_latency_combine", unsupported)
         if async_finish and return_recv_hook:
             raise InvalidError("async_finish and return_recv_hook exclude each other")
-        mode, device = mode_of(handle, self._groups), self._device
-        choices, kind = (handle._tokens, mode.group.top_k), mode.rows
+        mode, device = mode_of(handle, self._transport), self._device
+        choices, kind = (handle._tokens, mode.stated.top_k), mode.rows
+        in_place = False
         if zero_copy:
             if use_logfmt:
                 raise InvalidError("use_logfmt and zero_copy exclude each other")
             if handle._staging is None:
                 raise InvalidError("zero_copy needs get_next_low_latency_combine_buffer(handle)")
             _inputs.take("x", x, device, kind, mode.shape, any_strides=True)
-            x = handle._staging
+            x, in_place = handle._staging
         elif not (is_ready(x, device, kind[0]) and x.shape == mode.shape):
             x = _inputs.take("x", x, device, kind, mode.shape)
         if not (is_ready(topk_idx, device, IDS[0]) and topk_idx.shape == choices):
@@ -352,32 +414,32 @@ class Buffer:
         if combine_wait_recv_cost_stats is not None:
             self._check_waits("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
         result, hook = mode.combine(
-            x, topk_weights, handle, out, combine_wait_recv_cost_stats, return_recv_hook
+            x, topk_weights, handle, out, combine_wait_recv_cost_stats, return_recv_hook, in_place
         )
         return result, EventOverlap(EventHandle() if async_finish else None), hook
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
-        """The rows that this handle's `zero_copy` combines send in place of their `x`."""
+        """The rows of the next `zero_copy` combine, which other ranks read where they lie."""
         self._require_low_latency()
-        return mode_of(handle, self._groups).staging(handle)
+        return mode_of(handle, self._transport).staging(handle)
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """The modes have separate windows, so there is never anything to clean."""
+        """No mode leaves anything behind that another would need cleaned."""
         self._require_low_latency()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """Masks a rank for the whole group. Its own low-latency calls then raise."""
-        self._shapes.update_mask(rank_to_mask, mask)
+        """Masks a rank for the whole group. Its own calls then raise."""
+        _masks.update(self._transport, rank_to_mask, mask)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Sets int32 `[ranks]` to 1 for each masked rank, on the current stream."""
-        self._shapes.query_mask(mask_status)
+        _masks.query(self._transport, mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Unmasks the ranks that live. If there are any, it waits until all that live call it."""
-        self._shapes.clean_mask()
+        self._change_ranks(_masks.clean)
 
 
 def _sms_of(config: object) -> int:

@@ -1,7 +1,7 @@
-"""V2's dispatch, for one shape.
+"""V2's dispatch.
 
 A folded combine applies the weights that came with its dispatch, and V2's must not. So where rows
-are expanded, or repeated with new weights, the weights travel as the rows of a narrow group.
+are expanded, or repeated with new weights, the weights travel as side data.
 """
 
 from typing import Any
@@ -13,91 +13,52 @@ from .._arrays import round_up
 from .._batch import Batch
 from . import _transfer
 from ._ep_handle import EPHandle, most_expanded_rows
-from ._groups import Groups
-from ._reservation import Reservation
-from ._transfer import Route
+from ._transport import Transport
 
 
-class Elastic:
-    def __init__(
-        self,
-        groups: Groups,
-        reservation: Reservation,
-        unfolded: bool,
-        sms: int,
-        hidden: int,
-        dtype: Any,
-        **shape: Any,
-    ) -> None:
-        self._groups, self._unfolded = groups, unfolded
-        narrow = {"hidden": shape["top_k"], "dtype": "float32", "folded_only": True, **shape}
-        self.rows = groups.add(
-            reservation,
-            "rows",
-            sms=sms,
-            leave=groups.bytes_of(**narrow),
-            hidden=hidden,
-            dtype=dtype,
-            folded_only=not unfolded,
-            **shape,
-        )
-        self._weights = groups.add(reservation, "weights", sms=sms, **narrow)
+def dispatch(
+    transport: Transport,
+    rows: _transfer.Rows,
+    ids: Tensor,
+    weights: Tensor | None,
+    *,
+    experts: int,
+    expand: bool,
+    blocks: bool,
+    alignment: int,
+    max_tokens: int,
+    sms: int,
+) -> tuple[Batch, Tensor | None, EPHandle]:
+    top_k, options = ids.shape[1], dict[str, Any](weights=weights)
+    capacity = transport.ranks * max_tokens
+    if expand:  # A token's ids go too, by which each of its rows finds its own choice.
+        capacity = most_expanded_rows(transport.ranks, experts, top_k, max_tokens, alignment)
+        bits = ids.new_zeros(ids.shape, dtype=torch.int32) if weights is None else weights
+        side = torch.stack([ids.int(), bits.view(torch.int32)], 1)
+        options = {"layout": "by_expert", "alignment": alignment, "extra": side}
+    shape = {"experts": experts, "top_k": top_k, "max_tokens": max_tokens, "sms": sms}
+    batch, route, counts = _transfer.dispatch(
+        transport, rows, ids, shape, None if blocks else capacity, **options
+    )
+    handle = EPHandle(route, ids, _transfer.align(counts, alignment), alignment, max_tokens, sms)
+    if not expand:
+        return batch, None if weights is None else batch.weights, handle
+    first = transport.rank * (experts // transport.ranks)
+    # A gap holds anything, and gets any slot.
+    route.slots = (batch.extra[:, 0] == (handle._experts() + first)[:, None]).byte().argmax(1)
+    chosen = None if weights is None else _choose(batch.extra[:, 1], route.slots)
+    return batch, chosen, handle
 
-    def dispatch(
-        self,
-        rows: Tensor,
-        scales: Tensor | None,
-        ids: Tensor,
-        weights: Tensor | None,
-        *,
-        expand: bool,
-        blocks: bool,
-        alignment: int,
-        max_tokens: int,
-        sms: int,
-    ) -> tuple[Batch, Tensor | None, EPHandle]:
-        group = self.rows
-        capacity = group.ranks * max_tokens
-        if expand:
-            capacity = most_expanded_rows(group, max_tokens, alignment)
-        batch, counts = _transfer.dispatch(
-            group,
-            rows,
-            scales,
-            ids,
-            None if expand else weights,
-            layout="by_expert" if expand else "by_token",
-            capacity=None if blocks else capacity,
-            alignment=alignment if expand else None,
-        )
-        route = Route(self._groups, group, batch, len(rows))
-        counts = _transfer.align(counts, alignment)
-        handle = EPHandle(route, ids, counts, alignment, max_tokens, sms)
-        if not expand:
-            return batch, None if weights is None else batch.weights, handle
-        route.unfolded = self._unfolded
-        return batch, self.send_weights(handle, weights), handle
 
-    def send_weights(self, handle: EPHandle, weights: Tensor | None) -> Tensor | None:
-        """The weights of the handle's rows. An expanded handle also learns each row's slot."""
-        ids, route = handle.topk_idx, handle._route
-        rows = ids.new_zeros(ids.shape, dtype=torch.float32) if weights is None else weights
-        slots = torch.arange(ids.shape[1], dtype=torch.float32, device=ids.device)
-        batch, _ = _transfer.dispatch(
-            self._weights,
-            rows,
-            None,
-            ids,
-            slots.expand(ids.shape),
-            layout=route.batch.layout,
-            capacity=route.batch.capacity,
-            alignment=handle.expert_alignment if handle.do_expand else None,
-        )
-        if not handle.do_expand:
-            return batch.rows
-        if route.slots is None:  # Gaps hold anything, so their slots are forced into range.
-            route.slots = batch.weights.long().clamp_(0, ids.shape[1] - 1)
-        return None if weights is None else batch.rows.gather(1, route.slots[:, None]).flatten()
+def repeat(
+    handle: EPHandle, rows: _transfer.Rows, weights: Tensor | None, sms: int
+) -> tuple[Batch, Tensor | None]:
+    batch, slots = handle._route.repeat(rows, sms, weights), handle._route.slots
+    return batch, batch.extra if weights is None or slots is None else _choose(batch.extra, slots)
+
+
+def _choose(weights: Tensor, slots: Tensor) -> Tensor:
+    return weights.gather(1, slots[:, None]).flatten().view(torch.float32)
 
 
 def zero_gaps(handle: EPHandle, *tensors: Tensor | None) -> None:

@@ -9,32 +9,26 @@ from torch import Tensor
 
 from .._arguments import integer, wrong_type
 from .._dispatch import MAX_ALIGNMENT
-from .._dtypes import name_of
 from .._errors import InvalidError
 from . import _elastic, _inputs, _sizes, _transfer
-from ._elastic import Elastic
 from ._ep_handle import EPHandle
-from ._groups import Groups, rank_and_size
-from ._guard import guard
 from ._inputs import refuse
-from ._steps import in_step
+from ._transport import Transport, default_device, in_step, meet, rank_and_size
 from .utils import EventHandle
 
 _OVERLAP_SMS = 20
-_CPU_TIMEOUT_SECONDS = 300
 _MAX_TOKENS = "num_max_tokens_per_rank"
 
 
 class ElasticBuffer:
-    """Every rank of `group` constructs one, which reserves its bytes at once.
+    """Every rank of `group` constructs one, which joins a group of its bytes at once.
 
     Rows always arrive in the `deterministic` order, and all ranks form one scale-up domain. The
     arguments about QPs, service levels, CPU bytes and the hybrid mode have no effect. `device` and
     `name` are as for `Buffer`.
 
-    A slow rank is waited for without limit, unless a timeout is given. `num_gpu_timeout_secs`
-    bounds each operation. With either, the first dispatch of a shape waits for the other ranks for
-    `num_cpu_timeout_secs`, or 300.
+    A slow rank is waited for without limit, unless `num_gpu_timeout_secs`, or else
+    `num_cpu_timeout_secs`, bounds each operation.
     """
 
     def __init__(
@@ -64,7 +58,9 @@ class ElasticBuffer:
             refuse("ElasticBuffer", unsupported)
         most = integer(_MAX_TOKENS, num_max_tokens_per_rank, 0, _inputs.MAX_TOKENS)
         if num_bytes is None:
-            num_bytes = self.get_buffer_size_hint(group, most, hidden, num_topk)
+            num_bytes = self.get_buffer_size_hint(
+                group, most, hidden, num_topk, allow_multiple_reduction=allow_multiple_reduction
+            )
         self.group = group
         self.num_bytes = integer("num_bytes", num_bytes, 1, sys.maxsize // 4)
         self.num_max_tokens_per_rank = most
@@ -74,39 +70,29 @@ class ElasticBuffer:
         self.prefer_overlap_with_compute = bool(prefer_overlap_with_compute)
         self.explicitly_destroy = bool(explicitly_destroy)
         self.num_allocated_qps = integer("num_allocated_qps", num_allocated_qps, 0) or 1
-        timeout = join_timeout = None
+        timeout = None
+        if num_cpu_timeout_secs is not None:
+            timeout = integer("num_cpu_timeout_secs", num_cpu_timeout_secs, 1)
         if num_gpu_timeout_secs is not None:
             timeout = integer("num_gpu_timeout_secs", num_gpu_timeout_secs, 1)
-            join_timeout = _CPU_TIMEOUT_SECONDS
-        if num_cpu_timeout_secs is not None:
-            join_timeout = integer("num_cpu_timeout_secs", num_cpu_timeout_secs, 1)
         names = _MAX_TOKENS, "num_bytes", "allow_multiple_reduction"
-        self._groups = groups = Groups(
-            group,
-            None,
-            device,
-            {each: getattr(self, each) for each in names},
-            name,
-            timeout=timeout,
-            join_timeout=join_timeout,
-        )
-        self.rank_idx, self.num_ranks = groups.rank, groups.ranks
-        self.num_scaleout_ranks, self.num_scaleup_ranks = 1, groups.ranks
-        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, groups.rank
-        self._reservation = groups.reserve("num_bytes", self.num_bytes)
-        self._joined: list[Elastic] = []
-        if groups.where.is_gpu:
-            guard(groups.first)  # It runs the barriers.
+        where, agreed = default_device(device), {each: getattr(self, each) for each in names}
+        place = meet(group, None, where, self.num_bytes, agreed, name)
+        self._transport = Transport(place, where, "num_bytes", self.num_bytes, timeout=timeout)
+        self.rank_idx, self.num_ranks = place.rank, place.ranks
+        self.num_scaleout_ranks, self.num_scaleup_ranks = 1, place.ranks
+        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, place.rank
 
     def retry(self) -> None:
         """After a refusal, says that the next call repeats the refused one. expertd adds this."""
-        self._groups.retry()
+        self._transport.require_open()
+        self._transport.group.retry()
 
     def destroy(self) -> None:
         """Waits for this rank's work, and frees the buffer. Results stay valid."""
         if not self.explicitly_destroy:
             raise InvalidError("destroy() needs a buffer with explicitly_destroy=True")
-        self._groups.close()
+        self._transport.close()
 
     @staticmethod
     def get_buffer_size_hint(
@@ -118,8 +104,8 @@ class ElasticBuffer:
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        ranks = rank_and_size(group)[1]
-        return _sizes.elastic_hint(ranks, num_max_tokens_per_rank, hidden, num_topk)
+        ranks, unfolded = rank_and_size(group)[1], not allow_multiple_reduction
+        return _sizes.elastic_hint(ranks, num_max_tokens_per_rank, hidden, num_topk, unfolded)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -127,14 +113,14 @@ class ElasticBuffer:
 
     def get_comm_stream(self) -> Any:
         """The stream of asynchronous calls, or None on the CPU."""
-        return self._groups.streams.private
+        return self._transport.streams.private
 
     def get_logical_domain_size(self) -> tuple[int, int]:
         return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def get_physical_domain_size(self) -> tuple[int, int]:
         """The nodes, and the ranks on this one."""
-        return self._groups.physical_domain
+        return self._transport.place.physical_domain
 
     def get_theoretical_num_sms(
         self, num_experts: int, num_topk: int, *bandwidths: Any, **more_bandwidths: Any
@@ -144,9 +130,9 @@ class ElasticBuffer:
 
     @functools.cached_property
     def _default_sms(self) -> int:
-        if self.prefer_overlap_with_compute or not self._groups.where.is_gpu:
+        if self.prefer_overlap_with_compute or not self._transport.where.is_gpu:
             return _OVERLAP_SMS
-        sms: int = torch.cuda.get_device_properties(self._groups.device).multi_processor_count
+        sms: int = torch.cuda.get_device_properties(self._transport.device).multi_processor_count
         return max(sms - sms % 2, 4)
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
@@ -158,48 +144,29 @@ class ElasticBuffer:
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
         """Holds the current stream, after this buffer's earlier calls, until every rank is here."""
-        groups = self._groups
-        groups.require_open()
-        if with_cpu_sync and groups.where.capturing():
+        transport = self._transport
+        transport.require_open()
+        if with_cpu_sync and transport.where.capturing():
             raise InvalidError("with_cpu_sync cannot be captured")
-        if with_cpu_sync and groups.where.is_gpu:
-            torch.cuda.synchronize(groups.device)
-        groups.streams.follow()
-        groups.first.barrier()
+        if with_cpu_sync and transport.where.is_gpu:
+            torch.cuda.synchronize(transport.device)
+        transport.streams.follow()
+        transport.group.barrier()
         if with_cpu_sync:
-            groups.first.wait()
-
-    def _for_shape(
-        self, experts: int, top_k: int, hidden: int, dtype: Any, max_tokens: int, sms: int
-    ) -> Elastic:
-        for each in self._joined:
-            group = each.rows
-            same = (group.experts, group.top_k, group.hidden) == (experts, top_k, hidden)
-            if same and group.dtype == name_of(dtype) and max_tokens <= group.max_tokens:
-                return each
-        if max_tokens <= self.num_max_tokens_per_rank:
-            max_tokens = self.num_max_tokens_per_rank
-        else:  # It may grow by the step, and each group costs memory.
-            max_tokens = 1 << (max_tokens - 1).bit_length()
-        shape = {"experts": experts, "top_k": top_k, "max_tokens": max_tokens}
-        unfolded = not self.allow_multiple_reduction
-        self._joined.append(
-            Elastic(self._groups, self._reservation, unfolded, sms, hidden, dtype, **shape)
-        )
-        return self._joined[-1]
+            transport.group.wait()
 
     def _check_handle(self, handle: object) -> None:
         if not isinstance(handle, EPHandle):
             raise wrong_type("handle", handle, "an EPHandle")
-        handle._route.require_of(self._groups)
+        handle._route.require_of(self._transport)
 
     def _run(
         self, work: Any, inputs: object, asynchronous: bool, privately: bool, **previous: object
     ) -> tuple[Any, ...]:
-        self._groups.require_open()
+        self._transport.require_open()
         if previous["previous_event"] is not None and not privately:
             raise InvalidError("previous_event needs allocate_on_comm_stream")
-        results, event = self._groups.streams.run(work, inputs, asynchronous, privately, **previous)
+        results, event = self._transport.streams.run(work, inputs, asynchronous, privately, **previous)
         return *results, event
 
     @in_step
@@ -229,8 +196,8 @@ class ElasticBuffer:
         """Returns (recv_x, recv_topk_idx, recv_topk_weights, handle, event)."""
         if unsupported:
             refuse("dispatch", unsupported)
-        device, totals = self._groups.device, cumulative_local_expert_recv_stats
-        sms = integer("num_sms", num_sms, 0)
+        device, totals = self._transport.device, cumulative_local_expert_recv_stats
+        sms = integer("num_sms", num_sms, 0) or self._default_sms
         if handle is None:
             experts = _inputs.take_experts("num_experts", num_experts, self.num_ranks)
             most, alignment = num_max_tokens_per_rank, expert_alignment
@@ -259,44 +226,38 @@ class ElasticBuffer:
                 return None
             return _inputs.take("topk_weights", topk_weights, device, _inputs.WEIGHTS, ids.shape)
 
-        def fresh(rows: Tensor, scales: Tensor | None) -> tuple[Any, ...]:
+        def fresh(rows: _transfer.Rows) -> tuple[Any, ...]:
             assert most is not None and alignment is not None
-            ids = _inputs.take_ids(topk_idx, device, len(rows)).long()
+            ids = _inputs.take_ids(topk_idx, device, len(rows[0])).long()
             weights = take_weights(ids)
-            _inputs.check_tokens(len(rows), _MAX_TOKENS, most)
+            _inputs.check_tokens(len(rows[0]), _MAX_TOKENS, most)
             _inputs.check_ids(ids, experts)
             if blocks := do_cpu_sync is None or bool(do_cpu_sync):
-                _transfer.require_blocking_allowed(self._groups, "do_cpu_sync=False")
+                _transfer.require_blocking_allowed(self._transport, "do_cpu_sync=False")
             if do_handle_copy:
                 ids = ids.clone()
             elif _inputs.is_ready(topk_idx, device, (torch.int64,)):
                 ids = topk_idx
-            shape = experts, ids.shape[1], rows.shape[1], _inputs.dtype_for(rows)
-            chosen = sms or self._default_sms
-            return self._for_shape(*shape, most, chosen).dispatch(
+            return _elastic.dispatch(
+                self._transport,
                 rows,
-                scales,
                 ids,
                 weights,
+                experts=experts,
                 expand=bool(do_expand),
                 blocks=blocks,
                 alignment=alignment,
                 max_tokens=most,
-                sms=chosen,
+                sms=sms,
             )
 
-        def repeated(rows: Tensor, scales: Tensor | None) -> tuple[Any, ...]:
+        def repeated(rows: _transfer.Rows) -> tuple[Any, ...]:
             assert handle is not None
-            weights = take_weights(handle.topk_idx)
-            batch = handle._route.repeat(rows, scales)
-            if weights is not None:
-                owner = next(each for each in self._joined if each.rows is handle._route.group)
-                weights = owner.send_weights(handle, weights)
-            return batch, weights, handle
+            return *_elastic.repeat(handle, rows, take_weights(handle.topk_idx), sms), handle
 
         def work() -> tuple[Any, ...]:
             send = fresh if handle is None else repeated
-            batch, weights, made = send(*_inputs.take_rows(x, device))
+            batch, weights, made = send(_inputs.take_rows(x, device))
             rows, scales = batch.rows, batch.scales
             if totals is not None:
                 totals.add_(batch.counts)
@@ -334,8 +295,11 @@ class ElasticBuffer:
         if unsupported:
             refuse("combine", unsupported)
         self._check_handle(handle)
+        sms = integer("num_sms", num_sms, 0) or handle.num_sms
+        unfolded = handle.do_expand and not self.allow_multiple_reduction
+        combine, pad = handle._route.combine, handle._pad
         return self._run(
-            lambda: handle._route.combine(handle._pad(x), handle._pad(topk_weights), bias),
+            lambda: combine(pad(x), pad(topk_weights), bias, sms, unfolded),
             (x, topk_weights, bias, handle),
             async_with_compute_stream,
             allocate_on_comm_stream,

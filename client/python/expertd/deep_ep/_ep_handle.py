@@ -5,14 +5,15 @@ from torch import Tensor
 
 from .._arrays import round_up
 from .._errors import InvalidError, UnsupportedError
-from .._group import Group
 from . import _inputs, _routing
 from ._transfer import Route
 
 
-def most_expanded_rows(group: Group, max_tokens: int, alignment: int) -> int:
-    local = len(group.local_experts)
-    rows = group.ranks * max_tokens * min(group.top_k, local)
+def most_expanded_rows(
+    ranks: int, experts: int, top_k: int, max_tokens: int, alignment: int
+) -> int:
+    local = experts // ranks
+    rows = ranks * max_tokens * min(top_k, local)
     return round_up(rows + (alignment - 1) * local, alignment)
 
 
@@ -43,7 +44,7 @@ class EPHandle:
         self.topk_idx = topk_idx
         self.do_expand = batch.layout == "by_expert"
         self.expert_alignment = alignment
-        self.num_experts = route.group.experts
+        self.num_experts = route.experts
         self.num_max_tokens_per_rank = max_tokens
         self.num_sms = sms
         self.num_recv_tokens_per_expert_list = counts
@@ -64,7 +65,7 @@ class EPHandle:
     def num_recv_tokens(self) -> int:
         """The tokens received or, without `do_cpu_sync`, the most that could be."""
         if not self.num_recv_tokens_per_expert_list:
-            return self._route.group.ranks * self.num_max_tokens_per_rank
+            return self._route.transport.ranks * self.num_max_tokens_per_rank
         return self._count_tokens() if self.do_expand else self._route.batch.capacity
 
     @property
@@ -72,11 +73,11 @@ class EPHandle:
         """The rows that `do_expand` gives, or would give."""
         if counts := self.num_recv_tokens_per_expert_list:
             return sum(counts)
-        group = self._route.group
-        return most_expanded_rows(group, self.num_max_tokens_per_rank, self.expert_alignment)
+        shape = self._route.transport.ranks, self.num_experts, self._route.top_k
+        return most_expanded_rows(*shape, self.num_max_tokens_per_rank, self.expert_alignment)
 
     def _count_tokens(self) -> int:
-        self._route.groups.streams.follow()
+        self._route.transport.streams.follow()
         return int(self.psum_num_recv_tokens_per_scaleup_rank[-1])
 
     def _pad(self, rows: object) -> object:
@@ -88,12 +89,17 @@ class EPHandle:
             return rows
         return torch.nn.functional.pad(rows, (0, 0, 0, missing))
 
+    def _rows(self) -> Tensor:
+        batch = self._route.batch
+        return torch.arange(batch.capacity, dtype=torch.int32, device=batch.offsets.device)
+
+    def _experts(self) -> Tensor:
+        """The local expert of each expanded row, or of the rows before a gap."""
+        return torch.searchsorted(self._route.batch.offsets, self._rows(), right=True) - 1
+
     def _covered(self) -> Tensor:
         """Which expanded rows hold a token."""
-        batch = self._route.batch
-        rows = torch.arange(batch.capacity, dtype=torch.int32, device=batch.offsets.device)
-        experts = torch.searchsorted(batch.offsets, rows, right=True) - 1
-        return rows < self.psum_num_recv_tokens_per_expert[experts]
+        return self._rows() < self.psum_num_recv_tokens_per_expert[self._experts()]
 
     @property
     def recv_src_metadata(self) -> Tensor:
@@ -106,12 +112,12 @@ class EPHandle:
 
     @recv_src_metadata.setter
     def recv_src_metadata(self, table: Tensor) -> None:
-        groups = self._route.groups
-        if groups.where.capturing():
+        transport = self._route.transport
+        if transport.where.capturing():
             raise InvalidError("recv_src_metadata cannot be assigned in a capture")
         tokens, own = self._count_tokens(), self._list_sources()
         shape = "tokens", own.shape[1]
-        given = _inputs.take("recv_src_metadata", table, groups.device, _inputs.IDS, shape)
+        given = _inputs.take("recv_src_metadata", table, transport.device, _inputs.IDS, shape)
         # Combines follow the routes that the daemon keeps, so they would ignore a change.
         if len(given) > len(own) or not torch.equal(given[:tokens].int(), own[:tokens]):
             raise UnsupportedError(
@@ -120,26 +126,25 @@ class EPHandle:
         self._metadata = table
 
     def _list_sources(self) -> Tensor:
-        route, group = self._route, self._route.group
+        route, most = self._route, self.num_max_tokens_per_rank
         sources = route.batch.sources
         if route.slots is None:
-            table = sources.new_full((len(sources), group.top_k + 2), -1)
+            table = sources.new_full((len(sources), route.top_k + 2), -1)
         else:
             rows = self._covered().nonzero().flatten()
             sources, tokens = sources[rows].unique(return_inverse=True)
             exact = self.num_recv_tokens_per_expert_list
-            length = len(sources) if exact else group.ranks * self.num_max_tokens_per_rank
-            table = sources.new_full((length, group.top_k + 2), -1)
+            length = len(sources) if exact else route.transport.ranks * most
+            table = sources.new_full((length, route.top_k + 2), -1)
             table[tokens, route.slots[rows] + 2] = rows.int()
-        ranks = sources // group.max_tokens
-        table[: len(sources), 0] = ranks * self.num_max_tokens_per_rank + sources % group.max_tokens
-        table[: len(sources), 1] = ranks
+        table[: len(sources), 0] = sources
+        table[: len(sources), 1] = sources // most
         return table
 
     @property
     def dst_buffer_slot_idx(self) -> Tensor:
         """int32, like `topk_idx`: the token's number among those for that choice's rank, or -1."""
-        ids, shape = self.topk_idx, (self.num_experts, self._route.group.ranks)
+        ids, shape = self.topk_idx, (self.num_experts, self._route.transport.ranks)
         numbers = _routing.in_rank(ids, *shape).cumsum(0, dtype=torch.int32) - 1
         numbers = torch.nn.functional.pad(numbers, (0, 1), value=-1)
         return numbers.gather(1, _routing.owners(ids, *shape))

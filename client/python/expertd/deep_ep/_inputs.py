@@ -8,13 +8,13 @@ from torch import Tensor
 
 from .. import _arguments, _arrays, _dtypes
 from .._errors import InvalidError, UnsupportedError
-from .._group import Group
 
 Shape = tuple[int | str, ...]  # Text names an extent that is free.
 Kind = tuple[tuple[Any, ...], tuple[Any, ...]]  # Dtypes as they are; those that widen to the first.
 
 ROWS: Kind = (torch.bfloat16, torch.float16), ()
-FP8: Kind = (torch.float8_e4m3fn,), ()
+_BYTES = "float8_e4m3fn", "float8_e5m2", "int8", "uint8", "float4_e2m1fn_x2"
+BYTES: Kind = tuple(getattr(torch, name) for name in _BYTES if hasattr(torch, name)), ()
 SCALES: Kind = (torch.float32, torch.int32), (torch.bfloat16, torch.float16)
 WEIGHTS: Kind = (torch.float32,), (torch.bfloat16, torch.float16)
 IDS: Kind = (
@@ -25,6 +25,7 @@ FLAGS: Kind = (torch.bool,), ()
 
 # As in expertd.h, so that a refusal can use the names of DeepEP's arguments.
 MAX_EXPERTS, MAX_TOP_K, MAX_HIDDEN, MAX_TOKENS, MAX_RANKS = 4096, 32, 32768, 65536, 1024
+MAX_CALL_TOKENS = 262144
 NODE_RANKS = 8  # What DeepEP's interface takes a node to hold, wherever the ranks are.
 
 
@@ -32,14 +33,9 @@ def refuse(call: str, keywords: dict[str, Any]) -> NoReturn:
     raise UnsupportedError(f"expertd's {call}() does not support {', '.join(keywords)}")
 
 
-def rows_of(group: Group) -> Kind:
-    """What a combine takes."""
-    return (getattr(torch, group.dtype),), ()
-
-
-def dtype_for(rows: Tensor) -> Any:
-    """The dtype of a group that dispatches these rows. Experts answer FP8 in BF16."""
-    return torch.float16 if rows.dtype is torch.float16 else torch.bfloat16
+def answers_to(dtype: Any) -> Kind:
+    """What a combine takes, after a dispatch of that dtype. Experts answer bytes in BF16."""
+    return (torch.float16 if dtype is torch.float16 else torch.bfloat16,), ()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -123,14 +119,14 @@ def require_output(name: str, tensor: Any, device: Any, dtype: Any, shape: Shape
 
 
 def take_rows(x: Any, device: Any) -> tuple[Tensor, Tensor | None]:
-    """BF16 or FP16 rows, or FP8 rows and their scales."""
+    """BF16 or FP16 rows, or rows of bytes and perhaps their scales."""
     scales = None
     if not isinstance(x, tuple | list):
-        rows = take("x", x, device, ROWS, ("tokens", "hidden"))
+        rows = take("x", x, device, (ROWS[0] + BYTES[0], ()), ("tokens", "hidden"))
     elif len(x) != 2:
-        raise InvalidError(f"x has {len(x)} items, but must be a tensor, or FP8 rows and scales")
+        raise InvalidError(f"x has {len(x)} items, but must be a tensor, or rows and their scales")
     else:
-        rows = take("x[0]", x[0], device, FP8, ("tokens", "hidden"))
+        rows = take("x[0]", x[0], device, BYTES, ("tokens", "hidden"))
         scales = take("x[1]", x[1], device, SCALES, (len(rows), "words"), any_strides=True)
         _arguments.integer("the width of x[1]", scales.shape[1], 1, -(-rows.shape[1] // 4))
     _arguments.integer("the width of x", rows.shape[1], 1, MAX_HIDDEN)

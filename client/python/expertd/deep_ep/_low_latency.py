@@ -1,4 +1,4 @@
-"""V1's low-latency mode, for one shape: a padded dispatch and an unfolded combine.
+"""V1's low-latency mode: a padded dispatch and an unfolded combine.
 
 This is the decode path, so it fills the library's structs itself, and adds no kernel unless it is
 asked for statistics or given tensors that need converting.
@@ -6,6 +6,9 @@ asked for statistics or given tensors that need converting.
 
 import contextlib
 import ctypes
+import math
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from ctypes import addressof, byref, c_void_p
 from functools import partial
@@ -14,20 +17,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _native
+from .. import _dtypes, _native
 from .._arguments import wrong_type
 from .._arrays import overlap
 from .._errors import InvalidError
-from .._group import Group
-from .._native import CombineIn, CombineOut, DispatchIn, DispatchOut, lib
+from .._native import CallShape, CombineIn, CombineOut, DispatchIn, DispatchOut, lib
 from .._watch import Watch
-from ._gate import gate
-from ._groups import Groups
-from ._guard import guard
-from ._inputs import rows_of
+from ._inputs import answers_to
 from ._outputs import Outputs
+from ._sizes import Call
+from ._transport import Hook, Transport
 
-Hook = Callable[[], None]
 _NO_STREAM = object()
 
 # Given addresses, these spare ctypes its checks of pointers.
@@ -40,6 +40,14 @@ class Statistics(NamedTuple):
     waits: Tensor | None
 
 
+class Shape(NamedTuple):
+    max_tokens: int
+    experts: int
+    top_k: int
+    hidden: int
+    dtype: Any
+
+
 class LowLatencyHandle(Sequence[Any]):
     """Reads like (src_info, layout_range, max tokens, hidden, experts), worked out on demand."""
 
@@ -50,7 +58,7 @@ class LowLatencyHandle(Sequence[Any]):
     ) -> None:
         self._mode, self._tokens, self._counts, self._sources = mode, tokens, counts, sources
         self._id = number
-        self._staging: Tensor | None = None
+        self._staging: tuple[Tensor, bool] | None = None  # And whether it is in place.
 
     def __len__(self) -> int:
         return 5
@@ -58,45 +66,62 @@ class LowLatencyHandle(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return tuple(self)[index]
-        group, position = self._mode.group, range(5)[index]
+        shape, position = self._mode.stated, range(5)[index]
         if position == 0:
-            return self._sources % group.max_tokens
+            return self._sources % shape.max_tokens
         if position == 1:
-            return self._ranges(group)
-        return (group.max_tokens, group.hidden, group.experts)[position - 2]
+            return self._ranges(self._mode.group.ranks, shape.max_tokens)
+        return (shape.max_tokens, shape.hidden, shape.experts)[position - 2]
 
-    def _ranges(self, group: Group) -> Tensor:
+    def _ranges(self, count: int, max_tokens: int) -> Tensor:
         rows = torch.arange(self._sources.shape[1], device=self._sources.device)
-        ranks = (self._sources // group.max_tokens).clamp(0, group.ranks - 1).long()
-        lengths = ranks.new_zeros((len(ranks), group.ranks))
+        ranks = (self._sources // max_tokens).clamp(0, count - 1).long()
+        lengths = ranks.new_zeros((len(ranks), count))
         lengths.scatter_add_(1, ranks, (rows < self._counts[:, None]).long())
         return (lengths.cumsum(1) - lengths) << 32 | lengths
 
 
-class LowLatency:
-    def __init__(self, groups: Groups, group: Group, lacking: Tensor | None) -> None:
-        self.groups, self.group = groups, group
-        self._call = group._member.call
-        self._follow = groups.streams.follow
-        # With a handle go its sources, and the stream that may have them next. Callers get copies.
-        self._handles: Watch[tuple[int, Tensor, object]] = Watch()
-        self._spare: tuple[Tensor | None, object] = None, _NO_STREAM
-        self._capturing = torch._C._cuda_isCurrentStreamCapturing if groups.where.is_gpu else bool
-        self._lacking = lacking
-        # A rank that masks goes on after its own eager failures, but no replay could report one.
-        self._guard_in_capture = lacking is not None and groups.where.is_gpu
+# With a handle go its sources, and the shape and stream that may have them next. Callers get copies.
+Handles = Watch[tuple[int, Tensor, object]]
 
-        rows = group.ranks * group.max_tokens
-        self.shape = len(group.local_experts), rows, group.hidden
-        self.rows = rows_of(group)
-        self._outputs = Outputs(group, direct=False)
-        self._current_outputs = Outputs(group, direct=groups.where.is_gpu)
-        self._ordinal = groups.where.ordinal
-        self._current = torch._C._cuda_getDevice if groups.where.is_gpu else int
+
+class LowLatency:
+    """The calls of one shape. All of a buffer's shapes share `handles`.
+
+    Attributes:
+        shape: Of the rows that a dispatch gives.
+    """
+
+    def __init__(self, transport: Transport, stated: Shape, handles: Handles) -> None:
+        self.transport, self.stated, self._handles = transport, stated, handles
+        self.group = group = transport.group
+        where, lacking = transport.where, transport.lacking
+        self._fits = transport.fits(Call(stated.max_tokens, stated.top_k, 2 * stated.hidden, True))
+        if not self._fits:
+            warnings.warn(
+                f"{transport.size_name} is too little for {stated.max_tokens} tokens of this shape "
+                "at once, so large calls go in chunks, and none overlaps until its hook",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._call = group._member.call
+        self._follow = transport.streams.follow
+        self._hooks = transport.hooks
+        self._spare: tuple[Tensor | None, object] = None, _NO_STREAM
+        self._capturing = torch._C._cuda_isCurrentStreamCapturing if where.is_gpu else bool
+
+        rows = group.ranks * stated.max_tokens
+        self.shape = stated.experts // group.ranks, rows, stated.hidden
+        self.rows = answers_to(stated.dtype)
+        self._outputs = Outputs(where, self.shape, stated.dtype, direct=False)
+        self._current_outputs = Outputs(where, self.shape, stated.dtype, direct=where.is_gpu)
+        self._ordinal, self._current = where.ordinal, where.current
 
         # Calls that publish never overlap, so they share these. A hook takes a copy.
         address = None if lacking is None else lacking.data_ptr()
-        self._dispatch_in = DispatchIn()
+        dtype = _dtypes.FLOATS[_dtypes.name_of(stated.dtype)]
+        self._stated = CallShape(**stated._asdict() | {"dtype": dtype})
+        self._dispatch_in = DispatchIn(shape=addressof(self._stated))
         self._dispatch_out = DispatchOut(
             layout=_native.LAYOUT_BY_EXPERT_PADDED,
             capacity=rows,
@@ -111,26 +136,22 @@ class LowLatency:
         self._combine_at = byref(self._combine_in), byref(self._combine_out)
         self._results_at = addressof(self._handle), addressof(self._operation)
 
-    def _begin_capture(self) -> None:
-        if self._guard_in_capture:
-            self._guard_in_capture = False
-            guard(self.group)
-
-    def _send(self, group: Any, stream: int | None, hooked: bool) -> Any:
+    def _send(self, group: Any, stream: int | None, halves: bool) -> Any:
         """Shares one entry into the library between the releases and the dispatch."""
         for number, sources, heir in self._handles.dropped():
             lib.xpd_handle_release(group, number)
             self._spare = sources, heir
         (given, out), (handle, operation) = self._dispatch_at, self._results_at
-        if hooked:
+        if halves:
             return _dispatch_publish(group, given, stream, handle, operation)
         return _dispatch(group, given, out, stream, handle)
 
     def dispatch(
         self, x: Tensor, ids: Tensor, format: int, statistics: Statistics | None, hooked: bool
     ) -> tuple[Any, Tensor, LowLatencyHandle, Hook | None]:
-        if captured := self._capturing():
-            self._begin_capture()
+        captured, halves = self._capturing(), hooked and self._fits
+        if self._hooks and not halves:
+            self.transport.run_hooks()
         stream, given = self._follow(), self._dispatch_in
         given.tokens = tokens = x.shape[0]
         given.format = format
@@ -143,16 +164,17 @@ class LowLatency:
         rows, scales = new_rows(), None if new_scales is None else new_scales()
         counts, (sources, heir) = new.counts(), self._spare
         self._spare = None, _NO_STREAM
-        if sources is None or captured or heir != stream:
+        if sources is None or captured or heir != (id(self), stream):
             sources = new.sources()
-        if not hooked:
+        if not halves:
             _point(self._dispatch_out, rows, scales, counts, sources)
-        self._call(self._send, stream, hooked)
+        self._call(self._send, stream, halves)
         handle = LowLatencyHandle(self, self._handle.value, tokens, counts, sources)
-        self._handles.add(handle, (handle._id, sources, _NO_STREAM if captured else stream))
+        heir = _NO_STREAM if captured else (id(self), stream)
+        self._handles.add(handle, (handle._id, sources, heir))
         result = rows if scales is None else (rows, scales)
         finish = None if statistics is None else partial(self._add, statistics, counts)
-        if hooked:
+        if halves:
             outputs = partial(self._outputs_at, rows, scales, handle)
             return (
                 result,
@@ -162,7 +184,7 @@ class LowLatency:
             )
         if finish is not None:
             finish()
-        return result, counts, handle, None
+        return result, counts, handle, _nothing if hooked else None
 
     def _outputs_at(
         self, rows: Tensor, scales: Tensor | None, handle: LowLatencyHandle
@@ -172,10 +194,18 @@ class LowLatency:
         return out
 
     def staging(self, handle: LowLatencyHandle) -> Tensor:
-        """Contiguous, because the kernels read it where it is."""
+        """In the in-place area if it can be. Every rank comes to the same answer."""
+        self._follow()
         if handle._staging is None:
-            handle._staging = self._outputs.by_format[_native.FORMAT_PLAIN][0]()
-        return handle._staging
+            size = 2 * math.prod(self.shape)
+            with contextlib.suppress(InvalidError), torch.inference_mode(False):
+                if not self._capturing():  # That would map memory.
+                    self.group.reserve_in_place(size)
+                rows = self.group.in_place(self.shape, kind="torch").view(self.stated.dtype)
+                handle._staging = rows, True
+        if handle._staging is None:  # The area is for a smaller shape, which came first.
+            handle._staging = self._outputs.by_format[_native.FORMAT_PLAIN][0](), False
+        return handle._staging[0]
 
     def combine(
         self,
@@ -185,13 +215,16 @@ class LowLatency:
         target: Tensor | None,
         waits: Tensor | None,
         hooked: bool,
+        in_place: bool,
     ) -> tuple[Tensor, Hook | None]:
-        if captured := self._capturing():
-            self._begin_capture()
+        captured, halves = self._capturing(), hooked and self._fits
+        if self._hooks and not halves:
+            self.transport.run_hooks()
         stream = self._follow()
         given, out = self._combine_in, self._combine_out
         given.handle = handle._id
         given.rows = x.data_ptr()
+        given.in_place = in_place and not halves
         if target is not None and target.is_contiguous() and not overlap(target, x):
             rows = target
         else:
@@ -203,20 +236,20 @@ class LowLatency:
         if result is not rows or waits is not None or captured:
             finish = partial(self._finish_combine, rows, result, waits, captured)
         given_at, out_at = self._combine_at
-        if hooked:
+        if halves:
             self._call(lib.xpd_combine_publish, given_at, stream, self._operation)
             held, own = (x, weights, rows, handle), CombineOut.from_buffer_copy(out)
             return result, self._hook(lib.xpd_combine_collect, lambda: own, stream, held, finish)
         self._call(lib.xpd_combine, given_at, out_at, stream)
         if finish is not None:
             finish()
-        return result, None
+        return result, _nothing if hooked else None
 
     def _finish_combine(
         self, rows: Tensor, result: Tensor, waits: Tensor | None, captured: bool
     ) -> None:
         if captured:
-            gate(self.group)
+            self.transport.protect_graph()
         if result is not rows:
             result.detach().copy_(rows)
         self._add(Statistics(None, waits), None)
@@ -230,24 +263,18 @@ class LowLatency:
         finish: Hook | None,
     ) -> Hook:
         """Keeps the tensors until the collect is queued, on the stream that will reuse them."""
-        operation = self._operation.value
-        pending: tuple[Callable[[], ctypes.Structure], Hook | None, object] | None
-        pending = outputs, finish, held
+        operation, call = self._operation.value, self._call
         on_gpu = finish is not None and stream is not None
-        ours = torch.cuda.current_stream(self.groups.device) if on_gpu else None
+        ours = torch.cuda.current_stream(self.transport.device) if on_gpu else None
 
-        def hook() -> None:
-            nonlocal pending
-            if pending is None:
-                return
-            make_outputs, last, _ = pending
-            self._call(collect, operation, make_outputs(), stream)
-            pending = None
-            if last is not None:
+        def receive(_held: object = held) -> None:
+            call(collect, operation, outputs(), stream)
+            if finish is not None:
                 with torch.cuda.stream(ours) if on_gpu else contextlib.nullcontext():
-                    last()
+                    finish()
 
-        return hook
+        self._hooks.append(receive)
+        return partial(self.transport.run_hooks, weakref.ref(receive))
 
     def _add(self, statistics: Statistics, counts: Tensor | None) -> None:
         if statistics.counts is not None:
@@ -259,6 +286,10 @@ class LowLatency:
                 statistics.waits[timing.last_rank] += timing.peer_ns + timing.network_ns
 
 
+def _nothing() -> None:
+    """The hook of a call that has received already."""
+
+
 def _point(
     out: DispatchOut, rows: Tensor, scales: Tensor | None, counts: Tensor, sources: Tensor
 ) -> None:
@@ -268,9 +299,9 @@ def _point(
     out.sources = sources.data_ptr()
 
 
-def mode_of(handle: object, groups: Groups) -> LowLatency:
+def mode_of(handle: object, transport: Transport) -> LowLatency:
     if type(handle) is not LowLatencyHandle:
         raise wrong_type("handle", handle, "from low_latency_dispatch()")
-    if handle._mode.groups is not groups:
-        raise InvalidError("handle comes from another buffer")
+    if handle._mode.group is not transport.group:
+        raise InvalidError("handle comes from another buffer, or from before this rank was masked")
     return handle._mode

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._group import Group
+from .._device import Device
 from .._kinds import Tensors
 
 Maker = Callable[[], Tensor]
@@ -21,7 +21,7 @@ class Outputs:
         by_format: The makers of rows and of their scales, if there are any.
     """
 
-    def __init__(self, group: Group, direct: bool) -> None:
+    def __init__(self, device: Device, shape: tuple[int, int, int], row_dtype: Any, direct: bool) -> None:
         def maker(dtype: Any, shape: tuple[int, ...], *strides: int) -> Maker:
             return partial(new, shape, strides, dtype)
 
@@ -29,12 +29,11 @@ class Outputs:
             words = -(-hidden // channels)
             return maker(dtype, (local, rows, words), rows * words, 1, rows)
 
-        local, rows, hidden = len(group.local_experts), group.ranks * group.max_tokens, group.hidden
-        tensors = Tensors(group._member.device)
-        new = tensors.direct if direct or group.device == "cpu" else tensors.anywhere
+        (local, rows, hidden), tensors = shape, Tensors(device)
+        new = tensors.direct if direct or not device.is_gpu else tensors.anywhere
         plain, fp8 = (
             maker(dtype, (local, rows, hidden), rows * hidden, hidden, 1)
-            for dtype in (getattr(torch, group.dtype), torch.float8_e4m3fn)
+            for dtype in (row_dtype, torch.float8_e4m3fn)
         )
         self.by_format: dict[int, tuple[Maker, Maker | None]] = {
             _native.FORMAT_PLAIN: (plain, None),
