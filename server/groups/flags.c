@@ -54,6 +54,20 @@ uint64_t xpd_first_owed(const xpd_group_state_t *group, uint32_t seat)
     return owes_more && open ? xpd_smaller(xpd_epoch_at(open), unpublished) : unpublished;
 }
 
+uint64_t xpd_first_owed_by_node(const xpd_group_state_t *group, const xpd_node_t *node)
+{
+    uint64_t owed = UINT64_MAX;
+    for (uint32_t i = 0; i < node->count; i++)
+        owed = xpd_smaller(owed, xpd_first_owed(group, node->first_seat + i));
+    /* Its own rows may all have come, while a rank here waits for room to send the rest. */
+    for (uint32_t slot = 0; xpd_streams(&group->shape) && slot < group->shape.depth; slot++) {
+        uint64_t taken = node->acknowledged[slot], epoch = xpd_epoch_at(taken);
+        bool is_open = taken && xpd_step_at(taken) != XPD_STEP_DONE;
+        owed = xpd_smaller(owed, is_open ? epoch : next_in_slot(epoch, slot, group->shape.depth));
+    }
+    return owed;
+}
+
 uint64_t xpd_newest_published(const xpd_group_state_t *group)
 {
     uint64_t newest = 0;

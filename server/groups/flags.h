@@ -12,6 +12,7 @@ uint64_t xpd_seat_epoch(const xpd_group_state_t *group, uint32_t seat);
 
 /* The first epoch that would lack a seat if it were lost now. */
 uint64_t xpd_first_owed(const xpd_group_state_t *group, uint32_t seat);
+uint64_t xpd_first_owed_by_node(const xpd_group_state_t *group, const xpd_node_t *node);
 
 /* The newest epoch that any of this node's ranks has published. */
 uint64_t xpd_newest_published(const xpd_group_state_t *group);

@@ -37,18 +37,16 @@ void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char
     Expertd__V1__Share *ours = &group->share->message;
     ours->given_up[ours->n_given_up++] = node->share;
     xpd_share_update(group);
+    const uint16_t *first = group->tables.seated + node->first_seat;
     uint32_t ranks[XPD_MAX_RANKS];
-    uint64_t owed = UINT64_MAX;
-    for (uint32_t i = 0; i < node->count; i++) {
-        owed = xpd_smaller(owed, xpd_first_owed(group, node->first_seat + i));
-        ranks[i] = group->tables.seated[node->first_seat + i];
-    }
+    for (uint32_t i = 0; i < node->count; i++)
+        ranks[i] = first[i];
     char names[XPD_RANKS_TEXT];
     xpd_set_error("group \"%s\" lost %s: node %s (%s) %s", group->name,
                   xpd_ranks_text(ranks, node->count, names), node->peer->card->node,
                   node->peer->address, fate);
     if (!xpd_group_masks(group))
-        xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), owed);
+        xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), xpd_first_owed_by_node(group, node));
     else if (mask_node(group, node, 1))
         xpd_event(XPD_EVENT_RANK_MASKED, group->name, group->job, "%s; it goes on without them",
                   xpd_last_error());

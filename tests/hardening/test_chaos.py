@@ -116,10 +116,12 @@ class Chaos:
         whole = expertd.group_bytes(
             ranks=3, node_ranks=1, dtype="float32", exchange_bytes=4096, **shape
         )
-        rounds = dict(memory_budget=whole - (4 << 20), exchange_bytes=4096)
+        chunks = dict(memory_budget=whole - (4 << 20), exchange_bytes=4096)
+        every = dict(memory_budget=1 << 30, max_tokens=12, node_folding=True, in_place_bytes=4 << 20)
         self.masking = Cast(pool, self.cluster, (0, 1, 2, 0, 1), on_failure="mask")
-        self.failing = Cast(pool, self.cluster, (0, 1, 2), on_failure="fail", **rounds)
-        self.casts = self.masking, self.failing
+        self.mixed = Cast(pool, self.cluster, (0, 1, 1, 2), on_failure="mask", **every)
+        self.failing = Cast(pool, self.cluster, (0, 1, 2), on_failure="fail", **chunks)
+        self.casts = self.masking, self.mixed, self.failing
         self.losses = collections.Counter()
 
     def worker(self):
@@ -185,10 +187,11 @@ class Chaos:
         self.repair()
         readmitting = FAULTS and self.dice.random() < 0.1
         self.failing.start_steps(self.dice.getrandbits(10))
-        if readmitting:
-            self.masking.start_entering(self.dice.getrandbits(32))
-        else:
-            self.masking.start_steps(self.dice.getrandbits(10))
+        for cast in (self.masking, self.mixed):
+            if readmitting:
+                cast.start_entering(self.dice.getrandbits(32))
+            else:
+                cast.start_steps(self.dice.getrandbits(10))
         time.sleep(self.dice.uniform(0, 0.03))
         fault(self)
         for cast in self.casts:

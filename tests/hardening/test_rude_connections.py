@@ -46,7 +46,8 @@ def test_garbage_from_a_running_rank_ends_only_its_group(scene):
         "does not speak expertd's protocol": random.Random(1).randbytes(1000),
         "unexpected message of type 2": message(JOIN, b"again"),
         "unexpected message of type 5": message(READY),
-        "unexpected message of type 65535": message(0xFFFF, bytes(100_000)),
+        "unexpected message of type 65535": message(0xFFFF, bytes(10_000)),
+        "100000 bytes is too long": message(READY, bytes(100_000)),
     }
     for words, data in garbage.items():
         with RawClient(daemon).join("rude") as client:

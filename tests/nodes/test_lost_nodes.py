@@ -85,6 +85,7 @@ def test_ranks_of_a_node_that_goes_while_others_are_missing_can_join_elsewhere(p
     ranks = pool.team(CPU, 4, cluster).place(0, 2, 0, 1)
     first = ranks.only(0).start(lambda me: me.join(Shape(3)).round())
     gone = ranks.only(1).start(doomed)
+    until(lambda: cluster[2].status()["groups"], "rank 1 has come")
     ranks.until_waiting_for(2)
     getattr(cluster[2], ending)()
     gone.result()

@@ -16,6 +16,7 @@ HEADER = (ROOT / "include/expertd.h").read_text()
 STRUCTS = {
     "xpd_config_t": _native.Config,
     "xpd_group_info_t": _native.GroupInfo,
+    "xpd_call_shape_t": _native.CallShape,
     "xpd_dispatch_in_t": _native.DispatchIn,
     "xpd_dispatch_out_t": _native.DispatchOut,
     "xpd_combine_in_t": _native.CombineIn,

@@ -34,6 +34,17 @@ def test_ranks_that_disagree_on_a_call_are_told_in_what(team, field):
     team(2).run(body)
 
 
+def test_each_call_may_take_fewer_sms(team):
+    def body(me):
+        group = me.join(Shape(2), max_tokens=8, memory_budget=1 << 30)
+        for sms, tokens in [(1, 30), (0, 3), (2 + me.rank, 30), (1000, 8)]:
+            traffic = group.traffic(tokens=tokens)
+            group.stated.sms = sms
+            group.round(traffic)
+
+    team(2).run(body)
+
+
 def test_a_call_that_does_not_fit_is_refused_without_a_budget(team):
     def body(me):
         group = me.join(Shape(2), max_tokens=7)

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import expertd
+from harness.nodes import SHORT_GRACE
 from harness.pool import until
+from harness.rank import fails
 from harness.restarts import PATIENT, steps, until_it_advances
 from harness.survivor import EXPERTS, MAX_TOKENS, Survivor, inputs
 
@@ -111,3 +113,58 @@ def test_a_lost_relay_takes_its_node_s_terms_from_one_dispatch_only(pool, target
     survivors = ranks.without(2)
     assert survivors.run(lambda me: me.survivor.combine()) == [[2, 3], [2], [2]]
     assert survivors.run(lambda me: me.survivor.round(FULL)) == [[[2]] * 3] * 3
+
+
+def test_an_area_that_is_reserved_late_outlasts_a_restart_and_a_readmit(pool, team):
+    def reserve(me):
+        group = me.survivor.group
+        group.reserve_in_place(4 << 20)
+        with fails("invalid", "in_place_bytes"):
+            group.reserve_in_place(5 << 20)
+        me.survivor.in_place = True
+
+    def all_is_well():
+        assert ranks.run(lambda me: me.survivor.round(FULL)) == [[[]] * 3] * 4
+
+    ranks = joined(team(4, pool.daemon(*PATIENT)), **CHUNKS)
+    all_is_well()
+    ranks.run(reserve)
+    all_is_well()
+    for daemon in ranks.daemon.daemons:
+        daemon.replace(signal.SIGKILL)
+    all_is_well()
+    ranks.workers[1].kill()
+    ranks.without(1).run(lambda me: until(lambda: me.survivor.group.departed == (1,), "it is gone"))
+    joining = pool.replace(ranks, 1).start(
+        lambda me: (setattr(me, "survivor", Survivor(me, 4, **CHUNKS)), reserve(me))
+    )
+    ranks.without(1).run(lambda me: me.survivor.readmit())
+    joining.result()
+    all_is_well()
+
+
+def test_only_a_group_with_a_budget_reserves_an_area_late(team):
+    def body(me):
+        with fails("invalid", "memory_budget", "in_place_bytes"):
+            me.survivor.group.reserve_in_place(1)
+
+    joined(team(1)).run(body)
+
+
+def test_a_wait_for_room_ends_when_a_node_that_owes_no_rows_is_lost(pool, target):
+    def send(me, tokens, **options):
+        rows, ids = np.ones((tokens, 1024), np.float32), np.zeros((tokens, 3), int) + [1, -1, -1]
+        me.pending = me.survivor.send(rows, ids, capacity=99, shape={"max_tokens": 48}, **options)
+        me.survivor.group.wait()
+
+    def wait_in_vain(me):
+        with fails("rank_lost", "rank 1"):
+            send(me, 48)
+
+    ranks = pool.team(target, 2, pool.daemon(*SHORT_GRACE, nodes=2))
+    joined(ranks, placement=np.arange(EXPERTS) % 2, on_failure="fail", **CHUNKS)
+    ranks.only(1).run(lambda me: send(me, 1, wait=False))
+    waiting = ranks.only(0).start(wait_in_vain)
+    until(lambda: all(s["epoch"] == 1 for s in ranks.statuses()), "both have published")
+    ranks.daemon[1].kill()
+    waiting.result()
