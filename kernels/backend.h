@@ -20,18 +20,11 @@ typedef struct {
 
 extern const xpd_backend_t xpd_cpu_backend, xpd_cuda_backend;
 
-typedef struct {
-    const void *data;
-    size_t bytes;
-} xpd_image_t;
-
 /* False in a build without nvcc. */
 bool xpd_has_cuda_kernels(void);
 /* Fails if the GPU or its driver is too old for them. */
 xpd_status_t xpd_cuda_check(const xpd_gpu_t *gpu);
-/* The CUDA kernels of such a group, for every architecture. */
-xpd_image_t xpd_cuda_image(const xpd_view_t *view);
-
+void xpd_cuda_images(const xpd_view_t *view, xpd_image_t images[XPD_IMAGES]);
 void xpd_cuda_plan(const xpd_view_t *view, uint32_t sms, xpd_plan_t *plan);
 
 #endif

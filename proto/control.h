@@ -164,7 +164,7 @@ typedef struct {
 /* Whether the rank's collect must look at `ending_from`, once it has read everything. */
 XPD_INLINE bool xpd_may_be_overwritten(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    return xpd_masks(shape) || (xpd_job_is_in_place(job) && xpd_collects_in_order(shape));
+    return xpd_masks(shape) || (xpd_job_is_in_place(job) && (shape->memory_budget || shape->node_folding));
 }
 
 #ifndef __CUDACC__

@@ -97,7 +97,8 @@ typedef struct {
     uint32_t tokens, max_tokens; /* This rank's, and the most that any may have. */
     uint32_t experts, top_k, hidden, dtype, format, scale_words, extra_bytes;
     int32_t tag;
-    uint32_t sms; /* The most to use, or 0. */
+    uint32_t sms;         /* The most to use, or 0. */
+    uint32_t most_tokens; /* What the host knows that no rank exceeds, for its choice of kernel. */
 
     uint32_t scale_token_stride, scale_word_stride;
     uint32_t layout, capacity, alignment; /* Of a dispatch's output, and so a combine's input. */
@@ -151,16 +152,6 @@ XPD_INLINE bool xpd_job_is_collective(const xpd_job_t *job)
 XPD_INLINE bool xpd_job_is_in_place(const xpd_job_t *job)
 {
     return job->flags & XPD_JOB_IN_PLACE;
-}
-
-/* Plain kernels know only one chunk, which they collect in one go. The others cost a little more.
- */
-XPD_INLINE bool xpd_job_is_plain(const xpd_shape_t *shape, const xpd_job_t *job)
-{
-    if (job->kind != XPD_KIND_COMBINE)
-        return job->kind != XPD_KIND_DISPATCH || !xpd_streams(shape);
-    return !xpd_collects_in_order(shape) && !job->extra_bytes &&
-           !(xpd_masks(shape) && xpd_job_is_in_place(job));
 }
 
 /* The chunks after the first that a rank with so many tokens takes. */

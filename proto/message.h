@@ -113,7 +113,7 @@ typedef enum {
     XPD_ROLE_MIRRORS,
     XPD_ROLE_AREA,
     XPD_ROLE_IMAGE = XPD_KERNEL_ROLES,
-    XPD_ROLE_BUFFER
+    XPD_ROLE_BUFFER = XPD_ROLE_IMAGE + XPD_IMAGES
 } xpd_role_t;
 
 /* REGION; also ALLOC and AREA (bytes alone), FREE and MASK (index alone), and TRIAL (both; see trial.h). */

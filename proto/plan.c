@@ -43,18 +43,20 @@ static xpd_status_t find_module(const xpd_gpu_t *gpu, const void *image, size_t 
     return XPD_OK;
 }
 
-xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, const void *image,
-                               size_t bytes)
+xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu,
+                               const xpd_image_t images[XPD_IMAGES])
 {
-    pthread_mutex_lock(&lock);
-    xpd_status_t status = find_module(gpu, image, bytes, &launcher->module);
-    pthread_mutex_unlock(&lock);
-    XPD_TRY(status);
+    for (int i = 0; i < XPD_IMAGES; i++) {
+        pthread_mutex_lock(&lock);
+        xpd_status_t status = find_module(gpu, images[i].data, images[i].bytes, &launcher->modules[i]);
+        pthread_mutex_unlock(&lock);
+        XPD_TRY(status);
+    }
     for (int kind = 0; kind < XPD_PLAN_KINDS; kind++) {
         xpd_launch_t *launch = &launcher->plan.launches[kind];
         if (!launch->kernel[0])
             continue;
-        XPD_TRY(XPD_CUDA(ModuleGetFunction, &launcher->kernels[kind], launcher->module->loaded,
+        XPD_TRY(XPD_CUDA(ModuleGetFunction, &launcher->kernels[kind], launcher->modules[kind >= XPD_PLAN_IN_STEPS]->loaded,
                          launch->kernel));
         /* Forces the load now: a lazy one would wait for kernels that wait for this one. */
         int version;
@@ -82,13 +84,23 @@ static xpd_status_t launch_on(xpd_launcher_t *launcher, uint32_t kind, uint32_t 
     return XPD_CUDA(LaunchKernelEx, &config, launcher->kernels[kind], parameters, NULL);
 }
 
+/* Whether it is surely one publish and one collect. Kernels that can do more are slower at that. */
+static bool is_simple(const xpd_shape_t *shape, const xpd_job_t *job)
+{
+    if (xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
+        return false;
+    return job->kind == XPD_KIND_DISPATCH ||
+           (!job->extra_bytes && !(xpd_masks(shape) && xpd_job_is_in_place(job)));
+}
+
 xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape, xpd_job_t *job,
                               void *stream)
 {
     uint32_t kind = job->kind == XPD_KIND_BARRIER ? XPD_PLAN_BARRIER : XPD_PLAN_COLLECTIVE;
+    uint32_t combines = job->kind == XPD_KIND_COMBINE;
     if (!xpd_job_is_collective(job))
-        kind = XPD_PLAN_ROUTED + 6 * (job->kind == XPD_KIND_COMBINE) +
-               3 * !xpd_job_is_plain(shape, job) + job->dtype;
+        kind = is_simple(shape, job) ? XPD_PLAN_SIMPLE + 3 * combines + job->dtype
+                                     : XPD_PLAN_IN_STEPS + combines;
     void *parameters[] = {&launcher->plan.view, job};
     return launch_on(launcher, kind, job->sms, parameters, stream);
 }
@@ -127,12 +139,9 @@ xpd_status_t xpd_launcher_mark(xpd_launcher_t *launcher, uint32_t label, void *s
     return launch_on(launcher, XPD_PLAN_MARK, 0, parameters, stream);
 }
 
-void xpd_launcher_close(xpd_launcher_t *launcher)
+static void release_module(module_t *module)
 {
-    module_t *module = launcher->module, **link = &modules;
-    if (!module)
-        return;
-    launcher->module = NULL;
+    module_t **link = &modules;
     pthread_mutex_lock(&lock);
     while (*link != module)
         link = &(*link)->next;
@@ -144,4 +153,11 @@ void xpd_launcher_close(xpd_launcher_t *launcher)
         xpd_cuda.ModuleUnload(module->loaded);
         free(module);
     }
+}
+
+void xpd_launcher_close(xpd_launcher_t *launcher)
+{
+    for (int i = 0; i < XPD_IMAGES && launcher->modules[i]; i++)
+        release_module(launcher->modules[i]);
+    memset((void *)launcher->modules, 0, sizeof launcher->modules);
 }

@@ -34,9 +34,18 @@ enum {
     XPD_PLAN_RING, /* The view, a job to post, and that job with the poster's addresses. */
     XPD_PLAN_BARRIER,
     XPD_PLAN_COLLECTIVE,
-    XPD_PLAN_ROUTED, /* [dispatch, combine][plain, in steps][dtype] */
-    XPD_PLAN_KINDS = XPD_PLAN_ROUTED + 12
+    XPD_PLAN_SIMPLE,                         /* [dispatch, combine][dtype] */
+    XPD_PLAN_IN_STEPS = XPD_PLAN_SIMPLE + 6, /* [dispatch, combine], from the second image. */
+    XPD_PLAN_KINDS = XPD_PLAN_IN_STEPS + 2
 };
+
+#define XPD_IMAGES 2
+
+/* CUDA kernels for every architecture. */
+typedef struct {
+    const void *data;
+    size_t bytes;
+} xpd_image_t;
 
 typedef struct {
     xpd_opaque_view_t view;
@@ -46,12 +55,11 @@ typedef struct {
 /* A plan with its kernels loaded. Its functions need the GPU to be current. */
 typedef struct {
     xpd_plan_t plan;
-    struct xpd_module *module;
+    struct xpd_module *modules[XPD_IMAGES];
     void *kernels[XPD_PLAN_KINDS];
 } xpd_launcher_t;
 
-xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, const void *image,
-                               size_t bytes);
+xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, const xpd_image_t images[XPD_IMAGES]);
 xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape, xpd_job_t *job,
                               void *stream);
 /* Under the daemon executor: `posted` has references, and `own` the addresses behind them. */

@@ -154,10 +154,11 @@ static void bound_tokens(const xpd_group_t *group, const xpd_pending_t *pending,
 {
     if (pending->counted && !pending->bounded && xpd_streams(&group->extents.shape))
         job->max_tokens = (uint32_t)xpd_larger(job->max_tokens, pending->most_tokens);
-    if (xpd_job_makes_handle(job))
-        job->max_received = pending->counted
-                                ? (uint32_t)xpd_larger(received_tokens(group, pending), 1)
-                                : group->extents.shape.ranks * job->max_tokens;
+    if (!xpd_job_makes_handle(job))
+        return;
+    job->max_received = pending->counted ? (uint32_t)xpd_larger(received_tokens(group, pending), 1)
+                                         : group->extents.shape.ranks * job->max_tokens;
+    job->most_tokens = pending->counted ? pending->most_tokens : job->max_tokens;
 }
 
 xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,

@@ -30,7 +30,7 @@ typedef struct {
     uint64_t memory;      /* The kernels' head, then room for counts. */
     xpd_handle_array_t sent, received;
     /* Of its dispatch. */
-    uint32_t generation, tokens, max_tokens, max_received, experts, top_k, hidden, dtype;
+    uint32_t generation, tokens, max_tokens, max_received, most_tokens, experts, top_k, hidden, dtype;
     uint32_t layout, capacity;
     bool weighted;
     /* The capture that it was last used in (0 for none), and that one's clock at the time. */

@@ -32,6 +32,7 @@ static void note_output(xpd_handle_record_t *handle, const xpd_job_t *job)
     handle->dtype = job->dtype;
     handle->max_tokens = job->max_tokens;
     handle->max_received = job->max_received;
+    handle->most_tokens = job->most_tokens;
     handle->complete = job->phases & XPD_PHASE_COLLECT; /* Publishes the fields above. */
 }
 
@@ -51,6 +52,7 @@ static void follow_group(const xpd_shape_t *shape, xpd_job_t *job)
     job->dtype = job->dtype == XPD_UNSTATED_DTYPE ? shape->dtype : job->dtype;
     /* A publish half receives nothing, and its collect may know better how much will come. */
     job->max_received = job->phases == XPD_PHASE_PUBLISH ? 1 : shape->ranks * job->max_tokens;
+    job->most_tokens = job->phases == XPD_PHASE_PUBLISH ? job->tokens : job->max_tokens;
 }
 
 /* Checks a job against the dispatch that made its handle, and completes it from that. */
@@ -71,6 +73,7 @@ static xpd_status_t follow_handle(const xpd_group_t *group, const xpd_handle_rec
     job->dtype = job->dtype == XPD_UNSTATED_DTYPE ? handle->dtype : job->dtype;
     job->max_tokens = handle->max_tokens;
     job->max_received = handle->max_received;
+    job->most_tokens = handle->most_tokens;
     if (job->kind == XPD_KIND_COMBINE) {
         job->tokens = handle->tokens;
         job->layout = handle->layout;

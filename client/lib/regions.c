@@ -7,7 +7,7 @@
 static xpd_status_t map(const xpd_gpu_t *gpu, const xpd_region_t *region, int fd,
                         xpd_regions_t *regions)
 {
-    XPD_TRY(xpd_check_range("the region's role", region->role, 0, XPD_ROLE_IMAGE));
+    XPD_TRY(xpd_check_range("the region's role", region->role, 0, XPD_ROLE_BUFFER - 1));
     xpd_mapping_t *mapping = &regions->mappings[region->role];
     if (!mapping->base)
         XPD_TRY(xpd_mapping_open(mapping, region->memory, gpu, region->bytes, region->count));

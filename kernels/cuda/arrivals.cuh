@@ -67,7 +67,7 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
             other->our_relay =
                 __ldcg(&xpd_inbox_from(&view, turn.slot, source)->header.shipping.relay);
     }
-    if (XPD_WITH_STEPS && keeps && !chunk)
+    if (view.shape.memory_budget && keeps && !chunk)
         xpd_handle_head(&job)->most_tokens = __reduce_max_sync(ALL_LANES, most);
     if (STEPS)
         arrivals.routes.add_up(view.shape.ranks);

@@ -166,7 +166,7 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     uint64_t ending = reads && xpd_may_be_overwritten(&view.shape, &job)
                           ? load_relaxed(&control_of(view)->ending_from)
                           : 0;
-    if (collects && !xpd_job_is_plain(&view.shape, &job))
+    if (XPD_WITH_STEPS && collects)
         state_of(view)->claims[turn.slot].claimed = 0;
     fence_system(); /* With each later store, a release pattern for every block's accesses. */
     if (__any_sync(ALL_LANES, xpd_lacks(ending, turn.epoch))) {

@@ -13,7 +13,7 @@ struct CombineShared {
 /* One part of a step's work on the rows, or on the side data. */
 template <class Type>
 XPD_COLD void move_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                        CombineShared &shared, uint32_t step, uint32_t part)
+                        CombineShared &shared, uint32_t step, Part part)
 {
     Terms &terms = shared.terms[warp_id()];
     if (xpd_step_action(step) == XPD_PUBLISHING)
@@ -26,7 +26,7 @@ XPD_COLD void move_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn
 
 /* All threads. What a part does before it moves rows. Returns false if the rank has failed. */
 XPD_COLD bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                        CombineShared &shared, uint32_t step, uint32_t part)
+                        CombineShared &shared, uint32_t step, Part part)
 {
     uint32_t chunk = xpd_step_chunk(step);
     if (job.extra_bytes && threadIdx.x == 0) {
@@ -38,7 +38,7 @@ XPD_COLD bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn
             check_answers(view, job, turn);
         __syncthreads();
         hear_relays(view, job, turn);
-        if (part == 0)
+        if (part.number == 0)
             report_lacking(view, job, turn);
         return !turn.spoiled;
     }
@@ -53,9 +53,9 @@ XPD_COLD bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn
     return true;
 }
 
-template <class Type, bool IN_STEPS>
+template <class Type>
 struct Combine {
-    static constexpr bool STEPS = IN_STEPS;
+    static constexpr bool STEPS = XPD_WITH_STEPS;
     using Shared = CombineShared;
 
     XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &job, Turn &turn)
@@ -75,7 +75,7 @@ struct Combine {
                             Shared &shared)
     {
         if (STEPS && !answers_at_once(view, job, turn))
-            take(view, job, turn, shared, xpd_publish_step(0), turn.part);
+            take(view, job, turn, shared, xpd_publish_step(0), {turn.part, turn.parts});
         else
             publish_answers<Type>(view, job, turn, shared.terms[warp_id()]);
     }
@@ -84,18 +84,22 @@ struct Combine {
         return answers_at_once(view, job, turn) && !xpd_folds_nodes(&view.shape) &&
                !(xpd_masks(&view.shape) && xpd_job_is_in_place(&job));
     }
+    XPD_INLINE bool has_chunks(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+    {
+        return own_last_chunk(view, job, turn);
+    }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
         collect_combine<Type>(view, job, turn, shared.terms[warp_id()]);
     }
     XPD_INLINE void take(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared,
-                         uint32_t step, uint32_t part)
+                         uint32_t step, Part part)
     {
         if (!plan_part(view, job, turn, shared, step, part))
             return;
         move_rows<Type>(view, job, turn, shared, step, part);
         if (job.extra_bytes)
-            move_rows<Fp32>(view, shared.side, turn, shared, step, part);
+            move_rows<Type>(view, shared.side, turn, shared, step, part);
     }
 };

@@ -82,14 +82,14 @@ XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const
     return {biases + __popc(lanes), levels};
 }
 
-template <class Type, bool STEPS>
+template <class Type>
 XPD_INLINE void sum_piece(const xpd_job_t &job, const Piece &piece, const Terms &terms,
                           const Listed &listed)
 {
     uint64_t output = job.at[XPD_ARG_OUT_ROWS];
     Span span(piece, job.row_bytes,
               output | job.at[XPD_ARG_ROWS] | job.at[XPD_ARG_BIAS_0] | job.at[XPD_ARG_BIAS_1]);
-    sum_rows<Type, From::WINDOW, STEPS && XPD_WITH_STEPS>(terms, listed.count, listed.levels, span,
+    sum_rows<Type, From::WINDOW>(job.dtype, terms, listed.count, listed.levels, span,
                                                           (char *)output +
                                                               (uint64_t)piece.row * job.row_bytes);
 }
@@ -145,7 +145,7 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
         }
         if (!lists)
             continue;
-        sum_piece<Type, false>(job, piece, terms, listed);
+        sum_piece<Type>(job, piece, terms, listed);
         i += gridDim.x * WARPS;
     }
 }
@@ -171,18 +171,18 @@ XPD_INLINE void hear_relays(const xpd_view_t &view, const xpd_job_t &job, Turn &
     __syncthreads();
 }
 
-/* All threads. One of gridDim.x parts of a chunk's sums. */
+/* All threads. One part of a chunk's sums. */
 template <class Type>
 XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                          uint32_t chunk, uint32_t part, Terms &terms)
+                          uint32_t chunk, Part part, Terms &terms)
 {
     xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, chunk);
     Pieces pieces;
     pieces.cut_bytes(tokens.end - tokens.first, job.row_bytes);
-    deal(pieces.total, part, gridDim.x, [&](uint32_t i) {
+    deal(pieces.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = pieces[i];
         piece.row += tokens.first;
-        sum_piece<Type, true>(job, piece, terms,
+        sum_piece<Type>(job, piece, terms,
                               list_terms<true>(view, job, turn, piece.row, terms));
     });
 }

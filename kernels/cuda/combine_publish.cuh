@@ -65,7 +65,7 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const
     char *to = parcel + (uint64_t)first * job.stride + (STEPS ? job.row_offset : 0);
     Span span(piece, job.row_bytes, job.at[XPD_ARG_ROWS]);
     if (folds)
-        sum_rows<Type, From::CALLER>(terms, n, 0, span, to);
+        sum_rows<Type, From::CALLER>(job.dtype, terms, n, 0, span, to);
     else
         copy_rows(terms, n, mask & ~present, span,
                   {to, job.stride, STEPS ? job.ring_rows - first : XPD_NONE,
@@ -124,7 +124,7 @@ XPD_INLINE uint32_t find_token(const xpd_job_t &job, const xpd_intake_t &owed, u
 
 /* All threads. Finds each source's received tokens in a chunk. The first part also labels them. */
 XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                              uint32_t chunk, uint32_t part, Runs &runs)
+                              uint32_t chunk, Part part, Runs &runs)
 {
     deal(2 * view.shape.ranks, 0, 1, [&](uint32_t i) {
         xpd_intake_t owed = xpd_owed(&job, i / 2);
@@ -135,7 +135,7 @@ XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, cons
             none ? 0 : find_token(job, owed, i % 2 ? tokens.end : tokens.first);
     });
     __syncthreads();
-    for_threads(part == 0 ? view.shape.ranks : 0, [&](uint32_t seat) {
+    for_threads(part.number == 0 ? view.shape.ranks : 0, [&](uint32_t seat) {
         uint32_t source = xpd_seated(&view, seat);
         if (!chunk)
             xpd_head_combine(&view, &job, turn.slot, turn.handle_origin,
@@ -150,11 +150,11 @@ XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, cons
  */
 template <class Work>
 XPD_INLINE void deal_runs(const xpd_view_t &view, const xpd_job_t &job, const Runs &runs,
-                          uint32_t part, Work work)
+                          Part part, Work work)
 {
     Pieces pieces;
     pieces.cut_bytes(runs.total, job.row_bytes);
-    deal(pieces.total, part, gridDim.x, [&](uint32_t i) {
+    deal(pieces.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = pieces[i];
         uint32_t rank = runs.find(view.shape.ranks, piece.row);
         work(rank, piece);
@@ -163,9 +163,9 @@ XPD_INLINE void deal_runs(const xpd_view_t &view, const xpd_job_t &job, const Ru
 
 template <class Type>
 XPD_INLINE void answer_runs(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                            const Runs &runs, uint32_t part, Terms &terms)
+                            const Runs &runs, Part part, Terms &terms)
 {
-    deal(xpd_job_is_in_place(&job) ? runs.total : 0, part, gridDim.x, [&](uint32_t index) {
+    deal(xpd_job_is_in_place(&job) ? runs.total : 0, part.number, part.count, [&](uint32_t index) {
         runs.find(view.shape.ranks, index);
         if (lane_id() < job.top_k)
             push_locator(view, job, turn, index, lane_id());
@@ -179,13 +179,13 @@ XPD_INLINE void answer_runs(const xpd_view_t &view, const xpd_job_t &job, const 
 /* All threads. Finds the rows that this rank sums for each source. The first part also labels them.
  */
 XPD_INLINE void find_relayed(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                             uint32_t chunk, uint32_t part, Runs &runs)
+                             uint32_t chunk, Part part, Runs &runs)
 {
     for_threads(view.shape.ranks, [&](uint32_t source) {
         uint32_t seat = xpd_seat(&view, source);
         xpd_run_t rows = {};
         if (xpd_goes_by_tray(&view, &job, seat))
-            rows = xpd_relayed_rows(&view, &job, turn.slot, chunk, seat, turn.lacking, part == 0);
+            rows = xpd_relayed_rows(&view, &job, turn.slot, chunk, seat, turn.lacking, part.number == 0);
         runs.first[source] = rows.first;
         runs.end[source] = rows.end;
     });
@@ -193,7 +193,7 @@ XPD_INLINE void find_relayed(const xpd_view_t &view, const xpd_job_t &job, const
 
 template <class Type>
 XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                           const Runs &runs, uint32_t part, Terms &terms)
+                           const Runs &runs, Part part, Terms &terms)
 {
     deal_runs(view, job, runs, part, [&](uint32_t source, const Piece &piece) {
         uint32_t seat = xpd_seat(&view, source), n = 0;
@@ -212,7 +212,7 @@ XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, const T
         }
         __syncwarp();
         sum_rows<Type, From::WINDOW>(
-            terms, n, 0, Span(piece, job.row_bytes, 0),
+            job.dtype, terms, n, 0, Span(piece, job.row_bytes, 0),
             xpd_ring_row(&view, &job, xpd_parcel_to(&view, turn.slot, seat), piece.row));
     });
 }

@@ -4,9 +4,9 @@
 #include "kernels/cuda/dispatch_collect.cuh"
 #include "kernels/cuda/dispatch_publish.cuh"
 
-template <class Type, bool IN_STEPS>
+template <class Type>
 struct Dispatch {
-    static constexpr bool STEPS = IN_STEPS;
+    static constexpr bool STEPS = XPD_WITH_STEPS;
     union Shared {
         alignas(16) uint32_t table[ROUTER_WORDS];
         Labels labels;
@@ -33,13 +33,17 @@ struct Dispatch {
     {
         return true;
     }
+    XPD_INLINE bool has_chunks(const xpd_view_t &, const xpd_job_t &, const Turn &)
+    {
+        return true;
+    }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
         collect_dispatch(view, job, turn, shared.arrivals);
     }
     XPD_INLINE void take(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared,
-                         uint32_t step, uint32_t part)
+                         uint32_t step, Part part)
     {
         if (xpd_step_action(step) == XPD_PUBLISHING)
             publish_chunk<Type>(view, job, turn, xpd_step_chunk(step), part, shared.labels);

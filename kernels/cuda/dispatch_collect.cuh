@@ -103,10 +103,10 @@ XPD_INLINE void describe_token(const xpd_job_t &job, const Arrival &arrival)
 
 /* All threads. A source may be lost before its later chunks have come. */
 XPD_INLINE void void_promised(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                              const Arrivals &arrivals, uint32_t part)
+                              const Arrivals &arrivals, Part part)
 {
     uint32_t experts = xpd_local_experts(&view, &job), ranks = view.shape.ranks;
-    deal(ranks * experts, part, gridDim.x, [&](uint32_t i) {
+    deal(ranks * experts, part.number, part.count, [&](uint32_t i) {
         uint32_t source = i / experts, expert = i % experts, first = arrivals.first[source];
         uint32_t tokens =
             (source + 1 < ranks ? arrivals.first[source + 1] : arrivals.tokens) - first;
@@ -130,12 +130,12 @@ XPD_INLINE void void_promised(const xpd_view_t &view, const xpd_job_t &job, cons
     });
 }
 
-/* All threads. Does one of gridDim.x parts. Without STEPS, the first chunk has all the tokens. */
+/* All threads. Does one part. Without STEPS, the first chunk has all the tokens. */
 template <bool STEPS>
 XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                              Arrivals &arrivals, uint32_t chunk, uint32_t part)
+                              Arrivals &arrivals, uint32_t chunk, Part part)
 {
-    bool keeps = part == gridDim.x - 1, reports = keeps && !chunk;
+    bool keeps = part.number == part.count - 1, reports = keeps && !chunk;
     bool packs = job.layout == XPD_LAYOUT_BY_EXPERT;
     if (warp_id() == WARPS - 1)
         count_tokens<STEPS>(view, job, turn, arrivals, chunk, keeps);
@@ -156,7 +156,7 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
 
     /* Each token is described by one warp, while others copy its pieces. */
     uint32_t tokens = STEPS ? arrivals.routes.total : arrivals.tokens;
-    deal(tokens + turn.collecting.total, part, gridDim.x, [&](uint32_t i) {
+    deal(tokens + turn.collecting.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = i < tokens ? Piece{i, 0, 0} : turn.collecting[i - tokens];
         uint32_t source = STEPS ? arrivals.routes.find(view.shape.ranks, piece.row)
                                 : source_of(arrivals.first, view.shape.ranks, piece.row);
@@ -174,9 +174,9 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
 
     if (job.layout != XPD_LAYOUT_BY_TOKEN || chunk)
         return;
-    uint64_t top_k = job.top_k, threads = gridDim.x * XPD_CUDA_THREADS;
+    uint64_t top_k = job.top_k, threads = part.count * XPD_CUDA_THREADS;
 #pragma unroll 1
-    for (uint64_t i = arrivals.tokens * top_k + part * XPD_CUDA_THREADS + threadIdx.x;
+    for (uint64_t i = arrivals.tokens * top_k + part.number * XPD_CUDA_THREADS + threadIdx.x;
          i < job.capacity * top_k; i += threads)
         xpd_output_choice(&job, i, -1, 0);
 }
@@ -188,5 +188,5 @@ XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
         arrivals.needed = 0;
     await_flags(view, job, turn);
     if (!xpd_streams(&view.shape) || !turn.last_chunk || job.phases == XPD_PHASE_COUNT)
-        collect_chunk<false>(view, job, turn, arrivals, 0, collector());
+        collect_chunk<false>(view, job, turn, arrivals, 0, {collector(), gridDim.x});
 }

@@ -52,8 +52,11 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
         copy_extra(row + xpd_extra_offset(&job),
                    (const char *)job.at[XPD_ARG_EXTRA] + token * job.extra_bytes, job.extra_bytes);
     if (xpd_format_quantises(job.format)) {
-        quantise<Type>(input + token * job.hidden * sizeof(typename Type::Element), piece,
-                       job.hidden, job.format, row, scales);
+        with_type<Type>(job.dtype, [=, hidden = job.hidden, format = job.format](auto type) {
+            using Known = decltype(type);
+            quantise<Known>(input + token * hidden * sizeof(typename Known::Element), piece, hidden,
+                            format, row, scales);
+        });
         return;
     }
     fan_out<From::CALLER>(input + token * job.row_bytes,
@@ -163,16 +166,16 @@ XPD_INLINE void label_chunk(const xpd_view_t &view, const xpd_job_t &job, uint32
  */
 template <class Type>
 XPD_INLINE void publish_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                              uint32_t chunk, uint32_t part, Labels &labels)
+                              uint32_t chunk, Part part, Labels &labels)
 {
     xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, chunk);
-    uint32_t count = tokens.end - tokens.first, spared = gridDim.x >= 8;
-    if (part == 0 && count)
+    uint32_t count = tokens.end - tokens.first, spared = part.count >= 8;
+    if (part.number == 0 && count)
         label_chunk(view, job, turn.slot, chunk, tokens, labels);
-    if (part < spared)
+    if (part.number < spared)
         return;
-    uint32_t each = xpd_ceil_div(count, gridDim.x - spared);
-    uint32_t first = xpd_min(tokens.first + (part - spared) * each, tokens.end);
+    uint32_t each = xpd_ceil_div(count, part.count - spared);
+    uint32_t first = xpd_min(tokens.first + (part.number - spared) * each, tokens.end);
     each = xpd_min(each, tokens.end - first);
     Pieces pieces;
     auto piece_at = [&](uint32_t i) {

@@ -12,17 +12,17 @@
         run<__VA_ARGS__>(view, job);                                                               \
     }
 
-#define KERNELS(name, Operation, steps)                                                            \
-    KERNEL(name##_bfloat16, Operation<Bf16, steps>)                                                \
-    KERNEL(name##_float16, Operation<Fp16, steps>)                                                 \
-    KERNEL(name##_float32, Operation<Fp32, steps>)
-
-KERNELS(xpd_dispatch, Dispatch, false)
-KERNELS(xpd_combine, Combine, false)
-KERNELS(xpd_combine_in_steps, Combine, true)
 #if XPD_WITH_STEPS
-KERNELS(xpd_dispatch_in_steps, Dispatch, true)
-#endif
+KERNEL(xpd_dispatch_in_steps, Dispatch<AnyType>)
+KERNEL(xpd_combine_in_steps, Combine<AnyType>)
+#else
+#define KERNELS(name, Operation)                                                                   \
+    KERNEL(name##_bfloat16, Operation<Bf16>)                                                       \
+    KERNEL(name##_float16, Operation<Fp16>)                                                        \
+    KERNEL(name##_float32, Operation<Fp32>)
+
+KERNELS(xpd_dispatch, Dispatch)
+KERNELS(xpd_combine, Combine)
 KERNEL(xpd_collective, Collective)
 
 extern "C" __global__ void xpd_ring(const __grid_constant__ xpd_view_t view,
@@ -51,3 +51,4 @@ extern "C" __global__ void xpd_stamp(const __grid_constant__ xpd_view_t view, ui
 {
     mark(latest_view(view), label);
 }
+#endif

@@ -49,6 +49,11 @@ struct Pieces {
     }
 };
 
+/* One of the parts that a step's work is divided into, each for a block. */
+struct Part {
+    uint32_t number, count;
+};
+
 /* Neighbours go to different SMs. The low warps are served last: they have other duties. */
 XPD_INLINE uint32_t first_dealt(uint32_t part, uint32_t parts)
 {

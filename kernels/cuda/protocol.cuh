@@ -46,7 +46,7 @@ XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
         turn.entered_ns = clock_ns();
         turn.arrived = true;
         turn.spoiled = false;
-        if (XPD_WITH_STEPS || Operation::STEPS)
+        if (XPD_WITH_STEPS)
             turn.last_chunk = 0;
         if (!xpd_job_makes_handle(&job))
             read_handle(view, job, turn);

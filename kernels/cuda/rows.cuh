@@ -203,22 +203,27 @@ XPD_INLINE void sum_elements(const Term *terms, uint32_t n, uint32_t levels, con
     }
 }
 
-/* Adds the terms in order, from zero, in float32. Only with BY_NODE can `levels` be that deep. */
-template <class Type, From from, bool BY_NODE = false>
-XPD_INLINE void sum_rows(const Term *terms, uint32_t n, uint32_t levels, const Span &span, char *to)
+/* Adds the terms in order, from zero, in float32. Only a collect has partial sums of nodes. */
+template <class Given, From from>
+XPD_INLINE void sum_rows(uint32_t dtype, const Term *terms, uint32_t n, uint32_t levels, Span span,
+                         char *to)
 {
-    if (!span.aligned)
-        sum_elements<Type>(terms, n, BY_NODE ? levels : levels != 0, span, to);
-    else if (BY_NODE && levels == XPD_ENDS_NODE)
-        sum_strips<Type, from, BY_NODE ? XPD_ENDS_NODE : 0>(terms, n, span, to);
-    else if (levels)
-        sum_strips<Type, From::CALLER, XPD_ENDS_RANK>(terms, n, span, to);
-    else if (n <= 2)
-        sum_tiles<Type, from, 2>(terms, n, span, to);
-    else if (n <= 4)
-        sum_tiles<Type, from, 4>(terms, n, span, to);
-    else
-        sum_strips<Type, from, 0>(terms, n, span, to);
+    constexpr bool BY_NODE = XPD_WITH_STEPS && from == From::WINDOW;
+    with_type<Given>(dtype, [=](auto type) {
+        using Type = decltype(type);
+        if (!span.aligned)
+            sum_elements<Type>(terms, n, BY_NODE ? levels : levels != 0, span, to);
+        else if (BY_NODE && levels == XPD_ENDS_NODE)
+            sum_strips<Type, from, BY_NODE ? XPD_ENDS_NODE : 0>(terms, n, span, to);
+        else if (from == From::WINDOW && levels)
+            sum_strips<Type, From::CALLER, XPD_ENDS_RANK>(terms, n, span, to);
+        else if (n <= 2)
+            sum_tiles<Type, from, 2>(terms, n, span, to);
+        else if (n <= 4)
+            sum_tiles<Type, from, 4>(terms, n, span, to);
+        else
+            sum_strips<Type, from, 0>(terms, n, span, to);
+    });
 }
 
 /* Where row r of a copy goes: rows follow each other in a ring, and `room` are left before it

@@ -16,10 +16,10 @@ typedef struct {
     const xpd_view_t *latest; /* It may gain in-place areas. */
 } runner_t;
 
-extern const unsigned char xpd_one_node_image[], xpd_spanning_image[], xpd_masking_image[],
-    xpd_stepping_image[];
-extern const size_t xpd_one_node_image_bytes, xpd_spanning_image_bytes, xpd_masking_image_bytes,
-    xpd_stepping_image_bytes;
+extern const unsigned char xpd_one_node[], xpd_spanning[], xpd_masking[], xpd_one_node_steps[],
+    xpd_any_steps[];
+extern const size_t xpd_one_node_bytes, xpd_spanning_bytes, xpd_masking_bytes,
+    xpd_one_node_steps_bytes, xpd_any_steps_bytes;
 
 xpd_status_t xpd_cuda_check(const xpd_gpu_t *gpu)
 {
@@ -38,17 +38,16 @@ xpd_status_t xpd_cuda_check(const xpd_gpu_t *gpu)
 
 bool xpd_has_cuda_kernels(void)
 {
-    return xpd_one_node_image_bytes;
+    return xpd_one_node_bytes;
 }
 
-xpd_image_t xpd_cuda_image(const xpd_view_t *view)
+#define IMAGE(name) ((xpd_image_t){name, name##_bytes})
+
+void xpd_cuda_images(const xpd_view_t *view, xpd_image_t images[XPD_IMAGES])
 {
-    if (xpd_masks(&view->shape))
-        return (xpd_image_t){xpd_masking_image, xpd_masking_image_bytes};
-    if (xpd_collects_in_order(&view->shape))
-        return (xpd_image_t){xpd_stepping_image, xpd_stepping_image_bytes};
-    return xpd_spans_nodes(view) ? (xpd_image_t){xpd_spanning_image, xpd_spanning_image_bytes}
-                                 : (xpd_image_t){xpd_one_node_image, xpd_one_node_image_bytes};
+    bool masks = xpd_masks(&view->shape), spans = xpd_spans_nodes(view);
+    images[0] = masks ? IMAGE(xpd_masking) : spans ? IMAGE(xpd_spanning) : IMAGE(xpd_one_node);
+    images[1] = masks || spans ? IMAGE(xpd_any_steps) : IMAGE(xpd_one_node_steps);
 }
 
 static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_plan_t *plan)
@@ -71,13 +70,11 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
         *launch = (xpd_launch_t){"xpd_collective", .blocks = kind == XPD_PLAN_BARRIER ? 1 : sms,
                                  .threads = XPD_CUDA_THREADS,
                                  .early = view->shape.executor == XPD_EXECUTOR_INLINE};
-        int index = kind - XPD_PLAN_ROUTED;
-        bool dispatches = index < 6, plain = index % 6 < 3;
-        if (index >= 0) /* Only a group that streams has a dispatch in steps. */
-            snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s%s",
-                     dispatches ? "dispatch" : "combine",
-                     plain || (dispatches && !xpd_streams(&view->shape)) ? "" : "in_steps_",
-                     xpd_dtype_names[index % 3]);
+        int index = kind - XPD_PLAN_SIMPLE;
+        if (index >= 0)
+            snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s",
+                     index < 3 || kind == XPD_PLAN_IN_STEPS ? "dispatch" : "combine",
+                     kind < XPD_PLAN_IN_STEPS ? xpd_dtype_names[index % 3] : "in_steps");
     }
 }
 
@@ -118,9 +115,10 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
     runner->shape = view->shape;
     runner->latest = view;
     plan_kernels(view, sms, false, &runner->launcher.plan);
-    xpd_image_t image = xpd_cuda_image(view);
+    xpd_image_t images[XPD_IMAGES];
+    xpd_cuda_images(view, images);
     int entered = xpd_gpu_enter(gpu);
-    xpd_status_t status = xpd_launcher_open(&runner->launcher, gpu, image.data, image.bytes);
+    xpd_status_t status = xpd_launcher_open(&runner->launcher, gpu, images);
     if (status == XPD_OK) /* 0 is the default and the least; the driver clamps the others. */
         status = XPD_CUDA(StreamCreateWithPriority, &runner->stream, XPD_CU_STREAM_NON_BLOCKING,
                           -(int)xpd_level(&runner->shape));

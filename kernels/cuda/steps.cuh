@@ -2,12 +2,16 @@
  * A collect that has several steps: see proto/steps.h. Inline, one launch takes them all. The
  * daemon launches each on its own, once it need not wait.
  *
- * A step has a part for each block of the grid, and blocks claim parts in order. A part waits only
- * for earlier steps, so the launch needs just one block resident.
+ * Blocks claim the steps' parts in order. A part waits only for earlier steps, so the launch needs
+ * just one block resident. A chunk's step has parts for half of the blocks, so that the others
+ * collect one chunk while these publish the next, and each pays for half as many steps' waits.
  */
 #pragma once
 
 #include "kernels/cuda/collecting.cuh"
+#ifndef SHARE
+#define SHARE 2
+#endif
 
 /* All threads. Waits for what the step needs, and returns false if that is given up. */
 XPD_INLINE bool await_step(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t step,
@@ -70,13 +74,13 @@ XPD_INLINE void close_step(const xpd_view_t &view, const xpd_job_t &job, const T
 }
 
 /* All threads. Returns whether the block has ended the step's last part. */
-XPD_INLINE bool end_step(const xpd_view_t &view, Turn &turn, uint32_t step)
+XPD_INLINE bool end_step(const xpd_view_t &view, Turn &turn, uint32_t step, uint32_t parts)
 {
     __syncthreads();
     if (threadIdx.x == 0) {
         fence_gpu(); /* With the count, a release pattern for the block's loads and stores. */
         uint32_t *ended = &state_of(view)->claims[turn.slot].ended[step % XPD_OPEN_STEPS];
-        turn.closes = !turn.spoiled && count_in(ended, gridDim.x) == gridDim.x - 1;
+        turn.closes = !turn.spoiled && count_in(ended, parts) == parts - 1;
     }
     __syncthreads();
     return turn.closes;
@@ -92,6 +96,8 @@ XPD_COLD bool take_steps(const xpd_view_t &view, const xpd_job_t &job, Turn &tur
 {
     bool relays = xpd_relays(&view, &job);
     uint32_t step = job.step ? job.step : relays ? xpd_relay_step(0) : xpd_collect_step(0);
+    bool overlaps = !job.step && Operation::has_chunks(view, job, turn);
+    uint32_t parts = xpd_ceil_div(gridDim.x, overlaps ? SHARE : 1);
     for (uint32_t taken = 0;;) {
         __syncthreads();
         if (threadIdx.x == 32)
@@ -101,7 +107,7 @@ XPD_COLD bool take_steps(const xpd_view_t &view, const xpd_job_t &job, Turn &tur
             turn.last_chunk =
                 xpd_min(__ldcg(&xpd_handle_head(&job)->last_chunk), XPD_MAX_CALL_TOKENS);
         __syncthreads();
-        uint32_t wanted = turn.part / gridDim.x, part = turn.part % gridDim.x;
+        uint32_t wanted = turn.part / parts, part = turn.part % parts;
         for (; turn.live && turn.arrived; taken++) {
             if (step == xpd_collect_step(0) && !has_headers)
                 await_flags(view, job, turn);
@@ -115,13 +121,13 @@ XPD_COLD bool take_steps(const xpd_view_t &view, const xpd_job_t &job, Turn &tur
         __syncthreads(); /* All have read those. */
         if (!await_step(view, job, turn, step, part))
             return true;
-        Operation::take(view, job, turn, shared, step, part);
+        Operation::take(view, job, turn, shared, step, {part, parts});
         uint32_t reached = xpd_step_reached(step, turn.last_chunk, relays, false);
-        bool closes = end_step(view, turn, step);
+        bool closes = end_step(view, turn, step, parts);
         while (closes && xpd_step_action(step) == XPD_COLLECTING &&
                lose_lenders(view, job, turn, xpd_step_chunk(step))) {
-            for (part = 0; part < gridDim.x; part++) {
-                Operation::take(view, job, turn, shared, step, part);
+            for (part = 0; part < parts; part++) {
+                Operation::take(view, job, turn, shared, step, {part, parts});
                 __syncthreads();
             }
         }

@@ -5,6 +5,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <type_traits>
 
 /* Each type has PER_WORD elements in 32 bits. */
 struct Bf16 {
@@ -87,4 +88,28 @@ XPD_INLINE void store_element(void *row, uint32_t index, float value)
 {
     const float values[2] = {value, 0};
     ((typename Type::Element *)row)[index] = (typename Type::Element)Type::narrow(values);
+}
+
+/* For the kernels in steps, which are too long to have one for each type. */
+struct AnyType;
+
+template <class Work>
+static __device__ __noinline__ void with_any_type(uint32_t dtype, Work work)
+{
+    if (dtype == XPD_BF16)
+        work(Bf16());
+    else if (dtype == XPD_FP16)
+        work(Fp16());
+    else
+        work(Fp32());
+}
+
+/* Calls work(type), with `Type` or else the one that `dtype` names. */
+template <class Type, class Work>
+XPD_INLINE void with_type(uint32_t dtype, Work work)
+{
+    if constexpr (std::is_same_v<Type, AnyType>)
+        with_any_type(dtype, work);
+    else
+        work(Type());
 }

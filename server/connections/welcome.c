@@ -93,14 +93,17 @@ xpd_status_t xpd_send_areas(int socket, const xpd_member_t *member)
 
 xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
 {
-    const xpd_group_state_t *group = member->group;
-    XPD_TRY(send_welcome(socket, member, 0, member->gpu != NULL));
-    if (!member->gpu)
-        return XPD_OK;
-    size_t bytes = xpd_cuda_image(&member->view).bytes;
-    const xpd_region_t image = {
-        .role = XPD_ROLE_IMAGE, .count = 1, .bytes = xpd_region_size(XPD_MEMORY_HOST, bytes)};
-    return xpd_send(socket, XPD_MESSAGE_REGION, &image, sizeof image, group->image_fd);
+    uint32_t count = member->gpu ? XPD_IMAGES : 0;
+    xpd_image_t images[XPD_IMAGES];
+    xpd_cuda_images(&member->view, images);
+    XPD_TRY(send_welcome(socket, member, 0, count));
+    for (uint32_t i = 0; i < count; i++) {
+        const xpd_region_t image = {.role = XPD_ROLE_IMAGE + i,
+                                    .count = 1,
+                                    .bytes = xpd_region_size(XPD_MEMORY_HOST, images[i].bytes)};
+        XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &image, sizeof image, member->group->image_fds[i]));
+    }
+    return XPD_OK;
 }
 
 xpd_status_t xpd_send_ready(int socket, const xpd_group_state_t *group)

@@ -22,7 +22,7 @@ static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_sta
     memcpy(group->job, join->job, sizeof group->job);
     memcpy(group->placement, join->placement, sizeof group->placement);
     group->shape = join->shape;
-    group->image_fd = -1;
+    memset(group->image_fds, -1, sizeof group->image_fds);
     group->tenant = applicant->tenant;
     memcpy(group->digest, applicant->digest, sizeof group->digest);
     group->resumed = ticket->given;

@@ -120,7 +120,7 @@ struct xpd_group_state {
     char windows_reason[XPD_MESSAGE_BYTES], path_reason[XPD_MESSAGE_BYTES];
     uint64_t area_bytes; /* Of in-place areas that its ranks reserved after their join. */
     bool direct; /* Outboxes and mirrors are in GPU memory. */
-    int image_fd;
+    int image_fds[XPD_IMAGES];
     struct xpd_span *span; /* The shippers' part, if there are other nodes. */
     struct xpd_group_history *history;
     _Atomic uint64_t released[XPD_MAX_DEPTH]; /* By slot: the least of the other nodes'. */

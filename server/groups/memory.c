@@ -67,13 +67,16 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
     return XPD_OK;
 }
 
-static xpd_status_t make_image(xpd_group_state_t *group, const xpd_view_t *view)
+static xpd_status_t make_images(xpd_group_state_t *group, const xpd_view_t *view)
 {
-    xpd_image_t image = xpd_cuda_image(view);
-    size_t bytes = xpd_region_size(XPD_MEMORY_HOST, image.bytes);
-    XPD_TRY(xpd_region_create(XPD_MEMORY_HOST, NULL, bytes, "kernel image", &group->image_fd));
-    if (write(group->image_fd, image.data, image.bytes) != (ssize_t)image.bytes)
-        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot copy the kernel image: %m");
+    xpd_image_t images[XPD_IMAGES];
+    xpd_cuda_images(view, images);
+    for (int i = 0, *fd = group->image_fds; i < XPD_IMAGES; i++, fd++) {
+        size_t bytes = xpd_region_size(XPD_MEMORY_HOST, images[i].bytes);
+        XPD_TRY(xpd_region_create(XPD_MEMORY_HOST, NULL, bytes, "kernel image", fd));
+        if (write(*fd, images[i].data, images[i].bytes) != (ssize_t)images[i].bytes)
+            return xpd_fail(XPD_ERR_NO_MEMORY, "cannot copy a kernel image: %m");
+    }
     return XPD_OK;
 }
 
@@ -173,7 +176,7 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
                         xpd_last_error(), shape.folded_only ? "" : "folded_only or ");
     XPD_TRY(status);
     if (shape.device == XPD_DEVICE_CUDA && !group->resumed)
-        XPD_TRY(make_image(group, &view));
+        XPD_TRY(make_images(group, &view));
     return make_views(group, view);
 }
 
@@ -226,7 +229,7 @@ void xpd_member_close_descriptors(xpd_member_t *member)
 
 void xpd_group_close_descriptors(xpd_group_state_t *group)
 {
-    xpd_close_all(&group->image_fd, 1);
+    xpd_close_all(group->image_fds, XPD_IMAGES);
     for (uint32_t r = 0; r < group->shape.ranks; r++)
         xpd_member_close_descriptors(&group->members[r]);
 }

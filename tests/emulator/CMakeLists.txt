@@ -5,7 +5,15 @@ if(NOT XPD_CUDA_INCLUDE OR NOT XPD_FIBERS OR XPD_SANITIZE OR XPD_SANITIZE_THREAD
 endif()
 enable_language(CXX)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "-O1;-g1;-ffp-contract=off;-fno-strict-aliasing")
-add_library(emulated_cuda MODULE driver.cc blocks.cc kernels.cc ../c/mock_cuda.c ../c/mock_cuda_rest.c)
+add_library(emulated_cuda MODULE driver.cc blocks.cc ../c/mock_cuda.c ../c/mock_cuda_rest.c)
+foreach(steps false true)
+  add_library(emulated_${steps} OBJECT kernels.cc)
+  target_compile_definitions(emulated_${steps} PRIVATE XPD_WITH_STEPS=${steps} IMAGE=steps_${steps})
+  target_include_directories(emulated_${steps} SYSTEM PRIVATE ${XPD_CUDA_INCLUDE})
+  set_target_properties(emulated_${steps} PROPERTIES CXX_STANDARD 17 POSITION_INDEPENDENT_CODE ON
+                        EXPORT_COMPILE_COMMANDS OFF)
+  target_link_libraries(emulated_cuda PRIVATE emulated_${steps})
+endforeach()
 target_include_directories(emulated_cuda SYSTEM PRIVATE ${XPD_CUDA_INCLUDE})
 target_link_libraries(emulated_cuda PRIVATE ${XPD_FIBERS} Threads::Threads ${CMAKE_DL_LIBS})
 # In a folder of its own, which tests put on the path of libraries.
