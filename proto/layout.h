@@ -81,6 +81,8 @@ typedef struct {
      * and then releases here the row that it has come to. So shipping overlaps the publish.
      */
     uint64_t filled;
+    /* Only in a rank's first inbox: a neighbour on a GPU has stopped waiting for it to read. */
+    uint64_t overtaken;
     xpd_header_t header;
     xpd_label_t labels[XPD_RING_CHUNKS];
 } xpd_inbox_t;

@@ -163,9 +163,13 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
 
     __syncwarp(); /* Causality order, from that count to each lane's fence and load. */
     bool reads = collects && job.step < XPD_STEP_READ;
-    uint64_t ending = reads && xpd_may_be_overwritten(&view.shape, &job)
-                          ? load_relaxed(&control_of(view)->ending_from)
-                          : 0;
+    uint64_t ending = 0;
+    if (reads && xpd_may_be_overwritten(&view.shape, &job)) {
+        /* Where only neighbours' kernels can overwrite it, they say so nearer than the host. */
+        bool is_told = view.shape.executor == XPD_EXECUTOR_INLINE && !xpd_spans_nodes(&view) &&
+                       !xpd_job_is_in_place(&job);
+        ending = load_relaxed(is_told ? overtaken(view, view.seat) : &control_of(view)->ending_from);
+    }
     if (XPD_WITH_STEPS && collects)
         state_of(view)->claims[turn.slot].claimed = 0;
     fence_system(); /* With each later store, a release pattern for every block's accesses. */

@@ -32,6 +32,11 @@ XPD_INLINE uint64_t *lost_at(const xpd_view_t &view, const Turn &turn, uint32_t 
     return &state_of(view)->lost_at[turn.slot][rank];
 }
 
+XPD_INLINE uint64_t *overtaken(const xpd_view_t &view, uint32_t seat)
+{
+    return &xpd_board_inbox(&view, seat, 0, 0)->overtaken;
+}
+
 constexpr uint64_t DECIDING = UINT64_MAX;
 
 /* Reads host memory. What a lost neighbour has not done by now, it never will in time. */
@@ -98,8 +103,12 @@ XPD_INLINE bool await_need(const xpd_view_t &view, Turn &turn, xpd_need_t need, 
             uint32_t rank = xpd_seated(&view, seat);
             Heard heard = await_rank(view, turn, rank, need.position, for_slot, &missed_ns);
             live = heard != Heard::ABORTED;
-            if (xpd_masks(&view.shape) && heard == Heard::LOST && need.from == XPD_FROM_NEIGHBOURS)
-                atomicOr(&turn.lacking[rank / 32], 1U << rank % 32);
+            if (xpd_masks(&view.shape) && heard == Heard::LOST) {
+                if (need.from == XPD_FROM_NEIGHBOURS)
+                    atomicOr(&turn.lacking[rank / 32], 1U << rank % 32);
+                store_relaxed(overtaken(view, seat), (uint64_t)1);
+                fence_system(); /* Before any store to what it may be reading: see finish(). */
+            }
         }
         if (for_slot && missed_ns > load_relaxed(&turn.freed_ns)) {
             store_relaxed(&turn.freed_ns, missed_ns);

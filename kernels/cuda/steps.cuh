@@ -9,9 +9,6 @@
 #pragma once
 
 #include "kernels/cuda/collecting.cuh"
-#ifndef SHARE
-#define SHARE 2
-#endif
 
 /* All threads. Waits for what the step needs, and returns false if that is given up. */
 XPD_INLINE bool await_step(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t step,
@@ -97,7 +94,7 @@ XPD_COLD bool take_steps(const xpd_view_t &view, const xpd_job_t &job, Turn &tur
     bool relays = xpd_relays(&view, &job);
     uint32_t step = job.step ? job.step : relays ? xpd_relay_step(0) : xpd_collect_step(0);
     bool overlaps = !job.step && Operation::has_chunks(view, job, turn);
-    uint32_t parts = xpd_ceil_div(gridDim.x, overlaps ? SHARE : 1);
+    uint32_t parts = xpd_ceil_div(gridDim.x, overlaps ? 2 : 1);
     for (uint32_t taken = 0;;) {
         __syncthreads();
         if (threadIdx.x == 32)
