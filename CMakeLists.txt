@@ -59,6 +59,7 @@ endfunction()
 
 add_subdirectory(base)
 add_subdirectory(proto)
+add_subdirectory(rpc)
 add_subdirectory(kernels)
 add_subdirectory(server)
 add_subdirectory(client/lib)

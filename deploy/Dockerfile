@@ -35,6 +35,7 @@ COPY CMakeLists.txt /src/
 COPY include /src/include
 COPY base /src/base
 COPY proto /src/proto
+COPY rpc /src/rpc
 COPY kernels /src/kernels
 COPY server /src/server
 COPY client /src/client

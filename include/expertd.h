@@ -307,7 +307,8 @@ xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory);
  * no other. It does nothing if the area is that large already, and is refused if it is smaller.
  */
 xpd_status_t xpd_in_place_reserve(xpd_group_t *group, size_t bytes);
-/* Frees a result of xpd_alloc() or xpd_in_place_area(). For GPU memory, synchronises the GPU. NULL is ignored. */
+/* Frees a result of xpd_alloc() or xpd_in_place_area(). For GPU memory, synchronises the GPU. NULL
+ * is ignored. */
 xpd_status_t xpd_free(void *memory);
 
 /*

@@ -3,7 +3,7 @@
 #define XPD_KERNELS_ARRAYS_H
 
 #include "proto/layout.h"
-#include "proto/runs.h"
+#include "proto/parameters.h"
 
 /*
  * The output row of one choice, or XPD_DROPPED if it does not fit. `index` is its token among those

@@ -70,9 +70,9 @@ XPD_INLINE uint32_t xpd_moves_below(const xpd_job_t *job, xpd_side_t side, bool 
 XPD_INLINE uint64_t xpd_move_in_parcel(const xpd_view_t *view, uint32_t slot, xpd_side_t side,
                                        const xpd_move_t *move)
 {
-    uint32_t seat = xpd_seat(view, move->peer);
-    return move->place + (uint64_t)(side == XPD_SENDS ? xpd_parcel_to(view, slot, seat)
-                                                      : xpd_parcel_from(view, slot, seat));
+    uint32_t vrank = xpd_vrank(view, move->peer);
+    return move->place + (uint64_t)(side == XPD_SENDS ? xpd_parcel_to(view, slot, vrank)
+                                                      : xpd_parcel_from(view, slot, vrank));
 }
 
 XPD_INLINE xpd_copy_t xpd_exchange_page(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
@@ -129,13 +129,13 @@ XPD_INLINE bool xpd_shares_parcel(const xpd_job_t *job)
 }
 
 XPD_INLINE void xpd_head_collective(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
-                                    uint32_t seat)
+                                    uint32_t vrank)
 {
     uint32_t bytes;
     xpd_contents_t contents = {
-        xpd_collective_origin(view, job, XPD_SENDS, xpd_seated(view, seat), &bytes), 0, 0};
+        xpd_collective_origin(view, job, XPD_SENDS, xpd_rank_at(view, vrank), &bytes), 0, 0};
     xpd_details_t details = {xpd_shares_parcel(job) ? XPD_PARCEL_SHARED : 0U, 0, 0};
-    xpd_head_parcel(view, job, slot, seat, contents, details, 0, bytes);
+    xpd_head_parcel(view, job, slot, vrank, contents, details, 0, bytes);
 }
 
 XPD_INLINE void xpd_write_size(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
@@ -199,8 +199,8 @@ XPD_INLINE xpd_copy_t xpd_publish_page(const xpd_view_t *view, const xpd_job_t *
     xpd_slice_t slice = {0, (uint32_t)job->in_bytes};
     if (!shared)
         slice = xpd_slice(slice.bytes, targets, target);
-    uint32_t seat = shared ? xpd_first_seat(view, target) : xpd_seat(view, target);
-    return xpd_page_of((uint64_t)xpd_parcel_to(view, slot, seat),
+    uint32_t vrank = shared ? xpd_first_vrank(view, target) : xpd_vrank(view, target);
+    return xpd_page_of((uint64_t)xpd_parcel_to(view, slot, vrank),
                        job->at[XPD_ARG_ROWS] + slice.start, slice.bytes, page / targets,
                        view->rank);
 }
@@ -214,9 +214,9 @@ XPD_INLINE bool xpd_reduces(const xpd_job_t *job)
 XPD_INLINE const char *xpd_vector_from(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
                                        uint32_t source)
 {
-    uint32_t seat = xpd_seat(view, source);
-    return xpd_shares_parcel(job) ? xpd_shared_parcel(view, slot, seat)
-                                  : xpd_parcel_from(view, slot, seat);
+    uint32_t vrank = xpd_vrank(view, source);
+    return xpd_shares_parcel(job) ? xpd_shared_parcel(view, slot, vrank)
+                                  : xpd_parcel_from(view, slot, vrank);
 }
 
 XPD_INLINE uint32_t xpd_collect_pages(const xpd_view_t *view, const xpd_job_t *job)

@@ -6,20 +6,20 @@
 
 /* In another node's parcel, the first chunk has these rows and routes. */
 XPD_INLINE void xpd_head_parcel(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
-                                uint32_t seat, xpd_contents_t contents, xpd_details_t details,
+                                uint32_t vrank, xpd_contents_t contents, xpd_details_t details,
                                 uint32_t routes, uint32_t rows)
 {
-    xpd_inbox_t *inbox = xpd_inbox_to(view, slot, seat);
+    xpd_inbox_t *inbox = xpd_inbox_to(view, slot, vrank);
     details.flags |= (job->flags & XPD_JOB_WHOLE ? XPD_PARCEL_WHOLE : 0) |
                      (xpd_relays(view, job) ? XPD_PARCEL_RELAYED : 0);
     XPD_STORE(&inbox->header.signature, job->signature);
     XPD_STORE(&inbox->header.contents, contents);
     XPD_STORE(&inbox->header.details, details);
-    if (!xpd_is_remote(view, seat))
+    if (!xpd_is_remote(view, vrank))
         return;
-    inbox->header.shipping.stride = job->stride;
-    inbox->header.shipping.ring_rows = job->ring_rows;
-    inbox->header.shipping.ring_tokens = job->ring_tokens;
+    inbox->header.remote.stride = job->stride;
+    inbox->header.remote.ring_rows = job->ring_rows;
+    inbox->header.remote.ring_tokens = job->ring_tokens;
     xpd_label_t label = {{0, routes}, {0, rows}};
     inbox->labels[0] = label;
 }
@@ -32,7 +32,7 @@ XPD_INLINE void xpd_head_dispatch(const xpd_view_t *view, const xpd_job_t *job, 
     uint32_t last = xpd_later_chunks(&view->shape, job, job->tokens);
     xpd_contents_t contents = {origin, tokens, last};
     xpd_details_t details = {XPD_PARCEL_SHARED, job->tokens, choices};
-    xpd_head_parcel(view, job, slot, xpd_seat(view, rank), contents, details, last ? 0 : tokens,
+    xpd_head_parcel(view, job, slot, xpd_vrank(view, rank), contents, details, last ? 0 : tokens,
                     last ? 0 : node_tokens);
     xpd_counterpart(job, rank)->dropped = false;
 }
@@ -42,27 +42,28 @@ XPD_INLINE void xpd_name_relay(const xpd_view_t *view, const xpd_job_t *job, uin
                                uint32_t node)
 {
     const xpd_masks_t *masks = &((const xpd_control_t *)view->control)->masks;
-    uint32_t first = xpd_first_seat(view, node), turn = xpd_seated(view, 0) + view->seat, relay = 0;
-    uint32_t seats = xpd_min(xpd_tables(view)->first_seats[node + 1], view->shape.ranks) - first;
-    for (uint32_t i = 0; i < seats; i++) {
-        relay = xpd_seated(view, first + (turn + i) % seats);
+    uint32_t first = xpd_first_vrank(view, node), turn = xpd_rank_at(view, 0) + view->vrank,
+             relay = 0;
+    uint32_t vranks = xpd_min(xpd_tables(view)->first_vranks[node + 1], view->shape.ranks) - first;
+    for (uint32_t i = 0; i < vranks; i++) {
+        relay = xpd_rank_at(view, first + (turn + i) % vranks);
         if (!xpd_masks(&view->shape) || !*(const volatile uint64_t *)&masks->from[relay])
             break;
     }
-    for (uint32_t seat = first; seat < first + seats; seat++) {
-        xpd_inbox_to(view, slot, seat)->header.shipping.relay = relay;
-        xpd_counterpart(job, xpd_seated(view, seat))->their_relay = relay;
+    for (uint32_t vrank = first; vrank < first + vranks; vrank++) {
+        xpd_inbox_to(view, slot, vrank)->header.remote.relay = relay;
+        xpd_counterpart(job, xpd_rank_at(view, vrank))->their_relay = relay;
     }
 }
 
 /* Pushes choice k of a token. `mask` has its choices on that rank, and the first brings the head.
  */
 XPD_INLINE void xpd_push_route(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
-                               uint32_t seat, uint32_t token, uint32_t k, uint32_t mask,
+                               uint32_t vrank, uint32_t token, uint32_t k, uint32_t mask,
                                xpd_rows_t rows, xpd_route_choice_t choice)
 {
     xpd_received_t *route =
-        xpd_route(view, xpd_inbox_to(view, slot, seat), job->top_k, job->ring_tokens, rows.folded);
+        xpd_route(view, xpd_inbox_to(view, slot, vrank), job->top_k, job->ring_tokens, rows.folded);
     XPD_STORE(xpd_choices(route) + k, choice);
     xpd_received_t head = {mask, token, view->rank, rows};
     if (!(mask & ((1U << k) - 1)))
@@ -111,9 +112,9 @@ XPD_INLINE xpd_run_t xpd_chunk_routes(const xpd_view_t *view, uint32_t slot, uin
 XPD_INLINE char *xpd_source_row(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
                                 uint32_t source, const xpd_received_t *head)
 {
-    uint32_t seat = xpd_seat(view, source);
-    return xpd_ring_row(view, job, xpd_shared_parcel(view, slot, seat),
-                        xpd_is_remote(view, seat) ? (uint32_t)head->rows.node : head->token);
+    uint32_t vrank = xpd_vrank(view, source);
+    return xpd_ring_row(view, job, xpd_shared_parcel(view, slot, vrank),
+                        xpd_is_remote(view, vrank) ? (uint32_t)head->rows.node : head->token);
 }
 
 #endif

@@ -1,6 +1,6 @@
 /*
  * A combine sums terms, each a place and a weight. A rank's own input, a neighbour's window or
- * area, a mirror and a tray differ only in the place. CPU and CUDA kernels share this.
+ * area, a mirror and a relay's sum differ only in the place. CPU and CUDA kernels share this.
  */
 #ifndef XPD_KERNELS_TERMS_H
 #define XPD_KERNELS_TERMS_H
@@ -39,7 +39,7 @@ XPD_INLINE const char *xpd_input_row(const xpd_view_t *view, const xpd_job_t *jo
 {
     if (row >= xpd_output_rows(view, job))
         return row == XPD_NONE ? NULL : xpd_nan_row(view);
-    const char *rows = xpd_job_is_in_place(job) ? xpd_area(view, view->seat) + job->area_offset
+    const char *rows = xpd_job_is_in_place(job) ? xpd_area(view, view->vrank) + job->area_offset
                                                 : (const char *)job->at[XPD_ARG_ROWS];
     return rows + (uint64_t)row * job->row_bytes;
 }
@@ -48,7 +48,7 @@ XPD_INLINE const char *xpd_input_row(const xpd_view_t *view, const xpd_job_t *jo
 XPD_INLINE bool xpd_reads_input(const xpd_view_t *view, const xpd_job_t *job, uint32_t rank)
 {
     if (xpd_job_is_in_place(job))
-        return !xpd_is_remote(view, xpd_seat(view, rank));
+        return !xpd_is_remote(view, xpd_vrank(view, rank));
     return rank == view->rank && (job->flags & XPD_JOB_WHOLE);
 }
 
@@ -65,8 +65,8 @@ XPD_INLINE xpd_locator_t *xpd_locator(const xpd_view_t *view, const xpd_job_t *j
 XPD_INLINE void xpd_push_locator(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
                                  const xpd_received_t *received, uint32_t k, xpd_place_t place)
 {
-    uint32_t seat = xpd_seat(view, received->source);
-    if (!(received->mask >> k & 1) || xpd_is_remote(view, seat) || seat == view->seat)
+    uint32_t vrank = xpd_vrank(view, received->source);
+    if (!(received->mask >> k & 1) || xpd_is_remote(view, vrank) || vrank == view->vrank)
         return;
     uint32_t before = (uint32_t)XPD_POPCOUNT(received->mask & ((1U << k) - 1));
     bool folds = job->layout != XPD_LAYOUT_BY_TOKEN;
@@ -76,19 +76,19 @@ XPD_INLINE void xpd_push_locator(const xpd_view_t *view, const xpd_job_t *job, u
     if (place.row == XPD_DROPPED)
         locator.offset = XPD_DROPPED_OFFSET;
     XPD_STORE(
-        xpd_locator(view, job, xpd_inbox_to(view, slot, seat), received->rows.unfolded + before),
+        xpd_locator(view, job, xpd_inbox_to(view, slot, vrank), received->rows.unfolded + before),
         locator);
 }
 
 /* The row, kept within the area and as aligned as an honest one; or NULL. */
 XPD_INLINE const char *xpd_located_row(const xpd_view_t *view, const xpd_job_t *job,
-                                       uint32_t local_seat, uint64_t offset)
+                                       uint32_t local_vrank, uint64_t offset)
 {
     uint64_t size = view->shape.in_place_bytes;
     if (offset > size || offset + job->row_bytes > size)
         return offset == XPD_DROPPED_OFFSET ? xpd_nan_row(view) : NULL;
     uint64_t alignment = job->row_bytes % 16 ? xpd_dtype_bytes(job->dtype) : 16;
-    return xpd_area(view, local_seat) + (offset & -alignment);
+    return xpd_area(view, local_vrank) + (offset & -alignment);
 }
 
 XPD_INLINE uint32_t xpd_their_relay(const xpd_view_t *view, const xpd_job_t *job, uint32_t rank)
@@ -106,26 +106,26 @@ XPD_INLINE xpd_term_t xpd_term_of(const xpd_view_t *view, const xpd_job_t *job, 
                                   uint32_t own_first, const xpd_sent_t *sent, uint32_t k,
                                   bool first_on_rank, bool first_on_node, bool *folds)
 {
-    uint32_t seat = xpd_seat(view, sent->rank);
+    uint32_t vrank = xpd_vrank(view, sent->rank);
     bool unfolded = job->flags & XPD_JOB_UNFOLDED;
     xpd_term_t term = {NULL, 1, 0};
     *folds = false;
     if (!xpd_reads_input(view, job, sent->rank)) {
         uint32_t row = unfolded ? sent->rows.unfolded : sent->rows.folded;
         bool has_row = unfolded || first_on_rank;
-        if (xpd_folds_nodes(&view->shape) && xpd_is_remote(view, seat)) {
-            seat = xpd_seat(view, xpd_their_relay(view, job, sent->rank));
+        if (xpd_folds_nodes(&view->shape) && xpd_is_remote(view, vrank)) {
+            vrank = xpd_vrank(view, xpd_their_relay(view, job, sent->rank));
             row = sent->rows.node;
             has_row = first_on_node;
         }
         if (has_row)
-            term.row = xpd_ring_row(view, job, xpd_parcel_from(view, slot, seat), row);
+            term.row = xpd_ring_row(view, job, xpd_parcel_from(view, slot, vrank), row);
     } else if (sent->rank != view->rank) {
         xpd_locator_t locator =
             XPD_LOAD(xpd_locator_t, xpd_locator(view, job, xpd_inbox_from(view, slot, sent->rank),
                                                 sent->rows.unfolded));
         *folds = locator.folds;
-        term.row = xpd_located_row(view, job, seat, locator.offset);
+        term.row = xpd_located_row(view, job, vrank, locator.offset);
         term.weight = locator.weight;
     } else if (job->layout != XPD_LAYOUT_BY_TOKEN) {
         xpd_place_t place =
@@ -145,8 +145,9 @@ XPD_INLINE bool xpd_relay_lacks(const xpd_view_t *view, uint32_t slot, uint32_t 
 {
     if (lacks_relay || relay == rank)
         return lacks_relay;
-    xpd_whereabouts_t there = xpd_whereabouts(view, rank);
-    uint32_t local = xpd_min(there.seat - xpd_first_seat(view, there.node), view->shape.ranks - 1);
+    xpd_location_t there = xpd_location(view, rank);
+    uint32_t local =
+        xpd_min(there.vrank - xpd_first_vrank(view, there.node), view->shape.ranks - 1);
     return ((volatile uint32_t *)xpd_counts(xpd_inbox_from(view, slot, relay)))[local];
 }
 
@@ -161,34 +162,34 @@ XPD_INLINE xpd_intake_t xpd_owed(const xpd_job_t *job, uint32_t source)
     return intake;
 }
 
-/* Heads the answer to a seat, as if all of it were in the first chunk. */
+/* Heads the answer to a vrank, as if all of it were in the first chunk. */
 XPD_INLINE void xpd_head_combine(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
-                                 uint64_t origin, uint32_t last_chunk, uint32_t seat)
+                                 uint64_t origin, uint32_t last_chunk, uint32_t vrank)
 {
-    uint32_t source = xpd_seated(view, seat), rows = 0;
+    uint32_t source = xpd_rank_at(view, vrank), rows = 0;
     const volatile xpd_counterpart_t *other = xpd_counterpart(job, source);
-    if (xpd_is_remote(view, seat) && !xpd_relays(view, job)) {
+    if (xpd_is_remote(view, vrank) && !xpd_relays(view, job)) {
         xpd_intake_t owed = xpd_owed(job, source);
         rows = (job->flags & XPD_JOB_UNFOLDED) && owed.tokens ? owed.choices : owed.tokens;
     }
     xpd_contents_t contents = {origin, 0, last_chunk};
     xpd_details_t details = {other->dropped ? XPD_PARCEL_DROPPED : 0U, 0, 0};
-    xpd_head_parcel(view, job, slot, seat, contents, details, 0, rows);
+    xpd_head_parcel(view, job, slot, vrank, contents, details, 0, rows);
     if (xpd_masks(&view->shape) && other->lacked) /* Its node may not know yet. */
-        xpd_inbox_to(view, slot, seat)->header.signature.operation = XPD_OPERATION_MASKED;
+        xpd_inbox_to(view, slot, vrank)->header.signature.operation = XPD_OPERATION_MASKED;
 }
 
-XPD_INLINE bool xpd_goes_by_tray(const xpd_view_t *view, const xpd_job_t *job, uint32_t seat)
+XPD_INLINE bool xpd_goes_by_relay(const xpd_view_t *view, const xpd_job_t *job, uint32_t vrank)
 {
-    return xpd_relays(view, job) && xpd_is_remote(view, seat);
+    return xpd_relays(view, job) && xpd_is_remote(view, vrank);
 }
 
 /* The rows that answer a received token. */
-XPD_INLINE xpd_run_t xpd_answer_rows(const xpd_view_t *view, const xpd_job_t *job, uint32_t seat,
+XPD_INLINE xpd_run_t xpd_answer_rows(const xpd_view_t *view, const xpd_job_t *job, uint32_t vrank,
                                      const xpd_received_t *received)
 {
     uint32_t first =
-        xpd_goes_by_tray(view, job, seat) ? received->rows.node : received->rows.folded;
+        xpd_goes_by_relay(view, job, vrank) ? received->rows.node : received->rows.folded;
     xpd_run_t rows = {first, first + 1};
     if (job->flags & XPD_JOB_UNFOLDED) {
         rows.first = received->rows.unfolded;
@@ -199,36 +200,36 @@ XPD_INLINE xpd_run_t xpd_answer_rows(const xpd_view_t *view, const xpd_job_t *jo
 
 /* The ring that they go in. */
 XPD_INLINE char *xpd_answer_parcel(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
-                                   uint32_t seat)
+                                   uint32_t vrank)
 {
-    return xpd_goes_by_tray(view, job, seat)
-               ? xpd_tray_parcel(view, xpd_tray(view, slot, view->seat, seat))
-               : xpd_parcel_to(view, slot, seat);
+    return xpd_goes_by_relay(view, job, vrank)
+               ? xpd_partials_parcel(view, xpd_partials(view, slot, view->vrank, vrank))
+               : xpd_parcel_to(view, slot, vrank);
 }
 
-XPD_INLINE void xpd_stamp_tray(const xpd_view_t *view, const xpd_job_t *job, uint64_t epoch,
-                               uint32_t slot, uint32_t seat, uint32_t row)
+XPD_INLINE void xpd_stamp_partial(const xpd_view_t *view, const xpd_job_t *job, uint64_t epoch,
+                                  uint32_t slot, uint32_t vrank, uint32_t row)
 {
-    if (xpd_goes_by_tray(view, job, seat))
-        *xpd_tray_stamp(view, job, xpd_tray(view, slot, view->seat, seat), row) =
+    if (xpd_goes_by_relay(view, job, vrank))
+        *xpd_partials_stamp(view, job, xpd_partials(view, slot, view->vrank, vrank), row) =
             xpd_position(epoch, row);
 }
 
 /* Tells the shipper, or the relay, which rows answer a chunk's run of a remote source's tokens. */
 XPD_INLINE void xpd_label_answers(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
-                                  uint32_t chunk, uint32_t seat, xpd_run_t run)
+                                  uint32_t chunk, uint32_t vrank, xpd_run_t run)
 {
     xpd_label_t label = {{0, 0}, {0, 0}};
     if (run.first < run.end) {
         xpd_received_t first = XPD_LOAD(xpd_received_t, xpd_received(job, run.first));
         xpd_received_t last = XPD_LOAD(xpd_received_t, xpd_received(job, run.end - 1));
-        label.rows.first = xpd_answer_rows(view, job, seat, &first).first;
-        label.rows.end = xpd_answer_rows(view, job, seat, &last).end;
+        label.rows.first = xpd_answer_rows(view, job, vrank, &first).first;
+        label.rows.end = xpd_answer_rows(view, job, vrank, &last).end;
     }
-    if (xpd_goes_by_tray(view, job, seat))
-        xpd_tray(view, slot, view->seat, seat)->rows[chunk % XPD_RING_CHUNKS] = label.rows;
+    if (xpd_goes_by_relay(view, job, vrank))
+        xpd_partials(view, slot, view->vrank, vrank)->rows[chunk % XPD_RING_CHUNKS] = label.rows;
     else
-        *xpd_label(xpd_inbox_to(view, slot, seat), chunk) = label;
+        *xpd_label(xpd_inbox_to(view, slot, vrank), chunk) = label;
 }
 
 XPD_INLINE bool xpd_has_bit(const uint32_t *bits, uint32_t index)
@@ -241,17 +242,17 @@ XPD_INLINE bool xpd_has_bit(const uint32_t *bits, uint32_t index)
  * `lacking` has a bit for each rank. If it `labels`, it also tells the shipper and the source.
  */
 XPD_INLINE xpd_run_t xpd_relayed_rows(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
-                                      uint32_t chunk, uint32_t seat, const uint32_t *lacking,
+                                      uint32_t chunk, uint32_t vrank, const uint32_t *lacking,
                                       bool labels)
 {
-    const volatile xpd_counterpart_t *other = xpd_counterpart(job, xpd_seated(view, seat));
-    xpd_inbox_t *inbox = xpd_inbox_to(view, slot, seat);
+    const volatile xpd_counterpart_t *other = xpd_counterpart(job, xpd_rank_at(view, vrank));
+    xpd_inbox_t *inbox = xpd_inbox_to(view, slot, vrank);
     bool relays = other->our_relay == view->rank && !other->lacked;
     xpd_label_t label = {{0, 0}, {XPD_NONE, 0}};
     for (uint32_t local = 0; relays && local < view->locals; local++) {
-        bool lacks = xpd_masks(&view->shape) && xpd_has_bit(lacking, xpd_seated(view, local));
+        bool lacks = xpd_masks(&view->shape) && xpd_has_bit(lacking, xpd_rank_at(view, local));
         const volatile xpd_run_t *held =
-            &xpd_tray(view, slot, local, seat)->rows[chunk % XPD_RING_CHUNKS];
+            &xpd_partials(view, slot, local, vrank)->rows[chunk % XPD_RING_CHUNKS];
         uint32_t first = held->first, end = held->end;
         if (labels && xpd_masks(&view->shape))
             xpd_counts(inbox)[local] = lacks;
@@ -268,15 +269,16 @@ XPD_INLINE xpd_run_t xpd_relayed_rows(const xpd_view_t *view, const xpd_job_t *j
 }
 
 /* A neighbour's term in one of those rows, or NULL. */
-XPD_INLINE const char *xpd_tray_row(const xpd_view_t *view, const xpd_job_t *job, uint64_t epoch,
-                                    uint32_t slot, uint32_t local, uint32_t seat, uint32_t row,
-                                    const uint32_t *lacking)
+XPD_INLINE const char *xpd_partials_row(const xpd_view_t *view, const xpd_job_t *job,
+                                        uint64_t epoch, uint32_t slot, uint32_t local,
+                                        uint32_t vrank, uint32_t row, const uint32_t *lacking)
 {
-    xpd_tray_t *tray = xpd_tray(view, slot, local, seat);
-    if ((xpd_masks(&view->shape) && xpd_has_bit(lacking, xpd_seated(view, local))) ||
-        *(volatile uint64_t *)xpd_tray_stamp(view, job, tray, row) != xpd_position(epoch, row))
+    xpd_partials_t *partials = xpd_partials(view, slot, local, vrank);
+    if ((xpd_masks(&view->shape) && xpd_has_bit(lacking, xpd_rank_at(view, local))) ||
+        *(volatile uint64_t *)xpd_partials_stamp(view, job, partials, row) !=
+            xpd_position(epoch, row))
         return NULL;
-    return xpd_ring_row(view, job, xpd_tray_parcel(view, tray), row);
+    return xpd_ring_row(view, job, xpd_partials_parcel(view, partials), row);
 }
 
 #endif

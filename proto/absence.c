@@ -1,4 +1,4 @@
-#include "proto/absence.h"
+#include "proto/message.h"
 
 #include "base/wait.h"
 

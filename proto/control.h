@@ -102,7 +102,7 @@ typedef struct {
 typedef struct {
     uint16_t node_of[XPD_MAX_RANKS]; /* By rank. This node is 0. */
     struct {
-        uint64_t share, seating, rdma;
+        uint64_t share, revision, rdma;
     } nodes[XPD_MAX_RANKS];
 } xpd_roster_t;
 
@@ -164,7 +164,8 @@ typedef struct {
 /* Whether the rank's collect must look at `ending_from`, once it has read everything. */
 XPD_INLINE bool xpd_may_be_overwritten(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    return xpd_masks(shape) || (xpd_job_is_in_place(job) && (shape->memory_budget || shape->node_folding));
+    return xpd_masks(shape) ||
+           (xpd_job_is_in_place(job) && (shape->memory_budget || shape->node_folding));
 }
 
 #ifndef __CUDACC__

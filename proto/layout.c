@@ -63,8 +63,9 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     /* A route has at least two entries, and a stamp takes half of one. */
     uint64_t stamps = xpd_round_up(view->routes_bytes / 4, XPD_LINE);
     if (shape->node_folding && locals > 1)
-        view->tray_bytes = sizeof(xpd_tray_t) + stamps + view->parcel_bytes;
-    view->window_stride = shape->depth * (view->slot_bytes + xpd_remotes(view) * view->tray_bytes);
+        view->partials_bytes = sizeof(xpd_partials_t) + stamps + view->parcel_bytes;
+    view->window_stride =
+        shape->depth * (view->slot_bytes + xpd_remotes(view) * view->partials_bytes);
     view->area_stride = shape->in_place_bytes;
 
     uint64_t counts = xpd_larger(most_experts, shape->node_folding ? ranks : 0);

@@ -2,15 +2,15 @@
  * Where things are in windows and boards. Everything here can be written by some client: a kernel
  * bounds each number that it reads before using it as an index.
  *
- * A node gives each rank a seat: its own ranks first, then the others, node by node. Node 0 is
+ * A node numbers ranks by vrank: its own first, then the others, node by node. Node 0 is
  * always this one. A parcel that a node's ranks share takes the place of the first one's.
  *
- *   window      [slot][local reader] parcel, as in a mirror; [slot][remote source] tray
+ *   window      [slot][local reader] parcel, as in a mirror; [slot][remote source] partials
  *   outbox      [slot][remote reader] parcel
  *   board       [slot][source rank] inbox
  *   host board  released[slot], [slot][remote reader] inbox, then [slot][remote source] inbox
  *   inbox       xpd_inbox_t, counts[local experts], routes[token][1 + top_k]
- *   tray        xpd_tray_t, stamps[token], parcel
+ *   partials    xpd_partials_t, stamps[token], parcel
  *
  * Parcels and routes are rings: a call's row n lies at n modulo what they hold.
  */
@@ -25,10 +25,10 @@ typedef struct {
     uint64_t control, state, host_board, outbox, records, windows, boards, mirrors, areas;
     uint64_t latest; /* If not 0, the kernel takes its view from there. See XPD_LATEST_VIEW. */
     xpd_shape_t shape;
-    uint32_t rank, local_experts, seat, locals, nodes;
+    uint32_t rank, local_experts, vrank, locals, nodes;
     uint32_t counts_bytes, routes_bytes;
     uint32_t record_bytes, record_count; /* The count is a power of two. */
-    uint64_t window_stride, slot_bytes, parcel_bytes, tray_bytes, area_stride;
+    uint64_t window_stride, slot_bytes, parcel_bytes, partials_bytes, area_stride;
     uint64_t board_stride, inbox_bytes;
     uint64_t mirror_stride; /* Between the regions of mirrors, one on each local rank's device. */
 } xpd_view_t;
@@ -58,14 +58,14 @@ typedef struct {
     alignas(16) uint32_t stride; /* How the rings are cut, for the shipper. */
     uint32_t ring_rows, ring_tokens;
     uint32_t relay; /* In a dispatch: the rank that is to sum the answers of the reader's node. */
-} xpd_shipping_t;
+} xpd_remote_t;
 
 /* A parcel's header. It sits beside the flag, so reading it costs no trip to the source. */
 typedef struct {
     xpd_signature_t signature;
     xpd_contents_t contents;
     xpd_details_t details;
-    xpd_shipping_t shipping;
+    xpd_remote_t remote;
 } xpd_header_t;
 
 /* What a chunk has for a reader. Within a node, only a dispatch's later chunks need one. */
@@ -108,23 +108,23 @@ typedef struct {
  */
 typedef struct {
     alignas(XPD_LINE) xpd_run_t rows[XPD_RING_CHUNKS];
-} xpd_tray_t;
+} xpd_partials_t;
 
 typedef struct {
     uint16_t rank, local;
 } xpd_home_t;
 
 typedef struct {
-    alignas(4) uint16_t seat;
+    alignas(4) uint16_t vrank;
     uint16_t node;
-} xpd_whereabouts_t;
+} xpd_location_t;
 
 /* Where a group's experts and ranks are. */
 typedef struct {
     xpd_home_t homes[XPD_MAX_EXPERTS];
-    xpd_whereabouts_t ranks[XPD_MAX_RANKS];
-    uint16_t seated[XPD_MAX_RANKS];          /* By seat: the rank. */
-    uint16_t first_seats[XPD_MAX_RANKS + 1]; /* By node, and then the number of ranks. */
+    xpd_location_t ranks[XPD_MAX_RANKS];
+    uint16_t rank_at[XPD_MAX_RANKS];          /* By vrank: the rank. */
+    uint16_t first_vranks[XPD_MAX_RANKS + 1]; /* By node, and then the number of ranks. */
 } xpd_tables_t;
 
 /* Counts of one launch's blocks or parts, in any order. Each wraps to 0 with the last. */
@@ -185,9 +185,9 @@ XPD_INLINE uint32_t xpd_remotes(const xpd_view_t *view)
     return xpd_spans_nodes(view) ? view->shape.ranks - view->locals : 0;
 }
 
-XPD_INLINE bool xpd_is_remote(const xpd_view_t *view, uint32_t seat)
+XPD_INLINE bool xpd_is_remote(const xpd_view_t *view, uint32_t vrank)
 {
-    return xpd_spans_nodes(view) && seat >= view->locals;
+    return xpd_spans_nodes(view) && vrank >= view->locals;
 }
 
 /* Whether the job has relay steps. A node's only rank has nothing to sum. */
@@ -222,70 +222,70 @@ XPD_INLINE xpd_home_t xpd_home_in_runs(uint32_t experts, uint32_t ranks, uint32_
     return home;
 }
 
-XPD_INLINE xpd_whereabouts_t xpd_whereabouts(const xpd_view_t *view, uint32_t rank)
+XPD_INLINE xpd_location_t xpd_location(const xpd_view_t *view, uint32_t rank)
 {
     uint32_t last = view->shape.ranks - 1;
-    xpd_whereabouts_t found = {(uint16_t)xpd_min(rank, last), 0};
+    xpd_location_t found = {(uint16_t)xpd_min(rank, last), 0};
     if (xpd_spans_nodes(view)) {
-        found = xpd_tables(view)->ranks[found.seat];
-        found.seat = (uint16_t)xpd_min(found.seat, last);
+        found = xpd_tables(view)->ranks[found.vrank];
+        found.vrank = (uint16_t)xpd_min(found.vrank, last);
         found.node = (uint16_t)xpd_min(found.node, view->nodes - 1);
     }
     return found;
 }
 
-XPD_INLINE uint32_t xpd_seat(const xpd_view_t *view, uint32_t rank)
+XPD_INLINE uint32_t xpd_vrank(const xpd_view_t *view, uint32_t rank)
 {
-    return xpd_whereabouts(view, rank).seat;
+    return xpd_location(view, rank).vrank;
 }
 
-XPD_INLINE uint32_t xpd_seated(const xpd_view_t *view, uint32_t seat)
+XPD_INLINE uint32_t xpd_rank_at(const xpd_view_t *view, uint32_t vrank)
 {
-    return xpd_spans_nodes(view) ? xpd_min(xpd_tables(view)->seated[seat], view->shape.ranks - 1)
-                                 : seat;
+    return xpd_spans_nodes(view) ? xpd_min(xpd_tables(view)->rank_at[vrank], view->shape.ranks - 1)
+                                 : vrank;
 }
 
-/* The seat under which a node's shared parcel is written. */
-XPD_INLINE uint32_t xpd_first_seat(const xpd_view_t *view, uint32_t node)
+/* The vrank under which a node's shared parcel is written. */
+XPD_INLINE uint32_t xpd_first_vrank(const xpd_view_t *view, uint32_t node)
 {
-    return node ? xpd_min(xpd_tables(view)->first_seats[node], view->shape.ranks - 1) : 0;
+    return node ? xpd_min(xpd_tables(view)->first_vranks[node], view->shape.ranks - 1) : 0;
 }
 
-XPD_INLINE char *xpd_window(const xpd_view_t *view, uint32_t local_seat)
+XPD_INLINE char *xpd_window(const xpd_view_t *view, uint32_t local_vrank)
 {
-    return (char *)(view->windows + local_seat * view->window_stride);
+    return (char *)(view->windows + local_vrank * view->window_stride);
 }
 
 /* Where a rank's experts leave their rows for an in-place combine. */
-XPD_INLINE const char *xpd_area(const xpd_view_t *view, uint32_t local_seat)
+XPD_INLINE const char *xpd_area(const xpd_view_t *view, uint32_t local_vrank)
 {
-    return (const char *)(view->areas + local_seat * view->area_stride);
+    return (const char *)(view->areas + local_vrank * view->area_stride);
 }
 
-/* A seat's window or mirror, and so the parcel that this node's readers share. */
-XPD_INLINE char *xpd_shared_parcel(const xpd_view_t *view, uint32_t slot, uint32_t source_seat)
+/* A vrank's window or mirror, and so the parcel that this node's readers share. */
+XPD_INLINE char *xpd_shared_parcel(const xpd_view_t *view, uint32_t slot, uint32_t source_vrank)
 {
-    if (!xpd_is_remote(view, source_seat))
-        return xpd_window(view, source_seat) + slot * view->slot_bytes;
-    uint32_t remote = source_seat - view->locals;
+    if (!xpd_is_remote(view, source_vrank))
+        return xpd_window(view, source_vrank) + slot * view->slot_bytes;
+    uint32_t remote = source_vrank - view->locals;
     return (char *)(view->mirrors + remote % view->locals * view->mirror_stride +
                     (remote / view->locals * view->shape.depth + slot) * view->slot_bytes);
 }
 
 /* The parcel that a source has for this rank alone. */
-XPD_INLINE char *xpd_parcel_from(const xpd_view_t *view, uint32_t slot, uint32_t source_seat)
+XPD_INLINE char *xpd_parcel_from(const xpd_view_t *view, uint32_t slot, uint32_t source_vrank)
 {
-    return xpd_shared_parcel(view, slot, source_seat) + view->seat * view->parcel_bytes;
+    return xpd_shared_parcel(view, slot, source_vrank) + view->vrank * view->parcel_bytes;
 }
 
 /* Where this rank writes a reader's parcel, of up to parcel_bytes. */
-XPD_INLINE char *xpd_parcel_to(const xpd_view_t *view, uint32_t slot, uint32_t reader_seat)
+XPD_INLINE char *xpd_parcel_to(const xpd_view_t *view, uint32_t slot, uint32_t reader_vrank)
 {
-    if (xpd_is_remote(view, reader_seat))
+    if (xpd_is_remote(view, reader_vrank))
         return (char *)view->outbox +
-               (slot * xpd_remotes(view) + reader_seat - view->locals) * view->parcel_bytes;
-    return xpd_window(view, view->seat) + slot * view->slot_bytes +
-           reader_seat * view->parcel_bytes;
+               (slot * xpd_remotes(view) + reader_vrank - view->locals) * view->parcel_bytes;
+    return xpd_window(view, view->vrank) + slot * view->slot_bytes +
+           reader_vrank * view->parcel_bytes;
 }
 
 /* Where a ring of `size` has entry n. */
@@ -300,24 +300,24 @@ XPD_INLINE char *xpd_ring_row(const xpd_view_t *view, const xpd_job_t *job, char
     return parcel + (uint64_t)xpd_wrap(view, row, job->ring_rows) * job->stride + job->row_offset;
 }
 
-XPD_INLINE xpd_tray_t *xpd_tray(const xpd_view_t *view, uint32_t slot, uint32_t local_seat,
-                                uint32_t remote_seat)
+XPD_INLINE xpd_partials_t *xpd_partials(const xpd_view_t *view, uint32_t slot, uint32_t local_vrank,
+                                        uint32_t remote_vrank)
 {
-    uint64_t index = slot * xpd_remotes(view) + remote_seat - view->locals;
-    return (xpd_tray_t *)(xpd_window(view, local_seat) + view->shape.depth * view->slot_bytes +
-                          index * view->tray_bytes);
+    uint64_t index = slot * xpd_remotes(view) + remote_vrank - view->locals;
+    return (xpd_partials_t *)(xpd_window(view, local_vrank) + view->shape.depth * view->slot_bytes +
+                              index * view->partials_bytes);
 }
 
-/* It is the position with that row for a step, if the tray has the row. */
-XPD_INLINE uint64_t *xpd_tray_stamp(const xpd_view_t *view, const xpd_job_t *job, xpd_tray_t *tray,
-                                    uint32_t row)
+/* It is the position with that row for a step, if the partials have that row. */
+XPD_INLINE uint64_t *xpd_partials_stamp(const xpd_view_t *view, const xpd_job_t *job,
+                                        xpd_partials_t *partials, uint32_t row)
 {
-    return (uint64_t *)(tray + 1) + xpd_wrap(view, row, job->ring_tokens);
+    return (uint64_t *)(partials + 1) + xpd_wrap(view, row, job->ring_tokens);
 }
 
-XPD_INLINE char *xpd_tray_parcel(const xpd_view_t *view, xpd_tray_t *tray)
+XPD_INLINE char *xpd_partials_parcel(const xpd_view_t *view, xpd_partials_t *partials)
 {
-    return (char *)tray + view->tray_bytes - view->parcel_bytes;
+    return (char *)partials + view->partials_bytes - view->parcel_bytes;
 }
 
 /* The position in a slot that every other node has acknowledged. The daemon raises it. */
@@ -326,38 +326,39 @@ XPD_INLINE uint64_t *xpd_released(const xpd_view_t *view, uint32_t slot)
     return (uint64_t *)view->host_board + slot;
 }
 
-XPD_INLINE xpd_inbox_t *xpd_board_inbox(const xpd_view_t *view, uint32_t reader_seat, uint32_t slot,
-                                        uint32_t source)
+XPD_INLINE xpd_inbox_t *xpd_board_inbox(const xpd_view_t *view, uint32_t reader_vrank,
+                                        uint32_t slot, uint32_t source)
 {
-    return (xpd_inbox_t *)(view->boards + reader_seat * view->board_stride +
+    return (xpd_inbox_t *)(view->boards + reader_vrank * view->board_stride +
                            (slot * view->shape.ranks + source) * view->inbox_bytes);
 }
 
-XPD_INLINE xpd_inbox_t *xpd_host_inbox(const xpd_view_t *view, uint32_t row, uint32_t remote_seat)
+XPD_INLINE xpd_inbox_t *xpd_host_inbox(const xpd_view_t *view, uint32_t row, uint32_t remote_vrank)
 {
     return (xpd_inbox_t *)(view->host_board + XPD_LINE +
-                           (row * xpd_remotes(view) + remote_seat - view->locals) *
+                           (row * xpd_remotes(view) + remote_vrank - view->locals) *
                                view->inbox_bytes);
 }
 
 /* Where this rank's collect reads what a source rank has told it. */
 XPD_INLINE xpd_inbox_t *xpd_inbox_from(const xpd_view_t *view, uint32_t slot, uint32_t source)
 {
-    return xpd_board_inbox(view, view->seat, slot, source);
+    return xpd_board_inbox(view, view->vrank, slot, source);
 }
 
 /* Where this rank's publish tells a reader, or the shipper on its behalf. */
-XPD_INLINE xpd_inbox_t *xpd_inbox_to(const xpd_view_t *view, uint32_t slot, uint32_t reader_seat)
+XPD_INLINE xpd_inbox_t *xpd_inbox_to(const xpd_view_t *view, uint32_t slot, uint32_t reader_vrank)
 {
-    return xpd_is_remote(view, reader_seat) ? xpd_host_inbox(view, slot, reader_seat)
-                                            : xpd_board_inbox(view, reader_seat, slot, view->rank);
+    return xpd_is_remote(view, reader_vrank)
+               ? xpd_host_inbox(view, slot, reader_vrank)
+               : xpd_board_inbox(view, reader_vrank, slot, view->rank);
 }
 
 /* Where the daemon leaves a remote source's inbox for a GPU, whose collect then fetches it. */
 XPD_INLINE xpd_inbox_t *xpd_landed_inbox(const xpd_view_t *view, uint32_t slot,
-                                         uint32_t source_seat)
+                                         uint32_t source_vrank)
 {
-    return xpd_host_inbox(view, view->shape.depth + slot, source_seat);
+    return xpd_host_inbox(view, view->shape.depth + slot, source_vrank);
 }
 
 XPD_INLINE xpd_label_t *xpd_label(xpd_inbox_t *inbox, uint32_t chunk)

@@ -32,10 +32,12 @@
 #ifndef XPD_PROTO_MESSAGE_H
 #define XPD_PROTO_MESSAGE_H
 
+#include "base/error.h"
 #include "proto/plan.h"
 
 #include <sys/un.h>
 
+/* message.c */
 #define XPD_DEFAULT_SOCKET "/run/expertd/expertd.sock"
 #define XPD_DEFAULT_ADDRESS "127.0.0.1:7410"
 #define XPD_TICKET_BYTES 256
@@ -80,10 +82,11 @@ typedef struct {
     uint8_t ticket[XPD_TICKET_BYTES]; /* All zeros, unless it resumes. */
     char secret[XPD_MAX_SECRET + 1];
     char job[XPD_MAX_NAME + 1]; /* Empty if none was given. */
-    /* At a readmit, one rank lists those that get no replacement. Its node seats them. */
+    /* At a readmit, one rank lists those that get no replacement. Its node holds their places. */
     uint8_t absent[XPD_MAX_RANKS];
     uint32_t mask_after_ms;
-    uint64_t area_bytes; /* If it resumes or readmits: of an area that it reserved after its join. */
+    uint64_t
+        area_bytes; /* If it resumes or readmits: of an area that it reserved after its join. */
 } xpd_join_t;
 
 /* The daemon's READY. */
@@ -116,7 +119,8 @@ typedef enum {
     XPD_ROLE_BUFFER = XPD_ROLE_IMAGE + XPD_IMAGES
 } xpd_role_t;
 
-/* REGION; also ALLOC and AREA (bytes alone), FREE and MASK (index alone), and TRIAL (both; see trial.h). */
+/* REGION; also ALLOC and AREA (bytes alone), FREE and MASK (index alone), and TRIAL (both; see
+ * trial.h). */
 typedef struct {
     uint32_t role, memory;
     uint32_t index, count; /* Its place in its mapping, or a buffer's number. */
@@ -149,5 +153,15 @@ xpd_status_t xpd_receive(int socket, xpd_message_t *message);
 
 xpd_status_t xpd_send_report(int socket, xpd_message_type_t type, xpd_status_t status,
                              const char *text);
+
+/*
+ * absence.c
+ * A daemon that is told to stop leaves a file beside each socket, whose time of modification says
+ * until when its successor is worth waiting for. Clients need no connection to read that.
+ */
+xpd_status_t xpd_absence_begin(const char *socket, int64_t ns);
+void xpd_absence_end(const char *socket);
+/* By xpd_now_ns(). It is in the past if no successor is expected. */
+int64_t xpd_absence_deadline(const char *socket);
 
 #endif

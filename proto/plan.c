@@ -1,6 +1,6 @@
 #include "proto/plan.h"
 
-#include "proto/note.h"
+#include "proto/parameters.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -48,7 +48,8 @@ xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu,
 {
     for (int i = 0; i < XPD_IMAGES; i++) {
         pthread_mutex_lock(&lock);
-        xpd_status_t status = find_module(gpu, images[i].data, images[i].bytes, &launcher->modules[i]);
+        xpd_status_t status =
+            find_module(gpu, images[i].data, images[i].bytes, &launcher->modules[i]);
         pthread_mutex_unlock(&lock);
         XPD_TRY(status);
     }
@@ -56,8 +57,8 @@ xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu,
         xpd_launch_t *launch = &launcher->plan.launches[kind];
         if (!launch->kernel[0])
             continue;
-        XPD_TRY(XPD_CUDA(ModuleGetFunction, &launcher->kernels[kind], launcher->modules[kind >= XPD_PLAN_IN_STEPS]->loaded,
-                         launch->kernel));
+        XPD_TRY(XPD_CUDA(ModuleGetFunction, &launcher->kernels[kind],
+                         launcher->modules[kind >= XPD_PLAN_IN_STEPS]->loaded, launch->kernel));
         /* Forces the load now: a lazy one would wait for kernels that wait for this one. */
         int version;
         XPD_TRY(XPD_CUDA(FuncGetAttribute, &version, XPD_CU_FUNC_ATTRIBUTE_PTX_VERSION,

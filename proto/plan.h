@@ -3,7 +3,7 @@
 #define XPD_PROTO_PLAN_H
 
 #include "base/gpu.h"
-#include "proto/runs.h"
+#include "proto/parameters.h"
 
 /* A client maps regions of these roles for its kernels, without knowing what they hold. */
 #define XPD_KERNEL_ROLES 10
@@ -59,7 +59,8 @@ typedef struct {
     void *kernels[XPD_PLAN_KINDS];
 } xpd_launcher_t;
 
-xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu, const xpd_image_t images[XPD_IMAGES]);
+xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu,
+                               const xpd_image_t images[XPD_IMAGES]);
 xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape, xpd_job_t *job,
                               void *stream);
 /* Under the daemon executor: `posted` has references, and `own` the addresses behind them. */

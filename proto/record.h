@@ -17,7 +17,7 @@ typedef struct {
         alignas(16) uint64_t ns;
         uint32_t epoch; /* The low half. */
         uint16_t kind;
-        uint16_t held_by; /* The seat that freed the slot last. */
+        uint16_t held_by; /* The vrank that freed the slot last. */
     } entered;
     struct xpd_publishing {
         alignas(16) uint64_t freed_ns; /* Only if it waited. */

@@ -1,5 +1,3 @@
-include(${PROJECT_SOURCE_DIR}/proto/rpc.cmake)
-
 pkg_check_modules(XPD_VERBS REQUIRED IMPORTED_TARGET GLOBAL libibverbs)
 pkg_check_modules(XPD_UCX REQUIRED IMPORTED_TARGET GLOBAL ucx>=1.13)
 pkg_check_modules(XPD_HTTP REQUIRED IMPORTED_TARGET GLOBAL libmicrohttpd>=0.9.71)

@@ -5,9 +5,8 @@
 #include "server/credentials.h"
 
 #include "base/wait.h"
-#include "server/log.h"
+#include "server/process.h"
 #include "server/settings.h"
-#include "server/thread.h"
 
 #include <openssl/err.h>
 #include <openssl/x509v3.h>

@@ -2,7 +2,7 @@
 #ifndef XPD_SERVER_CREDENTIALS_H
 #define XPD_SERVER_CREDENTIALS_H
 
-#include "proto/rpc_tls.h"
+#include "rpc/tls.h"
 
 /* Without TLS these three do nothing. */
 xpd_status_t xpd_credentials_load(void);

@@ -3,11 +3,10 @@
 #include "base/gpu.h"
 #include "base/wait.h"
 #include "kernels/backend.h"
-#include "server/log.h"
-#include "server/nics/usable.h"
+#include "server/nics/choosing.h"
+#include "server/process.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
-#include "server/thread.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -74,7 +73,7 @@ static xpd_status_t check_all(void)
         XPD_TRY(check_device_rules());
     for (int i = 0; i < gpu_count; i++)
         XPD_TRY(check_gpu(i));
-    return xpd_nics_check(xpd_shippers_nics());
+    return xpd_nics_check(&xpd_nics);
 }
 
 static void look(void)

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "base/wait.h"
-#include "server/log.h"
+#include "server/process.h"
 
 #include <pthread.h>
 #include <stdarg.h>

@@ -1,4 +1,4 @@
-#include "server/log.h"
+#include "server/process.h"
 
 #include "base/quote.h"
 #include "base/text.h"

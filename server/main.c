@@ -1,22 +1,19 @@
 /* expertd: reads its flags, starts its parts, and stops them on a signal. */
 #include "kernels/backend.h"
 #include "kernels/cpu/rows.h"
-#include "server/connections/acceptor.h"
-#include "server/connections/connection.h"
+#include "server/connections/connections.h"
 #include "server/credentials.h"
 #include "server/devices.h"
 #include "server/dumps/dumps.h"
-#include "server/groups/membership.h"
-#include "server/log.h"
+#include "server/groups/groups.h"
 #include "server/metrics/http.h"
-#include "server/notify.h"
-#include "server/peers/contacts.h"
+#include "server/peers/peer.h"
+#include "server/process.h"
 #include "server/rpc/server.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
-#include "server/signals.h"
 #include "server/timing/timing.h"
-#include "server/transports/ucx/own_log.h"
+#include "server/transports/ucx/library.h"
 
 #include <sys/resource.h>
 

@@ -2,7 +2,7 @@
 
 #include "base/wait.h"
 #include "server/settings.h"
-#include "server/shippers/network_report.h"
+#include "server/shippers/shippers.h"
 #include "server/tenants/tenant.h"
 #include "server/timing/timing.h"
 

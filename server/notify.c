@@ -1,8 +1,7 @@
-#include "server/notify.h"
+#include "server/process.h"
 
 #include "base/wait.h"
 #include "proto/shape.h"
-#include "server/log.h"
 
 #include <stddef.h>
 #include <stdlib.h>

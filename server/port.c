@@ -1,4 +1,4 @@
-#include "server/port.h"
+#include "server/process.h"
 
 #include "server/ip.h"
 

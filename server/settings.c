@@ -4,7 +4,7 @@
 #include "base/wait.h"
 #include "kernels/cpu/rows.h"
 #include "proto/message.h"
-#include "server/port.h"
+#include "server/process.h"
 #include "server/tenants/tenant.h"
 #include "server/transports/stream/frames.h"
 

@@ -3,7 +3,7 @@
 #define XPD_SERVER_SETTINGS_H
 
 #include "base/options.h"
-#include "proto/rpc_tls.h"
+#include "rpc/tls.h"
 
 #define XPD_LONGEST_PERIOD_MS 3600000
 

@@ -1,4 +1,4 @@
-#include "server/thread.h"
+#include "server/process.h"
 
 #include "base/wait.h"
 

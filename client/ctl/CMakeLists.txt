@@ -1,4 +1,3 @@
-include(${PROJECT_SOURCE_DIR}/proto/rpc.cmake)
 pkg_check_modules(XPD_CJSON REQUIRED IMPORTED_TARGET libcjson)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)

@@ -1,9 +1,9 @@
 /* expertctl bench */
 #include "base/text.h"
 #include "base/wait.h"
-#include "client/ctl/bench/flags.h"
+#include "client/ctl/bench/cell.h"
+#include "client/ctl/bench/measure.h"
 #include "client/ctl/bench/meeting.h"
-#include "client/ctl/bench/report.h"
 #include "client/ctl/bench/site.h"
 #include "client/ctl/commands.h"
 #include "proto/shape.h"

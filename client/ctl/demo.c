@@ -1,9 +1,9 @@
 /* expertctl demo */
-#include "client/ctl/bench/flags.h"
-#include "client/ctl/bench/report.h"
+#include "client/ctl/bench/cell.h"
+#include "client/ctl/bench/measure.h"
 #include "client/ctl/bench/site.h"
 #include "client/ctl/commands.h"
-#include "client/ctl/scenario/play.h"
+#include "client/ctl/scenario/scenario.h"
 #include "proto/shape.h"
 
 static const char about[] =

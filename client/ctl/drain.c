@@ -1,7 +1,6 @@
 /* expertctl drain */
 #include "client/ctl/commands.h"
-#include "client/ctl/rpc_command.h"
-#include "client/ctl/rpc_json.h"
+#include "client/ctl/rpc.h"
 #include "client/ctl/table.h"
 
 #include <expertd.pb-c.h>

@@ -3,7 +3,6 @@
 #include "base/wait.h"
 #include "client/ctl/commands.h"
 #include "client/ctl/rpc.h"
-#include "client/ctl/usage.h"
 
 #include <cJSON.h>
 #include <expertd.pb-c.h>

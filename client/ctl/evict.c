@@ -1,8 +1,7 @@
 /* expertctl evict */
 #include "base/text.h"
 #include "client/ctl/commands.h"
-#include "client/ctl/rpc_command.h"
-#include "client/ctl/rpc_json.h"
+#include "client/ctl/rpc.h"
 #include "client/ctl/table.h"
 
 #include <expertd.pb-c.h>

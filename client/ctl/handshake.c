@@ -1,4 +1,4 @@
-#include "client/ctl/handshake.h"
+#include "client/ctl/rpc.h"
 
 #include <netdb.h>
 #include <openssl/err.h>

@@ -1,6 +1,6 @@
 /* expertctl health */
 #include "client/ctl/commands.h"
-#include "client/ctl/rpc_command.h"
+#include "client/ctl/rpc.h"
 
 #include <grpc/health/v1/health.pb-c.h>
 

@@ -1,7 +1,7 @@
 #include "client/ctl/heat_map.h"
 
+#include "client/ctl/commands.h"
 #include "client/ctl/table.h"
-#include "client/ctl/units.h"
 
 #include <math.h>
 #include <stdlib.h>

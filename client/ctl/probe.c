@@ -1,10 +1,8 @@
 /* expertctl probe */
 #include "base/wait.h"
 #include "client/ctl/commands.h"
-#include "client/ctl/rpc_command.h"
-#include "client/ctl/rpc_json.h"
+#include "client/ctl/rpc.h"
 #include "client/ctl/table.h"
-#include "proto/probe_limits.h"
 #include "proto/wire.h"
 
 #include <expertd.pb-c.h>

@@ -5,7 +5,6 @@
 #include "client/ctl/commands.h"
 #include "client/ctl/rpc.h"
 #include "client/ctl/table.h"
-#include "client/ctl/usage.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "client/ctl/report_text.h"
 
-#include "client/ctl/units.h"
+#include "client/ctl/commands.h"
 
 #include <inttypes.h>
 #include <string.h>

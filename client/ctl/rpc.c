@@ -1,8 +1,7 @@
 #include "client/ctl/rpc.h"
 
 #include "base/wait.h"
-#include "client/ctl/handshake.h"
-#include "proto/rpc_client.h"
+#include "rpc/client.h"
 
 #define CONNECT_NS (20 * XPD_SECOND) /* As gRPC would have it. */
 /* The status of many large groups passes gRPC's default of 4 MiB. */

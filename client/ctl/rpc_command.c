@@ -1,8 +1,7 @@
-#include "client/ctl/rpc_command.h"
+#include "client/ctl/rpc.h"
 
 #include "base/wait.h"
 #include "client/ctl/commands.h"
-#include "client/ctl/rpc_json.h"
 
 #include <stdlib.h>
 #include <string.h>

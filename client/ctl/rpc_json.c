@@ -1,4 +1,4 @@
-#include "client/ctl/rpc_json.h"
+#include "client/ctl/rpc.h"
 
 #include <cJSON.h>
 #include <inttypes.h>

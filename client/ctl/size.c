@@ -1,7 +1,6 @@
 /* expertctl size */
 #include "client/ctl/commands.h"
-#include "client/ctl/rpc_command.h"
-#include "client/ctl/units.h"
+#include "client/ctl/rpc.h"
 #include "proto/shape.h"
 
 static const char about[] =

@@ -3,7 +3,7 @@
 
 #include "client/ctl/commands.h"
 #include "client/ctl/report_text.h"
-#include "client/ctl/rpc_json.h"
+#include "client/ctl/rpc.h"
 
 static const char about[] =
     "Shows where each rank's operations spend their time: waiting for a peer, waiting for the\n"

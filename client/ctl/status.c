@@ -1,7 +1,6 @@
 /* expertctl status */
 #include "client/ctl/commands.h"
-#include "client/ctl/rpc_command.h"
-#include "client/ctl/status_network.h"
+#include "client/ctl/rpc.h"
 #include "client/ctl/table.h"
 
 #include <inttypes.h>

@@ -1,7 +1,7 @@
-#include "client/ctl/status_network.h"
+#include "client/ctl/rpc.h"
 
+#include "client/ctl/commands.h"
 #include "client/ctl/table.h"
-#include "client/ctl/units.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,10 +1,9 @@
 /* expertctl top */
+#include "client/ctl/top/top.h"
 #include "base/wait.h"
 #include "client/ctl/commands.h"
 #include "client/ctl/heat_map.h"
-#include "client/ctl/rpc_json.h"
-#include "client/ctl/top/frame.h"
-#include "client/ctl/top/terminal.h"
+#include "client/ctl/rpc.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

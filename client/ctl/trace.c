@@ -1,7 +1,7 @@
 /* expertctl trace */
+#include "client/ctl/trace/trace.h"
 #include "client/ctl/commands.h"
 #include "client/ctl/report_text.h"
-#include "client/ctl/trace/slices.h"
 
 static const char about[] =
     "Writes the ranks' recent operations, marks and shipments on one timeline, as JSON that\n"

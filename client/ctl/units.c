@@ -1,4 +1,4 @@
-#include "client/ctl/units.h"
+#include "client/ctl/commands.h"
 
 #include <stdio.h>
 

@@ -1,5 +1,3 @@
-#include "client/ctl/usage.h"
-
 #include "client/ctl/commands.h"
 
 int xpd_ctl_help(const char *command, const char *about, const xpd_option_t *options)

@@ -1,6 +1,5 @@
-add_library(xpd_library_objects OBJECT all_reduce.c buffers.c combine.c config.c connection.c
-            dispatch.c exchange.c failure.c handles.c join.c masks.c operations.c reconnect.c
-            refusals.c regions.c staging.c structs.c submit.c timing.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_library(xpd_library_objects OBJECT ${sources})
 
 add_library(xpd_library_static STATIC $<TARGET_OBJECTS:xpd_library_objects>)
 target_link_libraries(xpd_library_static PUBLIC xpd_proto)

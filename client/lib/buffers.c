@@ -255,8 +255,8 @@ static xpd_status_t ask_for_areas(xpd_group_t *group, void *request)
     }
     if (status == XPD_OK)
         return XPD_OK;
-    return xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "cannot map the in-place areas: %s",
-                                       xpd_last_error()));
+    return xpd_give_up(
+        group, xpd_fail(XPD_ERR_RANK_LOST, "cannot map the in-place areas: %s", xpd_last_error()));
 }
 
 xpd_status_t xpd_in_place_reserve(xpd_group_t *group, size_t bytes)

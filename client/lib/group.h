@@ -30,7 +30,8 @@ typedef struct {
     uint64_t memory;      /* The kernels' head, then room for counts. */
     xpd_handle_array_t sent, received;
     /* Of its dispatch. */
-    uint32_t generation, tokens, max_tokens, max_received, most_tokens, experts, top_k, hidden, dtype;
+    uint32_t generation, tokens, max_tokens, max_received, most_tokens, experts, top_k, hidden,
+        dtype;
     uint32_t layout, capacity;
     bool weighted;
     /* The capture that it was last used in (0 for none), and that one's clock at the time. */
@@ -57,7 +58,7 @@ typedef struct {
     _Atomic uint64_t base, bytes;
     int fd;
     bool clients_own;
-} xpd_buffer_span_t;
+} xpd_buffer_range_t;
 
 /* A region for the daemon's successor. */
 typedef struct {
@@ -163,7 +164,7 @@ struct xpd_group {
         spans[1 + XPD_MAX_LABELS]; /* On the CPU: counts; the second by label. */
 
     _Atomic uint32_t buffer_count; /* The highest number yet. */
-    xpd_buffer_span_t buffers[XPD_MAX_BUFFERS];
+    xpd_buffer_range_t buffers[XPD_MAX_BUFFERS];
     xpd_staging_t stagings[XPD_MAX_STAGINGS];
 };
 
@@ -205,16 +206,17 @@ void xpd_close_socket(atomic_int *place);
 xpd_status_t xpd_dial(int socket, const char *path);
 /* With 0, sends and connects may block for any time. */
 void xpd_limit_sends(int socket, int64_t ns);
-/* Waits for a daemon's successor, if one is expected. */
-xpd_status_t xpd_connect(xpd_group_t *group, const char *path);
 xpd_status_t xpd_tell(xpd_group_t *group, xpd_message_type_t type, const void *body, size_t bytes);
 xpd_status_t xpd_hand_over(xpd_group_t *group, xpd_message_type_t type, const void *body,
                            size_t bytes, int fd);
-/* Waits for a message of this type. An ERROR becomes the result. */
-xpd_status_t xpd_hear(xpd_group_t *group, xpd_message_type_t type, xpd_message_t *message);
-xpd_status_t xpd_watch(xpd_group_t *group);
 void xpd_say_goodbye(xpd_group_t *group, xpd_status_t status, const char *text);
 void xpd_disconnect(xpd_group_t *group);
+
+/* replies.c */
+/* Waits for a daemon's successor, if one is expected. */
+xpd_status_t xpd_connect(xpd_group_t *group, const char *path);
+/* Waits for a message of this type. An ERROR becomes the result. */
+xpd_status_t xpd_hear(xpd_group_t *group, xpd_message_type_t type, xpd_message_t *message);
 
 /* regions.c */
 /* Reads all `count` REGION messages even if one cannot be mapped, unless the connection fails. */
@@ -223,15 +225,12 @@ xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions
 int xpd_regions_kept(const xpd_regions_t *regions, xpd_role_t role);
 void xpd_take_extents(xpd_group_t *group, const xpd_extents_t *extents);
 void xpd_regions_close(xpd_regions_t *regions);
-/* Lets go of their memory in a forked child. */
-void xpd_regions_disown(xpd_regions_t *regions);
 /* Gives the kernels the addresses of the group's regions. Needs its first handles. */
 xpd_status_t xpd_regions_show(xpd_group_t *group);
 
-/* reconnect.c */
+/* watcher.c */
 void xpd_take_ticket(xpd_group_t *group, const xpd_ready_t *ready);
-/* For the watcher, once the socket has closed. */
-xpd_status_t xpd_reconnect(xpd_group_t *group);
+xpd_status_t xpd_watch(xpd_group_t *group);
 /* Runs `ask` under `request_lock`, and again with the daemon's successor if the daemon goes. */
 xpd_status_t xpd_request(xpd_group_t *group, xpd_status_t (*ask)(xpd_group_t *, void *),
                          void *context);
@@ -275,12 +274,13 @@ xpd_status_t xpd_handles_grow(xpd_group_t *group, uint32_t max_tokens);
 /* Points the job at the handle's arrays, which it first makes large enough. */
 xpd_status_t xpd_handle_fit(xpd_group_t *group, xpd_handle_record_t *handle, xpd_job_t *job);
 /* Gives a handle that no kernel can still be using. It stays free until it gets an id. */
-xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, uint32_t max_tokens, xpd_handle_record_t **handle);
+xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, uint32_t max_tokens,
+                             xpd_handle_record_t **handle);
 xpd_status_t xpd_handle_find(const xpd_group_t *group, xpd_handle_t id,
                              xpd_handle_record_t **handle);
-/* Notes that an operation was published with the handle, and gives a free one its id. */
 xpd_status_t xpd_handle_check_capture(const xpd_group_t *group, const xpd_handle_record_t *handle,
                                       uint64_t capture);
+/* Notes that an operation was published with the handle, and gives a free one its id. */
 xpd_handle_t xpd_handle_use(xpd_group_t *group, xpd_handle_record_t *handle, uint64_t capture,
                             bool taken);
 

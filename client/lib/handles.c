@@ -88,7 +88,8 @@ static bool is_idle(const xpd_group_t *group, const xpd_handle_record_t *handle,
     return !handle->last_use || next - handle->last_use >= group->extents.shape.depth;
 }
 
-xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, uint32_t max_tokens, xpd_handle_record_t **handle)
+xpd_status_t xpd_handle_take(xpd_group_t *group, uint64_t capture, uint32_t max_tokens,
+                             xpd_handle_record_t **handle)
 {
     /* Start a little before the last one taken, so that a few warm handles go round. */
     uint32_t count = group->handle_count, back = 2 * XPD_MAX_DEPTH;

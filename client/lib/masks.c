@@ -54,7 +54,7 @@ xpd_status_t xpd_mask(xpd_group_t *group, int32_t rank)
     return xpd_failure(group);
 }
 
-/* Every survivor has the list, and the first of them has its node seat those ranks. */
+/* Every survivor has the list, and the first of them has its node hold places for those ranks. */
 static void list_absent(const xpd_group_t *group, const int32_t *absent, xpd_join_t *request)
 {
     for (uint32_t rank = 0; rank < group->rank; rank++)

@@ -65,14 +65,6 @@ void xpd_regions_close(xpd_regions_t *regions)
     regions->kept = NULL;
 }
 
-void xpd_regions_disown(xpd_regions_t *regions)
-{
-    for (int role = 0; role < XPD_ROLE_BUFFER; role++)
-        xpd_mapping_disown(&regions->mappings[role]);
-    while (regions->kept_count)
-        close(regions->kept[--regions->kept_count].fd);
-}
-
 void xpd_take_extents(xpd_group_t *group, const xpd_extents_t *extents)
 {
     group->extents = *extents;

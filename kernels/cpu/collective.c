@@ -11,7 +11,7 @@ static void copy_page(xpd_cpu_runner_t *runner, xpd_copy_t copy)
         memset((void *)copy.to, 0, copy.bytes);
     else if (copy.bytes)
         memcpy((void *)copy.to, (const void *)copy.from, copy.bytes);
-    xpd_courtesy_count(&runner->courtesy, copy.bytes);
+    xpd_yield_count(&runner->yield, copy.bytes);
 }
 
 void xpd_cpu_collective_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
@@ -21,8 +21,8 @@ void xpd_cpu_collective_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         copy_page(runner, xpd_publish_page(view, job, runner->slot, page));
     for (uint32_t send = 0; send < xpd_move_count(job, XPD_SENDS); send++)
         xpd_write_size(view, job, runner->slot, send);
-    for (uint32_t seat = 0; seat < view->shape.ranks; seat++)
-        xpd_head_collective(view, job, runner->slot, seat);
+    for (uint32_t vrank = 0; vrank < view->shape.ranks; vrank++)
+        xpd_head_collective(view, job, runner->slot, vrank);
 }
 
 /* Forced inline, so that a whole block's constant length and width let it be vectorised. */
@@ -86,7 +86,7 @@ static void reduce(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             runner->rows->sum(terms, ones, ranks, dtype, count, to, false);
         for (uint32_t source = 0; source < ranks; source++)
             terms[source] = (const char *)terms[source] + bytes;
-        xpd_courtesy_count(&runner->courtesy, (uint64_t)ranks * bytes);
+        xpd_yield_count(&runner->yield, (uint64_t)ranks * bytes);
     }
 }
 

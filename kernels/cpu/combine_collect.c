@@ -1,5 +1,6 @@
 /* A combine's collect: sum the terms of each of this rank's tokens in the chunk. */
-#include "kernels/cpu/sums.h"
+#include "kernels/cpu/rows.h"
+#include "kernels/cpu/runner.h"
 
 #include <string.h>
 
@@ -23,8 +24,8 @@ static uint32_t list_choices(const xpd_view_t *view, const xpd_job_t *job, const
     }
     for (uint32_t i = 0; xpd_folds_nodes(&view->shape) && i < count; i++)
         for (uint32_t j = 0; j < count; j++)
-            if (xpd_whereabouts(view, listed[i].sent.rank).node ==
-                xpd_whereabouts(view, listed[j].sent.rank).node)
+            if (xpd_location(view, listed[i].sent.rank).node ==
+                xpd_location(view, listed[j].sent.rank).node)
                 listed[i].node = xpd_min(listed[i].node, listed[j].sent.rank);
     for (uint32_t i = 1; !(job->flags & XPD_JOB_UNFOLDED) && i < count; i++) {
         choice_t moving = listed[i];
@@ -88,8 +89,8 @@ static void find_lacking(const xpd_cpu_runner_t *runner, const xpd_job_t *job, u
     memcpy(lacking, runner->lacking, sizeof runner->lacking);
     if (!xpd_masks(&view->shape) || !xpd_folds_nodes(&view->shape))
         return;
-    for (uint32_t seat = view->locals; seat < view->shape.ranks; seat++) {
-        uint32_t rank = xpd_seated(view, seat), relay = xpd_their_relay(view, job, rank);
+    for (uint32_t vrank = view->locals; vrank < view->shape.ranks; vrank++) {
+        uint32_t rank = xpd_rank_at(view, vrank), relay = xpd_their_relay(view, job, rank);
         uint32_t lacks =
             xpd_relay_lacks(view, runner->slot, rank, relay, xpd_cpu_lacks(runner, relay));
         lacking[rank / 32] = (lacking[rank / 32] & ~(1U << rank % 32)) | lacks << rank % 32;

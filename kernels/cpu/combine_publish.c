@@ -1,5 +1,6 @@
 /* A combine's publish answers each received token of the chunk. A relay then sums its node's. */
-#include "kernels/cpu/sums.h"
+#include "kernels/cpu/rows.h"
+#include "kernels/cpu/runner.h"
 
 #include <string.h>
 
@@ -12,17 +13,17 @@ static void put_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, char *to, co
         memcpy(to, row, job->row_bytes);
     else
         memset(to, 0, job->row_bytes);
-    xpd_courtesy_count(&runner->courtesy, job->row_bytes);
+    xpd_yield_count(&runner->yield, job->row_bytes);
 }
 
-static void answer_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t seat,
+static void answer_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t vrank,
                          uint32_t index, const xpd_received_t *received)
 {
     const xpd_view_t *view = &runner->view;
-    bool streams = runner->streams && !xpd_is_remote(view, seat); /* A shipper reads at once. */
-    char *parcel = xpd_answer_parcel(view, job, runner->slot, seat);
-    uint32_t row = xpd_answer_rows(view, job, seat, received).first;
-    xpd_stamp_tray(view, job, runner->epoch, runner->slot, seat, row);
+    bool streams = runner->streams && !xpd_is_remote(view, vrank); /* A shipper reads at once. */
+    char *parcel = xpd_answer_parcel(view, job, runner->slot, vrank);
+    uint32_t row = xpd_answer_rows(view, job, vrank, received).first;
+    xpd_stamp_partial(view, job, runner->epoch, runner->slot, vrank, row);
     if (job->layout == XPD_LAYOUT_BY_TOKEN) {
         put_row(runner, job, xpd_ring_row(view, job, parcel, row), xpd_input_row(view, job, index),
                 streams);
@@ -42,21 +43,21 @@ static void answer_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_
 }
 
 static void answer(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd_job_t *side,
-                   uint32_t seat)
+                   uint32_t vrank)
 {
     const xpd_view_t *view = &runner->view;
-    uint32_t source = xpd_seated(view, seat);
-    for (uint32_t index = runner->runs[seat].first; index < runner->runs[seat].end; index++) {
+    uint32_t source = xpd_rank_at(view, vrank);
+    for (uint32_t index = runner->runs[vrank].first; index < runner->runs[vrank].end; index++) {
         xpd_received_t received = XPD_LOAD(xpd_received_t, xpd_received(job, index));
         if (job->extra_bytes && !xpd_reads_input(view, side, source))
-            answer_token(runner, side, seat, index, &received);
+            answer_token(runner, side, vrank, index, &received);
         if (!xpd_reads_input(view, job, source))
-            answer_token(runner, job, seat, index, &received);
+            answer_token(runner, job, vrank, index, &received);
         for (uint32_t k = 0; xpd_job_is_in_place(job) && k < job->top_k; k++)
             xpd_push_locator(view, job, runner->slot, &received, k,
                              XPD_LOAD(xpd_place_t, xpd_places(job, index) + k));
         if (!xpd_relays(view, job))
-            xpd_cpu_filled(runner, seat, xpd_answer_rows(view, job, seat, &received).end);
+            xpd_cpu_filled(runner, vrank, xpd_answer_rows(view, job, vrank, &received).end);
     }
 }
 
@@ -80,20 +81,20 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     uint32_t ranks = view->shape.ranks;
     uint32_t most = xpd_min(XPD_ONCE(xpd_handle_head(job)->most_tokens), job->max_tokens);
     uint64_t answered = 0;
-    for (uint32_t seat = 0; seat < ranks; seat++) {
-        xpd_intake_t owed = xpd_owed(job, xpd_seated(view, seat));
+    for (uint32_t vrank = 0; vrank < ranks; vrank++) {
+        xpd_intake_t owed = xpd_owed(job, xpd_rank_at(view, vrank));
         xpd_run_t tokens = xpd_chunk_tokens(&view->shape, job, owed.dispatched, runner->chunk);
         xpd_run_t run = {0, 0};
         if (tokens.first < tokens.end)
             run = (xpd_run_t){find_token(job, &owed, tokens.first),
                               find_token(job, &owed, tokens.end)};
-        runner->runs[seat] = run;
+        runner->runs[vrank] = run;
         answered += run.end - run.first;
         if (runner->chunk == 0)
             xpd_head_combine(view, job, runner->slot, runner->origin,
-                             xpd_later_chunks(&view->shape, job, most), seat);
-        if (xpd_is_remote(view, seat))
-            xpd_label_answers(view, job, runner->slot, runner->chunk, seat, run);
+                             xpd_later_chunks(&view->shape, job, most), vrank);
+        if (xpd_is_remote(view, vrank))
+            xpd_label_answers(view, job, runner->slot, runner->chunk, vrank, run);
     }
     if (!xpd_relays(view, job))
         xpd_cpu_begin_shipping(runner);
@@ -106,34 +107,34 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     xpd_stream_end();
 }
 
-static void relay_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t seat, uint32_t row)
+static void relay_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t vrank, uint32_t row)
 {
     const xpd_view_t *view = &runner->view;
     xpd_sum_t sum = {.count = 0};
     for (uint32_t local = 0; local < view->locals; local++)
-        xpd_add_term(
-            &sum,
-            xpd_tray_row(view, job, runner->epoch, runner->slot, local, seat, row, runner->lacking),
-            1);
+        xpd_add_term(&sum,
+                     xpd_partials_row(view, job, runner->epoch, runner->slot, local, vrank, row,
+                                      runner->lacking),
+                     1);
     xpd_cpu_sum(runner, job, &sum,
-                xpd_ring_row(view, job, xpd_parcel_to(view, runner->slot, seat), row), false);
+                xpd_ring_row(view, job, xpd_parcel_to(view, runner->slot, vrank), row), false);
 }
 
 void xpd_cpu_combine_relay(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    for (uint32_t seat = view->locals; seat < view->shape.ranks; seat++)
-        runner->runs[seat] =
-            xpd_relayed_rows(view, job, runner->slot, runner->chunk, seat, runner->lacking, true);
+    for (uint32_t vrank = view->locals; vrank < view->shape.ranks; vrank++)
+        runner->runs[vrank] =
+            xpd_relayed_rows(view, job, runner->slot, runner->chunk, vrank, runner->lacking, true);
     xpd_cpu_begin_shipping(runner);
     xpd_job_t side = *job;
     xpd_turn_to_side_data(&side);
-    for (uint32_t seat = view->locals; seat < view->shape.ranks; seat++) {
-        for (uint32_t row = runner->runs[seat].first; row < runner->runs[seat].end; row++) {
+    for (uint32_t vrank = view->locals; vrank < view->shape.ranks; vrank++) {
+        for (uint32_t row = runner->runs[vrank].first; row < runner->runs[vrank].end; row++) {
             if (job->extra_bytes)
-                relay_row(runner, &side, seat, row);
-            relay_row(runner, job, seat, row);
-            xpd_cpu_filled(runner, seat, row + 1);
+                relay_row(runner, &side, vrank, row);
+            relay_row(runner, job, vrank, row);
+            xpd_cpu_filled(runner, vrank, row + 1);
         }
     }
 }

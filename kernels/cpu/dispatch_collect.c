@@ -24,7 +24,7 @@ static bool take_in(xpd_cpu_runner_t *runner, const xpd_job_t *job)
                                               {source, intake.dispatched, job->max_tokens}});
         intake.first = tokens;
         xpd_counterpart(job, source)->intake = runner->intakes[source] = intake;
-        xpd_counterpart(job, source)->our_relay = header.shipping.relay;
+        xpd_counterpart(job, source)->our_relay = header.remote.relay;
         xpd_output_word(job, XPD_ARG_OUT_SOURCE_COUNTS, source, intake.tokens);
         tokens += intake.tokens;
         most = (uint32_t)xpd_larger(most, intake.dispatched);
@@ -93,7 +93,7 @@ static void copy_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd
     }
     if (runner->streams)
         xpd_stream(to, count, from, job->row_bytes);
-    xpd_courtesy_count(&runner->courtesy, count * (job->row_bytes + XPD_CHOICE_COST));
+    xpd_yield_count(&runner->yield, count * (job->row_bytes + XPD_CHOICE_COST));
 }
 
 /* `by_expert` holds the rows from lower sources. */

@@ -57,7 +57,7 @@ static void number_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_
         xpd_sent_t sent = given_choice(view, job, token, k);
         if (sent.expert >= 0) {
             sent.rank = home_of(view, job, (uint32_t)sent.expert).rank;
-            uint16_t node = xpd_whereabouts(view, sent.rank).node;
+            uint16_t node = xpd_location(view, sent.rank).node;
             runner->tokens[sent.rank] += add(&readers, sent.rank);
             runner->by_node[node] += add(&nodes, node);
             sent.rows = (xpd_rows_t){runner->tokens[sent.rank] - 1, runner->by_node[node] - 1,
@@ -66,7 +66,7 @@ static void number_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_
         }
         xpd_sent(job, token)[k] = sent;
     }
-    xpd_courtesy_count(&runner->courtesy, job->top_k * XPD_CHOICE_COST);
+    xpd_yield_count(&runner->yield, job->top_k * XPD_CHOICE_COST);
 }
 
 static void head_parcels(xpd_cpu_runner_t *runner, const xpd_job_t *job)
@@ -81,12 +81,12 @@ static void head_parcels(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         number_token(runner, job, token);
     for (uint32_t e = 0; e < job->experts; e++) {
         xpd_home_t home = home_of(view, job, e);
-        xpd_counts(xpd_inbox_to(view, runner->slot, xpd_seat(view, home.rank)))[home.local] =
+        xpd_counts(xpd_inbox_to(view, runner->slot, xpd_vrank(view, home.rank)))[home.local] =
             runner->by_expert[e];
     }
     for (uint32_t rank = 0; rank < view->shape.ranks; rank++)
         xpd_head_dispatch(view, job, runner->slot, runner->origin, rank, runner->tokens[rank],
-                          runner->choices[rank], runner->by_node[xpd_whereabouts(view, rank).node]);
+                          runner->choices[rank], runner->by_node[xpd_location(view, rank).node]);
     for (uint32_t node = 1; xpd_folds_nodes(&view->shape) && node < view->nodes; node++)
         xpd_name_relay(view, job, runner->slot, node);
 }
@@ -108,10 +108,10 @@ static void push_routes(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t
     for (uint32_t k = 0; k < job->top_k; k++) {
         if (sent[k].expert < 0)
             continue;
-        xpd_whereabouts_t reader = xpd_whereabouts(view, sent[k].rank);
+        xpd_location_t reader = xpd_location(view, sent[k].rank);
         xpd_route_choice_t choice = {home_of(view, job, (uint32_t)sent[k].expert).local,
                                      xpd_numbers(job, token)[k], sent[k].weight};
-        xpd_push_route(view, job, runner->slot, reader.seat, token, k, masks[sent[k].rank],
+        xpd_push_route(view, job, runner->slot, reader.vrank, token, k, masks[sent[k].rank],
                        sent[k].rows, choice);
         extend(&runner->runs[sent[k].rank], sent[k].rows.folded);
         extend(&runner->node_runs[reader.node], sent[k].rows.node);
@@ -147,18 +147,18 @@ static void pack_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t 
     const char *first = NULL;
     for (uint32_t k = 0; k < job->top_k; k++) {
         xpd_sent_t sent = sent_choice(view, job, token, k);
-        uint16_t node = xpd_whereabouts(view, sent.rank).node;
+        uint16_t node = xpd_location(view, sent.rank).node;
         if (sent.expert < 0 || !add(&nodes, node))
             continue;
-        uint32_t seat = xpd_first_seat(view, node), number = node ? sent.rows.node : token;
-        char *row = xpd_ring_row(view, job, xpd_parcel_to(view, runner->slot, seat), number);
+        uint32_t vrank = xpd_first_vrank(view, node), number = node ? sent.rows.node : token;
+        char *row = xpd_ring_row(view, job, xpd_parcel_to(view, runner->slot, vrank), number);
         if (first)
             memcpy(row, first, job->stride);
         else
             write_row(runner, job, token, row);
         first = row;
-        xpd_cpu_filled(runner, seat, number + 1);
-        xpd_courtesy_count(&runner->courtesy, job->stride);
+        xpd_cpu_filled(runner, vrank, number + 1);
+        xpd_yield_count(&runner->yield, job->stride);
     }
 }
 
@@ -174,8 +174,8 @@ void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     for (uint32_t token = tokens.first; token < tokens.end; token++)
         push_routes(runner, job, token);
     for (uint32_t rank = 0; runner->chunk && rank < view->shape.ranks; rank++) {
-        xpd_whereabouts_t reader = xpd_whereabouts(view, rank);
-        *xpd_label(xpd_inbox_to(view, runner->slot, reader.seat), runner->chunk) =
+        xpd_location_t reader = xpd_location(view, rank);
+        *xpd_label(xpd_inbox_to(view, runner->slot, reader.vrank), runner->chunk) =
             (xpd_label_t){runner->runs[rank], runner->node_runs[reader.node]};
     }
     xpd_cpu_begin_shipping(runner);

@@ -22,7 +22,7 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
     runner->view = *view;
     runner->latest = view;
     runner->rows = xpd_cpu_rows();
-    runner->courtesy.level = xpd_level(&view->shape);
+    runner->yield.level = xpd_level(&view->shape);
     *opened = runner;
     return XPD_OK;
 }
@@ -137,7 +137,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     runner->slot = (uint32_t)(epoch % view->shape.depth);
     runner->origin = xpd_job_makes_handle(job) ? epoch : xpd_handle_head(job)->origin;
     runner->skipped.status = XPD_OK;
-    xpd_courtesy_claim(runner->courtesy.level, xpd_now_ns());
+    xpd_yield_claim(runner->yield.level, xpd_now_ns());
     if (!take_step(runner, job, step))
         return XPD_OK;
 

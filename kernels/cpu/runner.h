@@ -7,10 +7,8 @@
 
 #include "base/wait.h"
 #include "kernels/collective.h"
-#include "kernels/cpu/columns.h"
-#include "kernels/cpu/courtesy.h"
 #include "kernels/cpu/rows.h"
-#include "kernels/cpu/streaming.h"
+#include "kernels/cpu/yield.h"
 #include "kernels/terms.h"
 #include "proto/record.h"
 
@@ -21,7 +19,7 @@ typedef struct {
     xpd_view_t view;
     const xpd_view_t *latest; /* It may gain in-place areas. */
     const xpd_cpu_rows_t *rows;
-    xpd_courtesy_t courtesy;
+    xpd_yield_t yield;
 
     /* The step being taken. */
     uint64_t epoch, origin;
@@ -68,18 +66,41 @@ static inline void xpd_cpu_begin_shipping(const xpd_cpu_runner_t *runner)
 {
     const xpd_view_t *view = &runner->view;
     /* Downwards, since the shipper looks at each node's first. Pairs with its acquire. */
-    for (uint32_t seat = view->shape.ranks; seat-- > view->locals;) {
-        xpd_inbox_t *inbox = xpd_inbox_to(view, runner->slot, seat);
+    for (uint32_t vrank = view->shape.ranks; vrank-- > view->locals;) {
+        xpd_inbox_t *inbox = xpd_inbox_to(view, runner->slot, vrank);
         xpd_release(&inbox->filled, 0);
         xpd_release(&inbox->progress, xpd_position(runner->epoch, xpd_relay_step(runner->chunk)));
     }
 }
 
 /* Says that a reader's parcel is written up to that row. */
-static inline void xpd_cpu_filled(const xpd_cpu_runner_t *runner, uint32_t seat, uint32_t end)
+static inline void xpd_cpu_filled(const xpd_cpu_runner_t *runner, uint32_t vrank, uint32_t end)
 {
-    if (xpd_is_remote(&runner->view, seat))
-        xpd_release(&xpd_inbox_to(&runner->view, runner->slot, seat)->filled, end);
+    if (xpd_is_remote(&runner->view, vrank))
+        xpd_release(&xpd_inbox_to(&runner->view, runner->slot, vrank)->filled, end);
+}
+
+/* Sums of rows, which a combine's steps share. */
+typedef struct {
+    const void *rows[XPD_MAX_TERMS];
+    float weights[XPD_MAX_TERMS];
+    uint32_t count;
+} xpd_sum_t;
+
+/* Leaves out a NULL row. Only a client that cheats can make too many. */
+static inline void xpd_add_term(xpd_sum_t *sum, const void *row, float weight)
+{
+    if (!row || sum->count == XPD_MAX_TERMS)
+        return;
+    sum->rows[sum->count] = row;
+    sum->weights[sum->count++] = weight;
+}
+
+static inline void xpd_cpu_sum(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd_sum_t *sum,
+                               void *to, bool streams)
+{
+    runner->rows->sum(sum->rows, sum->weights, sum->count, job->dtype, job->hidden, to, streams);
+    xpd_yield_count(&runner->yield, (1ULL + sum->count) * job->row_bytes);
 }
 
 #endif

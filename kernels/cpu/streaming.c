@@ -1,4 +1,4 @@
-#include "kernels/cpu/streaming.h"
+#include "kernels/cpu/rows.h"
 
 #include <string.h>
 

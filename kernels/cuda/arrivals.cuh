@@ -65,7 +65,7 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
         store_record(&other->intake, intake);
         if (xpd_folds_nodes(&view.shape))
             other->our_relay =
-                __ldcg(&xpd_inbox_from(&view, turn.slot, source)->header.shipping.relay);
+                __ldcg(&xpd_inbox_from(&view, turn.slot, source)->header.remote.relay);
     }
     if (view.shape.memory_budget && keeps && !chunk)
         xpd_handle_head(&job)->most_tokens = __reduce_max_sync(ALL_LANES, most);

@@ -38,7 +38,7 @@ XPD_INLINE bool watch_flags(const xpd_view_t &view, Turn &turn, uint32_t chunk, 
             uint64_t missed_ns = 0;
             heard = await_rank(view, turn, source, position, false, &missed_ns);
             arrived = heard != Heard::ABORTED;
-            if (stamps && heard != Heard::LOST && !xpd_is_remote(&view, xpd_seat(&view, source)))
+            if (stamps && heard != Heard::LOST && !xpd_is_remote(&view, xpd_vrank(&view, source)))
                 stamp_missed(view, turn, chunk, source, since_ns, missed_ns);
         }
         if (xpd_masks(&view.shape))
@@ -122,8 +122,8 @@ XPD_INLINE bool await_return(const xpd_view_t &view, const Turn &turn)
 {
     uint64_t read = xpd_position(turn.epoch, XPD_STEP_READ);
     bool live = true;
-    for_lanes(view.locals, [&](uint32_t seat) {
-        uint32_t rank = xpd_seated(&view, seat);
+    for_lanes(view.locals, [&](uint32_t vrank) {
+        uint32_t rank = xpd_rank_at(&view, vrank);
         bool gone = rank == view.rank || lacks(view, turn, rank);
 #pragma unroll 1
         for (uint32_t polls = 1;
@@ -168,7 +168,8 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
         /* Where only neighbours' kernels can overwrite it, they say so nearer than the host. */
         bool is_told = view.shape.executor == XPD_EXECUTOR_INLINE && !xpd_spans_nodes(&view) &&
                        !xpd_job_is_in_place(&job);
-        ending = load_relaxed(is_told ? overtaken(view, view.seat) : &control_of(view)->ending_from);
+        ending =
+            load_relaxed(is_told ? overtaken(view, view.vrank) : &control_of(view)->ending_from);
     }
     if (XPD_WITH_STEPS && collects)
         state_of(view)->claims[turn.slot].claimed = 0;

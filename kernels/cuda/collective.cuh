@@ -42,7 +42,7 @@ XPD_INLINE void publish_collective(const xpd_view_t &view, const xpd_job_t &job,
 {
     if (turn.part == 0) {
         for_threads(view.shape.ranks,
-                    [&](uint32_t seat) { xpd_head_collective(&view, &job, turn.slot, seat); });
+                    [&](uint32_t vrank) { xpd_head_collective(&view, &job, turn.slot, vrank); });
         for_threads(xpd_move_count(&job, XPD_SENDS),
                     [&](uint32_t send) { xpd_write_size(&view, &job, turn.slot, send); });
     }

@@ -13,7 +13,7 @@ struct Listed {
 XPD_INLINE uint32_t lowest_on_node(const xpd_view_t &view, uint32_t rank, uint32_t counted,
                                    uint32_t &same_node)
 {
-    same_node = lanes_with(xpd_whereabouts(&view, rank).node, view.nodes, counted);
+    same_node = lanes_with(xpd_location(&view, rank).node, view.nodes, counted);
     uint32_t lowest = rank;
 #pragma unroll 1
     for (uint32_t left = counted; left; left &= left - 1) {
@@ -87,11 +87,10 @@ XPD_INLINE void sum_piece(const xpd_job_t &job, const Piece &piece, const Terms 
                           const Listed &listed)
 {
     uint64_t output = job.at[XPD_ARG_OUT_ROWS];
-    Span span(piece, job.row_bytes,
-              output | job.at[XPD_ARG_ROWS] | job.at[XPD_ARG_BIAS_0] | job.at[XPD_ARG_BIAS_1]);
-    sum_rows<Type, From::WINDOW>(job.dtype, terms, listed.count, listed.levels, span,
-                                                          (char *)output +
-                                                              (uint64_t)piece.row * job.row_bytes);
+    Range range(piece, job.row_bytes,
+                output | job.at[XPD_ARG_ROWS] | job.at[XPD_ARG_BIAS_0] | job.at[XPD_ARG_BIAS_1]);
+    sum_rows<Type, From::WINDOW>(job.dtype, terms, listed.count, listed.levels, range,
+                                 (char *)output + (uint64_t)piece.row * job.row_bytes);
 }
 
 /* One warp. The rank's own header agrees with it, and may not be written yet. */
@@ -159,7 +158,7 @@ XPD_INLINE void hear_relays(const xpd_view_t &view, const xpd_job_t &job, Turn &
     for (uint32_t rank = threadIdx.x; rank - lane_id() < view.shape.ranks;
          rank += XPD_CUDA_THREADS) {
         bool lacking = lacks(view, turn, rank);
-        if (rank < view.shape.ranks && xpd_is_remote(&view, xpd_seat(&view, rank))) {
+        if (rank < view.shape.ranks && xpd_is_remote(&view, xpd_vrank(&view, rank))) {
             uint32_t relay = xpd_their_relay(&view, &job, rank);
             lacking = xpd_relay_lacks(&view, turn.slot, rank, relay, lacks(view, turn, relay));
         }
@@ -182,7 +181,6 @@ XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, const Tu
     deal(pieces.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = pieces[i];
         piece.row += tokens.first;
-        sum_piece<Type>(job, piece, terms,
-                              list_terms<true>(view, job, turn, piece.row, terms));
+        sum_piece<Type>(job, piece, terms, list_terms<true>(view, job, turn, piece.row, terms));
     });
 }

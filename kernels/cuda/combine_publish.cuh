@@ -52,22 +52,22 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const
         terms[__popc(mask & lanes_below(k))] = {row, place.weight};
     __syncwarp();
 
-    uint32_t n = __popc(mask), seat = xpd_seat(&view, received.source);
-    uint32_t first = STEPS      ? xpd_answer_rows(&view, &job, seat, &received).first
+    uint32_t n = __popc(mask), vrank = xpd_vrank(&view, received.source);
+    uint32_t first = STEPS      ? xpd_answer_rows(&view, &job, vrank, &received).first
                      : unfolded ? received.rows.unfolded
                                 : received.rows.folded;
     if (STEPS && piece.first == 0 && k == 0)
-        xpd_stamp_tray(&view, &job, turn.epoch, turn.slot, seat, first);
+        xpd_stamp_partial(&view, &job, turn.epoch, turn.slot, vrank, first);
     first = STEPS && xpd_streams(&view.shape) ? first % job.ring_rows
                                               : xpd_min(first, job.ring_rows - (unfolded ? n : 1));
-    char *parcel = STEPS ? xpd_answer_parcel(&view, &job, turn.slot, seat)
-                         : xpd_parcel_to(&view, turn.slot, seat);
+    char *parcel = STEPS ? xpd_answer_parcel(&view, &job, turn.slot, vrank)
+                         : xpd_parcel_to(&view, turn.slot, vrank);
     char *to = parcel + (uint64_t)first * job.stride + (STEPS ? job.row_offset : 0);
-    Span span(piece, job.row_bytes, job.at[XPD_ARG_ROWS]);
+    Range range(piece, job.row_bytes, job.at[XPD_ARG_ROWS]);
     if (folds)
-        sum_rows<Type, From::CALLER>(job.dtype, terms, n, 0, span, to);
+        sum_rows<Type, From::CALLER>(job.dtype, terms, n, 0, range, to);
     else
-        copy_rows(terms, n, mask & ~present, span,
+        copy_rows(terms, n, mask & ~present, range,
                   {to, job.stride, STEPS ? job.ring_rows - first : XPD_NONE,
                    (uint64_t)job.ring_rows * job.stride});
 }
@@ -89,8 +89,8 @@ XPD_INLINE void publish_answers(const xpd_view_t &view, const xpd_job_t &job, co
         return number < turn.own_first ? number : number + turn.own_tokens;
     };
     if (turn.part == 0 && warp_id() == 0)
-        for_lanes(view.shape.ranks, [&](uint32_t seat) {
-            xpd_head_combine(&view, &job, turn.slot, turn.handle_origin, 0, seat);
+        for_lanes(view.shape.ranks, [&](uint32_t vrank) {
+            xpd_head_combine(&view, &job, turn.slot, turn.handle_origin, 0, vrank);
         });
     uint32_t choices =
         xpd_job_is_in_place(&job) ? (turn.received - turn.own_tokens) * job.top_k : 0;
@@ -135,13 +135,13 @@ XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, cons
             none ? 0 : find_token(job, owed, i % 2 ? tokens.end : tokens.first);
     });
     __syncthreads();
-    for_threads(part.number == 0 ? view.shape.ranks : 0, [&](uint32_t seat) {
-        uint32_t source = xpd_seated(&view, seat);
+    for_threads(part.number == 0 ? view.shape.ranks : 0, [&](uint32_t vrank) {
+        uint32_t source = xpd_rank_at(&view, vrank);
         if (!chunk)
             xpd_head_combine(&view, &job, turn.slot, turn.handle_origin,
-                             own_last_chunk(view, job, turn), seat);
-        if (xpd_is_remote(&view, seat))
-            xpd_label_answers(&view, &job, turn.slot, chunk, seat,
+                             own_last_chunk(view, job, turn), vrank);
+        if (xpd_is_remote(&view, vrank))
+            xpd_label_answers(&view, &job, turn.slot, chunk, vrank,
                               {runs.first[source], runs.end[source]});
     });
 }
@@ -149,8 +149,8 @@ XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, cons
 /* All threads. Calls work(rank, piece) for this warp's share. A piece's row is in the rank's run.
  */
 template <class Work>
-XPD_INLINE void deal_runs(const xpd_view_t &view, const xpd_job_t &job, const Runs &runs,
-                          Part part, Work work)
+XPD_INLINE void deal_runs(const xpd_view_t &view, const xpd_job_t &job, const Runs &runs, Part part,
+                          Work work)
 {
     Pieces pieces;
     pieces.cut_bytes(runs.total, job.row_bytes);
@@ -182,10 +182,11 @@ XPD_INLINE void find_relayed(const xpd_view_t &view, const xpd_job_t &job, const
                              uint32_t chunk, Part part, Runs &runs)
 {
     for_threads(view.shape.ranks, [&](uint32_t source) {
-        uint32_t seat = xpd_seat(&view, source);
+        uint32_t vrank = xpd_vrank(&view, source);
         xpd_run_t rows = {};
-        if (xpd_goes_by_tray(&view, &job, seat))
-            rows = xpd_relayed_rows(&view, &job, turn.slot, chunk, seat, turn.lacking, part.number == 0);
+        if (xpd_goes_by_relay(&view, &job, vrank))
+            rows = xpd_relayed_rows(&view, &job, turn.slot, chunk, vrank, turn.lacking,
+                                    part.number == 0);
         runs.first[source] = rows.first;
         runs.end[source] = rows.end;
     });
@@ -196,13 +197,13 @@ XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, const T
                            const Runs &runs, Part part, Terms &terms)
 {
     deal_runs(view, job, runs, part, [&](uint32_t source, const Piece &piece) {
-        uint32_t seat = xpd_seat(&view, source), n = 0;
+        uint32_t vrank = xpd_vrank(&view, source), n = 0;
         __syncwarp(); /* The last piece's terms have been read. */
 #pragma unroll 1
         for (uint32_t local = lane_id(); local - lane_id() < view.locals; local += 32) {
             const char *row = local < view.locals
-                                  ? xpd_tray_row(&view, &job, turn.epoch, turn.slot, local, seat,
-                                                 piece.row, turn.lacking)
+                                  ? xpd_partials_row(&view, &job, turn.epoch, turn.slot, local,
+                                                     vrank, piece.row, turn.lacking)
                                   : nullptr;
             uint32_t lanes = __ballot_sync(ALL_LANES, row != nullptr);
             uint32_t place = n + __popc(lanes & lanes_below(lane_id()));
@@ -212,7 +213,7 @@ XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, const T
         }
         __syncwarp();
         sum_rows<Type, From::WINDOW>(
-            job.dtype, terms, n, 0, Span(piece, job.row_bytes, 0),
-            xpd_ring_row(&view, &job, xpd_parcel_to(&view, turn.slot, seat), piece.row));
+            job.dtype, terms, n, 0, Range(piece, job.row_bytes, 0),
+            xpd_ring_row(&view, &job, xpd_parcel_to(&view, turn.slot, vrank), piece.row));
     });
 }

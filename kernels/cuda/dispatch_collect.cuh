@@ -166,7 +166,8 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
         if (i < tokens)
             describe_token(job, arrival);
         else
-            fan_out<From::WINDOW>(arrival.from, Span(piece, job.row_bytes, output), arrival.targets,
+            fan_out<From::WINDOW>(arrival.from, Range(piece, job.row_bytes, output),
+                                  arrival.targets,
                                   (char *)output + (uint64_t)arrival.row * job.row_bytes);
     });
     if (STEPS && xpd_masks(&view.shape) && !chunk)

@@ -37,7 +37,7 @@ XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
 XPD_INLINE char *window_row(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
                             uint32_t token)
 {
-    return xpd_ring_row(&view, &job, xpd_shared_parcel(&view, slot, view.seat), token);
+    return xpd_ring_row(&view, &job, xpd_shared_parcel(&view, slot, view.vrank), token);
 }
 
 template <class Type>
@@ -60,7 +60,7 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
         return;
     }
     fan_out<From::CALLER>(input + token * job.row_bytes,
-                          Span(piece, job.row_bytes, (uint64_t)input), 1, row);
+                          Range(piece, job.row_bytes, (uint64_t)input), 1, row);
     const uint32_t *given =
         (const uint32_t *)job.at[XPD_ARG_SCALES] + token * job.scale_token_stride;
     for_lanes(piece.first == 0 ? job.scale_words : 0,
@@ -73,13 +73,13 @@ XPD_INLINE void pack_token(const xpd_view_t &view, const xpd_job_t &job, uint32_
 {
     uint32_t k = xpd_min(lane_id(), job.top_k - 1);
     xpd_sent_t sent = load_record(xpd_sent(&job, piece.row) + k);
-    uint32_t node = xpd_whereabouts(&view, sent.rank).node;
+    uint32_t node = xpd_location(&view, sent.rank).node;
     bool leaves = k == lane_id() && sent.expert >= 0 && node != 0;
     uint32_t same = lanes_with(node, view.nodes, __ballot_sync(ALL_LANES, leaves));
     uint32_t targets = __ballot_sync(ALL_LANES, leaves && !(same & lanes_below(lane_id())));
-    char *parcel = xpd_parcel_to(&view, slot, xpd_first_seat(&view, node));
+    char *parcel = xpd_parcel_to(&view, slot, xpd_first_vrank(&view, node));
     if (targets)
-        fan_out<From::WINDOW>(window_row(view, job, slot, piece.row), Span(piece, job.stride, 0),
+        fan_out<From::WINDOW>(window_row(view, job, slot, piece.row), Range(piece, job.stride, 0),
                               targets, xpd_ring_row(&view, &job, parcel, sent.rows.node));
 }
 
@@ -112,7 +112,7 @@ XPD_INLINE void push_routes(const xpd_view_t &view, const xpd_job_t &job, uint32
     bool valid = k == lane_id() && (uint32_t)sent.expert < job.experts;
     uint32_t mask = lanes_with(sent.rank, view.shape.ranks, __ballot_sync(ALL_LANES, valid));
     if (valid)
-        xpd_push_route(&view, &job, slot, xpd_seat(&view, sent.rank), token, k, mask, sent.rows,
+        xpd_push_route(&view, &job, slot, xpd_vrank(&view, sent.rank), token, k, mask, sent.rows,
                        {home_word(view, job, sent.expert) >> 16, number, sent.weight});
 }
 
@@ -147,14 +147,14 @@ XPD_INLINE void label_chunk(const xpd_view_t &view, const xpd_job_t &job, uint32
                 continue;
             widen_run(labels.routes[xpd_min(sent.rank, view.shape.ranks - 1)], sent.rows.folded);
             if (xpd_spans_nodes(&view))
-                widen_run(labels.rows[xpd_whereabouts(&view, sent.rank).node], sent.rows.node);
+                widen_run(labels.rows[xpd_location(&view, sent.rank).node], sent.rows.node);
         }
     });
     __syncthreads();
     for_threads(view.shape.ranks, [&](uint32_t rank) {
-        xpd_whereabouts_t reader = xpd_whereabouts(&view, rank);
+        xpd_location_t reader = xpd_location(&view, rank);
         xpd_run_t routes = labels.routes[rank], rows = labels.rows[reader.node];
-        store_record(xpd_label(xpd_inbox_to(&view, slot, reader.seat), chunk),
+        store_record(xpd_label(xpd_inbox_to(&view, slot, reader.vrank), chunk),
                      {{xpd_min(routes.first, routes.end), routes.end},
                       {xpd_min(rows.first, rows.end), rows.end}});
     });

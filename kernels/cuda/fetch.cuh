@@ -14,9 +14,9 @@ XPD_INLINE void fetch_routes(const xpd_view_t &view, const xpd_job_t &job, uint3
     constexpr uint32_t AT_ONCE = 4;
     uint32_t vectors = counts + routes, per_source = xpd_ceil_div(vectors, AT_ONCE);
     for_threads(xpd_remotes(&view) * per_source, [&](uint32_t i) {
-        uint32_t seat = view.locals + i / per_source, first = i % per_source;
-        xpd_inbox_t *inbox = xpd_inbox_from(&view, slot, xpd_seated(&view, seat));
-        auto *from = (const uint4 *)xpd_counts(xpd_landed_inbox(&view, slot, seat));
+        uint32_t vrank = view.locals + i / per_source, first = i % per_source;
+        xpd_inbox_t *inbox = xpd_inbox_from(&view, slot, xpd_rank_at(&view, vrank));
+        auto *from = (const uint4 *)xpd_counts(xpd_landed_inbox(&view, slot, vrank));
         uint32_t start =
             chunk ? load_record(xpd_label(inbox, chunk)).routes.first * (job.top_k + 1) : 0;
         auto place = [&](uint32_t vector) {
@@ -38,14 +38,14 @@ XPD_INLINE void fetch_routes(const xpd_view_t &view, const xpd_job_t &job, uint3
 }
 
 /* An acquire pattern for the shipper's release, after the mirror and the inbox. */
-XPD_INLINE Heard await_landing(const xpd_view_t &view, const Turn &turn, uint32_t seat,
+XPD_INLINE Heard await_landing(const xpd_view_t &view, const Turn &turn, uint32_t vrank,
                                uint64_t position, uint64_t *missed_ns)
 {
-    uint32_t source = xpd_seated(&view, seat);
+    uint32_t source = xpd_rank_at(&view, vrank);
     uint64_t lost = xpd_masks(&view.shape) ? load_relaxed(lost_at(view, turn, source)) : 0;
     if (lost && position >= lost)
         return Heard::LOST;
-    const uint64_t *landed = &xpd_landed_inbox(&view, turn.slot, seat)->progress;
+    const uint64_t *landed = &xpd_landed_inbox(&view, turn.slot, vrank)->progress;
 #pragma unroll 1
     for (uint32_t polls = 1; load_acquire(landed) < position; polls++) {
         *missed_ns = clock_ns();
@@ -67,13 +67,14 @@ XPD_INLINE void fetch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, 
     uint32_t slot = turn.slot;
     bool live = true;
     for_threads(xpd_remotes(&view), [&](uint32_t remote) {
-        uint32_t seat = view.locals + remote, source = xpd_seated(&view, seat);
+        uint32_t vrank = view.locals + remote, source = xpd_rank_at(&view, vrank);
         uint64_t missed_ns = 0;
-        Heard heard = live ? await_landing(view, turn, seat, position, &missed_ns) : Heard::ABORTED;
+        Heard heard =
+            live ? await_landing(view, turn, vrank, position, &missed_ns) : Heard::ABORTED;
         live = heard != Heard::ABORTED;
         if (heard != Heard::ARRIVED)
             return;
-        xpd_inbox_t *landed = xpd_landed_inbox(&view, slot, seat),
+        xpd_inbox_t *landed = xpd_landed_inbox(&view, slot, vrank),
                     *inbox = xpd_inbox_from(&view, slot, source);
         constexpr int VECTORS = sizeof(xpd_header_t) / sizeof(uint4);
         uint4 header[VECTORS] = {}, label = __ldcv((const uint4 *)xpd_label(landed, chunk));
@@ -105,7 +106,7 @@ XPD_INLINE void fetch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, 
         __syncthreads();
     }
     for_threads(xpd_remotes(&view), [&](uint32_t remote) {
-        uint32_t source = xpd_seated(&view, view.locals + remote);
+        uint32_t source = xpd_rank_at(&view, view.locals + remote);
         fence_gpu(); /* A release pattern for every block's wait for the flag. */
         if (!xpd_masks(&view.shape) || xpd_has_bit(turn.fetched, source))
             store_relaxed(progress_of(view, turn, source), position);

@@ -3,7 +3,7 @@
 #include "kernels/cuda/combine.cuh"
 #include "kernels/cuda/dispatch.cuh"
 #include "kernels/cuda/ring.cuh"
-#include "proto/note.h"
+#include "proto/parameters.h"
 
 #define KERNEL(name, ...)                                                                          \
     extern "C" __global__ void __launch_bounds__(XPD_CUDA_THREADS, 1)                              \

@@ -54,7 +54,7 @@ struct Part {
     uint32_t number, count;
 };
 
-/* Neighbours go to different SMs. The low warps are served last: they have other duties. */
+/* Neighbours go to different SMs. The low warps are served last: they have other channels. */
 XPD_INLINE uint32_t first_dealt(uint32_t part, uint32_t parts)
 {
     return part + parts * (WARPS - 1 - warp_id());

@@ -13,8 +13,8 @@
 XPD_INLINE void raise(const xpd_view_t &view, const Turn &turn, uint32_t step)
 {
     uint64_t position = xpd_position(turn.epoch, step);
-    for_lanes(view.locals, [&](uint32_t seat) {
-        store_relaxed(&xpd_board_inbox(&view, seat, turn.slot, view.rank)->progress, position);
+    for_lanes(view.locals, [&](uint32_t vrank) {
+        store_relaxed(&xpd_board_inbox(&view, vrank, turn.slot, view.rank)->progress, position);
     });
     /* Boards first: if the rank dies here, no reader may await what the daemon counts as done. */
     __syncwarp();
@@ -32,9 +32,9 @@ XPD_INLINE uint64_t *lost_at(const xpd_view_t &view, const Turn &turn, uint32_t 
     return &state_of(view)->lost_at[turn.slot][rank];
 }
 
-XPD_INLINE uint64_t *overtaken(const xpd_view_t &view, uint32_t seat)
+XPD_INLINE uint64_t *overtaken(const xpd_view_t &view, uint32_t vrank)
 {
-    return &xpd_board_inbox(&view, seat, 0, 0)->overtaken;
+    return &xpd_board_inbox(&view, vrank, 0, 0)->overtaken;
 }
 
 constexpr uint64_t DECIDING = UINT64_MAX;
@@ -43,7 +43,7 @@ constexpr uint64_t DECIDING = UINT64_MAX;
 XPD_INLINE bool is_lost(const xpd_view_t &view, uint64_t epoch, uint32_t rank)
 {
     uint64_t from = load_acquire(&control_of(view)->masks.from[rank]);
-    return xpd_is_remote(&view, xpd_seat(&view, rank)) ? xpd_lacks(from, epoch) : from;
+    return xpd_is_remote(&view, xpd_vrank(&view, rank)) ? xpd_lacks(from, epoch) : from;
 }
 
 /*
@@ -87,32 +87,32 @@ XPD_INLINE Heard await_rank(const xpd_view_t &view, const Turn &turn, uint32_t r
 }
 
 /*
- * One warp. Waits for the readers or the neighbours, and notes the seat that it waited for last.
+ * One warp. Waits for the readers or the neighbours, and notes the vrank that it waited for last.
  * Returns false if the wait is given up.
  */
 XPD_INLINE bool await_need(const xpd_view_t &view, Turn &turn, xpd_need_t need, bool for_slot)
 {
     bool live = true, nodes = need.from == XPD_FROM_READERS && xpd_spans_nodes(&view);
     __syncwarp();
-    for_lanes(need.position ? view.locals + nodes : 0, [&](uint32_t seat) {
+    for_lanes(need.position ? view.locals + nodes : 0, [&](uint32_t vrank) {
         uint64_t missed_ns = 0;
-        if (live && seat == view.locals) {
+        if (live && vrank == view.locals) {
             live = await(view, turn.epoch, xpd_released(&view, turn.slot), need.position, for_slot,
                          &missed_ns);
         } else if (live) {
-            uint32_t rank = xpd_seated(&view, seat);
+            uint32_t rank = xpd_rank_at(&view, vrank);
             Heard heard = await_rank(view, turn, rank, need.position, for_slot, &missed_ns);
             live = heard != Heard::ABORTED;
             if (xpd_masks(&view.shape) && heard == Heard::LOST) {
                 if (need.from == XPD_FROM_NEIGHBOURS)
                     atomicOr(&turn.lacking[rank / 32], 1U << rank % 32);
-                store_relaxed(overtaken(view, seat), (uint64_t)1);
+                store_relaxed(overtaken(view, vrank), (uint64_t)1);
                 fence_system(); /* Before any store to what it may be reading: see finish(). */
             }
         }
         if (for_slot && missed_ns > load_relaxed(&turn.freed_ns)) {
             store_relaxed(&turn.freed_ns, missed_ns);
-            store_relaxed(&turn.held_by, (uint16_t)seat);
+            store_relaxed(&turn.held_by, (uint16_t)vrank);
         }
     });
     return __all_sync(ALL_LANES, live);

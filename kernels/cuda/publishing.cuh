@@ -30,7 +30,7 @@ XPD_INLINE bool claim_first(const xpd_view_t &view, Turn &turn)
     if (lane_id() < ranks * depth) { /* With one node, the inboxes are in the lanes' order. */
         uint32_t row = xpd_spans_nodes(&view) ? small_div(lane_id(), ranks) : 0;
         seen = load_acquire(
-            &xpd_inbox_from(&view, row, xpd_seated(&view, lane_id() - row * ranks))->progress);
+            &xpd_inbox_from(&view, row, xpd_rank_at(&view, lane_id() - row * ranks))->progress);
     }
     bool knows_nodes = xpd_spans_nodes(&view) && lane_id() < depth;
     uint64_t released = knows_nodes ? load_acquire(&state->released[lane_id()]) : 0;

@@ -77,7 +77,7 @@ struct Compared {
     bool valid;
     uint32_t expert;
     xpd_home_t home;
-    xpd_whereabouts_t reader;
+    xpd_location_t reader;
     uint32_t same_expert;
     Kin rank, node;
 };
@@ -132,7 +132,7 @@ struct Router {
         Compared it = {choice, (uint64_t)choice.id < job.experts};
         it.expert = it.valid ? choice.id : 0;
         it.home = home_of(it.expert);
-        it.reader = xpd_whereabouts(&view, it.home.rank);
+        it.reader = xpd_location(&view, it.home.rank);
         it.rank = kin_of(it.home.rank, view.shape.ranks, it.valid);
         it.same_expert = lanes_with(it.expert, job.experts, it.rank.same);
         if (xpd_spans_nodes(&view))
@@ -176,7 +176,7 @@ struct Router {
         } else if (xpd_later_chunks(&view.shape, &job, job.tokens)) {
             xpd_numbers(&job, token)[k] = at.number;
         } else {
-            xpd_push_route(&view, &job, turn.slot, it.reader.seat, token, k,
+            xpd_push_route(&view, &job, turn.slot, it.reader.vrank, token, k,
                            it.rank.same >> (lane_id() - k) & xpd_top_k_mask(&job), rows,
                            {it.home.local, at.number, it.choice.weight});
         }
@@ -295,14 +295,14 @@ XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &
     const uint32_t *totals = tallies + (warps - 1) * width;
     for_threads(experts + ranks, [&](uint32_t i) {
         if (i >= experts) {
-            uint32_t node = xpd_whereabouts(&view, i - experts).node;
+            uint32_t node = xpd_location(&view, i - experts).node;
             xpd_head_dispatch(&view, &job, turn.slot, origin_of(job, turn), i - experts, totals[i],
                               totals[i + ranks], totals[node_column(view, job) + node]);
             return;
         }
         xpd_home_t home = router.home_of(i);
         if (home.local * sizeof(uint32_t) < view.counts_bytes)
-            xpd_counts(xpd_inbox_to(&view, turn.slot, xpd_seat(&view, home.rank)))[home.local] =
+            xpd_counts(xpd_inbox_to(&view, turn.slot, xpd_vrank(&view, home.rank)))[home.local] =
                 totals[i];
     });
     for_threads(xpd_folds_nodes(&view.shape) ? view.nodes - 1 : 0,

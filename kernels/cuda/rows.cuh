@@ -23,12 +23,12 @@ XPD_INLINE void store_vector(char *at, const uint4 &vector)
 }
 
 /* Bytes [begin, end) of a row. */
-struct Span {
+struct Range {
     uint32_t begin, end;
     bool aligned;
 
     /* `addresses` is the OR of the caller's arrays that the rows are in. */
-    __device__ Span(const Piece &piece, uint32_t row_bytes, uint64_t addresses)
+    __device__ Range(const Piece &piece, uint32_t row_bytes, uint64_t addresses)
         : begin(piece.first * STRIP_BYTES),
           end(xpd_min((piece.first + piece.count) * STRIP_BYTES, row_bytes)),
           aligned((addresses | row_bytes) % sizeof(uint4) == 0)
@@ -41,31 +41,31 @@ struct Span {
     }
 };
 
-/* Copies a span of at most LOADS strips to the `to` of each lane in `targets`. */
+/* Copies a range of at most LOADS strips to the `to` of each lane in `targets`. */
 template <From from>
-XPD_INLINE void fan_out(const char *row, const Span &span, uint32_t targets, char *to)
+XPD_INLINE void fan_out(const char *row, const Range &range, uint32_t targets, char *to)
 {
-    if (!span.aligned) {
+    if (!range.aligned) {
         for (; targets; targets &= targets - 1) {
             char *target = (char *)__shfl_sync(ALL_LANES, (uint64_t)to, lowest_lane(targets));
 #pragma unroll 1
-            for (uint32_t at = span.begin + lane_id(); at < span.end; at += 32)
+            for (uint32_t at = range.begin + lane_id(); at < range.end; at += 32)
                 target[at] = __ldcg(row + at);
         }
         return;
     }
-    uint32_t at = span.lane_begin();
+    uint32_t at = range.lane_begin();
     uint4 vectors[LOADS] = {};
 #pragma unroll
     for (int i = 0; i < LOADS; i++)
-        if (at + i * STRIP_BYTES < span.end)
+        if (at + i * STRIP_BYTES < range.end)
             vectors[i] = load_vector<from>(row + at + i * STRIP_BYTES);
 #pragma unroll 1
     for (; targets; targets &= targets - 1) {
         char *target = (char *)__shfl_sync(ALL_LANES, (uint64_t)to, lowest_lane(targets)) + at;
 #pragma unroll
         for (int i = 0; i < LOADS; i++)
-            if (at + i * STRIP_BYTES < span.end)
+            if (at + i * STRIP_BYTES < range.end)
                 store_vector(target + i * STRIP_BYTES, vectors[i]);
     }
 }
@@ -115,15 +115,15 @@ XPD_INLINE void add(const uint4 &vector, float weight, float *sums)
 
 /* For up to ROWS terms. */
 template <class Type, From from, int ROWS>
-XPD_INLINE void sum_tiles(const Term *terms, uint32_t n, const Span &span, char *to)
+XPD_INLINE void sum_tiles(const Term *terms, uint32_t n, const Range &range, char *to)
 {
 #pragma unroll 1
-    for (uint32_t at = span.lane_begin(); at < span.end; at += LOADS / ROWS * STRIP_BYTES) {
+    for (uint32_t at = range.lane_begin(); at < range.end; at += LOADS / ROWS * STRIP_BYTES) {
         Tile<from, ROWS> tile;
-        tile.load(terms, n, at, span.end);
+        tile.load(terms, n, at, range.end);
 #pragma unroll
         for (int s = 0; s < tile.STRIPS; s++) {
-            if (at + s * STRIP_BYTES >= span.end)
+            if (at + s * STRIP_BYTES >= range.end)
                 break;
             float sums[PER_VECTOR<Type>] = {};
 #pragma unroll
@@ -147,15 +147,15 @@ XPD_INLINE void carry(float *part, float *whole)
 
 /* For any number. Terms end partial sums up to LEVELS deep. */
 template <class Type, From from, int LEVELS>
-XPD_INLINE void sum_strips(const Term *terms, uint32_t n, const Span &span, char *to)
+XPD_INLINE void sum_strips(const Term *terms, uint32_t n, const Range &range, char *to)
 {
 #pragma unroll 1
-    for (uint32_t at = span.lane_begin(); at < span.end; at += STRIP_BYTES) {
+    for (uint32_t at = range.lane_begin(); at < range.end; at += STRIP_BYTES) {
         float sums[LEVELS + 1][PER_VECTOR<Type>] = {};
 #pragma unroll 1
         for (uint32_t first = 0; first < n; first += LOADS) {
             Tile<from, LOADS> tile;
-            tile.load(terms + first, n - first, at, span.end);
+            tile.load(terms + first, n - first, at, range.end);
 #pragma unroll
             for (int r = 0; r < LOADS; r++) {
                 if (first + r >= n)
@@ -180,12 +180,12 @@ XPD_INLINE float rounded(float value)
 }
 
 template <class Type>
-XPD_INLINE void sum_elements(const Term *terms, uint32_t n, uint32_t levels, const Span &span,
+XPD_INLINE void sum_elements(const Term *terms, uint32_t n, uint32_t levels, const Range &range,
                              char *to)
 {
     const uint32_t bytes = sizeof(typename Type::Element);
 #pragma unroll 1
-    for (uint32_t i = span.begin / bytes + lane_id(); i < span.end / bytes; i += 32) {
+    for (uint32_t i = range.begin / bytes + lane_id(); i < range.end / bytes; i += 32) {
         float sum = 0, on_node = 0, total = 0;
 #pragma unroll 1
         for (uint32_t r = 0; r < n; r++) {
@@ -205,24 +205,24 @@ XPD_INLINE void sum_elements(const Term *terms, uint32_t n, uint32_t levels, con
 
 /* Adds the terms in order, from zero, in float32. Only a collect has partial sums of nodes. */
 template <class Given, From from>
-XPD_INLINE void sum_rows(uint32_t dtype, const Term *terms, uint32_t n, uint32_t levels, Span span,
-                         char *to)
+XPD_INLINE void sum_rows(uint32_t dtype, const Term *terms, uint32_t n, uint32_t levels,
+                         Range range, char *to)
 {
     constexpr bool BY_NODE = XPD_WITH_STEPS && from == From::WINDOW;
     with_type<Given>(dtype, [=](auto type) {
         using Type = decltype(type);
-        if (!span.aligned)
-            sum_elements<Type>(terms, n, BY_NODE ? levels : levels != 0, span, to);
+        if (!range.aligned)
+            sum_elements<Type>(terms, n, BY_NODE ? levels : levels != 0, range, to);
         else if (BY_NODE && levels == XPD_ENDS_NODE)
-            sum_strips<Type, from, BY_NODE ? XPD_ENDS_NODE : 0>(terms, n, span, to);
+            sum_strips<Type, from, BY_NODE ? XPD_ENDS_NODE : 0>(terms, n, range, to);
         else if (from == From::WINDOW && levels)
-            sum_strips<Type, From::CALLER, XPD_ENDS_RANK>(terms, n, span, to);
+            sum_strips<Type, From::CALLER, XPD_ENDS_RANK>(terms, n, range, to);
         else if (n <= 2)
-            sum_tiles<Type, from, 2>(terms, n, span, to);
+            sum_tiles<Type, from, 2>(terms, n, range, to);
         else if (n <= 4)
-            sum_tiles<Type, from, 4>(terms, n, span, to);
+            sum_tiles<Type, from, 4>(terms, n, range, to);
         else
-            sum_strips<Type, from, 0>(terms, n, span, to);
+            sum_strips<Type, from, 0>(terms, n, range, to);
     });
 }
 
@@ -240,39 +240,39 @@ struct Rows {
 };
 
 template <int ROWS>
-XPD_INLINE void copy_tiles(const Term *terms, uint32_t first, uint32_t n, const Span &span,
+XPD_INLINE void copy_tiles(const Term *terms, uint32_t first, uint32_t n, const Range &range,
                            const Rows &to)
 {
 #pragma unroll 1
-    for (uint32_t at = span.lane_begin(); at < span.end; at += LOADS / ROWS * STRIP_BYTES) {
+    for (uint32_t at = range.lane_begin(); at < range.end; at += LOADS / ROWS * STRIP_BYTES) {
         Tile<From::CALLER, ROWS> tile;
-        tile.load(terms + first, n - first, at, span.end);
+        tile.load(terms + first, n - first, at, range.end);
 #pragma unroll
         for (int r = 0; r < ROWS; r++)
 #pragma unroll
             for (int s = 0; s < tile.STRIPS; s++)
-                if (r < n - first && at + s * STRIP_BYTES < span.end)
+                if (r < n - first && at + s * STRIP_BYTES < range.end)
                     store_vector(to[first + r] + at + s * STRIP_BYTES, tile.vectors[r][s]);
     }
 }
 
 /* Copies the terms' rows. With `gaps`, a NULL row gives zeros. */
-XPD_INLINE void copy_rows(const Term *terms, uint32_t n, bool gaps, const Span &span,
+XPD_INLINE void copy_rows(const Term *terms, uint32_t n, bool gaps, const Range &range,
                           const Rows &to)
 {
-    if (!span.aligned || gaps) {
+    if (!range.aligned || gaps) {
 #pragma unroll 1
         for (uint32_t r = 0; r < n; r++)
 #pragma unroll 1
-            for (uint32_t at = span.begin + lane_id(); at < span.end; at += 32)
+            for (uint32_t at = range.begin + lane_id(); at < range.end; at += 32)
                 to[r][at] = terms[r].row ? terms[r].row[at] : 0;
     } else if (n == 1) {
-        copy_tiles<1>(terms, 0, n, span, to);
+        copy_tiles<1>(terms, 0, n, range, to);
     } else if (n <= 4) {
-        copy_tiles<4>(terms, 0, n, span, to);
+        copy_tiles<4>(terms, 0, n, range, to);
     } else {
 #pragma unroll 1
         for (uint32_t r = 0; r < n; r += 8)
-            copy_tiles<8>(terms, r, n, span, to);
+            copy_tiles<8>(terms, r, n, range, to);
     }
 }

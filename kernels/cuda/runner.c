@@ -1,8 +1,8 @@
 /* The CUDA back end: launch plans, and the daemon's own launches. */
 #include "kernels/backend.h"
-#include "kernels/cpu/courtesy.h"
+#include "kernels/cpu/yield.h"
 #include "kernels/cuda/launch.h"
-#include "proto/note.h"
+#include "proto/parameters.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -136,7 +136,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     runner_t *runner = opened;
     if (xpd_job_is_in_place(job))
         memcpy(&runner->launcher.plan.view, runner->latest, sizeof *runner->latest);
-    xpd_courtesy_claim(xpd_level(&runner->shape), xpd_now_ns()); /* Launching takes a core too. */
+    xpd_yield_claim(xpd_level(&runner->shape), xpd_now_ns()); /* Launching takes a core too. */
     int entered = xpd_gpu_enter(runner->gpu);
     xpd_status_t status = xpd_launcher_run(&runner->launcher, &runner->shape, job, runner->stream);
     xpd_gpu_exit(runner->gpu, entered);

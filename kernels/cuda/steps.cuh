@@ -44,8 +44,8 @@ XPD_INLINE bool lose_lenders(const xpd_view_t &view, const xpd_job_t &job, Turn 
     if (!xpd_masks(&view.shape) || !xpd_job_is_in_place(&job))
         return false;
     bool any = false;
-    for_threads(view.locals, [&](uint32_t seat) {
-        uint32_t rank = xpd_seated(&view, seat);
+    for_threads(view.locals, [&](uint32_t vrank) {
+        uint32_t rank = xpd_rank_at(&view, vrank);
         if (rank == view.rank || lacks(view, turn, rank) ||
             !xpd_lacks(load_acquire(&control_of(view)->masks.from[rank]), turn.epoch))
             return;

@@ -1,15 +1,11 @@
-#include "server/connections/acceptor.h"
+#include "server/connections/connections.h"
 
 #include "base/error.h"
 #include "base/wait.h"
-#include "proto/absence.h"
 #include "proto/message.h"
-#include "server/connections/connection.h"
-#include "server/connections/dozing.h"
-#include "server/connections/listener.h"
-#include "server/groups/admin.h"
-#include "server/log.h"
-#include "server/notify.h"
+#include "server/connections/client.h"
+#include "server/groups/groups.h"
+#include "server/process.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -1,6 +1,6 @@
 #include "server/connections/client.h"
 
-#include "server/groups/memory.h"
+#include "server/groups/groups.h"
 #include "server/shippers/shippers.h"
 
 #include <linux/sockios.h>
@@ -81,6 +81,6 @@ void xpd_client_close_spares(xpd_client_t *rank)
 void xpd_vacate(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;
-    if (xpd_member_release(member) && xpd_span_close(group))
+    if (xpd_member_release(member) && xpd_shipping_close(group))
         xpd_group_destroy(group);
 }

@@ -2,9 +2,15 @@
 #ifndef XPD_SERVER_CONNECTIONS_CLIENT_H
 #define XPD_SERVER_CONNECTIONS_CLIENT_H
 
+#include "proto/control.h"
 #include "server/executors/executor.h"
-#include "server/groups/registry.h"
+#include "server/groups/groups.h"
+#include "server/state/group.h"
+#include "server/tenants/tenant.h"
 
+#include <sys/queue.h>
+
+/* client.c */
 typedef struct {
     int socket;
     xpd_member_t *member;
@@ -39,7 +45,60 @@ void xpd_client_free_buffer(xpd_client_t *rank);
 /* Closes the regions that it handed back and that no group has taken. */
 void xpd_client_close_spares(xpd_client_t *rank);
 
-/* Gives up a seat that xpd_member_lose() has left it, and destroys the group if it was the last. */
+/* Gives up a place that xpd_member_lose() has left it, and destroys the group if it was the last.
+ */
 void xpd_vacate(xpd_member_t *member);
+
+/*
+ * dozing.c
+ * A GPU cannot wake a thread, so a rank's control page is polled. For the ranks that are idle, one
+ * thread does that, and their connections' threads sleep.
+ */
+typedef struct xpd_dozer {
+    LIST_ENTRY(xpd_dozer) link;
+    const xpd_control_t *control;
+    uint64_t signs;
+    uint32_t next_mark;
+    int look_ms, wake_fd;
+} xpd_dozer_t;
+
+/* Changes when the rank does anything but mark. Take it before the look that finds it idle. */
+uint64_t xpd_signs_of_life(const xpd_control_t *control);
+
+/* In between, its eventfd is written at the first sign of life, within `look_ms`. */
+void xpd_doze_begin(xpd_dozer_t *dozer);
+void xpd_doze_end(xpd_dozer_t *dozer);
+
+/* Returns how many milliseconds until the next call. */
+int xpd_dozers_look(void);
+
+/* joining.c: how a connection comes by its place: it joins, resumes after a restart, or readmits.
+ */
+/* Reads a new connection's request, and returns when its group runs. */
+xpd_status_t xpd_client_admit(xpd_client_t *rank);
+
+/* Answers a running rank's JOIN. A readmit that fails is no error, unless the rank cannot go on. */
+xpd_status_t xpd_client_readmit(xpd_client_t *rank);
+
+/* Makes the memory of a full group, and hands it to the rails. */
+xpd_status_t xpd_group_build(xpd_group_state_t *group);
+
+/* neighbours.c: whether a rank can use the memory of its node's other GPUs, which decides where
+ * windows go. */
+/* Ends with xpd_member_tried(), unless the connection fails. */
+xpd_status_t xpd_try_neighbours(xpd_client_t *rank, xpd_member_t *member);
+
+/* rank.c: what is said on one connection: the join, then buffers until the rank goes. */
+/*
+ * Returns when the socket has closed and all that the client held is freed. If `stopping` is set
+ * by then, the other ranks are told that the daemon went, not this rank.
+ */
+void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stopping);
+
+/* welcome.c: what the daemon sends a rank that joins: its plan, its regions, and at last its
+ * ticket. */
+xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member);
+xpd_status_t xpd_send_areas(int socket, const xpd_member_t *member);
+xpd_status_t xpd_send_ready(int socket, const xpd_group_state_t *group);
 
 #endif

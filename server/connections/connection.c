@@ -1,7 +1,7 @@
-#include "server/connections/connection.h"
+#include "server/connections/connections.h"
 
-#include "server/connections/rank.h"
-#include "server/thread.h"
+#include "server/connections/client.h"
+#include "server/process.h"
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "server/connections/dozing.h"
+#include "server/connections/client.h"
 
 #include "base/wait.h"
 #include "server/timing/timing.h"

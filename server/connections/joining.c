@@ -1,11 +1,8 @@
-#include "server/connections/joining.h"
+#include "server/connections/client.h"
 
 #include "base/text.h"
 #include "base/wait.h"
-#include "server/connections/neighbours.h"
-#include "server/connections/welcome.h"
-#include "server/groups/admin.h"
-#include "server/groups/memory.h"
+#include "server/groups/groups.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/timing/timing.h"
@@ -58,10 +55,10 @@ xpd_status_t xpd_group_build(xpd_group_state_t *group)
     bool spans = group->node_count > 1;
     XPD_TRY(xpd_group_choose(group));
     if (spans)
-        XPD_TRY(xpd_span_choose_path(group));
+        XPD_TRY(xpd_shipping_choose_path(group));
     XPD_TRY(xpd_group_make_memory(group));
     XPD_TRY(xpd_timing_open(group));
-    return spans ? xpd_span_open(group) : XPD_OK;
+    return spans ? xpd_shipping_open(group) : XPD_OK;
 }
 
 /* A waiting client has nothing to say but goodbye, or that another thread frees a buffer. */
@@ -280,7 +277,7 @@ xpd_status_t xpd_client_readmit(xpd_client_t *rank)
     xpd_set_error("rank %u of group \"%s\" %s%s", rank->member->rank, rank->member->group->name,
                   switches ? "went on to its next generation" : "could not readmit: ",
                   switches ? "" : report.text);
-    bool seated =
+    bool is_member =
         left && xpd_member_lose(left, switches ? XPD_OK : XPD_ERR_RANK_LOST, xpd_last_error());
 
     xpd_set_error("%s", report.text);
@@ -288,7 +285,7 @@ xpd_status_t xpd_client_readmit(xpd_client_t *rank)
         status = xpd_send_ready(rank->socket, rank->member->group);
     else if (!switches && !rank->gone)
         status = xpd_send(rank->socket, XPD_MESSAGE_ERROR, &report, sizeof report, -1);
-    if (seated)
+    if (is_member)
         xpd_vacate(left);
     return status;
 }

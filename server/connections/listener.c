@@ -1,4 +1,4 @@
-#include "server/connections/listener.h"
+#include "server/connections/connections.h"
 
 #include "proto/message.h"
 

@@ -1,4 +1,4 @@
-#include "server/connections/neighbours.h"
+#include "server/connections/client.h"
 
 #include "base/text.h"
 #include "base/trial.h"
@@ -51,13 +51,13 @@ static xpd_status_t try_one(xpd_client_t *rank, const xpd_gpu_t *own, const xpd_
 }
 
 /* Whether it is the first of the node's ranks on a GPU that is not the member's. */
-static bool is_worth_trying(const xpd_member_t *member, uint32_t seat)
+static bool is_worth_trying(const xpd_member_t *member, uint32_t vrank)
 {
-    const xpd_member_t *neighbour = xpd_member_at(member->group, seat);
+    const xpd_member_t *neighbour = xpd_member_at(member->group, vrank);
     bool worth = !neighbour->vacant && !xpd_uuid_equal(&neighbour->uuid, &member->uuid);
-    while (worth && seat--)
-        worth = xpd_member_at(member->group, seat)->vacant ||
-                !xpd_uuid_equal(&xpd_member_at(member->group, seat)->uuid, &neighbour->uuid);
+    while (worth && vrank--)
+        worth = xpd_member_at(member->group, vrank)->vacant ||
+                !xpd_uuid_equal(&xpd_member_at(member->group, vrank)->uuid, &neighbour->uuid);
     return worth;
 }
 
@@ -67,12 +67,12 @@ xpd_status_t xpd_try_neighbours(xpd_client_t *rank, xpd_member_t *member)
     bool chooses = group->shape.device == XPD_DEVICE_CUDA && !group->resumed &&
                    xpd_settings.gpu_windows == XPD_WINDOWS_AUTO;
     char fault[XPD_MESSAGE_BYTES] = "";
-    for (uint32_t seat = 0; chooses && !*fault && seat < group->locals; seat++) {
-        const xpd_member_t *neighbour = xpd_member_at(group, seat);
+    for (uint32_t vrank = 0; chooses && !*fault && vrank < group->locals; vrank++) {
+        const xpd_member_t *neighbour = xpd_member_at(group, vrank);
         const xpd_gpu_t *own, *other;
         xpd_status_t outcome;
         /* A GPU that the daemon cannot use fails the build, which says so. */
-        if (!is_worth_trying(member, seat) || xpd_gpu_find(&member->uuid, &own) != XPD_OK ||
+        if (!is_worth_trying(member, vrank) || xpd_gpu_find(&member->uuid, &own) != XPD_OK ||
             xpd_gpu_find(&neighbour->uuid, &other) != XPD_OK)
             continue;
         XPD_TRY(try_one(rank, own, other, &outcome));

@@ -1,12 +1,8 @@
-#include "server/connections/rank.h"
+#include "server/connections/client.h"
 
 #include "base/wait.h"
-#include "server/connections/dozing.h"
-#include "server/connections/joining.h"
-#include "server/connections/welcome.h"
-#include "server/groups/admin.h"
-#include "server/groups/memory.h"
-#include "server/log.h"
+#include "server/groups/groups.h"
+#include "server/process.h"
 #include "server/shippers/shippers.h"
 #include "server/timing/timing.h"
 
@@ -100,8 +96,8 @@ static void follow_masks(xpd_client_t *rank)
     if (changes == rank->mask_changes)
         return;
     rank->mask_changes = changes;
-    if (group->span)
-        xpd_span_review(group);
+    if (group->network.shipping)
+        xpd_shipping_review(group);
     xpd_control_ring(xpd_member_control(rank->member));
 }
 
@@ -140,7 +136,7 @@ static xpd_status_t serve(xpd_client_t *rank)
     }
 }
 
-/* The thread's error says why. Returns whether the member still holds its seat. */
+/* The thread's error says why. Returns whether the member still holds its place. */
 static bool tell_group(const xpd_client_t *rank, bool stopping)
 {
     xpd_member_t *member = rank->member;
@@ -184,19 +180,19 @@ void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stoppin
     /* The group hears first, so that the client finds its name free when it hears. */
     xpd_report_t report = {.status = status};
     snprintf(report.text, sizeof report.text, "%s", xpd_last_error());
-    bool seated = rank->member && tell_group(rank, *stopping);
+    bool is_member = rank->member && tell_group(rank, *stopping);
     if (!rank->member && !rank->gone)
         xpd_log("refused a client: %s", report.text);
     if (!rank->gone)
         xpd_send(socket, XPD_MESSAGE_ERROR, &report, sizeof report, -1);
-    struct xpd_share *share = seated ? xpd_member_hold_share(rank->member) : NULL;
+    struct xpd_share *share = is_member ? xpd_member_hold_share(rank->member) : NULL;
     tenant->leaving++;
     shutdown(socket, share ? SHUT_WR : SHUT_RDWR);
 
     xpd_executor_stop(rank->executor);
     xpd_client_close_spares(rank);
     xpd_buffers_reap(&rank->buffers, true);
-    if (seated)
+    if (is_member)
         xpd_vacate(rank->member);
     tenant->leaving--;
     if (share)

@@ -1,8 +1,8 @@
-#include "server/connections/welcome.h"
+#include "server/connections/client.h"
 
 #include "base/wait.h"
 #include "kernels/backend.h"
-#include "server/groups/memory.h"
+#include "server/groups/groups.h"
 #include "server/settings.h"
 
 #include <assert.h>
@@ -18,11 +18,11 @@ static xpd_status_t send_regions(int socket, const xpd_member_t *member, xpd_rol
         bool writable = role == XPD_ROLE_WINDOW || role == XPD_ROLE_AREA ? owner == member
                                                                          : role != XPD_ROLE_MIRRORS;
         const xpd_region_t region = {.role = role,
-                                     .memory = group->memory[role],
+                                     .memory = group->memory.kinds[role],
                                      .index = i,
                                      .count = count,
                                      .writable = writable,
-                                     .bytes = group->mappings[role].stride};
+                                     .bytes = group->memory.mappings[role].stride};
         XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &region, sizeof region, owner->fds[role]));
     }
     return XPD_OK;
@@ -33,14 +33,14 @@ static uint32_t regions_for(const xpd_group_state_t *group, xpd_role_t role)
 {
     if (role == XPD_ROLE_CONTROL || role == XPD_ROLE_STATE)
         return role == XPD_ROLE_CONTROL || group->shape.device == XPD_DEVICE_CUDA;
-    if (group->executor != XPD_EXECUTOR_INLINE || !group->mappings[role].base)
+    if (group->executor != XPD_EXECUTOR_INLINE || !group->memory.mappings[role].base)
         return 0;
     return role >= XPD_ROLE_WINDOW ? group->locals : 1;
 }
 
 static uint32_t kept_for(const xpd_group_state_t *group, xpd_role_t role)
 {
-    if (!group->mappings[role].base || !xpd_role_is_kept(group, role))
+    if (!group->memory.mappings[role].base || !xpd_role_is_kept(group, role))
         return 0;
     return xpd_role_is_pooled(group, role) ? group->locals : 1;
 }
@@ -50,7 +50,7 @@ static xpd_status_t send_kept(int socket, const xpd_member_t *member, xpd_role_t
 {
     const xpd_group_state_t *group = member->group;
     for (uint32_t i = 0; i < kept_for(group, role); i++) {
-        const xpd_member_t *owner = xpd_member_at(group, (member->view.seat + i) % group->locals);
+        const xpd_member_t *owner = xpd_member_at(group, (member->view.vrank + i) % group->locals);
         const xpd_region_t kept = {.role = role, .index = i ? owner->rank + 1 : 0, .kept = true};
         XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &kept, sizeof kept, owner->fds[role]));
     }
@@ -65,15 +65,15 @@ static xpd_status_t send_welcome(int socket, const xpd_member_t *member, xpd_rol
     xpd_welcome_t reply = {.regions = more,
                            .spins = xpd_group_spins(group),
                            .extents = xpd_view_extents(&member->view),
-                           .area_memory = group->memory[XPD_ROLE_AREA]};
+                           .area_memory = group->memory.kinds[XPD_ROLE_AREA]};
     for (xpd_role_t role = first; role < XPD_MEMBER_REGIONS; role++)
         reply.regions += regions_for(group, role) + kept_for(group, role);
-    if (group->windows_reason[0] && xpd_settings.gpu_windows == XPD_WINDOWS_AUTO)
+    if (group->memory.windows_reason[0] && xpd_settings.gpu_windows == XPD_WINDOWS_AUTO)
         snprintf(
             reply.warning, sizeof reply.warning,
             "rows pass through host memory, which is several times slower, as %.280s. Run a "
             "node's ranks in one container that has all of their GPUs, and see expertctl doctor",
-            group->windows_reason);
+            group->memory.windows_reason);
     if (member->gpu) {
         reply.sms = member->sms;
         xpd_cuda_plan(&member->view, member->sms, &reply.plan);
@@ -101,7 +101,8 @@ xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member)
         const xpd_region_t image = {.role = XPD_ROLE_IMAGE + i,
                                     .count = 1,
                                     .bytes = xpd_region_size(XPD_MEMORY_HOST, images[i].bytes)};
-        XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &image, sizeof image, member->group->image_fds[i]));
+        XPD_TRY(xpd_send(socket, XPD_MESSAGE_REGION, &image, sizeof image,
+                         member->group->memory.image_fds[i]));
     }
     return XPD_OK;
 }
@@ -110,10 +111,10 @@ xpd_status_t xpd_send_ready(int socket, const xpd_group_state_t *group)
 {
     const xpd_ticket_t ticket = {.given = true,
                                  .executor = group->executor,
-                                 .host_windows = group->windows_reason[0] != '\0',
-                                 .direct = group->direct,
+                                 .host_windows = group->memory.windows_reason[0] != '\0',
+                                 .direct = group->network.direct,
                                  .share = group->nodes->share,
-                                 .seating = group->nodes->seating,
+                                 .revision = group->nodes->revision,
                                  .key = group->key};
     xpd_ready_t ready = {.grace_ms = (uint32_t)(xpd_settings.grace_ns / XPD_MS)};
     static_assert(sizeof ticket <= sizeof ready.ticket, "clients keep only this much");

@@ -1,13 +1,11 @@
 #include "server/dumps/dumps.h"
 
 #include "base/wait.h"
-#include "server/dumps/folder.h"
 #include "server/events.h"
-#include "server/log.h"
 #include "server/node_report.h"
-#include "server/rpc/gather.h"
+#include "server/process.h"
+#include "server/rpc/handlers.h"
 #include "server/settings.h"
-#include "server/thread.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
-#include "server/dumps/folder.h"
+#include "server/dumps/dumps.h"
 
 #include "base/wait.h"
-#include "proto/rpc_wire.h"
-#include "server/peers/self.h"
+#include "rpc/wire.h"
+#include "server/peers/peer.h"
 #include "server/settings.h"
 
 #include <dirent.h>

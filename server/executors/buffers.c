@@ -1,4 +1,4 @@
-#include "server/executors/buffers.h"
+#include "server/executors/executor.h"
 
 #include <inttypes.h>
 

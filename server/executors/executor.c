@@ -2,8 +2,8 @@
 
 #include "base/wait.h"
 #include "server/executors/schedule.h"
+#include "server/process.h"
 #include "server/settings.h"
-#include "server/thread.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -28,7 +28,7 @@ static void rest(xpd_rank_executor_t *executor, uint32_t rung, int64_t idle_sinc
     const uint32_t *doorbell = &schedule->control->doorbell;
     bool hot = xpd_settings.pollers == XPD_POLLERS_HOT;
     if (!hot && !schedule->member->gpu) {
-        bool awaits_nodes = schedule->task_count && schedule->member->group->span;
+        bool awaits_nodes = schedule->task_count && schedule->member->group->network.shipping;
         if (!executor->spins ||
             !xpd_spin_while(doorbell, rung, awaits_nodes ? NETWORK_SPIN_NS : CPU_SPIN_NS))
             xpd_sleep_while(doorbell, rung, -1);

@@ -1,4 +1,4 @@
-#include "server/executors/recovery.h"
+#include "server/executors/schedule.h"
 
 #include "base/wait.h"
 

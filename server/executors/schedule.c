@@ -1,11 +1,9 @@
 #include "server/executors/schedule.h"
 
 #include "base/wait.h"
-#include "server/executors/recovery.h"
-#include "server/executors/stamps.h"
-#include "server/groups/flags.h"
-#include "server/groups/registry.h"
+#include "server/groups/groups.h"
 #include "server/shippers/shippers.h"
+#include "server/state/progress.h"
 
 #include <string.h>
 #include <sys/eventfd.h>
@@ -111,8 +109,8 @@ static uint32_t next_step(const xpd_schedule_t *schedule, const xpd_task_t *task
     if (task->job.phases != XPD_PHASE_COLLECT)
         return task->job.phases ? xpd_collect_step(0) : FINISHED;
     const xpd_member_t *member = schedule->member;
-    uint64_t position = xpd_seat_position(member->group, member->view.seat,
-                                          (uint32_t)(task->epoch % member->view.shape.depth));
+    uint64_t position = xpd_vrank_position(member->group, member->view.vrank,
+                                           (uint32_t)(task->epoch % member->view.shape.depth));
     if (position < xpd_position(task->epoch, task->begun))
         return 0;
     return xpd_epoch_at(position) > task->epoch ? FINISHED : xpd_step_at(position) + 1;
@@ -126,14 +124,14 @@ static bool can_take(xpd_schedule_t *schedule, xpd_task_t *task, uint32_t step)
     if (first &&
         (task->epoch != schedule->started + 1 || xpd_acquire(&schedule->control->failure.status)))
         return false;
-    uint32_t seat = xpd_first_behind(group, xpd_step_need(task->epoch, step, group->shape.depth));
-    if (seat == XPD_NONE)
+    uint32_t vrank = xpd_first_behind(group, xpd_step_need(task->epoch, step, group->shape.depth));
+    if (vrank == XPD_NONE)
         return true;
     if (first)
         xpd_release(&schedule->control->held_epoch, task->epoch);
     else if (task->held_by == XPD_NONE)
         task->held_since = xpd_now_ns();
-    task->held_by = seat;
+    task->held_by = vrank;
     return false;
 }
 
@@ -144,8 +142,8 @@ static void announce(const xpd_member_t *member, uint64_t epoch, uint32_t step)
     xpd_wake_blocked(member->group,
                      (xpd_need_t){xpd_position(epoch, publishes ? step : XPD_STEP_DONE),
                                   publishes ? XPD_FROM_SOURCES : XPD_FROM_READERS});
-    if (member->group->span)
-        xpd_span_notify(member, epoch, step);
+    if (member->group->network.shipping)
+        xpd_shipping_notify(member, epoch, step);
 }
 
 static void note_flags(xpd_schedule_t *schedule)
@@ -184,7 +182,7 @@ static xpd_status_t take_step(xpd_schedule_t *schedule, xpd_task_t *task, uint32
             !xpd_member_is_last(member, task->epoch))
             job.phases = XPD_PHASE_PUBLISH;
         schedule->started = task->epoch;
-        xpd_span_prepare(member, (uint64_t)job.tokens * job.row_bytes);
+        xpd_shipping_prepare(member, (uint64_t)job.tokens * job.row_bytes);
     } else {
         job.step = step;
     }

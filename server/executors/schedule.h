@@ -3,13 +3,14 @@
 #define XPD_SERVER_EXECUTORS_SCHEDULE_H
 
 #include "kernels/backend.h"
-#include "server/executors/buffers.h"
-#include "server/groups/group.h"
+#include "server/executors/executor.h"
+#include "server/state/group.h"
 
+/* schedule.c */
 typedef struct {
     xpd_job_t job; /* With references. `phases` holds those still to run. */
     uint32_t sequence;
-    uint32_t held_by;   /* The last seat that kept it from its next step, or XPD_NONE. */
+    uint32_t held_by;   /* The last vrank that kept it from its next step, or XPD_NONE. */
     int64_t held_since; /* If so, and that is a later step. */
     uint64_t epoch;
     uint32_t begun; /* The last step that was started. */
@@ -39,5 +40,36 @@ void xpd_schedule_close(xpd_schedule_t *schedule);
 
 /* Takes new jobs off the ring, and runs the oldest step that can run. Returns whether one did. */
 bool xpd_schedule_poll(xpd_schedule_t *schedule);
+
+/*
+ * recovery.c
+ * The jobs that an earlier daemon had taken and not finished. A step that was cut short runs again
+ * from its start: a publish has changed no input, and a collect has not acknowledged its chunk.
+ */
+typedef struct {
+    xpd_job_t job; /* Not checked. */
+    uint32_t sequence;
+    bool published;
+    uint64_t epoch;
+} xpd_unfinished_t;
+
+/* Lists them oldest first, and mends what kernels left half done. Nothing may be running. */
+xpd_status_t xpd_recover_jobs(const xpd_member_t *member, const xpd_buffers_t *buffers,
+                              xpd_unfinished_t jobs[XPD_RING_CELLS], uint32_t *count);
+
+/* For an epoch that the rank could have written. From one that passes, counting never wraps. */
+xpd_status_t xpd_check_noted_epoch(uint64_t epoch);
+
+/* stamps.c: the daemon executor waits in place of its kernels, so it stamps the waits into their
+ * records. */
+/* For a job just taken off the ring. Returns the skew: the rank's clock, less the node's. */
+int64_t xpd_stamp_taken(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch,
+                        uint64_t posted_ns);
+/* For a publish that vrank `held_by` has kept waiting, as it starts. */
+void xpd_stamp_freed(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns, uint32_t held_by);
+/* For a collect or count, as it starts. */
+void xpd_stamp_arrivals(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns);
+/* For a later step that a vrank has kept waiting so long. Its parcel counts as that much later. */
+void xpd_stamp_held(const xpd_member_t *member, uint64_t epoch, uint32_t vrank, int64_t ns);
 
 #endif

@@ -1,4 +1,4 @@
-#include "server/executors/stamps.h"
+#include "server/executors/schedule.h"
 
 #include "base/wait.h"
 #include "proto/record.h"
@@ -45,10 +45,10 @@ void xpd_stamp_arrivals(const xpd_member_t *member, uint64_t epoch, int64_t skew
     }
 }
 
-void xpd_stamp_held(const xpd_member_t *member, uint64_t epoch, uint32_t seat, int64_t ns)
+void xpd_stamp_held(const xpd_member_t *member, uint64_t epoch, uint32_t vrank, int64_t ns)
 {
     xpd_record_t *record = xpd_record(&member->view, epoch);
-    uint64_t *missed = &xpd_missed(record)[member->group->tables.seated[seat]];
+    uint64_t *missed = &xpd_missed(record)[member->group->tables.rank_at[vrank]];
     uint64_t since =
         xpd_larger(XPD_ONCE(record->collecting_ns), XPD_ONCE(record->publishing.published_ns));
     XPD_STAMP(*missed, xpd_larger(XPD_ONCE(*missed), since) + (uint64_t)ns);

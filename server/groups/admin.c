@@ -1,4 +1,4 @@
-#include "server/groups/admin.h"
+#include "server/groups/groups.h"
 
 #include "base/wait.h"
 #include "server/groups/table.h"
@@ -93,7 +93,7 @@ static void mark(xpd_member_t *member)
     xpd_release(&member->refusal, &evicted[0]); /* Pairs with xpd_member_may_stay(). */
     xpd_group_wake(group);
     if (group->stage == XPD_STAGE_GATHERING && !group->resumed) {
-        xpd_share_reseat(group);
+        xpd_share_revise(group);
     } else if (group->stage != XPD_STAGE_RUNNING) {
         /* It can have no replacement, and its connection may be waiting for the client. */
         xpd_set_error("rank %u of group \"%s\" was dropped: %s", member->rank, group->name,

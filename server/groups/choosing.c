@@ -1,6 +1,6 @@
 /* Before a group's memory is made: its members' GPUs, its executor, and where its windows go. */
 #include "kernels/backend.h"
-#include "server/groups/memory.h"
+#include "server/groups/groups.h"
 #include "server/settings.h"
 
 #include <stdio.h>
@@ -12,15 +12,15 @@
  */
 #define SPARE_SMS 2
 
-/* A vacant seat's regions go on the GPU of one that is taken. */
+/* A vacant rank's regions go on the GPU of one that is present. */
 static void lend_gpus(xpd_group_state_t *group)
 {
     const xpd_member_t *lender = xpd_member_at(group, 0);
-    for (uint32_t seat = 1; lender->vacant && seat < group->locals; seat++)
-        lender = xpd_member_at(group, seat);
-    for (uint32_t seat = 0; seat < group->locals; seat++)
-        if (xpd_member_at(group, seat)->vacant)
-            xpd_member_at(group, seat)->uuid = lender->uuid;
+    for (uint32_t vrank = 1; lender->vacant && vrank < group->locals; vrank++)
+        lender = xpd_member_at(group, vrank);
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++)
+        if (xpd_member_at(group, vrank)->vacant)
+            xpd_member_at(group, vrank)->uuid = lender->uuid;
 }
 
 /* Finds each member's GPU and its share of the SMs. */
@@ -29,8 +29,8 @@ static xpd_status_t survey_gpus(xpd_group_state_t *group)
     if (!xpd_has_cuda_kernels())
         return xpd_fail(XPD_ERR_UNSUPPORTED, "the daemon was built without nvcc, so for CPU only");
     lend_gpus(group);
-    for (uint32_t seat = 0; seat < group->locals; seat++) {
-        xpd_member_t *member = xpd_member_at(group, seat);
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++) {
+        xpd_member_t *member = xpd_member_at(group, vrank);
         uint32_t r = member->rank;
         xpd_status_t status = xpd_gpu_find(&member->uuid, &member->gpu);
         if (status == XPD_OK)
@@ -42,7 +42,7 @@ static xpd_status_t survey_gpus(xpd_group_state_t *group)
         uint32_t sharers = 1;
         for (uint32_t other = 0; other < group->locals; other++) {
             const xpd_member_t *neighbour = xpd_member_at(group, other);
-            sharers += other != seat && !neighbour->vacant &&
+            sharers += other != vrank && !neighbour->vacant &&
                        xpd_uuid_equal(&member->uuid, &neighbour->uuid);
         }
         /* With more, waiting kernels could fill the GPU and shut out the one they wait for. */
@@ -63,17 +63,17 @@ xpd_status_t xpd_group_choose(xpd_group_state_t *group)
     if (group->shape.device == XPD_DEVICE_CPU)
         return XPD_OK;
     if (xpd_settings.gpu_windows == XPD_WINDOWS_HOST)
-        strcpy(group->windows_reason, "the daemon runs with --gpu-windows host");
+        strcpy(group->memory.windows_reason, "the daemon runs with --gpu-windows host");
     XPD_TRY(survey_gpus(group));
     if (group->executor == XPD_EXECUTOR_AUTO)
         group->executor = XPD_EXECUTOR_INLINE;
     if (!group->resumed)
         return XPD_OK;
-    group->executor =
-        group->ticket.executor == XPD_EXECUTOR_INLINE ? XPD_EXECUTOR_INLINE : XPD_EXECUTOR_DAEMON;
-    if (!group->ticket.host_windows)
-        group->windows_reason[0] = '\0';
-    else if (!group->windows_reason[0])
-        strcpy(group->windows_reason, "an earlier daemon put them there");
+    group->executor = group->inherited.ticket.executor == XPD_EXECUTOR_INLINE ? XPD_EXECUTOR_INLINE
+                                                                              : XPD_EXECUTOR_DAEMON;
+    if (!group->inherited.ticket.host_windows)
+        group->memory.windows_reason[0] = '\0';
+    else if (!group->memory.windows_reason[0])
+        strcpy(group->memory.windows_reason, "an earlier daemon put them there");
     return XPD_OK;
 }

@@ -1,8 +1,6 @@
 /* A rank finds or creates its group, and takes its place there. */
 #include "base/wait.h"
-#include "server/groups/admin.h"
-#include "server/groups/memory.h"
-#include "server/groups/registry.h"
+#include "server/groups/groups.h"
 #include "server/groups/table.h"
 #include "server/settings.h"
 
@@ -22,18 +20,18 @@ static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_sta
     memcpy(group->job, join->job, sizeof group->job);
     memcpy(group->placement, join->placement, sizeof group->placement);
     group->shape = join->shape;
-    memset(group->image_fds, -1, sizeof group->image_fds);
+    memset(group->memory.image_fds, -1, sizeof group->memory.image_fds);
     group->tenant = applicant->tenant;
     memcpy(group->digest, applicant->digest, sizeof group->digest);
     group->resumed = ticket->given;
-    group->ticket = *ticket;
+    group->inherited.ticket = *ticket;
     group->key = ticket->key;
     /* Starting the rank's GPU may have used much of its patience. */
     int64_t now = xpd_now_ns();
     int64_t patience = applicant->deadline > now ? applicant->deadline - now : 0;
-    group->ranks_give_up_at = applicant->deadline;
+    group->inherited.ranks_give_up_at = applicant->deadline;
     /* Half, which leaves time for the other nodes to hear of it. */
-    group->vacant_at = now + (int64_t)xpd_smaller(patience, xpd_settings.grace_ns) / 2;
+    group->inherited.vacant_at = now + (int64_t)xpd_smaller(patience, xpd_settings.grace_ns) / 2;
     for (uint32_t r = 0; r < ranks; r++) {
         group->members[r].group = group;
         group->members[r].rank = r;
@@ -152,7 +150,7 @@ static xpd_status_t find_group(const xpd_applicant_t *applicant, xpd_group_state
     XPD_TRY(check_secret(*found, applicant));
     if ((*found)->ended)
         return xpd_fail((*found)->ended, "%s", (*found)->cause);
-    if (memcmp(ticket, &(*found)->ticket, sizeof *ticket) != 0 ||
+    if (memcmp(ticket, &(*found)->inherited.ticket, sizeof *ticket) != 0 ||
         strcmp(join->name, (*found)->name) != 0)
         return xpd_fail(XPD_ERR_BUSY, "rank %u cannot join group \"%s\": %s", join->rank,
                         join->name,
@@ -167,7 +165,7 @@ xpd_status_t xpd_refuse_rank(const xpd_group_state_t *group, uint32_t rank, cons
                     refusal);
 }
 
-static xpd_status_t check_seat(xpd_group_state_t *group, const xpd_join_t *join)
+static xpd_status_t check_place(xpd_group_state_t *group, const xpd_join_t *join)
 {
     if (group->present == 0)
         return XPD_OK;
@@ -203,14 +201,14 @@ static void bring_vacancies(xpd_member_t *member, const uint8_t *absent)
 /* The old daemon may have gone between telling one rank of a mask and the next. */
 static void remember_masks(xpd_group_state_t *group, const xpd_masks_t *masks)
 {
-    uint64_t *from = group->remembered.from;
+    uint64_t *from = group->inherited.masks.from;
     for (uint32_t r = 0; r < group->shape.ranks; r++)
         if (masks->from[r] && (!from[r] || masks->from[r] < from[r]))
             from[r] = masks->from[r];
-    group->remembered.roster = masks->roster;
+    group->inherited.masks.roster = masks->roster;
 }
 
-static void seat(xpd_member_t *member, const xpd_applicant_t *applicant)
+static void admit(xpd_member_t *member, const xpd_applicant_t *applicant)
 {
     const xpd_join_t *join = &applicant->join;
     member->present = true;
@@ -222,14 +220,15 @@ static void seat(xpd_member_t *member, const xpd_applicant_t *applicant)
     member->sms = join->sms;
     member->uuid = join->gpu;
     member->group->present++;
-    member->group->area_bytes = xpd_larger(member->group->area_bytes, join->area_bytes);
+    member->group->memory.area_bytes =
+        xpd_larger(member->group->memory.area_bytes, join->area_bytes);
     if (applicant->readmits) {
         bring_vacancies(member, join->absent);
         member->group->executor = applicant->executor;
     }
     if (member->group->resumed && xpd_masks(&join->shape))
         remember_masks(member->group, &applicant->masks);
-    xpd_share_reseat(member->group);
+    xpd_share_revise(member->group);
     xpd_group_gather(member->group);
 }
 
@@ -260,11 +259,11 @@ xpd_status_t xpd_group_enter(xpd_applicant_t *applicant, xpd_member_t **member)
     xpd_shares_expire(false);
     xpd_status_t status = find_group(applicant, &group);
     if (status == XPD_OK)
-        status = check_seat(group, join);
+        status = check_place(group, join);
     if (status == XPD_OK) {
         *member = &group->members[join->rank];
         take_descriptors(*member, applicant);
-        seat(*member, applicant);
+        admit(*member, applicant);
     }
     pthread_mutex_unlock(&xpd_table.lock);
     return status;

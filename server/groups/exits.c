@@ -4,16 +4,16 @@
  */
 #include "base/text.h"
 #include "server/events.h"
-#include "server/groups/flags.h"
 #include "server/groups/table.h"
+#include "server/state/progress.h"
 #include "server/timing/timing.h"
 
 #include <stdio.h>
 
 static bool has_reached(const xpd_group_state_t *group, uint64_t epoch)
 {
-    for (uint32_t seat = 0; seat < group->shape.ranks; seat++)
-        if (xpd_seat_epoch(group, seat) >= epoch)
+    for (uint32_t vrank = 0; vrank < group->shape.ranks; vrank++)
+        if (xpd_vrank_epoch(group, vrank) >= epoch)
             return true;
     return false;
 }
@@ -29,7 +29,7 @@ void xpd_exit_note(xpd_member_t *member, uint64_t epoch)
 {
     xpd_group_state_t *group = member->group;
     bool settled = group->ended && (xpd_group_masks(group) || !group->exits);
-    if (!group->bequeathed && !settled && !has_reached(group, epoch))
+    if (!group->handed_over && !settled && !has_reached(group, epoch))
         xpd_exit_adopt(member, epoch);
 }
 
@@ -39,17 +39,6 @@ bool xpd_share_has_exit(const Expertd__V1__Share *share, uint32_t rank)
         if (share->exited[i] == rank)
             return true;
     return false;
-}
-
-void xpd_exits_describe(const xpd_group_state_t *group, char text[XPD_MESSAGE_BYTES])
-{
-    uint32_t ranks[XPD_MAX_RANKS], count = 0;
-    for (uint32_t r = 0; r < group->shape.ranks; r++)
-        if (group->members[r].exited_at)
-            ranks[count++] = r;
-    char names[XPD_RANKS_TEXT];
-    snprintf(text, XPD_MESSAGE_BYTES, "%s of group \"%s\" exited with nothing in flight",
-             xpd_ranks_text(ranks, count, names), group->name);
 }
 
 void xpd_exits_judge(xpd_group_state_t *group, bool missed)

@@ -1,61 +1,19 @@
 /* A formed group follows its other nodes' shares: it starts with them, and ends with them. */
 #include "base/text.h"
 #include "server/events.h"
-#include "server/groups/flags.h"
-#include "server/groups/memory.h"
+#include "server/groups/groups.h"
 #include "server/groups/table.h"
-#include "server/log.h"
+#include "server/process.h"
 #include "server/settings.h"
+#include "server/state/progress.h"
 #include "server/timing/timing.h"
 
 #include <inttypes.h>
 
-/* Returns whether any of its ranks was not masked yet. */
-static bool mask_node(xpd_group_state_t *group, const xpd_node_t *node, uint64_t from)
-{
-    bool any = false;
-    for (uint32_t i = 0; i < node->count; i++)
-        any |= xpd_member_mask(xpd_member_at(group, node->first_seat + i), from, XPD_ERR_RANK_LOST,
-                               "");
-    return any;
-}
-
-bool xpd_has_given_up(const Expertd__V1__Share *share, const xpd_node_t *node)
-{
-    for (size_t i = 0; i < share->n_given_up; i++)
-        if (share->given_up[i] == node->share)
-            return true;
-    return false;
-}
-
-void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate)
-{
-    if (node->finished)
-        return;
-    node->finished = true;
-    node->gone = true;
-    Expertd__V1__Share *ours = &group->share->message;
-    ours->given_up[ours->n_given_up++] = node->share;
-    xpd_share_update(group);
-    const uint16_t *first = group->tables.seated + node->first_seat;
-    uint32_t ranks[XPD_MAX_RANKS];
-    for (uint32_t i = 0; i < node->count; i++)
-        ranks[i] = first[i];
-    char names[XPD_RANKS_TEXT];
-    xpd_set_error("group \"%s\" lost %s: node %s (%s) %s", group->name,
-                  xpd_ranks_text(ranks, node->count, names), node->peer->card->node,
-                  node->peer->address, fate);
-    if (!xpd_group_masks(group))
-        xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(), xpd_first_owed_by_node(group, node));
-    else if (mask_node(group, node, 1))
-        xpd_event(XPD_EVENT_RANK_MASKED, group->name, group->job, "%s; it goes on without them",
-                  xpd_last_error());
-}
-
 static bool is_partner(const xpd_group_state_t *group, const xpd_node_t *node,
                        const Expertd__V1__Share *share)
 {
-    return share->seating == node->seating && share->n_ranks == node->count &&
+    return share->revision == node->revision && share->n_ranks == node->count &&
            (share->stage == EXPERTD__V1__SHARE__STAGE__GATHERING || share->key == group->key);
 }
 
@@ -129,7 +87,7 @@ static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
         xpd_group_give_up_on(group, node, "had a rank come or go as the group formed");
     } else if (share->status) {
         if (xpd_group_masks(group) && share->status != XPD_ERR_TIMEOUT)
-            mask_node(group, node, share->finished ? 1 : share->abort_from);
+            xpd_node_mask(group, node, share->finished ? 1 : share->abort_from);
         else
             end_alike(group, share);
         /* Then even what it published before the ending may never land. */
@@ -154,12 +112,12 @@ static void start(xpd_group_state_t *group)
     if (group->node_count > 1)
         xpd_log("group \"%s\" spans %u nodes, with %u of its ranks here", group->name,
                 group->node_count, group->locals);
-    if (group->windows_reason[0])
+    if (group->memory.windows_reason[0])
         xpd_log("group \"%s\" has its windows in pinned host memory: %s", group->name,
-                group->windows_reason);
-    if (group->path_reason[0])
+                group->memory.windows_reason);
+    if (group->network.path_reason[0])
         xpd_log("group \"%s\" takes the %s path between nodes: %s", group->name,
-                group->direct ? "direct" : "host", group->path_reason);
+                group->network.direct ? "direct" : "host", group->network.path_reason);
     xpd_share_update(group);
     xpd_group_wake(group);
 }
@@ -182,7 +140,7 @@ void xpd_group_follow(xpd_group_state_t *group)
             xpd_masks_follow(group, node);
         note_ending(group, node);
         for (uint32_t i = 0; node->finished && node->peer->lost && i < node->count; i++)
-            xpd_member_depart(xpd_member_at(group, node->first_seat + i));
+            xpd_member_depart(xpd_member_at(group, node->first_vrank + i));
     }
     if (xpd_group_masks(group) && group->mask_changes)
         xpd_masks_meet_rivals(group);

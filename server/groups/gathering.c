@@ -37,8 +37,8 @@ static bool includes(const Expertd__V1__Share *theirs, const Expertd__V1__Share 
 {
     for (size_t i = 0; i < theirs->n_partners; i++)
         if (theirs->partners[i] == ours->id)
-            return theirs->partner_seatings[i] == ours->seating ||
-                   (theirs->status && theirs->partner_seatings[i] == 0);
+            return theirs->partner_revisions[i] == ours->revision ||
+                   (theirs->status && theirs->partner_revisions[i] == 0);
     return false;
 }
 
@@ -48,7 +48,7 @@ static void refuse(xpd_member_t *member, const char *refusal)
         return;
     member->refusal = refusal;
     xpd_group_wake(member->group);
-    xpd_share_reseat(member->group);
+    xpd_share_revise(member->group);
 }
 
 static void note_rival(xpd_group_state_t *group, survey_t *survey, const Expertd__V1__Share *share)
@@ -85,7 +85,7 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
                      const Expertd__V1__Share *share)
 {
     const Expertd__V1__Share *ours = &group->share->message;
-    bool fresh = peer->heard >= group->share->seated_serial;
+    bool fresh = peer->heard >= group->share->revised_serial;
     bool resumes = share->stage == EXPERTD__V1__SHARE__STAGE__GATHERING && share->key;
     if (group->resumed ? share->key != group->key : resumes)
         return;
@@ -151,8 +151,8 @@ static void name_partners(Expertd__V1__Share *ours, const survey_t *survey)
         ours->partners[count] = survey->partners[count].share->id;
     if (survey->ending)
         ours->partners[count++] = survey->ending_share;
-    memset(ours->partner_seatings, 0, count * sizeof *ours->partner_seatings);
-    ours->n_partners = ours->n_partner_seatings = count;
+    memset(ours->partner_revisions, 0, count * sizeof *ours->partner_revisions);
+    ours->n_partners = ours->n_partner_revisions = count;
 }
 
 static bool has_refused_rank(const xpd_group_state_t *group)
@@ -167,7 +167,7 @@ void xpd_group_gather(xpd_group_state_t *group)
 {
     static survey_t survey; /* Under the lock. */
     Expertd__V1__Share *ours = &group->share->message;
-    if (group->ended || group->bequeathed || ours->n_ranks == 0)
+    if (group->ended || group->handed_over || ours->n_ranks == 0)
         return;
     if (group->resumed && xpd_masks(&group->shape)) {
         xpd_group_regather(group);
@@ -193,7 +193,7 @@ void xpd_group_gather(xpd_group_state_t *group)
     if (group->ended || survey.ranks < group->shape.ranks || survey.stale ||
         has_refused_rank(group))
         return;
-    xpd_status_t status = xpd_group_seat(group, survey.partners, survey.count);
+    xpd_status_t status = xpd_group_form(group, survey.partners, survey.count);
     if (status != XPD_OK)
         xpd_group_end(group, status, xpd_last_error(), 1);
 }

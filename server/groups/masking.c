@@ -4,19 +4,20 @@
  */
 #include "base/text.h"
 #include "base/wait.h"
-#include "server/groups/flags.h"
+#include "server/events.h"
 #include "server/groups/table.h"
+#include "server/state/progress.h"
 #include "server/timing/timing.h"
 
 #include <stdio.h>
 
 const char xpd_left_out[] = "its survivors are readmitting without that rank";
 
-static uint32_t count_live(const xpd_group_state_t *group, uint32_t first_seat, uint32_t seats)
+static uint32_t count_live(const xpd_group_state_t *group, uint32_t first_vrank, uint32_t vranks)
 {
     uint32_t live = 0;
-    for (uint32_t seat = first_seat; seat < first_seat + seats; seat++)
-        live += !xpd_member_at(group, seat)->masked_from;
+    for (uint32_t vrank = first_vrank; vrank < first_vrank + vranks; vrank++)
+        live += !xpd_member_at(group, vrank)->masked_from;
     return live;
 }
 
@@ -39,14 +40,14 @@ static void set_mask(xpd_member_t *member, uint64_t from, const char *cause)
     xpd_group_state_t *group = member->group;
     if (cause)
         xpd_control_warn(xpd_member_control(member), 1);
-    for (uint32_t seat = 0; seat < group->locals; seat++) /* Pairs with xpd_masked(). */
-        xpd_release(&xpd_member_control(xpd_member_at(group, seat))->masks.from[member->rank],
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++) /* Pairs with xpd_masked(). */
+        xpd_release(&xpd_member_control(xpd_member_at(group, vrank))->masks.from[member->rank],
                     from);
     if (cause)
         fail_rank(member, cause);
     member->masked_from = from;
     xpd_node_t *node = &group->nodes[group->tables.ranks[member->rank].node];
-    if (node != group->nodes && !count_live(group, node->first_seat, node->count))
+    if (node != group->nodes && !count_live(group, node->first_vrank, node->count))
         node->gone = true;
     group->masked_at = xpd_now_ns();
     xpd_timing_mask(group, member->rank);
@@ -57,9 +58,9 @@ bool xpd_member_mask(xpd_member_t *member, uint64_t from, xpd_status_t verdict, 
 {
     xpd_group_state_t *group = member->group;
     uint64_t before = member->masked_from;
-    from = xpd_larger(from, xpd_first_owed(group, group->tables.ranks[member->rank].seat));
+    from = xpd_larger(from, xpd_first_owed(group, group->tables.ranks[member->rank].vrank));
     from = from ? from : 1; /* A client may scribble on its progress. */
-    if (group->bequeathed || group->ended || (before && before <= from))
+    if (group->handed_over || group->ended || (before && before <= from))
         return false;
     set_mask(member, from, !before && member->present && verdict != XPD_OK ? cause : NULL);
     xpd_share_update(group);
@@ -70,27 +71,70 @@ bool xpd_member_mask(xpd_member_t *member, uint64_t from, xpd_status_t verdict, 
     return !before;
 }
 
+bool xpd_node_mask(xpd_group_state_t *group, const xpd_node_t *node, uint64_t from)
+{
+    bool any = false;
+    for (uint32_t i = 0; i < node->count; i++)
+        any |= xpd_member_mask(xpd_member_at(group, node->first_vrank + i), from, XPD_ERR_RANK_LOST,
+                               "");
+    return any;
+}
+
+bool xpd_has_given_up(const Expertd__V1__Share *share, const xpd_node_t *node)
+{
+    for (size_t i = 0; i < share->n_given_up; i++)
+        if (share->given_up[i] == node->share)
+            return true;
+    return false;
+}
+
+void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate)
+{
+    if (node->finished)
+        return;
+    node->finished = true;
+    node->gone = true;
+    Expertd__V1__Share *ours = &group->share->message;
+    ours->given_up[ours->n_given_up++] = node->share;
+    xpd_share_update(group);
+    const uint16_t *first = group->tables.rank_at + node->first_vrank;
+    uint32_t ranks[XPD_MAX_RANKS];
+    for (uint32_t i = 0; i < node->count; i++)
+        ranks[i] = first[i];
+    char names[XPD_RANKS_TEXT];
+    xpd_set_error("group \"%s\" lost %s: node %s (%s) %s", group->name,
+                  xpd_ranks_text(ranks, node->count, names), node->peer->card->node,
+                  node->peer->address, fate);
+    if (!xpd_group_masks(group))
+        xpd_group_end(group, XPD_ERR_RANK_LOST, xpd_last_error(),
+                      xpd_first_owed_by_node(group, node));
+    else if (xpd_node_mask(group, node, 1))
+        xpd_event(XPD_EVENT_RANK_MASKED, group->name, group->job, "%s; it goes on without them",
+                  xpd_last_error());
+}
+
 void xpd_member_depart(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;
-    if (member->departed || !xpd_group_masks(group) || group->bequeathed)
+    if (member->departed || !xpd_group_masks(group) || group->handed_over)
         return;
     member->departed = true;
-    for (uint32_t seat = 0; seat < group->locals; seat++)
-        __atomic_store_n(&xpd_member_control(xpd_member_at(group, seat))->masks.departed[member->rank],
-                         1, __ATOMIC_RELAXED);
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++)
+        __atomic_store_n(
+            &xpd_member_control(xpd_member_at(group, vrank))->masks.departed[member->rank], 1,
+            __ATOMIC_RELAXED);
     xpd_share_update(group);
 }
 
 void xpd_masks_start(xpd_group_state_t *group)
 {
-    for (uint32_t seat = 0; seat < group->locals; seat++) {
-        xpd_roster_t *roster = &xpd_member_control(xpd_member_at(group, seat))->masks.roster;
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++) {
+        xpd_roster_t *roster = &xpd_member_control(xpd_member_at(group, vrank))->masks.roster;
         for (uint32_t rank = 0; rank < group->shape.ranks; rank++)
             roster->node_of[rank] = group->tables.ranks[rank].node;
         for (uint32_t i = 0; i < group->node_count; i++) {
             roster->nodes[i].share = group->nodes[i].share;
-            roster->nodes[i].seating = group->nodes[i].seating;
+            roster->nodes[i].revision = group->nodes[i].revision;
             roster->nodes[i].rdma = i && group->nodes[i].peer->rdma;
         }
     }
@@ -103,8 +147,8 @@ void xpd_masks_start(xpd_group_state_t *group)
     }
     /* The daemon before may have been waiting to see whether the others go on. */
     for (uint32_t rank = 0; group->resumed && rank < group->shape.ranks; rank++)
-        if (group->remembered.from[rank])
-            xpd_exit_note(&group->members[rank], group->remembered.from[rank]);
+        if (group->inherited.masks.from[rank])
+            xpd_exit_note(&group->members[rank], group->inherited.masks.from[rank]);
 }
 
 /* A node that was given up on and has come back is a new peer, so any may have the share. */
@@ -144,7 +188,7 @@ static bool is_outvoted(const xpd_group_state_t *group, const xpd_node_t *node,
         const Expertd__V1__Share *other = each == group->nodes ? NULL : find_masks(group, each);
         bool with_it = each != group->nodes && !(other && xpd_has_given_up(other, node));
         for (uint32_t i = 0; i < each->count; i++) {
-            uint32_t rank = group->tables.seated[each->first_seat + i];
+            uint32_t rank = group->tables.rank_at[each->first_vrank + i];
             if (with_it && !share->masked_from[rank])
                 add_to_side(&theirs, rank);
             if (each != node && !group->members[rank].masked_from)
@@ -152,16 +196,16 @@ static bool is_outvoted(const xpd_group_state_t *group, const xpd_node_t *node,
         }
     }
     /* If it is not masked here, it has not had its chance to see a tie. */
-    if (ours.count == theirs.count && count_live(group, node->first_seat, node->count))
+    if (ours.count == theirs.count && count_live(group, node->first_vrank, node->count))
         return false;
     return !beats(theirs, ours);
 }
 
 static bool masks_all_here(const xpd_group_state_t *group, const Expertd__V1__Share *share)
 {
-    for (uint32_t seat = 0; seat < group->locals; seat++)
-        if (!xpd_member_at(group, seat)->masked_from &&
-            !share->masked_from[group->tables.seated[seat]])
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++)
+        if (!xpd_member_at(group, vrank)->masked_from &&
+            !share->masked_from[group->tables.rank_at[vrank]])
             return false;
     return true;
 }
@@ -181,10 +225,10 @@ void xpd_masks_follow(xpd_group_state_t *group, xpd_node_t *node)
     }
     /* A node that is masked here speaks only for its own ranks. */
     bool heeded = all_here || !node->gone;
-    for (uint32_t seat = 0; seat < group->shape.ranks; seat++) {
-        xpd_member_t *member = xpd_member_at(group, seat);
+    for (uint32_t vrank = 0; vrank < group->shape.ranks; vrank++) {
+        xpd_member_t *member = xpd_member_at(group, vrank);
         uint64_t from = share->masked_from[member->rank];
-        if (!from || !(heeded || seat - node->first_seat < node->count))
+        if (!from || !(heeded || vrank - node->first_vrank < node->count))
             continue;
         if (!member->masked_from && xpd_share_has_exit(share, member->rank))
             xpd_exit_adopt(member, from);
@@ -217,8 +261,8 @@ void xpd_masks_meet_rivals(xpd_group_state_t *group)
         for (size_t i = 0; !peer->refused && i < peer->state->n_shares; i++) {
             if (!loses_to(group, peer->state->shares[i]))
                 continue;
-            for (uint32_t seat = 0; seat < group->locals; seat++) {
-                xpd_member_t *member = xpd_member_at(group, seat);
+            for (uint32_t vrank = 0; vrank < group->locals; vrank++) {
+                xpd_member_t *member = xpd_member_at(group, vrank);
                 xpd_set_error("rank %u of group \"%s\" was masked: node %s has gone on without it",
                               member->rank, group->name, peer->card->node);
                 xpd_member_mask(member, 1, XPD_ERR_RANK_LOST, xpd_last_error());

@@ -1,9 +1,9 @@
-#include "server/groups/membership.h"
+#include "server/groups/groups.h"
 
 #include "base/wait.h"
 #include "server/events.h"
 #include "server/groups/table.h"
-#include "server/peers/contacts.h"
+#include "server/peers/peer.h"
 #include "server/settings.h"
 
 #include <stdio.h>
@@ -279,8 +279,8 @@ void xpd_membership_leave(void)
     pthread_mutex_lock(&xpd_table.lock);
     xpd_table.stopping = true;
     for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
-        group->bequeathed = !group->ended && xpd_group_has_run(group);
-        if (group->bequeathed)
+        group->handed_over = !group->ended && xpd_group_has_run(group);
+        if (group->handed_over)
             xpd_event(XPD_EVENT_GROUP_ENDED, group->name, group->job,
                       "group \"%s\" is left to this daemon's successor", group->name);
     }

@@ -1,4 +1,4 @@
-#include "server/groups/memory.h"
+#include "server/groups/groups.h"
 
 #include "kernels/backend.h"
 #include "server/settings.h"
@@ -14,7 +14,8 @@ static const char *const role_names[] = {"control page", "state",           "hos
 
 static xpd_memory_t memory_for(const xpd_group_state_t *group, xpd_role_t role)
 {
-    return xpd_role_memory(&group->shape, role, group->windows_reason[0], group->direct);
+    return xpd_role_memory(&group->shape, role, group->memory.windows_reason[0],
+                           group->network.direct);
 }
 
 void xpd_close_all(int *fds, size_t count)
@@ -41,13 +42,13 @@ bool xpd_role_is_pooled(const xpd_group_state_t *group, xpd_role_t role)
 static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size_t bytes)
 {
     bool daemon_runs = group->executor == XPD_EXECUTOR_DAEMON;
-    xpd_memory_t memory = group->memory[role] = memory_for(group, role);
+    xpd_memory_t memory = group->memory.kinds[role] = memory_for(group, role);
     if (memory == XPD_MEMORY_PINNED && !daemon_runs)
         memory = XPD_MEMORY_HOST; /* No kernel of the daemon's will touch it. */
-    xpd_mapping_t *mapping = &group->mappings[role];
+    xpd_mapping_t *mapping = &group->memory.mappings[role];
     bytes = xpd_region_size(memory, bytes);
-    for (uint32_t seat = 0; seat < group->locals; seat++) {
-        xpd_member_t *member = xpd_member_at(group, seat);
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++) {
+        xpd_member_t *member = xpd_member_at(group, vrank);
         int *fd = &member->fds[role];
         bool inherited = group->resumed && (!member->vacant || xpd_role_is_pooled(group, role)) &&
                          xpd_role_is_kept(group, role) &&
@@ -56,14 +57,15 @@ static xpd_status_t make_regions(xpd_group_state_t *group, xpd_role_t role, size
             xpd_close_all(fd, 1);
         XPD_TRY(inherited ? xpd_region_check(memory, bytes, role_names[role], *fd)
                           : xpd_region_create(memory, member->gpu, bytes, role_names[role], fd));
-        if (seat == 0)
+        if (vrank == 0)
             XPD_TRY(xpd_mapping_open(mapping, memory, member->gpu, bytes, group->locals));
         XPD_TRY(xpd_mapping_add(mapping, *fd, member->gpu, true));
         if (memory == XPD_MEMORY_GPU && !inherited)
-            XPD_TRY(xpd_gpu_fill(member->gpu, mapping->base + seat * bytes, 0, bytes));
+            XPD_TRY(xpd_gpu_fill(member->gpu, mapping->base + vrank * bytes, 0, bytes));
     }
-    for (uint32_t seat = 0; daemon_runs && role >= XPD_ROLE_WINDOW && seat < group->locals; seat++)
-        XPD_TRY(xpd_mapping_grant(mapping, xpd_member_at(group, seat)->gpu));
+    for (uint32_t vrank = 0; daemon_runs && role >= XPD_ROLE_WINDOW && vrank < group->locals;
+         vrank++)
+        XPD_TRY(xpd_mapping_grant(mapping, xpd_member_at(group, vrank)->gpu));
     return XPD_OK;
 }
 
@@ -71,7 +73,7 @@ static xpd_status_t make_images(xpd_group_state_t *group, const xpd_view_t *view
 {
     xpd_image_t images[XPD_IMAGES];
     xpd_cuda_images(view, images);
-    for (int i = 0, *fd = group->image_fds; i < XPD_IMAGES; i++, fd++) {
+    for (int i = 0, *fd = group->memory.image_fds; i < XPD_IMAGES; i++, fd++) {
         size_t bytes = xpd_region_size(XPD_MEMORY_HOST, images[i].bytes);
         XPD_TRY(xpd_region_create(XPD_MEMORY_HOST, NULL, bytes, "kernel image", fd));
         if (write(*fd, images[i].data, images[i].bytes) != (ssize_t)images[i].bytes)
@@ -80,9 +82,10 @@ static xpd_status_t make_images(xpd_group_state_t *group, const xpd_view_t *view
     return XPD_OK;
 }
 
-static uint64_t region_of(const xpd_group_state_t *group, xpd_role_t role, uint32_t seat)
+static uint64_t region_of(const xpd_group_state_t *group, xpd_role_t role, uint32_t vrank)
 {
-    return (uint64_t)group->mappings[role].base + seat * group->mappings[role].stride;
+    return (uint64_t)group->memory.mappings[role].base +
+           vrank * group->memory.mappings[role].stride;
 }
 
 static xpd_status_t fill_state(const xpd_member_t *member)
@@ -104,18 +107,18 @@ static xpd_status_t make_views(xpd_group_state_t *group, xpd_view_t view)
     view.boards = region_of(group, XPD_ROLE_BOARD, 0);
     view.mirrors = region_of(group, XPD_ROLE_MIRRORS, 0);
     view.areas = region_of(group, XPD_ROLE_AREA, 0);
-    view.area_stride = group->mappings[XPD_ROLE_AREA].stride;
-    view.window_stride = group->mappings[XPD_ROLE_WINDOW].stride;
-    view.board_stride = group->mappings[XPD_ROLE_BOARD].stride;
-    view.mirror_stride = group->mappings[XPD_ROLE_MIRRORS].stride;
-    for (view.seat = 0; view.seat < group->locals; view.seat++) {
-        xpd_member_t *member = xpd_member_at(group, view.seat);
+    view.area_stride = group->memory.mappings[XPD_ROLE_AREA].stride;
+    view.window_stride = group->memory.mappings[XPD_ROLE_WINDOW].stride;
+    view.board_stride = group->memory.mappings[XPD_ROLE_BOARD].stride;
+    view.mirror_stride = group->memory.mappings[XPD_ROLE_MIRRORS].stride;
+    for (view.vrank = 0; view.vrank < group->locals; view.vrank++) {
+        xpd_member_t *member = xpd_member_at(group, view.vrank);
         view.rank = member->rank;
-        view.control = region_of(group, XPD_ROLE_CONTROL, view.seat);
-        view.state = region_of(group, XPD_ROLE_STATE, view.seat);
-        view.host_board = region_of(group, XPD_ROLE_HOST_BOARD, view.seat);
-        view.outbox = region_of(group, XPD_ROLE_OUTBOX, view.seat);
-        view.records = region_of(group, XPD_ROLE_RECORDS, view.seat);
+        view.control = region_of(group, XPD_ROLE_CONTROL, view.vrank);
+        view.state = region_of(group, XPD_ROLE_STATE, view.vrank);
+        view.host_board = region_of(group, XPD_ROLE_HOST_BOARD, view.vrank);
+        view.outbox = region_of(group, XPD_ROLE_OUTBOX, view.vrank);
+        view.records = region_of(group, XPD_ROLE_RECORDS, view.vrank);
         member->view = view;
         if (!member->gpu || !group->resumed)
             XPD_TRY(fill_state(member));
@@ -137,7 +140,7 @@ static xpd_status_t make_all_regions(xpd_group_state_t *group, const xpd_view_t 
         charge.host_bytes += memory == XPD_MEMORY_GPU ? 0 : bytes;
     }
     XPD_TRY(xpd_memory_take(group->tenant, charge, group->resumed, "a group"));
-    group->charge = charge;
+    group->memory.charge = charge;
     /* Windows first, as the likeliest to fail. */
     XPD_TRY(make_regions(group, XPD_ROLE_WINDOW, sizes[XPD_ROLE_WINDOW]));
     for (xpd_role_t role = 0; role < XPD_MEMBER_REGIONS; role++)
@@ -167,7 +170,7 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
     if (xpd_settings.priorities == XPD_PRIORITIES_OFF) /* Kernels and shippers go by the view. */
         shape.priority = XPD_PRIORITY_NORMAL;
     XPD_TRY(fit_budget(group, &shape));
-    shape.in_place_bytes += group->area_bytes;
+    shape.in_place_bytes += group->memory.area_bytes;
     xpd_layout_plan(&view, &shape, group->placement, group->locals, group->node_count);
 
     xpd_status_t status = make_all_regions(group, &view);
@@ -189,14 +192,14 @@ static xpd_status_t make_late_areas(xpd_group_state_t *group, uint64_t bytes)
     XPD_TRY(xpd_memory_take(group->tenant, charge, false, "in-place areas"));
     xpd_status_t status = make_regions(group, XPD_ROLE_AREA, bytes);
     if (status != XPD_OK) {
-        xpd_mapping_close(&group->mappings[XPD_ROLE_AREA]);
+        xpd_mapping_close(&group->memory.mappings[XPD_ROLE_AREA]);
         xpd_group_close_descriptors(group);
         xpd_memory_return(group->tenant, charge);
         return status;
     }
-    group->area_bytes = bytes;
-    group->charge.bytes += charge.bytes;
-    group->charge.host_bytes += charge.host_bytes;
+    group->memory.area_bytes = bytes;
+    group->memory.charge.bytes += charge.bytes;
+    group->memory.charge.host_bytes += charge.host_bytes;
     return XPD_OK;
 }
 
@@ -206,18 +209,18 @@ xpd_status_t xpd_member_reserve_area(xpd_member_t *member, uint64_t bytes)
     xpd_group_state_t *group = member->group;
     XPD_TRY(xpd_check_late_area(&group->shape, bytes));
     pthread_mutex_lock(&lock);
-    xpd_status_t status = group->area_bytes ? XPD_OK : make_late_areas(group, bytes);
+    xpd_status_t status = group->memory.area_bytes ? XPD_OK : make_late_areas(group, bytes);
     pthread_mutex_unlock(&lock);
     XPD_TRY(status);
     if (member->fds[XPD_ROLE_AREA] < 0)
         return xpd_fail(XPD_ERR_UNSUPPORTED,
                         "the daemon was replaced while the node's ranks reserved their areas");
-    if (bytes != group->area_bytes)
+    if (bytes != group->memory.area_bytes)
         return xpd_fail(XPD_ERR_INVALID,
                         "rank %u reserves %" PRIu64 " bytes in place, but another rank %" PRIu64,
-                        member->rank, bytes, group->area_bytes);
+                        member->rank, bytes, group->memory.area_bytes);
     member->view.areas = region_of(group, XPD_ROLE_AREA, 0);
-    member->view.area_stride = group->mappings[XPD_ROLE_AREA].stride;
+    member->view.area_stride = group->memory.mappings[XPD_ROLE_AREA].stride;
     member->view.shape.in_place_bytes = bytes;
     return XPD_OK;
 }
@@ -229,7 +232,7 @@ void xpd_member_close_descriptors(xpd_member_t *member)
 
 void xpd_group_close_descriptors(xpd_group_state_t *group)
 {
-    xpd_close_all(group->image_fds, XPD_IMAGES);
+    xpd_close_all(group->memory.image_fds, XPD_IMAGES);
     for (uint32_t r = 0; r < group->shape.ranks; r++)
         xpd_member_close_descriptors(&group->members[r]);
 }
@@ -238,6 +241,6 @@ void xpd_group_free_memory(xpd_group_state_t *group)
 {
     xpd_group_close_descriptors(group);
     for (int role = 0; role < XPD_MEMBER_REGIONS; role++)
-        xpd_mapping_close(&group->mappings[role]);
-    xpd_memory_return(group->tenant, group->charge);
+        xpd_mapping_close(&group->memory.mappings[role]);
+    xpd_memory_return(group->tenant, group->memory.charge);
 }

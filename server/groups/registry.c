@@ -1,13 +1,12 @@
-#include "server/groups/registry.h"
+#include "server/groups/groups.h"
 
 #include "base/text.h"
 #include "base/wait.h"
 #include "server/events.h"
-#include "server/groups/flags.h"
-#include "server/groups/memory.h"
 #include "server/groups/table.h"
-#include "server/log.h"
+#include "server/process.h"
 #include "server/settings.h"
+#include "server/state/progress.h"
 #include "server/timing/timing.h"
 
 #include <stdlib.h>
@@ -37,8 +36,8 @@ void xpd_member_tried(xpd_member_t *member, const char *fault)
     pthread_mutex_lock(&xpd_table.lock);
     member->tried = true;
     group->tried++;
-    if (*fault && !group->windows_reason[0])
-        snprintf(group->windows_reason, sizeof group->windows_reason, "%s", fault);
+    if (*fault && !group->memory.windows_reason[0])
+        snprintf(group->memory.windows_reason, sizeof group->memory.windows_reason, "%s", fault);
     pthread_mutex_unlock(&xpd_table.lock);
 }
 
@@ -173,7 +172,7 @@ xpd_status_t xpd_member_ask_mask(xpd_member_t *member, uint32_t rank)
     pthread_mutex_lock(&xpd_table.lock);
     if (!member->masked_from) /* Of two that ask for each other, one stays. */
         mask(&group->members[rank], XPD_ERR_RANK_LOST, xpd_last_error());
-    bool too_late = group->bequeathed; /* The library then asks this daemon's successor. */
+    bool too_late = group->handed_over; /* The library then asks this daemon's successor. */
     pthread_mutex_unlock(&xpd_table.lock);
     return too_late ? xpd_fail(XPD_ERR_DAEMON_LOST, "the daemon is stopping") : XPD_OK;
 }
@@ -244,7 +243,7 @@ static void leave_gathering(xpd_member_t *member)
     member->present = member->brings_vacancies = false;
     xpd_member_close_descriptors(member);
     group->present--;
-    xpd_share_reseat(group);
+    xpd_share_revise(group);
     if (group->present) {
         xpd_group_gather(group);
         return;
@@ -257,8 +256,8 @@ static void leave_gathering(xpd_member_t *member)
 static void tell_neighbours(xpd_member_t *lost, uint64_t from)
 {
     lost->lost = true;
-    for (uint32_t seat = 0; seat < lost->group->locals; seat++) {
-        xpd_control_t *control = xpd_member_control(xpd_member_at(lost->group, seat));
+    for (uint32_t vrank = 0; vrank < lost->group->locals; vrank++) {
+        xpd_control_t *control = xpd_member_control(xpd_member_at(lost->group, vrank));
         xpd_release(&control->masks.from[lost->rank], from);
         xpd_control_ring(control);
     }
@@ -270,18 +269,18 @@ static void note_exit(xpd_member_t *member)
         return;
     const xpd_control_t *control = xpd_member_control(member);
     if (xpd_acquire(&control->failure.status) == XPD_OK)
-        xpd_exit_note(member, xpd_first_owed(member->group, member->view.seat));
+        xpd_exit_note(member, xpd_first_owed(member->group, member->view.vrank));
 }
 
 static void end_without(xpd_member_t *member, xpd_status_t status, const char *cause)
 {
     xpd_group_state_t *group = member->group;
     uint64_t from =
-        group->stage == XPD_STAGE_RUNNING ? xpd_first_owed(group, member->view.seat) : 1;
+        group->stage == XPD_STAGE_RUNNING ? xpd_first_owed(group, member->view.vrank) : 1;
     xpd_status_t verdict = member->exited_at ? XPD_OK : status;
     xpd_group_end_with(group, status == XPD_ERR_DAEMON_LOST ? status : XPD_ERR_RANK_LOST, verdict,
                        cause, from);
-    if (group->stage != XPD_STAGE_RUNNING || group->bequeathed)
+    if (group->stage != XPD_STAGE_RUNNING || group->handed_over)
         return;
     tell_neighbours(member, from);
     xpd_exits_judge(group, verdict != XPD_OK && verdict != XPD_ERR_DAEMON_LOST);

@@ -4,11 +4,21 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 
 /* Long enough for ranks that start together, and over before a job is started again. */
 #define LINGER_NS (10 * XPD_SECOND)
 /* A peer that was given up on may come back, and should then learn why. */
 #define KEPT_NS (60 * XPD_SECOND)
+
+xpd_table_t xpd_table = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+void xpd_group_wake(const xpd_group_state_t *group)
+{
+    for (uint32_t r = 0; r < group->shape.ranks; r++)
+        if (group->members[r].present)
+            eventfd_write(group->members[r].wake_fd, 1);
+}
 
 xpd_status_t xpd_share_create(xpd_group_state_t *group)
 {
@@ -21,7 +31,7 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     share->shape = group->shape;
     Expertd__V1__Share *message = &share->message;
     expertd__v1__share__init(message);
-    message->id = group->resumed ? group->ticket.share : xpd_random_id();
+    message->id = group->resumed ? group->inherited.ticket.share : xpd_random_id();
     message->name = share->name;
     memcpy(share->digest, group->digest, sizeof share->digest);
     message->digest = (ProtobufCBinaryData){sizeof share->digest, share->digest};
@@ -36,8 +46,8 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
     message->given_up = message->masked_from + ranks;
     message->joined_ns = message->given_up + ranks;
     message->partners = message->joined_ns + ranks;
-    message->partner_seatings = message->partners + ranks + 1; /* One may be a mismatch. */
-    message->ranks = (uint32_t *)(message->partner_seatings + ranks + 1);
+    message->partner_revisions = message->partners + ranks + 1; /* One may be a mismatch. */
+    message->ranks = (uint32_t *)(message->partner_revisions + ranks + 1);
     message->rails = message->ranks + ranks;
     message->told = message->rails + ranks;
     message->exited = message->told + ranks;
@@ -89,7 +99,7 @@ void xpd_share_update(const xpd_group_state_t *group)
 {
     xpd_share_t *share = group->share;
     Expertd__V1__Share *message = &share->message;
-    if (group->bequeathed) /* Peers must go on seeing it as it ran. */
+    if (group->handed_over) /* Peers must go on seeing it as it ran. */
         return;
     bool was_ready = message->stage >= EXPERTD__V1__SHARE__STAGE__READY;
     message->stage = stage_of(group);
@@ -98,7 +108,7 @@ void xpd_share_update(const xpd_group_state_t *group)
     message->n_placement = gathers ? group->shape.experts : 0;
     message->key = group->key;
     if (message->stage >= EXPERTD__V1__SHARE__STAGE__READY) {
-        message->direct = group->direct;
+        message->direct = group->network.direct;
         message->n_sizes = XPD_SHARED_SIZES;
         xpd_group_sizes(group, share->sizes);
         for (size_t i = 0; i < message->n_ranks; i++)
@@ -124,11 +134,11 @@ void xpd_share_update(const xpd_group_state_t *group)
         share->ready_serial = share->serial;
 }
 
-void xpd_share_reseat(const xpd_group_state_t *group)
+void xpd_share_revise(const xpd_group_state_t *group)
 {
     Expertd__V1__Share *message = &group->share->message;
     xpd_share_update(group);
-    if (group->ended || group->bequeathed)
+    if (group->ended || group->handed_over)
         return;
     size_t count = 0;
     for (uint32_t r = 0; r < group->shape.ranks; r++) {
@@ -140,8 +150,8 @@ void xpd_share_reseat(const xpd_group_state_t *group)
         }
     }
     message->n_ranks = message->n_joined_ns = message->n_rails = count;
-    group->share->seated_serial = group->share->serial;
-    message->seating = group->resumed ? group->ticket.seating : group->share->serial;
+    group->share->revised_serial = group->share->serial;
+    message->revision = group->resumed ? group->inherited.ticket.revision : group->share->serial;
 }
 
 void xpd_share_linger(const xpd_group_state_t *group, uint32_t also)
@@ -157,7 +167,7 @@ void xpd_share_linger(const xpd_group_state_t *group, uint32_t also)
 
 void xpd_share_finish(const xpd_group_state_t *group)
 {
-    group->share->message.finished = !group->bequeathed;
+    group->share->message.finished = !group->handed_over;
     group->share->message.n_placement = 0; /* That is the group's memory. */
     group->share->finished_at = xpd_now_ns();
     xpd_share_update(group);

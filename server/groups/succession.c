@@ -1,7 +1,7 @@
 /* A group waits for a node whose daemon left, and goes on with the next. */
 #include "base/wait.h"
 #include "server/groups/table.h"
-#include "server/log.h"
+#include "server/process.h"
 #include "server/settings.h"
 #include "server/timing/timing.h"
 
@@ -12,7 +12,7 @@ void xpd_node_take_rails(xpd_group_state_t *group, const xpd_node_t *node, const
                          const Expertd__V1__Share *share)
 {
     for (uint32_t i = 0; i < node->count; i++)
-        xpd_member_at(group, node->first_seat + i)->rail =
+        xpd_member_at(group, node->first_vrank + i)->rail =
             share->rails[i] % (uint32_t)peer->card->n_rails;
 }
 

@@ -5,7 +5,7 @@
 #ifndef XPD_SERVER_GROUPS_TABLE_H
 #define XPD_SERVER_GROUPS_TABLE_H
 
-#include "server/groups/group.h"
+#include "server/state/group.h"
 
 #include <pthread.h>
 
@@ -15,9 +15,9 @@
 typedef struct xpd_share {
     struct xpd_share *next;
     Expertd__V1__Share message;
-    uint64_t serial;                      /* Of its last change. */
-    uint64_t seated_serial, ready_serial; /* When its ranks last changed, and it became READY. */
-    uint32_t holders;     /* Masked ranks whose processes are still connected. */
+    uint64_t serial;                       /* Of its last change. */
+    uint64_t revised_serial, ready_serial; /* When its ranks last changed, and it became READY. */
+    uint32_t holders;                      /* Masked ranks whose processes are still connected. */
     int64_t linger_until; /* Till then, ranks that come late hear of its mismatch too. */
     int64_t finished_at;
     char name[XPD_MAX_NAME + 1], job[XPD_MAX_NAME + 1], cause[XPD_MESSAGE_BYTES];
@@ -51,8 +51,7 @@ static inline bool xpd_group_has_run(const xpd_group_state_t *group)
     return group->stage == XPD_STAGE_RUNNING || group->resumed;
 }
 
-/* table.c */
-void xpd_group_wake(const xpd_group_state_t *group);
+/* ending.c */
 /* Ends the group, and every wait in it from epoch `from` on. The first cause stays. */
 void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *cause, uint64_t from);
 /* The same, where reports should give another status than the ranks get. */
@@ -68,12 +67,12 @@ void xpd_exit_note(xpd_member_t *member, uint64_t epoch);
 /* Sets it in any case, for an exit that another node tells of. */
 void xpd_exit_adopt(xpd_member_t *member, uint64_t epoch);
 bool xpd_share_has_exit(const Expertd__V1__Share *share, uint32_t rank);
-void xpd_exits_describe(const xpd_group_state_t *group, char text[XPD_MESSAGE_BYTES]);
 /* Reports the exits that an operation has run into by now, or all if they are known to be missed.
  */
 void xpd_exits_judge(xpd_group_state_t *group, bool missed);
 
 /* share.c */
+void xpd_group_wake(const xpd_group_state_t *group);
 xpd_status_t xpd_share_create(xpd_group_state_t *group);
 /* What each daemon works out for itself as it builds the group, and all must have alike. */
 extern const char *const xpd_shared_size_names[XPD_SHARED_SIZES];
@@ -82,7 +81,7 @@ bool xpd_share_has_digest(const Expertd__V1__Share *share, const xpd_group_state
 /* Call it after any change of the group that its peers should hear of. */
 void xpd_share_update(const xpd_group_state_t *group);
 /* The same, after a rank has come or gone. */
-void xpd_share_reseat(const xpd_group_state_t *group);
+void xpd_share_revise(const xpd_group_state_t *group);
 /* Notes that the ranks present, and `also` unless it is XPD_NONE, have heard of a mismatch. */
 void xpd_share_linger(const xpd_group_state_t *group, uint32_t also);
 /* For a share whose group has gone from this node, but may go on elsewhere. */
@@ -102,9 +101,9 @@ void xpd_group_regather(xpd_group_state_t *group);
 
 /* masking.c. These are for a group that runs under the mask policy. */
 extern const char xpd_left_out[]; /* The refusal of a rank that a readmit leaves absent. */
-/* Tells the ranks of the masks that it starts with. */
 /* Tells the ranks that a masked member will not join again by itself. */
 void xpd_member_depart(xpd_member_t *member);
+/* Tells the ranks of the masks that it starts with. */
 void xpd_masks_start(xpd_group_state_t *group);
 /*
  * Goes on without the member from epoch `from`, or from its first that is not here if that is
@@ -112,19 +111,24 @@ void xpd_masks_start(xpd_group_state_t *group);
  * leaving. Returns whether it had not been masked before.
  */
 bool xpd_member_mask(xpd_member_t *member, uint64_t from, xpd_status_t verdict, const char *cause);
+/* Returns whether any of its ranks was not masked yet. */
+bool xpd_node_mask(xpd_group_state_t *group, const xpd_node_t *node, uint64_t from);
+bool xpd_has_given_up(const Expertd__V1__Share *share, const xpd_node_t *node);
+/* Under the fail policy, this ends the group. */
+void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate);
 /* Takes on the masks that the node tells of. */
 void xpd_masks_follow(xpd_group_state_t *group, xpd_node_t *node);
 /* Fails this node's ranks if a larger part of the group has readmitted apart from them. */
 void xpd_masks_meet_rivals(xpd_group_state_t *group);
 
-/* seating.c */
+/* forming.c */
 typedef struct {
     xpd_peer_t *peer; /* NULL for this node. */
     const Expertd__V1__Share *share;
 } xpd_partner_t;
 
 /* Takes the shares that hold every rank once, and moves the group on to BUILDING. */
-xpd_status_t xpd_group_seat(xpd_group_state_t *group, xpd_partner_t *partners, uint32_t count);
+xpd_status_t xpd_group_form(xpd_group_state_t *group, xpd_partner_t *partners, uint32_t count);
 
 /* succession.c */
 /* Notes the rails of the node's ranks from its share. */
@@ -137,7 +141,5 @@ void xpd_node_seek_successor(xpd_group_state_t *group, xpd_node_t *node);
 
 /* following.c: brings a formed group up to date with its other nodes, and starts it. */
 void xpd_group_follow(xpd_group_state_t *group);
-bool xpd_has_given_up(const Expertd__V1__Share *share, const xpd_node_t *node);
-void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char *fate);
 
 #endif

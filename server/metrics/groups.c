@@ -1,5 +1,5 @@
 /* The metrics of groups. Local ranks are added up, so that no family grows as ranks by ranks. */
-#include "server/metrics/families.h"
+#include "server/metrics/page.h"
 
 #include <stdbool.h>
 #include <stdio.h>

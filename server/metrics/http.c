@@ -1,9 +1,8 @@
 #include "server/metrics/http.h"
 
-#include "server/log.h"
-#include "server/metrics/families.h"
+#include "server/metrics/page.h"
 #include "server/node_report.h"
-#include "server/port.h"
+#include "server/process.h"
 
 #include <errno.h>
 #include <microhttpd.h>

@@ -3,8 +3,8 @@
 #include "server/credentials.h"
 #include "server/devices.h"
 #include "server/events.h"
-#include "server/groups/admin.h"
-#include "server/metrics/families.h"
+#include "server/groups/groups.h"
+#include "server/metrics/page.h"
 
 #include <string.h>
 

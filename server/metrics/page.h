@@ -4,6 +4,9 @@
 
 #include "server/arena.h"
 
+#include <report.pb-c.h>
+
+/* page.c */
 typedef enum {
     XPD_COUNTER,
     XPD_GAUGE,
@@ -37,5 +40,15 @@ void xpd_page_add_histogram(xpd_page_t *page, const xpd_family_t *family, const 
 
 /* Frees the page, and returns its text for free(), or NULL if there is no memory. */
 char *xpd_page_finish(xpd_page_t *page, size_t *bytes);
+
+/* The metrics, as views of this node's report. docs/metrics.md lists them, with their bounds. */
+void xpd_metrics_add_groups(xpd_page_t *page, const Expertd__V1__NodeReport *node);
+/* The daemon itself, its peers and its devices. */
+void xpd_metrics_add_node(xpd_page_t *page, const Expertd__V1__NodeReport *node);
+
+static inline double xpd_seconds(uint64_t ns)
+{
+    return (double)ns / 1e9;
+}
 
 #endif

@@ -1,7 +1,7 @@
-#include "server/nics/counters.h"
+#include "server/nics/nics.h"
 
 #include "base/wait.h"
-#include "server/nics/pause.h"
+#include "server/nics/choosing.h"
 
 #include <ctype.h>
 #include <glob.h>

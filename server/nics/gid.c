@@ -1,4 +1,4 @@
-#include "server/nics/gid.h"
+#include "server/nics/choosing.h"
 
 #include <arpa/inet.h>
 #include <errno.h>

@@ -1,7 +1,7 @@
-#include "server/nics/interfaces.h"
+#include "server/nics/nics.h"
 
 #include "server/ip.h"
-#include "server/nics/routes.h"
+#include "server/nics/choosing.h"
 
 #include <netdb.h>
 

@@ -1,7 +1,6 @@
-#include "server/nics/inventory.h"
+#include "server/nics/nics.h"
 
-#include "server/nics/gid.h"
-#include "server/nics/topology.h"
+#include "server/nics/choosing.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-#include "server/nics/locked_memory.h"
+#include "server/nics/nics.h"
 
 #include <inttypes.h>
 #include <linux/capability.h>

@@ -1,4 +1,4 @@
-#include "server/nics/named.h"
+#include "server/nics/choosing.h"
 
 #define SEPARATORS ", \t\r\n"
 

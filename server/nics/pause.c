@@ -1,4 +1,4 @@
-#include "server/nics/pause.h"
+#include "server/nics/choosing.h"
 
 #include <fnmatch.h>
 #include <linux/ethtool.h>

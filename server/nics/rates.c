@@ -1,7 +1,7 @@
-#include "server/nics/rates.h"
+#include "server/nics/nics.h"
 
 #include "base/wait.h"
-#include "server/thread.h"
+#include "server/process.h"
 
 /* A rate covers between one and two of these. */
 #define PERIOD_NS (3 * XPD_SECOND)

@@ -1,4 +1,4 @@
-#include "server/nics/routes.h"
+#include "server/nics/choosing.h"
 
 #include <limits.h>
 #include <net/route.h>

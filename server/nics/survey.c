@@ -1,8 +1,7 @@
-#include "server/nics/survey.h"
+#include "server/nics/nics.h"
 
-#include "server/log.h"
-#include "server/nics/locked_memory.h"
-#include "server/nics/named.h"
+#include "server/nics/choosing.h"
+#include "server/process.h"
 
 #include <stdlib.h>
 

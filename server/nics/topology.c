@@ -1,4 +1,4 @@
-#include "server/nics/topology.h"
+#include "server/nics/nics.h"
 
 #include <ctype.h>
 #include <limits.h>

@@ -1,6 +1,6 @@
-#include "server/nics/usable.h"
+#include "server/nics/choosing.h"
 
-#include "server/nics/counters.h"
+#include "server/nics/nics.h"
 
 #include <errno.h>
 #include <net/if.h>

@@ -1,7 +1,7 @@
-#include "server/peers/contacts.h"
+#include "server/peers/peer.h"
 
 #include "base/wait.h"
-#include "server/thread.h"
+#include "server/process.h"
 
 #include <arpa/inet.h>
 #include <ctype.h>

@@ -30,7 +30,7 @@ static xpd_status_t check_share(const Expertd__V1__Share *share, size_t rails)
         XPD_TRY(xpd_check_name("a group's job", share->job));
     if (share->n_shape != sizeof shape / sizeof *share->shape ||
         share->n_joined_ns != share->n_ranks || share->n_rails != share->n_ranks ||
-        share->n_partner_seatings != share->n_partners)
+        share->n_partner_revisions != share->n_partners)
         return xpd_fail(XPD_ERR_INVALID, "group \"%s\" has lists of the wrong length", share->name);
     memcpy(&shape, share->shape, sizeof shape);
     /* The other fields need only equal this node's. */

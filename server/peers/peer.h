@@ -3,10 +3,47 @@
 #define XPD_SERVER_PEERS_PEER_H
 
 #include "base/options.h"
-#include "server/peers/self.h"
+#include "server/nics/nics.h"
 
+#include <peer.pb-c.h>
 #include <stdatomic.h>
 
+/* self.c: this daemon, as it presents itself to its peers. */
+#define XPD_MAX_RAILS (XPD_MAX_NICS + 1)
+
+/* Filled in while the shippers start. RDMA rails come first, and then one for TCP. */
+extern Expertd__V1__PeerState xpd_self;
+
+/* Why it uses no RDMA port though it has one, or NULL. */
+extern const char *xpd_idle_rdma;
+
+/* Borrows the texts for good. */
+void xpd_self_begin(const char *tcp_transport, const char *idle_rdma);
+/* For the caller to fill in. */
+Expertd__V1__RailCard *xpd_self_add_rail(void);
+/* Takes the address of its gRPC server, before that serves. */
+void xpd_self_listens(const xpd_address_t *address);
+
+/* The index of a daemon's TCP rail, or -1. */
+int xpd_tcp_rail(const Expertd__V1__PeerState *daemon);
+
+/* As status and reports spell it. It is not const, because protobuf-c's strings are not. */
+static inline char *xpd_transport_name(bool rdma)
+{
+    return rdma ? "rdma" : "tcp";
+}
+
+/* Never 0. */
+uint64_t xpd_random_id(void);
+
+/* The serial of this daemon's state. Raising it wakes xpd_self_await_change(). */
+uint64_t xpd_self_serial(void);
+uint64_t xpd_self_changed(void);
+/* Sleeps for at most `ns`, unless there has been a change or a nudge since it last returned. */
+void xpd_self_await_change(int64_t ns);
+void xpd_self_nudge(void);
+
+/* peer.c */
 typedef struct xpd_peer {
     atomic_uint references;
     /* These never change. */
@@ -57,5 +94,26 @@ bool xpd_peer_has_successor(const xpd_peer_t *peer, const xpd_peer_t *list, int6
 
 /* Says that messages to or from it may have been lost, so that both sides ship theirs again. */
 void xpd_peer_reset(xpd_peer_t *peer);
+
+/* contacts.c: the addresses that --peers stands for, kept up to date as its names change. */
+#define XPD_MAX_CONTACTS 1024
+
+typedef struct {
+    char address[XPD_ADDRESS_TEXT]; /* Numeric; or, with a fault, the entry as it was given. */
+    const char *fault;              /* Why its name has no address. */
+} xpd_contact_t;
+
+/* Takes HOST[:PORT] entries, split by commas or spaces. */
+xpd_status_t xpd_contacts_parse(const char *peers);
+
+/*
+ * Looks the names up on a thread, because that can block for seconds. An entry without a port gets
+ * `port`. The thread calls `changed` with the whole list, each time that it differs.
+ */
+xpd_status_t xpd_contacts_watch(int32_t port, void (*changed)(const xpd_contact_t *, size_t count));
+/* Asks for the next look-up to come early. */
+void xpd_contacts_hurry(void);
+/* After this, `changed` is not called. */
+void xpd_contacts_stop(void);
 
 #endif

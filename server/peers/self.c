@@ -1,4 +1,4 @@
-#include "server/peers/self.h"
+#include "server/peers/peer.h"
 
 #include "base/wait.h"
 #include "proto/wire.h"

@@ -1,8 +1,7 @@
 #include "server/rpc/access.h"
 
-#include "server/groups/membership.h"
+#include "server/groups/groups.h"
 #include "server/ip.h"
-#include "server/rpc/caller.h"
 #include "server/settings.h"
 
 #include <string.h>

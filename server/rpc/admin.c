@@ -1,11 +1,10 @@
 /* expertd.v1.Control/Drain and Evict */
-#include "server/groups/admin.h"
+#include "server/groups/groups.h"
 
 #include "base/text.h"
 #include "base/wait.h"
-#include "server/log.h"
+#include "server/process.h"
 #include "server/rpc/handlers.h"
-#include "server/rpc/task.h"
 #include "server/settings.h"
 
 #include <expertd.pb-c.h>

@@ -119,7 +119,7 @@ void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply)
 
 xpd_origin_t xpd_call_origin(const xpd_call_t *call)
 {
-    return xpd_door_origin(call->grpc);
+    return xpd_origin_of(call->grpc);
 }
 
 bool xpd_call_has_replied(const xpd_call_t *call)
@@ -312,7 +312,7 @@ static void find_method(xpd_call_t *call)
     xpd_access_t needs = offer->method ? offer->needs : XPD_ACCESS_READ;
     char path[PATH_TEXT];
     xpd_rpc_slice_text(call->details.method, path, sizeof path);
-    if (xpd_door_check(call->grpc, call->access, needs) != XPD_OK)
+    if (xpd_origin_check(call->grpc, call->access, needs) != XPD_OK)
         xpd_call_end(call, GRPC_STATUS_PERMISSION_DENIED, "%s %s", path, xpd_last_error());
     else if (!offer->method)
         xpd_call_end(call, GRPC_STATUS_UNIMPLEMENTED, "expertd " XPD_VERSION " has no method %s",
@@ -372,8 +372,9 @@ static void expect_call(xpd_access_t access)
     call->close = (tag_t){on_close, call};
     grpc_call_details_init(&call->details);
     grpc_metadata_array_init(&call->metadata);
-    if (grpc_server_request_call(xpd_door(access), &call->grpc, &call->details, &call->metadata,
-                                 calls.queue, calls.queue, &call->step) == GRPC_CALL_OK)
+    if (grpc_server_request_call(xpd_server_for(access), &call->grpc, &call->details,
+                                 &call->metadata, calls.queue, calls.queue,
+                                 &call->step) == GRPC_CALL_OK)
         calls.expecting++;
     else
         free_call(call);
@@ -456,6 +457,6 @@ bool xpd_calls_close(void)
     }
     pthread_mutex_unlock(&calls.lock);
     for (xpd_access_t access = 0; access < XPD_ACCESSES; access++)
-        grpc_server_shutdown_and_notify(xpd_door(access), calls.queue, &shutdown_tag);
+        grpc_server_shutdown_and_notify(xpd_server_for(access), calls.queue, &shutdown_tag);
     return any;
 }

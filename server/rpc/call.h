@@ -7,8 +7,8 @@
 #define XPD_SERVER_RPC_CALL_H
 
 #include "base/error.h"
-#include "proto/rpc_wire.h"
-#include "server/rpc/doors.h"
+#include "rpc/wire.h"
+#include "server/rpc/access.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -67,11 +67,11 @@ void xpd_call_resume(xpd_deferral_t *deferral, grpc_byte_buffer *reply, grpc_sta
 /* Runs the handler again for each open call of a watch method. Not for handlers. */
 void xpd_calls_refresh(const xpd_method_t *method);
 
-/* Call it once the doors are open. `offers` ends with one that has no method. */
+/* Call it once the servers are open. `offers` ends with one that has no method. */
 void xpd_calls_open(grpc_completion_queue *queue, const xpd_offer_t *offers);
-/* Handles the queue's events, until the doors have shut down and every call is freed. */
+/* Handles the queue's events, until the servers have shut down and every call is freed. */
 void xpd_calls_serve(void);
-/* Ends every call and starts the doors' shutdown. Returns whether any call was open. */
+/* Ends every call and starts the servers' shutdown. Returns whether any call was open. */
 bool xpd_calls_close(void);
 
 #endif

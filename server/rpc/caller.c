@@ -1,14 +1,13 @@
-#include "server/rpc/caller.h"
+#include "server/rpc/access.h"
 
 #include "base/wait.h"
-#include "proto/rpc_client.h"
+#include "rpc/client.h"
 #include "server/credentials.h"
-#include "server/groups/membership.h"
-#include "server/log.h"
-#include "server/peers/contacts.h"
+#include "server/groups/groups.h"
+#include "server/peers/peer.h"
+#include "server/process.h"
 #include "server/rpc/server.h"
 #include "server/settings.h"
-#include "server/thread.h"
 
 #include <grpc/support/alloc.h>
 #include <string.h>

@@ -1,15 +1,12 @@
-#include "server/rpc/gate.h"
+#include "server/rpc/access.h"
 
 #include "base/wait.h"
 #include "server/credentials.h"
 #include "server/ip.h"
-#include "server/log.h"
-#include "server/port.h"
-#include "server/rpc/doors.h"
-#include "server/rpc/relay.h"
+#include "server/process.h"
+#include "server/rpc/handlers.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
-#include "server/thread.h"
 #include "server/transports/stream/stream.h"
 
 #include <errno.h>
@@ -132,7 +129,7 @@ static xpd_status_t admit(xpd_gate_t *gate, guest_t *guest, xpd_access_t access)
     make_room(gate, access);
     delist(gate, guest);
     enlist(gate, guest, access);
-    return xpd_door_connect(access, &guest->origin, &guest->relay.inner);
+    return xpd_servers_connect(access, &guest->origin, &guest->relay.inner);
 }
 
 static xpd_access_t access_of(const guest_t *guest)

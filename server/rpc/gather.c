@@ -1,9 +1,9 @@
-#include "server/rpc/gather.h"
+#include "server/rpc/handlers.h"
 
 #include "base/wait.h"
-#include "proto/rpc_client.h"
-#include "server/groups/membership.h"
-#include "server/rpc/caller.h"
+#include "rpc/client.h"
+#include "server/groups/groups.h"
+#include "server/rpc/access.h"
 
 #include <stdlib.h>
 #include <string.h>

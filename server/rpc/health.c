@@ -1,6 +1,6 @@
 /* grpc.health.v1.Health */
 #include "server/devices.h"
-#include "server/groups/admin.h"
+#include "server/groups/groups.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/server.h"
 

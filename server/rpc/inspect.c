@@ -3,9 +3,7 @@
 #include "base/machine.h"
 #include "kernels/backend.h"
 #include "server/rpc/handlers.h"
-#include "server/rpc/task.h"
 #include "server/settings.h"
-#include "server/shippers/network_report.h"
 #include "server/shippers/shippers.h"
 
 #include <glob.h>
@@ -60,7 +58,7 @@ static const ProtobufCMessage *run(xpd_task_t *task)
     reply->gid_index = xpd_settings.gid_index;
     reply->traffic_class = xpd_settings.traffic_class;
     reply->service_level = xpd_settings.service_level;
-    const xpd_nics_t *nics = xpd_shippers_nics();
+    const xpd_nics_t *nics = &xpd_nics;
     reply->roce_v1 = (char **)xpd_arena_take(arena, XPD_MAX_NICS * sizeof(char *));
     for (const xpd_nic_t *port = nics->ports; port < nics->ports + nics->count; port++)
         if (port->roce_v1)

@@ -1,4 +1,4 @@
-#include "server/rpc/owner.h"
+#include "server/rpc/access.h"
 
 #include <stdbool.h>
 #include <stdio.h>

@@ -2,15 +2,13 @@
 #include "base/text.h"
 #include "base/wait.h"
 #include "proto/layout.h"
-#include "proto/probe_limits.h"
 #include "proto/shape.h"
 #include "proto/wire.h"
-#include "server/groups/membership.h"
-#include "server/rpc/caller.h"
+#include "server/groups/groups.h"
+#include "server/rpc/access.h"
 #include "server/rpc/handlers.h"
-#include "server/rpc/task.h"
 #include "server/settings.h"
-#include "server/shippers/probe_run.h"
+#include "server/shippers/shippers.h"
 
 #include <network.pb-c.h>
 #include <stdlib.h>

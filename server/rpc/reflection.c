@@ -1,6 +1,5 @@
 /* Server reflection. v1 and v1alpha differ only in their names, so one handler serves both. */
 #include "server/rpc/handlers.h"
-#include "server/rpc/schema.h"
 
 #include <grpc/reflection/v1/reflection.pb-c.h>
 #include <grpc/support/alloc.h>

@@ -1,4 +1,4 @@
-#include "server/rpc/relay.h"
+#include "server/rpc/handlers.h"
 
 #include <errno.h>
 #include <openssl/err.h>

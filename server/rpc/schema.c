@@ -1,9 +1,9 @@
-#include "server/rpc/schema.h"
+#include "server/rpc/handlers.h"
 
 #include <grpc/support/alloc.h>
 #include <string.h>
 
-/* Embedded by proto/rpc.cmake. */
+/* Embedded by rpc/CMakeLists.txt. */
 extern const unsigned char xpd_rpc_descriptors[];
 extern const size_t xpd_rpc_descriptors_bytes;
 

@@ -1,13 +1,11 @@
 #include "server/rpc/server.h"
 
-#include "server/log.h"
-#include "server/peers/self.h"
-#include "server/rpc/gate.h"
+#include "server/peers/peer.h"
+#include "server/process.h"
+#include "server/rpc/access.h"
 #include "server/rpc/handlers.h"
-#include "server/rpc/task.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
-#include "server/thread.h"
 #include "server/transports/stream/stream.h"
 
 #include <grpc/support/log.h>
@@ -90,7 +88,7 @@ static void destroy(void)
     xpd_tasks_join();
     for (int kind = 0; kind < XPD_GATES; kind++)
         xpd_gate_free(gates[kind]);
-    xpd_doors_destroy();
+    xpd_servers_destroy();
     grpc_completion_queue_shutdown(queue);
     grpc_completion_queue_destroy(queue);
     grpc_shutdown_blocking();
@@ -104,7 +102,7 @@ xpd_status_t xpd_rpc_start(xpd_address_t *address)
 #endif
     xpd_rpc_init();
     queue = grpc_completion_queue_create_for_next(NULL);
-    xpd_doors_open(queue);
+    xpd_servers_open(queue);
     xpd_calls_open(queue, offers);
     xpd_status_t status = open_gates(address);
     if (status == XPD_OK)
@@ -113,7 +111,7 @@ xpd_status_t xpd_rpc_start(xpd_address_t *address)
         char cause[XPD_MESSAGE_BYTES]; /* A handler may yet run on this thread. */
         snprintf(cause, sizeof cause, "%s", xpd_last_error());
         close_calls();
-        xpd_doors_cancel_calls();
+        xpd_servers_cancel_calls();
         xpd_calls_serve();
         destroy();
         xpd_set_error("%s", cause);
@@ -128,7 +126,7 @@ void xpd_rpc_stop(void)
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += close_calls() ? FAREWELL_SECONDS : 0;
     if (pthread_timedjoin_np(thread, NULL, &deadline) != 0) {
-        xpd_doors_cancel_calls();
+        xpd_servers_cancel_calls();
         pthread_join(thread, NULL);
     }
     destroy();

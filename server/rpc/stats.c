@@ -1,9 +1,7 @@
 /* expertd.v1.Control/Stats and Records */
 #include "base/text.h"
 #include "server/node_report.h"
-#include "server/rpc/gather.h"
 #include "server/rpc/handlers.h"
-#include "server/rpc/task.h"
 
 #include <stdio.h>
 #include <string.h>

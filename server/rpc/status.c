@@ -3,7 +3,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/cpu/rows.h"
-#include "server/groups/admin.h"
+#include "server/groups/groups.h"
 #include "server/rpc/handlers.h"
 #include "server/settings.h"
 

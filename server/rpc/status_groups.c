@@ -1,7 +1,7 @@
 /* What Status tells of the groups. */
-#include "server/groups/flags.h"
-#include "server/groups/registry.h"
+#include "server/groups/groups.h"
 #include "server/rpc/status.h"
+#include "server/state/progress.h"
 
 static void describe_memory(xpd_arena_t *arena, const xpd_group_state_t *group,
                             Expertd__V1__Group *shown)
@@ -9,12 +9,12 @@ static void describe_memory(xpd_arena_t *arena, const xpd_group_state_t *group,
     static char *const places[] = {
         [XPD_MEMORY_HOST] = "host", [XPD_MEMORY_PINNED] = "pinned_host", [XPD_MEMORY_GPU] = "gpu"};
     shown->executor = (char *)xpd_executor_names[group->executor];
-    shown->windows = places[group->memory[XPD_ROLE_WINDOW]];
-    shown->window_bytes = group->mappings[XPD_ROLE_WINDOW].stride;
-    shown->windows_reason = xpd_arena_text(arena, group->windows_reason);
-    if (group->path_reason[0])
-        shown->gpu_path = group->direct ? "direct" : "host";
-    shown->gpu_path_reason = xpd_arena_text(arena, group->path_reason);
+    shown->windows = places[group->memory.kinds[XPD_ROLE_WINDOW]];
+    shown->window_bytes = group->memory.mappings[XPD_ROLE_WINDOW].stride;
+    shown->windows_reason = xpd_arena_text(arena, group->memory.windows_reason);
+    if (group->network.path_reason[0])
+        shown->gpu_path = group->network.direct ? "direct" : "host";
+    shown->gpu_path_reason = xpd_arena_text(arena, group->network.path_reason);
 }
 
 static void describe_member(xpd_arena_t *arena, const xpd_member_t *member,
@@ -24,7 +24,7 @@ static void describe_member(xpd_arena_t *arena, const xpd_member_t *member,
     char uuid[XPD_UUID_TEXT];
     shown->rank = member->rank;
     if (group->stage == XPD_STAGE_RUNNING)
-        shown->epoch = xpd_seat_epoch(group, member->view.seat);
+        shown->epoch = xpd_vrank_epoch(group, member->view.vrank);
     if (group->shape.device == XPD_DEVICE_CUDA)
         shown->gpu = xpd_arena_text(arena, xpd_uuid_text(&member->uuid, uuid));
     if (group->stage >= XPD_STAGE_MAPPING && group->node_count > 1 &&
@@ -40,7 +40,7 @@ static void describe_node(xpd_arena_t *arena, const xpd_group_state_t *group,
     shown->transport = xpd_transport_name(node->peer->rdma);
     shown->ranks = xpd_arena_take(arena, node->count * sizeof *shown->ranks);
     for (; shown->n_ranks < node->count; shown->n_ranks++)
-        shown->ranks[shown->n_ranks] = group->tables.seated[node->first_seat + shown->n_ranks];
+        shown->ranks[shown->n_ranks] = group->tables.rank_at[node->first_vrank + shown->n_ranks];
 }
 
 static void describe_waiting(xpd_arena_t *arena, const xpd_group_state_t *group,
@@ -48,13 +48,13 @@ static void describe_waiting(xpd_arena_t *arena, const xpd_group_state_t *group,
 {
     bool late[XPD_MAX_RANKS] = {false}, runs = group->stage == XPD_STAGE_RUNNING;
     uint32_t ranks = group->shape.ranks;
-    for (uint32_t seat = 0; runs && seat < ranks; seat++) {
-        uint64_t epoch = xpd_seat_epoch(group, seat);
+    for (uint32_t vrank = 0; runs && vrank < ranks; vrank++) {
+        uint64_t epoch = xpd_vrank_epoch(group, vrank);
         shown->epoch = epoch > shown->epoch ? epoch : shown->epoch;
     }
     for (uint32_t r = 0; r < ranks; r++) {
         const xpd_member_t *member = &group->members[r];
-        late[r] |= runs ? xpd_seat_epoch(group, group->tables.ranks[r].seat) < shown->epoch
+        late[r] |= runs ? xpd_vrank_epoch(group, group->tables.ranks[r].vrank) < shown->epoch
                         : xpd_member_is_awaited(member);
         if (runs && !member->elsewhere && !xpd_member_awaits(member, late))
             late[r] |= xpd_member_trails(member);

@@ -1,6 +1,6 @@
 /* What Status tells of peers, rails and NICs. */
-#include "server/groups/membership.h"
-#include "server/rpc/caller.h"
+#include "server/groups/groups.h"
+#include "server/rpc/access.h"
 #include "server/rpc/status.h"
 #include "server/shippers/shippers.h"
 #include "server/transports/ucx/library.h"
@@ -86,7 +86,7 @@ void xpd_status_add_network(xpd_status_report_t *report)
 {
     xpd_arena_t *arena = &report->arena;
     Expertd__V1__StatusResponse *reply = &report->reply;
-    const xpd_nics_t *nics = xpd_shippers_nics();
+    const xpd_nics_t *nics = &xpd_nics;
     reply->ucx_version = (char *)xpd_ucx_version();
     reply->no_rdma_reason = xpd_arena_text(arena, nics->no_rdma_reason);
     reply->locked_memory_limit =

@@ -1,6 +1,6 @@
 /* expertd.v1.Peer/Sync, as it is served. */
-#include "server/groups/membership.h"
-#include "server/rpc/caller.h"
+#include "server/groups/groups.h"
+#include "server/rpc/access.h"
 #include "server/rpc/handlers.h"
 #include "server/settings.h"
 

@@ -1,6 +1,6 @@
-#include "server/rpc/task.h"
+#include "server/rpc/handlers.h"
 
-#include "server/thread.h"
+#include "server/process.h"
 
 #include <grpc/support/alloc.h>
 #include <sys/queue.h>

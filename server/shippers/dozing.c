@@ -1,22 +1,22 @@
-/* Sets the duties of idle groups aside, so that a rail's passes cost nothing for them. */
+/* Sets the channels of idle groups aside, so that a rail's passes cost nothing for them. */
 #include "base/wait.h"
 #include "server/settings.h"
-#include "server/shippers/span.h"
+#include "server/shippers/shipping.h"
 
 #define SWEEP_NS (20 * XPD_MS)
 
-void xpd_duty_stir(xpd_duty_t *duty)
+void xpd_channel_stir(xpd_channel_t *channel)
 {
-    /* A stirred duty gets another pass before it can doze, so a stale answer here is safe. */
-    if (duty->state != XPD_DUTY_STIRRED &&
-        atomic_exchange(&duty->state, XPD_DUTY_STIRRED) == XPD_DUTY_DOZING)
-        duty->rail->stirred = true;
+    /* A stirred channel gets another pass before it can doze, so a stale answer here is safe. */
+    if (channel->state != XPD_CHANNEL_STIRRED &&
+        atomic_exchange(&channel->state, XPD_CHANNEL_STIRRED) == XPD_CHANNEL_DOZING)
+        channel->rail->stirred = true;
 }
 
-void xpd_duty_wake(xpd_duty_t *duty)
+void xpd_channel_wake(xpd_channel_t *channel)
 {
-    xpd_duty_stir(duty);
-    xpd_rail_wake(duty->rail);
+    xpd_channel_stir(channel);
+    xpd_rail_wake(channel->rail);
 }
 
 void xpd_rail_rouse(xpd_rail_t *rail)
@@ -29,24 +29,25 @@ void xpd_rail_rouse(xpd_rail_t *rail)
         rail->review_at = rail->now + xpd_heartbeat_ns();
         rail->sweep_at = rail->now;
     }
-    for (xpd_duty_t **place = &rail->dozing, *duty; (duty = *place);) {
+    for (xpd_channel_t **place = &rail->dozing, *channel; (channel = *place);) {
         if (all)
-            atomic_compare_exchange_strong(&duty->state, &(int){XPD_DUTY_DOZING}, XPD_DUTY_QUIET);
-        if (duty->state == XPD_DUTY_DOZING) {
-            place = &duty->next;
+            atomic_compare_exchange_strong(&channel->state, &(int){XPD_CHANNEL_DOZING},
+                                           XPD_CHANNEL_QUIET);
+        if (channel->state == XPD_CHANNEL_DOZING) {
+            place = &channel->next;
             continue;
         }
-        *place = duty->next;
-        duty->next = rail->duties;
-        rail->duties = duty;
+        *place = channel->next;
+        channel->next = rail->channels;
+        rail->channels = channel;
     }
 }
 
-static bool may_doze(xpd_duty_t *duty)
+static bool may_doze(xpd_channel_t *channel)
 {
     /* A GPU cannot wake a thread. */
-    return duty->span->group->shape.device == XPD_DEVICE_CPU && xpd_duty_is_idle(duty) &&
-           xpd_settings.pollers != XPD_POLLERS_HOT;
+    return channel->shipping->group->shape.device == XPD_DEVICE_CPU &&
+           xpd_channel_is_idle(channel) && xpd_settings.pollers != XPD_POLLERS_HOT;
 }
 
 void xpd_rail_sweep(xpd_rail_t *rail)
@@ -54,17 +55,34 @@ void xpd_rail_sweep(xpd_rail_t *rail)
     if (rail->now < rail->sweep_at)
         return;
     rail->sweep_at = rail->now + SWEEP_NS;
-    for (xpd_duty_t **place = &rail->duties, *duty; (duty = *place);) {
-        if (atomic_compare_exchange_strong(&duty->state, &(int){XPD_DUTY_STIRRED},
-                                           XPD_DUTY_QUIET) ||
-            !may_doze(duty) ||
-            !atomic_compare_exchange_strong(&duty->state, &(int){XPD_DUTY_QUIET},
-                                            XPD_DUTY_DOZING)) {
-            place = &duty->next;
+    for (xpd_channel_t **place = &rail->channels, *channel; (channel = *place);) {
+        if (atomic_compare_exchange_strong(&channel->state, &(int){XPD_CHANNEL_STIRRED},
+                                           XPD_CHANNEL_QUIET) ||
+            !may_doze(channel) ||
+            !atomic_compare_exchange_strong(&channel->state, &(int){XPD_CHANNEL_QUIET},
+                                            XPD_CHANNEL_DOZING)) {
+            place = &channel->next;
             continue;
         }
-        *place = duty->next;
-        duty->next = rail->dozing;
-        rail->dozing = duty;
+        *place = channel->next;
+        channel->next = rail->dozing;
+        rail->dozing = channel;
+    }
+}
+
+void xpd_rail_take_channels(xpd_rail_t *rail)
+{
+    if (!rail->new_channels)
+        return;
+    for (xpd_channel_t *channel = atomic_exchange(&rail->new_channels, NULL), *next; channel;
+         channel = next) {
+        next = channel->next;
+        channel->next = rail->channels;
+        rail->channels = channel;
+        const xpd_group_state_t *group = channel->shipping->group;
+        for (uint32_t node = 1; node < group->node_count; node++) /* So that its pings are known. */
+            xpd_link_to(rail, group->nodes[node].peer, 0);
+        if (group->network.direct && channel->stream_count) /* UCX makes no context of its own. */
+            xpd_cuda.CtxSetCurrent(channel->streams->source->gpu->context);
     }
 }

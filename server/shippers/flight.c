@@ -1,4 +1,4 @@
-#include "server/shippers/flight.h"
+#include "server/shippers/pacing.h"
 
 #include <stdbool.h>
 

@@ -3,11 +3,11 @@
  * shows that the path is alive, and lets a group know when it may go.
  */
 #include "base/wait.h"
-#include "server/log.h"
-#include "server/nics/counters.h"
+#include "server/nics/nics.h"
+#include "server/process.h"
 #include "server/settings.h"
 #include "server/shippers/probe.h"
-#include "server/shippers/span.h"
+#include "server/shippers/shipping.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -34,29 +34,29 @@ xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail)
     return *link;
 }
 
-xpd_letter_t *xpd_letter_take(xpd_link_t *link, xpd_duty_t *duty)
+xpd_packet_t *xpd_packet_take(xpd_link_t *link, xpd_channel_t *channel)
 {
     xpd_rail_t *rail = link->rail;
-    xpd_letter_t *letter = rail->spare_letters;
-    if (letter)
-        rail->spare_letters = letter->next;
-    else if (!(letter = malloc(sizeof *letter)))
+    xpd_packet_t *packet = rail->spare_packets;
+    if (packet)
+        rail->spare_packets = packet->next;
+    else if (!(packet = malloc(sizeof *packet)))
         return NULL;
-    *letter = (xpd_letter_t){.link = link, .duty = duty};
+    *packet = (xpd_packet_t){.link = link, .channel = channel};
     link->transfers++;
-    if (duty)
-        duty->transfers++;
-    return letter;
+    if (channel)
+        channel->transfers++;
+    return packet;
 }
 
-void xpd_letter_return(xpd_letter_t *letter)
+void xpd_packet_return(xpd_packet_t *packet)
 {
-    xpd_rail_t *rail = letter->link->rail;
-    letter->link->transfers--;
-    if (letter->duty)
-        letter->duty->transfers--;
-    letter->next = rail->spare_letters;
-    rail->spare_letters = letter;
+    xpd_rail_t *rail = packet->link->rail;
+    packet->link->transfers--;
+    if (packet->channel)
+        packet->channel->transfers--;
+    packet->next = rail->spare_packets;
+    rail->spare_packets = packet;
 }
 
 void xpd_link_use(xpd_link_t *link)
@@ -81,11 +81,11 @@ int64_t xpd_link_time(xpd_link_t *link, const xpd_wire_header_t *header)
 
 static void on_sent(xpd_completion_t *transfer, bool ok)
 {
-    xpd_letter_t *letter = (xpd_letter_t *)transfer;
-    xpd_link_t *link = letter->link;
-    if (!ok && letter->resets == link->resets && !link->endpoint.fault)
+    xpd_packet_t *packet = (xpd_packet_t *)transfer;
+    xpd_link_t *link = packet->link;
+    if (!ok && packet->resets == link->resets && !link->endpoint.fault)
         link->endpoint.fault = "a send failed";
-    xpd_letter_return(letter);
+    xpd_packet_return(packet);
 }
 
 static bool is_open(const xpd_link_t *link)
@@ -103,7 +103,7 @@ bool xpd_link_has_room(xpd_link_t *link, xpd_level_t level, uint64_t bytes)
     xpd_rail_t *rail = link->rail;
     uint64_t in_flight = link->sent - link->landed;
     xpd_turns_want(&link->turns, level, rail->now);
-    xpd_courtesy_claim(level, rail->now); /* An inline group has no executor to do so. */
+    xpd_yield_claim(level, rail->now); /* An inline group has no executor to do so. */
     if (in_flight >= (uint64_t)xpd_settings.in_flight_bytes) {
         rail->lowest_first |= xpd_turns_is_owed(&link->turns, level, bytes);
         return false;
@@ -116,10 +116,10 @@ bool xpd_link_has_room(xpd_link_t *link, xpd_level_t level, uint64_t bytes)
 }
 
 /* Counts data being sent. Returns whether the next of its level may wait for its receipt. */
-static bool take_turn(const xpd_letter_t *letter, uint64_t bytes)
+static bool take_turn(const xpd_packet_t *packet, uint64_t bytes)
 {
-    xpd_link_t *link = letter->link;
-    xpd_level_t level = letter->duty ? xpd_duty_level(letter->duty) : XPD_PROBE_LEVEL;
+    xpd_link_t *link = packet->link;
+    xpd_level_t level = packet->channel ? xpd_channel_level(packet->channel) : XPD_PROBE_LEVEL;
     xpd_rail_count(link->rail, level, bytes);
     xpd_turns_charge(&link->turns, level, bytes);
     if (!xpd_turns_is_outranked(&link->turns, level, link->rail->now) ||
@@ -129,10 +129,10 @@ static bool take_turn(const xpd_letter_t *letter, uint64_t bytes)
     return true;
 }
 
-void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_t mode)
+void xpd_link_send(xpd_packet_t *packet, const xpd_bytes_t *data, xpd_send_mode_t mode)
 {
-    xpd_link_t *link = letter->link;
-    xpd_wire_header_t *header = &letter->header;
+    xpd_link_t *link = packet->link;
+    xpd_wire_header_t *header = &packet->header;
     uint64_t bytes = sizeof *header + data->bytes;
     header->version = XPD_PROTOCOL_VERSION;
     header->rail = link->rail->index;
@@ -140,27 +140,27 @@ void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_
     header->bytes = (uint32_t)data->bytes;
     if (header->kind != XPD_WIRE_RECEIPT) {
         link->sent += bytes;
-        bool outranked = data->bytes && take_turn(letter, data->bytes);
+        bool outranked = data->bytes && take_turn(packet, data->bytes);
         if (outranked || header->kind == XPD_WIRE_PING ||
             link->sent - link->marked >= (uint64_t)xpd_settings.in_flight_bytes / 4)
             header->mark = link->marked = link->sent;
     }
     link->rail->counters.bytes_sent += bytes;
     link->peer->bytes_sent += bytes;
-    letter->resets = link->resets;
-    letter->transfer.done = on_sent;
+    packet->resets = link->resets;
+    packet->transfer.done = on_sent;
     header->least_lag = link->flights.least_lag;
     header->sent_at = (uint64_t)xpd_now_ns();
-    xpd_endpoint_send(&link->endpoint, header, sizeof *header, data, mode, &letter->transfer);
+    xpd_endpoint_send(&link->endpoint, header, sizeof *header, data, mode, &packet->transfer);
 }
 
 bool xpd_link_send_bare(xpd_link_t *link, const xpd_wire_header_t *header)
 {
-    xpd_letter_t *letter = is_open(link) ? xpd_letter_take(link, NULL) : NULL;
-    if (!letter)
+    xpd_packet_t *packet = is_open(link) ? xpd_packet_take(link, NULL) : NULL;
+    if (!packet)
         return false;
-    letter->header = *header;
-    xpd_link_send(letter, &(xpd_bytes_t){0}, XPD_SEND_EAGER);
+    packet->header = *header;
+    xpd_link_send(packet, &(xpd_bytes_t){0}, XPD_SEND_EAGER);
     return true;
 }
 
@@ -170,7 +170,7 @@ static bool send_bare(xpd_link_t *link, uint16_t kind, uint64_t mark)
 }
 
 /* The receipt waits for `after`, if there is such a pull. */
-static void owe_receipt(xpd_link_t *link, xpd_letter_t *after, uint64_t mark)
+static void owe_receipt(xpd_link_t *link, xpd_packet_t *after, uint64_t mark)
 {
     uint64_t *owed = after ? &after->header.mark : &link->owed_receipt;
     if (mark > *owed)
@@ -182,22 +182,22 @@ void xpd_link_owe_receipt(xpd_link_t *link, uint64_t mark)
     owe_receipt(link, TAILQ_LAST(&link->pulls, xpd_pulls), mark);
 }
 
-void xpd_link_pull(xpd_letter_t *letter, xpd_arrival_t *arrival, const xpd_bytes_t *to)
+void xpd_link_pull(xpd_packet_t *packet, xpd_arrival_t *arrival, const xpd_bytes_t *to)
 {
-    letter->is_listed = true;
-    TAILQ_INSERT_TAIL(&letter->link->pulls, letter, among_pulls);
-    xpd_worker_pull(letter->link->rail->worker, arrival, to, &letter->transfer);
+    packet->is_listed = true;
+    TAILQ_INSERT_TAIL(&packet->link->pulls, packet, among_pulls);
+    xpd_worker_pull(packet->link->rail->worker, arrival, to, &packet->transfer);
 }
 
-void xpd_link_pulled(xpd_letter_t *letter, bool ok)
+void xpd_link_pulled(xpd_packet_t *packet, bool ok)
 {
-    xpd_link_t *link = letter->link;
-    if (letter->is_listed) {
+    xpd_link_t *link = packet->link;
+    if (packet->is_listed) {
         if (ok)
-            owe_receipt(link, TAILQ_PREV(letter, xpd_pulls, among_pulls), letter->header.mark);
-        TAILQ_REMOVE(&link->pulls, letter, among_pulls);
+            owe_receipt(link, TAILQ_PREV(packet, xpd_pulls, among_pulls), packet->header.mark);
+        TAILQ_REMOVE(&link->pulls, packet, among_pulls);
     }
-    xpd_letter_return(letter);
+    xpd_packet_return(packet);
 }
 
 void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark)
@@ -239,7 +239,7 @@ static void forget_sent(xpd_link_t *link)
     link->rail->review_at = 0;
     link->landed = link->marked = link->sent;
     /* A pull from an endpoint that has gone can hang, and must not hold its successor up. */
-    for (xpd_letter_t *pull; (pull = TAILQ_FIRST(&link->pulls)); pull->is_listed = false)
+    for (xpd_packet_t *pull; (pull = TAILQ_FIRST(&link->pulls)); pull->is_listed = false)
         TAILQ_REMOVE(&link->pulls, pull, among_pulls);
 }
 
@@ -373,6 +373,6 @@ void xpd_links_close(xpd_rail_t *rail)
     xpd_worker_close(rail->worker); /* First, because it may still call back. */
     while (rail->links)
         drop(&rail->links);
-    for (xpd_letter_t *letter; (letter = rail->spare_letters); free(letter))
-        rail->spare_letters = letter->next;
+    for (xpd_packet_t *packet; (packet = rail->spare_packets); free(packet))
+        rail->spare_packets = packet->next;
 }

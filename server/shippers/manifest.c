@@ -3,7 +3,7 @@
  * client nor a peer is trusted.
  */
 #include "base/wait.h"
-#include "server/shippers/span.h"
+#include "server/shippers/shipping.h"
 
 #include <string.h>
 
@@ -42,7 +42,7 @@ static char *write_routes(const xpd_view_t *view, xpd_inbox_t *inbox,
 
 static xpd_section_t find_section(const xpd_view_t *view, xpd_inbox_t *inbox, uint32_t chunk)
 {
-    xpd_shipping_t ring = XPD_LOAD(xpd_shipping_t, &inbox->header.shipping);
+    xpd_remote_t ring = XPD_LOAD(xpd_remote_t, &inbox->header.remote);
     xpd_run_t rows = XPD_LOAD(xpd_label_t, xpd_label(inbox, chunk)).rows;
     uint64_t bytes = (uint64_t)ring.stride * ring.ring_rows;
     if (!bytes || bytes > view->parcel_bytes)
@@ -60,7 +60,7 @@ static bool find_sections(const xpd_stream_t *stream, const xpd_node_t *node, ui
     uint64_t total = 0;
     bool wraps = false;
     for (uint32_t i = 0; i < node->count; i++) {
-        xpd_inbox_t *inbox = xpd_inbox_to(view, slot, node->first_seat + i);
+        xpd_inbox_t *inbox = xpd_inbox_to(view, slot, node->first_vrank + i);
         xpd_section_t *section = &stream->sections[1 + i];
         bool has_none = stream->step == xpd_publish_step(0) ||
                         (i > 0 && (XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_SHARED));
@@ -68,7 +68,8 @@ static bool find_sections(const xpd_stream_t *stream, const xpd_node_t *node, ui
         total += section->bytes;
         wraps |= section->offset + section->bytes > section->ring_bytes;
     }
-    return total <= XPD_ENCLOSED_BYTES && !wraps && !stream->source->group->direct && !node->direct;
+    return total <= XPD_ENCLOSED_BYTES && !wraps && !stream->source->group->network.direct &&
+           !node->direct;
 }
 
 /* The words of counts that a message brings a reader. */
@@ -95,15 +96,15 @@ void xpd_manifest_write(const xpd_stream_t *stream, char *manifest)
     bool encloses = find_sections(stream, node, slot, chunk);
     char *to = manifest;
     for (uint32_t i = 0; i < node->count; i++) {
-        uint32_t seat = node->first_seat + i;
-        xpd_inbox_t *inbox = xpd_inbox_to(view, slot, seat);
+        uint32_t vrank = node->first_vrank + i;
+        xpd_inbox_t *inbox = xpd_inbox_to(view, slot, vrank);
         xpd_section_t *section = &stream->sections[1 + i];
         xpd_header_t header = XPD_LOAD(xpd_header_t, &inbox->header);
         xpd_wire_reader_t reader = {
             XPD_LOAD(xpd_label_t, xpd_label(inbox, chunk)).routes,
             xpd_signed_top_k(&header.signature),
-            header.shipping.ring_tokens,
-            count_words(stream, xpd_member_at(stream->source->group, seat), &header),
+            header.remote.ring_tokens,
+            count_words(stream, xpd_member_at(stream->source->group, vrank), &header),
             encloses ? (uint32_t)section->bytes : 0,
             section->offset};
         if (!fits_ring(view, &reader)) /* Only a client that cheats. */
@@ -112,7 +113,7 @@ void xpd_manifest_write(const xpd_stream_t *stream, char *manifest)
         to = mempcpy(to, &header, after ? 0 : sizeof header);
         to = mempcpy(to, xpd_counts(inbox), reader.counts * sizeof(uint32_t));
         to = write_routes(view, inbox, &reader, to);
-        to = mempcpy(to, xpd_parcel_to(view, slot, seat) + reader.offset, reader.enclosed);
+        to = mempcpy(to, xpd_parcel_to(view, slot, vrank) + reader.offset, reader.enclosed);
         section->bytes -= reader.enclosed;
     }
     uint64_t bytes = (uint64_t)(to - manifest);
@@ -153,7 +154,7 @@ static bool read_routes(const xpd_view_t *view, xpd_inbox_t *inbox, const xpd_wi
     return true;
 }
 
-bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t seat, const xpd_landing_t *landing,
+bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t vrank, const xpd_landing_t *landing,
                        bool *whole)
 {
     uint32_t slot = (uint32_t)(xpd_epoch_at(landing->after) % group->shape.depth);
@@ -162,18 +163,18 @@ bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t seat, const xpd_
     for (uint32_t i = 0; i < group->locals; i++) {
         const xpd_member_t *member = xpd_member_at(group, i);
         const xpd_view_t *view = &member->view;
-        xpd_inbox_t *inbox = member->gpu ? xpd_landed_inbox(view, slot, seat)
-                                         : xpd_inbox_from(view, slot, group->tables.seated[seat]);
+        xpd_inbox_t *inbox = member->gpu ? xpd_landed_inbox(view, slot, vrank)
+                                         : xpd_inbox_from(view, slot, group->tables.rank_at[vrank]);
         xpd_wire_reader_t reader;
         if (!take(&from, &reader, sizeof reader) || !fits_ring(view, &reader) ||
             reader.counts > view->counts_bytes / sizeof(uint32_t) ||
             reader.offset > view->parcel_bytes ||
             reader.enclosed > view->parcel_bytes - reader.offset ||
-            (reader.enclosed && group->direct) ||
+            (reader.enclosed && group->network.direct) ||
             !take(&from, &inbox->header, after ? 0 : sizeof inbox->header) ||
             !take(&from, xpd_counts(inbox), reader.counts * sizeof(uint32_t)) ||
             !read_routes(view, inbox, &reader, &from) ||
-            !take(&from, xpd_parcel_from(view, slot, seat) + reader.offset, reader.enclosed))
+            !take(&from, xpd_parcel_from(view, slot, vrank) + reader.offset, reader.enclosed))
             return false;
         xpd_label(inbox, xpd_next_chunk(after))->routes = reader.routes;
         *whole = XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_WHOLE;

@@ -1,8 +1,7 @@
-#include "server/shippers/network_report.h"
-
-#include "server/groups/membership.h"
-#include "server/nics/rates.h"
 #include "server/shippers/shippers.h"
+
+#include "server/groups/groups.h"
+#include "server/nics/nics.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -69,7 +68,7 @@ Expertd__V1__NetworkReport *xpd_network_report(xpd_arena_t *arena)
     xpd_membership_visit(add_peer, &draft);
     if (draft.report->n_peers)
         qsort((void *)draft.report->peers, draft.report->n_peers, sizeof(void *), by_node);
-    const xpd_nics_t *nics = xpd_shippers_nics();
+    const xpd_nics_t *nics = &xpd_nics;
     uint32_t rail = 0;
     for (uint32_t i = 0; i < nics->count; i++) {
         Expertd__V1__DeviceStats *stats = add_device(&draft, i, nics->ports[i].name);

@@ -1,9 +1,9 @@
 /* Ships each stream's chunks, a piece at a time. */
 #include "base/wait.h"
-#include "server/groups/flags.h"
-#include "server/groups/registry.h"
+#include "server/groups/groups.h"
 #include "server/settings.h"
-#include "server/shippers/span.h"
+#include "server/shippers/shipping.h"
+#include "server/state/progress.h"
 
 /* A source's mirror is with one of the node's ranks, and is filled by that rank's rail. */
 static uint32_t far_rail(const xpd_group_state_t *group, const xpd_stream_t *stream)
@@ -11,14 +11,14 @@ static uint32_t far_rail(const xpd_group_state_t *group, const xpd_stream_t *str
     const xpd_node_t *node = &group->nodes[stream->node];
     if (!node->peer->rdma)
         return (uint32_t)xpd_tcp_rail(node->peer->card);
-    uint32_t holder = (node->our_seat + stream->source->view.seat) % node->count;
-    return xpd_member_at(group, node->first_seat + holder)->rail;
+    uint32_t holder = (node->our_vrank + stream->source->view.vrank) % node->count;
+    return xpd_member_at(group, node->first_vrank + holder)->rail;
 }
 
 /* Returns whether the stream has just got its link, which the rail's next pass opens. */
-static bool attach(xpd_duty_t *duty, xpd_stream_t *stream)
+static bool attach(xpd_channel_t *channel, xpd_stream_t *stream)
 {
-    const xpd_group_state_t *group = duty->span->group;
+    const xpd_group_state_t *group = channel->shipping->group;
     const xpd_node_t *node = &group->nodes[stream->node];
     if (stream->link && stream->link->peer != node->peer) { /* Its daemon has a successor. */
         stream->link->streams--;
@@ -27,7 +27,7 @@ static bool attach(xpd_duty_t *duty, xpd_stream_t *stream)
     }
     if (stream->link || !node->ready || node->gone)
         return false;
-    xpd_link_t *link = xpd_link_to(duty->rail, node->peer, far_rail(group, stream));
+    xpd_link_t *link = xpd_link_to(channel->rail, node->peer, far_rail(group, stream));
     if (!link)
         return false;
     xpd_link_use(link);
@@ -43,13 +43,13 @@ static void move_to(xpd_stream_t *stream, uint64_t epoch, uint32_t step)
     stream->pieces = 0;
 }
 
-static void rewind_stream(xpd_duty_t *duty, xpd_stream_t *stream)
+static void rewind_stream(xpd_channel_t *channel, xpd_stream_t *stream)
 {
-    uint32_t depth = duty->span->group->shape.depth;
+    uint32_t depth = channel->shipping->group->shape.depth;
     stream->resets = stream->link->resets;
     uint64_t epoch = xpd_epoch_at(stream->shipped);
     move_to(stream, epoch > depth ? epoch - depth : 1, 0);
-    duty->span->debts[stream->node].must_repeat = true;
+    channel->shipping->acks[stream->node].must_repeat = true;
 }
 
 static void stamp_flags(xpd_stream_t *stream, uint64_t published, uint32_t depth)
@@ -67,13 +67,13 @@ static uint32_t slot_of(const xpd_stream_t *stream)
 
 static xpd_inbox_t *inbox_of(const xpd_stream_t *stream, uint32_t reader)
 {
-    uint32_t seat = stream->source->group->nodes[stream->node].first_seat + reader;
-    return xpd_inbox_to(&stream->source->view, slot_of(stream), seat);
+    uint32_t vrank = stream->source->group->nodes[stream->node].first_vrank + reader;
+    return xpd_inbox_to(&stream->source->view, slot_of(stream), vrank);
 }
 
 static bool has_reached(const xpd_stream_t *stream, uint32_t step)
 {
-    return xpd_seat_position(stream->source->group, stream->source->view.seat, slot_of(stream)) >=
+    return xpd_vrank_position(stream->source->group, stream->source->view.vrank, slot_of(stream)) >=
            xpd_position(xpd_epoch_at(stream->shipped), step);
 }
 
@@ -88,7 +88,7 @@ static bool can_begin(const xpd_stream_t *stream, uint32_t step)
     return stream->source->view.shape.device == XPD_DEVICE_CPU &&
            xpd_acquire(&inbox->progress) == xpd_position(xpd_epoch_at(stream->shipped), step) &&
            (uint64_t)(XPD_ONCE(rows->end) - XPD_ONCE(rows->first)) *
-                   XPD_ONCE(inbox->header.shipping.stride) >
+                   XPD_ONCE(inbox->header.remote.stride) >
                XPD_PIECE_BYTES;
 }
 
@@ -113,7 +113,7 @@ static bool is_last(const xpd_stream_t *stream, uint32_t step)
 static bool has_chunk(const xpd_group_state_t *group, xpd_stream_t *stream)
 {
     const xpd_node_t *node = &group->nodes[stream->node];
-    uint64_t published = xpd_seat_epoch(group, stream->source->view.seat);
+    uint64_t published = xpd_vrank_epoch(group, stream->source->view.vrank);
     uint32_t depth = group->shape.depth;
     if (published > stream->seen)
         stamp_flags(stream, published, depth);
@@ -161,15 +161,15 @@ static void pack(const xpd_group_state_t *group, xpd_stream_t *stream)
         stream->seen_at[slot_of(stream)] = xpd_now_ns();
 }
 
-static xpd_letter_t *begin_letter(xpd_duty_t *duty, const xpd_stream_t *stream, uint16_t kind)
+static xpd_packet_t *begin_packet(xpd_channel_t *channel, const xpd_stream_t *stream, uint16_t kind)
 {
-    xpd_letter_t *letter = xpd_letter_take(stream->link, duty);
-    if (!letter)
+    xpd_packet_t *packet = xpd_packet_take(stream->link, channel);
+    if (!packet)
         return NULL;
-    letter->header = (xpd_wire_header_t){
-        .kind = kind, .key = duty->span->group->key, .source = stream->source->rank};
-    xpd_acknowledgements_write(duty, stream->node, &letter->header);
-    return letter;
+    packet->header = (xpd_wire_header_t){
+        .kind = kind, .key = channel->shipping->group->key, .source = stream->source->rank};
+    xpd_acknowledgements_write(channel, stream->node, &packet->header);
+    return packet;
 }
 
 static uint32_t ticks(int64_t from, int64_t to)
@@ -209,15 +209,15 @@ static bool is_written(const xpd_stream_t *stream, uint64_t bytes)
                (uint64_t)section->first_row * section->stride + stream->offset + bytes;
 }
 
-static bool ship_piece(xpd_duty_t *duty, xpd_stream_t *stream)
+static bool ship_piece(xpd_channel_t *channel, xpd_stream_t *stream)
 {
-    const xpd_group_state_t *group = duty->span->group;
+    const xpd_group_state_t *group = channel->shipping->group;
     const xpd_node_t *node = &group->nodes[stream->node];
     const xpd_view_t *view = &stream->source->view;
     if (!stream->pieces) {
         pack(group, stream);
         /* After the publish is seen, so that the chunk carries every collect before it. */
-        xpd_duty_read_collects(duty);
+        xpd_channel_read_collects(channel);
     }
     for (; stream->offset == stream->sections[stream->section].bytes; stream->offset = 0)
         stream->section++;
@@ -225,12 +225,13 @@ static bool ship_piece(xpd_duty_t *duty, xpd_stream_t *stream)
     uint64_t at = (section->offset + stream->offset) % section->ring_bytes;
     uint64_t bytes = xpd_smaller(
         xpd_smaller(section->bytes - stream->offset, section->ring_bytes - at), XPD_PIECE_BYTES);
-    if (!is_written(stream, bytes) || !xpd_link_has_room(stream->link, xpd_duty_level(duty), bytes))
+    if (!is_written(stream, bytes) ||
+        !xpd_link_has_room(stream->link, xpd_channel_level(channel), bytes))
         return false;
-    xpd_letter_t *letter = begin_letter(duty, stream, XPD_WIRE_PIECE);
-    if (!letter)
+    xpd_packet_t *packet = begin_packet(channel, stream, XPD_WIRE_PIECE);
+    if (!packet)
         return false;
-    xpd_wire_header_t *header = &letter->header;
+    xpd_wire_header_t *header = &packet->header;
     uint64_t epoch = header->epoch = xpd_epoch_at(stream->shipped);
     uint32_t step = header->step = is_last(stream, stream->step) ? XPD_STEP_DONE : stream->step;
     header->after = xpd_step_at(stream->shipped);
@@ -242,15 +243,15 @@ static bool ship_piece(xpd_duty_t *duty, xpd_stream_t *stream)
     xpd_bytes_t data = {.at = manifest_of(group, stream)};
     xpd_send_mode_t mode = XPD_SEND_EAGER;
     if (stream->section > 0) {
-        data = duty->outboxes[view->seat];
-        data.at = xpd_parcel_to(view, slot_of(stream), node->first_seat + stream->section - 1);
+        data = channel->outboxes[view->vrank];
+        data.at = xpd_parcel_to(view, slot_of(stream), node->first_vrank + stream->section - 1);
         mode = stream->piece + 1 < stream->pieces ? XPD_SEND_BULK : XPD_SEND_AUTO;
-        mode = group->direct || node->direct ? XPD_SEND_RENDEZVOUS : mode;
+        mode = group->network.direct || node->direct ? XPD_SEND_RENDEZVOUS : mode;
     }
     data.at = (char *)data.at + at;
     data.bytes = bytes;
     stamp_piece(stream, header);
-    xpd_link_send(letter, &data, mode);
+    xpd_link_send(packet, &data, mode);
 
     stream->mark = stream->link->sent;
     stream->offset += bytes;
@@ -259,75 +260,75 @@ static bool ship_piece(xpd_duty_t *duty, xpd_stream_t *stream)
     return true;
 }
 
-static bool ship_acknowledgements(xpd_duty_t *duty, const xpd_stream_t *stream)
+static bool ship_acknowledgements(xpd_channel_t *channel, const xpd_stream_t *stream)
 {
-    const xpd_span_t *span = duty->span;
-    bool due = span->debts[stream->node].must_repeat;
-    for (uint32_t slot = 0; slot < span->group->shape.depth; slot++)
-        due = due || xpd_acknowledgement_is_due(span, stream->node, duty->collected[slot]);
-    xpd_letter_t *letter = due ? begin_letter(duty, stream, XPD_WIRE_ACKNOWLEDGEMENTS) : NULL;
-    if (letter)
-        xpd_link_send(letter, &(xpd_bytes_t){0}, XPD_SEND_EAGER);
-    return letter;
+    const xpd_shipping_t *shipping = channel->shipping;
+    bool due = shipping->acks[stream->node].must_repeat;
+    for (uint32_t slot = 0; slot < shipping->group->shape.depth; slot++)
+        due = due || xpd_acknowledgement_is_due(shipping, stream->node, channel->collected[slot]);
+    xpd_packet_t *packet = due ? begin_packet(channel, stream, XPD_WIRE_ACKNOWLEDGEMENTS) : NULL;
+    if (packet)
+        xpd_link_send(packet, &(xpd_bytes_t){0}, XPD_SEND_EAGER);
+    return packet;
 }
 
-static void report_silence(const xpd_duty_t *duty, const xpd_stream_t *stream)
+static void report_silence(const xpd_channel_t *channel, const xpd_stream_t *stream)
 {
-    xpd_group_state_t *group = duty->span->group;
+    xpd_group_state_t *group = channel->shipping->group;
     xpd_link_t *link = stream->link;
     char fate[XPD_MESSAGE_BYTES];
     snprintf(
         fate, sizeof fate, "answers gRPC, but %s from %s to its %s has not worked for %g s (%s)",
-        duty->rail->rdma ? "RDMA" : "TCP", xpd_self.rails[duty->rail->index]->device,
+        channel->rail->rdma ? "RDMA" : "TCP", xpd_self.rails[channel->rail->index]->device,
         link->peer->card->rails[link->far_rail]->device, (double)xpd_settings.grace_ns / XPD_SECOND,
         link->last_fault ? link->last_fault : "no reply");
     xpd_group_lose_node(group, &group->nodes[stream->node], fate);
 }
 
 /* Returns whether the stream can send. */
-static bool tend(xpd_duty_t *duty, xpd_stream_t *stream)
+static bool tend(xpd_channel_t *channel, xpd_stream_t *stream)
 {
-    const xpd_node_t *node = &duty->span->group->nodes[stream->node];
+    const xpd_node_t *node = &channel->shipping->group->nodes[stream->node];
     if (!stream->link)
         return false;
     if (!stream->reported && !stream->link->peer->lost && xpd_link_is_silent(stream->link)) {
-        report_silence(duty, stream);
+        report_silence(channel, stream);
         stream->reported = true;
     }
     if (stream->resets != stream->link->resets)
-        rewind_stream(duty, stream);
+        rewind_stream(channel, stream);
     return !node->gone && xpd_link_can_send(stream->link);
 }
 
-bool xpd_duty_ship(xpd_duty_t *duty)
+bool xpd_channel_ship(xpd_channel_t *channel)
 {
-    const xpd_group_state_t *group = duty->span->group;
-    xpd_stream_t *end = duty->streams + duty->stream_count;
+    const xpd_group_state_t *group = channel->shipping->group;
+    xpd_stream_t *end = channel->streams + channel->stream_count;
     bool busy = false;
-    for (xpd_stream_t *stream = duty->streams; stream < end; stream++) {
-        busy |= attach(duty, stream);
-        bool usable = tend(duty, stream);
+    for (xpd_stream_t *stream = channel->streams; stream < end; stream++) {
+        busy |= attach(channel, stream);
+        bool usable = tend(channel, stream);
         /* The flags are read even so, because a parcel is queued from when its flag is seen. */
         if (has_chunk(group, stream) && usable)
-            busy |= ship_piece(duty, stream);
+            busy |= ship_piece(channel, stream);
     }
-    if (!duty->stream_count)
+    if (!channel->stream_count)
         return false;
     /* In every pass, or one could wait for the end of a long parcel. */
-    xpd_duty_read_collects(duty);
-    for (xpd_stream_t *stream = duty->streams; stream < end; stream++)
-        if ((stream == duty->streams || stream[-1].node != stream->node) && stream->link &&
+    xpd_channel_read_collects(channel);
+    for (xpd_stream_t *stream = channel->streams; stream < end; stream++)
+        if ((stream == channel->streams || stream[-1].node != stream->node) && stream->link &&
             !group->nodes[stream->node].gone && xpd_link_can_send(stream->link))
-            busy |= ship_acknowledgements(duty, stream);
+            busy |= ship_acknowledgements(channel, stream);
     return busy;
 }
 
-bool xpd_duty_is_done(xpd_duty_t *duty)
+bool xpd_channel_is_done(xpd_channel_t *channel)
 {
-    const xpd_group_state_t *group = duty->span->group;
-    bool done = duty->transfers == 0;
-    for (uint32_t i = 0; i < duty->stream_count && !duty->rail->abandoned; i++) {
-        xpd_stream_t *stream = &duty->streams[i];
+    const xpd_group_state_t *group = channel->shipping->group;
+    bool done = channel->transfers == 0;
+    for (uint32_t i = 0; i < channel->stream_count && !channel->rail->abandoned; i++) {
+        xpd_stream_t *stream = &channel->streams[i];
         if (group->nodes[stream->node].gone)
             continue;
         if (has_chunk(group, stream)) {
@@ -340,12 +341,12 @@ bool xpd_duty_is_done(xpd_duty_t *duty)
     return done;
 }
 
-bool xpd_duty_is_idle(xpd_duty_t *duty)
+bool xpd_channel_is_idle(xpd_channel_t *channel)
 {
-    const xpd_group_state_t *group = duty->span->group;
-    bool idle = !duty->span->closing && !duty->transfers && !duty->landings;
-    for (uint32_t i = 0; idle && i < duty->stream_count; i++) {
-        xpd_stream_t *stream = &duty->streams[i];
+    const xpd_group_state_t *group = channel->shipping->group;
+    bool idle = !channel->shipping->closing && !channel->transfers && !channel->landings;
+    for (uint32_t i = 0; idle && i < channel->stream_count; i++) {
+        xpd_stream_t *stream = &channel->streams[i];
         const xpd_link_t *link = stream->link;
         const xpd_node_t *node = &group->nodes[stream->node];
         idle = node->gone || (link && link->peer == node->peer && xpd_link_can_send(link) &&

@@ -1,13 +1,13 @@
 /* Chooses a group's rails, and how its GPUs' parcels reach them. */
 #include "server/settings.h"
-#include "server/shippers/span.h"
+#include "server/shippers/shipping.h"
 #include "server/transports/ucx/library.h"
 
 #include <string.h>
 
 uint32_t xpd_nearest_rail(const xpd_gpu_t *gpu, uint32_t turn)
 {
-    const xpd_nics_t *nics = xpd_shippers_nics();
+    const xpd_nics_t *nics = &xpd_nics;
     int port = xpd_nics_nearest(nics, gpu ? gpu->bus_id : NULL, turn);
     uint32_t rail = 0;
     for (int i = 0; i < port; i++)
@@ -57,41 +57,42 @@ static xpd_status_t check_direct(const xpd_group_state_t *group)
 {
     if (xpd_settings.gpu_path == XPD_PATH_HOST)
         return NO("the daemon runs with --gpu-path host");
-    if (group->windows_reason[0])
-        return NO("%s", group->windows_reason);
+    if (group->memory.windows_reason[0])
+        return NO("%s", group->memory.windows_reason);
     if (xpd_masks(&group->shape))
         return NO("under on_failure mask, mirrors must outlive a rank's GPU");
     for (const xpd_node_t *node = group->nodes + 1; node < group->nodes + group->node_count;
          node++) {
         if (xpd_settings.gpu_path == XPD_PATH_AUTO && !node->peer->rdma)
             return NO("node %s is reached by TCP", node->peer->card->node);
-        for (uint32_t seat = 0; seat < group->locals; seat++)
-            XPD_TRY(check_gpu(xpd_member_at(group, seat), node));
+        for (uint32_t vrank = 0; vrank < group->locals; vrank++)
+            XPD_TRY(check_gpu(xpd_member_at(group, vrank), node));
         XPD_TRY(check_peer(node->peer));
     }
     return XPD_OK;
 }
 
-xpd_status_t xpd_span_choose_path(xpd_group_state_t *group)
+xpd_status_t xpd_shipping_choose_path(xpd_group_state_t *group)
 {
-    for (uint32_t seat = 0; seat < group->locals; seat++)
-        xpd_member_at(group, seat)->rail = xpd_nearest_rail(xpd_member_at(group, seat)->gpu, seat);
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++)
+        xpd_member_at(group, vrank)->rail =
+            xpd_nearest_rail(xpd_member_at(group, vrank)->gpu, vrank);
     if (group->shape.device == XPD_DEVICE_CPU)
         return XPD_OK;
     if (group->resumed) { /* Its outboxes and mirrors stay where they are. */
-        group->direct = group->ticket.direct;
-        strcpy(group->path_reason, "an earlier daemon chose it");
-        return group->direct && check_direct(group) != XPD_OK
+        group->network.direct = group->inherited.ticket.direct;
+        strcpy(group->network.path_reason, "an earlier daemon chose it");
+        return group->network.direct && check_direct(group) != XPD_OK
                    ? NO("it takes the direct path, but %s", xpd_last_error())
                    : XPD_OK;
     }
     bool forced = xpd_settings.gpu_path == XPD_PATH_DIRECT;
-    group->direct = check_direct(group) == XPD_OK;
-    if (forced && !group->direct)
+    group->network.direct = check_direct(group) == XPD_OK;
+    if (forced && !group->network.direct)
         return NO("the daemon runs with --gpu-path direct, but %s", xpd_last_error());
     const char *reason =
         forced ? "the daemon runs with --gpu-path direct" : "GPUDirect RDMA is there";
-    snprintf(group->path_reason, sizeof group->path_reason, "%s",
-             group->direct ? reason : xpd_last_error());
+    snprintf(group->network.path_reason, sizeof group->network.path_reason, "%s",
+             group->network.direct ? reason : xpd_last_error());
     return XPD_OK;
 }

@@ -2,8 +2,8 @@
 #ifndef XPD_SERVER_SHIPPERS_PROBE_H
 #define XPD_SERVER_SHIPPERS_PROBE_H
 
-#include "server/shippers/probe_run.h"
 #include "server/shippers/rail.h"
+#include "server/shippers/shippers.h"
 
 #define XPD_PROBE_LEVEL XPD_LEVEL_NORMAL
 

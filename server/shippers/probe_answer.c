@@ -1,5 +1,5 @@
 /* Lands a peer's probe as a chunk would land, checks it and answers. */
-#include "server/log.h"
+#include "server/process.h"
 #include "server/shippers/probe.h"
 
 #include <string.h>
@@ -14,13 +14,13 @@ static void answer(xpd_link_t *link, const xpd_wire_header_t *probe, uint64_t of
 
 static void on_pulled(xpd_completion_t *transfer, bool ok)
 {
-    xpd_letter_t *letter = (xpd_letter_t *)transfer;
-    const xpd_wire_header_t *header = &letter->header;
+    xpd_packet_t *packet = (xpd_packet_t *)transfer;
+    const xpd_wire_header_t *header = &packet->header;
     const xpd_probe_buffer_t *buffer =
-        &letter->link->probe_buffers[true][header->kind == XPD_WIRE_GPU_PROBE];
+        &packet->link->probe_buffers[true][header->kind == XPD_WIRE_GPU_PROBE];
     if (ok)
-        answer(letter->link, header, xpd_probe_check(buffer, header));
-    xpd_link_pulled(letter, ok);
+        answer(packet->link, header, xpd_probe_check(buffer, header));
+    xpd_link_pulled(packet, ok);
 }
 
 xpd_drop_t xpd_probe_land(xpd_link_t *link, const xpd_wire_header_t *header, xpd_arrival_t *arrival)
@@ -39,14 +39,14 @@ xpd_drop_t xpd_probe_land(xpd_link_t *link, const xpd_wire_header_t *header, xpd
         answer(link, header, XPD_WIRE_NO_GPU);
         return XPD_KEEP;
     }
-    xpd_letter_t *letter = buffer && arrival->rendezvous ? xpd_letter_take(link, NULL) : NULL;
-    if (!buffer || (arrival->rendezvous && !letter))
+    xpd_packet_t *packet = buffer && arrival->rendezvous ? xpd_packet_take(link, NULL) : NULL;
+    if (!buffer || (arrival->rendezvous && !packet))
         return XPD_DROP_TOO_LONG;
     xpd_bytes_t to = xpd_probe_place(buffer, header);
-    if (letter) {
-        letter->header = *header;
-        letter->transfer.done = on_pulled;
-        xpd_link_pull(letter, arrival, &to);
+    if (packet) {
+        packet->header = *header;
+        packet->transfer.done = on_pulled;
+        xpd_link_pull(packet, arrival, &to);
     } else {
         memcpy(to.at, arrival->data, to.bytes);
         answer(link, header, xpd_probe_check(buffer, header));

@@ -111,10 +111,10 @@ static xpd_status_t send_next(xpd_probe_t *probe)
                                           plan->interval_ns ? sizeof(uint64_t) : burst_stride,
                                       .offset = (uint64_t)slot * probe->slot_bytes};
     XPD_TRY(xpd_probe_write(buffer, &header));
-    xpd_letter_t *letter = xpd_letter_take(probe->link, NULL);
-    if (!letter)
+    xpd_packet_t *packet = xpd_packet_take(probe->link, NULL);
+    if (!packet)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a message");
-    letter->header = header;
+    packet->header = header;
     probe->sent++;
     probe->resets = probe->link->resets;
     int64_t now = probe->ahead[slot].sent_at = xpd_now_ns();
@@ -128,7 +128,7 @@ static xpd_status_t send_next(xpd_probe_t *probe)
     if (plan->bytes <= XPD_ENCLOSED_BYTES)
         mode = XPD_SEND_EAGER;
     const xpd_bytes_t data = xpd_probe_place(buffer, &header);
-    xpd_link_send(letter, &data, plan->on_gpus ? XPD_SEND_RENDEZVOUS : mode);
+    xpd_link_send(packet, &data, plan->on_gpus ? XPD_SEND_RENDEZVOUS : mode);
     return XPD_OK;
 }
 

@@ -1,15 +1,14 @@
 /*
  * A rail: one device, one worker and one thread. That thread alone touches the rail's links and
- * duties, so the data path takes no lock.
+ * channels, so the data path takes no lock.
  */
 #ifndef XPD_SERVER_SHIPPERS_RAIL_H
 #define XPD_SERVER_SHIPPERS_RAIL_H
 
-#include "kernels/cpu/courtesy.h"
+#include "kernels/cpu/yield.h"
 #include "proto/wire.h"
-#include "server/shippers/flight.h"
+#include "server/shippers/pacing.h"
 #include "server/shippers/shippers.h"
-#include "server/shippers/turns.h"
 #include "server/transports/transport.h"
 #include "server/transports/ucx/library.h"
 
@@ -17,7 +16,7 @@
 #include <sys/queue.h>
 
 typedef struct xpd_rail xpd_rail_t;
-typedef struct xpd_duty xpd_duty_t;
+typedef struct xpd_channel xpd_channel_t;
 typedef struct xpd_probe xpd_probe_t;
 
 typedef struct {
@@ -48,7 +47,7 @@ typedef struct xpd_link {
     uint64_t landed;     /* Up to here, one has come. */
     uint64_t owed_receipt;
     /* Messages whose data is still coming, oldest first. No later one's receipt may pass them. */
-    TAILQ_HEAD(xpd_pulls, xpd_letter) pulls;
+    TAILQ_HEAD(xpd_pulls, xpd_packet) pulls;
     int64_t heard_at, pinged_at; /* Heard: the last receipt. */
 
     xpd_probe_buffer_t probe_buffers[2][2]; /* By whether incoming, and whether on a GPU. */
@@ -56,17 +55,17 @@ typedef struct xpd_link {
 } xpd_link_t;
 
 /* A message on its way out, or being pulled in. */
-typedef struct xpd_letter {
+typedef struct xpd_packet {
     xpd_completion_t transfer;
-    struct xpd_letter *next;
-    TAILQ_ENTRY(xpd_letter) among_pulls;
+    struct xpd_packet *next;
+    TAILQ_ENTRY(xpd_packet) among_pulls;
     bool is_listed; /* There. */
     xpd_link_t *link;
-    xpd_duty_t *duty; /* NULL if it is of no group. */
-    uint64_t resets;  /* The link's, when it was sent. */
-    int64_t left_at;  /* When one that is pulled in was sent, by our clock. */
+    xpd_channel_t *channel; /* NULL if it is of no group. */
+    uint64_t resets;        /* The link's, when it was sent. */
+    int64_t left_at;        /* When one that is pulled in was sent, by our clock. */
     xpd_wire_header_t header;
-} xpd_letter_t;
+} xpd_packet_t;
 
 struct xpd_rail {
     uint32_t index;
@@ -80,35 +79,35 @@ struct xpd_rail {
     int wake_fd;
     atomic_bool asleep, stop, abandoned;
     atomic_bool stirred; /* One of `dozing` is. */
-    _Atomic(xpd_duty_t *) new_duties;
+    _Atomic(xpd_channel_t *) new_channels;
     _Atomic(xpd_probe_t *) probe;
 
     int64_t now, sweep_at, review_at;
-    xpd_duty_t *duties, *dozing;
+    xpd_channel_t *channels, *dozing;
     xpd_link_t *links;
-    xpd_letter_t *spare_letters;
-    xpd_courtesy_t courtesy; /* For the chunks that it has lately copied. */
-    int64_t probed_at;       /* When a probe's message last came or went. */
-    bool probe_first;        /* Before the duties. */
-    bool lowest_first;       /* A lower level that is owed a turn has found its link at the cap. */
+    xpd_packet_t *spare_packets;
+    xpd_yield_t yield; /* For the chunks that it has lately copied. */
+    int64_t probed_at; /* When a probe's message last came or went. */
+    bool probe_first;  /* Before the channels. */
+    bool lowest_first; /* A lower level that is owed a turn has found its link at the cap. */
 };
 
 extern xpd_rail_t xpd_rails[XPD_MAX_RAILS];
 
-/* rail.c */
+/* poller.c */
 void *xpd_rail_run(void *argument);
+
+/* rail.c */
 /* Any thread. Call it after the store that gives the rail work. */
 void xpd_rail_wake(xpd_rail_t *rail);
-void xpd_rail_take_duties(xpd_rail_t *rail);
-
 /* Notes data that the rail has sent or landed. Over TCP that is a copy, as a kernel's is. */
 void xpd_rail_count(xpd_rail_t *rail, xpd_level_t level, uint64_t bytes);
 
 /* link.c */
 /* NULL for want of memory; likewise the next. */
 xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail);
-xpd_letter_t *xpd_letter_take(xpd_link_t *link, xpd_duty_t *duty);
-void xpd_letter_return(xpd_letter_t *letter);
+xpd_packet_t *xpd_packet_take(xpd_link_t *link, xpd_channel_t *channel);
+void xpd_packet_return(xpd_packet_t *packet);
 /* Counts a stream or a probe, so that the link is opened and kept alive. */
 void xpd_link_use(xpd_link_t *link);
 /* Learns from a message's stamps, and returns when it was sent, by our clock. */
@@ -117,13 +116,13 @@ int64_t xpd_link_time(xpd_link_t *link, const xpd_wire_header_t *header);
 bool xpd_link_can_send(const xpd_link_t *link);
 /* Whether the cap and priorities let `bytes` of data go now. Ask only with the data ready. */
 bool xpd_link_has_room(xpd_link_t *link, xpd_level_t level, uint64_t bytes);
-/* Completes the letter's header, sends it, and returns the letter in time. */
-void xpd_link_send(xpd_letter_t *letter, const xpd_bytes_t *data, xpd_send_mode_t mode);
+/* Completes the packet's header, sends it, and returns the packet in time. */
+void xpd_link_send(xpd_packet_t *packet, const xpd_bytes_t *data, xpd_send_mode_t mode);
 /* The same for a message with no data, if the link is open. Returns whether it went. */
 bool xpd_link_send_bare(xpd_link_t *link, const xpd_wire_header_t *header);
-/* Pulls a rendezvous in. The letter's callback must end with xpd_link_pulled(). */
-void xpd_link_pull(xpd_letter_t *letter, xpd_arrival_t *arrival, const xpd_bytes_t *to);
-void xpd_link_pulled(xpd_letter_t *letter, bool ok);
+/* Pulls a rendezvous in. The packet's callback must end with xpd_link_pulled(). */
+void xpd_link_pull(xpd_packet_t *packet, xpd_arrival_t *arrival, const xpd_bytes_t *to);
+void xpd_link_pulled(xpd_packet_t *packet, bool ok);
 void xpd_link_owe_receipt(xpd_link_t *link, uint64_t mark);
 /* Asks for a receipt that covers `mark`, unless one has been asked for. */
 void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark);

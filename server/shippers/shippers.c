@@ -1,12 +1,10 @@
 /* Opening and closing the rails. */
 #include "server/shippers/shippers.h"
 
-#include "server/log.h"
-#include "server/nics/rates.h"
-#include "server/nics/topology.h"
+#include "server/nics/nics.h"
+#include "server/process.h"
 #include "server/settings.h"
 #include "server/shippers/rail.h"
-#include "server/thread.h"
 #include "server/transports/ucx/library.h"
 
 #include <dlfcn.h>
@@ -16,9 +14,6 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-xpd_rail_t xpd_rails[XPD_MAX_RAILS];
-
-static xpd_nics_t nics;
 static uint32_t started;
 
 /* UCX's CUDA transport costs time and memory to load, so a rail has it only if it may be used. */
@@ -35,14 +30,14 @@ static bool wants_gpus(bool rdma)
 static xpd_status_t open_rail(const xpd_nic_t *port)
 {
     xpd_rail_t *rail = &xpd_rails[xpd_self.n_rails];
-    const xpd_worker_options_t options = {.device = port ? port->name : nics.tcp_device,
+    const xpd_worker_options_t options = {.device = port ? port->name : xpd_nics.tcp_device,
                                           .rdma = port,
                                           .efa = port && strcmp(port->link_layer, "efa") == 0,
                                           .gpus = wants_gpus(port),
                                           .gid_index = port ? port->gid_index : -1,
                                           .traffic_class = xpd_settings.traffic_class,
                                           .service_level = xpd_settings.service_level,
-                                          .host = nics.tcp_host,
+                                          .host = xpd_nics.tcp_host,
                                           .streams = (uint32_t)xpd_settings.tcp_streams,
                                           .receiver = xpd_rail_receive,
                                           .context = rail};
@@ -63,7 +58,7 @@ static xpd_status_t open_rail(const xpd_nic_t *port)
         return xpd_fail(status, "%s cannot use %s for %s (%s); choose others with --net-devices",
                         with, options.device, kind, xpd_last_error());
     char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "/sys/class/net/%s", nics.tcp_device);
+    snprintf(folder, sizeof folder, "/sys/class/net/%s", xpd_nics.tcp_device);
     rail->cores = xpd_topology_cores(port ? port->class_path : folder);
     if (port && xpd_settings.gpu_path != XPD_PATH_HOST)
         rail->nic = xpd_ucx_ask(port->name);
@@ -73,7 +68,7 @@ static xpd_status_t open_rail(const xpd_nic_t *port)
     card->gpus = rail->worker->takes_gpu_memory;
     card->address = (ProtobufCBinaryData){rail->worker->address_bytes, rail->worker->address};
     card->fabric = (char *)(port ? port->link_layer : "tcp");
-    card->rate_mbps = port ? port->rate_mbps : xpd_interface_read(nics.tcp_device).rate_mbps;
+    card->rate_mbps = port ? port->rate_mbps : xpd_interface_read(xpd_nics.tcp_device).rate_mbps;
     xpd_log("rail %u: %s on %s, with %s", rail->index, kind, options.device, with);
     return XPD_OK;
 }
@@ -108,19 +103,19 @@ xpd_status_t xpd_shippers_start(void)
                                      xpd_settings.gid_index, xpd_settings.require_rdma,
                                      can_drive_efa};
     const char *ucx_tcp = xpd_ucx_configure();
-    XPD_TRY(xpd_nics_survey(&wishes, &nics));
-    if (!wants_gpus(!nics.no_rdma_reason[0]))
+    XPD_TRY(xpd_nics_survey(&wishes, &xpd_nics));
+    if (!wants_gpus(!xpd_nics.no_rdma_reason[0]))
         xpd_ucx_leave_cuda_alone();
     xpd_self_begin(xpd_settings.unsafe_ucx_tcp ? ucx_tcp : "stream",
-                   nics.has_idle_port ? nics.no_rdma_reason : NULL);
-    for (const xpd_nic_t *nic = nics.ports; nic < nics.ports + nics.count; nic++)
+                   xpd_nics.has_idle_port ? xpd_nics.no_rdma_reason : NULL);
+    for (const xpd_nic_t *nic = xpd_nics.ports; nic < xpd_nics.ports + xpd_nics.count; nic++)
         if (nic->used)
             XPD_TRY(open_rail(nic));
-    if (nics.tcp_device[0])
+    if (xpd_nics.tcp_device[0])
         XPD_TRY(open_rail(NULL));
     for (; started < xpd_self.n_rails; started++)
         XPD_TRY(start_rail(&xpd_rails[started]));
-    return xpd_rates_start(&nics);
+    return xpd_rates_start(&xpd_nics);
 }
 
 void xpd_shippers_abandon(void)
@@ -142,11 +137,6 @@ void xpd_shippers_stop(void)
     }
     for (xpd_rail_t *rail = xpd_rails; rail < xpd_rails + xpd_self.n_rails; rail++)
         xpd_links_close(rail);
-}
-
-const xpd_nics_t *xpd_shippers_nics(void)
-{
-    return &nics;
 }
 
 xpd_worker_t *xpd_shippers_stream(void)

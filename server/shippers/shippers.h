@@ -2,9 +2,14 @@
 #ifndef XPD_SERVER_SHIPPERS_SHIPPERS_H
 #define XPD_SERVER_SHIPPERS_SHIPPERS_H
 
-#include "server/groups/group.h"
+#include "server/arena.h"
+#include "server/peers/peer.h"
+#include "server/state/group.h"
 #include "server/transports/transport.h"
 
+#include <network.pb-c.h>
+
+/* shippers.c */
 typedef enum {
     XPD_DROP_TRUNCATED,
     XPD_DROP_TOO_LONG,
@@ -26,7 +31,7 @@ void xpd_shippers_abandon(void);
 /* Once every group has gone. Also after a start that failed, or none. */
 void xpd_shippers_stop(void);
 
-const xpd_nics_t *xpd_shippers_nics(void);
+extern xpd_nics_t xpd_nics; /* As surveyed at the start. */
 /* The worker that needs a port accepted for it, or NULL. */
 xpd_worker_t *xpd_shippers_stream(void);
 /* By the index of xpd_self's rails. */
@@ -38,27 +43,55 @@ uint32_t xpd_nearest_rail(const xpd_gpu_t *gpu, uint32_t turn);
 xpd_status_t xpd_check_direct_gpu(const xpd_gpu_t *gpu, uint32_t rail_index, const char *name);
 
 /* For a group with other nodes, before its memory is made: sets its members' rails and its path. */
-xpd_status_t xpd_span_choose_path(xpd_group_state_t *group);
+xpd_status_t xpd_shipping_choose_path(xpd_group_state_t *group);
 /* Registers its memory and hands it to the rails. */
-xpd_status_t xpd_span_open(xpd_group_state_t *group);
+xpd_status_t xpd_shipping_open(xpd_group_state_t *group);
 
 /* Call it before a publish. If a CPU rank's is long, or cores are spare, it ships as it goes. */
-void xpd_span_prepare(const xpd_member_t *member, uint64_t bytes);
+void xpd_shipping_prepare(const xpd_member_t *member, uint64_t bytes);
 
 /*
  * Wakes the rails that have work because the member has taken that step. With no
  * core to spare, it gives them this one for a moment.
  */
-void xpd_span_notify(const xpd_member_t *member, uint64_t epoch, uint32_t step);
+void xpd_shipping_notify(const xpd_member_t *member, uint64_t epoch, uint32_t step);
 
 /* After ranks were masked: stops waiting for their acknowledgements, here and on other nodes. */
-void xpd_span_review(xpd_group_state_t *group);
+void xpd_shipping_review(xpd_group_state_t *group);
 
 /*
  * Waits until what the group has published has landed, or its readers have gone. Returns false if
  * the daemon is stopping and a transport still holds the group's memory, which must then not be
  * freed.
  */
-bool xpd_span_close(xpd_group_state_t *group);
+bool xpd_shipping_close(xpd_group_state_t *group);
+
+/* network_report.c: the peers and the devices, as statistics. */
+/* Takes the groups' lock, and reads sysfs. */
+Expertd__V1__NetworkReport *xpd_network_report(xpd_arena_t *arena);
+
+/* probe_run.c: one run of a probe: messages of one size, on one link, in one mode. */
+typedef struct {
+    xpd_peer_t *peer;
+    uint32_t rail, far_rail;
+    uint32_t bytes, messages;
+    int64_t interval_ns; /* 0 for a burst. */
+    int64_t timeout_ns;
+    const atomic_bool *abandoned;
+    bool on_gpus;
+} xpd_probe_plan_t;
+
+typedef struct {
+    uint32_t answered;
+    int64_t *round_trips; /* The caller gives room for each message's. */
+    int64_t elapsed_ns;   /* From the first send to the last answer. */
+} xpd_probe_result_t;
+
+/*
+ * Hands the run to its rail, and waits. One thread at a time may call it. It fails with
+ * XPD_ERR_MISMATCH for wrong data, and even then the result holds what went before; or with
+ * XPD_ERR_UNSUPPORTED if either rail has no GPU for it.
+ */
+xpd_status_t xpd_probe_run(const xpd_probe_plan_t *plan, xpd_probe_result_t *result);
 
 #endif

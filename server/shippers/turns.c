@@ -1,4 +1,4 @@
-#include "server/shippers/turns.h"
+#include "server/shippers/pacing.h"
 
 #include "proto/wire.h"
 

@@ -2,7 +2,7 @@
 #include "server/timing/history.h"
 
 #include "base/wait.h"
-#include "server/groups/flags.h"
+#include "server/state/progress.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -16,9 +16,9 @@ static xpd_group_history_t *histories;
 
 static void free_history(xpd_group_history_t *history)
 {
-    for (uint32_t seat = 0; history->ranks && seat < history->locals; seat++) {
-        free(history->ranks[seat].waits);
-        free(history->ranks[seat].loads);
+    for (uint32_t vrank = 0; history->ranks && vrank < history->locals; vrank++) {
+        free(history->ranks[vrank].waits);
+        free(history->ranks[vrank].loads);
     }
     for (uint32_t node = 1; history->traffic && node < history->nodes; node++)
         xpd_peer_release(history->traffic[node].peer);
@@ -61,7 +61,7 @@ static bool open_rank(xpd_rank_history_t *rank, const xpd_member_t *member)
     rank->rank = member->rank;
     rank->pid = member->pid;
     /* What an earlier daemon has seen is not counted again. */
-    rank->next_epoch = xpd_seat_epoch(group, member->view.seat) + 1;
+    rank->next_epoch = xpd_vrank_epoch(group, member->view.vrank) + 1;
     if (group->resumed)
         rank->last_mark = xpd_newest_mark(member);
     rank->nic = "";
@@ -94,11 +94,11 @@ xpd_status_t xpd_timing_open(xpd_group_state_t *group)
     history->record_count = view->record_count;
     memcpy(history->name, group->name, sizeof history->name);
     memcpy(history->job, group->job, sizeof history->job);
-    memcpy(history->host_windows, group->windows_reason, sizeof history->host_windows);
-    for (uint32_t node = 1; node < group->node_count && !group->direct; node++)
+    memcpy(history->host_windows, group->memory.windows_reason, sizeof history->host_windows);
+    for (uint32_t node = 1; node < group->node_count && !group->network.direct; node++)
         if (group->nodes[node].peer->rdma)
-            memcpy(history->host_copies, group->path_reason, sizeof history->host_copies);
-    memcpy(history->whereabouts, group->tables.ranks, sizeof history->whereabouts);
+            memcpy(history->host_copies, group->network.path_reason, sizeof history->host_copies);
+    memcpy(history->location, group->tables.ranks, sizeof history->location);
     /* Mapped, so that it takes pages only as records come, and gives them back. */
     void *ranks = mmap(NULL, group->locals * sizeof *history->ranks, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -106,8 +106,8 @@ xpd_status_t xpd_timing_open(xpd_group_state_t *group)
     history->traffic = calloc(group->node_count, sizeof *history->traffic);
     history->landed = calloc(view->record_count * xpd_remotes(view) + 1, sizeof *history->landed);
     bool enough = history->ranks && history->traffic && history->landed;
-    for (uint32_t seat = 0; enough && seat < group->locals; seat++)
-        enough = open_rank(&history->ranks[seat], xpd_member_at(group, seat));
+    for (uint32_t vrank = 0; enough && vrank < group->locals; vrank++)
+        enough = open_rank(&history->ranks[vrank], xpd_member_at(group, vrank));
     return enough ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate its history");
 }
 
@@ -131,8 +131,8 @@ void xpd_timing_start(xpd_group_state_t *group)
     xpd_group_history_t *history = group->history, **link = &histories;
     for (uint32_t node = 1; node < group->node_count; node++)
         xpd_timing_follow(group, node);
-    for (uint32_t seat = 0; seat < group->locals; seat++)
-        history->ranks[seat].member = xpd_member_at(group, seat);
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++)
+        history->ranks[vrank].member = xpd_member_at(group, vrank);
     pthread_mutex_lock(&lock);
     history->started_at = xpd_now_ns();
     history->references++;
@@ -158,8 +158,8 @@ void xpd_timing_close(xpd_group_state_t *group)
     xpd_group_history_t *history = group->history;
     if (!history)
         return;
-    for (uint32_t seat = 0; history->started_at && seat < history->locals; seat++) {
-        xpd_rank_history_t *rank = &history->ranks[seat];
+    for (uint32_t vrank = 0; history->started_at && vrank < history->locals; vrank++) {
+        xpd_rank_history_t *rank = &history->ranks[vrank];
         pthread_mutex_lock(&rank->lock);
         xpd_history_update(rank);
         rank->member = NULL;

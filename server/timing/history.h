@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 
+/* history.c */
 #define XPD_KEPT 1024 /* A rank's operations, its spans, and a node's transit times. */
 #define XPD_KEPT_WAITS 8
 #define XPD_KEPT_SHIPMENTS 4
@@ -66,7 +67,7 @@ typedef struct {
     uint64_t published, next_epoch, lost;
     uint64_t record_count, dispatches;
     xpd_totals_t totals[XPD_KINDS];
-    xpd_wait_t *waits; /* By source. */
+    xpd_wait_t *waits;              /* By source. */
     uint32_t experts, expert_count; /* Of its latest dispatch: on all ranks, and here. */
     xpd_load_t *loads;              /* By local expert. */
 
@@ -112,10 +113,10 @@ struct xpd_group_history {
     uint64_t id;
     xpd_shape_t shape;
     uint32_t locals, nodes, record_count;
-    xpd_whereabouts_t whereabouts[XPD_MAX_RANKS];
-    xpd_rank_history_t *ranks; /* By seat. */
+    xpd_location_t location[XPD_MAX_RANKS];
+    xpd_rank_history_t *ranks; /* By vrank. */
     xpd_traffic_t *traffic;    /* By node. */
-    xpd_landed_t *landed;      /* [epoch % record_count][remote seat] */
+    xpd_landed_t *landed;      /* [epoch % record_count][remote vrank] */
 
     atomic_uint stalled_ranks;
     atomic_bool masked[XPD_MAX_RANKS];
@@ -123,14 +124,14 @@ struct xpd_group_history {
 
 static inline xpd_rank_history_t *xpd_history_of(const xpd_member_t *member)
 {
-    return &member->group->history->ranks[member->view.seat];
+    return &member->group->history->ranks[member->view.vrank];
 }
 
 static inline xpd_landed_t *xpd_landed(const xpd_group_history_t *group, uint32_t rank,
                                        uint64_t epoch)
 {
     uint32_t remotes = group->shape.ranks - group->locals;
-    return &group->landed[epoch % group->record_count * remotes + group->whereabouts[rank].seat -
+    return &group->landed[epoch % group->record_count * remotes + group->location[rank].vrank -
                           group->locals];
 }
 
@@ -175,5 +176,14 @@ bool xpd_read_marks(xpd_rank_history_t *rank);
 bool xpd_history_update(xpd_rank_history_t *rank);
 /* Whether something that began then had lasted for --stall-after at the last update. */
 bool xpd_has_stalled(const xpd_rank_history_t *rank, int64_t since);
+
+/* messages.c: a rank's recent records and spans, as the messages of report.proto. */
+/* Empty for 0. */
+extern const char *const xpd_kind_names[XPD_KINDS];
+
+void xpd_describe_wait(const xpd_wait_t *wait, Expertd__V1__Wait *message);
+/* Adds the newest `most` of each. Needs the rank's lock. */
+void xpd_add_records(xpd_arena_t *arena, const xpd_rank_history_t *rank, uint32_t most,
+                     Expertd__V1__RankReport *report);
 
 #endif

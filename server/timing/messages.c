@@ -1,4 +1,4 @@
-#include "server/timing/messages.h"
+#include "server/timing/history.h"
 
 const char *const xpd_kind_names[] = {"",        "dispatch",   "combine",
                                       "barrier", "all_reduce", "exchange"};
@@ -18,7 +18,7 @@ static char *device_of(xpd_arena_t *arena, const Expertd__V1__PeerState *daemon,
 static void describe_shipment(xpd_arena_t *arena, const xpd_group_history_t *group,
                               const struct xpd_kept_shipment *kept, Expertd__V1__Shipment *message)
 {
-    const xpd_peer_t *peer = group->traffic[group->whereabouts[kept->rank].node].peer;
+    const xpd_peer_t *peer = group->traffic[group->location[kept->rank].node].peer;
     message->rank = kept->rank;
     message->bytes = kept->times.bytes;
     message->waking_ns = kept->times.waking_ns;

@@ -1,7 +1,7 @@
 /* Splits each operation's time. A client can write its ring, so every stamp is held in order. */
 #include "base/wait.h"
 #include "proto/record.h"
-#include "server/groups/flags.h"
+#include "server/state/progress.h"
 #include "server/timing/history.h"
 
 #include <string.h>
@@ -37,7 +37,7 @@ int64_t xpd_timing_published(const xpd_member_t *member, uint64_t epoch)
 static bool read_shipment(const xpd_group_history_t *group, uint32_t source, uint64_t epoch,
                           xpd_shipment_t *times)
 {
-    if (group->whereabouts[source].node == 0)
+    if (group->location[source].node == 0)
         return false;
     const xpd_landed_t *landed = xpd_landed(group, source, epoch);
     if (landed->epoch != epoch)
@@ -206,7 +206,7 @@ static void count_traffic(xpd_group_history_t *group, uint64_t epoch)
 {
     for (uint32_t source = 0; source < group->shape.ranks; source++) {
         xpd_shipment_t times;
-        xpd_traffic_t *traffic = &group->traffic[group->whereabouts[source].node];
+        xpd_traffic_t *traffic = &group->traffic[group->location[source].node];
         if (!read_shipment(group, source, epoch, &times))
             continue;
         traffic->transits[traffic->parcels++ % XPD_KEPT] = xpd_transit_ns(&times);
@@ -243,7 +243,7 @@ void xpd_read_records(xpd_rank_history_t *rank)
     const xpd_member_t *member = rank->member;
     /* The rest is left for what is written meanwhile. */
     uint64_t safe = member->view.record_count - member->view.record_count / 8;
-    rank->published = xpd_seat_epoch(member->group, member->view.seat);
+    rank->published = xpd_vrank_epoch(member->group, member->view.vrank);
     if (rank->published > safe && rank->next_epoch < rank->published - safe) {
         rank->lost += rank->published - safe - rank->next_epoch;
         rank->next_epoch = rank->published - safe;
@@ -258,7 +258,7 @@ void xpd_read_records(xpd_rank_history_t *rank)
 
 void xpd_timing_last(const xpd_member_t *member, xpd_timing_t *timing)
 {
-    uint64_t epoch = xpd_seat_epoch(member->group, member->view.seat);
+    uint64_t epoch = xpd_vrank_epoch(member->group, member->view.vrank);
     *timing = (xpd_timing_t){.size = sizeof *timing, .last_rank = -1};
     xpd_kept_record_t record;
     for (uint32_t back = 0; back <= member->view.shape.depth && back < epoch; back++) {

@@ -1,6 +1,6 @@
 /* The groups' histories, as the messages of report.proto. */
-#include "server/groups/flags.h"
-#include "server/timing/messages.h"
+#include "server/state/progress.h"
+#include "server/timing/history.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -155,7 +155,7 @@ static void add_traffic(xpd_arena_t *arena, const xpd_group_history_t *group, ui
     report->transport = xpd_transport_name(traffic->peer->rdma);
     report->ranks = xpd_arena_take(arena, group->shape.ranks * sizeof *report->ranks);
     for (uint32_t rank = 0; rank < group->shape.ranks; rank++)
-        if (group->whereabouts[rank].node == node)
+        if (group->location[rank].node == node)
             report->ranks[report->n_ranks++] = rank;
     report->parcels = traffic->parcels;
     report->bytes = traffic->bytes;

@@ -3,7 +3,7 @@
 #define XPD_SERVER_TIMING_TIMING_H
 
 #include "server/arena.h"
-#include "server/groups/group.h"
+#include "server/state/group.h"
 
 #include <report.pb-c.h>
 

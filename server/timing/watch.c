@@ -3,8 +3,8 @@
 #include "base/wait.h"
 #include "proto/record.h"
 #include "server/events.h"
-#include "server/groups/flags.h"
 #include "server/settings.h"
+#include "server/state/progress.h"
 #include "server/timing/history.h"
 
 #include <inttypes.h>

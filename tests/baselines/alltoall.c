@@ -1,7 +1,6 @@
 #include "tests/baselines/alltoall.h"
 
 #include "kernels/cpu/rows.h"
-#include "kernels/cpu/streaming.h"
 
 #include <stdio.h>
 #include <stdlib.h>

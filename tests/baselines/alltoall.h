@@ -7,7 +7,7 @@
 #define XPD_TESTS_BASELINES_ALLTOALL_H
 
 #include "client/ctl/bench/workload.h"
-#include "kernels/cpu/columns.h"
+#include "kernels/cpu/rows.h"
 
 #include <mpi.h>
 

@@ -4,7 +4,6 @@
  */
 #include "base/options.h"
 #include "base/wait.h"
-#include "client/ctl/bench/child.h"
 #include "client/ctl/bench/site.h"
 #include "client/ctl/scenario/throttle.h"
 #include "proto/priority.h"

@@ -1,7 +1,7 @@
 /* Times and checks one cell of `expertctl bench --device cpu` on MPI. Start it with mpirun. */
 #include "base/options.h"
 #include "base/wait.h"
-#include "client/ctl/bench/check.h"
+#include "client/ctl/bench/rank.h"
 #include "kernels/cpu/rows.h"
 #include "tests/baselines/alltoall.h"
 

@@ -1,5 +1,5 @@
 /* Scales that wait in batches all reach their places. */
-#include "kernels/cpu/columns.h"
+#include "kernels/cpu/rows.h"
 #include "tests/c/check.h"
 
 enum { EXPERTS = 700, CAPACITY = 37, ROWS = EXPERTS * CAPACITY, WORDS = 3 };

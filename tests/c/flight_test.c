@@ -1,6 +1,6 @@
 /* Flights between two simulated nodes, whose true times are known. */
 #include "base/wait.h"
-#include "server/shippers/flight.h"
+#include "server/shippers/pacing.h"
 #include "tests/c/check.h"
 
 #define BASE_NS (10 * XPD_US)

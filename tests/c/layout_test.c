@@ -83,8 +83,8 @@ static void a_parcel_holds_a_combine(UNUSED void **state)
         uint64_t rows = (uint64_t)shape->max_tokens * (shape->folded_only ? 1 : shape->top_k);
         assert_in_range(OFFSET(xpd_ring_row(&view, &job, (char *)BASE, XPD_NONE)) + job.row_bytes,
                         rows * job.row_bytes, view.parcel_bytes);
-        view.seat = shape->ranks - 1;
-        char *last = xpd_parcel_from(&view, shape->depth - 1, xpd_seat(&view, XPD_NONE));
+        view.vrank = shape->ranks - 1;
+        char *last = xpd_parcel_from(&view, shape->depth - 1, xpd_vrank(&view, XPD_NONE));
         assert_int_equal(OFFSET(last) + view.parcel_bytes, shape->ranks * view.window_stride);
     }
 }
@@ -96,9 +96,9 @@ static void mirrors_and_outboxes_fill_their_regions_without_overlap(UNUSED void 
         xpd_view_t view = view_on_node(shape, locals);
         bool mirror_taken[64] = {false}, outbox_taken[64] = {false};
         for (uint32_t i = locals * shape->depth; i < shape->ranks * shape->depth; i++) {
-            uint32_t seat = i / shape->depth, slot = i % shape->depth;
-            uint64_t mirror = OFFSET(xpd_shared_parcel(&view, slot, seat));
-            uint64_t parcel = OFFSET(xpd_parcel_to(&view, slot, seat));
+            uint32_t vrank = i / shape->depth, slot = i % shape->depth;
+            uint64_t mirror = OFFSET(xpd_shared_parcel(&view, slot, vrank));
+            uint64_t parcel = OFFSET(xpd_parcel_to(&view, slot, vrank));
             assert_true(mirror % view.slot_bytes == 0 && mirror < locals * view.mirror_stride);
             assert_true(parcel % view.parcel_bytes == 0 && parcel < xpd_outbox_bytes(&view));
             assert_false(mirror_taken[mirror / view.slot_bytes]);
@@ -106,17 +106,17 @@ static void mirrors_and_outboxes_fill_their_regions_without_overlap(UNUSED void 
             mirror_taken[mirror / view.slot_bytes] = outbox_taken[parcel / view.parcel_bytes] =
                 true;
         }
-        uint32_t slot = shape->depth - 1, seat = shape->ranks - 1;
+        uint32_t slot = shape->depth - 1, vrank = shape->ranks - 1;
         assert_true(OFFSET(xpd_released(&view, XPD_MAX_DEPTH)) <=
                     OFFSET(xpd_inbox_to(&view, 0, locals)));
-        assert_int_equal(OFFSET(xpd_inbox_to(&view, slot, seat)) + view.inbox_bytes,
+        assert_int_equal(OFFSET(xpd_inbox_to(&view, slot, vrank)) + view.inbox_bytes,
                          OFFSET(xpd_landed_inbox(&view, 0, locals)));
-        assert_int_equal(OFFSET(xpd_landed_inbox(&view, slot, seat)) + view.inbox_bytes,
+        assert_int_equal(OFFSET(xpd_landed_inbox(&view, slot, vrank)) + view.inbox_bytes,
                          xpd_host_board_bytes(&view));
     }
 }
 
-static void trays_fill_the_window_after_its_slots(UNUSED void **state)
+static void partials_fill_the_window_after_its_slots(UNUSED void **state)
 {
     xpd_shape_t shape = shapes[2];
     shape.folded_only = shape.node_folding = true;
@@ -126,13 +126,13 @@ static void trays_fill_the_window_after_its_slots(UNUSED void **state)
         xpd_job_t job = job_for(&view, XPD_KIND_COMBINE, 0, 0);
         uint64_t end = view.window_stride + shape.depth * view.slot_bytes;
         for (uint32_t slot = 0; slot < shape.depth; slot++)
-            for (uint32_t seat = view.locals; seat < shape.ranks; seat++) {
-                xpd_tray_t *tray = xpd_tray(&view, slot, 1, seat);
-                char *parcel = xpd_tray_parcel(&view, tray);
-                assert_int_equal(OFFSET(tray), end);
-                assert_true(OFFSET(xpd_tray_stamp(&view, &job, tray, job.ring_rows - 1) + 1) <=
-                            OFFSET(parcel));
-                end += view.tray_bytes;
+            for (uint32_t vrank = view.locals; vrank < shape.ranks; vrank++) {
+                xpd_partials_t *partials = xpd_partials(&view, slot, 1, vrank);
+                char *parcel = xpd_partials_parcel(&view, partials);
+                assert_int_equal(OFFSET(partials), end);
+                assert_true(OFFSET(xpd_partials_stamp(&view, &job, partials, job.ring_rows - 1) +
+                                   1) <= OFFSET(parcel));
+                end += view.partials_bytes;
                 assert_true(OFFSET(xpd_ring_row(&view, &job, parcel, job.ring_rows - 1)) +
                                 job.row_bytes <=
                             end);
@@ -248,7 +248,7 @@ int main(void)
         cmocka_unit_test(a_parcel_holds_a_dispatch_of_any_format),
         cmocka_unit_test(a_parcel_holds_a_combine),
         cmocka_unit_test(mirrors_and_outboxes_fill_their_regions_without_overlap),
-        cmocka_unit_test(trays_fill_the_window_after_its_slots),
+        cmocka_unit_test(partials_fill_the_window_after_its_slots),
         cmocka_unit_test(a_board_s_parts_do_not_overlap),
         cmocka_unit_test(a_handle_s_parts_do_not_overlap),
         cmocka_unit_test(homes_in_runs_are_those_of_the_default_placement),

@@ -1,7 +1,5 @@
 /* The NIC survey, on mocked verbs and made-up interfaces, routes and sysfs. */
-#include "server/nics/locked_memory.h"
-#include "server/nics/survey.h"
-#include "server/nics/topology.h"
+#include "server/nics/nics.h"
 #include "tests/c/check.h"
 
 #include <ftw.h>

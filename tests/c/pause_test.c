@@ -1,5 +1,5 @@
 /* Pause frames, from a made-up driver that answers the ethtool calls. */
-#include "server/nics/pause.h"
+#include "server/nics/choosing.h"
 #include "tests/c/check.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* The rules of priority, on a simulated link and a simulated core. */
-#include "kernels/cpu/courtesy.h"
+#include "kernels/cpu/yield.h"
 #include "proto/wire.h"
-#include "server/shippers/turns.h"
+#include "server/shippers/pacing.h"
 #include "tests/c/check.h"
 
 #define CHUNK ((uint64_t)XPD_PIECE_BYTES)
@@ -140,22 +140,22 @@ static void a_kernel_gives_way_only_while_a_higher_level_is_active(UNUSED void *
 {
     for (xpd_level_t active = LOW; active < XPD_LEVELS; active++) {
         for (xpd_level_t level = LOW; level < XPD_LEVELS; level++) {
-            const xpd_courtesy_t kernel = {.level = level};
-            xpd_courtesy_claim(active, now += XPD_SECOND);
-            assert_int_equal(xpd_courtesy_is_due(&kernel, now), level < active);
-            assert_false(xpd_courtesy_is_due(&kernel, now += XPD_ACTIVE_NS));
+            const xpd_yield_t kernel = {.level = level};
+            xpd_yield_claim(active, now += XPD_SECOND);
+            assert_int_equal(xpd_yield_is_due(&kernel, now), level < active);
+            assert_false(xpd_yield_is_due(&kernel, now += XPD_ACTIVE_NS));
         }
     }
 }
 
 static void a_kernel_that_always_loses_its_core_keeps_an_eighth(UNUSED void **state)
 {
-    xpd_courtesy_t kernel = {.level = LOW};
+    xpd_yield_t kernel = {.level = LOW};
     int64_t began_at = now, ran_ns = 0;
     for (; now - began_at < XPD_SECOND; now += XPD_US, ran_ns += XPD_US) {
-        xpd_courtesy_claim(HIGH, now);
-        if (xpd_courtesy_is_due(&kernel, now)) {
-            xpd_courtesy_resume(&kernel, now, now + 7 * XPD_MS);
+        xpd_yield_claim(HIGH, now);
+        if (xpd_yield_is_due(&kernel, now)) {
+            xpd_yield_resume(&kernel, now, now + 7 * XPD_MS);
             now += 7 * XPD_MS;
         }
     }

@@ -1,5 +1,5 @@
 /* Copies that bypass the cache. */
-#include "kernels/cpu/streaming.h"
+#include "kernels/cpu/rows.h"
 #include "tests/c/check.h"
 
 #include <stdalign.h>

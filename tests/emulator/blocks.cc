@@ -22,7 +22,7 @@ __thread uint32_t thread_index, block_index, block_threads, grid_blocks;
 constexpr size_t MOST_THREADS = 1024, STACK_BYTES = (32 << 10) + 320;
 
 struct Block {
-    char *stacks = (char *)mmap(nullptr, MOST_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+    char *stacks = (char *)mmap(nullptr, MOST_THREADS *STACK_BYTES, PROT_READ | PROT_WRITE,
                                 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     const std::function<void()> *kernel;
     fibers::fcontext_t scheduler, threads[MOST_THREADS];
@@ -104,17 +104,20 @@ static void run_block(const std::function<void()> &kernel)
     block->kernel = &kernel;
     block->left = block_threads;
     for (uint32_t i = 0; i < block_threads; i++)
-        block->threads[i] = fibers::make_fcontext(block->stacks + (i + 1) * STACK_BYTES, STACK_BYTES, run_thread);
+        block->threads[i] =
+            fibers::make_fcontext(block->stacks + (i + 1) * STACK_BYTES, STACK_BYTES, run_thread);
     start_warps(block_threads);
     for (uint32_t idle = 0; block->left;) {
         block->moved = false;
         while (!block->ready.empty()) {
             thread_index = block->ready.front();
             block->ready.pop_front();
-            block->threads[thread_index] = fibers::jump_fcontext(block->threads[thread_index], nullptr).fctx;
+            block->threads[thread_index] =
+                fibers::jump_fcontext(block->threads[thread_index], nullptr).fctx;
         }
         if (block->left && block->polling.empty()) {
-            fprintf(stderr, "emulator: %u threads are stuck at barriers that differ\n", block->left);
+            fprintf(stderr, "emulator: %u threads are stuck at barriers that differ\n",
+                    block->left);
             abort();
         }
         block->ready.assign(block->polling.begin(), block->polling.end());
@@ -125,7 +128,8 @@ static void run_block(const std::function<void()> &kernel)
     }
 }
 
-/* Host threads are kept, because their stacks are slow to touch. Nothing here is destroyed at exit. */
+/* Host threads are kept, because their stacks are slow to touch. Nothing here is destroyed at exit.
+ */
 static auto &lock = *new std::mutex;
 static auto &changed = *new std::condition_variable;
 static auto &work = *new std::deque<std::function<void()>>;
@@ -173,4 +177,4 @@ void run_grid(uint32_t blocks, uint32_t threads, const std::function<void()> &ke
     }
     ended.wait(held, [&] { return !resident; });
 }
-}
+} // namespace emulator

@@ -17,8 +17,7 @@
 #include <vector>
 
 #include "proto/layout.h"
-#include "proto/note.h"
-#include "proto/runs.h"
+#include "proto/parameters.h"
 extern "C" {
 #include "base/cuda_api.h"
 }
@@ -50,7 +49,8 @@ struct Event {
 };
 
 static auto &lock = *new std::mutex;
-static auto &streams = *new std::vector<Stream *>; /* None is freed, so any thread may wait for one. */
+static auto &streams =
+    *new std::vector<Stream *>; /* None is freed, so any thread may wait for one. */
 
 static void serve(Stream *stream)
 {
@@ -168,7 +168,9 @@ int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, void *stream)
 
 int cuMemcpyHtoDAsync_v2(void *to, const char *from, size_t bytes, void *stream)
 {
-    return queue(stream, [to, staged = std::string(from, bytes)] { memcpy(to, staged.data(), staged.size()); });
+    return queue(stream, [to, staged = std::string(from, bytes)] {
+        memcpy(to, staged.data(), staged.size());
+    });
 }
 
 int cuMemsetD8Async(void *to, unsigned char byte, size_t bytes, void *stream)
@@ -226,8 +228,8 @@ int cuLaunchKernelEx(const xpd_cu_launch_t *launch, void *function, void **given
     Work kernel = name == "xpd_note"        ? bind<xpd_note_t>(function, given)
                   : name == "xpd_copy_runs" ? bind<xpd_runs_copy_t>(function, given)
                   : name == "xpd_stamp"     ? bind<xpd_view_t, uint32_t>(function, given)
-                  : name == "xpd_ring"      ? bind<xpd_view_t, xpd_job_t, xpd_job_t>(function, given)
-                                            : bind<xpd_view_t, xpd_job_t>(function, given);
+                  : name == "xpd_ring" ? bind<xpd_view_t, xpd_job_t, xpd_job_t>(function, given)
+                                       : bind<xpd_view_t, xpd_job_t>(function, given);
     uint32_t blocks = std::min(launch->grid[0], MOST_BLOCKS), threads = launch->block[0];
     return queue(launch->stream, [=] { emulator::run_grid(blocks, threads, kernel); });
 }
@@ -256,7 +258,8 @@ int cuEventRecord(Event *event, void *stream)
 
 int cuEventElapsedTime(float *ms, Event *start, Event *end)
 {
-    *ms = std::chrono::duration<float, std::milli>(end->reached.get() - start->reached.get()).count();
+    *ms =
+        std::chrono::duration<float, std::milli>(end->reached.get() - start->reached.get()).count();
     return 0;
 }
 
@@ -275,7 +278,8 @@ int cuStreamBeginCapture_v2(void *stream, int)
     return 0;
 }
 
-int cuStreamGetCaptureInfo_v2(void *stream, int *status, uint64_t *id, void **, const void **, size_t *)
+int cuStreamGetCaptureInfo_v2(void *stream, int *status, uint64_t *id, void **, const void **,
+                              size_t *)
 {
     Capture *capture = capture_of(stream);
     *status = capture != nullptr;

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <type_traits>
 
-namespace IMAGE {
+namespace IMAGE
+{
 #include "kernels/cuda/kernels.cu"
 }

@@ -54,11 +54,17 @@ def test_hints_cover_any_number_of_ranks(count):
     assert hint % 128 == 0 and hint >= expertd.group_bytes(hidden=7168, max_tokens=128, **shape)
 
 
-@pytest.mark.parametrize("tokens, hidden, count, experts", [(128, 7168, 8, 256), (2048, 5120, 16, 448)])
+@pytest.mark.parametrize(
+    "tokens, hidden, count, experts", [(128, 7168, 8, 256), (2048, 5120, 16, 448)]
+)
 def test_the_low_latency_hint_is_near_what_is_needed(tokens, hidden, count, experts):
     shape = {"ranks": count, "experts": experts, "hidden": hidden, "max_tokens": tokens}
     needed = expertd.group_bytes(top_k=8, node_ranks=8, device="cuda", **shape)
-    assert needed <= Buffer.get_low_latency_rdma_size_hint(tokens, hidden, count, experts) <= 1.5 * needed
+    assert (
+        needed
+        <= Buffer.get_low_latency_rdma_size_hint(tokens, hidden, count, experts)
+        <= 1.5 * needed
+    )
 
 
 def test_an_event_overlap_waits_only_if_it_has_an_event():

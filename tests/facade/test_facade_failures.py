@@ -146,7 +146,10 @@ def recover_as_vllm(dead):
 
 def until_gone(team, rank):
     """The news must be in, or a clean would rightly wait for that rank."""
-    run(team.without(rank), lambda side: until(lambda: side.own._transport.group.departed, "it died"))
+    run(
+        team.without(rank),
+        lambda side: until(lambda: side.own._transport.group.departed, "it died"),
+    )
 
 
 @kills
@@ -270,7 +273,9 @@ def construct(team, mode):
     def spied(side):
         with mock.patch.object(_transport, "join", wraps=_transport.join) as join:
             group = (side.elastic if mode == "elastic" else side.buffer)._transport.group
-        return group.name, [(call.kwargs["timeout"], call.kwargs["mask_after"]) for call in join.mock_calls]
+        return group.name, [
+            (call.kwargs["timeout"], call.kwargs["mask_after"]) for call in join.mock_calls
+        ]
 
     names, limits = zip(*run(team, spied), strict=True)
     team.name = names[0]

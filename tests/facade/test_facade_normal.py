@@ -219,7 +219,9 @@ def test_rows_of_bytes_arrive_unchanged_and_take_a_wider_combine(two, dtype, wor
         _, ids, weights = side.inputs(traffic)
         at = traffic.arrivals(side.rank)
         sent = [
-            np.random.default_rng(rank).integers(0, 256, (traffic.tokens(rank), 48 + 4 * words), "u1")
+            np.random.default_rng(rank).integers(
+                0, 256, (traffic.tokens(rank), 48 + 4 * words), "u1"
+            )
             for rank in range(side.ranks)
         ]
         own = side.tensor(sent[side.rank])

@@ -1,7 +1,7 @@
 /* Flags and their values, one argument to a line: one flag of each kind, and the daemon's own. */
 #include "base/quote.h"
 #include "base/text.h"
-#include "server/peers/contacts.h"
+#include "server/peers/peer.h"
 #include "server/settings.h"
 #include "server/tenants/tenant.h"
 #include "tests/fuzz/fuzz.h"

@@ -2,7 +2,7 @@
  * Manifests, in buffers of exactly their size: the shippers keep theirs side by side, where ASan
  * would miss an overrun. Whatever a rank has left in its inboxes must fit the capacity.
  */
-#include "server/shippers/span.h"
+#include "server/shippers/shipping.h"
 #include "tests/fuzz/calls.h"
 
 #include <stdlib.h>

@@ -3,8 +3,7 @@
  * byte; that for a state is followed by a byte of HINTs, a 16-bit length and a PeerState.
  */
 #include "base/wait.h"
-#include "server/groups/membership.h"
-#include "server/groups/registry.h"
+#include "server/groups/groups.h"
 #include "server/groups/table.h"
 #include "tests/fuzz/stage.h"
 
@@ -35,9 +34,9 @@ static void give_hints(Expertd__V1__PeerState *state, uint32_t hints)
         if ((hints & HINT_KEY) && share->n_sizes == XPD_SHARED_SIZES &&
             group->stage >= XPD_STAGE_MAPPING)
             xpd_group_sizes(group, share->sizes);
-        if ((hints & HINT_PARTNER) && share->n_partners && share->n_partner_seatings) {
+        if ((hints & HINT_PARTNER) && share->n_partners && share->n_partner_revisions) {
             share->partners[0] = group->share->message.id;
-            share->partner_seatings[0] = group->share->message.seating;
+            share->partner_revisions[0] = group->share->message.revision;
         }
     }
 }
@@ -76,7 +75,7 @@ static void remember(xpd_applicant_t *applicant)
     for (uint32_t rank = 0; rank < RANKS; rank++) {
         uint32_t byte = take_below(256);
         masks->roster.node_of[rank] = byte % 4;
-        masks->roster.nodes[rank].share = masks->roster.nodes[rank].seating = rank;
+        masks->roster.nodes[rank].share = masks->roster.nodes[rank].revision = rank;
         masks->roster.nodes[rank].rdma = byte >> 2 & 1;
         masks->from[rank] = byte >> 3;
     }
@@ -98,7 +97,7 @@ static void enter(uint32_t rank, uint32_t how)
         join->absent[take_below(RANKS)] = true;
     if (how & RESUMES)
         applicant.ticket =
-            (xpd_ticket_t){true, XPD_EXECUTOR_DAEMON, .share = 5, .seating = 1, .key = 7};
+            (xpd_ticket_t){true, XPD_EXECUTOR_DAEMON, .share = 5, .revision = 1, .key = 7};
     if ((how & RESUMES) && (how & MASKS))
         remember(&applicant);
     uint64_t asked = 0;

@@ -1,6 +1,6 @@
 /* What a daemon's successor makes of control pages and boards that ranks hand back, in mid-call. */
-#include "server/groups/memory.h"
-#include "server/shippers/span.h"
+#include "server/groups/groups.h"
+#include "server/shippers/shipping.h"
 #include "tests/fuzz/calls.h"
 
 static bool refused;
@@ -38,8 +38,8 @@ static void restart(void)
     for (uint32_t left = take_below(3); left; left--)
         scribble_on_one();
     stage.group->resumed = true;
-    if (stage.group->span)
-        xpd_span_recover(stage.group->span);
+    if (stage.group->network.shipping)
+        xpd_shipping_recover(stage.group->network.shipping);
     for (player_t *player = stage.players; player < stage.players + stage.locals; player++) {
         xpd_executor_stop(player->executor);
         refused |= start_executor(player) != XPD_OK;

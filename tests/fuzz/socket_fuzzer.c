@@ -2,7 +2,7 @@
  * One connection's bytes, through the join's checks to a running group of one rank. The first byte
  * says how many descriptors come with them, and the next two how many bytes come before those.
  */
-#include "server/connections/rank.h"
+#include "server/connections/client.h"
 #include "server/groups/table.h"
 #include "server/settings.h"
 #include "server/timing/timing.h"

@@ -3,12 +3,11 @@
 #include "base/wait.h"
 #include "kernels/cpu/rows.h"
 #include "proto/record.h"
-#include "server/connections/joining.h"
-#include "server/groups/membership.h"
-#include "server/groups/registry.h"
+#include "server/connections/client.h"
+#include "server/groups/groups.h"
 #include "server/rpc/status.h"
 #include "server/settings.h"
-#include "server/shippers/span.h"
+#include "server/shippers/shipping.h"
 #include "tests/fuzz/poison.h"
 
 #include <stdlib.h>
@@ -73,14 +72,15 @@ void depart(xpd_member_t *member, xpd_status_t status)
     xpd_group_state_t *group = member->group;
     if (!xpd_member_lose(member, status, "a rank went") || !xpd_member_release(member))
         return;
-    if (group->span) { /* The rail must let go first, since nothing can be waited for. */
-        group->span->closing = true;
+    if (group->network
+            .shipping) { /* The rail must let go first, since nothing can be waited for. */
+        group->network.shipping->closing = true;
         turn_rail();
         xpd_rails->abandoned = true;
         turn_rail();
         xpd_rails->abandoned = false;
     }
-    REQUIRE(xpd_span_close(group));
+    REQUIRE(xpd_shipping_close(group));
     xpd_group_destroy(group);
 }
 
@@ -200,7 +200,7 @@ player_t *take_player(void)
 
 void scribble_on(xpd_role_t role)
 {
-    const xpd_mapping_t *mapping = &stage.group->mappings[role];
+    const xpd_mapping_t *mapping = &stage.group->memory.mappings[role];
     if (!mapping->base)
         return;
     char *region = mapping->base + take_below(stage.locals) * mapping->stride;

@@ -6,7 +6,7 @@
 #define XPD_TESTS_FUZZ_STAGE_H
 
 #include "server/executors/executor.h"
-#include "server/groups/registry.h"
+#include "server/groups/groups.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/mock_worker.h"
 #include "tests/fuzz/turns.h"

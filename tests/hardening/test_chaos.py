@@ -117,7 +117,9 @@ class Chaos:
             ranks=3, node_ranks=1, dtype="float32", exchange_bytes=4096, **shape
         )
         chunks = dict(memory_budget=whole - (4 << 20), exchange_bytes=4096)
-        every = dict(memory_budget=1 << 30, max_tokens=12, node_folding=True, in_place_bytes=4 << 20)
+        every = dict(
+            memory_budget=1 << 30, max_tokens=12, node_folding=True, in_place_bytes=4 << 20
+        )
         self.masking = Cast(pool, self.cluster, (0, 1, 2, 0, 1), on_failure="mask")
         self.mixed = Cast(pool, self.cluster, (0, 1, 1, 2), on_failure="mask", **every)
         self.failing = Cast(pool, self.cluster, (0, 1, 2), on_failure="fail", **chunks)

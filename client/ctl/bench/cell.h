@@ -1,11 +1,13 @@
 /* One cell of a benchmark's table: a shape and the way to time it. */
-#ifndef XPD_CTL_BENCH_CELL_H
-#define XPD_CTL_BENCH_CELL_H
+#ifndef XPD_CLIENT_CTL_BENCH_CELL_H
+#define XPD_CLIENT_CTL_BENCH_CELL_H
 
 #include "base/error.h"
+#include "base/options.h"
 
 #include <stdbool.h>
 
+/* cell.c */
 #define XPD_CELL_MAX_RANKS 256
 #define XPD_CELL_MAX_PAIRS 1024
 #define XPD_CELL_MAX_REPLAYS 1024
@@ -47,5 +49,22 @@ int xpd_cell_warm_ups(const xpd_cell_t *cell);
 
 /* Takes the slowest rank's time for each replay, sorts them, and gives the median per call. */
 double xpd_cell_median_us(const xpd_cell_t *cell, int64_t *replay_ns);
+
+/* flags.c: the flags that bench and demo share, and their answer to bad usage. */
+typedef struct {
+    int32_t device, nodes;
+    const char *socket, *addr;
+    bool json, help;
+} xpd_bench_flags_t;
+
+/*
+ * Parses the shared flags and the command's `own`. Returns whether to go on. If not, it has
+ * printed the help or the error, and set `exit_status`.
+ */
+bool xpd_bench_parse(xpd_bench_flags_t *flags, const xpd_option_t *own, const char *about, int argc,
+                     char **argv, int *exit_status);
+
+/* Prints xpd_last_error() as bad usage, and returns the exit status. */
+int xpd_bench_refuse(const char *command);
 
 #endif

@@ -1,4 +1,4 @@
-#include "client/ctl/bench/check.h"
+#include "client/ctl/bench/rank.h"
 
 #include "proto/shape.h"
 

@@ -1,4 +1,4 @@
-#include "client/ctl/bench/child.h"
+#include "client/ctl/bench/site.h"
 
 #include "base/wait.h"
 

@@ -1,7 +1,6 @@
-#include "client/ctl/bench/daemon.h"
+#include "client/ctl/bench/site.h"
 
 #include "base/wait.h"
-#include "client/ctl/bench/child.h"
 
 #include <fcntl.h>
 #include <limits.h>

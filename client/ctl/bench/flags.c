@@ -1,10 +1,9 @@
-#include "client/ctl/bench/flags.h"
+#include "client/ctl/bench/cell.h"
 
 #include "client/ctl/bench/nodes.h"
 #include "client/ctl/commands.h"
-#include "client/ctl/usage.h"
-#include "proto/rpc_tls.h"
 #include "proto/shape.h"
+#include "rpc/tls.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 #include "client/ctl/bench/measure.h"
 
-#include "client/ctl/bench/check.h"
+#include "client/ctl/bench/rank.h"
 
 #include <stdio.h>
 #include <string.h>

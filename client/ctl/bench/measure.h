@@ -33,4 +33,14 @@ xpd_status_t xpd_measure(const xpd_nodes_t *nodes, int first, xpd_result_t *resu
 /* Fails if no rank could run on `device` here. */
 xpd_status_t xpd_measure_probe(int32_t device);
 
+/* report.c: results as JSON, and what bench's and demo's tables share. */
+/* Indexed by xpd_cell_t.unfolded. Ends with NULL. */
+extern const char *const xpd_report_combine_names[];
+
+/* Prints {"device", "device_name", "results": [...]}. */
+xpd_status_t xpd_report_json(const xpd_result_t *results, int count);
+
+/* Fails if stdout did not take everything. */
+xpd_status_t xpd_report_flush(void);
+
 #endif

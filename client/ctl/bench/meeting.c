@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "base/wait.h"
-#include "client/ctl/bench/child.h"
+#include "client/ctl/bench/site.h"
 
 #include <stdarg.h>
 #include <string.h>

@@ -1,12 +1,13 @@
 /* One rank of a cell: its group, its stream and its arrays on the device. */
-#ifndef XPD_CTL_BENCH_RANK_H
-#define XPD_CTL_BENCH_RANK_H
+#ifndef XPD_CLIENT_CTL_BENCH_RANK_H
+#define XPD_CLIENT_CTL_BENCH_RANK_H
 
 #include "base/gpu.h"
 #include "client/ctl/bench/nodes.h"
-#include "client/ctl/bench/team.h"
+#include "client/ctl/bench/site.h"
 #include "client/ctl/bench/workload.h"
 
+/* rank.c */
 /* The plain copies that stand for a dispatch and a combine. */
 typedef struct {
     size_t bytes[2];
@@ -52,5 +53,12 @@ xpd_status_t xpd_bench_rank_agree(const xpd_bench_rank_t *rank);
 xpd_status_t xpd_bench_rank_poison(const xpd_bench_rank_t *rank, int set);
 /* Brings what it wrote to the host arrays. */
 xpd_status_t xpd_bench_rank_fetch(const xpd_bench_rank_t *rank, int set);
+
+/* check.c: compares a rank's outputs with what the routing and the pool say they must be. */
+/*
+ * Checks the host arrays after a dispatch and combine of `set`. Dispatched rows must have the
+ * right bits, and sums must be right within rounding. The error names the first wrong place.
+ */
+xpd_status_t xpd_workload_check(const xpd_workload_t *work, int set);
 
 #endif

@@ -1,5 +1,6 @@
-#include "client/ctl/bench/report.h"
+#include "client/ctl/bench/cell.h"
 
+#include "client/ctl/bench/measure.h"
 #include "proto/shape.h"
 
 #include <cjson/cJSON.h>

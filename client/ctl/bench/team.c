@@ -1,8 +1,7 @@
-#include "client/ctl/bench/team.h"
+#include "client/ctl/bench/site.h"
 
 #include "base/wait.h"
 #include "client/ctl/bench/cell.h"
-#include "client/ctl/bench/child.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

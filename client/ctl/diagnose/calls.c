@@ -1,6 +1,6 @@
 #include "client/ctl/diagnose/calls.h"
 
-#include "client/ctl/order.h"
+#include "client/ctl/commands.h"
 
 #include <stdlib.h>
 #include <string.h>

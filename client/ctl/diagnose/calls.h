@@ -35,4 +35,20 @@ double xpd_between(uint64_t from_ns, uint64_t to_ns);
 /* Sorts the values, and returns the one that far along, rounding down. 0 if there is none. */
 double xpd_quantile(double *values, size_t count, double share);
 
+/* combine, or marked call "attention" */
+xpd_words_t xpd_say_call(const xpd_series_t *series);
+
+/* The families of findings, one to a file. */
+void xpd_find_failure(xpd_inquiry_t *inquiry);
+void xpd_find_masks(xpd_inquiry_t *inquiry);
+void xpd_find_stalls(xpd_inquiry_t *inquiry);
+void xpd_find_late_ranks(xpd_inquiry_t *inquiry, const xpd_calls_t *calls);
+void xpd_find_slow_links(xpd_inquiry_t *inquiry);
+void xpd_find_slow_paths(xpd_inquiry_t *inquiry);
+void xpd_find_cold_starts(xpd_inquiry_t *inquiry, const xpd_calls_t *calls);
+void xpd_find_hot_experts(xpd_inquiry_t *inquiry);
+
+/* Of nodes, whatever their groups. */
+void xpd_find_nic_faults(xpd_inquiry_t *inquiry);
+
 #endif

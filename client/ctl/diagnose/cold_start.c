@@ -1,6 +1,6 @@
 /* cold_start: compares the operations that follow a pause of the whole group with the rest. */
-#include "client/ctl/diagnose/families.h"
-#include "client/ctl/diagnose/words.h"
+#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/inquiry.h"
 
 #include <math.h>
 

@@ -1,6 +1,7 @@
 #include "client/ctl/diagnose/diagnose.h"
 
-#include "client/ctl/diagnose/families.h"
+#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/inquiry.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Groups that have lost ranks: rank_masked, rank_lost, and out_of_step or stall as its cause. */
-#include "client/ctl/diagnose/families.h"
-#include "client/ctl/diagnose/words.h"
+#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/inquiry.h"
 
 #include <stdlib.h>
 #include <string.h>

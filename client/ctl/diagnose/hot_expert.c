@@ -1,6 +1,6 @@
 /* hot_expert */
-#include "client/ctl/diagnose/families.h"
-#include "client/ctl/diagnose/words.h"
+#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/inquiry.h"
 #include "client/ctl/report_text.h"
 
 #include <math.h>

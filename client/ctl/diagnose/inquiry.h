@@ -2,10 +2,12 @@
 #ifndef XPD_CLIENT_CTL_DIAGNOSE_INQUIRY_H
 #define XPD_CLIENT_CTL_DIAGNOSE_INQUIRY_H
 
+#include "client/ctl/commands.h"
 #include "client/ctl/report_source.h"
 
 #include <cJSON.h>
 
+/* inquiry.c */
 typedef Expertd__V1__NodeReport xpd_node_report_t;
 typedef Expertd__V1__RankReport xpd_rank_report_t;
 
@@ -46,5 +48,16 @@ void xpd_field_number(xpd_inquiry_t *inquiry, const char *name, double number);
 void xpd_field_culprit(xpd_inquiry_t *inquiry, uint32_t rank);
 /* `chosen` is by rank. */
 void xpd_field_ranks(xpd_inquiry_t *inquiry, const char *name, const bool *chosen);
+
+/* words.c: phrases for findings. Each is returned by value, to be used within one expression. */
+typedef struct {
+    char text[640];
+} xpd_words_t;
+
+xpd_words_t xpd_say(const char *format, ...) XPD_PRINTF(1);
+/* rank 2 (node a, process b, GPU c) */
+xpd_words_t xpd_say_rank(const xpd_inquiry_t *inquiry, uint32_t rank);
+/* ranks 0, 3-7. `chosen` is by rank. */
+xpd_words_t xpd_say_ranks(const xpd_inquiry_t *inquiry, const bool *chosen);
 
 #endif

@@ -3,8 +3,8 @@
  * is not at fault. So a rank is late in a call only by as much as it was both busier than the
  * others before it, by its own clock, and waited for in it.
  */
-#include "client/ctl/diagnose/families.h"
-#include "client/ctl/diagnose/words.h"
+#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/inquiry.h"
 
 #include <math.h>
 #include <string.h>

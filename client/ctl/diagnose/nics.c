@@ -1,6 +1,6 @@
 /* idle_nic and tcp_fallback: what is wrong with a node, whatever its groups. */
-#include "client/ctl/diagnose/families.h"
-#include "client/ctl/diagnose/words.h"
+#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/inquiry.h"
 
 #include <string.h>
 

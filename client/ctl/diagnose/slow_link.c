@@ -1,7 +1,7 @@
 /* slow_link */
-#include "client/ctl/diagnose/families.h"
+#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/inquiry.h"
 #include "client/ctl/diagnose/links.h"
-#include "client/ctl/diagnose/words.h"
 #include "client/ctl/report_text.h"
 
 #include <math.h>

@@ -1,5 +1,6 @@
 /* host_windows and host_copies: a GPU group whose rows pass through host memory. */
-#include "client/ctl/diagnose/families.h"
+#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/inquiry.h"
 
 #include <string.h>
 

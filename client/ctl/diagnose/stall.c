@@ -1,6 +1,6 @@
 /* stall and out_of_step: follows who waits for whom, from the stalled ranks to the roots. */
-#include "client/ctl/diagnose/families.h"
-#include "client/ctl/diagnose/words.h"
+#include "client/ctl/diagnose/calls.h"
+#include "client/ctl/diagnose/inquiry.h"
 #include "client/ctl/report_text.h"
 
 #include <inttypes.h>

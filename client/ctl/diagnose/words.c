@@ -1,6 +1,7 @@
-#include "client/ctl/diagnose/words.h"
+#include "client/ctl/diagnose/inquiry.h"
 
 #include "base/text.h"
+#include "client/ctl/diagnose/calls.h"
 
 #include <stdarg.h>
 

@@ -1,4 +1,4 @@
-#include "client/ctl/doctor/checks.h"
+#include "client/ctl/doctor/doctor.h"
 
 #include "client/ctl/commands.h"
 #include "client/ctl/table.h"

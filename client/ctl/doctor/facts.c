@@ -1,7 +1,7 @@
-#include "client/ctl/doctor/facts.h"
+#include "client/ctl/doctor/doctor.h"
 
 #include "base/machine.h"
-#include "client/ctl/bench/team.h"
+#include "client/ctl/bench/site.h"
 
 #include <string.h>
 #include <sys/mman.h>

@@ -1,6 +1,5 @@
 /* The self-test of each link: probes, with messages large enough for a rendezvous. */
 #include "client/ctl/doctor/doctor.h"
-#include "proto/probe_limits.h"
 #include "proto/wire.h"
 
 #include <string.h>

@@ -1,8 +1,8 @@
 /* The self-test of each pair of GPUs: the trial that a join makes, but large enough to time. */
 #include "base/trial.h"
-#include "client/ctl/bench/team.h"
+#include "client/ctl/bench/site.h"
+#include "client/ctl/commands.h"
 #include "client/ctl/doctor/doctor.h"
-#include "client/ctl/order.h"
 
 #include <ctype.h>
 #include <limits.h>

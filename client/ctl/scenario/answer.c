@@ -1,10 +1,10 @@
-#include "client/ctl/scenario/answer.h"
+#include "client/ctl/scenario/scenario.h"
 
-#include "client/ctl/bench/report.h"
+#include "client/ctl/bench/cell.h"
+#include "client/ctl/bench/measure.h"
+#include "client/ctl/commands.h"
 #include "client/ctl/diagnose/diagnose.h"
-#include "client/ctl/order.h"
 #include "client/ctl/table.h"
-#include "client/ctl/units.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,8 +1,7 @@
-#include "client/ctl/scenario/play.h"
+#include "client/ctl/scenario/scenario.h"
 
 #include "base/wait.h"
 #include "client/ctl/bench/site.h"
-#include "client/ctl/scenario/answer.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,8 @@
 #ifndef XPD_CLIENT_CTL_SCENARIO_SCENARIO_H
 #define XPD_CLIENT_CTL_SCENARIO_SCENARIO_H
 
-#include "client/ctl/bench/team.h"
+#include "base/error.h"
+#include "client/ctl/bench/site.h"
 #include "client/ctl/report_source.h"
 
 #include <stdatomic.h>
@@ -74,5 +75,13 @@ struct xpd_player {
 
 /* By its name or its letter. Fails with the list of names. */
 xpd_status_t xpd_scenario_find(const char *name, const xpd_scenario_t **scenario);
+
+/* answer.c: what a scenario prints: the stopwatch's view, then the records' and the diagnosis. */
+xpd_status_t xpd_scenario_answer(xpd_stage_t *stage, const Expertd__V1__Report *records,
+                                 const Expertd__V1__Report *to_diagnose);
+
+/* play.c: runs a scenario, and prints what it shows. */
+/* Returns the exit status. */
+int xpd_scenario_play(const xpd_scenario_t *scenario, bool json);
 
 #endif

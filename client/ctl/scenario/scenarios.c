@@ -1,9 +1,9 @@
 /* The scenarios. Each causes its trouble from outside the daemon, and every figure is measured. */
 #include "base/wait.h"
+#include "client/ctl/commands.h"
 #include "client/ctl/report_text.h"
 #include "client/ctl/scenario/scenario.h"
 #include "client/ctl/scenario/throttle.h"
-#include "client/ctl/units.h"
 
 #include <stdlib.h>
 #include <string.h>

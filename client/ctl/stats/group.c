@@ -1,8 +1,8 @@
 #include "client/ctl/stats/stats.h"
 
+#include "client/ctl/commands.h"
 #include "client/ctl/heat_map.h"
 #include "client/ctl/report_text.h"
-#include "client/ctl/units.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "client/ctl/stats/stats.h"
 
+#include "client/ctl/commands.h"
 #include "client/ctl/report_text.h"
-#include "client/ctl/units.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,10 +1,9 @@
-#include "client/ctl/top/frame.h"
+#include "client/ctl/top/top.h"
 
 #include "base/wait.h"
+#include "client/ctl/commands.h"
 #include "client/ctl/heat_map.h"
 #include "client/ctl/report_text.h"
-#include "client/ctl/top/nics.h"
-#include "client/ctl/units.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "client/ctl/top/terminal.h"
+#include "client/ctl/top/top.h"
 
 #include "base/wait.h"
 

@@ -1,6 +1,4 @@
-#include "client/ctl/trace/clocks.h"
-
-#include "client/ctl/trace/fit.h"
+#include "client/ctl/trace/trace.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -50,7 +48,7 @@ bool xpd_record_is_sound(const Expertd__V1__Record *record)
            record->entered_ns > 0;
 }
 
-bool xpd_span_is_sound(const Expertd__V1__Span *span)
+bool xpd_shipping_is_sound(const Expertd__V1__Span *span)
 {
     return span->began_ns > 0 && span->began_ns <= span->ended_ns;
 }
@@ -136,7 +134,7 @@ static void add_rank(xpd_timeline_t *timeline, const xpd_whole_group_t *group, u
     }
     for (size_t i = 0; i < member->n_spans; i++) {
         const Expertd__V1__Span *span = member->spans[i];
-        if (!xpd_span_is_sound(span))
+        if (!xpd_shipping_is_sound(span))
             continue;
         clock = clock_that_spans(timeline, group, rank, span->began_ns, span->ended_ns, clock);
         /* A blocking collective ends on all ranks at nearly one time. */

@@ -1,4 +1,4 @@
-#include "client/ctl/trace/events.h"
+#include "client/ctl/trace/trace.h"
 
 #include <inttypes.h>
 

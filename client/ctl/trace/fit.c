@@ -3,10 +3,10 @@
  * parcel arrives before it is published. The curve follows the estimates' median over stretches of
  * time, and is then bent wherever it would still break a bound.
  */
-#include "client/ctl/trace/fit.h"
+#include "client/ctl/trace/trace.h"
 
 #include "base/wait.h"
-#include "client/ctl/order.h"
+#include "client/ctl/commands.h"
 
 #include <math.h>
 #include <stdlib.h>

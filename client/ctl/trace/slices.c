@@ -1,7 +1,6 @@
-#include "client/ctl/trace/slices.h"
+#include "client/ctl/trace/trace.h"
 
 #include "client/ctl/report_text.h"
-#include "client/ctl/trace/events.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -65,7 +64,7 @@ static void write_rank(writer_t *writer, const xpd_whole_group_t *group, uint32_
     snprintf(marks.name, sizeof marks.name, "%s rank %u marks", XPD_TITLE(group->first), rank);
     for (size_t i = 0; i < member->n_spans; i++) {
         const Expertd__V1__Span *span = member->spans[i];
-        if (!xpd_span_is_sound(span))
+        if (!xpd_shipping_is_sound(span))
             continue;
         snprintf(text, sizeof text, "\"number\":%" PRIu64, span->number);
         xpd_track_slice(&marks, span->label, xpd_clock_time(clock, span->began_ns),

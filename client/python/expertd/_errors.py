@@ -1,9 +1,6 @@
 """One exception for each status of the C API."""
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ._batch import Batch
+from typing import Any
 
 
 class Error(Exception):
@@ -51,7 +48,7 @@ class CapacityError(Error):
     """
 
     status = "capacity"
-    batch: "Batch | None" = None
+    batch: Any = None
     out: Any = None
 
 

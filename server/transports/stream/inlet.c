@@ -1,6 +1,6 @@
 /* The receiving end. It checks each frame, and the receiver alone says where data may go. */
 #include "base/wait.h"
-#include "server/log.h"
+#include "server/process.h"
 #include "server/transports/stream/ends.h"
 
 #include <stdlib.h>

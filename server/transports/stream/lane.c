@@ -1,6 +1,6 @@
 #include "server/transports/stream/lane.h"
 
-#include "server/thread.h"
+#include "server/process.h"
 
 #include <stdlib.h>
 #include <sys/eventfd.h>

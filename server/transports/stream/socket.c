@@ -1,4 +1,4 @@
-#include "server/transports/stream/socket.h"
+#include "server/transports/stream/lane.h"
 
 #include "server/credentials.h"
 #include "server/ip.h"

@@ -1,5 +1,5 @@
 /* The stream transport: checked frames on TCP, under the daemons' TLS if they have it. */
-#include "server/peers/self.h"
+#include "server/peers/peer.h"
 #include "server/transports/stream/ends.h"
 #include "server/transports/stream/stream.h"
 

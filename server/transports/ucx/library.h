@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+/* library.c */
 /* Sets the variables that the user has not. Returns how its TCP is set, for the handshake. */
 const char *xpd_ucx_configure(void);
 /* Before a worker is opened. */
@@ -20,5 +21,9 @@ typedef struct {
 } xpd_ucx_device_t;
 
 xpd_ucx_device_t xpd_ucx_ask(const char *port);
+
+/* own_log.c: UCX's own log. */
+/* Makes its lines the daemon's, unless $UCX_LOG_FILE gives them a place. */
+void xpd_ucx_capture_log(void);
 
 #endif

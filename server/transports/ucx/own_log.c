@@ -1,6 +1,6 @@
-#include "server/transports/ucx/own_log.h"
+#include "server/transports/ucx/library.h"
 
-#include "server/log.h"
+#include "server/process.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -82,7 +82,9 @@ class Buffer:
         self, place: Place, where: Device, mask_after: float | None, timeout: float | None = None
     ) -> None:
         size = "num_nvl_bytes + num_rdma_bytes", self.num_nvl_bytes + self.num_rdma_bytes
-        self._transport = Transport(place, where, *size, mask_after=mask_after, join_timeout=timeout)
+        self._transport = Transport(
+            place, where, *size, mask_after=mask_after, join_timeout=timeout
+        )
         self.rank, self.group_size = place.rank, place.ranks
         self._device = self._transport.device
         self._scratch: dict[bool, Tensor] = {}

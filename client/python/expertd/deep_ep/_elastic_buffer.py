@@ -166,7 +166,9 @@ class ElasticBuffer:
         self._transport.require_open()
         if previous["previous_event"] is not None and not privately:
             raise InvalidError("previous_event needs allocate_on_comm_stream")
-        results, event = self._transport.streams.run(work, inputs, asynchronous, privately, **previous)
+        results, event = self._transport.streams.run(
+            work, inputs, asynchronous, privately, **previous
+        )
         return *results, event
 
     @in_step

@@ -81,7 +81,7 @@ class LowLatencyHandle(Sequence[Any]):
         return (lengths.cumsum(1) - lengths) << 32 | lengths
 
 
-# With a handle go its sources, and the shape and stream that may have them next. Callers get copies.
+# With a handle go its sources, and the shape and stream that may reuse them. Callers get copies.
 Handles = Watch[tuple[int, Tensor, object]]
 
 

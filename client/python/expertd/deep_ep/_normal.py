@@ -78,7 +78,9 @@ def dispatch(
     if capacity is not None:  # No counts tell it the other ranks' tokens.
         most = min(_inputs.MAX_CALL_TOKENS, (2**31 - 1) // (ranks * ids.shape[1]))
         shape["max_tokens"] = max(min(max(capacity, group.max_tokens), most), tokens)
-    batch, route, counts = _transfer.dispatch(transport, rows, ids, shape, capacity, weights=weights)
+    batch, route, counts = _transfer.dispatch(
+        transport, rows, ids, shape, capacity, weights=weights
+    )
     handle = NormalHandle(route, _matrix(group, batch))
     if weights is not None:
         return received(batch), batch.ids, batch.weights, _transfer.align(counts, alignment), handle

@@ -21,7 +21,9 @@ class Outputs:
         by_format: The makers of rows and of their scales, if there are any.
     """
 
-    def __init__(self, device: Device, shape: tuple[int, int, int], row_dtype: Any, direct: bool) -> None:
+    def __init__(
+        self, device: Device, shape: tuple[int, int, int], row_dtype: Any, direct: bool
+    ) -> None:
         def maker(dtype: Any, shape: tuple[int, ...], *strides: int) -> Maker:
             return partial(new, shape, strides, dtype)
 

@@ -26,7 +26,9 @@ class _TimedOutError(TimedOutError, RuntimeError):
 
 
 def _bytes_per_row(*tensors: Tensor | None) -> int:
-    sizes = (each.element_size() * math.prod(each.shape[1:]) for each in tensors if each is not None)
+    sizes = (
+        each.element_size() * math.prod(each.shape[1:]) for each in tensors if each is not None
+    )
     return sum(round_up(size, 16) for size in sizes)
 
 

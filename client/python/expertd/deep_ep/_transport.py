@@ -123,7 +123,7 @@ class Transport:
             raise
 
     def join(self, join_timeout: float | None) -> None:
-        """A masked rank joins again. It lets go of its old group last, or it would have departed."""
+        """A masked rank joins again. It closes its old group last, or it would have departed."""
         place, mask_after = self.place, self.mask_after
         self.group = join(
             place.name,

@@ -1,0 +1,48 @@
+/* What the kernels that take no job are given. */
+#ifndef XPD_PROTO_PARAMETERS_H
+#define XPD_PROTO_PARAMETERS_H
+
+#include "proto/job.h"
+
+#include <stdint.h>
+
+/*
+ * A note carries host words to GPU memory as a kernel's parameter. Unlike a copy's source, a
+ * parameter is taken at the launch or capture, so nothing has to outlive the call.
+ */
+#define XPD_NOTE_WORDS 256
+
+typedef struct {
+    uint64_t to, count;
+    uint64_t words[XPD_NOTE_WORDS];
+} xpd_note_t;
+
+/*
+ * An array that is shaped like a dispatch's output may be mostly padding. So a dispatch can list
+ * the runs of rows that its counts cover, and staging copies only those.
+ */
+/* One for each local expert; by token, one in all. */
+typedef struct {
+    uint32_t first, count;
+} xpd_covered_t;
+
+typedef struct {
+    uint64_t to, from, runs;
+    uint32_t run_count, rows, row_bytes;
+} xpd_runs_copy_t;
+
+typedef struct {
+    uint64_t offset, bytes;
+} xpd_byte_run_t;
+
+/* Kept within the arrays, since a failed dispatch leaves an earlier one's list. */
+XPD_INLINE xpd_byte_run_t xpd_copied_run(const xpd_runs_copy_t *copy, uint32_t index)
+{
+    xpd_covered_t run = ((const xpd_covered_t *)copy->runs)[index];
+    uint64_t first = xpd_smaller(run.first, copy->rows);
+    xpd_byte_run_t found = {first * copy->row_bytes,
+                            xpd_smaller(run.count, copy->rows - first) * copy->row_bytes};
+    return found;
+}
+
+#endif
