@@ -203,7 +203,7 @@ typedef struct {
      *   - operations are collected in the order of their publishes, or refused (BUSY);
      *   - a publish's inputs must stay valid and unchanged until its collect is done;
      *   - a rank that is lost still counts in the operations that it has finished, not just
-     * published.
+     *     published.
      */
     size_t memory_budget;
     /*

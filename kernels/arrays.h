@@ -12,9 +12,9 @@
 XPD_INLINE uint32_t xpd_output_row(const xpd_job_t *job, uint32_t index, uint32_t expert,
                                    uint32_t start, uint32_t number)
 {
-    if (job->layout == XPD_LAYOUT_BY_EXPERT_PADDED)
+    if (xpd_layout_is(job->layout, XPD_IS_PADDED))
         return number < job->capacity ? expert * job->capacity + number : XPD_DROPPED;
-    uint32_t row = job->layout == XPD_LAYOUT_BY_TOKEN ? index : start + number;
+    uint32_t row = xpd_layout_is(job->layout, XPD_IS_BY_TOKEN) ? index : start + number;
     return row < job->capacity ? row : XPD_DROPPED;
 }
 
@@ -29,7 +29,7 @@ XPD_INLINE uint32_t *xpd_output_scales(const xpd_job_t *job, uint32_t row, uint3
     uint32_t *scales = (uint32_t *)job->at[XPD_ARG_OUT_SCALES];
     if (!(job->flags & XPD_JOB_COLUMN_MAJOR))
         return scales + (uint64_t)row * job->scale_words;
-    uint64_t first = job->layout == XPD_LAYOUT_BY_EXPERT_PADDED ? expert * job->capacity : 0;
+    uint64_t first = xpd_layout_is(job->layout, XPD_IS_PADDED) ? expert * job->capacity : 0;
     return scales + first * job->scale_words + (row - first);
 }
 
@@ -67,11 +67,11 @@ XPD_INLINE void xpd_output_choice(const xpd_job_t *job, uint64_t index, int32_t 
 XPD_INLINE uint32_t xpd_output_expert(const xpd_job_t *job, uint32_t expert, uint32_t start,
                                       uint32_t count)
 {
-    if (job->phases == XPD_PHASE_COUNT || job->layout == XPD_LAYOUT_BY_TOKEN) {
+    if (job->phases == XPD_PHASE_COUNT || xpd_layout_is(job->layout, XPD_IS_BY_TOKEN)) {
         xpd_output_word(job, XPD_ARG_OUT_COUNTS, expert, count);
         return 0;
     }
-    bool padded = job->layout == XPD_LAYOUT_BY_EXPERT_PADDED;
+    bool padded = xpd_layout_is(job->layout, XPD_IS_PADDED);
     uint32_t taken = padded ? 0 : xpd_min(start, job->capacity);
     uint32_t fits = xpd_min(count, job->capacity - taken);
     uint32_t first = padded ? expert * job->capacity : taken;
@@ -87,9 +87,9 @@ XPD_INLINE void xpd_output_void(const xpd_job_t *job, uint32_t row)
     if (!xpd_is_placed(row))
         return;
     xpd_output_word(job, XPD_ARG_OUT_SOURCES, row, XPD_NONE);
-    if (job->layout != XPD_LAYOUT_BY_TOKEN)
+    if (!xpd_layout_is(job->layout, XPD_IS_BY_TOKEN))
         xpd_output_word(job, XPD_ARG_OUT_WEIGHTS, row, 0);
-    for (uint32_t k = 0; job->layout == XPD_LAYOUT_BY_TOKEN && k < job->top_k; k++)
+    for (uint32_t k = 0; xpd_layout_is(job->layout, XPD_IS_BY_TOKEN) && k < job->top_k; k++)
         xpd_output_choice(job, (uint64_t)row * job->top_k + k, -1, 0);
 }
 

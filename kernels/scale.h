@@ -2,7 +2,7 @@
 #ifndef XPD_KERNELS_SCALE_H
 #define XPD_KERNELS_SCALE_H
 
-#include "proto/shape.h"
+#include "proto/formats.h"
 
 #include <string.h>
 
@@ -25,7 +25,7 @@ XPD_INLINE float xpd_block_scale(float largest, uint32_t format, uint32_t *scale
 {
     float a = largest > 1e-4F ? largest : 1e-4F;
     *scale = xpd_float_bits(a * (1.0F / 448.0F));
-    if (format == XPD_FORMAT_FP8)
+    if (!xpd_format_is(format, XPD_IS_POWER_OF_2))
         return 448.0F / a;
     uint32_t exponent = (*scale + 0x7fffff) >> 23; /* Biased, rounded up. */
     *scale = exponent << 23;
@@ -35,7 +35,7 @@ XPD_INLINE float xpd_block_scale(float largest, uint32_t format, uint32_t *scale
 XPD_INLINE void xpd_store_scale(uint32_t *words, uint32_t format, uint32_t block, uint32_t hidden,
                                 uint32_t scale)
 {
-    if (format != XPD_FORMAT_FP8_UE8M0) {
+    if (!xpd_format_is(format, XPD_IS_EXPONENTS)) {
         words[block] = scale;
         return;
     }

@@ -69,7 +69,7 @@ XPD_INLINE void xpd_push_locator(const xpd_view_t *view, const xpd_job_t *job, u
     if (!(received->mask >> k & 1) || xpd_is_remote(view, vrank) || vrank == view->vrank)
         return;
     uint32_t before = (uint32_t)XPD_POPCOUNT(received->mask & ((1U << k) - 1));
-    bool folds = job->layout != XPD_LAYOUT_BY_TOKEN;
+    bool folds = !xpd_layout_is(job->layout, XPD_IS_BY_TOKEN);
     xpd_locator_t locator = {UINT64_MAX, folds ? place.weight : 1, folds};
     if ((folds || !before) && place.row < xpd_output_rows(view, job))
         locator.offset = job->area_offset + (uint64_t)place.row * job->row_bytes;
@@ -127,7 +127,7 @@ XPD_INLINE xpd_term_t xpd_term_of(const xpd_view_t *view, const xpd_job_t *job, 
         *folds = locator.folds;
         term.row = xpd_located_row(view, job, vrank, locator.offset);
         term.weight = locator.weight;
-    } else if (job->layout != XPD_LAYOUT_BY_TOKEN) {
+    } else if (!xpd_layout_is(job->layout, XPD_IS_BY_TOKEN)) {
         xpd_place_t place =
             XPD_LOAD(xpd_place_t, xpd_places(job, own_first + sent->rows.folded) + k);
         *folds = true;

@@ -46,8 +46,7 @@ static void name_operation(FILE *text, const call_t *call)
         else
             fputs("a dispatch", text);
         fprintf(text, " (%s rows, %u scale words)",
-                call->format <= XPD_FORMAT_PREQUANTISED ? xpd_format_names[call->format]
-                                                        : "unknown",
+                call->format < XPD_FORMAT_COUNT ? xpd_format_names[call->format] : "unknown",
                 call->scale_words);
     }
 }
@@ -147,7 +146,8 @@ xpd_status_t xpd_fault_explain(const xpd_fault_t *fault, uint32_t rank)
     case XPD_FAULT_CAPACITY:
         return xpd_fail(fault->status,
                         "rank %u receives %" PRId64 " rows%s, but the capacity is %" PRId64, rank,
-                        v[0], v[2] == XPD_LAYOUT_BY_EXPERT_PADDED ? " for one expert" : "", v[1]);
+                        v[0], xpd_layout_is((uint32_t)v[2], XPD_IS_PADDED) ? " for one expert" : "",
+                        v[1]);
     default:
         return xpd_fail(fault->status, "epoch %" PRIu64 " failed on rank %u: %s", fault->epoch,
                         rank, xpd_status_name(fault->status));

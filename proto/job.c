@@ -22,6 +22,12 @@ uint32_t xpd_row_stride(uint32_t row_bytes, uint32_t side_bytes)
     return (uint32_t)xpd_round_up(row + side_bytes, row % XPD_LINE ? 16 : XPD_LINE);
 }
 
+/* As rows travel and arrive. */
+static uint32_t element_bytes(const xpd_job_t *job)
+{
+    return xpd_format_is(job->format, XPD_IS_FLOATS) ? xpd_dtype_bytes(job->dtype) : 1;
+}
+
 uint32_t xpd_experts_here(const xpd_extents_t *extents, uint32_t rank, uint32_t experts)
 {
     uint32_t ranks = extents->shape.ranks;
@@ -35,8 +41,8 @@ uint32_t xpd_experts_here(const xpd_extents_t *extents, uint32_t rank, uint32_t 
 static xpd_status_t check_shape(const xpd_shape_t *shape, const xpd_job_t *job)
 {
     bool dispatches = job->kind == XPD_KIND_DISPATCH,
-         opaque = job->format == XPD_FORMAT_PREQUANTISED;
-    CHECK(format, 0, dispatches ? XPD_FORMAT_PREQUANTISED : XPD_FORMAT_PLAIN);
+         opaque = xpd_format_is(job->format, XPD_IS_OPAQUE);
+    CHECK(format, 0, dispatches ? XPD_FORMAT_COUNT - 1 : XPD_FORMAT_PLAIN);
     CHECK(experts, 1, shape->experts);
     CHECK(top_k, 1, XPD_MAX_TOP_K);
     CHECK(hidden, 1, XPD_MAX_HIDDEN * (opaque ? 4 : 1));
@@ -68,12 +74,12 @@ static xpd_status_t check_shape(const xpd_shape_t *shape, const xpd_job_t *job)
 
 static xpd_status_t check_layout(const xpd_shape_t *shape, const xpd_job_t *job, uint32_t experts)
 {
-    CHECK(layout, 0, XPD_LAYOUT_BY_TOKEN);
+    CHECK(layout, 0, XPD_LAYOUT_COUNT - 1);
     CHECK(capacity, 0, INT32_MAX);
     XPD_TRY(xpd_check_range("local experts * capacity", (int64_t)xpd_job_rows(job, experts), 0,
                             INT32_MAX));
     CHECK(alignment, 1, XPD_MAX_ALIGNMENT);
-    if (job->alignment > 1 && job->layout != XPD_LAYOUT_BY_EXPERT)
+    if (job->alignment > 1 && !xpd_layout_is(job->layout, XPD_IS_PACKED))
         return xpd_fail(XPD_ERR_INVALID, "alignment %u needs layout by_expert, not %s",
                         job->alignment, xpd_layout_names[job->layout]);
     if (!(job->flags & XPD_JOB_UNFOLDED))
@@ -83,7 +89,7 @@ static xpd_status_t check_layout(const xpd_shape_t *shape, const xpd_job_t *job,
                         "an unfolded combine (weights given at combine) does "
                         "not fit a group that joined with %s",
                         shape->node_folding ? "node_folding" : "folded_only");
-    if (job->layout == XPD_LAYOUT_BY_TOKEN)
+    if (xpd_layout_is(job->layout, XPD_IS_BY_TOKEN))
         return xpd_fail(XPD_ERR_INVALID, "an unfolded combine needs one row per choice, but "
                                          "the dispatch's layout was by_token");
     return XPD_OK;
@@ -92,7 +98,7 @@ static xpd_status_t check_layout(const xpd_shape_t *shape, const xpd_job_t *job,
 static xpd_status_t fit_rings(const xpd_extents_t *extents, xpd_job_t *job)
 {
     uint32_t rows = job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1;
-    job->row_bytes = job->hidden * (job->format ? 1 : xpd_dtype_bytes(job->dtype));
+    job->row_bytes = job->hidden * element_bytes(job);
     job->stride = xpd_row_stride(job->row_bytes, 4 * job->scale_words + job->extra_bytes);
     job->row_offset = 0;
     job->ring_tokens = (uint32_t)xpd_smaller(extents->parcel_bytes / ((uint64_t)job->stride * rows),
@@ -214,7 +220,7 @@ static bool publishes(const xpd_shape_t *shape, const xpd_job_t *job)
 
 static void dispatch_inputs(const xpd_job_t *job, array_t *arrays)
 {
-    bool opaque = job->format == XPD_FORMAT_PREQUANTISED;
+    bool opaque = xpd_format_is(job->format, XPD_IS_OPAQUE);
     uint64_t tokens = job->tokens;
     arrays[XPD_ARG_ROWS] =
         (array_t){"rows", tokens * job->hidden, opaque ? 1 : xpd_dtype_bytes(job->dtype), true};
@@ -240,14 +246,14 @@ static void dispatch_outputs(const xpd_shape_t *shape, const xpd_job_t *job, uin
     if (job->phases == XPD_PHASE_COUNT)
         return;
     uint64_t rows = xpd_job_rows(job, local_experts);
-    uint32_t element = job->format ? 1 : xpd_dtype_bytes(job->dtype);
+    uint32_t element = element_bytes(job);
     arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", rows * job->hidden, element, true};
     arrays[XPD_ARG_OUT_SCALES] = (array_t){"the output's scales", rows * job->scale_words, 4, true};
     arrays[XPD_ARG_OUT_EXTRA] = (array_t){"the output's extra", rows * job->extra_bytes, 1, true};
     arrays[XPD_ARG_OUT_RUNS] = (array_t){"runs", 2 * xpd_larger(experts, 1), 4, false};
     arrays[XPD_ARG_OUT_SOURCES] = (array_t){"sources", rows, 4, false};
     arrays[XPD_ARG_OUT_WEIGHTS] = (array_t){"the output's weights", rows, 4, false};
-    if (job->layout == XPD_LAYOUT_BY_TOKEN) {
+    if (xpd_layout_is(job->layout, XPD_IS_BY_TOKEN)) {
         uint32_t id_bytes = job->flags & XPD_JOB_OUT_IDS_64 ? 8 : 4;
         arrays[XPD_ARG_OUT_IDS] = (array_t){"the output's ids", rows * job->top_k, id_bytes, false};
         arrays[XPD_ARG_OUT_WEIGHTS].elements *= job->top_k;

@@ -2,6 +2,7 @@
 #ifndef XPD_PROTO_JOB_H
 #define XPD_PROTO_JOB_H
 
+#include "proto/formats.h"
 #include "proto/steps.h"
 
 #include <stdalign.h>
@@ -56,7 +57,7 @@ typedef enum {
     XPD_ARG_OUT_WEIGHTS,
     XPD_ARG_OUT_IDS,
     XPD_ARG_OUT_LACKING,
-    XPD_ARG_OUT_RUNS, /* Which rows of a dispatch's output are in use; see proto/runs.h. */
+    XPD_ARG_OUT_RUNS, /* Which rows of a dispatch's output are in use; see proto/parameters.h. */
     XPD_ARG_COUNT
 } xpd_arg_t;
 
@@ -134,7 +135,7 @@ typedef struct {
 XPD_INLINE uint64_t xpd_job_rows(const xpd_job_t *job, uint32_t local_experts)
 {
     return (uint64_t)job->capacity *
-           (job->layout == XPD_LAYOUT_BY_EXPERT_PADDED ? local_experts : 1);
+           (xpd_layout_is(job->layout, XPD_IS_PADDED) ? local_experts : 1);
 }
 
 XPD_INLINE int64_t xpd_job_id(const xpd_job_t *job, uint32_t index)

@@ -134,7 +134,7 @@ typedef struct {
     alignas(XPD_LINE) uint32_t finished;
 } xpd_counters_t;
 
-/* A part waits for an earlier step of its kind, so no more steps than this are under way. */
+/* A part waits for one of its rank's last few steps, so no more than this are under way. */
 #define XPD_OPEN_STEPS 8
 
 /* Shares out a collect's steps among the blocks of its launch. */

@@ -1,15 +1,14 @@
-#include "proto/shape.h"
-
 #include "base/error.h"
+#include "proto/formats.h"
 
 const char *const xpd_dtype_names[] = {"bfloat16", "float16", "float32", NULL};
 const char *const xpd_device_names[] = {"cpu", "cuda", NULL};
 const char *const xpd_executor_names[] = {"auto", "daemon", "inline", NULL};
 const char *const xpd_priority_names[] = {"normal", "low", "high", NULL};
 const char *const xpd_policy_names[] = {"fail", "mask", NULL};
-const char *const xpd_format_names[] = {"plain",     "fp8",          "fp8_pow2",
-                                        "fp8_ue8m0", "prequantised", NULL};
-const char *const xpd_layout_names[] = {"by_expert", "by_expert_padded", "by_token", NULL};
+#define NAME(id, name, traits) name,
+const char *const xpd_format_names[] = {XPD_FORMATS(NAME) NULL};
+const char *const xpd_layout_names[] = {XPD_LAYOUTS(NAME) NULL};
 
 /* Callers pass signed values, so a negative one is shown as they wrote it. */
 #define CHECK(field, low, high) XPD_TRY(xpd_check_range(#field, (int32_t)shape->field, low, high))

@@ -26,8 +26,6 @@
 /* Libraries, daemons and their peers speak one version. Raise it with any change under proto/. */
 #define XPD_PROTOCOL_VERSION 3
 
-#define XPD_BLOCK 128 /* Channels under one FP8 scale. */
-
 /* `experts` to `dtype` are the defaults of its calls, and give the group its size. */
 typedef struct {
     uint32_t ranks, experts, top_k, hidden, max_tokens, dtype;
@@ -90,24 +88,10 @@ XPD_INLINE uint32_t xpd_dtype_bytes(uint32_t dtype)
     return dtype == XPD_FP32 ? 4 : 2;
 }
 
-XPD_INLINE bool xpd_format_quantises(uint32_t format)
-{
-    return format != XPD_FORMAT_PLAIN && format != XPD_FORMAT_PREQUANTISED;
-}
-
-/* The scale words that quantising makes for each token. */
-XPD_INLINE uint32_t xpd_scale_words(uint32_t hidden, uint32_t format)
-{
-    if (!xpd_format_quantises(format))
-        return 0;
-    return xpd_ceil_div(hidden, format == XPD_FORMAT_FP8_UE8M0 ? 4 * XPD_BLOCK : XPD_BLOCK);
-}
-
 #ifndef __CUDACC__
 /* The words for each enum's values. Each list ends with NULL. */
-extern const char *const xpd_dtype_names[],
-    *const xpd_device_names[], *const xpd_executor_names[], *const xpd_format_names[],
-                                                                *const xpd_layout_names[];
+extern const char *const xpd_dtype_names[], *const xpd_device_names[], *const xpd_executor_names[];
+extern const char *const xpd_format_names[], *const xpd_layout_names[];
 extern const char *const xpd_priority_names[], *const xpd_policy_names[];
 
 /* `placement` is [experts]: each expert's rank. With NULL, only the shape is checked. */

@@ -43,7 +43,7 @@ typedef struct {
     uint64_t daemon; /* Likewise. */
     /* If nonzero, the bytes sent on this link so far. A receipt brings the number back. */
     uint64_t mark;
-    /* The sender's clock, and the least lag of what it has received. See flight.h. */
+    /* The sender's clock, and the least lag of what it has received. See pacing.h. */
     uint64_t sent_at, least_lag;
     uint32_t bytes; /* Of data. */
 

@@ -61,7 +61,7 @@ need_test_packages() {
         guest=(qemu-system-x86 kmod cpio ibverbs-providers)
     fi
     need_build_packages libcmocka-dev libopenmpi-dev openmpi-bin ucx-utils iproute2 util-linux mount \
-        "${guest[@]}" "$@"
+        spin libboost-context-dev "${guest[@]}" "$@"
 }
 
 # unpack_packages FOLDER PACKAGE... Takes those that the distribution has, and starts no service.

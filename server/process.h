@@ -24,18 +24,18 @@ void xpd_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* In JSON, the first three become fields unless they are empty. In text, the job ends the line. */
 void xpd_log_event(const char *kind, const char *group, const char *job, const char *text);
 
-/* notify.c: tells systemd that the daemon serves, and later that it still does. */
+/* Tells systemd that the daemon serves, and later that it still does. */
 /* These do nothing without $NOTIFY_SOCKET. A failure is only logged. */
 void xpd_notify_ready(void);
 void xpd_notify_alive(void);
 /* How often the second is due, or 0 if there is no watchdog. */
 int64_t xpd_watchdog_ns(void);
 
-/* signals.c: the signals that stop the daemon. */
+/* The signals that stop the daemon. */
 /* Gives a descriptor that the main thread can poll. Call it before the daemon starts a thread. */
 xpd_status_t xpd_signals_take(int *fd);
 
-/* thread.c: starting the daemon's threads. */
+/* Starting the daemon's threads. */
 /* The thread is joinable. Its name, of at most 15 bytes, shows in top and in debuggers. */
 xpd_status_t xpd_thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                               void *argument);

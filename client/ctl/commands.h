@@ -31,7 +31,7 @@ static inline int xpd_doubles_ascending(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* units.c: times and sizes for people. The macros' text lasts until the end of the enclosing block.
+/* words.c: times and sizes for people. The macros' text lasts until the end of the enclosing block.
  */
 #define XPD_UNITS_TEXT 32
 
@@ -43,7 +43,7 @@ const char *xpd_time_text(double ns, char text[XPD_UNITS_TEXT]);
 const char *xpd_size_text(double bytes, char text[XPD_UNITS_TEXT]);
 #define XPD_SIZE(bytes) xpd_size_text((double)(bytes), (char[XPD_UNITS_TEXT]){0})
 
-/* usage.c: how a command prints its help, and its error. */
+/* words.c: how a command prints its help, and its error. */
 /* Returns the exit status. */
 int xpd_ctl_help(const char *command, const char *about, const xpd_option_t *options);
 

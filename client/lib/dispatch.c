@@ -10,7 +10,7 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
     XPD_TRY(XPD_NEED(group));
     XPD_TRY(XPD_READ_STRUCT(in, &own));
     XPD_TRY(xpd_check_range("id_type", (int32_t)own.id_type, XPD_INT32, XPD_INT64));
-    bool opaque = own.format == XPD_FORMAT_PREQUANTISED;
+    bool opaque = xpd_format_is(own.format, XPD_IS_OPAQUE);
     if (!opaque && (own.scales || own.scale_words))
         return xpd_fail(XPD_ERR_INVALID, "scales and scale_words go with the prequantised format");
     if (own.repeat && (own.ids || own.weights))
@@ -133,13 +133,14 @@ xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, 
 static xpd_status_t check_room(const xpd_group_t *group, const xpd_pending_t *pending,
                                const xpd_job_t *job)
 {
-    int64_t needed = job->layout == XPD_LAYOUT_BY_TOKEN ? received_tokens(group, pending) : 0;
+    int64_t needed =
+        xpd_layout_is(job->layout, XPD_IS_BY_TOKEN) ? received_tokens(group, pending) : 0;
     int64_t start = 0;
     for (uint32_t expert = 0; expert < counted_experts(group, pending); expert++) {
         int32_t count = pending->counts[expert];
-        if (job->layout != XPD_LAYOUT_BY_TOKEN && count && start + count > needed)
+        if (!xpd_layout_is(job->layout, XPD_IS_BY_TOKEN) && count && start + count > needed)
             needed = start + count;
-        if (job->layout == XPD_LAYOUT_BY_EXPERT)
+        if (xpd_layout_is(job->layout, XPD_IS_PACKED))
             start += (int64_t)xpd_round_up((uint32_t)count, job->alignment);
     }
     if (needed <= job->capacity)

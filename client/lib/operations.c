@@ -181,7 +181,7 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
         XPD_TRY(xpd_handle_check_capture(group, handle, capture));
         XPD_TRY(follow_handle(group, handle, job));
     }
-    if (xpd_format_quantises(job->format))
+    if (xpd_format_is(job->format, XPD_IS_QUANTISED))
         job->scale_words = xpd_scale_words(job->hidden, job->format);
     XPD_TRY(xpd_handle_fit(group, handle, job));
     XPD_TRY(follow_collect(pending, stream, capture));

@@ -70,7 +70,7 @@ static xpd_runs_copy_t plan_runs(const xpd_group_t *group, const xpd_job_t *job,
     return (xpd_runs_copy_t){to,
                              from,
                              runs_of(group, job),
-                             job->layout == XPD_LAYOUT_BY_TOKEN ? 1 : job->local_experts,
+                             xpd_layout_is(job->layout, XPD_IS_BY_TOKEN) ? 1 : job->local_experts,
                              (uint32_t)xpd_job_rows(job, job->local_experts),
                              row_bytes};
 }
@@ -103,7 +103,7 @@ static xpd_status_t copy_array(xpd_group_t *group, const xpd_job_t *job, int arg
         columns = job->flags & XPD_JOB_COLUMN_MAJOR ? job->scale_words : 1;
         row_bytes = job->scale_words / columns * sizeof(uint32_t);
     } else if ((arg == XPD_ARG_OUT_SOURCES || arg == XPD_ARG_OUT_WEIGHTS) && !group->gpu &&
-               job->layout != XPD_LAYOUT_BY_TOKEN) {
+               !xpd_layout_is(job->layout, XPD_IS_BY_TOKEN)) {
         row_bytes = sizeof(uint32_t);
     }
     if (!row_bytes)
@@ -145,7 +145,7 @@ static uint64_t plan_staging(const xpd_group_t *group, const xpd_job_t *job, con
     }
     if (rows)
         offsets[last] = total + 1;
-    bool exact = (job->flags & XPD_JOB_COUNTED) && job->layout != XPD_LAYOUT_BY_EXPERT_PADDED;
+    bool exact = (job->flags & XPD_JOB_COUNTED) && !xpd_layout_is(job->layout, XPD_IS_PADDED);
     *fills = total + (exact ? rows : xpd_smaller(rows, LIKELY_FILLED_BYTES));
     return total + rows;
 }

@@ -24,7 +24,7 @@ static void answer_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_
     char *parcel = xpd_answer_parcel(view, job, runner->slot, vrank);
     uint32_t row = xpd_answer_rows(view, job, vrank, received).first;
     xpd_stamp_partial(view, job, runner->epoch, runner->slot, vrank, row);
-    if (job->layout == XPD_LAYOUT_BY_TOKEN) {
+    if (xpd_layout_is(job->layout, XPD_IS_BY_TOKEN)) {
         put_row(runner, job, xpd_ring_row(view, job, parcel, row), xpd_input_row(view, job, index),
                 streams);
         return;

@@ -63,11 +63,11 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job, ui
         runner->starts[expert] = start;
         start += (uint32_t)xpd_round_up(count, job->alignment);
     }
-    if (job->layout == XPD_LAYOUT_BY_TOKEN)
+    if (xpd_layout_is(job->layout, XPD_IS_BY_TOKEN))
         xpd_output_run(job, 0, 0, tokens);
-    uint64_t rows = job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : start;
+    uint64_t rows = xpd_layout_is(job->layout, XPD_IS_BY_TOKEN) ? tokens : start;
     runner->streams = xpd_worth_streaming(rows * job->row_bytes);
-    return job->layout == XPD_LAYOUT_BY_TOKEN ? tokens : needed;
+    return xpd_layout_is(job->layout, XPD_IS_BY_TOKEN) ? tokens : needed;
 }
 
 /* Copies a token, with its side data, to those rows of the output. */
@@ -110,7 +110,7 @@ static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
     uint32_t index = runner->intakes[source].first + number, rows[XPD_MAX_TOP_K], count = 0;
     *xpd_received(job, index) = head;
 
-    bool by_token = job->layout == XPD_LAYOUT_BY_TOKEN;
+    bool by_token = xpd_layout_is(job->layout, XPD_IS_BY_TOKEN);
     for (uint32_t k = 0; k < job->top_k; k++) {
         xpd_route_choice_t choice = XPD_LOAD(xpd_route_choice_t, xpd_choices(route) + k);
         uint32_t expert = xpd_min(choice.expert, experts - 1);
@@ -139,7 +139,7 @@ static void void_promised(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
                           uint32_t source)
 {
     const xpd_intake_t *intake = &runner->intakes[source];
-    bool by_token = job->layout == XPD_LAYOUT_BY_TOKEN;
+    bool by_token = xpd_layout_is(job->layout, XPD_IS_BY_TOKEN);
     for (uint32_t index = intake->first; index < intake->first + intake->tokens; index++) {
         xpd_received(job, index)->mask = 0;
         if (by_token)
@@ -187,7 +187,7 @@ static void report(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t expe
                                         XPD_FAULT_CAPACITY,
                                         runner->epoch,
                                         {needed, job->capacity, job->layout}};
-    uint64_t top_k = job->layout == XPD_LAYOUT_BY_TOKEN ? job->top_k : 0;
+    uint64_t top_k = xpd_layout_is(job->layout, XPD_IS_BY_TOKEN) ? job->top_k : 0;
     for (uint64_t i = needed * top_k; i < job->capacity * top_k; i++)
         xpd_output_choice(job, i, -1, 0);
 }

@@ -128,7 +128,7 @@ static void write_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint
     if (job->extra_bytes)
         memcpy(row + xpd_extra_offset(job),
                (const char *)job->at[XPD_ARG_EXTRA] + token * job->extra_bytes, job->extra_bytes);
-    if (xpd_format_quantises(job->format)) {
+    if (xpd_format_is(job->format, XPD_IS_QUANTISED)) {
         runner->rows->quantise(input + token * job->hidden * xpd_dtype_bytes(job->dtype),
                                job->dtype, job->hidden, job->format, (uint8_t *)row, scales);
         return;

@@ -2,13 +2,12 @@
 #ifndef XPD_KERNELS_CPU_ROWS_H
 #define XPD_KERNELS_CPU_ROWS_H
 
-#include "proto/shape.h"
+#include "proto/formats.h"
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-/* rows.c */
 /* Rows need only be aligned to their element. Nothing outside a row is read or written. */
 typedef struct {
     const char *name; /* portable, avx2 or avx512. */
@@ -33,7 +32,6 @@ const xpd_cpu_rows_t *xpd_cpu_rows(void);
 xpd_status_t xpd_cpu_rows_choose(const char *name);
 
 /*
- * columns.c
  * Column-major scales. A row's words land in a line each, which its neighbours share, but those
  * come much later. So rows wait in batches, and a batch fills each of its lines at once.
  */
@@ -59,7 +57,6 @@ void xpd_columns_put(xpd_columns_t *columns, uint32_t row, uint32_t *to, const u
 void xpd_columns_end(xpd_columns_t *columns);
 
 /*
- * streaming.c
  * Copies that bypass the cache. An ordinary store first reads its line from memory, which is wasted
  * when an operation writes more than the cache can keep for the reader.
  */

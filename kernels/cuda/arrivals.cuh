@@ -114,7 +114,7 @@ XPD_INLINE void count_rows(const xpd_view_t &view, const xpd_job_t &job, const T
             }
         }
         arrivals.starts[expert] = sum;
-        if (reports && job.layout != XPD_LAYOUT_BY_EXPERT)
+        if (reports && !xpd_layout_is(job.layout, XPD_IS_PACKED))
             report_expert(view, job, turn, arrivals, expert, 0, sum);
     }
 }
@@ -171,9 +171,10 @@ XPD_INLINE void close_report(const xpd_view_t &view, const xpd_job_t &job, const
     head->own_first = own_first;
     head->own_tokens =
         (next < view.shape.ranks ? arrivals.first[next] : arrivals.tokens) - own_first;
-    if (job.layout == XPD_LAYOUT_BY_TOKEN)
+    if (xpd_layout_is(job.layout, XPD_IS_BY_TOKEN))
         xpd_output_run(&job, 0, 0, arrivals.tokens);
-    uint32_t needed = job.layout == XPD_LAYOUT_BY_TOKEN ? arrivals.tokens : arrivals.needed;
+    uint32_t needed =
+        xpd_layout_is(job.layout, XPD_IS_BY_TOKEN) ? arrivals.tokens : arrivals.needed;
     if (needed > job.capacity)
         report_skipped(view, turn.epoch, XPD_FAULT_CAPACITY, needed, job.capacity, job.layout);
 }

@@ -44,7 +44,7 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const
     uint32_t mask = received.mask & xpd_top_k_mask(&job);
     uint32_t present = __ballot_sync(ALL_LANES, row != nullptr) & mask;
     bool unfolded = job.flags & XPD_JOB_UNFOLDED,
-         folds = !unfolded && job.layout != XPD_LAYOUT_BY_TOKEN;
+         folds = !unfolded && !xpd_layout_is(job.layout, XPD_IS_BY_TOKEN);
     if (!unfolded)
         mask = folds ? present : mask & -mask;
     __syncwarp(); /* The last piece's terms have been read. */

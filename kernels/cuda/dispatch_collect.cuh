@@ -9,7 +9,7 @@
 XPD_INLINE uint32_t targets_of(const xpd_job_t &job, bool placed)
 {
     uint32_t targets = __ballot_sync(ALL_LANES, placed);
-    return job.layout == XPD_LAYOUT_BY_TOKEN ? targets & -targets : targets;
+    return xpd_layout_is(job.layout, XPD_IS_BY_TOKEN) ? targets & -targets : targets;
 }
 
 /* A received token as a warp sees it: lane k has choice k. */
@@ -38,11 +38,11 @@ struct Arrival {
         expert = xpd_min(mine.expert, xpd_local_experts(&view, &job) - 1);
         weight = mine.weight;
         row = XPD_NONE;
-        if (job.layout == XPD_LAYOUT_BY_TOKEN) {
+        if (xpd_layout_is(job.layout, XPD_IS_BY_TOKEN)) {
             row = head.mask >> lane_id() & 1 ? xpd_output_row(&job, index, 0, 0, 0) : XPD_NONE;
         } else if (head.mask >> lane_id() & 1) {
             uint32_t earlier = rows_from_lower_ranks(view, job, turn, arrivals, source, expert);
-            uint32_t start = job.layout == XPD_LAYOUT_BY_EXPERT ? arrivals.starts[expert] : 0;
+            uint32_t start = xpd_layout_is(job.layout, XPD_IS_PACKED) ? arrivals.starts[expert] : 0;
             row = xpd_output_row(&job, index, expert, start, earlier + mine.number);
         }
         targets = targets_of(job, xpd_is_placed(row));
@@ -86,7 +86,7 @@ XPD_INLINE void describe_token(const xpd_job_t &job, const Arrival &arrival)
         return;
     if (k == 0)
         store_record(xpd_received(&job, index), arrival.head);
-    bool placed = xpd_is_placed(arrival.row), by_token = job.layout == XPD_LAYOUT_BY_TOKEN;
+    bool placed = xpd_is_placed(arrival.row), by_token = xpd_layout_is(job.layout, XPD_IS_BY_TOKEN);
     xpd_places(&job, index)[k] = {arrival.row, arrival.weight};
     if (arrival.row == XPD_DROPPED)
         xpd_counterpart(&job, arrival.head.source)->dropped = true;
@@ -112,7 +112,7 @@ XPD_INLINE void void_promised(const xpd_view_t &view, const xpd_job_t &job, cons
             (source + 1 < ranks ? arrivals.first[source + 1] : arrivals.tokens) - first;
         if (xpd_chunk_routes(&view, turn.slot, source, 0, tokens).end == tokens)
             return;
-        bool by_token = job.layout == XPD_LAYOUT_BY_TOKEN;
+        bool by_token = xpd_layout_is(job.layout, XPD_IS_BY_TOKEN);
 #pragma unroll 1
         for (uint32_t number = expert * 32 + lane_id(); number < tokens; number += experts * 32) {
             xpd_received(&job, first + number)->mask = 0;
@@ -136,10 +136,10 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
                               Arrivals &arrivals, uint32_t chunk, Part part)
 {
     bool keeps = part.number == part.count - 1, reports = keeps && !chunk;
-    bool packs = job.layout == XPD_LAYOUT_BY_EXPERT;
+    bool packs = xpd_layout_is(job.layout, XPD_IS_PACKED);
     if (warp_id() == WARPS - 1)
         count_tokens<STEPS>(view, job, turn, arrivals, chunk, keeps);
-    if (reports || job.layout != XPD_LAYOUT_BY_TOKEN)
+    if (reports || !xpd_layout_is(job.layout, XPD_IS_BY_TOKEN))
         count_rows(view, job, turn, arrivals, chunk, reports);
     if (keeps)
         report_lacking(view, job, turn);
@@ -173,7 +173,7 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
     if (STEPS && xpd_masks(&view.shape) && !chunk)
         void_promised(view, job, turn, arrivals, part);
 
-    if (job.layout != XPD_LAYOUT_BY_TOKEN || chunk)
+    if (!xpd_layout_is(job.layout, XPD_IS_BY_TOKEN) || chunk)
         return;
     uint64_t top_k = job.top_k, threads = part.count * XPD_CUDA_THREADS;
 #pragma unroll 1

@@ -9,7 +9,7 @@
 
 XPD_INLINE void cut_input(const xpd_job_t &job, uint32_t tokens, Pieces &pieces)
 {
-    if (xpd_format_quantises(job.format))
+    if (xpd_format_is(job.format, XPD_IS_QUANTISED))
         pieces.cut(tokens, xpd_ceil_div(job.hidden, STRIP_CHANNELS), QUANTISE_STRIPS);
     else
         pieces.cut_bytes(tokens, job.row_bytes);
@@ -51,7 +51,7 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
     if (job.extra_bytes && piece.first == 0 && piece.count)
         copy_extra(row + xpd_extra_offset(&job),
                    (const char *)job.at[XPD_ARG_EXTRA] + token * job.extra_bytes, job.extra_bytes);
-    if (xpd_format_quantises(job.format)) {
+    if (xpd_format_is(job.format, XPD_IS_QUANTISED)) {
         with_type<Type>(job.dtype, [=, hidden = job.hidden, format = job.format](auto type) {
             using Known = decltype(type);
             quantise<Known>(input + token * hidden * sizeof(typename Known::Element), piece, hidden,

@@ -27,9 +27,9 @@ XPD_INLINE const xpd_view_t &fetch_view(const xpd_view_t &given)
 /* Fails the rank if a readmit has given it more experts than a captured job's arrays hold. */
 XPD_INLINE bool is_outgrown(const xpd_view_t &view, const xpd_job_t &job)
 {
-    bool by_expert = job.layout == XPD_LAYOUT_BY_EXPERT_PADDED || job.at[XPD_ARG_OUT_COUNTS] ||
+    bool by_expert = xpd_layout_is(job.layout, XPD_IS_PADDED) || job.at[XPD_ARG_OUT_COUNTS] ||
                      job.at[XPD_ARG_OUT_OFFSETS] ||
-                     (job.at[XPD_ARG_OUT_RUNS] && job.layout != XPD_LAYOUT_BY_TOKEN);
+                     (job.at[XPD_ARG_OUT_RUNS] && !xpd_layout_is(job.layout, XPD_IS_BY_TOKEN));
     if (!xpd_masks(&view.shape) || !by_expert ||
         xpd_local_experts(&view, &job) <= job.local_experts)
         return false;

@@ -19,11 +19,12 @@ XPD_INLINE bool await_step(const xpd_view_t &view, const xpd_job_t &job, Turn &t
     if (collects && !chunk) /* Every block has awaited the headers. */
         return true;
     if (warp_id() == 0) {
-        /* Chunks are collected one after another, so that each finds what the last has decided. */
+        /* Where ranks can be lost or flags are fetched, each chunk must find the last one ended. */
+        bool follows = xpd_masks(&view.shape) || xpd_spans_nodes(&view);
         bool arrived =
             collects
                 ? await(view, turn.epoch, progress_of(view, turn, view.rank),
-                        xpd_position(turn.epoch, xpd_collect_step(chunk - 1)))
+                        xpd_position(turn.epoch, xpd_collect_step(follows ? chunk - 1 : 0)))
                 : await_need(view, turn, xpd_step_need(turn.epoch, step, view.shape.depth), false);
         turn.live = __all_sync(ALL_LANES, arrived);
     }

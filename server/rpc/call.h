@@ -1,7 +1,7 @@
 /*
  * Calls, whatever their method: reads requests, hands them to handlers and sends what those queue.
  * One lock covers every call and is held while a handler runs, so handlers must not wait.
- * One that has to starts a task: see task.h.
+ * One that has to starts a task: see handlers.h.
  */
 #ifndef XPD_SERVER_RPC_CALL_H
 #define XPD_SERVER_RPC_CALL_H

@@ -10,7 +10,7 @@
 
 /* A GPU cannot wake a thread, so its flags are polled: hot after a parcel, and then with naps. */
 #define GPU_HOT_NS (100 * XPD_MS)
-/* Waking a core costs as much as shipping a few chunks, so a spare one is kept for longer. */
+/* Waking a core costs as much as shipping a few pieces, so a spare one is kept for longer. */
 #define SPARE_SPIN_NS (2 * XPD_MS)
 #define NAP_NS (100 * XPD_US) /* Also between a probe's messages. */
 #define CPU_SPIN_NS (200 * XPD_US)
@@ -27,7 +27,7 @@ static void let_go(xpd_channel_t *channel)
 /*
  * A group that sends goes to the back, so room under the cap is for the one that has waited
  * longest. Rotating by one would be unfair whenever a receipt makes room for an odd number of
- * chunks.
+ * pieces.
  */
 static bool serve_level(xpd_rail_t *rail, xpd_level_t level)
 {

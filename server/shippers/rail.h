@@ -86,7 +86,7 @@ struct xpd_rail {
     xpd_channel_t *channels, *dozing;
     xpd_link_t *links;
     xpd_packet_t *spare_packets;
-    xpd_yield_t yield; /* For the chunks that it has lately copied. */
+    xpd_yield_t yield; /* For the pieces that it has lately copied. */
     int64_t probed_at; /* When a probe's message last came or went. */
     bool probe_first;  /* Before the channels. */
     bool lowest_first; /* A lower level that is owed a turn has found its link at the cap. */

@@ -1,4 +1,4 @@
-/* A group and its members. registry.h says which thread may change what. */
+/* A group and its members. groups/groups.h says which thread may change what. */
 #ifndef XPD_SERVER_STATE_GROUP_H
 #define XPD_SERVER_STATE_GROUP_H
 

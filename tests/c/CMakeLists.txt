@@ -65,10 +65,10 @@ xpd_c_test(columns SOURCES columns_test.c LIBRARIES xpd_cpu_kernels)
 xpd_c_test(streaming SOURCES streaming_test.c LIBRARIES xpd_cpu_kernels)
 xpd_c_test(pause SOURCES pause_test.c BORROWED ${PROJECT_SOURCE_DIR}/server/nics/pause.c
            LIBRARIES xpd_base)
-xpd_c_test(flight SOURCES flight_test.c BORROWED ${PROJECT_SOURCE_DIR}/server/shippers/flight.c
+xpd_c_test(flight SOURCES flight_test.c BORROWED ${PROJECT_SOURCE_DIR}/server/shippers/pacing.c
            LIBRARIES xpd_base)
 
-xpd_c_test(priority SOURCES priority_test.c BORROWED ${PROJECT_SOURCE_DIR}/server/shippers/turns.c
+xpd_c_test(priority SOURCES priority_test.c BORROWED ${PROJECT_SOURCE_DIR}/server/shippers/pacing.c
            LIBRARIES xpd_cpu_kernels)
 
 file(GLOB nics_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/nics/*.c)

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/options.h"
+#include "proto/formats.h"
 
 #include <stdbool.h>
 

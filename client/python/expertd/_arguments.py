@@ -6,11 +6,12 @@ import numbers
 import operator
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from ._errors import InvalidError
 
 INT32_MAX = 2**31 - 1
+T = TypeVar("T")
 
 
 def wrong_type(name: str, value: object, wanted: str) -> InvalidError:
@@ -31,7 +32,7 @@ def integer(name: str, value: Any, low: int = -INT32_MAX, high: int = INT32_MAX)
     return number
 
 
-def choice(name: str, value: object, choices: Mapping[str, int]) -> int:
+def choice(name: str, value: object, choices: Mapping[str, T]) -> T:
     if not isinstance(value, str) or value not in choices:
         raise InvalidError(f"{name} is {value!r}, but must be one of {', '.join(choices)}")
     return choices[value]

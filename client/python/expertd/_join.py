@@ -106,7 +106,7 @@ def join(
         experts: The experts on all ranks together.
         top_k: Choices per token.
         hidden: Elements per row.
-        max_tokens: The most tokens that one rank dispatches at once.
+        max_tokens: The most tokens that one rank dispatches at once, unless there is a budget.
         job: Ranks meet only within their job, so no other run of the program may give this text.
             Default: $EXPERTD_JOB; else the secret stands for it; else ranks that have set up
             torch.distributed agree on one. One rank alone, or a private daemon, needs none.
@@ -129,13 +129,12 @@ def join(
         label: Names this process in diagnoses. Default: $EXPERTD_LABEL, or the host name.
         priority: Whose work the daemon does first when groups compete. None is starved.
         secret: Only ranks that give this text can join. Default: $EXPERTD_SECRET, or none.
-        memory_budget: The most bytes for each rank, as `group_bytes()` counts them. If that cuts
-            large calls into rounds, `wait()` for each `Pending` in order, and leave its
-            inputs unchanged until then.
+        memory_budget: The most bytes for each rank, as `group_bytes()` counts them. Calls that
+            need more stream in chunks. With one, `wait()` for each `Pending` in order, and leave
+            its inputs unchanged until then.
         node_folding: A combine sums within each node first, so that a token crosses the network
-            once per node. It implies `folded_only`, and the rules of rounds.
-        in_place_bytes: The size of the area for `Group.in_place()`. It needs "fail", and excludes
-            the last two.
+            once per node. It implies `folded_only`, and the rules of a budget.
+        in_place_bytes: The size of the area for `Group.in_place()`.
         self_contained_graphs: A batch that is dispatched in a CUDA graph serves only that graph.
             All graphs then share a few handles, where each would keep its own.
     """

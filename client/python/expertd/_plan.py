@@ -17,14 +17,14 @@ _LAYOUTS = {
     "by_expert_padded": _native.LAYOUT_BY_EXPERT_PADDED,
     "by_token": _native.LAYOUT_BY_TOKEN,
 }
-_FORMATS = {
-    "fp8": _native.FORMAT_FP8,
-    "fp8_pow2": _native.FORMAT_FP8_POW2,
-    "fp8_ue8m0": _native.FORMAT_FP8_UE8M0,
+# With the channels under each scale word, and its dtype.
+FORMATS = {
+    "fp8": (_native.FORMAT_FP8, 128, "float32"),
+    "fp8_pow2": (_native.FORMAT_FP8_POW2, 128, "float32"),
+    "fp8_ue8m0": (_native.FORMAT_FP8_UE8M0, 512, "int32"),
 }
 _SCALE_ORDERS = {"row_major": _native.SCALES_ROW_MAJOR, "column_major": _native.SCALES_COLUMN_MAJOR}
 ID_TYPES = {"int32": _native.INT32, "int64": _native.INT64}
-_QUANTISED_BLOCK = 128
 _STEP = 64  # Each array in the block of small outputs starts at a multiple of this many words.
 MAX_PLANS = 256
 
@@ -74,9 +74,8 @@ class Plan:
         if quantise is not None and opaque:
             raise InvalidError(f"quantise takes rows of a float dtype, not {opaque}")
         if quantise is not None:
-            self.format = _arguments.choice("quantise", quantise, _FORMATS)
-            blocks = -(-self._hidden // _QUANTISED_BLOCK)
-            scales = (-(-blocks // 4), "int32") if quantise == "fp8_ue8m0" else (blocks, "float32")
+            self.format, channels, dtype = _arguments.choice("quantise", quantise, FORMATS)
+            scales = -(-self._hidden // channels), dtype
         self._scale_order = _arguments.choice("scale_order", scale_order, _SCALE_ORDERS)
         self._column_major = self._scale_order == _native.SCALES_COLUMN_MAJOR
         if self._column_major and scales is None:

@@ -176,7 +176,7 @@ void xpd_inlets_close(xpd_stream_worker_t *worker, uint64_t from)
 }
 
 /*
- * The sender's earlier inlet goes: after a partition it may wait for ever in the middle of a chunk
+ * The sender's earlier inlet goes: after a partition it may wait for ever in the middle of a piece
  * that is about to come again. NULL if the hello is itself the earlier, or there is no room.
  */
 static inlet_t *inlet_for(xpd_stream_worker_t *worker, const xpd_hello_t *hello)

@@ -8,7 +8,7 @@
 
 /* Copying less takes no longer than waking a lane. */
 #define LEAST_LANE_BYTES (64U << 10)
-/* A write costs the worker more than all else for a chunk, so frames without data share one. */
+/* A write costs the worker more than all else for a piece, so frames without data share one. */
 #define MOST_HELD 4
 
 typedef struct xpd_outlet {

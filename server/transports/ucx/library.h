@@ -4,7 +4,6 @@
 
 #include <stdbool.h>
 
-/* library.c */
 /* Sets the variables that the user has not. Returns how its TCP is set, for the handshake. */
 const char *xpd_ucx_configure(void);
 /* Before a worker is opened. */
@@ -22,7 +21,7 @@ typedef struct {
 
 xpd_ucx_device_t xpd_ucx_ask(const char *port);
 
-/* own_log.c: UCX's own log. */
+/* UCX's own log. */
 /* Makes its lines the daemon's, unless $UCX_LOG_FILE gives them a place. */
 void xpd_ucx_capture_log(void);
 

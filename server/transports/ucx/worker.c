@@ -273,7 +273,7 @@ static void send_message(xpd_endpoint_t *endpoint, const void *header, size_t he
     /* Over TCP a rendezvous would add a round trip and spare no copy. */
     if (mode != XPD_SEND_RENDEZVOUS && !own(endpoint->worker)->rdma)
         mode = XPD_SEND_EAGER;
-    /* UCX's own threshold prices a registration in, and so would have every chunk copied thrice. */
+    /* UCX's own threshold prices a registration in, and so would have every piece copied thrice. */
     if (mode != XPD_SEND_EAGER && data->registration && data->bytes >= RENDEZVOUS_BYTES)
         mode = XPD_SEND_RENDEZVOUS;
     static const uint32_t flags[] = {

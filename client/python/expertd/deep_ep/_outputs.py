@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _native
 from .._device import Device
 from .._kinds import Tensors
+from .._plan import FORMATS
 
 Maker = Callable[[], Tensor]
 
@@ -39,9 +40,10 @@ class Outputs:
         )
         self.by_format: dict[int, tuple[Maker, Maker | None]] = {
             _native.FORMAT_PLAIN: (plain, None),
-            _native.FORMAT_FP8: (fp8, scales(torch.float32, 128)),
-            _native.FORMAT_FP8_POW2: (fp8, scales(torch.float32, 128)),
-            _native.FORMAT_FP8_UE8M0: (fp8, scales(torch.int32, 512)),
+            **{
+                id: (fp8, scales(getattr(torch, dtype), each))
+                for id, each, dtype in FORMATS.values()
+            },
         }
         self.counts = maker(torch.int32, (local,), 1)
         self.sources = maker(torch.int32, (local, rows), rows, 1)

@@ -1,3 +1,4 @@
+/* Units and usage, as every command prints them. */
 #include "client/ctl/commands.h"
 
 #include <stdio.h>
@@ -20,4 +21,17 @@ const char *xpd_size_text(double bytes, char text[XPD_UNITS_TEXT])
         bytes /= 1024;
     snprintf(text, XPD_UNITS_TEXT, "%.*f %s", unit > 0, bytes, units[unit]);
     return text;
+}
+
+int xpd_ctl_help(const char *command, const char *about, const xpd_option_t *options)
+{
+    printf("Usage: expertctl %s [FLAGS]\n\n%s\n\n", command, about);
+    xpd_options_print(options, stdout);
+    return XPD_EXIT_OK;
+}
+
+int xpd_ctl_complain(int exit_status)
+{
+    fprintf(stderr, "expertctl: %s\n", xpd_last_error());
+    return exit_status;
 }
