@@ -73,10 +73,8 @@ static xpd_status_t fit_node(xpd_shape_t *shape, const int32_t *placement, uint3
     if (!budget || least <= budget)
         return XPD_OK;
     /* A chunk holds all of a token's rows, so that its sum is made at once. */
-    uint32_t fits = shape->folded_only ? 1 : shape->top_k;
-    uint32_t too_many = shape->round_rows
-                            ? shape->round_rows
-                            : xpd_ceil_div(xpd_whole_parcel_rows(shape), XPD_RING_CHUNKS);
+    uint64_t fits = shape->folded_only ? 1 : shape->top_k, too_many = shape->round_rows;
+    too_many = too_many ? too_many : xpd_ceil_div(xpd_whole_parcel_rows(shape), XPD_RING_CHUNKS);
     xpd_shape_t tried = *shape;
     tried.round_rows = fits;
     least = xpd_smaller(least, xpd_footprint(&tried, placement, locals));

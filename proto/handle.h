@@ -102,7 +102,7 @@ XPD_INLINE uint64_t xpd_received_bytes(uint64_t tokens, uint32_t top_k)
 
 XPD_INLINE uint32_t xpd_top_k_mask(const xpd_job_t *job)
 {
-    return 0xffffffffU >> (32 - job->top_k);
+    return 0xffffffffU >> (32 - job->top_k) % 32;
 }
 
 XPD_INLINE xpd_handle_head_t *xpd_handle_head(const xpd_job_t *job)

@@ -291,6 +291,7 @@ XPD_INLINE char *xpd_parcel_to(const xpd_view_t *view, uint32_t slot, uint32_t r
 /* Where a ring of `size` has entry n. */
 XPD_INLINE uint32_t xpd_wrap(const xpd_view_t *view, uint32_t n, uint32_t size)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): xpd_job_check() refuses an empty ring. */
     return xpd_streams(&view->shape) && n >= size ? n % size : xpd_min(n, size - 1);
 }
 

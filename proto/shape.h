@@ -33,7 +33,7 @@ typedef struct {
     uint32_t exchange_bytes; /* The least that a parcel holds. */
     uint32_t priority;
     uint64_t memory_budget, in_place_bytes;
-    uint32_t round_rows; /* Set by the daemon: a chunk's rows, if the budget cuts parcels down. */
+    uint64_t round_rows; /* Set by the daemon: a chunk's rows, if the budget cuts parcels down. */
 } xpd_shape_t;
 
 XPD_INLINE uint32_t xpd_min(uint32_t a, uint32_t b)

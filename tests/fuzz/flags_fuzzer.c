@@ -7,6 +7,7 @@
 #include "tests/fuzz/fuzz.h"
 
 #include <netdb.h>
+#include <sanitizer/lsan_interface.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -80,6 +81,11 @@ static void parse_settings(int count, char **arguments)
         snprintf(copies[i] = kept[i], sizeof kept[i], "%s", arguments[i]);
     const xpd_settings_t defaults = xpd_settings;
     REQUIRE(xpd_settings_read(count, copies) == XPD_OK || *xpd_last_error());
+    /* A repeated flag's values are joined in memory that lasts as long as the settings. */
+    const char *joined[] = {xpd_settings.tenants, xpd_settings.admins, xpd_settings.peers,
+                            xpd_settings.net_devices};
+    for (size_t i = 0; i < sizeof joined / sizeof *joined; i++)
+        __lsan_ignore_object(joined[i]);
     xpd_settings = defaults;
 }
 

@@ -21,13 +21,12 @@ static void mark(const player_t *player, xpd_control_t *control)
 /* Every rank's at once, since the shippers go by the least. */
 static void raise_flags(void)
 {
-    uint64_t epoch = 0;
-    scribble(&epoch, sizeof epoch);
+    uint64_t position = 0;
+    scribble(&position, sizeof position);
     for (uint32_t i = 0; i < stage.locals; i++) {
         xpd_control_t *control = xpd_member_control(stage.players[i].member);
-        control->published = epoch;
         for (uint32_t slot = 0; slot < XPD_MAX_DEPTH; slot++)
-            control->collected[slot] = epoch;
+            control->progress[slot] = position;
     }
 }
 
@@ -36,7 +35,7 @@ static void act(void)
     const player_t *player = take_player();
     const xpd_view_t *view = &player->member->view;
     xpd_control_t *control = xpd_member_control(player->member);
-    xpd_record_t *record = xpd_record(view, control->published - take_below(3));
+    xpd_record_t *record = xpd_record(view, xpd_published(control) - take_below(3));
     xpd_timing_t timing;
     xpd_look_t look;
     switch (take_below(12)) {

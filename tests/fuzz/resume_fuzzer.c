@@ -5,6 +5,11 @@
 
 static bool refused;
 
+static void scribble_on_start(const xpd_mapping_t *buffer)
+{
+    scribble(buffer->base, xpd_smaller(buffer->stride, sizeof(uint64_t)));
+}
+
 static void scribble_on_one(void)
 {
     const player_t *player = take_player();
@@ -24,7 +29,7 @@ static void scribble_on_one(void)
     else if (what == 5)
         scribble(&control->recovery, sizeof control->recovery);
     else if (what == 6)
-        scribble(take_buffer(player)->base, sizeof(uint64_t));
+        scribble_on_start(take_buffer(player));
     else if (xpd_role_is_kept(stage.group, role))
         scribble_on(role);
 }

@@ -39,7 +39,7 @@ def shape_words(ranks=2, dtype=0):
 
 def share(**changes):
     """Rank 1 of two, waiting for the other."""
-    fields = {"id": 1, "name": "visiting", "shape": shape_words(), "seating": 1}
+    fields = {"id": 1, "name": "visiting", "shape": shape_words(), "revision": 1}
     fields |= {"ranks": [1], "joined_ns": [1], "rails": [0], "job": "test"} | changes
     return {
         "digest": hashlib.sha256(f"default\n{fields['name']}\ntest\n".encode()).digest()

@@ -122,7 +122,7 @@ def test_an_ending_that_this_daemon_has_no_name_for_is_a_lost_rank(pool, visited
     cluster, visitor = visited
     waiting = pool.team(CPU, 1, cluster).start(body)
     (ours,) = until(lambda: visitor.sync().shares, "the rank has come")
-    ended = share(status=4000, cause="a new\x1bcause", partners=[ours.id], partner_seatings=[0])
+    ended = share(status=4000, cause="a new\x1bcause", partners=[ours.id], partner_revisions=[0])
     visitor.sync(shares=[ended])
     waiting.result()
 
