@@ -24,6 +24,7 @@
 typedef struct {
     uint64_t control, state, host_board, outbox, records, windows, boards, mirrors, areas;
     uint64_t latest; /* If not 0, the kernel takes its view from there. See XPD_LATEST_VIEW. */
+    uint64_t generation;
     xpd_shape_t shape;
     uint32_t rank, local_experts, vrank, locals, nodes;
     uint32_t counts_bytes, routes_bytes;
@@ -175,6 +176,9 @@ XPD_INLINE bool xpd_spans_nodes(const xpd_view_t *view)
 {
 #ifdef XPD_SPANS_NODES
     return XPD_SPANS_NODES;
+#elif defined __CUDA_ARCH__ /* run() copies any other view, and the compiler sees which this is.   \
+                             */
+    return !__isGridConstant(view) && view->nodes > 1;
 #else
     return view->nodes > 1;
 #endif

@@ -17,7 +17,8 @@
 /* A kernel's first parameter, as a client sees it. The second is the job. */
 typedef struct {
     uint64_t bases[XPD_KERNEL_ROLES]; /* Where this process mapped each role's regions. */
-    uint64_t geometry[25];            /* The daemon's own business. */
+    uint64_t generation;              /* Readmits so far. */
+    uint64_t geometry[24];            /* The daemon's own business. */
 } xpd_opaque_view_t;
 
 typedef struct {

@@ -80,6 +80,7 @@ xpd_status_t xpd_regions_show(xpd_group_t *group)
         view->bases[role] = (uint64_t)group->regions.mappings[role].base;
     if (!xpd_masks(&group->extents.shape))
         return XPD_OK;
+    view->generation = group->generation;
     view->bases[XPD_LATEST_VIEW] = group->bare_handle + XPD_BARE_HANDLE_BYTES;
     return xpd_gpu_write(group->gpu, (void *)view->bases[XPD_LATEST_VIEW], view, sizeof *view);
 }

@@ -4,14 +4,16 @@
 #include "kernels/cuda/dispatch_collect.cuh"
 #include "kernels/cuda/dispatch_publish.cuh"
 
+union DispatchShared {
+    alignas(16) uint32_t table[ROUTER_WORDS];
+    Labels labels;
+    Arrivals arrivals;
+};
+
 template <class Type>
 struct Dispatch {
     static constexpr bool STEPS = XPD_WITH_STEPS;
-    union Shared {
-        alignas(16) uint32_t table[ROUTER_WORDS];
-        Labels labels;
-        Arrivals arrivals;
-    };
+    using Shared = DispatchShared;
 
     XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
     {

@@ -17,9 +17,9 @@ KERNEL(xpd_dispatch_in_steps, Dispatch<AnyType>)
 KERNEL(xpd_combine_in_steps, Combine<AnyType>)
 #else
 #define KERNELS(name, Operation)                                                                   \
-    KERNEL(name##_bfloat16, Operation<Bf16>)                                                       \
-    KERNEL(name##_float16, Operation<Fp16>)                                                        \
-    KERNEL(name##_float32, Operation<Fp32>)
+    KERNEL(name##_bfloat16, Operation<Bf16>, Operation<AnyType>)                                   \
+    KERNEL(name##_float16, Operation<Fp16>, Operation<AnyType>)                                    \
+    KERNEL(name##_float32, Operation<Fp32>, Operation<AnyType>)
 
 KERNELS(xpd_dispatch, Dispatch)
 KERNELS(xpd_combine, Combine)

@@ -5,6 +5,21 @@
 #include "kernels/cuda/readmit.cuh"
 #include "kernels/cuda/steps.cuh"
 
+#include <type_traits>
+
+template <class Shared>
+struct Memory {
+    Turn turn;
+    Shared shared;
+};
+
+template <class Shared>
+XPD_INLINE Memory<Shared> &block_memory()
+{
+    __shared__ Memory<Shared> memory;
+    return unclustered(memory);
+}
+
 /*
  * While warp 0 claims, and before the stream's last kernel has ended, an Operation's prepare() runs
  * on one thread, and preload() on the warps from 2 on. After it, and with the handle read, divide()
@@ -14,14 +29,9 @@
  * If it has STEPS, take_steps() runs in that case, or in place of collect() unless it is_simple().
  */
 template <class Operation>
-XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
+XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job)
 {
-    const xpd_view_t &view = fetch_view(given);
-    __shared__ struct {
-        Turn turn;
-        typename Operation::Shared shared;
-    } memory;
-    auto &[turn, shared] = unclustered(memory);
+    auto &[turn, shared] = block_memory<typename Operation::Shared>();
     bool publishes = job.phases & XPD_PHASE_PUBLISH;
     if (is_outgrown(view, job))
         return;
@@ -83,4 +93,25 @@ XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
     }
     if (warp_id() == 0 && ends)
         finish(view, job, turn);
+}
+
+template <class Operation>
+XPD_COLD void run_on_latest(const xpd_view_t &given, const xpd_job_t &job)
+{
+    run_on<Operation>(fetch_view(given), job);
+}
+
+/*
+ * A readmit can give a captured kernel any view, on any number of nodes. Code for that is long and
+ * slow, so under the mask policy the usual case has its own, and the rest is for `General`.
+ */
+template <class Operation, class General = Operation>
+XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
+{
+    if constexpr (!XPD_WITH_MASKS || std::is_same_v<Operation, General>)
+        run_on<Operation>(fetch_view(given), job);
+    else if (given.nodes == 1 && is_latest(given))
+        run_on<Operation>(given, job);
+    else
+        run_on_latest<General>(given, job);
 }

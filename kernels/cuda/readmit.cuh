@@ -9,7 +9,12 @@ XPD_INLINE const xpd_view_t &latest_view(const xpd_view_t &given)
     return XPD_WITH_MASKS && given.latest ? *(const xpd_view_t *)given.latest : given;
 }
 
-/* All threads. The same, kept in shared memory. */
+XPD_INLINE bool is_latest(const xpd_view_t &given)
+{
+    return !given.latest || ((const xpd_view_t *)given.latest)->generation == given.generation;
+}
+
+/* All threads. The latest view, kept in shared memory. */
 XPD_INLINE const xpd_view_t &fetch_view(const xpd_view_t &given)
 {
     if constexpr (!XPD_WITH_MASKS) {

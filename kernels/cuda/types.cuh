@@ -90,7 +90,7 @@ XPD_INLINE void store_element(void *row, uint32_t index, float value)
     ((typename Type::Element *)row)[index] = (typename Type::Element)Type::narrow(values);
 }
 
-/* For the kernels in steps, which are too long to have one for each type. */
+/* For code that is too long to have a copy for each type. */
 struct AnyType;
 
 template <class Work>
