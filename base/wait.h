@@ -3,6 +3,7 @@
 #define XPD_BASE_WAIT_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define XPD_US 1000LL
@@ -21,6 +22,7 @@
 int64_t xpd_now_ns(void);
 int64_t xpd_unix_ns(void);
 void xpd_sleep_ns(int64_t ns);
+void xpd_sort_times(uint64_t *ns, size_t count);
 
 /* Spins for at most `ns` while *word is `value`. Returns whether it changed. */
 bool xpd_spin_while(const uint32_t *word, uint32_t value, int64_t ns);

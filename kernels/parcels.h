@@ -56,8 +56,7 @@ XPD_INLINE void xpd_name_relay(const xpd_view_t *view, const xpd_job_t *job, uin
     }
 }
 
-/* Pushes choice k of a token. `mask` has its choices on that rank, and the first brings the head.
- */
+/* Pushes choice k of a token. `mask` has its choices on that rank; the first brings the head. */
 XPD_INLINE void xpd_push_route(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
                                uint32_t vrank, uint32_t token, uint32_t k, uint32_t mask,
                                xpd_rows_t rows, xpd_route_choice_t choice)

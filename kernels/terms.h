@@ -60,8 +60,7 @@ XPD_INLINE xpd_locator_t *xpd_locator(const xpd_view_t *view, const xpd_job_t *j
            xpd_wrap(view, number, job->ring_tokens * job->top_k);
 }
 
-/* In place: tells a neighbour where choice k of its token lies. By token, only the first has a row.
- */
+/* In place: tells a neighbour where choice k of its token lies. By token, only the first does. */
 XPD_INLINE void xpd_push_locator(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
                                  const xpd_received_t *received, uint32_t k, xpd_place_t place)
 {

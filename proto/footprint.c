@@ -9,11 +9,12 @@
 
 uint64_t xpd_role_bytes(const xpd_view_t *view, xpd_role_t role)
 {
+    uint64_t far = (uint64_t)view->shape.depth * xpd_remotes(view);
     const uint64_t sizes[XPD_MEMBER_REGIONS] = {
         [XPD_ROLE_CONTROL] = sizeof(xpd_control_t),
         [XPD_ROLE_STATE] = sizeof(xpd_state_t),
-        [XPD_ROLE_HOST_BOARD] = xpd_spans_nodes(view) ? xpd_host_board_bytes(view) : 0,
-        [XPD_ROLE_OUTBOX] = xpd_outbox_bytes(view),
+        [XPD_ROLE_HOST_BOARD] = far ? XPD_LINE + 2 * far * view->inbox_bytes : 0,
+        [XPD_ROLE_OUTBOX] = far * view->parcel_bytes,
         [XPD_ROLE_RECORDS] = (uint64_t)view->record_count * view->record_bytes,
         [XPD_ROLE_WINDOW] = view->window_stride,
         [XPD_ROLE_BOARD] = view->board_stride,

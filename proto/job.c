@@ -1,4 +1,3 @@
-#include "proto/job.h"
 
 #include "base/error.h"
 #include "proto/collective.h"

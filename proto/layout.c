@@ -1,4 +1,3 @@
-#include "proto/layout.h"
 
 #include "proto/collective.h"
 #include "proto/plan.h"
@@ -86,14 +85,4 @@ xpd_extents_t xpd_view_extents(const xpd_view_t *view)
 {
     return (xpd_extents_t){view->shape, view->local_experts, view->routes_bytes,
                            view->parcel_bytes};
-}
-
-uint64_t xpd_outbox_bytes(const xpd_view_t *view)
-{
-    return view->parcel_bytes * view->shape.depth * xpd_remotes(view);
-}
-
-uint64_t xpd_host_board_bytes(const xpd_view_t *view)
-{
-    return XPD_LINE + 2 * view->inbox_bytes * view->shape.depth * xpd_remotes(view);
 }

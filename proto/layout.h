@@ -95,8 +95,7 @@ typedef struct {
     float weight;
 } xpd_route_choice_t;
 
-/* In an in-place combine, these take the place of the routes: one for each of the reader's choices.
- */
+/* An in-place combine has these instead of routes: one for each of the reader's choices. */
 typedef struct {
     alignas(16) uint64_t offset; /* In the area. Past its end if the choice adds nothing. */
     float weight;
@@ -398,8 +397,6 @@ XPD_INLINE xpd_route_choice_t *xpd_choices(xpd_received_t *route)
 void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *placement,
                      uint32_t locals, uint32_t nodes);
 xpd_extents_t xpd_view_extents(const xpd_view_t *view);
-uint64_t xpd_outbox_bytes(const xpd_view_t *view);
-uint64_t xpd_host_board_bytes(const xpd_view_t *view);
 /* The rows of the group's own shape that a parcel holds if no budget cuts it down. */
 uint32_t xpd_whole_parcel_rows(const xpd_shape_t *shape);
 /* Gives each expert's home. Returns the most experts that one rank has. */

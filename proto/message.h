@@ -63,8 +63,7 @@ typedef struct {
     uint32_t bytes;
 } xpd_message_header_t;
 
-/* ERROR, a client's TRIAL, and GOODBYE: there, XPD_OK means that the rank leaves of its own accord.
- */
+/* ERROR, a client's TRIAL, and GOODBYE, where XPD_OK means that the rank chose to leave. */
 typedef struct {
     uint32_t status;
     char text[XPD_MESSAGE_BYTES];
@@ -119,8 +118,7 @@ typedef enum {
     XPD_ROLE_BUFFER = XPD_ROLE_IMAGE + XPD_IMAGES
 } xpd_role_t;
 
-/* REGION; also ALLOC and AREA (bytes alone), FREE and MASK (index alone), and TRIAL (both; see
- * trial.h). */
+/* REGION. ALLOC and AREA use only `bytes`, FREE and MASK `index`, and TRIAL both. */
 typedef struct {
     uint32_t role, memory;
     uint32_t index, count; /* Its place in its mapping, or a buffer's number. */

@@ -1,10 +1,11 @@
-/* What the kernels that take no job are given. */
+/* What CUDA kernels are launched with, beside a job. */
 #ifndef XPD_PROTO_PARAMETERS_H
 #define XPD_PROTO_PARAMETERS_H
 
 #include "proto/job.h"
 
-#include <stdint.h>
+/* This leaves each thread 80 registers. With 1,024 threads and 64, the sums spill. */
+#define XPD_CUDA_THREADS 768
 
 /*
  * A note carries host words to GPU memory as a kernel's parameter. Unlike a copy's source, a

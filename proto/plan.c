@@ -1,7 +1,5 @@
 #include "proto/plan.h"
 
-#include "proto/parameters.h"
-
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>

@@ -5,20 +5,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct xpd_piece {
-    struct xpd_piece *next;
+struct xpd_block {
+    struct xpd_block *next;
     ProtobufCMessage *adopted;
     max_align_t bytes[];
 };
 
 void *xpd_arena_take(xpd_arena_t *arena, size_t bytes)
 {
-    struct xpd_piece *piece = calloc(1, sizeof *piece + bytes);
-    if (!piece)
+    struct xpd_block *block = calloc(1, sizeof *block + bytes);
+    if (!block)
         abort();
-    piece->next = arena->pieces;
-    arena->pieces = piece;
-    return piece->bytes;
+    block->next = arena->blocks;
+    arena->blocks = block;
+    return block->bytes;
 }
 
 char *xpd_arena_text(xpd_arena_t *arena, const char *text)
@@ -54,13 +54,13 @@ void *xpd_arena_append(xpd_arena_t *arena, const ProtobufCMessageDescriptor *typ
 void xpd_arena_adopt(xpd_arena_t *arena, ProtobufCMessage *message)
 {
     xpd_arena_take(arena, 0);
-    arena->pieces->adopted = message;
+    arena->blocks->adopted = message;
 }
 
 void xpd_arena_free(xpd_arena_t *arena)
 {
-    for (struct xpd_piece *piece; (piece = arena->pieces); free(piece)) {
-        arena->pieces = piece->next;
-        protobuf_c_message_free_unpacked(piece->adopted, NULL);
+    for (struct xpd_block *block; (block = arena->blocks); free(block)) {
+        arena->blocks = block->next;
+        protobuf_c_message_free_unpacked(block->adopted, NULL);
     }
 }

@@ -5,7 +5,7 @@
 #include <protobuf-c/protobuf-c.h>
 
 typedef struct {
-    struct xpd_piece *pieces;
+    struct xpd_block *blocks;
 } xpd_arena_t;
 
 void *xpd_arena_take(xpd_arena_t *arena, size_t bytes);

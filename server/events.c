@@ -4,7 +4,6 @@
 #include "base/wait.h"
 #include "server/process.h"
 
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>

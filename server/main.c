@@ -6,7 +6,7 @@
 #include "server/devices.h"
 #include "server/dumps/dumps.h"
 #include "server/groups/groups.h"
-#include "server/metrics/http.h"
+#include "server/metrics/metrics.h"
 #include "server/peers/peer.h"
 #include "server/process.h"
 #include "server/rpc/server.h"
@@ -44,7 +44,7 @@ static xpd_status_t serve(int signals)
                 xpd_settings.node, xpd_cpu_rows()->name, xpd_has_cuda_kernels() ? "the" : "no");
         xpd_sockets_announce(0);
         xpd_log("ready: socket %s, gRPC %s", xpd_settings.socket, xpd_address_text(&address, text));
-        xpd_notify_ready();
+        xpd_notify("READY=1", "ready");
         xpd_accept_until(signals);
         xpd_log("stopping");
         xpd_sockets_announce(xpd_settings.restart_ns);

@@ -3,9 +3,7 @@
 #include "base/wait.h"
 #include "proto/shape.h"
 
-#include <pthread.h>
 #include <signal.h>
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
@@ -90,7 +88,7 @@ void xpd_ticker_stop(xpd_ticker_t *ticker)
         pthread_join(ticker->thread, NULL);
 }
 
-static void notify(const char *state, const char *meaning)
+void xpd_notify(const char *state, const char *meaning)
 {
     const char *path = getenv("NOTIFY_SOCKET");
     if (!path || !*path)
@@ -106,16 +104,6 @@ static void notify(const char *state, const char *meaning)
         xpd_log("cannot tell NOTIFY_SOCKET %s that the daemon is %s: %m", path, meaning);
     if (fd >= 0)
         close(fd);
-}
-
-void xpd_notify_ready(void)
-{
-    notify("READY=1", "ready");
-}
-
-void xpd_notify_alive(void)
-{
-    notify("WATCHDOG=1", "alive");
 }
 
 int64_t xpd_watchdog_ns(void)

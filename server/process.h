@@ -24,18 +24,14 @@ void xpd_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* In JSON, the first three become fields unless they are empty. In text, the job ends the line. */
 void xpd_log_event(const char *kind, const char *group, const char *job, const char *text);
 
-/* Tells systemd that the daemon serves, and later that it still does. */
-/* These do nothing without $NOTIFY_SOCKET. A failure is only logged. */
-void xpd_notify_ready(void);
-void xpd_notify_alive(void);
-/* How often the second is due, or 0 if there is no watchdog. */
+/* Tells systemd a state, if there is a $NOTIFY_SOCKET. A failure is logged, with the `meaning`. */
+void xpd_notify(const char *state, const char *meaning);
+/* How often it is to hear that the daemon is alive, or 0 if there is no watchdog. */
 int64_t xpd_watchdog_ns(void);
 
-/* The signals that stop the daemon. */
-/* Gives a descriptor that the main thread can poll. Call it before the daemon starts a thread. */
+/* Gives a descriptor to poll for the signals that stop the daemon. Call it before any thread. */
 xpd_status_t xpd_signals_take(int *fd);
 
-/* Starting the daemon's threads. */
 /* The thread is joinable. Its name, of at most 15 bytes, shows in top and in debuggers. */
 xpd_status_t xpd_thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                               void *argument);

@@ -6,7 +6,7 @@
 #include "proto/message.h"
 #include "server/process.h"
 #include "server/tenants/tenant.h"
-#include "server/transports/stream/frames.h"
+#include "server/transports/stream/stream.h"
 
 #include <string.h>
 #include <unistd.h>

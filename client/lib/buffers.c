@@ -1,5 +1,4 @@
-/* Buffers that the daemon reaches. The list is the process's, because a buffer can outlive its
- * group. */
+/* Buffers that the daemon reaches. The list is the process's, as one can outlive its group. */
 #include "client/lib/group.h"
 
 #include <stdlib.h>
@@ -248,9 +247,7 @@ static xpd_status_t ask_for_areas(xpd_group_t *group, void *request)
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_WELCOME, &reply));
     xpd_status_t status = xpd_regions_receive(group, reply.welcome.regions, &group->regions);
     if (status == XPD_OK) {
-        group->area.memory = reply.welcome.area_memory;
-        xpd_take_extents(group, &reply.welcome.extents);
-        group->launcher.plan.view = reply.welcome.plan.view;
+        xpd_take_welcome(group, &reply.welcome);
         status = xpd_regions_show(group);
     }
     if (status == XPD_OK)
@@ -272,7 +269,6 @@ xpd_status_t xpd_in_place_reserve(xpd_group_t *group, size_t bytes)
 xpd_status_t xpd_area_follow(xpd_group_t *group, xpd_memory_t memory)
 {
     bool changes = memory != group->area.memory;
-    group->area.memory = memory;
     lock_list();
     buffer_t *area = group->area.address ? *find((void *)group->area.address, false) : NULL;
     unlock_list();

@@ -1,4 +1,4 @@
-/* The socket to the daemon, and the thread that notices when the daemon or the GPU goes. */
+/* The socket to the daemon. */
 #include "client/lib/group.h"
 
 #include <errno.h>

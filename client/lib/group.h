@@ -223,7 +223,7 @@ xpd_status_t xpd_hear(xpd_group_t *group, xpd_message_type_t type, xpd_message_t
 xpd_status_t xpd_regions_receive(xpd_group_t *group, uint32_t count, xpd_regions_t *regions);
 /* The descriptor of the rank's own region of that role, or -1. */
 int xpd_regions_kept(const xpd_regions_t *regions, xpd_role_t role);
-void xpd_take_extents(xpd_group_t *group, const xpd_extents_t *extents);
+void xpd_take_welcome(xpd_group_t *group, const xpd_welcome_t *welcome);
 void xpd_regions_close(xpd_regions_t *regions);
 /* Gives the kernels the addresses of the group's regions. Needs its first handles. */
 xpd_status_t xpd_regions_show(xpd_group_t *group);

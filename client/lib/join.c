@@ -1,10 +1,8 @@
 /* Joining and leaving a group. */
 #include "client/lib/group.h"
-#include "proto/message.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 static xpd_status_t load_kernels(xpd_group_t *group)
 {
@@ -21,13 +19,9 @@ static xpd_status_t load_kernels(xpd_group_t *group)
 static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
 {
     XPD_TRY(xpd_hear(group, XPD_MESSAGE_WELCOME, message));
-    xpd_take_extents(group, &message->welcome.extents);
-    group->sms = message->welcome.sms;
-    snprintf(group->warning, sizeof group->warning, "%.*s", XPD_MESSAGE_BYTES - 1,
-             message->welcome.warning);
+    xpd_take_welcome(group, &message->welcome);
     group->spins = message->welcome.spins && xpd_core_count() > 1;
     group->launcher.plan = message->welcome.plan;
-    group->area.memory = message->welcome.area_memory;
     XPD_TRY(xpd_regions_receive(group, message->welcome.regions, &group->regions));
     group->control = (xpd_control_t *)group->regions.mappings[XPD_ROLE_CONTROL].base;
     if (!group->gpu)

@@ -103,20 +103,6 @@ static xpd_status_t move_in(xpd_group_t *group, xpd_regions_t *next)
     return XPD_OK;
 }
 
-/* The kernels stay, since graphs hold them. Any daemon that can resume the group has their like. */
-static xpd_status_t follow_plan(xpd_group_t *group, const xpd_welcome_t *welcome)
-{
-    xpd_plan_t *plan = &group->launcher.plan;
-    xpd_take_extents(group, &welcome->extents);
-    group->sms = welcome->sms;
-    snprintf(group->warning, sizeof group->warning, "%.*s", XPD_MESSAGE_BYTES - 1,
-             welcome->warning);
-    plan->view = welcome->plan.view;
-    for (int kind = 0; kind < XPD_PLAN_KINDS; kind++)
-        plan->launches[kind].blocks = welcome->plan.launches[kind].blocks;
-    return xpd_regions_show(group) == XPD_OK ? XPD_OK : xpd_give_up(group, XPD_ERR_DEVICE);
-}
-
 /* All of it is under the request lock, so the watcher resumes one generation or the other. */
 static xpd_status_t ask_readmit(xpd_group_t *group, void *context)
 {
@@ -145,7 +131,8 @@ static xpd_status_t ask_readmit(xpd_group_t *group, void *context)
     if (xpd_area_follow(group, welcome.area_memory) != XPD_OK)
         return xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "cannot keep the in-place area: %s",
                                            xpd_last_error()));
-    return follow_plan(group, &welcome);
+    xpd_take_welcome(group, &welcome);
+    return xpd_regions_show(group) == XPD_OK ? XPD_OK : xpd_give_up(group, XPD_ERR_DEVICE);
 }
 
 xpd_status_t xpd_readmit(xpd_group_t *group, const xpd_readmit_t *call)

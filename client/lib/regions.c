@@ -1,6 +1,7 @@
 /* The regions that come with a WELCOME. */
 #include "client/lib/group.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -65,10 +66,19 @@ void xpd_regions_close(xpd_regions_t *regions)
     regions->kept = NULL;
 }
 
-void xpd_take_extents(xpd_group_t *group, const xpd_extents_t *extents)
+void xpd_take_welcome(xpd_group_t *group, const xpd_welcome_t *welcome)
 {
-    group->extents = *extents;
-    group->request.area_bytes = extents->shape.in_place_bytes - group->request.shape.in_place_bytes;
+    group->extents = welcome->extents;
+    group->request.area_bytes =
+        group->extents.shape.in_place_bytes - group->request.shape.in_place_bytes;
+    group->sms = welcome->sms;
+    group->area.memory = welcome->area_memory;
+    snprintf(group->warning, sizeof group->warning, "%.*s", XPD_MESSAGE_BYTES - 1,
+             welcome->warning);
+    /* The kernels stay, since graphs hold them. */
+    group->launcher.plan.view = welcome->plan.view;
+    for (int kind = 0; kind < XPD_PLAN_KINDS; kind++)
+        group->launcher.plan.launches[kind].blocks = welcome->plan.launches[kind].blocks;
 }
 
 xpd_status_t xpd_regions_show(xpd_group_t *group)

@@ -1,7 +1,6 @@
 /* Waiting for the daemon: to answer on its socket, and to reply. */
 #include "base/trial.h"
 #include "client/lib/group.h"
-#include "proto/message.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -3,7 +3,6 @@
  * the next daemon on the socket, which takes the group over.
  */
 #include "client/lib/group.h"
-#include "proto/message.h"
 
 #include <fcntl.h>
 #include <poll.h>

@@ -1,11 +1,9 @@
 /* A combine's collect: sum the terms of each of this rank's tokens in the chunk. */
-#include "kernels/cpu/rows.h"
 #include "kernels/cpu/runner.h"
 
 #include <string.h>
 
-/* One of a token's choices. A folded sum goes by `node`, the lowest rank there, and then by rank.
- */
+/* A token's choice. A folded sum goes by `node`, the lowest rank there, and then by rank. */
 typedef struct {
     xpd_sent_t sent;
     uint32_t k, node;

@@ -1,5 +1,4 @@
 /* A combine's publish answers each received token of the chunk. A relay then sums its node's. */
-#include "kernels/cpu/rows.h"
 #include "kernels/cpu/runner.h"
 
 #include <string.h>

@@ -39,12 +39,10 @@ const xpd_cpu_rows_t *xpd_cpu_rows_named(const char *name)
 
 static const xpd_cpu_rows_t *best(void)
 {
-    for (size_t i = 0; i + 1 < LEVELS; i++) {
-        const xpd_cpu_rows_t *level = xpd_cpu_rows_named(best_first[i]);
-        if (level)
-            return level;
-    }
-    return &xpd_rows_portable;
+    const xpd_cpu_rows_t *level = NULL;
+    for (size_t i = 0; !level; i++)
+        level = xpd_cpu_rows_named(best_first[i]);
+    return level;
 }
 
 const xpd_cpu_rows_t *xpd_cpu_rows(void)

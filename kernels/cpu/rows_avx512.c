@@ -6,25 +6,12 @@
 
 #define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vl")))
 #define LANES 16
+#define OP(name) _mm512_##name
 
 typedef float floats_t __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words_t __attribute__((vector_size(4 * LANES)));
 typedef uint16_t shorts_t __attribute__((vector_size(4 * LANES)));
-
-XPD_SPECIALISED TARGET floats_t fused(floats_t a, floats_t b, floats_t c)
-{
-    return _mm512_fmadd_ps(a, b, c);
-}
-
-XPD_SPECIALISED TARGET words_t max_words(words_t a, words_t b)
-{
-    return (words_t)_mm512_max_epu32((__m512i)a, (__m512i)b);
-}
-
-XPD_SPECIALISED TARGET words_t max_shorts(words_t a, words_t b)
-{
-    return (words_t)_mm512_max_epu16((__m512i)a, (__m512i)b);
-}
+typedef __m512i native_t;
 
 XPD_SPECIALISED TARGET uint32_t largest_word(words_t words)
 {
@@ -50,21 +37,6 @@ XPD_SPECIALISED TARGET void narrow_halves(void *at, floats_t values)
 XPD_SPECIALISED TARGET void stream_words(void *at, words_t words)
 {
     _mm512_stream_si512(at, (__m512i)words);
-}
-
-XPD_SPECIALISED TARGET words_t weigh_shorts(words_t words, uint32_t weights)
-{
-    return (words_t)_mm512_madd_epi16((__m512i)words, _mm512_set1_epi32((int)weights));
-}
-
-XPD_SPECIALISED TARGET words_t pack_words(words_t a, words_t b)
-{
-    return (words_t)_mm512_packs_epi32((__m512i)a, (__m512i)b);
-}
-
-XPD_SPECIALISED TARGET words_t pack_shorts(words_t a, words_t b)
-{
-    return (words_t)_mm512_packs_epi16((__m512i)a, (__m512i)b);
 }
 
 XPD_SPECIALISED TARGET words_t in_order(words_t packed)

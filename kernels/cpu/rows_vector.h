@@ -3,12 +3,10 @@
  *
  *   TARGET, LANES                  its function attribute, and the floats in a vector
  *   floats_t, words_t, shorts_t    vectors of float, uint32_t and uint16_t
- *   fused(a, b, c)                 a * b + c, rounded once
- *   max_words(), max_shorts()      unsigned, by lane; largest_word() is across lanes
+ *   OP(name), native_t             an intrinsic of that width, and its vector of integers
+ *   largest_word(words)            unsigned, across lanes
  *   replace_nans(values, bits)
  *   widen_halves(at), narrow_halves(at, values)    load and store LANES FP16 values
- *   weigh_shorts(words, weights)   the dot product of each word's two halves with those of weights
- *   pack_words(), pack_shorts()    narrow two vectors into one, with signed saturation
  *   stream_words(at, words)        an aligned store past the cache
  *   in_order()                     undoes the way that packing interleaves them
  */
@@ -26,6 +24,16 @@
 typedef struct {
     floats_t first, second;
 } pair_t;
+
+#define ON_WORDS(name, a, b) ((words_t)OP(name)((native_t)(a), (native_t)(b)))
+#define fused(a, b, c) OP(fmadd_ps)(a, b, c) /* a * b + c, rounded once. */
+#define max_words(a, b) ON_WORDS(max_epu32, a, b)
+#define max_shorts(a, b) ON_WORDS(max_epu16, a, b)
+/* The dot product of each word's two halves with those of `weights`. */
+#define weigh_shorts(words, weights) ON_WORDS(madd_epi16, words, OP(set1_epi32)(weights))
+/* These narrow two vectors into one, with signed saturation. */
+#define pack_words(a, b) ON_WORDS(packs_epi32, a, b)
+#define pack_shorts(a, b) ON_WORDS(packs_epi16, a, b)
 
 VECTOR words_t load_words(const char *at)
 {

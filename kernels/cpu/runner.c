@@ -1,11 +1,9 @@
 /* The CPU back end: the protocol around each operation's own work. */
 #include "kernels/cpu/runner.h"
 
-#include "base/wait.h"
 #include "kernels/backend.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 

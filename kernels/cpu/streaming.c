@@ -1,10 +1,10 @@
 /* Writing large outputs without reading their lines first. */
 #include "kernels/cpu/rows.h"
 
-#include <emmintrin.h>
 #include <string.h>
 
 #ifdef __x86_64__
+#include <emmintrin.h>
 
 #define LINE 64
 #define PREFETCH_BYTES 1024

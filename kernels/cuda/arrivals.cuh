@@ -1,7 +1,7 @@
 /* Each block of a dispatch's collect sums the sources' counts, to learn where every row goes. */
 #pragma once
 
-#include "kernels/cuda/runs.cuh"
+#include "kernels/cuda/pieces.cuh"
 #include "proto/record.h"
 
 /* Only a lopsided placement, or nearly the most experts, has more sources * local experts. */

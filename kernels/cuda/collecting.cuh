@@ -4,8 +4,8 @@
  */
 #pragma once
 
+#include "kernels/cuda/fault.cuh"
 #include "kernels/cuda/fetch.cuh"
-#include "kernels/cuda/spoil.cuh"
 
 XPD_INLINE void begin_collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
@@ -135,8 +135,7 @@ XPD_INLINE bool await_return(const xpd_view_t &view, const Turn &turn)
     return __all_sync(ALL_LANES, live);
 }
 
-/* One warp. The daemon is about to fail the rank, and what it has read may have been overwritten.
- */
+/* One warp. The daemon is about to fail the rank, whose reads may have been overwritten. */
 XPD_COLD void await_failure(const xpd_view_t &view, const xpd_job_t &job, uint64_t epoch)
 {
     while (!must_abort(view, epoch))

@@ -38,18 +38,6 @@ XPD_INLINE void copy_page(const xpd_copy_t &copy)
     copy_words<uint8_t>(copy, copy_words<uint32_t>(copy, copy_words<uint4>(copy, 0)));
 }
 
-XPD_INLINE void publish_collective(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
-{
-    if (turn.part == 0) {
-        for_threads(view.shape.ranks,
-                    [&](uint32_t vrank) { xpd_head_collective(&view, &job, turn.slot, vrank); });
-        for_threads(xpd_move_count(&job, XPD_SENDS),
-                    [&](uint32_t send) { xpd_write_size(&view, &job, turn.slot, send); });
-    }
-    deal(turn.publishing.total, turn.part, turn.parts,
-         [&](uint32_t page) { copy_page(xpd_publish_page(&view, &job, turn.slot, page)); });
-}
-
 struct Sources {
     const char *terms[XPD_MAX_RANKS];
     uint32_t first_wrong; /* Of the receives. */
@@ -100,38 +88,6 @@ XPD_INLINE bool check_sources(const xpd_view_t &view, const xpd_job_t &job, Turn
     return first_wrong == XPD_NONE;
 }
 
-XPD_INLINE void collect_collective(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                                   Sources &sources)
-{
-    /* The barrier that ends await_flags() publishes these to the block. */
-    for_threads(xpd_reduces(&job) ? view.shape.ranks : 0, [&](uint32_t source) {
-        sources.terms[source] = xpd_vector_from(&view, &job, turn.slot, source);
-    });
-    if (threadIdx.x == 0)
-        sources.first_wrong = XPD_NONE;
-    await_flags(view, job, turn);
-    if (!turn.arrived || !check_sources(view, job, turn, sources.first_wrong))
-        return;
-
-    if (!xpd_reduces(&job)) {
-        deal(xpd_collect_pages(&view, &job), blockIdx.x, gridDim.x, [&](uint32_t page) {
-            xpd_copy_t copy = xpd_collect_page(&view, &job, turn.slot, page);
-            if (lacks(view, turn, copy.source))
-                for_lanes(copy.bytes, [&](uint32_t i) { ((char *)copy.to)[i] = 0; });
-            else
-                copy_page(copy);
-        });
-        return;
-    }
-    uint32_t count = keep_terms(view, turn, sources);
-    if (job.dtype == XPD_BF16)
-        reduce<Bf16>(job, sources.terms, count);
-    else if (job.dtype == XPD_FP16)
-        reduce<Fp16>(job, sources.terms, count);
-    else
-        reduce<Fp32>(job, sources.terms, count);
-}
-
 struct Collective {
     static constexpr bool STEPS = false;
     using Shared = Sources;
@@ -149,11 +105,45 @@ struct Collective {
     }
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &)
     {
-        publish_collective(view, job, turn);
+        if (turn.part == 0) {
+            for_threads(view.shape.ranks, [&](uint32_t vrank) {
+                xpd_head_collective(&view, &job, turn.slot, vrank);
+            });
+            for_threads(xpd_move_count(&job, XPD_SENDS),
+                        [&](uint32_t send) { xpd_write_size(&view, &job, turn.slot, send); });
+        }
+        deal(turn.publishing.total, turn.part, turn.parts,
+             [&](uint32_t page) { copy_page(xpd_publish_page(&view, &job, turn.slot, page)); });
     }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                            Shared &shared)
+                            Sources &sources)
     {
-        collect_collective(view, job, turn, shared);
+        /* The barrier that ends await_flags() publishes these to the block. */
+        for_threads(xpd_reduces(&job) ? view.shape.ranks : 0, [&](uint32_t source) {
+            sources.terms[source] = xpd_vector_from(&view, &job, turn.slot, source);
+        });
+        if (threadIdx.x == 0)
+            sources.first_wrong = XPD_NONE;
+        await_flags(view, job, turn);
+        if (!turn.arrived || !check_sources(view, job, turn, sources.first_wrong))
+            return;
+
+        if (!xpd_reduces(&job)) {
+            deal(xpd_collect_pages(&view, &job), blockIdx.x, gridDim.x, [&](uint32_t page) {
+                xpd_copy_t copy = xpd_collect_page(&view, &job, turn.slot, page);
+                if (lacks(view, turn, copy.source))
+                    for_lanes(copy.bytes, [&](uint32_t i) { ((char *)copy.to)[i] = 0; });
+                else
+                    copy_page(copy);
+            });
+            return;
+        }
+        uint32_t count = keep_terms(view, turn, sources);
+        if (job.dtype == XPD_BF16)
+            reduce<Bf16>(job, sources.terms, count);
+        else if (job.dtype == XPD_FP16)
+            reduce<Fp16>(job, sources.terms, count);
+        else
+            reduce<Fp32>(job, sources.terms, count);
     }
 };

@@ -1,9 +1,9 @@
 /* A combine's publish answers each received token. A relay then sums its node's answers. */
 #pragma once
 
+#include "kernels/cuda/pieces.cuh"
 #include "kernels/cuda/protocol.cuh"
 #include "kernels/cuda/rows.cuh"
-#include "kernels/cuda/runs.cuh"
 
 XPD_INLINE uint32_t own_last_chunk(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
@@ -146,8 +146,7 @@ XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, cons
     });
 }
 
-/* All threads. Calls work(rank, piece) for this warp's share. A piece's row is in the rank's run.
- */
+/* All threads. Calls work(rank, piece) for this warp's share of the runs' rows. */
 template <class Work>
 XPD_INLINE void deal_runs(const xpd_view_t &view, const xpd_job_t &job, const Runs &runs, Part part,
                           Work work)
@@ -176,8 +175,7 @@ XPD_INLINE void answer_runs(const xpd_view_t &view, const xpd_job_t &job, const 
         });
 }
 
-/* All threads. Finds the rows that this rank sums for each source. The first part also labels them.
- */
+/* All threads. Finds the rows that this rank sums for each source. The first part labels them. */
 XPD_INLINE void find_relayed(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                              uint32_t chunk, Part part, Runs &runs)
 {

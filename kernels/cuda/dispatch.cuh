@@ -17,7 +17,21 @@ struct Dispatch {
 
     XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
     {
-        prepare_dispatch(view, job, turn);
+        uint32_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, 0).end;
+        cut_input(job, tokens, turn.publishing);
+        prepare_route(view, job, turn);
+        /* What one block can do while its first warp routes is not worth a count of parts. */
+        uint32_t routers = turn.routing.routers;
+        if (turn.publishing.total < WARPS && routers == 1)
+            turn.parts = 1;
+        else
+            turn.parts = routers + parts_for(turn.publishing,
+                                             gridDim.x - (routers <= gridDim.x / 4 ? routers : 0));
+        if (!xpd_spans_nodes(&view))
+            return;
+        turn.packing.cut_bytes(tokens, job.stride);
+        turn.first_packing = turn.parts;
+        turn.parts += parts_for(turn.packing, gridDim.x);
     }
     XPD_INLINE void preload(const xpd_view_t &view, const xpd_job_t &job, Shared &shared)
     {
@@ -42,7 +56,11 @@ struct Dispatch {
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        collect_dispatch(view, job, turn, shared.arrivals);
+        if (threadIdx.x == 0)
+            shared.arrivals.needed = 0;
+        await_flags(view, job, turn);
+        if (!xpd_streams(&view.shape) || !turn.last_chunk || job.phases == XPD_PHASE_COUNT)
+            collect_chunk<false>(view, job, turn, shared.arrivals, 0, {collector(), gridDim.x});
     }
     XPD_INLINE void take(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared,
                          uint32_t step, Part part)

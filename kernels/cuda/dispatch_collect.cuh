@@ -181,13 +181,3 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
          i < job.capacity * top_k; i += threads)
         xpd_output_choice(&job, i, -1, 0);
 }
-
-XPD_INLINE void collect_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                                 Arrivals &arrivals)
-{
-    if (threadIdx.x == 0)
-        arrivals.needed = 0;
-    await_flags(view, job, turn);
-    if (!xpd_streams(&view.shape) || !turn.last_chunk || job.phases == XPD_PHASE_COUNT)
-        collect_chunk<false>(view, job, turn, arrivals, 0, {collector(), gridDim.x});
-}

@@ -15,25 +15,6 @@ XPD_INLINE void cut_input(const xpd_job_t &job, uint32_t tokens, Pieces &pieces)
         pieces.cut_bytes(tokens, job.row_bytes);
 }
 
-XPD_INLINE void prepare_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
-{
-    uint32_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, 0).end;
-    cut_input(job, tokens, turn.publishing);
-    prepare_route(view, job, turn);
-    /* What one block can do while its first warp routes is not worth a count of parts. */
-    uint32_t routers = turn.routing.routers;
-    if (turn.publishing.total < WARPS && routers == 1)
-        turn.parts = 1;
-    else
-        turn.parts = routers + parts_for(turn.publishing,
-                                         gridDim.x - (routers <= gridDim.x / 4 ? routers : 0));
-    if (!xpd_spans_nodes(&view))
-        return;
-    turn.packing.cut_bytes(tokens, job.stride);
-    turn.first_packing = turn.parts;
-    turn.parts += parts_for(turn.packing, gridDim.x);
-}
-
 XPD_INLINE char *window_row(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
                             uint32_t token)
 {

@@ -120,8 +120,7 @@ XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, Turn &tur
 /* All threads. Returns when the parts before `first` have ended, and their writes can be read. */
 XPD_INLINE void await_parts(const xpd_view_t &view, const Turn &turn, uint32_t first)
 {
-    /* They were claimed earlier, so their blocks are resident. An acquire pattern for end_part().
-     */
+    /* Claimed earlier, so their blocks are resident. An acquire pattern for end_part(). */
     if (threadIdx.x == 0)
         await(view, turn.epoch, &state_of(view)->publishing.published, first);
     __syncthreads();

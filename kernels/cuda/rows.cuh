@@ -226,8 +226,7 @@ XPD_INLINE void sum_rows(uint32_t dtype, const Term *terms, uint32_t n, uint32_t
     });
 }
 
-/* Where row r of a copy goes: rows follow each other in a ring, and `room` are left before it
- * wraps. */
+/* Where a copy's rows go: one after another in a ring, which wraps after `room` of them. */
 struct Rows {
     char *first;
     uint32_t stride, room;

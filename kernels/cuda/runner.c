@@ -1,7 +1,6 @@
 /* The CUDA back end: launch plans, and the daemon's own launches. */
 #include "kernels/backend.h"
 #include "kernels/cpu/yield.h"
-#include "kernels/cuda/launch.h"
 #include "proto/parameters.h"
 
 #include <stdio.h>

@@ -1,9 +1,9 @@
 /* Warp-level helpers. */
 #pragma once
 
-#include "kernels/cuda/launch.h"
 #include "kernels/cuda/ptx.cuh"
 #include "proto/layout.h"
+#include "proto/parameters.h"
 
 constexpr uint32_t ALL_LANES = 0xffffffffU;
 constexpr uint32_t WARPS = XPD_CUDA_THREADS / 32;

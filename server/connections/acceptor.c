@@ -1,10 +1,8 @@
 #include "server/connections/connections.h"
 
-#include "base/error.h"
 #include "base/wait.h"
 #include "proto/message.h"
 #include "server/connections/client.h"
-#include "server/groups/groups.h"
 #include "server/process.h"
 
 #include <errno.h>
@@ -95,7 +93,7 @@ static int do_chores(void)
         look_at = now + xpd_dozers_look() * XPD_MS;
     if (watchdog_ns && now >= ping_at) {
         xpd_groups_left(); /* It takes the groups' lock, so a deadlock stops the pings. */
-        xpd_notify_alive();
+        xpd_notify("WATCHDOG=1", "alive");
         ping_at = now + watchdog_ns;
     }
     int64_t next = watchdog_ns ? ping_at : INT64_MAX;

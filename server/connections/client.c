@@ -1,6 +1,5 @@
 #include "server/connections/client.h"
 
-#include "server/groups/groups.h"
 #include "server/shippers/shippers.h"
 
 #include <linux/sockios.h>

@@ -45,8 +45,7 @@ void xpd_client_free_buffer(xpd_client_t *rank);
 /* Closes the regions that it handed back and that no group has taken. */
 void xpd_client_close_spares(xpd_client_t *rank);
 
-/* Gives up a place that xpd_member_lose() has left it, and destroys the group if it was the last.
- */
+/* After xpd_member_lose(): gives up its place, and destroys the group if it was the last. */
 void xpd_vacate(xpd_member_t *member);
 
 /*
@@ -72,8 +71,7 @@ void xpd_doze_end(xpd_dozer_t *dozer);
 /* Returns how many milliseconds until the next call. */
 int xpd_dozers_look(void);
 
-/* joining.c: how a connection comes by its place: it joins, resumes after a restart, or readmits.
- */
+/* joining.c: a connection joins, resumes after a restart, or readmits. */
 /* Reads a new connection's request, and returns when its group runs. */
 xpd_status_t xpd_client_admit(xpd_client_t *rank);
 
@@ -83,8 +81,7 @@ xpd_status_t xpd_client_readmit(xpd_client_t *rank);
 /* Makes the memory of a full group, and hands it to the rails. */
 xpd_status_t xpd_group_build(xpd_group_state_t *group);
 
-/* neighbours.c: whether a rank can use the memory of its node's other GPUs, which decides where
- * windows go. */
+/* neighbours.c: whether a rank can reach its node's other GPUs decides where windows go. */
 /* Ends with xpd_member_tried(), unless the connection fails. */
 xpd_status_t xpd_try_neighbours(xpd_client_t *rank, xpd_member_t *member);
 
@@ -95,8 +92,7 @@ xpd_status_t xpd_try_neighbours(xpd_client_t *rank, xpd_member_t *member);
  */
 void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stopping);
 
-/* welcome.c: what the daemon sends a rank that joins: its plan, its regions, and at last its
- * ticket. */
+/* welcome.c: a rank that joins is sent its plan, its regions, and at last its ticket. */
 xpd_status_t xpd_send_welcome(int socket, const xpd_member_t *member);
 xpd_status_t xpd_send_areas(int socket, const xpd_member_t *member);
 xpd_status_t xpd_send_ready(int socket, const xpd_group_state_t *group);

@@ -42,8 +42,7 @@ void xpd_sockets_refuse(void);
 void xpd_sockets_announce(int64_t ns);
 void xpd_sockets_close(void);
 
-/* connection.c: connections: each has a thread of its own, so a slow client holds up nobody else.
- */
+/* connection.c: each has a thread of its own, so a slow client holds up nobody else. */
 #define XPD_MAX_CONNECTIONS 4096
 
 /* Takes an accepted, blocking socket and serves it. A refused socket stays the caller's. */

@@ -2,7 +2,6 @@
 
 #include "base/text.h"
 #include "base/wait.h"
-#include "server/groups/groups.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/timing/timing.h"

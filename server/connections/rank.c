@@ -1,7 +1,6 @@
 #include "server/connections/client.h"
 
 #include "base/wait.h"
-#include "server/groups/groups.h"
 #include "server/process.h"
 #include "server/shippers/shippers.h"
 #include "server/timing/timing.h"
@@ -44,7 +43,7 @@ static xpd_look_t look(xpd_client_t *rank)
         rank->applicant.join.timeout_ms = 0;
     }
     if (rank->applicant.join.mask_after_ms)
-        xpd_member_mask_silent(rank->member, xpd_timing_waiting_since(rank->member),
+        xpd_member_mask_silent(rank->member, seen.waiting_since,
                                rank->applicant.join.mask_after_ms);
     xpd_member_look_for_exits(rank->member, false);
     return seen;

@@ -2,7 +2,6 @@
 
 #include "base/wait.h"
 #include "kernels/backend.h"
-#include "server/groups/groups.h"
 #include "server/settings.h"
 
 #include <assert.h>

@@ -2,7 +2,7 @@
 
 #include "base/wait.h"
 #include "server/events.h"
-#include "server/node_report.h"
+#include "server/metrics/metrics.h"
 #include "server/process.h"
 #include "server/rpc/handlers.h"
 #include "server/settings.h"

@@ -1,4 +1,3 @@
-#include "server/executors/executor.h"
 
 #include "base/wait.h"
 #include "server/executors/schedule.h"

@@ -54,7 +54,7 @@ static xpd_status_t mend_gpu_state(const xpd_member_t *member, uint64_t publishe
 
 /* Likewise the epoch that it leaves in the handle, for the collect. */
 static xpd_status_t mend_gpu_handle(const xpd_member_t *member, const xpd_buffers_t *buffers,
-                                    const xpd_unfinished_t *each)
+                                    const xpd_job_state_t *each)
 {
     uint64_t at = each->job.at[XPD_ARG_HANDLE];
     XPD_TRY(xpd_buffers_resolve(buffers, &at, sizeof(xpd_handle_head_t)));
@@ -70,7 +70,7 @@ xpd_status_t xpd_check_noted_epoch(uint64_t epoch)
 
 /* Returns through `left` whether the job has any step to take. */
 static xpd_status_t find_progress(const xpd_member_t *member, const xpd_buffers_t *buffers,
-                                  xpd_unfinished_t *each, bool done, bool *left)
+                                  xpd_job_state_t *each, bool done, bool *left)
 {
     uint64_t *progress =
         &xpd_member_control(member)->progress[each->epoch % member->view.shape.depth];
@@ -88,28 +88,27 @@ static xpd_status_t find_progress(const xpd_member_t *member, const xpd_buffers_
     return *left ? XPD_OK : mark_done(member, each->sequence);
 }
 
-xpd_status_t xpd_recover_jobs(const xpd_member_t *member, const xpd_buffers_t *buffers,
-                              xpd_unfinished_t jobs[XPD_RING_CELLS], uint32_t *count)
+xpd_status_t xpd_recover_jobs(xpd_schedule_t *schedule)
 {
+    const xpd_member_t *member = schedule->member;
     const xpd_control_t *control = xpd_member_control(member);
     uint32_t done[XPD_RING_CELLS], last = xpd_acquire(&control->recovery.sequence);
     XPD_TRY(read_done(member, done));
     if (member->gpu)
         XPD_TRY(mend_gpu_state(member, xpd_published(control)));
-    *count = 0;
     for (uint32_t sequence = last - XPD_RING_CELLS + 1, i = 0; i < XPD_RING_CELLS;
          i++, sequence++) {
         uint32_t place = sequence % XPD_RING_CELLS;
-        xpd_unfinished_t *each = &jobs[*count];
-        *each = (xpd_unfinished_t){control->cells[place].job, sequence, false,
-                                   control->recovery.epochs[place]};
+        xpd_job_state_t *each = &schedule->tasks[schedule->task_count];
+        *each = (xpd_job_state_t){control->cells[place].job, sequence,
+                                  .epoch = control->recovery.epochs[place]};
         /* A later job in its cell shows that it was done. */
         if (sequence == 0 || xpd_acquire(&control->cells[place].posted) != sequence)
             continue;
         XPD_TRY(xpd_check_noted_epoch(each->epoch));
         bool left;
-        XPD_TRY(find_progress(member, buffers, each, done[place] == sequence, &left));
-        *count += left;
+        XPD_TRY(find_progress(member, schedule->buffers, each, done[place] == sequence, &left));
+        schedule->task_count += left;
     }
     return XPD_OK;
 }

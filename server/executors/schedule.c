@@ -32,7 +32,7 @@ static void fail_job(xpd_schedule_t *schedule, xpd_status_t status)
     abandon(schedule, schedule->taken);
 }
 
-static xpd_status_t assign_epoch(xpd_schedule_t *schedule, xpd_task_t *task)
+static xpd_status_t assign_epoch(xpd_schedule_t *schedule, xpd_job_state_t *task)
 {
     uint32_t depth = schedule->member->view.shape.depth;
     xpd_stub_t *stubs = schedule->control->recovery.stubs;
@@ -51,7 +51,7 @@ static xpd_status_t assign_epoch(xpd_schedule_t *schedule, xpd_task_t *task)
     return xpd_check_noted_epoch(task->epoch);
 }
 
-static xpd_status_t check_task(const xpd_schedule_t *schedule, xpd_task_t *task)
+static xpd_status_t check_task(const xpd_schedule_t *schedule, xpd_job_state_t *task)
 {
     const xpd_extents_t extents = xpd_view_extents(&schedule->member->view);
     task->job.step = 0;
@@ -67,7 +67,7 @@ static xpd_status_t take_jobs(xpd_schedule_t *schedule)
         const xpd_ring_cell_t *cell = &schedule->control->cells[sequence % XPD_RING_CELLS];
         if (xpd_acquire(&cell->posted) != sequence) /* Pairs with the poster's release. */
             break;
-        xpd_task_t *task = &schedule->tasks[schedule->task_count++];
+        xpd_job_state_t *task = &schedule->tasks[schedule->task_count++];
         task->sequence = schedule->sequence = sequence;
         task->job = cell->job;
         atomic_signal_fence(memory_order_seq_cst); /* From here on, only the copy is read. */
@@ -83,16 +83,14 @@ static xpd_status_t take_jobs(xpd_schedule_t *schedule)
 
 static xpd_status_t take_over(xpd_schedule_t *schedule)
 {
-    xpd_unfinished_t jobs[XPD_RING_CELLS];
-    XPD_TRY(xpd_recover_jobs(schedule->member, schedule->buffers, jobs, &schedule->task_count));
+    XPD_TRY(xpd_recover_jobs(schedule));
     schedule->sequence = xpd_acquire(&schedule->control->recovery.sequence);
     schedule->taken = schedule->started = schedule->noted = xpd_published(schedule->control);
     XPD_TRY(xpd_check_noted_epoch(schedule->taken));
     for (uint32_t i = 0; i < schedule->task_count; i++) {
-        xpd_task_t *task = &schedule->tasks[i];
-        *task = (xpd_task_t){jobs[i].job, jobs[i].sequence, .epoch = jobs[i].epoch};
+        xpd_job_state_t *task = &schedule->tasks[i];
         XPD_TRY(check_task(schedule, task));
-        if (jobs[i].published)
+        if (task->published)
             task->job.phases &= ~(uint32_t)XPD_PHASE_PUBLISH;
         schedule->taken += (task->job.phases & XPD_PHASE_PUBLISH) != 0;
     }
@@ -102,7 +100,7 @@ static xpd_status_t take_over(xpd_schedule_t *schedule)
 #define FINISHED (XPD_STEP_DONE + 1)
 
 /* The kernels' progress tells it. It is 0 until they have ended the last step that was begun. */
-static uint32_t next_step(const xpd_schedule_t *schedule, const xpd_task_t *task)
+static uint32_t next_step(const xpd_schedule_t *schedule, const xpd_job_state_t *task)
 {
     if (task->job.phases & XPD_PHASE_PUBLISH)
         return xpd_publish_step(0);
@@ -116,7 +114,7 @@ static uint32_t next_step(const xpd_schedule_t *schedule, const xpd_task_t *task
     return xpd_epoch_at(position) > task->epoch ? FINISHED : xpd_step_at(position) + 1;
 }
 
-static bool can_take(xpd_schedule_t *schedule, xpd_task_t *task, uint32_t step)
+static bool can_take(xpd_schedule_t *schedule, xpd_job_state_t *task, uint32_t step)
 {
     const xpd_group_state_t *group = schedule->member->group;
     bool first = step == xpd_publish_step(0);
@@ -157,7 +155,7 @@ static void note_flags(xpd_schedule_t *schedule)
     }
 }
 
-static void stamp_waits(const xpd_schedule_t *schedule, xpd_task_t *task, uint32_t step,
+static void stamp_waits(const xpd_schedule_t *schedule, xpd_job_state_t *task, uint32_t step,
                         uint32_t phases)
 {
     const xpd_member_t *member = schedule->member;
@@ -172,7 +170,7 @@ static void stamp_waits(const xpd_schedule_t *schedule, xpd_task_t *task, uint32
     task->held_by = XPD_NONE;
 }
 
-static xpd_status_t take_step(xpd_schedule_t *schedule, xpd_task_t *task, uint32_t step)
+static xpd_status_t take_step(xpd_schedule_t *schedule, xpd_job_state_t *task, uint32_t step)
 {
     xpd_member_t *member = schedule->member;
     xpd_job_t job = task->job;
@@ -205,7 +203,7 @@ static bool advance(xpd_schedule_t *schedule)
     /* Read first: an operation that was ready before the abort still runs. */
     uint64_t abort_from = schedule->member->group->abort_from;
     for (uint32_t i = 0; i < schedule->task_count; i++) {
-        xpd_task_t *task = &schedule->tasks[i];
+        xpd_job_state_t *task = &schedule->tasks[i];
         uint32_t step = next_step(schedule, task);
         if (!step || (step != FINISHED && !can_take(schedule, task, step)))
             continue;

@@ -4,7 +4,6 @@
 
 #include "kernels/backend.h"
 #include "server/executors/executor.h"
-#include "server/state/group.h"
 
 /* schedule.c */
 typedef struct {
@@ -13,10 +12,11 @@ typedef struct {
     uint32_t held_by;   /* The last vrank that kept it from its next step, or XPD_NONE. */
     int64_t held_since; /* If so, and that is a later step. */
     uint64_t epoch;
+    bool published; /* By an earlier daemon. */
     uint32_t begun; /* The last step that was started. */
     int64_t skew_ns;
     uint64_t bytes[XPD_ARG_COUNT];
-} xpd_task_t;
+} xpd_job_state_t;
 
 typedef struct {
     xpd_member_t *member;
@@ -29,7 +29,7 @@ typedef struct {
     uint64_t taken, started; /* The last epochs taken and published. */
     uint64_t noted;          /* The last whose flag was seen to come up. */
     uint32_t task_count;
-    xpd_task_t tasks[XPD_RING_CELLS];
+    xpd_job_state_t tasks[XPD_RING_CELLS];
 } xpd_schedule_t;
 
 /* In a group that has resumed, it starts with the jobs that the earlier daemon left unfinished. */
@@ -43,25 +43,16 @@ bool xpd_schedule_poll(xpd_schedule_t *schedule);
 
 /*
  * recovery.c
- * The jobs that an earlier daemon had taken and not finished. A step that was cut short runs again
- * from its start: a publish has changed no input, and a collect has not acknowledged its chunk.
+ * Lists, oldest first and unchecked, the jobs that an earlier daemon had taken and not finished,
+ * and mends what kernels left half done. A step that was cut short runs again from its start: a
+ * publish has changed no input, and a collect has not acknowledged its chunk.
  */
-typedef struct {
-    xpd_job_t job; /* Not checked. */
-    uint32_t sequence;
-    bool published;
-    uint64_t epoch;
-} xpd_unfinished_t;
-
-/* Lists them oldest first, and mends what kernels left half done. Nothing may be running. */
-xpd_status_t xpd_recover_jobs(const xpd_member_t *member, const xpd_buffers_t *buffers,
-                              xpd_unfinished_t jobs[XPD_RING_CELLS], uint32_t *count);
+xpd_status_t xpd_recover_jobs(xpd_schedule_t *schedule);
 
 /* For an epoch that the rank could have written. From one that passes, counting never wraps. */
 xpd_status_t xpd_check_noted_epoch(uint64_t epoch);
 
-/* stamps.c: the daemon executor waits in place of its kernels, so it stamps the waits into their
- * records. */
+/* stamps.c: the executor waits in place of its kernels, so it stamps the waits. */
 /* For a job just taken off the ring. Returns the skew: the rank's clock, less the node's. */
 int64_t xpd_stamp_taken(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch,
                         uint64_t posted_ns);

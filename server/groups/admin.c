@@ -20,16 +20,6 @@ bool xpd_is_draining(void)
     return is_draining;
 }
 
-xpd_status_t xpd_admit_group(const char *name)
-{
-    if (!is_draining)
-        return XPD_OK;
-    return xpd_fail(XPD_ERR_BUSY,
-                    "group \"%s\" cannot start on node %s, which is draining; expertctl drain "
-                    "--undo ends that",
-                    name, xpd_settings.node);
-}
-
 uint32_t xpd_groups_left(void)
 {
     uint32_t count = 0;

@@ -3,7 +3,6 @@
 #include "server/groups/groups.h"
 #include "server/settings.h"
 
-#include <stdio.h>
 #include <string.h>
 
 /*

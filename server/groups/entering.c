@@ -140,8 +140,11 @@ static xpd_status_t find_group(const xpd_applicant_t *applicant, xpd_group_state
     bool is_new = !ticket->given && !applicant->readmits;
     if (is_new)
         XPD_TRY(check_replacement(applicant));
-    if (!*link && is_new)
-        XPD_TRY(xpd_admit_group(join->name));
+    if (!*link && is_new && xpd_is_draining())
+        return xpd_fail(XPD_ERR_BUSY,
+                        "group \"%s\" cannot start on node %s, which is draining; expertctl drain "
+                        "--undo ends that",
+                        join->name, xpd_settings.node);
     if (!*link) {
         XPD_TRY(create_group(applicant, link));
         note_namesakes(*link);
@@ -235,7 +238,7 @@ static void admit(xpd_member_t *member, const xpd_applicant_t *applicant)
 static void take_descriptors(xpd_member_t *member, xpd_applicant_t *applicant)
 {
     xpd_group_state_t *group = member->group;
-    xpd_member_close_descriptors(member);
+    xpd_close_all(member->fds, XPD_MEMBER_REGIONS);
     memcpy(member->fds, applicant->fds, sizeof member->fds);
     memset(applicant->fds, -1, sizeof member->fds);
     uint32_t held = 0; /* Beside the member's own. */

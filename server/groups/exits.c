@@ -2,11 +2,9 @@
  * A process that ends with no goodbye may have crashed, or its job may be over. The ranks' waits
  * end at once either way, but it is reported as a failure only when an operation lacks that rank.
  */
-#include "base/text.h"
 #include "server/events.h"
 #include "server/groups/table.h"
 #include "server/state/progress.h"
-#include "server/timing/timing.h"
 
 #include <stdio.h>
 

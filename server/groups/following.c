@@ -1,11 +1,9 @@
 /* A formed group follows its other nodes' shares: it starts with them, and ends with them. */
-#include "base/text.h"
 #include "server/events.h"
 #include "server/groups/groups.h"
 #include "server/groups/table.h"
 #include "server/process.h"
 #include "server/settings.h"
-#include "server/state/progress.h"
 #include "server/timing/timing.h"
 
 #include <inttypes.h>

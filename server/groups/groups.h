@@ -1,12 +1,11 @@
-/* The daemon's groups, as its other parts see them. */
+/* The daemon's groups, as its other parts see them. Any thread may call these. */
 #ifndef XPD_SERVER_GROUPS_GROUPS_H
 #define XPD_SERVER_GROUPS_GROUPS_H
 
 #include "server/peers/peer.h"
 #include "server/state/group.h"
 
-/* registry.c: the daemon's groups, from their first rank to their last. Any thread may call these.
- */
+/* registry.c and entering.c: groups, from their first rank to their last. */
 /* The most mirrors of other ranks that a connection, or a group, holds a descriptor for. */
 #define XPD_MOST_KEPT_MIRRORS 64
 
@@ -94,13 +93,10 @@ void xpd_rank_departed(struct xpd_share *share, uint32_t rank);
 /* Calls `visit` on each group, oldest first, under the lock. */
 void xpd_groups_visit(void (*visit)(const xpd_group_state_t *, void *), void *context);
 
-/* admin.c: what admins do to groups: drain the node, and evict a rank. Any thread may call these.
- */
+/* admin.c: draining the node, and evicting a rank. */
 /* Returns whether that is a change. */
 bool xpd_set_draining(bool draining);
 bool xpd_is_draining(void);
-/* Fails during a drain. Ask under the groups' lock, before making a group. */
-xpd_status_t xpd_admit_group(const char *name);
 /* Counts also those whose ranks have gone, but whose parcels have not all landed. */
 uint32_t xpd_groups_left(void);
 
@@ -121,8 +117,7 @@ xpd_eviction_t xpd_evict(const xpd_rank_name_t *wanted);
 /* For the connection of a rank that runs, each time that it wakes. Fails if it is evicted. */
 xpd_status_t xpd_member_may_stay(const xpd_member_t *member);
 
-/* membership.c: what daemons tell each other of their groups. The gRPC side calls this, from any
- * thread. */
+/* membership.c: what daemons tell each other of their groups. */
 #define XPD_MAX_PEERS 1024
 
 /* Passes this daemon's state to `take`, under the groups' lock. `addressee` may be 0. */
@@ -162,7 +157,6 @@ void xpd_close_all(int *fds, size_t count);
 void xpd_group_close_descriptors(xpd_group_state_t *group);
 /* Also after a build that failed, or none. */
 void xpd_group_free_memory(xpd_group_state_t *group);
-void xpd_member_close_descriptors(xpd_member_t *member);
 
 /* Whether ranks keep their regions of this role for the daemon's successor. */
 bool xpd_role_is_kept(const xpd_group_state_t *group, xpd_role_t role);

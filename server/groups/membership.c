@@ -3,7 +3,6 @@
 #include "base/wait.h"
 #include "server/events.h"
 #include "server/groups/table.h"
-#include "server/peers/peer.h"
 #include "server/settings.h"
 
 #include <stdio.h>

@@ -225,16 +225,11 @@ xpd_status_t xpd_member_reserve_area(xpd_member_t *member, uint64_t bytes)
     return XPD_OK;
 }
 
-void xpd_member_close_descriptors(xpd_member_t *member)
-{
-    xpd_close_all(member->fds, XPD_MEMBER_REGIONS);
-}
-
 void xpd_group_close_descriptors(xpd_group_state_t *group)
 {
     xpd_close_all(group->memory.image_fds, XPD_IMAGES);
     for (uint32_t r = 0; r < group->shape.ranks; r++)
-        xpd_member_close_descriptors(&group->members[r]);
+        xpd_close_all(group->members[r].fds, XPD_MEMBER_REGIONS);
 }
 
 void xpd_group_free_memory(xpd_group_state_t *group)

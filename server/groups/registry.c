@@ -241,7 +241,7 @@ static void leave_gathering(xpd_member_t *member)
     for (uint32_t r = 0; member->brings_vacancies && r < group->shape.ranks; r++)
         group->members[r].vacant = false;
     member->present = member->brings_vacancies = false;
-    xpd_member_close_descriptors(member);
+    xpd_close_all(member->fds, XPD_MEMBER_REGIONS);
     group->present--;
     xpd_share_revise(group);
     if (group->present) {

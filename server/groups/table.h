@@ -67,8 +67,7 @@ void xpd_exit_note(xpd_member_t *member, uint64_t epoch);
 /* Sets it in any case, for an exit that another node tells of. */
 void xpd_exit_adopt(xpd_member_t *member, uint64_t epoch);
 bool xpd_share_has_exit(const Expertd__V1__Share *share, uint32_t rank);
-/* Reports the exits that an operation has run into by now, or all if they are known to be missed.
- */
+/* Reports the exits that an operation has run into, or all if they are known to be `missed`. */
 void xpd_exits_judge(xpd_group_state_t *group, bool missed);
 
 /* share.c */

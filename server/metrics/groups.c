@@ -1,7 +1,6 @@
 /* The metrics of groups. Local ranks are added up, so that no family grows as ranks by ranks. */
-#include "server/metrics/page.h"
+#include "server/metrics/metrics.h"
 
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 

@@ -1,7 +1,5 @@
-#include "server/metrics/http.h"
+#include "server/metrics/metrics.h"
 
-#include "server/metrics/page.h"
-#include "server/node_report.h"
 #include "server/process.h"
 
 #include <errno.h>

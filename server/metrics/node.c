@@ -4,7 +4,7 @@
 #include "server/devices.h"
 #include "server/events.h"
 #include "server/groups/groups.h"
-#include "server/metrics/page.h"
+#include "server/metrics/metrics.h"
 
 #include <string.h>
 

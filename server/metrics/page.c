@@ -1,10 +1,9 @@
-#include "server/metrics/page.h"
+#include "server/metrics/metrics.h"
 
 #include "base/quote.h"
 #include "expertd.h"
 
 #include <inttypes.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

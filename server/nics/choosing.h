@@ -5,8 +5,6 @@
 #include "server/nics/nics.h"
 
 #include <infiniband/verbs.h>
-#include <net/if.h>
-#include <stdbool.h>
 #include <stdint.h>
 
 /* gid.c: which entry of a port's GID table is its source address. */
@@ -22,8 +20,7 @@ void xpd_gid_choose(const xpd_gid_table_t *table, const struct in6_addr *listen,
 /* Sets the port's GID to that entry, or else sets its gid_fault. */
 void xpd_gid_take(const xpd_gid_table_t *table, int32_t index, xpd_port_t *port);
 
-/* named.c: --net-devices: RDMA devices, RDMA ports and one TCP interface, split by commas or
- * spaces. */
+/* named.c: --net-devices has RDMA devices, ports and one TCP interface, by commas or spaces. */
 /* False for NULL and for a list without a name, as a template may leave in a variable. */
 bool xpd_named_any(const char *devices);
 
@@ -34,13 +31,5 @@ xpd_status_t xpd_named_choose(const char *devices, const struct ifaddrs *interfa
 /* pause.c: pause frames, which only an Ethernet driver's ethtool statistics count. */
 /* Those received, for the whole link or for a priority. Returns whether the driver counts them. */
 bool xpd_pause_frames(const char *interface, uint64_t *frames);
-
-/* routes.c: the default route, read from the kernel's tables so that nothing is sent. */
-/* Takes the lowest metric for IPv4, or else for IPv6. `root` goes before /proc. */
-bool xpd_default_route(const char *root, char interface[IF_NAMESIZE]);
-
-/* usable.c: whether the devices that were chosen at start-up still work. */
-/* Fails with the first used port or interface that is down or gone. */
-xpd_status_t xpd_nics_check(const xpd_nics_t *nics);
 
 #endif

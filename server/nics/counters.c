@@ -1,4 +1,3 @@
-#include "server/nics/nics.h"
 
 #include "base/wait.h"
 #include "server/nics/choosing.h"

@@ -1,7 +1,6 @@
 #include "server/nics/choosing.h"
 
 #include <arpa/inet.h>
-#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 

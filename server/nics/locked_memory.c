@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <linux/capability.h>
-#include <stdbool.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>

@@ -107,8 +107,7 @@ typedef struct {
 xpd_status_t xpd_inventory_take(int32_t gid_index, const struct in6_addr *listen,
                                 xpd_inventory_t *inventory);
 
-/* rates.c: reads the devices' counters now and then, so that even the first report has their rates.
- */
+/* rates.c: reads the devices' counters now and then, so that even the first report has rates. */
 /* Borrows `nics` until it is stopped. */
 xpd_status_t xpd_rates_start(const xpd_nics_t *nics);
 /* Also after a start that failed, or none. */
@@ -127,8 +126,7 @@ typedef struct {
 xpd_status_t xpd_survey_host(const xpd_host_t *host, const xpd_nic_wishes_t *wishes,
                              xpd_nics_t *nics);
 
-/* topology.c: where devices sit in the PCIe tree. `root` goes before /sys, and is "" outside tests.
- */
+/* topology.c: where devices sit in the PCIe tree. `root` goes before /sys, for tests. */
 /* Sets pci_path from the device's folder under /sys/class/infiniband. */
 void xpd_topology_locate(const char *class_folder, xpd_nic_t *port);
 
@@ -138,8 +136,7 @@ cpu_set_t xpd_topology_cores(const char *class_folder);
 int xpd_topology_nearest(const char *root, const xpd_nics_t *nics, const char *gpu_bus_id,
                          uint32_t turn);
 
-/* locked_memory.c: the limit on locked memory, against which the kernel counts all that is
- * registered for RDMA. */
+/* locked_memory.c: the kernel counts all that is registered for RDMA against that limit. */
 /*
  * A UCX 1.13 worker with one peer on rc_verbs and ud_verbs pins 75 MiB for its buffer pools
  * (VmPin, on Soft-RoCE). The rest leaves room for a pool to grow. Windows and mirrors come on top.

@@ -1,4 +1,3 @@
-#include "server/nics/nics.h"
 
 #include "server/nics/choosing.h"
 #include "server/process.h"

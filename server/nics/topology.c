@@ -2,9 +2,7 @@
 
 #include <ctype.h>
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 /* Where the path's host bridge, such as /pci0000:3a, begins, or NULL. */
 static const char *host_bridge(const char *path)

@@ -3,9 +3,7 @@
 #include "base/text.h"
 #include "base/wait.h"
 #include "proto/shape.h"
-#include "proto/wire.h"
 #include "server/events.h"
-#include "server/settings.h"
 
 #include <arpa/inet.h>
 #include <stdlib.h>

@@ -1,11 +1,10 @@
 #include "server/peers/peer.h"
 
 #include "base/wait.h"
-#include "proto/wire.h"
+#include "proto/shape.h"
 #include "server/settings.h"
 
 #include <arpa/inet.h>
-#include <stdatomic.h>
 #include <sys/random.h>
 
 Expertd__V1__PeerState xpd_self = EXPERTD__V1__PEER_STATE__INIT;

@@ -11,16 +11,12 @@
 #include <netinet/in.h>
 #include <sys/types.h>
 
-/* owner.c: which user is at the far end of a TCP connection within this node. */
+/* access.c */
 typedef struct {
     struct in6_addr host; /* IPv4 comes mapped. */
     uint16_t port;
 } xpd_tcp_end_t;
 
-/* Fails unless a process holds a socket that is connected from the one end to the other. */
-xpd_status_t xpd_socket_owner(const xpd_tcp_end_t *from, const xpd_tcp_end_t *to, uid_t *user);
-
-/* access.c */
 /* What a connection holds, from its start; and what a method needs. */
 typedef enum {
     XPD_ACCESS_HEALTH,
@@ -43,10 +39,10 @@ xpd_allowance_t xpd_access_allowance(xpd_access_t access);
 typedef struct {
     xpd_tcp_end_t from, to;
     bool is_own_user; /* It was found to be root's or the daemon's user's. Finding that is slow. */
-} xpd_client_t;
+} xpd_tcp_client_t;
 
 /* The error follows the method's name in a sentence. */
-xpd_status_t xpd_access_check(xpd_access_t held, xpd_access_t needed, xpd_client_t *client);
+xpd_status_t xpd_access_check(xpd_access_t held, xpd_access_t needed, xpd_tcp_client_t *client);
 
 /* Of a client whose certificate has been verified. */
 xpd_access_t xpd_access_by_certificate(X509 *cert);
@@ -62,7 +58,7 @@ xpd_access_t xpd_access_by_address(const struct in6_addr *from, const struct in6
 typedef struct {
     char address[72];             /* HOST:PORT, numeric. */
     char name[XPD_TLS_NAME_TEXT]; /* Its certificate's first, or empty. */
-    xpd_client_t client;
+    xpd_tcp_client_t client;
 } xpd_origin_t;
 
 /* Starts them. */
@@ -79,9 +75,33 @@ xpd_origin_t xpd_origin_of(grpc_call *call);
 /* xpd_access_check(), for that connection. */
 xpd_status_t xpd_origin_check(grpc_call *call, xpd_access_t held, xpd_access_t needed);
 
+/* proxy.c: moves a connection's bytes between its client's socket and gRPC's, without waiting. */
+typedef struct {
+    size_t from, to;
+    char bytes[SSL3_RT_MAX_PLAIN_LENGTH]; /* A whole record, so none is left unseen in OpenSSL. */
+} xpd_flow_t;
+
+typedef struct {
+    int outer, inner; /* The client's socket, and one whose other end gRPC has, or -1. */
+    SSL *ssl;         /* NULL for plaintext. */
+    uint32_t outer_events, inner_events; /* For epoll: what the last step waits for. */
+    xpd_flow_t in, out;
+} xpd_proxy_t;
+
+/* A step of the handshake. Fails with the bare reason, which is empty if the client just left. */
+xpd_status_t xpd_proxy_shake(xpd_proxy_t *proxy, bool *done);
+
+/* Reads until `in` holds that many bytes, and no further. False if the connection is over. */
+bool xpd_proxy_gather(xpd_proxy_t *proxy, size_t bytes);
+
+/* Moves up to a buffer each way. Returns false once the connection is over. */
+bool xpd_proxy_pump(xpd_proxy_t *proxy);
+
+void xpd_proxy_close(xpd_proxy_t *proxy);
+
 /*
  * gate.c
- * A port: a thread that accepts connections, does their TLS, and relays each to the server of its
+ * A port: a thread that accepts connections, does their TLS, and passes each to the server of its
  * access, or gives it to the stream transport. gRPC 1.51 could do the first two, but it cannot
  * limit connections, never accepts again once it has run out of descriptors, and keeps a client
  * whose certificate has lapsed.
@@ -98,17 +118,13 @@ void xpd_gate_shut(xpd_gate_t *gate);
 /* Passes on what gRPC has left to say, as far as that needs no wait, and closes every socket. */
 void xpd_gate_free(xpd_gate_t *gate);
 
-/* caller.c: calls Sync on every contact: at each change of this daemon's state, and as a heartbeat.
- */
+/* sync.c: calls Sync on every contact, at each change of state and as a heartbeat. */
 #define XPD_MAX_STATE_BYTES (64 << 20)
 
 /* A channel to another daemon, by TLS if this one has it. See xpd_rpc_channel(). */
 grpc_channel *xpd_caller_dial(const char *address, int most_reply_bytes, int64_t connect_ns);
 
-/* Tries again at once the contacts whose last call failed. */
-void xpd_caller_retry(void);
-
-/* Calls `visit` on each of those, under a lock. */
+/* Calls `visit` on each contact whose last call failed, under a lock. */
 void xpd_caller_visit_failures(void (*visit)(const char *address, const char *fault, void *),
                                void *context);
 

@@ -7,8 +7,6 @@
 #include "server/rpc/handlers.h"
 #include "server/settings.h"
 
-#include <expertd.pb-c.h>
-
 #define LOOK_NS (20 * XPD_MS)
 
 static void log_deed(const xpd_call_t *call, const char *deed)
@@ -45,7 +43,7 @@ static void drain(xpd_call_t *call, const ProtobufCMessage *message)
     }
     if (xpd_set_draining(!request->undo)) {
         log_deed(call, request->undo ? "undid the drain" : "began a drain");
-        xpd_call_refresh(call, &xpd_health_watch);
+        xpd_calls_refresh_locked(&xpd_health_watch);
     }
     Expertd__V1__DrainResponse reply = drain_state();
     if (request->wait)
@@ -83,7 +81,7 @@ static void evict(xpd_call_t *call, const ProtobufCMessage *message)
     xpd_call_reply(call, &reply.base);
 }
 
-const xpd_method_t xpd_drain_method = {XPD_DRAIN_PATH, XPD_METHOD_UNARY,
+const xpd_method_t xpd_drain_method = {XPD_DRAIN_PATH, XPD_METHOD_UNARY, XPD_ACCESS_ADMIN,
                                        &expertd__v1__drain_request__descriptor, drain};
-const xpd_method_t xpd_evict_method = {XPD_EVICT_PATH, XPD_METHOD_UNARY,
+const xpd_method_t xpd_evict_method = {XPD_EVICT_PATH, XPD_METHOD_UNARY, XPD_ACCESS_ADMIN,
                                        &expertd__v1__evict_request__descriptor, evict};

@@ -2,7 +2,6 @@
 
 #include "base/text.h"
 #include "base/wait.h"
-#include "server/settings.h"
 
 #include <grpc/support/alloc.h>
 #include <pthread.h>
@@ -50,11 +49,11 @@ struct xpd_call {
 static struct {
     pthread_mutex_t lock;
     grpc_completion_queue *queue;
-    const xpd_offer_t *offers;
+    const xpd_method_t *const *methods;
     LIST_HEAD(, xpd_call) open;
     int64_t feed_at; /* When to look at the feeds next, or 0 if none waits. */
     uint32_t counts[XPD_ACCESSES];
-    uint32_t expecting, shut_down; /* Doors. */
+    uint32_t expecting, shut_down; /* Servers. */
     bool closing;
 } calls = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -306,19 +305,19 @@ static void end_for_shutdown(xpd_call_t *call)
 
 static void find_method(xpd_call_t *call)
 {
-    const xpd_offer_t *offer = calls.offers;
-    while (offer->method && grpc_slice_str_cmp(call->details.method, offer->method->path) != 0)
-        offer++;
-    xpd_access_t needs = offer->method ? offer->needs : XPD_ACCESS_READ;
+    const xpd_method_t *const *method = calls.methods;
+    while (*method && grpc_slice_str_cmp(call->details.method, (*method)->path) != 0)
+        method++;
+    xpd_access_t needs = *method ? (*method)->needs : XPD_ACCESS_READ;
     char path[PATH_TEXT];
     xpd_rpc_slice_text(call->details.method, path, sizeof path);
     if (xpd_origin_check(call->grpc, call->access, needs) != XPD_OK)
         xpd_call_end(call, GRPC_STATUS_PERMISSION_DENIED, "%s %s", path, xpd_last_error());
-    else if (!offer->method)
+    else if (!*method)
         xpd_call_end(call, GRPC_STATUS_UNIMPLEMENTED, "expertd " XPD_VERSION " has no method %s",
                      path);
     else
-        call->method = offer->method;
+        call->method = *method;
 }
 
 /* Calls that are held open must not keep out short ones, so past the allowance the oldest goes. */
@@ -387,10 +386,10 @@ static void on_shutdown(xpd_call_t *none, bool ok)
     calls.shut_down++;
 }
 
-void xpd_calls_open(grpc_completion_queue *queue, const xpd_offer_t *offers)
+void xpd_calls_open(grpc_completion_queue *queue, const xpd_method_t *const *methods)
 {
     calls.queue = queue;
-    calls.offers = offers;
+    calls.methods = methods;
     for (xpd_access_t access = 0; access < XPD_ACCESSES; access++)
         expect_call(access);
 }
@@ -422,7 +421,7 @@ void xpd_calls_serve(void)
     }
 }
 
-static void refresh(const xpd_method_t *method)
+void xpd_calls_refresh_locked(const xpd_method_t *method)
 {
     for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link)) {
         if (call->method == method && call->request && call->stage == OPEN) {
@@ -432,16 +431,10 @@ static void refresh(const xpd_method_t *method)
     }
 }
 
-void xpd_call_refresh(const xpd_call_t *call, const xpd_method_t *method)
-{
-    (void)call; /* It shows that the lock is held. */
-    refresh(method);
-}
-
 void xpd_calls_refresh(const xpd_method_t *method)
 {
     pthread_mutex_lock(&calls.lock);
-    refresh(method);
+    xpd_calls_refresh_locked(method);
     pthread_mutex_unlock(&calls.lock);
 }
 

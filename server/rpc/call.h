@@ -6,8 +6,6 @@
 #ifndef XPD_SERVER_RPC_CALL_H
 #define XPD_SERVER_RPC_CALL_H
 
-#include "base/error.h"
-#include "rpc/wire.h"
 #include "server/rpc/access.h"
 
 #include <stdatomic.h>
@@ -25,15 +23,11 @@ typedef enum {
 typedef struct {
     const char *path;
     xpd_method_kind_t kind;
+    xpd_access_t needs;
     const ProtobufCMessageDescriptor *request;
     /* Calls xpd_call_reply(), xpd_call_end() or xpd_task_start(). */
     void (*handle)(xpd_call_t *call, const ProtobufCMessage *request);
 } xpd_method_t;
-
-typedef struct {
-    const xpd_method_t *method;
-    xpd_access_t needs;
-} xpd_offer_t;
 
 /* For handlers. A reply takes the place of one that a slow watcher has not yet been sent. */
 void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply);
@@ -46,7 +40,7 @@ uint64_t *xpd_call_cursor(xpd_call_t *call);
 void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 /* As xpd_calls_refresh(), for the handler of another method. */
-void xpd_call_refresh(const xpd_call_t *call, const xpd_method_t *method);
+void xpd_calls_refresh_locked(const xpd_method_t *method);
 
 /* Ties a unary call to the thread that will answer it. The call may end first. */
 typedef struct {
@@ -67,8 +61,8 @@ void xpd_call_resume(xpd_deferral_t *deferral, grpc_byte_buffer *reply, grpc_sta
 /* Runs the handler again for each open call of a watch method. Not for handlers. */
 void xpd_calls_refresh(const xpd_method_t *method);
 
-/* Call it once the servers are open. `offers` ends with one that has no method. */
-void xpd_calls_open(grpc_completion_queue *queue, const xpd_offer_t *offers);
+/* Call it once the servers are open. `methods` ends with NULL. */
+void xpd_calls_open(grpc_completion_queue *queue, const xpd_method_t *const *methods);
 /* Handles the queue's events, until the servers have shut down and every call is freed. */
 void xpd_calls_serve(void);
 /* Ends every call and starts the servers' shutdown. Returns whether any call was open. */

@@ -5,7 +5,6 @@
 #include "server/rpc/handlers.h"
 #include "server/settings.h"
 
-#include <expertd.pb-c.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -59,5 +58,5 @@ static void handle(xpd_call_t *call, const ProtobufCMessage *message)
         xpd_call_end(call, GRPC_STATUS_OK, "%s", "");
 }
 
-const xpd_method_t xpd_events_method = {XPD_EVENTS_PATH, XPD_METHOD_FEED,
+const xpd_method_t xpd_events_method = {XPD_EVENTS_PATH, XPD_METHOD_FEED, XPD_ACCESS_READ,
                                         &expertd__v1__events_request__descriptor, handle};

@@ -4,7 +4,6 @@
 #include "server/credentials.h"
 #include "server/ip.h"
 #include "server/process.h"
-#include "server/rpc/handlers.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/transports/stream/stream.h"
@@ -33,16 +32,16 @@
 
 #define SHAKING XPD_ACCESSES /* In place of an access. */
 
-typedef struct guest {
-    TAILQ_ENTRY(guest) link;
+typedef struct connection {
+    TAILQ_ENTRY(connection) link;
     xpd_access_t access;
     uint32_t bucket; /* A hash of the host. */
     xpd_origin_t origin;
     int64_t came_at;
     uint64_t checked;                    /* The serial of the credentials that last accepted it. */
     uint32_t outer_events, inner_events; /* As epoll has them. */
-    xpd_relay_t relay;
-} guest_t;
+    xpd_proxy_t proxy;
+} connection_t;
 
 struct xpd_gate {
     xpd_gate_kind_t kind;
@@ -51,8 +50,9 @@ struct xpd_gate {
     pthread_t thread;
     pthread_mutex_t lock; /* Held for each step. */
     int listeners[MOST_ADDRESSES];
-    size_t listener_count;                        /* 0 once it is shut. */
-    TAILQ_HEAD(, guest) guests[XPD_ACCESSES + 1]; /* By access, the longest silent first. */
+    size_t listener_count; /* 0 once it is shut. */
+    TAILQ_HEAD(, connection)
+    connections[XPD_ACCESSES + 1]; /* By access, the longest silent first. */
     uint32_t counts[XPD_ACCESSES + 1];
     int64_t log_clock, sweep_at;
 };
@@ -68,26 +68,26 @@ static void complain(xpd_gate_t *gate, const char *address, const char *reason)
             address, reason);
 }
 
-static void enlist(xpd_gate_t *gate, guest_t *guest, xpd_access_t access)
+static void enlist(xpd_gate_t *gate, connection_t *connection, xpd_access_t access)
 {
-    guest->access = access;
-    TAILQ_INSERT_TAIL(&gate->guests[access], guest, link);
+    connection->access = access;
+    TAILQ_INSERT_TAIL(&gate->connections[access], connection, link);
     gate->counts[access]++;
 }
 
-static void delist(xpd_gate_t *gate, guest_t *guest)
+static void delist(xpd_gate_t *gate, connection_t *connection)
 {
-    TAILQ_REMOVE(&gate->guests[guest->access], guest, link);
-    gate->counts[guest->access]--;
+    TAILQ_REMOVE(&gate->connections[connection->access], connection, link);
+    gate->counts[connection->access]--;
 }
 
-static void drop(xpd_gate_t *gate, guest_t *guest, const char *reason)
+static void drop(xpd_gate_t *gate, connection_t *connection, const char *reason)
 {
     if (*reason)
-        complain(gate, guest->origin.address, reason);
-    delist(gate, guest);
-    xpd_relay_close(&guest->relay);
-    free(guest);
+        complain(gate, connection->origin.address, reason);
+    delist(gate, connection);
+    xpd_proxy_close(&connection->proxy);
+    free(connection);
 }
 
 /* A flood must not keep others out, so the busiest host loses its longest silent connection. */
@@ -96,15 +96,16 @@ static void make_room(xpd_gate_t *gate, xpd_access_t access)
     long most = access == SHAKING ? MOST_HANDSHAKES : xpd_access_allowance(access).connections;
     long share = sysconf(_SC_OPEN_MAX) / DESCRIPTOR_SHARE;
     most = share < most ? share : most;
-    guest_t *victim = TAILQ_FIRST(&gate->guests[access]);
+    connection_t *victim = TAILQ_FIRST(&gate->connections[access]);
     if (gate->counts[access] < most || !victim)
         return;
     uint16_t held[HOST_BUCKETS] = {0};
-    for (const guest_t *guest = victim; guest; guest = TAILQ_NEXT(guest, link))
-        held[guest->bucket]++;
-    for (guest_t *guest = victim; guest; guest = TAILQ_NEXT(guest, link))
-        if (held[guest->bucket] > held[victim->bucket])
-            victim = guest;
+    for (const connection_t *connection = victim; connection;
+         connection = TAILQ_NEXT(connection, link))
+        held[connection->bucket]++;
+    for (connection_t *connection = victim; connection; connection = TAILQ_NEXT(connection, link))
+        if (held[connection->bucket] > held[victim->bucket])
+            victim = connection;
     xpd_set_error("the daemon has the most %s that it allows, %ld",
                   access == SHAKING ? "handshakes" : "connections of this kind", most);
     drop(gate, victim, xpd_last_error());
@@ -122,64 +123,68 @@ static xpd_status_t watch(const xpd_gate_t *gate, int fd, uint32_t events, uint3
     return XPD_OK;
 }
 
-static xpd_status_t admit(xpd_gate_t *gate, guest_t *guest, xpd_access_t access)
+static xpd_status_t admit(xpd_gate_t *gate, connection_t *connection, xpd_access_t access)
 {
     if (!gate->listener_count)
         return xpd_fail(XPD_ERR_BUSY, "the daemon is stopping");
     make_room(gate, access);
-    delist(gate, guest);
-    enlist(gate, guest, access);
-    return xpd_servers_connect(access, &guest->origin, &guest->relay.inner);
+    delist(gate, connection);
+    enlist(gate, connection, access);
+    return xpd_servers_connect(access, &connection->origin, &connection->proxy.inner);
 }
 
-static xpd_access_t access_of(const guest_t *guest)
+static xpd_access_t access_of(const connection_t *connection)
 {
-    const xpd_client_t *client = &guest->origin.client;
-    return guest->relay.ssl ? xpd_access_by_certificate(SSL_get0_peer_certificate(guest->relay.ssl))
-                            : xpd_access_by_address(&client->from.host, &client->to.host);
+    const xpd_tcp_client_t *client = &connection->origin.client;
+    return connection->proxy.ssl
+               ? xpd_access_by_certificate(SSL_get0_peer_certificate(connection->proxy.ssl))
+               : xpd_access_by_address(&client->from.host, &client->to.host);
 }
 
-/* Once its hello has come. Then it fails with no reason, as nothing is left of the guest. */
-static xpd_status_t hand_over(xpd_gate_t *gate, guest_t *guest)
+/* Once its hello has come. Then it fails with no reason, as nothing is left of the connection. */
+static xpd_status_t hand_over(xpd_gate_t *gate, connection_t *connection)
 {
-    xpd_relay_t *relay = &guest->relay;
+    xpd_proxy_t *proxy = &connection->proxy;
     xpd_hello_t hello;
-    if (!xpd_relay_gather(relay, sizeof hello))
+    if (!xpd_proxy_gather(proxy, sizeof hello))
         return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
-    if (relay->in.to < sizeof hello)
-        return watch(gate, relay->outer, relay->outer_events, &guest->outer_events, guest);
-    if (xpd_access_check(access_of(guest), XPD_ACCESS_PEER, &guest->origin.client) != XPD_OK)
+    if (proxy->in.to < sizeof hello)
+        return watch(gate, proxy->outer, proxy->outer_events, &connection->outer_events,
+                     connection);
+    if (xpd_access_check(access_of(connection), XPD_ACCESS_PEER, &connection->origin.client) !=
+        XPD_OK)
         return xpd_fail(XPD_ERR_DENIED, "shipping %s", xpd_last_error());
-    memcpy(&hello, relay->in.bytes, sizeof hello);
-    epoll_ctl(gate->epoll, EPOLL_CTL_DEL, relay->outer, NULL);
-    XPD_TRY(xpd_stream_adopt(xpd_shippers_stream(), relay->outer, relay->ssl, &hello));
-    relay->outer = -1;
-    relay->ssl = NULL;
+    memcpy(&hello, proxy->in.bytes, sizeof hello);
+    epoll_ctl(gate->epoll, EPOLL_CTL_DEL, proxy->outer, NULL);
+    XPD_TRY(xpd_stream_adopt(xpd_shippers_stream(), proxy->outer, proxy->ssl, &hello));
+    proxy->outer = -1;
+    proxy->ssl = NULL;
     return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
 }
 
 /* Fails with the reason to drop it, which is empty if the connection has just ended. */
-static xpd_status_t advance(xpd_gate_t *gate, guest_t *guest)
+static xpd_status_t advance(xpd_gate_t *gate, connection_t *connection)
 {
-    xpd_relay_t *relay = &guest->relay;
-    if (guest->access == SHAKING && relay->ssl) {
+    xpd_proxy_t *proxy = &connection->proxy;
+    if (connection->access == SHAKING && proxy->ssl) {
         bool done;
-        XPD_TRY(xpd_relay_shake(relay, &done));
+        XPD_TRY(xpd_proxy_shake(proxy, &done));
         if (!done)
-            return watch(gate, relay->outer, relay->outer_events, &guest->outer_events, guest);
-        xpd_tls_name_at(SSL_get0_peer_certificate(relay->ssl), 0, guest->origin.name);
+            return watch(gate, proxy->outer, proxy->outer_events, &connection->outer_events,
+                         connection);
+        xpd_tls_name_at(SSL_get0_peer_certificate(proxy->ssl), 0, connection->origin.name);
     }
     if (gate->kind == XPD_GATE_STREAM)
-        return hand_over(gate, guest);
-    if (guest->access == SHAKING)
-        XPD_TRY(admit(gate, guest,
-                      gate->kind == XPD_GATE_HEALTH ? XPD_ACCESS_HEALTH : access_of(guest)));
-    if (!xpd_relay_pump(relay))
+        return hand_over(gate, connection);
+    if (connection->access == SHAKING)
+        XPD_TRY(admit(gate, connection,
+                      gate->kind == XPD_GATE_HEALTH ? XPD_ACCESS_HEALTH : access_of(connection)));
+    if (!xpd_proxy_pump(proxy))
         return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
-    delist(gate, guest);
-    enlist(gate, guest, guest->access);
-    XPD_TRY(watch(gate, relay->outer, relay->outer_events, &guest->outer_events, guest));
-    return watch(gate, relay->inner, relay->inner_events, &guest->inner_events, guest);
+    delist(gate, connection);
+    enlist(gate, connection, connection->access);
+    XPD_TRY(watch(gate, proxy->outer, proxy->outer_events, &connection->outer_events, connection));
+    return watch(gate, proxy->inner, proxy->inner_events, &connection->inner_events, connection);
 }
 
 static xpd_tcp_end_t end_of(const struct sockaddr_storage *address)
@@ -189,24 +194,27 @@ static xpd_tcp_end_t end_of(const struct sockaddr_storage *address)
                            ntohs(((const struct sockaddr_in *)address)->sin_port)};
 }
 
-static void note_origin(guest_t *guest, const struct sockaddr_storage *from, socklen_t length)
+static void note_origin(connection_t *connection, const struct sockaddr_storage *from,
+                        socklen_t length)
 {
     static const char mapped[] = "::ffff:";
     char host[64] = "", port[6] = "";
     getnameinfo((const struct sockaddr *)from, length, host, sizeof host, port, sizeof port,
                 NI_NUMERICHOST | NI_NUMERICSERV);
-    guest->origin.client.from = end_of(from);
-    bool v4 = IN6_IS_ADDR_V4MAPPED(&guest->origin.client.from.host);
-    snprintf(guest->origin.address, sizeof guest->origin.address, v4 ? "%s:%s" : "[%s]:%s",
+    connection->origin.client.from = end_of(from);
+    bool v4 = IN6_IS_ADDR_V4MAPPED(&connection->origin.client.from.host);
+    snprintf(connection->origin.address, sizeof connection->origin.address,
+             v4 ? "%s:%s" : "[%s]:%s",
              v4 && from->ss_family == AF_INET6 ? host + strlen(mapped) : host, port);
-    for (size_t i = 0; i < sizeof guest->origin.client.from.host; i++)
-        guest->bucket =
-            (guest->bucket * 257 + guest->origin.client.from.host.s6_addr[i]) % HOST_BUCKETS;
+    for (size_t i = 0; i < sizeof connection->origin.client.from.host; i++)
+        connection->bucket =
+            (connection->bucket * 257 + connection->origin.client.from.host.s6_addr[i]) %
+            HOST_BUCKETS;
 }
 
-static xpd_status_t greet(const xpd_gate_t *gate, guest_t *guest)
+static xpd_status_t greet(const xpd_gate_t *gate, connection_t *connection)
 {
-    int fd = guest->relay.outer;
+    int fd = connection->proxy.outer;
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     /* A client that hung up during a partition would hold its place for hours. */
@@ -214,12 +222,12 @@ static xpd_status_t greet(const xpd_gate_t *gate, guest_t *guest)
     struct sockaddr_storage own = {0};
     if (getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) != 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot tell its address: %m");
-    guest->origin.client.to = end_of(&own);
+    connection->origin.client.to = end_of(&own);
     if (gate->kind == XPD_GATE_HEALTH || !xpd_settings.tls.cert)
         return XPD_OK;
-    guest->checked = xpd_credentials_serial();
-    guest->relay.ssl = xpd_credentials_attach(fd);
-    return guest->relay.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
+    connection->checked = xpd_credentials_serial();
+    connection->proxy.ssl = xpd_credentials_attach(fd);
+    return connection->proxy.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
 }
 
 /* Returns false if a client is left queued, for want of a descriptor or of memory. */
@@ -230,36 +238,36 @@ static bool accept_one(xpd_gate_t *gate, int listener)
     int fd = accept4(listener, (struct sockaddr *)&from, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd < 0)
         return errno != EMFILE && errno != ENFILE && errno != ENOBUFS && errno != ENOMEM;
-    guest_t *guest = calloc(1, sizeof *guest);
-    if (!guest) {
+    connection_t *connection = calloc(1, sizeof *connection);
+    if (!connection) {
         close(fd);
         return false;
     }
-    guest->relay.outer = fd;
-    guest->relay.inner = -1;
-    guest->came_at = xpd_now_ns();
-    note_origin(guest, &from, length);
+    connection->proxy.outer = fd;
+    connection->proxy.inner = -1;
+    connection->came_at = xpd_now_ns();
+    note_origin(connection, &from, length);
     make_room(gate, SHAKING);
-    enlist(gate, guest, SHAKING);
-    if (greet(gate, guest) != XPD_OK || advance(gate, guest) != XPD_OK)
-        drop(gate, guest, xpd_last_error());
+    enlist(gate, connection, SHAKING);
+    if (greet(gate, connection) != XPD_OK || advance(gate, connection) != XPD_OK)
+        drop(gate, connection, xpd_last_error());
     return true;
 }
 
-static xpd_status_t review(guest_t *guest, int64_t now)
+static xpd_status_t review(connection_t *connection, int64_t now)
 {
-    if (guest->access == SHAKING && now - guest->came_at > HANDSHAKE_SECONDS * XPD_SECOND)
+    if (connection->access == SHAKING && now - connection->came_at > HANDSHAKE_SECONDS * XPD_SECOND)
         return xpd_fail(XPD_ERR_TIMEOUT, "no %shandshake within %d s",
-                        guest->relay.ssl ? "TLS " : "", HANDSHAKE_SECONDS);
+                        connection->proxy.ssl ? "TLS " : "", HANDSHAKE_SECONDS);
     /* Peers stay, so that a late or botched rotation ends no group. */
-    if (guest->access != XPD_ACCESS_READ && guest->access != XPD_ACCESS_ADMIN)
+    if (connection->access != XPD_ACCESS_READ && connection->access != XPD_ACCESS_ADMIN)
         return XPD_OK;
-    const SSL *ssl = guest->relay.ssl;
+    const SSL *ssl = connection->proxy.ssl;
     uint64_t serial = xpd_credentials_serial();
-    if (guest->checked == serial &&
+    if (connection->checked == serial &&
         X509_cmp_current_time(X509_get0_notAfter(SSL_get0_peer_certificate(ssl))) > 0)
         return XPD_OK;
-    guest->checked = serial;
+    connection->checked = serial;
     if (xpd_credentials_recheck(ssl) == XPD_OK)
         return XPD_OK;
     return xpd_fail(XPD_ERR_INVALID, "its certificate is no longer accepted: %s", xpd_last_error());
@@ -272,10 +280,11 @@ static void sweep(xpd_gate_t *gate)
         return;
     gate->sweep_at = now + SWEEP_MS * XPD_MS;
     for (xpd_access_t access = 0; access <= SHAKING; access++) {
-        for (guest_t *guest = TAILQ_FIRST(&gate->guests[access]), *next; guest; guest = next) {
-            next = TAILQ_NEXT(guest, link);
-            if (review(guest, now) != XPD_OK)
-                drop(gate, guest, xpd_last_error());
+        for (connection_t *connection = TAILQ_FIRST(&gate->connections[access]), *next; connection;
+             connection = next) {
+            next = TAILQ_NEXT(connection, link);
+            if (review(connection, now) != XPD_OK)
+                drop(gate, connection, xpd_last_error());
         }
     }
 }
@@ -299,7 +308,7 @@ static void watch_listeners(const xpd_gate_t *gate, uint32_t events)
                   &(struct epoll_event){events, {.ptr = (void *)gate}});
 }
 
-/* One event at a time: a step may drop any guest, and epoll gives the ready ones turns. */
+/* One event at a time: a step may drop any connection, and epoll gives the ready ones turns. */
 static void *run(void *argument)
 {
     xpd_gate_t *gate = argument;
@@ -347,7 +356,7 @@ xpd_status_t xpd_gate_open(xpd_address_t *address, xpd_gate_kind_t kind, xpd_gat
     gate->kind = kind;
     pthread_mutex_init(&gate->lock, NULL);
     for (xpd_access_t access = 0; access <= SHAKING; access++)
-        TAILQ_INIT(&gate->guests[access]);
+        TAILQ_INIT(&gate->connections[access]);
     gate->epoll = epoll_create1(EPOLL_CLOEXEC);
     gate->stop_fd = eventfd(0, EFD_CLOEXEC);
     if (gate->epoll < 0 || gate->stop_fd < 0)
@@ -383,9 +392,10 @@ void xpd_gate_free(xpd_gate_t *gate)
     for (int i = 0; i < LAST_STEPS && epoll_wait(gate->epoll, &event, 1, 0) > 0; i++)
         step(gate, event.data.ptr);
     for (xpd_access_t access = 0; access <= SHAKING; access++) {
-        for (guest_t *guest = TAILQ_FIRST(&gate->guests[access]), *next; guest; guest = next) {
-            next = TAILQ_NEXT(guest, link);
-            drop(gate, guest, "");
+        for (connection_t *connection = TAILQ_FIRST(&gate->connections[access]), *next; connection;
+             connection = next) {
+            next = TAILQ_NEXT(connection, link);
+            drop(gate, connection, "");
         }
     }
     close(gate->epoll);

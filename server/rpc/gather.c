@@ -1,7 +1,6 @@
 #include "server/rpc/handlers.h"
 
 #include "base/wait.h"
-#include "rpc/client.h"
 #include "server/groups/groups.h"
 #include "server/rpc/access.h"
 
@@ -116,8 +115,6 @@ static void finish(const gathering_t *gathering, ask_t *ask)
     else if (code == GRPC_STATUS_DEADLINE_EXCEEDED)
         snprintf(ask->reason, sizeof ask->reason, "no reply within %u ms",
                  gathering->request.timeout_ms);
-    else if (code == GRPC_STATUS_UNIMPLEMENTED)
-        strcpy(ask->reason, "its daemon is too old to give reports");
     else
         snprintf(ask->reason, sizeof ask->reason, "%s",
                  *xpd_last_error() ? xpd_last_error() : "its daemon refused, and gave no reason");

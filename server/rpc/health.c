@@ -2,7 +2,6 @@
 #include "server/devices.h"
 #include "server/groups/groups.h"
 #include "server/rpc/handlers.h"
-#include "server/rpc/server.h"
 
 #include <grpc/health/v1/health.pb-c.h>
 #include <stdatomic.h>
@@ -79,7 +78,8 @@ void xpd_rpc_turn_unready(void)
     xpd_rpc_tell_health();
 }
 
-const xpd_method_t xpd_health_check = {XPD_HEALTH_CHECK_PATH, XPD_METHOD_UNARY,
+const xpd_method_t xpd_health_check = {XPD_HEALTH_CHECK_PATH, XPD_METHOD_UNARY, XPD_ACCESS_HEALTH,
                                        &grpc__health__v1__health_check_request__descriptor, check};
 const xpd_method_t xpd_health_watch = {"/grpc.health.v1.Health/Watch", XPD_METHOD_WATCH,
+                                       XPD_ACCESS_HEALTH,
                                        &grpc__health__v1__health_check_request__descriptor, report};

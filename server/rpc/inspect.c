@@ -74,5 +74,5 @@ static void handle(xpd_call_t *call, const ProtobufCMessage *request)
     xpd_task_start(call, &work);
 }
 
-const xpd_method_t xpd_inspect_method = {XPD_INSPECT_PATH, XPD_METHOD_UNARY,
+const xpd_method_t xpd_inspect_method = {XPD_INSPECT_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ,
                                          &expertd__v1__inspect_request__descriptor, handle};

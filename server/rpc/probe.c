@@ -1,7 +1,6 @@
 /* expertd.v1.Control/Probe */
 #include "base/text.h"
 #include "base/wait.h"
-#include "proto/layout.h"
 #include "proto/shape.h"
 #include "proto/wire.h"
 #include "server/groups/groups.h"
@@ -91,19 +90,13 @@ static int by_node(const void *a, const void *b)
                       ((const target_t *)b)->peer->card->node);
 }
 
-static int by_time(const void *a, const void *b)
-{
-    return (*(const int64_t *)a > *(const int64_t *)b) -
-           (*(const int64_t *)a < *(const int64_t *)b);
-}
-
 static void summarise(const xpd_probe_result_t *result, bool burst, Expertd__V1__ProbeRun *run)
 {
     uint32_t count = run->messages = result->answered;
     if (!count)
         return;
     int64_t *ns = result->round_trips, sum = 0;
-    qsort(ns, count, sizeof *ns, by_time);
+    xpd_sort_times((uint64_t *)ns, count);
     for (uint32_t i = 0; i < count; i++)
         sum += ns[i];
     run->best_ns = (uint64_t)ns[0];
@@ -223,5 +216,6 @@ static void handle(xpd_call_t *call, const ProtobufCMessage *request)
     xpd_task_start(call, &work);
 }
 
-const xpd_method_t xpd_probe_method = {XPD_PROBE_PATH, XPD_METHOD_UNARY,
+/* For admins, because it takes bandwidth from running groups. */
+const xpd_method_t xpd_probe_method = {XPD_PROBE_PATH, XPD_METHOD_UNARY, XPD_ACCESS_ADMIN,
                                        &expertd__v1__probe_request__descriptor, handle};

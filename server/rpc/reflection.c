@@ -2,8 +2,114 @@
 #include "server/rpc/handlers.h"
 
 #include <grpc/reflection/v1/reflection.pb-c.h>
-#include <grpc/support/alloc.h>
-#include <grpc/support/string_util.h>
+#include <rpc_descriptor.pb-c.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Embedded by rpc/CMakeLists.txt. */
+extern const unsigned char xpd_rpc_descriptors[];
+extern const size_t xpd_rpc_descriptors_bytes;
+
+/* The .proto files that the daemon serves, as protoc described them. The arena holds them. */
+typedef struct {
+    xpd_arena_t arena;
+    Descriptor__Set *encoded; /* Each file as a FileDescriptorProto. */
+    Descriptor__File **files; /* In the same order. */
+    size_t count;
+} schema_t;
+
+static void *unpack(xpd_arena_t *arena, const ProtobufCMessageDescriptor *type, size_t bytes,
+                    const uint8_t *data)
+{
+    ProtobufCMessage *message = protobuf_c_message_unpack(type, NULL, bytes, data);
+    if (message)
+        xpd_arena_adopt(arena, message);
+    return message;
+}
+
+/* Returns false if there is no memory. */
+static bool load(schema_t *schema)
+{
+    xpd_arena_t *arena = &schema->arena;
+    const Descriptor__Set *set = schema->encoded =
+        unpack(arena, &descriptor__set__descriptor, xpd_rpc_descriptors_bytes, xpd_rpc_descriptors);
+    if (!set)
+        return false;
+    schema->files = (Descriptor__File **)xpd_arena_take(arena, set->n_files * sizeof(void *));
+    for (const ProtobufCBinaryData *file = set->files; schema->count < set->n_files; file++) {
+        schema->files[schema->count] =
+            unpack(arena, &descriptor__file__descriptor, file->len, file->data);
+        if (!schema->files[schema->count++])
+            return false;
+    }
+    return true;
+}
+
+/* This and find_symbol() return a file's index, or -1. */
+static int find_file(const schema_t *schema, const char *name)
+{
+    for (size_t i = 0; i < schema->count; i++)
+        if (strcmp(schema->files[i]->name, name) == 0)
+            return (int)i;
+    return -1;
+}
+
+/* What follows "scope." in the symbol: empty if it is the scope itself, NULL if it is outside. */
+static const char *within(const char *scope, const char *symbol)
+{
+    size_t length = strlen(scope);
+    if (strncmp(symbol, scope, length) != 0)
+        return NULL;
+    const char *rest = symbol + length;
+    if (!*rest)
+        return rest;
+    return rest[0] == '.' && rest[1] ? rest + 1 : NULL;
+}
+
+static bool is_among(Descriptor__Named *const *names, size_t count, const char *symbol)
+{
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(names[i]->name, symbol) == 0)
+            return true;
+    return false;
+}
+
+static bool messages_define(Descriptor__Message *const *messages, size_t count, const char *symbol)
+{
+    for (size_t i = 0; i < count; i++) {
+        const Descriptor__Message *message = messages[i];
+        const char *rest = within(message->name, symbol);
+        if (rest)
+            return !*rest || is_among(message->fields, message->n_fields, rest) ||
+                   is_among(message->enums, message->n_enums, rest) ||
+                   messages_define(message->messages, message->n_messages, rest);
+    }
+    return false;
+}
+
+static bool services_define(Descriptor__Service *const *services, size_t count, const char *symbol)
+{
+    for (size_t i = 0; i < count; i++) {
+        const char *rest = within(services[i]->name, symbol);
+        if (rest)
+            return !*rest || is_among(services[i]->methods, services[i]->n_methods, rest);
+    }
+    return false;
+}
+
+/* A symbol is a full name, such as "pkg.Service.Method". */
+static int find_symbol(const schema_t *schema, const char *symbol)
+{
+    for (size_t i = 0; i < schema->count; i++) {
+        const Descriptor__File *file = schema->files[i];
+        const char *rest = within(file->package, symbol);
+        if (rest && (services_define(file->services, file->n_services, rest) ||
+                     messages_define(file->messages, file->n_messages, rest) ||
+                     is_among(file->enums, file->n_enums, rest)))
+            return (int)i;
+    }
+    return -1;
+}
 
 #define ASKS(what) GRPC__REFLECTION__V1__SERVER_REFLECTION_REQUEST__MESSAGE_REQUEST_##what
 #define HOLDS(what) GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__MESSAGE_RESPONSE_##what
@@ -23,7 +129,7 @@ static void send_error(xpd_call_t *call, reply_t reply, grpc_status_code code, c
 }
 
 /* Clients ask by name for any file that this one imports. */
-static void send_file(xpd_call_t *call, reply_t reply, const xpd_schema_t *schema, int index)
+static void send_file(xpd_call_t *call, reply_t reply, const schema_t *schema, int index)
 {
     if (index < 0) {
         send_error(call, reply, GRPC_STATUS_NOT_FOUND, "no such file or symbol");
@@ -39,9 +145,9 @@ static void send_file(xpd_call_t *call, reply_t reply, const xpd_schema_t *schem
 }
 
 /* Messages of proto3 have no extensions. */
-static void send_extensions(xpd_call_t *call, reply_t reply, const xpd_schema_t *schema, char *type)
+static void send_extensions(xpd_call_t *call, reply_t reply, const schema_t *schema, char *type)
 {
-    if (xpd_schema_find_symbol(schema, type) < 0) {
+    if (find_symbol(schema, type) < 0) {
         send_error(call, reply, GRPC_STATUS_NOT_FOUND, "no such type");
         return;
     }
@@ -53,31 +159,27 @@ static void send_extensions(xpd_call_t *call, reply_t reply, const xpd_schema_t 
     xpd_call_reply(call, &reply.base);
 }
 
-static void send_services(xpd_call_t *call, reply_t reply, const xpd_schema_t *schema)
+static void send_services(xpd_call_t *call, reply_t reply, schema_t *schema)
 {
     Grpc__Reflection__V1__ListServiceResponse list =
         GRPC__REFLECTION__V1__LIST_SERVICE_RESPONSE__INIT;
     for (size_t f = 0; f < schema->count; f++) {
         const Descriptor__File *file = schema->files[f];
         for (size_t s = 0; s < file->n_services; s++) {
-            service_t *service = gpr_malloc(sizeof *service);
-            grpc__reflection__v1__service_response__init(service);
-            gpr_asprintf(&service->name, "%s.%s", file->package, file->services[s]->name);
-            list.service = gpr_realloc(list.service, (list.n_service + 1) * sizeof(void *));
-            list.service[list.n_service++] = service;
+            char name[XPD_MESSAGE_BYTES];
+            snprintf(name, sizeof name, "%s.%s", file->package, file->services[s]->name);
+            service_t *service = xpd_arena_append(
+                &schema->arena, &grpc__reflection__v1__service_response__descriptor,
+                (void *)&list.service, &list.n_service);
+            service->name = xpd_arena_text(&schema->arena, name);
         }
     }
     reply.message_response_case = HOLDS(LIST_SERVICES_RESPONSE);
     reply.list_services_response = &list;
     xpd_call_reply(call, &reply.base);
-    for (size_t s = 0; s < list.n_service; s++) {
-        gpr_free(list.service[s]->name);
-        gpr_free(list.service[s]);
-    }
-    gpr_free(list.service);
 }
 
-static void answer(xpd_call_t *call, const request_t *request, const xpd_schema_t *schema)
+static void answer(xpd_call_t *call, const request_t *request, schema_t *schema)
 {
     reply_t reply = GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__INIT;
     reply.valid_host = request->host;
@@ -87,11 +189,10 @@ static void answer(xpd_call_t *call, const request_t *request, const xpd_schema_
         send_services(call, reply, schema);
         break;
     case ASKS(FILE_BY_FILENAME):
-        send_file(call, reply, schema, xpd_schema_find_file(schema, request->file_by_filename));
+        send_file(call, reply, schema, find_file(schema, request->file_by_filename));
         break;
     case ASKS(FILE_CONTAINING_SYMBOL):
-        send_file(call, reply, schema,
-                  xpd_schema_find_symbol(schema, request->file_containing_symbol));
+        send_file(call, reply, schema, find_symbol(schema, request->file_containing_symbol));
         break;
     case ASKS(ALL_EXTENSION_NUMBERS_OF_TYPE):
         send_extensions(call, reply, schema, request->all_extension_numbers_of_type);
@@ -107,18 +208,18 @@ static void answer(xpd_call_t *call, const request_t *request, const xpd_schema_
 static void handle(xpd_call_t *call, const ProtobufCMessage *request)
 {
     /* A few kilobytes and seldom wanted, so it is not kept. */
-    xpd_schema_t schema;
-    if (xpd_schema_load(&schema) != XPD_OK) {
-        xpd_call_end(call, GRPC_STATUS_RESOURCE_EXHAUSTED, "%s", xpd_last_error());
-        return;
-    }
-    answer(call, (const request_t *)request, &schema);
-    xpd_schema_free(&schema);
+    schema_t schema = {.count = 0};
+    if (load(&schema))
+        answer(call, (const request_t *)request, &schema);
+    else
+        xpd_call_end(call, GRPC_STATUS_RESOURCE_EXHAUSTED,
+                     "no memory to read the .proto descriptors");
+    xpd_arena_free(&schema.arena);
 }
 
 const xpd_method_t xpd_reflection_v1 = {
     "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", XPD_METHOD_DIALOGUE,
-    &grpc__reflection__v1__server_reflection_request__descriptor, handle};
+    XPD_ACCESS_READ, &grpc__reflection__v1__server_reflection_request__descriptor, handle};
 const xpd_method_t xpd_reflection_v1alpha = {
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", XPD_METHOD_DIALOGUE,
-    &grpc__reflection__v1__server_reflection_request__descriptor, handle};
+    XPD_ACCESS_READ, &grpc__reflection__v1__server_reflection_request__descriptor, handle};

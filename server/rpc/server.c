@@ -1,4 +1,3 @@
-#include "server/rpc/server.h"
 
 #include "server/peers/peer.h"
 #include "server/process.h"
@@ -14,22 +13,13 @@
 
 #define FAREWELL_SECONDS 1
 
-static const xpd_offer_t offers[] = {
-    {&xpd_health_check, XPD_ACCESS_HEALTH},
-    {&xpd_health_watch, XPD_ACCESS_HEALTH},
-    {&xpd_reflection_v1, XPD_ACCESS_READ},
-    {&xpd_reflection_v1alpha, XPD_ACCESS_READ},
-    {&xpd_status_method, XPD_ACCESS_READ},
-    {&xpd_inspect_method, XPD_ACCESS_READ},
-    {&xpd_stats_method, XPD_ACCESS_READ},
-    {&xpd_records_method, XPD_ACCESS_READ},
-    {&xpd_events_method, XPD_ACCESS_READ},
-    {&xpd_probe_method, XPD_ACCESS_ADMIN}, /* It takes bandwidth from running groups. */
-    {&xpd_drain_method, XPD_ACCESS_ADMIN},
-    {&xpd_evict_method, XPD_ACCESS_ADMIN},
-    {&xpd_sync_method, XPD_ACCESS_PEER},
-    {.method = NULL},
-};
+static const xpd_method_t *const methods[] = {&xpd_health_check,  &xpd_health_watch,
+                                              &xpd_reflection_v1, &xpd_reflection_v1alpha,
+                                              &xpd_status_method, &xpd_inspect_method,
+                                              &xpd_stats_method,  &xpd_records_method,
+                                              &xpd_events_method, &xpd_probe_method,
+                                              &xpd_drain_method,  &xpd_evict_method,
+                                              &xpd_sync_method,   NULL};
 
 static grpc_completion_queue *queue;
 static pthread_t thread;
@@ -103,7 +93,7 @@ xpd_status_t xpd_rpc_start(xpd_address_t *address)
     xpd_rpc_init();
     queue = grpc_completion_queue_create_for_next(NULL);
     xpd_servers_open(queue);
-    xpd_calls_open(queue, offers);
+    xpd_calls_open(queue, methods);
     xpd_status_t status = open_gates(address);
     if (status == XPD_OK)
         status = xpd_thread_start(&thread, "xpd-rpc", serve, NULL);

@@ -130,7 +130,7 @@ xpd_status_t xpd_origin_check(grpc_call *call, xpd_access_t held, xpd_access_t n
     size_t fd = descriptor_of(call);
     pthread_mutex_lock(&origins.lock);
     xpd_status_t status = xpd_access_check(
-        held, needed, fd < origins.count ? &origins.list[fd].client : &(xpd_client_t){0});
+        held, needed, fd < origins.count ? &origins.list[fd].client : &(xpd_tcp_client_t){0});
     pthread_mutex_unlock(&origins.lock);
     return status;
 }

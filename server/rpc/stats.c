@@ -1,6 +1,6 @@
 /* expertd.v1.Control/Stats and Records */
 #include "base/text.h"
-#include "server/node_report.h"
+#include "server/metrics/metrics.h"
 #include "server/rpc/handlers.h"
 
 #include <stdio.h>
@@ -76,7 +76,7 @@ static void handle_records(xpd_call_t *call, const ProtobufCMessage *request)
     start(call, request, true);
 }
 
-const xpd_method_t xpd_stats_method = {XPD_STATS_PATH, XPD_METHOD_UNARY,
+const xpd_method_t xpd_stats_method = {XPD_STATS_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ,
                                        &expertd__v1__report_request__descriptor, handle_stats};
-const xpd_method_t xpd_records_method = {XPD_RECORDS_PATH, XPD_METHOD_UNARY,
+const xpd_method_t xpd_records_method = {XPD_RECORDS_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ,
                                          &expertd__v1__report_request__descriptor, handle_records};

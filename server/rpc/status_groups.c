@@ -1,6 +1,6 @@
 /* What Status tells of the groups. */
 #include "server/groups/groups.h"
-#include "server/rpc/status.h"
+#include "server/rpc/handlers.h"
 #include "server/state/progress.h"
 
 static void describe_memory(xpd_arena_t *arena, const xpd_group_state_t *group,

@@ -49,7 +49,7 @@ xpd_packet_t *xpd_packet_take(xpd_link_t *link, xpd_channel_t *channel)
     return packet;
 }
 
-void xpd_packet_return(xpd_packet_t *packet)
+static void return_packet(xpd_packet_t *packet)
 {
     xpd_rail_t *rail = packet->link->rail;
     packet->link->transfers--;
@@ -85,7 +85,7 @@ static void on_sent(xpd_completion_t *transfer, bool ok)
     xpd_link_t *link = packet->link;
     if (!ok && packet->resets == link->resets && !link->endpoint.fault)
         link->endpoint.fault = "a send failed";
-    xpd_packet_return(packet);
+    return_packet(packet);
 }
 
 static bool is_open(const xpd_link_t *link)
@@ -197,7 +197,7 @@ void xpd_link_pulled(xpd_packet_t *packet, bool ok)
             owe_receipt(link, TAILQ_PREV(packet, xpd_pulls, among_pulls), packet->header.mark);
         TAILQ_REMOVE(&link->pulls, packet, among_pulls);
     }
-    xpd_packet_return(packet);
+    return_packet(packet);
 }
 
 void xpd_link_ask_receipt(xpd_link_t *link, uint64_t mark)

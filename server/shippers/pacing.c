@@ -2,8 +2,6 @@
 #include "server/shippers/pacing.h"
 #include "proto/wire.h"
 
-#include <stdbool.h>
-
 /*
  * The least lag gives way to a greater one if clocks that drift by one part in this many could
  * explain the difference. So drift does not build up, and yet a clear link is remembered through

@@ -1,6 +1,7 @@
 /* Chooses a group's rails, and how its GPUs' parcels reach them. */
 #include "server/settings.h"
-#include "server/shippers/shipping.h"
+#include "server/shippers/rail.h"
+#include "server/shippers/shippers.h"
 #include "server/transports/ucx/library.h"
 
 #include <string.h>

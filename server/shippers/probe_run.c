@@ -1,5 +1,4 @@
 #include "base/wait.h"
-#include "proto/layout.h"
 #include "server/shippers/probe.h"
 
 #include <semaphore.h>

@@ -9,7 +9,6 @@
 #include "proto/wire.h"
 #include "server/shippers/pacing.h"
 #include "server/shippers/shippers.h"
-#include "server/transports/transport.h"
 #include "server/transports/ucx/library.h"
 
 #include <pthread.h>
@@ -107,7 +106,6 @@ void xpd_rail_count(xpd_rail_t *rail, xpd_level_t level, uint64_t bytes);
 /* NULL for want of memory; likewise the next. */
 xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail);
 xpd_packet_t *xpd_packet_take(xpd_link_t *link, xpd_channel_t *channel);
-void xpd_packet_return(xpd_packet_t *packet);
 /* Counts a stream or a probe, so that the link is opened and kept alive. */
 void xpd_link_use(xpd_link_t *link);
 /* Learns from a message's stamps, and returns when it was sent, by our clock. */

@@ -1,11 +1,9 @@
 /* Opening and closing the rails. */
-#include "server/shippers/shippers.h"
 
 #include "server/nics/nics.h"
 #include "server/process.h"
 #include "server/settings.h"
 #include "server/shippers/rail.h"
-#include "server/transports/ucx/library.h"
 
 #include <dlfcn.h>
 #include <limits.h>

@@ -23,7 +23,7 @@ bool xpd_group_spins(const xpd_group_state_t *group)
 static const char *value_text(uint64_t value, const char *const *words, char text[24])
 {
     snprintf(text, 24, "%" PRIu64, value);
-    for (uint32_t i = 0; words && words[i]; i++) /* A newer peer may have more. */
+    for (uint32_t i = 0; words && words[i]; i++) /* A peer may send any value. */
         if (i == value)
             return words[i];
     return text;

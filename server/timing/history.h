@@ -6,7 +6,6 @@
 
 #include <pthread.h>
 
-/* history.c */
 #define XPD_KEPT 1024 /* A rank's operations, its spans, and a node's transit times. */
 #define XPD_KEPT_WAITS 8
 #define XPD_KEPT_SHIPMENTS 4

@@ -1,10 +1,10 @@
 /* The groups' histories, as the messages of report.proto. */
+#include "base/wait.h"
 #include "server/state/progress.h"
 #include "server/timing/history.h"
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 typedef struct {
@@ -13,12 +13,6 @@ typedef struct {
     uint32_t records;
     Expertd__V1__NodeReport *node;
 } request_t;
-
-static int ascending(const void *a, const void *b)
-{
-    uint64_t first = *(const uint64_t *)a, second = *(const uint64_t *)b;
-    return (first > second) - (first < second);
-}
 
 /* Sorts `recent`. */
 static Expertd__V1__Distribution *distribution(xpd_arena_t *arena, uint64_t count, uint64_t sum_ns,
@@ -29,7 +23,7 @@ static Expertd__V1__Distribution *distribution(xpd_arena_t *arena, uint64_t coun
     made->sum_ns = sum_ns;
     if (n == 0)
         return made;
-    qsort(recent, n, sizeof *recent, ascending);
+    xpd_sort_times(recent, n);
     made->min_ns = recent[0];
     made->p50_ns = recent[(n * 50 - 1) / 100];
     made->p90_ns = recent[(n * 90 - 1) / 100];

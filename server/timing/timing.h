@@ -35,6 +35,7 @@ typedef struct {
     int next_ms; /* When to look again. */
     bool idle;   /* Time alone changes nothing: it is in no wait and no span. */
     uint32_t next_mark;
+    int64_t waiting_since; /* In one operation, or 0. */
 } xpd_look_t;
 
 /*
@@ -42,8 +43,6 @@ typedef struct {
  * `timeout_ms`, unless that is 0.
  */
 xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, xpd_look_t *look);
-/* Since when it has waited in one operation, as of the last look. 0 if it does not wait. */
-int64_t xpd_timing_waiting_since(const xpd_member_t *member);
 void xpd_timing_last(const xpd_member_t *member, xpd_timing_t *timing);
 
 /* For the rail that lands a remote rank's parcel, before it raises the flags. Takes no lock. */

@@ -96,18 +96,9 @@ xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, xp
     xpd_status_t status = check_timeout(rank, timeout_ms);
     bool quick = marks || member->group->executor == XPD_EXECUTOR_INLINE ||
                  (timeout_ms && rank->waiting_since);
-    *look =
-        (xpd_look_t){quick ? XPD_QUICK_LOOK_MS : XPD_SLOW_LOOK_MS,
-                     !marks && !rank->waiting_since && !rank->open_span.label, rank->last_mark + 1};
+    *look = (xpd_look_t){quick ? XPD_QUICK_LOOK_MS : XPD_SLOW_LOOK_MS,
+                         !marks && !rank->waiting_since && !rank->open_span.label,
+                         rank->last_mark + 1, rank->waiting_since};
     pthread_mutex_unlock(&rank->lock);
     return status;
-}
-
-int64_t xpd_timing_waiting_since(const xpd_member_t *member)
-{
-    xpd_rank_history_t *rank = xpd_history_of(member);
-    pthread_mutex_lock(&rank->lock);
-    int64_t since = rank->waiting_since;
-    pthread_mutex_unlock(&rank->lock);
-    return since;
 }

@@ -103,8 +103,7 @@ bool xpd_worker_progress(xpd_worker_t *worker);
 /* Gives a descriptor to sleep on, or -1 if there is work to do first. */
 int xpd_worker_arm(xpd_worker_t *worker);
 
-/* From the receiver, for a rendezvous. One that is not pulled is dropped. Pulls end in any order.
- */
+/* From the receiver, for a rendezvous, which is otherwise dropped. Pulls end in any order. */
 void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
                      xpd_completion_t *transfer);
 /* Fails the pulls from the worker with that address, if the transport can. Not from a callback. */

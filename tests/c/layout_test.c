@@ -100,7 +100,8 @@ static void mirrors_and_outboxes_fill_their_regions_without_overlap(UNUSED void 
             uint64_t mirror = OFFSET(xpd_shared_parcel(&view, slot, vrank));
             uint64_t parcel = OFFSET(xpd_parcel_to(&view, slot, vrank));
             assert_true(mirror % view.slot_bytes == 0 && mirror < locals * view.mirror_stride);
-            assert_true(parcel % view.parcel_bytes == 0 && parcel < xpd_outbox_bytes(&view));
+            assert_true(parcel % view.parcel_bytes == 0 &&
+                        parcel < xpd_role_bytes(&view, XPD_ROLE_OUTBOX));
             assert_false(mirror_taken[mirror / view.slot_bytes]);
             assert_false(outbox_taken[parcel / view.parcel_bytes]);
             mirror_taken[mirror / view.slot_bytes] = outbox_taken[parcel / view.parcel_bytes] =
@@ -112,7 +113,7 @@ static void mirrors_and_outboxes_fill_their_regions_without_overlap(UNUSED void 
         assert_int_equal(OFFSET(xpd_inbox_to(&view, slot, vrank)) + view.inbox_bytes,
                          OFFSET(xpd_landed_inbox(&view, 0, locals)));
         assert_int_equal(OFFSET(xpd_landed_inbox(&view, slot, vrank)) + view.inbox_bytes,
-                         xpd_host_board_bytes(&view));
+                         xpd_role_bytes(&view, XPD_ROLE_HOST_BOARD));
     }
 }
 

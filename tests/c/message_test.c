@@ -56,7 +56,7 @@ static void carries_a_body_and_a_descriptor(UNUSED void **state)
     close(ends[0]);
 }
 
-static void zeroes_what_an_older_peer_leaves_out(UNUSED void **state)
+static void zeroes_what_a_short_body_leaves_out(UNUSED void **state)
 {
     const xpd_region_t region = {.role = XPD_ROLE_BOARD, .memory = 1, .index = 2, .bytes = 3};
     assert_ok(xpd_send(sender, XPD_MESSAGE_REGION, &region, offsetof(xpd_region_t, index), -1));
@@ -65,22 +65,17 @@ static void zeroes_what_an_older_peer_leaves_out(UNUSED void **state)
     assert_memory_equal(&message.region, &wanted, sizeof wanted);
 }
 
-static void drops_what_a_newer_peer_adds(UNUSED void **state)
+static void reads_another_version_s_message_to_its_end(UNUSED void **state)
 {
-    static struct {
-        xpd_join_t join;
-        char added[5000];
-    } body = {.join = {.name = "moe", .placement[XPD_MAX_EXPERTS - 1] = 7}};
-    memset(body.added, 0xee, sizeof body.added);
+    static const char body[sizeof message + 5000];
     const xpd_message_header_t header = {MAGIC, XPD_PROTOCOL_VERSION + 1, XPD_MESSAGE_JOIN,
                                          sizeof body};
     send_raw(&header, sizeof header);
-    send_raw(&body, sizeof body);
+    send_raw(body, sizeof body);
     assert_ok(xpd_send(sender, XPD_MESSAGE_READY, NULL, 0, -1));
 
     assert_ok(xpd_receive(receiver, &message));
     assert_int_equal(message.version, XPD_PROTOCOL_VERSION + 1);
-    assert_memory_equal(&message.join, &body.join, sizeof body.join);
     assert_ok(xpd_receive(receiver, &message));
     assert_int_equal(message.type, XPD_MESSAGE_READY);
 }
@@ -139,8 +134,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         WITH_PAIR(carries_a_body_and_a_descriptor),
-        WITH_PAIR(zeroes_what_an_older_peer_leaves_out),
-        WITH_PAIR(drops_what_a_newer_peer_adds),
+        WITH_PAIR(zeroes_what_a_short_body_leaves_out),
+        WITH_PAIR(reads_another_version_s_message_to_its_end),
         WITH_PAIR(a_report_s_text_is_ended_and_printable),
         WITH_PAIR(refuses_other_protocols_and_huge_bodies),
         WITH_PAIR(reports_a_peer_that_stops_midway),

@@ -5,7 +5,7 @@
 #include "proto/record.h"
 #include "server/connections/client.h"
 #include "server/groups/groups.h"
-#include "server/rpc/status.h"
+#include "server/rpc/handlers.h"
 #include "server/settings.h"
 #include "server/shippers/shipping.h"
 #include "tests/fuzz/poison.h"

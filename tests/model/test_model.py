@@ -15,11 +15,12 @@ pytestmark = pytest.mark.skipif(not shutil.which("spin"), reason="spin is not in
 ONE = "EPOCHS=1 DEPTH=1"
 SOUND = [
     "EPOCHS=2 DEPTH=1",
-    "EPOCHS=2 DEPTH=2 LATER=1",
     "EPOCHS=3 DEPTH=2 LATER=0 RELAY=1",
     f"{ONE} RELAY=1 VICTIM=0 RESTART=1",
-    f"{ONE} RELAY=1 VICTIM=1 RESTART=1 READMIT=1",
+    f"{ONE} VICTIM=1 READMIT=1",
     "EPOCHS=2 DEPTH=1 LATER=1 RELAY=1 VICTIM=1",
+    pytest.param("EPOCHS=2 DEPTH=2 LATER=1", marks=long),
+    pytest.param(f"{ONE} RELAY=1 VICTIM=1 RESTART=1 READMIT=1", marks=long),
     pytest.param("EPOCHS=2 DEPTH=2 RELAY=1 VICTIM=1 RESTART=1 READMIT=1", marks=long),
     pytest.param("EPOCHS=2 DEPTH=2 RELAY=1 VICTIM=0 RESTART=1", marks=long),
     pytest.param("EPOCHS=3 DEPTH=2 VICTIM=1", marks=long),

@@ -1,5 +1,6 @@
 #include "client/ctl/bench/cell.h"
 
+#include "base/wait.h"
 #include "proto/shape.h"
 
 #include <stdlib.h>
@@ -79,15 +80,9 @@ int xpd_cell_warm_ups(const xpd_cell_t *cell)
     return cell->device == XPD_DEVICE_CUDA ? 3 : 1;
 }
 
-static int compare_times(const void *a, const void *b)
-{
-    int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
-    return (x > y) - (x < y);
-}
-
 double xpd_cell_median_us(const xpd_cell_t *cell, int64_t *replay_ns)
 {
-    qsort(replay_ns, (size_t)cell->replays, sizeof *replay_ns, compare_times);
+    xpd_sort_times((uint64_t *)replay_ns, (size_t)cell->replays);
     int64_t twice = replay_ns[(cell->replays - 1) / 2] + replay_ns[cell->replays / 2];
     return (double)twice / 2000 / cell->pairs;
 }

@@ -1,13 +1,95 @@
-/* The two ends of an endpoint. The worker's thread serves their main connections itself. */
+/* What the stream transport's files share. */
 #ifndef XPD_SERVER_TRANSPORTS_STREAM_ENDS_H
 #define XPD_SERVER_TRANSPORTS_STREAM_ENDS_H
 
-#include "server/transports/stream/lane.h"
+#include "server/transports/stream/stream.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <sys/queue.h>
+#include <sys/uio.h>
+
+/* socket.c: moves bytes on one TCP connection, under TLS or not. Only xpd_socket_await() waits. */
+typedef struct {
+    int fd;            /* -1 while it is closed. */
+    SSL *ssl;          /* NULL for plaintext. */
+    bool shaking;      /* The peer has not yet shown a daemon's certificate. */
+    bool wants_room;   /* The last step waits to write, and not to read. */
+    const char *fault; /* Static text. Nothing moves once it is set. */
+} xpd_socket_t;
+
+#define XPD_NO_SOCKET ((xpd_socket_t){.fd = -1})
+
+/* Begins to connect. Close it even if it has a fault. */
+xpd_socket_t xpd_socket_connect(const struct in6_addr *from, const xpd_stream_address_t *to);
+/* Takes over a connection whose handshake is done. */
+xpd_socket_t xpd_socket_adopt(int fd, SSL *ssl);
+void xpd_socket_close(xpd_socket_t *socket);
+
+/* Advances the parts past what has gone. Returns whether all has. */
+bool xpd_socket_write(xpd_socket_t *socket, struct iovec parts[2]);
+/* Returns how many bytes came, which is 0 if it would have to wait. */
+size_t xpd_socket_read(xpd_socket_t *socket, void *to, size_t room);
+/* Advances the part as it fills, or drops the bytes if it has no place. True once it is full. */
+bool xpd_socket_fill(xpd_socket_t *socket, struct iovec *part);
+/* Whether TLS holds bytes that no event will announce. */
+bool xpd_socket_has_more(const xpd_socket_t *socket);
+/* Sleeps until the last step can go on, or another thread shuts the descriptor down. */
+void xpd_socket_await(const xpd_socket_t *socket);
+
+/*
+ * lane.c: one connection and a thread, which sends or receives the data of large messages in the
+ * order that it is given them. One core's copies, or its encryption, cannot fill a fast link.
+ */
+/* Bytes to send or to receive, on any connection. */
+typedef struct xpd_piece {
+    STAILQ_ENTRY(xpd_piece) link;
+    struct iovec parts[2];      /* `head`, and then the data. One that is received has no head. */
+    xpd_completion_t *transfer; /* Or NULL. */
+    bool ok;
+    char head[];
+} xpd_piece_t;
+
+typedef STAILQ_HEAD(, xpd_piece) xpd_pieces_t;
+
+/* Pieces that are over, whose callbacks the worker's thread has yet to run. */
+typedef struct {
+    pthread_mutex_t lock;
+    xpd_pieces_t pieces;
+    int wake_fd;
+} xpd_finished_t;
+
+typedef struct {
+    xpd_finished_t *finished;
+    bool sends, started;
+    xpd_socket_t socket; /* The thread's, until it is joined. Its descriptor never changes. */
+    pthread_t thread;
+    pthread_mutex_t lock;
+    pthread_cond_t stirred;
+    xpd_pieces_t queue;
+    bool stopping;
+    atomic_uint backlog; /* Pieces given and not finished. Orders no other memory. */
+} xpd_lane_t;
+
+/* Any thread. */
+void xpd_piece_finish(xpd_finished_t *finished, xpd_piece_t *piece, bool ok);
+void xpd_pieces_fail(xpd_finished_t *finished, xpd_pieces_t *pieces);
+/* Runs the callbacks. Returns whether there were any pieces. */
+bool xpd_finished_drain(xpd_finished_t *finished);
+
+/* From then on it takes pieces, which wait until it has started. */
+void xpd_lane_init(xpd_lane_t *lane, xpd_finished_t *finished, bool sends);
+/* Takes the socket, even if it returns false for want of a thread. */
+bool xpd_lane_start(xpd_lane_t *lane, xpd_socket_t socket);
+void xpd_lane_give(xpd_lane_t *lane, xpd_piece_t *piece);
+/* Fails what is left. No piece's memory is touched after this. */
+void xpd_lane_stop(xpd_lane_t *lane);
 
 /* A frame before its data. */
 #define XPD_MOST_HEAD_BYTES (sizeof(xpd_frame_t) + XPD_MOST_HEADER_BYTES)
 
-/* What epoll gives for a main connection. Each end starts with one. */
+/* The worker's thread serves main connections itself. Each end starts with this, for epoll. */
 typedef struct xpd_watched {
     void (*serve)(struct xpd_watched *end, uint32_t events);
 } xpd_watched_t;

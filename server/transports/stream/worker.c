@@ -1,7 +1,6 @@
 /* The stream transport: checked frames on TCP, under the daemons' TLS if they have it. */
 #include "server/peers/peer.h"
 #include "server/transports/stream/ends.h"
-#include "server/transports/stream/stream.h"
 
 #include <stdlib.h>
 #include <string.h>

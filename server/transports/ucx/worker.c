@@ -4,7 +4,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <ucp/api/ucp.h>
 
 #define MESSAGE_ID 1
 #define RENDEZVOUS_BYTES (32U << 10)

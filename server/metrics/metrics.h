@@ -1,12 +1,23 @@
-/* A page in Prometheus's text format. Samples come in any order, and those of one series merge. */
-#ifndef XPD_SERVER_METRICS_PAGE_H
-#define XPD_SERVER_METRICS_PAGE_H
+/* This node's report, and the metrics that are views of it. */
+#ifndef XPD_SERVER_METRICS_METRICS_H
+#define XPD_SERVER_METRICS_METRICS_H
 
+#include "base/options.h"
 #include "server/arena.h"
 
 #include <report.pb-c.h>
 
-/* page.c */
+/* report.c: all that this node knows of its groups and network. Calls and dumps use it too. */
+/* Of the groups named `group`, or all if that is empty, with up to `records` for each rank. */
+Expertd__V1__NodeReport *xpd_node_report(xpd_arena_t *arena, const char *group, uint32_t records);
+
+/* http.c: serves /metrics, on a thread of its own that waits for no one scraper. */
+/* Logs where it serves. */
+xpd_status_t xpd_metrics_start(xpd_address_t address);
+/* Call it after a failed start too. Does nothing without any. */
+void xpd_metrics_stop(void);
+
+/* page.c: Prometheus's text format. Samples come in any order, and those of one series merge. */
 typedef enum {
     XPD_COUNTER,
     XPD_GAUGE,

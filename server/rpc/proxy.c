@@ -1,4 +1,4 @@
-#include "server/rpc/handlers.h"
+#include "server/rpc/access.h"
 
 #include <errno.h>
 #include <openssl/err.h>
@@ -17,30 +17,30 @@ static ssize_t socket_outcome(ssize_t result)
 }
 
 /* TLS may have to write in order to read, and the reverse. */
-static ssize_t tls_outcome(const xpd_relay_t *relay, int result, uint32_t *event)
+static ssize_t tls_outcome(const xpd_proxy_t *proxy, int result, uint32_t *event)
 {
     if (result > 0)
         return result;
-    int error = SSL_get_error(relay->ssl, result);
+    int error = SSL_get_error(proxy->ssl, result);
     *event = error == SSL_ERROR_WANT_READ ? EPOLLIN : EPOLLOUT;
     return error == SSL_ERROR_WANT_READ || error == SSL_ERROR_WANT_WRITE ? 0 : OVER;
 }
 
-xpd_status_t xpd_relay_shake(xpd_relay_t *relay, bool *done)
+xpd_status_t xpd_proxy_shake(xpd_proxy_t *proxy, bool *done)
 {
     ERR_clear_error();
-    ssize_t outcome = tls_outcome(relay, SSL_accept(relay->ssl), &relay->outer_events);
+    ssize_t outcome = tls_outcome(proxy, SSL_accept(proxy->ssl), &proxy->outer_events);
     *done = outcome > 0;
     if (outcome != OVER)
         return XPD_OK;
-    long verdict = SSL_get_verify_result(relay->ssl);
+    long verdict = SSL_get_verify_result(proxy->ssl);
     int reason = ERR_GET_REASON(ERR_peek_error());
     if (verdict != X509_V_OK)
         return xpd_fail(XPD_ERR_INVALID, "its certificate is not accepted: %s",
                         X509_verify_cert_error_string(verdict));
     if (reason == SSL_R_WRONG_VERSION_NUMBER || reason == SSL_R_HTTP_REQUEST)
         return xpd_fail(XPD_ERR_INVALID, "it speaks plaintext, but this daemon needs TLS");
-    if (BIO_number_read(SSL_get_rbio(relay->ssl)) == 0)
+    if (BIO_number_read(SSL_get_rbio(proxy->ssl)) == 0)
         return xpd_fail(XPD_ERR_INVALID, "%s", "");
     return xpd_fail(XPD_ERR_INVALID, "the TLS handshake failed: %s", xpd_tls_reason());
 }
@@ -57,80 +57,80 @@ static bool fill(xpd_flow_t *flow, ssize_t count)
     return count != OVER;
 }
 
-static ssize_t read_outer(xpd_relay_t *relay, char *to, size_t room, uint32_t *event)
+static ssize_t read_outer(xpd_proxy_t *proxy, char *to, size_t room, uint32_t *event)
 {
-    return relay->ssl ? tls_outcome(relay, SSL_read(relay->ssl, to, (int)room), event)
-                      : socket_outcome(recv(relay->outer, to, room, 0));
+    return proxy->ssl ? tls_outcome(proxy, SSL_read(proxy->ssl, to, (int)room), event)
+                      : socket_outcome(recv(proxy->outer, to, room, 0));
 }
 
-bool xpd_relay_gather(xpd_relay_t *relay, size_t bytes)
+bool xpd_proxy_gather(xpd_proxy_t *proxy, size_t bytes)
 {
-    xpd_flow_t *in = &relay->in;
-    relay->outer_events = EPOLLIN;
-    ssize_t count = read_outer(relay, in->bytes + in->to, bytes - in->to, &relay->outer_events);
+    xpd_flow_t *in = &proxy->in;
+    proxy->outer_events = EPOLLIN;
+    ssize_t count = read_outer(proxy, in->bytes + in->to, bytes - in->to, &proxy->outer_events);
     in->to += count > 0 ? (size_t)count : 0;
     return count != OVER;
 }
 
-static bool pump_in(xpd_relay_t *relay)
+static bool pump_in(xpd_proxy_t *proxy)
 {
-    xpd_flow_t *in = &relay->in;
+    xpd_flow_t *in = &proxy->in;
     uint32_t event = EPOLLIN;
-    if (is_empty(in) && !fill(in, read_outer(relay, in->bytes, sizeof in->bytes, &event)))
+    if (is_empty(in) && !fill(in, read_outer(proxy, in->bytes, sizeof in->bytes, &event)))
         return false;
     if (!is_empty(in)) {
         ssize_t sent = socket_outcome(
-            send(relay->inner, in->bytes + in->from, in->to - in->from, MSG_NOSIGNAL));
+            send(proxy->inner, in->bytes + in->from, in->to - in->from, MSG_NOSIGNAL));
         /* If gRPC has closed its end, its last words are still to be passed on. */
         in->from = sent == OVER ? in->to : in->from + (size_t)sent;
     }
     if (is_empty(in))
-        relay->outer_events |= event;
+        proxy->outer_events |= event;
     else
-        relay->inner_events |= EPOLLOUT;
+        proxy->inner_events |= EPOLLOUT;
     return true;
 }
 
-static bool pump_out(xpd_relay_t *relay)
+static bool pump_out(xpd_proxy_t *proxy)
 {
-    xpd_flow_t *out = &relay->out;
+    xpd_flow_t *out = &proxy->out;
     uint32_t event = EPOLLOUT;
     if (is_empty(out) &&
-        !fill(out, socket_outcome(recv(relay->inner, out->bytes, sizeof out->bytes, 0))))
+        !fill(out, socket_outcome(recv(proxy->inner, out->bytes, sizeof out->bytes, 0))))
         return false;
     if (!is_empty(out)) {
         const char *bytes = out->bytes + out->from;
         size_t count = out->to - out->from;
-        ssize_t sent = relay->ssl
-                           ? tls_outcome(relay, SSL_write(relay->ssl, bytes, (int)count), &event)
-                           : socket_outcome(send(relay->outer, bytes, count, MSG_NOSIGNAL));
+        ssize_t sent = proxy->ssl
+                           ? tls_outcome(proxy, SSL_write(proxy->ssl, bytes, (int)count), &event)
+                           : socket_outcome(send(proxy->outer, bytes, count, MSG_NOSIGNAL));
         if (sent == OVER)
             return false;
         out->from += (size_t)sent;
     }
     if (is_empty(out))
-        relay->inner_events |= EPOLLIN;
+        proxy->inner_events |= EPOLLIN;
     else
-        relay->outer_events |= event;
+        proxy->outer_events |= event;
     return true;
 }
 
-bool xpd_relay_pump(xpd_relay_t *relay)
+bool xpd_proxy_pump(xpd_proxy_t *proxy)
 {
-    relay->outer_events = relay->inner_events = 0;
-    if (relay->ssl)
+    proxy->outer_events = proxy->inner_events = 0;
+    if (proxy->ssl)
         ERR_clear_error();
-    return pump_in(relay) && pump_out(relay);
+    return pump_in(proxy) && pump_out(proxy);
 }
 
-void xpd_relay_close(xpd_relay_t *relay)
+void xpd_proxy_close(xpd_proxy_t *proxy)
 {
-    if (relay->outer < 0)
+    if (proxy->outer < 0)
         return;
-    SSL_free(relay->ssl);
+    SSL_free(proxy->ssl);
     /* Unread bytes would turn the close into a reset, which can overtake the last that was sent. */
-    recv(relay->outer, relay->in.bytes, sizeof relay->in.bytes, 0);
-    close(relay->outer);
-    if (relay->inner >= 0)
-        close(relay->inner);
+    recv(proxy->outer, proxy->in.bytes, sizeof proxy->in.bytes, 0);
+    close(proxy->outer);
+    if (proxy->inner >= 0)
+        close(proxy->inner);
 }

@@ -1,4 +1,4 @@
-#include "server/node_report.h"
+#include "server/metrics/metrics.h"
 
 #include "base/wait.h"
 #include "server/settings.h"
