@@ -24,12 +24,12 @@ KILLS = 50 if LONG else 2  # For each of the six ways on a GPU.
 SERVER = ForkServer("expertd.deep_ep", "expertd.torch", with_gpu=True)
 
 
-def make_pair(me, door, name):
+def make_pair(me, interface, name):
     """Every token goes to the other rank, which doubles it."""
     side = me.side
     ids = torch.full((TOKENS, 1), 1 - side.rank, device=side.device)
     weights = torch.ones(TOKENS, 1, device=side.device)
-    if door == "deep_ep":
+    if interface == "deep_ep":
         hint = expertd.deep_ep.Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, 2, 2)
         buffer = side.new_buffer(0, hint, True)
         me.closing.append(buffer.destroy)
@@ -43,7 +43,7 @@ def make_pair(me, door, name):
     group = expertd.join(name, rank=side.rank, ranks=2, **shape)
     me.closing.append(group.close)
     calls = (
-        (group.dispatch, group.combine) if door == "native" else (partial(dispatch, group), combine)
+        (group.dispatch, group.combine) if interface == "native" else (partial(dispatch, group), combine)
     )
 
     def through_group(x):
@@ -53,7 +53,7 @@ def make_pair(me, door, name):
     return through_group
 
 
-def prepare(door, device, replayed, store, me):
+def prepare(interface, device, replayed, store, me):
     """A kill then finds one group in a call, and the other between two."""
     enter(2, store, me)
     use(2, device, me)
@@ -62,7 +62,7 @@ def prepare(door, device, replayed, store, me):
     for name in ("_transport.guard", "_transport.gate"):
         mock.patch(f"expertd.deep_ep.{name}").start()
     for lane in range(LANES):
-        pair = make_pair(me, door, f"lane-{lane}")
+        pair = make_pair(me, interface, f"lane-{lane}")
         pair(me.x)
         me.side.finish()
         if replayed:
@@ -107,14 +107,14 @@ def leave(me):
         pytest.param("cuda", True, id="replayed", marks=pytest.mark.gpu),
     ],
 )
-@pytest.mark.parametrize("door", ["native", "torch", "deep_ep"])
-def test_what_follows_a_kill_is_right_or_nan_or_an_error(tmp_path, door, device, replayed):
-    moments, results = random.Random(f"{door} {replayed}"), []
+@pytest.mark.parametrize("interface", ["native", "torch", "deep_ep"])
+def test_what_follows_a_kill_is_right_or_nan_or_an_error(tmp_path, interface, device, replayed):
+    moments, results = random.Random(f"{interface} {replayed}"), []
     with contextlib.closing(Pool(SERVER)) as pool:
         ranks = pool.team("cpu-daemon", 2, pool.daemon())
         try:
             for kill in range(KILLS):
-                ranks.run(partial(prepare, door, device, replayed, tmp_path / str(kill)), 120)
+                ranks.run(partial(prepare, interface, device, replayed, tmp_path / str(kill)), 120)
                 ranks.only(1).start(loop)
                 surviving = ranks.only(0).start(loop)
                 time.sleep(moments.uniform(0.05, 0.3))

@@ -6,12 +6,18 @@ import numpy as np
 import pytest
 from test_masks import joined, readmit, rounds_lack
 
+from harness.gpu import SHARING
 from harness.rank import fails
 from harness.restarts import PATIENT, steps, until_it_advances
 from harness.survivor import EXPERTS, Replayer
 from harness.targets import gpu_only
 
-pytestmark = [gpu_only, pytest.mark.host_path, pytest.mark.usefixtures("may_kill")]
+pytestmark = [
+    gpu_only,
+    pytest.mark.host_path,
+    pytest.mark.usefixtures("may_kill"),
+    pytest.mark.skipif(SHARING == "emulated", reason="torch cannot use the emulator"),
+]
 
 
 def replays_through(ranks, folder, fault):
@@ -37,7 +43,7 @@ def test_a_graph_replays_through_a_death_a_readmit_and_a_restart(pool, team, tmp
     ranks = joined(team(3, cluster), kind=Replayer, placement=placement)
     assert replays_through(ranks, tmp_path / "death", kill_rank) == [[[1]] * 3] * 2
     assert replays_through(ranks.without(1), tmp_path / "vacant", kill_daemon) == [[[1]] * 3] * 2
-    # Across nodes it comes back on the other, so that seats, strides and mirrors all change.
+    # Across nodes it comes back on the other, so that vranks, strides and mirrors all change.
     newcomer = pool.replace(ranks, 1, ranks.sockets[2])
     readmit(ranks, newcomer, Replayer, placement=placement[::-1].copy())
     assert replays_through(ranks, tmp_path / "whole", kill_daemon) == [[[]] * 3] * 3
