@@ -40,7 +40,7 @@ const xpd_cpu_rows_t *xpd_cpu_rows_named(const char *name)
 static const xpd_cpu_rows_t *best(void)
 {
     const xpd_cpu_rows_t *level = NULL;
-    for (size_t i = 0; !level; i++)
+    for (size_t i = 0; !level && i < LEVELS; i++)
         level = xpd_cpu_rows_named(best_first[i]);
     return level;
 }

@@ -92,5 +92,5 @@ def test_a_dispatcher_matches_a_dense_layer(sglang, pool, folder, mode, rows, ov
     for daemon in cluster.daemons:
         events = [event for event in past_events(daemon) if event["group"]]
         assert not {"group_failed", "rank_masked"} & {event["kind"] for event in events}
-        stems = {re.match(r"Qwen3-30B-A3B-[0-9a-f]{8}-", event["group"])[0] for event in events}
-        assert len(stems) == 1
+        (name,) = {event["group"] for event in events}
+        assert re.fullmatch(r"Qwen3-30B-A3B-[0-9a-f]{8}", name)

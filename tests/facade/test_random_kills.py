@@ -43,7 +43,9 @@ def make_pair(me, interface, name):
     group = expertd.join(name, rank=side.rank, ranks=2, **shape)
     me.closing.append(group.close)
     calls = (
-        (group.dispatch, group.combine) if interface == "native" else (partial(dispatch, group), combine)
+        (group.dispatch, group.combine)
+        if interface == "native"
+        else (partial(dispatch, group), combine)
     )
 
     def through_group(x):

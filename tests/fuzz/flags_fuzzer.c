@@ -7,13 +7,13 @@
 #include "tests/fuzz/fuzz.h"
 
 #include <netdb.h>
-#include <sanitizer/lsan_interface.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define MOST_ARGUMENTS 16
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names.
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the tools' names.
+void __lsan_ignore_object(const void *pointer); /* clang-tidy comes without its header. */
 int __real_getaddrinfo(const char *host, const char *service, const struct addrinfo *hints,
                        struct addrinfo **found);
 
