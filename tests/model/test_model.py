@@ -21,9 +21,10 @@ SOUND = [
     "EPOCHS=2 DEPTH=1 LATER=1 RELAY=1 VICTIM=1",
     pytest.param("EPOCHS=2 DEPTH=2 LATER=1", marks=long),
     pytest.param(f"{ONE} RELAY=1 VICTIM=1 RESTART=1 READMIT=1", marks=long),
-    pytest.param("EPOCHS=2 DEPTH=2 RELAY=1 VICTIM=1 RESTART=1 READMIT=1", marks=long),
-    pytest.param("EPOCHS=2 DEPTH=2 RELAY=1 VICTIM=0 RESTART=1", marks=long),
-    pytest.param("EPOCHS=3 DEPTH=2 VICTIM=1", marks=long),
+    # With later chunks too, these have more states than 12 GB holds.
+    pytest.param("EPOCHS=2 DEPTH=2 LATER=0 RELAY=1 VICTIM=1 RESTART=1 READMIT=1", marks=long),
+    pytest.param("EPOCHS=2 DEPTH=2 LATER=0 RELAY=1 VICTIM=0 RESTART=1", marks=long),
+    pytest.param("EPOCHS=3 DEPTH=2 LATER=0 VICTIM=1", marks=long),
 ]
 # Each rule, and options under which it matters.
 RULES = {
