@@ -3,6 +3,7 @@
 #include "server/connections/client.h"
 #include "server/process.h"
 
+#include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -12,6 +13,7 @@ typedef struct connection {
     struct connection *next;
     int socket;
     xpd_tenant_t *tenant;
+    bool counts; /* Against its tenant's quota. */
 } connection_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -28,9 +30,9 @@ static void *serve(void *argument)
 {
     connection_t *connection = argument;
     xpd_serve_rank(connection->socket, connection->tenant, &stopping);
-    xpd_quota_return(connection->tenant, XPD_QUOTA_CONNECTIONS, 1);
 
     pthread_mutex_lock(&lock);
+    xpd_quota_return(connection->tenant, XPD_QUOTA_CONNECTIONS, connection->counts);
     connection_t **link = &connections;
     while (*link != connection)
         link = &(*link)->next;
@@ -55,7 +57,7 @@ static xpd_status_t add_connection(int socket, xpd_tenant_t *tenant)
     connection_t *connection = malloc(sizeof *connection);
     if (!connection)
         return xpd_fail(XPD_ERR_NO_MEMORY, "the daemon cannot allocate a connection");
-    *connection = (connection_t){connections, socket, tenant};
+    *connection = (connection_t){connections, socket, tenant, true};
     pthread_t thread;
     xpd_status_t status = xpd_thread_start(&thread, "connection", serve, connection);
     if (status != XPD_OK) {
@@ -67,9 +69,24 @@ static xpd_status_t add_connection(int socket, xpd_tenant_t *tenant)
     return XPD_OK;
 }
 
+/* A client that has hung up may be back before its last connection's thread has ended. */
+static void discount_hung_up(xpd_tenant_t *tenant)
+{
+    pthread_mutex_lock(&lock);
+    for (connection_t *each = connections; each; each = each->next)
+        if (each->tenant == tenant && each->counts &&
+            poll(&(struct pollfd){each->socket, POLLRDHUP, 0}, 1, 0) > 0) {
+            each->counts = false;
+            xpd_quota_return(tenant, XPD_QUOTA_CONNECTIONS, 1);
+        }
+    pthread_mutex_unlock(&lock);
+}
+
 xpd_status_t xpd_connection_start(int socket, xpd_tenant_t *tenant)
 {
     XPD_TRY(xpd_tenant_check_user(tenant, socket));
+    if (tenant->used[XPD_QUOTA_CONNECTIONS] == tenant->limits[XPD_QUOTA_CONNECTIONS])
+        discount_hung_up(tenant);
     XPD_TRY(xpd_quota_take(tenant, XPD_QUOTA_CONNECTIONS, 1, "another connection"));
     pthread_mutex_lock(&lock);
     xpd_status_t status = add_connection(socket, tenant);

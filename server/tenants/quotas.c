@@ -17,8 +17,7 @@ xpd_status_t xpd_quota_take(xpd_tenant_t *tenant, xpd_quota_t quota, uint64_t am
                             const char *what)
 {
     uint64_t limit = tenant->limits[quota], used = tenant->used[quota];
-    uint64_t slack = quota == XPD_QUOTA_CONNECTIONS ? tenant->leaving : 0;
-    while (!limit || used + amount <= limit + slack)
+    while (!limit || used + amount <= limit)
         if (atomic_compare_exchange_weak(&tenant->used[quota], &used, used + amount))
             return XPD_OK;
     tenant->refusals[quota]++;
