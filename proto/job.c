@@ -1,3 +1,4 @@
+#include "proto/job.h"
 
 #include "base/error.h"
 #include "proto/collective.h"

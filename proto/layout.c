@@ -1,3 +1,4 @@
+#include "proto/layout.h"
 
 #include "proto/collective.h"
 #include "proto/plan.h"

@@ -175,8 +175,8 @@ XPD_INLINE bool xpd_spans_nodes(const xpd_view_t *view)
 {
 #ifdef XPD_SPANS_NODES
     return XPD_SPANS_NODES;
-#elif defined __CUDA_ARCH__ /* run() copies any other view, and the compiler sees which this is.   \
-                             */
+#elif defined __CUDA_ARCH__
+    /* run() copies any view that may span nodes, and the compiler sees which this is. */
     return !__isGridConstant(view) && view->nodes > 1;
 #else
     return view->nodes > 1;

@@ -1,3 +1,4 @@
+#include "server/executors/executor.h"
 
 #include "base/wait.h"
 #include "server/executors/schedule.h"

@@ -1,3 +1,4 @@
+#include "server/nics/nics.h"
 
 #include "base/wait.h"
 #include "server/nics/choosing.h"

@@ -1,3 +1,4 @@
+#include "server/rpc/server.h"
 
 #include "server/peers/peer.h"
 #include "server/process.h"

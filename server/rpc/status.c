@@ -103,8 +103,6 @@ static void add_network(xpd_status_report_t *report)
         describe_nic(arena, &nics->ports[i], XPD_APPEND(arena, reply, nics, nic));
 }
 
-/* expertd.v1.Control/Status */
-
 static void handle(xpd_call_t *call, const ProtobufCMessage *request)
 {
     (void)request;

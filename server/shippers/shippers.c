@@ -1,4 +1,5 @@
 /* Opening and closing the rails. */
+#include "server/shippers/shippers.h"
 
 #include "server/nics/nics.h"
 #include "server/process.h"

@@ -95,16 +95,10 @@ static xpd_status_t take_turn(load_t *decode, load_t *prefill, tally_t *tally)
     return prefill && status == XPD_OK ? load_check(prefill) : status;
 }
 
-static int ascending(const void *a, const void *b)
-{
-    return (*(const int64_t *)a > *(const int64_t *)b) -
-           (*(const int64_t *)a < *(const int64_t *)b);
-}
-
 /* By nearest rank. */
 static double percentile_us(samples_t *samples, size_t percent)
 {
-    qsort(samples->ns, samples->count, sizeof *samples->ns, ascending);
+    xpd_sort_times((uint64_t *)samples->ns, samples->count);
     size_t rank = (samples->count * percent + 99) / 100;
     return (double)samples->ns[rank - 1] / XPD_US;
 }

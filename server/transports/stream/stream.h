@@ -38,7 +38,6 @@ typedef struct {
     uint16_t header_bytes, lane;
 } xpd_frame_t;
 
-/* What the stream transport needs of whoever accepts its connections. */
 /* Set its port before peers are told of it. */
 xpd_stream_address_t *xpd_stream_address(xpd_worker_t *worker);
 
