@@ -12,9 +12,8 @@ typedef struct {
 
 static xpd_status_t barrier(xpd_group_t *group, int32_t tag, void *stream)
 {
-    xpd_turn_t turn;
-    XPD_TRY(xpd_turn_begin(group, 1, stream, &turn));
-    turn.tag = tag;
+    xpd_turn_t turn = {group, stream, .tag = tag};
+    XPD_TRY(xpd_turn_begin(&turn, 1));
     return xpd_turn_end(&turn, xpd_turn_run(&turn, (xpd_job_t){.kind = XPD_KIND_BARRIER}));
 }
 
@@ -120,10 +119,8 @@ static xpd_status_t all_reduce(xpd_group_t *group, const xpd_all_reduce_t *call,
     XPD_TRY(XPD_READ_STRUCT(call, &own));
     XPD_TRY(check_call(&own));
     cut_t cut = cut_call(&group->extents.shape, &own);
-    xpd_turn_t turn;
-    XPD_TRY(xpd_turn_begin(group, cut.pieces * (cut.direct ? 1 : 2), stream, &turn));
-    turn.lacking = own.lacking;
-    turn.tag = own.tag;
+    xpd_turn_t turn = {group, stream, own.lacking, .tag = own.tag};
+    XPD_TRY(xpd_turn_begin(&turn, cut.pieces * (cut.direct ? 1 : 2)));
     return xpd_turn_end(&turn, run_pieces(&turn, &own, &cut));
 }
 

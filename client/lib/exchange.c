@@ -195,10 +195,8 @@ static xpd_status_t read_and_exchange(xpd_group_t *group, const xpd_exchange_t *
     XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
     XPD_TRY(read_side(group, "sends", own.sends, own.send_count, &sends));
     XPD_TRY(read_side(group, "receives", own.receives, own.receive_count, &receives));
-    xpd_turn_t turn;
-    XPD_TRY(xpd_turn_begin(group, 1, stream, &turn));
-    turn.lacking = own.lacking;
-    turn.tag = own.tag;
+    xpd_turn_t turn = {group, stream, own.lacking, .tag = own.tag};
+    XPD_TRY(xpd_turn_begin(&turn, 1));
     return xpd_turn_end(&turn, exchange(&turn, &sends, &receives));
 }
 

@@ -172,9 +172,9 @@ struct xpd_group {
 typedef struct {
     xpd_group_t *group;
     void *stream;
-    uint64_t capture;
     int32_t *lacking; /* Each operation writes it, and masks only grow. */
     int32_t tag;
+    uint64_t capture; /* This and the rest start as 0. */
     int entered;
     bool sent;
 } xpd_turn_t;
@@ -307,8 +307,7 @@ xpd_status_t xpd_exit_gpu(xpd_group_t *group, int entered, xpd_status_t status);
 xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *handle,
                          xpd_operation_t *operation);
 /* Refuses unless that many operations can be published. Makes the GPU current until the end. */
-xpd_status_t xpd_turn_begin(xpd_group_t *group, uint64_t operations, void *stream,
-                            xpd_turn_t *turn);
+xpd_status_t xpd_turn_begin(xpd_turn_t *turn, uint64_t operations);
 /* Runs a collective's job whole. */
 xpd_status_t xpd_turn_run(xpd_turn_t *turn, xpd_job_t job);
 /* Gives the call's result. An error after something was sent becomes the rank's failure. */

@@ -225,11 +225,12 @@ xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_h
     return status;
 }
 
-xpd_status_t xpd_turn_begin(xpd_group_t *group, uint64_t operations, void *stream, xpd_turn_t *turn)
+xpd_status_t xpd_turn_begin(xpd_turn_t *turn, uint64_t operations)
 {
+    xpd_group_t *group = turn->group;
     XPD_TRY(start_publishing(group));
-    *turn = (xpd_turn_t){.group = group, .stream = stream, .entered = xpd_gpu_enter(group->gpu)};
-    xpd_status_t status = read_stream(group, stream, &turn->capture);
+    turn->entered = xpd_gpu_enter(group->gpu);
+    xpd_status_t status = read_stream(group, turn->stream, &turn->capture);
     if (status == XPD_OK)
         status = check_depth(group, operations);
     if (status == XPD_OK)

@@ -3,7 +3,6 @@
 
 #include "base/error.h"
 
-#include <stdatomic.h>
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -11,7 +10,6 @@
 static const char *const best_first[] = {"avx512", "avx2", "portable"};
 #define LEVELS (sizeof best_first / sizeof *best_first)
 
-/* The tables are constant, so relaxed order is enough. */
 static _Atomic(const xpd_cpu_rows_t *) chosen;
 
 #ifdef __x86_64__
@@ -37,36 +35,25 @@ const xpd_cpu_rows_t *xpd_cpu_rows_named(const char *name)
     return strcmp(name, xpd_rows_portable.name) == 0 ? &xpd_rows_portable : NULL;
 }
 
-static const xpd_cpu_rows_t *best(void)
-{
-    const xpd_cpu_rows_t *level = NULL;
-    for (size_t i = 0; !level && i < LEVELS; i++)
-        level = xpd_cpu_rows_named(best_first[i]);
-    return level;
-}
-
 const xpd_cpu_rows_t *xpd_cpu_rows(void)
 {
-    const xpd_cpu_rows_t *level = atomic_load_explicit(&chosen, memory_order_relaxed);
-    if (!level) {
-        level = best();
-        atomic_store_explicit(&chosen, level, memory_order_relaxed);
-    }
-    return level;
+    for (size_t i = 0; !chosen && i < LEVELS; i++)
+        chosen = xpd_cpu_rows_named(best_first[i]);
+    return chosen;
 }
 
 xpd_status_t xpd_cpu_rows_choose(const char *name)
 {
-    const xpd_cpu_rows_t *level = strcmp(name, "auto") == 0 ? best() : xpd_cpu_rows_named(name);
-    if (level) {
-        atomic_store_explicit(&chosen, level, memory_order_relaxed);
+    const xpd_cpu_rows_t *level = xpd_cpu_rows_named(name);
+    if (level || strcmp(name, "auto") == 0) {
+        chosen = level;
         return XPD_OK;
     }
     for (size_t i = 0; i < LEVELS; i++)
         if (strcmp(name, best_first[i]) == 0)
             return xpd_fail(XPD_ERR_UNSUPPORTED,
                             "this processor cannot run the %s kernels; its best are %s", name,
-                            best()->name);
+                            xpd_cpu_rows()->name);
     return xpd_fail(XPD_ERR_INVALID,
                     "the CPU kernels are auto, portable, avx2 or avx512, not \"%s\"", name);
 }

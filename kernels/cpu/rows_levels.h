@@ -12,6 +12,11 @@ extern const xpd_cpu_rows_t xpd_rows_avx2, xpd_rows_avx512;
 
 /* Forced, so that each caller's constant dtype leaves no switch in a loop. */
 #define XPD_SPECIALISED static inline __attribute__((always_inline))
+/* Calls such a function, with the dtype as its first argument. */
+#define XPD_WITH_DTYPE(function, dtype, ...)                                                       \
+    ((dtype) == XPD_BF16   ? function(XPD_BF16, __VA_ARGS__)                                       \
+     : (dtype) == XPD_FP16 ? function(XPD_FP16, __VA_ARGS__)                                       \
+                           : function(XPD_FP32, __VA_ARGS__))
 
 #define XPD_FLOAT_MAGNITUDE 0x7fffffffU /* Also the NaN that sums give. */
 #define XPD_FLOAT_EXPONENT 0x7f800000U  /* Also infinity. */

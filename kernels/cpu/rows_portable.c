@@ -57,7 +57,7 @@ XPD_SPECIALISED uint8_t to_fp8(float value)
     return (uint8_t)pick(magnitude > XPD_FLOAT_EXPONENT, 0x7f, code);
 }
 
-XPD_SPECIALISED uint32_t quantise_values(const void *block, uint32_t dtype, uint32_t count,
+XPD_SPECIALISED uint32_t quantise_values(uint32_t dtype, const void *block, uint32_t count,
                                          uint32_t format, uint8_t *restrict to)
 {
     float values[XPD_BLOCK];
@@ -79,12 +79,8 @@ uint32_t xpd_quantise_block(const void *block, uint32_t dtype, uint32_t count, u
                             uint8_t *to)
 {
     if (count < XPD_BLOCK)
-        return quantise_values(block, dtype, count, format, to);
-    if (dtype == XPD_BF16)
-        return quantise_values(block, XPD_BF16, XPD_BLOCK, format, to);
-    if (dtype == XPD_FP16)
-        return quantise_values(block, XPD_FP16, XPD_BLOCK, format, to);
-    return quantise_values(block, XPD_FP32, XPD_BLOCK, format, to);
+        return quantise_values(dtype, block, count, format, to);
+    return XPD_WITH_DTYPE(quantise_values, dtype, block, XPD_BLOCK, format, to);
 }
 
 static void quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format, uint8_t *to,
@@ -109,8 +105,8 @@ XPD_SPECIALISED void sum_block(const void *const *rows, const float *weights, ui
         store(to, dtype, at + i, sums[i]);
 }
 
-XPD_SPECIALISED void sum_row(const void *const *rows, const float *weights, uint32_t count,
-                             uint32_t dtype, uint32_t hidden, void *to)
+XPD_SPECIALISED void sum_row(uint32_t dtype, const void *const *rows, const float *weights,
+                             uint32_t count, uint32_t hidden, void *to)
 {
     size_t at = 0;
     for (; at + XPD_BLOCK <= hidden; at += XPD_BLOCK)
@@ -123,12 +119,7 @@ static void sum(const void *const *rows, const float *weights, uint32_t count, u
                 uint32_t hidden, void *to, bool streams)
 {
     (void)streams;
-    if (dtype == XPD_BF16)
-        sum_row(rows, weights, count, XPD_BF16, hidden, to);
-    else if (dtype == XPD_FP16)
-        sum_row(rows, weights, count, XPD_FP16, hidden, to);
-    else
-        sum_row(rows, weights, count, XPD_FP32, hidden, to);
+    XPD_WITH_DTYPE(sum_row, dtype, rows, weights, count, hidden, to);
 }
 
 const xpd_cpu_rows_t xpd_rows_portable = {"portable", quantise, sum};

@@ -179,7 +179,7 @@ VECTOR uint32_t quantise_block(const char *block, uint32_t dtype, uint32_t forma
     return scale.bits;
 }
 
-VECTOR void quantise_row(const char *row, uint32_t dtype, uint32_t hidden, uint32_t format,
+VECTOR void quantise_row(uint32_t dtype, const char *row, uint32_t hidden, uint32_t format,
                          uint8_t *to, uint32_t *scales)
 {
     const size_t block_bytes = (size_t)XPD_BLOCK * xpd_dtype_bytes(dtype);
@@ -207,12 +207,7 @@ VECTOR void quantise_row(const char *row, uint32_t dtype, uint32_t hidden, uint3
 static TARGET void quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
                             uint8_t *to, uint32_t *scales)
 {
-    if (dtype == XPD_BF16)
-        quantise_row(row, XPD_BF16, hidden, format, to, scales);
-    else if (dtype == XPD_FP16)
-        quantise_row(row, XPD_FP16, hidden, format, to, scales);
-    else
-        quantise_row(row, XPD_FP32, hidden, format, to, scales);
+    XPD_WITH_DTYPE(quantise_row, dtype, row, hidden, format, to, scales);
 }
 
 /* Sums `bytes` of each row from `offset`: STEP elements, or else fewer, through a padded copy. */
@@ -253,7 +248,7 @@ VECTOR void sum_step(const void *const *rows, const float *weights, uint32_t cou
         stream_words(to + offset + at, load_words(padded + at));
 }
 
-VECTOR void sum_row(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
+VECTOR void sum_row(uint32_t dtype, const void *const *rows, const float *weights, uint32_t count,
                     uint32_t hidden, char *to, bool streams)
 {
     const size_t step = STEP * xpd_dtype_bytes(dtype),
@@ -271,10 +266,5 @@ VECTOR void sum_row(const void *const *rows, const float *weights, uint32_t coun
 static TARGET void sum(const void *const *rows, const float *weights, uint32_t count,
                        uint32_t dtype, uint32_t hidden, void *to, bool streams)
 {
-    if (dtype == XPD_BF16)
-        sum_row(rows, weights, count, XPD_BF16, hidden, to, streams);
-    else if (dtype == XPD_FP16)
-        sum_row(rows, weights, count, XPD_FP16, hidden, to, streams);
-    else
-        sum_row(rows, weights, count, XPD_FP32, hidden, to, streams);
+    XPD_WITH_DTYPE(sum_row, dtype, rows, weights, count, hidden, to, streams);
 }
