@@ -50,6 +50,7 @@ endfunction()
 
 xpd_cuda_image(xpd_any_steps true true)
 xpd_cuda_image(xpd_one_node_steps false true -DXPD_SPANS_NODES=false)
-xpd_cuda_image(xpd_masking true false)
+xpd_cuda_image(xpd_one_node_masks true false -DXPD_SPANS_NODES=false)
+xpd_cuda_image(xpd_spanning_masks true false -DXPD_SPANS_NODES=true)
 xpd_cuda_image(xpd_one_node false false -DXPD_SPANS_NODES=false)
 xpd_cuda_image(xpd_spanning false false -DXPD_SPANS_NODES=true)

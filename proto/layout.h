@@ -174,13 +174,12 @@ typedef struct {
 XPD_INLINE bool xpd_spans_nodes(const xpd_view_t *view)
 {
 #ifdef XPD_SPANS_NODES
-    return XPD_SPANS_NODES;
-#elif defined __CUDA_ARCH__
-    /* run() copies any view that may span nodes, and the compiler sees which this is. */
-    return !__isGridConstant(view) && view->nodes > 1;
-#else
-    return view->nodes > 1;
+    /* An image is built for one answer. Under masks, run() copies a view that may have the other.
+     */
+    if (!XPD_WITH_MASKS || __isGridConstant(view))
+        return XPD_SPANS_NODES;
 #endif
+    return view->nodes > 1;
 }
 
 XPD_INLINE uint32_t xpd_remotes(const xpd_view_t *view)

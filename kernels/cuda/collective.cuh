@@ -89,7 +89,6 @@ XPD_INLINE bool check_sources(const xpd_view_t &view, const xpd_job_t &job, Turn
 }
 
 struct Collective {
-    static constexpr bool STEPS = false;
     using Shared = Sources;
 
     XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &, Turn &)
@@ -139,11 +138,7 @@ struct Collective {
             return;
         }
         uint32_t count = keep_terms(view, turn, sources);
-        if (job.dtype == XPD_BF16)
-            reduce<Bf16>(job, sources.terms, count);
-        else if (job.dtype == XPD_FP16)
-            reduce<Fp16>(job, sources.terms, count);
-        else
-            reduce<Fp32>(job, sources.terms, count);
+        with_type<AnyType>(job.dtype,
+                           [&](auto type) { reduce<decltype(type)>(job, sources.terms, count); });
     }
 };

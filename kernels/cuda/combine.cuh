@@ -12,8 +12,8 @@ struct CombineShared {
 
 /* One part of a step's work on the rows, or on the side data. */
 template <class Type>
-XPD_COLD void move_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                        CombineShared &shared, uint32_t step, Part part)
+XPD_INLINE void move_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                          CombineShared &shared, uint32_t step, Part part)
 {
     Terms &terms = shared.terms[warp_id()];
     if (xpd_step_action(step) == XPD_PUBLISHING)
@@ -24,9 +24,15 @@ XPD_COLD void move_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn
         relay_runs<Type>(view, job, turn, shared.runs, part, terms);
 }
 
+XPD_COLD void move_side_data(const xpd_view_t &view, const Turn &turn, CombineShared &shared,
+                             uint32_t step, Part part)
+{
+    move_rows<Fp32>(view, shared.side, turn, shared, step, part);
+}
+
 /* All threads. What a part does before it moves rows. Returns false if the rank has failed. */
-XPD_COLD bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                        CombineShared &shared, uint32_t step, Part part)
+XPD_INLINE bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                          CombineShared &shared, uint32_t step, Part part)
 {
     uint32_t chunk = xpd_step_chunk(step);
     if (job.extra_bytes && threadIdx.x == 0) {
@@ -55,7 +61,6 @@ XPD_COLD bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn
 
 template <class Type>
 struct Combine {
-    static constexpr bool STEPS = XPD_WITH_STEPS;
     using Shared = CombineShared;
 
     XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &job, Turn &turn)
@@ -68,13 +73,13 @@ struct Combine {
     XPD_INLINE void divide(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
     {
         divide_answers(view, job, turn);
-        if (STEPS && !answers_at_once(view, job, turn))
+        if (XPD_WITH_STEPS && !answers_at_once(view, job, turn))
             turn.parts = gridDim.x;
     }
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        if (STEPS && !answers_at_once(view, job, turn))
+        if (XPD_WITH_STEPS && !answers_at_once(view, job, turn))
             take(view, job, turn, shared, xpd_publish_step(0), {turn.part, turn.parts});
         else
             publish_answers<Type>(view, job, turn, shared.terms[warp_id()]);
@@ -83,10 +88,6 @@ struct Combine {
     {
         return answers_at_once(view, job, turn) && !xpd_folds_nodes(&view.shape) &&
                !(xpd_masks(&view.shape) && xpd_job_is_in_place(&job));
-    }
-    XPD_INLINE bool has_chunks(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
-    {
-        return own_last_chunk(view, job, turn);
     }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
@@ -100,6 +101,6 @@ struct Combine {
             return;
         move_rows<Type>(view, job, turn, shared, step, part);
         if (job.extra_bytes)
-            move_rows<Type>(view, shared.side, turn, shared, step, part);
+            move_side_data(view, turn, shared, step, part);
     }
 };

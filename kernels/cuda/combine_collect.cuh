@@ -93,18 +93,19 @@ XPD_INLINE void sum_piece(const xpd_job_t &job, const Piece &piece, const Terms 
                                  (char *)output + (uint64_t)piece.row * job.row_bytes);
 }
 
-/* One warp. The rank's own header agrees with it, and may not be written yet. */
+/* One warp. The rank's own header may not be written. */
 XPD_INLINE void check_answers(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
+    bool dropped_own = __ldcg(&xpd_counterpart(&job, view.rank)->dropped);
     for_lanes(view.shape.ranks, [&](uint32_t source) {
-        bool dropped =
-            source == view.rank
-                ? __ldcg(&xpd_counterpart(&job, source)->dropped)
-                : check_header(view, job, turn, source, turn.handle_origin).details.flags &
-                      XPD_PARCEL_DROPPED;
-        if (dropped)
+        uint32_t flags = 0;
+        if (source != view.rank)
+            flags = check_header(view, job, turn, source, turn.handle_origin).details.flags;
+        if (flags & XPD_PARCEL_DROPPED)
             report_skipped(view, turn.epoch, XPD_FAULT_DROPPED, source, 0, 0);
     });
+    if (dropped_own && lane_id() == 0)
+        report_skipped(view, turn.epoch, XPD_FAULT_DROPPED, view.rank, 0, 0);
 }
 
 /*

@@ -5,11 +5,6 @@
 #include "kernels/cuda/protocol.cuh"
 #include "kernels/cuda/rows.cuh"
 
-XPD_INLINE uint32_t own_last_chunk(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
-{
-    return xpd_later_chunks(&view.shape, &job, turn.most_tokens);
-}
-
 /* Whether the first step answers all tokens, straight into their parcels and without side data. */
 XPD_INLINE bool answers_at_once(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
@@ -90,7 +85,8 @@ XPD_INLINE void publish_answers(const xpd_view_t &view, const xpd_job_t &job, co
     };
     if (turn.part == 0 && warp_id() == 0)
         for_lanes(view.shape.ranks, [&](uint32_t vrank) {
-            xpd_head_combine(&view, &job, turn.slot, turn.handle_origin, 0, vrank);
+            if (vrank != view.vrank)
+                xpd_head_combine(&view, &job, turn.slot, turn.handle_origin, 0, vrank);
         });
     uint32_t choices =
         xpd_job_is_in_place(&job) ? (turn.received - turn.own_tokens) * job.top_k : 0;

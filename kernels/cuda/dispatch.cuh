@@ -12,7 +12,6 @@ union DispatchShared {
 
 template <class Type>
 struct Dispatch {
-    static constexpr bool STEPS = XPD_WITH_STEPS;
     using Shared = DispatchShared;
 
     XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
@@ -46,10 +45,6 @@ struct Dispatch {
         publish_dispatch<Type>(view, job, turn, shared.table);
     }
     XPD_INLINE bool is_simple(const xpd_view_t &, const xpd_job_t &, const Turn &)
-    {
-        return true;
-    }
-    XPD_INLINE bool has_chunks(const xpd_view_t &, const xpd_job_t &, const Turn &)
     {
         return true;
     }

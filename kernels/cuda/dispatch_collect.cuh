@@ -5,13 +5,6 @@
 #include "kernels/cuda/protocol.cuh"
 #include "kernels/cuda/rows.cuh"
 
-/* The lanes whose choice gets a copy of the token. */
-XPD_INLINE uint32_t targets_of(const xpd_job_t &job, bool placed)
-{
-    uint32_t targets = __ballot_sync(ALL_LANES, placed);
-    return xpd_layout_is(job.layout, XPD_IS_BY_TOKEN) ? targets & -targets : targets;
-}
-
 /* A received token as a warp sees it: lane k has choice k. */
 struct Arrival {
     xpd_received_t head;
@@ -45,7 +38,8 @@ struct Arrival {
             uint32_t start = xpd_layout_is(job.layout, XPD_IS_PACKED) ? arrivals.starts[expert] : 0;
             row = xpd_output_row(&job, index, expert, start, earlier + mine.number);
         }
-        targets = targets_of(job, xpd_is_placed(row));
+        targets = __ballot_sync(ALL_LANES, xpd_is_placed(row));
+        targets = xpd_layout_is(job.layout, XPD_IS_BY_TOKEN) ? targets & -targets : targets;
     }
 };
 

@@ -20,13 +20,22 @@ XPD_INLINE Memory<Shared> &block_memory()
     return unclustered(memory);
 }
 
+/* Warps from `first` on each read a line of a parameter, so that later reads find it cached. */
+template <class Parameter>
+XPD_INLINE void touch(const Parameter &parameter, uint32_t first, Turn &turn)
+{
+    uint32_t word = (warp_id() - first) * 16, words = sizeof parameter / 4;
+    if (word < words + 16)
+        store_relaxed(&turn.touched, ((const uint32_t *)&parameter)[xpd_min(word, words - 1)]);
+}
+
 /*
  * While warp 0 claims, and before the stream's last kernel has ended, an Operation's prepare() runs
  * on one thread, and preload() on the warps from 2 on. After it, and with the handle read, divide()
  * runs on that thread. One of the two sets turn.parts. publish() does one part of the first step.
  * collect() calls await_flags() and does the block's share, unless there are later chunks.
  *
- * If it has STEPS, take_steps() runs in that case, or in place of collect() unless it is_simple().
+ * Where there are steps, take_steps() runs then, or in place of collect() unless it is_simple().
  */
 template <class Operation>
 XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job)
@@ -44,11 +53,15 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job)
         Operation::prepare(view, job, turn);
     else if (warp_id() >= 2 && publishes)
         Operation::preload(view, job, shared);
+    touch(view, 4, turn);
+    touch(job, 12, turn);
 
     __syncwarp();
     await_last_kernel();
     if (warp_id() == 0 && publishes) {
-        if (held && !await_slot(view, turn))
+        if (held &&
+            !await_need(view, turn,
+                        xpd_step_need(turn.epoch, xpd_publish_step(0), view.shape.depth), true))
             turn.live = false;
     } else if (threadIdx.x == 0) {
         begin_collect(view, job, turn);
@@ -78,11 +91,11 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job)
     }
     bool reads = (job.phases & (XPD_PHASE_COLLECT | XPD_PHASE_COUNT)) && job.step < XPD_STEP_READ;
     bool simple = true, ends = true;
-    if constexpr (Operation::STEPS)
+    if constexpr (XPD_WITH_STEPS)
         simple = job.step <= xpd_collect_step(0) && Operation::is_simple(view, job, turn);
     if (reads && simple)
         Operation::collect(view, job, turn, shared);
-    if constexpr (Operation::STEPS)
+    if constexpr (XPD_WITH_STEPS)
         if (reads && job.phases != XPD_PHASE_COUNT && (!simple || turn.last_chunk))
             ends = take_steps<Operation>(view, job, turn, shared, simple);
     __syncthreads();
@@ -103,14 +116,14 @@ XPD_COLD void run_on_latest(const xpd_view_t &given, const xpd_job_t &job)
 
 /*
  * A readmit can give a captured kernel any view, on any number of nodes. Code for that is long and
- * slow, so under the mask policy the usual case has its own, and the rest is for `General`.
+ * slow, so under the mask policy the image's own case has its own, and the rest is for `General`.
  */
 template <class Operation, class General = Operation>
 XPD_INLINE void run(const xpd_view_t &given, const xpd_job_t &job)
 {
     if constexpr (!XPD_WITH_MASKS || std::is_same_v<Operation, General>)
         run_on<Operation>(fetch_view(given), job);
-    else if (given.nodes == 1 && is_latest(given))
+    else if ((given.nodes > 1) == xpd_spans_nodes(&given) && is_latest(given))
         run_on<Operation>(given, job);
     else
         run_on_latest<General>(given, job);

@@ -52,14 +52,6 @@ XPD_INLINE bool claim_first(const xpd_view_t &view, Turn &turn)
     return !failed && !free;
 }
 
-/* Warp 0. Waits for every reader of the slot's last epoch, here and on other nodes. */
-XPD_INLINE bool await_slot(const xpd_view_t &view, Turn &turn)
-{
-    __syncwarp();
-    return await_need(view, turn, xpd_step_need(turn.epoch, xpd_publish_step(0), view.shape.depth),
-                      true);
-}
-
 /*
  * One thread, after a claim. Each block claims once, and again after each of several parts. So the
  * last claim is known, and it moves the clock on. That is done before its block releases the next

@@ -15,10 +15,10 @@ typedef struct {
     const xpd_view_t *latest; /* It may gain in-place areas. */
 } runner_t;
 
-extern const unsigned char xpd_one_node[], xpd_spanning[], xpd_masking[], xpd_one_node_steps[],
-    xpd_any_steps[];
-extern const size_t xpd_one_node_bytes, xpd_spanning_bytes, xpd_masking_bytes,
-    xpd_one_node_steps_bytes, xpd_any_steps_bytes;
+extern const unsigned char xpd_one_node[], xpd_spanning[], xpd_one_node_masks[],
+    xpd_spanning_masks[], xpd_one_node_steps[], xpd_any_steps[];
+extern const size_t xpd_one_node_bytes, xpd_spanning_bytes, xpd_one_node_masks_bytes,
+    xpd_spanning_masks_bytes, xpd_one_node_steps_bytes, xpd_any_steps_bytes;
 
 xpd_status_t xpd_cuda_check(const xpd_gpu_t *gpu)
 {
@@ -45,7 +45,9 @@ bool xpd_has_cuda_kernels(void)
 void xpd_cuda_images(const xpd_view_t *view, xpd_image_t images[XPD_IMAGES])
 {
     bool masks = xpd_masks(&view->shape), spans = xpd_spans_nodes(view);
-    images[0] = masks ? IMAGE(xpd_masking) : spans ? IMAGE(xpd_spanning) : IMAGE(xpd_one_node);
+    images[0] = spans   ? masks ? IMAGE(xpd_spanning_masks) : IMAGE(xpd_spanning)
+                  : masks ? IMAGE(xpd_one_node_masks)
+                        : IMAGE(xpd_one_node);
     images[1] = masks || spans ? IMAGE(xpd_any_steps) : IMAGE(xpd_one_node_steps);
 }
 

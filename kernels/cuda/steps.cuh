@@ -71,10 +71,17 @@ XPD_INLINE void close_step(const xpd_view_t &view, const xpd_job_t &job, const T
     raise(view, turn, reached);
 }
 
-/* All threads. Returns whether the block has ended the step's last part. */
-XPD_INLINE bool end_step(const xpd_view_t &view, Turn &turn, uint32_t step, uint32_t parts)
+XPD_INLINE void claim_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
-    __syncthreads();
+    if (threadIdx.x == 32)
+        turn.part = job.step ? blockIdx.x : increment(&state_of(view)->claims[turn.slot].claimed);
+}
+
+/* All threads, after a barrier. Returns whether the block has ended the step's last part. */
+XPD_INLINE bool end_step(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t step,
+                         uint32_t parts)
+{
+    claim_part(view, job, turn);
     if (threadIdx.x == 0) {
         fence_gpu(); /* With the count, a release pattern for the block's loads and stores. */
         uint32_t *ended = &state_of(view)->claims[turn.slot].ended[step % XPD_OPEN_STEPS];
@@ -89,21 +96,18 @@ XPD_INLINE bool end_step(const xpd_view_t &view, Turn &turn, uint32_t step, uint
  * among those taken, which finish() is then to close.
  */
 template <class Operation>
-XPD_COLD bool take_steps(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                         typename Operation::Shared &shared, bool has_headers)
+XPD_INLINE bool take_steps(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                           typename Operation::Shared &shared, bool has_headers)
 {
     bool relays = xpd_relays(&view, &job);
     uint32_t step = job.step ? job.step : relays ? xpd_relay_step(0) : xpd_collect_step(0);
-    bool overlaps = !job.step && Operation::has_chunks(view, job, turn);
+    bool overlaps = !job.step && (has_headers || own_last_chunk(view, job, turn));
     uint32_t parts = xpd_ceil_div(gridDim.x, overlaps ? 2 : 1);
+    __syncthreads();
+    claim_part(view, job, turn);
+    if (threadIdx.x == 32 && job.step > xpd_collect_step(0))
+        turn.last_chunk = xpd_min(__ldcg(&xpd_handle_head(&job)->last_chunk), XPD_MAX_CALL_TOKENS);
     for (uint32_t taken = 0;;) {
-        __syncthreads();
-        if (threadIdx.x == 32)
-            turn.part =
-                job.step ? blockIdx.x : increment(&state_of(view)->claims[turn.slot].claimed);
-        if (threadIdx.x == 32 && job.step > xpd_collect_step(0))
-            turn.last_chunk =
-                xpd_min(__ldcg(&xpd_handle_head(&job)->last_chunk), XPD_MAX_CALL_TOKENS);
         __syncthreads();
         uint32_t wanted = turn.part / parts, part = turn.part % parts;
         for (; turn.live && turn.arrived; taken++) {
@@ -119,16 +123,20 @@ XPD_COLD bool take_steps(const xpd_view_t &view, const xpd_job_t &job, Turn &tur
         __syncthreads(); /* All have read those. */
         if (!await_step(view, job, turn, step, part))
             return true;
-        Operation::take(view, job, turn, shared, step, {part, parts});
-        uint32_t reached = xpd_step_reached(step, turn.last_chunk, relays, false);
-        bool closes = end_step(view, turn, step, parts);
-        while (closes && xpd_step_action(step) == XPD_COLLECTING &&
-               lose_lenders(view, job, turn, xpd_step_chunk(step))) {
-            for (part = 0; part < parts; part++) {
-                Operation::take(view, job, turn, shared, step, {part, parts});
-                __syncthreads();
-            }
+        /* If a lender is lost, the block that closes the step takes all its parts again. */
+        bool closes = false;
+        for (Part taking = {part, parts};;) {
+            Operation::take(view, job, turn, shared, step, taking);
+            __syncthreads();
+            if (closes && ++taking.number < parts)
+                continue;
+            closes = closes || end_step(view, job, turn, step, parts);
+            if (!closes || xpd_step_action(step) != XPD_COLLECTING ||
+                !lose_lenders(view, job, turn, xpd_step_chunk(step)))
+                break;
+            taking.number = 0;
         }
+        uint32_t reached = xpd_step_reached(step, turn.last_chunk, relays, false);
         if (closes && warp_id() == 0 && reached < XPD_STEP_READ)
             close_step(view, job, turn, step, reached);
         if (job.step)

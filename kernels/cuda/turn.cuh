@@ -19,7 +19,8 @@ struct Turn {
     bool closes;  /* The block has ended a step's last part. */
     uint16_t held_by;
     uint64_t entered_ns, freed_ns;
-    uint64_t ticked; /* Never read: storing it waits for the atomic that gave it. */
+    uint64_t ticked;  /* Never read: storing it waits for the atomic that gave it. */
+    uint32_t touched; /* Likewise. */
     uint64_t handle_origin;
     uint32_t received, own_first, own_tokens, most_tokens;
     Pieces publishing, packing, collecting;
@@ -47,6 +48,12 @@ XPD_INLINE void read_handle(const xpd_view_t &view, const xpd_job_t &job, Turn &
     turn.own_tokens = xpd_min(more.x, turn.received);
     if (XPD_WITH_STEPS)
         turn.most_tokens = xpd_min(more.y, job.max_tokens);
+}
+
+/* Of a combine. */
+XPD_INLINE uint32_t own_last_chunk(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    return xpd_later_chunks(&view.shape, &job, turn.most_tokens);
 }
 
 XPD_INLINE uint64_t origin_of(const xpd_job_t &job, const Turn &turn)

@@ -93,23 +93,16 @@ XPD_INLINE void store_element(void *row, uint32_t index, float value)
 /* For code that is too long to have a copy for each type. */
 struct AnyType;
 
-template <class Work>
-static __device__ __noinline__ void with_any_type(uint32_t dtype, Work work)
+/* Calls work(type), with `Type` or else the one that `dtype` names. */
+template <class Type, class Work>
+XPD_INLINE void with_type(uint32_t dtype, Work work)
 {
-    if (dtype == XPD_BF16)
+    if constexpr (!std::is_same_v<Type, AnyType>)
+        work(Type());
+    else if (dtype == XPD_BF16)
         work(Bf16());
     else if (dtype == XPD_FP16)
         work(Fp16());
     else
         work(Fp32());
-}
-
-/* Calls work(type), with `Type` or else the one that `dtype` names. */
-template <class Type, class Work>
-XPD_INLINE void with_type(uint32_t dtype, Work work)
-{
-    if constexpr (std::is_same_v<Type, AnyType>)
-        with_any_type(dtype, work);
-    else
-        work(Type());
 }
