@@ -48,24 +48,30 @@ XPD_INLINE void quantise_strip(const float (&values)[16], uint32_t channel, uint
 }
 
 template <class Type>
+XPD_COLD void quantise_elements(const char *from, uint32_t first, uint32_t strips, uint32_t hidden,
+                                uint32_t format, char *row, uint32_t *scales)
+{
+    float values[16];
+#pragma unroll 1
+    for (uint32_t s = 0; s < strips; s++) {
+        uint32_t channel = first + s * STRIP_CHANNELS;
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            uint32_t at = channel + i / 8 * HALF_BLOCK + i % 8;
+            values[i] = at < hidden ? load_element<Type>(from, at) : 0;
+        }
+        quantise_strip(values, channel, hidden, format, row, scales);
+    }
+}
+
+template <class Type>
 XPD_INLINE void quantise(const char *from, const Piece &piece, uint32_t hidden, uint32_t format,
                          char *row, uint32_t *scales)
 {
     uint32_t first = piece.first * STRIP_CHANNELS + lane_id() / 8 * XPD_BLOCK + lane_id() % 8 * 8;
     float values[16];
-    if (hidden % 8 || (uint64_t)from % sizeof(uint4)) {
-#pragma unroll 1
-        for (uint32_t s = 0; s < piece.count; s++) {
-            uint32_t channel = first + s * STRIP_CHANNELS;
-#pragma unroll
-            for (int i = 0; i < 16; i++) {
-                uint32_t at = channel + i / 8 * HALF_BLOCK + i % 8;
-                values[i] = at < hidden ? load_element<Type>(from, at) : 0;
-            }
-            quantise_strip(values, channel, hidden, format, row, scales);
-        }
-        return;
-    }
+    if (hidden % 8 || (uint64_t)from % sizeof(uint4))
+        return quantise_elements<Type>(from, first, piece.count, hidden, format, row, scales);
     constexpr int VECTORS = 16 / PER_VECTOR<Type>;
     uint4 vectors[QUANTISE_STRIPS][VECTORS] = {};
     from += first * sizeof(typename Type::Element);

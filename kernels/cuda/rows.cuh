@@ -1,6 +1,6 @@
 /*
  * A warp's work on one piece of a row: copying and weighted sums. Each path issues all its loads
- * before it uses one. Rows that are not 16-byte aligned go an element at a time.
+ * before it uses one. Rows that are not 16-byte aligned go an element at a time, out of line.
  */
 #pragma once
 
@@ -41,19 +41,23 @@ struct Range {
     }
 };
 
+XPD_COLD void fan_out_bytes(const char *row, uint32_t begin, uint32_t end, uint32_t targets,
+                            char *to)
+{
+    for (; targets; targets &= targets - 1) {
+        char *target = (char *)__shfl_sync(ALL_LANES, (uint64_t)to, lowest_lane(targets));
+#pragma unroll 1
+        for (uint32_t at = begin + lane_id(); at < end; at += 32)
+            target[at] = __ldcg(row + at);
+    }
+}
+
 /* Copies a range of at most LOADS strips to the `to` of each lane in `targets`. */
 template <From from>
 XPD_INLINE void fan_out(const char *row, const Range &range, uint32_t targets, char *to)
 {
-    if (!range.aligned) {
-        for (; targets; targets &= targets - 1) {
-            char *target = (char *)__shfl_sync(ALL_LANES, (uint64_t)to, lowest_lane(targets));
-#pragma unroll 1
-            for (uint32_t at = range.begin + lane_id(); at < range.end; at += 32)
-                target[at] = __ldcg(row + at);
-        }
-        return;
-    }
+    if (!range.aligned)
+        return fan_out_bytes(row, range.begin, range.end, targets, to);
     uint32_t at = range.lane_begin();
     uint4 vectors[LOADS] = {};
 #pragma unroll
@@ -180,8 +184,7 @@ XPD_INLINE float rounded(float value)
 }
 
 template <class Type>
-XPD_INLINE void sum_elements(const Term *terms, uint32_t n, uint32_t levels, const Range &range,
-                             char *to)
+XPD_COLD void sum_elements(const Term *terms, uint32_t n, uint32_t levels, Range range, char *to)
 {
     const uint32_t bytes = sizeof(typename Type::Element);
 #pragma unroll 1
@@ -255,16 +258,21 @@ XPD_INLINE void copy_tiles(const Term *terms, uint32_t first, uint32_t n, const 
     }
 }
 
+XPD_COLD void copy_bytes(const Term *terms, uint32_t n, Range range, Rows to)
+{
+#pragma unroll 1
+    for (uint32_t r = 0; r < n; r++)
+#pragma unroll 1
+        for (uint32_t at = range.begin + lane_id(); at < range.end; at += 32)
+            to[r][at] = terms[r].row ? terms[r].row[at] : 0;
+}
+
 /* Copies the terms' rows. With `gaps`, a NULL row gives zeros. */
 XPD_INLINE void copy_rows(const Term *terms, uint32_t n, bool gaps, const Range &range,
                           const Rows &to)
 {
     if (!range.aligned || gaps) {
-#pragma unroll 1
-        for (uint32_t r = 0; r < n; r++)
-#pragma unroll 1
-            for (uint32_t at = range.begin + lane_id(); at < range.end; at += 32)
-                to[r][at] = terms[r].row ? terms[r].row[at] : 0;
+        copy_bytes(terms, n, range, to);
     } else if (n == 1) {
         copy_tiles<1>(terms, 0, n, range, to);
     } else if (n <= 4) {
