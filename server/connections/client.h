@@ -17,7 +17,8 @@ typedef struct {
     xpd_member_t *next; /* Its place in the next generation, during a readmit. */
     xpd_rank_executor_t *executor;
     xpd_applicant_t applicant;
-    uint32_t mask_changes; /* The group's, as last acted on. */
+    const atomic_bool *stopping; /* The daemon is. */
+    uint32_t mask_changes;       /* The group's, as last acted on. */
     uint32_t looks;
     uint64_t signs;        /* Of life, at the last look. */
     uint64_t logged_epoch; /* Of the last bad input that a kernel found. */

@@ -98,8 +98,12 @@ static xpd_status_t await_stage(xpd_client_t *rank, xpd_member_t *member, xpd_st
             XPD_TRY(xpd_member_time_out(member, stage, applicant->join.join_timeout_ms,
                                         applicant->readmits));
         bool ticks = left_ms <= 0 || applicant->ticket.given;
-        if (xpd_client_await(rank,
-                             ticks ? TICK_MS : (int)(left_ms < INT32_MAX ? left_ms : INT32_MAX)))
+        if (!xpd_client_await(rank, ticks ? TICK_MS : (int)xpd_smaller(left_ms, INT32_MAX)))
+            continue;
+        /* A rank that has handed its memory over can be masked only once its group runs again. */
+        if (applicant->ticket.given && xpd_masks(&applicant->join.shape) && !*rank->stopping)
+            xpd_sleep_ns(DOUBT_MS * XPD_MS);
+        else
             XPD_TRY(hear_aside(rank));
     }
 }

@@ -136,9 +136,10 @@ static xpd_status_t serve(xpd_client_t *rank)
 }
 
 /* The thread's error says why. Returns whether the member still holds its place. */
-static bool tell_group(const xpd_client_t *rank, bool stopping)
+static bool tell_group(const xpd_client_t *rank)
 {
     xpd_member_t *member = rank->member;
+    bool stopping = *rank->stopping;
     if (stopping)
         xpd_set_error("group \"%s\" lost its daemon, which was stopped", member->group->name);
     else
@@ -167,6 +168,7 @@ void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stoppin
         goto free_rank;
     }
     rank->socket = socket;
+    rank->stopping = stopping;
     rank->applicant.wake_fd = wake_fd;
     rank->applicant.tenant = rank->buffers.tenant = tenant;
     rank->verdict = XPD_ERR_RANK_LOST;
@@ -179,7 +181,7 @@ void xpd_serve_rank(int socket, xpd_tenant_t *tenant, const atomic_bool *stoppin
     /* The group hears first, so that the client finds its name free when it hears. */
     xpd_report_t report = {.status = status};
     snprintf(report.text, sizeof report.text, "%s", xpd_last_error());
-    bool is_member = rank->member && tell_group(rank, *stopping);
+    bool is_member = rank->member && tell_group(rank);
     if (!rank->member && !rank->gone)
         xpd_log("refused a client: %s", report.text);
     if (!rank->gone)

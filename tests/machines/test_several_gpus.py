@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 from machine_tools import findings, joined, machine
@@ -111,7 +112,8 @@ def test_a_container_that_loses_its_gpus_is_not_ready(folder):
         assert daemon.ctl("health").returncode == 1
 
 
-def test_a_successor_whose_gpu_starts_slowly_still_masks_a_dead_rank_in_time():
+@pytest.mark.parametrize(("dies", "seconds"), [("before the start", 6), ("in the takeover", 2)])
+def test_a_successor_whose_gpu_starts_slowly_still_masks_a_dead_rank_in_time(dies, seconds):
     env = machine("gpus=2")
     own = dict(env)
     with (
@@ -120,9 +122,15 @@ def test_a_successor_whose_gpu_starts_slowly_still_masks_a_dead_rank_in_time():
     ):
         nodes = json.loads(daemon.ctl("stats", "--json", *PATIENTLY).stdout)["nodes"]
         daemon.end(signal.SIGKILL)
-        os.kill(nodes[0]["groups"][-1]["members"][0]["pid"], signal.SIGKILL)
-        own["MOCK_CUDA"] += " starting=6"
+        pid = nodes[0]["groups"][-1]["members"][0]["pid"]
+        os.kill(pid, signal.SIGKILL if dies == "before the start" else signal.SIGSTOP)
+        own["MOCK_CUDA"] += f" starting={seconds}"
         daemon.begin()
+        if dies == "in the takeover":
+            for number in signal.SIGCONT, signal.SIGKILL:  # It hands its memory over last.
+                time.sleep(0.7)
+                os.kill(pid, number)
         until(lambda: "is taken over" in daemon.log(), daemon.log)
+        until(lambda: any(group["masked"] for group in daemon.status()["groups"]), daemon.log)
         (group,) = daemon.status()["groups"]
         assert (group["state"], group["masked"]) == ("running", [0])
