@@ -132,9 +132,6 @@ static void sign(xpd_job_t *job)
 static xpd_status_t check_in_place(const xpd_shape_t *shape, const xpd_job_t *job, uint64_t rows)
 {
     uint64_t size = shape->in_place_bytes, bytes = rows * job->row_bytes;
-    if (job->kind != XPD_KIND_COMBINE || job->phases != (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT) ||
-        !(job->flags & XPD_JOB_WHOLE))
-        return xpd_fail(XPD_ERR_INVALID, "only a whole combine can be in place");
     if (!size)
         return xpd_fail(XPD_ERR_INVALID, "in_place needs a group that joined with in_place_bytes");
     if (!bytes)
@@ -188,8 +185,6 @@ static xpd_status_t collective_arrays(const xpd_shape_t *shape, xpd_job_t *job, 
     if (job->phases != (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT))
         return xpd_fail(XPD_ERR_INVALID, "the job's phases is %u, but a collective has no halves",
                         job->phases);
-    if (xpd_job_is_in_place(job))
-        return xpd_fail(XPD_ERR_INVALID, "only a whole combine can be in place");
     job->stride = 1; /* Its parcels are rings of bytes, which never wrap. */
     job->ring_rows = shape->exchange_bytes;
     job->top_k = job->ring_tokens = 0;
@@ -322,6 +317,10 @@ xpd_status_t xpd_job_check(const xpd_extents_t *extents, uint32_t rank, xpd_job_
     XPD_TRY(xpd_check_range("the job's ticket", job->ticket, 0, shape->depth - 1));
     if (job->at[XPD_ARG_OUT_LACKING] && !xpd_masks(shape))
         return xpd_fail(XPD_ERR_INVALID, "lacking needs a group with on_failure mask");
+    bool whole =
+        job->phases == (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT) && job->flags & XPD_JOB_WHOLE;
+    if (xpd_job_is_in_place(job) && (job->kind != XPD_KIND_COMBINE || !whole))
+        return xpd_fail(XPD_ERR_INVALID, "only a whole combine can be in place");
     array_t arrays[XPD_ARG_COUNT] = {[XPD_ARG_HANDLE] = {"the handle", 0, 16, true}};
     if (job->phases & XPD_PHASE_COLLECT)
         arrays[XPD_ARG_OUT_LACKING] = (array_t){"lacking", shape->ranks, 4, false};

@@ -10,16 +10,12 @@ typedef struct {
     bool direct;
 } cut_t;
 
-static xpd_status_t barrier(xpd_group_t *group, int32_t tag, void *stream)
-{
-    xpd_turn_t turn = {group, stream, .tag = tag};
-    XPD_TRY(xpd_turn_begin(&turn, 1));
-    return xpd_turn_end(&turn, xpd_turn_run(&turn, (xpd_job_t){.kind = XPD_KIND_BARRIER}));
-}
-
 xpd_status_t xpd_tagged_barrier(xpd_group_t *group, int32_t tag, void *stream)
 {
-    return xpd_end_call(group, barrier(group, tag, stream));
+    xpd_turn_t turn = {group, stream, .tag = tag};
+    XPD_TRY(xpd_end_call(group, xpd_turn_begin(&turn, 1)));
+    xpd_status_t status = xpd_turn_run(&turn, (xpd_job_t){.kind = XPD_KIND_BARRIER});
+    return xpd_end_call(group, xpd_turn_end(&turn, status));
 }
 
 xpd_status_t xpd_barrier(xpd_group_t *group, void *stream)
