@@ -20,6 +20,7 @@ REBALANCING = "--enable-eplb", "--eplb-config", json.dumps(BALANCING)
 def serve(models, daemon, env, inside):
     def start(family, *flags, **options):
         exact = env | {"STANDIN": "gpu", "TRITON_F32_DEFAULT": "ieee"}  # Not TF32.
+        exact["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # So that FlashInfer need not be there.
         flags = *SMALL, *SHARED, *plug_in(socket=daemon.socket, **options), *flags
         return Server(models[family][0], *flags, env=exact, inside=inside)
 

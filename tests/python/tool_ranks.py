@@ -301,6 +301,7 @@ def saving_memory(side, way):
     assert_close(kept, [wanted] * 2)
     if way != "compiled checkpoint":
         group.barrier()
+        group.wait()  # On a GPU, the rank would otherwise leave before its barrier has run.
         assert len(group._context.handles) == 0
 
 

@@ -150,11 +150,13 @@ def test_a_rank_that_is_lost_between_chunks_is_named(team, may_kill):
 def test_chunks_go_on_through_restarts(pool, team, may_kill, tmp_path):
     def body(me):
         group, outputs = me.group, (Output(capacity=1000),)
+        tokens = 50 if me.on_gpu else 200  # Without MPS, each chunk takes several time slices.
+        assert tokens > 2 * group.info().round_rows
         dispatch, combine = group.prepare(
-            group.traffic(tokens=200, outputs=outputs), memory="daemon"
+            group.traffic(tokens=tokens, outputs=outputs), memory="daemon"
         )
         for step in steps(me, tmp_path):
-            dispatch.load(group.traffic(step, tokens=200, outputs=outputs))
+            dispatch.load(group.traffic(step, tokens=tokens, outputs=outputs))
             combine.load()
             for halves in [False, True] * (1 if me.on_gpu else 4):
                 for operation in (dispatch, combine):

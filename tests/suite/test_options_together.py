@@ -161,6 +161,10 @@ def test_a_wait_for_room_ends_when_a_node_that_owes_no_rows_is_lost(pool, target
         with fails("rank_lost", "rank 1"):
             send(me, 48)
 
+    def give_up(me):
+        with fails("daemon_lost"):
+            until(me.survivor.group.wait, "its grace period is over")
+
     ranks = pool.team(target, 2, pool.daemon(*SHORT_GRACE, nodes=2))
     joined(ranks, placement=np.arange(EXPERTS) % 2, on_failure="fail", **CHUNKS)
     ranks.only(1).run(lambda me: send(me, 1, wait=False))
@@ -168,3 +172,4 @@ def test_a_wait_for_room_ends_when_a_node_that_owes_no_rows_is_lost(pool, target
     until(lambda: all(s["epoch"] == 1 for s in ranks.statuses()), "both have published")
     ranks.daemon[1].kill()
     waiting.result()
+    ranks.only(1).run(give_up)
