@@ -9,8 +9,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from baselines.traffic import BF16_ROW, EXPERTS, FP8_ROW, Spread, chance_of_any  # noqa: E402
 
 TOKENS, NODE_RANKS = 128, 8
-KERNEL_US = 22.8 / 2  # One rank's pair on an H100.
-DAEMONS_US = (70 - 16.5) / 2  # What a second daemon adds to a GPU's 1-token pair.
+KERNEL_US = 23.1 / 2  # One rank's pair on an H100.
+DAEMONS_US = (65 - 17.3) / 2  # What a second daemon adds to a GPU's 1-token pair.
 NIC_BYTES_PER_US, NVLINK_BYTES_PER_US = 50e3, 160e3
 DEEP_EP_US = {16: "118 / 195", 32: "155 / 273", 256: "194 / 360"}
 
