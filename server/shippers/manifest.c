@@ -52,6 +52,12 @@ static xpd_section_t find_section(const xpd_view_t *view, xpd_inbox_t *inbox, ui
                            bytes, rows.first, ring.stride};
 }
 
+/* Those of a relay go ahead, while it may be writing all else. */
+static bool has_only_headers(const xpd_stream_t *stream)
+{
+    return stream->step == xpd_publish_step(0);
+}
+
 /* Returns whether they are so short that the manifest can enclose them. */
 static bool find_sections(const xpd_stream_t *stream, const xpd_node_t *node, uint32_t slot,
                           uint32_t chunk)
@@ -62,7 +68,7 @@ static bool find_sections(const xpd_stream_t *stream, const xpd_node_t *node, ui
     for (uint32_t i = 0; i < node->count; i++) {
         xpd_inbox_t *inbox = xpd_inbox_to(view, slot, node->first_vrank + i);
         xpd_section_t *section = &stream->sections[1 + i];
-        bool has_none = stream->step == xpd_publish_step(0) ||
+        bool has_none = has_only_headers(stream) ||
                         (i > 0 && (XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_SHARED));
         *section = has_none ? (xpd_section_t){0} : find_section(view, inbox, chunk);
         total += section->bytes;
@@ -82,7 +88,8 @@ static uint32_t count_words(const xpd_stream_t *stream, const xpd_member_t *read
     uint32_t words = 0;
     if (xpd_signed_kind(&header->signature) == XPD_KIND_DISPATCH && !xpd_step_at(stream->shipped))
         words = xpd_experts_here(&extents, reader->rank, xpd_signed_experts(&header->signature));
-    else if ((header->details.flags & XPD_PARCEL_RELAYED) && xpd_masks(&view->shape))
+    else if ((header->details.flags & XPD_PARCEL_RELAYED) && xpd_masks(&view->shape) &&
+             !has_only_headers(stream))
         words = view->locals;
     return xpd_min(words, view->counts_bytes / sizeof(uint32_t));
 }
@@ -101,7 +108,8 @@ void xpd_manifest_write(const xpd_stream_t *stream, char *manifest)
         xpd_section_t *section = &stream->sections[1 + i];
         xpd_header_t header = XPD_LOAD(xpd_header_t, &inbox->header);
         xpd_wire_reader_t reader = {
-            XPD_LOAD(xpd_label_t, xpd_label(inbox, chunk)).routes,
+            has_only_headers(stream) ? (xpd_run_t){0}
+                                     : XPD_LOAD(xpd_label_t, xpd_label(inbox, chunk)).routes,
             xpd_signed_top_k(&header.signature),
             header.remote.ring_tokens,
             count_words(stream, xpd_member_at(stream->source->group, vrank), &header),
