@@ -6,7 +6,7 @@
 #include "proto/plan.h"
 
 typedef struct {
-    /* `gpu` is NULL on the CPU. The view's memory must outlive the runner. */
+    /* On the CPU, `gpu` is NULL and `sms` counts threads. The view's memory must outlive it. */
     xpd_status_t (*open)(const xpd_view_t *view, const xpd_gpu_t *gpu, uint32_t sms, void **runner);
     /*
      * Runs one phase of a checked job whose slot is free or whose flags are up, so it never

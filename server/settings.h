@@ -18,7 +18,7 @@ typedef struct {
     const char *socket, *node;
     char *tenants;
     xpd_address_t listen;
-    int32_t gpu_windows, pollers, priorities, log_format;
+    int32_t gpu_windows, cpu_threads, pollers, priorities, log_format;
     int64_t stall_ns;
     bool is_private, require_gpu, help, version;
 

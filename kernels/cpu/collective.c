@@ -5,20 +5,37 @@
 
 #define REDUCED_AT_ONCE (32U << 10) /* Bytes, between which a higher group can have the core. */
 
-static void copy_page(xpd_cpu_runner_t *runner, xpd_copy_t copy)
+static void copy_page(xpd_cpu_worker_t *worker, xpd_copy_t copy)
 {
     if (copy.bytes && !copy.from)
         memset((void *)copy.to, 0, copy.bytes);
     else if (copy.bytes)
         memcpy((void *)copy.to, (const void *)copy.from, copy.bytes);
-    xpd_yield_count(&runner->yield, copy.bytes);
+    xpd_yield_count(&worker->yield, copy.bytes);
+}
+
+static void publish_page(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t run,
+                         uint32_t page)
+{
+    (void)run;
+    copy_page(worker, xpd_publish_page(&worker->runner->view, job, worker->runner->slot, page));
+}
+
+static void collect_page(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t run,
+                         uint32_t page)
+{
+    (void)run;
+    const xpd_cpu_runner_t *runner = worker->runner;
+    xpd_copy_t copy = xpd_collect_page(&runner->view, job, runner->slot, page);
+    copy.from = xpd_cpu_lacks(runner, copy.source) ? 0 : copy.from;
+    copy_page(worker, copy);
 }
 
 void xpd_cpu_collective_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    for (uint32_t page = 0, pages = xpd_publish_pages(view, job); page < pages; page++)
-        copy_page(runner, xpd_publish_page(view, job, runner->slot, page));
+    xpd_run_t pages = {0, xpd_publish_pages(view, job)};
+    xpd_cpu_do(runner, job, (xpd_cpu_work_t){&pages, 1, XPD_PAGE, publish_page, NULL});
     for (uint32_t send = 0; send < xpd_move_count(job, XPD_SENDS); send++)
         xpd_write_size(view, job, runner->slot, send);
     for (uint32_t vrank = 0; vrank < view->shape.ranks; vrank++)
@@ -65,29 +82,28 @@ static void take_max(const void *const *terms, uint32_t ranks, uint32_t dtype, s
     max_block(terms, ranks, dtype == XPD_FP32, infinity, at, count - at, to);
 }
 
-static void reduce(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+static void reduce_block(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t run,
+                         uint32_t block)
 {
+    (void)run;
+    const xpd_cpu_runner_t *runner = worker->runner;
     const void *terms[XPD_MAX_RANKS];
     float ones[XPD_MAX_RANKS];
-    uint32_t ranks = 0, dtype = job->dtype;
+    uint32_t ranks = 0, dtype = job->dtype, at = block * REDUCED_AT_ONCE;
     for (uint32_t source = 0; source < runner->view.shape.ranks; source++) {
         if (xpd_cpu_lacks(runner, source))
             continue;
-        terms[ranks] = xpd_vector_from(&runner->view, job, runner->slot, source);
+        terms[ranks] = xpd_vector_from(&runner->view, job, runner->slot, source) + at;
         ones[ranks++] = 1;
     }
-    for (uint32_t at = 0; at < job->out_bytes; at += REDUCED_AT_ONCE) {
-        uint32_t bytes = xpd_min((uint32_t)job->out_bytes - at, REDUCED_AT_ONCE);
-        uint32_t count = bytes / xpd_dtype_bytes(dtype);
-        void *to = (char *)job->at[XPD_ARG_OUT_ROWS] + at;
-        if (job->reduce.op == XPD_REDUCE_MAX)
-            take_max(terms, ranks, dtype, count, to);
-        else
-            runner->rows->sum(terms, ones, ranks, dtype, count, to, false);
-        for (uint32_t source = 0; source < ranks; source++)
-            terms[source] = (const char *)terms[source] + bytes;
-        xpd_yield_count(&runner->yield, (uint64_t)ranks * bytes);
-    }
+    uint32_t bytes = xpd_min((uint32_t)job->out_bytes - at, REDUCED_AT_ONCE);
+    uint32_t count = bytes / xpd_dtype_bytes(dtype);
+    void *to = (char *)job->at[XPD_ARG_OUT_ROWS] + at;
+    if (job->reduce.op == XPD_REDUCE_MAX)
+        take_max(terms, ranks, dtype, count, to);
+    else
+        runner->rows->sum(terms, ones, ranks, dtype, count, to, false);
+    xpd_yield_count(&worker->yield, (uint64_t)ranks * bytes);
 }
 
 bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
@@ -100,12 +116,11 @@ bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         return xpd_cpu_fail(runner,
                             xpd_size_fault(view, job, runner->slot, runner->epoch, receive));
     }
-    if (xpd_reduces(job) && job->out_bytes)
-        reduce(runner, job);
-    for (uint32_t page = 0, pages = xpd_collect_pages(view, job); page < pages; page++) {
-        xpd_copy_t copy = xpd_collect_page(view, job, runner->slot, page);
-        copy.from = xpd_cpu_lacks(runner, copy.source) ? 0 : copy.from;
-        copy_page(runner, copy);
-    }
+    xpd_run_t pages = {0, xpd_collect_pages(view, job)};
+    xpd_run_t blocks = {0, xpd_ceil_div((uint32_t)job->out_bytes, REDUCED_AT_ONCE)};
+    uint64_t block_bytes = (uint64_t)view->shape.ranks * REDUCED_AT_ONCE;
+    xpd_cpu_do(runner, job,
+               xpd_reduces(job) ? (xpd_cpu_work_t){&blocks, 1, block_bytes, reduce_block, NULL}
+                                : (xpd_cpu_work_t){&pages, 1, XPD_PAGE, collect_page, NULL});
     return true;
 }

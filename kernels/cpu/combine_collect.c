@@ -36,25 +36,26 @@ static uint32_t list_choices(const xpd_view_t *view, const xpd_job_t *job, const
 }
 
 /* Makes a partial sum one term of the next, by way of `*room` unless it is one row already. */
-static void round_into(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_sum_t *part,
+static void round_into(xpd_cpu_worker_t *worker, const xpd_job_t *job, xpd_sum_t *part,
                        xpd_sum_t *whole, char **room)
 {
     if (part->count == 1 && part->weights[0] == 1) {
         xpd_add_term(whole, part->rows[0], 1);
     } else if (part->count) {
-        xpd_cpu_sum(runner, job, part, *room, false);
+        xpd_cpu_sum(worker, job, part, *room, false);
         xpd_add_term(whole, *room, 1);
         *room += xpd_round_up(job->row_bytes, 64);
     }
     part->count = 0;
 }
 
-static void sum_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint64_t token,
+static void sum_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint64_t token,
                       const choice_t *listed, uint32_t count)
 {
+    const xpd_cpu_runner_t *runner = worker->runner;
     const float *weights = (const float *)job->at[XPD_ARG_WEIGHTS];
     uint32_t own_first = XPD_ONCE(xpd_handle_head(job)->own_first);
-    char *room = runner->sums;
+    char *room = worker->sums;
     xpd_sum_t on_rank, on_node, total;
     on_rank.count = on_node.count = total.count = 0;
     for (int arg = XPD_ARG_BIAS_0; arg <= XPD_ARG_BIAS_1; arg++)
@@ -72,18 +73,19 @@ static void sum_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint64_t t
         }
         xpd_add_term(&on_rank, term.row, term.weight);
         if (each + 1 == end || each[1].sent.rank != each->sent.rank)
-            round_into(runner, job, &on_rank, &on_node, &room);
+            round_into(worker, job, &on_rank, &on_node, &room);
         if (each + 1 == end || each[1].node != each->node)
-            round_into(runner, job, &on_node, &total, &room);
+            round_into(worker, job, &on_node, &total, &room);
     }
-    xpd_cpu_sum(runner, job, &total, (char *)job->at[XPD_ARG_OUT_ROWS] + token * job->row_bytes,
+    xpd_cpu_sum(worker, job, &total, (char *)job->at[XPD_ARG_OUT_ROWS] + token * job->row_bytes,
                 runner->streams);
 }
 
 /* Under node folding, another node's relay says whose terms its sums have. */
-static void find_lacking(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t *lacking)
+static void find_lacking(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
+    uint32_t *lacking = runner->lacking_terms;
     memcpy(lacking, runner->lacking, sizeof runner->lacking);
     if (!xpd_masks(&view->shape) || !xpd_folds_nodes(&view->shape))
         return;
@@ -96,21 +98,24 @@ static void find_lacking(const xpd_cpu_runner_t *runner, const xpd_job_t *job, u
     }
 }
 
+static void collect_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t run,
+                          uint32_t token)
+{
+    (void)run;
+    const xpd_cpu_runner_t *runner = worker->runner;
+    choice_t listed[XPD_MAX_TOP_K];
+    uint32_t count = list_choices(&runner->view, job, runner->lacking_terms, token, listed);
+    sum_token(worker, job, token, listed, count);
+    if (job->extra_bytes)
+        sum_token(worker, &runner->side, token, listed, count);
+}
+
 bool xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
-    uint32_t lacking[XPD_MAX_RANKS / 32];
-    find_lacking(runner, job, lacking);
-    xpd_job_t side = *job;
-    xpd_turn_to_side_data(&side);
+    find_lacking(runner, job);
     runner->streams = xpd_worth_streaming((uint64_t)job->tokens * job->row_bytes);
     xpd_run_t tokens = xpd_chunk_tokens(&runner->view.shape, job, job->tokens, runner->chunk);
-    for (uint32_t token = tokens.first; token < tokens.end; token++) {
-        choice_t listed[XPD_MAX_TOP_K];
-        uint32_t count = list_choices(&runner->view, job, lacking, token, listed);
-        sum_token(runner, job, token, listed, count);
-        if (job->extra_bytes)
-            sum_token(runner, &side, token, listed, count);
-    }
-    xpd_stream_end();
+    uint64_t bytes = (uint64_t)job->stride * xpd_ceil_div(job->top_k, 2);
+    xpd_cpu_do(runner, job, (xpd_cpu_work_t){&tokens, 1, bytes, collect_token, NULL});
     return true;
 }

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-static void put_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, char *to, const char *row,
+static void put_row(xpd_cpu_worker_t *worker, const xpd_job_t *job, char *to, const char *row,
                     bool streams)
 {
     if (row && streams)
@@ -12,19 +12,20 @@ static void put_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, char *to, co
         memcpy(to, row, job->row_bytes);
     else
         memset(to, 0, job->row_bytes);
-    xpd_yield_count(&runner->yield, job->row_bytes);
+    xpd_yield_count(&worker->yield, job->row_bytes);
 }
 
-static void answer_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t vrank,
+static void answer_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t vrank,
                          uint32_t index, const xpd_received_t *received)
 {
+    const xpd_cpu_runner_t *runner = worker->runner;
     const xpd_view_t *view = &runner->view;
     bool streams = runner->streams && !xpd_is_remote(view, vrank); /* A shipper reads at once. */
     char *parcel = xpd_answer_parcel(view, job, runner->slot, vrank);
     uint32_t row = xpd_answer_rows(view, job, vrank, received).first;
     xpd_stamp_partial(view, job, runner->epoch, runner->slot, vrank, row);
     if (xpd_layout_is(job->layout, XPD_IS_BY_TOKEN)) {
-        put_row(runner, job, xpd_ring_row(view, job, parcel, row), xpd_input_row(view, job, index),
+        put_row(worker, job, xpd_ring_row(view, job, parcel, row), xpd_input_row(view, job, index),
                 streams);
         return;
     }
@@ -33,31 +34,41 @@ static void answer_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_
         xpd_place_t place = XPD_LOAD(xpd_place_t, xpd_places(job, index) + __builtin_ctz(left));
         const char *input = xpd_input_row(view, job, place.row);
         if (job->flags & XPD_JOB_UNFOLDED)
-            put_row(runner, job, xpd_ring_row(view, job, parcel, row++), input, streams);
+            put_row(worker, job, xpd_ring_row(view, job, parcel, row++), input, streams);
         else
             xpd_add_term(&fold, input, place.weight);
     }
     if (!(job->flags & XPD_JOB_UNFOLDED))
-        xpd_cpu_sum(runner, job, &fold, xpd_ring_row(view, job, parcel, row), streams);
+        xpd_cpu_sum(worker, job, &fold, xpd_ring_row(view, job, parcel, row), streams);
 }
 
-static void answer(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd_job_t *side,
-                   uint32_t vrank)
+/* Other nodes' runs come first, so that theirs ship meanwhile. */
+static uint32_t vrank_of(const xpd_view_t *view, uint32_t run)
 {
+    return (view->locals + run) % view->shape.ranks;
+}
+
+static void answer(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t run, uint32_t index)
+{
+    const xpd_cpu_runner_t *runner = worker->runner;
     const xpd_view_t *view = &runner->view;
-    uint32_t source = xpd_rank_at(view, vrank);
-    for (uint32_t index = runner->runs[vrank].first; index < runner->runs[vrank].end; index++) {
-        xpd_received_t received = XPD_LOAD(xpd_received_t, xpd_received(job, index));
-        if (job->extra_bytes && !xpd_reads_input(view, side, source))
-            answer_token(runner, side, vrank, index, &received);
-        if (!xpd_reads_input(view, job, source))
-            answer_token(runner, job, vrank, index, &received);
-        for (uint32_t k = 0; xpd_job_is_in_place(job) && k < job->top_k; k++)
-            xpd_push_locator(view, job, runner->slot, &received, k,
-                             XPD_LOAD(xpd_place_t, xpd_places(job, index) + k));
-        if (!xpd_relays(view, job))
-            xpd_cpu_filled(runner, vrank, xpd_answer_rows(view, job, vrank, &received).end);
-    }
+    uint32_t vrank = vrank_of(view, run), source = xpd_rank_at(view, vrank);
+    xpd_received_t received = XPD_LOAD(xpd_received_t, xpd_received(job, index));
+    if (job->extra_bytes && !xpd_reads_input(view, &runner->side, source))
+        answer_token(worker, &runner->side, vrank, index, &received);
+    if (!xpd_reads_input(view, job, source))
+        answer_token(worker, job, vrank, index, &received);
+    for (uint32_t k = 0; xpd_job_is_in_place(job) && k < job->top_k; k++)
+        xpd_push_locator(view, job, runner->slot, &received, k,
+                         XPD_LOAD(xpd_place_t, xpd_places(job, index) + k));
+}
+
+static void ship_answer(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t run,
+                        uint32_t index)
+{
+    uint32_t vrank = vrank_of(&runner->view, run);
+    xpd_received_t received = XPD_LOAD(xpd_received_t, xpd_received(job, index));
+    xpd_cpu_filled(runner, vrank, xpd_answer_rows(&runner->view, job, vrank, &received).end);
 }
 
 /* The first of a source's received tokens that is not before its token `token`. */
@@ -80,14 +91,16 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     uint32_t ranks = view->shape.ranks;
     uint32_t most = xpd_min(XPD_ONCE(xpd_handle_head(job)->most_tokens), job->max_tokens);
     uint64_t answered = 0;
-    for (uint32_t vrank = 0; vrank < ranks; vrank++) {
+    for (uint32_t i = 0; i < ranks; i++) {
+        uint32_t vrank = vrank_of(view, i);
         xpd_intake_t owed = xpd_owed(job, xpd_rank_at(view, vrank));
         xpd_run_t tokens = xpd_chunk_tokens(&view->shape, job, owed.dispatched, runner->chunk);
         xpd_run_t run = {0, 0};
         if (tokens.first < tokens.end)
             run = (xpd_run_t){find_token(job, &owed, tokens.first),
                               find_token(job, &owed, tokens.end)};
-        runner->runs[vrank] = run;
+        bool own = vrank == view->vrank && (job->flags & XPD_JOB_WHOLE); /* It reads the input. */
+        runner->runs[i] = own ? (xpd_run_t){0, 0} : run;
         answered += run.end - run.first;
         if (runner->chunk == 0)
             xpd_head_combine(view, job, runner->slot, runner->origin,
@@ -98,16 +111,15 @@ void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     if (!xpd_relays(view, job))
         xpd_cpu_begin_shipping(runner);
     runner->streams = xpd_worth_streaming(answered * job->row_bytes);
-    xpd_job_t side = *job;
-    xpd_turn_to_side_data(&side);
-    for (uint32_t i = 0; i < ranks;
-         i++) /* Other nodes come first, so that theirs ship meanwhile. */
-        answer(runner, job, &side, (view->locals + i) % ranks);
-    xpd_stream_end();
+    bool moves = !xpd_job_is_in_place(job) || xpd_spans_nodes(view);
+    xpd_cpu_do(runner, job,
+               (xpd_cpu_work_t){runner->runs, ranks, moves ? xpd_cpu_token_bytes(view, job) : 0,
+                                answer, xpd_relays(view, job) ? NULL : ship_answer});
 }
 
-static void relay_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t vrank, uint32_t row)
+static void relay_row(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t vrank, uint32_t row)
 {
+    const xpd_cpu_runner_t *runner = worker->runner;
     const xpd_view_t *view = &runner->view;
     xpd_sum_t sum = {.count = 0};
     for (uint32_t local = 0; local < view->locals; local++)
@@ -115,25 +127,32 @@ static void relay_row(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t v
                      xpd_partials_row(view, job, runner->epoch, runner->slot, local, vrank, row,
                                       runner->lacking),
                      1);
-    xpd_cpu_sum(runner, job, &sum,
+    xpd_cpu_sum(worker, job, &sum,
                 xpd_ring_row(view, job, xpd_parcel_to(view, runner->slot, vrank), row), false);
+}
+
+static void relay(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t run, uint32_t row)
+{
+    uint32_t vrank = vrank_of(&worker->runner->view, run);
+    if (job->extra_bytes)
+        relay_row(worker, &worker->runner->side, vrank, row);
+    relay_row(worker, job, vrank, row);
+}
+
+static void ship_sum(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t run,
+                     uint32_t row)
+{
+    (void)job;
+    xpd_cpu_filled(runner, vrank_of(&runner->view, run), row + 1);
 }
 
 void xpd_cpu_combine_relay(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    for (uint32_t vrank = view->locals; vrank < view->shape.ranks; vrank++)
-        runner->runs[vrank] =
-            xpd_relayed_rows(view, job, runner->slot, runner->chunk, vrank, runner->lacking, true);
+    for (uint32_t i = 0; i < xpd_remotes(view); i++)
+        runner->runs[i] = xpd_relayed_rows(view, job, runner->slot, runner->chunk,
+                                           vrank_of(view, i), runner->lacking, true);
     xpd_cpu_begin_shipping(runner);
-    xpd_job_t side = *job;
-    xpd_turn_to_side_data(&side);
-    for (uint32_t vrank = view->locals; vrank < view->shape.ranks; vrank++) {
-        for (uint32_t row = runner->runs[vrank].first; row < runner->runs[vrank].end; row++) {
-            if (job->extra_bytes)
-                relay_row(runner, &side, vrank, row);
-            relay_row(runner, job, vrank, row);
-            xpd_cpu_filled(runner, vrank, row + 1);
-        }
-    }
+    xpd_cpu_do(runner, job,
+               (xpd_cpu_work_t){runner->runs, xpd_remotes(view), job->stride, relay, ship_sum});
 }

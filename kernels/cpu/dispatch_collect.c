@@ -40,11 +40,24 @@ static const uint32_t *counts_from(const xpd_cpu_runner_t *runner, uint32_t sour
     return xpd_counts(xpd_inbox_from(&runner->view, runner->slot, source));
 }
 
-static void add_counts(xpd_cpu_runner_t *runner, uint32_t experts, uint32_t source)
+static void add_counts(const xpd_cpu_runner_t *runner, uint32_t experts, uint32_t source,
+                       uint32_t *sums)
 {
     const uint32_t *counts = counts_from(runner, source);
     for (uint32_t expert = 0; runner->intakes[source].tokens && expert < experts; expert++)
-        runner->by_expert[expert] += counts[expert];
+        sums[expert] += counts[expert];
+}
+
+/* By expert, the rows from lower sources. */
+static const uint32_t *count_earlier(xpd_cpu_worker_t *worker, uint32_t experts, uint32_t source)
+{
+    if (worker->counted > source) {
+        memset(worker->earlier, 0, experts * sizeof *worker->earlier);
+        worker->counted = 0;
+    }
+    while (worker->counted < source)
+        add_counts(worker->runner, experts, worker->counted++, worker->earlier);
+    return worker->earlier;
 }
 
 /* Writes the counts and offsets, and returns the capacity that the output needs. */
@@ -53,7 +66,7 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job, ui
     uint32_t tokens = 0, start = 0, needed = 0;
     memset(runner->by_expert, 0, experts * sizeof *runner->by_expert);
     for (uint32_t source = 0; source < runner->view.shape.ranks; source++) {
-        add_counts(runner, experts, source);
+        add_counts(runner, experts, source, runner->by_expert);
         tokens += runner->intakes[source].tokens;
     }
     for (uint32_t expert = 0; expert < experts; expert++) {
@@ -71,16 +84,19 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job, ui
 }
 
 /* Copies a token, with its side data, to those rows of the output. */
-static void copy_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd_received_t *head,
+static void copy_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, const xpd_received_t *head,
                        const uint32_t *rows, uint32_t count)
 {
+    const xpd_cpu_runner_t *runner = worker->runner;
+    worker->columns.words = job->scale_words;
+    worker->columns.step = xpd_scale_step(job);
     const char *from = xpd_source_row(&runner->view, job, runner->slot, head->source, head);
     char *to[XPD_MAX_TOP_K];
     for (uint32_t i = 0; i < count; i++) {
         uint64_t row = rows[i];
         to[i] = (char *)job->at[XPD_ARG_OUT_ROWS] + row * job->row_bytes;
         if (job->scale_words)
-            xpd_columns_put(&runner->columns, rows[i],
+            xpd_columns_put(&worker->columns, rows[i],
                             xpd_output_scales(job, rows[i], rows[i] / job->capacity),
                             (const uint32_t *)(from + xpd_scales_offset(job)));
         if (job->extra_bytes)
@@ -93,14 +109,16 @@ static void copy_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd
     }
     if (runner->streams)
         xpd_stream(to, count, from, job->row_bytes);
-    xpd_yield_count(&runner->yield, count * (job->row_bytes + XPD_CHOICE_COST));
+    xpd_yield_count(&worker->yield, count * (job->row_bytes + XPD_CHOICE_COST));
 }
 
-/* `by_expert` holds the rows from lower sources. */
-static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t experts,
-                          uint32_t source, uint32_t number)
+static void collect_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t source,
+                          uint32_t number)
 {
+    const xpd_cpu_runner_t *runner = worker->runner;
     const xpd_view_t *view = &runner->view;
+    uint32_t experts = xpd_local_experts(view, job);
+    const uint32_t *earlier = count_earlier(worker, experts, source);
     xpd_received_t *route = xpd_route(view, xpd_inbox_from(view, runner->slot, source), job->top_k,
                                       job->ring_tokens, number);
     xpd_received_t head = XPD_LOAD(xpd_received_t, route);
@@ -117,12 +135,12 @@ static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
         xpd_place_t place = {XPD_NONE, 0};
         if (head.mask >> k & 1)
             place = (xpd_place_t){xpd_output_row(job, index, expert, runner->starts[expert],
-                                                 runner->by_expert[expert] + choice.number),
+                                                 earlier[expert] + choice.number),
                                   choice.weight};
         xpd_places(job, index)[k] = place;
         bool placed = xpd_is_placed(place.row);
         if (place.row == XPD_DROPPED)
-            xpd_counterpart(job, source)->dropped = true;
+            XPD_STAMP(xpd_counterpart(job, source)->dropped, true);
         if (by_token && index < job->capacity)
             xpd_output_choice(job, (uint64_t)index * job->top_k + k, placed ? (int32_t)expert : -1,
                               place.weight);
@@ -131,7 +149,7 @@ static void collect_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
         if (placed && !(by_token && count))
             rows[count++] = place.row;
     }
-    copy_token(runner, job, &head, rows, count);
+    copy_token(worker, job, &head, rows, count);
 }
 
 /* A source may be lost before its later chunks have come. */
@@ -139,6 +157,7 @@ static void void_promised(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
                           uint32_t source)
 {
     const xpd_intake_t *intake = &runner->intakes[source];
+    const uint32_t *earlier = count_earlier(&runner->own, experts, source);
     bool by_token = xpd_layout_is(job->layout, XPD_IS_BY_TOKEN);
     for (uint32_t index = intake->first; index < intake->first + intake->tokens; index++) {
         xpd_received(job, index)->mask = 0;
@@ -149,29 +168,25 @@ static void void_promised(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
         uint32_t count = xpd_min(XPD_ONCE(counts_from(runner, source)[expert]), job->capacity);
         for (uint32_t number = 0; number < count; number++)
             xpd_output_void(job, xpd_output_row(job, 0, expert, runner->starts[expert],
-                                                runner->by_expert[expert] + number));
+                                                earlier[expert] + number));
     }
 }
 
 static void collect_chunk(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t experts)
 {
     const xpd_view_t *view = &runner->view;
-    runner->columns.words = job->scale_words;
-    runner->columns.step = xpd_scale_step(job);
-    memset(runner->by_expert, 0, experts * sizeof *runner->by_expert);
+    runner->own.counted = XPD_NONE;
     for (uint32_t source = 0; source < view->shape.ranks; source++) {
         uint32_t tokens = runner->intakes[source].tokens;
         xpd_run_t run = xpd_chunk_routes(view, runner->slot, source, runner->chunk, tokens);
         xpd_counterpart(job, source)->lacked = xpd_cpu_lacks(runner, source);
         if (xpd_masks(&view->shape) && runner->chunk == 0 && run.end < tokens)
             void_promised(runner, job, experts, source);
-        for (uint32_t number = run.first; !xpd_cpu_lacks(runner, source) && number < run.end;
-             number++)
-            collect_token(runner, job, experts, source, number);
-        add_counts(runner, experts, source);
+        runner->runs[source] = xpd_cpu_lacks(runner, source) ? (xpd_run_t){0, 0} : run;
     }
-    xpd_columns_end(&runner->columns);
-    xpd_stream_end();
+    xpd_cpu_do(runner, job,
+               (xpd_cpu_work_t){runner->runs, view->shape.ranks, xpd_cpu_token_bytes(view, job),
+                                collect_token, NULL});
 }
 
 static void report(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t experts,

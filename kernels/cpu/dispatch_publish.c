@@ -66,7 +66,7 @@ static void number_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_
         }
         xpd_sent(job, token)[k] = sent;
     }
-    xpd_yield_count(&runner->yield, job->top_k * XPD_CHOICE_COST);
+    xpd_yield_count(&runner->own.yield, job->top_k * XPD_CHOICE_COST);
 }
 
 static void head_parcels(xpd_cpu_runner_t *runner, const xpd_job_t *job)
@@ -140,8 +140,10 @@ static void write_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint
 }
 
 /* Puts the token's row in the parcel of each node that needs it. */
-static void pack_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t token)
+static void pack_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t run, uint32_t token)
 {
+    (void)run;
+    const xpd_cpu_runner_t *runner = worker->runner;
     const xpd_view_t *view = &runner->view;
     set_t nodes = {.count = 0};
     const char *first = NULL;
@@ -157,8 +159,20 @@ static void pack_token(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t 
         else
             write_row(runner, job, token, row);
         first = row;
-        xpd_cpu_filled(runner, vrank, number + 1);
-        xpd_yield_count(&runner->yield, job->stride);
+        xpd_yield_count(&worker->yield, job->stride);
+    }
+}
+
+static void ship_token(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t run,
+                       uint32_t token)
+{
+    (void)run;
+    const xpd_view_t *view = &runner->view;
+    for (uint32_t k = 0; k < job->top_k; k++) {
+        xpd_sent_t sent = sent_choice(view, job, token, k);
+        if (sent.expert >= 0)
+            xpd_cpu_filled(runner, xpd_first_vrank(view, xpd_location(view, sent.rank).node),
+                           sent.rows.node + 1);
     }
 }
 
@@ -179,6 +193,5 @@ void xpd_cpu_dispatch_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
             (xpd_label_t){runner->runs[rank], runner->node_runs[reader.node]};
     }
     xpd_cpu_begin_shipping(runner);
-    for (uint32_t token = tokens.first; token < tokens.end; token++)
-        pack_token(runner, job, token);
+    xpd_cpu_do(runner, job, (xpd_cpu_work_t){&tokens, 1, job->stride, pack_token, ship_token});
 }

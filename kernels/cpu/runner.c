@@ -7,20 +7,19 @@
 #include <string.h>
 #include <sys/mman.h>
 
-static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, uint32_t sms,
+static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, uint32_t threads,
                                 void **opened)
 {
     (void)gpu;
-    (void)sms;
-    /* Mapped, so that scratch which the shape does not need takes no memory. */
-    xpd_cpu_runner_t *runner =
-        mmap(NULL, sizeof *runner, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (runner == MAP_FAILED)
+    xpd_cpu_runner_t *runner = xpd_cpu_scratch(sizeof *runner);
+    if (!runner)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a CPU runner: %m");
     runner->view = *view;
     runner->latest = view;
     runner->rows = xpd_cpu_rows();
-    runner->yield.level = xpd_level(&view->shape);
+    runner->level = runner->own.yield.level = xpd_level(&view->shape);
+    runner->threads = threads;
+    runner->own.runner = runner;
     *opened = runner;
     return XPD_OK;
 }
@@ -135,7 +134,11 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     runner->slot = (uint32_t)(epoch % view->shape.depth);
     runner->origin = xpd_job_makes_handle(job) ? epoch : xpd_handle_head(job)->origin;
     runner->skipped.status = XPD_OK;
-    xpd_yield_claim(runner->yield.level, xpd_now_ns());
+    if (job->kind == XPD_KIND_COMBINE && job->extra_bytes) {
+        runner->side = *job;
+        xpd_turn_to_side_data(&runner->side);
+    }
+    xpd_yield_claim(runner->level, xpd_now_ns());
     if (!take_step(runner, job, step))
         return XPD_OK;
 

@@ -15,28 +15,64 @@
 /* Routing a choice takes about as long as copying this many bytes. */
 #define XPD_CHOICE_COST 128UL
 
+typedef struct xpd_cpu_runner xpd_cpu_runner_t;
+
+/* What a thread needs to move a runner's rows. */
 typedef struct {
+    const xpd_cpu_runner_t *runner;
+    xpd_yield_t yield;
+    /* In a dispatch's collect: by expert, the rows of so many sources. A part starts at XPD_NONE.
+     */
+    uint32_t counted, earlier[XPD_MAX_EXPERTS];
+    xpd_columns_t columns;
+    /* For the partial sums of one token: at most one for each choice, and half as many again. */
+    alignas(64) char sums[XPD_MAX_HIDDEN * sizeof(float) * XPD_MAX_TOP_K * 3 / 2];
+} xpd_cpu_worker_t;
+
+struct xpd_cpu_runner {
     xpd_view_t view;
     const xpd_view_t *latest; /* It may gain in-place areas. */
     const xpd_cpu_rows_t *rows;
-    xpd_yield_t yield;
+    xpd_level_t level;
+    uint32_t threads;
 
     /* The step being taken. */
     uint64_t epoch, origin;
     uint32_t slot, chunk;
+    xpd_job_t side; /* A combine's job for its side data. */
     xpd_fault_t skipped;
     bool streams;                         /* What it writes is too large for the cache. */
     uint32_t lacking[XPD_MAX_RANKS / 32]; /* A bit for each rank. Fixed as the step starts. */
+    uint32_t lacking_terms[XPD_MAX_RANKS / 32];
 
-    /* Scratch. */
+    /* Scratch, which workers only read. */
     uint32_t by_expert[XPD_MAX_EXPERTS], starts[XPD_MAX_EXPERTS];
     uint32_t tokens[XPD_MAX_RANKS], choices[XPD_MAX_RANKS], by_node[XPD_MAX_RANKS];
     xpd_run_t runs[XPD_MAX_RANKS], node_runs[XPD_MAX_RANKS];
     xpd_intake_t intakes[XPD_MAX_RANKS];
-    xpd_columns_t columns;
-    /* For the partial sums of one token: at most one for each choice, and half as many again. */
-    alignas(64) char sums[XPD_MAX_HIDDEN * sizeof(float) * XPD_MAX_TOP_K * 3 / 2];
-} xpd_cpu_runner_t;
+
+    xpd_cpu_worker_t own; /* The executor's. */
+};
+
+/* workers.c */
+/* A step's rows: runs of items, which threads may take in any order. */
+typedef struct {
+    const xpd_run_t *runs;
+    uint32_t run_count;
+    uint64_t item_bytes; /* About what one moves. */
+    void (*take)(xpd_cpu_worker_t *, const xpd_job_t *, uint32_t run, uint32_t item);
+    /* If there are other nodes, it is called for each item in order, once that has been taken. */
+    void (*ship)(const xpd_cpu_runner_t *, const xpd_job_t *, uint32_t run, uint32_t item);
+} xpd_cpu_work_t;
+
+void xpd_cpu_do(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_cpu_work_t work);
+/* Zeroed, for munmap(). What the shape does not need takes no memory. NULL if there is none. */
+void *xpd_cpu_scratch(size_t bytes);
+
+static inline uint32_t xpd_run_length(xpd_run_t run)
+{
+    return run.first < run.end ? run.end - run.first : 0;
+}
 
 /*
  * One step of an operation each. The first publish heads every reader's parcel. A collect starts
@@ -53,6 +89,13 @@ bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 static inline bool xpd_cpu_lacks(const xpd_cpu_runner_t *runner, uint32_t rank)
 {
     return xpd_has_bit(runner->lacking, rank);
+}
+
+/* About what a received token has in a dispatch's output, if routing is even. */
+static inline uint64_t xpd_cpu_token_bytes(const xpd_view_t *view, const xpd_job_t *job)
+{
+    bool one = xpd_layout_is(job->layout, XPD_IS_BY_TOKEN);
+    return (uint64_t)job->stride * (one ? 1 : xpd_ceil_div(job->top_k, view->shape.ranks));
 }
 
 static inline bool xpd_cpu_fail(const xpd_cpu_runner_t *runner, xpd_fault_t fault)
@@ -96,11 +139,12 @@ static inline void xpd_add_term(xpd_sum_t *sum, const void *row, float weight)
     sum->weights[sum->count++] = weight;
 }
 
-static inline void xpd_cpu_sum(xpd_cpu_runner_t *runner, const xpd_job_t *job, const xpd_sum_t *sum,
+static inline void xpd_cpu_sum(xpd_cpu_worker_t *worker, const xpd_job_t *job, const xpd_sum_t *sum,
                                void *to, bool streams)
 {
-    runner->rows->sum(sum->rows, sum->weights, sum->count, job->dtype, job->hidden, to, streams);
-    xpd_yield_count(&runner->yield, (1ULL + sum->count) * job->row_bytes);
+    worker->runner->rows->sum(sum->rows, sum->weights, sum->count, job->dtype, job->hidden, to,
+                              streams);
+    xpd_yield_count(&worker->yield, (1ULL + sum->count) * job->row_bytes);
 }
 
 #endif

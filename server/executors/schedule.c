@@ -2,11 +2,14 @@
 
 #include "base/wait.h"
 #include "server/groups/groups.h"
+#include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/state/progress.h"
 
 #include <string.h>
 #include <sys/eventfd.h>
+
+#define MOST_THREADS 8 /* More would wait for the memory. */
 
 /* Fails this rank with what ended the group. That ends its waits, on the host and on a GPU. */
 static void abandon(xpd_schedule_t *schedule, uint64_t epoch)
@@ -237,6 +240,15 @@ bool xpd_schedule_poll(xpd_schedule_t *schedule)
     return advance(schedule);
 }
 
+/* A CPU rank's share of the cores that shipping leaves. */
+static uint32_t count_threads(const xpd_group_state_t *group)
+{
+    if (xpd_settings.cpu_threads)
+        return (uint32_t)xpd_settings.cpu_threads;
+    uint32_t cores = (uint32_t)xpd_core_count() / (group->node_count > 1 ? 2 : 1);
+    return xpd_min(cores / group->locals, MOST_THREADS);
+}
+
 xpd_status_t xpd_schedule_open(xpd_schedule_t *schedule, xpd_member_t *member,
                                xpd_buffers_t *buffers)
 {
@@ -244,7 +256,9 @@ xpd_status_t xpd_schedule_open(xpd_schedule_t *schedule, xpd_member_t *member,
                                  .control = xpd_member_control(member),
                                  .buffers = buffers,
                                  .backend = member->gpu ? &xpd_cuda_backend : &xpd_cpu_backend};
-    XPD_TRY(schedule->backend->open(&member->view, member->gpu, member->sms, &schedule->runner));
+    XPD_TRY(schedule->backend->open(&member->view, member->gpu,
+                                    member->gpu ? member->sms : count_threads(member->group),
+                                    &schedule->runner));
     xpd_status_t status = member->group->resumed ? take_over(schedule) : XPD_OK;
     if (status != XPD_OK)
         xpd_schedule_close(schedule);
