@@ -4,7 +4,10 @@
 A pair is a dispatch that quantises to FP8 and a combine with weights. Ranks are threads with one
 stream each. A replay is a CUDA graph of 48 pairs over 8 input sets, and a time is the median over
 the replays of the slowest rank's, in microseconds. DeepEP's figures hold for an H100 at the default
-shape. On the CPU a replay is a loop, and host times include the work.
+shape and mode. On the CPU a replay is a loop, and host times include the work.
+
+In a model, other libraries' kernels run before each call, and none of them lets the next start
+early. --between puts a tiny one of torch's there, and the time then includes both.
 """
 
 import argparse
@@ -67,6 +70,8 @@ class Rank:
         values = (torch.arange(rank * local, (rank + 1) * local) % 19 + 1).to(**self.options)
         rows = values[:, None, None].expand(local, threads.ranks * MAX_TOKENS, flags.hidden)
         self.expert_rows = [rows.contiguous() for _ in range(SETS)]
+        self.has_filled_area = False
+        self.other = torch.zeros(1, device=flags.device)
         self.recent: deque[Any] = deque(maxlen=SETS)  # So that the outputs rotate too.
 
     def Get_rank(self) -> int:
@@ -99,15 +104,31 @@ class Rank:
             for _ in range(SETS)
         ]
 
+    def run_another_kernel(self) -> None:
+        if self.flags.between:
+            self.other.add_(1)
+
+    def fill_area(self, handle: Any, rows: torch.Tensor) -> torch.Tensor:
+        """The experts' rows never change, so they are written once."""
+        area = self.buffer.get_next_low_latency_combine_buffer(handle)
+        if not self.has_filled_area:
+            area.copy_(rows)
+        self.has_filled_area = True
+        return rows
+
     def pair(self, number: int, call: Callable[..., Any], hooked: bool = False) -> None:
         """`call(name, function, ...)` makes each call."""
         (x, ids, weights), y = self.inputs[number % SETS], self.expert_rows[number % SETS]
         buffer, how = self.buffer, {"return_recv_hook": hooked}
         kind = ", with a hook" * hooked
         arguments = x, ids, MAX_TOKENS, self.flags.experts
+        self.run_another_kernel()
         sent = call("dispatch" + kind, buffer.low_latency_dispatch, *arguments, **how)
         if hooked:
             call("its hook", sent[4])
+        if self.flags.mode == "zero_copy" and not hooked:
+            y, how = self.fill_area(sent[2], y), {"zero_copy": True}
+        self.run_another_kernel()
         back = call("combine" + kind, buffer.low_latency_combine, y, ids, weights, sent[2], **how)
         if hooked:
             call("its hook", back[2])
@@ -121,7 +142,9 @@ class Rank:
 
     def pairs(self) -> list[Any]:
         for number in range(self.flags.pairs):
-            self.pair(number, lambda _, function, *a, **k: function(*a, **k))
+            self.pair(
+                number, lambda _, function, *a, **k: function(*a, **k), self.flags.mode == "hook"
+            )
         results = list(self.recent)
         self.recent.clear()
         return results
@@ -132,6 +155,8 @@ class Rank:
             return function(*arguments, **options)
 
         self.pair(0, in_step, hooked=True)
+        if self.flags.mode == "zero_copy":  # Its area cannot be reserved in a capture.
+            self.pair(0, in_step)
         self.recent.clear()
         self.settle()
         times = []
@@ -203,6 +228,7 @@ def run_rank(number: int, threads: Threads, flags: argparse.Namespace) -> tuple[
 def measure(flags: argparse.Namespace) -> dict[str, Any]:
     report: dict[str, Any] = {"pairs": []}
     comparable = (flags.device, flags.hidden, flags.experts) == ("cuda", 7168, 256)
+    comparable &= flags.mode == "plain" and not flags.between
     for ranks, theirs in DEEP_EP.items():
         threads = Threads(ranks)
         with ThreadPoolExecutor(ranks) as pool:
@@ -223,6 +249,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     for name, default in [("hidden", 7168), ("experts", 256), ("pairs", 48), ("replays", 21)]:
         parser.add_argument(f"--{name}", type=positive, default=default)
+    parser.add_argument("--mode", choices=("plain", "hook", "zero_copy"), default="plain")
+    parser.add_argument("--between", action="store_true", help="another kernel before each call")
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args(arguments)
     if flags.experts < TOP_K or flags.experts % max(DEEP_EP):
