@@ -84,8 +84,8 @@ typedef struct {
     /* At a readmit, one rank lists those that get no replacement. Its node holds their places. */
     uint8_t absent[XPD_MAX_RANKS];
     uint32_t mask_after_ms;
-    uint64_t
-        area_bytes; /* If it resumes or readmits: of an area that it reserved after its join. */
+    uint32_t sent_ms;    /* Unless 0: the Unix time from which its join timeout counts. It wraps. */
+    uint64_t area_bytes; /* If it resumes or readmits: of an area reserved after its join. */
 } xpd_join_t;
 
 /* The daemon's READY. */

@@ -118,6 +118,7 @@ static xpd_status_t ask_readmit(xpd_group_t *group, void *context)
     xpd_regions_t next = {.kept_count = 0};
     xpd_message_t message;
     xpd_welcome_t welcome;
+    request.sent_ms = (uint32_t)(xpd_unix_ns() / XPD_MS);
     group->join_deadline = xpd_now_ns() + request.join_timeout_ms * XPD_MS;
     xpd_status_t status = meet(group, &request, &next, &welcome, &message);
     group->join_deadline = 0;

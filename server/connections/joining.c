@@ -235,7 +235,10 @@ static xpd_status_t read_request(xpd_client_t *rank)
         return xpd_fail(XPD_ERR_INVALID,
                         "a readmit needs on_failure mask, and the same name, job, rank and shape");
     applicant->join = *join;
-    applicant->deadline = xpd_now_ns() + join->join_timeout_ms * XPD_MS;
+    /* If this daemon was frozen meanwhile, it must still answer before the library gives it up. */
+    int32_t late_ms = join->sent_ms ? (int32_t)(xpd_unix_ns() / XPD_MS - join->sent_ms) : 0;
+    int64_t left_ms = (int64_t)join->join_timeout_ms - (late_ms > 0 ? late_ms : 0);
+    applicant->deadline = xpd_now_ns() + left_ms * XPD_MS;
     memcpy(&applicant->ticket, join->ticket, sizeof applicant->ticket);
     if (!applicant->ticket.given || applicant->readmits)
         applicant->ticket = (xpd_ticket_t){0};

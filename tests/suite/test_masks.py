@@ -3,6 +3,7 @@
 import ctypes
 import json
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -229,6 +230,25 @@ def test_a_readmit_that_fails_leaves_the_group_as_it_was(pool, team):
     rounds_lack(ranks.without(2), 2)
     readmit(ranks, newcomer)
     rounds_lack(ranks)
+
+
+@cpu_only
+def test_a_readmit_s_timeout_counts_the_time_that_its_daemon_was_frozen(pool, target):
+    """Or the library would give the daemon up first, and the rank with it."""
+
+    def times_out(me):
+        with fails("timeout", "rank 1"):
+            me.survivor.readmit(timeout=5)
+
+    ranks = joined(pool.team(target, 2, pool.daemon(nodes=1)))
+    ranks.workers[1].kill()
+    rounds_lack(ranks.without(1), 1)
+    ranks.daemon[0].signal(signal.SIGSTOP)
+    waiting = ranks.without(1).start(times_out)
+    time.sleep(2.5)
+    ranks.daemon[0].signal(signal.SIGCONT)
+    waiting.result()
+    rounds_lack(ranks.without(1), 1)
 
 
 def test_no_address_moves_at_a_readmit(team):
