@@ -203,6 +203,10 @@ class Chaos:
 
     def holdings(self):
         """Node 0's descriptors and resident MiB, once every link is up and no group is left."""
+        for cast in self.casts:
+            if cast.whole:  # Its calls may have ended before the last fault cost it a rank.
+                cast.start_steps(0)
+                cast.finish()
         self.repair()
         for cast in self.casts:
             cast.start_steps(0)
