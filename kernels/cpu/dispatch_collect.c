@@ -24,6 +24,7 @@ static bool take_in(xpd_cpu_runner_t *runner, const xpd_job_t *job)
                                               {source, intake.dispatched, job->max_tokens}});
         intake.first = tokens;
         xpd_counterpart(job, source)->intake = runner->intakes[source] = intake;
+        xpd_counterpart(job, source)->lacked = xpd_cpu_lacks(runner, source);
         xpd_counterpart(job, source)->our_relay = header.remote.relay;
         xpd_output_word(job, XPD_ARG_OUT_SOURCE_COUNTS, source, intake.tokens);
         tokens += intake.tokens;

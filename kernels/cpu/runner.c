@@ -46,6 +46,15 @@ static bool note_lacking(xpd_cpu_runner_t *runner)
     return changed;
 }
 
+/* The caller has placed its experts by the counts, so a source that was in them stays. */
+static void recall_lacking(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    for (uint32_t rank = 0; xpd_masks(&runner->view.shape) && rank < runner->view.shape.ranks;
+         rank++)
+        if (XPD_ONCE(xpd_counterpart(job, rank)->lacked))
+            runner->lacking[rank / 32] |= 1U << rank % 32;
+}
+
 static bool check_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
@@ -103,7 +112,10 @@ static bool take_step(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t s
 {
     runner->chunk = xpd_step_chunk(step);
     memset(runner->lacking, 0, sizeof runner->lacking);
-    note_lacking(runner);
+    if (step == xpd_collect_step(0) && (job->flags & XPD_JOB_COUNTED))
+        recall_lacking(runner, job);
+    else
+        note_lacking(runner);
     xpd_action_t action = xpd_step_action(step);
     if (action == XPD_PUBLISHING)
         operations[job->kind].publish(runner, job);

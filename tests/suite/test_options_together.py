@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import expertd
+from expertd._native import ON_FAILURE_MASK
 from harness.nodes import SHORT_GRACE
 from harness.pool import until
 from harness.rank import fails
+from harness.reference import Shape
 from harness.restarts import PATIENT, steps, until_it_advances
 from harness.survivor import EXPERTS, MAX_TOKENS, Survivor, inputs
 
@@ -60,7 +62,7 @@ def test_random_losses_leave_no_wrong_row_or_sum(pool, team, tmp_path, seed):
         ranks.only(victim).run(lambda me: me.survivor.group._close(wait=False))
     ranks.workers[victim].kill()
     until(
-        lambda: all(s["masked"] == [victim] for s in ranks.statuses() if s["state"] == "running"),
+        lambda: all(victim in s["masked"] for s in ranks.statuses() if s["state"] == "running"),
         "all have masked it",
     )
     (tmp_path / "stop").touch()
@@ -102,6 +104,23 @@ def test_rows_that_a_lost_rank_had_promised_are_void(team, layout):
     ranks.until_waiting_for(2)
     ranks.workers[2].kill()
     waiting.result()
+
+
+def test_rows_that_were_counted_come_though_their_source_is_lost_since(team):
+    """With an in-place area, the mask takes in the dispatch, which that rank has not finished."""
+
+    def publish(me):
+        group = me.join(Shape(2), on_failure=ON_FAILURE_MASK, in_place_bytes=1 << 20)
+        me.dispatch = group.prepare(group.traffic(tokens=5))[0].publish().verify_counts()
+
+    ranks = team(2)
+    ranks.run(publish)
+    ranks.workers[1].kill()
+    until(
+        lambda: all(s["masked"] == [1] for s in ranks.statuses() if s["state"] == "running"),
+        "it is masked",
+    )
+    ranks.only(0).run(lambda me: bool(me.dispatch.collect().verify()))
 
 
 def test_a_lost_relay_takes_its_node_s_terms_from_one_dispatch_only(pool, target):
