@@ -95,7 +95,7 @@ static inline bool xpd_cpu_lacks(const xpd_cpu_runner_t *runner, uint32_t rank)
 static inline uint64_t xpd_cpu_token_bytes(const xpd_view_t *view, const xpd_job_t *job)
 {
     bool one = xpd_layout_is(job->layout, XPD_IS_BY_TOKEN);
-    return (uint64_t)job->stride * (one ? 1 : xpd_ceil_div(job->top_k, view->shape.ranks));
+    return (uint64_t)job->stride * (one ? 1 : job->top_k / xpd_larger(view->shape.ranks, 1) + 1);
 }
 
 static inline bool xpd_cpu_fail(const xpd_cpu_runner_t *runner, xpd_fault_t fault)

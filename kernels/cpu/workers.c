@@ -162,7 +162,7 @@ void xpd_cpu_do(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_cpu_work_t w
     task.wanted = threads - 1;
     task.parts = task.back = threads * PARTS_PER_THREAD;
     uint32_t helped_from = lead(&task, &runner->own, ships);
-    if (ships)
+    if (ships) /* NOLINT(clang-analyzer-core.StackAddressEscape): lead() has unlisted it. */
         do_parts(&task, helped_from, task.parts, NULL, true);
 }
 
