@@ -62,7 +62,7 @@ def test_random_losses_leave_no_wrong_row_or_sum(pool, team, tmp_path, seed):
         ranks.only(victim).run(lambda me: me.survivor.group._close(wait=False))
     ranks.workers[victim].kill()
     until(
-        lambda: all(victim in s["masked"] for s in ranks.statuses() if s["state"] == "running"),
+        lambda: all(s["masked"] == [victim] for s in ranks.statuses() if s["state"] == "running"),
         "all have masked it",
     )
     (tmp_path / "stop").touch()
