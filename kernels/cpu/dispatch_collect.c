@@ -24,7 +24,6 @@ static bool take_in(xpd_cpu_runner_t *runner, const xpd_job_t *job)
                                               {source, intake.dispatched, job->max_tokens}});
         intake.first = tokens;
         xpd_counterpart(job, source)->intake = runner->intakes[source] = intake;
-        xpd_counterpart(job, source)->lacked = xpd_cpu_lacks(runner, source);
         xpd_counterpart(job, source)->our_relay = header.remote.relay;
         xpd_output_word(job, XPD_ARG_OUT_SOURCE_COUNTS, source, intake.tokens);
         tokens += intake.tokens;
@@ -89,8 +88,6 @@ static void copy_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, const xpd
                        const uint32_t *rows, uint32_t count)
 {
     const xpd_cpu_runner_t *runner = worker->runner;
-    worker->columns.words = job->scale_words;
-    worker->columns.step = xpd_scale_step(job);
     const char *from = xpd_source_row(&runner->view, job, runner->slot, head->source, head);
     char *to[XPD_MAX_TOP_K];
     for (uint32_t i = 0; i < count; i++) {
@@ -180,7 +177,6 @@ static void collect_chunk(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
     for (uint32_t source = 0; source < view->shape.ranks; source++) {
         uint32_t tokens = runner->intakes[source].tokens;
         xpd_run_t run = xpd_chunk_routes(view, runner->slot, source, runner->chunk, tokens);
-        xpd_counterpart(job, source)->lacked = xpd_cpu_lacks(runner, source);
         if (xpd_masks(&view->shape) && runner->chunk == 0 && run.end < tokens)
             void_promised(runner, job, experts, source);
         runner->runs[source] = xpd_cpu_lacks(runner, source) ? (xpd_run_t){0, 0} : run;
@@ -213,6 +209,8 @@ bool xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     uint32_t experts = xpd_local_experts(&runner->view, job);
     if (runner->chunk == 0 && !take_in(runner, job))
         return false;
+    for (uint32_t source = 0; source < runner->view.shape.ranks; source++)
+        xpd_counterpart(job, source)->lacked = xpd_cpu_lacks(runner, source);
     /* Rows stay where the first chunk has placed them, whoever is lost later. */
     for (uint32_t source = 0; runner->chunk && source < runner->view.shape.ranks; source++) {
         xpd_intake_t *intake = &runner->intakes[source];

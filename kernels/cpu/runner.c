@@ -17,7 +17,7 @@ static xpd_status_t open_runner(const xpd_view_t *view, const xpd_gpu_t *gpu, ui
     runner->view = *view;
     runner->latest = view;
     runner->rows = xpd_cpu_rows();
-    runner->level = runner->own.yield.level = xpd_level(&view->shape);
+    runner->own.yield.level = xpd_level(&view->shape);
     runner->threads = threads;
     runner->own.runner = runner;
     *opened = runner;
@@ -150,7 +150,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
         runner->side = *job;
         xpd_turn_to_side_data(&runner->side);
     }
-    xpd_yield_claim(runner->level, xpd_now_ns());
+    xpd_yield_claim(runner->own.yield.level, xpd_now_ns());
     if (!take_step(runner, job, step))
         return XPD_OK;
 

@@ -21,8 +21,7 @@ typedef struct xpd_cpu_runner xpd_cpu_runner_t;
 typedef struct {
     const xpd_cpu_runner_t *runner;
     xpd_yield_t yield;
-    /* In a dispatch's collect: by expert, the rows of so many sources. A part starts at XPD_NONE.
-     */
+    /* In a dispatch's collect: by expert, the rows of so many sources. XPD_NONE starts afresh. */
     uint32_t counted, earlier[XPD_MAX_EXPERTS];
     xpd_columns_t columns;
     /* For the partial sums of one token: at most one for each choice, and half as many again. */
@@ -33,7 +32,6 @@ struct xpd_cpu_runner {
     xpd_view_t view;
     const xpd_view_t *latest; /* It may gain in-place areas. */
     const xpd_cpu_rows_t *rows;
-    xpd_level_t level;
     uint32_t threads;
 
     /* The step being taken. */

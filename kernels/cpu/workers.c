@@ -38,6 +38,11 @@ static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
 static TAILQ_HEAD(, task) tasks = TAILQ_HEAD_INITIALIZER(tasks);
 static uint32_t helpers, wanted;
 
+static xpd_level_t level_of(const task_t *task)
+{
+    return xpd_level(&task->runner->view.shape);
+}
+
 /* Does the items of parts [first, end), with a `worker`, and tells the shipper if it `ships`. */
 static void do_parts(const task_t *task, uint32_t first, uint32_t end, xpd_cpu_worker_t *worker,
                      bool ships)
@@ -47,8 +52,10 @@ static void do_parts(const task_t *task, uint32_t first, uint32_t end, xpd_cpu_w
     uint64_t left = task->items * end / task->parts - skip;
     if (worker) {
         worker->runner = task->runner;
-        worker->yield.level = task->runner->level;
+        worker->yield.level = level_of(task);
         worker->counted = XPD_NONE;
+        worker->columns.words = task->job->scale_words;
+        worker->columns.step = xpd_scale_step(task->job);
     }
     for (uint32_t run = 0; left; run++) {
         xpd_run_t items = work->runs[run];
@@ -73,7 +80,7 @@ static task_t *find_task(void)
     task_t *found = NULL;
     for (task_t *task = TAILQ_FIRST(&tasks); task; task = TAILQ_NEXT(task, link))
         if (task->helping < task->wanted && task->front < task->back &&
-            (!found || task->runner->level > found->runner->level))
+            (!found || level_of(task) > level_of(found)))
             found = task;
     return found;
 }
