@@ -31,11 +31,11 @@ static const char *dtype_name(const call_t *call)
 
 static void name_operation(FILE *text, const call_t *call)
 {
-    if (call->kind == XPD_KIND_BARRIER || call->kind == XPD_KIND_EXCHANGE) {
-        fputs(call->kind == XPD_KIND_BARRIER ? "a barrier" : "an exchange", text);
-    } else if (call->kind == XPD_KIND_ALL_REDUCE) {
-        fprintf(text, "an all-reduce (%s of %" PRIu64 " %s elements)",
+    if (call->kind == XPD_KIND_ALL_REDUCE) {
+        fprintf(text, "%s (%s of %" PRIu64 " %s elements)", xpd_kind_phrases[call->kind],
                 call->format == XPD_REDUCE_MAX ? "max" : "sum", call->origin, dtype_name(call));
+    } else if (call->kind >= XPD_KIND_BARRIER && call->kind < XPD_KINDS) {
+        fputs(xpd_kind_phrases[call->kind], text);
     } else if (call->kind == XPD_KIND_COMBINE) {
         fprintf(text, "%s combine of dispatch %" PRIu64 "%s",
                 call->mode & XPD_MODE_UNFOLDED ? "an unfolded" : "a folded", call->origin,
@@ -44,7 +44,7 @@ static void name_operation(FILE *text, const call_t *call)
         if (call->mode & XPD_MODE_REPEAT)
             fprintf(text, "a repeat of dispatch %" PRIu64, call->origin);
         else
-            fputs("a dispatch", text);
+            fputs(xpd_kind_phrases[XPD_KIND_DISPATCH], text);
         fprintf(text, " (%s rows, %u scale words)",
                 call->format < XPD_FORMAT_COUNT ? xpd_format_names[call->format] : "unknown",
                 call->scale_words);

@@ -8,6 +8,12 @@
 #include <inttypes.h>
 
 static_assert(3 * (XPD_MAX_CALL_TOKENS + 3) < XPD_STEP_READ, "a chunk may be one token");
+static_assert(XPD_KINDS <= XPD_OPERATION_MASKED, "a signature has four bits for the kind");
+
+#define NAME(kind, name, ...) name,
+#define PHRASE(kind, name, phrase, ...) phrase,
+const char *const xpd_kind_names[] = {"", XPD_OPERATIONS(NAME)};
+const char *const xpd_kind_phrases[] = {"", XPD_OPERATIONS(PHRASE)};
 
 typedef struct {
     const char *name;
@@ -15,6 +21,14 @@ typedef struct {
     uint32_t element_bytes;
     bool required;
 } array_t;
+
+/* A job that is being checked, and the arrays that it needs. */
+typedef struct {
+    const xpd_extents_t *extents;
+    const xpd_shape_t *shape;
+    uint32_t experts; /* The rank's, in this call. */
+    array_t arrays[XPD_ARG_COUNT];
+} check_t;
 
 uint32_t xpd_row_stride(uint32_t row_bytes, uint32_t side_bytes)
 {
@@ -148,8 +162,27 @@ static xpd_status_t check_in_place(const xpd_shape_t *shape, const xpd_job_t *jo
     return XPD_OK;
 }
 
-static xpd_status_t check_pass(const xpd_shape_t *shape, const xpd_job_t *job)
+static xpd_status_t check_collective(check_t *check, xpd_job_t *job)
 {
+    if (job->phases != (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT))
+        return xpd_fail(XPD_ERR_INVALID, "the job's phases is %u, but a collective has no halves",
+                        job->phases);
+    job->stride = 1; /* Its parcels are rings of bytes, which never wrap. */
+    job->ring_rows = check->shape->exchange_bytes;
+    job->top_k = job->ring_tokens = 0;
+    check->arrays[XPD_ARG_HANDLE].elements = XPD_BARE_HANDLE_BYTES / 16;
+    return XPD_OK;
+}
+
+static void in_and_out(const xpd_job_t *job, uint32_t element, array_t *arrays)
+{
+    arrays[XPD_ARG_ROWS] = (array_t){"in", job->in_bytes / element, element, true};
+    arrays[XPD_ARG_OUT_ROWS] = (array_t){"out", job->out_bytes / element, element, true};
+}
+
+static xpd_status_t check_all_reduce(check_t *check, xpd_job_t *job)
+{
+    XPD_TRY(check_collective(check, job));
     CHECK(dtype, 0, XPD_FP32);
     XPD_TRY(xpd_check_range("op", job->reduce.op, 0, XPD_REDUCE_MAX));
     XPD_TRY(xpd_check_range("the job's pass", job->reduce.pass, 0, XPD_PASS_GATHER));
@@ -162,46 +195,27 @@ static xpd_status_t check_pass(const xpd_shape_t *shape, const xpd_job_t *job)
             return xpd_fail(XPD_ERR_INVALID, "a pass's %u bytes are not whole %s elements", bytes,
                             xpd_dtype_names[job->dtype]);
         if (job->reduce.pass == sliced_in[i])
-            bytes = xpd_slice(bytes, shape->ranks, 0).bytes;
-        XPD_TRY(xpd_check_range("a parcel's bytes", bytes, 0, shape->exchange_bytes));
+            bytes = xpd_slice(bytes, check->shape->ranks, 0).bytes;
+        XPD_TRY(xpd_check_range("a parcel's bytes", bytes, 0, check->shape->exchange_bytes));
     }
+    in_and_out(job, xpd_dtype_bytes(job->dtype), check->arrays);
     return XPD_OK;
 }
 
-static xpd_status_t check_exchange(const xpd_shape_t *shape, const xpd_job_t *job)
+static xpd_status_t check_exchange(check_t *check, xpd_job_t *job)
 {
+    XPD_TRY(check_collective(check, job));
+    int64_t full_pages = (int64_t)check->shape->ranks * check->shape->exchange_bytes / XPD_PAGE;
     for (int side = XPD_SENDS; side <= XPD_RECEIVES; side++) {
         int64_t moves = job->exchange.moves[side];
         XPD_TRY(xpd_check_range("the job's moves", moves, 0, INT32_MAX));
         /* Full parcels, and a short last page for every move. */
-        XPD_TRY(xpd_check_range("the job's pages", job->exchange.pages[side], 0,
-                                (int64_t)shape->ranks * shape->exchange_bytes / XPD_PAGE + moves));
+        XPD_TRY(
+            xpd_check_range("the job's pages", job->exchange.pages[side], 0, full_pages + moves));
     }
-    return XPD_OK;
-}
-
-static xpd_status_t collective_arrays(const xpd_shape_t *shape, xpd_job_t *job, array_t *arrays)
-{
-    if (job->phases != (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT))
-        return xpd_fail(XPD_ERR_INVALID, "the job's phases is %u, but a collective has no halves",
-                        job->phases);
-    job->stride = 1; /* Its parcels are rings of bytes, which never wrap. */
-    job->ring_rows = shape->exchange_bytes;
-    job->top_k = job->ring_tokens = 0;
-    arrays[XPD_ARG_HANDLE].elements = XPD_BARE_HANDLE_BYTES / 16;
-    if (job->kind == XPD_KIND_BARRIER)
-        return XPD_OK;
-    uint32_t element = 1;
-    if (job->kind == XPD_KIND_ALL_REDUCE) {
-        XPD_TRY(check_pass(shape, job));
-        element = xpd_dtype_bytes(job->dtype);
-    } else {
-        XPD_TRY(check_exchange(shape, job));
-        uint64_t moves = (uint64_t)job->exchange.moves[0] + job->exchange.moves[1];
-        arrays[XPD_ARG_MOVES] = (array_t){"the table", moves * sizeof(xpd_move_t) / 8, 8, true};
-    }
-    arrays[XPD_ARG_ROWS] = (array_t){"in", job->in_bytes / element, element, true};
-    arrays[XPD_ARG_OUT_ROWS] = (array_t){"out", job->out_bytes / element, element, true};
+    uint64_t moves = (uint64_t)job->exchange.moves[0] + job->exchange.moves[1];
+    check->arrays[XPD_ARG_MOVES] = (array_t){"the table", moves * sizeof(xpd_move_t) / 8, 8, true};
+    in_and_out(job, 1, check->arrays);
     return XPD_OK;
 }
 
@@ -257,38 +271,18 @@ static void dispatch_outputs(const xpd_shape_t *shape, const xpd_job_t *job, uin
     }
 }
 
-static void combine_arrays(const xpd_shape_t *shape, const xpd_job_t *job, uint64_t rows,
-                           array_t *arrays)
-{
-    uint32_t element = xpd_dtype_bytes(job->dtype);
-    uint64_t tokens = job->tokens, floats = job->extra_bytes / sizeof(float);
-    if (publishes(shape, job) || (job->flags & XPD_JOB_WHOLE)) {
-        if (!xpd_job_is_in_place(job))
-            arrays[XPD_ARG_ROWS] = (array_t){"rows", rows * job->hidden, element, true};
-        arrays[XPD_ARG_EXTRA] = (array_t){"extra", rows * floats, 4, true};
-    }
-    if (!(job->phases & XPD_PHASE_COLLECT))
-        return;
-    arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", tokens * job->hidden, element, true};
-    arrays[XPD_ARG_OUT_EXTRA] = (array_t){"the output's extra", tokens * floats, 4, true};
-    arrays[XPD_ARG_BIAS_0] = arrays[XPD_ARG_BIAS_1] =
-        (array_t){"bias", tokens * job->hidden, element, false};
-    if (job->flags & XPD_JOB_UNFOLDED)
-        arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * job->top_k, 4, true};
-}
-
 /* Of a dispatch or a combine. */
-static xpd_status_t routed_arrays(const xpd_extents_t *extents, uint32_t rank, xpd_job_t *job,
-                                  array_t *arrays)
+static xpd_status_t check_routed(check_t *check, xpd_job_t *job)
 {
-    const xpd_shape_t *shape = &extents->shape;
+    const xpd_shape_t *shape = check->shape;
+    array_t *arrays = check->arrays;
+    uint32_t experts = check->experts;
     XPD_TRY(check_shape(shape, job));
-    uint32_t experts = xpd_experts_here(extents, rank, job->experts);
     XPD_TRY(xpd_check_range("the job's local experts", job->local_experts,
                             job->experts == shape->experts ? 0 : experts,
                             job->experts == shape->experts ? shape->experts : experts));
     XPD_TRY(check_layout(shape, job, experts));
-    XPD_TRY(fit_rings(extents, job));
+    XPD_TRY(fit_rings(check->extents, job));
     if (xpd_job_is_in_place(job))
         XPD_TRY(check_in_place(shape, job, xpd_job_rows(job, experts)));
     arrays[XPD_ARG_HANDLE].elements = xpd_handle_bytes(shape->ranks) / 16;
@@ -296,39 +290,73 @@ static xpd_status_t routed_arrays(const xpd_extents_t *extents, uint32_t rank, x
         (array_t){"the handle", xpd_sent_bytes(job->tokens, job->top_k) / 16, 16, true};
     arrays[XPD_ARG_RECEIVED] =
         (array_t){"the handle", xpd_received_bytes(job->max_received, job->top_k) / 16, 16, true};
-    if (job->kind == XPD_KIND_COMBINE) {
-        combine_arrays(shape, job, xpd_job_rows(job, experts), arrays);
-        return XPD_OK;
-    }
-    if (publishes(shape, job))
-        dispatch_inputs(job, arrays);
-    if (job->phases != XPD_PHASE_PUBLISH)
-        dispatch_outputs(shape, job, experts, arrays);
     return XPD_OK;
 }
+
+static xpd_status_t check_dispatch(check_t *check, xpd_job_t *job)
+{
+    XPD_TRY(check_routed(check, job));
+    if (publishes(check->shape, job))
+        dispatch_inputs(job, check->arrays);
+    if (job->phases != XPD_PHASE_PUBLISH)
+        dispatch_outputs(check->shape, job, check->experts, check->arrays);
+    return XPD_OK;
+}
+
+static xpd_status_t check_combine(check_t *check, xpd_job_t *job)
+{
+    XPD_TRY(check_routed(check, job));
+    array_t *arrays = check->arrays;
+    uint64_t rows = xpd_job_rows(job, check->experts);
+    uint32_t element = xpd_dtype_bytes(job->dtype);
+    uint64_t tokens = job->tokens, floats = job->extra_bytes / sizeof(float);
+    if (publishes(check->shape, job) || (job->flags & XPD_JOB_WHOLE)) {
+        if (!xpd_job_is_in_place(job))
+            arrays[XPD_ARG_ROWS] = (array_t){"rows", rows * job->hidden, element, true};
+        arrays[XPD_ARG_EXTRA] = (array_t){"extra", rows * floats, 4, true};
+    }
+    if (!(job->phases & XPD_PHASE_COLLECT))
+        return XPD_OK;
+    arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", tokens * job->hidden, element, true};
+    arrays[XPD_ARG_OUT_EXTRA] = (array_t){"the output's extra", tokens * floats, 4, true};
+    arrays[XPD_ARG_BIAS_0] = arrays[XPD_ARG_BIAS_1] =
+        (array_t){"bias", tokens * job->hidden, element, false};
+    if (job->flags & XPD_JOB_UNFOLDED)
+        arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * job->top_k, 4, true};
+    return XPD_OK;
+}
+
+#define RULES(kind, name, phrase, traits, check) [kind] = {traits, check},
+static const struct {
+    uint32_t traits;
+    xpd_status_t (*check)(check_t *, xpd_job_t *);
+} operations[] = {XPD_OPERATIONS(RULES)};
 
 xpd_status_t xpd_job_check(const xpd_extents_t *extents, uint32_t rank, xpd_job_t *job,
                            uint64_t bytes[XPD_ARG_COUNT])
 {
     const xpd_shape_t *shape = &extents->shape;
-    XPD_TRY(xpd_check_range("the job's kind", job->kind, XPD_KIND_DISPATCH, XPD_KIND_EXCHANGE));
+    XPD_TRY(xpd_check_range("the job's kind", job->kind, XPD_KIND_DISPATCH, XPD_KINDS - 1));
+    uint32_t traits = operations[job->kind].traits;
     XPD_TRY(xpd_check_range("the job's phases", job->phases, XPD_PHASE_PUBLISH,
-                            XPD_PHASE_COUNT - (job->kind != XPD_KIND_DISPATCH)));
+                            XPD_PHASE_COUNT - !(traits & XPD_CAN_COUNT)));
     XPD_TRY(xpd_check_range("the job's ticket", job->ticket, 0, shape->depth - 1));
     if (job->at[XPD_ARG_OUT_LACKING] && !xpd_masks(shape))
         return xpd_fail(XPD_ERR_INVALID, "lacking needs a group with on_failure mask");
     bool whole =
         job->phases == (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT) && job->flags & XPD_JOB_WHOLE;
-    if (xpd_job_is_in_place(job) && (job->kind != XPD_KIND_COMBINE || !whole))
+    if (xpd_job_is_in_place(job) && !((traits & XPD_CAN_BE_IN_PLACE) && whole))
         return xpd_fail(XPD_ERR_INVALID, "only a whole combine can be in place");
-    array_t arrays[XPD_ARG_COUNT] = {[XPD_ARG_HANDLE] = {"the handle", 0, 16, true}};
+    check_t check = {extents,
+                     shape,
+                     xpd_experts_here(extents, rank, job->experts),
+                     {[XPD_ARG_HANDLE] = {"the handle", 0, 16, true}}};
     if (job->phases & XPD_PHASE_COLLECT)
-        arrays[XPD_ARG_OUT_LACKING] = (array_t){"lacking", shape->ranks, 4, false};
-    XPD_TRY(xpd_job_is_collective(job) ? collective_arrays(shape, job, arrays)
-                                       : routed_arrays(extents, rank, job, arrays));
+        check.arrays[XPD_ARG_OUT_LACKING] = (array_t){"lacking", shape->ranks, 4, false};
+    XPD_TRY(operations[job->kind].check(&check, job));
     sign(job);
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++) {
-        const array_t *array = &arrays[arg];
+        const array_t *array = &check.arrays[arg];
         if (array->elements == 0)
             job->at[arg] = 0;
         else if (!job->at[arg] && array->required)

@@ -8,13 +8,24 @@
 #include <stdalign.h>
 
 enum {
-    XPD_KIND_DISPATCH = 1,
-    XPD_KIND_COMBINE = 2,
-    /* The collectives, which are always whole. See proto/collective.h. */
-    XPD_KIND_BARRIER = 3,
-    XPD_KIND_ALL_REDUCE = 4,
-    XPD_KIND_EXCHANGE = 5
+    XPD_CAN_COUNT = 1,      /* It has XPD_PHASE_COUNT. */
+    XPD_CAN_BE_IN_PLACE = 2 /* It takes XPD_JOB_IN_PLACE. */
 };
+
+/*
+ * The operations: a kind, its name in reports and in a sentence, its traits, and the function of
+ * job.c that checks it and lists its arrays. Kinds count from 1. Those from the barrier on are the
+ * collectives, which are always whole and share their kernels; see proto/collective.h.
+ */
+#define XPD_OPERATIONS(ROW)                                                                        \
+    ROW(XPD_KIND_DISPATCH, "dispatch", "a dispatch", XPD_CAN_COUNT, check_dispatch)                \
+    ROW(XPD_KIND_COMBINE, "combine", "a combine", XPD_CAN_BE_IN_PLACE, check_combine)              \
+    ROW(XPD_KIND_BARRIER, "barrier", "a barrier", 0, check_collective)                             \
+    ROW(XPD_KIND_ALL_REDUCE, "all_reduce", "an all-reduce", 0, check_all_reduce)                   \
+    ROW(XPD_KIND_EXCHANGE, "exchange", "an exchange", 0, check_exchange)
+
+#define XPD_KIND_OF_ROW(kind, ...) kind,
+enum { XPD_KIND_NONE, XPD_OPERATIONS(XPD_KIND_OF_ROW) XPD_KINDS };
 
 enum {
     XPD_PHASE_PUBLISH = 1,
@@ -208,6 +219,9 @@ typedef struct {
     uint32_t routes_bytes; /* Of an inbox's ring of routes. */
     uint64_t parcel_bytes;
 } xpd_extents_t;
+
+/* Empty for XPD_KIND_NONE. */
+extern const char *const xpd_kind_names[XPD_KINDS], *const xpd_kind_phrases[XPD_KINDS];
 
 /* The bytes between a ring's rows, with that much side data. Rows of whole lines stay on lines. */
 uint32_t xpd_row_stride(uint32_t row_bytes, uint32_t side_bytes);

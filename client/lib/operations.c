@@ -283,7 +283,7 @@ xpd_status_t xpd_pending_get(xpd_group_t *group, xpd_operation_t operation, uint
     }
     return xpd_fail(XPD_ERR_INVALID,
                     "operation %#" PRIx64 " is not a %s of this group that awaits its collect",
-                    operation, kind == XPD_KIND_DISPATCH ? "dispatch" : "combine");
+                    operation, xpd_kind_names[kind]);
 }
 
 void xpd_pending_put(xpd_pending_t *pending)

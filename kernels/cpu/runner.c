@@ -80,15 +80,14 @@ static bool check_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     return true;
 }
 
+/* By kind. The barrier's serve every collective. */
 static const struct {
     void (*publish)(xpd_cpu_runner_t *, const xpd_job_t *);
     bool (*collect)(xpd_cpu_runner_t *, const xpd_job_t *);
-} operations[] = {
+} kernels[] = {
     [XPD_KIND_DISPATCH] = {xpd_cpu_dispatch_publish, xpd_cpu_dispatch_collect},
     [XPD_KIND_COMBINE] = {xpd_cpu_combine_publish, xpd_cpu_combine_collect},
     [XPD_KIND_BARRIER] = {xpd_cpu_collective_publish, xpd_cpu_collective_collect},
-    [XPD_KIND_ALL_REDUCE] = {xpd_cpu_collective_publish, xpd_cpu_collective_collect},
-    [XPD_KIND_EXCHANGE] = {xpd_cpu_collective_publish, xpd_cpu_collective_collect},
 };
 
 /* Returns false if the rank cannot go on. */
@@ -100,7 +99,7 @@ static bool collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     do { /* A masked rank's rows in place are its own again, and may have changed meanwhile. */
         for (uint32_t rank = 0; rank < runner->view.shape.ranks; rank++)
             xpd_output_word(job, XPD_ARG_OUT_LACKING, rank, xpd_cpu_lacks(runner, rank));
-        if (!operations[job->kind].collect(runner, job))
+        if (!kernels[xpd_min(job->kind, XPD_KIND_BARRIER)].collect(runner, job))
             return false;
         atomic_thread_fence(memory_order_acquire); /* The looks below come after its reads. */
     } while (xpd_job_is_in_place(job) && note_lacking(runner));
@@ -118,7 +117,7 @@ static bool take_step(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t s
         note_lacking(runner);
     xpd_action_t action = xpd_step_action(step);
     if (action == XPD_PUBLISHING)
-        operations[job->kind].publish(runner, job);
+        kernels[xpd_min(job->kind, XPD_KIND_BARRIER)].publish(runner, job);
     else if (action == XPD_RELAYING && xpd_relays(&runner->view, job))
         xpd_cpu_combine_relay(runner, job);
     return action != XPD_COLLECTING || collect(runner, job);

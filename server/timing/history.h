@@ -10,7 +10,6 @@
 #define XPD_KEPT_WAITS 8
 #define XPD_KEPT_SHIPMENTS 4
 #define XPD_BUCKETS 14
-#define XPD_KINDS (XPD_KIND_EXCHANGE + 1)
 
 typedef struct {
     uint32_t rank;
@@ -177,8 +176,6 @@ bool xpd_history_update(xpd_rank_history_t *rank);
 bool xpd_has_stalled(const xpd_rank_history_t *rank, int64_t since);
 
 /* messages.c: a rank's recent records and spans, as the messages of report.proto. */
-/* Empty for 0. */
-extern const char *const xpd_kind_names[XPD_KINDS];
 
 void xpd_describe_wait(const xpd_wait_t *wait, Expertd__V1__Wait *message);
 /* Adds the newest `most` of each. Needs the rank's lock. */

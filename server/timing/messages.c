@@ -1,8 +1,5 @@
 #include "server/timing/history.h"
 
-const char *const xpd_kind_names[] = {"",        "dispatch",   "combine",
-                                      "barrier", "all_reduce", "exchange"};
-
 void xpd_describe_wait(const xpd_wait_t *wait, Expertd__V1__Wait *message)
 {
     message->rank = wait->rank;
