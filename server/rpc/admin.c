@@ -24,64 +24,49 @@ static Expertd__V1__DrainResponse drain_state(void)
     return reply;
 }
 
-static const ProtobufCMessage *await_last_group(xpd_task_t *task)
+static grpc_status_code await_last_group(xpd_task_t *task)
 {
     Expertd__V1__DrainResponse *reply = xpd_arena_take(&task->arena, sizeof *reply);
+    task->reply = &reply->base;
     for (; (*reply = drain_state()).draining; xpd_sleep_ns(LOOK_NS))
-        if (!reply->groups || *task->abandoned)
-            return &reply->base;
-    return xpd_task_fail(task, GRPC_STATUS_ABORTED, "the drain was undone");
+        if (!reply->groups || task->abandoned)
+            return GRPC_STATUS_OK;
+    return xpd_call_fail(GRPC_STATUS_ABORTED, "the drain was undone");
 }
 
-static void drain(xpd_call_t *call, const ProtobufCMessage *message)
+grpc_status_code xpd_handle_drain(xpd_call_t *call, const ProtobufCMessage *message)
 {
     static const xpd_work_t waits = {"waits for a drain", 8, await_last_group};
     const Expertd__V1__DrainRequest *request = (const Expertd__V1__DrainRequest *)message;
-    if (request->undo && request->wait) {
-        xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "undo and wait exclude each other");
-        return;
-    }
+    if (request->undo && request->wait)
+        return xpd_call_fail(GRPC_STATUS_INVALID_ARGUMENT, "undo and wait exclude each other");
     if (xpd_set_draining(!request->undo)) {
         log_deed(call, request->undo ? "undid the drain" : "began a drain");
-        xpd_calls_refresh_locked(&xpd_health_watch);
+        xpd_calls_refresh_watches();
     }
     Expertd__V1__DrainResponse reply = drain_state();
-    if (request->wait)
-        xpd_task_start(call, &waits);
-    else
-        xpd_call_reply(call, &reply.base);
+    return request->wait ? xpd_task_start(call, &waits) : xpd_call_reply(call, &reply.base);
 }
 
-static void evict(xpd_call_t *call, const ProtobufCMessage *message)
+grpc_status_code xpd_handle_evict(xpd_call_t *call, const ProtobufCMessage *message)
 {
     const Expertd__V1__EvictRequest *request = (const Expertd__V1__EvictRequest *)message;
-    if (xpd_check_name("the group's name", request->group) != XPD_OK) {
-        xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "%s", xpd_last_error());
-        return;
-    }
-    if (request->which_case != EXPERTD__V1__EVICT_REQUEST__WHICH_RANK) {
-        xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "the rank is missing");
-        return;
-    }
+    if (xpd_check_name("the group's name", request->group) != XPD_OK)
+        return GRPC_STATUS_INVALID_ARGUMENT;
+    if (request->which_case != EXPERTD__V1__EVICT_REQUEST__WHICH_RANK)
+        return xpd_call_fail(GRPC_STATUS_INVALID_ARGUMENT, "the rank is missing");
     static const grpc_status_code codes[] = {[XPD_EVICT_ELSEWHERE] =
                                                  GRPC_STATUS_FAILED_PRECONDITION,
                                              [XPD_EVICT_UNKNOWN] = GRPC_STATUS_NOT_FOUND,
                                              [XPD_EVICT_AMBIGUOUS] = GRPC_STATUS_INVALID_ARGUMENT};
     xpd_eviction_t outcome =
         xpd_evict(&(xpd_rank_name_t){request->group, request->job, request->rank});
-    if (outcome != XPD_EVICTED) {
-        xpd_call_end(call, codes[outcome], "%s", xpd_last_error());
-        return;
-    }
+    if (outcome != XPD_EVICTED)
+        return codes[outcome];
     char deed[XPD_MESSAGE_BYTES];
     snprintf(deed, sizeof deed, "evicted rank %u of group \"%s\"", request->rank, request->group);
     log_deed(call, deed);
     Expertd__V1__EvictResponse reply = EXPERTD__V1__EVICT_RESPONSE__INIT;
     reply.node = (char *)xpd_settings.node;
-    xpd_call_reply(call, &reply.base);
+    return xpd_call_reply(call, &reply.base);
 }
-
-const xpd_method_t xpd_drain_method = {XPD_DRAIN_PATH, XPD_METHOD_UNARY, XPD_ACCESS_ADMIN,
-                                       &expertd__v1__drain_request__descriptor, drain};
-const xpd_method_t xpd_evict_method = {XPD_EVICT_PATH, XPD_METHOD_UNARY, XPD_ACCESS_ADMIN,
-                                       &expertd__v1__evict_request__descriptor, evict};

@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 #include "base/wait.h"
+#include "server/process.h"
+#include "server/rpc/server.h"
 
 #include <grpc/support/alloc.h>
 #include <pthread.h>
@@ -22,6 +24,16 @@ typedef struct {
     xpd_call_t *call;
 } tag_t;
 
+/* A task's thread. Its call may end first. */
+typedef struct worker {
+    LIST_ENTRY(worker) link;
+    xpd_task_t task;
+    const xpd_work_t *work;
+    pthread_t thread;
+    xpd_call_t *call; /* Under the lock. NULL once it has ended. */
+    bool done;        /* Likewise. It takes no lock from now on, so it can be joined under any. */
+} worker_t;
+
 /* Has at most one step (a read or a write) under way, beside the wait for its close. */
 struct xpd_call {
     LIST_ENTRY(xpd_call) link;
@@ -34,7 +46,7 @@ struct xpd_call {
     ProtobufCMessage *request;          /* The latest. */
     grpc_byte_buffer *incoming, *reply; /* The reply is not yet handed to gRPC. */
     grpc_byte_buffer *outgoing;
-    xpd_deferral_t *deferral;
+    worker_t *worker;
     size_t unread_bytes; /* Of a unary call's reply. */
     uint64_t cursor;
     tag_t step, close;
@@ -49,8 +61,9 @@ struct xpd_call {
 static struct {
     pthread_mutex_t lock;
     grpc_completion_queue *queue;
-    const xpd_method_t *const *methods;
+    const xpd_method_t *methods;
     LIST_HEAD(, xpd_call) open;
+    LIST_HEAD(, worker) workers;
     int64_t feed_at; /* When to look at the feeds next, or 0 if none waits. */
     uint32_t counts[XPD_ACCESSES];
     uint32_t expecting, shut_down; /* Servers. */
@@ -64,18 +77,18 @@ static void drop_buffer(grpc_byte_buffer **buffer)
     *buffer = NULL;
 }
 
-static void cut_deferral(xpd_call_t *call)
+static void part_from_task(xpd_call_t *call)
 {
-    if (!call->deferral)
+    if (!call->worker)
         return;
-    call->deferral->call = NULL;
-    call->deferral->abandoned = true;
-    call->deferral = NULL;
+    call->worker->call = NULL;
+    call->worker->task.abandoned = true;
+    call->worker = NULL;
 }
 
 static void free_call(xpd_call_t *call)
 {
-    cut_deferral(call);
+    part_from_task(call);
     drop_buffer(&call->reply);
     protobuf_c_message_free_unpacked(call->request, NULL);
     grpc_call_details_destroy(&call->details);
@@ -108,12 +121,13 @@ static void end_with_reply(xpd_call_t *newest)
     newest->unread_bytes = grpc_byte_buffer_length(newest->reply);
 }
 
-void xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply)
+grpc_status_code xpd_call_reply(xpd_call_t *call, const ProtobufCMessage *reply)
 {
     drop_buffer(&call->reply);
     call->reply = xpd_rpc_pack(reply);
     if (call->method->kind == XPD_METHOD_UNARY)
         end_with_reply(call);
+    return GRPC_STATUS_OK;
 }
 
 xpd_origin_t xpd_call_origin(const xpd_call_t *call)
@@ -142,7 +156,16 @@ void xpd_call_end(xpd_call_t *call, grpc_status_code code, const char *format, .
     xpd_make_printable(call->cause);
     call->code = code;
     call->stage = ENDING;
-    cut_deferral(call);
+    part_from_task(call);
+}
+
+static void run_handler(xpd_call_t *call)
+{
+    const xpd_method_t *method = call->method;
+    grpc_status_code code =
+        method->work ? xpd_task_start(call, method->work) : method->handle(call, call->request);
+    if (code != GRPC_STATUS_OK)
+        xpd_call_end(call, code, "%s", xpd_last_error());
 }
 
 static void handle_incoming(xpd_call_t *call)
@@ -158,7 +181,7 @@ static void handle_incoming(xpd_call_t *call)
     protobuf_c_message_free_unpacked(call->request, NULL);
     call->request = xpd_rpc_unpack(method->request, call->incoming);
     if (call->request)
-        method->handle(call, call->request);
+        run_handler(call);
     else
         xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "the request is not a valid %s",
                      method->request->name);
@@ -215,7 +238,7 @@ static bool is_feeding(const xpd_call_t *call)
 static void feed(xpd_call_t *call)
 {
     if (call->headers_sent)
-        call->method->handle(call, call->request);
+        run_handler(call);
     if (calls.closing && !call->reply)
         xpd_call_end(call, GRPC_STATUS_UNAVAILABLE, STOPPING);
     if (!calls.feed_at && !calls.closing)
@@ -231,37 +254,74 @@ static void advance(xpd_call_t *call)
         feed(call);
     if (call->stage == ENDING || call->reply || (is_feeding(call) && !call->headers_sent))
         start_write(call);
-    else if (!call->deferral && (!call->request || call->method->kind == XPD_METHOD_DIALOGUE))
+    else if (!call->worker && (!call->request || call->method->kind == XPD_METHOD_DIALOGUE))
         start_read(call);
 }
 
-void xpd_call_defer(xpd_call_t *call, xpd_deferral_t *deferral)
+static void *run_task(void *argument)
 {
-    deferral->call = call;
-    deferral->request = call->request;
-    call->request = NULL;
-    call->deferral = deferral;
-}
-
-void xpd_call_resume(xpd_deferral_t *deferral, grpc_byte_buffer *reply, grpc_status_code code,
-                     const char *cause, atomic_bool *done)
-{
-    protobuf_c_message_free_unpacked(deferral->request, NULL);
+    worker_t *worker = argument;
+    xpd_task_t *task = &worker->task;
+    grpc_status_code code = worker->work->run(task);
+    grpc_byte_buffer *reply =
+        code == GRPC_STATUS_OK && !task->abandoned ? xpd_rpc_pack(task->reply) : NULL;
+    xpd_arena_free(&task->arena);
+    protobuf_c_message_free_unpacked(task->request, NULL);
     pthread_mutex_lock(&calls.lock);
-    xpd_call_t *call = deferral->call;
+    xpd_call_t *call = worker->call;
     if (!call) {
         drop_buffer(&reply);
     } else if (reply) {
-        cut_deferral(call);
+        part_from_task(call);
         call->reply = reply;
         end_with_reply(call);
     } else {
-        xpd_call_end(call, code, "%s", cause);
+        xpd_call_end(call, code, "%s", xpd_last_error());
     }
     if (call)
         advance(call);
-    *done = true;
+    worker->done = true; /* Under the lock, so that the client's next call finds it. */
     pthread_mutex_unlock(&calls.lock);
+    return NULL;
+}
+
+static void join_workers(bool all)
+{
+    for (worker_t *worker = LIST_FIRST(&calls.workers), *next; worker; worker = next) {
+        next = LIST_NEXT(worker, link);
+        if (!all && !worker->done)
+            continue;
+        pthread_join(worker->thread, NULL);
+        LIST_REMOVE(worker, link);
+        gpr_free(worker);
+    }
+}
+
+grpc_status_code xpd_task_start(xpd_call_t *call, const xpd_work_t *work)
+{
+    join_workers(false);
+    uint32_t running = 0;
+    for (const worker_t *other = LIST_FIRST(&calls.workers); other; other = LIST_NEXT(other, link))
+        running += other->work == work;
+    if (running >= work->most)
+        return xpd_call_fail(GRPC_STATUS_RESOURCE_EXHAUSTED,
+                             "the daemon has the most %s under way that it allows, %u; try again",
+                             work->name, work->most);
+    worker_t *worker = gpr_malloc(sizeof *worker);
+    *worker = (worker_t){.task.request = call->request, .work = work, .call = call};
+    if (xpd_thread_start(&worker->thread, "xpd-task", run_task, worker) != XPD_OK) {
+        gpr_free(worker);
+        return GRPC_STATUS_RESOURCE_EXHAUSTED;
+    }
+    LIST_INSERT_HEAD(&calls.workers, worker, link);
+    call->request = NULL; /* The task frees it. */
+    call->worker = worker;
+    return GRPC_STATUS_OK;
+}
+
+void xpd_tasks_join(void)
+{
+    join_workers(true);
 }
 
 static void advance_or_free(xpd_call_t *call)
@@ -305,19 +365,19 @@ static void end_for_shutdown(xpd_call_t *call)
 
 static void find_method(xpd_call_t *call)
 {
-    const xpd_method_t *const *method = calls.methods;
-    while (*method && grpc_slice_str_cmp(call->details.method, (*method)->path) != 0)
+    const xpd_method_t *method = calls.methods;
+    while (method->path && grpc_slice_str_cmp(call->details.method, method->path) != 0)
         method++;
-    xpd_access_t needs = *method ? (*method)->needs : XPD_ACCESS_READ;
+    xpd_access_t needs = method->path ? method->needs : XPD_ACCESS_READ;
     char path[PATH_TEXT];
     xpd_rpc_slice_text(call->details.method, path, sizeof path);
     if (xpd_origin_check(call->grpc, call->access, needs) != XPD_OK)
         xpd_call_end(call, GRPC_STATUS_PERMISSION_DENIED, "%s %s", path, xpd_last_error());
-    else if (!*method)
+    else if (!method->path)
         xpd_call_end(call, GRPC_STATUS_UNIMPLEMENTED, "expertd " XPD_VERSION " has no method %s",
                      path);
     else
-        call->method = *method;
+        call->method = method;
 }
 
 /* Calls that are held open must not keep out short ones, so past the allowance the oldest goes. */
@@ -386,7 +446,7 @@ static void on_shutdown(xpd_call_t *none, bool ok)
     calls.shut_down++;
 }
 
-void xpd_calls_open(grpc_completion_queue *queue, const xpd_method_t *const *methods)
+void xpd_calls_open(grpc_completion_queue *queue, const xpd_method_t *methods)
 {
     calls.queue = queue;
     calls.methods = methods;
@@ -421,20 +481,20 @@ void xpd_calls_serve(void)
     }
 }
 
-void xpd_calls_refresh_locked(const xpd_method_t *method)
+void xpd_calls_refresh_watches(void)
 {
     for (xpd_call_t *call = LIST_FIRST(&calls.open); call; call = LIST_NEXT(call, link)) {
-        if (call->method == method && call->request && call->stage == OPEN) {
-            method->handle(call, call->request);
+        if (call->request && call->stage == OPEN && call->method->kind == XPD_METHOD_WATCH) {
+            run_handler(call);
             advance(call);
         }
     }
 }
 
-void xpd_calls_refresh(const xpd_method_t *method)
+void xpd_rpc_tell_health(void)
 {
     pthread_mutex_lock(&calls.lock);
-    xpd_calls_refresh_locked(method);
+    xpd_calls_refresh_watches();
     pthread_mutex_unlock(&calls.lock);
 }
 

@@ -34,7 +34,7 @@ static bool is_ready(void)
     return is_serving && !xpd_is_draining() && xpd_devices_status() == XPD_OK;
 }
 
-static void report(xpd_call_t *call, const ProtobufCMessage *request)
+grpc_status_code xpd_handle_health_watch(xpd_call_t *call, const ProtobufCMessage *request)
 {
     Grpc__Health__V1__HealthCheckResponse reply = GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__INIT;
     if (means_readiness(service_of(request)))
@@ -46,20 +46,21 @@ static void report(xpd_call_t *call, const ProtobufCMessage *request)
     if (*told != reply.status)
         xpd_call_reply(call, &reply.base);
     *told = reply.status;
+    return GRPC_STATUS_OK;
 }
 
-static void check(xpd_call_t *call, const ProtobufCMessage *request)
+grpc_status_code xpd_handle_health_check(xpd_call_t *call, const ProtobufCMessage *request)
 {
     /* NOT_SERVING has no room for a cause. kubelet puts that of an error in the pod's events. */
     if (means_readiness(service_of(request)) && xpd_devices_status() != XPD_OK)
-        xpd_call_end(call, GRPC_STATUS_FAILED_PRECONDITION, "not ready: %s", xpd_last_error());
-    else if (is_known(service_of(request)))
-        report(call, request);
-    else
-        xpd_call_end(call, GRPC_STATUS_NOT_FOUND,
-                     "unknown service \"%.128s\"; there are \"" LIVENESS "\", \"" READINESS
-                     "\", \"\" and \"" XPD_CONTROL_SERVICE "\"",
-                     service_of(request));
+        return xpd_call_fail(GRPC_STATUS_FAILED_PRECONDITION, "not ready: %s", xpd_last_error());
+    if (is_known(service_of(request)))
+        return xpd_handle_health_watch(call, request);
+
+    return xpd_call_fail(GRPC_STATUS_NOT_FOUND,
+                         "unknown service \"%.128s\"; there are \"" LIVENESS "\", \"" READINESS
+                         "\", \"\" and \"" XPD_CONTROL_SERVICE "\"",
+                         service_of(request));
 }
 
 bool xpd_rpc_is_serving(void)
@@ -67,19 +68,8 @@ bool xpd_rpc_is_serving(void)
     return is_serving;
 }
 
-void xpd_rpc_tell_health(void)
-{
-    xpd_calls_refresh(&xpd_health_watch);
-}
-
 void xpd_rpc_turn_unready(void)
 {
     is_serving = false;
     xpd_rpc_tell_health();
 }
-
-const xpd_method_t xpd_health_check = {XPD_HEALTH_CHECK_PATH, XPD_METHOD_UNARY, XPD_ACCESS_HEALTH,
-                                       &grpc__health__v1__health_check_request__descriptor, check};
-const xpd_method_t xpd_health_watch = {"/grpc.health.v1.Health/Watch", XPD_METHOD_WATCH,
-                                       XPD_ACCESS_HEALTH,
-                                       &grpc__health__v1__health_check_request__descriptor, report};

@@ -47,7 +47,7 @@ static void add_gpus(xpd_arena_t *arena, Expertd__V1__InspectResponse *reply)
         describe_gpu(arena, i, count, XPD_APPEND(arena, reply, gpus, gpu_facts));
 }
 
-static const ProtobufCMessage *run(xpd_task_t *task)
+static grpc_status_code run(xpd_task_t *task)
 {
     xpd_arena_t *arena = &task->arena;
     Expertd__V1__InspectResponse *reply = XPD_NEW(arena, inspect_response);
@@ -64,15 +64,8 @@ static const ProtobufCMessage *run(xpd_task_t *task)
         if (port->roce_v1)
             reply->roce_v1[reply->n_roce_v1++] = xpd_arena_text(arena, port->name);
     reply->network = xpd_network_report(arena);
-    return &reply->base;
+    task->reply = &reply->base;
+    return GRPC_STATUS_OK;
 }
 
-static void handle(xpd_call_t *call, const ProtobufCMessage *request)
-{
-    static const xpd_work_t work = {"inspections", 4, run};
-    (void)request;
-    xpd_task_start(call, &work);
-}
-
-const xpd_method_t xpd_inspect_method = {XPD_INSPECT_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ,
-                                         &expertd__v1__inspect_request__descriptor, handle};
+const xpd_work_t xpd_inspections = {"inspections", 4, run};

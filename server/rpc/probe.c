@@ -126,7 +126,7 @@ static bool probe_link(survey_t *survey, const target_t *target, uint32_t rail, 
                                    or_else(request->messages, burst ? 500 : 200),
                                    burst ? 0 : or_else(request->interval_us, 1000) * XPD_US,
                                    or_else(request->timeout_ms, 2000) * XPD_MS,
-                                   survey->task->abandoned,
+                                   &survey->task->abandoned,
                                    request->gpu_memory};
     Expertd__V1__ProbeRun *run = add_run(survey, target);
     run->transport = xpd_transport_name(target->peer->rdma);
@@ -168,7 +168,7 @@ static void probe_peer(survey_t *survey, const target_t *target)
     uint32_t larger = ours > theirs ? ours : theirs;
     bool all = survey->request->all_pairs;
     uint32_t pairs = all ? ours * theirs : larger;
-    for (uint32_t i = 0; i < pairs && !*survey->task->abandoned; i++) {
+    for (uint32_t i = 0; i < pairs && !survey->task->abandoned; i++) {
         uint32_t rail = first + (all ? i / theirs : i % ours), far_rail = far_first + i % theirs;
         bool go_on =
             !wants(survey->request, "paced") || probe_link(survey, target, rail, far_rail, false);
@@ -177,13 +177,13 @@ static void probe_peer(survey_t *survey, const target_t *target)
     }
 }
 
-static const ProtobufCMessage *run(xpd_task_t *task)
+static grpc_status_code run(xpd_task_t *task)
 {
     const Expertd__V1__ProbeRequest *request = (const Expertd__V1__ProbeRequest *)task->request;
     if (check(request) != XPD_OK)
-        return xpd_task_fail(task, GRPC_STATUS_INVALID_ARGUMENT, "%s", xpd_last_error());
+        return GRPC_STATUS_INVALID_ARGUMENT;
     if (!xpd_settings.peers)
-        return xpd_task_fail(task, GRPC_STATUS_FAILED_PRECONDITION,
+        return xpd_call_fail(GRPC_STATUS_FAILED_PRECONDITION,
                              "the daemon runs without --peers, so it has no link to probe");
     survey_t survey = {task, request, XPD_NEW(&task->arena, probe_response),
                        xpd_now_ns() + XPD_PROBE_SECONDS * XPD_SECOND,
@@ -194,7 +194,7 @@ static const ProtobufCMessage *run(xpd_task_t *task)
     if (!*request->peer)
         xpd_caller_visit_failures(add_failed_contact, &survey);
     else if (!survey.count)
-        return xpd_task_fail(task, GRPC_STATUS_NOT_FOUND,
+        return xpd_call_fail(GRPC_STATUS_NOT_FOUND,
                              "no peer is named \"%s\"; expertctl status lists them", request->peer);
     qsort(survey.targets, survey.count, sizeof *survey.targets, by_node);
     for (target_t *target = survey.targets; target < survey.targets + survey.count; target++) {
@@ -205,17 +205,9 @@ static const ProtobufCMessage *run(xpd_task_t *task)
         xpd_peer_release(target->peer);
     }
     if (!xpd_rpc_is_serving()) /* That has cut the runs short, through no fault of the links. */
-        return xpd_task_fail(task, GRPC_STATUS_UNAVAILABLE, "the daemon is stopping");
-    return &survey.reply->base;
+        return xpd_call_fail(GRPC_STATUS_UNAVAILABLE, "the daemon is stopping");
+    task->reply = &survey.reply->base;
+    return GRPC_STATUS_OK;
 }
 
-static void handle(xpd_call_t *call, const ProtobufCMessage *request)
-{
-    static const xpd_work_t work = {"probes", 1, run};
-    (void)request;
-    xpd_task_start(call, &work);
-}
-
-/* For admins, because it takes bandwidth from running groups. */
-const xpd_method_t xpd_probe_method = {XPD_PROBE_PATH, XPD_METHOD_UNARY, XPD_ACCESS_ADMIN,
-                                       &expertd__v1__probe_request__descriptor, handle};
+const xpd_work_t xpd_probes = {"probes", 1, run};

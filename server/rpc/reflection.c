@@ -118,108 +118,88 @@ typedef Grpc__Reflection__V1__ServerReflectionRequest request_t;
 typedef Grpc__Reflection__V1__ServerReflectionResponse reply_t;
 typedef Grpc__Reflection__V1__ServiceResponse service_t;
 
-static void send_error(xpd_call_t *call, reply_t reply, grpc_status_code code, const char *cause)
+#define MESSAGE(type) &grpc__reflection__v1__##type##__descriptor
+
+static void put_error(schema_t *schema, reply_t *reply, grpc_status_code code, char *cause)
 {
-    Grpc__Reflection__V1__ErrorResponse error = GRPC__REFLECTION__V1__ERROR_RESPONSE__INIT;
-    error.error_code = (int32_t)code;
-    error.error_message = (char *)cause;
-    reply.message_response_case = HOLDS(ERROR_RESPONSE);
-    reply.error_response = &error;
-    xpd_call_reply(call, &reply.base);
+    reply->message_response_case = HOLDS(ERROR_RESPONSE);
+    reply->error_response = xpd_arena_message(&schema->arena, MESSAGE(error_response));
+    reply->error_response->error_code = (int32_t)code;
+    reply->error_response->error_message = cause;
 }
 
 /* Clients ask by name for any file that this one imports. */
-static void send_file(xpd_call_t *call, reply_t reply, const schema_t *schema, int index)
+static void put_file(schema_t *schema, reply_t *reply, int index)
 {
     if (index < 0) {
-        send_error(call, reply, GRPC_STATUS_NOT_FOUND, "no such file or symbol");
+        put_error(schema, reply, GRPC_STATUS_NOT_FOUND, "no such file or symbol");
         return;
     }
-    Grpc__Reflection__V1__FileDescriptorResponse files =
-        GRPC__REFLECTION__V1__FILE_DESCRIPTOR_RESPONSE__INIT;
-    files.n_file_descriptor_proto = 1;
-    files.file_descriptor_proto = &schema->encoded->files[index];
-    reply.message_response_case = HOLDS(FILE_DESCRIPTOR_RESPONSE);
-    reply.file_descriptor_response = &files;
-    xpd_call_reply(call, &reply.base);
+    reply->message_response_case = HOLDS(FILE_DESCRIPTOR_RESPONSE);
+    reply->file_descriptor_response =
+        xpd_arena_message(&schema->arena, MESSAGE(file_descriptor_response));
+    reply->file_descriptor_response->n_file_descriptor_proto = 1;
+    reply->file_descriptor_response->file_descriptor_proto = &schema->encoded->files[index];
 }
 
 /* Messages of proto3 have no extensions. */
-static void send_extensions(xpd_call_t *call, reply_t reply, const schema_t *schema, char *type)
+static void put_extensions(schema_t *schema, reply_t *reply, char *type)
 {
     if (find_symbol(schema, type) < 0) {
-        send_error(call, reply, GRPC_STATUS_NOT_FOUND, "no such type");
+        put_error(schema, reply, GRPC_STATUS_NOT_FOUND, "no such type");
         return;
     }
-    Grpc__Reflection__V1__ExtensionNumberResponse numbers =
-        GRPC__REFLECTION__V1__EXTENSION_NUMBER_RESPONSE__INIT;
-    numbers.base_type_name = type;
-    reply.message_response_case = HOLDS(ALL_EXTENSION_NUMBERS_RESPONSE);
-    reply.all_extension_numbers_response = &numbers;
-    xpd_call_reply(call, &reply.base);
+    reply->message_response_case = HOLDS(ALL_EXTENSION_NUMBERS_RESPONSE);
+    reply->all_extension_numbers_response =
+        xpd_arena_message(&schema->arena, MESSAGE(extension_number_response));
+    reply->all_extension_numbers_response->base_type_name = type;
 }
 
-static void send_services(xpd_call_t *call, reply_t reply, schema_t *schema)
+static void put_services(schema_t *schema, reply_t *reply)
 {
-    Grpc__Reflection__V1__ListServiceResponse list =
-        GRPC__REFLECTION__V1__LIST_SERVICE_RESPONSE__INIT;
+    reply->message_response_case = HOLDS(LIST_SERVICES_RESPONSE);
+    Grpc__Reflection__V1__ListServiceResponse *list = reply->list_services_response =
+        xpd_arena_message(&schema->arena, MESSAGE(list_service_response));
     for (size_t f = 0; f < schema->count; f++) {
         const Descriptor__File *file = schema->files[f];
         for (size_t s = 0; s < file->n_services; s++) {
             char name[XPD_MESSAGE_BYTES];
             snprintf(name, sizeof name, "%s.%s", file->package, file->services[s]->name);
-            service_t *service = xpd_arena_append(
-                &schema->arena, &grpc__reflection__v1__service_response__descriptor,
-                (void *)&list.service, &list.n_service);
+            service_t *service = xpd_arena_append(&schema->arena, MESSAGE(service_response),
+                                                  (void *)&list->service, &list->n_service);
             service->name = xpd_arena_text(&schema->arena, name);
         }
     }
-    reply.message_response_case = HOLDS(LIST_SERVICES_RESPONSE);
-    reply.list_services_response = &list;
-    xpd_call_reply(call, &reply.base);
 }
 
-static void answer(xpd_call_t *call, const request_t *request, schema_t *schema)
+static grpc_status_code answer(xpd_call_t *call, const request_t *request, schema_t *schema)
 {
     reply_t reply = GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__INIT;
     reply.valid_host = request->host;
     reply.original_request = (request_t *)request;
-    switch (request->message_request_case) {
-    case ASKS(LIST_SERVICES):
-        send_services(call, reply, schema);
-        break;
-    case ASKS(FILE_BY_FILENAME):
-        send_file(call, reply, schema, find_file(schema, request->file_by_filename));
-        break;
-    case ASKS(FILE_CONTAINING_SYMBOL):
-        send_file(call, reply, schema, find_symbol(schema, request->file_containing_symbol));
-        break;
-    case ASKS(ALL_EXTENSION_NUMBERS_OF_TYPE):
-        send_extensions(call, reply, schema, request->all_extension_numbers_of_type);
-        break;
-    case ASKS(FILE_CONTAINING_EXTENSION):
-        send_error(call, reply, GRPC_STATUS_NOT_FOUND, "no such extension");
-        break;
-    default:
-        send_error(call, reply, GRPC_STATUS_INVALID_ARGUMENT, "the request asks for nothing");
-    }
+    if (request->message_request_case == ASKS(LIST_SERVICES))
+        put_services(schema, &reply);
+    else if (request->message_request_case == ASKS(FILE_BY_FILENAME))
+        put_file(schema, &reply, find_file(schema, request->file_by_filename));
+    else if (request->message_request_case == ASKS(FILE_CONTAINING_SYMBOL))
+        put_file(schema, &reply, find_symbol(schema, request->file_containing_symbol));
+    else if (request->message_request_case == ASKS(ALL_EXTENSION_NUMBERS_OF_TYPE))
+        put_extensions(schema, &reply, request->all_extension_numbers_of_type);
+    else if (request->message_request_case == ASKS(FILE_CONTAINING_EXTENSION))
+        put_error(schema, &reply, GRPC_STATUS_NOT_FOUND, "no such extension");
+    else
+        put_error(schema, &reply, GRPC_STATUS_INVALID_ARGUMENT, "the request asks for nothing");
+    return xpd_call_reply(call, &reply.base);
 }
 
-static void handle(xpd_call_t *call, const ProtobufCMessage *request)
+grpc_status_code xpd_handle_reflection(xpd_call_t *call, const ProtobufCMessage *request)
 {
     /* A few kilobytes and seldom wanted, so it is not kept. */
     schema_t schema = {.count = 0};
-    if (load(&schema))
-        answer(call, (const request_t *)request, &schema);
-    else
-        xpd_call_end(call, GRPC_STATUS_RESOURCE_EXHAUSTED,
-                     "no memory to read the .proto descriptors");
+    grpc_status_code code = load(&schema)
+                                ? answer(call, (const request_t *)request, &schema)
+                                : xpd_call_fail(GRPC_STATUS_RESOURCE_EXHAUSTED,
+                                                "no memory to read the .proto descriptors");
     xpd_arena_free(&schema.arena);
+    return code;
 }
-
-const xpd_method_t xpd_reflection_v1 = {
-    "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", XPD_METHOD_DIALOGUE,
-    XPD_ACCESS_READ, &grpc__reflection__v1__server_reflection_request__descriptor, handle};
-const xpd_method_t xpd_reflection_v1alpha = {
-    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", XPD_METHOD_DIALOGUE,
-    XPD_ACCESS_READ, &grpc__reflection__v1__server_reflection_request__descriptor, handle};

@@ -8,19 +8,45 @@
 #include "server/shippers/shippers.h"
 #include "server/transports/stream/stream.h"
 
+#include <grpc/health/v1/health.pb-c.h>
+#include <grpc/reflection/v1/reflection.pb-c.h>
 #include <grpc/support/log.h>
 #include <netdb.h>
 #include <time.h>
 
 #define FAREWELL_SECONDS 1
 
-static const xpd_method_t *const methods[] = {&xpd_health_check,  &xpd_health_watch,
-                                              &xpd_reflection_v1, &xpd_reflection_v1alpha,
-                                              &xpd_status_method, &xpd_inspect_method,
-                                              &xpd_stats_method,  &xpd_records_method,
-                                              &xpd_events_method, &xpd_probe_method,
-                                              &xpd_drain_method,  &xpd_evict_method,
-                                              &xpd_sync_method,   NULL};
+#define HEALTH_REQUEST &grpc__health__v1__health_check_request__descriptor
+#define REFLECTION_REQUEST &grpc__reflection__v1__server_reflection_request__descriptor
+#define OWN(type) &expertd__v1__##type##__descriptor
+
+static const xpd_method_t methods[] = {
+    {XPD_HEALTH_CHECK_PATH, XPD_METHOD_UNARY, XPD_ACCESS_HEALTH, HEALTH_REQUEST,
+     .handle = xpd_handle_health_check},
+    {"/grpc.health.v1.Health/Watch", XPD_METHOD_WATCH, XPD_ACCESS_HEALTH, HEALTH_REQUEST,
+     .handle = xpd_handle_health_watch},
+    {"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", XPD_METHOD_DIALOGUE,
+     XPD_ACCESS_READ, REFLECTION_REQUEST, .handle = xpd_handle_reflection},
+    {"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", XPD_METHOD_DIALOGUE,
+     XPD_ACCESS_READ, REFLECTION_REQUEST, .handle = xpd_handle_reflection},
+    {XPD_STATUS_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ, OWN(status_request),
+     .handle = xpd_handle_status},
+    {XPD_INSPECT_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ, OWN(inspect_request),
+     .work = &xpd_inspections},
+    {XPD_STATS_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ, OWN(report_request),
+     .handle = xpd_handle_stats},
+    {XPD_RECORDS_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ, OWN(report_request),
+     .handle = xpd_handle_records},
+    {XPD_EVENTS_PATH, XPD_METHOD_FEED, XPD_ACCESS_READ, OWN(events_request),
+     .handle = xpd_handle_events},
+    /* For admins, because it takes bandwidth from running groups. */
+    {XPD_PROBE_PATH, XPD_METHOD_UNARY, XPD_ACCESS_ADMIN, OWN(probe_request), .work = &xpd_probes},
+    {XPD_DRAIN_PATH, XPD_METHOD_UNARY, XPD_ACCESS_ADMIN, OWN(drain_request),
+     .handle = xpd_handle_drain},
+    {XPD_EVICT_PATH, XPD_METHOD_UNARY, XPD_ACCESS_ADMIN, OWN(evict_request),
+     .handle = xpd_handle_evict},
+    {XPD_SYNC_PATH, XPD_METHOD_UNARY, XPD_ACCESS_PEER, OWN(peer_state), .handle = xpd_handle_sync},
+    {.path = NULL}};
 
 static grpc_completion_queue *queue;
 static pthread_t thread;

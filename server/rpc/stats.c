@@ -18,7 +18,7 @@ static bool repeats_a_name(const Expertd__V1__NodeReport *node, size_t index)
     return false;
 }
 
-static const ProtobufCMessage *refuse_name(xpd_task_t *task, const char *name)
+static grpc_status_code refuse_name(xpd_task_t *task, const char *name)
 {
     const Expertd__V1__NodeReport *node = xpd_node_report(&task->arena, "", 0);
     char names[NAMES_TEXT + sizeof ", ..."] = "no group";
@@ -34,25 +34,26 @@ static const ProtobufCMessage *refuse_name(xpd_task_t *task, const char *name)
         }
         used += length;
     }
-    return xpd_task_fail(task, GRPC_STATUS_NOT_FOUND, "unknown group \"%s\"; node %s has run %s",
-                         name, node->node, names);
+    return xpd_call_fail(GRPC_STATUS_NOT_FOUND, "unknown group \"%s\"; node %s has run %s", name,
+                         node->node, names);
 }
 
-static const ProtobufCMessage *make_report(xpd_task_t *task)
+static grpc_status_code make_report(xpd_task_t *task)
 {
     const Expertd__V1__ReportRequest *request = (const Expertd__V1__ReportRequest *)task->request;
     const Expertd__V1__NodeReport *own =
         xpd_node_report(&task->arena, request->group, request->records);
     if (*request->group && !own->n_groups)
         return refuse_name(task, request->group);
-    return &xpd_gather(&task->arena, own, request, task->abandoned)->base;
+    task->reply = &xpd_gather(&task->arena, own, request, &task->abandoned)->base;
+    return GRPC_STATUS_OK;
 }
 
 /* Counted apart, so that reports which wait for other nodes never keep out those nodes' calls. */
 static const xpd_work_t whole_reports = {"reports", 8, make_report};
 static const xpd_work_t local_reports = {"local reports", 8, make_report};
 
-static void start(xpd_call_t *call, const ProtobufCMessage *message, bool with_records)
+static grpc_status_code start(xpd_call_t *call, const ProtobufCMessage *message, bool with_records)
 {
     /* The call's own copy, in which `records` from here on tells the two methods apart. */
     Expertd__V1__ReportRequest *request = (Expertd__V1__ReportRequest *)message;
@@ -61,22 +62,16 @@ static void start(xpd_call_t *call, const ProtobufCMessage *message, bool with_r
     else if (!request->records)
         request->records = DEFAULT_RECORDS;
     if (*request->group && xpd_check_name("a group's name", request->group) != XPD_OK)
-        xpd_call_end(call, GRPC_STATUS_INVALID_ARGUMENT, "%s", xpd_last_error());
-    else
-        xpd_task_start(call, request->local_only ? &local_reports : &whole_reports);
+        return GRPC_STATUS_INVALID_ARGUMENT;
+    return xpd_task_start(call, request->local_only ? &local_reports : &whole_reports);
 }
 
-static void handle_stats(xpd_call_t *call, const ProtobufCMessage *request)
+grpc_status_code xpd_handle_stats(xpd_call_t *call, const ProtobufCMessage *request)
 {
-    start(call, request, false);
+    return start(call, request, false);
 }
 
-static void handle_records(xpd_call_t *call, const ProtobufCMessage *request)
+grpc_status_code xpd_handle_records(xpd_call_t *call, const ProtobufCMessage *request)
 {
-    start(call, request, true);
+    return start(call, request, true);
 }
-
-const xpd_method_t xpd_stats_method = {XPD_STATS_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ,
-                                       &expertd__v1__report_request__descriptor, handle_stats};
-const xpd_method_t xpd_records_method = {XPD_RECORDS_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ,
-                                         &expertd__v1__report_request__descriptor, handle_records};

@@ -103,7 +103,7 @@ static void add_network(xpd_status_report_t *report)
         describe_nic(arena, &nics->ports[i], XPD_APPEND(arena, reply, nics, nic));
 }
 
-static void handle(xpd_call_t *call, const ProtobufCMessage *request)
+grpc_status_code xpd_handle_status(xpd_call_t *call, const ProtobufCMessage *request)
 {
     (void)request;
     xpd_status_report_t report = {.reply = EXPERTD__V1__STATUS_RESPONSE__INIT};
@@ -119,7 +119,5 @@ static void handle(xpd_call_t *call, const ProtobufCMessage *request)
         add_network(&report);
     xpd_call_reply(call, &reply->base);
     xpd_arena_free(&report.arena);
+    return GRPC_STATUS_OK;
 }
-
-const xpd_method_t xpd_status_method = {XPD_STATUS_PATH, XPD_METHOD_UNARY, XPD_ACCESS_READ,
-                                        &expertd__v1__status_request__descriptor, handle};
