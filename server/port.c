@@ -6,20 +6,14 @@
 #include <netdb.h>
 #include <unistd.h>
 
-typedef struct {
-    int32_t port;
-    xpd_port_taker_t *take;
-    void *context;
-} binding_t;
-
 /* Returns 0 or an errno. */
-static int bind_one(const struct addrinfo *entry, binding_t *binding)
+static int listen_on(const struct addrinfo *entry, int32_t *wanted, xpd_listeners_t *listeners)
 {
     xpd_ip_address_t address;
     socklen_t length = entry->ai_addrlen;
     memcpy(&address, entry->ai_addr, length);
     in_port_t *port = entry->ai_family == AF_INET6 ? &address.v6.sin6_port : &address.v4.sin_port;
-    *port = htons((uint16_t)binding->port);
+    *port = htons((uint16_t)*wanted);
     int fd = socket(entry->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return errno;
@@ -28,15 +22,16 @@ static int bind_one(const struct addrinfo *entry, binding_t *binding)
     /* So that [::] takes IPv4 too, whatever the node's default. */
     if (entry->ai_family == AF_INET6)
         setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
-    if (bind(fd, &address.any, length) != 0 || getsockname(fd, &address.any, &length) != 0) {
-        int error = errno;
+    bool failed = bind(fd, &address.any, length) != 0 ||
+                  getsockname(fd, &address.any, &length) != 0 || listen(fd, SOMAXCONN) != 0;
+    if (failed || listeners->count == XPD_MAX_LISTENERS) {
+        int error = failed ? errno : E2BIG;
         close(fd);
         return error;
     }
-    int error = binding->take(fd, binding->context);
-    if (!error)
-        binding->port = ntohs(*port);
-    return error;
+    listeners->fds[listeners->count++] = fd;
+    *wanted = ntohs(*port);
+    return 0;
 }
 
 /* A hosts file may list an address twice. */
@@ -50,23 +45,18 @@ static bool repeats(const struct addrinfo *list, const struct addrinfo *entry)
 }
 
 /* Returns 0 or an errno. */
-static int bind_all(const struct addrinfo *list, binding_t *binding)
+static int listen_on_all(const struct addrinfo *list, int32_t *port, xpd_listeners_t *listeners)
 {
-    int result = EADDRNOTAVAIL;
     for (const struct addrinfo *entry = list; entry; entry = entry->ai_next) {
-        if (repeats(list, entry))
-            continue;
-        int error = bind_one(entry, binding);
-        if (error == 0)
-            result = 0;
-        else if (error != EADDRNOTAVAIL && error != EAFNOSUPPORT) /* Such as ::1 without IPv6. */
+        int error = repeats(list, entry) ? 0 : listen_on(entry, port, listeners);
+        /* An address may be missing here, such as ::1 without IPv6. */
+        if (error && error != EADDRNOTAVAIL && error != EAFNOSUPPORT)
             return error;
     }
-    return result;
+    return listeners->count ? 0 : EADDRNOTAVAIL;
 }
 
-xpd_status_t xpd_port_bind(const char *flag, xpd_address_t *address, xpd_port_taker_t *take,
-                           void *context)
+xpd_status_t xpd_port_listen(const char *flag, xpd_address_t *address, xpd_listeners_t *listeners)
 {
     char text[XPD_ADDRESS_TEXT];
     xpd_address_text(address, text);
@@ -75,9 +65,7 @@ xpd_status_t xpd_port_bind(const char *flag, xpd_address_t *address, xpd_port_ta
         getaddrinfo(address->host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &list);
     if (error)
         return xpd_fail(XPD_ERR_INVALID, "cannot listen on %s: %s", text, gai_strerror(error));
-    binding_t binding = {address->port, take, context};
-    error = bind_all(list, &binding);
-    address->port = binding.port;
+    error = listen_on_all(list, &address->port, listeners);
     freeaddrinfo(list);
     if (error == EADDRINUSE)
         return xpd_fail(XPD_ERR_BUSY,

@@ -52,12 +52,18 @@ xpd_status_t xpd_ticker_start(xpd_ticker_t *ticker, const char *name, int64_t pe
 void xpd_ticker_stop(xpd_ticker_t *ticker);
 
 /* port.c: taking a TCP port on every address that a host stands for. */
-/* Takes over a bound socket, and serves there. Returns 0 or an errno. */
-typedef int xpd_port_taker_t(int socket, void *context);
+#define XPD_MAX_LISTENERS 8
 
-/* Replaces port 0 with the one picked. `flag` is for the advice in errors. */
-xpd_status_t xpd_port_bind(const char *flag, xpd_address_t *address, xpd_port_taker_t *take,
-                           void *context);
+typedef struct {
+    int fds[XPD_MAX_LISTENERS];
+    size_t count;
+} xpd_listeners_t;
+
+/*
+ * Replaces port 0 with the one picked. `flag` is for the advice in errors. `listeners` starts
+ * empty, and its sockets are the caller's even after a failure.
+ */
+xpd_status_t xpd_port_listen(const char *flag, xpd_address_t *address, xpd_listeners_t *listeners);
 
 /* Whether its host stands for any address that is not loopback. An unknown one does not. */
 bool xpd_port_is_off_loopback(const xpd_address_t *address);

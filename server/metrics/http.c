@@ -8,11 +8,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#define MOST_ADDRESSES 8
 #define MOST_CONNECTIONS 64
 #define IDLE_SECONDS 10
 
-static struct MHD_Daemon *servers[MOST_ADDRESSES];
+static struct MHD_Daemon *servers[XPD_MAX_LISTENERS];
 static size_t server_count;
 
 static enum MHD_Result send_response(struct MHD_Connection *connection, unsigned status,
@@ -64,29 +63,22 @@ static enum MHD_Result answer(void *unused, struct MHD_Connection *connection, c
     return send_response(connection, MHD_HTTP_OK, make_metrics());
 }
 
-static int serve_on(int socket, void *unused)
-{
-    (void)unused;
-    int error = server_count == MOST_ADDRESSES ? E2BIG : listen(socket, SOMAXCONN) ? errno : 0;
-    if (error) {
-        close(socket);
-        return error;
-    }
-    struct MHD_Daemon *server = MHD_start_daemon(
-        MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, NULL,
-        MHD_OPTION_LISTEN_SOCKET, socket, MHD_OPTION_CONNECTION_LIMIT, MOST_CONNECTIONS,
-        MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, MHD_OPTION_END);
-    if (!server) /* It may have closed the socket, and the daemon is about to end. */
-        return errno ? errno : EIO;
-    servers[server_count++] = server;
-    return 0;
-}
-
 xpd_status_t xpd_metrics_start(xpd_address_t address)
 {
     char text[XPD_ADDRESS_TEXT];
-    XPD_TRY(xpd_port_bind("--metrics-listen", &address, serve_on, NULL));
-    xpd_log("metrics: http://%s/metrics", xpd_address_text(&address, text));
+    xpd_listeners_t listeners = {0}; /* After a failure the daemon ends, and that closes them. */
+    XPD_TRY(xpd_port_listen("--metrics-listen", &address, &listeners));
+    xpd_address_text(&address, text);
+    for (; server_count < listeners.count; server_count++) {
+        servers[server_count] = MHD_start_daemon(
+            MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, NULL,
+            MHD_OPTION_LISTEN_SOCKET, listeners.fds[server_count], MHD_OPTION_CONNECTION_LIMIT,
+            MOST_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, MHD_OPTION_END);
+        if (!servers[server_count])
+            return xpd_fail(XPD_ERR_SYSTEM, "cannot listen on %s: %s", text,
+                            strerror(errno ? errno : EIO));
+    }
+    xpd_log("metrics: http://%s/metrics", text);
     return XPD_OK;
 }
 

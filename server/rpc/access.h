@@ -7,6 +7,7 @@
 #include "rpc/client.h"
 #include "rpc/tls.h"
 #include "rpc/wire.h"
+#include "server/transports/stream/stream.h"
 
 #include <netinet/in.h>
 #include <sys/types.h>
@@ -77,13 +78,12 @@ xpd_status_t xpd_origin_check(grpc_call *call, xpd_access_t held, xpd_access_t n
 
 /* proxy.c: moves a connection's bytes between its client's socket and gRPC's, without waiting. */
 typedef struct {
-    size_t from, to;
+    struct iovec parts[2];                /* The first is what is left of `bytes` to pass on. */
     char bytes[SSL3_RT_MAX_PLAIN_LENGTH]; /* A whole record, so none is left unseen in OpenSSL. */
 } xpd_flow_t;
 
 typedef struct {
-    int outer, inner; /* The client's socket, and one whose other end gRPC has, or -1. */
-    SSL *ssl;         /* NULL for plaintext. */
+    xpd_socket_t outer, inner; /* The client's, and one whose other end gRPC has, if any. */
     uint32_t outer_events, inner_events; /* For epoll: what the last step waits for. */
     xpd_flow_t in, out;
 } xpd_proxy_t;

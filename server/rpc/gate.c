@@ -18,7 +18,6 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
-#define MOST_ADDRESSES 8
 #define MOST_HANDSHAKES 256
 #define HANDSHAKE_SECONDS 10
 #define DESCRIPTOR_SHARE 16 /* A connection takes three, and the ranks need theirs. */
@@ -48,9 +47,8 @@ struct xpd_gate {
     bool started;
     int epoll, stop_fd;
     pthread_t thread;
-    pthread_mutex_t lock; /* Held for each step. */
-    int listeners[MOST_ADDRESSES];
-    size_t listener_count; /* 0 once it is shut. */
+    pthread_mutex_t lock;      /* Held for each step. */
+    xpd_listeners_t listeners; /* None once it is shut. */
     TAILQ_HEAD(, connection)
     connections[XPD_ACCESSES + 1]; /* By access, the longest silent first. */
     uint32_t counts[XPD_ACCESSES + 1];
@@ -123,21 +121,29 @@ static xpd_status_t watch(const xpd_gate_t *gate, int fd, uint32_t events, uint3
     return XPD_OK;
 }
 
+static xpd_status_t watch_ends(const xpd_gate_t *gate, connection_t *connection)
+{
+    const xpd_proxy_t *proxy = &connection->proxy;
+    XPD_TRY(
+        watch(gate, proxy->outer.fd, proxy->outer_events, &connection->outer_events, connection));
+    return watch(gate, proxy->inner.fd, proxy->inner_events, &connection->inner_events, connection);
+}
+
 static xpd_status_t admit(xpd_gate_t *gate, connection_t *connection, xpd_access_t access)
 {
-    if (!gate->listener_count)
+    if (!gate->listeners.count)
         return xpd_fail(XPD_ERR_BUSY, "the daemon is stopping");
     make_room(gate, access);
     delist(gate, connection);
     enlist(gate, connection, access);
-    return xpd_servers_connect(access, &connection->origin, &connection->proxy.inner);
+    return xpd_servers_connect(access, &connection->origin, &connection->proxy.inner.fd);
 }
 
 static xpd_access_t access_of(const connection_t *connection)
 {
     const xpd_tcp_client_t *client = &connection->origin.client;
-    return connection->proxy.ssl
-               ? xpd_access_by_certificate(SSL_get0_peer_certificate(connection->proxy.ssl))
+    return connection->proxy.outer.ssl
+               ? xpd_access_by_certificate(SSL_get0_peer_certificate(connection->proxy.outer.ssl))
                : xpd_access_by_address(&client->from.host, &client->to.host);
 }
 
@@ -148,17 +154,15 @@ static xpd_status_t hand_over(xpd_gate_t *gate, connection_t *connection)
     xpd_hello_t hello;
     if (!xpd_proxy_gather(proxy, sizeof hello))
         return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
-    if (proxy->in.to < sizeof hello)
-        return watch(gate, proxy->outer, proxy->outer_events, &connection->outer_events,
-                     connection);
+    if (proxy->in.parts->iov_len < sizeof hello)
+        return watch_ends(gate, connection);
     if (xpd_access_check(access_of(connection), XPD_ACCESS_PEER, &connection->origin.client) !=
         XPD_OK)
         return xpd_fail(XPD_ERR_DENIED, "shipping %s", xpd_last_error());
     memcpy(&hello, proxy->in.bytes, sizeof hello);
-    epoll_ctl(gate->epoll, EPOLL_CTL_DEL, proxy->outer, NULL);
-    XPD_TRY(xpd_stream_adopt(xpd_shippers_stream(), proxy->outer, proxy->ssl, &hello));
-    proxy->outer = -1;
-    proxy->ssl = NULL;
+    epoll_ctl(gate->epoll, EPOLL_CTL_DEL, proxy->outer.fd, NULL);
+    XPD_TRY(xpd_stream_adopt(xpd_shippers_stream(), proxy->outer.fd, proxy->outer.ssl, &hello));
+    proxy->outer = XPD_NO_SOCKET;
     return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
 }
 
@@ -166,13 +170,12 @@ static xpd_status_t hand_over(xpd_gate_t *gate, connection_t *connection)
 static xpd_status_t advance(xpd_gate_t *gate, connection_t *connection)
 {
     xpd_proxy_t *proxy = &connection->proxy;
-    if (connection->access == SHAKING && proxy->ssl) {
+    if (connection->access == SHAKING && proxy->outer.ssl) {
         bool done;
         XPD_TRY(xpd_proxy_shake(proxy, &done));
         if (!done)
-            return watch(gate, proxy->outer, proxy->outer_events, &connection->outer_events,
-                         connection);
-        xpd_tls_name_at(SSL_get0_peer_certificate(proxy->ssl), 0, connection->origin.name);
+            return watch_ends(gate, connection);
+        xpd_tls_name_at(SSL_get0_peer_certificate(proxy->outer.ssl), 0, connection->origin.name);
     }
     if (gate->kind == XPD_GATE_STREAM)
         return hand_over(gate, connection);
@@ -183,8 +186,7 @@ static xpd_status_t advance(xpd_gate_t *gate, connection_t *connection)
         return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
     delist(gate, connection);
     enlist(gate, connection, connection->access);
-    XPD_TRY(watch(gate, proxy->outer, proxy->outer_events, &connection->outer_events, connection));
-    return watch(gate, proxy->inner, proxy->inner_events, &connection->inner_events, connection);
+    return watch_ends(gate, connection);
 }
 
 static xpd_tcp_end_t end_of(const struct sockaddr_storage *address)
@@ -214,7 +216,7 @@ static void note_origin(connection_t *connection, const struct sockaddr_storage 
 
 static xpd_status_t greet(const xpd_gate_t *gate, connection_t *connection)
 {
-    int fd = connection->proxy.outer;
+    int fd = connection->proxy.outer.fd;
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     /* A client that hung up during a partition would hold its place for hours. */
@@ -226,8 +228,8 @@ static xpd_status_t greet(const xpd_gate_t *gate, connection_t *connection)
     if (gate->kind == XPD_GATE_HEALTH || !xpd_settings.tls.cert)
         return XPD_OK;
     connection->checked = xpd_credentials_serial();
-    connection->proxy.ssl = xpd_credentials_attach(fd);
-    return connection->proxy.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
+    connection->proxy.outer.ssl = xpd_credentials_attach(fd);
+    return connection->proxy.outer.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
 }
 
 /* Returns false if a client is left queued, for want of a descriptor or of memory. */
@@ -243,8 +245,8 @@ static bool accept_one(xpd_gate_t *gate, int listener)
         close(fd);
         return false;
     }
-    connection->proxy.outer = fd;
-    connection->proxy.inner = -1;
+    connection->proxy.outer.fd = fd;
+    connection->proxy.inner.fd = -1;
     connection->came_at = xpd_now_ns();
     note_origin(connection, &from, length);
     make_room(gate, SHAKING);
@@ -258,11 +260,11 @@ static xpd_status_t review(connection_t *connection, int64_t now)
 {
     if (connection->access == SHAKING && now - connection->came_at > HANDSHAKE_SECONDS * XPD_SECOND)
         return xpd_fail(XPD_ERR_TIMEOUT, "no %shandshake within %d s",
-                        connection->proxy.ssl ? "TLS " : "", HANDSHAKE_SECONDS);
+                        connection->proxy.outer.ssl ? "TLS " : "", HANDSHAKE_SECONDS);
     /* Peers stay, so that a late or botched rotation ends no group. */
     if (connection->access != XPD_ACCESS_READ && connection->access != XPD_ACCESS_ADMIN)
         return XPD_OK;
-    const SSL *ssl = connection->proxy.ssl;
+    const SSL *ssl = connection->proxy.outer.ssl;
     uint64_t serial = xpd_credentials_serial();
     if (connection->checked == serial &&
         X509_cmp_current_time(X509_get0_notAfter(SSL_get0_peer_certificate(ssl))) > 0)
@@ -294,8 +296,8 @@ static bool step(xpd_gate_t *gate, void *tag)
 {
     bool keeping_up = true;
     if (tag == gate)
-        for (size_t i = 0; i < gate->listener_count; i++)
-            keeping_up &= accept_one(gate, gate->listeners[i]);
+        for (size_t i = 0; i < gate->listeners.count; i++)
+            keeping_up &= accept_one(gate, gate->listeners.fds[i]);
     else if (advance(gate, tag) != XPD_OK)
         drop(gate, tag, xpd_last_error());
     return keeping_up;
@@ -303,8 +305,8 @@ static bool step(xpd_gate_t *gate, void *tag)
 
 static void watch_listeners(const xpd_gate_t *gate, uint32_t events)
 {
-    for (size_t i = 0; i < gate->listener_count; i++)
-        epoll_ctl(gate->epoll, EPOLL_CTL_MOD, gate->listeners[i],
+    for (size_t i = 0; i < gate->listeners.count; i++)
+        epoll_ctl(gate->epoll, EPOLL_CTL_MOD, gate->listeners.fds[i],
                   &(struct epoll_event){events, {.ptr = (void *)gate}});
 }
 
@@ -333,20 +335,6 @@ static void *run(void *argument)
     }
 }
 
-static int listen_on(int socket, void *context)
-{
-    xpd_gate_t *gate = context;
-    int error = gate->listener_count == MOST_ADDRESSES ? E2BIG : 0;
-    if (!error && (listen(socket, SOMAXCONN) != 0 ||
-                   watch(gate, socket, EPOLLIN, &(uint32_t){0}, gate) != XPD_OK))
-        error = errno;
-    if (error)
-        close(socket);
-    else
-        gate->listeners[gate->listener_count++] = socket;
-    return error;
-}
-
 xpd_status_t xpd_gate_open(xpd_address_t *address, xpd_gate_kind_t kind, xpd_gate_t **opened)
 {
     static const char *const flags[] = {"--listen", "--health-listen", "--tcp-port"};
@@ -362,7 +350,9 @@ xpd_status_t xpd_gate_open(xpd_address_t *address, xpd_gate_kind_t kind, xpd_gat
     if (gate->epoll < 0 || gate->stop_fd < 0)
         return xpd_fail(XPD_ERR_SYSTEM, "cannot serve a port: %m");
     XPD_TRY(watch(gate, gate->stop_fd, EPOLLIN, &(uint32_t){0}, NULL));
-    XPD_TRY(xpd_port_bind(flags[kind], address, listen_on, gate));
+    XPD_TRY(xpd_port_listen(flags[kind], address, &gate->listeners));
+    for (size_t i = 0; i < gate->listeners.count; i++)
+        XPD_TRY(watch(gate, gate->listeners.fds[i], EPOLLIN, &(uint32_t){0}, gate));
     XPD_TRY(xpd_thread_start(&gate->thread, "xpd-gate", run, gate));
     gate->started = true;
     return XPD_OK;
@@ -373,8 +363,8 @@ void xpd_gate_shut(xpd_gate_t *gate)
     if (!gate)
         return;
     pthread_mutex_lock(&gate->lock);
-    while (gate->listener_count)
-        close(gate->listeners[--gate->listener_count]);
+    while (gate->listeners.count)
+        close(gate->listeners.fds[--gate->listeners.count]);
     pthread_mutex_unlock(&gate->lock);
 }
 
