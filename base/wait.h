@@ -1,7 +1,8 @@
-/* Time, and sleeping on a word of shared memory. */
+/* Time, locks, and sleeping on a word of shared memory. */
 #ifndef XPD_BASE_WAIT_H
 #define XPD_BASE_WAIT_H
 
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -18,6 +19,16 @@
 #define xpd_release(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
 /* Reads once a word that a client could be changing, so that a bound on it holds. */
 #define XPD_ONCE(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)
+
+/* Holds a mutex until its block ends, so that any path may return. */
+#define XPD_HOLD(mutex)                                                                            \
+    pthread_mutex_t *held_ __attribute__((cleanup(xpd_unlock))) = (mutex);                         \
+    pthread_mutex_lock(held_)
+
+static inline void xpd_unlock(pthread_mutex_t **mutex)
+{
+    pthread_mutex_unlock(*mutex);
+}
 
 int64_t xpd_now_ns(void);
 int64_t xpd_unix_ns(void);

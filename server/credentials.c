@@ -181,11 +181,9 @@ uint64_t xpd_credentials_serial(void)
 
 xpd_status_t xpd_credentials_recheck(const SSL *client)
 {
-    pthread_mutex_lock(&lock);
-    xpd_status_t status = verify(current.context, SSL_get0_peer_certificate(client),
-                                 SSL_get_peer_cert_chain(client), X509_PURPOSE_SSL_CLIENT);
-    pthread_mutex_unlock(&lock);
-    return status;
+    XPD_HOLD(&lock);
+    return verify(current.context, SSL_get0_peer_certificate(client),
+                  SSL_get_peer_cert_chain(client), X509_PURPOSE_SSL_CLIENT);
 }
 
 int64_t xpd_credentials_expiry(void)

@@ -140,8 +140,6 @@ void xpd_devices_stop(void)
 
 xpd_status_t xpd_devices_status(void)
 {
-    pthread_mutex_lock(&lock);
-    xpd_status_t status = *fault ? xpd_fail(XPD_ERR_DEVICE, "%s", fault) : XPD_OK;
-    pthread_mutex_unlock(&lock);
-    return status;
+    XPD_HOLD(&lock);
+    return *fault ? xpd_fail(XPD_ERR_DEVICE, "%s", fault) : XPD_OK;
 }

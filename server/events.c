@@ -57,11 +57,10 @@ bool xpd_events_next(uint64_t sequence, xpd_event_t *event)
 {
     if (sequence >= newest)
         return false;
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     if (newest - sequence > XPD_KEPT_EVENTS)
         sequence = newest - XPD_KEPT_EVENTS;
     *event = ring[(sequence + 1) % XPD_KEPT_EVENTS];
-    pthread_mutex_unlock(&lock);
     return true;
 }
 

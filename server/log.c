@@ -2,6 +2,7 @@
 
 #include "base/quote.h"
 #include "base/text.h"
+#include "base/wait.h"
 
 #include <limits.h>
 #include <poll.h>
@@ -67,7 +68,7 @@ static bool write_line(const char *kind, const char *group, const char *job, con
 
 void xpd_log_event(const char *kind, const char *group, const char *job, const char *text)
 {
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     if (dropped) {
         char note[96];
         snprintf(note, sizeof note, "the log could not be written, and has lost %lu lines",
@@ -77,7 +78,6 @@ void xpd_log_event(const char *kind, const char *group, const char *job, const c
     }
     if (dropped || !write_line(kind, group, job, text))
         dropped++;
-    pthread_mutex_unlock(&lock);
 }
 
 void xpd_log(const char *format, ...)

@@ -150,11 +150,10 @@ static buffer_t **find(const void *memory, bool own)
 
 static void give_back(xpd_group_t *group, uint32_t number)
 {
-    pthread_mutex_lock(&group->descriptor_lock);
+    XPD_HOLD(&group->descriptor_lock);
     close(group->buffers[number - 1].fd);
     group->buffers[number - 1].bytes = 0;
     tell_free(group, number);
-    pthread_mutex_unlock(&group->descriptor_lock);
 }
 
 xpd_status_t xpd_buffer_remove(void *memory, bool own)

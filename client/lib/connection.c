@@ -53,21 +53,19 @@ int xpd_open_socket(xpd_group_t *group, atomic_int *place)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    pthread_mutex_lock(&list_lock);
+    XPD_HOLD(&list_lock);
     int made = *place = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (made >= 0 && place == &group->socket) {
         group->next = connected;
         connected = group;
     }
-    pthread_mutex_unlock(&list_lock);
     return made;
 }
 
 void xpd_close_socket(atomic_int *place)
 {
-    pthread_mutex_lock(&list_lock);
+    XPD_HOLD(&list_lock);
     close(atomic_exchange(place, -1));
-    pthread_mutex_unlock(&list_lock);
 }
 
 xpd_status_t xpd_dial(int socket, const char *path)
@@ -94,10 +92,8 @@ void xpd_limit_sends(int socket, int64_t ns)
 xpd_status_t xpd_hand_over(xpd_group_t *group, xpd_message_type_t type, const void *body,
                            size_t bytes, int fd)
 {
-    pthread_mutex_lock(&group->send_lock);
-    xpd_status_t status = xpd_send(group->socket, type, body, bytes, fd);
-    pthread_mutex_unlock(&group->send_lock);
-    return status;
+    XPD_HOLD(&group->send_lock);
+    return xpd_send(group->socket, type, body, bytes, fd);
 }
 
 xpd_status_t xpd_tell(xpd_group_t *group, xpd_message_type_t type, const void *body, size_t bytes)
@@ -109,9 +105,8 @@ void xpd_say_goodbye(xpd_group_t *group, xpd_status_t status, const char *text)
 {
     if (atomic_exchange(&group->said_goodbye, true))
         return;
-    pthread_mutex_lock(&group->send_lock);
+    XPD_HOLD(&group->send_lock);
     xpd_send_report(group->socket, XPD_MESSAGE_GOODBYE, status, text);
-    pthread_mutex_unlock(&group->send_lock);
 }
 
 void xpd_disconnect(xpd_group_t *group)
@@ -130,7 +125,7 @@ void xpd_disconnect(xpd_group_t *group)
     if (group->watched)
         pthread_join(group->watcher, NULL);
 
-    pthread_mutex_lock(&list_lock);
+    XPD_HOLD(&list_lock);
     xpd_group_t **link = &connected;
     while (*link != group)
         link = &(*link)->next;
@@ -139,5 +134,4 @@ void xpd_disconnect(xpd_group_t *group)
     close(group->socket);
     group->socket = -1;
     pthread_mutex_unlock(&group->send_lock);
-    pthread_mutex_unlock(&list_lock);
 }

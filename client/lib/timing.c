@@ -16,13 +16,12 @@ static uint32_t find_label(const xpd_group_t *group, const char *label)
 static xpd_status_t add_label(xpd_group_t *group, const char *label, uint32_t *number)
 {
     XPD_TRY(xpd_check_name("a mark's label", label));
-    pthread_mutex_lock(&group->request_lock);
+    XPD_HOLD(&group->request_lock);
     *number = find_label(group, label);
     if (!*number && group->label_count < XPD_MAX_LABELS) {
         memcpy(group->control->labels[group->label_count], label, strlen(label) + 1);
         *number = ++group->label_count;
     }
-    pthread_mutex_unlock(&group->request_lock);
     if (*number)
         return XPD_OK;
     return xpd_fail(XPD_ERR_INVALID, "cannot mark \"%s\": a rank has at most %d different labels",

@@ -1,16 +1,18 @@
 #include "server/connections/connections.h"
 
+#include "base/wait.h"
 #include "server/connections/client.h"
 #include "server/process.h"
 
 #include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/queue.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 typedef struct connection {
-    struct connection *next;
+    LIST_ENTRY(connection) link;
     int socket;
     xpd_tenant_t *tenant;
     bool counts; /* Against its tenant's quota. */
@@ -18,7 +20,7 @@ typedef struct connection {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t one_ended = PTHREAD_COND_INITIALIZER;
-static connection_t *connections;
+static LIST_HEAD(, connection) connections;
 static atomic_int connection_count;
 static atomic_bool stopping;
 
@@ -31,12 +33,9 @@ static void *serve(void *argument)
     connection_t *connection = argument;
     xpd_serve_rank(connection->socket, connection->tenant, &stopping);
 
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     xpd_quota_return(connection->tenant, XPD_QUOTA_CONNECTIONS, connection->counts);
-    connection_t **link = &connections;
-    while (*link != connection)
-        link = &(*link)->next;
-    *link = connection->next;
+    LIST_REMOVE(connection, link);
     connection_count--;
     close(connection->socket);
     free(connection);
@@ -45,26 +44,26 @@ static void *serve(void *argument)
     latest_ended = pthread_self();
     any_ended = true;
     pthread_cond_signal(&one_ended);
-    pthread_mutex_unlock(&lock);
     return NULL;
 }
 
 static xpd_status_t add_connection(int socket, xpd_tenant_t *tenant)
 {
+    XPD_HOLD(&lock);
     if (connection_count == XPD_MAX_CONNECTIONS)
         return xpd_fail(XPD_ERR_BUSY, "the daemon has the most connections allowed, %d",
                         XPD_MAX_CONNECTIONS);
     connection_t *connection = malloc(sizeof *connection);
     if (!connection)
         return xpd_fail(XPD_ERR_NO_MEMORY, "the daemon cannot allocate a connection");
-    *connection = (connection_t){connections, socket, tenant, true};
+    *connection = (connection_t){.socket = socket, .tenant = tenant, .counts = true};
     pthread_t thread;
     xpd_status_t status = xpd_thread_start(&thread, "connection", serve, connection);
     if (status != XPD_OK) {
         free(connection);
         return status;
     }
-    connections = connection;
+    LIST_INSERT_HEAD(&connections, connection, link);
     connection_count++;
     return XPD_OK;
 }
@@ -72,14 +71,13 @@ static xpd_status_t add_connection(int socket, xpd_tenant_t *tenant)
 /* A client that has hung up may be back before its last connection's thread has ended. */
 static void discount_hung_up(xpd_tenant_t *tenant)
 {
-    pthread_mutex_lock(&lock);
-    for (connection_t *each = connections; each; each = each->next)
+    XPD_HOLD(&lock);
+    for (connection_t *each = LIST_FIRST(&connections); each; each = LIST_NEXT(each, link))
         if (each->tenant == tenant && each->counts &&
             poll(&(struct pollfd){each->socket, POLLRDHUP, 0}, 1, 0) > 0) {
             each->counts = false;
             xpd_quota_return(tenant, XPD_QUOTA_CONNECTIONS, 1);
         }
-    pthread_mutex_unlock(&lock);
 }
 
 xpd_status_t xpd_connection_start(int socket, xpd_tenant_t *tenant)
@@ -88,9 +86,7 @@ xpd_status_t xpd_connection_start(int socket, xpd_tenant_t *tenant)
     if (tenant->used[XPD_QUOTA_CONNECTIONS] == tenant->limits[XPD_QUOTA_CONNECTIONS])
         discount_hung_up(tenant);
     XPD_TRY(xpd_quota_take(tenant, XPD_QUOTA_CONNECTIONS, 1, "another connection"));
-    pthread_mutex_lock(&lock);
     xpd_status_t status = add_connection(socket, tenant);
-    pthread_mutex_unlock(&lock);
     if (status != XPD_OK)
         xpd_quota_return(tenant, XPD_QUOTA_CONNECTIONS, 1);
     return status;
@@ -104,13 +100,12 @@ int xpd_connection_count(void)
 void xpd_connections_stop(void)
 {
     stopping = true;
-    pthread_mutex_lock(&lock);
-    for (const connection_t *connection = connections; connection; connection = connection->next)
-        shutdown(connection->socket, SHUT_RDWR);
-    while (connections)
+    XPD_HOLD(&lock);
+    for (const connection_t *each = LIST_FIRST(&connections); each; each = LIST_NEXT(each, link))
+        shutdown(each->socket, SHUT_RDWR);
+    while (connection_count)
         pthread_cond_wait(&one_ended, &lock);
     if (any_ended)
         pthread_join(latest_ended, NULL);
     any_ended = false;
-    pthread_mutex_unlock(&lock);
 }

@@ -18,16 +18,14 @@ uint64_t xpd_signs_of_life(const xpd_control_t *control)
 
 void xpd_doze_begin(xpd_dozer_t *dozer)
 {
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     LIST_INSERT_HEAD(&dozers, dozer, link);
-    pthread_mutex_unlock(&lock);
 }
 
 void xpd_doze_end(xpd_dozer_t *dozer)
 {
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     LIST_REMOVE(dozer, link);
-    pthread_mutex_unlock(&lock);
 }
 
 static bool has_stirred(const xpd_dozer_t *dozer)
@@ -40,12 +38,11 @@ static bool has_stirred(const xpd_dozer_t *dozer)
 int xpd_dozers_look(void)
 {
     int next_ms = XPD_SLOW_LOOK_MS;
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     for (const xpd_dozer_t *dozer = LIST_FIRST(&dozers); dozer; dozer = LIST_NEXT(dozer, link)) {
         if (has_stirred(dozer))
             eventfd_write(dozer->wake_fd, 1);
         next_ms = dozer->look_ms < next_ms ? dozer->look_ms : next_ms;
     }
-    pthread_mutex_unlock(&lock);
     return next_ms;
 }

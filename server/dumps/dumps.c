@@ -90,12 +90,11 @@ static void write_out(const dump_t *dump)
 
 static bool take(dump_t *dump)
 {
-    pthread_mutex_lock(&dumps.lock);
+    XPD_HOLD(&dumps.lock);
     bool any = dumps.first < dumps.end;
     if (any)
         *dump = dumps.pending[dumps.first++ % MOST_PENDING];
     dumps.running = dumps.gathering = any;
-    pthread_mutex_unlock(&dumps.lock);
     return any;
 }
 
@@ -111,6 +110,7 @@ static xpd_status_t queue(const xpd_event_t *event)
     bool stall = event->kind == XPD_EVENT_STALL;
     int64_t now = xpd_now_ns();
     int64_t *paid_until = stall ? &dumps.stalls_paid_until : &dumps.failures_paid_until;
+    XPD_HOLD(&dumps.lock);
     if (dumps.closed)
         return xpd_fail(XPD_ERR_BUSY, "the daemon is stopping");
     if (*paid_until > now + (BURST - 1) * INTERVAL_NS)
@@ -137,10 +137,7 @@ static void on_event(const xpd_event_t *event)
     /* The caller may be on its way to report an error of its own. */
     char error[XPD_MESSAGE_BYTES];
     snprintf(error, sizeof error, "%s", xpd_last_error());
-    pthread_mutex_lock(&dumps.lock);
-    xpd_status_t status = queue(event);
-    pthread_mutex_unlock(&dumps.lock);
-    if (status != XPD_OK)
+    if (queue(event) != XPD_OK)
         log_failure(event);
     xpd_set_error("%s", error);
 }

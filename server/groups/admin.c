@@ -23,10 +23,9 @@ bool xpd_is_draining(void)
 uint32_t xpd_groups_left(void)
 {
     uint32_t count = 0;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     for (const xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
         count++;
-    pthread_mutex_unlock(&xpd_table.lock);
     return count;
 }
 
@@ -93,8 +92,9 @@ static void mark(xpd_member_t *member)
 }
 
 /* A name means the group that holds it now, if that has the rank anywhere. */
-static xpd_eviction_t evict(const xpd_rank_name_t *wanted)
+xpd_eviction_t xpd_evict(const xpd_rank_name_t *wanted)
 {
+    XPD_HOLD(&xpd_table.lock);
     const char *name = wanted->group;
     uint32_t rank = wanted->rank;
     if (is_ambiguous(wanted))
@@ -115,14 +115,6 @@ static xpd_eviction_t evict(const xpd_rank_name_t *wanted)
     }
     mark(member);
     return XPD_EVICTED;
-}
-
-xpd_eviction_t xpd_evict(const xpd_rank_name_t *wanted)
-{
-    pthread_mutex_lock(&xpd_table.lock);
-    xpd_eviction_t outcome = evict(wanted);
-    pthread_mutex_unlock(&xpd_table.lock);
-    return outcome;
 }
 
 xpd_status_t xpd_member_may_stay(const xpd_member_t *member)

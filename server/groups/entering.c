@@ -77,13 +77,12 @@ static xpd_group_state_t **find_name(const xpd_applicant_t *applicant)
 bool xpd_group_is_in_doubt(const xpd_applicant_t *applicant, uint64_t *asked)
 {
     bool doubt = false;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     const xpd_group_state_t *group = *find_name(applicant);
     for (uint32_t node = 1; group && node < group->node_count; node++) {
         *asked = *asked ? *asked : xpd_self_changed();
         doubt = doubt || group->nodes[node].peer->heard < *asked;
     }
-    pthread_mutex_unlock(&xpd_table.lock);
     return doubt;
 }
 
@@ -258,16 +257,12 @@ xpd_status_t xpd_group_enter(xpd_applicant_t *applicant, xpd_member_t **member)
 {
     const xpd_join_t *join = &applicant->join;
     xpd_group_state_t *group;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     xpd_shares_expire(false);
-    xpd_status_t status = find_group(applicant, &group);
-    if (status == XPD_OK)
-        status = check_place(group, join);
-    if (status == XPD_OK) {
-        *member = &group->members[join->rank];
-        take_descriptors(*member, applicant);
-        admit(*member, applicant);
-    }
-    pthread_mutex_unlock(&xpd_table.lock);
-    return status;
+    XPD_TRY(find_group(applicant, &group));
+    XPD_TRY(check_place(group, join));
+    *member = &group->members[join->rank];
+    take_descriptors(*member, applicant);
+    admit(*member, applicant);
+    return XPD_OK;
 }

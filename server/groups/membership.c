@@ -34,9 +34,11 @@ static xpd_peer_t **find_peer(uint64_t daemon)
     return link;
 }
 
-static xpd_status_t tell(uint64_t addressee, void (*take)(const Expertd__V1__PeerState *, void *),
-                         void *context)
+xpd_status_t xpd_membership_tell(uint64_t addressee,
+                                 void (*take)(const Expertd__V1__PeerState *, void *),
+                                 void *context)
 {
+    XPD_HOLD(&xpd_table.lock);
     const xpd_peer_t *peer = *find_peer(addressee);
     Expertd__V1__PeerState state = xpd_self;
     state.stopping = xpd_table.stopping;
@@ -60,16 +62,6 @@ static xpd_status_t tell(uint64_t addressee, void (*take)(const Expertd__V1__Pee
     take(&state, context);
     free((void *)state.shares);
     return XPD_OK;
-}
-
-xpd_status_t xpd_membership_tell(uint64_t addressee,
-                                 void (*take)(const Expertd__V1__PeerState *, void *),
-                                 void *context)
-{
-    pthread_mutex_lock(&xpd_table.lock);
-    xpd_status_t status = tell(addressee, take, context);
-    pthread_mutex_unlock(&xpd_table.lock);
-    return status;
 }
 
 static void update(xpd_group_state_t *group)
@@ -230,7 +222,7 @@ static bool has_successor(const xpd_peer_t *peer, int64_t now)
 void xpd_membership_tick(void)
 {
     static int64_t last, reviewed_at;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     int64_t now = xpd_now_ns(), grace = xpd_settings.grace_ns;
     bool was_paused = now - last > grace / 2; /* Then the silence was this daemon's own. */
     last = now;
@@ -253,29 +245,25 @@ void xpd_membership_tick(void)
         update_groups(); /* Some may have been waiting for a successor. */
         xpd_shares_expire(false);
     }
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 bool xpd_membership_depends_on(uint64_t daemon)
 {
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     const xpd_peer_t *peer = *find_peer(daemon);
-    bool depends = peer && has_groups(peer);
-    pthread_mutex_unlock(&xpd_table.lock);
-    return depends;
+    return peer && has_groups(peer);
 }
 
 void xpd_membership_visit(void (*visit)(const xpd_peer_t *, void *), void *context)
 {
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     for (const xpd_peer_t *peer = xpd_table.peers; peer; peer = peer->next)
         visit(peer, context);
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_membership_leave(void)
 {
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     xpd_table.stopping = true;
     for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
         group->handed_over = !group->ended && xpd_group_has_run(group);
@@ -284,7 +272,6 @@ void xpd_membership_leave(void)
                       "group \"%s\" is left to this daemon's successor", group->name);
     }
     xpd_self_changed();
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_membership_clear(void)

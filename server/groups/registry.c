@@ -24,38 +24,34 @@ bool xpd_member_must_try(xpd_member_t *member)
 {
     if (member->tried)
         return false;
-    pthread_mutex_lock(&xpd_table.lock);
-    bool must = member->group->stage == XPD_STAGE_BUILDING && !member->group->ended;
-    pthread_mutex_unlock(&xpd_table.lock);
-    return must;
+    XPD_HOLD(&xpd_table.lock);
+    return member->group->stage == XPD_STAGE_BUILDING && !member->group->ended;
 }
 
 void xpd_member_tried(xpd_member_t *member, const char *fault)
 {
     xpd_group_state_t *group = member->group;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     member->tried = true;
     group->tried++;
     if (*fault && !group->memory.windows_reason[0])
         snprintf(group->memory.windows_reason, sizeof group->memory.windows_reason, "%s", fault);
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 bool xpd_member_must_build(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     bool must = group->stage == XPD_STAGE_BUILDING && !group->has_builder && !group->ended &&
                 (group->shape.device == XPD_DEVICE_CPU || group->tried >= group->present);
     group->has_builder |= must;
-    pthread_mutex_unlock(&xpd_table.lock);
     return must;
 }
 
 void xpd_group_built(xpd_group_state_t *group, xpd_status_t status)
 {
     bool spans = group->node_count > 1;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     if (status == XPD_OK) {
         group->stage = XPD_STAGE_MAPPING;
         xpd_group_wake(group);
@@ -64,35 +60,31 @@ void xpd_group_built(xpd_group_state_t *group, xpd_status_t status)
                       spans ? xpd_settings.node : "", xpd_last_error());
         xpd_group_end(group, status, xpd_last_error(), 1);
     }
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_member_ready(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     member->ready = true;
     if (++group->ready == group->locals) {
         xpd_share_update(group);
         xpd_group_follow(group);
     }
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 xpd_status_t xpd_member_reached(xpd_member_t *member, xpd_stage_t stage, bool *reached)
 {
     xpd_group_state_t *group = member->group;
-    xpd_status_t status = XPD_OK;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     if (group->resumed && group->stage == XPD_STAGE_GATHERING) /* It may be time to stop waiting. */
         xpd_group_gather(group);
     *reached = group->stage >= stage;
     if (member->refusal)
-        status = xpd_refuse_rank(group, member->rank, member->refusal);
-    else if (group->ended && group->stage != XPD_STAGE_RUNNING)
-        status = xpd_fail(group->ended, "%s", group->cause);
-    pthread_mutex_unlock(&xpd_table.lock);
-    return status;
+        return xpd_refuse_rank(group, member->rank, member->refusal);
+    if (group->ended && group->stage != XPD_STAGE_RUNNING)
+        return xpd_fail(group->ended, "%s", group->cause);
+    return XPD_OK;
 }
 
 static const char *hint_at_absence(const xpd_group_state_t *group)
@@ -127,17 +119,15 @@ xpd_status_t xpd_member_time_out(xpd_member_t *member, xpd_stage_t stage, uint32
                                  bool may_retry)
 {
     xpd_group_state_t *group = member->group;
-    xpd_status_t status = XPD_OK;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     /* While it builds, no rank is late: the daemon is. */
-    if (group->stage < stage && group->stage != XPD_STAGE_BUILDING)
-        status = explain_timeout(group, timeout_ms);
-    if (status != XPD_OK && !(may_retry && group->stage == XPD_STAGE_GATHERING)) {
-        xpd_group_end(group, status, xpd_last_error(), 1);
-        status = XPD_OK; /* It hears of that like the others. */
-    }
-    pthread_mutex_unlock(&xpd_table.lock);
-    return status;
+    if (group->stage >= stage || group->stage == XPD_STAGE_BUILDING)
+        return XPD_OK;
+    xpd_status_t status = explain_timeout(group, timeout_ms);
+    if (may_retry && group->stage == XPD_STAGE_GATHERING)
+        return status;
+    xpd_group_end(group, status, xpd_last_error(), 1);
+    return XPD_OK; /* It hears of that like the others. */
 }
 
 static void mask(xpd_member_t *member, xpd_status_t verdict, const char *cause)
@@ -154,12 +144,11 @@ static void mask(xpd_member_t *member, xpd_status_t verdict, const char *cause)
 
 void xpd_member_drop(xpd_member_t *member, xpd_status_t status, const char *cause)
 {
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     if (xpd_group_masks(member->group))
         mask(member, status, cause);
     else
         xpd_group_end(member->group, status, cause, 1);
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 xpd_status_t xpd_member_ask_mask(xpd_member_t *member, uint32_t rank)
@@ -169,12 +158,11 @@ xpd_status_t xpd_member_ask_mask(xpd_member_t *member, uint32_t rank)
         return xpd_fail(XPD_ERR_INVALID, "it asks to mask rank %u, which this group cannot", rank);
     xpd_set_error("rank %u of group \"%s\" was masked at the request of rank %u", rank, group->name,
                   member->rank);
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     if (!member->masked_from) /* Of two that ask for each other, one stays. */
         mask(&group->members[rank], XPD_ERR_RANK_LOST, xpd_last_error());
-    bool too_late = group->handed_over; /* The library then asks this daemon's successor. */
-    pthread_mutex_unlock(&xpd_table.lock);
-    return too_late ? xpd_fail(XPD_ERR_DAEMON_LOST, "the daemon is stopping") : XPD_OK;
+    /* The library then asks this daemon's successor. */
+    return group->handed_over ? xpd_fail(XPD_ERR_DAEMON_LOST, "the daemon is stopping") : XPD_OK;
 }
 
 void xpd_member_mask_silent(xpd_member_t *member, int64_t since, uint32_t limit_ms)
@@ -184,7 +172,7 @@ void xpd_member_mask_silent(xpd_member_t *member, int64_t since, uint32_t limit_
     if (!since || since > due)
         return;
     bool silent[XPD_MAX_RANKS] = {false};
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     /* After a mask, the ranks that it had held up get the whole time to catch up. */
     if (xpd_group_masks(group) && group->masked_at <= due)
         xpd_member_culprits(member, since <= due - limit_ms * XPD_MS, silent);
@@ -195,31 +183,27 @@ void xpd_member_mask_silent(xpd_member_t *member, int64_t since, uint32_t limit_
                       group->name, member->rank, limit_ms);
         mask(&group->members[rank], XPD_ERR_RANK_LOST, xpd_last_error());
     }
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_member_look_for_exits(xpd_member_t *member, bool will)
 {
     if (!member->group->exits)
         return;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     xpd_exits_judge(member->group, will);
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_member_end_group(xpd_member_t *member, xpd_status_t status, const char *cause,
                           uint64_t from)
 {
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     xpd_group_end(member->group, status, cause, from);
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_group_lose_node(xpd_group_state_t *group, xpd_node_t *node, const char *fate)
 {
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     xpd_group_give_up_on(group, node, fate);
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 static void free_group(xpd_group_state_t *group)
@@ -289,7 +273,7 @@ static void end_without(xpd_member_t *member, xpd_status_t status, const char *c
 bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *cause)
 {
     xpd_group_state_t *group = member->group;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     bool gathering = group->stage == XPD_STAGE_GATHERING;
     if (status == XPD_ERR_SYSTEM) {
         note_exit(member);
@@ -303,19 +287,17 @@ bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *caus
     } else {
         end_without(member, status, cause);
     }
-    pthread_mutex_unlock(&xpd_table.lock);
     return !gathering;
 }
 
 bool xpd_member_release(xpd_member_t *member)
 {
     xpd_group_state_t *group = member->group;
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     member->present = false;
     bool last = --group->present == 0;
     if (last)
         xpd_share_update(group);
-    pthread_mutex_unlock(&xpd_table.lock);
     return last;
 }
 
@@ -331,17 +313,16 @@ void xpd_group_destroy(xpd_group_state_t *group)
 
 xpd_share_t *xpd_member_hold_share(const xpd_member_t *member)
 {
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     xpd_share_t *share = member->masked_from ? member->group->share : NULL;
     if (share)
         share->holders++;
-    pthread_mutex_unlock(&xpd_table.lock);
     return share;
 }
 
 void xpd_rank_departed(xpd_share_t *share, uint32_t rank)
 {
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     xpd_group_state_t *group = xpd_table.groups;
     while (group && group->share != share)
         group = group->next;
@@ -350,14 +331,12 @@ void xpd_rank_departed(xpd_share_t *share, uint32_t rank)
     else if (!xpd_table.stopping)
         xpd_share_note_departure(share, rank);
     share->holders--;
-    pthread_mutex_unlock(&xpd_table.lock);
 }
 
 void xpd_groups_visit(void (*visit)(const xpd_group_state_t *, void *), void *context)
 {
-    pthread_mutex_lock(&xpd_table.lock);
+    XPD_HOLD(&xpd_table.lock);
     for (const xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
         if (group->present)
             visit(group, context);
-    pthread_mutex_unlock(&xpd_table.lock);
 }

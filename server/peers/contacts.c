@@ -170,7 +170,6 @@ void xpd_contacts_hurry(void)
 
 void xpd_contacts_stop(void)
 {
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     tell = NULL;
-    pthread_mutex_unlock(&lock);
 }

@@ -267,7 +267,7 @@ static void *run_task(void *argument)
         code == GRPC_STATUS_OK && !task->abandoned ? xpd_rpc_pack(task->reply) : NULL;
     xpd_arena_free(&task->arena);
     protobuf_c_message_free_unpacked(task->request, NULL);
-    pthread_mutex_lock(&calls.lock);
+    XPD_HOLD(&calls.lock);
     xpd_call_t *call = worker->call;
     if (!call) {
         drop_buffer(&reply);
@@ -281,7 +281,6 @@ static void *run_task(void *argument)
     if (call)
         advance(call);
     worker->done = true; /* Under the lock, so that the client's next call finds it. */
-    pthread_mutex_unlock(&calls.lock);
     return NULL;
 }
 
@@ -493,9 +492,8 @@ void xpd_calls_refresh_watches(void)
 
 void xpd_rpc_tell_health(void)
 {
-    pthread_mutex_lock(&calls.lock);
+    XPD_HOLD(&calls.lock);
     xpd_calls_refresh_watches();
-    pthread_mutex_unlock(&calls.lock);
 }
 
 bool xpd_calls_close(void)

@@ -362,10 +362,9 @@ void xpd_gate_shut(xpd_gate_t *gate)
 {
     if (!gate)
         return;
-    pthread_mutex_lock(&gate->lock);
+    XPD_HOLD(&gate->lock);
     while (gate->listeners.count)
         close(gate->listeners.fds[--gate->listeners.count]);
-    pthread_mutex_unlock(&gate->lock);
 }
 
 void xpd_gate_free(xpd_gate_t *gate)

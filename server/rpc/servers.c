@@ -1,5 +1,6 @@
 #include "server/rpc/access.h"
 
+#include "base/wait.h"
 #include "server/peers/peer.h"
 
 #include <ctype.h>
@@ -72,13 +73,12 @@ void xpd_servers_destroy(void)
 
 static void note_origin(size_t fd, const xpd_origin_t *origin)
 {
-    pthread_mutex_lock(&origins.lock);
+    XPD_HOLD(&origins.lock);
     if (fd >= origins.count) {
         origins.count = 2 * fd + 1;
         origins.list = gpr_realloc(origins.list, origins.count * sizeof *origin);
     }
     origins.list[fd] = *origin;
-    pthread_mutex_unlock(&origins.lock);
 }
 
 /* gRPC 1.51 calls a peer "fd:12", and later ones give its address. So that ends in the same. */
@@ -116,21 +116,15 @@ static size_t descriptor_of(grpc_call *call)
 
 xpd_origin_t xpd_origin_of(grpc_call *call)
 {
-    xpd_origin_t origin = {.address = "unknown"};
     size_t fd = descriptor_of(call);
-    pthread_mutex_lock(&origins.lock);
-    if (fd < origins.count)
-        origin = origins.list[fd];
-    pthread_mutex_unlock(&origins.lock);
-    return origin;
+    XPD_HOLD(&origins.lock);
+    return fd < origins.count ? origins.list[fd] : (xpd_origin_t){.address = "unknown"};
 }
 
 xpd_status_t xpd_origin_check(grpc_call *call, xpd_access_t held, xpd_access_t needed)
 {
     size_t fd = descriptor_of(call);
-    pthread_mutex_lock(&origins.lock);
-    xpd_status_t status = xpd_access_check(
-        held, needed, fd < origins.count ? &origins.list[fd].client : &(xpd_tcp_client_t){0});
-    pthread_mutex_unlock(&origins.lock);
-    return status;
+    XPD_HOLD(&origins.lock);
+    return xpd_access_check(held, needed,
+                            fd < origins.count ? &origins.list[fd].client : &(xpd_tcp_client_t){0});
 }

@@ -207,12 +207,11 @@ xpd_status_t xpd_rpc_call_peers(int32_t port)
 
 static bool all_are_told(void)
 {
-    bool all = true;
-    pthread_mutex_lock(&caller.lock);
+    XPD_HOLD(&caller.lock);
     for (const callee_t *callee = caller.callees; callee; callee = callee->next)
-        all = all && (!is_callable(callee) || !has_news(callee));
-    pthread_mutex_unlock(&caller.lock);
-    return all;
+        if (is_callable(callee) && has_news(callee))
+            return false;
+    return true;
 }
 
 void xpd_rpc_hang_up_on_peers(void)
@@ -239,9 +238,8 @@ void xpd_rpc_hang_up_on_peers(void)
     grpc_completion_queue_shutdown(caller.queue);
     pthread_join(caller.listener, NULL);
     grpc_completion_queue_destroy(caller.queue);
-    pthread_mutex_lock(&caller.lock);
+    XPD_HOLD(&caller.lock);
     dial(0); /* With nothing listed, it only frees. */
-    pthread_mutex_unlock(&caller.lock);
 }
 
 /* Tries again at once the contacts whose last call failed. */
@@ -258,11 +256,10 @@ static void retry_failed(void)
 void xpd_caller_visit_failures(void (*visit)(const char *address, const char *fault, void *),
                                void *context)
 {
-    pthread_mutex_lock(&caller.lock);
+    XPD_HOLD(&caller.lock);
     for (const callee_t *callee = caller.callees; callee; callee = callee->next)
         if (callee->fault[0] && is_wanted(callee))
             visit(callee->address, callee->fault, context);
-    pthread_mutex_unlock(&caller.lock);
 }
 
 static void send_reply(const Expertd__V1__PeerState *state, void *call)

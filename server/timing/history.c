@@ -114,11 +114,10 @@ xpd_status_t xpd_timing_open(xpd_group_state_t *group)
 void xpd_timing_follow(xpd_group_state_t *group, uint32_t node)
 {
     xpd_traffic_t *traffic = &group->history->traffic[node];
-    pthread_mutex_lock(&group->history->ranks->lock);
+    XPD_HOLD(&group->history->ranks->lock);
     /* The group still holds the one before, for a report that is reading it. */
     xpd_peer_release(atomic_exchange(&traffic->peer, xpd_peer_hold(group->nodes[node].peer)));
     memcpy(traffic->address, traffic->peer->address, sizeof traffic->address);
-    pthread_mutex_unlock(&group->history->ranks->lock);
 }
 
 void xpd_timing_mask(xpd_group_state_t *group, uint32_t rank)
@@ -133,24 +132,22 @@ void xpd_timing_start(xpd_group_state_t *group)
         xpd_timing_follow(group, node);
     for (uint32_t vrank = 0; vrank < group->locals; vrank++)
         history->ranks[vrank].member = xpd_member_at(group, vrank);
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     history->started_at = xpd_now_ns();
     history->references++;
     while (*link)
         link = &(*link)->next;
     *link = history;
-    pthread_mutex_unlock(&lock);
 }
 
 void xpd_timing_end(xpd_group_state_t *group, const char cause[XPD_MESSAGE_BYTES])
 {
     xpd_group_history_t *history = group->history;
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     if (!history->status)
         history->ended_at = xpd_now_ns();
     history->status = group->verdict ? xpd_status_name(group->verdict) : "left";
     memcpy(history->cause, cause, sizeof history->cause);
-    pthread_mutex_unlock(&lock);
 }
 
 void xpd_timing_close(xpd_group_state_t *group)

@@ -91,7 +91,7 @@ static xpd_status_t check_timeout(const xpd_rank_history_t *rank, uint32_t timeo
 xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, xpd_look_t *look)
 {
     xpd_rank_history_t *rank = xpd_history_of(member);
-    pthread_mutex_lock(&rank->lock);
+    XPD_HOLD(&rank->lock);
     bool marks = xpd_history_update(rank);
     xpd_status_t status = check_timeout(rank, timeout_ms);
     bool quick = marks || member->group->executor == XPD_EXECUTOR_INLINE ||
@@ -99,6 +99,5 @@ xpd_status_t xpd_timing_look(const xpd_member_t *member, uint32_t timeout_ms, xp
     *look = (xpd_look_t){quick ? XPD_QUICK_LOOK_MS : XPD_SLOW_LOOK_MS,
                          !marks && !rank->waiting_since && !rank->open_span.label,
                          rank->last_mark + 1, rank->waiting_since};
-    pthread_mutex_unlock(&rank->lock);
     return status;
 }

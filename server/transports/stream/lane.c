@@ -1,5 +1,6 @@
 #include "server/transports/stream/ends.h"
 
+#include "base/wait.h"
 #include "server/process.h"
 
 #include <stdlib.h>
@@ -43,13 +44,12 @@ bool xpd_finished_drain(xpd_finished_t *finished)
 
 static xpd_piece_t *next_piece(xpd_lane_t *lane)
 {
-    pthread_mutex_lock(&lane->lock);
+    XPD_HOLD(&lane->lock);
     while (STAILQ_EMPTY(&lane->queue) && !lane->stopping)
         pthread_cond_wait(&lane->stirred, &lane->lock);
     xpd_piece_t *piece = lane->stopping ? NULL : STAILQ_FIRST(&lane->queue);
     if (piece)
         STAILQ_REMOVE_HEAD(&lane->queue, link);
-    pthread_mutex_unlock(&lane->lock);
     return piece;
 }
 
