@@ -1,18 +1,30 @@
 #include "base/machine.h"
 
 #include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-const char *xpd_boot_id(char text[XPD_BOOT_ID_TEXT])
+bool xpd_read_line(char *line, size_t bytes, const char *path_format, ...)
 {
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (!file || !fgets(text, XPD_BOOT_ID_TEXT, file))
-        text[0] = '\0';
+    char path[PATH_MAX];
+    va_list values;
+    va_start(values, path_format);
+    vsnprintf(path, sizeof path, path_format, values);
+    va_end(values);
+    FILE *file = fopen(path, "re");
+    bool read = file && fgets(line, (int)bytes, file);
     if (file)
         fclose(file);
+    line[read ? strcspn(line, "\n") : 0] = '\0';
+    return read;
+}
+
+const char *xpd_boot_id(char text[XPD_BOOT_ID_TEXT])
+{
+    xpd_read_line(text, XPD_BOOT_ID_TEXT, "/proc/sys/kernel/random/boot_id");
     return text;
 }
 
@@ -21,16 +33,11 @@ static void lower_to_cgroup(xpd_memory_limit_t *limit, const char *root, char *c
                             const char *name)
 {
     for (char *end = cgroup + strlen(cgroup); end; end = strrchr(cgroup, '/')) {
-        char path[PATH_MAX], text[32] = "", *rest;
+        char text[32], *rest;
         *end = '\0';
-        snprintf(path, sizeof path, "%s%s/%s", root, cgroup, name);
-        FILE *file = fopen(path, "re");
-        if (!file)
-            continue;
-        bool has_line = fgets(text, sizeof text, file);
-        fclose(file);
+        xpd_read_line(text, sizeof text, "%s%s/%s", root, cgroup, name);
         uint64_t bytes = strtoull(text, &rest, 10);
-        if (has_line && rest != text && bytes < limit->bytes) /* Not "max". */
+        if (rest != text && bytes < limit->bytes) /* Not "max". */
             *limit = (xpd_memory_limit_t){bytes, true};
     }
 }

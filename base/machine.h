@@ -3,7 +3,13 @@
 #define XPD_BASE_MACHINE_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
+
+/* Reads the first line of the file at that path, without its newline. It is empty if there is none.
+ */
+bool xpd_read_line(char *line, size_t bytes, const char *path_format, ...)
+    __attribute__((format(printf, 3, 4)));
 
 #define XPD_BOOT_ID_TEXT 37
 

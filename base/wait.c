@@ -27,6 +27,11 @@ int64_t xpd_unix_ns(void)
     return now.tv_sec * XPD_SECOND + now.tv_nsec;
 }
 
+struct timespec xpd_deadline(int64_t ns)
+{
+    return to_timespec(xpd_unix_ns() + ns);
+}
+
 void xpd_sleep_ns(int64_t ns)
 {
     struct timespec span = to_timespec(ns);

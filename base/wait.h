@@ -32,6 +32,8 @@ static inline void xpd_unlock(pthread_mutex_t **mutex)
 
 int64_t xpd_now_ns(void);
 int64_t xpd_unix_ns(void);
+/* So long from now, for the timed waits of pthreads and semaphores. */
+struct timespec xpd_deadline(int64_t ns);
 void xpd_sleep_ns(int64_t ns);
 void xpd_sort_times(uint64_t *ns, size_t count);
 

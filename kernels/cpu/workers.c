@@ -11,7 +11,6 @@
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/queue.h>
-#include <time.h>
 
 /* Waking a thread takes about half as long as moving this much. */
 #define THREAD_BYTES (1U << 20)
@@ -94,9 +93,7 @@ static void *help(void *worker)
         if (!task && idle)
             break;
         if (!task) {
-            struct timespec until;
-            clock_gettime(CLOCK_REALTIME, &until);
-            until.tv_sec += IDLE_SECONDS;
+            struct timespec until = xpd_deadline(IDLE_SECONDS * XPD_SECOND);
             idle = pthread_cond_timedwait(&posted, &lock, &until) == ETIMEDOUT;
             continue;
         }

@@ -7,7 +7,6 @@
 
 #include <pthread.h>
 #include <stdlib.h>
-#include <time.h>
 
 /* A GPU cannot wake a thread, so its executor polls: hot after a job, and then with naps. */
 #define GPU_HOT_NS (100 * XPD_MS)
@@ -85,8 +84,7 @@ void xpd_executor_stop(xpd_rank_executor_t *executor)
     struct timespec deadline;
     do { /* Again and again, because the client can write the doorbell too. */
         xpd_control_ring(executor->schedule.control);
-        clock_gettime(CLOCK_REALTIME, &deadline);
-        deadline.tv_sec++;
+        deadline = xpd_deadline(XPD_SECOND);
     } while (pthread_timedjoin_np(executor->thread, NULL, &deadline) != 0);
     xpd_schedule_close(&executor->schedule);
     free(executor);

@@ -1,3 +1,4 @@
+#include "base/machine.h"
 #include "server/nics/nics.h"
 
 #include <ctype.h>
@@ -22,18 +23,14 @@ void xpd_topology_locate(const char *class_folder, xpd_nic_t *port)
 cpu_set_t xpd_topology_cores(const char *class_folder)
 {
     cpu_set_t cores = {0};
-    char path[PATH_MAX], list[4096] = ""; /* Such as "0-31,64-95". */
-    snprintf(path, sizeof path, "%s/device/local_cpulist", class_folder);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return cores;
-    for (char *at = fgets(list, sizeof list, file); at && isdigit(*at); at += *at == ',') {
+    char list[4096]; /* Such as "0-31,64-95". */
+    xpd_read_line(list, sizeof list, "%s/device/local_cpulist", class_folder);
+    for (char *at = list; isdigit(*at); at += *at == ',') {
         unsigned long first = strtoul(at, &at, 10);
         unsigned long last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
         for (; first <= last && first < CPU_SETSIZE; first++)
             CPU_SET(first, &cores);
     }
-    fclose(file);
     return cores;
 }
 
@@ -71,17 +68,11 @@ static int shared_bridges(const char *a, const char *b)
 /* Negative if unknown. A subfunction has no numa_node, so look upwards. */
 static long numa_node(const char *path)
 {
-    char folder[PATH_MAX], name[PATH_MAX + 16], text[16];
+    char folder[PATH_MAX], text[16];
     snprintf(folder, sizeof folder, "%s", path);
-    for (char *slash; host_bridge(folder) && (slash = strrchr(folder, '/')); *slash = '\0') {
-        snprintf(name, sizeof name, "%s/numa_node", folder);
-        FILE *file = fopen(name, "re");
-        if (!file)
-            continue;
-        long node = fgets(text, sizeof text, file) ? strtol(text, NULL, 10) : -1;
-        fclose(file);
-        return node;
-    }
+    for (char *slash; host_bridge(folder) && (slash = strrchr(folder, '/')); *slash = '\0')
+        if (xpd_read_line(text, sizeof text, "%s/numa_node", folder))
+            return strtol(text, NULL, 10);
     return -1;
 }
 

@@ -1,5 +1,6 @@
 #include "server/rpc/server.h"
 
+#include "base/wait.h"
 #include "server/peers/peer.h"
 #include "server/process.h"
 #include "server/rpc/access.h"
@@ -12,7 +13,6 @@
 #include <grpc/reflection/v1/reflection.pb-c.h>
 #include <grpc/support/log.h>
 #include <netdb.h>
-#include <time.h>
 
 #define FAREWELL_SECONDS 1
 
@@ -139,9 +139,7 @@ xpd_status_t xpd_rpc_start(xpd_address_t *address)
 void xpd_rpc_stop(void)
 {
     /* Clients of open calls get a moment to read their last messages. */
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += close_calls() ? FAREWELL_SECONDS : 0;
+    struct timespec deadline = xpd_deadline(close_calls() ? FAREWELL_SECONDS * XPD_SECOND : 0);
     if (pthread_timedjoin_np(thread, NULL, &deadline) != 0) {
         xpd_servers_cancel_calls();
         pthread_join(thread, NULL);

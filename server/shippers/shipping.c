@@ -10,7 +10,6 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <time.h>
 
 #define STOP_SECONDS 2
 /* With no core to spare, only a publish this long is worth waking the shipper for. */
@@ -240,9 +239,7 @@ bool xpd_shipping_close(xpd_group_state_t *group)
         xpd_channel_wake(&shipping->channels[rail]);
     for (size_t left = xpd_self.n_rails; left;) {
         bool stopping = xpd_rails[0].abandoned;
-        struct timespec deadline;
-        clock_gettime(CLOCK_REALTIME, &deadline);
-        deadline.tv_sec += STOP_SECONDS;
+        struct timespec deadline = xpd_deadline(STOP_SECONDS * XPD_SECOND);
         if (sem_timedwait(&shipping->left, &deadline) == 0) {
             left--;
         } else if (stopping) {

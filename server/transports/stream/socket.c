@@ -1,4 +1,4 @@
-#include "server/transports/stream/ends.h"
+#include "server/transports/stream/stream.h"
 
 #include "server/credentials.h"
 #include "server/ip.h"
