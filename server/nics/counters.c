@@ -1,7 +1,7 @@
 #include "server/nics/nics.h"
 
+#include "base/machine.h"
 #include "base/wait.h"
-#include "server/nics/choosing.h"
 
 #include <ctype.h>
 #include <glob.h>
@@ -50,25 +50,12 @@ static const struct {
     {XPD_PORT_SEQUENCE_ERRORS, 1, {HW "rcvd_seq_err", HW "out_of_seq_request"}},
 };
 
-static bool read_line(const char *folder, const char *name, char line[LINE_BYTES])
-{
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return false;
-    bool read = fgets(line, LINE_BYTES, file) != NULL;
-    fclose(file);
-    if (read)
-        line[strcspn(line, "\n")] = '\0';
-    return read;
-}
-
 /* A file may be there and yet say "N/A (no PMA)", or -1. */
 static bool read_number(const char *folder, const char *name, uint64_t *number)
 {
     char line[LINE_BYTES];
-    if (!read_line(folder, name, line) || !isdigit((unsigned char)line[0]))
+    if (!xpd_read_line(line, sizeof line, "%s/%s", folder, name) ||
+        !isdigit((unsigned char)line[0]))
         return false;
     *number = strtoull(line, NULL, 10);
     return true;
@@ -100,8 +87,8 @@ static bool find_interface(const xpd_nic_t *port, const char *folder, char name[
     if (only)
         snprintf(name, LINE_BYTES, "%s", strrchr(found.gl_pathv[0], '/') + 1);
     globfree(&found);
-    snprintf(path, sizeof path, "gid_attrs/ndevs/%d", port->gid_index);
-    return only || read_line(folder, path, name);
+    return only ||
+           xpd_read_line(name, LINE_BYTES, "%s/gid_attrs/ndevs/%d", folder, port->gid_index);
 }
 
 const char *xpd_port_state(const xpd_nic_t *port)

@@ -1,5 +1,5 @@
 #include "server/ip.h"
-#include "server/nics/choosing.h"
+#include "server/nics/nics.h"
 
 #include <limits.h>
 #include <net/route.h>

@@ -32,6 +32,7 @@ typedef struct {
     int32_t gid_index; /* -1 on InfiniBand unless one was asked for, and if none will do. */
     char gid[48];
     bool roce_v1;
+    char gid_fault[128];  /* What is wrong with the index that was asked for, if anything. */
     char class_path[256]; /* Its device's folder under /sys/class/infiniband. */
     uint8_t number;
     char pci_path[256];      /* Its folder under /sys/devices; empty for a software device. */
@@ -90,16 +91,18 @@ const char *xpd_port_state(const xpd_nic_t *port);
 xpd_reading_t xpd_port_read(const xpd_nic_t *port);
 xpd_reading_t xpd_interface_read(const char *interface);
 
+/* pause.c: pause frames, which only an Ethernet driver's ethtool statistics count. */
+
+/* Those received, for the whole link or for a priority. Returns whether the driver counts them. */
+bool xpd_pause_frames(const char *interface, uint64_t *frames);
+
 /* inventory.c: every port of every verbs device. */
-typedef struct {
-    xpd_nic_t nic;       /* It has an unused_reason if it cannot be used. */
-    char gid_fault[128]; /* What is wrong with the index that was asked for, if anything. */
-} xpd_port_t;
 
 /* Virtual functions can outnumber XPD_MAX_NICS, and any of them may be named. */
 typedef struct {
-    xpd_port_t *ports; /* The caller frees it, also after a failure. */
-    uint32_t count;
+    /* Those that cannot be used have an unused_reason. The caller frees it, also after a failure.
+     */
+    xpd_nic_t *ports, *end;
     char empty_reason[128];
 } xpd_inventory_t;
 

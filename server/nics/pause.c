@@ -1,4 +1,4 @@
-#include "server/nics/choosing.h"
+#include "server/nics/nics.h"
 
 #include <fnmatch.h>
 #include <linux/ethtool.h>

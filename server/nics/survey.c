@@ -1,15 +1,96 @@
 #include "server/nics/nics.h"
 
-#include "server/nics/choosing.h"
 #include "server/process.h"
 
 #include <stdlib.h>
 
+/* --net-devices has RDMA devices, ports and one TCP interface, by commas or spaces. */
+#define SEPARATORS ", \t\r\n"
+
+/* False for NULL and for a list without a name, as a template may leave in a variable. */
+static bool names_any(const char *devices)
+{
+    return devices && devices[strspn(devices, SEPARATORS)];
+}
+
+/* A device's name means those of its ports that can be used, and there must be one. */
+static xpd_status_t choose_ports(const char *name, xpd_inventory_t *inventory, bool *found)
+{
+    const xpd_nic_t *unusable = NULL;
+    size_t length = strlen(name);
+    *found = false;
+    for (xpd_nic_t *nic = inventory->ports; nic < inventory->end; nic++) {
+        if (strncmp(nic->name, name, length) != 0 ||
+            (nic->name[length] && nic->name[length] != ':'))
+            continue;
+        if (!nic->unused_reason[0])
+            *found = nic->used = true;
+        else if (!unusable)
+            unusable = nic;
+    }
+    if (*found || !unusable)
+        return XPD_OK;
+    return xpd_fail(XPD_ERR_DEVICE, "--net-devices names %s, but %s %s", name, unusable->name,
+                    unusable->unused_reason);
+}
+
+static xpd_status_t choose_interface(const char *name, const struct ifaddrs *interfaces,
+                                     char interface[XPD_NIC_NAME])
+{
+    xpd_interface_t state = xpd_interfaces_find(interfaces, name);
+    if (state == XPD_INTERFACE_ABSENT)
+        return xpd_fail(XPD_ERR_INVALID, "--net-devices names %s, which does not exist", name);
+    if (state == XPD_INTERFACE_IDLE)
+        return xpd_fail(XPD_ERR_DEVICE, "--net-devices names %s, which is down or has no address",
+                        name);
+    if (interface[0] && strcmp(interface, name) != 0)
+        return xpd_fail(XPD_ERR_INVALID,
+                        "--net-devices names two TCP interfaces, %s and %s, but takes only one",
+                        interface, name);
+    snprintf(interface, XPD_NIC_NAME, "%s", name);
+    return XPD_OK;
+}
+
+static xpd_status_t add_what_exists(xpd_status_t status, const struct ifaddrs *interfaces,
+                                    const xpd_inventory_t *inventory)
+{
+    char ports[XPD_LIST_TEXT] = "", text[XPD_LIST_TEXT];
+    for (const xpd_nic_t *nic = inventory->ports; nic < inventory->end; nic++) {
+        snprintf(text, sizeof text, strcmp(nic->state, "active") == 0 ? "%s" : "%s (%s)", nic->name,
+                 nic->state);
+        xpd_list_add(ports, text);
+    }
+    if (!inventory->ports)
+        snprintf(ports, sizeof ports, "none, as %s", inventory->empty_reason);
+    return xpd_fail(status, "%s. RDMA ports: %s. Interfaces: %s", xpd_last_error(), ports,
+                    xpd_interfaces_text(interfaces, text));
+}
+
+/* Marks the named ports as used, and fills `interface`, which starts empty, if one is named. */
+static xpd_status_t choose_named(const char *devices, const struct ifaddrs *interfaces,
+                                 xpd_inventory_t *inventory, char interface[XPD_NIC_NAME])
+{
+    for (size_t length; *(devices += strspn(devices, SEPARATORS)); devices += length) {
+        length = strcspn(devices, SEPARATORS);
+        /* No real name fills this, so one that is cut short matches nothing. */
+        char name[XPD_NIC_NAME];
+        snprintf(name, sizeof name, "%.*s", (int)length, devices);
+        /* RDMA first: udev may give a device and its IPoIB interface the same name. */
+        bool found;
+        xpd_status_t status = choose_ports(name, inventory, &found);
+        if (status == XPD_OK && !found)
+            status = choose_interface(name, interfaces, interface);
+        if (status != XPD_OK)
+            return add_what_exists(status, interfaces, inventory);
+    }
+    return XPD_OK;
+}
+
 static uint32_t count_used(const xpd_inventory_t *inventory)
 {
     uint32_t used = 0;
-    for (uint32_t i = 0; i < inventory->count; i++)
-        used += inventory->ports[i].nic.used;
+    for (const xpd_nic_t *nic = inventory->ports; nic < inventory->end; nic++)
+        used += nic->used;
     return used;
 }
 
@@ -19,15 +100,14 @@ static void explain_no_rdma(const xpd_inventory_t *inventory, bool named, bool l
     char *reason = nics->no_rdma_reason;
     if (named) {
         snprintf(reason, XPD_MESSAGE_BYTES, "--net-devices names no RDMA port");
-    } else if (!inventory->count) {
+    } else if (!inventory->ports) {
         snprintf(reason, XPD_MESSAGE_BYTES, "%s", inventory->empty_reason);
     } else if (loopback) {
         snprintf(reason, XPD_MESSAGE_BYTES,
                  "the listen address is loopback, and --net-devices names no RDMA port");
     } else {
         char list[XPD_LIST_TEXT] = "", item[XPD_MESSAGE_BYTES];
-        for (uint32_t i = 0; i < inventory->count; i++) {
-            const xpd_nic_t *nic = &inventory->ports[i].nic;
+        for (const xpd_nic_t *nic = inventory->ports; nic < inventory->end; nic++) {
             snprintf(item, sizeof item, "%s %s", nic->name, nic->unused_reason);
             xpd_list_add(list, item);
         }
@@ -38,8 +118,7 @@ static void explain_no_rdma(const xpd_inventory_t *inventory, bool named, bool l
 /* Settles the ports that could be used, but were not named. */
 static void choose_unnamed(xpd_inventory_t *inventory, bool named, bool loopback)
 {
-    for (uint32_t i = 0; i < inventory->count; i++) {
-        xpd_nic_t *nic = &inventory->ports[i].nic;
+    for (xpd_nic_t *nic = inventory->ports; nic < inventory->end; nic++) {
         if (nic->used || nic->unused_reason[0])
             continue;
         nic->used = !named && !loopback;
@@ -51,13 +130,11 @@ static void choose_unnamed(xpd_inventory_t *inventory, bool named, bool loopback
 
 static void rule_out_efa(xpd_inventory_t *inventory, const xpd_nic_wishes_t *wishes)
 {
-    for (uint32_t i = 0; i < inventory->count; i++) {
-        xpd_nic_t *nic = &inventory->ports[i].nic;
+    for (xpd_nic_t *nic = inventory->ports; nic < inventory->end; nic++)
         if (!nic->unused_reason[0] && strcmp(nic->link_layer, "efa") == 0 &&
             !wishes->can_drive_efa(nic->name))
             snprintf(nic->unused_reason, sizeof nic->unused_reason,
                      "is EFA, which needs UCX 1.19 or later with its EFA module");
-    }
 }
 
 static bool are_alike(const xpd_nic_t *a, const xpd_nic_t *b)
@@ -69,9 +146,8 @@ static bool are_alike(const xpd_nic_t *a, const xpd_nic_t *b)
 static uint64_t merit_of(const xpd_inventory_t *inventory, const xpd_nic_t *nic)
 {
     uint64_t total = 0;
-    for (const xpd_port_t *port = inventory->ports; port < inventory->ports + inventory->count;
-         port++)
-        total += port->nic.used && are_alike(&port->nic, nic) ? nic->rate_mbps + 1 : 0;
+    for (const xpd_nic_t *port = inventory->ports; port < inventory->end; port++)
+        total += port->used && are_alike(port, nic) ? nic->rate_mbps + 1 : 0;
     return (total / 1000 << 32 | nic->rate_mbps) << 1 |
            (strcmp(nic->link_layer, "infiniband") == 0);
 }
@@ -83,13 +159,10 @@ static uint64_t merit_of(const xpd_inventory_t *inventory, const xpd_nic_t *nic)
 static xpd_status_t keep_one_fabric(xpd_inventory_t *inventory, bool named)
 {
     const xpd_nic_t *best = NULL;
-    for (uint32_t i = 0; i < inventory->count; i++) {
-        const xpd_nic_t *nic = &inventory->ports[i].nic;
+    for (const xpd_nic_t *nic = inventory->ports; nic < inventory->end; nic++)
         if (nic->used && (!best || merit_of(inventory, nic) > merit_of(inventory, best)))
             best = nic;
-    }
-    for (uint32_t i = 0; best && i < inventory->count; i++) {
-        xpd_nic_t *nic = &inventory->ports[i].nic;
+    for (xpd_nic_t *nic = inventory->ports; best && nic < inventory->end; nic++) {
         if (named && nic->used && strcmp(nic->link_layer, best->link_layer) != 0)
             return xpd_fail(XPD_ERR_INVALID,
                             "--net-devices names %s on %s and %s on %s, which cannot reach each "
@@ -107,13 +180,11 @@ static xpd_status_t keep_one_fabric(xpd_inventory_t *inventory, bool named)
 
 static xpd_status_t check_gids(const xpd_inventory_t *inventory, int32_t index)
 {
-    for (uint32_t i = 0; i < inventory->count; i++) {
-        const xpd_port_t *port = &inventory->ports[i];
-        if (port->nic.used && port->gid_fault[0])
+    for (const xpd_nic_t *port = inventory->ports; port < inventory->end; port++)
+        if (port->used && port->gid_fault[0])
             return xpd_fail(XPD_ERR_INVALID,
                             "GID index %d of %s %s. Leave out --gid-index to have one chosen",
-                            index, port->nic.name, port->gid_fault);
-    }
+                            index, port->name, port->gid_fault);
     return XPD_OK;
 }
 
@@ -135,8 +206,8 @@ static xpd_status_t keep_ports(const xpd_inventory_t *inventory, xpd_nics_t *nic
         return xpd_fail(XPD_ERR_CAPACITY,
                         "%u RDMA ports would be used: name at most %d in --net-devices", used,
                         XPD_MAX_NICS);
-    for (uint32_t i = 0, others = 0; i < inventory->count; i++) {
-        const xpd_nic_t *nic = &inventory->ports[i].nic;
+    uint32_t others = 0;
+    for (const xpd_nic_t *nic = inventory->ports; nic < inventory->end; nic++) {
         log_port(nic);
         if (nic->used || used + others++ < XPD_MAX_NICS)
             nics->ports[nics->count++] = *nic;
@@ -175,10 +246,10 @@ static xpd_status_t choose(const xpd_host_t *host, const xpd_nic_wishes_t *wishe
                            const xpd_listen_place_t *place, xpd_inventory_t *inventory,
                            xpd_nics_t *nics)
 {
-    bool named = xpd_named_any(wishes->devices);
+    bool named = names_any(wishes->devices);
     rule_out_efa(inventory, wishes);
     if (named)
-        XPD_TRY(xpd_named_choose(wishes->devices, host->interfaces, inventory, nics->tcp_device));
+        XPD_TRY(choose_named(wishes->devices, host->interfaces, inventory, nics->tcp_device));
     choose_unnamed(inventory, named, place->loopback);
     XPD_TRY(keep_one_fabric(inventory, named));
     XPD_TRY(check_gids(inventory, wishes->gid_index));
@@ -187,8 +258,8 @@ static xpd_status_t choose(const xpd_host_t *host, const xpd_nic_wishes_t *wishe
     uint32_t used = count_used(inventory);
     if (!used)
         explain_no_rdma(inventory, named, place->loopback, nics);
-    for (uint32_t i = 0; !used && !place->loopback && i < inventory->count; i++)
-        nics->has_idle_port |= strcmp(inventory->ports[i].nic.state, "active") == 0;
+    for (const xpd_nic_t *nic = inventory->ports; nic < inventory->end; nic++)
+        nics->has_idle_port |= !used && !place->loopback && strcmp(nic->state, "active") == 0;
     if (!used && wishes->require_rdma)
         return xpd_fail(XPD_ERR_UNSUPPORTED, "--require-rdma is set, but %s", nics->no_rdma_reason);
     XPD_TRY(xpd_locked_memory_check(nics->locked_memory_limit, used));

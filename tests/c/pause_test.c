@@ -1,5 +1,5 @@
 /* Pause frames, from a made-up driver that answers the ethtool calls. */
-#include "server/nics/choosing.h"
+#include "server/nics/nics.h"
 #include "tests/c/check.h"
 
 #include <errno.h>
