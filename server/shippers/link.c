@@ -186,7 +186,8 @@ void xpd_link_pull(xpd_packet_t *packet, xpd_arrival_t *arrival, const xpd_bytes
 {
     packet->is_listed = true;
     TAILQ_INSERT_TAIL(&packet->link->pulls, packet, among_pulls);
-    xpd_worker_pull(packet->link->rail->worker, arrival, to, &packet->transfer);
+    xpd_worker_t *worker = packet->link->rail->worker;
+    worker->transport->pull(worker, arrival, to, &packet->transfer);
 }
 
 void xpd_link_pulled(xpd_packet_t *packet, bool ok)
@@ -315,8 +316,9 @@ static void tend(xpd_link_t *link)
         break_off(link, link->endpoint.fault);
     else if (link->endpoint.connection && given_up)
         break_off(link, "no reply");
-    if (given_up && link->transfers) /* A pull keeps its group's memory. */
-        xpd_worker_cut_off(rail->worker, address_of(link).data, address_of(link).len);
+    /* A pull keeps its group's memory. */
+    if (given_up && link->transfers && rail->worker->transport->cut_off)
+        rail->worker->transport->cut_off(rail->worker, address_of(link).data, address_of(link).len);
     if (link->probed_at && !link->transfers &&
         (over || rail->now - link->probed_at > KEEP_PROBE_BUFFERS_NS))
         xpd_probe_buffers_free(link);
@@ -365,12 +367,12 @@ void xpd_links_close(xpd_rail_t *rail)
 {
     for (xpd_link_t *link = rail->links; link; link = link->next)
         xpd_endpoint_close(&link->endpoint);
-    while (xpd_worker_progress(rail->worker))
+    while (rail->worker->transport->progress(rail->worker))
         continue;
     for (xpd_link_t *link = rail->links; link; link = link->next)
         if (!link->transfers)
             xpd_probe_buffers_free(link);
-    xpd_worker_close(rail->worker); /* First, because it may still call back. */
+    rail->worker->transport->close(rail->worker); /* First, because it may still call back. */
     while (rail->links)
         drop(&rail->links);
     for (xpd_packet_t *packet; (packet = rail->spare_packets); free(packet))

@@ -84,7 +84,7 @@ static bool work(xpd_rail_t *rail)
         for (xpd_link_t *link = rail->links; link; link = link->next)
             link->heard_at = rail->now;
     xpd_rail_take_channels(rail);
-    bool busy = xpd_worker_progress(rail->worker);
+    bool busy = rail->worker->transport->progress(rail->worker);
     xpd_links_tend(rail);
     xpd_rail_rouse(rail);
     busy |= serve(rail);
@@ -118,8 +118,9 @@ static bool rest(xpd_rail_t *rail, int64_t idle_ns)
     atomic_thread_fence(memory_order_seq_cst); /* See xpd_rail_wake(). */
     bool busy = work(rail) || rail->stop;
     bool deaf = rail->worker->polled;
-    struct pollfd events[] = {{rail->wake_fd, POLLIN, 0},
-                              {busy || deaf ? -1 : xpd_worker_arm(rail->worker), POLLIN, 0}};
+    struct pollfd events[] = {
+        {rail->wake_fd, POLLIN, 0},
+        {busy || deaf ? -1 : rail->worker->transport->arm(rail->worker), POLLIN, 0}};
     polled |= deaf && rail->links;
     int64_t ns =
         polled || filling || rail->probe ? NAP_NS : xpd_heartbeat_ns() / (rail->dozing ? 4 : 1);

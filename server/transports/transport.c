@@ -10,11 +10,6 @@ xpd_status_t xpd_worker_open(const xpd_transport_t *transport, const xpd_worker_
     return XPD_OK;
 }
 
-void xpd_worker_close(xpd_worker_t *worker)
-{
-    worker->transport->close(worker);
-}
-
 xpd_status_t xpd_worker_register(xpd_worker_t *worker, xpd_bytes_t *memory)
 {
     const xpd_transport_t *transport = worker->transport;
@@ -26,28 +21,6 @@ void xpd_worker_unregister(xpd_worker_t *worker, xpd_bytes_t *memory)
     if (memory->registration)
         worker->transport->unregister_memory(worker, memory);
     memory->registration = NULL;
-}
-
-bool xpd_worker_progress(xpd_worker_t *worker)
-{
-    return worker->transport->progress(worker);
-}
-
-int xpd_worker_arm(xpd_worker_t *worker)
-{
-    return worker->transport->arm(worker);
-}
-
-void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
-                     xpd_completion_t *transfer)
-{
-    worker->transport->pull(worker, arrival, to, transfer);
-}
-
-void xpd_worker_cut_off(xpd_worker_t *worker, const void *address, size_t bytes)
-{
-    if (worker->transport->cut_off)
-        worker->transport->cut_off(worker, address, bytes);
 }
 
 void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address,

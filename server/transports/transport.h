@@ -19,7 +19,7 @@ typedef struct {
     size_t header_bytes;
     void *data;
     size_t bytes;
-    bool rendezvous; /* `data` is only a token for xpd_worker_pull(). */
+    bool rendezvous; /* `data` is only a token for the transport's `pull`. */
     bool pulled;
 } xpd_arrival_t;
 
@@ -71,16 +71,22 @@ typedef enum {
     XPD_SEND_RENDEZVOUS
 } xpd_send_mode_t;
 
-/* The functions below say what each does. `cut_off` and the two for memory may be NULL. */
+/* `cut_off` and the two for memory may be NULL. The functions below call those without a comment.
+ */
 struct xpd_transport {
     xpd_status_t (*open)(const xpd_worker_options_t *options, xpd_worker_t **opened);
-    void (*close)(xpd_worker_t *worker);
     xpd_status_t (*register_memory)(xpd_worker_t *worker, xpd_bytes_t *memory);
     void (*unregister_memory)(xpd_worker_t *worker, xpd_bytes_t *memory);
+    /* Frees it. Callbacks may still run meanwhile. */
+    void (*close)(xpd_worker_t *worker);
+    /* Returns whether anything happened. */
     bool (*progress)(xpd_worker_t *worker);
+    /* Gives a descriptor to sleep on, or -1 if there is work to do first. */
     int (*arm)(xpd_worker_t *worker);
+    /* From the receiver, for a rendezvous, which is otherwise dropped. Pulls end in any order. */
     void (*pull)(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
                  xpd_completion_t *transfer);
+    /* Fails the pulls from the worker with that address. Not from a callback. */
     void (*cut_off)(xpd_worker_t *worker, const void *address, size_t bytes);
     void (*connect)(xpd_endpoint_t *endpoint, const void *address, size_t bytes);
     void (*disconnect)(xpd_endpoint_t *endpoint);
@@ -93,21 +99,9 @@ extern const xpd_transport_t xpd_stream_transport, xpd_ucx_transport;
 /* UCX's changes the environment, so no other thread of the daemon's may exist yet. */
 xpd_status_t xpd_worker_open(const xpd_transport_t *transport, const xpd_worker_options_t *options,
                              xpd_worker_t **opened);
-void xpd_worker_close(xpd_worker_t *worker);
 
 xpd_status_t xpd_worker_register(xpd_worker_t *worker, xpd_bytes_t *memory);
 void xpd_worker_unregister(xpd_worker_t *worker, xpd_bytes_t *memory);
-
-/* Returns whether anything happened. */
-bool xpd_worker_progress(xpd_worker_t *worker);
-/* Gives a descriptor to sleep on, or -1 if there is work to do first. */
-int xpd_worker_arm(xpd_worker_t *worker);
-
-/* From the receiver, for a rendezvous, which is otherwise dropped. Pulls end in any order. */
-void xpd_worker_pull(xpd_worker_t *worker, xpd_arrival_t *arrival, const xpd_bytes_t *to,
-                     xpd_completion_t *transfer);
-/* Fails the pulls from the worker with that address, if the transport can. Not from a callback. */
-void xpd_worker_cut_off(xpd_worker_t *worker, const void *address, size_t bytes);
 
 /* Does not wait for the connection. The endpoint must stay at its address. */
 void xpd_endpoint_open(xpd_endpoint_t *endpoint, xpd_worker_t *worker, const void *address,

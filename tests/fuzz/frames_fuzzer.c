@@ -61,13 +61,13 @@ static void receive(void *context, xpd_arrival_t *arrival)
     REQUIRE(place);
     *place = (place_t){{on_pulled}, number, arrival->bytes};
     run.pulls++;
-    xpd_worker_pull(run.worker, arrival, &(xpd_bytes_t){place->data, .bytes = place->bytes},
-                    &place->transfer);
+    run.worker->transport->pull(
+        run.worker, arrival, &(xpd_bytes_t){place->data, .bytes = place->bytes}, &place->transfer);
 }
 
 static void settle(void)
 {
-    while (xpd_worker_progress(run.worker))
+    while (run.worker->transport->progress(run.worker))
         continue;
 }
 
@@ -134,7 +134,7 @@ void fuzz(void)
     }
     settle();
     REQUIRE(!run.sound || run.landed == run.sent);
-    xpd_worker_close(run.worker);
+    run.worker->transport->close(run.worker);
     close(run.sender);
     REQUIRE(!run.pulls);
 }

@@ -1,7 +1,7 @@
 /* Asks UCX's lower layer, because the upper one copies in silence what a NIC cannot register. */
 #include "server/transports/ucx/library.h"
 
-#include <stdlib.h>
+#include <stdio.h>
 #include <string.h>
 #include <uct/api/uct.h>
 
@@ -32,17 +32,6 @@ static void ask_domain(uct_component_h component, const char *name, xpd_ucx_devi
     uct_md_close(domain);
 }
 
-static void ask_component(uct_component_h component, const char *port, xpd_ucx_device_t *device)
-{
-    uct_component_attr_t about = {.field_mask = UCT_COMPONENT_ATTR_FIELD_NAME};
-    if (uct_component_query(component, &about) != UCS_OK || strcmp(about.name, "ib") != 0)
-        return;
-    char *name = strndup(port, strcspn(port, ":"));
-    if (name)
-        ask_domain(component, name, device);
-    free(name);
-}
-
 xpd_ucx_device_t xpd_ucx_ask(const char *port)
 {
     xpd_ucx_device_t device = {0};
@@ -50,8 +39,14 @@ xpd_ucx_device_t xpd_ucx_ask(const char *port)
     unsigned count;
     if (uct_query_components(&components, &count) != UCS_OK)
         return device;
-    while (count--)
-        ask_component(components[count], port, &device);
+    char name[64];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(port, ":"), port);
+    while (count--) {
+        uct_component_attr_t about = {.field_mask = UCT_COMPONENT_ATTR_FIELD_NAME};
+        if (uct_component_query(components[count], &about) == UCS_OK &&
+            strcmp(about.name, "ib") == 0)
+            ask_domain(components[count], name, &device);
+    }
     uct_release_component_list(components);
     return device;
 }

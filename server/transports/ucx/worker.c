@@ -1,19 +1,42 @@
 /* The UCX transport: active messages. */
+#include "base/error.h"
+#include "server/ip.h"
 #include "server/transports/transport.h"
-#include "server/transports/ucx/reception.h"
 
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <ucp/api/ucp.h>
 
 #define MESSAGE_ID 1
 #define RENDEZVOUS_BYTES (32U << 10)
+
+/* What peers are told in place of the worker's address. */
+typedef struct {
+    char tag[8];
+    xpd_ip_address_t at;
+} reception_address_t;
+
+/*
+ * Where a TCP worker is connected to. An endpoint made from a worker's own address would share its
+ * socket with the peer's, which then outlives it. After a partition UCX takes such a dead socket
+ * for a new endpoint and aborts (1.13), or frees it while it still writes (1.22).
+ */
+typedef struct {
+    ucp_worker_h worker;
+    ucp_listener_h ucx; /* NULL if there is none. */
+    reception_address_t address;
+    struct guest *guests; /* The endpoints that peers have made to it. */
+    bool any_failed;
+} reception_t;
 
 typedef struct {
     xpd_worker_t base;
     ucp_context_h context;
     ucp_worker_h worker;
     ucp_address_t *address;
-    xpd_reception_t reception;
+    reception_t reception;
     bool rdma;
     int fd;
 } worker_t;
@@ -21,6 +44,100 @@ typedef struct {
 static worker_t *own(xpd_worker_t *worker)
 {
     return (worker_t *)worker;
+}
+
+static const char tag[8] = "listener";
+
+typedef struct guest {
+    struct guest *next;
+    reception_t *reception;
+    ucp_ep_h endpoint;
+    bool failed;
+} guest_t;
+
+/* Does not wait for the peer. */
+static void close_at_once(ucp_ep_h endpoint)
+{
+    const ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                        .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void *request = ucp_ep_close_nbx(endpoint, &params);
+    if (UCS_PTR_IS_PTR(request))
+        ucp_request_free(request); /* It goes on by itself. */
+}
+
+static void on_guest_failure(void *context, ucp_ep_h endpoint, ucs_status_t status)
+{
+    (void)endpoint, (void)status;
+    guest_t *guest = context;
+    guest->failed = guest->reception->any_failed = true;
+}
+
+static void on_request(ucp_conn_request_h request, void *context)
+{
+    reception_t *reception = context;
+    guest_t *guest = malloc(sizeof *guest);
+    if (!guest) {
+        ucp_listener_reject(reception->ucx, request);
+        return;
+    }
+    *guest = (guest_t){reception->guests, reception, NULL, false};
+    const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                                  UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                    .conn_request = request,
+                                    .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                    .err_handler = {on_guest_failure, guest}};
+    if (ucp_ep_create(reception->worker, &params, &guest->endpoint) == UCS_OK)
+        reception->guests = guest;
+    else
+        free(guest);
+}
+
+/* Listens at its address. */
+static xpd_status_t open_reception(reception_t *reception, ucp_worker_h worker)
+{
+    xpd_ip_address_t *address = &reception->address.at;
+    reception->worker = worker;
+    memcpy(reception->address.tag, tag, sizeof tag);
+    const ucp_listener_params_t params = {.field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR |
+                                                        UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
+                                          .sockaddr = {&address->any, sizeof address->v6},
+                                          .conn_handler = {on_request, reception}};
+    ucs_status_t status = ucp_listener_create(worker, &params, &reception->ucx);
+    ucp_listener_attr_t bound = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
+    if (status != UCS_OK)
+        reception->ucx = NULL;
+    else
+        status = ucp_listener_query(reception->ucx, &bound);
+    if (status != UCS_OK)
+        return xpd_fail(XPD_ERR_SYSTEM, "cannot listen: %s", ucs_status_string(status));
+    memcpy(&address->v6, &bound.sockaddr, sizeof address->v6);
+    return XPD_OK;
+}
+
+static void close_guests(reception_t *reception, bool all)
+{
+    reception->any_failed = false;
+    for (guest_t **link = &reception->guests, *guest; (guest = *link);) {
+        if (!all && !guest->failed) {
+            link = &guest->next;
+            continue;
+        }
+        *link = guest->next;
+        close_at_once(guest->endpoint);
+        free(guest);
+    }
+}
+
+/* Does nothing to a zeroed struct. */
+static void close_reception(reception_t *reception)
+{
+    if (!reception->ucx)
+        return;
+    ucp_listener_destroy(reception->ucx);
+    close_guests(reception, true);
+    while (ucp_worker_progress(reception->worker))
+        continue;
 }
 
 #define UCX(call, ...) translate(call(__VA_ARGS__), #call)
@@ -119,7 +236,7 @@ static xpd_status_t start(const xpd_worker_options_t *options, worker_t *worker)
     if (!options->rdma && !options->gpus) {
         base->address = &worker->reception.address;
         base->address_bytes = sizeof worker->reception.address;
-        return xpd_reception_open(&worker->reception, worker->worker);
+        return open_reception(&worker->reception, worker->worker);
     }
     XPD_TRY(UCX(ucp_worker_get_address, worker->worker, &worker->address, &base->address_bytes));
     base->address = worker->address;
@@ -129,7 +246,7 @@ static xpd_status_t start(const xpd_worker_options_t *options, worker_t *worker)
 static void close_worker(xpd_worker_t *base)
 {
     worker_t *worker = own(base);
-    xpd_reception_close(&worker->reception);
+    close_reception(&worker->reception);
     if (worker->address)
         ucp_worker_release_address(worker->worker, worker->address);
     if (worker->worker)
@@ -181,7 +298,8 @@ static void unregister_memory(xpd_worker_t *worker, xpd_bytes_t *memory)
 static bool progress(xpd_worker_t *worker)
 {
     bool progressed = ucp_worker_progress(own(worker)->worker) != 0;
-    xpd_reception_tend(&own(worker)->reception);
+    if (own(worker)->reception.any_failed) /* Here, because UCX's callbacks may close nothing. */
+        close_guests(&own(worker)->reception, false);
     return progressed;
 }
 
@@ -239,8 +357,9 @@ static void connect_to(xpd_endpoint_t *endpoint, const void *address, size_t byt
                                             UCP_EP_PARAM_FIELD_ERR_HANDLER,
                               .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                               .err_handler = {on_failure, endpoint}};
-    xpd_reception_address_t listener, source = worker->reception.address;
-    if (!worker->rdma && xpd_reception_address_read(address, bytes, &listener)) {
+    reception_address_t listener, source = worker->reception.address;
+    if (!worker->rdma && bytes == sizeof listener && memcmp(address, tag, sizeof tag) == 0) {
+        memcpy(&listener, address, bytes);
         params.field_mask |= UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
         params.sockaddr = (ucs_sock_addr_t){&listener.at.any, sizeof listener.at.v6};
         params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
@@ -263,7 +382,7 @@ static void connect_to(xpd_endpoint_t *endpoint, const void *address, size_t byt
 
 static void disconnect(xpd_endpoint_t *endpoint)
 {
-    xpd_close_at_once(endpoint->connection);
+    close_at_once(endpoint->connection);
 }
 
 static void send_message(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
