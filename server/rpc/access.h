@@ -7,7 +7,6 @@
 #include "rpc/client.h"
 #include "rpc/tls.h"
 #include "rpc/wire.h"
-#include "server/transports/stream/stream.h"
 
 #include <netinet/in.h>
 #include <sys/types.h>
@@ -75,29 +74,6 @@ xpd_status_t xpd_servers_connect(xpd_access_t access, const xpd_origin_t *origin
 xpd_origin_t xpd_origin_of(grpc_call *call);
 /* xpd_access_check(), for that connection. */
 xpd_status_t xpd_origin_check(grpc_call *call, xpd_access_t held, xpd_access_t needed);
-
-/* proxy.c: moves a connection's bytes between its client's socket and gRPC's, without waiting. */
-typedef struct {
-    struct iovec parts[2];                /* The first is what is left of `bytes` to pass on. */
-    char bytes[SSL3_RT_MAX_PLAIN_LENGTH]; /* A whole record, so none is left unseen in OpenSSL. */
-} xpd_flow_t;
-
-typedef struct {
-    xpd_socket_t outer, inner; /* The client's, and one whose other end gRPC has, if any. */
-    uint32_t outer_events, inner_events; /* For epoll: what the last step waits for. */
-    xpd_flow_t in, out;
-} xpd_proxy_t;
-
-/* A step of the handshake. Fails with the bare reason, which is empty if the client just left. */
-xpd_status_t xpd_proxy_shake(xpd_proxy_t *proxy, bool *done);
-
-/* Reads until `in` holds that many bytes, and no further. False if the connection is over. */
-bool xpd_proxy_gather(xpd_proxy_t *proxy, size_t bytes);
-
-/* Moves up to a buffer each way. Returns false once the connection is over. */
-bool xpd_proxy_pump(xpd_proxy_t *proxy);
-
-void xpd_proxy_close(xpd_proxy_t *proxy);
 
 /*
  * gate.c

@@ -11,6 +11,7 @@
 #include <errno.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
+#include <openssl/err.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -31,15 +32,22 @@
 
 #define SHAKING XPD_ACCESSES /* In place of an access. */
 
+/* One of a connection's two sockets, and what has been read from it for the other. */
+typedef struct {
+    xpd_socket_t socket;
+    uint32_t awaited, watched; /* For epoll: what the last step waits for, and what it has. */
+    struct iovec parts[2];     /* The first is what is left of `bytes`. */
+    char bytes[SSL3_RT_MAX_PLAIN_LENGTH]; /* A whole record, so none is left unseen in OpenSSL. */
+} end_t;
+
 typedef struct connection {
     TAILQ_ENTRY(connection) link;
     xpd_access_t access;
     uint32_t bucket; /* A hash of the host. */
     xpd_origin_t origin;
     int64_t came_at;
-    uint64_t checked;                    /* The serial of the credentials that last accepted it. */
-    uint32_t outer_events, inner_events; /* As epoll has them. */
-    xpd_proxy_t proxy;
+    uint64_t checked;   /* The serial of the credentials that last accepted it. */
+    end_t outer, inner; /* The client's, and one whose other end gRPC has, if any. */
 } connection_t;
 
 struct xpd_gate {
@@ -84,7 +92,12 @@ static void drop(xpd_gate_t *gate, connection_t *connection, const char *reason)
     if (*reason)
         complain(gate, connection->origin.address, reason);
     delist(gate, connection);
-    xpd_proxy_close(&connection->proxy);
+    end_t *outer = &connection->outer;
+    /* Unread bytes would turn the close into a reset, which can overtake the last that was sent. */
+    if (outer->socket.fd >= 0)
+        recv(outer->socket.fd, outer->bytes, sizeof outer->bytes, 0);
+    xpd_socket_close(&outer->socket);
+    xpd_socket_close(&connection->inner.socket);
     free(connection);
 }
 
@@ -98,12 +111,11 @@ static void make_room(xpd_gate_t *gate, xpd_access_t access)
     if (gate->counts[access] < most || !victim)
         return;
     uint16_t held[HOST_BUCKETS] = {0};
-    for (const connection_t *connection = victim; connection;
-         connection = TAILQ_NEXT(connection, link))
-        held[connection->bucket]++;
-    for (connection_t *connection = victim; connection; connection = TAILQ_NEXT(connection, link))
-        if (held[connection->bucket] > held[victim->bucket])
-            victim = connection;
+    for (const connection_t *each = victim; each; each = TAILQ_NEXT(each, link))
+        held[each->bucket]++;
+    for (connection_t *each = victim; each; each = TAILQ_NEXT(each, link))
+        if (held[each->bucket] > held[victim->bucket])
+            victim = each;
     xpd_set_error("the daemon has the most %s that it allows, %ld",
                   access == SHAKING ? "handshakes" : "connections of this kind", most);
     drop(gate, victim, xpd_last_error());
@@ -123,10 +135,65 @@ static xpd_status_t watch(const xpd_gate_t *gate, int fd, uint32_t events, uint3
 
 static xpd_status_t watch_ends(const xpd_gate_t *gate, connection_t *connection)
 {
-    const xpd_proxy_t *proxy = &connection->proxy;
-    XPD_TRY(
-        watch(gate, proxy->outer.fd, proxy->outer_events, &connection->outer_events, connection));
-    return watch(gate, proxy->inner.fd, proxy->inner_events, &connection->inner_events, connection);
+    end_t *outer = &connection->outer, *inner = &connection->inner;
+    XPD_TRY(watch(gate, outer->socket.fd, outer->awaited, &outer->watched, connection));
+    return watch(gate, inner->socket.fd, inner->awaited, &inner->watched, connection);
+}
+
+/* TLS may have to write in order to read, and the reverse. */
+static uint32_t wants(const end_t *end)
+{
+    return end->socket.wants_room ? EPOLLOUT : EPOLLIN;
+}
+
+/* A step of the handshake. Fails with the bare reason, which is empty if the client just left. */
+static xpd_status_t shake(end_t *outer, bool *done)
+{
+    ERR_clear_error();
+    SSL *ssl = outer->socket.ssl;
+    int error = SSL_get_error(ssl, SSL_accept(ssl));
+    *done = error == SSL_ERROR_NONE;
+    outer->awaited = error == SSL_ERROR_WANT_READ ? EPOLLIN : EPOLLOUT;
+    if (*done || error == SSL_ERROR_WANT_READ || error == SSL_ERROR_WANT_WRITE)
+        return XPD_OK;
+    long verdict = SSL_get_verify_result(ssl);
+    int reason = ERR_GET_REASON(ERR_peek_error());
+    if (verdict != X509_V_OK)
+        return xpd_fail(XPD_ERR_INVALID, "its certificate is not accepted: %s",
+                        X509_verify_cert_error_string(verdict));
+    if (reason == SSL_R_WRONG_VERSION_NUMBER || reason == SSL_R_HTTP_REQUEST)
+        return xpd_fail(XPD_ERR_INVALID, "it speaks plaintext, but this daemon needs TLS");
+    if (BIO_number_read(SSL_get_rbio(ssl)) == 0)
+        return xpd_fail(XPD_ERR_INVALID, "%s", "");
+    return xpd_fail(XPD_ERR_INVALID, "the TLS handshake failed: %s", xpd_tls_reason());
+}
+
+/* Moves up to a buffer, without waiting. */
+static void pump(end_t *from, end_t *to)
+{
+    struct iovec *left = from->parts;
+    if (!left->iov_len)
+        *left = (struct iovec){from->bytes,
+                               xpd_socket_read(&from->socket, from->bytes, sizeof from->bytes)};
+    if (!left->iov_len)
+        from->awaited |= wants(from);
+    else if (xpd_socket_write(&to->socket, from->parts))
+        from->awaited |= EPOLLIN;
+    else
+        to->awaited |= wants(to);
+}
+
+/* Returns false once the connection is over. */
+static bool pump_both_ways(end_t *outer, end_t *inner)
+{
+    outer->awaited = inner->awaited = 0;
+    pump(outer, inner);
+    if (inner->socket.fault) /* gRPC has closed its end, but its last words are still to be read. */
+        outer->parts->iov_len = 0;
+    inner->socket.fault = NULL;
+    if (!outer->socket.fault)
+        pump(inner, outer);
+    return !outer->socket.fault && !inner->socket.fault;
 }
 
 static xpd_status_t admit(xpd_gate_t *gate, connection_t *connection, xpd_access_t access)
@@ -136,53 +203,57 @@ static xpd_status_t admit(xpd_gate_t *gate, connection_t *connection, xpd_access
     make_room(gate, access);
     delist(gate, connection);
     enlist(gate, connection, access);
-    return xpd_servers_connect(access, &connection->origin, &connection->proxy.inner.fd);
+    return xpd_servers_connect(access, &connection->origin, &connection->inner.socket.fd);
 }
 
 static xpd_access_t access_of(const connection_t *connection)
 {
     const xpd_tcp_client_t *client = &connection->origin.client;
-    return connection->proxy.outer.ssl
-               ? xpd_access_by_certificate(SSL_get0_peer_certificate(connection->proxy.outer.ssl))
+    return connection->outer.socket.ssl
+               ? xpd_access_by_certificate(SSL_get0_peer_certificate(connection->outer.socket.ssl))
                : xpd_access_by_address(&client->from.host, &client->to.host);
 }
 
 /* Once its hello has come. Then it fails with no reason, as nothing is left of the connection. */
 static xpd_status_t hand_over(xpd_gate_t *gate, connection_t *connection)
 {
-    xpd_proxy_t *proxy = &connection->proxy;
+    end_t *outer = &connection->outer;
     xpd_hello_t hello;
-    if (!xpd_proxy_gather(proxy, sizeof hello))
+    size_t *filled =
+        &outer->parts->iov_len; /* What follows the hello is the transport's to read. */
+    *filled += xpd_socket_read(&outer->socket, outer->bytes + *filled, sizeof hello - *filled);
+    outer->awaited = wants(outer);
+    if (outer->socket.fault)
         return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
-    if (proxy->in.parts->iov_len < sizeof hello)
+    if (*filled < sizeof hello)
         return watch_ends(gate, connection);
     if (xpd_access_check(access_of(connection), XPD_ACCESS_PEER, &connection->origin.client) !=
         XPD_OK)
         return xpd_fail(XPD_ERR_DENIED, "shipping %s", xpd_last_error());
-    memcpy(&hello, proxy->in.bytes, sizeof hello);
-    epoll_ctl(gate->epoll, EPOLL_CTL_DEL, proxy->outer.fd, NULL);
-    XPD_TRY(xpd_stream_adopt(xpd_shippers_stream(), proxy->outer.fd, proxy->outer.ssl, &hello));
-    proxy->outer = XPD_NO_SOCKET;
+    memcpy(&hello, outer->bytes, sizeof hello);
+    epoll_ctl(gate->epoll, EPOLL_CTL_DEL, outer->socket.fd, NULL);
+    XPD_TRY(xpd_stream_adopt(xpd_shippers_stream(), outer->socket.fd, outer->socket.ssl, &hello));
+    outer->socket = XPD_NO_SOCKET;
     return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
 }
 
 /* Fails with the reason to drop it, which is empty if the connection has just ended. */
 static xpd_status_t advance(xpd_gate_t *gate, connection_t *connection)
 {
-    xpd_proxy_t *proxy = &connection->proxy;
-    if (connection->access == SHAKING && proxy->outer.ssl) {
+    end_t *outer = &connection->outer;
+    if (connection->access == SHAKING && outer->socket.ssl) {
         bool done;
-        XPD_TRY(xpd_proxy_shake(proxy, &done));
+        XPD_TRY(shake(outer, &done));
         if (!done)
             return watch_ends(gate, connection);
-        xpd_tls_name_at(SSL_get0_peer_certificate(proxy->outer.ssl), 0, connection->origin.name);
+        xpd_tls_name_at(SSL_get0_peer_certificate(outer->socket.ssl), 0, connection->origin.name);
     }
     if (gate->kind == XPD_GATE_STREAM)
         return hand_over(gate, connection);
     if (connection->access == SHAKING)
         XPD_TRY(admit(gate, connection,
                       gate->kind == XPD_GATE_HEALTH ? XPD_ACCESS_HEALTH : access_of(connection)));
-    if (!xpd_proxy_pump(proxy))
+    if (!pump_both_ways(outer, &connection->inner))
         return xpd_fail(XPD_ERR_SYSTEM, "%s", "");
     delist(gate, connection);
     enlist(gate, connection, connection->access);
@@ -200,23 +271,22 @@ static void note_origin(connection_t *connection, const struct sockaddr_storage 
                         socklen_t length)
 {
     static const char mapped[] = "::ffff:";
+    xpd_origin_t *origin = &connection->origin;
     char host[64] = "", port[6] = "";
     getnameinfo((const struct sockaddr *)from, length, host, sizeof host, port, sizeof port,
                 NI_NUMERICHOST | NI_NUMERICSERV);
-    connection->origin.client.from = end_of(from);
-    bool v4 = IN6_IS_ADDR_V4MAPPED(&connection->origin.client.from.host);
-    snprintf(connection->origin.address, sizeof connection->origin.address,
-             v4 ? "%s:%s" : "[%s]:%s",
+    origin->client.from = end_of(from);
+    bool v4 = IN6_IS_ADDR_V4MAPPED(&origin->client.from.host);
+    snprintf(origin->address, sizeof origin->address, v4 ? "%s:%s" : "[%s]:%s",
              v4 && from->ss_family == AF_INET6 ? host + strlen(mapped) : host, port);
-    for (size_t i = 0; i < sizeof connection->origin.client.from.host; i++)
+    for (size_t i = 0; i < sizeof origin->client.from.host; i++)
         connection->bucket =
-            (connection->bucket * 257 + connection->origin.client.from.host.s6_addr[i]) %
-            HOST_BUCKETS;
+            (connection->bucket * 257 + origin->client.from.host.s6_addr[i]) % HOST_BUCKETS;
 }
 
 static xpd_status_t greet(const xpd_gate_t *gate, connection_t *connection)
 {
-    int fd = connection->proxy.outer.fd;
+    int fd = connection->outer.socket.fd;
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     /* A client that hung up during a partition would hold its place for hours. */
@@ -228,8 +298,8 @@ static xpd_status_t greet(const xpd_gate_t *gate, connection_t *connection)
     if (gate->kind == XPD_GATE_HEALTH || !xpd_settings.tls.cert)
         return XPD_OK;
     connection->checked = xpd_credentials_serial();
-    connection->proxy.outer.ssl = xpd_credentials_attach(fd);
-    return connection->proxy.outer.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
+    connection->outer.socket.ssl = xpd_credentials_attach(fd);
+    return connection->outer.socket.ssl ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for TLS");
 }
 
 /* Returns false if a client is left queued, for want of a descriptor or of memory. */
@@ -245,8 +315,8 @@ static bool accept_one(xpd_gate_t *gate, int listener)
         close(fd);
         return false;
     }
-    connection->proxy.outer.fd = fd;
-    connection->proxy.inner.fd = -1;
+    connection->outer.socket.fd = fd;
+    connection->inner.socket.fd = -1;
     connection->came_at = xpd_now_ns();
     note_origin(connection, &from, length);
     make_room(gate, SHAKING);
@@ -260,11 +330,11 @@ static xpd_status_t review(connection_t *connection, int64_t now)
 {
     if (connection->access == SHAKING && now - connection->came_at > HANDSHAKE_SECONDS * XPD_SECOND)
         return xpd_fail(XPD_ERR_TIMEOUT, "no %shandshake within %d s",
-                        connection->proxy.outer.ssl ? "TLS " : "", HANDSHAKE_SECONDS);
+                        connection->outer.socket.ssl ? "TLS " : "", HANDSHAKE_SECONDS);
     /* Peers stay, so that a late or botched rotation ends no group. */
     if (connection->access != XPD_ACCESS_READ && connection->access != XPD_ACCESS_ADMIN)
         return XPD_OK;
-    const SSL *ssl = connection->proxy.outer.ssl;
+    const SSL *ssl = connection->outer.socket.ssl;
     uint64_t serial = xpd_credentials_serial();
     if (connection->checked == serial &&
         X509_cmp_current_time(X509_get0_notAfter(SSL_get0_peer_certificate(ssl))) > 0)
