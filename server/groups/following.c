@@ -1,4 +1,8 @@
-/* A formed group follows its other nodes' shares: it starts with them, and ends with them. */
+/*
+ * A formed group follows its other nodes' shares: it starts with them, and ends with them. It waits
+ * for a node whose daemon left, and goes on with the next.
+ */
+#include "base/wait.h"
 #include "server/events.h"
 #include "server/groups/groups.h"
 #include "server/groups/table.h"
@@ -7,6 +11,64 @@
 #include "server/timing/timing.h"
 
 #include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Notes the rails of the node's ranks from its share. */
+static void take_rails(xpd_group_state_t *group, const xpd_node_t *node, const xpd_peer_t *peer,
+                       const Expertd__V1__Share *share)
+{
+    for (uint32_t i = 0; i < node->count; i++)
+        xpd_member_at(group, node->first_vrank + i)->rail =
+            share->rails[i] % (uint32_t)peer->card->n_rails;
+}
+
+/* For a node whose daemon is lost. */
+static bool may_return(const xpd_group_state_t *group, const xpd_node_t *node)
+{
+    int64_t away_ns = xpd_now_ns() - node->peer->silent_since;
+    return xpd_group_has_run(group) && !group->ended &&
+           (away_ns < xpd_settings.grace_ns || away_ns < node->peer->patience_ns);
+}
+
+static void adopt(xpd_group_state_t *group, xpd_node_t *node, xpd_peer_t *peer,
+                  const Expertd__V1__Share *share)
+{
+    xpd_past_peer_t *past = malloc(sizeof *past);
+    if (!past)
+        return; /* The next heartbeat tries again. */
+    *past = (xpd_past_peer_t){group->past_peers, node->peer};
+    group->past_peers = past;
+    past->peer->superseded = true;
+    take_rails(group, node, peer, share);
+    node->peer = xpd_peer_hold(peer); /* After the rails, which a shipper reads on seeing it. */
+    xpd_timing_follow(group, (uint32_t)(node - group->nodes));
+    xpd_log("group \"%s\" goes on with the new daemon of node %s", group->name, peer->card->node);
+    xpd_self_nudge();
+}
+
+/* Goes on with a daemon that has taken the node's share over, or gives up if that has failed to. */
+static void seek_successor(xpd_group_state_t *group, xpd_node_t *node)
+{
+    if (node->finished || !xpd_group_has_run(group) || group->stage < XPD_STAGE_MAPPING)
+        return;
+    /* Of two daemons with the node's share, the one that was heard last is the one alive. */
+    for (xpd_peer_t *peer = xpd_table.peers; peer && peer != node->peer; peer = peer->next) {
+        const Expertd__V1__Share *share = xpd_share_in(peer->state, node->share);
+        if (!share || share->key != group->key || peer->refused || peer->superseded)
+            continue;
+        char fate[XPD_MESSAGE_BYTES + 32];
+        snprintf(fate, sizeof fate, "has a new daemon, but %s",
+                 share->status ? share->cause : "that is reached by another transport");
+        bool whole =
+            share->stage >= EXPERTD__V1__SHARE__STAGE__READY && share->n_ranks == node->count;
+        if (whole && peer->rdma == node->peer->rdma)
+            adopt(group, node, peer, share);
+        else if (whole || share->status)
+            xpd_group_give_up_on(group, node, fate);
+        return;
+    }
+}
 
 static bool is_partner(const xpd_group_state_t *group, const xpd_node_t *node,
                        const Expertd__V1__Share *share)
@@ -50,7 +112,7 @@ static bool note_readiness(xpd_group_state_t *group, xpd_node_t *node)
         return false;
     }
     if (!node->ready) {
-        xpd_node_take_rails(group, node, node->peer, share);
+        take_rails(group, node, node->peer, share);
         node->direct = share->direct;
         node->ready = true;
     }
@@ -75,7 +137,7 @@ static void note_ending(xpd_group_state_t *group, xpd_node_t *node)
     if (node->finished)
         return;
     const Expertd__V1__Share *share = xpd_share_in(node->peer->state, node->share);
-    if (node->peer->lost && !(share && share->status) && xpd_node_may_return(group, node))
+    if (node->peer->lost && !(share && share->status) && may_return(group, node))
         return;
     if (node->peer->lost) {
         xpd_group_give_up_on(group, node, node->peer->fate);
@@ -125,7 +187,7 @@ void xpd_group_follow(xpd_group_state_t *group)
     xpd_node_t *end = group->nodes + group->node_count;
     bool all_ready = true, one_runs = false;
     for (xpd_node_t *node = group->nodes + 1; node < end; node++) {
-        xpd_node_seek_successor(group, node);
+        seek_successor(group, node);
         one_runs |= note_readiness(group, node);
         all_ready &= node->ready;
     }

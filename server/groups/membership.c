@@ -134,14 +134,8 @@ static bool follows_on(const Expertd__V1__PeerState *news, const xpd_peer_t *pee
 static xpd_status_t take_state(xpd_peer_t *peer, Expertd__V1__PeerState **state)
 {
     Expertd__V1__PeerState *news = *state;
-    xpd_group_state_t *concerned = NULL, **end = &concerned;
-    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
-        if (may_concern(group, news)) {
-            *end = group;
-            end = &group->next_concerned;
-        }
-    }
-    *end = NULL;
+    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
+        group->concerned = may_concern(group, news);
     if (news->since && peer->state)
         XPD_TRY(xpd_peer_state_complete(news, peer->state));
     *state = peer->state;
@@ -150,8 +144,9 @@ static xpd_status_t take_state(xpd_peer_t *peer, Expertd__V1__PeerState **state)
     *find_peer(news->daemon) = peer->next;
     peer->next = xpd_table.peers;
     xpd_table.peers = peer;
-    for (xpd_group_state_t *group = concerned; group; group = group->next_concerned)
-        update(group);
+    for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
+        if (group->concerned)
+            update(group);
     if (news->stopping) {
         peer->patience_ns = (int64_t)xpd_smaller(news->restart_ms, XPD_LONGEST_PERIOD_MS) * XPD_MS;
         strcpy(peer->fate, "was stopped");

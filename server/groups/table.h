@@ -129,15 +129,6 @@ typedef struct {
 /* Takes the shares that hold every rank once, and moves the group on to BUILDING. */
 xpd_status_t xpd_group_form(xpd_group_state_t *group, xpd_partner_t *partners, uint32_t count);
 
-/* succession.c */
-/* Notes the rails of the node's ranks from its share. */
-void xpd_node_take_rails(xpd_group_state_t *group, const xpd_node_t *node, const xpd_peer_t *peer,
-                         const Expertd__V1__Share *share);
-/* For a node whose daemon is lost. */
-bool xpd_node_may_return(const xpd_group_state_t *group, const xpd_node_t *node);
-/* Goes on with a daemon that has taken the node's share over, or gives up if that has failed to. */
-void xpd_node_seek_successor(xpd_group_state_t *group, xpd_node_t *node);
-
 /* following.c: brings a formed group up to date with its other nodes, and starts it. */
 void xpd_group_follow(xpd_group_state_t *group);
 

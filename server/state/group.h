@@ -115,7 +115,7 @@ typedef struct {
 
 struct xpd_group_state {
     xpd_group_state_t *next;
-    xpd_group_state_t *next_concerned; /* While a peer's state is taken in. */
+    bool concerned;              /* By the peer's state that is being taken in. */
     char name[XPD_MAX_NAME + 1]; /* After its tenant's and a slash, but for the default tenant. */
     char job[XPD_MAX_NAME + 1];  /* Empty if it needs none. */
     xpd_tenant_t *tenant;
