@@ -14,12 +14,10 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static xpd_group_history_t *histories;
 
-static void free_history(xpd_group_history_t *history)
+static void release(xpd_group_history_t *history)
 {
-    for (uint32_t vrank = 0; history->ranks && vrank < history->locals; vrank++) {
-        free(history->ranks[vrank].waits);
-        free(history->ranks[vrank].loads);
-    }
+    if (--history->references)
+        return;
     for (uint32_t node = 1; history->traffic && node < history->nodes; node++)
         xpd_peer_release(history->traffic[node].peer);
     if (history->ranks)
@@ -27,12 +25,6 @@ static void free_history(xpd_group_history_t *history)
     free(history->traffic);
     free(history->landed);
     free(history);
-}
-
-static void release(xpd_group_history_t *history)
-{
-    if (--history->references == 0)
-        free_history(history);
 }
 
 /* Only the list holds a group that has been destroyed, unless it is being reported. */
@@ -54,7 +46,7 @@ static void expire(void)
     }
 }
 
-static bool open_rank(xpd_rank_history_t *rank, const xpd_member_t *member)
+static void open_rank(xpd_rank_history_t *rank, const xpd_member_t *member)
 {
     const xpd_group_state_t *group = member->group;
     rank->group = group->history;
@@ -72,12 +64,7 @@ static bool open_rank(xpd_rank_history_t *rank, const xpd_member_t *member)
         if (group->nodes[node].peer->rdma || !rank->nic[0])
             rank->nic = xpd_self.rails[xpd_rail_for(member, &group->nodes[node])]->device;
     pthread_mutex_init(&rank->lock, NULL);
-    rank->waits = calloc(group->shape.ranks, sizeof *rank->waits);
-    uint32_t in_a_run = xpd_ceil_div(group->shape.experts, group->shape.ranks);
-    rank->loads = calloc(xpd_larger(member->view.local_experts, in_a_run), sizeof *rank->loads);
-    if (rank->loads)
-        xpd_list_experts(rank, member, group->shape.experts);
-    return rank->waits && rank->loads;
+    xpd_list_experts(rank, member, group->shape.experts);
 }
 
 xpd_status_t xpd_timing_open(xpd_group_state_t *group)
@@ -105,10 +92,11 @@ xpd_status_t xpd_timing_open(xpd_group_state_t *group)
     history->ranks = ranks == MAP_FAILED ? NULL : ranks;
     history->traffic = calloc(group->node_count, sizeof *history->traffic);
     history->landed = calloc(view->record_count * xpd_remotes(view) + 1, sizeof *history->landed);
-    bool enough = history->ranks && history->traffic && history->landed;
-    for (uint32_t vrank = 0; enough && vrank < group->locals; vrank++)
-        enough = open_rank(&history->ranks[vrank], xpd_member_at(group, vrank));
-    return enough ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate its history");
+    if (!history->ranks || !history->traffic || !history->landed)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate its history");
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++)
+        open_rank(&history->ranks[vrank], xpd_member_at(group, vrank));
+    return XPD_OK;
 }
 
 void xpd_timing_follow(xpd_group_state_t *group, uint32_t node)

@@ -65,9 +65,9 @@ typedef struct {
     uint64_t published, next_epoch, lost;
     uint64_t record_count, dispatches;
     xpd_totals_t totals[XPD_KINDS];
-    xpd_wait_t *waits;              /* By source. */
-    uint32_t experts, expert_count; /* Of its latest dispatch: on all ranks, and here. */
-    xpd_load_t *loads;              /* By local expert. */
+    xpd_wait_t waits[XPD_MAX_RANKS];   /* By source. */
+    uint32_t experts, expert_count;    /* Of its latest dispatch: on all ranks, and here. */
+    xpd_load_t loads[XPD_MAX_EXPERTS]; /* By local expert. */
 
     uint32_t last_mark;
     uint64_t span_count;
@@ -174,12 +174,5 @@ bool xpd_read_marks(xpd_rank_history_t *rank);
 bool xpd_history_update(xpd_rank_history_t *rank);
 /* Whether something that began then had lasted for --stall-after at the last update. */
 bool xpd_has_stalled(const xpd_rank_history_t *rank, int64_t since);
-
-/* messages.c: a rank's recent records and spans, as the messages of report.proto. */
-
-void xpd_describe_wait(const xpd_wait_t *wait, Expertd__V1__Wait *message);
-/* Adds the newest `most` of each. Needs the rank's lock. */
-void xpd_add_records(xpd_arena_t *arena, const xpd_rank_history_t *rank, uint32_t most,
-                     Expertd__V1__RankReport *report);
 
 #endif
