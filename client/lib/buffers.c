@@ -8,7 +8,6 @@ typedef struct buffer {
     struct buffer *next;
     xpd_group_t *group; /* NULL once that has left. */
     uint32_t number;    /* 0 for the in-place area. */
-    char *memory;
     size_t wanted;
     bool own;         /* The library uses it, and not the caller. */
     bool clients_own; /* This process makes its memory. */
@@ -87,13 +86,6 @@ static xpd_status_t request(xpd_group_t *group, void *context)
     return XPD_OK;
 }
 
-static xpd_status_t ask_daemon(xpd_group_t *group, buffer_t *buffer)
-{
-    XPD_TRY(xpd_request(group, request, buffer));
-    buffer->memory = buffer->mapping.base;
-    return XPD_OK;
-}
-
 /* It is mapped once more, so that it can outlive the group like any buffer. */
 static xpd_status_t map_area(xpd_group_t *group, buffer_t *buffer)
 {
@@ -101,16 +93,14 @@ static xpd_status_t map_area(xpd_group_t *group, buffer_t *buffer)
     XPD_TRY(xpd_mapping_single(&buffer->mapping, area->memory, group->gpu,
                                xpd_region_size(area->memory, group->extents.shape.in_place_bytes),
                                xpd_regions_kept(&group->regions, XPD_ROLE_AREA)));
-    buffer->memory = buffer->mapping.base;
     uint64_t none = 0;
-    if (atomic_compare_exchange_strong(&area->address, &none, (uint64_t)buffer->memory))
+    if (atomic_compare_exchange_strong(&area->address, &none, (uint64_t)buffer->mapping.base))
         return XPD_OK;
     xpd_mapping_close(&buffer->mapping);
     return xpd_fail(XPD_ERR_BUSY, "the in-place area is already mapped, at %p", (void *)none);
 }
 
-static xpd_status_t add(xpd_group_t *group, buffer_t wanted,
-                        xpd_status_t (*map)(xpd_group_t *, buffer_t *), void **memory)
+static xpd_status_t add(xpd_group_t *group, buffer_t wanted, bool is_area, void **memory)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
@@ -118,13 +108,13 @@ static xpd_status_t add(xpd_group_t *group, buffer_t wanted,
     if (!buffer)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a buffer's record");
     *buffer = wanted;
-    xpd_status_t status = map(group, buffer);
+    xpd_status_t status = is_area ? map_area(group, buffer) : xpd_request(group, request, buffer);
     if (status != XPD_OK) {
         free(buffer);
         return status == XPD_ERR_DEVICE ? xpd_give_up(group, status) : status;
     }
     buffer->group = group;
-    *memory = buffer->memory;
+    *memory = buffer->mapping.base;
     lock_list();
     buffer->next = buffers;
     buffers = buffer;
@@ -136,14 +126,14 @@ xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, void **memory)
 {
     /* What a group needs after its join must not depend on what is left of a quota by then. */
     bool clients_own = !group->gpu && group->handle_count;
-    return add(group, (buffer_t){.wanted = bytes, .own = true, .clients_own = clients_own},
-               ask_daemon, memory);
+    return add(group, (buffer_t){.wanted = bytes, .own = true, .clients_own = clients_own}, false,
+               memory);
 }
 
 static buffer_t **find(const void *memory, bool own)
 {
     buffer_t **link = &buffers;
-    while (*link && ((*link)->memory != memory || (*link)->own != own))
+    while (*link && ((*link)->mapping.base != memory || (*link)->own != own))
         link = &(*link)->next;
     return link;
 }
@@ -226,7 +216,7 @@ xpd_status_t xpd_alloc(xpd_group_t *group, size_t bytes, void **memory)
     XPD_TRY(XPD_NEED(memory));
     *memory = NULL;
     XPD_TRY(xpd_failure(group));
-    return add(group, (buffer_t){.wanted = bytes}, ask_daemon, memory);
+    return add(group, (buffer_t){.wanted = bytes}, false, memory);
 }
 
 xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory)
@@ -236,7 +226,7 @@ xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory)
     XPD_TRY(xpd_failure(group));
     if (!group->extents.shape.in_place_bytes)
         return xpd_fail(XPD_ERR_INVALID, "the group did not join with in_place_bytes");
-    return add(group, (buffer_t){.own = false}, map_area, memory);
+    return add(group, (buffer_t){.own = false}, true, memory);
 }
 
 static xpd_status_t ask_for_areas(xpd_group_t *group, void *request)
