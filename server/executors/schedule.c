@@ -1,6 +1,7 @@
 #include "server/executors/schedule.h"
 
 #include "base/wait.h"
+#include "proto/record.h"
 #include "server/groups/groups.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
@@ -10,6 +11,64 @@
 #include <sys/eventfd.h>
 
 #define MOST_THREADS 8 /* More would wait for the memory. */
+
+/* The executor waits in place of its kernels, so it stamps the waits. */
+
+/* For a job just taken off the ring. Returns the skew: the rank's clock, less the node's. */
+static int64_t stamp_taken(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch,
+                           uint64_t posted_ns)
+{
+    uint64_t now = (uint64_t)xpd_now_ns();
+    if (!member->gpu && now - posted_ns > XPD_SECOND) /* It may be in another time namespace. */
+        posted_ns = now;
+    xpd_record_t *record = xpd_record(&member->view, epoch);
+    if (job->phases & XPD_PHASE_PUBLISH) {
+        XPD_STAMP(record->entered.ns, posted_ns);
+        XPD_STAMP(record->entered.kind, (uint16_t)job->kind);
+        XPD_STAMP(record->entered.held_by, 0);
+        xpd_release(&record->entered.epoch, (uint32_t)epoch); /* Pairs with note_waiting(). */
+    } else if (job->flags & XPD_JOB_COUNTED) {
+        XPD_STAMP(record->resumed_ns, posted_ns);
+    } else {
+        XPD_STAMP(record->collecting_ns, posted_ns);
+    }
+    return member->gpu ? (int64_t)(posted_ns - now) : 0;
+}
+
+/* For a publish that vrank `held_by` has kept waiting, as it starts. */
+static void stamp_freed(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns,
+                        uint32_t held_by)
+{
+    xpd_record_t *record = xpd_record(&member->view, epoch);
+    XPD_STAMP(record->entered.held_by, (uint16_t)held_by);
+    XPD_STAMP(record->publishing.freed_ns, (uint64_t)xpd_now_ns() + (uint64_t)skew_ns);
+}
+
+/* For a collect or count, as it starts. */
+static void stamp_arrivals(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns)
+{
+    const xpd_group_state_t *group = member->group;
+    uint64_t *missed = xpd_missed(xpd_record(&member->view, epoch));
+    uint32_t slot = (uint32_t)(epoch % group->shape.depth);
+    int64_t now = xpd_now_ns();
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
+        const xpd_member_t *source = &group->members[rank];
+        /* A flag that is not noted yet has only just come up. */
+        int64_t ns = source->raised[slot].epoch == epoch ? source->raised[slot].ns : now;
+        XPD_STAMP(missed[rank],
+                  xpd_lacks(source->masked_from, epoch) ? 0 : (uint64_t)ns + (uint64_t)skew_ns);
+    }
+}
+
+/* For a later step that a vrank has kept waiting so long. Its parcel counts as that much later. */
+static void stamp_held(const xpd_member_t *member, uint64_t epoch, uint32_t vrank, int64_t ns)
+{
+    xpd_record_t *record = xpd_record(&member->view, epoch);
+    uint64_t *missed = &xpd_missed(record)[member->group->tables.rank_at[vrank]];
+    uint64_t since =
+        xpd_larger(XPD_ONCE(record->collecting_ns), XPD_ONCE(record->publishing.published_ns));
+    XPD_STAMP(*missed, xpd_larger(XPD_ONCE(*missed), since) + (uint64_t)ns);
+}
 
 /* Fails this rank with what ended the group. That ends its waits, on the host and on a GPU. */
 static void abandon(xpd_schedule_t *schedule, uint64_t epoch)
@@ -79,7 +138,7 @@ static xpd_status_t take_jobs(xpd_schedule_t *schedule)
         xpd_recovery_t *recovery = &schedule->control->recovery;
         recovery->epochs[sequence % XPD_RING_CELLS] = task->epoch;
         xpd_release(&recovery->sequence, sequence);
-        task->skew_ns = xpd_stamp_taken(schedule->member, &task->job, task->epoch, cell->posted_ns);
+        task->skew_ns = stamp_taken(schedule->member, &task->job, task->epoch, cell->posted_ns);
     }
     return XPD_OK;
 }
@@ -165,11 +224,11 @@ static void stamp_waits(const xpd_schedule_t *schedule, xpd_job_state_t *task, u
     bool collects_first =
         step == xpd_collect_step(0) || phases == (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT);
     if (step == xpd_publish_step(0) && task->held_by != XPD_NONE)
-        xpd_stamp_freed(member, task->epoch, task->skew_ns, task->held_by);
+        stamp_freed(member, task->epoch, task->skew_ns, task->held_by);
     if (collects_first && !(task->job.flags & XPD_JOB_COUNTED))
-        xpd_stamp_arrivals(member, task->epoch, task->skew_ns);
+        stamp_arrivals(member, task->epoch, task->skew_ns);
     if (step > xpd_collect_step(0) && step < XPD_STEP_READ && task->held_by != XPD_NONE)
-        xpd_stamp_held(member, task->epoch, task->held_by, xpd_now_ns() - task->held_since);
+        stamp_held(member, task->epoch, task->held_by, xpd_now_ns() - task->held_since);
     task->held_by = XPD_NONE;
 }
 

@@ -52,15 +52,4 @@ xpd_status_t xpd_recover_jobs(xpd_schedule_t *schedule);
 /* For an epoch that the rank could have written. From one that passes, counting never wraps. */
 xpd_status_t xpd_check_noted_epoch(uint64_t epoch);
 
-/* stamps.c: the executor waits in place of its kernels, so it stamps the waits. */
-/* For a job just taken off the ring. Returns the skew: the rank's clock, less the node's. */
-int64_t xpd_stamp_taken(const xpd_member_t *member, const xpd_job_t *job, uint64_t epoch,
-                        uint64_t posted_ns);
-/* For a publish that vrank `held_by` has kept waiting, as it starts. */
-void xpd_stamp_freed(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns, uint32_t held_by);
-/* For a collect or count, as it starts. */
-void xpd_stamp_arrivals(const xpd_member_t *member, uint64_t epoch, int64_t skew_ns);
-/* For a later step that a vrank has kept waiting so long. Its parcel counts as that much later. */
-void xpd_stamp_held(const xpd_member_t *member, uint64_t epoch, uint32_t vrank, int64_t ns);
-
 #endif

@@ -3,13 +3,21 @@
  * come to the same set. A share counts against a rank only if it is fresh, which means that its
  * daemon wrote it knowing of that rank. An older one might be of an earlier group of the same name.
  */
+#include "base/wait.h"
+#include "server/events.h"
 #include "server/groups/table.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct {
-    xpd_partner_t partners[XPD_MAX_RANKS];
+    xpd_peer_t *peer; /* NULL for this node. */
+    const Expertd__V1__Share *share;
+} partner_t;
+
+typedef struct {
+    partner_t partners[XPD_MAX_RANKS];
     uint32_t count, ranks;
     bool stale;
     uint64_t rival_key; /* Of a group that has formed under this name without this node. */
@@ -18,6 +26,78 @@ typedef struct {
     uint64_t ending_share;
     char cause[XPD_MESSAGE_BYTES];
 } survey_t;
+
+static int by_id(const void *a, const void *b)
+{
+    uint64_t x = ((const partner_t *)a)->share->id, y = ((const partner_t *)b)->share->id;
+    return (x > y) - (x < y);
+}
+
+static uint64_t mix(uint64_t hash, uint64_t word)
+{
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
+    return hash ^ hash >> 32;
+}
+
+static void add_node(xpd_group_state_t *group, const partner_t *partner, uint32_t our_vrank)
+{
+    xpd_tables_t *tables = &group->tables;
+    const Expertd__V1__Share *share = partner->share;
+    uint32_t index = group->node_count++, vrank = tables->first_vranks[index];
+    xpd_node_t *node = &group->nodes[index];
+    node->peer = partner->peer ? xpd_peer_hold(partner->peer) : NULL;
+    node->share = share->id;
+    node->revision = share->revision;
+    node->first_vrank = vrank;
+    node->count = (uint32_t)share->n_ranks;
+    node->our_vrank = our_vrank;
+    for (size_t i = 0; i < share->n_ranks; i++, vrank++) {
+        tables->ranks[share->ranks[i]] = (xpd_location_t){(uint16_t)vrank, (uint16_t)index};
+        tables->rank_at[vrank] = (uint16_t)share->ranks[i];
+    }
+    tables->first_vranks[index + 1] = (uint16_t)vrank;
+}
+
+/*
+ * Takes the shares that hold every rank once, gives each rank its vrank, and moves the group on to
+ * BUILDING. Nodes are in order of their shares' ids.
+ */
+static xpd_status_t form(xpd_group_state_t *group, partner_t *partners, uint32_t count)
+{
+    Expertd__V1__Share *ours = &group->share->message;
+    group->nodes = calloc(count, sizeof *group->nodes);
+    if (!group->nodes)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %u nodes", count);
+    qsort(partners, count, sizeof *partners, by_id);
+    uint32_t own = 0, before = 0;
+    while (partners[own].peer)
+        before += (uint32_t)partners[own++].share->n_ranks;
+
+    group->key = 0;
+    add_node(group, &partners[own], 0);
+    for (uint32_t i = 0; i < count; i++) {
+        const Expertd__V1__Share *share = partners[i].share;
+        if (i != own) /* A later node moves its own ranks ahead of ours. */
+            add_node(group, &partners[i], before + (i > own ? (uint32_t)share->n_ranks : 0));
+        ours->partners[i] = share->id;
+        ours->partner_revisions[i] = share->revision;
+        group->key = mix(mix(group->key, share->id), share->revision);
+    }
+    if (group->resumed && group->key != group->inherited.ticket.key)
+        return xpd_fail(XPD_ERR_INVALID, "group \"%s\" has other nodes than before", group->name);
+    xpd_layout_homes(&group->shape, group->placement, group->tables.homes);
+    group->locals = (uint32_t)ours->n_ranks;
+    for (uint32_t r = 0; r < group->shape.ranks; r++) {
+        if (group->members[r].vacant) {
+            group->members[r].masked_from = 1;
+            group->ready++;
+        }
+    }
+    group->stage = XPD_STAGE_BUILDING;
+    xpd_share_update(group);
+    xpd_group_wake(group);
+    return XPD_OK;
+}
 
 static const xpd_shape_t *shape_of(const Expertd__V1__Share *share)
 {
@@ -113,7 +193,7 @@ static void consider(xpd_group_state_t *group, survey_t *survey, xpd_peer_t *pee
     }
     for (size_t i = 0; i < share->n_ranks; i++)
         group->members[share->ranks[i]].elsewhere = true;
-    survey->partners[survey->count++] = (xpd_partner_t){peer, share};
+    survey->partners[survey->count++] = (partner_t){peer, share};
     survey->ranks += (uint32_t)share->n_ranks;
     survey->stale = survey->stale || !fresh;
 }
@@ -163,6 +243,106 @@ static bool has_refused_rank(const xpd_group_state_t *group)
     return false;
 }
 
+/*
+ * A group that resumes under the mask policy cannot wait for all its ranks and nodes, since some
+ * may be dead. It takes its nodes from the roster in its ranks' control pages. A rank that does
+ * not come back leaves its place vacant, and each other node gets a stand-in, like a peer that is
+ * lost.
+ */
+typedef struct {
+    partner_t partners[XPD_MAX_RANKS];
+    Expertd__V1__Share shares[XPD_MAX_RANKS];
+    uint32_t ranks[XPD_MAX_RANKS], count;
+} partners_t;
+
+static xpd_status_t make_stand_in(const xpd_group_state_t *group, bool rdma, xpd_peer_t **made)
+{
+    if (!xpd_self.n_rails || (rdma ? !xpd_self.rails[0]->rdma : xpd_tcp_rail(&xpd_self) < 0))
+        return xpd_fail(XPD_ERR_UNSUPPORTED, "this daemon cannot reach its other nodes by %s",
+                        rdma ? "RDMA" : "TCP");
+    xpd_peer_t *peer = *made = calloc(1, sizeof *peer);
+    if (!peer)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a peer");
+    peer->references = 1;
+    peer->rdma = rdma;
+    peer->lost = true;
+    peer->silent_since = xpd_now_ns();
+    /* Its daemon may have been stopped along with this one. */
+    peer->patience_ns = group->inherited.ranks_give_up_at - peer->silent_since;
+    strcpy(peer->address, "unknown");
+    strcpy(peer->fate, "has been silent since this daemon started");
+    Expertd__V1__PeerState card = xpd_self;
+    card.node = peer->address;
+    card.n_shares = 0;
+    XPD_TRY(xpd_peer_state_copy(&card, &peer->card));
+    return xpd_peer_state_copy(&card, &peer->state);
+}
+
+static xpd_status_t list_nodes(xpd_group_state_t *group, partners_t *found)
+{
+    const xpd_roster_t *roster = &group->inherited.masks.roster;
+    uint32_t listed = (uint32_t)group->share->message.n_ranks;
+    found->partners[0] = (partner_t){NULL, &group->share->message};
+    found->count = 1;
+    for (uint32_t node = 1; listed < group->shape.ranks; node++) {
+        Expertd__V1__Share *share = &found->shares[node];
+        *share = (Expertd__V1__Share){.id = roster->nodes[node].share,
+                                      .revision = roster->nodes[node].revision,
+                                      .ranks = found->ranks + listed};
+        for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
+            xpd_member_t *member = &group->members[rank];
+            if (roster->node_of[rank] != node || member->present)
+                continue;
+            member->elsewhere = true;
+            member->masked_from = group->inherited.masks.from[rank];
+            share->ranks[share->n_ranks++] = rank;
+        }
+        if (share->n_ranks == 0)
+            return xpd_fail(XPD_ERR_INVALID, "its ranks' list of its nodes is damaged");
+        listed += (uint32_t)share->n_ranks;
+        found->partners[found->count++] = (partner_t){NULL, share};
+        XPD_TRY(make_stand_in(group, roster->nodes[node].rdma, &found->partners[node].peer));
+    }
+    return XPD_OK;
+}
+
+/* Returns false while it waits for one. */
+static bool note_vacancies(xpd_group_state_t *group)
+{
+    const xpd_masks_t *remembered = &group->inherited.masks;
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++) {
+        xpd_member_t *member = &group->members[rank];
+        if (member->present || remembered->roster.node_of[rank] || remembered->from[rank])
+            continue;
+        if (xpd_now_ns() < group->inherited.vacant_at)
+            return false;
+        xpd_event(XPD_EVENT_RANK_MASKED, group->name, group->job,
+                  "rank %u of group \"%s\" did not come back to this daemon, so it is masked", rank,
+                  group->name);
+    }
+    for (uint32_t rank = 0; rank < group->shape.ranks; rank++)
+        group->members[rank].vacant =
+            !group->members[rank].present && !remembered->roster.node_of[rank];
+    xpd_share_revise(group);
+    return true;
+}
+
+static void regather(xpd_group_state_t *group)
+{
+    static partners_t found; /* Under the lock. */
+    if (!note_vacancies(group))
+        return;
+    xpd_status_t status = list_nodes(group, &found);
+    if (status == XPD_OK)
+        status = form(group, found.partners, found.count);
+    for (uint32_t i = 0; i < found.count; i++)
+        xpd_peer_release(found.partners[i].peer);
+    if (status == XPD_OK)
+        return;
+    xpd_set_error("group \"%s\" cannot resume: %s", group->name, xpd_last_error());
+    xpd_group_end(group, status, xpd_last_error(), 1);
+}
+
 void xpd_group_gather(xpd_group_state_t *group)
 {
     static survey_t survey; /* Under the lock. */
@@ -170,10 +350,10 @@ void xpd_group_gather(xpd_group_state_t *group)
     if (group->ended || group->handed_over || ours->n_ranks == 0)
         return;
     if (group->resumed && xpd_masks(&group->shape)) {
-        xpd_group_regather(group);
+        regather(group);
         return;
     }
-    survey.partners[0] = (xpd_partner_t){NULL, ours};
+    survey.partners[0] = (partner_t){NULL, ours};
     survey.count = 1;
     survey.ranks = (uint32_t)ours->n_ranks;
     survey.stale = false;
@@ -193,7 +373,7 @@ void xpd_group_gather(xpd_group_state_t *group)
     if (group->ended || survey.ranks < group->shape.ranks || survey.stale ||
         has_refused_rank(group))
         return;
-    xpd_status_t status = xpd_group_form(group, survey.partners, survey.count);
+    xpd_status_t status = form(group, survey.partners, survey.count);
     if (status != XPD_OK)
         xpd_group_end(group, status, xpd_last_error(), 1);
 }

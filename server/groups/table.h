@@ -58,10 +58,6 @@ void xpd_group_end(xpd_group_state_t *group, xpd_status_t status, const char *ca
 void xpd_group_end_with(xpd_group_state_t *group, xpd_status_t status, xpd_status_t verdict,
                         const char *cause, uint64_t from);
 
-/* Logs and counts the ending, as a failure if its verdict is one. */
-void xpd_group_announce_end(xpd_group_state_t *group);
-
-/* exits.c */
 /* Sets a running member's `exited_at`, unless some rank has come to that epoch already. */
 void xpd_exit_note(xpd_member_t *member, uint64_t epoch);
 /* Sets it in any case, for an exit that another node tells of. */
@@ -95,9 +91,6 @@ xpd_status_t xpd_refuse_rank(const xpd_group_state_t *group, uint32_t rank, cons
 /* gathering.c: looks for the group's other ranks, and forms it once all are there. */
 void xpd_group_gather(xpd_group_state_t *group);
 
-/* regathering.c: the same for a group that resumes under the mask policy. */
-void xpd_group_regather(xpd_group_state_t *group);
-
 /* masking.c. These are for a group that runs under the mask policy. */
 extern const char xpd_left_out[]; /* The refusal of a rank that a readmit leaves absent. */
 /* Tells the ranks that a masked member will not join again by itself. */
@@ -119,15 +112,6 @@ void xpd_group_give_up_on(xpd_group_state_t *group, xpd_node_t *node, const char
 void xpd_masks_follow(xpd_group_state_t *group, xpd_node_t *node);
 /* Fails this node's ranks if a larger part of the group has readmitted apart from them. */
 void xpd_masks_meet_rivals(xpd_group_state_t *group);
-
-/* forming.c */
-typedef struct {
-    xpd_peer_t *peer; /* NULL for this node. */
-    const Expertd__V1__Share *share;
-} xpd_partner_t;
-
-/* Takes the shares that hold every rank once, and moves the group on to BUILDING. */
-xpd_status_t xpd_group_form(xpd_group_state_t *group, xpd_partner_t *partners, uint32_t count);
 
 /* following.c: brings a formed group up to date with its other nodes, and starts it. */
 void xpd_group_follow(xpd_group_state_t *group);
