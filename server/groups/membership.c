@@ -11,6 +11,7 @@
 
 #define REMEMBERED_STOPS 64
 #define REVIEW_NS (20 * XPD_MS)
+#define SILENCE_NS (3 * XPD_SECOND) /* Three of the slowest heartbeats. */
 
 static uint32_t peer_count;
 /* A peer that returns may still hold the count of resets that it was last told. */
@@ -209,9 +210,18 @@ static bool has_groups(const xpd_peer_t *peer)
     return false;
 }
 
+/*
+ * Whether another daemon runs on its node in its place, at whatever address. Live daemons may
+ * share a name, so it must have been silent for a while, and since before the other came.
+ */
 static bool has_successor(const xpd_peer_t *peer, int64_t now)
 {
-    return peer->superseded || xpd_peer_has_successor(peer, xpd_table.peers, now);
+    bool silent = now - peer->silent_since >= SILENCE_NS;
+    for (const xpd_peer_t *other = xpd_table.peers; silent && other; other = other->next)
+        if (other->found_at > peer->silent_since &&
+            strcmp(other->card->node, peer->card->node) == 0)
+            return true;
+    return peer->superseded;
 }
 
 void xpd_membership_tick(void)

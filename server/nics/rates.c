@@ -21,10 +21,9 @@ static void read_all(void)
 {
     for (uint32_t i = 0; i < devices->count + (devices->tcp_device[0] != '\0'); i++) {
         xpd_reading_t reading = read_device(i);
-        pthread_mutex_lock(&lock);
+        XPD_HOLD(&lock);
         older[i] = newer[i].at ? newer[i] : reading;
         newer[i] = reading;
-        pthread_mutex_unlock(&lock);
     }
 }
 

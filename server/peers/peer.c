@@ -10,7 +10,6 @@
 #include <string.h>
 
 #define MOST_SHARES 65536
-#define SILENCE_NS (3 * XPD_SECOND) /* Three of the slowest heartbeats. */
 
 static bool rails_are_sound(const Expertd__V1__PeerState *state)
 {
@@ -225,16 +224,6 @@ void xpd_peer_release(xpd_peer_t *peer)
     expertd__v1__peer_state__free_unpacked(peer->card, NULL);
     expertd__v1__peer_state__free_unpacked(peer->state, NULL);
     free(peer);
-}
-
-bool xpd_peer_has_successor(const xpd_peer_t *peer, const xpd_peer_t *list, int64_t now)
-{
-    if (now - peer->silent_since < SILENCE_NS)
-        return false;
-    for (; list; list = list->next)
-        if (list->found_at > peer->silent_since && strcmp(list->card->node, peer->card->node) == 0)
-            return true;
-    return false;
 }
 
 void xpd_peer_reset(xpd_peer_t *peer)

@@ -86,12 +86,6 @@ xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *ad
 xpd_peer_t *xpd_peer_hold(xpd_peer_t *peer);
 void xpd_peer_release(xpd_peer_t *peer);
 
-/*
- * Whether one of the list runs on its node in its place, at whatever address. Live daemons may
- * share a name, so it must have been silent for a while, and since before the other came.
- */
-bool xpd_peer_has_successor(const xpd_peer_t *peer, const xpd_peer_t *list, int64_t now);
-
 /* Says that messages to or from it may have been lost, so that both sides ship theirs again. */
 void xpd_peer_reset(xpd_peer_t *peer);
 

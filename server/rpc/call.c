@@ -471,12 +471,11 @@ void xpd_calls_serve(void)
     for (bool done = false; !done;) {
         grpc_event event = grpc_completion_queue_next(calls.queue, until, NULL);
         const tag_t *tag = event.tag;
-        pthread_mutex_lock(&calls.lock);
+        XPD_HOLD(&calls.lock);
         if (event.type == GRPC_OP_COMPLETE)
             tag->on_done(tag->call, event.success);
         until = feed_if_due();
         done = calls.shut_down == XPD_ACCESSES && !calls.expecting && LIST_EMPTY(&calls.open);
-        pthread_mutex_unlock(&calls.lock);
     }
 }
 

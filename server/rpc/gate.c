@@ -345,18 +345,19 @@ static xpd_status_t review(connection_t *connection, int64_t now)
     return xpd_fail(XPD_ERR_INVALID, "its certificate is no longer accepted: %s", xpd_last_error());
 }
 
-static void sweep(xpd_gate_t *gate)
+/* Now and then drops those that fail their review. As the gate closes, drops `all` in silence. */
+static void sweep(xpd_gate_t *gate, bool all)
 {
     int64_t now = xpd_now_ns();
-    if (now < gate->sweep_at)
+    if (!all && now < gate->sweep_at)
         return;
     gate->sweep_at = now + SWEEP_MS * XPD_MS;
     for (xpd_access_t access = 0; access <= SHAKING; access++) {
         for (connection_t *connection = TAILQ_FIRST(&gate->connections[access]), *next; connection;
              connection = next) {
             next = TAILQ_NEXT(connection, link);
-            if (review(connection, now) != XPD_OK)
-                drop(gate, connection, xpd_last_error());
+            if (all || review(connection, now) != XPD_OK)
+                drop(gate, connection, all ? "" : xpd_last_error());
         }
     }
 }
@@ -392,7 +393,7 @@ static void *run(void *argument)
         int count = epoll_wait(gate->epoll, &event, 1, resume_at ? RETRY_MS : usual_ms);
         if (count > 0 && !event.data.ptr)
             return NULL;
-        pthread_mutex_lock(&gate->lock);
+        XPD_HOLD(&gate->lock);
         if (count > 0 && !step(gate, event.data.ptr)) {
             watch_listeners(gate, 0);
             resume_at = xpd_now_ns() + RETRY_MS * XPD_MS;
@@ -400,8 +401,7 @@ static void *run(void *argument)
             watch_listeners(gate, EPOLLIN);
             resume_at = 0;
         }
-        sweep(gate);
-        pthread_mutex_unlock(&gate->lock);
+        sweep(gate, false);
     }
 }
 
@@ -450,13 +450,7 @@ void xpd_gate_free(xpd_gate_t *gate)
     struct epoll_event event;
     for (int i = 0; i < LAST_STEPS && epoll_wait(gate->epoll, &event, 1, 0) > 0; i++)
         step(gate, event.data.ptr);
-    for (xpd_access_t access = 0; access <= SHAKING; access++) {
-        for (connection_t *connection = TAILQ_FIRST(&gate->connections[access]), *next; connection;
-             connection = next) {
-            next = TAILQ_NEXT(connection, link);
-            drop(gate, connection, "");
-        }
-    }
+    sweep(gate, true);
     close(gate->epoll);
     pthread_mutex_destroy(&gate->lock);
     free(gate);

@@ -192,20 +192,21 @@ static void give_way(const xpd_shipping_t *shipping, const xpd_member_t *member,
 void xpd_shipping_prepare(const xpd_member_t *member, uint64_t bytes)
 {
     const xpd_group_state_t *group = member->group;
-    if (!group->network.shipping || group->shape.device != XPD_DEVICE_CPU)
+    xpd_shipping_t *shipping = group->network.shipping;
+    if (!shipping || group->shape.device != XPD_DEVICE_CPU)
         return;
     bool is_long = bytes >= LONG_PUBLISH_BYTES;
-    bool spare = group->network.shipping->spins || xpd_settings.pollers == XPD_POLLERS_HOT;
+    bool spare = shipping->spins || xpd_settings.pollers == XPD_POLLERS_HOT;
     if (is_long)
-        group->network.shipping->filling_until = xpd_now_ns() + LONG_PUBLISH_NS;
+        shipping->filling_until = xpd_now_ns() + LONG_PUBLISH_NS;
     for (uint32_t node = 1; node < group->node_count && (is_long || spare); node++)
-        xpd_channel_wake(
-            &group->network.shipping->channels[xpd_rail_for(member, &group->nodes[node])]);
+        xpd_channel_wake(&shipping->channels[xpd_rail_for(member, &group->nodes[node])]);
 }
 
 void xpd_shipping_notify(const xpd_member_t *member, uint64_t epoch, uint32_t step)
 {
     const xpd_group_state_t *group = member->group;
+    xpd_shipping_t *shipping = group->network.shipping;
     xpd_action_t action = xpd_step_action(step);
     bool sends = action == XPD_PUBLISHING || action == XPD_RELAYING;
     uint64_t reached =
@@ -213,12 +214,11 @@ void xpd_shipping_notify(const xpd_member_t *member, uint64_t epoch, uint32_t st
     /* With raise_flags(): either this sees the newest parcel, or its rail sees this collect. */
     atomic_thread_fence(memory_order_seq_cst);
     for (uint32_t node = 1; node < group->node_count; node++)
-        if (sends || xpd_acknowledgement_is_due(group->network.shipping, node, reached))
-            xpd_channel_wake(
-                &group->network.shipping->channels[xpd_rail_for(member, &group->nodes[node])]);
+        if (sends || xpd_acknowledgement_is_due(shipping, node, reached))
+            xpd_channel_wake(&shipping->channels[xpd_rail_for(member, &group->nodes[node])]);
     uint64_t sent = xpd_position(epoch, xpd_relay_step(xpd_step_chunk(step)));
-    if (sends && reached >= sent && !group->network.shipping->spins)
-        give_way(group->network.shipping, member, sent);
+    if (sends && reached >= sent && !shipping->spins)
+        give_way(shipping, member, sent);
 }
 
 void xpd_shipping_review(xpd_group_state_t *group)

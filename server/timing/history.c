@@ -145,17 +145,15 @@ void xpd_timing_close(xpd_group_state_t *group)
         return;
     for (uint32_t vrank = 0; history->started_at && vrank < history->locals; vrank++) {
         xpd_rank_history_t *rank = &history->ranks[vrank];
-        pthread_mutex_lock(&rank->lock);
+        XPD_HOLD(&rank->lock);
         xpd_history_update(rank);
         rank->member = NULL;
-        pthread_mutex_unlock(&rank->lock);
     }
     free(history->landed);
     history->landed = NULL;
-    pthread_mutex_lock(&lock);
+    XPD_HOLD(&lock);
     release(history);
     expire();
-    pthread_mutex_unlock(&lock);
 }
 
 void xpd_timing_clear(void)

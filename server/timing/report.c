@@ -270,7 +270,7 @@ static void add_group(xpd_group_history_t *group, const xpd_ending_t *ending, vo
     report->masked = xpd_arena_take(arena, group->shape.ranks * sizeof *report->masked);
     report->n_masked = xpd_list_ranks(masked, group->shape.ranks, report->masked);
     for (xpd_rank_history_t *rank = group->ranks; rank < group->ranks + group->locals; rank++) {
-        pthread_mutex_lock(&rank->lock);
+        XPD_HOLD(&rank->lock);
         if (rank->member)
             xpd_history_update(rank);
         if (!masked[rank->rank]) {
@@ -281,7 +281,6 @@ static void add_group(xpd_group_history_t *group, const xpd_ending_t *ending, vo
         }
         for (uint32_t node = 1; rank == group->ranks && node < group->nodes; node++)
             add_traffic(arena, group, node, XPD_APPEND(arena, report, traffic, traffic));
-        pthread_mutex_unlock(&rank->lock);
     }
 }
 
