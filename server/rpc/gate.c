@@ -94,7 +94,7 @@ static void drop(xpd_gate_t *gate, connection_t *connection, const char *reason)
     delist(gate, connection);
     end_t *outer = &connection->outer;
     /* Unread bytes would turn the close into a reset, which can overtake the last that was sent. */
-    if (outer->socket.fd >= 0)
+    if (outer->socket.fd >= 0) /* NOLINTNEXTLINE(*.BlockInCriticalSection): it is non-blocking. */
         recv(outer->socket.fd, outer->bytes, sizeof outer->bytes, 0);
     xpd_socket_close(&outer->socket);
     xpd_socket_close(&connection->inner.socket);
