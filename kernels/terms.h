@@ -34,14 +34,18 @@ XPD_INLINE void xpd_turn_to_side_data(xpd_job_t *job)
     job->at[XPD_ARG_BIAS_0] = job->at[XPD_ARG_BIAS_1] = 0;
 }
 
+XPD_INLINE const char *xpd_input_rows(const xpd_view_t *view, const xpd_job_t *job)
+{
+    return xpd_job_is_in_place(job) ? xpd_area(view, view->vrank) + job->area_offset
+                                    : (const char *)job->at[XPD_ARG_ROWS];
+}
+
 /* A row of the input, or NaNs if the dispatch had no room for it. NULL for XPD_NONE. */
 XPD_INLINE const char *xpd_input_row(const xpd_view_t *view, const xpd_job_t *job, uint32_t row)
 {
     if (row >= xpd_output_rows(view, job))
         return row == XPD_NONE ? NULL : xpd_nan_row(view);
-    const char *rows = xpd_job_is_in_place(job) ? xpd_area(view, view->vrank) + job->area_offset
-                                                : (const char *)job->at[XPD_ARG_ROWS];
-    return rows + (uint64_t)row * job->row_bytes;
+    return xpd_input_rows(view, job) + (uint64_t)row * job->row_bytes;
 }
 
 /* Whether the rank's collect reads this one's input, or the other way round, and not a parcel. */

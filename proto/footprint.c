@@ -58,6 +58,7 @@ uint64_t xpd_footprint(const xpd_shape_t *shape, const int32_t *placement, uint3
 {
     xpd_view_t view;
     xpd_layout_plan(&view, shape, placement, locals, locals < shape->ranks ? 2 : 1);
+    xpd_layout_add_lines(&view);
     uint64_t total =
         xpd_region_size(shape->device == XPD_DEVICE_CPU ? XPD_MEMORY_HOST : XPD_MEMORY_GPU,
                         xpd_handle_arena(shape, 0).bytes);

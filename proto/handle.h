@@ -36,6 +36,7 @@ typedef struct {
     uint32_t own_first;          /* The first of them that came from this rank. */
     uint32_t own_tokens;
     uint32_t most_tokens; /* That any source dispatched. */
+    uint32_t lined;       /* On a GPU: a bit for each source that sent no chunks. */
     /* Of the operation that is being collected. */
     uint32_t last_chunk;
     uint32_t dropped_by;            /* Only on the CPU: 0, or 1 + a rank that dropped rows. */

@@ -42,7 +42,8 @@ enum {
     /* The input outlives the collect, so a rank's rows for itself can skip the window. */
     XPD_JOB_WHOLE = 32,
     XPD_JOB_COUNTED = 64,  /* A collect whose count has done the waiting. */
-    XPD_JOB_IN_PLACE = 128 /* A whole combine whose rows are in the area, and not in ROWS. */
+    XPD_JOB_IN_PLACE = 128, /* A whole combine whose rows are in the area, and not in ROWS. */
+    XPD_JOB_LINES = 256 /* Its dispatch is small enough for lines. */
 };
 
 /* A job's arrays. The first three are its handle's. Those from XPD_ARG_OUT_ROWS on are outputs. */
@@ -122,6 +123,13 @@ typedef struct {
     uint32_t stride, row_offset;     /* Of a ring's rows with their side data, and within one. */
     uint32_t ring_tokens, ring_rows; /* An unfolded combine has a row for each choice. */
     xpd_signature_t signature;
+
+    /* The launcher works these out, for a GPU. See proto/lines.h. */
+    struct {
+        uint32_t row_strips, token_strips;
+        uint32_t side_words; /* A dispatched token's scale words, and then the caller's bytes. */
+        uint32_t too_many;   /* The fewest tokens that do not fit. */
+    } lines;
 
     uint64_t in_bytes, out_bytes; /* Of a collective's ROWS and OUT_ROWS. */
     union {

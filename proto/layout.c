@@ -1,6 +1,7 @@
 #include "proto/layout.h"
 
 #include "proto/collective.h"
+#include "proto/lines.h"
 #include "proto/plan.h"
 #include "proto/record.h"
 
@@ -10,6 +11,11 @@
 #define MOST_RECORDS 4096
 #define MOST_RECORDS_ACROSS_NODES 1024
 #define MOST_RECORD_BYTES (8 << 20)
+
+/* Of one region from every source: the unfolded answers to 64 tokens of hidden 7168 and top-8. */
+#define MOST_STRIPS (64 * 8 * 28)
+/* Where a budget cuts parcels down, a region takes this part of what they hold. */
+#define PARCELS_PER_REGION 24
 
 static_assert(sizeof(xpd_view_t) <= sizeof(xpd_opaque_view_t) &&
                   offsetof(xpd_view_t, shape) == offsetof(xpd_opaque_view_t, geometry),
@@ -48,6 +54,10 @@ static void plan_rings(xpd_view_t *view)
     view->parcel_bytes =
         xpd_round_up(xpd_larger(xpd_larger(plain, scaled), shape->exchange_bytes), XPD_LINE);
     view->routes_bytes = (uint32_t)(tokens * (shape->top_k + 1) * sizeof(xpd_route_choice_t));
+    /* As lines, a token's side data takes a strip, and its row may end within another. */
+    uint64_t strips = view->parcel_bytes / XPD_STRIP_BYTES;
+    strips = shape->round_rows ? strips / PARCELS_PER_REGION : strips + rows + tokens;
+    view->lines.strips = (uint32_t)xpd_smaller(strips, MOST_STRIPS / shape->ranks);
 }
 
 void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *placement,
@@ -80,6 +90,17 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
     view->record_count = nodes > 1 ? MOST_RECORDS_ACROSS_NODES : MOST_RECORDS;
     while (view->record_count * view->record_bytes > MOST_RECORD_BYTES)
         view->record_count /= 2;
+}
+
+void xpd_layout_add_lines(xpd_view_t *view)
+{
+    const xpd_shape_t *shape = &view->shape;
+    if (shape->device != XPD_DEVICE_CUDA || view->nodes > 1 || shape->ranks > XPD_MAX_LINED_RANKS ||
+        shape->experts > XPD_MAX_LINED_EXPERTS || shape->ranks * view->counts_bytes > XPD_MAX_EXPERTS * sizeof(uint32_t))
+        return;
+    view->lines.offset = (uint32_t)view->inbox_bytes;
+    view->inbox_bytes += 2 * xpd_region_bytes(view);
+    view->board_stride = shape->depth * shape->ranks * view->inbox_bytes;
 }
 
 xpd_extents_t xpd_view_extents(const xpd_view_t *view)

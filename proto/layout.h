@@ -9,7 +9,7 @@
  *   outbox      [slot][remote reader] parcel
  *   board       [slot][source rank] inbox
  *   host board  released[slot], [slot][remote reader] inbox, then [slot][remote source] inbox
- *   inbox       xpd_inbox_t, counts[local experts], routes[token][1 + top_k]
+ *   inbox       xpd_inbox_t, counts[local experts], routes[token][1 + top_k], two regions of lines
  *   partials    xpd_partials_t, stamps[token], parcel
  *
  * Parcels and routes are rings: a call's row n lies at n modulo what they hold.
@@ -32,6 +32,10 @@ typedef struct {
     uint64_t window_stride, slot_bytes, parcel_bytes, partials_bytes, area_stride;
     uint64_t board_stride, inbox_bytes;
     uint64_t mirror_stride; /* Between the regions of mirrors, one on each local rank's device. */
+    struct {
+        uint32_t offset; /* Of the regions within an inbox, or 0. See proto/lines.h. */
+        uint32_t strips; /* For rows, in each region. No readmit changes this. */
+    } lines;
 } xpd_view_t;
 
 enum {
@@ -77,6 +81,8 @@ typedef struct {
 
 typedef struct {
     alignas(XPD_LINE) uint64_t progress; /* The source's position. Only GPUs read it. */
+    /* A GPU reader's own: 0, or the first position at which it goes without the source. */
+    uint64_t lost_at;
     /*
      * For the shipper, the CPU raises `progress` as soon as all but a chunk's rows are written,
      * and then releases here the row that it has come to. So shipping overlaps the publish.
@@ -144,6 +150,7 @@ typedef struct {
 } xpd_claims_t;
 
 #define XPD_MAX_ROUTERS 16
+#define XPD_MAX_BLOCKS 1024
 
 /* More than a launch's blocks and parts together. */
 #define XPD_CLAIM_BITS 16
@@ -158,8 +165,7 @@ typedef struct {
     uint64_t skipped; /* The last epoch that reported skipped input. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
     xpd_claims_t claims[XPD_MAX_DEPTH];
-    /* By slot and rank: 0, or the first position at which the kernels go without it. */
-    uint64_t lost_at[XPD_MAX_DEPTH][XPD_MAX_RANKS];
+    uint64_t pushed[XPD_MAX_BLOCKS]; /* By block: the last epoch whose lines it has seen to. */
     uint32_t done[XPD_RING_CELLS];
     uint64_t released[XPD_MAX_DEPTH];          /* As last seen on the host board. */
     uint64_t missed[XPD_MAX_RANKS];            /* As last stored in a record. */
@@ -174,8 +180,7 @@ typedef struct {
 XPD_INLINE bool xpd_spans_nodes(const xpd_view_t *view)
 {
 #ifdef XPD_SPANS_NODES
-    /* An image is built for one answer. Under masks, run() copies a view that may have the other.
-     */
+    /* An image is built for one answer. A view that run() has copied may have the other. */
     if (!XPD_WITH_MASKS || __isGridConstant(view))
         return XPD_SPANS_NODES;
 #endif
@@ -395,6 +400,8 @@ XPD_INLINE xpd_route_choice_t *xpd_choices(xpd_received_t *route)
  */
 void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *placement,
                      uint32_t locals, uint32_t nodes);
+/* Adds the regions of lines to a planned view, if a group like that can have them. */
+void xpd_layout_add_lines(xpd_view_t *view);
 xpd_extents_t xpd_view_extents(const xpd_view_t *view);
 /* The rows of the group's own shape that a parcel holds if no budget cuts it down. */
 uint32_t xpd_whole_parcel_rows(const xpd_shape_t *shape);

@@ -1,5 +1,7 @@
 #include "proto/plan.h"
 
+#include "proto/lines.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -86,10 +88,37 @@ static xpd_status_t launch_on(xpd_launcher_t *launcher, uint32_t kind, uint32_t 
 /* Whether it is surely one publish and one collect. Kernels that can do more are slower at that. */
 static bool is_simple(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    if (xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
+    if ((job->flags & XPD_JOB_LINES) || xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
         return false;
     return job->kind == XPD_KIND_DISPATCH ||
            (!job->extra_bytes && !(xpd_masks(shape) && xpd_job_is_in_place(job)));
+}
+
+bool xpd_prefers_lines(const xpd_plan_t *plan, const xpd_shape_t *shape, const xpd_job_t *job)
+{
+    uint64_t bytes = (uint64_t)job->hidden * xpd_min(job->top_k, shape->ranks) *
+                     (xpd_format_is(job->format, XPD_IS_FLOATS) ? xpd_dtype_bytes(job->dtype) : 1);
+    return job->tokens * bytes < plan->line_bytes;
+}
+
+/* A rank that sends none may be sent some. Clears the flag of a job that cannot take them. */
+static void plan_lines(const xpd_view_t *view, xpd_job_t *job)
+{
+    bool dispatches = job->kind == XPD_KIND_DISPATCH;
+    uint32_t row = xpd_ceil_div(job->row_bytes, XPD_STRIP_BYTES);
+    uint32_t words = job->scale_words + xpd_ceil_div(job->extra_bytes, 4);
+    /* The first strip of side data has the routes too. */
+    uint32_t strips = dispatches ? row + xpd_ceil_div(words ? words : 1, 32)
+                                 : row * (job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1);
+    uint32_t most = xpd_min(xpd_min(view->lines.strips / strips, job->ring_tokens),
+                            xpd_min(XPD_CUDA_THREADS / job->top_k, XPD_MAX_LINED_TOKENS));
+    bool suits = job->row_bytes % 16 == 0 && (dispatches || !job->extra_bytes);
+    job->lines.row_strips = row;
+    job->lines.token_strips = strips;
+    job->lines.side_words = words;
+    job->lines.too_many = suits ? most + 1 : 0;
+    if (!xpd_has_lines(view) || job->tokens >= job->lines.too_many || job->phases == XPD_PHASE_COUNT)
+        job->flags &= ~(uint32_t)XPD_JOB_LINES;
 }
 
 xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape, xpd_job_t *job,
@@ -97,9 +126,11 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape
 {
     uint32_t kind = job->kind == XPD_KIND_BARRIER ? XPD_PLAN_BARRIER : XPD_PLAN_COLLECTIVE;
     uint32_t combines = job->kind == XPD_KIND_COMBINE;
-    if (!xpd_job_is_collective(job))
+    if (!xpd_job_is_collective(job)) {
+        plan_lines((const xpd_view_t *)&launcher->plan.view, job);
         kind = is_simple(shape, job) ? XPD_PLAN_SIMPLE + 3 * combines + job->dtype
                                      : XPD_PLAN_IN_STEPS + combines;
+    }
     void *parameters[] = {&launcher->plan.view, job};
     return launch_on(launcher, kind, job->sms, parameters, stream);
 }

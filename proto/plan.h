@@ -51,6 +51,7 @@ typedef struct {
 typedef struct {
     xpd_opaque_view_t view;
     xpd_launch_t launches[XPD_PLAN_KINDS];
+    uint64_t line_bytes; /* A dispatch of fewer goes as lines, if it fits them. */
 } xpd_plan_t;
 
 /* A plan with its kernels loaded. Its functions need the GPU to be current. */
@@ -62,6 +63,8 @@ typedef struct {
 
 xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu,
                                const xpd_image_t images[XPD_IMAGES]);
+/* A dispatch's choice, by the most bytes that its tokens can make over all readers. */
+bool xpd_prefers_lines(const xpd_plan_t *plan, const xpd_shape_t *shape, const xpd_job_t *job);
 xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape, xpd_job_t *job,
                               void *stream);
 /* Under the daemon executor: `posted` has references, and `own` the addresses behind them. */

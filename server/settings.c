@@ -15,6 +15,7 @@
 
 xpd_settings_t xpd_settings = {.socket = XPD_DEFAULT_SOCKET,
                                .stall_ns = 5 * XPD_SECOND,
+                               .line_bytes = 1 << 20,
                                .in_flight_bytes = 4 << 20,
                                .gid_index = -1,
                                .traffic_class = -1,
@@ -59,6 +60,9 @@ static const xpd_option_t options[] = {
     {"gpu-windows", XPD_OPTION_CHOICE, &xpd_settings.gpu_windows, NULL,
      "host puts GPU groups' windows in pinned host memory; auto does so only where it must",
      .choices = window_choices, .variable = true},
+    {"line-bytes", XPD_OPTION_BYTES, &xpd_settings.line_bytes, "SIZE",
+     "A smaller GPU dispatch within a node, and its combine, go as lines. Default: 1MiB",
+     .high = 1 << 10, .variable = true},
     {"cpu-kernels", XPD_OPTION_CHOICE, &cpu_kernels, NULL,
      "The SIMD level of the CPU kernels; auto takes the best that the processor has",
      .choices = kernel_choices, .variable = true},

@@ -19,7 +19,7 @@ typedef struct {
     char *tenants;
     xpd_address_t listen;
     int32_t gpu_windows, cpu_threads, pollers, priorities, log_format;
-    int64_t stall_ns;
+    int64_t stall_ns, line_bytes;
     bool is_private, require_gpu, help, version;
 
     xpd_tls_flags_t tls;

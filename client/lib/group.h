@@ -33,6 +33,7 @@ typedef struct {
     uint32_t generation, tokens, max_tokens, max_received, most_tokens, experts, top_k, hidden,
         dtype;
     uint32_t layout, capacity;
+    uint32_t lines; /* XPD_JOB_LINES, or 0. */
     bool weighted;
     /* The capture that it was last used in (0 for none), and that one's clock at the time. */
     uint64_t capture, last_use;

@@ -26,6 +26,7 @@ static void note_output(xpd_handle_record_t *handle, const xpd_job_t *job)
 {
     if (job->kind != XPD_KIND_DISPATCH)
         return;
+    handle->lines = job->flags & XPD_JOB_LINES;
     handle->layout = job->layout;
     handle->capacity = job->capacity;
     handle->hidden = job->hidden;
@@ -75,6 +76,7 @@ static xpd_status_t follow_handle(const xpd_group_t *group, const xpd_handle_rec
     job->max_received = handle->max_received;
     job->most_tokens = handle->most_tokens;
     if (job->kind == XPD_KIND_COMBINE) {
+        job->flags |= handle->lines;
         job->tokens = handle->tokens;
         job->layout = handle->layout;
         job->capacity = handle->capacity;
@@ -183,6 +185,9 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
     }
     if (xpd_format_is(job->format, XPD_IS_QUANTISED))
         job->scale_words = xpd_scale_words(job->hidden, job->format);
+    if (job->kind == XPD_KIND_DISPATCH &&
+        xpd_prefers_lines(&group->launcher.plan, &group->extents.shape, job))
+        job->flags |= XPD_JOB_LINES;
     XPD_TRY(xpd_handle_fit(group, handle, job));
     XPD_TRY(follow_collect(pending, stream, capture));
     xpd_status_t status = xpd_submit(group, *job, stream);

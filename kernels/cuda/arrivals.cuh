@@ -1,7 +1,7 @@
 /* Each block of a dispatch's collect sums the sources' counts, to learn where every row goes. */
 #pragma once
 
-#include "kernels/cuda/pieces.cuh"
+#include "kernels/cuda/lines.cuh"
 #include "proto/record.h"
 
 /* Only a lopsided placement, or nearly the most experts, has more sources * local experts. */
@@ -63,6 +63,7 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
             continue;
         xpd_output_word(&job, XPD_ARG_OUT_SOURCE_COUNTS, source, intake.tokens);
         store_record(&other->intake, intake);
+        other->dropped = false;
         if (xpd_folds_nodes(&view.shape))
             other->our_relay =
                 __ldcg(&xpd_inbox_from(&view, turn.slot, source)->header.remote.relay);
@@ -77,8 +78,10 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
     turn.collecting.cut_bytes(STEPS ? arrivals.routes.total : total, job.row_bytes);
 }
 
+/* `Sums` is Arrivals, or has the fields of it that are used. Likewise below. */
+template <class Sums>
 XPD_INLINE void report_expert(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                              Arrivals &arrivals, uint32_t expert, uint32_t start, uint32_t count)
+                              Sums &arrivals, uint32_t expert, uint32_t start, uint32_t count)
 {
     uint32_t needed = xpd_output_expert(&job, expert, start, count);
     if (needed > job.capacity)
@@ -119,6 +122,12 @@ XPD_INLINE void count_rows(const xpd_view_t &view, const xpd_job_t &job, const T
     }
 }
 
+XPD_INLINE uint32_t rows_from(const xpd_view_t &view, const xpd_job_t &, const Turn &turn,
+                              const Arrivals &, uint32_t source, uint32_t expert)
+{
+    return __ldcg(xpd_counts(xpd_inbox_from(&view, turn.slot, source)) + expert);
+}
+
 XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const xpd_job_t &job,
                                           const Turn &turn, const Arrivals &arrivals,
                                           uint32_t source, uint32_t expert)
@@ -129,13 +138,14 @@ XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const xpd_job_
 #pragma unroll 1
     while (source--)
         if (arrivals.first[source + 1] > arrivals.first[source])
-            sum += __ldcg(xpd_counts(xpd_inbox_from(&view, turn.slot, source)) + expert);
+            sum += rows_from(view, job, turn, arrivals, source, expert);
     return sum;
 }
 
 /* One warp. Returns the rows that the experts take. */
+template <class Sums>
 XPD_INLINE uint32_t pack_experts(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                                 Arrivals &arrivals, bool reports)
+                                 Sums &arrivals, bool reports)
 {
     uint32_t total = 0;
 #pragma unroll 1
@@ -151,9 +161,33 @@ XPD_INLINE uint32_t pack_experts(const xpd_view_t &view, const xpd_job_t &job, c
     return total;
 }
 
+/* One warp, if the output is too small. Says so, and notes whose rows it has no room for. */
+template <class Sums>
+XPD_COLD void report_drops(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                           const Sums &arrivals, uint32_t needed)
+{
+    bool by_token = xpd_layout_is(job.layout, XPD_IS_BY_TOKEN);
+    for_lanes(view.shape.ranks, [&](uint32_t source) {
+        uint32_t end = source + 1 < view.shape.ranks ? arrivals.first[source + 1] : arrivals.tokens;
+        if (end == arrivals.first[source])
+            return;
+        bool dropped = by_token && end > job.capacity;
+#pragma unroll 1
+        for (uint32_t e = 0; !by_token && e < xpd_local_experts(&view, &job); e++) {
+            uint32_t rows = rows_from(view, job, turn, arrivals, source, e);
+            uint32_t last = rows_from_lower_ranks(view, job, turn, arrivals, source, e) + rows - 1;
+            dropped |= rows && !xpd_is_placed(xpd_output_row(&job, 0, e, arrivals.starts[e], last));
+        }
+        xpd_counterpart(&job, source)->dropped = dropped;
+    });
+    if (lane_id() == 0)
+        report_skipped(view, turn.epoch, XPD_FAULT_CAPACITY, needed, job.capacity, job.layout);
+}
+
 /* One warp, after every report_expert(). */
+template <class Sums>
 XPD_INLINE void close_report(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                             const Arrivals &arrivals, uint32_t packed_rows)
+                             const Sums &arrivals, uint32_t packed_rows)
 {
     /* A captured job's arrays may have room for experts that a readmit has moved away. */
     for_lanes(xpd_masks(&view.shape) ? job.local_experts : 0, [&](uint32_t expert) {
@@ -161,6 +195,9 @@ XPD_INLINE void close_report(const xpd_view_t &view, const xpd_job_t &job, const
             xpd_output_expert(&job, expert, packed_rows, 0);
     });
     __syncwarp();
+    uint32_t needed = xpd_layout_is(job.layout, XPD_IS_BY_TOKEN) ? arrivals.tokens : arrivals.needed;
+    if (needed > job.capacity)
+        report_drops(view, job, turn, arrivals, needed);
     if (lane_id() != 0)
         return;
     if (STAMPS)
@@ -169,12 +206,9 @@ XPD_INLINE void close_report(const xpd_view_t &view, const xpd_job_t &job, const
     uint32_t next = view.rank + 1, own_first = arrivals.first[view.rank];
     head->received = arrivals.tokens;
     head->own_first = own_first;
+    head->lined = turn.lines.sources | (xpd_masks(&view.shape) ? turn.lacking[0] : 0);
     head->own_tokens =
         (next < view.shape.ranks ? arrivals.first[next] : arrivals.tokens) - own_first;
     if (xpd_layout_is(job.layout, XPD_IS_BY_TOKEN))
         xpd_output_run(&job, 0, 0, arrivals.tokens);
-    uint32_t needed =
-        xpd_layout_is(job.layout, XPD_IS_BY_TOKEN) ? arrivals.tokens : arrivals.needed;
-    if (needed > job.capacity)
-        report_skipped(view, turn.epoch, XPD_FAULT_CAPACITY, needed, job.capacity, job.layout);
 }

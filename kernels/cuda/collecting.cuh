@@ -4,14 +4,14 @@
  */
 #pragma once
 
-#include "kernels/cuda/fault.cuh"
 #include "kernels/cuda/fetch.cuh"
+#include "kernels/cuda/lines.cuh"
 
 XPD_INLINE void begin_collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
-    turn.epoch = __ldcg(&xpd_handle_head(&job)->epochs[job.ticket]);
+    uint64_t epoch = __ldcg(&xpd_handle_head(&job)->epochs[job.ticket]);
     turn.live = !load_relaxed(&state_of(view)->failed);
-    turn.slot = slot_of(turn.epoch, view.shape.depth);
+    enter_epoch(view, turn, epoch);
     xpd_record_t *record = xpd_record(&view, turn.epoch);
     if (blockIdx.x == 0 && stamps_waits(view))
         *(job.flags & XPD_JOB_COUNTED ? &record->resumed_ns : &record->collecting_ns) = clock_ns();
@@ -24,20 +24,41 @@ XPD_INLINE xpd_counters_t *counters_of(const xpd_view_t &view, const xpd_job_t &
     return job.phases & XPD_PHASE_PUBLISH ? &state->publishing : &state->collecting[turn.slot];
 }
 
+/*
+ * One warp, with a lane for each source, of which some have `heard` a flag. Puts each header of
+ * lines where a source of chunks would have. Every block that reads it there does so.
+ */
+XPD_COLD void land_headers(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, bool heard)
+{
+    LinedHeader lined = {};
+    read_lined_header(view, job, turn, lined, heard);
+    if (!heard || !lined.is_lined())
+        return;
+    xpd_header_t *header = &xpd_inbox_from(&view, turn.slot, lane_id())->header;
+    store_record(&header->signature, lined.signature());
+    store_record(&header->contents, lined.rest().contents);
+    store_record(&header->details, lined.rest().details);
+}
+
 /* One warp. Sets turn.lacking, and returns false if the wait is given up. */
-XPD_INLINE bool watch_flags(const xpd_view_t &view, Turn &turn, uint32_t chunk, bool stamps,
+XPD_INLINE bool watch_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t chunk, bool stamps,
                             bool reads_own)
 {
     uint64_t position = xpd_position(turn.epoch, xpd_relay_step(chunk)),
              since_ns = chunk ? clock_ns() : 0;
-    bool arrived = true, any = false;
+    bool arrived = true, any = false, asks_way = xpd_has_lines(&view) && !chunk, up = false;
+    uint2 way = {};
 #pragma unroll 1
     for (uint32_t source = lane_id(); source - lane_id() < view.shape.ranks; source += 32) {
         Heard heard = Heard::ARRIVED;
         if (arrived && source < view.shape.ranks && (reads_own || source != view.rank)) {
             uint64_t missed_ns = 0;
-            heard = await_rank(view, turn, source, position, false, &missed_ns);
+            heard = await_rank(view, turn, source, position, false, &missed_ns, [&] {
+                if (asks_way)
+                    way = load_half(region_from(view, turn, source) + LinedHeader::WAY);
+            });
             arrived = heard != Heard::ABORTED;
+            up = heard == Heard::ARRIVED;
             if (stamps && heard != Heard::LOST && !xpd_is_remote(&view, xpd_vrank(&view, source)))
                 stamp_missed(view, turn, chunk, source, since_ns, missed_ns);
         }
@@ -46,7 +67,10 @@ XPD_INLINE bool watch_flags(const xpd_view_t &view, Turn &turn, uint32_t chunk, 
     }
     if (xpd_masks(&view.shape))
         turn.lacks_any = any;
-    return __all_sync(ALL_LANES, arrived);
+    arrived = __all_sync(ALL_LANES, arrived);
+    if (asks_way && __any_sync(ALL_LANES, up && (way.x || way.y != xpd_line_tag(turn.epoch))))
+        land_headers(view, job, turn, up && arrived);
+    return arrived;
 }
 
 /* One warp. A rank's own header may not be written yet, if it does not read that. */
@@ -80,7 +104,7 @@ XPD_INLINE void await_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &
             fetch(view, job, turn, chunk);
     }
     if (warp_id() == 1) { /* Warp 0 may still be raising the flags. */
-        bool arrived = turn.live && watch_flags(view, turn, chunk, stamps, reads_own);
+        bool arrived = turn.live && watch_flags(view, job, turn, chunk, stamps, reads_own);
         if (xpd_streams(&view.shape) && !chunk && arrived && !xpd_job_is_collective(&job)) {
             __syncwarp(); /* Each lane reads the headers whose flags it has seen. */
             turn.last_chunk = find_last_chunk(view, job, turn);

@@ -12,7 +12,7 @@ struct CombineShared {
 
 /* One part of a step's work on the rows, or on the side data. */
 template <class Type>
-XPD_INLINE void move_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+XPD_INLINE void move_rows(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                           CombineShared &shared, uint32_t step, Part part)
 {
     Terms &terms = shared.terms[warp_id()];
@@ -24,7 +24,7 @@ XPD_INLINE void move_rows(const xpd_view_t &view, const xpd_job_t &job, const Tu
         relay_runs<Type>(view, job, turn, shared.runs, part, terms);
 }
 
-XPD_COLD void move_side_data(const xpd_view_t &view, const Turn &turn, CombineShared &shared,
+XPD_COLD void move_side_data(const xpd_view_t &view, Turn &turn, CombineShared &shared,
                              uint32_t step, Part part)
 {
     move_rows<Fp32>(view, shared.side, turn, shared, step, part);
@@ -63,6 +63,10 @@ template <class Type>
 struct Combine {
     using Shared = CombineShared;
 
+    XPD_INLINE Stage run_lined(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    {
+        return combine_lines(view, job, turn, shared.terms[warp_id()]);
+    }
     XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &job, Turn &turn)
     {
         turn.collecting.cut_bytes(job.tokens, job.row_bytes);
@@ -83,10 +87,12 @@ struct Combine {
             take(view, job, turn, shared, xpd_publish_step(0), {turn.part, turn.parts});
         else
             publish_answers<Type>(view, job, turn, shared.terms[warp_id()]);
+        if (lined_readers(view, turn))
+            answer_in_lines<Type>(view, job, turn, {turn.part, turn.parts}, shared.terms[warp_id()]);
     }
     XPD_INLINE bool is_simple(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
     {
-        return answers_at_once(view, job, turn) && !xpd_folds_nodes(&view.shape) &&
+        return answers_at_once(view, job, turn) && !xpd_folds_nodes(&view.shape) && !pushes_lines(view, turn, view.rank) &&
                !(xpd_masks(&view.shape) && xpd_job_is_in_place(&job));
     }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,

@@ -1,8 +1,7 @@
 /* A combine's collect: each of this rank's tokens is summed from the terms that answer it. */
 #pragma once
 
-#include "kernels/cuda/protocol.cuh"
-#include "kernels/cuda/rows.cuh"
+#include "kernels/cuda/combine_lines.cuh"
 
 /* A warp's list of terms, and how deep its partial sums go. */
 struct Listed {
@@ -50,7 +49,11 @@ XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const
     uint32_t earlier = under | (same & below);
     bool folds = false;
     Term term = {};
-    if (counts)
+    if (STEPS && counts && pushes_lines(view, turn, view.rank) &&
+        !(sent.rank == view.rank && (job.flags & XPD_JOB_WHOLE))) {
+        uint32_t at = answers_at(view, job, unfolded ? sent.rows.unfolded : sent.rows.folded, 1);
+        term = {unfolded || !(same & below) ? region_from(view, turn, sent.rank) + at : nullptr, 1};
+    } else if (counts)
         term = xpd_term_of(&view, &job, turn.slot, turn.own_first, &sent, k, !(same & below),
                            !(earlier & same_node), &folds);
     if (__any_sync(ALL_LANES, sent.expert == XPD_BAD_EXPERT)) {
@@ -82,30 +85,29 @@ XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const
     return {biases + __popc(lanes), levels};
 }
 
-template <class Type>
-XPD_INLINE void sum_piece(const xpd_job_t &job, const Piece &piece, const Terms &terms,
-                          const Listed &listed)
+template <class Type, bool STEPS>
+XPD_INLINE void sum_piece(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                          const Piece &piece, const Terms &terms, const Listed &listed)
 {
     uint64_t output = job.at[XPD_ARG_OUT_ROWS];
     Range range(piece, job.row_bytes,
                 output | job.at[XPD_ARG_ROWS] | job.at[XPD_ARG_BIAS_0] | job.at[XPD_ARG_BIAS_1]);
-    sum_rows<Type, From::WINDOW>(job.dtype, terms, listed.count, listed.levels, range,
-                                 (char *)output + (uint64_t)piece.row * job.row_bytes);
+    char *to = (char *)output + (uint64_t)piece.row * job.row_bytes;
+    if (STEPS && pushes_lines(view, turn, view.rank))
+        sum_any_lines(view, turn, job.dtype, terms, listed.count, listed.levels, range, to);
+    else
+        sum_rows<Type, From::WINDOW>(job.dtype, terms, listed.count, listed.levels, range, to);
 }
 
-/* One warp. The rank's own header may not be written. */
+/* One warp. The rank's own header may not be written yet. */
 XPD_INLINE void check_answers(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     bool dropped_own = __ldcg(&xpd_counterpart(&job, view.rank)->dropped);
     for_lanes(view.shape.ranks, [&](uint32_t source) {
-        uint32_t flags = 0;
-        if (source != view.rank)
-            flags = check_header(view, job, turn, source, turn.handle_origin).details.flags;
-        if (flags & XPD_PARCEL_DROPPED)
+        if (source == view.rank ? dropped_own
+                : check_header(view, job, turn, source, turn.handle_origin).details.flags & XPD_PARCEL_DROPPED)
             report_skipped(view, turn.epoch, XPD_FAULT_DROPPED, source, 0, 0);
     });
-    if (dropped_own && lane_id() == 0)
-        report_skipped(view, turn.epoch, XPD_FAULT_DROPPED, view.rank, 0, 0);
 }
 
 /*
@@ -145,7 +147,7 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
         }
         if (!lists)
             continue;
-        sum_piece<Type>(job, piece, terms, listed);
+        sum_piece<Type, false>(view, job, turn, piece, terms, listed);
         i += gridDim.x * WARPS;
     }
 }
@@ -173,7 +175,7 @@ XPD_INLINE void hear_relays(const xpd_view_t &view, const xpd_job_t &job, Turn &
 
 /* All threads. One part of a chunk's sums. */
 template <class Type>
-XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                           uint32_t chunk, Part part, Terms &terms)
 {
     xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, chunk);
@@ -182,6 +184,6 @@ XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, const Tu
     deal(pieces.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = pieces[i];
         piece.row += tokens.first;
-        sum_piece<Type>(job, piece, terms, list_terms<true>(view, job, turn, piece.row, terms));
+        sum_piece<Type, true>(view, job, turn, piece, terms, list_terms<true>(view, job, turn, piece.row, terms));
     });
 }

@@ -1,9 +1,7 @@
 /* A combine's publish answers each received token. A relay then sums its node's answers. */
 #pragma once
 
-#include "kernels/cuda/pieces.cuh"
-#include "kernels/cuda/protocol.cuh"
-#include "kernels/cuda/rows.cuh"
+#include "kernels/cuda/combine_push.cuh"
 
 /* Whether the first step answers all tokens, straight into their parcels and without side data. */
 XPD_INLINE bool answers_at_once(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
@@ -19,7 +17,9 @@ XPD_INLINE void divide_answers(const xpd_view_t &view, const xpd_job_t &job, Tur
     bool in_place = xpd_job_is_in_place(&job);
     turn.publishing.cut_bytes(in_place && !xpd_spans_nodes(&view) ? 0 : tokens, job.row_bytes);
     turn.parts = parts_for(turn.publishing, gridDim.x);
-    if (in_place)
+    if (lined_readers(view, turn))
+        turn.parts = gridDim.x;
+    else if (in_place)
         turn.parts =
             max(turn.parts, xpd_min(xpd_ceil_div(tokens * job.top_k, XPD_CUDA_THREADS), gridDim.x));
 }
@@ -32,14 +32,13 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const
     uint32_t k = lane_id();
     xpd_received_t received = load_record(xpd_received(&job, piece.row));
     xpd_place_t place = load_record(xpd_places(&job, piece.row) + xpd_min(k, job.top_k - 1));
-    if (xpd_reads_input(&view, &job, received.source) || (xpd_masks(&view.shape) && !received.mask))
+    if (xpd_reads_input(&view, &job, received.source) || pushes_lines(view, turn, received.source) || (xpd_masks(&view.shape) && !received.mask))
         return;
 
     const char *row = xpd_input_row(&view, &job, place.row);
     uint32_t mask = received.mask & xpd_top_k_mask(&job);
     uint32_t present = __ballot_sync(ALL_LANES, row != nullptr) & mask;
-    bool unfolded = job.flags & XPD_JOB_UNFOLDED,
-         folds = !unfolded && !xpd_layout_is(job.layout, XPD_IS_BY_TOKEN);
+    bool unfolded = job.flags & XPD_JOB_UNFOLDED, folds = folds_answers(job);
     if (!unfolded)
         mask = folds ? present : mask & -mask;
     __syncwarp(); /* The last piece's terms have been read. */
@@ -85,8 +84,7 @@ XPD_INLINE void publish_answers(const xpd_view_t &view, const xpd_job_t &job, co
     };
     if (turn.part == 0 && warp_id() == 0)
         for_lanes(view.shape.ranks, [&](uint32_t vrank) {
-            if (vrank != view.vrank)
-                xpd_head_combine(&view, &job, turn.slot, turn.handle_origin, 0, vrank);
+            xpd_head_combine(&view, &job, turn.slot, turn.handle_origin, 0, vrank);
         });
     uint32_t choices =
         xpd_job_is_in_place(&job) ? (turn.received - turn.own_tokens) * job.top_k : 0;

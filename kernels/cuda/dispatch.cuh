@@ -2,18 +2,24 @@
 #pragma once
 
 #include "kernels/cuda/dispatch_collect.cuh"
+#include "kernels/cuda/dispatch_lines.cuh"
 #include "kernels/cuda/dispatch_publish.cuh"
 
 union DispatchShared {
     alignas(16) uint32_t table[ROUTER_WORDS];
     Labels labels;
     Arrivals arrivals;
+    LinedDispatch lined;
 };
 
 template <class Type>
 struct Dispatch {
     using Shared = DispatchShared;
 
+    XPD_INLINE Stage run_lined(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    {
+        return dispatch_lines(view, job, turn, shared.lined);
+    }
     XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
     {
         uint32_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, 0).end;

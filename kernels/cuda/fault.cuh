@@ -68,6 +68,12 @@ XPD_COLD void report_skipped(const xpd_view_t &view, uint64_t epoch, uint32_t ki
                     {status, kind, epoch, {first, second, third, fourth}});
 }
 
+XPD_INLINE void report_abort(const xpd_view_t &view, uint64_t epoch)
+{
+    uint32_t status = load_relaxed(&control_of(view)->cause_status);
+    report_failure(view, {status ? status : XPD_ERR_RANK_LOST, XPD_FAULT_ABORTED, epoch, {}});
+}
+
 /*
  * Reads host memory, so only a wait that has already been long calls it. The daemon sees for itself
  * whom the rank awaits, except `for_slot`.
@@ -83,8 +89,7 @@ XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, bool for_slot =
     /* An acquire pattern for the daemon's or the library's release, after the cause. */
     if (!xpd_lacks(load_acquire(&control->abort_from), epoch))
         return false;
-    uint32_t status = load_relaxed(&control->cause_status);
-    report_failure(view, {status ? status : XPD_ERR_RANK_LOST, XPD_FAULT_ABORTED, epoch, {}});
+    report_abort(view, epoch);
     return true;
 }
 

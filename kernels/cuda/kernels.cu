@@ -9,21 +9,21 @@
     extern "C" __global__ void __launch_bounds__(XPD_CUDA_THREADS, 1)                              \
         name(const __grid_constant__ xpd_view_t view, const __grid_constant__ xpd_job_t job)       \
     {                                                                                              \
-        run<__VA_ARGS__>(view, job);                                                               \
+        __VA_ARGS__(view, job);                                                               \
     }
 
 #if XPD_WITH_STEPS
-KERNEL(xpd_dispatch_in_steps, Dispatch<AnyType>)
-KERNEL(xpd_combine_in_steps, Combine<AnyType>)
+KERNEL(xpd_dispatch_in_steps, run_any<Dispatch<AnyType>>)
+KERNEL(xpd_combine_in_steps, run_any<Combine<AnyType>>)
 #else
 #define KERNELS(name, Operation)                                                                   \
-    KERNEL(name##_bfloat16, Operation<Bf16>, Operation<AnyType>)                                   \
-    KERNEL(name##_float16, Operation<Fp16>, Operation<AnyType>)                                    \
-    KERNEL(name##_float32, Operation<Fp32>, Operation<AnyType>)
+    KERNEL(name##_bfloat16, run<Operation<Bf16>, Operation<AnyType>>)                                   \
+    KERNEL(name##_float16, run<Operation<Fp16>, Operation<AnyType>>)                                    \
+    KERNEL(name##_float32, run<Operation<Fp32>, Operation<AnyType>>)
 
 KERNELS(xpd_dispatch, Dispatch)
 KERNELS(xpd_combine, Combine)
-KERNEL(xpd_collective, Collective)
+KERNEL(xpd_collective, run<Collective>)
 
 extern "C" __global__ void xpd_ring(const __grid_constant__ xpd_view_t view,
                                     const __grid_constant__ xpd_job_t job,

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "kernels/cuda/warp.cuh"
+#include "proto/lines.h"
 
-/* A strip is what a warp moves with one instruction. */
-constexpr uint32_t STRIP_BYTES = 32 * sizeof(uint4);
+constexpr uint32_t STRIP_BYTES = XPD_STRIP_BYTES;
 
 /* Vectors that a lane holds at once. */
 constexpr int LOADS = 8;

@@ -3,13 +3,13 @@
  *
  * A mask can come at any moment, even just before that rank's last flag, and all blocks must go
  * without the same chunks. So the first that gives up on a rank writes down from which position on,
- * and every wait reads that after the flag. A wait that ends well thus reads no host memory.
+ * and every wait reads that with the flag. A wait that ends well thus reads no host memory.
  */
 #pragma once
 
 #include "kernels/cuda/turn.cuh"
 
-/* One warp, after fence_system(). With it, each store is a release pattern for every wait. */
+/* One warp. After fence_system(), each store is a release pattern for every wait. */
 XPD_INLINE void raise(const xpd_view_t &view, const Turn &turn, uint32_t step)
 {
     uint64_t position = xpd_position(turn.epoch, step);
@@ -29,7 +29,7 @@ XPD_INLINE uint64_t *progress_of(const xpd_view_t &view, const Turn &turn, uint3
 
 XPD_INLINE uint64_t *lost_at(const xpd_view_t &view, const Turn &turn, uint32_t rank)
 {
-    return &state_of(view)->lost_at[turn.slot][rank];
+    return &xpd_inbox_from(&view, turn.slot, rank)->lost_at;
 }
 
 XPD_INLINE uint64_t *overtaken(const xpd_view_t &view, uint32_t vrank)
@@ -47,8 +47,8 @@ XPD_INLINE bool is_lost(const xpd_view_t &view, uint64_t epoch, uint32_t rank)
 }
 
 /*
- * A block that has seen the flag up and then no decision must not be contradicted. PTX would ask it
- * for a fence between the two; this rests on one GPU's blocks seeing the flag rise in one order.
+ * A block that has seen the flag up and no decision must not be contradicted. PTX has no rule for
+ * accesses of mixed sizes: this rests on the two words changing in one order for all of a GPU.
  */
 XPD_COLD void give_up_on(const uint64_t *progress, uint64_t *lost)
 {
@@ -60,18 +60,20 @@ XPD_COLD void give_up_on(const uint64_t *progress, uint64_t *lost)
 
 enum class Heard { ARRIVED, LOST, ABORTED };
 
-/* Waits for a rank to reach a position, as an acquire pattern. `missed_ns` is as for await(). */
+/*
+ * Waits for a rank to reach a position, as an acquire pattern. `missed_ns` is as for await(). What
+ * ask() loads travels with each poll.
+ */
+template <class Ask>
 XPD_INLINE Heard await_rank(const xpd_view_t &view, const Turn &turn, uint32_t rank,
-                            uint64_t position, bool for_slot, uint64_t *missed_ns)
+                            uint64_t position, bool for_slot, uint64_t *missed_ns, Ask ask)
 {
     const uint64_t *progress = progress_of(view, turn, rank);
-    if (!xpd_masks(&view.shape))
-        return await(view, turn.epoch, progress, position, for_slot, missed_ns) ? Heard::ARRIVED
-                                                                                : Heard::ABORTED;
 #pragma unroll 1
     for (uint32_t polls = 1;; polls++) {
-        bool up = load_acquire(progress) >= position;
-        uint64_t lost = load_relaxed(lost_at(view, turn, rank));
+        ask();
+        uint64_t lost = 0;
+        bool up = (XPD_WITH_MASKS ? load_acquire_two(progress, lost) : load_acquire(progress)) >= position;
         if (lost && position >= lost)
             return Heard::LOST;
         if (up && lost != DECIDING)
@@ -81,7 +83,7 @@ XPD_INLINE Heard await_rank(const xpd_view_t &view, const Turn &turn, uint32_t r
             continue;
         if (must_abort(view, turn.epoch, for_slot))
             return Heard::ABORTED;
-        if (rank != view.rank && is_lost(view, turn.epoch, rank))
+        if (xpd_masks(&view.shape) && rank != view.rank && is_lost(view, turn.epoch, rank))
             give_up_on(progress, lost_at(view, turn, rank));
     }
 }
@@ -101,7 +103,7 @@ XPD_INLINE bool await_need(const xpd_view_t &view, Turn &turn, xpd_need_t need, 
                          &missed_ns);
         } else if (live) {
             uint32_t rank = xpd_rank_at(&view, vrank);
-            Heard heard = await_rank(view, turn, rank, need.position, for_slot, &missed_ns);
+            Heard heard = await_rank(view, turn, rank, need.position, for_slot, &missed_ns, [] {});
             live = heard != Heard::ABORTED;
             if (xpd_masks(&view.shape) && heard == Heard::LOST) {
                 if (need.from == XPD_FROM_NEIGHBOURS)

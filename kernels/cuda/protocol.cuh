@@ -29,6 +29,17 @@ XPD_INLINE void touch(const Parameter &parameter, uint32_t first, Turn &turn)
         store_relaxed(&turn.touched, ((const uint32_t *)&parameter)[xpd_min(word, words - 1)]);
 }
 
+/* How far the code for lines has taken a call that it cannot end. */
+enum class Stage { NEW, CLAIMED, PUBLISHED, ENDED };
+
+/* One thread, before any other reads these. */
+XPD_INLINE void begin_turn(Turn &turn)
+{
+    turn.arrived = true;
+    turn.spoiled = false;
+    turn.lines.readers = turn.lines.sources = turn.lines.verdict = turn.last_chunk = 0;
+}
+
 /*
  * While warp 0 claims, and before the stream's last kernel has ended, an Operation's prepare() runs
  * on one thread, and preload() on the warps from 2 on. After it, and with the handle read, divide()
@@ -38,16 +49,18 @@ XPD_INLINE void touch(const Parameter &parameter, uint32_t first, Turn &turn)
  * Where there are steps, take_steps() runs then, or in place of collect() unless it is_simple().
  */
 template <class Operation>
-XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job)
+XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job, Stage stage = Stage::NEW)
 {
     auto &[turn, shared] = block_memory<typename Operation::Shared>();
-    bool publishes = job.phases & XPD_PHASE_PUBLISH;
+    bool is_new = stage == Stage::NEW, held = false;
+    bool publishes = (job.phases & XPD_PHASE_PUBLISH) && stage != Stage::PUBLISHED;
     if (is_outgrown(view, job))
         return;
     if (xpd_masks(&view.shape) && warp_id() == 2)
         turn.lacking[lane_id()] = 0;
-    bool held = false;
-    if (warp_id() == 0 && publishes)
+    if (threadIdx.x == 32 && is_new)
+        begin_turn(turn);
+    if (warp_id() == 0 && publishes && is_new)
         held = claim_first(view, turn);
     else if (threadIdx.x == 32)
         Operation::prepare(view, job, turn);
@@ -58,28 +71,23 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job)
 
     __syncwarp();
     await_last_kernel();
-    if (warp_id() == 0 && publishes) {
-        if (held &&
-            !await_need(view, turn,
-                        xpd_step_need(turn.epoch, xpd_publish_step(0), view.shape.depth), true))
-            turn.live = false;
-    } else if (threadIdx.x == 0) {
+    if (held) {
+        await_slot(view, turn);
+    } else if (threadIdx.x == 0 && !publishes && is_new) {
         begin_collect(view, job, turn);
-    } else if (threadIdx.x == 32) {
-        turn.entered_ns = clock_ns();
-        turn.arrived = true;
-        turn.spoiled = false;
-        if (XPD_WITH_STEPS)
-            turn.last_chunk = 0;
+    } else if (warp_id() == 1) {
+        if (is_new)
+            turn.entered_ns = clock_ns();
         if (!xpd_job_makes_handle(&job))
             read_handle(view, job, turn);
-        Operation::divide(view, job, turn);
+        if (lane_id() == 0)
+            Operation::divide(view, job, turn);
     }
     __syncthreads();
 
     while (publishes) {
         if (threadIdx.x == 32)
-            count_claim(view, job, turn);
+            count_claim(view, job, turn, turn.parts);
         if (!turn.live || turn.part >= turn.parts)
             break;
         Operation::publish(view, job, turn, shared);

@@ -85,6 +85,61 @@ XPD_INLINE uint32_t load_acquire(const uint32_t *from)
     return value;
 }
 
+/* Also gives the next word, in the same access. */
+XPD_INLINE uint64_t load_acquire_two(const uint64_t *from, uint64_t &next)
+{
+    uint64_t value;
+    asm volatile("{ .reg .b128 both; ld.acquire.sys.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }"
+                 : "=l"(value), "=l"(next)
+                 : "l"(from)
+                 : "memory");
+    return value;
+}
+
+/* Keeps the compiler from putting off the work that gives a value, past a wait. */
+template <class Word>
+XPD_INLINE void settle(Word &value)
+{
+    if constexpr (sizeof value == 8)
+        asm volatile("" : "+l"(value));
+    else
+        asm volatile("" : "+r"(value));
+}
+
+/* Relaxed and atomic, as load_relaxed(). A vector type would be four accesses. */
+XPD_INLINE uint4 load_line(const char *from)
+{
+    uint4 line;
+    asm volatile("{ .reg .b128 line; .reg .b64 low, high; ld.relaxed.sys.global.b128 line, [%4];"
+                 "mov.b128 {low, high}, line; mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
+                 : "=r"(line.x), "=r"(line.y), "=r"(line.z), "=r"(line.w)
+                 : "l"(from));
+    return line;
+}
+
+XPD_INLINE void store_line(char *to, const uint4 &line)
+{
+    asm volatile("{ .reg .b128 line; .reg .b64 low, high; mov.b64 low, {%1, %2};"
+                 "mov.b64 high, {%3, %4}; mov.b128 line, {low, high};"
+                 "st.relaxed.sys.global.b128 [%0], line; }" ::"l"(to),
+                 "r"(line.x), "r"(line.y), "r"(line.z), "r"(line.w));
+}
+
+XPD_INLINE uint2 load_half(const char *from)
+{
+    uint2 half;
+    asm volatile("{ .reg .b64 half; ld.relaxed.sys.global.b64 half, [%2]; mov.b64 {%0, %1}, half; }"
+                 : "=r"(half.x), "=r"(half.y)
+                 : "l"(from));
+    return half;
+}
+
+XPD_INLINE void store_half(char *to, const uint2 &half)
+{
+    asm volatile("{ .reg .b64 half; mov.b64 half, {%1, %2}; st.relaxed.sys.global.b64 [%0], half; }" ::
+                     "l"(to), "r"(half.x), "r"(half.y));
+}
+
 /* Unlike __threadfence(), these do not pay for sequential consistency. */
 XPD_INLINE void fence_gpu()
 {

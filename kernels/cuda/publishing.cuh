@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "kernels/cuda/lines.cuh"
 #include "kernels/cuda/progress.cuh"
 #include "kernels/cuda/stamps.cuh"
 
@@ -37,19 +38,24 @@ XPD_INLINE bool claim_first(const xpd_view_t &view, Turn &turn)
 
     clock = __shfl_sync(ALL_LANES, clock, 0);
     uint64_t epoch = clock / ONE_EPOCH + 1;
-    uint32_t slot = slot_of(epoch, depth);
+    uint32_t slot = enter_epoch(view, turn, epoch);
     uint64_t freed = xpd_position(epoch - depth, XPD_STEP_DONE);
     bool busy = (lane_id() - slot * ranks < ranks && seen < freed) ||
                 (knows_nodes && lane_id() == slot && released < freed);
     bool free = epoch <= depth || (!__any_sync(ALL_LANES, busy) && (slot + 1) * ranks <= 32);
     if (lane_id() == 0) {
-        turn.epoch = epoch;
-        turn.slot = slot;
         turn.part = clock % ONE_EPOCH;
         turn.freed_ns = 0;
         turn.live = !failed;
     }
     return !failed && !free;
+}
+
+/* Warp 0, if the slot is `held`. */
+XPD_INLINE void await_slot(const xpd_view_t &view, Turn &turn)
+{
+    if (!await_need(view, turn, xpd_step_need(turn.epoch, xpd_publish_step(0), view.shape.depth), true))
+        turn.live = false;
 }
 
 /*
@@ -58,26 +64,25 @@ XPD_INLINE bool claim_first(const xpd_view_t &view, Turn &turn)
  * kernel, whose blocks can therefore claim at once. PTX has no rule for that release: this rests on
  * an atomic having been performed once it has given its value.
  */
-XPD_INLINE void count_claim(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+XPD_INLINE void count_claim(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            uint32_t parts)
 {
-    uint32_t claims = gridDim.x + (turn.parts > 1 ? turn.parts : 0);
+    uint32_t claims = gridDim.x + (parts > 1 ? parts : 0);
     if (turn.part + 1 != claims)
         return;
     xpd_handle_head(&job)->epochs[job.ticket] = turn.epoch;
     store_relaxed(&turn.ticked, fetch_add(&state_of(view)->clock, ONE_EPOCH - claims));
 }
 
-/* Warp 0, once every part has ended. */
-XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+/* The last kernel may have failed since the claim. A mismatch in this one is for all to see. */
+XPD_INLINE bool has_failed_before(const Turn &turn, uint32_t failed)
 {
-    __syncwarp(); /* Causality order, from lane 0's count of the parts to each lane's fence. */
-    uint32_t failed = load_relaxed(&state_of(view)->failed);
-    fence_system();
-    /* The last kernel may have failed since the claim. A mismatch in this one is for all to see. */
-    if (failed && failed != failure_in(turn.epoch)) {
-        turn.spoiled = true;
-        return;
-    }
+    return failed && failed != failure_in(turn.epoch);
+}
+
+/* One warp, after whatever fence its flags need. */
+XPD_INLINE void announce(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
     raise(view, turn, xpd_relays(&view, &job) ? xpd_publish_step(0) : xpd_relay_step(0));
     if (lane_id() != 0)
         return;
@@ -89,6 +94,19 @@ XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &
     } else if (STAMPS) {
         record->publishing.published_ns = clock_ns();
     }
+}
+
+/* Warp 0, once every part has ended. */
+XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    __syncwarp(); /* Causality order, from lane 0's count of the parts to each lane's fence. */
+    uint32_t failed = load_relaxed(&state_of(view)->failed);
+    tell_of_chunks(view, turn);
+    fence_system();
+    if (has_failed_before(turn, failed))
+        turn.spoiled = true;
+    else
+        announce(view, job, turn);
 }
 
 /* All threads, after a part and a barrier. Claims the next. */

@@ -21,9 +21,8 @@ XPD_INLINE uint32_t to_fp8(const float *values, float multiplier)
     return word;
 }
 
-/* All lanes call this; those past the row's end bring zeros. */
-XPD_INLINE void quantise_strip(const float (&values)[16], uint32_t channel, uint32_t hidden,
-                               uint32_t format, char *row, uint32_t *scales)
+/* All lanes call this; those past the row's end bring zeros. Eight lanes share a block. */
+XPD_INLINE float largest_in_block(const float (&values)[16])
 {
     float each[4] = {}; /* Four short chains. */
 #pragma unroll
@@ -33,6 +32,13 @@ XPD_INLINE void quantise_strip(const float (&values)[16], uint32_t channel, uint
 #pragma unroll
     for (int step = 4; step; step /= 2)
         largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, step));
+    return largest;
+}
+
+XPD_INLINE void quantise_strip(const float (&values)[16], uint32_t channel, uint32_t hidden,
+                               uint32_t format, char *row, uint32_t *scales)
+{
+    float largest = largest_in_block(values);
     if (channel >= hidden)
         return;
     uint32_t scale;

@@ -22,6 +22,38 @@ XPD_INLINE void store_vector(char *at, const uint4 &vector)
     *(uint4 *)at = vector;
 }
 
+XPD_COLD void store_bytes(char *to, uint4 vector, uint32_t bytes)
+{
+#pragma unroll 1
+    for (uint32_t i = 0; i < xpd_min(bytes, sizeof vector); i++)
+        to[i] = ((const char *)&vector)[i];
+}
+
+XPD_COLD uint4 load_bytes(const char *from)
+{
+    uint4 vector;
+#pragma unroll 1
+    for (uint32_t i = 0; i < sizeof vector; i++)
+        ((char *)&vector)[i] = __ldcg(from + i);
+    return vector;
+}
+
+/* In one of the caller's arrays. Only cold code takes ANY alignment. */
+template <bool ANY>
+XPD_INLINE uint4 load_any(const char *at)
+{
+    return ANY && (uint64_t)at % sizeof(uint4) ? load_bytes(at) : load_vector<From::CALLER>(at);
+}
+
+template <bool ANY>
+XPD_INLINE void store_any(char *at, const uint4 &vector)
+{
+    if (ANY && (uint64_t)at % sizeof vector)
+        store_bytes(at, vector, sizeof vector);
+    else
+        store_vector(at, vector);
+}
+
 /* Bytes [begin, end) of a row. */
 struct Range {
     uint32_t begin, end;

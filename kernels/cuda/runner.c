@@ -45,9 +45,9 @@ bool xpd_has_cuda_kernels(void)
 void xpd_cuda_images(const xpd_view_t *view, xpd_image_t images[XPD_IMAGES])
 {
     bool masks = xpd_masks(&view->shape), spans = xpd_spans_nodes(view);
-    images[0] = spans   ? masks ? IMAGE(xpd_spanning_masks) : IMAGE(xpd_spanning)
-                  : masks ? IMAGE(xpd_one_node_masks)
-                        : IMAGE(xpd_one_node);
+    const xpd_image_t simple[2][2] = {{IMAGE(xpd_one_node), IMAGE(xpd_one_node_masks)},
+                                      {IMAGE(xpd_spanning), IMAGE(xpd_spanning_masks)}};
+    images[0] = simple[spans][masks];
     images[1] = masks || spans ? IMAGE(xpd_any_steps) : IMAGE(xpd_one_node_steps);
 }
 

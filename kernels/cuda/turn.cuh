@@ -30,18 +30,50 @@ struct Turn {
     /* Under the mask policy, a bit for each rank. `lacking` starts as none. */
     uint32_t lacking[XPD_MAX_RANKS / 32], fetched[XPD_MAX_RANKS / 32];
     bool lacks_any;
+    /* Masks have a bit for each rank. */
+    struct {
+        uint32_t region;      /* Its offset in an inbox. */
+        uint32_t readers;     /* Those that this rank's publish gives lines. */
+        uint32_t sources;     /* Those whose lines it collects. */
+        uint32_t most_tokens; /* That one of those has dispatched. */
+        uint32_t failed;      /* The state's, since the last kernel. */
+        uint32_t verdict;     /* Of the wait for headers. */
+        xpd_intake_t intakes[XPD_MAX_LINED_RANKS];
+    } lines;
 };
+
+XPD_INLINE uint32_t all_ranks(const xpd_view_t &view)
+{
+    return ALL_LANES >> (32 - view.shape.ranks) % 32;
+}
+
+XPD_INLINE uint32_t lined_readers(const xpd_view_t &view, const Turn &turn)
+{
+    return xpd_has_lines(&view) ? turn.lines.readers : 0;
+}
+
+XPD_INLINE bool pushes_lines(const xpd_view_t &view, const Turn &turn, uint32_t reader)
+{
+    return lined_readers(view, turn) >> reader % 32 & 1;
+}
 
 XPD_INLINE bool lacks(const xpd_view_t &view, const Turn &turn, uint32_t source)
 {
     return xpd_masks(&view.shape) && xpd_has_bit(turn.lacking, source);
 }
 
-/* One thread. */
+/* One warp. A combine answers in lines those that have dispatched in them, where that fits. */
 XPD_INLINE void read_handle(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
 {
     uint4 head = __ldcg((const uint4 *)xpd_handle_head(&job));
-    uint2 more = __ldcg((const uint2 *)&xpd_handle_head(&job)->own_tokens);
+    uint4 more = __ldcg((const uint4 *)&xpd_handle_head(&job)->own_tokens);
+    if (xpd_has_lines(&view) && job.kind == XPD_KIND_COMBINE) {
+        uint32_t source = xpd_min(lane_id(), view.shape.ranks - 1), ranks = all_ranks(view);
+        uint32_t tokens = __ldcg(&xpd_counterpart(&job, source)->intake.dispatched);
+        turn.lines.readers = __ballot_sync(ALL_LANES, tokens < job.lines.too_many) & more.z & ranks;
+    }
+    if (lane_id() != 0)
+        return;
     turn.handle_origin = head.x | (uint64_t)head.y << 32;
     turn.received = xpd_min(head.z, job.max_received);
     turn.own_first = head.w;
@@ -82,10 +114,12 @@ XPD_INLINE Header check_header(const xpd_view_t &view, const xpd_job_t &job, Tur
     return {};
 }
 
-/* epoch % depth, without a 64-bit division by a variable. */
-XPD_INLINE uint32_t slot_of(uint64_t epoch, uint32_t depth)
+/* Takes the epoch's slot and region, without a 64-bit division by a variable. */
+XPD_INLINE uint32_t enter_epoch(const xpd_view_t &view, Turn &turn, uint64_t epoch)
 {
-    static_assert(XPD_MAX_DEPTH == 8, "every depth divides 840");
-    uint32_t rest = epoch % 840;
-    return rest - small_div(rest, depth) * depth;
+    static_assert(XPD_MAX_DEPTH == 8, "twice every depth divides 1680");
+    uint32_t rest = epoch % 1680, laps = small_div(rest, view.shape.depth);
+    turn.epoch = epoch;
+    turn.lines.region = view.lines.offset + laps % 2 * xpd_region_bytes(&view);
+    return turn.slot = rest - laps * view.shape.depth;
 }

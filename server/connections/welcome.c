@@ -76,6 +76,7 @@ static xpd_status_t send_welcome(int socket, const xpd_member_t *member, xpd_rol
     if (member->gpu) {
         reply.sms = member->sms;
         xpd_cuda_plan(&member->view, member->sms, &reply.plan);
+        reply.plan.line_bytes = (uint64_t)xpd_settings.line_bytes;
     }
     XPD_TRY(xpd_send(socket, XPD_MESSAGE_WELCOME, &reply, sizeof reply, -1));
     for (xpd_role_t role = first; role < XPD_MEMBER_REGIONS; role++) {

@@ -43,12 +43,16 @@ static xpd_status_t mend_gpu_state(const xpd_member_t *member, uint64_t publishe
     XPD_TRY(xpd_gpu_fill(member->gpu, state_at(member, counters), 0,
                          offsetof(xpd_state_t, done) - counters));
     xpd_state_t *state = (xpd_state_t *)member->view.state;
-    uint64_t lost_at[XPD_MAX_RANKS], clock = published << XPD_CLAIM_BITS;
-    for (uint32_t rank = 0; rank < group->shape.ranks; rank++)
-        lost_at[rank] = xpd_position(group->members[rank].masked_from, 0);
-    for (uint32_t slot = 0; xpd_masks(&group->shape) && slot < group->shape.depth; slot++)
-        XPD_TRY(xpd_gpu_write(member->gpu, state->lost_at[slot], lost_at,
-                              group->shape.ranks * sizeof *lost_at));
+    uint64_t clock = published << XPD_CLAIM_BITS;
+    uint32_t ranks = group->shape.ranks;
+    for (uint32_t i = 0; xpd_masks(&group->shape) && i < group->shape.depth * ranks; i++) {
+        uint64_t lost = xpd_position(group->members[i % ranks].masked_from, 0);
+        uint64_t *to = &xpd_inbox_from(&member->view, i / ranks, i % ranks)->lost_at;
+        if (group->memory.kinds[XPD_ROLE_BOARD] == XPD_MEMORY_GPU)
+            XPD_TRY(xpd_gpu_write(member->gpu, to, &lost, sizeof lost));
+        else
+            *to = lost;
+    }
     return xpd_gpu_write(member->gpu, &state->clock, &clock, sizeof clock);
 }
 

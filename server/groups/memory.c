@@ -172,6 +172,8 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
     XPD_TRY(fit_budget(group, &shape));
     shape.in_place_bytes += group->memory.area_bytes;
     xpd_layout_plan(&view, &shape, group->placement, group->locals, group->node_count);
+    if (shape.executor == XPD_EXECUTOR_INLINE && !group->memory.windows_reason[0])
+        xpd_layout_add_lines(&view);
 
     xpd_status_t status = make_all_regions(group, &view);
     if (status == XPD_ERR_NO_MEMORY)

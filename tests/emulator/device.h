@@ -13,6 +13,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
+#include <numeric>
 
 #undef __shared__
 #undef __forceinline__
@@ -53,6 +54,7 @@ inline float one_nan(float value)
 }
 
 #define __popc __builtin_popcount
+#define __popcll __builtin_popcountll
 #define __ffs __builtin_ffs
 #define __clz(n) ((n) ? __builtin_clz(n) : 32)
 #define __fdividef(a, b) ((a) / (b))
@@ -98,6 +100,18 @@ inline uint32_t __reduce_max_sync(uint32_t, uint32_t value)
 {
     const uint64_t *values = emulator::meet_warp(value);
     return *std::max_element(values, values + 32);
+}
+
+inline uint32_t __reduce_or_sync(uint32_t, uint32_t value)
+{
+    const uint64_t *values = emulator::meet_warp(value);
+    return std::accumulate(values, values + 32, 0U, std::bit_or<uint32_t>());
+}
+
+inline uint32_t __reduce_add_sync(uint32_t, uint32_t value)
+{
+    const uint64_t *values = emulator::meet_warp(value);
+    return std::accumulate(values, values + 32, 0U);
 }
 
 #define __any_sync(all, vote) (__ballot_sync(all, vote) != 0)
@@ -146,6 +160,37 @@ void store_relaxed(Word *to, Word value)
 {
     __atomic_store_n(to, value, __ATOMIC_RELEASE);
 }
+
+/* A line's tag is written last and read first, which is as good as atomic while it stays. */
+template <class Words>
+Words load_tagged(const char *from)
+{
+    uint32_t tag = load_acquire((const uint32_t *)(from + sizeof(Words)) - 1);
+    Words words = __ldcg((const Words *)from);
+    memcpy((char *)(&words + 1) - sizeof tag, &tag, sizeof tag);
+    return words;
+}
+
+template <class Words>
+void store_tagged(char *to, Words words)
+{
+    __ldcg((const Words *)to);
+    memcpy(to, &words, sizeof words - sizeof(uint32_t));
+    store_relaxed((uint32_t *)(to + sizeof words) - 1, ((const uint32_t *)(&words + 1))[-1]);
+}
+
+inline uint64_t load_acquire_two(const uint64_t *from, uint64_t &next)
+{
+    uint64_t value = load_acquire(from);
+    next = load_acquire(from + 1);
+    return value;
+}
+
+#define settle(value) ((void)0)
+#define load_line load_tagged<uint4>
+#define load_half load_tagged<uint2>
+#define store_line store_tagged<uint4>
+#define store_half store_tagged<uint2>
 
 inline uint64_t global_timer()
 {

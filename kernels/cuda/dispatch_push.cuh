@@ -1,0 +1,275 @@
+/* A dispatch's publish as lines. A warp pushes a strip, and the leader has a thread for each choice. */
+#pragma once
+
+#include "kernels/cuda/lined_call.cuh"
+#include "kernels/cuda/quantise.cuh"
+#include "kernels/cuda/route.cuh"
+
+/* In shared memory. A choice's numbers are the bits that are set before its own. */
+struct Chosen {
+    uint32_t homes[XPD_MAX_LINED_EXPERTS];
+    uint64_t by_expert[XPD_MAX_LINED_EXPERTS], by_rank[XPD_MAX_LINED_RANKS]; /* Tokens. */
+    uint32_t choices[WARPS][XPD_MAX_LINED_RANKS];
+    uint16_t experts[XPD_CUDA_THREADS];
+};
+
+/* The warps from 2 on. */
+XPD_INLINE void preload_chosen(const xpd_view_t &view, const xpd_job_t &job, Chosen &chosen)
+{
+#pragma unroll 1
+    for (uint32_t e = threadIdx.x - 64; e < job.experts; e += XPD_CUDA_THREADS - 64) {
+        chosen.by_expert[e] = 0;
+        chosen.homes[e] = home_word(view, job, e);
+    }
+}
+
+/* A choice's expert, or a number past them all. */
+XPD_INLINE int64_t chosen_expert(const xpd_job_t &job, uint32_t choice)
+{
+    return job.flags & XPD_JOB_REPEAT ? __ldcg(&xpd_sent(&job, 0)[choice].expert)
+                                      : xpd_job_id(&job, choice);
+}
+
+XPD_INLINE Choice load_choice(const xpd_job_t &job)
+{
+    if (threadIdx.x >= job.tokens * job.top_k)
+        return {-1, 1};
+    const float *weights = (const float *)job.at[XPD_ARG_WEIGHTS];
+    const float *weight = job.flags & XPD_JOB_REPEAT ? &xpd_sent(&job, 0)[threadIdx.x].weight
+                          : weights                  ? weights + threadIdx.x
+                                                     : nullptr;
+    return {chosen_expert(job, threadIdx.x), weight ? __ldcg(weight) : 1};
+}
+
+/* Of the first `end` choices. Only for a token that has an expert twice, which bits cannot count. */
+XPD_COLD uint32_t count_choices(const Chosen &chosen, uint32_t expert, uint32_t end)
+{
+    uint32_t count = 0;
+#pragma unroll 1
+    for (uint32_t i = 0; i < end; i++)
+        count += chosen.experts[i] == expert;
+    return count;
+}
+
+/* Likewise, those for a rank. */
+XPD_INLINE uint32_t choices_for(const Chosen &chosen, uint32_t rank, uint32_t end)
+{
+    uint32_t count = 0;
+#pragma unroll 1
+    for (uint32_t first = 0; first < end; first += 32)
+        count += __popc(chosen.choices[first / 32][rank] << (32 - xpd_min(end - first, 32)));
+    return count;
+}
+
+XPD_INLINE bool set_bit(uint64_t &bits, uint32_t bit)
+{
+    return atomicOr((uint32_t *)&bits + bit / 32, 1U << bit % 32) >> bit % 32 & 1;
+}
+
+/* All threads of the leader. Routes, counts and headers each have their own warps, if there are few. */
+XPD_INLINE void route_lines(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                            Chosen &chosen, const Choice &choice)
+{
+    uint32_t ranks = view.shape.ranks, choices = job.tokens * job.top_k;
+    uint32_t token = small_div(threadIdx.x, job.top_k), k = threadIdx.x - token * job.top_k;
+    uint32_t tag = xpd_line_tag(turn.epoch);
+    char *first = region_to(view, turn, 0);
+    bool valid = (uint64_t)choice.id < job.experts, twice = false;
+    uint32_t expert = valid ? choice.id : 0, home = chosen.homes[expert];
+    uint32_t rank = xpd_min(home & 0xffff, ranks - 1);
+    chosen.experts[threadIdx.x] = valid ? expert : UINT16_MAX;
+    if (valid) {
+        twice = set_bit(chosen.by_expert[expert], token);
+        set_bit(chosen.by_rank[rank], token);
+        atomicOr(&chosen.choices[warp_id()][rank], 1U << lane_id());
+    }
+    twice = __syncthreads_or(twice);
+
+    if (warp_id() == WARPS - 1 && lane_id() < ranks)
+        push_header(view, turn, lane_id(), job.signature,
+                    {{origin_of(job, turn), (uint32_t)__popcll(chosen.by_rank[lane_id()]), 0},
+                     {0, job.tokens, choices_for(chosen, lane_id(), choices)}});
+#pragma unroll 1
+    for (uint32_t e = XPD_CUDA_THREADS - 33 - threadIdx.x; e < job.experts; e += XPD_CUDA_THREADS - 32) {
+        uint32_t count = twice ? count_choices(chosen, e, choices) : __popcll(chosen.by_expert[e]);
+        uint32_t its = chosen.homes[e];
+        if ((its & 0xffff) < ranks && (its >> 16) * sizeof count < view.counts_bytes)
+            store_half(first + (its & 0xffff) * view.board_stride + half_at(its >> 16), {count, tag});
+    }
+    if (threadIdx.x == XPD_CUDA_THREADS / 2 && xpd_job_makes_handle(&job))
+        xpd_handle_head(&job)->origin = turn.epoch;
+    if (threadIdx.x >= choices)
+        return;
+    uint64_t earlier = (1ULL << token) - 1;
+    uint32_t number = twice ? count_choices(chosen, expert, threadIdx.x)
+                            : __popcll(chosen.by_expert[expert] & earlier);
+    uint32_t folded = __popcll(chosen.by_rank[rank] & earlier);
+    uint32_t unfolded = choices_for(chosen, rank, threadIdx.x);
+    LinedRoute route(valid ? rank : LinedRoute::NOWHERE, {home >> 16, number, choice.weight}, folded,
+                     unfolded, tag);
+    char *to = first + line_at(k) + strip_at(view, token * job.lines.token_strips + job.lines.row_strips);
+#pragma unroll 1
+    for (uint32_t reader = 0; reader < ranks; reader++, to += view.board_stride)
+        store_line(to, route.line);
+    int32_t kept = valid ? expert : choice.id == -1 ? -1 : XPD_BAD_EXPERT;
+    store_record(xpd_sent(&job, 0) + threadIdx.x,
+                 {(int16_t)kept, (uint16_t)rank, choice.weight, {folded, 0, unfolded}});
+    if (kept == XPD_BAD_EXPERT && xpd_job_makes_handle(&job))
+        report_skipped(view, turn.epoch, XPD_FAULT_BAD_ID, token, k, choice.id, job.experts);
+}
+
+/* Where a token's strips go: at `first`, and from there on, on each rank's board. */
+struct Targets {
+    char *first;
+    uint64_t stride;
+    uint32_t ranks, tag;
+
+    template <class Store>
+    __device__ __forceinline__ void each(Store store) const
+    {
+#pragma unroll 1
+        for (uint32_t left = ranks; left; left &= left - 1)
+            store(first + lowest_lane(left) * stride);
+    }
+};
+
+XPD_INLINE uint32_t given_scale(const xpd_job_t &job, uint64_t token, uint64_t word)
+{
+    return __ldcg((const uint32_t *)job.at[XPD_ARG_SCALES] + token * job.scale_token_stride +
+                  word * job.scale_word_stride);
+}
+
+/* One warp. A token's side words from the `first` on. */
+XPD_COLD void push_side_data(const xpd_job_t &job, uint32_t token, uint32_t first, Targets targets)
+{
+    const char *extra = (const char *)job.at[XPD_ARG_EXTRA] + (uint64_t)token * job.extra_bytes;
+    for_lanes(job.lines.side_words - first, [&](uint32_t i) {
+        uint32_t w = first + i, at = (w - job.scale_words) * 4;
+        uint32_t word = w < job.scale_words ? given_scale(job, token, w) : 0;
+#pragma unroll
+        for (uint32_t byte = 0; byte < 4; byte++)
+            if (w >= job.scale_words && at + byte < job.extra_bytes)
+                word |= (uint32_t)(uint8_t)__ldcg(extra + at + byte) << 8 * byte;
+        targets.each([&](char *to) {
+            store_half(to + job.lines.row_strips * LINED_STRIP + half_at(w), {word, targets.tag});
+        });
+    });
+}
+
+/* A warp's strip of a token. It takes along four scale words, or one that has four exponents. */
+struct Pushing {
+    uint32_t token, strip, word; /* The lane's scale word, or XPD_NONE. */
+    const char *from;            /* NULL past the row's end, where the lane sends zeros. */
+    uint32_t offset;             /* Of the token's strips. */
+    int64_t expert;
+    uint4 vectors[4];
+    uint32_t scale;
+
+    /* Of the input, for each that the lane sends. */
+    XPD_INLINE uint32_t vectors_read(const xpd_job_t &job)
+    {
+        return xpd_format_is(job.format, XPD_IS_QUANTISED) ? xpd_dtype_bytes(job.dtype) : 1;
+    }
+
+    __device__ __forceinline__ Pushing(const xpd_job_t &job, uint32_t i) : vectors{}, scale(0)
+    {
+        token = small_div(i, job.lines.row_strips);
+        strip = i - token * job.lines.row_strips;
+        uint32_t at = strip * STRIP_BYTES + lane_id() * sizeof(uint4);
+        bool bytes = xpd_format_is(job.format, XPD_IS_EXPONENTS);
+        word = bytes ? strip : strip * 4 + lane_id() / 8;
+        word = lane_id() % (bytes ? 32 : 8) == 0 && word < job.scale_words ? word : XPD_NONE;
+        from = (const char *)job.at[XPD_ARG_ROWS] + (token * job.row_bytes + at) * vectors_read(job);
+        from = at < job.row_bytes ? from : nullptr;
+        offset = token * job.lines.token_strips * LINED_STRIP;
+        settle(offset);
+        settle(from);
+        settle(word);
+    }
+
+    __device__ __forceinline__ void load(const xpd_job_t &job)
+    {
+#pragma unroll
+        for (int v = 0; v < 4; v++)
+            if (from && v < vectors_read(job))
+                vectors[v] = load_vector<From::CALLER>(from + v * sizeof(uint4));
+        expert = chosen_expert(job, token * job.top_k + xpd_min(lane_id(), job.top_k - 1));
+        if (job.at[XPD_ARG_SCALES] && word != XPD_NONE)
+            scale = given_scale(job, token, word);
+    }
+
+    __device__ __forceinline__ void quantise(const xpd_job_t &job)
+    {
+        float values[16];
+        with_type<AnyType>(job.dtype, [&](auto type) {
+            constexpr int N = PER_VECTOR<decltype(type)>;
+#pragma unroll
+            for (int v = 0; v < 16 / N; v++)
+                widen<decltype(type)>(vectors[v], values + v * N);
+        });
+        float by = xpd_block_scale(largest_in_block(values), job.format, &scale);
+        vectors[0] = {to_fp8(values, by), to_fp8(values + 4, by), to_fp8(values + 8, by),
+                      to_fp8(values + 12, by)};
+        if (xpd_format_is(job.format, XPD_IS_EXPONENTS))
+            scale = __reduce_or_sync(ALL_LANES, from ? scale >> 23 << lane_id() / 8 * 8 : 0);
+    }
+
+    __device__ __forceinline__ void push(const xpd_view_t &view, const xpd_job_t &job,
+                                         const Turn &turn, const Chosen &chosen)
+    {
+        uint32_t bit = (uint64_t)expert < job.experts ? 1U << chosen.homes[expert] % 32 : 0;
+        Targets targets = {region_to(view, turn, 0) + strip_at(view, 0) + offset,
+                           view.board_stride, __reduce_or_sync(ALL_LANES, bit) & all_ranks(view),
+                           xpd_line_tag(turn.epoch)};
+        if (xpd_format_is(job.format, XPD_IS_QUANTISED))
+            quantise(job);
+        targets.each([&](char *to) {
+            push_vector(to + strip * LINED_STRIP, vectors[0], targets.tag);
+            if (word != XPD_NONE)
+                store_half(to + job.lines.row_strips * LINED_STRIP + half_at(word), {scale, targets.tag});
+        });
+        uint32_t taken = xpd_min(job.scale_words, 4 * job.lines.row_strips);
+        if (strip == 0 && taken < job.lines.side_words)
+            push_side_data(job, token, taken, targets);
+    }
+};
+
+/* All threads. A warp's first loads go out before the block knows its epoch. */
+XPD_INLINE void push_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                              Chosen &chosen, bool held)
+{
+    chosen.choices[warp_id()][lane_id()] = 0;
+    if (warp_id() == 1)
+        chosen.by_rank[lane_id()] = 0;
+    if (warp_id() >= 2)
+        preload_chosen(view, job, chosen);
+    uint32_t jobs = job.tokens * job.lines.row_strips;
+    bool entered = false, does_all = false;
+#pragma unroll 1
+    for (uint32_t i = first_job(warp_from_top());;) {
+        Pushing pushing(job, i);
+        __syncwarp();
+        if (!entered)
+            await_last_kernel();
+        if (i < jobs)
+            pushing.load(job);
+        if (!entered) {
+            Choice choice = load_choice(job);
+            bool live = enter_publish(view, job, turn, held);
+            if (live && leads(turn))
+                route_lines(view, job, turn, chosen, choice);
+            begin_pushing(view, job, turn);
+            if (!live)
+                return;
+            entered = true;
+        }
+        if (i < jobs)
+            pushing.push(view, job, turn, chosen);
+        i += does_all ? WARPS : workers() * WARPS;
+        if (i < jobs)
+            continue;
+        if (!(does_all = end_pushing(view, job, turn, jobs, does_all)))
+            return;
+        i = warp_id();
+    }
+}
