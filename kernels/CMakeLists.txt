@@ -1,5 +1,6 @@
-set(XPD_CUDA_ARCHITECTURES 80 89 90 100 120
-    CACHE STRING "GPUs to build for; the first also gives PTX")
+set(supported 80 89 90 100 120)
+set(XPD_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}"
+    CACHE STRING "GPUs to build for; the first also gives PTX. Default: ${supported}")
 if(XPD_CUDA)
   find_program(XPD_NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
 endif()
@@ -9,15 +10,6 @@ if(XPD_CUDA AND XPD_NVCC)
   execute_process(COMMAND ${XPD_NVCC} --version OUTPUT_VARIABLE about)
   string(REGEX REPLACE ".*release ([0-9]+).*" "\\1" major "${about}")
   execute_process(COMMAND ${XPD_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
-  list(GET XPD_CUDA_ARCHITECTURES 0 oldest)
-  set(targets -gencode=arch=compute_${oldest},code=compute_${oldest})
-  foreach(arch ${XPD_CUDA_ARCHITECTURES})
-    if(known MATCHES "sm_${arch}\n")
-      list(APPEND targets -gencode=arch=compute_${arch},code=sm_${arch})
-    else()
-      message(STATUS "This nvcc lacks sm_${arch}; such GPUs will compile the PTX")
-    endif()
-  endforeach()
 else()
   message(STATUS "Building for the CPU only")
 endif()
@@ -27,19 +19,35 @@ add_library(xpd_kernels STATIC cuda/runner.c)
 target_compile_definitions(xpd_kernels PRIVATE XPD_NVCC_MAJOR=${major})
 target_link_libraries(xpd_kernels PUBLIC xpd_cpu_kernels xpd_proto)
 
+function(xpd_fatbin image architectures masks steps)
+  if(NOT architectures)
+    set(architectures ${supported})
+  endif()
+  list(GET architectures 0 oldest)
+  set(targets -gencode=arch=compute_${oldest},code=compute_${oldest})
+  foreach(arch ${architectures})
+    if(known MATCHES "sm_${arch}\n")
+      list(APPEND targets -gencode=arch=compute_${arch},code=sm_${arch})
+    else()
+      message(STATUS "This nvcc lacks sm_${arch}; such GPUs will compile the PTX")
+    endif()
+  endforeach()
+  add_custom_command(
+    OUTPUT ${image}
+    COMMAND ${XPD_NVCC} -std=c++17 -O3 -fmad=false -fatbin -Xfatbin=-compress-all ${targets}
+            -DXPD_WITH_MASKS=${masks} -DXPD_WITH_STEPS=${steps} ${ARGN} -I${PROJECT_SOURCE_DIR}
+            -I${PROJECT_SOURCE_DIR}/include -MD -MF ${image}.d
+            ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu -o ${image}
+    DEPENDS cuda/kernels.cu
+    DEPFILE ${image}.d
+    VERBATIM)
+endfunction()
+
 # Further arguments go to nvcc. Without XPD_SPANS_NODES, an image serves any number of nodes.
 function(xpd_cuda_image name masks steps)
   if(XPD_CUDA AND XPD_NVCC)
     set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
-    add_custom_command(
-      OUTPUT ${image}
-      COMMAND ${XPD_NVCC} -std=c++17 -O3 -fmad=false -fatbin -Xfatbin=-compress-all ${targets}
-              -DXPD_WITH_MASKS=${masks} -DXPD_WITH_STEPS=${steps} ${ARGN} -I${PROJECT_SOURCE_DIR}
-              -I${PROJECT_SOURCE_DIR}/include -MD -MF ${image}.d
-              ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu -o ${image}
-      DEPENDS cuda/kernels.cu
-      DEPFILE ${image}.d
-      VERBATIM)
+    xpd_fatbin(${image} "${XPD_CUDA_ARCHITECTURES}" ${masks} ${steps} ${ARGN})
   else()
     set(image ${CMAKE_CURRENT_BINARY_DIR}/empty)
     file(CONFIGURE OUTPUT ${image} CONTENT "")
@@ -47,6 +55,15 @@ function(xpd_cuda_image name masks steps)
   xpd_embed(${name} ${image})
   target_sources(xpd_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
 endfunction()
+
+# For a build that leaves GPUs out: the two images that have all the code, for all of them.
+set(samples)
+if(XPD_CUDA AND XPD_NVCC AND XPD_CUDA_ARCHITECTURES)
+  set(samples ${CMAKE_CURRENT_BINARY_DIR}/steps.fatbin ${CMAKE_CURRENT_BINARY_DIR}/simple.fatbin)
+  xpd_fatbin(${CMAKE_CURRENT_BINARY_DIR}/steps.fatbin "" true true)
+  xpd_fatbin(${CMAKE_CURRENT_BINARY_DIR}/simple.fatbin "" false false -DXPD_SPANS_NODES=false)
+endif()
+add_custom_target(every_gpu DEPENDS ${samples})
 
 xpd_cuda_image(xpd_any_steps true true)
 xpd_cuda_image(xpd_one_node_steps false true -DXPD_SPANS_NODES=false)
