@@ -63,6 +63,7 @@ extern "C" {
 #define XPD_MAX_CALL_TOKENS 262144 /* Under a memory budget. */
 #define XPD_MAX_EXTRA_BYTES 16384
 #define XPD_MAX_DEPTH 8
+#define XPD_MAX_COUNTED_RANKS 8 /* For a dispatch's all_counts. */
 #define XPD_MAX_ALIGNMENT 65536
 #define XPD_MAX_NAME 127      /* Bytes in a group's name, or a job's. */
 #define XPD_MAX_SECRET 255    /* Bytes. */
@@ -350,6 +351,8 @@ typedef struct {
     int32_t extra_bytes; /* Of side data for each token; equal on every rank. */
     const void *extra;   /* [tokens, extra_bytes]. It arrives with each row, bit for bit. */
     const xpd_call_shape_t *shape; /* Default: the group's, or that of the handle being repeated. */
+    /* NULL, or [tokens, ranks]: a choice is empty if its rank has 0 here. Not with a repeat. */
+    const uint8_t *in_rank;
 } xpd_dispatch_in_t;
 
 /*
@@ -377,8 +380,9 @@ typedef struct {
     void *ids;
     xpd_id_type_t id_type;
     int32_t reserved;
-    int32_t *lacking; /* [ranks] 1 for each masked rank whose tokens are missing, else 0. */
-    void *extra;      /* Per row. Needed if the dispatch has extra_bytes. */
+    int32_t *lacking;    /* [ranks] 1 for each masked rank whose tokens are missing, else 0. */
+    void *extra;         /* Per row. Needed if the dispatch has extra_bytes. */
+    int32_t *all_counts; /* [ranks, ranks] the tokens that each rank has sent to each. */
 } xpd_dispatch_out_t;
 
 /*
@@ -402,6 +406,24 @@ xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
  */
 xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, void *stream,
                                  int32_t *counts, int32_t *tokens);
+
+typedef struct {
+    size_t size;
+    const void *ids; /* [tokens, top_k]. Those that are out of range count as empty. */
+    xpd_id_type_t id_type;
+    int32_t tokens, top_k;
+    int32_t experts;    /* A multiple of the ranks. They lie in runs, whatever the placement. */
+    int32_t node_ranks; /* How many ranks in a row by_node takes together. */
+    int32_t reserved;
+    /* Each of these may be NULL. */
+    int32_t *by_expert; /* [experts] choices. */
+    int32_t *by_rank;   /* [ranks] tokens. */
+    int32_t *by_node;   /* [ranks / node_ranks, rounded up] tokens. */
+    uint8_t *in_rank;   /* [tokens, ranks] 1 if the token has a choice there, else 0. */
+} xpd_count_choices_t;
+
+/* Counts where this rank's choices would go. It is no operation, and waits for nobody. */
+xpd_status_t xpd_count_choices(xpd_group_t *group, const xpd_count_choices_t *call, void *stream);
 
 /*
  * Sums are float32 fused multiply-adds in a fixed order, with the same bits on CPU and GPU.

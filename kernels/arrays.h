@@ -45,6 +45,14 @@ XPD_INLINE void xpd_output_word(const xpd_job_t *job, xpd_arg_t arg, uint64_t in
         ((uint32_t *)job->at[arg])[index] = word;
 }
 
+/* The most tokens that any source has dispatched. A count gives it to the host, too. */
+XPD_INLINE void xpd_output_most(const xpd_job_t *job, uint32_t ranks, uint32_t most)
+{
+    xpd_handle_head(job)->most_tokens = most;
+    if (job->phases == XPD_PHASE_COUNT)
+        xpd_output_word(job, XPD_ARG_OUT_SOURCE_COUNTS, ranks, most);
+}
+
 XPD_INLINE void xpd_output_run(const xpd_job_t *job, uint32_t index, uint32_t first, uint32_t count)
 {
     xpd_covered_t run = {first, count};

@@ -227,7 +227,7 @@ static bool publishes(const xpd_shape_t *shape, const xpd_job_t *job)
            (job->phases == XPD_PHASE_COLLECT && xpd_later_chunks(shape, job, tokens));
 }
 
-static void dispatch_inputs(const xpd_job_t *job, array_t *arrays)
+static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, array_t *arrays)
 {
     bool opaque = xpd_format_is(job->format, XPD_IS_OPAQUE);
     uint64_t tokens = job->tokens;
@@ -243,6 +243,7 @@ static void dispatch_inputs(const xpd_job_t *job, array_t *arrays)
         uint32_t id_bytes = job->flags & XPD_JOB_IDS_64 ? 8 : 4;
         arrays[XPD_ARG_IDS] = (array_t){"ids", tokens * job->top_k, id_bytes, true};
         arrays[XPD_ARG_WEIGHTS] = (array_t){"weights", tokens * job->top_k, 4, false};
+        arrays[XPD_ARG_IN_RANK] = (array_t){"in_rank", tokens * shape->ranks, 1, false};
     }
 }
 
@@ -251,9 +252,12 @@ static void dispatch_outputs(const xpd_shape_t *shape, const xpd_job_t *job, uin
 {
     uint64_t experts = xpd_larger(local_experts, job->local_experts);
     arrays[XPD_ARG_OUT_COUNTS] = (array_t){"counts", experts, 4, false};
-    arrays[XPD_ARG_OUT_SOURCE_COUNTS] = (array_t){"source_counts", shape->ranks, 4, false};
-    if (job->phases == XPD_PHASE_COUNT)
+    uint64_t ranks = shape->ranks;
+    bool counts = job->phases == XPD_PHASE_COUNT;
+    arrays[XPD_ARG_OUT_SOURCE_COUNTS] = (array_t){"source_counts", ranks + counts, 4, false};
+    if (counts)
         return;
+    arrays[XPD_ARG_OUT_ALL_COUNTS] = (array_t){"all_counts", ranks * ranks, 4, false};
     uint64_t rows = xpd_job_rows(job, local_experts);
     uint32_t element = element_bytes(job);
     arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", rows * job->hidden, element, true};
@@ -296,8 +300,11 @@ static xpd_status_t check_routed(check_t *check, xpd_job_t *job)
 static xpd_status_t check_dispatch(check_t *check, xpd_job_t *job)
 {
     XPD_TRY(check_routed(check, job));
+    if (job->at[XPD_ARG_OUT_ALL_COUNTS] && check->shape->ranks > XPD_MAX_COUNTED_RANKS)
+        return xpd_fail(XPD_ERR_INVALID, "all_counts is for up to %d ranks, but the group has %u",
+                        XPD_MAX_COUNTED_RANKS, check->shape->ranks);
     if (publishes(check->shape, job))
-        dispatch_inputs(job, check->arrays);
+        dispatch_inputs(check->shape, job, check->arrays);
     if (job->phases != XPD_PHASE_PUBLISH)
         dispatch_outputs(check->shape, job, check->experts, check->arrays);
     return XPD_OK;

@@ -41,9 +41,9 @@ enum {
     XPD_JOB_COLUMN_MAJOR = 16,
     /* The input outlives the collect, so a rank's rows for itself can skip the window. */
     XPD_JOB_WHOLE = 32,
-    XPD_JOB_COUNTED = 64,  /* A collect whose count has done the waiting. */
+    XPD_JOB_COUNTED = 64,   /* A collect whose count has done the waiting. */
     XPD_JOB_IN_PLACE = 128, /* A whole combine whose rows are in the area, and not in ROWS. */
-    XPD_JOB_LINES = 256 /* Its dispatch is small enough for lines. */
+    XPD_JOB_LINES = 256     /* Its dispatch is small enough for lines. */
 };
 
 /* A job's arrays. The first three are its handle's. Those from XPD_ARG_OUT_ROWS on are outputs. */
@@ -56,6 +56,7 @@ typedef enum {
     XPD_ARG_EXTRA,
     XPD_ARG_IDS,
     XPD_ARG_WEIGHTS,
+    XPD_ARG_IN_RANK,
     XPD_ARG_BIAS_0,
     XPD_ARG_BIAS_1,
     XPD_ARG_MOVES,
@@ -64,7 +65,8 @@ typedef enum {
     XPD_ARG_OUT_EXTRA,
     XPD_ARG_OUT_COUNTS,
     XPD_ARG_OUT_OFFSETS,
-    XPD_ARG_OUT_SOURCE_COUNTS,
+    XPD_ARG_OUT_SOURCE_COUNTS, /* A count adds a word: the most tokens that any source has. */
+    XPD_ARG_OUT_ALL_COUNTS,
     XPD_ARG_OUT_SOURCES,
     XPD_ARG_OUT_WEIGHTS,
     XPD_ARG_OUT_IDS,
@@ -162,6 +164,13 @@ XPD_INLINE int64_t xpd_job_id(const xpd_job_t *job, uint32_t index)
     if (job->flags & XPD_JOB_IDS_64)
         return ((const int64_t *)job->at[XPD_ARG_IDS])[index];
     return ((const int32_t *)job->at[XPD_ARG_IDS])[index];
+}
+
+/* Whether the caller has kept a token from a rank. */
+XPD_INLINE bool xpd_job_bars(const xpd_job_t *job, uint32_t ranks, uint32_t token, uint32_t rank)
+{
+    const uint8_t *in_rank = (const uint8_t *)job->at[XPD_ARG_IN_RANK];
+    return in_rank && !in_rank[token * ranks + rank];
 }
 
 XPD_INLINE bool xpd_job_is_collective(const xpd_job_t *job)

@@ -96,7 +96,8 @@ void xpd_layout_add_lines(xpd_view_t *view)
 {
     const xpd_shape_t *shape = &view->shape;
     if (shape->device != XPD_DEVICE_CUDA || view->nodes > 1 || shape->ranks > XPD_MAX_LINED_RANKS ||
-        shape->experts > XPD_MAX_LINED_EXPERTS || shape->ranks * view->counts_bytes > XPD_MAX_EXPERTS * sizeof(uint32_t))
+        shape->experts > XPD_MAX_LINED_EXPERTS ||
+        shape->ranks * view->counts_bytes > XPD_MAX_EXPERTS * sizeof(uint32_t))
         return;
     view->lines.offset = (uint32_t)view->inbox_bytes;
     view->inbox_bytes += 2 * xpd_region_bytes(view);

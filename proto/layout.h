@@ -71,6 +71,7 @@ typedef struct {
     xpd_contents_t contents;
     xpd_details_t details;
     xpd_remote_t remote;
+    uint32_t shares[XPD_MAX_COUNTED_RANKS]; /* In a small group's dispatch: its tokens, by rank. */
 } xpd_header_t;
 
 /* What a chunk has for a reader. Within a node, only a dispatch's later chunks need one. */
@@ -227,6 +228,12 @@ XPD_INLINE xpd_home_t xpd_home_in_runs(uint32_t experts, uint32_t ranks, uint32_
     uint32_t rank = expert < longer * (run + 1) ? expert / (run + 1) : (expert - longer) / run;
     xpd_home_t home = {(uint16_t)rank, (uint16_t)(expert - rank * run - xpd_min(rank, longer))};
     return home;
+}
+
+/* The elements of a dispatch's all_counts. */
+XPD_INLINE uint32_t xpd_count_shares(const xpd_view_t *view)
+{
+    return view->shape.ranks <= XPD_MAX_COUNTED_RANKS ? view->shape.ranks * view->shape.ranks : 0;
 }
 
 XPD_INLINE xpd_location_t xpd_location(const xpd_view_t *view, uint32_t rank)

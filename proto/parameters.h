@@ -18,6 +18,29 @@ typedef struct {
     uint64_t words[XPD_NOTE_WORDS];
 } xpd_note_t;
 
+typedef struct {
+    xpd_count_choices_t call;
+    uint32_t ranks;
+} xpd_choices_job_t;
+
+/* A choice's expert, or XPD_MAX_EXPERTS. */
+XPD_INLINE uint32_t xpd_chosen(const xpd_count_choices_t *call, uint32_t token, uint32_t k)
+{
+    uint32_t index = token * (uint32_t)call->top_k + k;
+    int64_t id = call->id_type == XPD_INT64 ? ((const int64_t *)call->ids)[index]
+                                            : ((const int32_t *)call->ids)[index];
+    return (uint64_t)id < (uint64_t)call->experts ? (uint32_t)id : XPD_MAX_EXPERTS;
+}
+
+/* A block's task is one of the three counts, or else one flag for each of its threads. */
+#define XPD_CHOICES_COUNTS 3
+
+XPD_INLINE uint32_t xpd_choices_tasks(const xpd_choices_job_t *job)
+{
+    uint32_t flags = job->call.in_rank ? (uint32_t)job->call.tokens * job->ranks : 0;
+    return XPD_CHOICES_COUNTS + xpd_ceil_div(flags, XPD_CUDA_THREADS);
+}
+
 /*
  * An array that is shaped like a dispatch's output may be mostly padding. So a dispatch can list
  * the runs of rows that its counts cover, and staging copies only those.

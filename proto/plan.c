@@ -88,7 +88,8 @@ static xpd_status_t launch_on(xpd_launcher_t *launcher, uint32_t kind, uint32_t 
 /* Whether it is surely one publish and one collect. Kernels that can do more are slower at that. */
 static bool is_simple(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    if ((job->flags & XPD_JOB_LINES) || xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
+    if ((job->flags & XPD_JOB_LINES) || xpd_folds_nodes(shape) ||
+        xpd_later_chunks(shape, job, job->most_tokens))
         return false;
     return job->kind == XPD_KIND_DISPATCH ||
            (!job->extra_bytes && !(xpd_masks(shape) && xpd_job_is_in_place(job)));
@@ -98,7 +99,7 @@ bool xpd_prefers_lines(const xpd_plan_t *plan, const xpd_shape_t *shape, const x
 {
     uint64_t bytes = (uint64_t)job->hidden * xpd_min(job->top_k, shape->ranks) *
                      (xpd_format_is(job->format, XPD_IS_FLOATS) ? xpd_dtype_bytes(job->dtype) : 1);
-    return job->tokens * bytes < plan->line_bytes;
+    return job->tokens * bytes < plan->line_bytes && !job->at[XPD_ARG_IN_RANK];
 }
 
 /* A rank that sends none may be sent some. Clears the flag of a job that cannot take them. */
@@ -117,7 +118,8 @@ static void plan_lines(const xpd_view_t *view, xpd_job_t *job)
     job->lines.token_strips = strips;
     job->lines.side_words = words;
     job->lines.too_many = suits ? most + 1 : 0;
-    if (!xpd_has_lines(view) || job->tokens >= job->lines.too_many || job->phases == XPD_PHASE_COUNT)
+    if (!xpd_has_lines(view) || job->tokens >= job->lines.too_many ||
+        job->phases == XPD_PHASE_COUNT)
         job->flags &= ~(uint32_t)XPD_JOB_LINES;
 }
 
@@ -161,6 +163,12 @@ xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *
         XPD_TRY(launch_on(launcher, XPD_PLAN_NOTE, 0, parameters, stream));
     }
     return XPD_OK;
+}
+
+xpd_status_t xpd_launcher_count(xpd_launcher_t *launcher, xpd_choices_job_t *job, void *stream)
+{
+    void *parameters[] = {job};
+    return launch_on(launcher, XPD_PLAN_CHOICES, xpd_choices_tasks(job), parameters, stream);
 }
 
 xpd_status_t xpd_launcher_mark(xpd_launcher_t *launcher, uint32_t label, void *stream)

@@ -27,12 +27,13 @@ typedef struct {
     uint32_t early; /* It may start before the stream's last kernel ends, and waits for it. */
 } xpd_launch_t;
 
-/* The entries of a plan. The first three take other parameters than a view and a job. */
+/* The entries of a plan. The first five take other parameters than a view and a job. */
 enum {
-    XPD_PLAN_NOTE, /* An xpd_note_t. */
-    XPD_PLAN_MARK, /* The view and a label's number. */
-    XPD_PLAN_COPY, /* An xpd_runs_copy_t. */
-    XPD_PLAN_RING, /* The view, a job to post, and that job with the poster's addresses. */
+    XPD_PLAN_NOTE,    /* An xpd_note_t. */
+    XPD_PLAN_MARK,    /* The view and a label's number. */
+    XPD_PLAN_CHOICES, /* An xpd_choices_job_t. */
+    XPD_PLAN_COPY,    /* An xpd_runs_copy_t. */
+    XPD_PLAN_RING,    /* The view, a job to post, and that job with the poster's addresses. */
     XPD_PLAN_BARRIER,
     XPD_PLAN_COLLECTIVE,
     XPD_PLAN_SIMPLE,                         /* [dispatch, combine][dtype] */
@@ -74,6 +75,7 @@ xpd_status_t xpd_launcher_copy(xpd_launcher_t *launcher, xpd_runs_copy_t *copy, 
 /* Queues a write of whole 8-byte words to GPU memory. `from` is read before this returns. */
 xpd_status_t xpd_launcher_write(xpd_launcher_t *launcher, void *to, const void *from, size_t bytes,
                                 void *stream);
+xpd_status_t xpd_launcher_count(xpd_launcher_t *launcher, xpd_choices_job_t *job, void *stream);
 xpd_status_t xpd_launcher_mark(xpd_launcher_t *launcher, uint32_t label, void *stream);
 void xpd_launcher_close(xpd_launcher_t *launcher);
 

@@ -41,7 +41,10 @@ XPD_INLINE xpd_record_t *xpd_record(const xpd_view_t *view, uint64_t epoch)
                                        view->record_bytes));
 }
 
-/* By source: when its parcel was last seen to be missing. */
+/*
+ * By source: when its parcel was last seen to be missing. With lines, no block knows when the last
+ * ends, so the rank's own place has the end of one that moved rows.
+ */
 XPD_INLINE uint64_t *xpd_missed(xpd_record_t *record)
 {
     return (uint64_t *)(record + 1);

@@ -62,7 +62,7 @@ static const xpd_option_t options[] = {
      .choices = window_choices, .variable = true},
     {"line-bytes", XPD_OPTION_BYTES, &xpd_settings.line_bytes, "SIZE",
      "A smaller GPU dispatch within a node, and its combine, go as lines. Default: 1MiB",
-     .high = 1 << 10, .variable = true},
+     .high = 1 << 20, .variable = true},
     {"cpu-kernels", XPD_OPTION_CHOICE, &cpu_kernels, NULL,
      "The SIMD level of the CPU kernels; auto takes the best that the processor has",
      .choices = kernel_choices, .variable = true},

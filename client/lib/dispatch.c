@@ -13,8 +13,9 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
     bool opaque = xpd_format_is(own.format, XPD_IS_OPAQUE);
     if (!opaque && (own.scales || own.scale_words))
         return xpd_fail(XPD_ERR_INVALID, "scales and scale_words go with the prequantised format");
-    if (own.repeat && (own.ids || own.weights))
-        return xpd_fail(XPD_ERR_INVALID, "a repeat takes its ids and weights from the handle");
+    if (own.repeat && (own.ids || own.weights || own.in_rank))
+        return xpd_fail(XPD_ERR_INVALID,
+                        "a repeat takes its ids and weights from the handle, and no in_rank");
     bool dense = !own.scale_token_stride && !own.scale_word_stride;
     *job = (xpd_job_t){.kind = XPD_KIND_DISPATCH,
                        .flags = (own.id_type == XPD_INT64 ? XPD_JOB_IDS_64 : 0) |
@@ -32,6 +33,7 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
                               [XPD_ARG_SCALES] = (uint64_t)own.scales,
                               [XPD_ARG_EXTRA] = (uint64_t)own.extra,
                               [XPD_ARG_IDS] = (uint64_t)own.ids,
+                              [XPD_ARG_IN_RANK] = (uint64_t)own.in_rank,
                               [XPD_ARG_WEIGHTS] = (uint64_t)own.weights}};
     *repeat = own.repeat;
     return xpd_read_call_shape(own.shape, job);
@@ -55,6 +57,7 @@ static xpd_status_t read_output(const xpd_dispatch_out_t *out, xpd_job_t *job)
     job->at[XPD_ARG_OUT_COUNTS] = (uint64_t)own.counts;
     job->at[XPD_ARG_OUT_OFFSETS] = (uint64_t)own.offsets;
     job->at[XPD_ARG_OUT_SOURCE_COUNTS] = (uint64_t)own.source_counts;
+    job->at[XPD_ARG_OUT_ALL_COUNTS] = (uint64_t)own.all_counts;
     job->at[XPD_ARG_OUT_SOURCES] = (uint64_t)own.sources;
     job->at[XPD_ARG_OUT_WEIGHTS] = (uint64_t)own.weights;
     job->at[XPD_ARG_OUT_IDS] = (uint64_t)own.ids;
@@ -116,8 +119,8 @@ xpd_status_t xpd_dispatch_counts(xpd_group_t *group, xpd_operation_t operation, 
     if (!pending->counted) {
         xpd_job_t job = pending->job;
         job.phases = XPD_PHASE_COUNT;
-        job.at[XPD_ARG_OUT_COUNTS] =
-            pending->handle->memory + xpd_handle_bytes(group->extents.shape.ranks);
+        job.sms = 1;
+        job.at[XPD_ARG_OUT_COUNTS] = (uint64_t)pending->counts;
         job.at[XPD_ARG_OUT_SOURCE_COUNTS] = job.at[XPD_ARG_OUT_COUNTS] + count_bytes;
         status = xpd_collect(group, pending, &job, stream);
     }
@@ -153,13 +156,16 @@ static xpd_status_t check_room(const xpd_group_t *group, const xpd_pending_t *pe
 /* Sizes the handle for what has come, or else for what may. A repeat's is right already. */
 static void bound_tokens(const xpd_group_t *group, const xpd_pending_t *pending, xpd_job_t *job)
 {
-    if (pending->counted && !pending->bounded && xpd_streams(&group->extents.shape))
-        job->max_tokens = (uint32_t)xpd_larger(job->max_tokens, pending->most_tokens);
+    bool knows = pending->counted && xpd_streams(&group->extents.shape);
+    uint32_t at = counted_experts(group, pending) + group->extents.shape.ranks;
+    uint32_t most = knows ? (uint32_t)pending->counts[at] : job->max_tokens;
+    if (!pending->bounded)
+        job->max_tokens = (uint32_t)xpd_larger(job->max_tokens, most);
     if (!xpd_job_makes_handle(job))
         return;
     job->max_received = pending->counted ? (uint32_t)xpd_larger(received_tokens(group, pending), 1)
                                          : group->extents.shape.ranks * job->max_tokens;
-    job->most_tokens = pending->counted ? pending->most_tokens : job->max_tokens;
+    job->most_tokens = most;
 }
 
 xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,

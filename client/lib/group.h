@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t id;  /* 0 while free. */
     atomic_bool complete; /* Its latest dispatch has been collected. */
-    uint64_t memory;      /* The kernels' head, then room for counts. */
+    uint64_t memory;      /* The kernels' head, then room for its runs. */
     xpd_handle_array_t sent, received;
     /* Of its dispatch. */
     uint32_t generation, tokens, max_tokens, max_received, most_tokens, experts, top_k, hidden,
@@ -48,10 +48,9 @@ typedef struct {
     void *stream, *event; /* Where its latest half was queued, and the point after that. */
     uint64_t capture;
     bool counted;
-    bool collected;       /* On a GPU, and no later operation has taken its slot yet. */
-    bool bounded;         /* The caller has stated its max_tokens. */
-    uint32_t most_tokens; /* Of any source, once it is counted in a group that streams. */
-    int32_t *counts;      /* By local expert, then by source. */
+    bool collected;  /* On a GPU, and no later operation has taken its slot yet. */
+    bool bounded;    /* The caller has stated its max_tokens. */
+    int32_t *counts; /* What its count has written: by local expert, and then by source. */
 } xpd_pending_t;
 
 /* `bytes` is released after `base`, and is 0 while the number is free. */
@@ -156,6 +155,7 @@ struct xpd_group {
     uint32_t handle_count, next_handle;
     bool self_contained_graphs;
     xpd_pending_t pending[XPD_MAX_DEPTH]; /* By ticket. */
+    xpd_mapping_t counts; /* Those of all of them. Kernels write this host memory. */
     uint64_t bare_handle; /* Serves every collective: each ends before the next is published. */
     xpd_move_t *moves;    /* Where an exchange's table is made. */
     size_t move_room;

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 static xpd_status_t load_kernels(xpd_group_t *group)
 {
@@ -34,15 +35,21 @@ static xpd_status_t attach(xpd_group_t *group, xpd_message_t *message)
 
 static xpd_status_t allocate_tables(xpd_group_t *group)
 {
-    const xpd_extents_t *extents = &group->extents;
+    const xpd_shape_t *shape = &group->extents.shape;
     group->handles = calloc(XPD_MAX_HANDLES, sizeof *group->handles);
-    bool enough = group->handles;
-    for (uint32_t i = 0; i < extents->shape.depth; i++) {
-        group->pending[i].counts =
-            calloc(extents->shape.experts + extents->shape.ranks, sizeof(int32_t));
-        enough = enough && group->pending[i].counts;
-    }
-    return enough ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate the group's tables");
+    if (!group->handles)
+        return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate the group's tables");
+    xpd_memory_t memory = group->gpu ? XPD_MEMORY_PINNED : XPD_MEMORY_HOST;
+    size_t words = shape->experts + shape->ranks + 1;
+    size_t bytes = xpd_region_size(memory, shape->depth * words * sizeof(int32_t));
+    int fd = -1;
+    xpd_status_t status =
+        xpd_mapping_create(&group->counts, memory, group->gpu, bytes, "counts", &fd);
+    if (fd >= 0)
+        close(fd);
+    for (uint32_t i = 0; status == XPD_OK && i < shape->depth; i++)
+        group->pending[i].counts = (int32_t *)group->counts.base + i * words;
+    return status;
 }
 
 static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config, int64_t began)
@@ -59,11 +66,11 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config, int64_t
     group->context = config->context;
     group->self_contained_graphs = config->self_contained_graphs;
     xpd_list_local_experts(group);
-    XPD_TRY(allocate_tables(group));
     if (config->device == XPD_DEVICE_CUDA) {
         XPD_TRY(xpd_gpu_open(config->gpu, &group->gpu));
         request->gpu = group->gpu->uuid;
     }
+    XPD_TRY(allocate_tables(group));
 
     /* If a send fails, the next reply says why: the daemon's refusal, or that it has gone. */
     XPD_TRY(xpd_connect(group, xpd_socket_path(config)));
@@ -108,8 +115,7 @@ static void leave(xpd_group_t *group, xpd_status_t status, const char *cause)
         release_gpu(group);
     xpd_buffers_detach(group);
     xpd_regions_close(&group->regions);
-    for (int i = 0; i < XPD_MAX_DEPTH; i++)
-        free(group->pending[i].counts);
+    xpd_mapping_close(&group->counts);
     pthread_mutex_destroy(&group->descriptor_lock);
     pthread_mutex_destroy(&group->send_lock);
     pthread_mutex_destroy(&group->request_lock);

@@ -296,25 +296,6 @@ void xpd_pending_put(xpd_pending_t *pending)
     atomic_flag_clear(&pending->in_use);
 }
 
-static xpd_status_t fetch_counts(xpd_group_t *group, xpd_pending_t *pending, const xpd_job_t *job,
-                                 void *stream)
-{
-    const xpd_shape_t *shape = &group->extents.shape;
-    size_t bytes = (xpd_experts_here(&group->extents, group->rank, job->experts) + shape->ranks) *
-                   sizeof *pending->counts;
-    if (group->gpu) /* Wait first: a copy to pageable memory blocks, and cannot be interrupted. */
-        XPD_TRY(xpd_await_stream(group, stream));
-    XPD_TRY(
-        xpd_copy(group, pending->counts, (const void *)job->at[XPD_ARG_OUT_COUNTS], bytes, stream));
-    if (xpd_streams(shape))
-        XPD_TRY(xpd_copy(group, &pending->most_tokens, &xpd_handle_head(job)->most_tokens,
-                         sizeof pending->most_tokens, stream));
-    if (group->gpu)
-        XPD_TRY(xpd_await_stream(group, stream));
-    pending->counted = true;
-    return XPD_OK;
-}
-
 static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, xpd_job_t *job,
                             void *stream)
 {
@@ -333,8 +314,11 @@ static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, xpd_job_
     xpd_status_t status = xpd_submit(group, *job, stream);
     if (!xpd_went(group, status))
         return status;
-    if (job->phases == XPD_PHASE_COUNT)
-        return fetch_counts(group, pending, job, stream);
+    if (job->phases == XPD_PHASE_COUNT) {
+        status = group->gpu ? xpd_await_stream(group, stream) : XPD_OK;
+        pending->counted = status == XPD_OK;
+        return status;
+    }
     note_output(pending->handle, job);
     if (group->extents.shape.executor == XPD_EXECUTOR_INLINE) {
         XPD_TRY(XPD_CUDA(EventRecord, pending->event, stream));

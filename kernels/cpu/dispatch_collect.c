@@ -26,12 +26,15 @@ static bool take_in(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         xpd_counterpart(job, source)->intake = runner->intakes[source] = intake;
         xpd_counterpart(job, source)->our_relay = header.remote.relay;
         xpd_output_word(job, XPD_ARG_OUT_SOURCE_COUNTS, source, intake.tokens);
+        for (uint32_t rank = 0; xpd_count_shares(view) && rank < view->shape.ranks; rank++)
+            xpd_output_word(job, XPD_ARG_OUT_ALL_COUNTS, source * view->shape.ranks + rank,
+                            xpd_cpu_lacks(runner, source) ? 0 : header.shares[rank]);
         tokens += intake.tokens;
         most = (uint32_t)xpd_larger(most, intake.dispatched);
     }
     head->received = tokens;
     head->own_first = runner->intakes[view->rank].first;
-    head->most_tokens = most;
+    xpd_output_most(job, view->shape.ranks, most);
     return true;
 }
 

@@ -29,7 +29,9 @@ static xpd_sent_t given_choice(const xpd_view_t *view, const xpd_job_t *job, uin
     const float *weights = (const float *)job->at[XPD_ARG_WEIGHTS];
     int64_t id = xpd_job_id(job, index);
     /* The library has refused bad ids; this only guards the daemon. */
-    return (xpd_sent_t){.expert = (int16_t)((uint64_t)id < job->experts ? id : -1),
+    bool goes = (uint64_t)id < job->experts &&
+                !xpd_job_bars(job, view->shape.ranks, token, home_of(view, job, (uint32_t)id).rank);
+    return (xpd_sent_t){.expert = (int16_t)(goes ? id : -1),
                         .weight = weights ? weights[index] : 1};
 }
 
@@ -87,6 +89,9 @@ static void head_parcels(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     for (uint32_t rank = 0; rank < view->shape.ranks; rank++)
         xpd_head_dispatch(view, job, runner->slot, runner->origin, rank, runner->tokens[rank],
                           runner->choices[rank], runner->by_node[xpd_location(view, rank).node]);
+    for (uint32_t vrank = 0; xpd_count_shares(view) && vrank < view->shape.ranks; vrank++)
+        memcpy(xpd_inbox_to(view, runner->slot, vrank)->header.shares, runner->tokens,
+               view->shape.ranks * sizeof *runner->tokens);
     for (uint32_t node = 1; xpd_folds_nodes(&view->shape) && node < view->nodes; node++)
         xpd_name_relay(view, job, runner->slot, node);
 }

@@ -69,7 +69,7 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
                 __ldcg(&xpd_inbox_from(&view, turn.slot, source)->header.remote.relay);
     }
     if (view.shape.memory_budget && keeps && !chunk)
-        xpd_handle_head(&job)->most_tokens = __reduce_max_sync(ALL_LANES, most);
+        xpd_output_most(&job, view.shape.ranks, __reduce_max_sync(ALL_LANES, most));
     if (STEPS)
         arrivals.routes.add_up(view.shape.ranks);
     if (lane_id() != 0)
@@ -195,7 +195,8 @@ XPD_INLINE void close_report(const xpd_view_t &view, const xpd_job_t &job, const
             xpd_output_expert(&job, expert, packed_rows, 0);
     });
     __syncwarp();
-    uint32_t needed = xpd_layout_is(job.layout, XPD_IS_BY_TOKEN) ? arrivals.tokens : arrivals.needed;
+    uint32_t needed =
+        xpd_layout_is(job.layout, XPD_IS_BY_TOKEN) ? arrivals.tokens : arrivals.needed;
     if (needed > job.capacity)
         report_drops(view, job, turn, arrivals, needed);
     if (lane_id() != 0)

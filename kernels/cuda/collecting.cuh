@@ -41,8 +41,8 @@ XPD_COLD void land_headers(const xpd_view_t &view, const xpd_job_t &job, Turn &t
 }
 
 /* One warp. Sets turn.lacking, and returns false if the wait is given up. */
-XPD_INLINE bool watch_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t chunk, bool stamps,
-                            bool reads_own)
+XPD_INLINE bool watch_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            uint32_t chunk, bool stamps, bool reads_own)
 {
     uint64_t position = xpd_position(turn.epoch, xpd_relay_step(chunk)),
              since_ns = chunk ? clock_ns() : 0;

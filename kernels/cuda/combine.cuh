@@ -63,7 +63,8 @@ template <class Type>
 struct Combine {
     using Shared = CombineShared;
 
-    XPD_INLINE Stage run_lined(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    XPD_INLINE Stage run_lined(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                               Shared &shared)
     {
         return combine_lines(view, job, turn, shared.terms[warp_id()]);
     }
@@ -88,11 +89,13 @@ struct Combine {
         else
             publish_answers<Type>(view, job, turn, shared.terms[warp_id()]);
         if (lined_readers(view, turn))
-            answer_in_lines<Type>(view, job, turn, {turn.part, turn.parts}, shared.terms[warp_id()]);
+            answer_in_lines<Type>(view, job, turn, {turn.part, turn.parts},
+                                  shared.terms[warp_id()]);
     }
     XPD_INLINE bool is_simple(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
     {
-        return answers_at_once(view, job, turn) && !xpd_folds_nodes(&view.shape) && !pushes_lines(view, turn, view.rank) &&
+        return answers_at_once(view, job, turn) && !xpd_folds_nodes(&view.shape) &&
+               !pushes_lines(view, turn, view.rank) &&
                !(xpd_masks(&view.shape) && xpd_job_is_in_place(&job));
     }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,

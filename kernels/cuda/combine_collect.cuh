@@ -104,8 +104,10 @@ XPD_INLINE void check_answers(const xpd_view_t &view, const xpd_job_t &job, Turn
 {
     bool dropped_own = __ldcg(&xpd_counterpart(&job, view.rank)->dropped);
     for_lanes(view.shape.ranks, [&](uint32_t source) {
-        if (source == view.rank ? dropped_own
-                : check_header(view, job, turn, source, turn.handle_origin).details.flags & XPD_PARCEL_DROPPED)
+        if (source == view.rank
+                ? dropped_own
+                : check_header(view, job, turn, source, turn.handle_origin).details.flags &
+                      XPD_PARCEL_DROPPED)
             report_skipped(view, turn.epoch, XPD_FAULT_DROPPED, source, 0, 0);
     });
 }
@@ -175,8 +177,8 @@ XPD_INLINE void hear_relays(const xpd_view_t &view, const xpd_job_t &job, Turn &
 
 /* All threads. One part of a chunk's sums. */
 template <class Type>
-XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                          uint32_t chunk, Part part, Terms &terms)
+XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t chunk,
+                          Part part, Terms &terms)
 {
     xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, chunk);
     Pieces pieces;
@@ -184,6 +186,7 @@ XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
     deal(pieces.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = pieces[i];
         piece.row += tokens.first;
-        sum_piece<Type, true>(view, job, turn, piece, terms, list_terms<true>(view, job, turn, piece.row, terms));
+        sum_piece<Type, true>(view, job, turn, piece, terms,
+                              list_terms<true>(view, job, turn, piece.row, terms));
     });
 }

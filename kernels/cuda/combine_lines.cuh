@@ -21,10 +21,12 @@ XPD_COLD void sum_any_lines(const xpd_view_t &view, Turn &turn, uint32_t dtype, 
         for (uint32_t r = 0; r <= n; r++) {
             const char *row = r < n ? terms[r].row : nullptr;
             uint4 vector = {};
-            if ((uint64_t)(row - region_from(view, turn, 0)) < view.shape.ranks * view.inbox_bytes) {
+            if ((uint64_t)(row - region_from(view, turn, 0)) <
+                view.shape.ranks * view.inbox_bytes) {
                 Lined lined = {};
                 if (!await_lines(
-                        view, turn, [&] { return lined.differs(tag) ? 1U << source_at(view, turn, row) : 0; },
+                        view, turn,
+                        [&] { return lined.differs(tag) ? 1U << source_at(view, turn, row) : 0; },
                         [&] { lined.load(row + at / STRIP_BYTES * LINED_STRIP); }))
                     return;
                 vector = lined.vector();
@@ -47,7 +49,8 @@ XPD_COLD void sum_any_lines(const xpd_view_t &view, Turn &turn, uint32_t dtype, 
     }
 }
 
-/* Whether a rank sums its own rows where they lie. Folded ones go as lines, so that all terms are alike. */
+/* Whether a rank sums its own rows where they lie. Folded ones go as lines, so that all terms are
+ * alike. */
 XPD_INLINE bool sums_own_rows(const xpd_job_t &job)
 {
     return (job.flags & XPD_JOB_WHOLE) && !folds_answers(job);
@@ -60,7 +63,8 @@ struct Summing {
     float weight;
     uint32_t own_row;
 
-    __device__ __forceinline__ Summing(const xpd_job_t &job, uint32_t i) : sent{}, weight(1), own_row(0)
+    __device__ __forceinline__ Summing(const xpd_job_t &job, uint32_t i)
+        : sent{}, weight(1), own_row(0)
     {
         token = small_div(i, job.lines.row_strips);
         strip = i - token * job.lines.row_strips;
@@ -73,16 +77,19 @@ struct Summing {
             weight = __ldcg((const float *)job.at[XPD_ARG_WEIGHTS] + choice);
     }
 
-    __device__ __forceinline__ void find_own(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+    __device__ __forceinline__ void find_own(const xpd_view_t &view, const xpd_job_t &job,
+                                             const Turn &turn)
     {
         own_row = turn.own_first + sent.rows.folded;
         if ((job.flags & XPD_JOB_UNFOLDED) && sent.expert >= 0 && sent.rank == view.rank)
             own_row = __ldcg(&xpd_places(&job, own_row)[lane_id()].row);
     }
 
-    /* Lists the terms, by choice if unfolded and otherwise by rank. A term `ends` if it is lines. */
+    /* Lists the terms, by choice if unfolded and otherwise by rank. A term `ends` if it is lines.
+     */
     __device__ __forceinline__ uint32_t list(const xpd_view_t &view, const xpd_job_t &job,
-                                             const Turn &turn, const Input &input, uint32_t lacking, Terms &terms) const
+                                             const Turn &turn, const Input &input, uint32_t lacking,
+                                             Terms &terms) const
     {
         uint32_t rank = xpd_min(sent.rank, view.shape.ranks - 1);
         bool unfolded = job.flags & XPD_JOB_UNFOLDED, bad = sent.expert == XPD_BAD_EXPERT;
@@ -135,8 +142,8 @@ struct Addends {
     }
 };
 
-XPD_INLINE void sum_terms(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, const Term *terms,
-                          uint32_t n, char *to)
+XPD_INLINE void sum_terms(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                          const Term *terms, uint32_t n, char *to)
 {
     uint32_t tag = xpd_line_tag(turn.epoch);
     volatile float parked[8]; /* Between rounds, because the loads take the registers. */
@@ -144,7 +151,8 @@ XPD_INLINE void sum_terms(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
     for (bool resumes = false;; resumes = true, terms += LOADS, n -= LOADS) {
         Addends addends;
         addends.missing = 1U << view.rank;
-        if (!await_lines(view, turn, [&] { return addends.missing; }, [&] { addends.load(terms, n, tag); }))
+        if (!await_lines(
+                view, turn, [&] { return addends.missing; }, [&] { addends.load(terms, n, tag); }))
             return;
         float sums[8] = {};
         if (resumes)
@@ -165,7 +173,8 @@ XPD_INLINE void sum_terms(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
 }
 
 /* All threads. Returns false, with nothing sent, if some rank is to get chunks. */
-XPD_INLINE bool push_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Terms &terms, bool held)
+XPD_INLINE bool push_combine(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Terms &terms,
+                             bool held)
 {
     bool skips_own = sums_own_rows(job);
     uint32_t others = xpd_min(view.shape.ranks - skips_own, job.top_k);
@@ -204,7 +213,8 @@ XPD_INLINE bool push_combine(const xpd_view_t &view, const xpd_job_t &job, Turn 
     }
 }
 
-XPD_INLINE Stage combine_lines(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Terms &terms)
+XPD_INLINE Stage combine_lines(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                               Terms &terms)
 {
     uint64_t biases = job.at[XPD_ARG_BIAS_0] | job.at[XPD_ARG_BIAS_1];
     if ((job.at[XPD_ARG_ROWS] | job.at[XPD_ARG_OUT_ROWS]) % sizeof(uint4))

@@ -32,7 +32,8 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const
     uint32_t k = lane_id();
     xpd_received_t received = load_record(xpd_received(&job, piece.row));
     xpd_place_t place = load_record(xpd_places(&job, piece.row) + xpd_min(k, job.top_k - 1));
-    if (xpd_reads_input(&view, &job, received.source) || pushes_lines(view, turn, received.source) || (xpd_masks(&view.shape) && !received.mask))
+    if (xpd_reads_input(&view, &job, received.source) ||
+        pushes_lines(view, turn, received.source) || (xpd_masks(&view.shape) && !received.mask))
         return;
 
     const char *row = xpd_input_row(&view, &job, place.row);

@@ -29,16 +29,19 @@ struct Input {
         settle(rows);
     }
 
-    __device__ __forceinline__ const char *row(const xpd_view_t &view, const xpd_job_t &job, uint32_t number) const
+    __device__ __forceinline__ const char *row(const xpd_view_t &view, const xpd_job_t &job,
+                                               uint32_t number) const
     {
         return number < rows ? first + (uint64_t)number * job.row_bytes : xpd_nan_row(&view);
     }
 };
 
-/* One warp, with a lane for each reader. `troubles` are its counterpart's `dropped` and `lacked`. */
+/* One warp, with a lane for each reader. `troubles` are its counterpart's `dropped` and `lacked`.
+ */
 XPD_INLINE uint2 load_troubles(const xpd_view_t &view, const xpd_job_t &job)
 {
-    return __ldcg((const uint2 *)&xpd_counterpart(&job, xpd_min(lane_id(), view.shape.ranks - 1))->dropped);
+    return __ldcg(
+        (const uint2 *)&xpd_counterpart(&job, xpd_min(lane_id(), view.shape.ranks - 1))->dropped);
 }
 
 XPD_INLINE void head_lined_answers(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
@@ -65,7 +68,8 @@ struct Answering {
     }
 
     /* It is the `i`th job from the received token `first` on. */
-    __device__ __forceinline__ Answering(const xpd_job_t &job, bool wide, uint32_t first, uint32_t i)
+    __device__ __forceinline__ Answering(const xpd_job_t &job, bool wide, uint32_t first,
+                                         uint32_t i)
     {
         uint32_t number = small_div(i, per_token(job, wide));
         strip = (i - number * per_token(job, wide)) << wide;
@@ -144,10 +148,12 @@ struct Answering {
 
 /* All threads. One part of the lines that go beside chunks. */
 template <class Type>
-XPD_COLD void answer_in_lines(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn, Part part, Terms &terms)
+XPD_COLD void answer_in_lines(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                              Part part, Terms &terms)
 {
     if (part.number == 0 && warp_id() == 0)
-        head_lined_answers(view, job, turn, load_troubles(view, job), own_last_chunk(view, job, turn));
+        head_lined_answers(view, job, turn, load_troubles(view, job),
+                           own_last_chunk(view, job, turn));
     uint32_t readers = turn.lines.readers & ~(job.flags & XPD_JOB_WHOLE ? 1U << view.rank : 0);
     xpd_intake_t owed = readers >> lane_id() & 1 ? xpd_owed(&job, lane_id()) : xpd_intake_t{};
     uint32_t tokens = 0, before = scan(xpd_min(owed.tokens, XPD_MAX_LINED_TOKENS), tokens);

@@ -16,7 +16,8 @@ template <class Type>
 struct Dispatch {
     using Shared = DispatchShared;
 
-    XPD_INLINE Stage run_lined(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Shared &shared)
+    XPD_INLINE Stage run_lined(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                               Shared &shared)
     {
         return dispatch_lines(view, job, turn, shared.lined);
     }

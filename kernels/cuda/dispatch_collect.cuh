@@ -81,6 +81,22 @@ XPD_INLINE void void_promised(const xpd_view_t &view, const xpd_job_t &job, cons
     });
 }
 
+/* All threads. */
+XPD_COLD void report_shares(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            uint32_t lined)
+{
+    for_threads(turn.arrived ? xpd_count_shares(&view) : 0, [&](uint32_t i) {
+        uint32_t source = small_div(i, view.shape.ranks), rank = i - source * view.shape.ranks;
+        uint32_t share = 0;
+        if (lined >> source & 1)
+            share = await_count(view, turn, source,
+                                region_from(view, turn, source) + LinedHeader::share_at(rank), {});
+        else if (!lacks(view, turn, source))
+            share = __ldcg(&xpd_inbox_from(&view, turn.slot, source)->header.shares[rank]);
+        xpd_output_word(&job, XPD_ARG_OUT_ALL_COUNTS, i, share);
+    });
+}
+
 /* All threads. Does one part. Without STEPS, the first chunk has all the tokens. */
 template <bool STEPS>
 XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
@@ -97,6 +113,8 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
         count_rows(view, job, turn, arrivals, chunk, reports);
     if (keeps)
         report_lacking(view, job, turn);
+    if (reports && job.at[XPD_ARG_OUT_ALL_COUNTS])
+        report_shares(view, job, turn, lined);
     __syncthreads();
     if (warp_id() == 0) {
         uint32_t packed_rows = packs ? pack_experts(view, job, turn, arrivals, reports) : 0;

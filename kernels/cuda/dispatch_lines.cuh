@@ -17,11 +17,13 @@ struct LinedDispatch {
 };
 
 /* The warps from 1 on. Counts travel with the headers, but only those say which will come. */
-XPD_INLINE void gather_counts(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, Counted &counted)
+XPD_INLINE void gather_counts(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                              Counted &counted)
 {
     uint32_t experts = job.local_experts, tag = xpd_line_tag(turn.epoch);
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x - 32; i < view.shape.ranks * experts; i += XPD_CUDA_THREADS - 32) {
+    for (uint32_t i = threadIdx.x - 32; i < view.shape.ranks * experts;
+         i += XPD_CUDA_THREADS - 32) {
         uint32_t source = small_div(i, experts), verdict = UNHEARD;
         const char *at = region_from(view, turn, source) + half_at(i - source * experts);
         uint2 half = {};
@@ -31,7 +33,8 @@ XPD_INLINE void gather_counts(const xpd_view_t &view, const xpd_job_t &job, Turn
                 half = load_half(at);
             verdict = load_relaxed(&turn.lines.verdict);
         }
-        if (half.y != tag && verdict == ONLY_LINES && load_relaxed(&turn.lines.sources) >> source & 1)
+        if (half.y != tag && verdict == ONLY_LINES &&
+            load_relaxed(&turn.lines.sources) >> source & 1)
             half.x = await_count(view, turn, source, at, half);
         counted.counts[i] = half.x;
     }
@@ -43,8 +46,9 @@ XPD_INLINE uint32_t rows_from(const xpd_view_t &view, const xpd_job_t &job, cons
     return lacks(view, turn, source) ? 0 : counted.counts[source * job.local_experts + expert];
 }
 
-XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                               const Counted &counted, uint32_t source, uint32_t expert)
+XPD_INLINE uint32_t rows_from_lower_ranks(const xpd_view_t &view, const xpd_job_t &job,
+                                          const Turn &turn, const Counted &counted, uint32_t source,
+                                          uint32_t expert)
 {
     uint32_t sum = 0;
 #pragma unroll 1
@@ -114,7 +118,7 @@ XPD_INLINE Stage dispatch_lines(const xpd_view_t &view, const xpd_job_t &job, Tu
         enter_collect(view, job, turn);
     if (!(job.phases & XPD_PHASE_COLLECT))
         return Stage::ENDED;
-    if (!turn.live || job.at[XPD_ARG_OUT_ROWS] % sizeof(uint4))
+    if (!turn.live || job.at[XPD_ARG_OUT_ROWS] % sizeof(uint4) || job.at[XPD_ARG_OUT_ALL_COUNTS])
         return Stage::PUBLISHED;
 
     uint32_t i = first_job(warp_from_top()), tag = xpd_line_tag(turn.epoch);
@@ -143,7 +147,8 @@ XPD_INLINE Stage dispatch_lines(const xpd_view_t &view, const xpd_job_t &job, Tu
     auto place = [&](const xpd_received_t &head, const xpd_route_choice_t &mine) {
         uint32_t index = sum_tokens(turn, head.source) + head.rows.folded;
         return Arrival(view, job, head, index, mine, [&](uint32_t expert) {
-            return uint2{counted.starts[expert], rows_from_lower_ranks(view, job, turn, counted, head.source, expert)};
+            return uint2{counted.starts[expert],
+                         rows_from_lower_ranks(view, job, turn, counted, head.source, expert)};
         });
     };
 #pragma unroll 1

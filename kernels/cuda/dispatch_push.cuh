@@ -1,4 +1,5 @@
-/* A dispatch's publish as lines. A warp pushes a strip, and the leader has a thread for each choice. */
+/* A dispatch's publish as lines. A warp pushes a strip, and the leader has a thread for each
+ * choice. */
 #pragma once
 
 #include "kernels/cuda/lined_call.cuh"
@@ -41,8 +42,9 @@ XPD_INLINE Choice load_choice(const xpd_job_t &job)
     return {chosen_expert(job, threadIdx.x), weight ? __ldcg(weight) : 1};
 }
 
-/* Of the first `end` choices. Only for a token that has an expert twice, which bits cannot count. */
-XPD_COLD uint32_t count_choices(const Chosen &chosen, uint32_t expert, uint32_t end)
+/* Of the first `end` choices. Only for a token that has an expert twice, which bits cannot count.
+ */
+XPD_COLD uint32_t count_same(const Chosen &chosen, uint32_t expert, uint32_t end)
 {
     uint32_t count = 0;
 #pragma unroll 1
@@ -66,7 +68,8 @@ XPD_INLINE bool set_bit(uint64_t &bits, uint32_t bit)
     return atomicOr((uint32_t *)&bits + bit / 32, 1U << bit % 32) >> bit % 32 & 1;
 }
 
-/* All threads of the leader. Routes, counts and headers each have their own warps, if there are few. */
+/* All threads of the leader. Routes, counts and headers each have their own warps, if there are
+ * few. */
 XPD_INLINE void route_lines(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                             Chosen &chosen, const Choice &choice)
 {
@@ -90,24 +93,33 @@ XPD_INLINE void route_lines(const xpd_view_t &view, const xpd_job_t &job, const 
                     {{origin_of(job, turn), (uint32_t)__popcll(chosen.by_rank[lane_id()]), 0},
                      {0, job.tokens, choices_for(chosen, lane_id(), choices)}});
 #pragma unroll 1
-    for (uint32_t e = XPD_CUDA_THREADS - 33 - threadIdx.x; e < job.experts; e += XPD_CUDA_THREADS - 32) {
-        uint32_t count = twice ? count_choices(chosen, e, choices) : __popcll(chosen.by_expert[e]);
+    for (uint32_t e = XPD_CUDA_THREADS - 33 - threadIdx.x; e < job.experts;
+         e += XPD_CUDA_THREADS - 32) {
+        uint32_t count = twice ? count_same(chosen, e, choices) : __popcll(chosen.by_expert[e]);
         uint32_t its = chosen.homes[e];
         if ((its & 0xffff) < ranks && (its >> 16) * sizeof count < view.counts_bytes)
-            store_half(first + (its & 0xffff) * view.board_stride + half_at(its >> 16), {count, tag});
+            store_half(first + (its & 0xffff) * view.board_stride + half_at(its >> 16),
+                       {count, tag});
     }
-    if (threadIdx.x == XPD_CUDA_THREADS / 2 && xpd_job_makes_handle(&job))
+    uint32_t share = threadIdx.x - XPD_CUDA_THREADS / 2;
+    if (share < xpd_count_shares(&view)) {
+        uint32_t reader = small_div(share, ranks), to = share - reader * ranks;
+        store_half(first + reader * view.board_stride + LinedHeader::share_at(to),
+                   {(uint32_t)__popcll(chosen.by_rank[to]), tag});
+    }
+    if (share == 0 && xpd_job_makes_handle(&job))
         xpd_handle_head(&job)->origin = turn.epoch;
     if (threadIdx.x >= choices)
         return;
     uint64_t earlier = (1ULL << token) - 1;
-    uint32_t number = twice ? count_choices(chosen, expert, threadIdx.x)
+    uint32_t number = twice ? count_same(chosen, expert, threadIdx.x)
                             : __popcll(chosen.by_expert[expert] & earlier);
     uint32_t folded = __popcll(chosen.by_rank[rank] & earlier);
     uint32_t unfolded = choices_for(chosen, rank, threadIdx.x);
-    LinedRoute route(valid ? rank : LinedRoute::NOWHERE, {home >> 16, number, choice.weight}, folded,
-                     unfolded, tag);
-    char *to = first + line_at(k) + strip_at(view, token * job.lines.token_strips + job.lines.row_strips);
+    LinedRoute route(valid ? rank : LinedRoute::NOWHERE, {home >> 16, number, choice.weight},
+                     folded, unfolded, tag);
+    char *to =
+        first + line_at(k) + strip_at(view, token * job.lines.token_strips + job.lines.row_strips);
 #pragma unroll 1
     for (uint32_t reader = 0; reader < ranks; reader++, to += view.board_stride)
         store_line(to, route.line);
@@ -179,7 +191,8 @@ struct Pushing {
         bool bytes = xpd_format_is(job.format, XPD_IS_EXPONENTS);
         word = bytes ? strip : strip * 4 + lane_id() / 8;
         word = lane_id() % (bytes ? 32 : 8) == 0 && word < job.scale_words ? word : XPD_NONE;
-        from = (const char *)job.at[XPD_ARG_ROWS] + (token * job.row_bytes + at) * vectors_read(job);
+        from =
+            (const char *)job.at[XPD_ARG_ROWS] + (token * job.row_bytes + at) * vectors_read(job);
         from = at < job.row_bytes ? from : nullptr;
         offset = token * job.lines.token_strips * LINED_STRIP;
         settle(offset);
@@ -218,15 +231,16 @@ struct Pushing {
                                          const Turn &turn, const Chosen &chosen)
     {
         uint32_t bit = (uint64_t)expert < job.experts ? 1U << chosen.homes[expert] % 32 : 0;
-        Targets targets = {region_to(view, turn, 0) + strip_at(view, 0) + offset,
-                           view.board_stride, __reduce_or_sync(ALL_LANES, bit) & all_ranks(view),
+        Targets targets = {region_to(view, turn, 0) + strip_at(view, 0) + offset, view.board_stride,
+                           __reduce_or_sync(ALL_LANES, bit) & all_ranks(view),
                            xpd_line_tag(turn.epoch)};
         if (xpd_format_is(job.format, XPD_IS_QUANTISED))
             quantise(job);
         targets.each([&](char *to) {
             push_vector(to + strip * LINED_STRIP, vectors[0], targets.tag);
             if (word != XPD_NONE)
-                store_half(to + job.lines.row_strips * LINED_STRIP + half_at(word), {scale, targets.tag});
+                store_half(to + job.lines.row_strips * LINED_STRIP + half_at(word),
+                           {scale, targets.tag});
         });
         uint32_t taken = xpd_min(job.scale_words, 4 * job.lines.row_strips);
         if (strip == 0 && taken < job.lines.side_words)

@@ -28,8 +28,8 @@ struct Taking {
         return row_pieces(job) + xpd_ceil_div(job.lines.side_words, 32) + 1;
     }
 
-    __device__ __forceinline__ Taking(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                                      uint32_t i)
+    __device__ __forceinline__ Taking(const xpd_view_t &view, const xpd_job_t &job,
+                                      const Turn &turn, uint32_t i)
         : line{}, lined{}
     {
         uint32_t sent = small_div(i, per_token(job)), sides = job.lines.row_strips;
@@ -44,7 +44,8 @@ struct Taking {
                      : (piece - row_pieces(job)) * 32 + lane_id();
 #pragma unroll
         for (int s = 0; s < TAKEN_STRIPS; s++)
-            has[s] = has_row ? at + s * STRIP_BYTES < job.row_bytes : !s && at < job.lines.side_words;
+            has[s] =
+                has_row ? at + s * STRIP_BYTES < job.row_bytes : !s && at < job.lines.side_words;
     }
 
     __device__ __forceinline__ void load()
@@ -59,7 +60,8 @@ struct Taking {
     /* The token's choices that are on this rank. */
     __device__ __forceinline__ uint32_t mask(const xpd_view_t &view, const xpd_job_t &job) const
     {
-        return __ballot_sync(ALL_LANES, LinedRoute(line).rank() == view.rank) & xpd_top_k_mask(&job);
+        return __ballot_sync(ALL_LANES, LinedRoute(line).rank() == view.rank) &
+               xpd_top_k_mask(&job);
     }
 
     __device__ __forceinline__ bool is_missing(uint32_t mask, uint32_t tag) const
@@ -81,7 +83,8 @@ struct Taking {
         if (!await_lines<true>(view, turn, sources, [&] { load(); }) || !here)
             return;
         LinedRoute mine(line);
-        Arrival arrival = place(xpd_received_t{here, token, source, mine.rows(lowest_lane(here))}, mine.choice());
+        Arrival arrival =
+            place(xpd_received_t{here, token, source, mine.rows(lowest_lane(here))}, mine.choice());
         if (piece + 1 == per_token(job))
             return describe_token(job, arrival);
         if (!has_row)
@@ -113,13 +116,15 @@ struct Taking {
         }
     }
 
-    XPD_INLINE void put_side_word(const xpd_job_t &job, const Arrival &arrival, uint32_t w, uint32_t word)
+    XPD_INLINE void put_side_word(const xpd_job_t &job, const Arrival &arrival, uint32_t w,
+                                  uint32_t word)
     {
         uint64_t step = w * xpd_scale_step(&job), byte = (w - job.scale_words) * 4;
-        for_targets(arrival, (uint64_t)xpd_output_scales(&job, arrival.row, arrival.expert), [&](uint64_t scales) {
-            if (w < job.scale_words)
-                __stcg((uint32_t *)scales + step, word);
-        });
+        for_targets(arrival, (uint64_t)xpd_output_scales(&job, arrival.row, arrival.expert),
+                    [&](uint64_t scales) {
+                        if (w < job.scale_words)
+                            __stcg((uint32_t *)scales + step, word);
+                    });
         if (job.extra_bytes)
             for_targets(arrival, arrival.row, [&](uint64_t row) {
                 if (w >= job.scale_words && byte < job.extra_bytes)
@@ -153,8 +158,8 @@ XPD_COLD void land_counts(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
     for_threads(view.shape.ranks * experts, [&](uint32_t i) {
         uint32_t source = small_div(i, experts), expert = i - source * experts;
         if (turn.lines.sources >> source & 1)
-            xpd_counts(xpd_inbox_from(&view, turn.slot, source))[expert] =
-                await_count(view, turn, source, region_from(view, turn, source) + half_at(expert), {});
+            xpd_counts(xpd_inbox_from(&view, turn.slot, source))[expert] = await_count(
+                view, turn, source, region_from(view, turn, source) + half_at(expert), {});
     });
     __syncthreads();
 }

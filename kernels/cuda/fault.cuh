@@ -135,6 +135,8 @@ XPD_COLD void spoil(const xpd_view_t &view, const xpd_job_t &job, uint32_t threa
         uint64_t id_bytes = job.flags & XPD_JOB_OUT_IDS_64 ? 8 : 4;
         fill(job.at[XPD_ARG_OUT_COUNTS], job.local_experts * sizeof(uint32_t), 0, threads);
         fill(job.at[XPD_ARG_OUT_SOURCE_COUNTS], view.shape.ranks * sizeof(uint32_t), 0, threads);
+        fill(job.at[XPD_ARG_OUT_ALL_COUNTS], xpd_count_shares(&view) * sizeof(uint32_t), 0,
+             threads);
         fill(job.at[XPD_ARG_OUT_IDS], id_bytes * job.capacity * job.top_k, 0xff, threads);
     } else if (job.kind == XPD_KIND_COMBINE) {
         fill(rows, (uint64_t)job.tokens * job.row_bytes, 0xff, threads);

@@ -1,4 +1,5 @@
 /* The kernels' entry points. runner.c names them in the launch plan. */
+#include "kernels/cuda/choices.cuh"
 #include "kernels/cuda/collective.cuh"
 #include "kernels/cuda/combine.cuh"
 #include "kernels/cuda/dispatch.cuh"
@@ -9,7 +10,7 @@
     extern "C" __global__ void __launch_bounds__(XPD_CUDA_THREADS, 1)                              \
         name(const __grid_constant__ xpd_view_t view, const __grid_constant__ xpd_job_t job)       \
     {                                                                                              \
-        __VA_ARGS__(view, job);                                                               \
+        __VA_ARGS__(view, job);                                                                    \
     }
 
 #if XPD_WITH_STEPS
@@ -17,8 +18,8 @@ KERNEL(xpd_dispatch_in_steps, run_any<Dispatch<AnyType>>)
 KERNEL(xpd_combine_in_steps, run_any<Combine<AnyType>>)
 #else
 #define KERNELS(name, Operation)                                                                   \
-    KERNEL(name##_bfloat16, run<Operation<Bf16>, Operation<AnyType>>)                                   \
-    KERNEL(name##_float16, run<Operation<Fp16>, Operation<AnyType>>)                                    \
+    KERNEL(name##_bfloat16, run<Operation<Bf16>, Operation<AnyType>>)                              \
+    KERNEL(name##_float16, run<Operation<Fp16>, Operation<AnyType>>)                               \
     KERNEL(name##_float32, run<Operation<Fp32>, Operation<AnyType>>)
 
 KERNELS(xpd_dispatch, Dispatch)
@@ -39,6 +40,12 @@ extern "C" __global__ void __launch_bounds__(XPD_CUDA_THREADS)
         copy_runs<uint8_t>(copy);
     else
         copy_runs<uint4>(copy);
+}
+
+extern "C" __global__ void __launch_bounds__(XPD_CUDA_THREADS)
+    xpd_choices_kernel(const __grid_constant__ xpd_choices_job_t job)
+{
+    count_choices(job);
 }
 
 extern "C" __global__ void xpd_note(const __grid_constant__ xpd_note_t note)

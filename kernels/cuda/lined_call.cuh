@@ -84,7 +84,8 @@ XPD_INLINE uint32_t worker()
 /* A block that is idle makes room for the next kernel's, so each takes one for every scheduler. */
 constexpr uint32_t JOBS_TOGETHER = 4;
 
-/* The first job of the block's `warp`th warp. Its next is as many further as the workers have warps. */
+/* The first job of the block's `warp`th warp. Its next is as many further as the workers have
+ * warps. */
 XPD_INLINE uint32_t first_job(uint32_t warp)
 {
     if (worker() >= workers())
@@ -125,7 +126,8 @@ XPD_INLINE void begin_pushing(const xpd_view_t &view, const xpd_job_t &job, Turn
 /* Polls until the leader takes over: some 20 us. */
 constexpr uint32_t PATIENCE = 64;
 
-/* All threads, once they have pushed a share of `jobs`. Returns whether the block must do them all. */
+/* All threads, once they have pushed a share of `jobs`. Returns whether the block must do them all.
+ */
 XPD_INLINE bool end_pushing(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t jobs,
                             bool did_all)
 {
@@ -155,7 +157,8 @@ XPD_INLINE bool end_pushing(const xpd_view_t &view, const xpd_job_t &job, Turn &
 }
 
 /* Warp 0. A barrier then tells the block. */
-XPD_INLINE void watch_lines(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, bool reads_own)
+XPD_INLINE void watch_lines(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            bool reads_own)
 {
     uint32_t source = lane_id();
     bool awaited = source < view.shape.ranks && (reads_own || source != view.rank);
@@ -178,7 +181,8 @@ XPD_INLINE void watch_lines(const xpd_view_t &view, const xpd_job_t &job, Turn &
                     : heard != Heard::ABORTED;
     if (xpd_masks(&view.shape))
         turn.lacking[0] = __ballot_sync(ALL_LANES, heard == Heard::LOST);
-    store_relaxed(&turn.lines.verdict, __all_sync(ALL_LANES, usual) ? (uint32_t)ONLY_LINES : UNUSUAL);
+    store_relaxed(&turn.lines.verdict,
+                  __all_sync(ALL_LANES, usual) ? (uint32_t)ONLY_LINES : UNUSUAL);
     if (missed_ns && up && leads(turn))
         stamp_missed(view, turn, 0, source, 0, missed_ns);
 }
@@ -189,21 +193,25 @@ XPD_INLINE bool has_only_lines(const xpd_view_t &view, const xpd_job_t &job, con
     if (turn.lines.verdict != ONLY_LINES)
         return false;
     release_next_kernel();
-    if (leads(turn) && warp_id() == 2 && !turn.spoiled) /* As for the flags, so that progress only rises. */
+    if (leads(turn) && warp_id() == 2 &&
+        !turn.spoiled) /* As for the flags, so that progress only rises. */
         raise(view, turn, XPD_STEP_DONE);
     if (leads(turn))
         report_lacking(view, job, turn);
     return true;
 }
 
-/* All threads, once they have collected. The first worker's end stands for the call's. */
+/* All threads, once they have collected. The leader ends the record, after its other stamps. */
 XPD_INLINE Stage end_lined(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
     __syncthreads();
+    xpd_record_t *record = xpd_record(&view, turn.epoch);
     if (turn.spoiled)
         spoil(view, job, XPD_CUDA_THREADS);
-    else if (STAMPS && worker() == 0 && threadIdx.x == 0)
-        store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
+    else if (STAMPS && threadIdx.x == 0 && leads(turn))
+        store_record(&record->done, {clock_ns(), turn.epoch});
+    else if (STAMPS && threadIdx.x == 0 && worker() == 0)
+        xpd_missed(record)[view.rank] = clock_ns();
     return Stage::ENDED;
 }
 

@@ -68,7 +68,8 @@ XPD_COLD uint32_t look_for_lines(const xpd_view_t &view, Turn &turn, uint32_t so
     bool lost = false;
     for (; sources; sources &= sources - 1)
         lost = lost || load_acquire(&control_of(view)->masks.from[lowest_lane(sources)]);
-    if (lost && strikes >= 2 && (xpd_masks(&view.shape) || load_acquire(&control_of(view)->abort_from)))
+    if (lost && strikes >= 2 &&
+        (xpd_masks(&view.shape) || load_acquire(&control_of(view)->abort_from)))
         report_abort(view, turn.epoch);
     if (!must_abort(view, turn.epoch))
         return lost ? strikes + 1 : 0;
@@ -133,6 +134,12 @@ struct LinedHeader {
 
     uint4 lines[3];
 
+    /* Of the half that has a dispatch's share for a rank. */
+    XPD_INLINE uint32_t share_at(uint32_t rank)
+    {
+        return line_at(3 + rank) + WAY;
+    }
+
     __device__ __forceinline__ void load(const char *region)
     {
 #pragma unroll
@@ -168,8 +175,9 @@ XPD_INLINE void push_header(const xpd_view_t &view, const Turn &turn, uint32_t r
     store_line(region, {signature.shape, signature.side, signature.operation, tag});
     store_line(region + line_at(1), {(uint32_t)signature.tag, (uint32_t)contents.origin,
                                      (uint32_t)(contents.origin >> 32), tag});
-    store_line(region + line_at(2), {contents.tokens | details.dispatched << 16,
-                                     details.choices | details.flags << 16, contents.last_chunk, tag});
+    store_line(region + line_at(2),
+               {contents.tokens | details.dispatched << 16, details.choices | details.flags << 16,
+                contents.last_chunk, tag});
 }
 
 /*
@@ -187,7 +195,8 @@ XPD_INLINE bool read_lined_header(const xpd_view_t &view, const xpd_job_t &job, 
         [&] { lined.load(region); });
     xpd_signature_t signature = lined.signature();
     Header header = lined.rest();
-    agrees &= heard & xpd_same_signature(&signature, &job.signature) & (header.contents.origin == origin);
+    agrees &=
+        heard & xpd_same_signature(&signature, &job.signature) & (header.contents.origin == origin);
     if (job.kind == XPD_KIND_DISPATCH) {
         xpd_intake_t intake = xpd_take_in(&view, &job, header.contents, header.details);
         agrees &= !xpd_has_too_many(&job, &intake) & (intake.dispatched < job.lines.too_many);
@@ -202,8 +211,9 @@ XPD_INLINE bool read_lined_header(const xpd_view_t &view, const xpd_job_t &job, 
 constexpr uint32_t SCRUB_PERIOD = 4096, SCRUB_VECTORS = 32;
 
 /*
- * One warp, before the flags. Tags repeat after 2^31 epochs, so every line is cleared far more often
- * than that. The slot's other regions have been read, and no source writes them before those flags.
+ * One warp, before the flags. Tags repeat after 2^31 epochs, so every line is cleared far more
+ * often than that. The slot's other regions have been read, and no source writes them before those
+ * flags.
  */
 XPD_COLD void scrub(const xpd_view_t &view, const Turn &turn)
 {

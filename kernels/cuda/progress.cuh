@@ -73,7 +73,8 @@ XPD_INLINE Heard await_rank(const xpd_view_t &view, const Turn &turn, uint32_t r
     for (uint32_t polls = 1;; polls++) {
         ask();
         uint64_t lost = 0;
-        bool up = (XPD_WITH_MASKS ? load_acquire_two(progress, lost) : load_acquire(progress)) >= position;
+        bool up = (XPD_WITH_MASKS ? load_acquire_two(progress, lost) : load_acquire(progress)) >=
+                  position;
         if (lost && position >= lost)
             return Heard::LOST;
         if (up && lost != DECIDING)

@@ -89,10 +89,11 @@ XPD_INLINE uint32_t load_acquire(const uint32_t *from)
 XPD_INLINE uint64_t load_acquire_two(const uint64_t *from, uint64_t &next)
 {
     uint64_t value;
-    asm volatile("{ .reg .b128 both; ld.acquire.sys.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }"
-                 : "=l"(value), "=l"(next)
-                 : "l"(from)
-                 : "memory");
+    asm volatile(
+        "{ .reg .b128 both; ld.acquire.sys.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }"
+        : "=l"(value), "=l"(next)
+        : "l"(from)
+        : "memory");
     return value;
 }
 
@@ -136,8 +137,10 @@ XPD_INLINE uint2 load_half(const char *from)
 
 XPD_INLINE void store_half(char *to, const uint2 &half)
 {
-    asm volatile("{ .reg .b64 half; mov.b64 half, {%1, %2}; st.relaxed.sys.global.b64 [%0], half; }" ::
-                     "l"(to), "r"(half.x), "r"(half.y));
+    asm volatile(
+        "{ .reg .b64 half; mov.b64 half, {%1, %2}; st.relaxed.sys.global.b64 [%0], half; }" ::"l"(
+            to),
+        "r"(half.x), "r"(half.y));
 }
 
 /* Unlike __threadfence(), these do not pay for sequential consistency. */

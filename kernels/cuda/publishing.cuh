@@ -54,7 +54,8 @@ XPD_INLINE bool claim_first(const xpd_view_t &view, Turn &turn)
 /* Warp 0, if the slot is `held`. */
 XPD_INLINE void await_slot(const xpd_view_t &view, Turn &turn)
 {
-    if (!await_need(view, turn, xpd_step_need(turn.epoch, xpd_publish_step(0), view.shape.depth), true))
+    if (!await_need(view, turn, xpd_step_need(turn.epoch, xpd_publish_step(0), view.shape.depth),
+                    true))
         turn.live = false;
 }
 

@@ -111,7 +111,11 @@ struct Router {
         }
         const float *weights = (const float *)job.at[XPD_ARG_WEIGHTS];
         float weight = weights ? weights[index] : 1;
-        return {xpd_job_id(&job, index), weight};
+        int64_t id = xpd_job_id(&job, index);
+        if (job.at[XPD_ARG_IN_RANK] && (uint64_t)id < job.experts &&
+            xpd_job_bars(&job, view.shape.ranks, token, home_of(id).rank))
+            id = -1;
+        return {id, weight};
     }
 
     __device__ xpd_home_t home_of(uint32_t expert) const
@@ -305,6 +309,11 @@ XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &
             xpd_counts(xpd_inbox_to(&view, turn.slot, xpd_vrank(&view, home.rank)))[home.local] =
                 totals[i];
     });
+    uint32_t share = XPD_CUDA_THREADS - 33 - threadIdx.x; /* For warps that have been idle. */
+    if (share < xpd_count_shares(&view)) {
+        uint32_t vrank = small_div(share, ranks), rank = share - vrank * ranks;
+        xpd_inbox_to(&view, turn.slot, vrank)->header.shares[rank] = totals[experts + rank];
+    }
     for_threads(xpd_folds_nodes(&view.shape) ? view.nodes - 1 : 0,
                 [&](uint32_t other) { xpd_name_relay(&view, &job, turn.slot, 1 + other); });
     if (threadIdx.x == XPD_CUDA_THREADS - 1 && xpd_job_makes_handle(&job))

@@ -59,6 +59,8 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
         (xpd_launch_t){"xpd_note", .blocks = 1, .threads = XPD_NOTE_WORDS};
     plan->launches[XPD_PLAN_MARK] =
         (xpd_launch_t){"xpd_stamp", .blocks = 1, .threads = 1, .early = true};
+    plan->launches[XPD_PLAN_CHOICES] =
+        (xpd_launch_t){"xpd_choices_kernel", .blocks = sms, .threads = XPD_CUDA_THREADS};
     if (ring) {
         plan->launches[XPD_PLAN_COPY] =
             (xpd_launch_t){"xpd_copy_runs", .blocks = sms, .threads = XPD_CUDA_THREADS};

@@ -130,6 +130,7 @@ static bool split(const xpd_rank_history_t *rank, uint64_t epoch, xpd_kept_recor
         return false;
     uint64_t entered = XPD_ONCE(raw->entered.ns),
              done = xpd_larger(XPD_ONCE(raw->done.ns), entered);
+    done = xpd_larger(done, XPD_ONCE(xpd_missed(raw)[rank->rank]));
     *record = (xpd_kept_record_t){.epoch = epoch, .entered_ns = entered, .done_ns = done};
     record->kind = (uint32_t)within(XPD_ONCE(raw->entered.kind), XPD_KIND_DISPATCH, XPD_KINDS - 1);
     record->published_ns = within(XPD_ONCE(raw->publishing.published_ns), entered, done);

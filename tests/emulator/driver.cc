@@ -225,9 +225,10 @@ int cuLaunchKernelEx(const xpd_cu_launch_t *launch, void *function, void **given
     Dl_info about;
     dladdr(function, &about);
     std::string name = about.dli_sname;
-    Work kernel = name == "xpd_note"        ? bind<xpd_note_t>(function, given)
-                  : name == "xpd_copy_runs" ? bind<xpd_runs_copy_t>(function, given)
-                  : name == "xpd_stamp"     ? bind<xpd_view_t, uint32_t>(function, given)
+    Work kernel = name == "xpd_note"             ? bind<xpd_note_t>(function, given)
+                  : name == "xpd_copy_runs"      ? bind<xpd_runs_copy_t>(function, given)
+                  : name == "xpd_choices_kernel" ? bind<xpd_choices_job_t>(function, given)
+                  : name == "xpd_stamp"          ? bind<xpd_view_t, uint32_t>(function, given)
                   : name == "xpd_ring" ? bind<xpd_view_t, xpd_job_t, xpd_job_t>(function, given)
                                        : bind<xpd_view_t, xpd_job_t>(function, given);
     uint32_t blocks = std::min(launch->grid[0], MOST_BLOCKS), threads = launch->block[0];

@@ -1,14 +1,18 @@
 """V1's normal mode."""
 
+import contextlib
 import dataclasses
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, run, same
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from expertd import deep_ep
 from expertd.deep_ep import _routing
+from expertd.deep_ep._transfer import Received
 from harness.rank import fails, refused_by
 from harness.reference import Shape
 
@@ -137,6 +141,69 @@ def test_is_token_in_rank_decides_the_routing(ranks):
         buffer.destroy()
 
     run(ranks, check)
+
+
+def test_flags_that_change_after_the_layout_still_decide(ranks):
+    def check(side):
+        traffic = side.traffic(5, "by_token", tokens=MAX_TOKENS)
+        x, ids, weights = side.inputs(traffic)
+        fewer = traffic.but(ids=[np.where(each // LOCAL == 1, -1, each) for each in traffic.ids])
+        with torch.inference_mode():  # Where torch counts no writes.
+            flags = side.buffer.get_dispatch_layout(ids, side.experts)[3]
+            flags[:, 1] = False
+            found = side.dispatch(x, ids, weights, is_token_in_rank=flags)
+        side.check_rows(fewer, found[0])
+        side.check_choices(fewer, *found[1:3])
+        ids = side.inputs(fewer)[1]
+        flags = side.buffer.get_dispatch_layout(ids, side.experts)[3].fill_(True)
+        with refused_by(side.buffer, "is_token_in_rank", status="unsupported"):
+            side.dispatch(x, ids, weights, is_token_in_rank=flags)
+
+    run(ranks, check)
+
+
+class Spy(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.seen.add(function.__name__)
+        return function(*arguments, **keywords or {})
+
+
+def test_a_layout_a_dispatch_and_a_combine_run_no_torch_operation(ranks):
+    def check(side):
+        traffic = side.traffic(1, "by_token", format="prequantised", given_words=5)
+        (x, ids, weights), y = side.inputs(traffic), side.expert_rows(traffic)
+        with Spy() as spy:
+            by_rank, by_node, by_expert, flags, _ = side.buffer.get_dispatch_layout(
+                ids, side.experts
+            )
+            found = side.buffer.dispatch(x, None, by_rank, by_node, flags, by_expert, ids, weights)
+            sums = side.buffer.combine(y, found[4], found[2])[0]
+        side.check_sums(traffic, sums)
+        assert not {name for name in spy.seen if not name.startswith(("empty", "detach"))}
+
+    run(ranks, check)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_no_memory_for_the_rows_fails_a_rank_unless_it_is_alone(new_ranks, count):
+    def check(side):
+        traffic = side.traffic(
+            1, "by_token", shape=Shape(count, 4 * count, TOP_K, HIDDEN, MAX_TOKENS)
+        )
+        if side.rank == 0:
+            lack = patch.object(Received, "allocate", side_effect=MemoryError)
+            with lack, pytest.raises(MemoryError):
+                side.dispatch(*side.inputs(traffic), experts=4 * count)
+        status = "rank_lost" if side.rank else "interrupted"
+        with fails(status, "MemoryError") if count > 1 else contextlib.nullcontext():
+            for _ in range(3):
+                side.normal_round(traffic)
+
+    run(new_ranks(count, "cpu"), check)
 
 
 def test_flags_for_more_than_32_ranks_become_32_choices():

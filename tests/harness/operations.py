@@ -43,10 +43,22 @@ class Operation:
 
 
 class Dispatch(Operation):
-    """`strides` are those of prequantised scales. `optional` asks for the optional outputs."""
+    """`strides` are those of prequantised scales. `optional` asks for the optional outputs.
+
+    With `barred`, empty choices name experts on ranks that in_rank leaves out.
+    """
 
     def __init__(
-        self, group, traffic, memory=None, id_type="int32", strides=None, repeat=None, optional=True
+        self,
+        group,
+        traffic,
+        memory=None,
+        id_type="int32",
+        strides=None,
+        repeat=None,
+        optional=True,
+        barred=False,
+        all_counts=False,
     ):
         super().__init__(group, traffic, memory)
         self.handle, self.strides = c_uint64(), strides
@@ -71,9 +83,13 @@ class Dispatch(Operation):
             self.inputs["ids"] = self._input((tokens, shape.top_k), id_type)
             if traffic.weighted:
                 self.inputs["weights"] = self._input((tokens, shape.top_k), np.float32)
+            if barred:
+                self.inputs["in_rank"] = self._input((tokens, shape.ranks), np.uint8)
         for name, array in self.inputs.items():
             setattr(self.input, name, array.address)
         self._make_output(optional)
+        if all_counts:
+            self.output.all_counts = self._output("all_counts", (shape.ranks,) * 2, np.int32)
         self.load(traffic)
 
     def __str__(self):
@@ -127,6 +143,13 @@ class Dispatch(Operation):
             values["rows"], scales = traffic.sent(self.rank)
             values["scales"] = np.zeros(self.inputs["scales"].dimensions, np.uint32)
             values["scales"][self._scale_places()] = scales
+        if "in_rank" in self.inputs:
+            ids, shape = values["ids"], traffic.shape
+            homes = np.where(ids >= 0, shape.homes[ids], -1)
+            values["in_rank"] = flags = (homes[:, :, None] == np.arange(shape.ranks)).any(1)
+            others = np.random.default_rng(0).integers(shape.experts, size=ids.shape)
+            goes = np.take_along_axis(flags, shape.homes[others], 1)
+            values["ids"] = np.where((ids < 0) & ~goes, others, ids)
         for name, array in self.inputs.items():
             array.write(values[name])
         self._poison()
@@ -186,6 +209,9 @@ class Dispatch(Operation):
             "scales": traffic.gather(scales, at)[at.kept],
             "rows": traffic.gather(rows, at)[at.kept],
         }
+        if "all_counts" in got:
+            columns = [traffic.arrivals(r).source_counts for r in range(traffic.shape.ranks)]
+            expected["all_counts"] = np.stack(columns, 1)
         if traffic.extra_bytes:
             extras = list(map(traffic.extra, range(traffic.shape.ranks)))
             expected["extra"] = traffic.gather(extras, at)[at.kept]

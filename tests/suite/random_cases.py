@@ -24,6 +24,15 @@ def random_shape(rng):
     return Shape(ranks, experts, top_k, hidden, tokens, dtype, placement, depth, folded_only)
 
 
+def small_shape(rng):
+    """One that can have lines, up to a few tokens past their limit."""
+    shape = random_shape(rng)
+    experts, tokens = min(shape.experts, 1024), pick(rng, 1, 4, 9, 20, 70)
+    hidden = pick(rng, 16, 48, 256, 528, 1040, 2048, 7168 if tokens < 10 else 128)
+    placement = shape.placement and shape.placement[:experts]
+    return replace(shape, experts=experts, hidden=hidden, max_tokens=tokens, placement=placement)
+
+
 def with_random_rows_and_outputs(rng, traffic):
     shape = traffic.shape
     outputs = []

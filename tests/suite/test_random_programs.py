@@ -10,9 +10,11 @@ from random_cases import (
     random_options,
     random_shape,
     random_traffic,
+    small_shape,
     with_random_rows_and_outputs,
 )
 
+from harness.cluster import Topology
 from harness.operations import Combine, Dispatch
 
 SEEDS = int(os.environ.get("EXPERTD_TEST_SEEDS", 48))
@@ -70,11 +72,10 @@ def run_in_any_order(me, rng, operations):
         operation.verify()
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_program(team, topology, seed):
+def run_program(team, topology, seed, draw_shape):
     def program(me):
         shared, own = np.random.default_rng(seed), np.random.default_rng([seed, 1 + me.rank])
-        shape, fields = random_shape(shared), {}
+        shape, fields = draw_shape(shared), {}
         if seed % 3:
             shape, fields = random_options(np.random.default_rng([seed, 99]), shape, nodes)
         if "--gpu-path" in topology.flags:  # Masks need the host path.
@@ -90,7 +91,9 @@ def test_random_program(team, topology, seed):
             tokens, words = traffic.tokens(me.rank), traffic.scale_words
             strides = pick(own, None, (1, tokens + 3), (2 * words + 1, 2))
             id_type, optional = pick(own, "int32", "int64"), pick(own, True, True, True, False)
-            return Dispatch(group, traffic, None, id_type, strides, repeat, optional)
+            barred, all_counts = own.random(2) < 0.2
+            options = id_type, strides, repeat, optional, barred, all_counts
+            return Dispatch(group, traffic, None, *options)
 
         def combine(of):
             unfolded = not of.traffic.weighted and pick(shared, True, True, True, False)
@@ -112,6 +115,24 @@ def test_random_program(team, topology, seed):
         assert repeat.handle.value == first.handle.value
         run_in_flight(me, own, [combine(repeat)])
 
-    ranks = team(random_shape(np.random.default_rng(seed)).ranks)
+    ranks = team(draw_shape(np.random.default_rng(seed)).ranks)
     nodes = tuple(map(ranks.sockets.index, ranks.sockets))
     ranks.run(program)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_program(team, topology, seed):
+    run_program(team, topology, seed, random_shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["cuda-inline"])
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize(
+    "topology",
+    [Topology(1, ("--line-bytes", size)) for size in ("1GiB", "16KiB")],
+    ids=["1node_lines", "1node_mixed"],
+)
+def test_random_small_program(team, topology, seed):
+    """With the lower crossover, ranks mostly differ in whether they send lines."""
+    run_program(team, topology, seed, small_shape)

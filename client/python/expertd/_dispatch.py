@@ -152,6 +152,7 @@ class Dispatch(Halves[Batch]):
             0 if side is None else side.bytes,
             0 if side is None else side.address,
             0 if stated is None else address_of(stated),
+            0,
         )
         self._handle = c_uint64()
 

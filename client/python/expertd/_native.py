@@ -117,6 +117,7 @@ class DispatchIn(_Sized):
         ("extra_bytes", c_int32),
         ("extra", c_void_p),
         ("shape", c_void_p),
+        ("in_rank", c_void_p),
     ]
 
 
@@ -139,6 +140,24 @@ class DispatchOut(_Sized):
         ("reserved", c_int32),
         ("lacking", c_void_p),
         ("extra", c_void_p),
+        ("all_counts", c_void_p),
+    ]
+
+
+class CountChoices(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("ids", c_void_p),
+        ("id_type", c_int),
+        ("tokens", c_int32),
+        ("top_k", c_int32),
+        ("experts", c_int32),
+        ("node_ranks", c_int32),
+        ("reserved", c_int32),
+        ("by_expert", c_void_p),
+        ("by_rank", c_void_p),
+        ("by_node", c_void_p),
+        ("in_rank", c_void_p),
     ]
 
 
@@ -247,6 +266,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_dispatch_publish": (c_int, _GROUP, POINTER(DispatchIn), _STREAM, _ID_OUT, _ID_OUT),
     "xpd_dispatch_collect": (c_int, _GROUP, c_uint64, POINTER(DispatchOut), _STREAM),
     "xpd_dispatch_counts": (c_int, _GROUP, c_uint64, _STREAM, c_void_p, c_void_p),
+    "xpd_count_choices": (c_int, _GROUP, POINTER(CountChoices), _STREAM),
     "xpd_combine": (c_int, _GROUP, POINTER(CombineIn), POINTER(CombineOut), _STREAM),
     "xpd_combine_publish": (c_int, _GROUP, POINTER(CombineIn), _STREAM, _ID_OUT),
     "xpd_combine_collect": (c_int, _GROUP, c_uint64, POINTER(CombineOut), _STREAM),

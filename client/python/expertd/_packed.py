@@ -29,6 +29,6 @@ unchecked = SimpleNamespace(
     **{
         name: lib[name]  # Unlike an attribute, this is a new object.
         for name in _PROTOTYPES
-        if name.startswith(("xpd_dispatch", "xpd_combine", "xpd_handle_release"))
+        if name.startswith(("xpd_dispatch", "xpd_combine", "xpd_count", "xpd_handle_release"))
     }
 )

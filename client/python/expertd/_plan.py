@@ -161,6 +161,7 @@ class Plan:
             0,
             0 if lacking is None else counts + lacking,
             extra_at,
+            0,
         )
         return shape, rows, scales, block, out
 

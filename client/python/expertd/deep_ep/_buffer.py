@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -225,12 +226,7 @@ class Buffer:
     ) -> tuple[Any, ...]:
         """Returns (tokens per rank, per node or None, per expert, is_token_in_rank, event)."""
         experts = _inputs.take_experts("num_experts", num_experts, self.group_size)
-
-        def work() -> tuple[Any, ...]:
-            ids = _inputs.take_ids(topk_idx, self._device, "tokens")
-            _inputs.check_ids(ids, experts)
-            return _routing.layout(ids, experts, self.group_size)
-
+        work = partial(_routing.layout, self._transport, topk_idx, experts)
         return self._run(work, topk_idx, previous_event, async_finish, allocate_on_comm_stream)
 
     @in_step
@@ -270,8 +266,8 @@ class Buffer:
             if handle is None:
                 return _normal.dispatch(self._transport, *inputs, alignment, capacity, sms)
             route = _normal.route_of(self._transport, handle)
-            batch = route.repeat(_inputs.take_rows(x, self._device), sms)
-            return _normal.received(batch), None, None, None, None
+            received = route.repeat(_inputs.take_rows(x, self._device), sms)
+            return _normal.rows_of(received), None, None, None, None
 
         self._transport.run_hooks()
         return self._run(work, inputs, previous_event, async_finish, allocate_on_comm_stream)

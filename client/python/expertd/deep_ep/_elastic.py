@@ -4,21 +4,19 @@ A folded combine applies the weights that came with its dispatch, and V2's must 
 are expanded, or repeated with new weights, the weights travel as side data.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from .._arguments import integer
 from .._arrays import round_up
-from .._batch import Batch
-from . import _transfer
 from ._ep_handle import EPHandle, most_expanded_rows
+from ._transfer import Form, Received, Route, Rows
 from ._transport import Transport
 
 
 def dispatch(
     transport: Transport,
-    rows: _transfer.Rows,
+    rows: Rows,
     ids: Tensor,
     weights: Tensor | None,
     *,
@@ -28,19 +26,18 @@ def dispatch(
     alignment: int,
     max_tokens: int,
     sms: int,
-) -> tuple[Batch, Tensor | None, EPHandle]:
-    top_k, options = ids.shape[1], dict[str, Any](weights=weights)
-    capacity = transport.ranks * max_tokens
+) -> tuple[Received, Tensor | None, EPHandle]:
+    top_k, capacity, side = ids.shape[1], transport.ranks * max_tokens, None
     if expand:  # A token's ids go too, by which each of its rows finds its own choice.
         capacity = most_expanded_rows(transport.ranks, experts, top_k, max_tokens, alignment)
         bits = ids.new_zeros(ids.shape, dtype=torch.int32) if weights is None else weights
         side = torch.stack([ids.int(), bits.view(torch.int32)], 1)
-        options = {"layout": "by_expert", "alignment": alignment, "extra": side}
-    shape = {"experts": experts, "top_k": top_k, "max_tokens": max_tokens, "sms": sms}
-    batch, route, counts = _transfer.dispatch(
-        transport, rows, ids, shape, None if blocks else capacity, **options
+    route = Route(transport, Form(experts, top_k, expand, alignment, describes=True), rows[0])
+    room = None if blocks else integer("the most rows that could come", capacity)
+    batch, counts = route.dispatch(
+        rows, ids, room, sms, max_tokens, None if expand else weights, extra=side
     )
-    handle = EPHandle(route, ids, _transfer.align(counts, alignment), alignment, max_tokens, sms)
+    handle = EPHandle(route, ids, counts, max_tokens, sms)
     if not expand:
         return batch, None if weights is None else batch.weights, handle
     first = transport.rank * (experts // transport.ranks)
@@ -51,8 +48,8 @@ def dispatch(
 
 
 def repeat(
-    handle: EPHandle, rows: _transfer.Rows, weights: Tensor | None, sms: int
-) -> tuple[Batch, Tensor | None]:
+    handle: EPHandle, rows: Rows, weights: Tensor | None, sms: int
+) -> tuple[Received, Tensor | None]:
     batch, slots = handle._route.repeat(rows, sms, weights), handle._route.slots
     return batch, batch.extra if weights is None or slots is None else _choose(batch.extra, slots)
 

@@ -166,6 +166,7 @@ class ElasticBuffer:
         self._transport.require_open()
         if previous["previous_event"] is not None and not privately:
             raise InvalidError("previous_event needs allocate_on_comm_stream")
+        self._transport.run_hooks()
         results, event = self._transport.streams.run(
             work, inputs, asynchronous, privately, **previous
         )

@@ -35,16 +35,15 @@ class EPHandle:
         route: Route,
         topk_idx: Tensor,
         counts: list[int],
-        alignment: int,
         max_tokens: int,
         sms: int,
     ) -> None:
-        batch = route.batch
+        batch, alignment = route.first, route.form.alignment
         self._route = route
         self.topk_idx = topk_idx
-        self.do_expand = batch.layout == "by_expert"
+        self.do_expand = route.form.expands
         self.expert_alignment = alignment
-        self.num_experts = route.experts
+        self.num_experts = route.form.experts
         self.num_max_tokens_per_rank = max_tokens
         self.num_sms = sms
         self.num_recv_tokens_per_expert_list = counts
@@ -66,14 +65,14 @@ class EPHandle:
         """The tokens received or, without `do_cpu_sync`, the most that could be."""
         if not self.num_recv_tokens_per_expert_list:
             return self._route.transport.ranks * self.num_max_tokens_per_rank
-        return self._count_tokens() if self.do_expand else self._route.batch.capacity
+        return self._count_tokens() if self.do_expand else self._route.first.capacity
 
     @property
     def num_expanded_tokens(self) -> int:
         """The rows that `do_expand` gives, or would give."""
         if counts := self.num_recv_tokens_per_expert_list:
             return sum(counts)
-        shape = self._route.transport.ranks, self.num_experts, self._route.top_k
+        shape = self._route.transport.ranks, self.num_experts, self._route.form.top_k
         return most_expanded_rows(*shape, self.num_max_tokens_per_rank, self.expert_alignment)
 
     def _count_tokens(self) -> int:
@@ -84,18 +83,18 @@ class EPHandle:
         """Rows that the caller has cut as it did `recv_src_metadata`, at their first length."""
         if self.do_expand or self._metadata is None or not isinstance(rows, Tensor):
             return rows
-        missing = self._route.batch.capacity - len(self._metadata)
+        missing = self._route.first.capacity - len(self._metadata)
         if rows.ndim != 2 or len(rows) != len(self._metadata) or not missing:
             return rows
         return torch.nn.functional.pad(rows, (0, 0, 0, missing))
 
     def _rows(self) -> Tensor:
-        batch = self._route.batch
+        batch = self._route.first
         return torch.arange(batch.capacity, dtype=torch.int32, device=batch.offsets.device)
 
     def _experts(self) -> Tensor:
         """The local expert of each expanded row, or of the rows before a gap."""
-        return torch.searchsorted(self._route.batch.offsets, self._rows(), right=True) - 1
+        return torch.searchsorted(self._route.first.offsets, self._rows(), right=True) - 1
 
     def _covered(self) -> Tensor:
         """Which expanded rows hold a token."""
@@ -127,15 +126,15 @@ class EPHandle:
 
     def _list_sources(self) -> Tensor:
         route, most = self._route, self.num_max_tokens_per_rank
-        sources = route.batch.sources
+        sources = route.first.sources
         if route.slots is None:
-            table = sources.new_full((len(sources), route.top_k + 2), -1)
+            table = sources.new_full((len(sources), route.form.top_k + 2), -1)
         else:
             rows = self._covered().nonzero().flatten()
             sources, tokens = sources[rows].unique(return_inverse=True)
             exact = self.num_recv_tokens_per_expert_list
             length = len(sources) if exact else route.transport.ranks * most
-            table = sources.new_full((length, route.top_k + 2), -1)
+            table = sources.new_full((length, route.form.top_k + 2), -1)
             table[tokens, route.slots[rows] + 2] = rows.int()
         table[: len(sources), 0] = sources
         table[: len(sources), 1] = sources // most

@@ -1,7 +1,7 @@
 """Arguments are converted where that is exact, and otherwise refused by name."""
 
 import sys
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -96,6 +96,14 @@ def take(
 ) -> Tensor:
     """An input, on the device, in a dtype that the kernels take, and contiguous."""
     native, widened = kind
+    if is_ready(tensor, device, native) and not (tensor.requires_grad or tensor.is_nested):
+        found, first, last = tensor.shape, shape[0], shape[-1]
+        if found == shape or (
+            len(found) == len(shape) <= 2
+            and (type(first) is str or found[0] == first)
+            and (type(last) is str or found[-1] == last)
+        ):
+            return cast(Tensor, tensor)
     _require(name, tensor, native + widened, shape)
     if tensor.device != device and device.type == "cuda":
         if torch.cuda.is_current_stream_capturing():
@@ -127,7 +135,7 @@ def take_rows(x: Any, device: Any) -> tuple[Tensor, Tensor | None]:
         raise InvalidError(f"x has {len(x)} items, but must be a tensor, or rows and their scales")
     else:
         rows = take("x[0]", x[0], device, BYTES, ("tokens", "hidden"))
-        scales = take("x[1]", x[1], device, SCALES, (len(rows), "words"), any_strides=True)
+        scales = take("x[1]", x[1], device, SCALES, (rows.shape[0], "words"), any_strides=True)
         _arguments.integer("the width of x[1]", scales.shape[1], 1, -(-rows.shape[1] // 4))
     _arguments.integer("the width of x", rows.shape[1], 1, MAX_HIDDEN)
     return rows, scales
@@ -148,8 +156,11 @@ def take_experts(name: str, experts: Any, ranks: int) -> int:
 
 def check_ids(ids: Tensor, experts: int) -> None:
     """A GPU's ids are checked by the kernel, which skips bad ones for a later call to report."""
-    if not ids.is_cuda and ids.numel() and (ids.min() < -1 or ids.max() >= experts):
-        bad = int(ids[(ids < -1) | (ids >= experts)][0])
+    if ids.is_cuda or not ids.numel():
+        return
+    values = ids.numpy()  # Its reductions take a fraction of the time of torch's.
+    if values.min() < -1 or values.max() >= experts:
+        bad = values[(values < -1) | (values >= experts)][0]
         raise InvalidError(f"topk_idx holds {bad}, but ids must be from -1 to {experts - 1}")
 
 

@@ -7,33 +7,29 @@ import torch
 from torch import Tensor
 
 from .._arguments import wrong_type
-from .._batch import Batch
-from .._group import Group
 from . import _inputs, _routing, _transfer
-from ._transfer import Route
+from ._transfer import Form, Received, Route
 from ._transport import Transport
 
 
 class NormalHandle(Sequence[Any]):
     """Reads like DeepEP's tuple. Only the running totals are filled in, when they are read."""
 
-    def __init__(self, route: Route, matrix: Tensor | None) -> None:
-        self._route = route
-        self._matrix = matrix  # [source, destination] tokens, for up to 8 ranks.
-        self._tensors = route, matrix
+    def __init__(self, route: Route) -> None:
+        self._route = self._tensors = route
 
     def __len__(self) -> int:
-        return 10 if self._matrix is None else 6
+        return 10 if self._route.first.all_counts is None else 6
 
     def __getitem__(self, index: Any) -> Any:
-        if self._matrix is not None:
-            return (self._matrix.int().cumsum(0, dtype=torch.int32), *[None] * 5)[index]
-        totals = self._route.batch.source_counts.cumsum(0, dtype=torch.int32)
-        return (*[None] * 6, totals, *[None] * 3)[index]
+        first = self._route.first
+        if first.all_counts is not None:
+            return (first.all_counts.cumsum(0, dtype=torch.int32), *[None] * 5)[index]
+        return (*[None] * 6, first.source_counts.cumsum(0, dtype=torch.int32), *[None] * 3)[index]
 
 
-def received(batch: Batch) -> Any:
-    return batch.rows if batch.scales is None else (batch.rows, batch.scales)
+def rows_of(received: Received) -> Tensor | tuple[Tensor, Tensor]:
+    return received.rows if received.scales is None else (received.rows, received.scales)
 
 
 def route_of(transport: Transport, handle: object) -> Route:
@@ -56,42 +52,33 @@ def dispatch(
 ) -> tuple[Any, ...]:
     device, ranks, group = transport.device, transport.ranks, transport.group
     rows = _inputs.take_rows(x, device)
-    tokens = len(rows[0])
+    tokens = rows[0].shape[0]
     flags = _inputs.take(
         "is_token_in_rank", is_token_in_rank, device, _inputs.FLAGS, (tokens, ranks)
     )
     by_expert = _inputs.take(
         "num_tokens_per_expert", num_tokens_per_expert, device, _inputs.IDS, ("experts",)
     )
-    experts = _inputs.take_experts("the length of num_tokens_per_expert", len(by_expert), ranks)
+    experts = _inputs.take_experts("the length of num_tokens_per_expert", by_expert.shape[0], ranks)
     if capacity is None:
         _transfer.require_blocking_allowed(transport, "num_worst_tokens")
     if topk_idx is None:
-        ids, weights, experts = _routing.ranks_as_ids(flags), None, ranks
-    else:
-        ids = _inputs.take_ids(topk_idx, device, tokens).long()
-        weights = _inputs.take("topk_weights", topk_weights, device, _inputs.WEIGHTS, ids.shape)
-        _inputs.check_ids(ids, experts)
-        ids = _routing.restrict(ids, flags, experts, capacity is None or not ids.is_cuda)
+        ids = _routing.ranks_as_ids(flags)
+        route = Route(transport, Form(ranks, ids.shape[1]), rows[0])
+        received = route.dispatch(rows, ids, None, sms)[0]
+        totals = group.all_reduce(by_expert.float()).view(ranks, -1)[group.rank]
+        counts = _transfer.align(totals.int().tolist(), alignment)
+        return rows_of(received), None, None, counts, NormalHandle(route)
 
-    shape = {"experts": experts, "top_k": ids.shape[1], "sms": sms}
+    ids = _inputs.take_ids(topk_idx, device, tokens)
+    weights = _inputs.take("topk_weights", topk_weights, device, _inputs.WEIGHTS, ids.shape)
+    _inputs.check_ids(ids, experts)
+    if (capacity is None or not ids.is_cuda) and not _routing.follows(flags, topk_idx, experts):
+        _routing.require_chosen(flags, ids, experts)
+    top_k, max_tokens = ids.shape[1], 0
     if capacity is not None:  # No counts tell it the other ranks' tokens.
-        most = min(_inputs.MAX_CALL_TOKENS, (2**31 - 1) // (ranks * ids.shape[1]))
-        shape["max_tokens"] = max(min(max(capacity, group.max_tokens), most), tokens)
-    batch, route, counts = _transfer.dispatch(
-        transport, rows, ids, shape, capacity, weights=weights
-    )
-    handle = NormalHandle(route, _matrix(group, batch))
-    if weights is not None:
-        return received(batch), batch.ids, batch.weights, _transfer.align(counts, alignment), handle
-    totals = group.all_reduce(by_expert.float()).view(ranks, -1)[group.rank]
-    return received(batch), None, None, _transfer.align(totals.int().tolist(), alignment), handle
-
-
-def _matrix(group: Group, batch: Batch) -> Tensor | None:
-    """A handle's field that needs every rank, so it cannot wait until it is read."""
-    if group.ranks > _inputs.NODE_RANKS:
-        return None
-    matrix = batch.source_counts.new_zeros((group.ranks, group.ranks), dtype=torch.float32)
-    matrix[:, group.rank] = batch.source_counts
-    return group.all_reduce(matrix, out=matrix)
+        most = min(_inputs.MAX_CALL_TOKENS, (2**31 - 1) // (ranks * top_k))
+        max_tokens = max(min(max(capacity, group.max_tokens), most), tokens)
+    route = Route(transport, Form(experts, top_k, False, alignment), rows[0])
+    received, counts = route.dispatch(rows, ids, capacity, sms, max_tokens, weights, flags)
+    return rows_of(received), received.ids, received.weights, counts, NormalHandle(route)

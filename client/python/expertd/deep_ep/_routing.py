@@ -1,10 +1,17 @@
 """Between expert ids and the ranks that they send a token to."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._errors import UnsupportedError
-from ._inputs import MAX_TOP_K, NODE_RANKS
+from .._native import CountChoices
+from .._packed import packer, unchecked
+from ._inputs import MAX_TOP_K, NODE_RANKS, check_ids, take_ids
+from ._transport import Transport
+
+_CALL_BYTES, _pack_call = packer(CountChoices)
 
 
 def _bins(ids: Tensor, experts: int) -> Tensor:
@@ -23,34 +30,50 @@ def in_rank(ids: Tensor, experts: int, ranks: int) -> Tensor:
     return flags.scatter_(1, owners(ids, experts, ranks), True)[:, :ranks]
 
 
-def layout(ids: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-    """Tokens by rank, by node and by expert, and the flags. The host never waits."""
-    flags = in_rank(ids, experts, ranks).contiguous()
-    bins = _bins(ids, experts).flatten()
-    ones = bins.new_ones(1, dtype=torch.int32).expand(len(bins))
-    by_expert = ones.new_zeros(experts + 1).scatter_add_(0, bins, ones)[:experts]
-    by_node = None
-    if ranks > NODE_RANKS:
-        nodes = -(-ranks // NODE_RANKS)
-        whole = torch.nn.functional.pad(flags, (0, NODE_RANKS * nodes - ranks))
-        by_node = whole.view(len(ids), nodes, NODE_RANKS).any(2).sum(0, dtype=torch.int32)
-    return flags.sum(0, dtype=torch.int32), by_node, by_expert, flags
+def layout(transport: Transport, topk_idx: Any, experts: int) -> tuple[Any, ...]:
+    """Tokens by rank and by node, choices by expert, and the flags. It is one kernel."""
+    ids = take_ids(topk_idx, transport.device, "tokens")
+    check_ids(ids, experts)
+    (tokens, top_k), ranks, new = ids.shape, transport.ranks, transport.tensors.allocator()
+    by_rank, by_expert = new((ranks,), (1,), torch.int32), new((experts,), (1,), torch.int32)
+    by_node = new((-(-ranks // NODE_RANKS),), (1,), torch.int32) if ranks > NODE_RANKS else None
+    flags = new((tokens, ranks), (ranks, 1), torch.bool)
+    call = _pack_call(
+        _CALL_BYTES,
+        ids.data_ptr(),
+        ids.dtype is torch.int64,
+        tokens,
+        top_k,
+        experts,
+        NODE_RANKS,
+        0,
+        by_expert.data_ptr(),
+        by_rank.data_ptr(),
+        0 if by_node is None else by_node.data_ptr(),
+        flags.data_ptr(),
+    )
+    member = transport.group._member
+    member.call(unchecked.xpd_count_choices, call, member.stream())
+    flags._made_from = topk_idx, (experts, _version(topk_idx), _version(flags))
+    return by_rank, by_node, by_expert, flags
 
 
-def restrict(ids: Tensor, flags: Tensor, experts: int, may_block: bool) -> Tensor:
-    """Empties the choices whose rank the flags leave out."""
-    ranks = flags.shape[1]
-    if may_block:
-        chosen = in_rank(ids, experts, ranks)
-        if torch.equal(chosen, flags):
-            return ids
-        if (flags & ~chosen).any():
-            raise UnsupportedError(
-                "is_token_in_rank sends a token to a rank where topk_idx gives it no expert"
-            )
-    # Bad ids stay, for the kernel to report.
-    allowed = torch.nn.functional.pad(flags, (0, 1), value=True)
-    return torch.where(allowed.gather(1, owners(ids, experts, ranks)), ids, -1)
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def follows(flags: Tensor, topk_idx: Tensor, experts: int) -> bool:
+    """Whether layout() made the flags from those ids, and torch has seen neither change since."""
+    source, versions = getattr(flags, "_made_from", (None, None))
+    return source is topk_idx and versions == (experts, _version(topk_idx), _version(flags))
+
+
+def require_chosen(flags: Tensor, ids: Tensor, experts: int) -> None:
+    """The host waits for this."""
+    if (flags & ~in_rank(ids, experts, flags.shape[1])).any():
+        raise UnsupportedError(
+            "is_token_in_rank sends a token to a rank where topk_idx gives it no expert"
+        )
 
 
 def ranks_as_ids(flags: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Which stream a call runs on, and the order of a buffer's calls across streams."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from operator import is_
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +13,7 @@ from ._inputs import awaited, is_wrapper
 from .utils import EventHandle, EventOverlap
 
 T = TypeVar("T")
+_is_none = partial(is_, None)
 
 
 def _tensors_in(value: object) -> Iterator[Any]:
@@ -70,6 +73,9 @@ class Streams:
         Where the caller would wait at once, its own stream does as well and needs no events. It
         also serves in a capture, where torch never reuses memory that two streams have seen.
         """
+        if not (asynchronous or allocate_privately) and all(map(_is_none, previous.values())):
+            self.follow()
+            return work(), EventOverlap()
         events = {name: _take_event(name, event) for name, event in previous.items()}
 
         def ordered() -> tuple[T, EventHandle | None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import socket
 import sys
@@ -19,6 +20,7 @@ from .._device import Device
 from .._errors import CapacityError, Error, InvalidError, MismatchError, NoMemoryError
 from .._group import Group
 from .._join import join
+from .._kinds import Tensors
 from .._names import draw
 from . import _sizes
 from ._gate import gate
@@ -28,6 +30,8 @@ from ._streams import Streams
 
 Hook = Callable[[], None]
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+_nominal_tokens = functools.lru_cache(1024)(operator.attrgetter("nominal_tokens"))
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class Transport:
         self.where, self.device = where, torch.device(where.name)
         self.size_name, self.size = size_name, size
         self.mask_after, self._timeout = mask_after, timeout
-        self.streams = Streams(where)
+        self.streams, self.tensors = Streams(where), Tensors(where)
         self.closed = False
         self.lacking = None
         if mask_after is not None:
@@ -163,7 +167,7 @@ class Transport:
     def fits(self, call: _sizes.Call) -> bool:
         """Whether it goes in one chunk. Otherwise it streams, or is refused if it cannot."""
         group = self.group
-        if self.size and call.nominal_tokens <= group.max_tokens:
+        if self.size and _nominal_tokens(call) <= group.max_tokens:
             return True
         least = call._replace(tokens=2).nominal_tokens
         if not self.size or least > self.place.nominal_tokens:
@@ -172,6 +176,8 @@ class Transport:
 
     def run_hooks(self, last: "weakref.ref[Hook] | None" = None) -> None:
         """Runs all, or those up to `last`: collects go in the order of their publishes."""
+        if not self.hooks:
+            return
         with self._collecting:
             while self.hooks and (last is None or last() in self.hooks):
                 try:
