@@ -29,11 +29,14 @@ static void examine(xpd_checks_t *checks, const xpd_facts_t *facts, const char *
 int xpd_ctl_doctor(int argc, char **argv)
 {
     const char *socket = NULL;
-    bool no_self_test = false;
+    bool no_self_test = false, crossover = false;
     const xpd_option_t options[] = {
         {"socket", XPD_OPTION_TEXT, &socket, "PATH",
          .help = "The daemon's socket, if its path here is not the one that the daemon uses"},
         {"no-self-test", XPD_OPTION_SWITCH, &no_self_test, .help = "Run no group and no probe"},
+        {"crossover", XPD_OPTION_SWITCH, &crossover,
+         .help =
+             "Also time small calls on this machine's GPUs, to judge the daemon's --line-bytes"},
         {.name = NULL},
     };
     xpd_rpc_flags_t flags;
@@ -43,13 +46,16 @@ int xpd_ctl_doctor(int argc, char **argv)
     xpd_checks_t checks;
     xpd_checks_open(&checks, flags.json);
     xpd_facts_t facts;
-    if (xpd_facts_gather(&facts, &flags) == XPD_OK)
+    if (xpd_facts_gather(&facts, &flags) == XPD_OK) {
         examine(&checks, &facts, socket, no_self_test);
-    else
+        if (crossover)
+            xpd_doctor_time_lines(&checks, &facts);
+    } else {
         xpd_judge(
             &checks, "daemon", "", XPD_FAIL,
             "Start expertd, or give its --listen address with --addr. If it runs, see its log.",
             "%s", xpd_last_error());
+    }
     xpd_facts_free(&facts);
     return xpd_checks_close(&checks);
 }

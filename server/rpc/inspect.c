@@ -58,6 +58,7 @@ static grpc_status_code run(xpd_task_t *task)
     reply->gid_index = xpd_settings.gid_index;
     reply->traffic_class = xpd_settings.traffic_class;
     reply->service_level = xpd_settings.service_level;
+    reply->line_bytes = xpd_settings.line_bytes;
     const xpd_nics_t *nics = &xpd_nics;
     reply->roce_v1 = (char **)xpd_arena_take(arena, XPD_MAX_NICS * sizeof(char *));
     for (const xpd_nic_t *port = nics->ports; port < nics->ports + nics->count; port++)

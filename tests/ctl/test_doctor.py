@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -163,6 +164,22 @@ def test_every_gpu_path_is_tested(pool):
         assert any(s.startswith("GPU-") and s.endswith(f"{executor} executor") for s in tested)
     assert "host path, between nodes" in tested
     assert ("direct path, between nodes" in tested) == bool(flags)
+
+
+@pytest.mark.gpu
+def test_the_crossover_is_timed_both_ways_against_the_daemon_s_setting():
+    with Daemon("--line-bytes", "48KiB") as daemon:
+        checks = doctor(daemon.address, "--no-self-test --crossover", env={})
+    check = checks["crossover", ""]
+    assert check["evidence"].startswith("--line-bytes is 48"), check
+    times = re.findall(r"iB ([\d.]+) / ([\d.]+)", check["evidence"])
+    assert len(times) == 7 and all(float(us) > 0 for pair in times for us in pair), check
+
+
+def test_the_crossover_is_skipped_without_a_gpu():
+    with Daemon(env=NO_GPU) as daemon:
+        checks = doctor(daemon.address, "--no-self-test --crossover")
+    assert ("crossover", "") in having("skipped", checks)
 
 
 @pytest.mark.gpu

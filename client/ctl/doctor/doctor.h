@@ -82,4 +82,7 @@ void xpd_doctor_test_pairs(xpd_checks_t *checks, const xpd_facts_t *facts);
 void xpd_doctor_test_links(xpd_checks_t *checks, const xpd_facts_t *facts);
 void xpd_doctor_test_groups(xpd_checks_t *checks, const xpd_facts_t *facts, const char *socket);
 
+/* crossover.c */
+void xpd_doctor_time_lines(xpd_checks_t *checks, const xpd_facts_t *facts);
+
 #endif
