@@ -95,9 +95,7 @@ void xpd_layout_plan(xpd_view_t *view, const xpd_shape_t *shape, const int32_t *
 void xpd_layout_add_lines(xpd_view_t *view)
 {
     const xpd_shape_t *shape = &view->shape;
-    if (shape->device != XPD_DEVICE_CUDA || view->nodes > 1 || shape->ranks > XPD_MAX_LINED_RANKS ||
-        shape->experts > XPD_MAX_LINED_EXPERTS ||
-        shape->ranks * view->counts_bytes > XPD_MAX_EXPERTS * sizeof(uint32_t))
+    if (shape->device != XPD_DEVICE_CUDA || view->nodes > 1 || shape->ranks > XPD_MAX_LINED_RANKS)
         return;
     view->lines.offset = (uint32_t)view->inbox_bytes;
     view->inbox_bytes += 2 * xpd_region_bytes(view);

@@ -37,7 +37,7 @@ XPD_INLINE uint32_t xpd_line_tag(uint64_t epoch)
 
 XPD_INLINE uint32_t xpd_count_strips(const xpd_view_t *view)
 {
-    return view->counts_bytes / (32 * sizeof(uint32_t));
+    return xpd_min(view->counts_bytes / sizeof(uint32_t), XPD_MAX_LINED_EXPERTS) / 32;
 }
 
 XPD_INLINE uint32_t xpd_region_bytes(const xpd_view_t *view)

@@ -113,7 +113,7 @@ static void plan_lines(const xpd_view_t *view, xpd_job_t *job)
                                  : row * (job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1);
     uint32_t most = xpd_min(xpd_min(view->lines.strips / strips, job->ring_tokens),
                             xpd_min(XPD_CUDA_THREADS / job->top_k, XPD_MAX_LINED_TOKENS));
-    bool suits = job->row_bytes % 16 == 0 && (dispatches || !job->extra_bytes);
+    bool suits = job->row_bytes % 16 == 0 && job->experts <= XPD_MAX_LINED_EXPERTS && (dispatches || !job->extra_bytes);
     job->lines.row_strips = row;
     job->lines.token_strips = strips;
     job->lines.side_words = words;

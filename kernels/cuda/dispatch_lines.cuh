@@ -118,7 +118,8 @@ XPD_INLINE Stage dispatch_lines(const xpd_view_t &view, const xpd_job_t &job, Tu
         enter_collect(view, job, turn);
     if (!(job.phases & XPD_PHASE_COLLECT))
         return Stage::ENDED;
-    if (!turn.live || job.at[XPD_ARG_OUT_ROWS] % sizeof(uint4) || job.at[XPD_ARG_OUT_ALL_COUNTS])
+    if (!turn.live || job.at[XPD_ARG_OUT_ROWS] % sizeof(uint4) || job.at[XPD_ARG_OUT_ALL_COUNTS] ||
+        view.shape.ranks * job.local_experts > XPD_MAX_EXPERTS)
         return Stage::PUBLISHED;
 
     uint32_t i = first_job(warp_from_top()), tag = xpd_line_tag(turn.epoch);

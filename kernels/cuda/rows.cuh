@@ -7,6 +7,16 @@
 #include "kernels/cuda/turn.cuh"
 #include "kernels/cuda/types.cuh"
 
+/*
+ * Within the steps' long code, the compiler would spill the vectors of a piece as they are loaded,
+ * and so wait for each in turn.
+ */
+#if XPD_WITH_STEPS
+#define XPD_MOVES_ROWS XPD_COLD
+#else
+#define XPD_MOVES_ROWS XPD_INLINE
+#endif
+
 /* The caller's rows are read once, and should not push parcels out of L2. */
 enum class From { CALLER, WINDOW };
 
@@ -240,7 +250,7 @@ XPD_COLD void sum_elements(const Term *terms, uint32_t n, uint32_t levels, Range
 
 /* Adds the terms in order, from zero, in float32. Only a collect has partial sums of nodes. */
 template <class Given, From from>
-XPD_INLINE void sum_rows(uint32_t dtype, const Term *terms, uint32_t n, uint32_t levels,
+XPD_MOVES_ROWS void sum_rows(uint32_t dtype, const Term *terms, uint32_t n, uint32_t levels,
                          Range range, char *to)
 {
     constexpr bool BY_NODE = XPD_WITH_STEPS && from == From::WINDOW;
@@ -300,8 +310,7 @@ XPD_COLD void copy_bytes(const Term *terms, uint32_t n, Range range, Rows to)
 }
 
 /* Copies the terms' rows. With `gaps`, a NULL row gives zeros. */
-XPD_INLINE void copy_rows(const Term *terms, uint32_t n, bool gaps, const Range &range,
-                          const Rows &to)
+XPD_MOVES_ROWS void copy_rows(const Term *terms, uint32_t n, bool gaps, Range range, Rows to)
 {
     if (!range.aligned || gaps) {
         copy_bytes(terms, n, range, to);
