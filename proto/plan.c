@@ -88,8 +88,7 @@ static xpd_status_t launch_on(xpd_launcher_t *launcher, uint32_t kind, uint32_t 
 /* Whether it is surely one publish and one collect. Kernels that can do more are slower at that. */
 static bool is_simple(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    if ((job->flags & XPD_JOB_LINES) || xpd_folds_nodes(shape) ||
-        xpd_later_chunks(shape, job, job->most_tokens))
+    if (xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
         return false;
     return job->kind == XPD_KIND_DISPATCH ||
            (!job->extra_bytes && !(xpd_masks(shape) && xpd_job_is_in_place(job)));
@@ -113,7 +112,8 @@ static void plan_lines(const xpd_view_t *view, xpd_job_t *job)
                                  : row * (job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1);
     uint32_t most = xpd_min(xpd_min(view->lines.strips / strips, job->ring_tokens),
                             xpd_min(XPD_CUDA_THREADS / job->top_k, XPD_MAX_LINED_TOKENS));
-    bool suits = job->row_bytes % 16 == 0 && job->experts <= XPD_MAX_LINED_EXPERTS && (dispatches || !job->extra_bytes);
+    bool suits = job->row_bytes % 16 == 0 && job->experts <= XPD_MAX_LINED_EXPERTS &&
+                 (dispatches || !job->extra_bytes);
     job->lines.row_strips = row;
     job->lines.token_strips = strips;
     job->lines.side_words = words;
@@ -130,8 +130,9 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape
     uint32_t combines = job->kind == XPD_KIND_COMBINE;
     if (!xpd_job_is_collective(job)) {
         plan_lines((const xpd_view_t *)&launcher->plan.view, job);
-        kind = is_simple(shape, job) ? XPD_PLAN_SIMPLE + 3 * combines + job->dtype
-                                     : XPD_PLAN_IN_STEPS + combines;
+        kind = job->flags & XPD_JOB_LINES ? XPD_PLAN_IN_LINES + combines
+               : is_simple(shape, job)    ? XPD_PLAN_SIMPLE + 3 * combines + job->dtype
+                                          : XPD_PLAN_IN_STEPS + combines;
     }
     void *parameters[] = {&launcher->plan.view, job};
     return launch_on(launcher, kind, job->sms, parameters, stream);

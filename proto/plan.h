@@ -36,9 +36,11 @@ enum {
     XPD_PLAN_RING,    /* The view, a job to post, and that job with the poster's addresses. */
     XPD_PLAN_BARRIER,
     XPD_PLAN_COLLECTIVE,
-    XPD_PLAN_SIMPLE,                         /* [dispatch, combine][dtype] */
-    XPD_PLAN_IN_STEPS = XPD_PLAN_SIMPLE + 6, /* [dispatch, combine], from the second image. */
-    XPD_PLAN_KINDS = XPD_PLAN_IN_STEPS + 2
+    XPD_PLAN_SIMPLE, /* [dispatch, combine][dtype] */
+    /* Each is [dispatch, combine], from the second image. */
+    XPD_PLAN_IN_STEPS = XPD_PLAN_SIMPLE + 6,
+    XPD_PLAN_IN_LINES = XPD_PLAN_IN_STEPS + 2,
+    XPD_PLAN_KINDS = XPD_PLAN_IN_LINES + 2
 };
 
 #define XPD_IMAGES 2

@@ -26,7 +26,6 @@ static void note_output(xpd_handle_record_t *handle, const xpd_job_t *job)
 {
     if (job->kind != XPD_KIND_DISPATCH)
         return;
-    handle->lines = job->flags & XPD_JOB_LINES;
     handle->layout = job->layout;
     handle->capacity = job->capacity;
     handle->hidden = job->hidden;
@@ -185,7 +184,9 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
     }
     if (xpd_format_is(job->format, XPD_IS_QUANTISED))
         job->scale_words = xpd_scale_words(job->hidden, job->format);
-    if (job->kind == XPD_KIND_DISPATCH &&
+    /* Only a combine that was launched for lines takes them, and a graph's may follow any repeat.
+     */
+    if (job->kind == XPD_KIND_DISPATCH && (fresh || handle->lines) &&
         xpd_prefers_lines(&group->launcher.plan, &group->extents.shape, job))
         job->flags |= XPD_JOB_LINES;
     XPD_TRY(xpd_handle_fit(group, handle, job));
@@ -203,6 +204,7 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
         handle->experts = job->experts;
         handle->top_k = job->top_k;
         handle->weighted = job->at[XPD_ARG_WEIGHTS];
+        handle->lines = job->flags & XPD_JOB_LINES;
     }
     note_output(handle, job);
     *id = xpd_handle_use(group, handle, capture, fresh);

@@ -167,6 +167,50 @@ XPD_COLD void await_failure(const xpd_view_t &view, const xpd_job_t &job, uint64
     spoil(view, job, 32);
 }
 
+/* Warp 0, while the others still collect. Puts the block's acknowledgement after the flags. */
+XPD_INLINE void follow_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+{
+    __syncwarp();
+    if (turn.closes) /* With the count of the blocks, a release pattern for tell_daemon(). */
+        fence_gpu();
+    if (job.kind == XPD_KIND_COMBINE && turn.live &&
+        !await(view, turn.epoch, progress_of(view, turn, view.rank),
+               xpd_position(turn.epoch, xpd_relay_step(0))))
+        turn.spoiled = true;
+}
+
+/* Where only neighbours' kernels can overwrite what a rank reads, they say so nearer than the host.
+ */
+XPD_INLINE bool is_told_on_board(const xpd_view_t &view, const xpd_job_t &job)
+{
+    return view.shape.executor == XPD_EXECUTOR_INLINE && !xpd_spans_nodes(&view) &&
+           !xpd_job_is_in_place(&job);
+}
+
+/* As finish(), where the acknowledgement rises_in_parts(). */
+XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    bool lends = xpd_job_is_in_place(&job);
+    uint32_t *counter = &counters_of(view, job, turn)->finished;
+    uint32_t finished = lane_id() == 0 ? atomicInc(counter, gridDim.x - 1) : 0;
+    fence_system();
+    raise_part(view, turn, (lends ? XPD_STEP_READ : XPD_STEP_DONE) - xpd_relay_step(0),
+               {blockIdx.x, gridDim.x});
+    if (xpd_masks(&view.shape) && __any_sync(ALL_LANES, load_relaxed(overtaken(view, view.vrank))))
+        return await_failure(view, job, turn.epoch);
+    if (__shfl_sync(ALL_LANES, finished, 0) != gridDim.x - 1)
+        return;
+    if (STAMPS && lane_id() == 0)
+        store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
+    if (lends) {
+        tell_daemon(view, turn, XPD_STEP_READ);
+        if (!await_return(view, turn))
+            return;
+        raise_part(view, turn, XPD_STEP_DONE - XPD_STEP_READ, {0, 1});
+    }
+    tell_daemon(view, turn, XPD_STEP_DONE);
+}
+
 /*
  * Warp 0, when its block is through. The grid's last block closes the operation. A block that has
  * failed does not count, because progress would say that the rank has sent everything.
@@ -176,6 +220,9 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     bool collects = job.phases & XPD_PHASE_COLLECT;
     if ((!collects && !job.sequence) || !turn.live || !turn.arrived || turn.spoiled)
         return;
+    bool is_told = is_told_on_board(view, job);
+    if (rises_in_parts(view) && (is_told || !xpd_may_be_overwritten(&view.shape, &job)))
+        return finish_part(view, job, turn);
     uint32_t finished = 0;
     if (lane_id() == 0) {
         fence_gpu(); /* With the count, a release pattern for the block's loads and stores. */
@@ -187,13 +234,9 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     __syncwarp(); /* Causality order, from that count to each lane's fence and load. */
     bool reads = collects && job.step < XPD_STEP_READ;
     uint64_t ending = 0;
-    if (reads && xpd_may_be_overwritten(&view.shape, &job)) {
-        /* Where only neighbours' kernels can overwrite it, they say so nearer than the host. */
-        bool is_told = view.shape.executor == XPD_EXECUTOR_INLINE && !xpd_spans_nodes(&view) &&
-                       !xpd_job_is_in_place(&job);
+    if (reads && xpd_may_be_overwritten(&view.shape, &job))
         ending =
             load_relaxed(is_told ? overtaken(view, view.vrank) : &control_of(view)->ending_from);
-    }
     if (XPD_WITH_STEPS && collects)
         state_of(view)->claims[turn.slot].claimed = 0;
     fence_system(); /* With each later store, a release pattern for every block's accesses. */

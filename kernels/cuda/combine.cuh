@@ -95,7 +95,7 @@ struct Combine {
     XPD_INLINE bool is_simple(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
     {
         return answers_at_once(view, job, turn) && !xpd_folds_nodes(&view.shape) &&
-               !pushes_lines(view, turn, view.rank) &&
+               !is_answered_in_lines<Type>(view, turn) &&
                !(xpd_masks(&view.shape) && xpd_job_is_in_place(&job));
     }
     XPD_INLINE void collect(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,

@@ -8,6 +8,13 @@ struct Listed {
     uint32_t count, levels;
 };
 
+/* Only the kernel for lines is given a handle whose dispatch has sent them. */
+template <class Type>
+XPD_INLINE bool is_answered_in_lines(const xpd_view_t &view, const Turn &turn)
+{
+    return std::is_same_v<Type, AnyTypeApart> && pushes_lines(view, turn, view.rank);
+}
+
 /* Under node folding, a node takes the place of the lowest rank that the token has there. */
 XPD_INLINE uint32_t lowest_on_node(const xpd_view_t &view, uint32_t rank, uint32_t counted,
                                    uint32_t &same_node)
@@ -23,7 +30,7 @@ XPD_INLINE uint32_t lowest_on_node(const xpd_view_t &view, uint32_t rank, uint32
 }
 
 /* Lists a token's terms in the order of the sum. Lane k brings choice k. */
-template <bool STEPS>
+template <class Type, bool STEPS>
 XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                              uint32_t token, Terms &terms)
 {
@@ -49,7 +56,7 @@ XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const
     uint32_t earlier = under | (same & below);
     bool folds = false;
     Term term = {};
-    if (STEPS && counts && pushes_lines(view, turn, view.rank) &&
+    if (STEPS && counts && is_answered_in_lines<Type>(view, turn) &&
         !(sent.rank == view.rank && (job.flags & XPD_JOB_WHOLE))) {
         uint32_t at = answers_at(view, job, unfolded ? sent.rows.unfolded : sent.rows.folded, 1);
         term = {unfolded || !(same & below) ? region_from(view, turn, sent.rank) + at : nullptr, 1};
@@ -93,7 +100,7 @@ XPD_INLINE void sum_piece(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
     Range range(piece, job.row_bytes,
                 output | job.at[XPD_ARG_ROWS] | job.at[XPD_ARG_BIAS_0] | job.at[XPD_ARG_BIAS_1]);
     char *to = (char *)output + (uint64_t)piece.row * job.row_bytes;
-    if (STEPS && pushes_lines(view, turn, view.rank))
+    if (STEPS && is_answered_in_lines<Type>(view, turn))
         sum_any_lines(view, turn, job.dtype, terms, listed.count, listed.levels, range, to);
     else
         sum_rows<Type, From::WINDOW>(job.dtype, terms, listed.count, listed.levels, range, to);
@@ -125,7 +132,8 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
     for (uint32_t i = first_dealt(collector(), gridDim.x); !awaited || i < turn.collecting.total;) {
         bool lists = i < turn.collecting.total && (awaited || !needs_flags);
         Piece piece = turn.collecting[i];
-        Listed listed = lists ? list_terms<false>(view, job, turn, piece.row, terms) : Listed{};
+        Listed listed =
+            lists ? list_terms<Type, false>(view, job, turn, piece.row, terms) : Listed{};
         if (!awaited) {
             if (xpd_masks(&view.shape)) /* The wait changes what the lists have read. */
                 __syncthreads();
@@ -187,6 +195,6 @@ XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
         Piece piece = pieces[i];
         piece.row += tokens.first;
         sum_piece<Type, true>(view, job, turn, piece, terms,
-                              list_terms<true>(view, job, turn, piece.row, terms));
+                              list_terms<Type, true>(view, job, turn, piece.row, terms));
     });
 }

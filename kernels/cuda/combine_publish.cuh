@@ -59,12 +59,14 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const
                          : xpd_parcel_to(&view, turn.slot, vrank);
     char *to = parcel + (uint64_t)first * job.stride + (STEPS ? job.row_offset : 0);
     Range range(piece, job.row_bytes, job.at[XPD_ARG_ROWS]);
+    Rows rows = {to, job.stride, STEPS ? job.ring_rows - first : XPD_NONE,
+                 (uint64_t)job.ring_rows * job.stride};
     if (folds)
         sum_rows<Type, From::CALLER>(job.dtype, terms, n, 0, range, to);
+    else if (std::is_same_v<Type, AnyTypeApart>)
+        copy_apart(terms, n, mask & ~present, range, rows);
     else
-        copy_rows(terms, n, mask & ~present, range,
-                  {to, job.stride, STEPS ? job.ring_rows - first : XPD_NONE,
-                   (uint64_t)job.ring_rows * job.stride});
+        copy_rows(terms, n, mask & ~present, range, rows);
 }
 
 XPD_INLINE void push_locator(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,

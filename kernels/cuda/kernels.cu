@@ -14,8 +14,10 @@
     }
 
 #if XPD_WITH_STEPS
-KERNEL(xpd_dispatch_in_steps, run_any<Dispatch<AnyType>>)
-KERNEL(xpd_combine_in_steps, run_any<Combine<AnyType>>)
+KERNEL(xpd_dispatch_in_steps, run<Dispatch<AnyType>>)
+KERNEL(xpd_combine_in_steps, run<Combine<AnyType>>)
+KERNEL(xpd_dispatch_in_lines, run_lined<Dispatch<AnyType>>)
+KERNEL(xpd_combine_in_lines, run_lined<Combine<AnyTypeApart>>)
 #else
 #define KERNELS(name, Operation)                                                                   \
     KERNEL(name##_bfloat16, run<Operation<Bf16>, Operation<AnyType>>)                              \

@@ -217,11 +217,11 @@ XPD_INLINE Stage end_lined(const xpd_view_t &view, const xpd_job_t &job, const T
 
 /* A captured kernel may have been given a view that a readmit has replaced. */
 template <class Operation>
-XPD_INLINE void run_any(const xpd_view_t &given, const xpd_job_t &job)
+XPD_INLINE void run_lined(const xpd_view_t &given, const xpd_job_t &job)
 {
     auto &[turn, shared] = block_memory<typename Operation::Shared>();
     Stage stage = Stage::NEW;
-    if ((job.flags & XPD_JOB_LINES) && (!XPD_WITH_MASKS || is_latest(given))) {
+    if (!XPD_WITH_MASKS || is_latest(given)) {
         __builtin_assume(given.nodes == 1);
         __builtin_assume(given.lines.offset);
         stage = Operation::run_lined(given, job, turn, shared);

@@ -9,6 +9,15 @@
 
 #include "kernels/cuda/turn.cuh"
 
+/* One warp, after the boards: if the rank dies, no reader may await what the daemon counts as done.
+ */
+XPD_INLINE void tell_daemon(const xpd_view_t &view, const Turn &turn, uint32_t step)
+{
+    __syncwarp();
+    if (lane_id() == 0)
+        store_relaxed(&control_of(view)->progress[turn.slot], xpd_position(turn.epoch, step));
+}
+
 /* One warp. After fence_system(), each store is a release pattern for every wait. */
 XPD_INLINE void raise(const xpd_view_t &view, const Turn &turn, uint32_t step)
 {
@@ -16,10 +25,27 @@ XPD_INLINE void raise(const xpd_view_t &view, const Turn &turn, uint32_t step)
     for_lanes(view.locals, [&](uint32_t vrank) {
         store_relaxed(&xpd_board_inbox(&view, vrank, turn.slot, view.rank)->progress, position);
     });
-    /* Boards first: if the rank dies here, no reader may await what the daemon counts as done. */
-    __syncwarp();
-    if (lane_id() == 0)
-        store_relaxed(&control_of(view)->progress[turn.slot], position);
+    tell_daemon(view, turn, step);
+}
+
+/*
+ * Whether each block adds its share of a rise to the boards. That takes one fence, where a count of
+ * the blocks stands between two. The sums on the way must mean nothing: so there are no later
+ * steps, no daemon has a part in the work, and the slot's epochs are more than one apart.
+ */
+XPD_INLINE bool rises_in_parts(const xpd_view_t &view)
+{
+    return !XPD_WITH_STEPS && !xpd_spans_nodes(&view) && view.shape.depth > 1 &&
+           view.shape.executor == XPD_EXECUTOR_INLINE;
+}
+
+/* One warp of each part. Likewise a release pattern, and a wait observes them all. */
+XPD_INLINE void raise_part(const xpd_view_t &view, const Turn &turn, uint64_t rise, Part part)
+{
+    uint64_t share = part.number ? 1 : rise - (part.count - 1);
+    for_lanes(view.locals, [&](uint32_t vrank) {
+        add_relaxed(&xpd_board_inbox(&view, vrank, turn.slot, view.rank)->progress, share);
+    });
 }
 
 XPD_INLINE uint64_t *progress_of(const xpd_view_t &view, const Turn &turn, uint32_t rank)

@@ -36,7 +36,7 @@ enum class Stage { NEW, CLAIMED, PUBLISHED, ENDED };
 XPD_INLINE void begin_turn(Turn &turn)
 {
     turn.arrived = true;
-    turn.spoiled = false;
+    turn.spoiled = turn.closes = false;
     turn.lines.readers = turn.lines.sources = turn.lines.verdict = turn.last_chunk = 0;
 }
 
@@ -90,12 +90,13 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job, Stage stage
             count_claim(view, job, turn, turn.parts);
         if (!turn.live || turn.part >= turn.parts)
             break;
+        uint32_t part = turn.part;
         Operation::publish(view, job, turn, shared);
         __syncthreads();
         leave_part(view, turn);
         __syncthreads();
         if (warp_id() == 0) /* The other warps go on meanwhile. */
-            end_part(view, job, turn);
+            end_part(view, job, turn, part);
     }
     bool reads = (job.phases & (XPD_PHASE_COLLECT | XPD_PHASE_COUNT)) && job.step < XPD_STEP_READ;
     bool simple = true, ends = true;
@@ -106,6 +107,8 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job, Stage stage
     if constexpr (XPD_WITH_STEPS)
         if (reads && job.phases != XPD_PHASE_COUNT && (!simple || turn.last_chunk))
             ends = take_steps<Operation>(view, job, turn, shared, simple);
+    if (rises_in_parts(view) && publishes && reads && warp_id() == 0)
+        follow_flags(view, job, turn);
     __syncthreads();
     if ((job.phases & XPD_PHASE_COLLECT) && reads &&
         (!turn.live || !turn.arrived || turn.spoiled)) {

@@ -34,6 +34,12 @@ XPD_INLINE uint64_t fetch_add(uint64_t *word, uint64_t value)
     return value;
 }
 
+/* Relaxed, for all GPUs. Nothing waits for it. */
+XPD_INLINE void add_relaxed(uint64_t *word, uint64_t value)
+{
+    asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
 /*
  * Counts one of `all`, and returns how many came before. After the last, the counter is 0 again.
  * It is an acquire pattern, for those of them that came after fence_gpu().

@@ -81,10 +81,9 @@ XPD_INLINE bool has_failed_before(const Turn &turn, uint32_t failed)
     return failed && failed != failure_in(turn.epoch);
 }
 
-/* One warp, after whatever fence its flags need. */
-XPD_INLINE void announce(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+/* One warp, once the flags are up. */
+XPD_INLINE void stamp_publish(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    raise(view, turn, xpd_relays(&view, &job) ? xpd_publish_step(0) : xpd_relay_step(0));
     if (lane_id() != 0)
         return;
     xpd_record_t *record = xpd_record(&view, turn.epoch);
@@ -95,6 +94,13 @@ XPD_INLINE void announce(const xpd_view_t &view, const xpd_job_t &job, const Tur
     } else if (STAMPS) {
         record->publishing.published_ns = clock_ns();
     }
+}
+
+/* One warp, after whatever fence its flags need. */
+XPD_INLINE void announce(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
+{
+    raise(view, turn, xpd_relays(&view, &job) ? xpd_publish_step(0) : xpd_relay_step(0));
+    stamp_publish(view, job, turn);
 }
 
 /* Warp 0, once every part has ended. */
@@ -115,17 +121,41 @@ XPD_INLINE void leave_part(const xpd_view_t &view, Turn &turn)
 {
     if (threadIdx.x == 32)
         turn.part = turn.parts > 1 ? fetch_add(&state_of(view)->clock, 1) % ONE_EPOCH : XPD_NONE;
-    else if (threadIdx.x == 0 && turn.parts > 1)
+    else if (threadIdx.x == 0 && turn.parts > 1 && !rises_in_parts(view))
         fence_gpu(); /* With end_part()'s count, a release pattern for the block's stores. */
 }
 
-/* Warp 0. The block that ends the last part raises the flags. */
-XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
+/* Warp 0, after a part. Returns false if the rank has failed. */
+XPD_INLINE bool add_to_flags(const xpd_view_t &view, Turn &turn, Part part)
 {
+    uint32_t failed = load_relaxed(&state_of(view)->failed), depth = view.shape.depth;
+    if (part.number == part.count - 1)
+        tell_of_chunks(view, turn);
+    uint64_t from = turn.epoch > depth ? xpd_position(turn.epoch - depth, XPD_STEP_DONE) : 0;
+    fence_system();
+    if (has_failed_before(turn, failed)) {
+        turn.spoiled = true;
+        return false;
+    }
+    raise_part(view, turn, xpd_position(turn.epoch, xpd_relay_step(0)) - from, part);
+    __syncwarp();
+    return true;
+}
+
+/* Warp 0. The block that ends the last part raises the flags, unless all have done so together. */
+XPD_INLINE void end_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t part)
+{
+    if (rises_in_parts(view) && !add_to_flags(view, turn, {part, turn.parts}))
+        return;
     uint32_t *ended = &state_of(view)->publishing.published;
     uint32_t before = turn.parts > 1 && lane_id() == 0 ? count_in(ended, turn.parts) : 0;
-    if (__shfl_sync(ALL_LANES, before, 0) + 1 == turn.parts)
-        raise_flags(view, job, turn);
+    if (__shfl_sync(ALL_LANES, before, 0) + 1 != turn.parts)
+        return;
+    if (!rises_in_parts(view))
+        return raise_flags(view, job, turn);
+    tell_daemon(view, turn, xpd_relay_step(0));
+    stamp_publish(view, job, turn);
+    turn.closes = true;
 }
 
 /* All threads. Returns when the parts before `first` have ended, and their writes can be read. */

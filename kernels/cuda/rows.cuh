@@ -7,16 +7,6 @@
 #include "kernels/cuda/turn.cuh"
 #include "kernels/cuda/types.cuh"
 
-/*
- * Within the steps' long code, the compiler would spill the vectors of a piece as they are loaded,
- * and so wait for each in turn.
- */
-#if XPD_WITH_STEPS
-#define XPD_MOVES_ROWS XPD_COLD
-#else
-#define XPD_MOVES_ROWS XPD_INLINE
-#endif
-
 /* The caller's rows are read once, and should not push parcels out of L2. */
 enum class From { CALLER, WINDOW };
 
@@ -248,12 +238,18 @@ XPD_COLD void sum_elements(const Term *terms, uint32_t n, uint32_t levels, Range
     }
 }
 
+template <From from>
+XPD_COLD void sum_apart(uint32_t dtype, const Term *terms, uint32_t n, uint32_t levels, Range range,
+                        char *to);
+
 /* Adds the terms in order, from zero, in float32. Only a collect has partial sums of nodes. */
 template <class Given, From from>
-XPD_MOVES_ROWS void sum_rows(uint32_t dtype, const Term *terms, uint32_t n, uint32_t levels,
+XPD_INLINE void sum_rows(uint32_t dtype, const Term *terms, uint32_t n, uint32_t levels,
                          Range range, char *to)
 {
     constexpr bool BY_NODE = XPD_WITH_STEPS && from == From::WINDOW;
+    if constexpr (std::is_same_v<Given, AnyTypeApart>)
+        return sum_apart<from>(dtype, terms, n, levels, range, to);
     with_type<Given>(dtype, [=](auto type) {
         using Type = decltype(type);
         if (!range.aligned)
@@ -269,6 +265,13 @@ XPD_MOVES_ROWS void sum_rows(uint32_t dtype, const Term *terms, uint32_t n, uint
         else
             sum_strips<Type, from, 0>(terms, n, range, to);
     });
+}
+
+template <From from>
+XPD_COLD void sum_apart(uint32_t dtype, const Term *terms, uint32_t n, uint32_t levels, Range range,
+                        char *to)
+{
+    sum_rows<AnyType, from>(dtype, terms, n, levels, range, to);
 }
 
 /* Where a copy's rows go: one after another in a ring, which wraps after `room` of them. */
@@ -310,7 +313,8 @@ XPD_COLD void copy_bytes(const Term *terms, uint32_t n, Range range, Rows to)
 }
 
 /* Copies the terms' rows. With `gaps`, a NULL row gives zeros. */
-XPD_MOVES_ROWS void copy_rows(const Term *terms, uint32_t n, bool gaps, Range range, Rows to)
+XPD_INLINE void copy_rows(const Term *terms, uint32_t n, bool gaps, const Range &range,
+                          const Rows &to)
 {
     if (!range.aligned || gaps) {
         copy_bytes(terms, n, range, to);
@@ -323,4 +327,9 @@ XPD_MOVES_ROWS void copy_rows(const Term *terms, uint32_t n, bool gaps, Range ra
         for (uint32_t r = 0; r < n; r += 8)
             copy_tiles<8>(terms, r, n, range, to);
     }
+}
+
+XPD_COLD void copy_apart(const Term *terms, uint32_t n, bool gaps, Range range, Rows to)
+{
+    copy_rows(terms, n, gaps, range, to);
 }

@@ -73,11 +73,13 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
         *launch = (xpd_launch_t){"xpd_collective", .blocks = kind == XPD_PLAN_BARRIER ? 1 : sms,
                                  .threads = XPD_CUDA_THREADS,
                                  .early = view->shape.executor == XPD_EXECUTOR_INLINE};
-        int index = kind - XPD_PLAN_SIMPLE;
-        if (index >= 0)
+        int simple = kind - XPD_PLAN_SIMPLE, other = kind - XPD_PLAN_IN_STEPS;
+        if (simple >= 0)
             snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s",
-                     index < 3 || kind == XPD_PLAN_IN_STEPS ? "dispatch" : "combine",
-                     kind < XPD_PLAN_IN_STEPS ? xpd_dtype_names[index % 3] : "in_steps");
+                     (other < 0 ? simple / 3 : other % 2) ? "combine" : "dispatch",
+                     other < 0   ? xpd_dtype_names[simple % 3]
+                     : other < 2 ? "in_steps"
+                                 : "in_lines");
     }
 }
 

@@ -16,7 +16,7 @@ struct Turn {
     bool live;    /* The rank had not failed, and the slot came free. */
     bool arrived; /* And no wait has been given up since. */
     bool spoiled; /* But a source runs another operation, or the flags did not go up. */
-    bool closes;  /* The block has ended a step's last part. */
+    bool closes;  /* The block has ended a step's last part, or the publish's. */
     uint16_t held_by;
     uint64_t entered_ns, freed_ns;
     uint64_t ticked;  /* Never read: storing it waits for the atomic that gave it. */

@@ -92,12 +92,14 @@ XPD_INLINE void store_element(void *row, uint32_t index, float value)
 
 /* For code that is too long to have a copy for each type. */
 struct AnyType;
+/* The same, with rows moved out of line. Beside the code for lines, their loads would spill. */
+struct AnyTypeApart;
 
 /* Calls work(type), with `Type` or else the one that `dtype` names. */
 template <class Type, class Work>
 XPD_INLINE void with_type(uint32_t dtype, Work work)
 {
-    if constexpr (!std::is_same_v<Type, AnyType>)
+    if constexpr (!std::is_same_v<Type, AnyType> && !std::is_same_v<Type, AnyTypeApart>)
         work(Type());
     else if (dtype == XPD_BF16)
         work(Bf16());

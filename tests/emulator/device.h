@@ -146,6 +146,7 @@ Word change(Word *word, Change next)
 #define increment(counter) atomicInc(counter, INT32_MAX)
 #define count_in(counter, all) atomicInc(counter, (all)-1)
 #define fetch_add atomicAdd
+#define add_relaxed atomicAdd
 
 /* Every wait polls with one of these, so other threads run meanwhile. */
 template <class Word>

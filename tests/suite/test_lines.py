@@ -11,6 +11,7 @@ from expertd._native import CombineIn, CombineOut, DispatchIn, DispatchOut, chec
 from harness.arrays import assert_same_bits
 from harness.devices import Cuda
 from harness.gpu import SHARING
+from harness.operations import Dispatch
 from harness.rank import Rank
 from harness.reference import FORMATS, Shape
 from harness.targets import LONG
@@ -34,6 +35,24 @@ def test_lines_and_chunks_give_the_same_bits(pool):
         for got, wanted in zip(sum(other, []), sum(chunks, []), strict=True):
             for name in wanted:
                 assert_same_bits(name, got[name], wanted[name])
+
+
+@pytest.mark.parametrize("formats", [("plain", "fp8"), ("fp8", "plain")])
+def test_a_captured_combine_follows_a_repeat_of_another_size(pool, formats):
+    """The crossover lies between the two formats' bytes."""
+
+    def body(me):
+        group = me.join(Shape(2, 8, 2, 512, 8))
+        traffic = group.traffic(tokens=8, format=formats[0])
+        dispatch, combine = group.prepare(traffic, memory="ordinary")
+        dispatch.run().verify()
+        with me.device.capture() as launch:
+            combine.run()
+        Dispatch(group, traffic.but(format=formats[1]), "ordinary", repeat=dispatch).run().verify()
+        launch()
+        combine.verify()
+
+    pool.team("cuda-inline", 2, pool.daemon("--line-bytes", "12KiB", nodes=1)).run(body)
 
 
 class Replays:
