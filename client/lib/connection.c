@@ -39,6 +39,7 @@ static void after_fork_in_child(void)
             close(group->next_socket);
         group->socket = group->next_socket = -1;
         disown(&group->regions);
+        xpd_mapping_disown(&group->counts);
     }
     connected = NULL;
     pthread_mutex_unlock(&list_lock);

@@ -61,9 +61,10 @@ static void check_sizes(xpd_job_t job, const uint64_t *wanted)
 static void sizes_a_dispatch_s_inputs(UNUSED void **state)
 {
     xpd_job_t job = job_of(XPD_KIND_DISPATCH, XPD_PHASE_PUBLISH);
-    assert_sizes(job, [XPD_ARG_ROWS] = 1300, [XPD_ARG_IDS] = 40, [XPD_ARG_WEIGHTS] = 40);
+    assert_sizes(job, [XPD_ARG_ROWS] = 1300, [XPD_ARG_IDS] = 40, [XPD_ARG_WEIGHTS] = 40,
+                 [XPD_ARG_IN_RANK] = 20);
     job.flags = XPD_JOB_IDS_64;
-    job.at[XPD_ARG_WEIGHTS] = 0;
+    job.at[XPD_ARG_WEIGHTS] = job.at[XPD_ARG_IN_RANK] = 0;
     assert_sizes(job, [XPD_ARG_ROWS] = 1300, [XPD_ARG_IDS] = 80);
     job.flags = XPD_JOB_REPEAT;
     assert_sizes(job, [XPD_ARG_ROWS] = 1300);
@@ -79,8 +80,10 @@ static void sizes_a_dispatch_s_inputs(UNUSED void **state)
 
 static void sizes_a_dispatch_s_outputs(UNUSED void **state)
 {
-#define COUNTS [XPD_ARG_OUT_COUNTS] = 12, [XPD_ARG_OUT_SOURCE_COUNTS] = 16
-    assert_sizes(job_of(XPD_KIND_DISPATCH, XPD_PHASE_COUNT), COUNTS);
+#define COUNTS                                                                                     \
+    [XPD_ARG_OUT_COUNTS] = 12, [XPD_ARG_OUT_SOURCE_COUNTS] = 16, [XPD_ARG_OUT_ALL_COUNTS] = 64
+    assert_sizes(job_of(XPD_KIND_DISPATCH, XPD_PHASE_COUNT), [XPD_ARG_OUT_COUNTS] = 12,
+                 [XPD_ARG_OUT_SOURCE_COUNTS] = 20);
 
     xpd_job_t job = job_of(XPD_KIND_DISPATCH, XPD_PHASE_COLLECT);
     assert_sizes(

@@ -6,9 +6,9 @@ from pathlib import Path
 PAGE = {
     "flags": (0, 128),
     "status": (128, 1024),
-    "ring": (1024, 33792),
-    "labels": (33792, 34304),
-    "marks": (41984, 43008),
+    "ring": (1024, 37888),
+    "labels": (37888, 38400),
+    "marks": (46080, 47104),
 }
 
 

@@ -14,8 +14,8 @@ from harness.nodes import CPU
 from harness.rank import fails
 from harness.reference import Shape
 
-CELL_BYTES, JOB_BYTES, DONE_AT = 512, 336, 384
-STUBS_AT = 108040  # In `recovery`.
+CELL_BYTES, JOB_BYTES, DONE_AT = 576, 384, 448
+STUBS_AT = 112136  # In `recovery`.
 PUBLISH, COUNT = 1, 4
 
 

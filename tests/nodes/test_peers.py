@@ -9,6 +9,7 @@ import pytest
 
 from harness.cluster import UCX, reserved_ports
 from harness.daemon import Daemon
+from harness.messages import VERSION
 from harness.nodes import CPU, SHORT_GRACE
 from harness.peer import Visitor, shape_words, share
 from harness.pool import until
@@ -92,7 +93,7 @@ def test_a_peer_of_another_protocol_version_is_refused_with_both_versions(visite
     cluster, visitor = visited
     reply = visitor.sync(version="9.0.0", protocol=8, shares=shares)
     reason = refusal(cluster[0])
-    assert all(word in reason for word in ("9.0.0", "version 8", "with 3", reply.version))
+    assert all(word in reason for word in ("9.0.0", "version 8", f"with {VERSION}", reply.version))
 
 
 def test_a_peer_may_have_groups_that_this_daemon_cannot_read(pool, visited):

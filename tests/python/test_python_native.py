@@ -23,6 +23,7 @@ STRUCTS = {
     "xpd_combine_out_t": _native.CombineOut,
     "xpd_all_reduce_t": _native.AllReduce,
     "xpd_transfer_t": _native.Transfer,
+    "xpd_count_choices_t": _native.CountChoices,
     "xpd_exchange_t": _native.Exchange,
     "xpd_readmit_t": _native.Readmit,
     "xpd_timing_t": _native.Timing,
@@ -42,7 +43,9 @@ def test_structs_and_constants_match_the_header():
     subprocess.run(command, input=source, text=True, check=True)
 
 
-@pytest.mark.parametrize("kind", ["DispatchIn", "DispatchOut", "CombineIn", "CombineOut"])
+@pytest.mark.parametrize(
+    "kind", ["DispatchIn", "DispatchOut", "CountChoices", "CombineIn", "CombineOut"]
+)
 def test_a_packer_puts_each_field_in_its_place(kind):
     struct = getattr(_native, kind)
     size, pack = _packed.packer(struct)
