@@ -237,6 +237,6 @@ def test_the_pair_launches_only_two_kernels(lasting):
             side.buffer.low_latency_combine(rows, ids, weights, handle)
             side.finish()
         names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-        assert names == ["xpd_dispatch_bfloat16", "xpd_combine_bfloat16"]
+        assert names == ["xpd_dispatch_in_lines", "xpd_combine_in_lines"]
 
     run(lasting.first(2, "cuda"), check)

@@ -1,4 +1,4 @@
-"""Checks steps.pml with spin: the protocol holds, and without any one of its rules it does not."""
+"""Checks the models with spin: each protocol holds, and without any one of its rules it does not."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ import pytest
 
 from harness.targets import long
 
-MODEL = Path(__file__).with_name("steps.pml")
+STEPS, LINES = (Path(__file__).with_name(f"{name}.pml") for name in ("steps", "lines"))
 pytestmark = pytest.mark.skipif(not shutil.which("spin"), reason="spin is not installed")
 
 ONE = "EPOCHS=1 DEPTH=1"
@@ -42,30 +42,39 @@ RULES = {
     "RESUME": f"{ONE} RESTART=1",
     "RESHIP": f"{ONE} RESTART=1",
 }
+LINE_RULES = {"TAG": "", "TWO_REGIONS": "", "AFTER_READ": "", "FLAG_LAST": "MASKS=1"}
 
 
-def check(options, folder, optimise):
+def check(model, options, folder, optimise):
     """The verifier's report."""
     defines = [f"-D{option}" for option in options.split()]
-    subprocess.run(["spin", *defines, "-a", MODEL], cwd=folder, check=True, capture_output=True)
+    subprocess.run(["spin", *defines, "-a", model], cwd=folder, check=True, capture_output=True)
     compiler = ["cc", "-w", optimise, "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=12000", "-o", "pan"]
     subprocess.run([*compiler, "pan.c"], cwd=folder, check=True)
-    verifier = ["./pan", "-n", "-w24"]
+    verifier = ["./pan", "-n", "-w24", *["-E"] * (model is LINES)]  # That one asserts its own end.
     return subprocess.run(verifier, cwd=folder, check=False, capture_output=True, text=True).stdout
 
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("options", SOUND)
 def test_no_rank_hangs_or_reads_a_wrong_row(tmp_path, options):
-    report = check(options, tmp_path, "-O1")
+    report = check(STEPS, options, tmp_path, "-O1")
     assert "errors: 0" in report and not re.search("not completed|too small", report), report
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("options", ["EPOCHS=4", "EPOCHS=5 DEPTH=2", "EPOCHS=5 DEPTH=2 MASKS=1"])
+def test_no_line_is_lost_or_misread(tmp_path, options):
+    report = check(LINES, options, tmp_path, "-O0")
+    assert "errors: 0" in report and not re.search("not completed|too small", report), report
+
+
+@pytest.mark.parametrize("rule", RULES | LINE_RULES)
 def test_each_rule_is_needed(tmp_path, rule):
-    report = check(f"{RULES[rule]} RULE_{rule}=0", tmp_path, "-O0")
+    model, options = (STEPS, RULES[rule]) if rule in RULES else (LINES, LINE_RULES[rule])
+    report = check(model, f"{options} RULE_{rule}=0", tmp_path, "-O0")
     assert re.search(r"assertion violated (?!- invalid array)", report), report
 
 
 def test_every_rule_is_tried():
-    assert set(re.findall(r"#define RULE_(\w+) 1", MODEL.read_text())) == set(RULES)
+    for model, rules in (STEPS, RULES), (LINES, LINE_RULES):
+        assert set(re.findall(r"#define RULE_(\w+) 1", model.read_text())) == set(rules)
