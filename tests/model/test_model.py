@@ -1,4 +1,4 @@
-"""Checks the models with spin: each protocol holds, and without any one of its rules it does not."""
+"""Checks the models with spin: each holds, and without any one of its rules it does not."""
 
 import re
 import shutil
