@@ -1,8 +1,11 @@
 """Small GPU calls within a node. The random programs draw them with every option."""
 
+import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +17,8 @@ from harness.gpu import SHARING
 from harness.operations import Dispatch
 from harness.rank import Rank
 from harness.reference import FORMATS, Shape
+from harness.restarts import steps, until_it_advances
+from harness.survivor import Survivor
 from harness.targets import LONG
 
 pytestmark = pytest.mark.gpu
@@ -139,3 +144,33 @@ def test_many_pairs_of_random_sizes_and_contents_as_threads(pool, on_failure):
             list(threads.map(rank, range(ranks)))
 
     pool.team("cuda-inline", 1, pool.daemon(nodes=1)).run(body, timeout=600)
+
+
+@pytest.mark.usefixtures("may_kill")
+def test_a_killed_rank_s_lines_count_whole_or_not_at_all(pool, tmp_path):
+    def enter(me):
+        me.survivor = Survivor(me, 3)
+
+    def loop(me, folder):
+        for step in steps(me, folder):
+            me.survivor.dispatch(step % 32), me.survivor.combine(), me.survivor.combine()
+
+    dice = random.Random(0)
+    ranks = pool.team("cuda-inline", 3, pool.daemon("--line-bytes", "1GiB", nodes=1))
+    ranks.run(enter)
+    for kill in range(100 if LONG else 2):
+        folder, victim = tmp_path / str(kill), dice.randint(1, 2)
+        folder.mkdir()
+        survivors = ranks.without(victim)
+        looping = survivors.start(partial(loop, folder=folder))
+        ranks.only(victim).start(partial(loop, folder=folder))
+        until_it_advances(ranks)
+        time.sleep(dice.uniform(0, 0.02))
+        ranks.workers[victim].kill()
+        (folder / "stop").touch()
+        looping.result()
+        assert survivors.run(lambda me: me.survivor.round(0)) == [[[victim]] * 3] * 2
+        joining = pool.replace(ranks, victim).start(enter)
+        survivors.run(lambda me: me.survivor.readmit())
+        joining.result()
+    assert ranks.run(lambda me: me.survivor.round(0)) == [[[]] * 3] * 3
