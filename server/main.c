@@ -15,6 +15,7 @@
 #include "server/timing/timing.h"
 #include "server/transports/ucx/library.h"
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 enum { EXIT_OK, EXIT_FAILED, EXIT_USAGE };
@@ -99,6 +100,8 @@ static int complain(int exit_status)
 
 int main(int argc, char **argv)
 {
+    /* Left alone, glibc raises this as groups end, and its arenas then keep their memory. */
+    mallopt(M_MMAP_THRESHOLD, 128 << 10);
     xpd_status_t status = xpd_settings_read(argc, argv);
     if (xpd_settings.log_format == XPD_LOG_JSON) {
         xpd_log_as_json();
