@@ -64,7 +64,7 @@ xpd_status_t xpd_count_choices(xpd_group_t *group, const xpd_count_choices_t *ca
     XPD_TRY(xpd_failure(group));
     XPD_TRY(xpd_check_stream(group, stream));
     xpd_choices_job_t job = {.ranks = group->extents.shape.ranks};
-    XPD_TRY(xpd_read_struct("call", call, &job.call, sizeof job.call));
+    XPD_TRY(XPD_READ_STRUCT(call, &job.call));
     XPD_TRY(check(&job));
     job.call.node_ranks = (int32_t)xpd_min((uint32_t)job.call.node_ranks, job.ranks);
     if (!group->gpu) {

@@ -184,8 +184,7 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
     }
     if (xpd_format_is(job->format, XPD_IS_QUANTISED))
         job->scale_words = xpd_scale_words(job->hidden, job->format);
-    /* Only a combine that was launched for lines takes them, and a graph's may follow any repeat.
-     */
+    /* Only a combine launched for lines takes them, and a graph's may follow any repeat. */
     if (job->kind == XPD_KIND_DISPATCH && (fresh || handle->lines) &&
         xpd_prefers_lines(&group->launcher.plan, &group->extents.shape, job))
         job->flags |= XPD_JOB_LINES;

@@ -51,6 +51,20 @@ void xpd_cuda_images(const xpd_view_t *view, xpd_image_t images[XPD_IMAGES])
     images[1] = masks || spans ? IMAGE(xpd_any_steps) : IMAGE(xpd_one_node_steps);
 }
 
+static const char *const operation_kernels[XPD_PLAN_KINDS] = {
+    [XPD_PLAN_BARRIER] = "xpd_collective",
+    [XPD_PLAN_COLLECTIVE] = "xpd_collective",
+    [XPD_PLAN_SIMPLE] = "xpd_dispatch_bfloat16",
+    "xpd_dispatch_float16",
+    "xpd_dispatch_float32",
+    "xpd_combine_bfloat16",
+    "xpd_combine_float16",
+    "xpd_combine_float32",
+    [XPD_PLAN_IN_STEPS] = "xpd_dispatch_in_steps",
+    "xpd_combine_in_steps",
+    [XPD_PLAN_IN_LINES] = "xpd_dispatch_in_lines",
+    "xpd_combine_in_lines"};
+
 static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_plan_t *plan)
 {
     *plan = (xpd_plan_t){0};
@@ -70,16 +84,10 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
     }
     for (int kind = XPD_PLAN_BARRIER; kind < XPD_PLAN_KINDS; kind++) {
         xpd_launch_t *launch = &plan->launches[kind];
-        *launch = (xpd_launch_t){"xpd_collective", .blocks = kind == XPD_PLAN_BARRIER ? 1 : sms,
+        *launch = (xpd_launch_t){.blocks = kind == XPD_PLAN_BARRIER ? 1 : sms,
                                  .threads = XPD_CUDA_THREADS,
                                  .early = view->shape.executor == XPD_EXECUTOR_INLINE};
-        int simple = kind - XPD_PLAN_SIMPLE, other = kind - XPD_PLAN_IN_STEPS;
-        if (simple >= 0)
-            snprintf(launch->kernel, sizeof launch->kernel, "xpd_%s_%s",
-                     (other < 0 ? simple / 3 : other % 2) ? "combine" : "dispatch",
-                     other < 0   ? xpd_dtype_names[simple % 3]
-                     : other < 2 ? "in_steps"
-                                 : "in_lines");
+        snprintf(launch->kernel, sizeof launch->kernel, "%s", operation_kernels[kind]);
     }
 }
 

@@ -29,7 +29,6 @@ class Dispatch(Halves[Batch]):
 
     Attributes:
         capacity: None if the host must wait for the counts, which `run()` cannot do.
-        counts: By local expert, once the host has waited for them.
     """
 
     __slots__ = (
@@ -44,7 +43,6 @@ class Dispatch(Halves[Batch]):
         "_tokens",
         "_weighted",
         "capacity",
-        "counts",
     )
 
     def __init__(
@@ -165,15 +163,15 @@ class Dispatch(Halves[Batch]):
         member, plan = self._context.member, self._plan
         counts, tokens = (c_int32 * plan.extents.local_experts)(), (c_int32 * 1)()
         member.call(unchecked.xpd_dispatch_counts, self._operation, member.stream(), counts, tokens)
-        self.counts: list[int] = counts[:]
         if plan.layout == "by_token":
             return int(tokens[0])
+        by_expert: list[int] = counts[:]
         if plan.layout == "by_expert_padded":
-            return max(self.counts, default=0)
+            return max(by_expert, default=0)
         if plan.alignment == 1:
-            total = sum(self.counts)
+            total = sum(by_expert)
         else:
-            total = sum(_arrays.round_up(count, plan.alignment) for count in self.counts)
+            total = sum(_arrays.round_up(count, plan.alignment) for count in by_expert)
         return integer("the capacity that this alignment needs", total, 0)
 
     def size_exactly(self, at_least: int) -> None:

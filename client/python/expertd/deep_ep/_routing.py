@@ -14,14 +14,9 @@ from ._transport import Transport
 _CALL_BYTES, _pack_call = packer(CountChoices)
 
 
-def _bins(ids: Tensor, experts: int) -> Tensor:
-    """Ids as int64 indices. Empty and bad choices get `experts`, one past the last."""
-    return ids.long().clamp(-1, experts).remainder(experts + 1)
-
-
 def owners(ids: Tensor, experts: int, ranks: int) -> Tensor:
     """Each choice's rank, or `ranks` if it has none."""
-    return _bins(ids, experts) // (experts // ranks)
+    return ids.long().clamp(-1, experts).remainder(experts + 1) // (experts // ranks)
 
 
 def in_rank(ids: Tensor, experts: int, ranks: int) -> Tensor:

@@ -298,19 +298,15 @@ class Route:
             transport.protect_graph()
         return rows, sums
 
-    def _take_biases(self, bias: Any, hidden: int) -> tuple[Tensor | None, Tensor | None]:
+    def _take_biases(self, bias: Any, hidden: int) -> list[Tensor | None]:
+        """Always two."""
         device, shape = self.transport.device, (self.tokens, hidden)
-        given = [
-            one for one in (bias if isinstance(bias, tuple | list) else [bias]) if one is not None
-        ]
+        listed = bias if isinstance(bias, tuple | list) else [bias]
+        given = [one for one in listed if one is not None]
         if len(given) > 2:
             raise InvalidError(f"bias has {len(given)} items, but must be a tensor or a pair")
-        taken = [
-            *(_inputs.take("bias", one, device, self._kind, shape) for one in given),
-            None,
-            None,
-        ]
-        return taken[0], taken[1]
+        taken = [_inputs.take("bias", one, device, self._kind, shape) for one in given]
+        return [*taken, None, None][:2]
 
     def _by_slot(self, topk_weights: Any) -> Tensor:
         """[rows, top_k]. Where a row is one choice, its other slots are 0."""
