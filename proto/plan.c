@@ -90,8 +90,7 @@ static bool is_simple(const xpd_shape_t *shape, const xpd_job_t *job)
 {
     if (xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
         return false;
-    return job->kind == XPD_KIND_DISPATCH ||
-           (!job->extra_bytes && !(xpd_masks(shape) && xpd_job_is_in_place(job)));
+    return !(xpd_masks(shape) && xpd_job_is_in_place(job));
 }
 
 bool xpd_prefers_lines(const xpd_plan_t *plan, const xpd_shape_t *shape, const xpd_job_t *job)

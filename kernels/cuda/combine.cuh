@@ -7,27 +7,12 @@
 struct CombineShared {
     Terms terms[WARPS];
     Runs runs;
-    xpd_job_t side; /* The job for its side data. */
 };
 
-/* One part of a step's work on the rows, or on the side data. */
-template <class Type>
-XPD_INLINE void move_rows(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                          CombineShared &shared, uint32_t step, Part part)
+XPD_COLD void prepare_side_data(const xpd_job_t &job, Turn &turn)
 {
-    Terms &terms = shared.terms[warp_id()];
-    if (xpd_step_action(step) == XPD_PUBLISHING)
-        answer_runs<Type>(view, job, turn, shared.runs, part, terms);
-    else if (xpd_step_action(step) == XPD_COLLECTING)
-        sum_chunk<Type>(view, job, turn, xpd_step_chunk(step), part, terms);
-    else if (xpd_relays(&view, &job))
-        relay_runs<Type>(view, job, turn, shared.runs, part, terms);
-}
-
-XPD_COLD void move_side_data(const xpd_view_t &view, Turn &turn, CombineShared &shared,
-                             uint32_t step, Part part)
-{
-    move_rows<Fp32>(view, shared.side, turn, shared, step, part);
+    turn.side = job;
+    xpd_turn_to_side_data(&turn.side);
 }
 
 /* All threads. What a part does before it moves rows. Returns false if the rank has failed. */
@@ -35,10 +20,6 @@ XPD_INLINE bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
                           CombineShared &shared, uint32_t step, Part part)
 {
     uint32_t chunk = xpd_step_chunk(step);
-    if (job.extra_bytes && threadIdx.x == 0) {
-        shared.side = job;
-        xpd_turn_to_side_data(&shared.side);
-    }
     if (xpd_step_action(step) == XPD_COLLECTING) {
         /* Once: a relay may then vouch for the terms of a rank whose header never came. */
         if (!chunk && warp_id() == 1 && !turn.checked)
@@ -74,6 +55,8 @@ struct Combine {
     XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &job, Turn &turn)
     {
         turn.collecting.cut_bytes(job.tokens, job.row_bytes);
+        if (job.extra_bytes)
+            prepare_side_data(job, turn);
     }
     XPD_INLINE void preload(const xpd_view_t &, const xpd_job_t &, Shared &)
     {
@@ -111,8 +94,12 @@ struct Combine {
     {
         if (!plan_part(view, job, turn, shared, step, part))
             return;
-        move_rows<Type>(view, job, turn, shared, step, part);
-        if (job.extra_bytes)
-            move_side_data(view, turn, shared, step, part);
+        Terms &terms = shared.terms[warp_id()];
+        if (xpd_step_action(step) == XPD_PUBLISHING)
+            answer_runs<Type>(view, job, turn, shared.runs, part, terms);
+        else if (xpd_step_action(step) == XPD_COLLECTING)
+            sum_chunk<Type>(view, job, turn, xpd_step_chunk(step), part, terms);
+        else if (xpd_relays(&view, &job))
+            relay_runs<Type>(view, job, turn, shared.runs, part, terms);
     }
 };

@@ -93,7 +93,7 @@ XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const
 }
 
 template <class Type, bool STEPS>
-XPD_INLINE void sum_piece(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+XPD_INLINE void sum_listed(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                           const Piece &piece, const Terms &terms, const Listed &listed)
 {
     uint64_t output = job.at[XPD_ARG_OUT_ROWS];
@@ -104,6 +104,22 @@ XPD_INLINE void sum_piece(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
         sum_any_lines(view, turn, job.dtype, terms, listed.count, listed.levels, range, to);
     else
         sum_rows<Type, From::WINDOW>(job.dtype, terms, listed.count, listed.levels, range, to);
+}
+
+XPD_COLD void sum_side_data(const xpd_view_t &view, Turn &turn, uint32_t token, Terms &terms)
+{
+    sum_listed<Fp32, true>(view, turn.side, turn, side_data_of(turn, token), terms,
+                           list_terms<Fp32, true>(view, turn.side, turn, token, terms));
+}
+
+template <class Type, bool STEPS>
+XPD_INLINE void sum_piece(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                          const Pieces &pieces, const Piece &piece, Terms &terms,
+                          const Listed &listed)
+{
+    sum_listed<Type, STEPS>(view, job, turn, piece, terms, listed);
+    if (job.extra_bytes && pieces.has_side_data(piece))
+        sum_side_data(view, turn, piece.row, terms);
 }
 
 /* One warp. The rank's own header may not be written yet. */
@@ -157,7 +173,7 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
         }
         if (!lists)
             continue;
-        sum_piece<Type, false>(view, job, turn, piece, terms, listed);
+        sum_piece<Type, false>(view, job, turn, turn.collecting, piece, terms, listed);
         i += gridDim.x * WARPS;
     }
 }
@@ -194,7 +210,7 @@ XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
     deal(pieces.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = pieces[i];
         piece.row += tokens.first;
-        sum_piece<Type, true>(view, job, turn, piece, terms,
+        sum_piece<Type, true>(view, job, turn, pieces, piece, terms,
                               list_terms<Type, true>(view, job, turn, piece.row, terms));
     });
 }

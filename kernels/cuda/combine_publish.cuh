@@ -3,10 +3,20 @@
 
 #include "kernels/cuda/combine_push.cuh"
 
-/* Whether the first step answers all tokens, straight into their parcels and without side data. */
+/* Whether the first step answers all tokens, straight into their parcels. */
 XPD_INLINE bool answers_at_once(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    return !job.extra_bytes && !xpd_relays(&view, &job) && !own_last_chunk(view, job, turn);
+    return !xpd_relays(&view, &job) && !own_last_chunk(view, job, turn);
+}
+
+/* In place, only rows for other nodes are copied, and side data. */
+XPD_INLINE void cut_answers(const xpd_view_t &view, const xpd_job_t &job, uint32_t tokens,
+                            Pieces &pieces)
+{
+    if (!xpd_job_is_in_place(&job) || xpd_spans_nodes(&view))
+        pieces.cut_bytes(tokens, job.row_bytes);
+    else
+        pieces = {job.extra_bytes ? tokens : 0, 0, 1};
 }
 
 XPD_INLINE void divide_answers(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
@@ -14,12 +24,11 @@ XPD_INLINE void divide_answers(const xpd_view_t &view, const xpd_job_t &job, Tur
     if (!(job.flags & XPD_JOB_WHOLE))
         turn.own_tokens = 0;
     uint32_t tokens = turn.received - turn.own_tokens;
-    bool in_place = xpd_job_is_in_place(&job);
-    turn.publishing.cut_bytes(in_place && !xpd_spans_nodes(&view) ? 0 : tokens, job.row_bytes);
+    cut_answers(view, job, tokens, turn.publishing);
     turn.parts = parts_for(turn.publishing, gridDim.x);
     if (lined_readers(view, turn))
         turn.parts = gridDim.x;
-    else if (in_place)
+    else if (xpd_job_is_in_place(&job))
         turn.parts =
             max(turn.parts, xpd_min(xpd_ceil_div(tokens * job.top_k, XPD_CUDA_THREADS), gridDim.x));
 }
@@ -69,6 +78,21 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const
         copy_rows(terms, n, mask & ~present, range, rows);
 }
 
+XPD_COLD void answer_side_data(const xpd_view_t &view, const Turn &turn, uint32_t index,
+                               Terms &terms)
+{
+    answer_token<Fp32, true>(view, turn.side, turn, side_data_of(turn, index), terms);
+}
+
+template <class Type, bool STEPS>
+XPD_INLINE void answer_piece(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                             const Pieces &pieces, const Piece &piece, Terms &terms)
+{
+    answer_token<Type, STEPS>(view, job, turn, piece, terms);
+    if (job.extra_bytes && pieces.has_side_data(piece))
+        answer_side_data(view, turn, piece.row, terms);
+}
+
 XPD_INLINE void push_locator(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                              uint32_t index, uint32_t k)
 {
@@ -98,7 +122,7 @@ XPD_INLINE void publish_answers(const xpd_view_t &view, const xpd_job_t &job, co
     deal(turn.publishing.total, turn.part, turn.parts, [&](uint32_t i) {
         Piece piece = turn.publishing[i];
         piece.row = answered(piece.row);
-        answer_token<Type, false>(view, job, turn, piece, terms);
+        answer_piece<Type, false>(view, job, turn, turn.publishing, piece, terms);
     });
 }
 
@@ -145,11 +169,9 @@ XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, cons
 
 /* All threads. Calls work(rank, piece) for this warp's share of the runs' rows. */
 template <class Work>
-XPD_INLINE void deal_runs(const xpd_view_t &view, const xpd_job_t &job, const Runs &runs, Part part,
+XPD_INLINE void deal_runs(const xpd_view_t &view, const Runs &runs, const Pieces &pieces, Part part,
                           Work work)
 {
-    Pieces pieces;
-    pieces.cut_bytes(runs.total, job.row_bytes);
     deal(pieces.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = pieces[i];
         uint32_t rank = runs.find(view.shape.ranks, piece.row);
@@ -166,10 +188,11 @@ XPD_INLINE void answer_runs(const xpd_view_t &view, const xpd_job_t &job, const 
         if (lane_id() < job.top_k)
             push_locator(view, job, turn, index, lane_id());
     });
-    if (!xpd_job_is_in_place(&job) || xpd_spans_nodes(&view))
-        deal_runs(view, job, runs, part, [&](uint32_t, const Piece &piece) {
-            answer_token<Type, true>(view, job, turn, piece, terms);
-        });
+    Pieces pieces;
+    cut_answers(view, job, runs.total, pieces);
+    deal_runs(view, runs, pieces, part, [&](uint32_t, const Piece &piece) {
+        answer_piece<Type, true>(view, job, turn, pieces, piece, terms);
+    });
 }
 
 /* All threads. Finds the rows that this rank sums for each source. The first part labels them. */
@@ -188,27 +211,44 @@ XPD_INLINE void find_relayed(const xpd_view_t &view, const xpd_job_t &job, const
 }
 
 template <class Type>
+XPD_INLINE void relay_row(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                          uint32_t source, const Piece &piece, Terms &terms)
+{
+    uint32_t vrank = xpd_vrank(&view, source), n = 0;
+    __syncwarp(); /* The last piece's terms have been read. */
+#pragma unroll 1
+    for (uint32_t local = lane_id(); local - lane_id() < view.locals; local += 32) {
+        const char *row = local < view.locals
+                              ? xpd_partials_row(&view, &job, turn.epoch, turn.slot, local,
+                                                 vrank, piece.row, turn.lacking)
+                              : nullptr;
+        uint32_t lanes = __ballot_sync(ALL_LANES, row != nullptr);
+        uint32_t place = n + __popc(lanes & lanes_below(lane_id()));
+        if (row && place < XPD_MAX_TOP_K) /* Only a client that cheats can make more. */
+            terms[place] = {row, 1};
+        n = xpd_min(n + __popc(lanes), XPD_MAX_TOP_K);
+    }
+    __syncwarp();
+    sum_rows<Type, From::WINDOW>(
+        job.dtype, terms, n, 0, Range(piece, job.row_bytes, 0),
+        xpd_ring_row(&view, &job, xpd_parcel_to(&view, turn.slot, vrank), piece.row));
+}
+
+XPD_COLD void relay_side_data(const xpd_view_t &view, const Turn &turn, uint32_t source,
+                              uint32_t row, Terms &terms)
+{
+    relay_row<Fp32>(view, turn.side, turn, source, side_data_of(turn, row), terms);
+}
+
+template <class Type>
 XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                            const Runs &runs, Part part, Terms &terms)
 {
-    deal_runs(view, job, runs, part, [&](uint32_t source, const Piece &piece) {
-        uint32_t vrank = xpd_vrank(&view, source), n = 0;
-        __syncwarp(); /* The last piece's terms have been read. */
-#pragma unroll 1
-        for (uint32_t local = lane_id(); local - lane_id() < view.locals; local += 32) {
-            const char *row = local < view.locals
-                                  ? xpd_partials_row(&view, &job, turn.epoch, turn.slot, local,
-                                                     vrank, piece.row, turn.lacking)
-                                  : nullptr;
-            uint32_t lanes = __ballot_sync(ALL_LANES, row != nullptr);
-            uint32_t place = n + __popc(lanes & lanes_below(lane_id()));
-            if (row && place < XPD_MAX_TOP_K) /* Only a client that cheats can make more. */
-                terms[place] = {row, 1};
-            n = xpd_min(n + __popc(lanes), XPD_MAX_TOP_K);
-        }
-        __syncwarp();
-        sum_rows<Type, From::WINDOW>(
-            job.dtype, terms, n, 0, Range(piece, job.row_bytes, 0),
-            xpd_ring_row(&view, &job, xpd_parcel_to(&view, turn.slot, vrank), piece.row));
+    Pieces pieces;
+    pieces.cut_bytes(runs.total, job.row_bytes);
+    deal_runs(view, runs, pieces, part, [&](uint32_t source, const Piece &piece) {
+        relay_row<Type>(view, job, turn, source, piece, terms);
+        if (job.extra_bytes && pieces.has_side_data(piece))
+            relay_side_data(view, turn, source, piece.row, terms);
     });
 }

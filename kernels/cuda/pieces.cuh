@@ -47,6 +47,12 @@ struct Pieces {
         uint32_t low = lanes_below(shift), at = (index & low) * strips + low;
         return {index >> shift, at >> shift, ((at + strips) >> shift) - (at >> shift)};
     }
+
+    /* True of one piece of each row. A warp may get only first pieces, so the row is hashed. */
+    __device__ bool has_side_data(const Piece &piece) const
+    {
+        return __umulhi(piece.row * piece.row * 0x9e3779b9U, strips) - piece.first < piece.count;
+    }
 };
 
 /* One of the parts that a step's work is divided into, each for a block. */

@@ -41,7 +41,13 @@ struct Turn {
         uint32_t verdict;     /* Of the wait for headers. */
         xpd_intake_t intakes[XPD_MAX_LINED_RANKS];
     } lines;
+    xpd_job_t side; /* A combine's job for its side data. */
 };
+
+XPD_INLINE Piece side_data_of(const Turn &turn, uint32_t row)
+{
+    return {row, 0, xpd_ceil_div(turn.side.row_bytes, STRIP_BYTES)};
+}
 
 XPD_INLINE uint32_t all_ranks(const xpd_view_t &view)
 {

@@ -58,6 +58,7 @@ inline float one_nan(float value)
 #define __popcll __builtin_popcountll
 #define __ffs __builtin_ffs
 #define __clz(n) ((n) ? __builtin_clz(n) : 32)
+#define __umulhi(a, b) ((uint32_t)((uint64_t)(a) * (b) >> 32))
 #define __fdividef(a, b) ((a) / (b))
 #define __fmaf_rn(a, b, c) one_nan(fmaf(a, b, c))
 #define __fadd_rn(a, b) one_nan((a) + (b))
