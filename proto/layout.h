@@ -85,8 +85,9 @@ typedef struct {
     /* A GPU reader's own: 0, or the first position at which it goes without the source. */
     uint64_t lost_at;
     /*
-     * For the shipper, the CPU raises `progress` as soon as all but a chunk's rows are written,
-     * and then releases here the row that it has come to. So shipping overlaps the publish.
+     * The row that a publish has come to, so that reading can overlap it. For the shipper, the CPU
+     * raises `progress` as soon as all but a chunk's rows are written. For a neighbour, a GPU does
+     * not, and gives a position with the row for its step: see kernels/cuda/waves.cuh.
      */
     uint64_t filled;
     /* Only in a rank's first inbox: a neighbour on a GPU has stopped waiting for it to read. */
@@ -153,6 +154,7 @@ typedef struct {
 
 #define XPD_MAX_ROUTERS 16
 #define XPD_MAX_BLOCKS 1024
+#define XPD_MAX_WAVES 32
 
 /* More than a launch's blocks and parts together. */
 #define XPD_CLAIM_BITS 16
@@ -167,6 +169,7 @@ typedef struct {
     uint64_t skipped; /* The last epoch that reported skipped input. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
     xpd_claims_t claims[XPD_MAX_DEPTH];
+    alignas(XPD_LINE) uint32_t waves[XPD_MAX_WAVES]; /* The parts of a publish that are past each. */
     uint64_t pushed[XPD_MAX_BLOCKS]; /* By block: the last epoch whose lines it has seen to. */
     uint32_t done[XPD_RING_CELLS];
     uint64_t released[XPD_MAX_DEPTH];          /* As last seen on the host board. */

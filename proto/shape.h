@@ -24,7 +24,7 @@
 #endif
 
 /* Libraries, daemons and their peers speak one version. Raise it with any change under proto/. */
-#define XPD_PROTOCOL_VERSION 5
+#define XPD_PROTOCOL_VERSION 6
 
 /* `experts` to `dtype` are the defaults of its calls, and give the group its size. */
 typedef struct {

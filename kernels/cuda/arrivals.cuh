@@ -13,7 +13,7 @@ struct Arrivals {
     uint32_t earlier[EARLIER_WORDS];  /* [source][local expert]: the rows from lower ranks. */
     uint32_t tokens;
     uint32_t needed; /* The capacity, if that is more than the output has. */
-    Runs routes;     /* Those of the chunk, if there are several. */
+    Runs routes;     /* Those of the chunk. */
 };
 
 /* Whether the source's rows have places. They keep those of the first chunk, whoever is lost. */
@@ -36,12 +36,22 @@ XPD_INLINE xpd_intake_t take_in(const xpd_view_t &view, const xpd_job_t &job, Tu
     return {};
 }
 
+/*
+ * Readers that took their sources in turn would all share one's link. So a wave has fewer tokens
+ * than there are warps. Its work is no multiple of those, or each would always get the same kind.
+ */
+XPD_INLINE uint32_t count_waves(const xpd_view_t &view, uint32_t tokens)
+{
+    uint32_t each = 7 * max(gridDim.x, view.shape.ranks);
+    return tokens < 2 * each || view.shape.ranks == 1 ? 1 : xpd_min(tokens / each, Runs::MOST_WAVES);
+}
+
 /* One warp. The one that `keeps` them also notes the intakes in the handle. */
 template <bool STEPS>
 XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                              Arrivals &arrivals, uint32_t chunk, bool keeps)
 {
-    uint32_t total = 0, most = 0;
+    uint32_t total = 0, most = 0, in_chunk = 0;
 #pragma unroll 1
     for (uint32_t source = lane_id(); source - lane_id() < view.shape.ranks; source += 32) {
         bool real = source < view.shape.ranks && turn.arrived;
@@ -52,11 +62,14 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
         intake.tokens = chunk ? xpd_min(intake.tokens, job.max_tokens) : intake.tokens;
         intake.first = arrivals.first[source] = scan(intake.tokens, total);
         most = max(most, intake.dispatched);
-        if (STEPS && real) {
-            xpd_run_t run = xpd_chunk_routes(&view, turn.slot, source, chunk, intake.tokens);
-            arrivals.routes.first[source] = run.first;
-            arrivals.routes.end[source] = lacks(view, turn, source) ? 0 : run.end;
-        }
+        xpd_run_t run = {0, intake.tokens};
+        if (STEPS && real)
+            run = lacks(view, turn, source)
+                      ? xpd_run_t{}
+                      : xpd_chunk_routes(&view, turn.slot, source, chunk, intake.tokens);
+        arrivals.routes.first[source] = run.first;
+        arrivals.routes.end[source] = run.end;
+        in_chunk += run.end - run.first;
         if (real && keeps && xpd_masks(&view.shape))
             other->lacked = lacks(view, turn, source);
         if (!real || !keeps || chunk)
@@ -70,12 +83,12 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
     }
     if (view.shape.memory_budget && keeps && !chunk)
         xpd_output_most(&job, view.shape.ranks, __reduce_max_sync(ALL_LANES, most));
-    if (STEPS)
-        arrivals.routes.add_up(view.shape.ranks);
+    in_chunk = STEPS ? __reduce_add_sync(ALL_LANES, in_chunk) : total;
+    arrivals.routes.add_up(view.shape.ranks, count_waves(view, in_chunk));
     if (lane_id() != 0)
         return;
     arrivals.tokens = total;
-    turn.collecting.cut_bytes(STEPS ? arrivals.routes.total : total, job.row_bytes);
+    turn.collecting.cut_bytes(in_chunk, job.row_bytes);
 }
 
 /* `Sums` is Arrivals, or has the fields of it that are used. Likewise below. */

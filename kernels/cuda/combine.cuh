@@ -1,8 +1,7 @@
 /* A combine, as protocol.cuh runs it. */
 #pragma once
 
-#include "kernels/cuda/combine_collect.cuh"
-#include "kernels/cuda/combine_publish.cuh"
+#include "kernels/cuda/combine_waves.cuh"
 
 struct CombineShared {
     Terms terms[WARPS];
@@ -11,13 +10,15 @@ struct CombineShared {
 
 XPD_COLD void prepare_side_data(const xpd_job_t &job, Turn &turn)
 {
-    turn.side = job;
+#pragma unroll 4 /* An assignment would go by way of the stack. */
+    for (uint32_t i = 0; i < sizeof job / sizeof(uint4); i++)
+        ((uint4 *)&turn.side)[i] = ((const uint4 *)&job)[i];
     xpd_turn_to_side_data(&turn.side);
 }
 
 /* All threads. What a part does before it moves rows. Returns false if the rank has failed. */
 XPD_INLINE bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                          CombineShared &shared, uint32_t step, Part part)
+                          CombineShared &shared, uint32_t step, Part part, uint32_t waves = 1)
 {
     uint32_t chunk = xpd_step_chunk(step);
     if (xpd_step_action(step) == XPD_COLLECTING) {
@@ -38,9 +39,19 @@ XPD_INLINE bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
         find_relayed(view, job, turn, chunk, part, shared.runs);
     __syncthreads();
     if (warp_id() == 0)
-        shared.runs.add_up(view.shape.ranks);
+        shared.runs.add_up(view.shape.ranks, waves);
     __syncthreads();
     return true;
+}
+
+/* Out of line, so that a small call's code stays short. */
+template <class Type>
+XPD_COLD void publish_in_waves(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                               CombineShared &shared, bool sums)
+{
+    plan_part(view, job, turn, shared, xpd_publish_step(0), {turn.part, turn.parts},
+              turn.waves.count);
+    answer_in_waves<Type>(view, job, turn, shared.runs, sums, shared.terms[warp_id()]);
 }
 
 template <class Type>
@@ -64,14 +75,20 @@ struct Combine {
     XPD_INLINE void divide(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
     {
         divide_answers(view, job, turn);
+        turn.waves.count = 1;
         if (XPD_WITH_STEPS && !answers_at_once(view, job, turn))
             turn.parts = gridDim.x;
+        else if (!xpd_job_is_in_place(&job))
+            plan_waves(view, turn, turn.parts);
     }
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
         if (XPD_WITH_STEPS && !answers_at_once(view, job, turn))
             take(view, job, turn, shared, xpd_publish_step(0), {turn.part, turn.parts});
+        else if (reads_early(view) && turn.waves.count > 1)
+            publish_in_waves<Type>(view, job, turn, shared,
+                                   (job.phases & XPD_PHASE_COLLECT) && is_simple(view, job, turn));
         else
             publish_answers<Type>(view, job, turn, shared.terms[warp_id()]);
         if (lined_readers(view, turn))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/combine_lines.cuh"
+#include "kernels/cuda/waves.cuh"
 
 /* A warp's list of terms, and how deep its partial sums go. */
 struct Listed {
@@ -106,6 +107,25 @@ XPD_INLINE void sum_listed(const xpd_view_t &view, const xpd_job_t &job, Turn &t
         sum_rows<Type, From::WINDOW>(job.dtype, terms, listed.count, listed.levels, range, to);
 }
 
+/* The rows that a term needs of its source, for has_rows(). */
+struct Needed {
+    uint32_t source, rows;
+};
+
+/* Lane k has choice k. A source's waves count the tokens that it answers. */
+XPD_INLINE Needed needed_for(const xpd_view_t &view, const xpd_job_t &job, uint32_t token)
+{
+    xpd_sent_t sent = load_record(xpd_sent(&job, token) + xpd_min(lane_id(), job.top_k - 1));
+    bool needs = sent.expert >= 0 && !xpd_reads_input(&view, &job, sent.rank);
+    return {needs ? sent.rank : XPD_NONE, (uint32_t)sent.rows.folded + 1};
+}
+
+XPD_COLD void await_terms(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t token)
+{
+    Needed needed = needed_for(view, job, token);
+    await_rows(view, turn, needed.source, needed.rows);
+}
+
 XPD_COLD void sum_side_data(const xpd_view_t &view, Turn &turn, uint32_t token, Terms &terms)
 {
     sum_listed<Fp32, true>(view, turn.side, turn, side_data_of(turn, token), terms,
@@ -117,6 +137,8 @@ XPD_INLINE void sum_piece(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
                           const Pieces &pieces, const Piece &piece, Terms &terms,
                           const Listed &listed)
 {
+    if (is_early(view, turn))
+        await_terms(view, job, turn, piece.row);
     sum_listed<Type, STEPS>(view, job, turn, piece, terms, listed);
     if (job.extra_bytes && pieces.has_side_data(piece))
         sum_side_data(view, turn, piece.row, terms);
@@ -135,6 +157,13 @@ XPD_INLINE void check_answers(const xpd_view_t &view, const xpd_job_t &job, Turn
     });
 }
 
+/* The warp's next piece, after those that it has summed during the publish. */
+XPD_INLINE uint32_t next_to_sum(const Turn &turn)
+{
+    uint32_t summed = turn.waves.count > 1 ? turn.waves.summed[warp_id()] : 0;
+    return first_dealt(collector(), gridDim.x) + summed * gridDim.x * WARPS;
+}
+
 /*
  * Where terms need only the handle, a warp lists its first while the flags travel. The wait is
  * inside the loop, so that all that the compiler moves out of that comes before it too.
@@ -145,7 +174,7 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
 {
     bool needs_flags = xpd_job_is_in_place(&job), awaited = false;
 #pragma unroll 1
-    for (uint32_t i = first_dealt(collector(), gridDim.x); !awaited || i < turn.collecting.total;) {
+    for (uint32_t i = next_to_sum(turn); !awaited || i < turn.collecting.total;) {
         bool lists = i < turn.collecting.total && (awaited || !needs_flags);
         Piece piece = turn.collecting[i];
         Listed listed =

@@ -174,7 +174,7 @@ XPD_INLINE void deal_runs(const xpd_view_t &view, const Runs &runs, const Pieces
 {
     deal(pieces.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = pieces[i];
-        uint32_t rank = runs.find(view.shape.ranks, piece.row);
+        uint32_t rank = runs.find(view.shape.ranks, 0, piece.row);
         work(rank, piece);
     });
 }
@@ -183,13 +183,13 @@ template <class Type>
 XPD_INLINE void answer_runs(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                             const Runs &runs, Part part, Terms &terms)
 {
-    deal(xpd_job_is_in_place(&job) ? runs.total : 0, part.number, part.count, [&](uint32_t index) {
-        runs.find(view.shape.ranks, index);
+    deal(xpd_job_is_in_place(&job) ? runs.each : 0, part.number, part.count, [&](uint32_t index) {
+        runs.find(view.shape.ranks, 0, index);
         if (lane_id() < job.top_k)
             push_locator(view, job, turn, index, lane_id());
     });
     Pieces pieces;
-    cut_answers(view, job, runs.total, pieces);
+    cut_answers(view, job, runs.each, pieces);
     deal_runs(view, runs, pieces, part, [&](uint32_t, const Piece &piece) {
         answer_piece<Type, true>(view, job, turn, pieces, piece, terms);
     });
@@ -245,7 +245,7 @@ XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, const T
                            const Runs &runs, Part part, Terms &terms)
 {
     Pieces pieces;
-    pieces.cut_bytes(runs.total, job.row_bytes);
+    pieces.cut_bytes(runs.each, job.row_bytes);
     deal_runs(view, runs, pieces, part, [&](uint32_t source, const Piece &piece) {
         relay_row<Type>(view, job, turn, source, piece, terms);
         if (job.extra_bytes && pieces.has_side_data(piece))

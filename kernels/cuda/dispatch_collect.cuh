@@ -26,7 +26,7 @@ XPD_INLINE void copy_scales(const xpd_job_t &job, char *from, uint32_t targets, 
 }
 
 /* One warp. Copies a piece of a source's `number`th token, or else all but its row. */
-XPD_INLINE void collect_token(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+XPD_INLINE void collect_token(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                               const Arrivals &arrivals, uint32_t source, uint32_t number,
                               const Piece &piece, bool describes)
 {
@@ -37,6 +37,8 @@ XPD_INLINE void collect_token(const xpd_view_t &view, const xpd_job_t &job, cons
     head.source = source;
     head.mask &= xpd_top_k_mask(&job);
     Arrival arrival = place_token(view, job, turn, arrivals, head, number, mine);
+    if (is_early(view, turn))
+        await_rows(view, turn, source, head.token + 1);
     char *from = xpd_source_row(&view, &job, turn.slot, source, &head);
     uint64_t output = job.at[XPD_ARG_OUT_ROWS];
     if (!describes)
@@ -127,15 +129,17 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
         __syncthreads();
 
     /* Each token is described by one warp, while others copy its pieces. */
-    uint32_t tokens = STEPS ? arrivals.routes.total : arrivals.tokens;
-    deal(tokens + turn.collecting.total, part.number, part.count, [&](uint32_t i) {
-        Piece piece = i < tokens ? Piece{i, 0, 0} : turn.collecting[i - tokens];
-        uint32_t source = STEPS ? arrivals.routes.find(view.shape.ranks, piece.row)
-                                : source_of(arrivals.first, view.shape.ranks, piece.row);
-        if (!(lined >> source % 32 & 1))
-            collect_token(view, job, turn, arrivals, source,
-                          piece.row - (STEPS ? 0 : arrivals.first[source]), piece, i < tokens);
-    });
+    const Runs &routes = arrivals.routes;
+    uint32_t tokens = routes.each;
+    deal_waves(
+        routes.waves, tokens + (tokens << turn.collecting.shift), part,
+        [&](uint32_t wave, uint32_t i) {
+            Piece piece = i < tokens ? Piece{i, 0, 0} : turn.collecting[i - tokens];
+            uint32_t source = routes.find(view.shape.ranks, wave, piece.row);
+            if (source != XPD_NONE && !(lined >> source % 32 & 1))
+                collect_token(view, job, turn, arrivals, source, piece.row, piece, i < tokens);
+        },
+        [](uint32_t) {});
     if (lined && !chunk)
         take_lines(view, job, turn, arrivals, part);
     if (STEPS && xpd_masks(&view.shape) && !chunk)

@@ -65,7 +65,7 @@ XPD_INLINE void pack_token(const xpd_view_t &view, const xpd_job_t &job, uint32_
 }
 
 template <class Type>
-XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                                  uint32_t *table)
 {
     uint32_t parts = xpd_spans_nodes(&view) ? turn.first_packing : turn.parts;
@@ -77,11 +77,26 @@ XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, c
     }
     bool alone = parts == 1;
     uint32_t routers = turn.routing.routers;
+    uint32_t waves = turn.waves.count, each = turn.publishing.total;
+    if (waves > 1)
+        each = xpd_ceil_div(job.tokens, waves) << turn.publishing.shift;
+    auto end = [&](uint32_t wave) {
+        end_wave(view, turn, wave, (wave + 1) * each >> turn.publishing.shift);
+    };
     if (alone || turn.part >= routers)
-        deal(turn.publishing.total, alone ? 0 : turn.part - routers, alone ? 1 : parts - routers,
-             [&](uint32_t i) { publish_token<Type>(view, job, turn.slot, turn.publishing[i]); });
-    if (turn.part < routers)
-        route(view, job, turn, table);
+        deal_waves(
+            waves, each, alone ? Part{0, 1} : Part{turn.part - routers, parts - routers},
+            [&](uint32_t wave, uint32_t i) {
+                if (wave * each + i < turn.publishing.total)
+                    publish_token<Type>(view, job, turn.slot, turn.publishing[wave * each + i]);
+            },
+            end);
+    if (turn.part >= routers)
+        return;
+    route(view, job, turn, table);
+#pragma unroll 1
+    for (uint32_t wave = 0; wave + 1 < waves; wave++)
+        end(wave);
 }
 
 /* One warp. Pushes a token's routes from the handle. Lane k brings choice k. */

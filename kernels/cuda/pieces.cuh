@@ -75,6 +75,21 @@ XPD_INLINE void deal(uint32_t total, uint32_t part, uint32_t parts, Work work)
         work(i);
 }
 
+/* Likewise work(wave, i) for one wave after another, and end(wave) between them. */
+template <class Work, class End>
+XPD_INLINE void deal_waves(uint32_t waves, uint32_t each, Part part, Work work, End end)
+{
+#pragma unroll 1
+    for (uint32_t i = first_dealt(part.number, part.count), wave = 0;; i -= each) {
+#pragma unroll 1
+        for (; i < each; i += part.count * WARPS)
+            work(wave, i);
+        if (wave + 1 == waves)
+            return;
+        end(wave++);
+    }
+}
+
 /* A collect's share. The first blocks to start take the publish's parts, so they come last here. */
 XPD_INLINE uint32_t collector()
 {
@@ -92,34 +107,53 @@ XPD_INLINE uint32_t source_of(const uint32_t *before, uint32_t ranks, uint32_t i
 {
     uint32_t count = 0;
 #pragma unroll 1
-    for (uint32_t base = 0; base < ranks; base += 32) {
+    for (uint32_t base = 1; base < ranks; base += 32) {
         uint32_t s = base + lane_id();
         count += __popc(__ballot_sync(ALL_LANES, s < ranks && before[s] <= index));
     }
-    return count - 1;
+    return count;
 }
 
-/* A chunk's work, which is a run of tokens or rows for each rank. */
+/* A chunk's work, which is a run of tokens or rows for each rank. A wave has a slice of each. */
 struct Runs {
-    /* By rank. Once they are added up, the second has the lengths of the lower ranks' instead. */
+    /* By rank. Once they are added up, the second has the lower ranks' slices instead. */
     uint32_t first[XPD_MAX_RANKS], end[XPD_MAX_RANKS];
-    uint32_t total;
+    uint8_t spare[XPD_MAX_RANKS]; /* By how much a run's slices exceed it. */
+    uint32_t waves, each;
+
+    static constexpr uint32_t MOST_WAVES = 256;
 
     /* One warp. */
-    __device__ __forceinline__ void add_up(uint32_t ranks)
+    __device__ __forceinline__ void add_up(uint32_t ranks, uint32_t count = 1)
     {
         uint32_t sum = 0;
 #pragma unroll 1
-        for (uint32_t s = lane_id(); s - lane_id() < ranks; s += 32)
-            end[s] = scan(s < ranks && first[s] < end[s] ? end[s] - first[s] : 0, sum);
-        total = sum;
+        for (uint32_t s = lane_id(); s - lane_id() < ranks; s += 32) {
+            uint32_t length = s < ranks && first[s] < end[s] ? end[s] - first[s] : 0;
+            uint32_t slice = count > 1 ? xpd_ceil_div(length, count) : length;
+            spare[s] = slice * count - length;
+            end[s] = scan(slice, sum);
+        }
+        waves = count;
+        each = sum;
     }
 
-    /* One warp. Gives the rank whose run has the `index`th of them all, and makes that its own. */
-    __device__ __forceinline__ uint32_t find(uint32_t ranks, uint32_t &index) const
+    __device__ __forceinline__ uint32_t slice(uint32_t ranks, uint32_t rank) const
+    {
+        return (rank + 1 < ranks ? end[rank + 1] : each) - end[rank];
+    }
+
+    /* One warp. Gives the rank whose run has a wave's `index`th, and makes that its own; or none. */
+    __device__ __forceinline__ uint32_t find(uint32_t ranks, uint32_t wave, uint32_t &index) const
     {
         uint32_t rank = source_of(end, ranks, index);
-        index += first[rank] - end[rank];
+        index -= end[rank];
+        if (waves > 1) {
+            index += wave * slice(ranks, rank);
+            if (index + spare[rank] >= waves * slice(ranks, rank))
+                return XPD_NONE;
+        }
+        index += first[rank];
         return rank;
     }
 };

@@ -84,14 +84,34 @@ XPD_COLD void give_up_on(const uint64_t *progress, uint64_t *lost)
     store_relaxed(lost, load_relaxed(progress) + 1);
 }
 
+/*
+ * Whether a publish can be read before its flags rise. Under the mask policy they decide whether it
+ * counts, and across nodes the network sets the pace. A lane serves each rank.
+ */
+XPD_INLINE bool reads_early(const xpd_view_t &view)
+{
+    return !xpd_masks(&view.shape) && !xpd_spans_nodes(&view) && view.shape.ranks <= 32 &&
+           view.shape.executor == XPD_EXECUTOR_INLINE;
+}
+
+/* Whether a rank's first publish has its header and so many rows out, as an acquire pattern. */
+XPD_INLINE bool has_filled(const xpd_view_t &view, const Turn &turn, uint32_t rank, uint32_t rows)
+{
+    return load_acquire(&xpd_inbox_from(&view, turn.slot, rank)->filled) >=
+           xpd_position(turn.epoch, rows);
+}
+
+/* Polls between two looks at that. A small call's wait is over sooner. */
+constexpr uint32_t POLLS_PER_FILL = 8;
+
 enum class Heard { ARRIVED, LOST, ABORTED };
 
 /*
  * Waits for a rank to reach a position, as an acquire pattern. `missed_ns` is as for await(). What
- * ask() loads travels with each poll.
+ * ask() loads travels with each poll. A wait for the first chunk may end with turn.early instead.
  */
 template <class Ask>
-XPD_INLINE Heard await_rank(const xpd_view_t &view, const Turn &turn, uint32_t rank,
+XPD_INLINE Heard await_rank(const xpd_view_t &view, Turn &turn, uint32_t rank,
                             uint64_t position, bool for_slot, uint64_t *missed_ns, Ask ask)
 {
     const uint64_t *progress = progress_of(view, turn, rank);
@@ -106,6 +126,13 @@ XPD_INLINE Heard await_rank(const xpd_view_t &view, const Turn &turn, uint32_t r
         if (up && lost != DECIDING)
             return Heard::ARRIVED;
         *missed_ns = clock_ns();
+        if (polls % POLLS_PER_FILL)
+            continue;
+        if (xpd_step_at(position) == xpd_relay_step(0) && reads_early(view) &&
+            has_filled(view, turn, rank, 0)) {
+            turn.early = true;
+            return Heard::ARRIVED;
+        }
         if (polls % POLLS_PER_LOOK)
             continue;
         if (must_abort(view, turn.epoch, for_slot))

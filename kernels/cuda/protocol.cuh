@@ -4,6 +4,7 @@
 #include "kernels/cuda/publishing.cuh"
 #include "kernels/cuda/readmit.cuh"
 #include "kernels/cuda/steps.cuh"
+#include "kernels/cuda/waves.cuh"
 
 #include <type_traits>
 
@@ -37,7 +38,7 @@ XPD_INLINE void begin_turn(Turn &turn)
 {
     turn.arrived = true;
     turn.spoiled = turn.closes = turn.checked = false;
-    turn.lines.readers = turn.lines.sources = turn.lines.verdict = turn.last_chunk = 0;
+    turn.lines.readers = turn.lines.sources = turn.lines.verdict = turn.last_chunk = turn.early = 0;
 }
 
 /*
@@ -107,6 +108,8 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job, Stage stage
     if constexpr (XPD_WITH_STEPS)
         if (reads && job.phases != XPD_PHASE_COUNT && (!simple || turn.last_chunk))
             ends = take_steps<Operation>(view, job, turn, shared, simple);
+    if ((job.phases & XPD_PHASE_COLLECT) && warp_id() == 0 && is_early(view, turn))
+        await_rows(view, turn, lane_id(), ALL_ROWS); /* Until then a source can still fail. */
     if (rises_in_parts(view) && publishes && reads && warp_id() == 0)
         follow_flags(view, job, turn);
     __syncthreads();

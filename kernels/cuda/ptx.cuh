@@ -97,6 +97,14 @@ XPD_INLINE uint32_t load_acquire(const uint32_t *from)
     return value;
 }
 
+/* Of shared memory, within the block. */
+XPD_INLINE uint32_t load_acquire_shared(const uint32_t *from)
+{
+    uint32_t value, at = __cvta_generic_to_shared(from);
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(at) : "memory");
+    return value;
+}
+
 /* Also gives the next word, in the same access. */
 XPD_INLINE uint64_t load_acquire_two(const uint64_t *from, uint64_t &next)
 {
@@ -156,6 +164,11 @@ XPD_INLINE void store_half(char *to, const uint2 &half)
 }
 
 /* Unlike __threadfence(), these do not pay for sequential consistency. */
+XPD_INLINE void fence_block()
+{
+    asm volatile("fence.acq_rel.cta;" ::: "memory");
+}
+
 XPD_INLINE void fence_gpu()
 {
     asm volatile("fence.acq_rel.gpu;" ::: "memory");

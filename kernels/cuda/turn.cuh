@@ -19,6 +19,7 @@ struct Turn {
     bool closes;  /* The block has ended a step's last part, or the publish's. */
     bool checked; /* It has checked the headers of a combine in steps. */
     uint16_t held_by;
+    uint32_t early; /* It has a source's header, and may not yet have all its rows. */
     uint64_t entered_ns, freed_ns;
     uint64_t ticked;  /* Never read: storing it waits for the atomic that gave it. */
     uint32_t touched; /* Likewise. */
@@ -28,6 +29,11 @@ struct Turn {
     struct {
         uint32_t routers, warps, tokens_per_step, run;
     } routing;
+    struct {
+        uint32_t count;                /* Of the publish. The rest is set only if there are several. */
+        uint32_t ended[XPD_MAX_WAVES]; /* The warps that are past each. */
+        uint32_t summed[WARPS];        /* By warp: the pieces of a combine's collect that it has done. */
+    } waves;
     /* A bit for each rank. Under the mask policy, `lacking` starts as none. */
     uint32_t lacking[XPD_MAX_RANKS / 32], fetched[XPD_MAX_RANKS / 32];
     bool lacks_any;

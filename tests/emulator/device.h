@@ -212,9 +212,11 @@ inline uint64_t global_timer()
 }
 
 #define load_relaxed load_acquire
+#define load_acquire_shared(from) (*(from))
 #define unclustered(shared) (shared)
 #define __threadfence_system() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define fence_system() (emulator::linger(256), __threadfence_system())
+#define fence_block() emulator::linger(512)
 #define fence_gpu() (emulator::linger(64), __threadfence_system())
 #define await_last_kernel() ((void)0)
 #define release_next_kernel() ((void)0)
