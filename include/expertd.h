@@ -220,7 +220,7 @@ typedef struct {
      */
     int32_t self_contained_graphs;
     /*
-     * (all) The size of each rank's area for in-place combines, rounded up to whole MiB. Default:
+     * (all) The size of each rank's area for calls in place, rounded up to whole MiB. Default:
      * none.
      */
     size_t in_place_bytes;
@@ -306,13 +306,13 @@ xpd_status_t xpd_wait(xpd_group_t *group, void *stream);
 /* Zeroed, daemon-owned memory on the group's device. Valid until xpd_free(), even after leaving. */
 xpd_status_t xpd_alloc(xpd_group_t *group, size_t bytes, void **memory);
 /*
- * Maps this rank's in-place area: in_place_bytes that the node's other ranks can read. It is valid
+ * Maps this rank's in-place area: in_place_bytes that the node's other ranks reach. It is valid
  * until xpd_free(), even after leaving. Until then, another call is refused (BUSY).
  */
 xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory);
 /*
  * Gives a group that has a memory_budget, and joined without in_place_bytes, an area besides that
- * budget. Every rank calls it with the same size before its first in-place combine, and waits for
+ * budget. Every rank calls it with the same size before its first call in place, and waits for
  * no other. It does nothing if the area is that large already, and is refused if it is smaller.
  */
 xpd_status_t xpd_in_place_reserve(xpd_group_t *group, size_t bytes);
@@ -391,6 +391,12 @@ typedef struct {
     int32_t *lacking;    /* [ranks] 1 for each masked rank whose tokens are missing, else 0. */
     void *extra;         /* Per row. Needed if the dispatch has extra_bytes. */
     int32_t *all_counts; /* [ranks, ranks] the tokens that each rank has sent to each. */
+    /*
+     * Equal on every rank. `rows` lies in the rank's in-place area, at a multiple of 16 bytes, so
+     * that sources can write straight to it. It needs BY_TOKEN, and has no halves.
+     */
+    int32_t in_place;
+    int32_t reserved_2;
 } xpd_dispatch_out_t;
 
 /*

@@ -24,6 +24,49 @@ XPD_INLINE void xpd_head_parcel(const xpd_view_t *view, const xpd_job_t *job, ui
     inbox->labels[0] = label;
 }
 
+/*
+ * Whether a dispatch's sources write its rows to their places, and only side data to their windows.
+ * A masked rank could write there at any later time. Rows that are quantised, or packed for other
+ * nodes, need the window anyway. And a row's place follows from the shares in the headers.
+ */
+XPD_INLINE bool xpd_pushes_rows(const xpd_view_t *view, const xpd_job_t *job)
+{
+    return xpd_job_is_in_place(job) && job->kind == XPD_KIND_DISPATCH && !xpd_masks(&view->shape) &&
+           !xpd_format_is(job->format, XPD_IS_QUANTISED) && !xpd_spans_nodes(view) &&
+           xpd_count_shares(view);
+}
+
+/* Tells a neighbour where to push its rows, and the daemon that it needs this rank's collect. */
+XPD_INLINE void xpd_offer_outlet(const xpd_view_t *view, const xpd_job_t *job, uint64_t epoch,
+                                 uint32_t slot, uint32_t rank)
+{
+    xpd_outlet_t outlet = {job->area_offset, job->capacity};
+    XPD_STORE(&xpd_inbox_to(view, slot, rank)->header.outlet, outlet);
+    if (rank == view->rank)
+        *(volatile uint64_t *)&((xpd_control_t *)view->control)->pushing_epoch = epoch;
+}
+
+/* This rank's rows in a neighbour's output. */
+typedef struct {
+    char *first;
+    uint32_t room;
+} xpd_share_t;
+
+/* Kept within the area, and aligned. */
+XPD_INLINE xpd_share_t xpd_share_of(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
+                                    uint32_t rank)
+{
+    xpd_outlet_t outlet = XPD_LOAD(xpd_outlet_t, &xpd_inbox_from(view, slot, rank)->header.outlet);
+    uint64_t size = view->shape.in_place_bytes, offset = xpd_smaller(outlet.offset & -16ULL, size);
+    uint64_t rows = xpd_smaller(outlet.capacity, (size - offset) / job->row_bytes), before = 0;
+    for (uint32_t source = 0; source < view->rank; source++)
+        before += *(volatile uint32_t *)&xpd_inbox_from(view, slot, source)->header.shares[rank];
+    before = xpd_smaller(before, rows);
+    xpd_share_t share = {xpd_area(view, rank) + offset + before * job->row_bytes,
+                         (uint32_t)(rows - before)};
+    return share;
+}
+
 /* The source has those tokens and choices for that rank, and so many tokens for its node. */
 XPD_INLINE void xpd_head_dispatch(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
                                   uint64_t origin, uint32_t rank, uint32_t tokens, uint32_t choices,

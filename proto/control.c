@@ -31,6 +31,7 @@ static const char *dtype_name(const call_t *call)
 
 static void name_operation(FILE *text, const call_t *call)
 {
+    const char *place = call->mode & XPD_MODE_IN_PLACE ? " in place" : "";
     if (call->kind == XPD_KIND_ALL_REDUCE) {
         fprintf(text, "%s (%s of %" PRIu64 " %s elements)", xpd_kind_phrases[call->kind],
                 call->format == XPD_REDUCE_MAX ? "max" : "sum", call->origin, dtype_name(call));
@@ -38,14 +39,13 @@ static void name_operation(FILE *text, const call_t *call)
         fputs(xpd_kind_phrases[call->kind], text);
     } else if (call->kind == XPD_KIND_COMBINE) {
         fprintf(text, "%s combine of dispatch %" PRIu64 "%s",
-                call->mode & XPD_MODE_UNFOLDED ? "an unfolded" : "a folded", call->origin,
-                call->mode & XPD_MODE_IN_PLACE ? " in place" : "");
+                call->mode & XPD_MODE_UNFOLDED ? "an unfolded" : "a folded", call->origin, place);
     } else {
         if (call->mode & XPD_MODE_REPEAT)
             fprintf(text, "a repeat of dispatch %" PRIu64, call->origin);
         else
             fputs(xpd_kind_phrases[XPD_KIND_DISPATCH], text);
-        fprintf(text, " (%s rows, %u scale words)",
+        fprintf(text, "%s (%s rows, %u scale words)", place,
                 call->format < XPD_FORMAT_COUNT ? xpd_format_names[call->format] : "unknown",
                 call->scale_words);
     }

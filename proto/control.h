@@ -125,6 +125,8 @@ typedef struct {
     alignas(64) uint64_t progress[XPD_MAX_DEPTH];
     /* If the rank has not published this epoch, it is waiting for its slot. */
     alignas(64) uint64_t held_epoch;
+    /* The last epoch whose collect writes its neighbours' rows. It is stored before the flags. */
+    uint64_t pushing_epoch;
 
     alignas(64) xpd_fault_t failure; /* Sticky. */
     alignas(64) xpd_fault_t skipped; /* Cleared by the library when it has reported it. */
@@ -165,7 +167,7 @@ typedef struct {
 XPD_INLINE bool xpd_may_be_overwritten(const xpd_shape_t *shape, const xpd_job_t *job)
 {
     return xpd_masks(shape) ||
-           (xpd_job_is_in_place(job) && (shape->memory_budget || shape->node_folding));
+           (xpd_job_lends(job) && (shape->memory_budget || shape->node_folding));
 }
 
 #ifndef __CUDACC__

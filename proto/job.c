@@ -148,6 +148,9 @@ static xpd_status_t check_in_place(const xpd_shape_t *shape, const xpd_job_t *jo
     uint64_t size = shape->in_place_bytes, bytes = rows * job->row_bytes;
     if (!size)
         return xpd_fail(XPD_ERR_INVALID, "in_place needs a group that joined with in_place_bytes");
+    if (job->kind == XPD_KIND_DISPATCH && !xpd_layout_is(job->layout, XPD_IS_BY_TOKEN))
+        return xpd_fail(XPD_ERR_INVALID, "a dispatch in place needs layout by_token, not %s",
+                        xpd_layout_names[job->layout]);
     if (!bytes)
         return XPD_OK;
     if (job->area_offset > size)
@@ -260,7 +263,9 @@ static void dispatch_outputs(const xpd_shape_t *shape, const xpd_job_t *job, uin
     arrays[XPD_ARG_OUT_ALL_COUNTS] = (array_t){"all_counts", ranks * ranks, 4, false};
     uint64_t rows = xpd_job_rows(job, local_experts);
     uint32_t element = element_bytes(job);
-    arrays[XPD_ARG_OUT_ROWS] = (array_t){"the output's rows", rows * job->hidden, element, true};
+    if (!xpd_job_is_in_place(job))
+        arrays[XPD_ARG_OUT_ROWS] =
+            (array_t){"the output's rows", rows * job->hidden, element, true};
     arrays[XPD_ARG_OUT_SCALES] = (array_t){"the output's scales", rows * job->scale_words, 4, true};
     arrays[XPD_ARG_OUT_EXTRA] = (array_t){"the output's extra", rows * job->extra_bytes, 1, true};
     arrays[XPD_ARG_OUT_RUNS] = (array_t){"runs", 2 * xpd_larger(experts, 1), 4, false};
@@ -353,7 +358,7 @@ xpd_status_t xpd_job_check(const xpd_extents_t *extents, uint32_t rank, xpd_job_
     bool whole =
         job->phases == (XPD_PHASE_PUBLISH | XPD_PHASE_COLLECT) && job->flags & XPD_JOB_WHOLE;
     if (xpd_job_is_in_place(job) && !((traits & XPD_CAN_BE_IN_PLACE) && whole))
-        return xpd_fail(XPD_ERR_INVALID, "only a whole combine can be in place");
+        return xpd_fail(XPD_ERR_INVALID, "only a whole dispatch or combine can be in place");
     check_t check = {extents,
                      shape,
                      xpd_experts_here(extents, rank, job->experts),

@@ -18,7 +18,8 @@ enum {
  * collectives, which are always whole and share their kernels; see proto/collective.h.
  */
 #define XPD_OPERATIONS(ROW)                                                                        \
-    ROW(XPD_KIND_DISPATCH, "dispatch", "a dispatch", XPD_CAN_COUNT, check_dispatch)                \
+    ROW(XPD_KIND_DISPATCH, "dispatch", "a dispatch", XPD_CAN_COUNT | XPD_CAN_BE_IN_PLACE,          \
+        check_dispatch)                                                                            \
     ROW(XPD_KIND_COMBINE, "combine", "a combine", XPD_CAN_BE_IN_PLACE, check_combine)              \
     ROW(XPD_KIND_BARRIER, "barrier", "a barrier", 0, check_collective)                             \
     ROW(XPD_KIND_ALL_REDUCE, "all_reduce", "an all-reduce", 0, check_all_reduce)                   \
@@ -42,7 +43,7 @@ enum {
     /* The input outlives the collect, so a rank's rows for itself can skip the window. */
     XPD_JOB_WHOLE = 32,
     XPD_JOB_COUNTED = 64,   /* A collect whose count has done the waiting. */
-    XPD_JOB_IN_PLACE = 128, /* A whole combine whose rows are in the area, and not in ROWS. */
+    XPD_JOB_IN_PLACE = 128, /* A whole call whose received rows are in the area, not in an array. */
     XPD_JOB_LINES = 256     /* Its dispatch is small enough for lines. */
 };
 
@@ -142,7 +143,7 @@ typedef struct {
         struct {
             uint32_t moves[2], pages[2]; /* By side. */
         } exchange;
-        uint64_t area_offset; /* Of an in-place combine's rows. */
+        uint64_t area_offset; /* Of rows in place. */
     };
     /* Addresses for a kernel; references on the ring; 0 if absent. */
     uint64_t at[XPD_ARG_COUNT];
@@ -181,6 +182,12 @@ XPD_INLINE bool xpd_job_is_collective(const xpd_job_t *job)
 XPD_INLINE bool xpd_job_is_in_place(const xpd_job_t *job)
 {
     return job->flags & XPD_JOB_IN_PLACE;
+}
+
+/* Whether neighbours read the caller's own rows. */
+XPD_INLINE bool xpd_job_lends(const xpd_job_t *job)
+{
+    return xpd_job_is_in_place(job) && job->kind == XPD_KIND_COMBINE;
 }
 
 /* The chunks after the first that a rank with so many tokens takes. */
@@ -236,6 +243,13 @@ typedef struct {
     uint32_t routes_bytes; /* Of an inbox's ring of routes. */
     uint64_t parcel_bytes;
 } xpd_extents_t;
+
+/* After the check: gives a dispatch in place its rows, from where its kernels have the area. */
+static inline void xpd_job_locate_output(xpd_job_t *job, uint64_t area)
+{
+    if (xpd_job_is_in_place(job) && job->kind == XPD_KIND_DISPATCH)
+        job->at[XPD_ARG_OUT_ROWS] = area + job->area_offset;
+}
 
 /* Empty for XPD_KIND_NONE. */
 extern const char *const xpd_kind_names[XPD_KINDS], *const xpd_kind_phrases[XPD_KINDS];

@@ -65,12 +65,21 @@ typedef struct {
     uint32_t relay; /* In a dispatch: the rank that is to sum the answers of the reader's node. */
 } xpd_remote_t;
 
+/* Where a rank wants the rows of a dispatch that its sources push. */
+typedef struct {
+    alignas(16) uint64_t offset; /* In its area. */
+    uint32_t capacity;
+} xpd_outlet_t;
+
 /* A parcel's header. It sits beside the flag, so reading it costs no trip to the source. */
 typedef struct {
     xpd_signature_t signature;
     xpd_contents_t contents;
     xpd_details_t details;
-    xpd_remote_t remote;
+    union {
+        xpd_remote_t remote;
+        xpd_outlet_t outlet;
+    };
     uint32_t shares[XPD_MAX_COUNTED_RANKS]; /* In a small group's dispatch: its tokens, by rank. */
 } xpd_header_t;
 
@@ -169,7 +178,8 @@ typedef struct {
     uint64_t skipped; /* The last epoch that reported skipped input. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
     xpd_claims_t claims[XPD_MAX_DEPTH];
-    alignas(XPD_LINE) uint32_t waves[XPD_MAX_WAVES]; /* The parts of a publish that are past each. */
+    alignas(
+        XPD_LINE) uint32_t waves[XPD_MAX_WAVES]; /* The parts of a publish that are past each. */
     uint64_t pushed[XPD_MAX_BLOCKS]; /* By block: the last epoch whose lines it has seen to. */
     uint32_t done[XPD_RING_CELLS];
     uint64_t released[XPD_MAX_DEPTH];          /* As last seen on the host board. */
@@ -274,10 +284,10 @@ XPD_INLINE char *xpd_window(const xpd_view_t *view, uint32_t local_vrank)
     return (char *)(view->windows + local_vrank * view->window_stride);
 }
 
-/* Where a rank's experts leave their rows for an in-place combine. */
-XPD_INLINE const char *xpd_area(const xpd_view_t *view, uint32_t local_vrank)
+/* Where a rank has its rows for a call in place. */
+XPD_INLINE char *xpd_area(const xpd_view_t *view, uint32_t local_vrank)
 {
-    return (const char *)(view->areas + local_vrank * view->area_stride);
+    return (char *)(view->areas + local_vrank * view->area_stride);
 }
 
 /* A vrank's window or mirror, and so the parcel that this node's readers share. */

@@ -90,14 +90,15 @@ static bool is_simple(const xpd_shape_t *shape, const xpd_job_t *job)
 {
     if (xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
         return false;
-    return !(xpd_masks(shape) && xpd_job_is_in_place(job));
+    return !(xpd_masks(shape) && xpd_job_lends(job));
 }
 
 bool xpd_prefers_lines(const xpd_plan_t *plan, const xpd_shape_t *shape, const xpd_job_t *job)
 {
     uint64_t bytes = (uint64_t)job->hidden * xpd_min(job->top_k, shape->ranks) *
                      (xpd_format_is(job->format, XPD_IS_FLOATS) ? xpd_dtype_bytes(job->dtype) : 1);
-    return job->tokens * bytes < plan->line_bytes && !job->at[XPD_ARG_IN_RANK];
+    return job->tokens * bytes < plan->line_bytes && !job->at[XPD_ARG_IN_RANK] &&
+           !xpd_job_is_in_place(job);
 }
 
 /* A rank that sends none may be sent some. Clears the flag of a job that cannot take them. */

@@ -21,7 +21,7 @@
 #define XPD_RING_CHUNKS 2
 
 #define XPD_STEP_BITS 20
-/* Every chunk is collected. An in-place combine then waits for its readers, which is a step. */
+/* Every chunk is collected. A call in place then waits for its neighbours, which is a step. */
 #define XPD_STEP_READ 0xffffeU
 #define XPD_STEP_DONE 0xfffffU
 

@@ -71,6 +71,8 @@ static bool parse(flags_t *flags, int argc, char **argv, int *exit_status)
          .help = "Default: folded."},
         {"in-place", XPD_OPTION_SWITCH, &cell->in_place,
          .help = "Let a node's ranks read each other's expert outputs where they lie."},
+        {"dispatch-in-place", XPD_OPTION_SWITCH, &cell->dispatch_in_place,
+         .help = "Let them write by_token rows straight to each other's outputs."},
         {"node-folding", XPD_OPTION_SWITCH, &cell->node_folding,
          .help = "Sum within each node first."},
         {"routing", XPD_OPTION_CHOICE, &cell->routing, .choices = xpd_routing_names,
@@ -163,11 +165,12 @@ static void print_heading(const xpd_result_t *result)
     printf("%s, %s executor%s, ranks as %s, %s\n", result->setup.device_name,
            xpd_executor_names[result->setup.executor], result->setup.mps ? " under MPS" : "",
            result->threads ? "threads" : "processes", cell->eager ? "eager calls" : "CUDA graphs");
-    printf("hidden %d, top-%d of %d, %s sent as %s, %s, %s combine%s%s, %s routing\n\n",
+    printf("hidden %d, top-%d of %d, %s sent as %s, %s%s, %s combine%s%s, %s routing\n\n",
            cell->hidden, cell->top_k, cell->experts, xpd_dtype_names[cell->dtype],
            xpd_format_names[cell->format], xpd_layout_names[cell->layout],
-           xpd_report_combine_names[cell->unfolded], cell->node_folding ? " by node" : "",
-           cell->in_place ? " in place" : "", xpd_routing_names[cell->routing]);
+           cell->dispatch_in_place ? " in place" : "", xpd_report_combine_names[cell->unfolded],
+           cell->node_folding ? " by node" : "", cell->in_place ? " in place" : "",
+           xpd_routing_names[cell->routing]);
     printf("nodes  ranks  tokens  dispatch_us  combine_us     pair_us    floor_us%s\n",
            result->setup.sms ? "  sms" : "");
 }

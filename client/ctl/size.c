@@ -46,7 +46,7 @@ int xpd_ctl_size(int argc, char **argv)
         {"exchange-bytes", XPD_OPTION_BYTES, &exchange_bytes, "SIZE", "Default: up to 1MiB",
          .high = XPD_MAX_EXCHANGE_BYTES >> 10},
         {"in-place-bytes", XPD_OPTION_BYTES, &in_place_bytes, "SIZE",
-         "The area for in-place combines. Default: none", .high = XPD_MAX_IN_PLACE_BYTES >> 10},
+         "The area for calls in place. Default: none", .high = XPD_MAX_IN_PLACE_BYTES >> 10},
         {"memory-budget", XPD_OPTION_BYTES, &budget, "SIZE", "For each rank. Default: none",
          .high = INT32_MAX},
         {"json", XPD_OPTION_SWITCH, &json, .help = "Print JSON"},

@@ -219,6 +219,15 @@ xpd_status_t xpd_alloc(xpd_group_t *group, size_t bytes, void **memory)
     return add(group, (buffer_t){.wanted = bytes}, false, memory);
 }
 
+xpd_status_t xpd_put_in_place(const xpd_group_t *group, const void *rows, xpd_job_t *job)
+{
+    XPD_TRY(XPD_NEED(group));
+    job->flags |= XPD_JOB_IN_PLACE;
+    /* Rows outside the area wrap to an offset that the job's check refuses. */
+    job->area_offset = rows ? (uint64_t)rows - group->area.address : UINT64_MAX;
+    return XPD_OK;
+}
+
 xpd_status_t xpd_in_place_area(xpd_group_t *group, void **memory)
 {
     XPD_TRY(XPD_NEED(memory));

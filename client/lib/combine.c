@@ -15,13 +15,7 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_combine_in_t 
         .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows, [XPD_ARG_EXTRA] = (uint64_t)own.extra}};
     XPD_TRY(xpd_read_call_shape(own.shape, job));
     *handle = own.handle;
-    if (!own.in_place)
-        return XPD_OK;
-    XPD_TRY(XPD_NEED(group));
-    job->flags |= XPD_JOB_IN_PLACE;
-    /* Rows outside the area wrap to an offset that the job's check refuses. */
-    job->area_offset = own.rows ? (uint64_t)own.rows - group->area.address : UINT64_MAX;
-    return XPD_OK;
+    return own.in_place ? xpd_put_in_place(group, own.rows, job) : XPD_OK;
 }
 
 static xpd_status_t read_output(const xpd_combine_out_t *out, xpd_job_t *job)

@@ -39,13 +39,14 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
     return xpd_read_call_shape(own.shape, job);
 }
 
-static xpd_status_t read_output(const xpd_dispatch_out_t *out, xpd_job_t *job)
+static xpd_status_t read_output(const xpd_group_t *group, const xpd_dispatch_out_t *out,
+                                xpd_job_t *job)
 {
     xpd_dispatch_out_t own;
     XPD_TRY(XPD_READ_STRUCT(out, &own));
     XPD_TRY(xpd_check_range("id_type", (int32_t)own.id_type, XPD_INT32, XPD_INT64));
     XPD_TRY(xpd_check_range("scale_order", (int32_t)own.scale_order, 0, XPD_SCALES_COLUMN_MAJOR));
-    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
+    XPD_TRY(xpd_check_range("reserved", own.reserved | own.reserved_2, 0, 0));
     job->layout = own.layout;
     job->capacity = (uint32_t)own.capacity;
     job->alignment = own.alignment ? (uint32_t)own.alignment : 1;
@@ -62,7 +63,7 @@ static xpd_status_t read_output(const xpd_dispatch_out_t *out, xpd_job_t *job)
     job->at[XPD_ARG_OUT_WEIGHTS] = (uint64_t)own.weights;
     job->at[XPD_ARG_OUT_IDS] = (uint64_t)own.ids;
     job->at[XPD_ARG_OUT_LACKING] = (uint64_t)own.lacking;
-    return XPD_OK;
+    return own.in_place ? xpd_put_in_place(group, own.rows, job) : XPD_OK;
 }
 
 /* Publishes, and without `operation` also collects into `out`. */
@@ -75,7 +76,7 @@ static xpd_status_t dispatch(xpd_group_t *group, const xpd_dispatch_in_t *in,
     XPD_TRY(XPD_NEED(handle));
     xpd_status_t status = read_input(group, in, &job, &id);
     if (status == XPD_OK && !operation)
-        status = read_output(out, &job);
+        status = read_output(group, out, &job);
     if (status == XPD_OK)
         status = xpd_publish(group, &job, stream, &id, operation);
     *handle = xpd_went(group, status) ? id : 0;
@@ -175,7 +176,7 @@ xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
     XPD_TRY(xpd_pending_get(group, operation, XPD_KIND_DISPATCH, &pending));
     xpd_job_t job = pending->job;
     job.phases = XPD_PHASE_COLLECT;
-    xpd_status_t status = read_output(out, &job);
+    xpd_status_t status = read_output(group, out, &job);
     bound_tokens(group, pending, &job);
     job.flags |= pending->counted ? XPD_JOB_COUNTED : 0;
     if (status == XPD_OK && pending->counted)

@@ -264,6 +264,8 @@ xpd_status_t xpd_buffer_add(xpd_group_t *group, size_t bytes, void **memory);
 xpd_status_t xpd_buffer_remove(void *memory, bool own);
 /* Refers to the bytes if they lie in one buffer of the group, and gives 0 otherwise. */
 uint64_t xpd_buffer_reference(const xpd_group_t *group, uint64_t address, uint64_t bytes);
+/* Makes it a job in place, on those rows. */
+xpd_status_t xpd_put_in_place(const xpd_group_t *group, const void *rows, xpd_job_t *job);
 /* After a readmit: puts the new in-place area where the caller has the old, with its contents. */
 xpd_status_t xpd_area_follow(xpd_group_t *group, xpd_memory_t memory);
 /* Frees the library's buffers, and leaves the caller's mapped. */

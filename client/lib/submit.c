@@ -176,9 +176,10 @@ xpd_status_t xpd_vet(const xpd_group_t *group, xpd_job_t job)
 static xpd_status_t run(xpd_group_t *group, xpd_job_t *job, const uint64_t *bytes, void *stream)
 {
     const xpd_shape_t *shape = &group->extents.shape;
-    return shape->executor == XPD_EXECUTOR_INLINE
-               ? xpd_launcher_run(&group->launcher, shape, job, stream)
-               : ring(group, job, bytes, stream);
+    if (shape->executor != XPD_EXECUTOR_INLINE)
+        return ring(group, job, bytes, stream);
+    xpd_job_locate_output(job, group->area.address); /* That address outlasts a readmit. */
+    return xpd_launcher_run(&group->launcher, shape, job, stream);
 }
 
 xpd_status_t xpd_submit(xpd_group_t *group, xpd_job_t job, void *stream)

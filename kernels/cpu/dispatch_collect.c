@@ -86,6 +86,17 @@ static uint32_t place_experts(xpd_cpu_runner_t *runner, const xpd_job_t *job, ui
     return xpd_layout_is(job->layout, XPD_IS_BY_TOKEN) ? tokens : needed;
 }
 
+static void copy_row(xpd_cpu_worker_t *worker, const xpd_job_t *job, char *const *to,
+                     uint32_t count, const char *from)
+{
+    if (worker->runner->streams)
+        xpd_stream(to, count, from, job->row_bytes);
+    else
+        for (uint32_t i = 0; i < count; i++)
+            memcpy(to[i], from, job->row_bytes);
+    xpd_yield_count(&worker->yield, count * (job->row_bytes + XPD_CHOICE_COST));
+}
+
 /* Copies a token, with its side data, to those rows of the output. */
 static void copy_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, const xpd_received_t *head,
                        const uint32_t *rows, uint32_t count)
@@ -105,12 +116,39 @@ static void copy_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, const xpd
                    from + xpd_extra_offset(job), job->extra_bytes);
         xpd_output_word(job, XPD_ARG_OUT_SOURCES, row,
                         head->source * job->max_tokens + head->token);
-        if (!runner->streams)
-            memcpy(to[i], from, job->row_bytes);
     }
-    if (runner->streams)
-        xpd_stream(to, count, from, job->row_bytes);
-    xpd_yield_count(&worker->yield, count * (job->row_bytes + XPD_CHOICE_COST));
+    if (!xpd_pushes_rows(&runner->view, job))
+        copy_row(worker, job, to, count, from);
+}
+
+/* Copies one of this rank's own tokens to each rank that it is for. */
+static void push_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t run, uint32_t token)
+{
+    (void)run;
+    const xpd_cpu_runner_t *runner = worker->runner;
+    char *to[XPD_MAX_COUNTED_RANKS];
+    uint32_t count = 0, served = 0;
+    for (uint32_t k = 0; k < job->top_k; k++) {
+        xpd_sent_t sent = xpd_cpu_sent(&runner->view, job, token, k);
+        xpd_share_t share = runner->shares[sent.rank];
+        if (sent.expert < 0 || served >> sent.rank & 1 || sent.rows.folded >= share.room)
+            continue;
+        served |= 1U << sent.rank;
+        to[count++] = share.first + (uint64_t)sent.rows.folded * job->row_bytes;
+    }
+    copy_row(worker, job, to, count,
+             (const char *)job->at[XPD_ARG_ROWS] + (uint64_t)token * job->row_bytes);
+}
+
+static void push_chunk(xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    const xpd_view_t *view = &runner->view;
+    for (uint32_t rank = 0; rank < view->shape.ranks; rank++)
+        runner->shares[rank] = xpd_share_of(view, job, runner->slot, rank);
+    xpd_run_t tokens = xpd_chunk_tokens(&view->shape, job, job->tokens, runner->chunk);
+    uint64_t bytes = (uint64_t)job->row_bytes * xpd_min(job->top_k, view->shape.ranks);
+    runner->streams = xpd_worth_streaming(job->tokens * bytes);
+    xpd_cpu_do(runner, job, (xpd_cpu_work_t){&tokens, 1, bytes, push_token, NULL});
 }
 
 static void collect_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t source,
@@ -226,5 +264,7 @@ bool xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     if (runner->chunk == 0)
         report(runner, job, experts, needed);
     collect_chunk(runner, job, experts);
+    if (xpd_pushes_rows(&runner->view, job))
+        push_chunk(runner, job);
     return true;
 }

@@ -10,21 +10,11 @@ static xpd_home_t home_of(const xpd_view_t *view, const xpd_job_t *job, uint32_t
                : xpd_home_in_runs(job->experts, view->shape.ranks, expert);
 }
 
-/* The handle's choice, with an expert and a rank that exist. */
-static xpd_sent_t sent_choice(const xpd_view_t *view, const xpd_job_t *job, uint32_t token,
-                              uint32_t k)
-{
-    xpd_sent_t sent = XPD_LOAD(xpd_sent_t, xpd_sent(job, token) + k);
-    sent.expert = (int16_t)((uint32_t)sent.expert < job->experts ? sent.expert : -1);
-    sent.rank = (uint16_t)xpd_min(sent.rank, view->shape.ranks - 1);
-    return sent;
-}
-
 static xpd_sent_t given_choice(const xpd_view_t *view, const xpd_job_t *job, uint32_t token,
                                uint32_t k)
 {
     if (job->flags & XPD_JOB_REPEAT)
-        return sent_choice(view, job, token, k);
+        return xpd_cpu_sent(view, job, token, k);
     uint32_t index = token * job->top_k + k;
     const float *weights = (const float *)job->at[XPD_ARG_WEIGHTS];
     int64_t id = xpd_job_id(job, index);
@@ -92,6 +82,8 @@ static void head_parcels(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     for (uint32_t vrank = 0; xpd_count_shares(view) && vrank < view->shape.ranks; vrank++)
         memcpy(xpd_inbox_to(view, runner->slot, vrank)->header.shares, runner->tokens,
                view->shape.ranks * sizeof *runner->tokens);
+    for (uint32_t rank = 0; xpd_pushes_rows(view, job) && rank < view->shape.ranks; rank++)
+        xpd_offer_outlet(view, job, runner->epoch, runner->slot, rank);
     for (uint32_t node = 1; xpd_folds_nodes(&view->shape) && node < view->nodes; node++)
         xpd_name_relay(view, job, runner->slot, node);
 }
@@ -107,7 +99,7 @@ static void push_routes(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t
     xpd_sent_t sent[XPD_MAX_TOP_K];
     uint32_t *masks = runner->choices; /* By rank. They are 0 between tokens. */
     for (uint32_t k = 0; k < job->top_k; k++) {
-        sent[k] = sent_choice(view, job, token, k);
+        sent[k] = xpd_cpu_sent(view, job, token, k);
         masks[sent[k].rank] |= (uint32_t)(sent[k].expert >= 0) << k;
     }
     for (uint32_t k = 0; k < job->top_k; k++) {
@@ -138,7 +130,8 @@ static void write_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint
                                job->dtype, job->hidden, job->format, (uint8_t *)row, scales);
         return;
     }
-    memcpy(row, input + token * job->row_bytes, job->row_bytes);
+    if (!xpd_pushes_rows(&runner->view, job))
+        memcpy(row, input + token * job->row_bytes, job->row_bytes);
     const uint32_t *given = (const uint32_t *)job->at[XPD_ARG_SCALES];
     for (uint64_t w = 0; w < job->scale_words; w++)
         scales[w] = given[token * job->scale_token_stride + w * job->scale_word_stride];
@@ -153,7 +146,7 @@ static void pack_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t 
     set_t nodes = {.count = 0};
     const char *first = NULL;
     for (uint32_t k = 0; k < job->top_k; k++) {
-        xpd_sent_t sent = sent_choice(view, job, token, k);
+        xpd_sent_t sent = xpd_cpu_sent(view, job, token, k);
         uint16_t node = xpd_location(view, sent.rank).node;
         if (sent.expert < 0 || !add(&nodes, node))
             continue;
@@ -174,7 +167,7 @@ static void ship_token(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uin
     (void)run;
     const xpd_view_t *view = &runner->view;
     for (uint32_t k = 0; k < job->top_k; k++) {
-        xpd_sent_t sent = sent_choice(view, job, token, k);
+        xpd_sent_t sent = xpd_cpu_sent(view, job, token, k);
         if (sent.expert >= 0)
             xpd_cpu_filled(runner, xpd_first_vrank(view, xpd_location(view, sent.rank).node),
                            sent.rows.node + 1);

@@ -103,7 +103,7 @@ static bool collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
         if (!kernels[xpd_min(job->kind, XPD_KIND_BARRIER)].collect(runner, job))
             return false;
         atomic_thread_fence(memory_order_acquire); /* The looks below come after its reads. */
-    } while (xpd_job_is_in_place(job) && note_lacking(runner));
+    } while (xpd_job_lends(job) && note_lacking(runner));
     return !xpd_may_be_overwritten(&runner->view.shape, job) ||
            !xpd_lacks(xpd_acquire(&control->ending_from), runner->epoch);
 }

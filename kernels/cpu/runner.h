@@ -48,6 +48,7 @@ struct xpd_cpu_runner {
     uint32_t tokens[XPD_MAX_RANKS], choices[XPD_MAX_RANKS], by_node[XPD_MAX_RANKS];
     xpd_run_t runs[XPD_MAX_RANKS], node_runs[XPD_MAX_RANKS];
     xpd_intake_t intakes[XPD_MAX_RANKS];
+    xpd_share_t shares[XPD_MAX_COUNTED_RANKS];
 
     xpd_cpu_worker_t own; /* The executor's. */
 };
@@ -85,6 +86,16 @@ bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 static inline bool xpd_cpu_lacks(const xpd_cpu_runner_t *runner, uint32_t rank)
 {
     return xpd_has_bit(runner->lacking, rank);
+}
+
+/* The handle's choice, with an expert and a rank that exist. */
+static inline xpd_sent_t xpd_cpu_sent(const xpd_view_t *view, const xpd_job_t *job, uint32_t token,
+                                      uint32_t k)
+{
+    xpd_sent_t sent = XPD_LOAD(xpd_sent_t, xpd_sent(job, token) + k);
+    sent.expert = (int16_t)((uint32_t)sent.expert < job->experts ? sent.expert : -1);
+    sent.rank = (uint16_t)xpd_min(sent.rank, view->shape.ranks - 1);
+    return sent;
 }
 
 /* About what a received token has in a dispatch's output, if routing is even. */

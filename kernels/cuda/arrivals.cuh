@@ -43,7 +43,8 @@ XPD_INLINE xpd_intake_t take_in(const xpd_view_t &view, const xpd_job_t &job, Tu
 XPD_INLINE uint32_t count_waves(const xpd_view_t &view, uint32_t tokens)
 {
     uint32_t each = 7 * max(gridDim.x, view.shape.ranks);
-    return tokens < 2 * each || view.shape.ranks == 1 ? 1 : xpd_min(tokens / each, Runs::MOST_WAVES);
+    return tokens < 2 * each || view.shape.ranks == 1 ? 1
+                                                      : xpd_min(tokens / each, Runs::MOST_WAVES);
 }
 
 /* One warp. The one that `keeps` them also notes the intakes in the handle. */

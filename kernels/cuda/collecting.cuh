@@ -141,22 +141,30 @@ XPD_INLINE void report_lacking(const xpd_view_t &view, const xpd_job_t &job, con
                 });
 }
 
-/* One warp. In place, the rows are the caller's again once the node's ranks have read them. */
-XPD_INLINE bool await_return(const xpd_view_t &view, const Turn &turn)
+/*
+ * One warp. In place, the rows are the caller's once the node's ranks have read or written them. A
+ * lost reader is not missed. Returns false if the wait is given up.
+ */
+XPD_INLINE bool await_return(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
     uint64_t read = xpd_position(turn.epoch, XPD_STEP_READ);
-    bool live = true;
+    bool live = true, pushed = xpd_pushes_rows(&view, &job);
     for_lanes(view.locals, [&](uint32_t vrank) {
         uint32_t rank = xpd_rank_at(&view, vrank);
-        bool gone = rank == view.rank || lacks(view, turn, rank);
+        bool gone = (rank == view.rank && !pushed) || lacks(view, turn, rank);
 #pragma unroll 1
         for (uint32_t polls = 1;
              live && !gone && load_acquire(progress_of(view, turn, rank)) < read; polls++) {
-            gone = polls % POLLS_PER_LOOK == 0 && is_lost(view, turn.epoch, rank);
+            gone = polls % POLLS_PER_LOOK == 0 && !pushed && is_lost(view, turn.epoch, rank);
             live = gone || polls % POLLS_PER_LOOK || !must_abort(view, turn.epoch);
         }
     });
-    return __all_sync(ALL_LANES, live);
+    live = __all_sync(ALL_LANES, live);
+    if (pushed && !live) {
+        __syncwarp(); /* After the rank's own position, and so after its other blocks' stores. */
+        spoil(view, job, 32);
+    }
+    return live;
 }
 
 /* One warp. The daemon is about to fail the rank, whose reads may have been overwritten. */
@@ -190,11 +198,11 @@ XPD_INLINE bool is_told_on_board(const xpd_view_t &view, const xpd_job_t &job)
 /* As finish(), where the acknowledgement rises_in_parts(). */
 XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
-    bool lends = xpd_job_is_in_place(&job);
+    bool in_place = xpd_job_is_in_place(&job);
     uint32_t *counter = &counters_of(view, job, turn)->finished;
     uint32_t finished = lane_id() == 0 ? atomicInc(counter, gridDim.x - 1) : 0;
     fence_system();
-    raise_part(view, turn, (lends ? XPD_STEP_READ : XPD_STEP_DONE) - xpd_relay_step(0),
+    raise_part(view, turn, (in_place ? XPD_STEP_READ : XPD_STEP_DONE) - xpd_relay_step(0),
                {blockIdx.x, gridDim.x});
     if (xpd_masks(&view.shape) && __any_sync(ALL_LANES, load_relaxed(overtaken(view, view.vrank))))
         return await_failure(view, job, turn.epoch);
@@ -202,9 +210,9 @@ XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const 
         return;
     if (STAMPS && lane_id() == 0)
         store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
-    if (lends) {
+    if (in_place) {
         tell_daemon(view, turn, XPD_STEP_READ);
-        if (!await_return(view, turn))
+        if (!await_return(view, job, turn))
             return;
         raise_part(view, turn, XPD_STEP_DONE - XPD_STEP_READ, {0, 1});
     }
@@ -248,7 +256,7 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
         store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
     if (reads && xpd_job_is_in_place(&job)) {
         raise(view, turn, XPD_STEP_READ);
-        if (view.shape.executor != XPD_EXECUTOR_INLINE || !await_return(view, turn))
+        if (view.shape.executor != XPD_EXECUTOR_INLINE || !await_return(view, job, turn))
             return;
     }
     if (job.sequence && lane_id() == 0) /* For the ring kernel. */

@@ -95,7 +95,7 @@ XPD_INLINE Listed list_terms(const xpd_view_t &view, const xpd_job_t &job, const
 
 template <class Type, bool STEPS>
 XPD_INLINE void sum_listed(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                          const Piece &piece, const Terms &terms, const Listed &listed)
+                           const Piece &piece, const Terms &terms, const Listed &listed)
 {
     uint64_t output = job.at[XPD_ARG_OUT_ROWS];
     Range range(piece, job.row_bytes,

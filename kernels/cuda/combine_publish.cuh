@@ -219,8 +219,8 @@ XPD_INLINE void relay_row(const xpd_view_t &view, const xpd_job_t &job, const Tu
 #pragma unroll 1
     for (uint32_t local = lane_id(); local - lane_id() < view.locals; local += 32) {
         const char *row = local < view.locals
-                              ? xpd_partials_row(&view, &job, turn.epoch, turn.slot, local,
-                                                 vrank, piece.row, turn.lacking)
+                              ? xpd_partials_row(&view, &job, turn.epoch, turn.slot, local, vrank,
+                                                 piece.row, turn.lacking)
                               : nullptr;
         uint32_t lanes = __ballot_sync(ALL_LANES, row != nullptr);
         uint32_t place = n + __popc(lanes & lanes_below(lane_id()));

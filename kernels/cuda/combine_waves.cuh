@@ -1,6 +1,6 @@
 /*
- * A large combine's publish, in waves. Between its pieces, each warp sums those of its collect whose
- * terms have come. So the links carry rows while the rest are still being copied.
+ * A large combine's publish, in waves. Between its pieces, each warp sums those of its collect
+ * whose terms have come. So the links carry rows while the rest are still being copied.
  */
 #pragma once
 
@@ -11,8 +11,8 @@
 constexpr float SUMS_LAG = 1.5F;
 
 /*
- * One warp. Takes the sums as far as the publish has come, as a `share`, but never waits. If it took
- * all that it could, all warps would sum at once and then copy at once, with the links idle.
+ * One warp. Takes the sums as far as the publish has come, as a `share`, but never waits. If it
+ * took all that it could, all warps would sum at once and then copy at once, with the links idle.
  */
 template <class Type>
 XPD_INLINE void keep_up(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, float share,
@@ -50,6 +50,7 @@ XPD_INLINE void answer_in_waves(const xpd_view_t &view, const xpd_job_t &job, Tu
                               __fdividef(wave + __fdividef(i, each) - SUMS_LAG, runs.waves), terms);
         },
         [&](uint32_t wave) {
-            end_wave(view, turn, wave, (wave + 1) * runs.slice(ranks, xpd_min(lane_id(), ranks - 1)));
+            end_wave(view, turn, wave,
+                     (wave + 1) * runs.slice(ranks, xpd_min(lane_id(), ranks - 1)));
         });
 }

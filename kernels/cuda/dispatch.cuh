@@ -24,7 +24,7 @@ struct Dispatch {
     XPD_INLINE void prepare(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
     {
         uint32_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, 0).end;
-        cut_input(job, tokens, turn.publishing);
+        cut_input(view, job, tokens, turn.publishing);
         prepare_route(view, job, turn);
         /* What one block can do while its first warp routes is not worth a count of parts. */
         uint32_t routers = turn.routing.routers;

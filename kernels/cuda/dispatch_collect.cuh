@@ -54,6 +54,31 @@ XPD_INLINE void collect_token(const xpd_view_t &view, const xpd_job_t &job, Turn
     describe_token(job, arrival);
 }
 
+/* All threads. One part of this rank's own tokens in a chunk, each to the ranks that it is for. */
+XPD_COLD void push_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                        uint32_t chunk, Part part)
+{
+    uint32_t ranks = view.shape.ranks, k = xpd_min(lane_id(), job.top_k - 1);
+    xpd_share_t share = xpd_share_of(&view, &job, turn.slot, xpd_min(lane_id(), ranks - 1));
+    xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, chunk);
+    uint64_t input = job.at[XPD_ARG_ROWS];
+    Pieces pieces;
+    pieces.cut_bytes(tokens.end - tokens.first, job.row_bytes);
+    deal(pieces.total, part.number, part.count, [&](uint32_t i) {
+        Piece piece = pieces[i];
+        uint64_t token = tokens.first + piece.row;
+        xpd_sent_t sent = load_record(xpd_sent(&job, token) + k);
+        uint64_t first = __shfl_sync(ALL_LANES, (uint64_t)share.first, sent.rank),
+                 row = sent.rows.folded;
+        bool goes = (row < __shfl_sync(ALL_LANES, share.room, sent.rank)) & (sent.expert >= 0);
+        uint32_t same = lanes_with(sent.rank, ranks, __ballot_sync(ALL_LANES, goes));
+        fan_out<From::CALLER>((const char *)input + token * job.row_bytes,
+                              Range(piece, job.row_bytes, input),
+                              __ballot_sync(ALL_LANES, goes && !(same & lanes_below(lane_id()))),
+                              (char *)first + row * job.row_bytes);
+    });
+}
+
 /* All threads. A source may be lost before its later chunks have come. */
 XPD_INLINE void void_promised(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
                               const Arrivals &arrivals, Part part)
@@ -131,8 +156,11 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
     /* Each token is described by one warp, while others copy its pieces. */
     const Runs &routes = arrivals.routes;
     uint32_t tokens = routes.each;
+    bool pushes = xpd_pushes_rows(&view, &job);
+    if (pushes && turn.arrived && !turn.spoiled) /* A rank in another call has no outlet. */
+        push_rows(view, job, turn, chunk, part);
     deal_waves(
-        routes.waves, tokens + (tokens << turn.collecting.shift), part,
+        routes.waves, tokens + (pushes ? 0 : tokens << turn.collecting.shift), part,
         [&](uint32_t wave, uint32_t i) {
             Piece piece = i < tokens ? Piece{i, 0, 0} : turn.collecting[i - tokens];
             uint32_t source = routes.find(view.shape.ranks, wave, piece.row);

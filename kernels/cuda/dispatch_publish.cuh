@@ -7,10 +7,13 @@
 #include "kernels/cuda/quantise.cuh"
 #include "kernels/cuda/route.cuh"
 
-XPD_INLINE void cut_input(const xpd_job_t &job, uint32_t tokens, Pieces &pieces)
+XPD_INLINE void cut_input(const xpd_view_t &view, const xpd_job_t &job, uint32_t tokens,
+                          Pieces &pieces)
 {
     if (xpd_format_is(job.format, XPD_IS_QUANTISED))
         pieces.cut(tokens, xpd_ceil_div(job.hidden, STRIP_CHANNELS), QUANTISE_STRIPS);
+    else if (xpd_pushes_rows(&view, &job))
+        pieces = {tokens, 0, 1};
     else
         pieces.cut_bytes(tokens, job.row_bytes);
 }
@@ -40,8 +43,9 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
         });
         return;
     }
-    fan_out<From::CALLER>(input + token * job.row_bytes,
-                          Range(piece, job.row_bytes, (uint64_t)input), 1, row);
+    if (!xpd_pushes_rows(&view, &job))
+        fan_out<From::CALLER>(input + token * job.row_bytes,
+                              Range(piece, job.row_bytes, (uint64_t)input), 1, row);
     const uint32_t *given =
         (const uint32_t *)job.at[XPD_ARG_SCALES] + token * job.scale_token_stride;
     for_lanes(piece.first == 0 ? job.scale_words : 0,
@@ -179,7 +183,7 @@ XPD_INLINE void publish_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
         piece.row += first;
         return piece;
     };
-    cut_input(job, count, pieces);
+    cut_input(view, job, count, pieces);
     deal(each + (each << pieces.shift), 0, 1, [&](uint32_t i) {
         if (i < each)
             push_routes(view, job, turn.slot, first + i);

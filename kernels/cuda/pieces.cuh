@@ -143,7 +143,8 @@ struct Runs {
         return (rank + 1 < ranks ? end[rank + 1] : each) - end[rank];
     }
 
-    /* One warp. Gives the rank whose run has a wave's `index`th, and makes that its own; or none. */
+    /* One warp. Gives the rank whose run has a wave's `index`th, and makes that its own; or none.
+     */
     __device__ __forceinline__ uint32_t find(uint32_t ranks, uint32_t wave, uint32_t &index) const
     {
         uint32_t rank = source_of(end, ranks, index);

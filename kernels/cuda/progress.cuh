@@ -111,8 +111,8 @@ enum class Heard { ARRIVED, LOST, ABORTED };
  * ask() loads travels with each poll. A wait for the first chunk may end with turn.early instead.
  */
 template <class Ask>
-XPD_INLINE Heard await_rank(const xpd_view_t &view, Turn &turn, uint32_t rank,
-                            uint64_t position, bool for_slot, uint64_t *missed_ns, Ask ask)
+XPD_INLINE Heard await_rank(const xpd_view_t &view, Turn &turn, uint32_t rank, uint64_t position,
+                            bool for_slot, uint64_t *missed_ns, Ask ask)
 {
     const uint64_t *progress = progress_of(view, turn, rank);
 #pragma unroll 1

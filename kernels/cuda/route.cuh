@@ -302,6 +302,8 @@ XPD_INLINE void route(const xpd_view_t &view, const xpd_job_t &job, const Turn &
             uint32_t node = xpd_location(&view, i - experts).node;
             xpd_head_dispatch(&view, &job, turn.slot, origin_of(job, turn), i - experts, totals[i],
                               totals[i + ranks], totals[node_column(view, job) + node]);
+            if (xpd_pushes_rows(&view, &job))
+                xpd_offer_outlet(&view, &job, turn.epoch, turn.slot, i - experts);
             return;
         }
         xpd_home_t home = router.home_of(i);

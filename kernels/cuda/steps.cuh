@@ -42,7 +42,7 @@ XPD_INLINE bool await_step(const xpd_view_t &view, const xpd_job_t &job, Turn &t
 XPD_INLINE bool lose_lenders(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                              uint32_t chunk)
 {
-    if (!xpd_masks(&view.shape) || !xpd_job_is_in_place(&job))
+    if (!xpd_masks(&view.shape) || !xpd_job_lends(&job))
         return false;
     bool any = false;
     for_threads(view.locals, [&](uint32_t vrank) {

@@ -30,9 +30,9 @@ struct Turn {
         uint32_t routers, warps, tokens_per_step, run;
     } routing;
     struct {
-        uint32_t count;                /* Of the publish. The rest is set only if there are several. */
+        uint32_t count; /* Of the publish. The rest is set only if there are several. */
         uint32_t ended[XPD_MAX_WAVES]; /* The warps that are past each. */
-        uint32_t summed[WARPS];        /* By warp: the pieces of a combine's collect that it has done. */
+        uint32_t summed[WARPS]; /* By warp: the pieces of a combine's collect that it has done. */
     } waves;
     /* A bit for each rank. Under the mask policy, `lacking` starts as none. */
     uint32_t lacking[XPD_MAX_RANKS / 32], fetched[XPD_MAX_RANKS / 32];

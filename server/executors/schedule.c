@@ -250,6 +250,7 @@ static xpd_status_t take_step(xpd_schedule_t *schedule, xpd_job_state_t *task, u
     for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
         if (job.at[arg])
             XPD_TRY(xpd_buffers_resolve(schedule->buffers, &job.at[arg], task->bytes[arg]));
+    xpd_job_locate_output(&job, (uint64_t)xpd_area(&member->view, member->view.vrank));
     XPD_TRY(schedule->backend->run(schedule->runner, &job, task->epoch));
     note_flags(schedule);
     if (!member->gpu && job.phases != XPD_PHASE_COUNT)

@@ -45,13 +45,24 @@ static uint64_t unfinished(const xpd_group_state_t *group, uint32_t vrank)
     return oldest;
 }
 
+/* The epoch in which a vrank has yet to write its neighbours' rows, if any. */
+static uint64_t unpushed(const xpd_group_state_t *group, uint32_t vrank)
+{
+    if (vrank >= group->locals)
+        return UINT64_MAX;
+    uint64_t epoch = xpd_acquire(&xpd_member_control(xpd_member_at(group, vrank))->pushing_epoch);
+    uint64_t position = xpd_vrank_position(group, vrank, (uint32_t)(epoch % group->shape.depth));
+    return epoch && position < xpd_position(epoch, XPD_STEP_READ) ? epoch : UINT64_MAX;
+}
+
 uint64_t xpd_first_owed(const xpd_group_state_t *group, uint32_t vrank)
 {
     const xpd_shape_t *shape = &group->shape;
     uint64_t unpublished = xpd_vrank_epoch(group, vrank) + 1, open = unfinished(group, vrank);
     /* A publish is all that others need of a rank, unless its collect sends or lends rows too. */
     bool owes_more = xpd_collects_in_order(shape) || (xpd_masks(shape) && shape->in_place_bytes);
-    return owes_more && open ? xpd_smaller(xpd_epoch_at(open), unpublished) : unpublished;
+    uint64_t owed = xpd_smaller(unpublished, unpushed(group, vrank));
+    return owes_more && open ? xpd_smaller(xpd_epoch_at(open), owed) : owed;
 }
 
 uint64_t xpd_first_owed_by_node(const xpd_group_state_t *group, const xpd_node_t *node)
@@ -92,7 +103,7 @@ static bool is_behind(const xpd_group_state_t *group, uint32_t vrank, xpd_need_t
     bool returning =
         need.from == XPD_FROM_NEIGHBOURS && xpd_step_at(need.position) == XPD_STEP_READ;
     return xpd_vrank_position(group, vrank, slot) < need.position && !member->masked_from &&
-           !(returning && member->lost);
+           !(returning && member->lost && unpushed(group, vrank) != epoch);
 }
 
 static uint32_t next_behind(const xpd_group_state_t *group, uint32_t vrank, xpd_need_t need)

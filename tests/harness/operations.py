@@ -23,8 +23,8 @@ class Operation:
         # With no guards, a sanitizer sees any read past the end.
         return self.group.array(dimensions, dtype, self.memory, guard=0)
 
-    def _output(self, name, dimensions, dtype):
-        self.outputs[name] = self.group.array(dimensions, dtype, self.memory)
+    def _output(self, name, dimensions, dtype, memory=None):
+        self.outputs[name] = self.group.array(dimensions, dtype, memory or self.memory)
         return self.outputs[name].address
 
     def _poison(self):
@@ -59,6 +59,7 @@ class Dispatch(Operation):
         optional=True,
         barred=False,
         all_counts=False,
+        in_place=False,
     ):
         super().__init__(group, traffic, memory)
         self.handle, self.strides = c_uint64(), strides
@@ -87,7 +88,7 @@ class Dispatch(Operation):
                 self.inputs["in_rank"] = self._input((tokens, shape.ranks), np.uint8)
         for name, array in self.inputs.items():
             setattr(self.input, name, array.address)
-        self._make_output(optional)
+        self._make_output(optional, in_place)
         if all_counts:
             self.output.all_counts = self._output("all_counts", (shape.ranks,) * 2, np.int32)
         self.load(traffic)
@@ -104,13 +105,13 @@ class Dispatch(Operation):
         by_token, by_word = self.strides or (words, 1)
         return np.arange(tokens)[:, None] * by_token + np.arange(words) * by_word
 
-    def _make_output(self, optional):
+    def _make_output(self, optional, in_place):
         traffic, shape = self.traffic, self.traffic.shape
         wanted, at = traffic.output(self.rank), traffic.arrivals(self.rank)
         out = self.output = DispatchOut()
         out.layout, out.capacity = LAYOUTS.index(wanted.layout), at.capacity
         out.alignment, out.scale_order = wanted.alignment, int(wanted.column_major)
-        out.id_type = ID_TYPES.index(wanted.id_type)
+        out.id_type, out.in_place = ID_TYPES.index(wanted.id_type), in_place
         plain = traffic.format == "plain"
         arrays = {"rows": ((at.rows, shape.hidden), DTYPES[shape.dtype] if plain else np.uint8)}
         if not plain:
@@ -128,7 +129,8 @@ class Dispatch(Operation):
                 arrays["weights"] = (at.rows, np.float32)
                 arrays["offsets"] = (len(at.experts), np.int32)
         for name, (dimensions, dtype) in arrays.items():
-            setattr(out, name, self._output(name, dimensions, dtype))
+            memory = "area" if in_place and name == "rows" else None
+            setattr(out, name, self._output(name, dimensions, dtype, memory))
 
     def load(self, traffic):
         """Puts traffic of the same sizes in the same arrays, and poisons the outputs."""

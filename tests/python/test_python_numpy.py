@@ -1,6 +1,7 @@
 """The package's operations, on NumPy arrays."""
 
 import copy
+import functools
 import gc
 import itertools
 
@@ -61,6 +62,32 @@ def test_a_combine_in_place_takes_only_rows_in_the_area(daemon):
     on_each_rank(daemon.socket, work, in_place_bytes=size)
     with join(daemon.socket) as group, pytest.raises(expertd.InvalidError, match="in_place_bytes"):
         group.in_place(1)
+
+
+def test_a_dispatch_in_place_fills_the_rows_that_it_is_given(daemon):
+    def work(group):
+        x, ids, weights = inputs(group.rank)
+        usual = group.dispatch(x, ids, weights, layout="by_token")
+        rows = group.in_place(usual.rows.shape, offset=64)
+        dispatch = functools.partial(group.dispatch, x, ids, weights, layout="by_token")
+        for options, words in [
+            ({"in_place": rows.copy()}, "in-place area"),
+            ({"in_place": rows, "wait": False}, "whole"),
+            ({"in_place": rows, "layout": "by_expert"}, "needs layout by_token"),
+            ({"in_place": rows, "capacity": 1}, "in_place"),
+            ({"in_place": rows, "quantise": "fp8"}, "in_place"),
+            ({"in_place": rows[::2]}, "contiguous"),
+        ]:
+            with pytest.raises(expertd.InvalidError, match=words):
+                dispatch(**options)
+            group.retry()
+        batch = dispatch(in_place=rows)
+        assert batch.rows is rows
+        assert_array_equal(rows, usual.rows)
+        assert_array_equal(batch.ids, usual.ids)
+        assert_array_equal(group.combine(rows, batch), group.combine(usual.rows, usual))
+
+    on_each_rank(daemon.socket, work, in_place_bytes=1 << 20)
 
 
 def test_a_rank_may_have_no_tokens_and_another_no_experts(daemon):

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def run_in_order(me, rng, operations):
 
 
 def is_in_place(operation):
-    return isinstance(operation, Combine) and operation.input.in_place
+    return (operation.input if isinstance(operation, Combine) else operation.output).in_place
 
 
 def run_in_any_order(me, rng, operations):
@@ -85,16 +86,22 @@ def run_program(team, topology, seed, draw_shape):
         group = me.join(shape, sms=pick(shared, 0, 0, 1, 2, 7) if me.on_gpu else 0, **fields)
         in_order = shape.folded_nodes or "memory_budget" in fields
         run_in_flight = run_in_order if in_order else run_in_any_order
-        side = np.random.default_rng([seed, 98])
+        side, places = np.random.default_rng([seed, 98]), np.random.default_rng([seed, 97])
 
         def dispatch(traffic, repeat=None):
             if "hidden" in fields:
                 traffic = traffic.but(extra_bytes=pick(side, 0, 1, 4, 30, 64))
+            in_place = bool(fields.get("in_place_bytes")) and pick(places, traffic.weighted, False)
+            if in_place:
+                outputs = (
+                    replace(each, layout="by_token", alignment=0) for each in traffic.outputs
+                )
+                traffic = traffic.but(outputs=tuple(outputs))
             tokens, words = traffic.tokens(me.rank), traffic.scale_words
             strides = pick(own, None, (1, tokens + 3), (2 * words + 1, 2))
             id_type, optional = pick(own, "int32", "int64"), pick(own, True, True, True, False)
             barred, all_counts = own.random(2) < 0.2
-            options = id_type, strides, repeat, optional, barred, all_counts
+            options = id_type, strides, repeat, optional, barred, all_counts, in_place
             return Dispatch(group, traffic, None, *options)
 
         def combine(of):

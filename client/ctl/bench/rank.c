@@ -32,6 +32,16 @@ static xpd_status_t finish(const xpd_bench_rank_t *rank)
     return rank->gpu ? XPD_CUDA(StreamSynchronize, rank->stream) : XPD_OK;
 }
 
+/* The bytes of an array in the in-place area, or 0. Rank 0 has the most experts. */
+static size_t area_bytes(const xpd_workload_t *work, int array)
+{
+    size_t rows = xpd_round_up(xpd_routing_room(&work->routing, 0), 16); /* For the alignment. */
+    if (array == XPD_ARRAY_EXPERT_ROWS && work->cell.in_place)
+        return rows * work->pool.plain_bytes;
+    return array == XPD_ARRAY_ROWS && work->cell.dispatch_in_place ? rows * work->pool.sent_bytes
+                                                                   : 0;
+}
+
 static xpd_status_t join(xpd_bench_rank_t *rank, const char *name)
 {
     const xpd_cell_t *cell = &rank->work.cell;
@@ -59,9 +69,8 @@ static xpd_status_t join(xpd_bench_rank_t *rank, const char *name)
                            .timeout_ms = TIMEOUT_MS,
                            .interrupted = xpd_team_stopping,
                            .context = rank->team};
-    if (cell->in_place) /* Rank 0 has the most experts. */
-        config.in_place_bytes =
-            xpd_routing_room(&rank->work.routing, 0) * rank->work.pool.plain_bytes;
+    config.in_place_bytes =
+        area_bytes(&rank->work, XPD_ARRAY_EXPERT_ROWS) + area_bytes(&rank->work, XPD_ARRAY_ROWS);
     return xpd_join(&config, &rank->group);
 }
 
@@ -76,13 +85,15 @@ static xpd_status_t allocate(const xpd_bench_rank_t *rank, size_t bytes, uint8_t
 static xpd_status_t allocate_arrays(xpd_bench_rank_t *rank)
 {
     xpd_workload_t *work = &rank->work;
+    size_t in_area = 0;
     for (int a = 0; a < XPD_ARRAY_COUNT; a++) {
         if (!work->bytes[a])
             continue;
-        void *area;
-        if (a == XPD_ARRAY_EXPERT_ROWS && work->cell.in_place) {
-            XPD_TRY(xpd_in_place_area(rank->group, &area));
-            rank->device[a] = area;
+        if (area_bytes(work, a)) {
+            if (!rank->area)
+                XPD_TRY(xpd_in_place_area(rank->group, &rank->area));
+            rank->device[a] = (uint8_t *)rank->area + in_area;
+            in_area += area_bytes(work, a);
         } else {
             XPD_TRY(allocate(rank, work->bytes[a], &rank->device[a]));
         }
@@ -144,10 +155,12 @@ void xpd_bench_rank_close(xpd_bench_rank_t *rank)
 {
     xpd_leave(rank->group); /* First, because it ends any kernel that still waits. */
     for (int a = 0; a < XPD_ARRAY_COUNT; a++) {
-        xpd_free(rank->device[a]);
+        if (!area_bytes(&rank->work, a))
+            xpd_free(rank->device[a]);
         if (rank->gpu)
             free(rank->work.host[a]);
     }
+    xpd_free(rank->area);
     xpd_free(rank->floor.slots);
     xpd_free(rank->times);
     if (rank->start)

@@ -24,6 +24,7 @@ typedef struct {
     xpd_group_t *group;
     xpd_workload_t work;
     uint8_t *device[XPD_ARRAY_COUNT]; /* On the CPU, the same as work.host. */
+    void *area;                       /* Some of those may lie in it. */
     xpd_floor_t floor;
     uint8_t *times; /* A float for each replay, if other instances have ranks. */
 } xpd_bench_rank_t;

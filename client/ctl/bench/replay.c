@@ -32,7 +32,8 @@ static xpd_status_t dispatch(const xpd_bench_rank_t *rank, int set, xpd_handle_t
                               .offsets = array(rank, XPD_ARRAY_OFFSETS, set),
                               .weights = array(rank, XPD_ARRAY_LOCAL_WEIGHTS, set),
                               .ids = array(rank, XPD_ARRAY_LOCAL_IDS, set),
-                              .id_type = XPD_INT64};
+                              .id_type = XPD_INT64,
+                              .in_place = cell->dispatch_in_place};
     return xpd_dispatch(rank->group, &in, &out, rank->stream, handle);
 }
 

@@ -36,6 +36,7 @@ static bool add_result(cJSON *list, const xpd_result_t *result)
            cJSON_AddStringToObject(to, "layout", xpd_layout_names[cell->layout]) &&
            cJSON_AddStringToObject(to, "combine", xpd_report_combine_names[cell->unfolded]) &&
            cJSON_AddBoolToObject(to, "in_place", cell->in_place) &&
+           cJSON_AddBoolToObject(to, "dispatch_in_place", cell->dispatch_in_place) &&
            cJSON_AddBoolToObject(to, "node_folding", cell->node_folding) &&
            cJSON_AddStringToObject(to, "routing", xpd_routing_names[cell->routing]) &&
            cJSON_AddStringToObject(to, "executor", xpd_executor_names[result->setup.executor]) &&

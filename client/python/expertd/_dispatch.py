@@ -24,6 +24,16 @@ _SCALE_TYPES = ("float32", "int32", "uint32")
 _IN_BYTES, _pack_in = packer(_native.DispatchIn)
 
 
+def _room_in(rows: Array, plan: Plan, capacity: int | None) -> int:
+    if plan.layout != "by_token":
+        raise InvalidError(f"a dispatch in place needs layout by_token, not {plan.layout}")
+    shape = "capacity" if capacity is None else capacity, plan.extents.hidden
+    taken = plan.kind.take("in_place", rows, (plan.row_type,), shape)
+    if taken[0] is not rows:
+        raise InvalidError("in_place must be contiguous")
+    return int(taken[2][0])
+
+
 class Dispatch(Halves[Batch]):
     """Checks `Group.dispatch()`'s arguments. Then call `run()`, or the halves.
 
@@ -36,6 +46,7 @@ class Dispatch(Halves[Batch]):
         "_handle",
         "_id_dtype",
         "_in",
+        "_in_place",
         "_inputs",
         "_plan",
         "_repeats",
@@ -61,6 +72,7 @@ class Dispatch(Halves[Batch]):
         tag: int = 0,
         extra: Array | None = None,
         shape: Mapping[str, Any] | None = None,
+        in_place: Array | None = None,
     ) -> None:
         self._context = context
         if quantise is not None and scales is not None:
@@ -127,6 +139,9 @@ class Dispatch(Halves[Batch]):
         except TypeError:  # An option cannot be hashed. The checks will name it.
             plan = None
         self._plan = plan = plan or Plan(*key)
+        self._in_place = None
+        if in_place is not None:
+            self._in_place, capacity = in_place, _room_in(in_place, plan, capacity)
         if capacity is None:
             self._refuse_counts_in_capture()
         elif type(capacity) is not int or not 0 <= capacity <= plan.max_capacity:
@@ -192,7 +207,7 @@ class Dispatch(Halves[Batch]):
         extra, extra_at = None, 0
         if self._extra is not None:
             extra, extra_at = self._extra.output(self._plan.rows(capacity))
-        shape, rows, scales, block, out = self._plan.allocate(capacity, extra_at)
+        shape, rows, scales, block, out = self._plan.allocate(capacity, extra_at, self._in_place)
         return (shape, rows, scales, block, extra), out
 
     def run(self) -> Batch:

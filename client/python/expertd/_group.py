@@ -141,6 +141,7 @@ class Group:
         repeat: Batch | None = ...,
         extra: Array | None = ...,
         shape: Mapping[str, Any] | None = ...,
+        in_place: Array | None = ...,
         tag: int = ...,
         wait: Literal[True] = ...,
     ) -> Batch: ...
@@ -180,6 +181,7 @@ class Group:
         repeat: Batch | None = None,
         extra: Array | None = None,
         shape: Mapping[str, Any] | None = None,
+        in_place: Array | None = None,
         tag: int = 0,
         wait: bool = True,
     ) -> Batch | Pending[Batch]:
@@ -205,14 +207,18 @@ class Group:
                 Rows of a dtype that `join()` does not take travel as bytes. `max_tokens` is the
                 most that any rank has, which only a call with a `capacity` needs to be told.
                 `sms` holds its kernels to fewer than the group's.
+            in_place: For "by_token", `[capacity, hidden]` from `in_place()`. It becomes
+                `Batch.rows`, and sources write straight to it. Every rank gives one, or none.
             wait: If false, only publishes, and returns a `Pending` whose `wait()` collects.
         """
         operation = None
         try:
             self._tidy()
+            if in_place is not None and not wait:
+                raise InvalidError("only a whole dispatch can be in place, so wait must be true")
             options = layout, capacity, alignment, quantise, scales, scale_order
             operation = Dispatch(
-                self._context, x, ids, weights, *options, repeat, tag, extra, shape
+                self._context, x, ids, weights, *options, repeat, tag, extra, shape, in_place
             )
             if wait and operation.capacity is not None:
                 return operation.run()
@@ -479,7 +485,7 @@ class Group:
     def reserve_in_place(self, size: int) -> None:
         """Gives a group that has a `memory_budget`, and no area yet, one of `size` bytes besides.
 
-        Every rank calls it before its first in-place combine, and waits for no other.
+        Every rank calls it before its first call in place, and waits for no other.
         """
         size = _arguments.integer("size", size, 1, sys.maxsize)
         self._member.call(lib.xpd_in_place_reserve, size)
@@ -488,16 +494,17 @@ class Group:
     def in_place(
         self,
         shape: int | Sequence[int],
+        dtype: Any = None,
         *,
         offset: int = 0,
         kind: Literal["numpy", "torch"] | None = None,
     ) -> Array:
-        """An array for `combine(in_place=True)`, in the area that `join(in_place_bytes=)` made.
+        """An array for a dispatch or combine in place, in the area of `join(in_place_bytes=)`.
 
-        It has the group's dtype and starts `offset` bytes into the area, so arrays share memory
-        unless their offsets keep them apart. `kind` is as for `empty()`.
+        It starts `offset` bytes into the area, so arrays share memory unless their offsets keep
+        them apart. `dtype` and `kind` are as for `empty()`.
         """
-        spec, tensor = self._plan_array(shape, None, kind)
+        spec, tensor = self._plan_array(shape, dtype, kind)
         if _arguments.integer("offset", offset, 0, sys.maxsize) % 16:
             raise InvalidError(f"offset is {offset}, but must be a multiple of 16")
         return self._context.pool.in_area(spec, offset, tensor)

@@ -141,6 +141,8 @@ class DispatchOut(_Sized):
         ("lacking", c_void_p),
         ("extra", c_void_p),
         ("all_counts", c_void_p),
+        ("in_place", c_int32),
+        ("reserved_2", c_int32),
     ]
 
 

@@ -80,9 +80,8 @@ class Plan:
         self._column_major = self._scale_order == _native.SCALES_COLUMN_MAJOR
         if self._column_major and scales is None:
             raise InvalidError("scale_order needs FP8 rows, from quantise or scales")
-        self._row_dtype = self.kind.dtype(
-            opaque or (self.extents.dtype if scales is None else _dtypes.FP8)
-        )
+        self.row_type = opaque or (self.extents.dtype if scales is None else _dtypes.FP8)
+        self._row_dtype = self.kind.dtype(self.row_type)
         self._scale_words = _arguments.integer("the width of scales", scales[0]) if scales else 0
         self._scale_dtype = None if scales is None else self.kind.dtype(scales[1])
 
@@ -114,7 +113,7 @@ class Plan:
         return (self._parts, capacity) if self._padded else (capacity,)
 
     def allocate(
-        self, capacity: int, extra_at: int = 0
+        self, capacity: int, extra_at: int = 0, in_place: Array = None
     ) -> tuple[Shape, Array, Array, Array, bytes]:
         """The rows' shape, the rows, their scales, the block, and an xpd_dispatch_out_t of them."""
         kind, hidden, parts, head = self.kind, self._hidden, self._parts, self._head
@@ -127,7 +126,7 @@ class Plan:
             rows = new(shape, (capacity * hidden, hidden, 1), self._row_dtype)
         else:
             shape = (capacity, hidden)
-            rows = new(shape, (hidden, 1), self._row_dtype)
+            rows = new(shape, (hidden, 1), self._row_dtype) if in_place is None else in_place
         scales, scales_at = None, 0
         if self._scale_dtype is not None:
             width = self._scale_words
@@ -161,6 +160,8 @@ class Plan:
             0,
             0 if lacking is None else counts + lacking,
             extra_at,
+            0,
+            in_place is not None,
             0,
         )
         return shape, rows, scales, block, out

@@ -152,6 +152,8 @@ class Received:
             _at(transport.lacking),
             _at(self.extra),
             _at(self.all_counts),
+            0,
+            0,
         )
 
     def description(self) -> "Received":
