@@ -163,7 +163,7 @@ typedef struct {
 
 #define XPD_MAX_ROUTERS 16
 #define XPD_MAX_BLOCKS 1024
-#define XPD_MAX_WAVES 32
+#define XPD_MAX_WAVES 8
 
 /* More than a launch's blocks and parts together. */
 #define XPD_CLAIM_BITS 16

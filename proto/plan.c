@@ -69,14 +69,18 @@ xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu,
     return XPD_OK;
 }
 
+static uint32_t blocks_of(const xpd_launch_t *launch, uint32_t sms)
+{
+    return sms ? xpd_min(sms, launch->blocks) : launch->blocks;
+}
+
 static xpd_status_t launch_on(xpd_launcher_t *launcher, uint32_t kind, uint32_t sms,
                               void **parameters, void *stream)
 {
     const xpd_launch_t *launch = &launcher->plan.launches[kind];
-    uint32_t blocks = sms ? xpd_min(sms, launch->blocks) : launch->blocks;
     const xpd_cu_launch_attribute_t early = {
         .id = XPD_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = 1};
-    const xpd_cu_launch_t config = {.grid = {blocks, 1, 1},
+    const xpd_cu_launch_t config = {.grid = {blocks_of(launch, sms), 1, 1},
                                     .block = {launch->threads, 1, 1},
                                     .shared_bytes = launch->shared_bytes,
                                     .stream = stream,
@@ -85,12 +89,22 @@ static xpd_status_t launch_on(xpd_launcher_t *launcher, uint32_t kind, uint32_t 
     return XPD_CUDA(LaunchKernelEx, &config, launcher->kernels[kind], parameters, NULL);
 }
 
-/* Whether it is surely one publish and one collect. Kernels that can do more are slower at that. */
-static bool is_simple(const xpd_shape_t *shape, const xpd_job_t *job)
+/* What one SM moves in two rounds of its warps, or a little more. */
+#define LARGE_BYTES (256 << 10)
+
+/*
+ * Whether it is surely one small publish and one collect, with nothing but the usual. Kernels that
+ * can do more are slower at that.
+ */
+static bool is_simple(const xpd_shape_t *shape, const xpd_job_t *job, uint32_t blocks)
 {
-    if (xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
+    uint64_t bytes = (uint64_t)job->tokens * job->row_bytes * xpd_min(job->top_k, shape->ranks);
+    bool large = job->phases != XPD_PHASE_COUNT && bytes > (uint64_t)blocks * LARGE_BYTES;
+    if (large || xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
         return false;
-    return !(xpd_masks(shape) && xpd_job_lends(job));
+    return job->kind == XPD_KIND_DISPATCH
+               ? !xpd_job_is_in_place(job)
+               : !job->extra_bytes && !(xpd_masks(shape) && xpd_job_is_in_place(job));
 }
 
 bool xpd_prefers_lines(const xpd_plan_t *plan, const xpd_shape_t *shape, const xpd_job_t *job)
@@ -130,9 +144,10 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape
     uint32_t combines = job->kind == XPD_KIND_COMBINE;
     if (!xpd_job_is_collective(job)) {
         plan_lines((const xpd_view_t *)&launcher->plan.view, job);
-        kind = job->flags & XPD_JOB_LINES ? XPD_PLAN_IN_LINES + combines
-               : is_simple(shape, job)    ? XPD_PLAN_SIMPLE + 3 * combines + job->dtype
-                                          : XPD_PLAN_IN_STEPS + combines;
+        uint32_t blocks = blocks_of(&launcher->plan.launches[XPD_PLAN_SIMPLE], job->sms);
+        kind = job->flags & XPD_JOB_LINES      ? XPD_PLAN_IN_LINES + combines
+               : is_simple(shape, job, blocks) ? XPD_PLAN_SIMPLE + 3 * combines + job->dtype
+                                               : XPD_PLAN_IN_STEPS + combines;
     }
     void *parameters[] = {&launcher->plan.view, job};
     return launch_on(launcher, kind, job->sms, parameters, stream);

@@ -13,7 +13,7 @@ struct Arrivals {
     uint32_t earlier[EARLIER_WORDS];  /* [source][local expert]: the rows from lower ranks. */
     uint32_t tokens;
     uint32_t needed; /* The capacity, if that is more than the output has. */
-    Runs routes;     /* Those of the chunk. */
+    Runs routes;     /* Those of the chunk. Only kernels with steps have them. */
 };
 
 /* Whether the source's rows have places. They keep those of the first chunk, whoever is lost. */
@@ -36,14 +36,12 @@ XPD_INLINE xpd_intake_t take_in(const xpd_view_t &view, const xpd_job_t &job, Tu
     return {};
 }
 
-/*
- * Readers that took their sources in turn would all share one's link. So a wave has fewer tokens
- * than there are warps. Its work is no multiple of those, or each would always get the same kind.
+/* Readers that took their sources in turn would all share one's link. So a round has several waves.
  */
-XPD_INLINE uint32_t count_waves(const xpd_view_t &view, uint32_t tokens)
+XPD_INLINE uint32_t count_collect_waves(const xpd_view_t &view, uint32_t tokens)
 {
-    uint32_t each = 7 * max(gridDim.x, view.shape.ranks);
-    return tokens < 2 * each || view.shape.ranks == 1 ? 1
+    uint32_t each = 8 * max(gridDim.x, view.shape.ranks);
+    return tokens < 4 * each || view.shape.ranks == 1 ? 1
                                                       : xpd_min(tokens / each, Runs::MOST_WAVES);
 }
 
@@ -68,8 +66,10 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
             run = lacks(view, turn, source)
                       ? xpd_run_t{}
                       : xpd_chunk_routes(&view, turn.slot, source, chunk, intake.tokens);
-        arrivals.routes.first[source] = run.first;
-        arrivals.routes.end[source] = run.end;
+        if (XPD_WITH_STEPS) {
+            arrivals.routes.first[source] = run.first;
+            arrivals.routes.end[source] = run.end;
+        }
         in_chunk += run.end - run.first;
         if (real && keeps && xpd_masks(&view.shape))
             other->lacked = lacks(view, turn, source);
@@ -85,7 +85,8 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
     if (view.shape.memory_budget && keeps && !chunk)
         xpd_output_most(&job, view.shape.ranks, __reduce_max_sync(ALL_LANES, most));
     in_chunk = STEPS ? __reduce_add_sync(ALL_LANES, in_chunk) : total;
-    arrivals.routes.add_up(view.shape.ranks, count_waves(view, in_chunk));
+    if (XPD_WITH_STEPS)
+        arrivals.routes.add_up(view.shape.ranks, count_collect_waves(view, in_chunk));
     if (lane_id() != 0)
         return;
     arrivals.tokens = total;

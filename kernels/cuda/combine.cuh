@@ -44,16 +44,6 @@ XPD_INLINE bool plan_part(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
     return true;
 }
 
-/* Out of line, so that a small call's code stays short. */
-template <class Type>
-XPD_COLD void publish_in_waves(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
-                               CombineShared &shared, bool sums)
-{
-    plan_part(view, job, turn, shared, xpd_publish_step(0), {turn.part, turn.parts},
-              turn.waves.count);
-    answer_in_waves<Type>(view, job, turn, shared.runs, sums, shared.terms[warp_id()]);
-}
-
 template <class Type>
 struct Combine {
     using Shared = CombineShared;
@@ -66,7 +56,7 @@ struct Combine {
     XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &job, Turn &turn)
     {
         turn.collecting.cut_bytes(job.tokens, job.row_bytes);
-        if (job.extra_bytes)
+        if (XPD_WITH_STEPS && job.extra_bytes)
             prepare_side_data(job, turn);
     }
     XPD_INLINE void preload(const xpd_view_t &, const xpd_job_t &, Shared &)
@@ -75,25 +65,26 @@ struct Combine {
     XPD_INLINE void divide(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
     {
         divide_answers(view, job, turn);
-        turn.waves.count = 1;
         if (XPD_WITH_STEPS && !answers_at_once(view, job, turn))
             turn.parts = gridDim.x;
-        else if (!xpd_job_is_in_place(&job))
-            plan_waves(view, turn, turn.parts);
     }
     XPD_INLINE void publish(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                             Shared &shared)
     {
-        if (XPD_WITH_STEPS && !answers_at_once(view, job, turn))
-            take(view, job, turn, shared, xpd_publish_step(0), {turn.part, turn.parts});
-        else if (reads_early(view) && turn.waves.count > 1)
-            publish_in_waves<Type>(view, job, turn, shared,
-                                   (job.phases & XPD_PHASE_COLLECT) && is_simple(view, job, turn));
-        else
-            publish_answers<Type>(view, job, turn, shared.terms[warp_id()]);
+        Terms &terms = shared.terms[warp_id()];
+        Part part = {turn.part, turn.parts};
+        uint32_t waves = xpd_job_is_in_place(&job) ? 1 : count_waves(view, turn, part.count);
+        if (XPD_WITH_STEPS && !answers_at_once(view, job, turn)) {
+            take(view, job, turn, shared, xpd_publish_step(0), part);
+        } else if (waves > 1) {
+            plan_part(view, job, turn, shared, xpd_publish_step(0), part, waves);
+            bool sums = (job.phases & XPD_PHASE_COLLECT) && is_simple(view, job, turn);
+            answer_in_waves<Type>(view, job, turn, shared.runs, sums, terms);
+        } else {
+            publish_answers<Type>(view, job, turn, terms);
+        }
         if (lined_readers(view, turn))
-            answer_in_lines<Type>(view, job, turn, {turn.part, turn.parts},
-                                  shared.terms[warp_id()]);
+            answer_in_lines<Type>(view, job, turn, part, terms);
     }
     XPD_INLINE bool is_simple(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
     {

@@ -117,11 +117,15 @@ XPD_INLINE Needed needed_for(const xpd_view_t &view, const xpd_job_t &job, uint3
 {
     xpd_sent_t sent = load_record(xpd_sent(&job, token) + xpd_min(lane_id(), job.top_k - 1));
     bool needs = sent.expert >= 0 && !xpd_reads_input(&view, &job, sent.rank);
-    return {needs ? sent.rank : XPD_NONE, (uint32_t)sent.rows.folded + 1};
+    return {sent.rank, needs ? (uint32_t)sent.rows.folded + 1 : 0};
 }
 
-XPD_COLD void await_terms(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t token)
+/* One warp. Once all flags are known to be up, this reads nothing of the handle. */
+XPD_INLINE void await_terms(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            uint32_t token)
 {
+    if (!is_early(view, turn) || has_rows(turn, lane_id(), ALL_ROWS))
+        return;
     Needed needed = needed_for(view, job, token);
     await_rows(view, turn, needed.source, needed.rows);
 }
@@ -137,10 +141,8 @@ XPD_INLINE void sum_piece(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
                           const Pieces &pieces, const Piece &piece, Terms &terms,
                           const Listed &listed)
 {
-    if (is_early(view, turn))
-        await_terms(view, job, turn, piece.row);
     sum_listed<Type, STEPS>(view, job, turn, piece, terms, listed);
-    if (job.extra_bytes && pieces.has_side_data(piece))
+    if (has_side_data(job, pieces, piece))
         sum_side_data(view, turn, piece.row, terms);
 }
 
@@ -158,9 +160,9 @@ XPD_INLINE void check_answers(const xpd_view_t &view, const xpd_job_t &job, Turn
 }
 
 /* The warp's next piece, after those that it has summed during the publish. */
-XPD_INLINE uint32_t next_to_sum(const Turn &turn)
+XPD_INLINE uint32_t next_to_sum(const xpd_view_t &view, const Turn &turn)
 {
-    uint32_t summed = turn.waves.count > 1 ? turn.waves.summed[warp_id()] : 0;
+    uint32_t summed = reads_early(view) ? turn.waves.summed[warp_id()] : 0;
     return first_dealt(collector(), gridDim.x) + summed * gridDim.x * WARPS;
 }
 
@@ -174,7 +176,7 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
 {
     bool needs_flags = xpd_job_is_in_place(&job), awaited = false;
 #pragma unroll 1
-    for (uint32_t i = next_to_sum(turn); !awaited || i < turn.collecting.total;) {
+    for (uint32_t i = next_to_sum(view, turn); !awaited || i < turn.collecting.total;) {
         bool lists = i < turn.collecting.total && (awaited || !needs_flags);
         Piece piece = turn.collecting[i];
         Listed listed =
@@ -202,6 +204,7 @@ XPD_INLINE void collect_combine(const xpd_view_t &view, const xpd_job_t &job, Tu
         }
         if (!lists)
             continue;
+        await_terms(view, job, turn, piece.row);
         sum_piece<Type, false>(view, job, turn, turn.collecting, piece, terms, listed);
         i += gridDim.x * WARPS;
     }
@@ -239,6 +242,7 @@ XPD_INLINE void sum_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &tu
     deal(pieces.total, part.number, part.count, [&](uint32_t i) {
         Piece piece = pieces[i];
         piece.row += tokens.first;
+        await_terms(view, job, turn, piece.row);
         sum_piece<Type, true>(view, job, turn, pieces, piece, terms,
                               list_terms<Type, true>(view, job, turn, piece.row, terms));
     });

@@ -16,7 +16,7 @@ XPD_INLINE void cut_answers(const xpd_view_t &view, const xpd_job_t &job, uint32
     if (!xpd_job_is_in_place(&job) || xpd_spans_nodes(&view))
         pieces.cut_bytes(tokens, job.row_bytes);
     else
-        pieces = {job.extra_bytes ? tokens : 0, 0, 1};
+        pieces = {XPD_WITH_STEPS && job.extra_bytes ? tokens : 0, 0, 1};
 }
 
 XPD_INLINE void divide_answers(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)
@@ -89,7 +89,7 @@ XPD_INLINE void answer_piece(const xpd_view_t &view, const xpd_job_t &job, const
                              const Pieces &pieces, const Piece &piece, Terms &terms)
 {
     answer_token<Type, STEPS>(view, job, turn, piece, terms);
-    if (job.extra_bytes && pieces.has_side_data(piece))
+    if (has_side_data(job, pieces, piece))
         answer_side_data(view, turn, piece.row, terms);
 }
 
@@ -248,7 +248,7 @@ XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, const T
     pieces.cut_bytes(runs.each, job.row_bytes);
     deal_runs(view, runs, pieces, part, [&](uint32_t source, const Piece &piece) {
         relay_row<Type>(view, job, turn, source, piece, terms);
-        if (job.extra_bytes && pieces.has_side_data(piece))
+        if (has_side_data(job, pieces, piece))
             relay_side_data(view, turn, source, piece.row, terms);
     });
 }

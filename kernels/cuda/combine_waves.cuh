@@ -19,12 +19,12 @@ XPD_INLINE void keep_up(const xpd_view_t &view, const xpd_job_t &job, Turn &turn
                         Terms &terms)
 {
 #pragma unroll 1
-    for (uint32_t i; (float)(i = next_to_sum(turn)) < share * (float)turn.collecting.total;) {
+    for (uint32_t i; (float)(i = next_to_sum(view, turn)) < share * (float)turn.collecting.total;) {
         Piece piece = turn.collecting[i];
         Needed needed = needed_for(view, job, piece.row);
-        if (!__all_sync(ALL_LANES, has_rows(view, turn, needed.source, needed.rows)))
+        if (!has_rows(turn, needed.source, needed.rows) &&
+            !(look_at_sources(view, turn) && has_rows(turn, needed.source, needed.rows)))
             return;
-        __syncwarp(); /* Causality order, from each lane's acquire to the others' loads. */
         sum_piece<Type, false>(view, job, turn, turn.collecting, piece, terms,
                                list_terms<Type, false>(view, job, turn, piece.row, terms));
         if (lane_id() == 0)
@@ -39,8 +39,8 @@ XPD_INLINE void answer_in_waves(const xpd_view_t &view, const xpd_job_t &job, Tu
                                 const Runs &runs, bool sums, Terms &terms)
 {
     uint32_t ranks = view.shape.ranks, each = runs.each << turn.publishing.shift;
-    deal_waves(
-        runs.waves, each, {turn.part, turn.parts},
+    fill_waves(
+        view, turn, runs.waves, each, {turn.part, turn.parts},
         [&](uint32_t wave, uint32_t i) {
             Piece piece = turn.publishing[i];
             if (runs.find(ranks, wave, piece.row) != XPD_NONE)
@@ -50,7 +50,6 @@ XPD_INLINE void answer_in_waves(const xpd_view_t &view, const xpd_job_t &job, Tu
                               __fdividef(wave + __fdividef(i, each) - SUMS_LAG, runs.waves), terms);
         },
         [&](uint32_t wave) {
-            end_wave(view, turn, wave,
-                     (wave + 1) * runs.slice(ranks, xpd_min(lane_id(), ranks - 1)));
+            return (wave + 1) * runs.slice(ranks, xpd_min(lane_id(), ranks - 1));
         });
 }

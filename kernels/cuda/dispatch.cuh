@@ -33,7 +33,6 @@ struct Dispatch {
         else
             turn.parts = routers + parts_for(turn.publishing,
                                              gridDim.x - (routers <= gridDim.x / 4 ? routers : 0));
-        plan_waves(view, turn, max(turn.parts - routers, 1U));
         if (!xpd_spans_nodes(&view))
             return;
         turn.packing.cut_bytes(tokens, job.stride);

@@ -25,10 +25,10 @@ XPD_INLINE void copy_scales(const xpd_job_t &job, char *from, uint32_t targets, 
     }
 }
 
-/* One warp. Copies a piece of a source's `number`th token, or else all but its row. */
+/* One warp. Copies a piece of a source's `number`th token, or all but its row, or both. */
 XPD_INLINE void collect_token(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                               const Arrivals &arrivals, uint32_t source, uint32_t number,
-                              const Piece &piece, bool describes)
+                              const Piece &piece, bool copies, bool describes)
 {
     xpd_received_t *route = xpd_route(&view, xpd_inbox_from(&view, turn.slot, source), job.top_k,
                                       job.ring_tokens, number);
@@ -41,9 +41,11 @@ XPD_INLINE void collect_token(const xpd_view_t &view, const xpd_job_t &job, Turn
         await_rows(view, turn, source, head.token + 1);
     char *from = xpd_source_row(&view, &job, turn.slot, source, &head);
     uint64_t output = job.at[XPD_ARG_OUT_ROWS];
+    if (copies)
+        fan_out<From::WINDOW>(from, Range(piece, job.row_bytes, output), arrival.targets,
+                              (char *)output + (uint64_t)arrival.row * job.row_bytes);
     if (!describes)
-        return fan_out<From::WINDOW>(from, Range(piece, job.row_bytes, output), arrival.targets,
-                                     (char *)output + (uint64_t)arrival.row * job.row_bytes);
+        return;
     copy_scales(job, from, arrival.targets, xpd_output_scales(&job, arrival.row, arrival.expert));
 #pragma unroll 1
     for (uint32_t left = job.extra_bytes ? arrival.targets : 0; left; left &= left - 1) {
@@ -52,6 +54,38 @@ XPD_INLINE void collect_token(const xpd_view_t &view, const xpd_job_t &job, Turn
                    from + xpd_extra_offset(&job), job.extra_bytes);
     }
     describe_token(job, arrival);
+}
+
+/*
+ * One part of the tokens from sources that have sent chunks. In a small call, each is described by
+ * one warp while others copy its pieces. In a large one, that would only take more trips.
+ */
+XPD_INLINE void collect_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                               const Arrivals &arrivals, uint32_t lined, Part part)
+{
+    const Runs &routes = arrivals.routes;
+    const Pieces &pieces = turn.collecting;
+    bool copies = !xpd_pushes_rows(&view, &job);
+    uint32_t ranks = view.shape.ranks, waves = XPD_WITH_STEPS ? routes.waves : 1;
+    uint32_t tokens = XPD_WITH_STEPS ? routes.each : arrivals.tokens;
+    uint32_t apart = waves > 1 && copies ? 0 : tokens,
+             each = apart + (copies ? tokens << pieces.shift : 0);
+#pragma unroll 1
+    for (uint32_t i = first_dealt(part.number, part.count), wave = 0; wave < waves;
+         wave++, i -= each) {
+#pragma unroll 1
+        for (; i < each; i += part.count * WARPS) {
+            Piece piece = i < apart ? Piece{i, 0, 0} : pieces[i - apart];
+            uint32_t source = XPD_WITH_STEPS ? routes.find(ranks, wave, piece.row)
+                                             : source_of(arrivals.first, ranks, piece.row);
+            if ((XPD_WITH_STEPS && source == XPD_NONE) || (lined >> source % 32 & 1))
+                continue;
+            collect_token(view, job, turn, arrivals, source,
+                          piece.row - (XPD_WITH_STEPS ? 0 : arrivals.first[source]), piece,
+                          i >= apart,
+                          i < apart || (XPD_WITH_STEPS && !apart && pieces.is_chosen(piece)));
+        }
+    }
 }
 
 /* All threads. One part of this rank's own tokens in a chunk, each to the ranks that it is for. */
@@ -153,21 +187,9 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
     if (packs)
         __syncthreads();
 
-    /* Each token is described by one warp, while others copy its pieces. */
-    const Runs &routes = arrivals.routes;
-    uint32_t tokens = routes.each;
-    bool pushes = xpd_pushes_rows(&view, &job);
-    if (pushes && turn.arrived && !turn.spoiled) /* A rank in another call has no outlet. */
+    if (xpd_pushes_rows(&view, &job) && turn.arrived && !turn.spoiled) /* Others have no outlet. */
         push_rows(view, job, turn, chunk, part);
-    deal_waves(
-        routes.waves, tokens + (pushes ? 0 : tokens << turn.collecting.shift), part,
-        [&](uint32_t wave, uint32_t i) {
-            Piece piece = i < tokens ? Piece{i, 0, 0} : turn.collecting[i - tokens];
-            uint32_t source = routes.find(view.shape.ranks, wave, piece.row);
-            if (source != XPD_NONE && !(lined >> source % 32 & 1))
-                collect_token(view, job, turn, arrivals, source, piece.row, piece, i < tokens);
-        },
-        [](uint32_t) {});
+    collect_tokens(view, job, turn, arrivals, lined, part);
     if (lined && !chunk)
         take_lines(view, job, turn, arrivals, part);
     if (STEPS && xpd_masks(&view.shape) && !chunk)

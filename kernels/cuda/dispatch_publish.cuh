@@ -81,26 +81,26 @@ XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
     }
     bool alone = parts == 1;
     uint32_t routers = turn.routing.routers;
-    uint32_t waves = turn.waves.count, each = turn.publishing.total;
-    if (waves > 1)
-        each = xpd_ceil_div(job.tokens, waves) << turn.publishing.shift;
-    auto end = [&](uint32_t wave) {
-        end_wave(view, turn, wave, (wave + 1) * each >> turn.publishing.shift);
+    Part part = alone ? Part{0, 1} : Part{turn.part - routers, parts - routers};
+    const Pieces &pieces = turn.publishing;
+    uint32_t waves = count_waves(view, turn, part.count);
+    uint32_t tokens = xpd_ceil_div(job.tokens, waves);
+    auto work = [&](uint32_t wave, uint32_t i) {
+        i += wave * tokens << pieces.shift;
+        if (!XPD_WITH_STEPS || i < pieces.total)
+            publish_token<Type>(view, job, turn.slot, pieces[i]);
     };
-    if (alone || turn.part >= routers)
-        deal_waves(
-            waves, each, alone ? Part{0, 1} : Part{turn.part - routers, parts - routers},
-            [&](uint32_t wave, uint32_t i) {
-                if (wave * each + i < turn.publishing.total)
-                    publish_token<Type>(view, job, turn.slot, turn.publishing[wave * each + i]);
-            },
-            end);
+    auto rows = [&](uint32_t wave) { return (wave + 1) * tokens; };
+    if ((alone || turn.part >= routers) && waves > 1)
+        fill_waves(view, turn, waves, tokens << pieces.shift, part, work, rows);
+    else if (alone || turn.part >= routers)
+        deal(pieces.total, part.number, part.count, [&](uint32_t i) { work(0, i); });
     if (turn.part >= routers)
         return;
     route(view, job, turn, table);
 #pragma unroll 1
     for (uint32_t wave = 0; wave + 1 < waves; wave++)
-        end(wave);
+        end_wave(view, turn, wave, rows(wave));
 }
 
 /* One warp. Pushes a token's routes from the handle. Lane k brings choice k. */

@@ -9,6 +9,9 @@ constexpr uint32_t STRIP_BYTES = XPD_STRIP_BYTES;
 /* Vectors that a lane holds at once. */
 constexpr int LOADS = 8;
 
+/* With so many pieces for each warp, it matters little that some have one more. */
+constexpr uint32_t ROUNDS = 6;
+
 /* Strips [first, first + count) of one row. */
 struct Piece {
     uint32_t row, first, count;
@@ -37,9 +40,15 @@ struct Pieces {
         total = rows << shift;
     }
 
+    /* Finding a piece takes a trip to memory. So where each warp has many, they grow up to rows. */
     __device__ __forceinline__ void cut_bytes(uint32_t rows, uint32_t row_bytes)
     {
-        cut(rows, xpd_ceil_div(row_bytes, STRIP_BYTES), LOADS);
+        uint32_t per_row = xpd_ceil_div(row_bytes, STRIP_BYTES),
+                 enough = gridDim.x * WARPS * ROUNDS;
+        cut(rows, per_row, LOADS);
+#pragma unroll 1
+        for (; XPD_WITH_STEPS && shift && total / 2 >= enough; total /= 2)
+            shift--;
     }
 
     __device__ Piece operator[](uint32_t index) const
@@ -49,7 +58,7 @@ struct Pieces {
     }
 
     /* True of one piece of each row. A warp may get only first pieces, so the row is hashed. */
-    __device__ bool has_side_data(const Piece &piece) const
+    __device__ bool is_chosen(const Piece &piece) const
     {
         return __umulhi(piece.row * piece.row * 0x9e3779b9U, strips) - piece.first < piece.count;
     }
@@ -73,21 +82,6 @@ XPD_INLINE void deal(uint32_t total, uint32_t part, uint32_t parts, Work work)
 #pragma unroll 1
     for (uint32_t i = first_dealt(part, parts); i < total; i += parts * WARPS)
         work(i);
-}
-
-/* Likewise work(wave, i) for one wave after another, and end(wave) between them. */
-template <class Work, class End>
-XPD_INLINE void deal_waves(uint32_t waves, uint32_t each, Part part, Work work, End end)
-{
-#pragma unroll 1
-    for (uint32_t i = first_dealt(part.number, part.count), wave = 0;; i -= each) {
-#pragma unroll 1
-        for (; i < each; i += part.count * WARPS)
-            work(wave, i);
-        if (wave + 1 == waves)
-            return;
-        end(wave++);
-    }
 }
 
 /* A collect's share. The first blocks to start take the publish's parts, so they come last here. */

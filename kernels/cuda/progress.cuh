@@ -90,15 +90,14 @@ XPD_COLD void give_up_on(const uint64_t *progress, uint64_t *lost)
  */
 XPD_INLINE bool reads_early(const xpd_view_t &view)
 {
-    return !xpd_masks(&view.shape) && !xpd_spans_nodes(&view) && view.shape.ranks <= 32 &&
-           view.shape.executor == XPD_EXECUTOR_INLINE;
+    return XPD_WITH_STEPS && !xpd_masks(&view.shape) && !xpd_spans_nodes(&view) &&
+           view.shape.ranks <= 32 && view.shape.executor == XPD_EXECUTOR_INLINE;
 }
 
-/* Whether a rank's first publish has its header and so many rows out, as an acquire pattern. */
-XPD_INLINE bool has_filled(const xpd_view_t &view, const Turn &turn, uint32_t rank, uint32_t rows)
+/* An acquire pattern for end_wave(). */
+XPD_INLINE uint64_t load_filled(const xpd_view_t &view, const Turn &turn, uint32_t rank)
 {
-    return load_acquire(&xpd_inbox_from(&view, turn.slot, rank)->filled) >=
-           xpd_position(turn.epoch, rows);
+    return load_acquire(&xpd_inbox_from(&view, turn.slot, rank)->filled);
 }
 
 /* Polls between two looks at that. A small call's wait is over sooner. */
@@ -126,10 +125,9 @@ XPD_INLINE Heard await_rank(const xpd_view_t &view, Turn &turn, uint32_t rank, u
         if (up && lost != DECIDING)
             return Heard::ARRIVED;
         *missed_ns = clock_ns();
-        if (polls % POLLS_PER_FILL)
-            continue;
-        if (xpd_step_at(position) == xpd_relay_step(0) && reads_early(view) &&
-            has_filled(view, turn, rank, 0)) {
+        if (reads_early(view) && polls % POLLS_PER_FILL == 0 &&
+            xpd_step_at(position) == xpd_relay_step(0) &&
+            xpd_epoch_at(load_filled(view, turn, rank)) == turn.epoch) {
             turn.early = true;
             return Heard::ARRIVED;
         }

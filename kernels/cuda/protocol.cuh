@@ -37,8 +37,8 @@ enum class Stage { NEW, CLAIMED, PUBLISHED, ENDED };
 XPD_INLINE void begin_turn(Turn &turn)
 {
     turn.arrived = true;
-    turn.spoiled = turn.closes = turn.checked = false;
-    turn.lines.readers = turn.lines.sources = turn.lines.verdict = turn.last_chunk = turn.early = 0;
+    turn.spoiled = turn.closes = turn.checked = turn.early = false;
+    turn.lines.readers = turn.lines.sources = turn.lines.verdict = turn.last_chunk = 0;
 }
 
 /*
@@ -59,6 +59,9 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job, Stage stage
         return;
     if (xpd_masks(&view.shape) && warp_id() == 2)
         turn.lacking[lane_id()] = 0;
+    if (reads_early(view) && warp_id() == 3)
+        for_lanes(sizeof turn.waves / 4,
+                  [words = (uint32_t *)&turn.waves](uint32_t i) { words[i] = 0; });
     if (threadIdx.x == 32 && is_new)
         begin_turn(turn);
     if (warp_id() == 0 && publishes && is_new)

@@ -179,6 +179,11 @@ XPD_INLINE void fence_system()
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+XPD_INLINE void doze()
+{
+    __nanosleep(200);
+}
+
 /*
  * See `early` in proto/plan.h. It orders the last kernel's accesses before later ones, but not
  * before __ldg(), which is only for memory that stays as it is from this kernel's launch on.

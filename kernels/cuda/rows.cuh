@@ -84,26 +84,30 @@ XPD_COLD void fan_out_bytes(const char *row, uint32_t begin, uint32_t end, uint3
     }
 }
 
-/* Copies a range of at most LOADS strips to the `to` of each lane in `targets`. */
+/* Copies a range to the `to` of each lane in `targets`. Without steps, it has at most LOADS strips.
+ */
 template <From from>
-XPD_INLINE void fan_out(const char *row, const Range &range, uint32_t targets, char *to)
+XPD_INLINE void fan_out(const char *row, Range range, uint32_t targets, char *to)
 {
     if (!range.aligned)
         return fan_out_bytes(row, range.begin, range.end, targets, to);
-    uint32_t at = range.lane_begin();
-    uint4 vectors[LOADS] = {};
-#pragma unroll
-    for (int i = 0; i < LOADS; i++)
-        if (at + i * STRIP_BYTES < range.end)
-            vectors[i] = load_vector<from>(row + at + i * STRIP_BYTES);
 #pragma unroll 1
-    for (; targets; targets &= targets - 1) {
-        char *target = (char *)__shfl_sync(ALL_LANES, (uint64_t)to, lowest_lane(targets)) + at;
+    do {
+        uint32_t at = range.lane_begin();
+        uint4 vectors[LOADS] = {};
 #pragma unroll
         for (int i = 0; i < LOADS; i++)
             if (at + i * STRIP_BYTES < range.end)
-                store_vector(target + i * STRIP_BYTES, vectors[i]);
-    }
+                vectors[i] = load_vector<from>(row + at + i * STRIP_BYTES);
+#pragma unroll 1
+        for (uint32_t left = targets; left; left &= left - 1) {
+            char *target = (char *)__shfl_sync(ALL_LANES, (uint64_t)to, lowest_lane(left)) + at;
+#pragma unroll
+            for (int i = 0; i < LOADS; i++)
+                if (at + i * STRIP_BYTES < range.end)
+                    store_vector(target + i * STRIP_BYTES, vectors[i]);
+        }
+    } while (XPD_WITH_STEPS && (range.begin += LOADS * STRIP_BYTES) < range.end);
 }
 
 /* A warp copies a token's side data, which is short. */

@@ -18,8 +18,8 @@ struct Turn {
     bool spoiled; /* But a source runs another operation, or the flags did not go up. */
     bool closes;  /* The block has ended a step's last part, or the publish's. */
     bool checked; /* It has checked the headers of a combine in steps. */
+    bool early;   /* It has had a source's header before its flag. */
     uint16_t held_by;
-    uint32_t early; /* It has a source's header, and may not yet have all its rows. */
     uint64_t entered_ns, freed_ns;
     uint64_t ticked;  /* Never read: storing it waits for the atomic that gave it. */
     uint32_t touched; /* Likewise. */
@@ -29,11 +29,6 @@ struct Turn {
     struct {
         uint32_t routers, warps, tokens_per_step, run;
     } routing;
-    struct {
-        uint32_t count; /* Of the publish. The rest is set only if there are several. */
-        uint32_t ended[XPD_MAX_WAVES]; /* The warps that are past each. */
-        uint32_t summed[WARPS]; /* By warp: the pieces of a combine's collect that it has done. */
-    } waves;
     /* A bit for each rank. Under the mask policy, `lacking` starts as none. */
     uint32_t lacking[XPD_MAX_RANKS / 32], fetched[XPD_MAX_RANKS / 32];
     bool lacks_any;
@@ -47,8 +42,20 @@ struct Turn {
         uint32_t verdict;     /* Of the wait for headers. */
         xpd_intake_t intakes[XPD_MAX_LINED_RANKS];
     } lines;
+    /* All of these start as 0. */
+    struct {
+        uint32_t claimed, looking;
+        uint32_t ended[XPD_MAX_WAVES]; /* The warps that are past each. */
+        uint32_t filled[32];           /* By source: the rows that may be read. */
+        uint32_t summed[WARPS]; /* By warp: its sums during a combine's publish, in pieces. */
+    } waves;
     xpd_job_t side; /* A combine's job for its side data. */
 };
+
+XPD_INLINE bool has_side_data(const xpd_job_t &job, const Pieces &pieces, const Piece &piece)
+{
+    return XPD_WITH_STEPS && job.extra_bytes && pieces.is_chosen(piece);
+}
 
 XPD_INLINE Piece side_data_of(const Turn &turn, uint32_t row)
 {

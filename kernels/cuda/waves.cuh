@@ -10,18 +10,13 @@
 /* A warp's pieces in a wave, at least. */
 constexpr uint32_t WAVE_PIECES = 2;
 
-XPD_COLD void begin_waves(Turn &turn, uint32_t parts)
+/* For the publish's pieces, in so many parts. */
+XPD_INLINE uint32_t count_waves(const xpd_view_t &view, const Turn &turn, uint32_t parts)
 {
-    turn.waves = {xpd_min(turn.publishing.total / (parts * WARPS * WAVE_PIECES), XPD_MAX_WAVES)};
-}
-
-/* One thread, once the publish is cut into pieces for so many parts. */
-XPD_INLINE void plan_waves(const xpd_view_t &view, Turn &turn, uint32_t parts)
-{
-    turn.waves.count = 1;
-    if (reads_early(view) && view.shape.ranks > 1 &&
-        turn.publishing.total >= 2 * parts * WARPS * WAVE_PIECES)
-        begin_waves(turn, parts);
+    uint32_t each = parts * WARPS * WAVE_PIECES, total = turn.publishing.total;
+    return reads_early(view) && view.shape.ranks > 1 && total >= 2 * each
+               ? xpd_min(total / each, XPD_MAX_WAVES)
+               : 1;
 }
 
 /* Every warp of every part, after each wave but the last. Lane r brings the `rows` for rank r. */
@@ -47,42 +42,78 @@ XPD_COLD void end_wave(const xpd_view_t &view, Turn &turn, uint32_t wave, uint32
                       xpd_position(turn.epoch, rows));
 }
 
-/* One warp. If not, it has every source's flag, as an acquire pattern for await_rows(). */
+/*
+ * Calls work(wave, i) for this warp's share of `each` pieces in every wave. rows(wave) is for
+ * end_wave(). The block's slowest warp pays for that, so warps claim their pieces.
+ */
+template <class Work, class Rows>
+XPD_INLINE void fill_waves(const xpd_view_t &view, Turn &turn, uint32_t waves, uint32_t each,
+                           Part part, Work work, Rows rows)
+{
+    uint32_t total = waves * each, pieces = (total + part.count - 1 - part.number) / part.count;
+#pragma unroll 1
+    for (uint32_t i = first_dealt(part.number, part.count), wave = 0;;) {
+#pragma unroll 1
+        for (; wave + 1 < waves && i >= (wave + 1) * each; wave++)
+            end_wave(view, turn, wave, rows(wave));
+        if (i >= total)
+            return;
+        work(wave, i - wave * each);
+        uint32_t next = lane_id() == 0 ? atomicInc(&turn.waves.claimed, pieces - 1) : 0;
+        i = part.number + part.count * (WARPS + __shfl_sync(ALL_LANES, next, 0));
+    }
+}
+
+/* Whether the block has yet to await the rows that it reads. */
 XPD_INLINE bool is_early(const xpd_view_t &view, const Turn &turn)
 {
-    return reads_early(view) && __any_sync(ALL_LANES, load_acquire_shared(&turn.early));
-}
-
-XPD_INLINE bool has_flag(const xpd_view_t &view, const Turn &turn, uint32_t source)
-{
-    return source >= view.shape.ranks || load_acquire(progress_of(view, turn, source)) >=
-                                             xpd_position(turn.epoch, xpd_relay_step(0));
-}
-
-/* Past the last rank, a source is none. */
-XPD_INLINE bool has_rows(const xpd_view_t &view, const Turn &turn, uint32_t source, uint32_t rows)
-{
-    return (source < view.shape.ranks && has_filled(view, turn, source, rows)) ||
-           has_flag(view, turn, source);
+    return reads_early(view) && turn.early;
 }
 
 /* More than any wave fills. */
 constexpr uint32_t ALL_ROWS = XPD_STEP_DONE;
 
-/* One warp that is_early(). Waits until it has_rows() for every lane, or the rank has failed. */
-XPD_COLD void await_rows(const xpd_view_t &view, Turn &turn, uint32_t source, uint32_t rows)
+/* One warp. Learns what every source has filled. Returns false if another warp is doing that. */
+XPD_COLD bool look_at_sources(const xpd_view_t &view, Turn &turn)
 {
-    bool has_flags = __all_sync(ALL_LANES, has_flag(view, turn, lane_id()));
-#pragma unroll 1
-    for (uint32_t polls = 1; !has_flags && !has_rows(view, turn, source, rows); polls++) {
-        if (polls % POLLS_PER_LOOK == 0 && must_abort(view, turn.epoch)) {
-            turn.spoiled = true;
-            break;
-        }
+    if (__any_sync(ALL_LANES, lane_id() == 0 && atomicExch(&turn.waves.looking, 1U)))
+        return false;
+    uint32_t source = lane_id(), rows = ALL_ROWS;
+    if (source < view.shape.ranks && load_acquire(progress_of(view, turn, source)) <
+                                         xpd_position(turn.epoch, xpd_relay_step(0))) {
+        uint64_t filled = load_filled(view, turn, source);
+        rows = xpd_epoch_at(filled) == turn.epoch ? xpd_step_at(filled) : 0;
     }
+    fence_block(); /* A release pattern for has_rows(). */
+    atomicMax(&turn.waves.filled[source], rows);
+    __syncwarp();
+    store_relaxed(&turn.waves.looking, 0U);
+    return true;
+}
+
+/* One warp. Whether it may read so many rows of each lane's source, as far as the block knows. */
+XPD_INLINE bool has_rows(const Turn &turn, uint32_t source, uint32_t rows)
+{
+    bool has = load_acquire_shared(&turn.waves.filled[source % 32]) >= xpd_min(rows, ALL_ROWS);
     __syncwarp(); /* Causality order, from each lane's acquire to the others' loads. */
-    if (has_flags) {
-        fence_block(); /* A release pattern for is_early(). */
-        store_relaxed(&turn.early, 0U);
+    return __all_sync(ALL_LANES, has);
+}
+
+XPD_COLD void watch_sources(const xpd_view_t &view, Turn &turn, uint32_t source, uint32_t rows)
+{
+#pragma unroll 1
+    for (uint32_t polls = 0;
+         !has_rows(turn, source, rows) && !__any_sync(ALL_LANES, load_relaxed(&turn.spoiled));) {
+        if (!look_at_sources(view, turn))
+            doze();
+        else if (++polls % POLLS_PER_LOOK == 0 && lane_id() == 0 && must_abort(view, turn.epoch))
+            store_relaxed(&turn.spoiled, true);
     }
+}
+
+/* One warp. Returns once it has_rows(), or the rank has failed. */
+XPD_INLINE void await_rows(const xpd_view_t &view, Turn &turn, uint32_t source, uint32_t rows)
+{
+    if (!has_rows(turn, source, rows))
+        watch_sources(view, turn, source, rows);
 }

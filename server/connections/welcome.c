@@ -14,8 +14,10 @@ static xpd_status_t send_regions(int socket, const xpd_member_t *member, xpd_rol
     const xpd_group_state_t *group = member->group;
     for (uint32_t i = 0; i < count; i++) {
         const xpd_member_t *owner = role >= XPD_ROLE_WINDOW ? xpd_member_at(group, i) : member;
-        bool writable = role == XPD_ROLE_WINDOW || role == XPD_ROLE_AREA ? owner == member
-                                                                         : role != XPD_ROLE_MIRRORS;
+        /* Only where no rank can be masked does a dispatch write to others' areas. */
+        bool guarded =
+            role == XPD_ROLE_WINDOW || (role == XPD_ROLE_AREA && xpd_masks(&group->shape));
+        bool writable = guarded ? owner == member : role != XPD_ROLE_MIRRORS;
         const xpd_region_t region = {.role = role,
                                      .memory = group->memory.kinds[role],
                                      .index = i,

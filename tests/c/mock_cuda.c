@@ -262,13 +262,14 @@ int cuMemUnmap(uint64_t address, size_t bytes)
     return mapping ? 0 : INVALID;
 }
 
-static int grant(mapping_t *mapping, int gpu)
+static int grant(mapping_t *mapping, int gpu, int flags)
 {
     int pair = 10 * gpu + mapping->owner, both = PROT_READ | PROT_WRITE;
     if (lists("apart", pair))
         return BAD_DEVICE;
     mapping->slow = lists("slow", pair);
-    mprotect(mapping->at, mapping->bytes, both);
+    mprotect(mapping->at, mapping->bytes,
+             flags == XPD_CU_MEM_ACCESS_FLAGS_PROT_READ ? PROT_READ : both);
     if (lists("stale", pair)) {
         void *copy = mmap(NULL, mapping->bytes, both, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         syscall(SYS_mremap, memcpy(copy, mapping->at, mapping->bytes), mapping->bytes,
@@ -284,7 +285,7 @@ int cuMemSetAccess(uint64_t address, size_t bytes, const xpd_cu_access_t *access
     pthread_mutex_lock(&lock);
     for (char *at = (char *)address; !result && at < (char *)address + bytes;) {
         mapping_t *mapping = find(at);
-        result = mapping ? grant(mapping, visible[access->location_id]) : INVALID;
+        result = mapping ? grant(mapping, visible[access->location_id], access->flags) : INVALID;
         at += mapping ? mapping->bytes : 0;
     }
     pthread_mutex_unlock(&lock);

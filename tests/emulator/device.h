@@ -216,6 +216,7 @@ inline uint64_t global_timer()
 #define unclustered(shared) (shared)
 #define __threadfence_system() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define fence_system() (emulator::linger(256), __threadfence_system())
+#define doze emulator::poll
 #define fence_block() emulator::linger(512)
 #define fence_gpu() (emulator::linger(64), __threadfence_system())
 #define await_last_kernel() ((void)0)
