@@ -69,6 +69,7 @@ add_custom_target(every_gpu DEPENDS ${samples})
 
 xpd_cuda_image(xpd_any_steps true true)
 xpd_cuda_image(xpd_one_node_steps false true -DXPD_SPANS_NODES=false)
+xpd_cuda_image(xpd_one_node_waves false false -DXPD_SPANS_NODES=false -DXPD_WITH_WAVES=true)
 xpd_cuda_image(xpd_one_node_masks true false -DXPD_SPANS_NODES=false)
 xpd_cuda_image(xpd_spanning_masks true false -DXPD_SPANS_NODES=true)
 xpd_cuda_image(xpd_one_node false false -DXPD_SPANS_NODES=false)

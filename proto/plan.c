@@ -46,19 +46,19 @@ static xpd_status_t find_module(const xpd_gpu_t *gpu, const void *image, size_t 
 xpd_status_t xpd_launcher_open(xpd_launcher_t *launcher, const xpd_gpu_t *gpu,
                                const xpd_image_t images[XPD_IMAGES])
 {
-    for (int i = 0; i < XPD_IMAGES; i++) {
-        pthread_mutex_lock(&lock);
-        xpd_status_t status =
-            find_module(gpu, images[i].data, images[i].bytes, &launcher->modules[i]);
-        pthread_mutex_unlock(&lock);
-        XPD_TRY(status);
-    }
     for (int kind = 0; kind < XPD_PLAN_KINDS; kind++) {
         xpd_launch_t *launch = &launcher->plan.launches[kind];
         if (!launch->kernel[0])
             continue;
-        XPD_TRY(XPD_CUDA(ModuleGetFunction, &launcher->kernels[kind],
-                         launcher->modules[kind >= XPD_PLAN_IN_STEPS]->loaded, launch->kernel));
+        int image = (kind >= XPD_PLAN_IN_STEPS) + (kind >= XPD_PLAN_IN_WAVES);
+        module_t **module = &launcher->modules[image];
+        pthread_mutex_lock(&lock);
+        xpd_status_t status =
+            *module ? XPD_OK : find_module(gpu, images[image].data, images[image].bytes, module);
+        pthread_mutex_unlock(&lock);
+        XPD_TRY(status);
+        XPD_TRY(XPD_CUDA(ModuleGetFunction, &launcher->kernels[kind], (*module)->loaded,
+                         launch->kernel));
         /* Forces the load now: a lazy one would wait for kernels that wait for this one. */
         int version;
         XPD_TRY(XPD_CUDA(FuncGetAttribute, &version, XPD_CU_FUNC_ATTRIBUTE_PTX_VERSION,
@@ -92,19 +92,23 @@ static xpd_status_t launch_on(xpd_launcher_t *launcher, uint32_t kind, uint32_t 
 /* What one SM moves in two rounds of its warps, or a little more. */
 #define LARGE_BYTES (256 << 10)
 
-/*
- * Whether it is surely one small publish and one collect, with nothing but the usual. Kernels that
- * can do more are slower at that.
- */
-static bool is_simple(const xpd_shape_t *shape, const xpd_job_t *job, uint32_t blocks)
+/* Of a dispatch or a combine. A kernel that can do more is slower at the rest. */
+static uint32_t choose_kernel(const xpd_plan_t *plan, const xpd_shape_t *shape,
+                              const xpd_job_t *job)
 {
+    uint32_t combines = job->kind == XPD_KIND_COMBINE;
+    if (job->flags & XPD_JOB_LINES)
+        return XPD_PLAN_IN_LINES + combines;
+    if (xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens) ||
+        (xpd_masks(shape) && xpd_job_lends(job)))
+        return XPD_PLAN_IN_STEPS + combines;
     uint64_t bytes = (uint64_t)job->tokens * job->row_bytes * xpd_min(job->top_k, shape->ranks);
-    bool large = job->phases != XPD_PHASE_COUNT && bytes > (uint64_t)blocks * LARGE_BYTES;
-    if (large || xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens))
-        return false;
-    return job->kind == XPD_KIND_DISPATCH
-               ? !xpd_job_is_in_place(job)
-               : !job->extra_bytes && !(xpd_masks(shape) && xpd_job_is_in_place(job));
+    uint64_t blocks = blocks_of(&plan->launches[XPD_PLAN_SIMPLE], job->sms);
+    bool large = job->phases != XPD_PHASE_COUNT && bytes > blocks * LARGE_BYTES;
+    if (!large && !(combines ? job->extra_bytes : xpd_job_is_in_place(job)))
+        return XPD_PLAN_SIMPLE + 3 * combines + job->dtype;
+    return (plan->launches[XPD_PLAN_IN_WAVES].kernel[0] ? XPD_PLAN_IN_WAVES : XPD_PLAN_IN_STEPS) +
+           combines;
 }
 
 bool xpd_prefers_lines(const xpd_plan_t *plan, const xpd_shape_t *shape, const xpd_job_t *job)
@@ -141,13 +145,9 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape
                               void *stream)
 {
     uint32_t kind = job->kind == XPD_KIND_BARRIER ? XPD_PLAN_BARRIER : XPD_PLAN_COLLECTIVE;
-    uint32_t combines = job->kind == XPD_KIND_COMBINE;
     if (!xpd_job_is_collective(job)) {
         plan_lines((const xpd_view_t *)&launcher->plan.view, job);
-        uint32_t blocks = blocks_of(&launcher->plan.launches[XPD_PLAN_SIMPLE], job->sms);
-        kind = job->flags & XPD_JOB_LINES      ? XPD_PLAN_IN_LINES + combines
-               : is_simple(shape, job, blocks) ? XPD_PLAN_SIMPLE + 3 * combines + job->dtype
-                                               : XPD_PLAN_IN_STEPS + combines;
+        kind = choose_kernel(&launcher->plan, shape, job);
     }
     void *parameters[] = {&launcher->plan.view, job};
     return launch_on(launcher, kind, job->sms, parameters, stream);

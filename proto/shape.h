@@ -22,6 +22,10 @@
 #ifndef XPD_WITH_STEPS
 #define XPD_WITH_STEPS true
 #endif
+/* With them go long pieces, a combine's side data, and a dispatch in place. Steps imply them. */
+#ifndef XPD_WITH_WAVES
+#define XPD_WITH_WAVES XPD_WITH_STEPS
+#endif
 
 /* Libraries, daemons and their peers speak one version. Raise it with any change under proto/. */
 #define XPD_PROTOCOL_VERSION 6

@@ -8,8 +8,9 @@
 static xpd_status_t load_kernels(xpd_group_t *group)
 {
     const xpd_mapping_t *image = &group->regions.mappings[XPD_ROLE_IMAGE];
-    const xpd_image_t images[] = {{image[0].base, image[0].stride},
-                                  {image[1].base, image[1].stride}};
+    xpd_image_t images[XPD_IMAGES];
+    for (int i = 0; i < XPD_IMAGES; i++)
+        images[i] = (xpd_image_t){image[i].base, image[i].stride};
     XPD_TRY(xpd_launcher_open(&group->launcher, group->gpu, images));
     XPD_TRY(XPD_CUDA(StreamCreate, &group->idle_stream, XPD_CU_STREAM_NON_BLOCKING));
     for (uint32_t i = 0; i < group->extents.shape.depth; i++)

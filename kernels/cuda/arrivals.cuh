@@ -13,7 +13,7 @@ struct Arrivals {
     uint32_t earlier[EARLIER_WORDS];  /* [source][local expert]: the rows from lower ranks. */
     uint32_t tokens;
     uint32_t needed; /* The capacity, if that is more than the output has. */
-    Runs routes;     /* Those of the chunk. Only kernels with steps have them. */
+    Runs routes;     /* Those of the chunk. Only kernels with waves have them. */
 };
 
 /* Whether the source's rows have places. They keep those of the first chunk, whoever is lost. */
@@ -66,7 +66,7 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
             run = lacks(view, turn, source)
                       ? xpd_run_t{}
                       : xpd_chunk_routes(&view, turn.slot, source, chunk, intake.tokens);
-        if (XPD_WITH_STEPS) {
+        if (XPD_WITH_WAVES) {
             arrivals.routes.first[source] = run.first;
             arrivals.routes.end[source] = run.end;
         }
@@ -85,7 +85,7 @@ XPD_INLINE void count_tokens(const xpd_view_t &view, const xpd_job_t &job, Turn 
     if (view.shape.memory_budget && keeps && !chunk)
         xpd_output_most(&job, view.shape.ranks, __reduce_max_sync(ALL_LANES, most));
     in_chunk = STEPS ? __reduce_add_sync(ALL_LANES, in_chunk) : total;
-    if (XPD_WITH_STEPS)
+    if (XPD_WITH_WAVES)
         arrivals.routes.add_up(view.shape.ranks, count_collect_waves(view, in_chunk));
     if (lane_id() != 0)
         return;

@@ -56,7 +56,7 @@ struct Combine {
     XPD_INLINE void prepare(const xpd_view_t &, const xpd_job_t &job, Turn &turn)
     {
         turn.collecting.cut_bytes(job.tokens, job.row_bytes);
-        if (XPD_WITH_STEPS && job.extra_bytes)
+        if (XPD_WITH_WAVES && job.extra_bytes)
             prepare_side_data(job, turn);
     }
     XPD_INLINE void preload(const xpd_view_t &, const xpd_job_t &, Shared &)

@@ -16,7 +16,7 @@ XPD_INLINE void cut_answers(const xpd_view_t &view, const xpd_job_t &job, uint32
     if (!xpd_job_is_in_place(&job) || xpd_spans_nodes(&view))
         pieces.cut_bytes(tokens, job.row_bytes);
     else
-        pieces = {XPD_WITH_STEPS && job.extra_bytes ? tokens : 0, 0, 1};
+        pieces = {XPD_WITH_WAVES && job.extra_bytes ? tokens : 0, 0, 1};
 }
 
 XPD_INLINE void divide_answers(const xpd_view_t &view, const xpd_job_t &job, Turn &turn)

@@ -66,8 +66,8 @@ XPD_INLINE void collect_tokens(const xpd_view_t &view, const xpd_job_t &job, Tur
     const Runs &routes = arrivals.routes;
     const Pieces &pieces = turn.collecting;
     bool copies = !xpd_pushes_rows(&view, &job);
-    uint32_t ranks = view.shape.ranks, waves = XPD_WITH_STEPS ? routes.waves : 1;
-    uint32_t tokens = XPD_WITH_STEPS ? routes.each : arrivals.tokens;
+    uint32_t ranks = view.shape.ranks, waves = XPD_WITH_WAVES ? routes.waves : 1;
+    uint32_t tokens = XPD_WITH_WAVES ? routes.each : arrivals.tokens;
     uint32_t apart = waves > 1 && copies ? 0 : tokens,
              each = apart + (copies ? tokens << pieces.shift : 0);
 #pragma unroll 1
@@ -76,14 +76,14 @@ XPD_INLINE void collect_tokens(const xpd_view_t &view, const xpd_job_t &job, Tur
 #pragma unroll 1
         for (; i < each; i += part.count * WARPS) {
             Piece piece = i < apart ? Piece{i, 0, 0} : pieces[i - apart];
-            uint32_t source = XPD_WITH_STEPS ? routes.find(ranks, wave, piece.row)
+            uint32_t source = XPD_WITH_WAVES ? routes.find(ranks, wave, piece.row)
                                              : source_of(arrivals.first, ranks, piece.row);
-            if ((XPD_WITH_STEPS && source == XPD_NONE) || (lined >> source % 32 & 1))
+            if ((XPD_WITH_WAVES && source == XPD_NONE) || (lined >> source % 32 & 1))
                 continue;
             collect_token(view, job, turn, arrivals, source,
-                          piece.row - (XPD_WITH_STEPS ? 0 : arrivals.first[source]), piece,
+                          piece.row - (XPD_WITH_WAVES ? 0 : arrivals.first[source]), piece,
                           i >= apart,
-                          i < apart || (XPD_WITH_STEPS && !apart && pieces.is_chosen(piece)));
+                          i < apart || (XPD_WITH_WAVES && !apart && pieces.is_chosen(piece)));
         }
     }
 }

@@ -87,7 +87,7 @@ XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
     uint32_t tokens = xpd_ceil_div(job.tokens, waves);
     auto work = [&](uint32_t wave, uint32_t i) {
         i += wave * tokens << pieces.shift;
-        if (!XPD_WITH_STEPS || i < pieces.total)
+        if (!XPD_WITH_WAVES || i < pieces.total)
             publish_token<Type>(view, job, turn.slot, pieces[i]);
     };
     auto rows = [&](uint32_t wave) { return (wave + 1) * tokens; };

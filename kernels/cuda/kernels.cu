@@ -18,6 +18,9 @@ KERNEL(xpd_dispatch_in_steps, run<Dispatch<AnyType>>)
 KERNEL(xpd_combine_in_steps, run<Combine<AnyType>>)
 KERNEL(xpd_dispatch_in_lines, run_lined<Dispatch<AnyType>>)
 KERNEL(xpd_combine_in_lines, run_lined<Combine<AnyTypeApart>>)
+#elif XPD_WITH_WAVES
+KERNEL(xpd_dispatch_in_waves, run<Dispatch<AnyType>>)
+KERNEL(xpd_combine_in_waves, run<Combine<AnyType>>)
 #else
 #define KERNELS(name, Operation)                                                                   \
     KERNEL(name##_bfloat16, run<Operation<Bf16>, Operation<AnyType>>)                              \

@@ -47,7 +47,7 @@ struct Pieces {
                  enough = gridDim.x * WARPS * ROUNDS;
         cut(rows, per_row, LOADS);
 #pragma unroll 1
-        for (; XPD_WITH_STEPS && shift && total / 2 >= enough; total /= 2)
+        for (; XPD_WITH_WAVES && shift && total / 2 >= enough; total /= 2)
             shift--;
     }
 

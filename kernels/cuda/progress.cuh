@@ -90,7 +90,7 @@ XPD_COLD void give_up_on(const uint64_t *progress, uint64_t *lost)
  */
 XPD_INLINE bool reads_early(const xpd_view_t &view)
 {
-    return XPD_WITH_STEPS && !xpd_masks(&view.shape) && !xpd_spans_nodes(&view) &&
+    return XPD_WITH_WAVES && !xpd_masks(&view.shape) && !xpd_spans_nodes(&view) &&
            view.shape.ranks <= 32 && view.shape.executor == XPD_EXECUTOR_INLINE;
 }
 

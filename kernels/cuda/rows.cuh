@@ -84,7 +84,7 @@ XPD_COLD void fan_out_bytes(const char *row, uint32_t begin, uint32_t end, uint3
     }
 }
 
-/* Copies a range to the `to` of each lane in `targets`. Without steps, it has at most LOADS strips.
+/* Copies a range to the `to` of each lane in `targets`. Without waves, it has at most LOADS strips.
  */
 template <From from>
 XPD_INLINE void fan_out(const char *row, Range range, uint32_t targets, char *to)
@@ -107,7 +107,7 @@ XPD_INLINE void fan_out(const char *row, Range range, uint32_t targets, char *to
                 if (at + i * STRIP_BYTES < range.end)
                     store_vector(target + i * STRIP_BYTES, vectors[i]);
         }
-    } while (XPD_WITH_STEPS && (range.begin += LOADS * STRIP_BYTES) < range.end);
+    } while (XPD_WITH_WAVES && (range.begin += LOADS * STRIP_BYTES) < range.end);
 }
 
 /* A warp copies a token's side data, which is short. */

@@ -16,9 +16,10 @@ typedef struct {
 } runner_t;
 
 extern const unsigned char xpd_one_node[], xpd_spanning[], xpd_one_node_masks[],
-    xpd_spanning_masks[], xpd_one_node_steps[], xpd_any_steps[];
+    xpd_spanning_masks[], xpd_one_node_steps[], xpd_any_steps[], xpd_one_node_waves[];
 extern const size_t xpd_one_node_bytes, xpd_spanning_bytes, xpd_one_node_masks_bytes,
-    xpd_spanning_masks_bytes, xpd_one_node_steps_bytes, xpd_any_steps_bytes;
+    xpd_spanning_masks_bytes, xpd_one_node_steps_bytes, xpd_any_steps_bytes,
+    xpd_one_node_waves_bytes;
 
 xpd_status_t xpd_cuda_check(const xpd_gpu_t *gpu)
 {
@@ -49,6 +50,7 @@ void xpd_cuda_images(const xpd_view_t *view, xpd_image_t images[XPD_IMAGES])
                                       {IMAGE(xpd_spanning), IMAGE(xpd_spanning_masks)}};
     images[0] = simple[spans][masks];
     images[1] = masks || spans ? IMAGE(xpd_any_steps) : IMAGE(xpd_one_node_steps);
+    images[2] = IMAGE(xpd_one_node_waves);
 }
 
 static const char *const operation_kernels[XPD_PLAN_KINDS] = {
@@ -63,7 +65,9 @@ static const char *const operation_kernels[XPD_PLAN_KINDS] = {
     [XPD_PLAN_IN_STEPS] = "xpd_dispatch_in_steps",
     "xpd_combine_in_steps",
     [XPD_PLAN_IN_LINES] = "xpd_dispatch_in_lines",
-    "xpd_combine_in_lines"};
+    "xpd_combine_in_lines",
+    [XPD_PLAN_IN_WAVES] = "xpd_dispatch_in_waves",
+    "xpd_combine_in_waves"};
 
 static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_plan_t *plan)
 {
@@ -82,7 +86,9 @@ static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_pl
             (xpd_launch_t){"xpd_ring", .blocks = 1, .threads = 32, .early = true};
         return;
     }
-    for (int kind = XPD_PLAN_BARRIER; kind < XPD_PLAN_KINDS; kind++) {
+    bool has_waves = !xpd_masks(&view->shape) && !xpd_spans_nodes(view);
+    for (int kind = XPD_PLAN_BARRIER; kind < (has_waves ? XPD_PLAN_KINDS : XPD_PLAN_IN_WAVES);
+         kind++) {
         xpd_launch_t *launch = &plan->launches[kind];
         *launch = (xpd_launch_t){.blocks = kind == XPD_PLAN_BARRIER ? 1 : sms,
                                  .threads = XPD_CUDA_THREADS,

@@ -54,7 +54,7 @@ struct Turn {
 
 XPD_INLINE bool has_side_data(const xpd_job_t &job, const Pieces &pieces, const Piece &piece)
 {
-    return XPD_WITH_STEPS && job.extra_bytes && pieces.is_chosen(piece);
+    return XPD_WITH_WAVES && job.extra_bytes && pieces.is_chosen(piece);
 }
 
 XPD_INLINE Piece side_data_of(const Turn &turn, uint32_t row)
