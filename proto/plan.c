@@ -105,10 +105,11 @@ static uint32_t choose_kernel(const xpd_plan_t *plan, const xpd_shape_t *shape,
     uint64_t bytes = (uint64_t)job->tokens * job->row_bytes * xpd_min(job->top_k, shape->ranks);
     uint64_t blocks = blocks_of(&plan->launches[XPD_PLAN_SIMPLE], job->sms);
     bool large = job->phases != XPD_PHASE_COUNT && bytes > blocks * LARGE_BYTES;
+    uint32_t typed = 3 * combines + job->dtype;
     if (!large && !(combines ? job->extra_bytes : xpd_job_is_in_place(job)))
-        return XPD_PLAN_SIMPLE + 3 * combines + job->dtype;
-    return (plan->launches[XPD_PLAN_IN_WAVES].kernel[0] ? XPD_PLAN_IN_WAVES : XPD_PLAN_IN_STEPS) +
-           combines;
+        return XPD_PLAN_SIMPLE + typed;
+    return plan->launches[XPD_PLAN_IN_WAVES].kernel[0] ? XPD_PLAN_IN_WAVES + typed
+                                                       : XPD_PLAN_IN_STEPS + combines;
 }
 
 bool xpd_prefers_lines(const xpd_plan_t *plan, const xpd_shape_t *shape, const xpd_job_t *job)

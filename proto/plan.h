@@ -40,9 +40,9 @@ enum {
     /* Each is [dispatch, combine], from the second image. */
     XPD_PLAN_IN_STEPS = XPD_PLAN_SIMPLE + 6,
     XPD_PLAN_IN_LINES = XPD_PLAN_IN_STEPS + 2,
-    /* From the third. A plan may leave their work to those in steps. */
+    /* As the simple ones, from the third. A plan may leave their work to those in steps. */
     XPD_PLAN_IN_WAVES = XPD_PLAN_IN_LINES + 2,
-    XPD_PLAN_KINDS = XPD_PLAN_IN_WAVES + 2
+    XPD_PLAN_KINDS = XPD_PLAN_IN_WAVES + 6
 };
 
 #define XPD_IMAGES 3

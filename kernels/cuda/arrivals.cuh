@@ -36,8 +36,7 @@ XPD_INLINE xpd_intake_t take_in(const xpd_view_t &view, const xpd_job_t &job, Tu
     return {};
 }
 
-/* Readers that took their sources in turn would all share one's link. So a round has several waves.
- */
+/* Readers that took their sources in turn would all share one's link, so waves are short. */
 XPD_INLINE uint32_t count_collect_waves(const xpd_view_t &view, uint32_t tokens)
 {
     uint32_t each = 8 * max(gridDim.x, view.shape.ranks);

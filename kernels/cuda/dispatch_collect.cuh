@@ -68,8 +68,8 @@ XPD_INLINE void collect_tokens(const xpd_view_t &view, const xpd_job_t &job, Tur
     bool copies = !xpd_pushes_rows(&view, &job);
     uint32_t ranks = view.shape.ranks, waves = XPD_WITH_WAVES ? routes.waves : 1;
     uint32_t tokens = XPD_WITH_WAVES ? routes.each : arrivals.tokens;
-    uint32_t apart = waves > 1 && copies ? 0 : tokens,
-             each = apart + (copies ? tokens << pieces.shift : 0);
+    uint32_t apart = waves > 1 && copies ? 0 : tokens; /* Descriptions that have their own warps. */
+    uint32_t each = apart + (copies ? tokens << pieces.shift : 0);
 #pragma unroll 1
     for (uint32_t i = first_dealt(part.number, part.count), wave = 0; wave < waves;
          wave++, i -= each) {
@@ -102,8 +102,8 @@ XPD_COLD void push_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn
         Piece piece = pieces[i];
         uint64_t token = tokens.first + piece.row;
         xpd_sent_t sent = load_record(xpd_sent(&job, token) + k);
-        uint64_t first = __shfl_sync(ALL_LANES, (uint64_t)share.first, sent.rank),
-                 row = sent.rows.folded;
+        uint64_t first = __shfl_sync(ALL_LANES, (uint64_t)share.first, sent.rank);
+        uint64_t row = sent.rows.folded;
         bool goes = (row < __shfl_sync(ALL_LANES, share.room, sent.rank)) & (sent.expert >= 0);
         uint32_t same = lanes_with(sent.rank, ranks, __ballot_sync(ALL_LANES, goes));
         fan_out<From::CALLER>((const char *)input + token * job.row_bytes,
@@ -187,7 +187,8 @@ XPD_INLINE void collect_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn
     if (packs)
         __syncthreads();
 
-    if (xpd_pushes_rows(&view, &job) && turn.arrived && !turn.spoiled) /* Others have no outlet. */
+    /* A rank that is in another call has offered no outlet. */
+    if (xpd_pushes_rows(&view, &job) && turn.arrived && !turn.spoiled)
         push_rows(view, job, turn, chunk, part);
     collect_tokens(view, job, turn, arrivals, lined, part);
     if (lined && !chunk)

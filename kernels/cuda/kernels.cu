@@ -13,20 +13,20 @@
         __VA_ARGS__(view, job);                                                                    \
     }
 
+#define KERNELS(name, Operation)                                                                   \
+    KERNEL(name##_bfloat16, run<Operation<Bf16>, Operation<AnyType>>)                              \
+    KERNEL(name##_float16, run<Operation<Fp16>, Operation<AnyType>>)                               \
+    KERNEL(name##_float32, run<Operation<Fp32>, Operation<AnyType>>)
+
 #if XPD_WITH_STEPS
 KERNEL(xpd_dispatch_in_steps, run<Dispatch<AnyType>>)
 KERNEL(xpd_combine_in_steps, run<Combine<AnyType>>)
 KERNEL(xpd_dispatch_in_lines, run_lined<Dispatch<AnyType>>)
 KERNEL(xpd_combine_in_lines, run_lined<Combine<AnyTypeApart>>)
 #elif XPD_WITH_WAVES
-KERNEL(xpd_dispatch_in_waves, run<Dispatch<AnyType>>)
-KERNEL(xpd_combine_in_waves, run<Combine<AnyType>>)
+KERNELS(xpd_dispatch_in_waves, Dispatch)
+KERNELS(xpd_combine_in_waves, Combine)
 #else
-#define KERNELS(name, Operation)                                                                   \
-    KERNEL(name##_bfloat16, run<Operation<Bf16>, Operation<AnyType>>)                              \
-    KERNEL(name##_float16, run<Operation<Fp16>, Operation<AnyType>>)                               \
-    KERNEL(name##_float32, run<Operation<Fp32>, Operation<AnyType>>)
-
 KERNELS(xpd_dispatch, Dispatch)
 KERNELS(xpd_combine, Combine)
 KERNEL(xpd_collective, run<Collective>)

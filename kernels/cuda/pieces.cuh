@@ -43,11 +43,9 @@ struct Pieces {
     /* Finding a piece takes a trip to memory. So where each warp has many, they grow up to rows. */
     __device__ __forceinline__ void cut_bytes(uint32_t rows, uint32_t row_bytes)
     {
-        uint32_t per_row = xpd_ceil_div(row_bytes, STRIP_BYTES),
-                 enough = gridDim.x * WARPS * ROUNDS;
-        cut(rows, per_row, LOADS);
+        cut(rows, xpd_ceil_div(row_bytes, STRIP_BYTES), LOADS);
 #pragma unroll 1
-        for (; XPD_WITH_WAVES && shift && total / 2 >= enough; total /= 2)
+        for (; XPD_WITH_WAVES && shift && total / 2 >= gridDim.x * WARPS * ROUNDS; total /= 2)
             shift--;
     }
 
@@ -137,8 +135,7 @@ struct Runs {
         return (rank + 1 < ranks ? end[rank + 1] : each) - end[rank];
     }
 
-    /* One warp. Gives the rank whose run has a wave's `index`th, and makes that its own; or none.
-     */
+    /* One warp. Gives the rank, if any, that has a wave's `index`th, and makes that its own. */
     __device__ __forceinline__ uint32_t find(uint32_t ranks, uint32_t wave, uint32_t &index) const
     {
         uint32_t rank = source_of(end, ranks, index);

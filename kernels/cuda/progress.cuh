@@ -107,7 +107,8 @@ enum class Heard { ARRIVED, LOST, ABORTED };
 
 /*
  * Waits for a rank to reach a position, as an acquire pattern. `missed_ns` is as for await(). What
- * ask() loads travels with each poll. A wait for the first chunk may end with turn.early instead.
+ * ask() loads travels with each poll. A wait for another's first chunk may end with turn.early
+ * instead.
  */
 template <class Ask>
 XPD_INLINE Heard await_rank(const xpd_view_t &view, Turn &turn, uint32_t rank, uint64_t position,
@@ -125,7 +126,7 @@ XPD_INLINE Heard await_rank(const xpd_view_t &view, Turn &turn, uint32_t rank, u
         if (up && lost != DECIDING)
             return Heard::ARRIVED;
         *missed_ns = clock_ns();
-        if (reads_early(view) && polls % POLLS_PER_FILL == 0 &&
+        if (reads_early(view) && polls % POLLS_PER_FILL == 0 && rank != view.rank &&
             xpd_step_at(position) == xpd_relay_step(0) &&
             xpd_epoch_at(load_filled(view, turn, rank)) == turn.epoch) {
             turn.early = true;

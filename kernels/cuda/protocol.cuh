@@ -46,6 +46,7 @@ XPD_INLINE void begin_turn(Turn &turn)
  * on one thread, and preload() on the warps from 2 on. After it, and with the handle read, divide()
  * runs on that thread. One of the two sets turn.parts. publish() does one part of the first step.
  * collect() calls await_flags() and does the block's share, unless there are later chunks.
+ * If that leaves the block is_early(), it awaits each row before it reads it.
  *
  * Where there are steps, take_steps() runs then, or in place of collect() unless it is_simple().
  */
@@ -60,8 +61,7 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job, Stage stage
     if (xpd_masks(&view.shape) && warp_id() == 2)
         turn.lacking[lane_id()] = 0;
     if (reads_early(view) && warp_id() == 3)
-        for_lanes(sizeof turn.waves / 4,
-                  [words = (uint32_t *)&turn.waves](uint32_t i) { words[i] = 0; });
+        begin_waves(turn);
     if (threadIdx.x == 32 && is_new)
         begin_turn(turn);
     if (warp_id() == 0 && publishes && is_new)

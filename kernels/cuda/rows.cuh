@@ -84,8 +84,7 @@ XPD_COLD void fan_out_bytes(const char *row, uint32_t begin, uint32_t end, uint3
     }
 }
 
-/* Copies a range to the `to` of each lane in `targets`. Without waves, it has at most LOADS strips.
- */
+/* Copies a range to the `to` of each lane in `targets`. Only waves have over LOADS strips. */
 template <From from>
 XPD_INLINE void fan_out(const char *row, Range range, uint32_t targets, char *to)
 {

@@ -53,21 +53,18 @@ void xpd_cuda_images(const xpd_view_t *view, xpd_image_t images[XPD_IMAGES])
     images[2] = IMAGE(xpd_one_node_waves);
 }
 
+#define BY_DTYPE(name) name "_bfloat16", name "_float16", name "_float32"
 static const char *const operation_kernels[XPD_PLAN_KINDS] = {
     [XPD_PLAN_BARRIER] = "xpd_collective",
     [XPD_PLAN_COLLECTIVE] = "xpd_collective",
-    [XPD_PLAN_SIMPLE] = "xpd_dispatch_bfloat16",
-    "xpd_dispatch_float16",
-    "xpd_dispatch_float32",
-    "xpd_combine_bfloat16",
-    "xpd_combine_float16",
-    "xpd_combine_float32",
+    [XPD_PLAN_SIMPLE] = BY_DTYPE("xpd_dispatch"),
+    BY_DTYPE("xpd_combine"),
     [XPD_PLAN_IN_STEPS] = "xpd_dispatch_in_steps",
     "xpd_combine_in_steps",
     [XPD_PLAN_IN_LINES] = "xpd_dispatch_in_lines",
     "xpd_combine_in_lines",
-    [XPD_PLAN_IN_WAVES] = "xpd_dispatch_in_waves",
-    "xpd_combine_in_waves"};
+    [XPD_PLAN_IN_WAVES] = BY_DTYPE("xpd_dispatch_in_waves"),
+    BY_DTYPE("xpd_combine_in_waves")};
 
 static void plan_kernels(const xpd_view_t *view, uint32_t sms, bool ring, xpd_plan_t *plan)
 {

@@ -47,7 +47,7 @@ struct Turn {
         uint32_t claimed, looking;
         uint32_t ended[XPD_MAX_WAVES]; /* The warps that are past each. */
         uint32_t filled[32];           /* By source: the rows that may be read. */
-        uint32_t summed[WARPS]; /* By warp: its sums during a combine's publish, in pieces. */
+        uint32_t summed[WARPS];        /* By warp: the pieces that keep_up() has summed. */
     } waves;
     xpd_job_t side; /* A combine's job for its side data. */
 };

@@ -10,6 +10,13 @@
 /* A warp's pieces in a wave, at least. */
 constexpr uint32_t WAVE_PIECES = 2;
 
+/* One warp. */
+XPD_INLINE void begin_waves(Turn &turn)
+{
+    for_lanes(sizeof turn.waves / sizeof(uint32_t),
+              [&](uint32_t i) { ((uint32_t *)&turn.waves)[i] = 0; });
+}
+
 /* For the publish's pieces, in so many parts. */
 XPD_INLINE uint32_t count_waves(const xpd_view_t &view, const Turn &turn, uint32_t parts)
 {
