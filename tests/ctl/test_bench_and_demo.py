@@ -84,6 +84,14 @@ def test_bench_combines_by_node_or_in_place(device, option):
     assert cell[option]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("more", ["", "--in-place"])
+def test_bench_dispatches_in_place(device, more):
+    line = f"bench --device {device} --ranks 3 --tokens 9 {SMALL} --layout by_token --format plain"
+    (cell,) = results(f"{line} --dispatch-in-place {more}")
+    assert cell["dispatch_in_place"] and cell["checked"]
+
+
 def test_skewed_routing_gives_one_rank_more_rows():
     def rows(routing):
         line = f"bench --ranks 4 --tokens 500 {SMALL} --experts 16 --layout by_expert"

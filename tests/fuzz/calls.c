@@ -61,6 +61,17 @@ static void take_call_shape(const xpd_shape_t *shape, xpd_job_t *job)
     job->experts = job->kind == XPD_KIND_DISPATCH ? 1 + take_below(shape->experts) : job->experts;
 }
 
+/* Near the area's end, where an access past it shows. */
+static void take_in_place(const xpd_shape_t *shape, xpd_job_t *job)
+{
+    if (!shape->in_place_bytes || !take_bool())
+        return;
+    uint64_t element = xpd_format_is(job->format, XPD_IS_FLOATS) ? xpd_dtype_bytes(job->dtype) : 1;
+    uint64_t bytes = xpd_job_rows(job, shape->experts) * job->hidden * element;
+    job->flags |= XPD_JOB_IN_PLACE;
+    job->area_offset = (shape->in_place_bytes - xpd_smaller(bytes, shape->in_place_bytes)) & ~15ULL;
+}
+
 static void take_dispatch(const xpd_shape_t *shape, xpd_job_t *job)
 {
     take_call_shape(shape, job);
@@ -76,6 +87,8 @@ static void take_dispatch(const xpd_shape_t *shape, xpd_job_t *job)
     job->layout = take_below(XPD_LAYOUT_BY_TOKEN + 1);
     job->capacity = take_below(64);
     job->alignment = job->layout == XPD_LAYOUT_BY_EXPERT ? 1 + take_below(4) : 1;
+    if (job->layout == XPD_LAYOUT_BY_TOKEN)
+        take_in_place(shape, job);
     last_dispatch = *job;
 }
 
@@ -87,14 +100,7 @@ static void take_combine(const xpd_shape_t *shape, xpd_job_t *job)
     job->capacity = last_dispatch.capacity;
     if (take_bool() && !shape->folded_only && job->layout != XPD_LAYOUT_BY_TOKEN)
         job->flags |= XPD_JOB_UNFOLDED;
-    if (shape->in_place_bytes && take_bool()) {
-        job->flags |= XPD_JOB_IN_PLACE;
-        /* Near the window's end, where a read past it shows. */
-        uint64_t bytes =
-            xpd_job_rows(job, shape->experts) * job->hidden * xpd_dtype_bytes(job->dtype);
-        uint64_t size = shape->in_place_bytes;
-        job->area_offset = (size - xpd_smaller(bytes, size)) & ~15ULL;
-    }
+    take_in_place(shape, job);
 }
 
 static void take_all_reduce(const xpd_shape_t *shape, xpd_job_t *job)
