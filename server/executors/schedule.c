@@ -67,6 +67,12 @@ static void stamp_held(const xpd_member_t *member, uint64_t epoch, uint32_t vran
     XPD_STAMP(*missed, xpd_larger(XPD_ONCE(*missed), since) + (uint64_t)ns);
 }
 
+static void drain(const xpd_schedule_t *schedule)
+{
+    if (schedule->backend->drain)
+        schedule->backend->drain(schedule->runner);
+}
+
 /* Fails this rank with what ended the group. That ends its waits, on the host and on a GPU. */
 static void abandon(xpd_schedule_t *schedule, uint64_t epoch)
 {
@@ -75,6 +81,7 @@ static void abandon(xpd_schedule_t *schedule, uint64_t epoch)
                                XPD_FAULT_ABORTED,
                                epoch,
                                {0}};
+    drain(schedule); /* A step under way must not write the outputs after they are spoiled. */
     xpd_control_fail(schedule->control, &fault);
     for (uint32_t i = 0; i < schedule->task_count; i++)
         xpd_wake(&schedule->control->cells[schedule->tasks[i].sequence % XPD_RING_CELLS].done);
@@ -284,8 +291,7 @@ static bool advance(xpd_schedule_t *schedule)
 bool xpd_schedule_poll(xpd_schedule_t *schedule)
 {
     if (schedule->buffers->any_retired) {
-        if (schedule->backend->drain)
-            schedule->backend->drain(schedule->runner);
+        drain(schedule);
         xpd_buffers_reap(schedule->buffers, false);
     }
     note_flags(schedule);
