@@ -259,8 +259,9 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
         if (view.shape.executor != XPD_EXECUTOR_INLINE || !await_return(view, job, turn))
             return;
     }
-    if (job.sequence && lane_id() == 0) /* For the ring kernel. */
-        store_relaxed(&state_of(view)->done[job.sequence % XPD_RING_CELLS], job.sequence);
     if (collects)
         raise(view, turn, XPD_STEP_DONE);
+    /* For the ring kernel. Last, since a daemon's successor does nothing more for such a job. */
+    if (job.sequence && lane_id() == 0)
+        store_relaxed(&state_of(view)->done[job.sequence % XPD_RING_CELLS], job.sequence);
 }

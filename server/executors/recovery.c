@@ -1,6 +1,7 @@
 #include "server/executors/schedule.h"
 
 #include "base/wait.h"
+#include "server/state/progress.h"
 
 #include <stddef.h>
 
@@ -76,19 +77,17 @@ xpd_status_t xpd_check_noted_epoch(uint64_t epoch)
 static xpd_status_t find_progress(const xpd_member_t *member, const xpd_buffers_t *buffers,
                                   xpd_job_state_t *each, bool done, bool *left)
 {
-    uint64_t *progress =
-        &xpd_member_control(member)->progress[each->epoch % member->view.shape.depth];
-    uint64_t position = xpd_acquire(progress), end = xpd_position(each->epoch, XPD_STEP_DONE);
     *left = false;
-    if (done) { /* A GPU says so before it acknowledges. */
-        if ((each->job.phases & XPD_PHASE_COLLECT) && position < end)
-            xpd_release(progress, end);
+    if (done)
         return XPD_OK;
-    }
+    uint64_t position = xpd_vrank_position(member->group, member->view.vrank,
+                                           (uint32_t)(each->epoch % member->view.shape.depth));
     each->published = xpd_epoch_at(position) >= each->epoch;
     if (member->gpu && each->published && (each->job.phases & XPD_PHASE_PUBLISH))
         XPD_TRY(mend_gpu_handle(member, buffers, each));
-    *left = each->job.phases == XPD_PHASE_PUBLISH ? !each->published : position < end;
+    *left = each->job.phases == XPD_PHASE_PUBLISH
+                ? !each->published
+                : position < xpd_position(each->epoch, XPD_STEP_DONE);
     return *left ? XPD_OK : mark_done(member, each->sequence);
 }
 
