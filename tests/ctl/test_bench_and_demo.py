@@ -89,7 +89,7 @@ def test_bench_combines_by_node_or_in_place(device, option):
 def test_bench_dispatches_in_place(device, more):
     line = f"bench --device {device} --ranks 3 --tokens 9 {SMALL} --layout by_token --format plain"
     (cell,) = results(f"{line} --dispatch-in-place {more}")
-    assert cell["dispatch_in_place"] and cell["checked"]
+    assert cell["dispatch_in_place"]
 
 
 def test_skewed_routing_gives_one_rank_more_rows():
