@@ -3,10 +3,13 @@
 
 #include "kernels/cuda/combine_push.cuh"
 
-/* The source whose lines a term is in. */
+/* The source in whose inbox a term lies, as lines. Any other term gives no rank. */
 XPD_INLINE uint32_t source_at(const xpd_view_t &view, const Turn &turn, const char *row)
 {
-    return (uint32_t)(row - region_from(view, turn, 0)) / (uint32_t)view.inbox_bytes;
+    uint64_t offset = row - (const char *)xpd_inbox_from(&view, turn.slot, 0);
+    return offset < view.shape.ranks * view.inbox_bytes
+               ? (uint32_t)offset / (uint32_t)view.inbox_bytes
+               : XPD_NONE;
 }
 
 /* As sum_strips(), where terms on the rank's board are lines. */
@@ -21,12 +24,11 @@ XPD_COLD void sum_any_lines(const xpd_view_t &view, Turn &turn, uint32_t dtype, 
         for (uint32_t r = 0; r <= n; r++) {
             const char *row = r < n ? terms[r].row : nullptr;
             uint4 vector = {};
-            if ((uint64_t)(row - region_from(view, turn, 0)) <
-                view.shape.ranks * view.inbox_bytes) {
+            uint32_t source = source_at(view, turn, row);
+            if (source != XPD_NONE) {
                 Lined lined = {};
                 if (!await_lines(
-                        view, turn,
-                        [&] { return lined.differs(tag) ? 1U << source_at(view, turn, row) : 0; },
+                        view, turn, [&] { return lined.differs(tag) ? 1U << source : 0; },
                         [&] { lined.load(row + at / STRIP_BYTES * LINED_STRIP); }))
                     return;
                 vector = lined.vector();

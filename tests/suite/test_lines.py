@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from expertd._native import CombineIn, CombineOut, DispatchIn, DispatchOut, chec
 from harness.arrays import assert_same_bits
 from harness.devices import Cuda
 from harness.gpu import SHARING
-from harness.operations import Dispatch
+from harness.operations import Combine, Dispatch
 from harness.rank import Rank
 from harness.reference import FORMATS, Shape
 from harness.restarts import steps, until_it_advances
@@ -40,6 +41,31 @@ def test_lines_and_chunks_give_the_same_bits(pool):
         for got, wanted in zip(sum(other, []), sum(chunks, []), strict=True):
             for name in wanted:
                 assert_same_bits(name, got[name], wanted[name])
+
+
+@pytest.mark.skipif(SHARING != "emulated", reason="only there does /proc show where boards lie")
+def test_rows_just_past_the_boards_are_not_taken_for_lines(pool):
+    """A driver may map any array there. The end of the last board, which is spare, stands in."""
+
+    def end_of_boards():
+        spans = [
+            line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines()
+        ]
+        ends = {int(end, 16) for start, end in spans if int(end, 16) - int(start, 16) == 32 << 20}
+        (last,) = (end for end in ends if end - (96 << 20) in ends and end + (32 << 20) not in ends)
+        return last
+
+    def body(me):
+        group = me.join(Shape(4))
+        for _ in range(2):  # The last regions of lines serve the third operation.
+            dispatch = Dispatch(group, group.traffic(), "ordinary").run()
+        combine = Combine(dispatch, biases=1, memory="ordinary")
+        if me.rank == 3:
+            combine.output.bias[1] = end_of_boards() - combine.biases[0].bytes
+            me.device.write(combine.output.bias[1], dispatch.traffic.biases(me.rank, 1)[0])
+        combine.run().verify()
+
+    pool.team("cuda-inline", 4, pool.daemon("--line-bytes", "1MiB", nodes=1)).run(body)
 
 
 @pytest.mark.parametrize("formats", [("plain", "fp8"), ("fp8", "plain")])
