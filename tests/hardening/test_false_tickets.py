@@ -14,7 +14,7 @@ from harness.pool import until
 
 # Up to `regions` in xpd_join_t: the GPU's UUID, the placement, the label and the process's id.
 BEFORE_REGIONS = 128 + 80 + 16 + 16 + 4096 * 4 + 128 + 4
-WINDOW, MIRRORS, BUFFER, PAGE = 5, 7, 12, 4096
+WINDOW, MIRRORS, BUFFER, PAGE = 5, 7, 13, 4096
 
 
 def memfd(size, seals=fcntl.F_SEAL_SHRINK):

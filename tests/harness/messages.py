@@ -2,7 +2,7 @@
 
 import struct
 
-VERSION = 5
+VERSION = 6
 ERROR, JOIN, WELCOME, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = range(1, 10)
 
 
