@@ -254,6 +254,8 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     }
     if (STAMPS && reads && lane_id() == 0)
         store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
+    if (reads && xpd_pushes_rows(&view, &job) && __any_sync(ALL_LANES, may_have_misread(view)))
+        return;
     if (reads && xpd_job_is_in_place(&job)) {
         raise(view, turn, XPD_STEP_READ);
         if (view.shape.executor != XPD_EXECUTOR_INLINE || !await_return(view, job, turn))

@@ -36,6 +36,16 @@ XPD_INLINE uint32_t failure_in(uint64_t epoch)
     return (uint32_t)epoch << 1 | 1;
 }
 
+/*
+ * The daemon's kernels only, after their reads of the input. A ring kernel lets its stream go on
+ * once the rank has failed, so what they have read may have been overwritten, and must not count.
+ */
+XPD_INLINE bool may_have_misread(const xpd_view_t &view)
+{
+    return view.shape.executor == XPD_EXECUTOR_DAEMON &&
+           load_relaxed(&control_of(view)->failure.status);
+}
+
 XPD_INLINE void report_failure(const xpd_view_t &view, const xpd_fault_t &fault)
 {
     if (atomicCAS(&state_of(view)->failed, 0, failure_in(fault.epoch)) == 0)

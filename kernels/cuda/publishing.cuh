@@ -109,9 +109,12 @@ XPD_INLINE void raise_flags(const xpd_view_t &view, const xpd_job_t &job, Turn &
 {
     __syncwarp(); /* Causality order, from lane 0's count of the parts to each lane's fence. */
     uint32_t failed = load_relaxed(&state_of(view)->failed);
+    bool misread = may_have_misread(view);
     tell_of_chunks(view, turn);
     fence_system();
-    if (has_failed_before(turn, failed))
+    /* A mismatch in this epoch makes the rows moot, and others need the header to name it. */
+    misread = misread && load_relaxed(&state_of(view)->failed) != failure_in(turn.epoch);
+    if (__any_sync(ALL_LANES, misread || has_failed_before(turn, failed)))
         turn.spoiled = true;
     else
         announce(view, job, turn);

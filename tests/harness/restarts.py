@@ -16,8 +16,12 @@ def epoch(ranks):
 
 
 def until_it_advances(ranks, operations=3):
-    first = until(lambda: epoch(ranks), lambda: f"the group runs:\n{ranks.daemon.log()}")
-    until(lambda: epoch(ranks) >= first + operations, lambda: f"it goes on:\n{ranks.daemon.log()}")
+    def why():
+        ranks.pending().result(0)  # It raises what the ranks have, or shows where they wait.
+        return f"the group goes on:\n{ranks.daemon.log()}"
+
+    first = until(lambda: epoch(ranks), why)
+    until(lambda: epoch(ranks) >= first + operations, why)
 
 
 def steps(me, folder):

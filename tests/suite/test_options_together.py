@@ -10,7 +10,9 @@ import pytest
 
 import expertd
 from expertd._native import ON_FAILURE_MASK
+from harness.arrays import POISON
 from harness.nodes import SHORT_GRACE
+from harness.operations import Dispatch
 from harness.pool import until
 from harness.rank import fails
 from harness.reference import Shape
@@ -193,3 +195,30 @@ def test_a_wait_for_room_ends_when_a_node_that_owes_no_rows_is_lost(pool, target
     ranks.daemon[1].kill()
     waiting.result()
     ranks.only(1).run(give_up)
+
+
+@pytest.mark.parametrize("target", [pytest.param("cuda-daemon", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("topology", ["1node"], indirect=True)
+@pytest.mark.parametrize("delay", [0.001, 0.02, 0.1])
+def test_rows_that_a_failed_rank_overwrites_in_mid_publish_do_not_count(team, delay):
+    def prepare(me):
+        group = me.join(Shape(2, 4, 2, 4096, 1500), on_failure=1, sms=1)
+        me.dispatch = Dispatch(group, group.traffic(tokens=(1, 1500), empty=0), "daemon")
+        group.wait()
+
+    def leave(me):
+        rows = me.dispatch.run().inputs["rows"]
+        me.device.fill(rows.address, POISON, rows.bytes)  # It runs as soon as the call has failed.
+        time.sleep(delay)
+        me.group.leave()
+
+    def collect(me):
+        me.dispatch.run()
+        me.group.wait()
+        if me.device.read([(me.dispatch.output.source_counts + 4, 4)])[0].any():
+            me.dispatch.verify()
+
+    ranks = team(2)
+    ranks.run(prepare)
+    ranks.only(1).run(leave)
+    ranks.only(0).run(collect)
