@@ -166,8 +166,7 @@ typedef struct {
 /* Whether the rank's collect must look at `ending_from`, once it has read everything. */
 XPD_INLINE bool xpd_may_be_overwritten(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    return xpd_masks(shape) ||
-           (xpd_job_lends(job) && (shape->memory_budget || shape->node_folding));
+    return xpd_masks(shape) || xpd_job_lends(job);
 }
 
 #ifndef __CUDACC__

@@ -1,6 +1,8 @@
 /* A rank's sticky failure, what its kernels skipped, and waiting for a stream. */
 #include "client/lib/group.h"
 
+#include <poll.h>
+
 #include <stdio.h>
 
 #define STREAM_SPIN_NS (2 * XPD_MS)
@@ -10,8 +12,8 @@
 static xpd_status_t explain(const xpd_group_t *group, const xpd_fault_t *fault)
 {
     const xpd_control_t *control = group->control;
-    if (fault->kind == XPD_FAULT_ABORTED && group->own_status == fault->status)
-        return xpd_fail(fault->status, "%s", group->own_cause);
+    if (fault->kind == XPD_FAULT_ABORTED && (group->own_status == fault->status || group->warned))
+        return xpd_fail(group->own_status, "%s", group->own_cause);
     if (fault->kind == XPD_FAULT_ABORTED && control->cause_status == fault->status)
         return xpd_fail(fault->status, "%.*s", (int)sizeof control->cause, control->cause);
     return xpd_fault_explain(fault, group->rank);
@@ -46,12 +48,28 @@ xpd_status_t xpd_failure_ahead(xpd_group_t *group)
     return xpd_failure(group);
 }
 
+/* A failure lets the caller overwrite the rows that it has lent. First its readers must know. */
+static void warn_readers(xpd_group_t *group)
+{
+    if (!group->extents.shape.in_place_bytes || xpd_acquire(&group->control->failure.status) ||
+        group->own_status == XPD_ERR_TIMEOUT || group->own_status == XPD_ERR_DAEMON_LOST)
+        return;
+    group->warned = true;
+    xpd_say_goodbye(group, group->own_status, group->own_cause);
+    struct pollfd hang_up = {group->socket, POLLRDHUP, 0};
+    for (int64_t deadline = xpd_now_ns() + XPD_SECOND;
+         !xpd_acquire(&group->control->masks.from[group->rank]) && xpd_now_ns() < deadline;)
+        if (poll(&hang_up, 1, 1) > 0)
+            return;
+}
+
 xpd_status_t xpd_give_up(xpd_group_t *group, xpd_status_t status)
 {
     if (!atomic_flag_test_and_set(&group->giving_up)) {
         snprintf(group->own_cause, sizeof group->own_cause, "%s", xpd_last_error());
         group->own_status = status;
         if (group->control) {
+            warn_readers(group);
             xpd_control_fail(group->control, &(xpd_fault_t){status, XPD_FAULT_ABORTED, 0, {0}});
             xpd_control_abort(group->control, 1); /* Needs no CUDA call, which could block. */
             for (int i = 0; i < XPD_RING_CELLS; i++)

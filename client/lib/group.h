@@ -132,6 +132,7 @@ struct xpd_group {
 
     /* A failure that the library itself found. */
     atomic_flag giving_up;
+    atomic_bool warned; /* It told the daemon first, which may have failed it in other words. */
     _Atomic xpd_status_t own_status;
     char own_cause[XPD_MESSAGE_BYTES];
 

@@ -212,8 +212,12 @@ XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const 
         store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
     if (in_place) {
         tell_daemon(view, turn, XPD_STEP_READ);
+        uint64_t ending =
+            load_relaxed(&control_of(view)->ending_from); /* The wait hides this trip. */
         if (!await_return(view, job, turn))
             return;
+        if (xpd_job_lends(&job) && __any_sync(ALL_LANES, xpd_lacks(ending, turn.epoch)))
+            return await_failure(view, job, turn.epoch);
         raise_part(view, turn, XPD_STEP_DONE - XPD_STEP_READ, {0, 1});
     }
     tell_daemon(view, turn, XPD_STEP_DONE);
@@ -228,8 +232,7 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     bool collects = job.phases & XPD_PHASE_COLLECT;
     if ((!collects && !job.sequence) || !turn.live || !turn.arrived || turn.spoiled)
         return;
-    bool is_told = is_told_on_board(view, job);
-    if (rises_in_parts(view) && (is_told || !xpd_may_be_overwritten(&view.shape, &job)))
+    if (rises_in_parts(view))
         return finish_part(view, job, turn);
     uint32_t finished = 0;
     if (lane_id() == 0) {
@@ -243,8 +246,8 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     bool reads = collects && job.step < XPD_STEP_READ;
     uint64_t ending = 0;
     if (reads && xpd_may_be_overwritten(&view.shape, &job))
-        ending =
-            load_relaxed(is_told ? overtaken(view, view.vrank) : &control_of(view)->ending_from);
+        ending = load_relaxed(is_told_on_board(view, job) ? overtaken(view, view.vrank)
+                                                          : &control_of(view)->ending_from);
     if (XPD_WITH_STEPS && collects)
         state_of(view)->claims[turn.slot].claimed = 0;
     fence_system(); /* With each later store, a release pattern for every block's accesses. */

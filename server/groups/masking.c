@@ -40,8 +40,10 @@ static void set_mask(xpd_member_t *member, uint64_t from, const char *cause)
     xpd_group_state_t *group = member->group;
     if (cause)
         xpd_control_warn(xpd_member_control(member), 1);
-    for (uint32_t vrank = 0; vrank < group->locals; vrank++) /* Pairs with xpd_masked(). */
-        xpd_release(&xpd_member_control(xpd_member_at(group, vrank))->masks.from[member->rank],
+    /* Pairs with xpd_masked(). The rank itself hears last, since it may then reuse its area. */
+    for (uint32_t i = 1, own = group->tables.ranks[member->rank].vrank; i <= group->locals; i++)
+        xpd_release(&xpd_member_control(xpd_member_at(group, (own + i) % group->locals))
+                         ->masks.from[member->rank],
                     from);
     if (cause)
         fail_rank(member, cause);

@@ -282,6 +282,7 @@ bool xpd_member_lose(xpd_member_t *member, xpd_status_t status, const char *caus
     xpd_group_state_t *group = member->group;
     XPD_HOLD(&xpd_table.lock);
     bool gathering = group->stage == XPD_STAGE_GATHERING;
+    member->lives_on = status != XPD_ERR_SYSTEM;
     if (status == XPD_ERR_SYSTEM) {
         note_exit(member);
         status = XPD_ERR_RANK_LOST;

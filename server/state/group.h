@@ -57,6 +57,7 @@ typedef struct {
     uint64_t exited_at;
     bool departed;       /* It is masked, and its process will not join again. */
     atomic_bool lost;    /* Under the fail policy, and while its group ran. */
+    bool lives_on;       /* It is lost, but its process may still write its area. */
     atomic_bool blocked; /* Its executor holds a job that waits for another rank. */
     _Atomic uint64_t
         landed[XPD_MAX_DEPTH]; /* By slot: a remote rank's position, as far as it is here. */

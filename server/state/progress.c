@@ -60,7 +60,8 @@ uint64_t xpd_first_owed(const xpd_group_state_t *group, uint32_t vrank)
     const xpd_shape_t *shape = &group->shape;
     uint64_t unpublished = xpd_vrank_epoch(group, vrank) + 1, open = unfinished(group, vrank);
     /* A publish is all that others need of a rank, unless its collect sends or lends rows too. */
-    bool owes_more = xpd_collects_in_order(shape) || (xpd_masks(shape) && shape->in_place_bytes);
+    bool may_reuse = xpd_masks(shape) || xpd_member_at(group, vrank)->lives_on;
+    bool owes_more = xpd_collects_in_order(shape) || (may_reuse && shape->in_place_bytes);
     uint64_t owed = xpd_smaller(unpublished, unpushed(group, vrank));
     return owes_more && open ? xpd_smaller(xpd_epoch_at(open), owed) : owed;
 }

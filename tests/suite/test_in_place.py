@@ -123,6 +123,35 @@ def test_a_reader_that_dies_after_its_publish_is_not_awaited(pool, target, may_k
     ranks.only(0).run(combine_step)
 
 
+@gpu_only
+@pytest.mark.parametrize("topology", ["1node"], indirect=True)
+@pytest.mark.parametrize("options", [{}, {"memory_budget": 1 << 40}], ids=["plain", "budget"])
+def test_rows_that_a_rank_overwrites_once_it_has_left_are_not_summed(team, options):
+    def dispatch(me):
+        traffic = me.group.traffic(tokens=100)  # Too many for lines, which would be copies.
+        dispatch, me.combine = me.group.prepare(traffic, memory="daemon", in_place=True)
+        dispatch.run().verify()
+        with me.device.capture() as me.replay:  # A call would be refused at once.
+            me.combine.run()
+
+    def lend(me):
+        me.replay()
+        me.device.fill(me.combine.rows.address, POISON, me.combine.rows.bytes)
+
+    def read(me):
+        with fails("rank_lost", "rank 1"):
+            me.replay()
+            me.group.wait()
+        assert (me.combine.result()["combined rows"].view(np.uint8) == 0xFF).all()
+
+    ranks = team(2).join(Shape(2), **AREA, **options)
+    ranks.run(dispatch)
+    ranks.only(1).run(lend)
+    ranks.until_waiting_for(0)
+    ranks.only(1).run(lambda me: me.group.leave())
+    ranks.only(0).run(read)
+
+
 def test_it_goes_on_through_a_restart(pool, team, may_kill):
     daemon = pool.daemon(*PATIENT)
     ranks = team(3, daemon).join(Shape(3), **AREA)
