@@ -77,6 +77,7 @@ def test_a_dispatch_in_place_fills_the_rows_that_it_is_given(daemon):
             ({"in_place": rows, "capacity": 1}, "in_place"),
             ({"in_place": rows, "quantise": "fp8"}, "in_place"),
             ({"in_place": rows[::2]}, "contiguous"),
+            ({"in_place": group.in_place(rows.shape, kind="torch")}, "same kind"),
         ]:
             with pytest.raises(expertd.InvalidError, match=words):
                 dispatch(**options)

@@ -24,13 +24,13 @@ _SCALE_TYPES = ("float32", "int32", "uint32")
 _IN_BYTES, _pack_in = packer(_native.DispatchIn)
 
 
-def _room_in(rows: Array, plan: Plan, capacity: int | None) -> int:
+def _room_in(context: Context, rows: Array, plan: Plan, capacity: int | None) -> int:
     if plan.layout != "by_token":
         raise InvalidError(f"a dispatch in place needs layout by_token, not {plan.layout}")
     shape = "capacity" if capacity is None else capacity, plan.extents.hidden
     taken = plan.kind.take("in_place", rows, (plan.row_type,), shape)
-    if taken[0] is not rows:
-        raise InvalidError("in_place must be contiguous")
+    if taken[0] is not rows or context.kinds[type(rows)] is not plan.kind:
+        raise InvalidError("in_place must be contiguous, and the same kind of array as x")
     return int(taken[2][0])
 
 
@@ -141,7 +141,7 @@ class Dispatch(Halves[Batch]):
         self._plan = plan = plan or Plan(*key)
         self._in_place = None
         if in_place is not None:
-            self._in_place, capacity = in_place, _room_in(in_place, plan, capacity)
+            self._in_place, capacity = in_place, _room_in(context, in_place, plan, capacity)
         if capacity is None:
             self._refuse_counts_in_capture()
         elif type(capacity) is not int or not 0 <= capacity <= plan.max_capacity:
