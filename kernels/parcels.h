@@ -36,6 +36,12 @@ XPD_INLINE bool xpd_pushes_rows(const xpd_view_t *view, const xpd_job_t *job)
            !xpd_spans_nodes(view) && xpd_count_shares(view);
 }
 
+/* Whether other ranks get what the step reads of the caller's input. */
+XPD_INLINE bool xpd_step_sends(const xpd_view_t *view, const xpd_job_t *job, uint32_t step)
+{
+    return xpd_step_action(step) == XPD_PUBLISHING || xpd_pushes_rows(view, job);
+}
+
 /* Tells a neighbour where to push its rows, and the daemon that it needs this rank's collect. */
 XPD_INLINE void xpd_offer_outlet(const xpd_view_t *view, const xpd_job_t *job, uint64_t epoch,
                                  uint32_t slot, uint32_t rank)
@@ -50,11 +56,11 @@ XPD_INLINE void xpd_offer_outlet(const xpd_view_t *view, const xpd_job_t *job, u
 typedef struct {
     char *first;
     uint32_t room;
-} xpd_share_t;
+} xpd_portion_t;
 
 /* Kept within the area, and aligned. */
-XPD_INLINE xpd_share_t xpd_share_of(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
-                                    uint32_t rank)
+XPD_INLINE xpd_portion_t xpd_portion_of(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
+                                        uint32_t rank)
 {
     xpd_outlet_t outlet = XPD_LOAD(xpd_outlet_t, &xpd_inbox_from(view, slot, rank)->header.outlet);
     uint64_t size = view->shape.in_place_bytes, offset = xpd_smaller(outlet.offset & -16ULL, size);
@@ -62,9 +68,9 @@ XPD_INLINE xpd_share_t xpd_share_of(const xpd_view_t *view, const xpd_job_t *job
     for (uint32_t source = 0; source < view->rank; source++)
         before += *(volatile uint32_t *)&xpd_inbox_from(view, slot, source)->header.shares[rank];
     before = xpd_smaller(before, rows);
-    xpd_share_t share = {xpd_area(view, rank) + offset + before * job->row_bytes,
-                         (uint32_t)(rows - before)};
-    return share;
+    xpd_portion_t portion = {xpd_area(view, rank) + offset + before * job->row_bytes,
+                             (uint32_t)(rows - before)};
+    return portion;
 }
 
 /* The source has those tokens and choices for that rank, and so many tokens for its node. */

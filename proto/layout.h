@@ -178,8 +178,8 @@ typedef struct {
     uint64_t skipped; /* The last epoch that reported skipped input. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
     xpd_claims_t claims[XPD_MAX_DEPTH];
-    alignas(
-        XPD_LINE) uint32_t waves[XPD_MAX_WAVES]; /* The parts of a publish that are past each. */
+    /* By wave: the parts of a publish that are past it. */
+    alignas(XPD_LINE) uint32_t waves[XPD_MAX_WAVES];
     uint64_t pushed[XPD_MAX_BLOCKS]; /* By block: the last epoch whose lines it has seen to. */
     uint32_t done[XPD_RING_CELLS];
     uint64_t released[XPD_MAX_DEPTH];          /* As last seen on the host board. */

@@ -2,7 +2,6 @@
 #include "client/lib/group.h"
 
 #include <poll.h>
-
 #include <stdio.h>
 
 #define STREAM_SPIN_NS (2 * XPD_MS)

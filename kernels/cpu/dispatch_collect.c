@@ -130,11 +130,11 @@ static void push_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t 
     uint32_t count = 0, served = 0;
     for (uint32_t k = 0; k < job->top_k; k++) {
         xpd_sent_t sent = xpd_cpu_sent(&runner->view, job, token, k);
-        xpd_share_t share = runner->shares[sent.rank];
-        if (sent.expert < 0 || served >> sent.rank & 1 || sent.rows.folded >= share.room)
+        xpd_portion_t portion = runner->portions[sent.rank];
+        if (sent.expert < 0 || served >> sent.rank & 1 || sent.rows.folded >= portion.room)
             continue;
         served |= 1U << sent.rank;
-        to[count++] = share.first + (uint64_t)sent.rows.folded * job->row_bytes;
+        to[count++] = portion.first + (uint64_t)sent.rows.folded * job->row_bytes;
     }
     copy_row(worker, job, to, count,
              (const char *)job->at[XPD_ARG_ROWS] + (uint64_t)token * job->row_bytes);
@@ -144,7 +144,7 @@ static void push_chunk(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
     for (uint32_t rank = 0; rank < view->shape.ranks; rank++)
-        runner->shares[rank] = xpd_share_of(view, job, runner->slot, rank);
+        runner->portions[rank] = xpd_portion_of(view, job, runner->slot, rank);
     xpd_run_t tokens = xpd_chunk_tokens(&view->shape, job, job->tokens, runner->chunk);
     uint64_t bytes = (uint64_t)job->row_bytes * xpd_min(job->top_k, view->shape.ranks);
     runner->streams = xpd_worth_streaming(job->tokens * bytes);

@@ -155,8 +155,7 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
         return XPD_OK;
     /* A call returns as soon as its rank has failed, so its input may have changed since. */
     atomic_thread_fence(memory_order_acquire);
-    bool sends = xpd_step_action(step) == XPD_PUBLISHING || xpd_pushes_rows(view, job);
-    if (sends && xpd_acquire(&control->failure.status))
+    if (xpd_step_sends(view, job, step) && xpd_acquire(&control->failure.status))
         return XPD_OK;
 
     /* Before the progress, because a successor takes that step for done. */

@@ -48,7 +48,7 @@ struct xpd_cpu_runner {
     uint32_t tokens[XPD_MAX_RANKS], choices[XPD_MAX_RANKS], by_node[XPD_MAX_RANKS];
     xpd_run_t runs[XPD_MAX_RANKS], node_runs[XPD_MAX_RANKS];
     xpd_intake_t intakes[XPD_MAX_RANKS];
-    xpd_share_t shares[XPD_MAX_COUNTED_RANKS];
+    xpd_portion_t portions[XPD_MAX_COUNTED_RANKS];
 
     xpd_cpu_worker_t own; /* The executor's. */
 };

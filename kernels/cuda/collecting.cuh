@@ -212,11 +212,11 @@ XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const 
         store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
     if (in_place) {
         tell_daemon(view, turn, XPD_STEP_READ);
-        uint64_t ending =
-            load_relaxed(&control_of(view)->ending_from); /* The wait hides this trip. */
+        /* Asked for first, so that the trip to the host overlaps the wait. */
+        uint64_t ending = xpd_job_lends(&job) ? load_relaxed(&control_of(view)->ending_from) : 0;
         if (!await_return(view, job, turn))
             return;
-        if (xpd_job_lends(&job) && __any_sync(ALL_LANES, xpd_lacks(ending, turn.epoch)))
+        if (__any_sync(ALL_LANES, xpd_lacks(ending, turn.epoch)))
             return await_failure(view, job, turn.epoch);
         raise_part(view, turn, XPD_STEP_DONE - XPD_STEP_READ, {0, 1});
     }

@@ -93,7 +93,7 @@ XPD_COLD void push_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn
                         uint32_t chunk, Part part)
 {
     uint32_t ranks = view.shape.ranks, k = xpd_min(lane_id(), job.top_k - 1);
-    xpd_share_t share = xpd_share_of(&view, &job, turn.slot, xpd_min(lane_id(), ranks - 1));
+    xpd_portion_t portion = xpd_portion_of(&view, &job, turn.slot, xpd_min(lane_id(), ranks - 1));
     xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, job.tokens, chunk);
     uint64_t input = job.at[XPD_ARG_ROWS];
     Pieces pieces;
@@ -102,9 +102,9 @@ XPD_COLD void push_rows(const xpd_view_t &view, const xpd_job_t &job, const Turn
         Piece piece = pieces[i];
         uint64_t token = tokens.first + piece.row;
         xpd_sent_t sent = load_record(xpd_sent(&job, token) + k);
-        uint64_t first = __shfl_sync(ALL_LANES, (uint64_t)share.first, sent.rank);
+        uint64_t first = __shfl_sync(ALL_LANES, (uint64_t)portion.first, sent.rank);
         uint64_t row = sent.rows.folded;
-        bool goes = (row < __shfl_sync(ALL_LANES, share.room, sent.rank)) & (sent.expert >= 0);
+        bool goes = (row < __shfl_sync(ALL_LANES, portion.room, sent.rank)) & (sent.expert >= 0);
         uint32_t same = lanes_with(sent.rank, ranks, __ballot_sync(ALL_LANES, goes));
         fan_out<From::CALLER>((const char *)input + token * job.row_bytes,
                               Range(piece, job.row_bytes, input),

@@ -77,8 +77,7 @@ XPD_INLINE void close_step(const xpd_view_t &view, const xpd_job_t &job, const T
                                      xpd_position(turn.epoch, step - 1))))
         return;
     __syncwarp(); /* Causality order, from the count of the parts to each lane's fence. */
-    bool sends = xpd_step_action(step) == XPD_PUBLISHING || xpd_pushes_rows(&view, &job);
-    bool misread = sends && may_have_misread(view);
+    bool misread = xpd_step_sends(&view, &job, step) && may_have_misread(view);
     fence_system();
     if (__any_sync(ALL_LANES, misread))
         return;

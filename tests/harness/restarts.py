@@ -24,6 +24,15 @@ def until_it_advances(ranks, operations=3):
     until(lambda: epoch(ranks) >= first + operations, why)
 
 
+def run_through_a_kill(ranks, step):
+    """The first daemon is killed and replaced while the others wait for rank 2 to take `step`."""
+    waiting = ranks.without(2).start(step)
+    ranks.until_waiting_for(2)
+    ranks.daemon[0].replace(signal.SIGKILL)
+    ranks.only(2).run(step)
+    waiting.result()
+
+
 def steps(me, folder):
     """Counts until the test asks for an end. Rank 0 then names a last step that none has begun."""
     for step in itertools.count():

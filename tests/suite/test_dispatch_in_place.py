@@ -1,14 +1,12 @@
 """Dispatches in place: the node's ranks write their rows straight to each other's outputs."""
 
-import signal
-
 import pytest
 
 from harness.arrays import POISON
 from harness.operations import Combine, Dispatch
 from harness.rank import fails, refused_by
 from harness.reference import Output, Shape
-from harness.restarts import PATIENT
+from harness.restarts import PATIENT, run_through_a_kill
 from harness.targets import gpu_only
 
 MIB = 1 << 20
@@ -118,14 +116,9 @@ def test_a_source_that_dies_after_its_publish_fails_the_call(team, may_kill):
 
 
 def test_it_goes_on_through_a_restart(pool, team, may_kill):
-    daemon = pool.daemon(*PATIENT)
-    ranks = team(3, daemon).join(Shape(3), **AREA)
+    ranks = team(3, pool.daemon(*PATIENT)).join(Shape(3), **AREA)
     ranks.run(prepare)
-    waiting = ranks.without(2).start(dispatch_step)
-    ranks.until_waiting_for(2)
-    daemon[0].replace(signal.SIGKILL)
-    ranks.only(2).run(dispatch_step)
-    waiting.result()
+    run_through_a_kill(ranks, dispatch_step)
     ranks.run(lambda me: in_place(me.group, 1).run().verify())
 
 

@@ -1,6 +1,5 @@
 """In-place combines: the node's ranks read the experts' outputs where they lie."""
 
-import signal
 from ctypes import byref, c_void_p
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from harness.arrays import POISON, assert_same_bits
 from harness.operations import Combine, Dispatch
 from harness.rank import fails, refused_by
 from harness.reference import Output, Shape
-from harness.restarts import PATIENT
+from harness.restarts import PATIENT, run_through_a_kill
 from harness.targets import cpu_only, gpu_only
 
 MIB = 1 << 20
@@ -153,14 +152,9 @@ def test_rows_that_a_rank_overwrites_once_it_has_left_are_not_summed(team, optio
 
 
 def test_it_goes_on_through_a_restart(pool, team, may_kill):
-    daemon = pool.daemon(*PATIENT)
-    ranks = team(3, daemon).join(Shape(3), **AREA)
+    ranks = team(3, pool.daemon(*PATIENT)).join(Shape(3), **AREA)
     ranks.run(dispatch_step)
-    waiting = ranks.without(2).start(combine_step)
-    ranks.until_waiting_for(2)
-    daemon[0].replace(signal.SIGKILL)
-    ranks.only(2).run(combine_step)
-    waiting.result()
+    run_through_a_kill(ranks, combine_step)
     ranks.run(lambda me: me.group.round(1, in_place=True))
 
 
