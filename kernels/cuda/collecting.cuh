@@ -160,10 +160,8 @@ XPD_INLINE bool await_return(const xpd_view_t &view, const xpd_job_t &job, const
         }
     });
     live = __all_sync(ALL_LANES, live);
-    if (pushed && !live) {
-        __syncwarp(); /* After the rank's own position, and so after its other blocks' stores. */
+    if (!live)
         spoil(view, job, 32);
-    }
     return live;
 }
 
@@ -207,7 +205,7 @@ XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const 
     if (xpd_masks(&view.shape) && __any_sync(ALL_LANES, load_relaxed(overtaken(view, view.vrank))))
         return await_failure(view, job, turn.epoch);
     if (__shfl_sync(ALL_LANES, finished, 0) != gridDim.x - 1)
-        return;
+        return share_failure(view, job);
     if (STAMPS && lane_id() == 0)
         store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
     if (in_place) {
@@ -239,11 +237,14 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
         fence_gpu(); /* With the count, a release pattern for the block's loads and stores. */
         finished = count_in(&counters_of(view, job, turn)->finished, gridDim.x);
     }
-    if (__shfl_sync(ALL_LANES, finished, 0) != gridDim.x - 1)
+    bool reads = collects && job.step < XPD_STEP_READ;
+    if (__shfl_sync(ALL_LANES, finished, 0) != gridDim.x - 1) {
+        if (reads)
+            share_failure(view, job);
         return;
+    }
 
     __syncwarp(); /* Causality order, from that count to each lane's fence and load. */
-    bool reads = collects && job.step < XPD_STEP_READ;
     uint64_t ending = 0;
     if (reads && xpd_may_be_overwritten(&view.shape, &job))
         ending = load_relaxed(is_told_on_board(view, job) ? overtaken(view, view.vrank)

@@ -134,13 +134,15 @@ XPD_INLINE void fill(uint64_t array, uint64_t bytes, uint8_t value, uint32_t thr
 /*
  * A failed collect must not leave an earlier step's values, or half of its own, for a caller who
  * has long gone on. Each block that learns of the failure overwrites the whole output, after its
- * own stores. So blocks need no order among them, and a collect that goes well pays nothing.
+ * own stores. So blocks need no order among them.
  *
  * For the block's first `threads`. A dispatch gets no rows, and other outputs all ones: NaN.
  */
 XPD_COLD void spoil(const xpd_view_t &view, const xpd_job_t &job, uint32_t threads)
 {
     uint64_t rows = job.at[XPD_ARG_OUT_ROWS];
+    __syncwarp();
+    fence_gpu(); /* After `failed` is set: see share_failure(). */
     if (job.kind == XPD_KIND_DISPATCH) {
         uint64_t id_bytes = job.flags & XPD_JOB_OUT_IDS_64 ? 8 : 4;
         fill(job.at[XPD_ARG_OUT_COUNTS], job.local_experts * sizeof(uint32_t), 0, threads);
@@ -159,4 +161,14 @@ XPD_COLD void spoil(const xpd_view_t &view, const xpd_job_t &job, uint32_t threa
         xpd_move_t move = xpd_move(&view, &job, XPD_RECEIVES, i);
         fill(rows + move.offset, move.bytes, 0xff, threads);
     }
+}
+
+/*
+ * One warp, after a fence that follows its block's stores. Another block may have given up a wait
+ * that this one did not need. Either that shows here, or its spoil() comes after those stores.
+ */
+XPD_INLINE void share_failure(const xpd_view_t &view, const xpd_job_t &job)
+{
+    if (__any_sync(ALL_LANES, load_relaxed(&state_of(view)->failed)))
+        spoil(view, job, 32);
 }

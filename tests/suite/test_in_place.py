@@ -125,7 +125,8 @@ def test_a_reader_that_dies_after_its_publish_is_not_awaited(pool, target, may_k
 @gpu_only
 @pytest.mark.parametrize("topology", ["1node"], indirect=True)
 @pytest.mark.parametrize("options", [{}, {"memory_budget": 1 << 40}], ids=["plain", "budget"])
-def test_rows_that_a_rank_overwrites_once_it_has_left_are_not_summed(team, options):
+@pytest.mark.parametrize("size", [2, 3])  # A third gives up before it reads, and is awaited.
+def test_rows_that_a_rank_overwrites_once_it_has_left_are_not_summed(team, options, size):
     def dispatch(me):
         traffic = me.group.traffic(tokens=100)  # Too many for lines, which would be copies.
         dispatch, me.combine = me.group.prepare(traffic, memory="daemon", in_place=True)
@@ -143,11 +144,12 @@ def test_rows_that_a_rank_overwrites_once_it_has_left_are_not_summed(team, optio
             me.group.wait()
         assert (me.combine.result()["combined rows"].view(np.uint8) == 0xFF).all()
 
-    ranks = team(2).join(Shape(2), **AREA, **options)
+    ranks = team(size).join(Shape(size), **AREA, **options)
     ranks.run(dispatch)
-    ranks.only(1).run(lend)
+    ranks.only(*range(1, size)).run(lend)
     ranks.until_waiting_for(0)
     ranks.only(1).run(lambda me: me.group.leave())
+    ranks.only(*range(2, size)).run(lambda me: me.device.read([]))  # Unseen by the daemon.
     ranks.only(0).run(read)
 
 
