@@ -117,16 +117,19 @@ typedef enum {
 } xpd_priority_t;
 
 /*
- * How dispatched rows travel and arrive. FP8 is E4M3, and comes with 4-byte scale words.
- * Quantising takes blocks of 128 channels (the last may be shorter), with
- * a = max(largest magnitude, 1e-4), and rounds to nearest even, saturating at 448.
+ * How dispatched rows travel and arrive; docs/formats.md has the arithmetic. FP8 is E4M3, and FP4
+ * takes a byte for two channels. Scales come in 4-byte words. A block is 128 channels unless it
+ * says otherwise, and the last may be shorter. Below, a = max(its largest magnitude, 1e-4).
  */
 typedef enum {
-    XPD_FORMAT_PLAIN = 0,       /* Rows of the group's dtype, bit for bit. */
-    XPD_FORMAT_FP8 = 1,         /* Quantise: x * (448 / a), and a float a * (1 / 448) per block. */
-    XPD_FORMAT_FP8_POW2 = 2,    /* The same, with the scale rounded up to a power of two. */
-    XPD_FORMAT_FP8_UE8M0 = 3,   /* As POW2, storing each scale's exponent byte, four to a word. */
-    XPD_FORMAT_PREQUANTISED = 4 /* FP8 rows and scale words of yours, bit for bit. */
+    XPD_FORMAT_PLAIN = 0,        /* Rows of the group's dtype, bit for bit. */
+    XPD_FORMAT_FP8 = 1,          /* Quantise: x * (448 / a), and a float a * (1 / 448) per block. */
+    XPD_FORMAT_FP8_POW2 = 2,     /* The same, with the scale rounded up to a power of two. */
+    XPD_FORMAT_FP8_UE8M0 = 3,    /* As POW2, storing each scale's exponent byte, four to a word. */
+    XPD_FORMAT_PREQUANTISED = 4, /* FP8 rows and scale words of yours, bit for bit. */
+    XPD_FORMAT_FP8_PER_TOKEN = 5, /* One float scale for each row. */
+    XPD_FORMAT_NVFP4 = 6,         /* E2M1, with an E4M3 for each 16 channels, and a global_scale. */
+    XPD_FORMAT_MXFP8 = 7          /* E4M3, with an exponent byte for each 32 channels. */
 } xpd_format_t;
 
 /* Within an expert (or in all, for BY_TOKEN) rows ascend by source rank, token, then choice. */
@@ -137,8 +140,13 @@ typedef enum {
 } xpd_layout_t;
 
 typedef enum {
-    XPD_SCALES_ROW_MAJOR = 0,   /* [capacity, words], for each expert if the layout is padded. */
-    XPD_SCALES_COLUMN_MAJOR = 1 /* [words, capacity], likewise. */
+    XPD_SCALES_ROW_MAJOR = 0,    /* [capacity, words], for each expert if the layout is padded. */
+    XPD_SCALES_COLUMN_MAJOR = 1, /* [words, capacity], likewise. */
+    /*
+     * [capacity / 128 rounded up, words, 32, 4], likewise: word w of row r is at [r / 128, w, r %
+     * 32, r / 32 % 4]. Block-scaled GEMMs take this. The words of other rows may be overwritten.
+     */
+    XPD_SCALES_SWIZZLED = 2
 } xpd_scale_order_t;
 
 /* One rank's membership of a group. */
@@ -361,11 +369,12 @@ typedef struct {
     const xpd_call_shape_t *shape; /* Default: the group's, or that of the handle being repeated. */
     /* NULL, or [tokens, ranks]: a choice is empty if its rank has 0 here. Not with a repeat. */
     const uint8_t *in_rank;
+    const float *global_scale; /* [1], for NVFP4 only. One that is not above 0 makes scales NaN. */
 } xpd_dispatch_in_t;
 
 /*
  * Where a dispatch puts what this rank receives. Ranks may differ in all of it. Only `rows`, and
- * `scales` for an FP8 format, are required. Rows that no count covers are not written.
+ * `scales` for a format that has them, are required. Rows that no count covers are not written.
  *
  * Rows past `capacity` are dropped; `counts` is cut to what fits, except in BY_TOKEN. The operation
  * still completes, gives a valid handle and reports XPD_ERR_CAPACITY. So does the combine, on each

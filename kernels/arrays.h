@@ -23,19 +23,20 @@ XPD_INLINE bool xpd_is_placed(uint32_t row)
     return row < XPD_DROPPED;
 }
 
-/* The first scale word of an output row. The others follow xpd_scale_step() words apart. */
+/* The first scale word of an output row. The others follow the job's `scale_step` apart. */
 XPD_INLINE uint32_t *xpd_output_scales(const xpd_job_t *job, uint32_t row, uint32_t expert)
 {
     uint32_t *scales = (uint32_t *)job->at[XPD_ARG_OUT_SCALES];
-    if (!(job->flags & XPD_JOB_COLUMN_MAJOR))
+    if (!(job->flags & (XPD_JOB_COLUMN_MAJOR | XPD_JOB_SWIZZLED)))
         return scales + (uint64_t)row * job->scale_words;
-    uint64_t first = xpd_layout_is(job->layout, XPD_IS_PADDED) ? expert * job->capacity : 0;
-    return scales + first * job->scale_words + (row - first);
-}
-
-XPD_INLINE uint64_t xpd_scale_step(const xpd_job_t *job)
-{
-    return job->flags & XPD_JOB_COLUMN_MAJOR ? job->capacity : 1;
+    uint32_t part = xpd_layout_is(job->layout, XPD_IS_PADDED) ? expert : 0;
+    uint64_t first = part * xpd_scale_capacity(job);
+    uint32_t within = row - part * job->capacity;
+    if (job->flags & XPD_JOB_SWIZZLED) {
+        first += within - within % XPD_TILE_ROWS;
+        within = within % 32 * 4 + within / 32 % 4;
+    }
+    return scales + first * job->scale_words + within;
 }
 
 /* Stores to an optional array of 4-byte elements. */

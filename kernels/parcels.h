@@ -32,7 +32,7 @@ XPD_INLINE void xpd_head_parcel(const xpd_view_t *view, const xpd_job_t *job, ui
 XPD_INLINE bool xpd_pushes_rows(const xpd_view_t *view, const xpd_job_t *job)
 {
     return XPD_WITH_WAVES && xpd_job_is_in_place(job) && job->kind == XPD_KIND_DISPATCH &&
-           !xpd_masks(&view->shape) && !xpd_format_is(job->format, XPD_IS_QUANTISED) &&
+           !xpd_masks(&view->shape) && !(job->traits & XPD_IS_QUANTISED) &&
            !xpd_spans_nodes(view) && xpd_count_shares(view);
 }
 

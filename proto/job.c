@@ -8,6 +8,8 @@
 #include <inttypes.h>
 
 static_assert(3 * (XPD_MAX_CALL_TOKENS + 3) < XPD_STEP_READ, "a chunk may be one token");
+static_assert(XPD_FORMAT_COUNT <= 16, "a signature has four bits for the format");
+static_assert(XPD_MAX_HIDDEN <= 1 << 15, "xpd_block_log2() gives a row one block");
 static_assert(XPD_KINDS <= XPD_OPERATION_MASKED, "a signature has four bits for the kind");
 
 #define NAME(kind, name, ...) name,
@@ -36,12 +38,6 @@ uint32_t xpd_row_stride(uint32_t row_bytes, uint32_t side_bytes)
     return (uint32_t)xpd_round_up(row + side_bytes, row % XPD_LINE ? 16 : XPD_LINE);
 }
 
-/* As rows travel and arrive. */
-static uint32_t element_bytes(const xpd_job_t *job)
-{
-    return xpd_format_is(job->format, XPD_IS_FLOATS) ? xpd_dtype_bytes(job->dtype) : 1;
-}
-
 uint32_t xpd_experts_here(const xpd_extents_t *extents, uint32_t rank, uint32_t experts)
 {
     uint32_t ranks = extents->shape.ranks;
@@ -54,17 +50,16 @@ uint32_t xpd_experts_here(const xpd_extents_t *extents, uint32_t rank, uint32_t 
 
 static xpd_status_t check_shape(const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    bool dispatches = job->kind == XPD_KIND_DISPATCH,
-         opaque = xpd_format_is(job->format, XPD_IS_OPAQUE);
+    bool dispatches = job->kind == XPD_KIND_DISPATCH, opaque = job->traits & XPD_IS_OPAQUE;
     CHECK(format, 0, dispatches ? XPD_FORMAT_COUNT - 1 : XPD_FORMAT_PLAIN);
     CHECK(experts, 1, shape->experts);
     CHECK(top_k, 1, XPD_MAX_TOP_K);
     CHECK(hidden, 1, XPD_MAX_HIDDEN * (opaque ? 4 : 1));
     CHECK(dtype, 0, XPD_FP32);
-    uint32_t words = xpd_scale_words(job->hidden, job->format);
+    uint32_t words = xpd_scale_words(job->hidden, job->traits);
     CHECK(scale_words, words, opaque ? xpd_ceil_div(job->hidden, 4) : words);
-    CHECK(scale_token_stride, 0, INT32_MAX);
-    CHECK(scale_word_stride, 0, INT32_MAX);
+    CHECK(scale_token_stride, 0, opaque ? INT32_MAX : 0);
+    CHECK(scale_word_stride, 0, opaque ? INT32_MAX : 0);
     CHECK(extra_bytes, 0, XPD_MAX_EXTRA_BYTES);
     if (!dispatches && job->extra_bytes % sizeof(float))
         return xpd_fail(XPD_ERR_INVALID,
@@ -112,7 +107,7 @@ static xpd_status_t check_layout(const xpd_shape_t *shape, const xpd_job_t *job,
 static xpd_status_t fit_rings(const xpd_extents_t *extents, xpd_job_t *job)
 {
     uint32_t rows = job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1;
-    job->row_bytes = job->hidden * element_bytes(job);
+    job->row_bytes = xpd_row_bytes(job->hidden, job->dtype, job->traits);
     job->stride = xpd_row_stride(job->row_bytes, 4 * job->scale_words + job->extra_bytes);
     job->row_offset = 0;
     job->ring_tokens = (uint32_t)xpd_smaller(extents->parcel_bytes / ((uint64_t)job->stride * rows),
@@ -232,7 +227,7 @@ static bool publishes(const xpd_shape_t *shape, const xpd_job_t *job)
 
 static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, array_t *arrays)
 {
-    bool opaque = xpd_format_is(job->format, XPD_IS_OPAQUE);
+    bool opaque = job->traits & XPD_IS_OPAQUE;
     uint64_t tokens = job->tokens;
     arrays[XPD_ARG_ROWS] =
         (array_t){"rows", tokens * job->hidden, opaque ? 1 : xpd_dtype_bytes(job->dtype), true};
@@ -241,6 +236,8 @@ static void dispatch_inputs(const xpd_shape_t *shape, const xpd_job_t *job, arra
         uint64_t last = (tokens - 1) * job->scale_token_stride +
                         (uint64_t)(job->scale_words - 1) * job->scale_word_stride;
         arrays[XPD_ARG_SCALES] = (array_t){"scales", last + 1, 4, true};
+    } else if (job->traits & XPD_IS_TWO_LEVEL) {
+        arrays[XPD_ARG_SCALES] = (array_t){"global_scale", 1, 4, true};
     }
     if ((job->phases & XPD_PHASE_PUBLISH) && !(job->flags & XPD_JOB_REPEAT)) {
         uint32_t id_bytes = job->flags & XPD_JOB_IDS_64 ? 8 : 4;
@@ -262,11 +259,13 @@ static void dispatch_outputs(const xpd_shape_t *shape, const xpd_job_t *job, uin
         return;
     arrays[XPD_ARG_OUT_ALL_COUNTS] = (array_t){"all_counts", ranks * ranks, 4, false};
     uint64_t rows = xpd_job_rows(job, local_experts);
-    uint32_t element = element_bytes(job);
+    uint32_t element = job->traits & XPD_IS_FLOATS ? xpd_dtype_bytes(job->dtype) : 1;
+    uint64_t scaled = rows ? rows / job->capacity * xpd_scale_capacity(job) : 0;
     if (!xpd_job_is_in_place(job))
         arrays[XPD_ARG_OUT_ROWS] =
-            (array_t){"the output's rows", rows * job->hidden, element, true};
-    arrays[XPD_ARG_OUT_SCALES] = (array_t){"the output's scales", rows * job->scale_words, 4, true};
+            (array_t){"the output's rows", rows * (job->row_bytes / element), element, true};
+    arrays[XPD_ARG_OUT_SCALES] =
+        (array_t){"the output's scales", scaled * job->scale_words, 4, true};
     arrays[XPD_ARG_OUT_EXTRA] = (array_t){"the output's extra", rows * job->extra_bytes, 1, true};
     arrays[XPD_ARG_OUT_RUNS] = (array_t){"runs", 2 * xpd_larger(experts, 1), 4, false};
     arrays[XPD_ARG_OUT_SOURCES] = (array_t){"sources", rows, 4, false};
@@ -286,6 +285,10 @@ static xpd_status_t check_routed(check_t *check, xpd_job_t *job)
     const xpd_shape_t *shape = check->shape;
     array_t *arrays = check->arrays;
     uint32_t experts = check->experts;
+    job->traits = xpd_format_traits(job->format);
+    job->scale_step = job->flags & XPD_JOB_SWIZZLED       ? XPD_TILE_ROWS
+                      : job->flags & XPD_JOB_COLUMN_MAJOR ? job->capacity
+                                                          : 1;
     XPD_TRY(check_shape(shape, job));
     XPD_TRY(xpd_check_range("the job's local experts", job->local_experts,
                             job->experts == shape->experts ? 0 : experts,

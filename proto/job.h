@@ -44,7 +44,8 @@ enum {
     XPD_JOB_WHOLE = 32,
     XPD_JOB_COUNTED = 64,   /* A collect whose count has done the waiting. */
     XPD_JOB_IN_PLACE = 128, /* A whole call whose received rows are in the area, not in an array. */
-    XPD_JOB_LINES = 256     /* Its dispatch is small enough for lines. */
+    XPD_JOB_LINES = 256,    /* Its dispatch is small enough for lines. */
+    XPD_JOB_SWIZZLED = 512  /* Like COLUMN_MAJOR, an order of the output's scales. */
 };
 
 /* A job's arrays. The first three are its handle's. Those from XPD_ARG_OUT_ROWS on are outputs. */
@@ -53,7 +54,7 @@ typedef enum {
     XPD_ARG_SENT,
     XPD_ARG_RECEIVED,
     XPD_ARG_ROWS,
-    XPD_ARG_SCALES,
+    XPD_ARG_SCALES, /* Of opaque rows, or else a format's global scale. */
     XPD_ARG_EXTRA,
     XPD_ARG_IDS,
     XPD_ARG_WEIGHTS,
@@ -122,8 +123,10 @@ typedef struct {
     uint32_t max_received;  /* The tokens that the handle has room for. */
 
     /* xpd_job_check() works these out. */
-    uint32_t row_bytes;              /* As a row travels and arrives. */
-    uint32_t stride, row_offset;     /* Of a ring's rows with their side data, and within one. */
+    uint32_t traits;             /* Of its format. */
+    uint32_t scale_step;         /* In the output, from one of a row's scale words to the next. */
+    uint32_t row_bytes;          /* As a row travels and arrives. */
+    uint32_t stride, row_offset; /* Of a ring's rows with their side data, and within one. */
     uint32_t ring_tokens, ring_rows; /* An unfolded combine has a row for each choice. */
     xpd_signature_t signature;
 
@@ -158,6 +161,16 @@ XPD_INLINE uint64_t xpd_job_rows(const xpd_job_t *job, uint32_t local_experts)
 {
     return (uint64_t)job->capacity *
            (xpd_layout_is(job->layout, XPD_IS_PADDED) ? local_experts : 1);
+}
+
+/* Swizzled scales lie in tiles of so many rows and one word. */
+#define XPD_TILE_ROWS 128
+
+/* The rows that its scales have room for: for each expert, if the layout is padded. */
+XPD_INLINE uint64_t xpd_scale_capacity(const xpd_job_t *job)
+{
+    return job->flags & XPD_JOB_SWIZZLED ? xpd_round_up(job->capacity, XPD_TILE_ROWS)
+                                         : job->capacity;
 }
 
 XPD_INLINE int64_t xpd_job_id(const xpd_job_t *job, uint32_t index)

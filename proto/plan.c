@@ -114,8 +114,10 @@ static uint32_t choose_kernel(const xpd_plan_t *plan, const xpd_shape_t *shape,
 
 bool xpd_prefers_lines(const xpd_plan_t *plan, const xpd_shape_t *shape, const xpd_job_t *job)
 {
-    uint64_t bytes = (uint64_t)job->hidden * xpd_min(job->top_k, shape->ranks) *
-                     (xpd_format_is(job->format, XPD_IS_FLOATS) ? xpd_dtype_bytes(job->dtype) : 1);
+    /* FP4 counts as FP8, since a publish takes it as many jobs. */
+    uint32_t traits = xpd_format_traits(job->format) & ~(uint32_t)XPD_IS_FP4;
+    uint64_t bytes = (uint64_t)xpd_row_bytes(job->hidden, job->dtype, traits) *
+                     xpd_min(job->top_k, shape->ranks);
     return job->tokens * bytes < plan->line_bytes && !job->at[XPD_ARG_IN_RANK] &&
            !xpd_job_is_in_place(job);
 }
@@ -131,8 +133,9 @@ static void plan_lines(const xpd_view_t *view, xpd_job_t *job)
                                  : row * (job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1);
     uint32_t most = xpd_min(xpd_min(view->lines.strips / strips, job->ring_tokens),
                             xpd_min(XPD_CUDA_THREADS / job->top_k, XPD_MAX_LINED_TOKENS));
-    bool suits = job->row_bytes % 16 == 0 && job->experts <= XPD_MAX_LINED_EXPERTS &&
-                 (dispatches || !job->extra_bytes);
+    bool whole = job->row_bytes % 16 == 0 && !((job->traits & XPD_IS_FP4) && job->hidden % 2);
+    bool suits =
+        whole && job->experts <= XPD_MAX_LINED_EXPERTS && (dispatches || !job->extra_bytes);
     job->lines.row_strips = row;
     job->lines.token_strips = strips;
     job->lines.side_words = words;

@@ -10,13 +10,15 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
     XPD_TRY(XPD_NEED(group));
     XPD_TRY(XPD_READ_STRUCT(in, &own));
     XPD_TRY(xpd_check_range("id_type", (int32_t)own.id_type, XPD_INT32, XPD_INT64));
-    bool opaque = xpd_format_is(own.format, XPD_IS_OPAQUE);
+    uint32_t traits = xpd_format_traits(own.format);
+    bool opaque = traits & XPD_IS_OPAQUE;
+    if (own.global_scale && !(traits & XPD_IS_TWO_LEVEL))
+        return xpd_fail(XPD_ERR_INVALID, "global_scale goes with the nvfp4 format");
     if (!opaque && (own.scales || own.scale_words))
         return xpd_fail(XPD_ERR_INVALID, "scales and scale_words go with the prequantised format");
     if (own.repeat && (own.ids || own.weights || own.in_rank))
         return xpd_fail(XPD_ERR_INVALID,
                         "a repeat takes its ids and weights from the handle, and no in_rank");
-    bool dense = !own.scale_token_stride && !own.scale_word_stride;
     *job = (xpd_job_t){.kind = XPD_KIND_DISPATCH,
                        .flags = (own.id_type == XPD_INT64 ? XPD_JOB_IDS_64 : 0) |
                                 (own.repeat ? XPD_JOB_REPEAT : 0),
@@ -24,17 +26,19 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
                        .format = own.format,
                        .scale_words = (uint32_t)own.scale_words,
                        .extra_bytes = (uint32_t)own.extra_bytes,
-                       .scale_token_stride =
-                           (uint32_t)(dense ? own.scale_words : own.scale_token_stride),
-                       .scale_word_stride = (uint32_t)(dense ? 1 : own.scale_word_stride),
                        .alignment = 1,
                        .tag = own.tag,
                        .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows,
-                              [XPD_ARG_SCALES] = (uint64_t)own.scales,
+                              [XPD_ARG_SCALES] = (uint64_t)(opaque ? own.scales : own.global_scale),
                               [XPD_ARG_EXTRA] = (uint64_t)own.extra,
                               [XPD_ARG_IDS] = (uint64_t)own.ids,
                               [XPD_ARG_IN_RANK] = (uint64_t)own.in_rank,
                               [XPD_ARG_WEIGHTS] = (uint64_t)own.weights}};
+    if (opaque) {
+        bool dense = !own.scale_token_stride && !own.scale_word_stride;
+        job->scale_token_stride = (uint32_t)(dense ? own.scale_words : own.scale_token_stride);
+        job->scale_word_stride = (uint32_t)(dense ? 1 : own.scale_word_stride);
+    }
     *repeat = own.repeat;
     return xpd_read_call_shape(own.shape, job);
 }
@@ -45,13 +49,14 @@ static xpd_status_t read_output(const xpd_group_t *group, const xpd_dispatch_out
     xpd_dispatch_out_t own;
     XPD_TRY(XPD_READ_STRUCT(out, &own));
     XPD_TRY(xpd_check_range("id_type", (int32_t)own.id_type, XPD_INT32, XPD_INT64));
-    XPD_TRY(xpd_check_range("scale_order", (int32_t)own.scale_order, 0, XPD_SCALES_COLUMN_MAJOR));
+    XPD_TRY(xpd_check_range("scale_order", (int32_t)own.scale_order, 0, XPD_SCALES_SWIZZLED));
     XPD_TRY(xpd_check_range("reserved", own.reserved | own.reserved_2, 0, 0));
     job->layout = own.layout;
     job->capacity = (uint32_t)own.capacity;
     job->alignment = own.alignment ? (uint32_t)own.alignment : 1;
     job->flags |= (own.id_type == XPD_INT64 ? XPD_JOB_OUT_IDS_64 : 0) |
-                  (own.scale_order == XPD_SCALES_COLUMN_MAJOR ? XPD_JOB_COLUMN_MAJOR : 0);
+                  (own.scale_order == XPD_SCALES_COLUMN_MAJOR ? XPD_JOB_COLUMN_MAJOR : 0) |
+                  (own.scale_order == XPD_SCALES_SWIZZLED ? XPD_JOB_SWIZZLED : 0);
     job->at[XPD_ARG_OUT_ROWS] = (uint64_t)own.rows;
     job->at[XPD_ARG_OUT_SCALES] = (uint64_t)own.scales;
     job->at[XPD_ARG_OUT_EXTRA] = (uint64_t)own.extra;

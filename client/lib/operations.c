@@ -182,8 +182,9 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
         XPD_TRY(xpd_handle_check_capture(group, handle, capture));
         XPD_TRY(follow_handle(group, handle, job));
     }
-    if (xpd_format_is(job->format, XPD_IS_QUANTISED))
-        job->scale_words = xpd_scale_words(job->hidden, job->format);
+    uint32_t traits = xpd_format_traits(job->format);
+    if (traits & XPD_IS_QUANTISED)
+        job->scale_words = xpd_scale_words(job->hidden, traits);
     /* Only a combine launched for lines takes them, and a graph's may follow any repeat. */
     if (job->kind == XPD_KIND_DISPATCH && (fresh || handle->lines) &&
         xpd_prefers_lines(&group->launcher.plan, &group->extents.shape, job))

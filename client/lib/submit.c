@@ -82,7 +82,7 @@ static xpd_status_t copy_array(xpd_group_t *group, const xpd_job_t *job, int arg
         row_bytes = job->row_bytes;
     } else if (arg == (job->kind == XPD_KIND_DISPATCH ? XPD_ARG_OUT_EXTRA : XPD_ARG_EXTRA)) {
         row_bytes = job->extra_bytes;
-    } else if (arg == XPD_ARG_OUT_SCALES && !group->gpu) {
+    } else if (arg == XPD_ARG_OUT_SCALES && !group->gpu && !(job->flags & XPD_JOB_SWIZZLED)) {
         columns = job->flags & XPD_JOB_COLUMN_MAJOR ? job->scale_words : 1;
         row_bytes = job->scale_words / columns * sizeof(uint32_t);
     } else if ((arg == XPD_ARG_OUT_SOURCES || arg == XPD_ARG_OUT_WEIGHTS) && !group->gpu &&

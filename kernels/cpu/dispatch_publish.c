@@ -125,9 +125,11 @@ static void write_row(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint
     if (job->extra_bytes)
         memcpy(row + xpd_extra_offset(job),
                (const char *)job->at[XPD_ARG_EXTRA] + token * job->extra_bytes, job->extra_bytes);
-    if (xpd_format_is(job->format, XPD_IS_QUANTISED)) {
+    if (job->traits & XPD_IS_QUANTISED) {
+        const float *global = (const float *)job->at[XPD_ARG_SCALES];
         runner->rows->quantise(input + token * job->hidden * xpd_dtype_bytes(job->dtype),
-                               job->dtype, job->hidden, job->format, (uint8_t *)row, scales);
+                               job->dtype, job->hidden, job->format, global ? *global : 0,
+                               (uint8_t *)row, scales);
         return;
     }
     if (!xpd_pushes_rows(&runner->view, job))

@@ -11,9 +11,9 @@
 /* Rows need only be aligned to their element. Nothing outside a row is read or written. */
 typedef struct {
     const char *name; /* portable, avx2 or avx512. */
-    /* Writes `hidden` FP8 values and xpd_scale_words() words. `format` is one that quantises. */
-    void (*quantise)(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format, uint8_t *to,
-                     uint32_t *scales);
+    /* Writes xpd_row_bytes() and xpd_scale_words(). `format` is one that quantises. */
+    void (*quantise)(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
+                     float global_scale, uint8_t *to, uint32_t *scales);
     /*
      * to = sum of weights[i] * rows[i], as float32 fused multiply-adds in order from +0, rounded
      * to nearest even. A NaN result has every bit set but the sign. `count` may be 0. If it

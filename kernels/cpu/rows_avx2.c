@@ -1,5 +1,5 @@
 /* The AVX2 level: the operations that rows_vector.h needs, on 256-bit vectors. */
-#include "kernels/cpu/rows_levels.h"
+#include "kernels/cpu/rows_formats.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

@@ -1,5 +1,5 @@
 /* The AVX-512 level: the operations that rows_vector.h needs, on 512-bit vectors. */
-#include "kernels/cpu/rows_levels.h"
+#include "kernels/cpu/rows_formats.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

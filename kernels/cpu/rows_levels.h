@@ -18,21 +18,20 @@ extern const xpd_cpu_rows_t xpd_rows_avx2, xpd_rows_avx512;
      : (dtype) == XPD_FP16 ? function(XPD_FP16, __VA_ARGS__)                                       \
                            : function(XPD_FP32, __VA_ARGS__))
 
-#define XPD_FLOAT_MAGNITUDE 0x7fffffffU /* Also the NaN that sums give. */
-#define XPD_FLOAT_EXPONENT 0x7f800000U  /* Also infinity. */
+XPD_SPECIALISED uint32_t xpd_half_to_bits(uint32_t half)
+{
+    uint32_t magnitude = half & 0x7fff;
+    uint32_t subnormal = xpd_float_bits((float)(int32_t)magnitude * 0x1p-24F);
+    uint32_t normal = (magnitude << 13) + xpd_pick(magnitude >= 0x7c00, 224U << 23, 112U << 23);
+    return (half & 0x8000) << 16 | xpd_pick(magnitude < 0x400, subnormal, normal);
+}
 
-/*
- * How every level rounds a magnitude v to E4M3. Let p be the power of two at or below v, but no
- * less than E4M3's least normal. Then p * 2^20 + v is a float whose last place is E4M3's, so the
- * addition does the rounding, subnormals included. Its low bits count steps of p / 8, and the code
- * is that count, plus 8 times the sum's exponent, less a bias.
- */
-#define XPD_FP8_LEAST_NORMAL 0x1p-6F
-#define XPD_FP8_SHIFTER 0x1p20F
-#define XPD_FP8_BIAS (8 * (127 - 6 + 20))
-
-/* Quantises one block of `count` values, of any kind. Returns the scale's bits. */
-uint32_t xpd_quantise_block(const void *block, uint32_t dtype, uint32_t count, uint32_t format,
-                            uint8_t *to);
+XPD_SPECIALISED float xpd_load_element(const void *row, uint32_t dtype, size_t index)
+{
+    if (dtype == XPD_FP32)
+        return ((const float *)row)[index];
+    uint32_t bits = ((const uint16_t *)row)[index];
+    return xpd_bits_float(dtype == XPD_BF16 ? bits << 16 : xpd_half_to_bits(bits));
+}
 
 #endif

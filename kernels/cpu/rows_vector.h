@@ -116,12 +116,16 @@ VECTOR float largest_magnitude(const char *block, uint32_t dtype)
     return dtype == XPD_BF16 ? xpd_bits_float(bits) : _cvtsh_ss((uint16_t)(bits >> 16));
 }
 
-/* Gives 16 times the biased E4M3 code, as rows_levels.h explains. */
+#define FP8_LEAST_NORMAL 0x1p-6F
+#define FP8_SHIFTER 0x1p20F
+#define FP8_BIAS (8 * (127 - 6 + 20))
+
+/* As xpd_round_small(). Gives 16 times the E4M3 code with that bias. */
 VECTOR words_t round_to_fp8(floats_t magnitudes)
 {
-    words_t power = max_words((words_t)magnitudes & XPD_FLOAT_EXPONENT,
-                              (words_t)broadcast(XPD_FP8_LEAST_NORMAL));
-    words_t sums = (words_t)fused((floats_t)power, broadcast(XPD_FP8_SHIFTER), magnitudes);
+    words_t power =
+        max_words((words_t)magnitudes & XPD_FLOAT_EXPONENT, (words_t)broadcast(FP8_LEAST_NORMAL));
+    words_t sums = (words_t)fused((floats_t)power, broadcast(FP8_SHIFTER), magnitudes);
     return weigh_shorts(sums, 1U << 16 | 16);
 }
 
@@ -132,7 +136,7 @@ VECTOR words_t pair_codes(const char *at, uint32_t dtype, floats_t multiplier)
     words_t first = round_to_fp8(pair.first * multiplier);
     words_t second = round_to_fp8(pair.second * multiplier);
     words_t both = dtype == XPD_BF16 ? first | second << 16 : in_order(pack_words(first, second));
-    return (words_t)(((shorts_t)both >> 4) - XPD_FP8_BIAS);
+    return (words_t)(((shorts_t)both >> 4) - FP8_BIAS);
 }
 
 /* Shorts with the signs of PAIR elements. Packing saturates, so it keeps signs. */
@@ -158,56 +162,53 @@ VECTOR void convert_block(const char *block, uint32_t dtype, floats_t multiplier
 
 typedef struct {
     bool finite;
-    float multiplier;
-    uint32_t bits;
-} scale_t;
+    xpd_scale_t scale;
+} block_t;
 
-VECTOR scale_t block_scale(const char *block, uint32_t dtype, uint32_t format)
+VECTOR block_t measure_block(const char *block, uint32_t dtype, uint32_t traits)
 {
     float largest = largest_magnitude(block, dtype);
-    uint32_t bits;
-    float multiplier = xpd_block_scale(largest, format, &bits);
-    return (scale_t){xpd_float_bits(largest) < XPD_FLOAT_EXPONENT, multiplier, bits};
+    return (block_t){xpd_float_bits(largest) < XPD_FLOAT_EXPONENT,
+                     xpd_block_scale(largest, traits, 0)};
 }
 
-VECTOR uint32_t quantise_block(const char *block, uint32_t dtype, uint32_t format, scale_t scale,
-                               uint8_t *to)
-{
-    if (__builtin_expect(!scale.finite, 0))
-        return xpd_quantise_block(block, dtype, XPD_BLOCK, format, to);
-    convert_block(block, dtype, broadcast(scale.multiplier), to);
-    return scale.bits;
-}
-
-VECTOR void quantise_row(uint32_t dtype, const char *row, uint32_t hidden, uint32_t format,
-                         uint8_t *to, uint32_t *scales)
+/* Returns false if a value is not finite, and the row must be done again. */
+VECTOR bool quantise_usual(uint32_t dtype, const char *row, uint32_t hidden, uint32_t traits,
+                           uint8_t *to, uint32_t *scales)
 {
     const size_t block_bytes = (size_t)XPD_BLOCK * xpd_dtype_bytes(dtype);
     const uint32_t whole = hidden / XPD_BLOCK, rest = hidden % XPD_BLOCK;
+    bool finite = true;
+    scales[xpd_scale_words(hidden, traits) - 1] = 0;
     /* A scale is a long chain ending in a division, so it is begun one block early. */
-    scale_t next = whole ? block_scale(row, dtype, format) : (scale_t){0};
+    block_t next = whole ? measure_block(row, dtype, traits) : (block_t){0};
     for (uint32_t b = 0; b < whole; b++, row += block_bytes, to += XPD_BLOCK) {
-        scale_t scale = next;
+        block_t block = next;
         prefetch_after(row + block_bytes, block_bytes);
         if (b + 1 < whole)
-            next = block_scale(row + block_bytes, dtype, format);
-        xpd_store_scale(scales, format, b, hidden, quantise_block(row, dtype, format, scale, to));
+            next = measure_block(row + block_bytes, dtype, traits);
+        convert_block(row, dtype, broadcast(block.scale.factor), to);
+        store_scale(scales, traits, b, block.scale.bits);
+        finite &= block.finite;
     }
-    if (rest) {
-        float padded[XPD_BLOCK] = {0};
-        uint8_t codes[XPD_BLOCK];
-        const char *block = memcpy(padded, row, (size_t)rest * xpd_dtype_bytes(dtype));
-        uint32_t bits =
-            quantise_block(block, dtype, format, block_scale(block, dtype, format), codes);
-        xpd_store_scale(scales, format, whole, hidden, bits);
-        memcpy(to, codes, rest);
-    }
+    if (!rest)
+        return finite;
+    float padded[XPD_BLOCK] = {0};
+    uint8_t codes[XPD_BLOCK];
+    row = memcpy(padded, row, (size_t)rest * xpd_dtype_bytes(dtype));
+    next = measure_block(row, dtype, traits);
+    convert_block(row, dtype, broadcast(next.scale.factor), codes);
+    store_scale(scales, traits, whole, next.scale.bits);
+    memcpy(to, codes, rest);
+    return finite && next.finite;
 }
 
 static TARGET void quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
-                            uint8_t *to, uint32_t *scales)
+                            float global_scale, uint8_t *to, uint32_t *scales)
 {
-    XPD_WITH_DTYPE(quantise_row, dtype, row, hidden, format, to, scales);
+    const uint32_t traits = xpd_format_traits(format), usual = traits & XPD_USUAL_TRAITS;
+    if (traits != usual || !XPD_WITH_DTYPE(quantise_usual, dtype, row, hidden, usual, to, scales))
+        quantise_any(row, dtype, hidden, format, global_scale, to, scales);
 }
 
 /* Sums `bytes` of each row from `offset`: STEP elements, or else fewer, through a padded copy. */

@@ -39,7 +39,7 @@ static void take(const void *context, uint64_t first, uint64_t end, void *helper
     worker->yield.level = xpd_level(&step->runner->view.shape);
     worker->counted = XPD_NONE;
     worker->columns.words = step->job->scale_words;
-    worker->columns.step = xpd_scale_step(step->job);
+    worker->columns.step = step->job->scale_step;
     visit(step, first, end, worker, step->ships && !helper);
     xpd_columns_end(&worker->columns);
     xpd_stream_end();

@@ -8,7 +8,7 @@
 XPD_INLINE void copy_scales(const xpd_job_t &job, char *from, uint32_t targets, uint32_t *to)
 {
     auto *scales = (const uint32_t *)(from + xpd_scales_offset(&job));
-    uint64_t step = xpd_scale_step(&job);
+    uint64_t step = job.scale_step;
 #pragma unroll 1
     for (uint32_t base = 0; base < job.scale_words; base += 64) {
         uint32_t low = base + lane_id(), high = low + 32;

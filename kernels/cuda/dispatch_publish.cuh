@@ -10,8 +10,11 @@
 XPD_INLINE void cut_input(const xpd_view_t &view, const xpd_job_t &job, uint32_t tokens,
                           Pieces &pieces)
 {
-    if (xpd_format_is(job.format, XPD_IS_QUANTISED))
-        pieces.cut(tokens, xpd_ceil_div(job.hidden, STRIP_CHANNELS), QUANTISE_STRIPS);
+    uint32_t strips = xpd_ceil_div(job.hidden, STRIP_CHANNELS);
+    if (job.traits & XPD_IS_PER_TOKEN) /* Each piece reads the whole row for its scale. */
+        pieces.cut(tokens, strips, strips, 2);
+    else if (job.traits & XPD_IS_QUANTISED)
+        pieces.cut(tokens, strips, QUANTISE_STRIPS);
     else if (xpd_pushes_rows(&view, &job))
         pieces = {tokens, 0, 1};
     else
@@ -35,14 +38,8 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
     if (job.extra_bytes && piece.first == 0 && piece.count)
         copy_extra(row + xpd_extra_offset(&job),
                    (const char *)job.at[XPD_ARG_EXTRA] + token * job.extra_bytes, job.extra_bytes);
-    if (xpd_format_is(job.format, XPD_IS_QUANTISED)) {
-        with_type<Type>(job.dtype, [=, hidden = job.hidden, format = job.format](auto type) {
-            using Known = decltype(type);
-            quantise<Known>(input + token * hidden * sizeof(typename Known::Element), piece, hidden,
-                            format, row, scales);
-        });
-        return;
-    }
+    if (job.traits & XPD_IS_QUANTISED)
+        return quantise<Type>(job, piece, row);
     if (!xpd_pushes_rows(&view, &job))
         fan_out<From::CALLER>(input + token * job.row_bytes,
                               Range(piece, job.row_bytes, (uint64_t)input), 1, row);

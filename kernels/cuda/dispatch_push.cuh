@@ -168,7 +168,7 @@ XPD_COLD void push_side_data(const xpd_job_t &job, uint32_t token, uint32_t firs
     });
 }
 
-/* A warp's strip of a token. It takes along four scale words, or one that has four exponents. */
+/* A warp's strip of a token's input, with its scale words. FP4 fills half a strip of lines. */
 struct Pushing {
     uint32_t token, strip, word; /* The lane's scale word, or XPD_NONE. */
     const char *from;            /* NULL past the row's end, where the lane sends zeros. */
@@ -177,23 +177,33 @@ struct Pushing {
     uint4 vectors[4];
     uint32_t scale;
 
-    /* Of the input, for each that the lane sends. */
+    /* The base 2 logarithm of the input's strips for each of lines. */
+    XPD_INLINE uint32_t halving(const xpd_job_t &job)
+    {
+        return job.traits / XPD_IS_FP4 % 2;
+    }
+
+    XPD_INLINE uint32_t per_token(const xpd_job_t &job)
+    {
+        return job.lines.row_strips << halving(job);
+    }
+
+    /* Of the input, for each lane. */
     XPD_INLINE uint32_t vectors_read(const xpd_job_t &job)
     {
-        return xpd_format_is(job.format, XPD_IS_QUANTISED) ? xpd_dtype_bytes(job.dtype) : 1;
+        return job.traits & XPD_IS_QUANTISED ? xpd_dtype_bytes(job.dtype) : 1;
     }
 
     __device__ __forceinline__ Pushing(const xpd_job_t &job, uint32_t i) : vectors{}, scale(0)
     {
-        token = small_div(i, job.lines.row_strips);
-        strip = i - token * job.lines.row_strips;
-        uint32_t at = strip * STRIP_BYTES + lane_id() * sizeof(uint4);
-        bool bytes = xpd_format_is(job.format, XPD_IS_EXPONENTS);
-        word = bytes ? strip : strip * 4 + lane_id() / 8;
-        word = lane_id() % (bytes ? 32 : 8) == 0 && word < job.scale_words ? word : XPD_NONE;
-        from =
-            (const char *)job.at[XPD_ARG_ROWS] + (token * job.row_bytes + at) * vectors_read(job);
-        from = at < job.row_bytes ? from : nullptr;
+        token = small_div(i, per_token(job));
+        strip = i - token * per_token(job);
+        uint32_t at = strip * STRIP_BYTES + lane_id() * sizeof(uint4),
+                 width = job.row_bytes << halving(job);
+        word = word_at(at, job.traits);
+        word = word < job.scale_words ? word : XPD_NONE;
+        from = (const char *)job.at[XPD_ARG_ROWS] + (token * width + at) * vectors_read(job);
+        from = at < width ? from : nullptr;
         offset = token * job.lines.token_strips * LINED_STRIP;
         settle(offset);
         settle(from);
@@ -211,20 +221,33 @@ struct Pushing {
             scale = given_scale(job, token, word);
     }
 
+    template <bool ANY>
     __device__ __forceinline__ void quantise(const xpd_job_t &job)
     {
-        float values[16];
+        float values[LANE_CHANNELS];
+        Coding coding = {job.traits & XPD_USUAL_TRAITS, 0, 0};
         with_type<AnyType>(job.dtype, [&](auto type) {
-            constexpr int N = PER_VECTOR<decltype(type)>;
+            using Type = decltype(type);
+            constexpr int N = PER_VECTOR<Type>;
+            if (ANY) /* Strides of 0 have made the first lane's word the global scale. */
+                coding = any_coding<Type>(job,
+                                          (const char *)job.at[XPD_ARG_ROWS] +
+                                              token * job.hidden * sizeof(typename Type::Element),
+                                          __uint_as_float(__shfl_sync(ALL_LANES, scale, 0)));
 #pragma unroll
-            for (int v = 0; v < 16 / N; v++)
-                widen<decltype(type)>(vectors[v], values + v * N);
+            for (int v = 0; v < LANE_CHANNELS / N; v++)
+                widen<Type>(vectors[v], values + v * N);
         });
-        float by = xpd_block_scale(largest_in_block(values), job.format, &scale);
-        vectors[0] = {to_fp8(values, by), to_fp8(values + 4, by), to_fp8(values + 8, by),
-                      to_fp8(values + 12, by)};
-        if (xpd_format_is(job.format, XPD_IS_EXPONENTS))
-            scale = __reduce_or_sync(ALL_LANES, from ? scale >> 23 << lane_id() / 8 * 8 : 0);
+        Quantised made = quantise_lane(values, from, coding);
+        scale = made.word;
+        vectors[0] = made.vector;
+        if (!(coding.traits & XPD_IS_FP4))
+            return;
+        uint32_t even = lane_id() & ~1U; /* Both lanes of a pair send its vector. */
+        vectors[0] = {__shfl_sync(ALL_LANES, made.vector.x, even),
+                      __shfl_sync(ALL_LANES, made.vector.y, even),
+                      __shfl_sync(ALL_LANES, made.vector.x, even + 1),
+                      __shfl_sync(ALL_LANES, made.vector.y, even + 1)};
     }
 
     __device__ __forceinline__ void push(const xpd_view_t &view, const xpd_job_t &job,
@@ -234,15 +257,20 @@ struct Pushing {
         Targets targets = {region_to(view, turn, 0) + strip_at(view, 0) + offset, view.board_stride,
                            __reduce_or_sync(ALL_LANES, bit) & all_ranks(view),
                            xpd_line_tag(turn.epoch)};
-        if (xpd_format_is(job.format, XPD_IS_QUANTISED))
-            quantise(job);
+        bool quantises = job.traits & XPD_IS_QUANTISED;
+        if (quantises && __builtin_expect(job.traits & ~XPD_USUAL_TRAITS, 0))
+            quantise<true>(job);
+        else if (quantises)
+            quantise<false>(job);
+        uint32_t place = (strip * 32 + lane_id()) >> halving(job);
         targets.each([&](char *to) {
-            push_vector(to + strip * LINED_STRIP, vectors[0], targets.tag);
+            push_vector(to + place / 32 * LINED_STRIP, vectors[0], targets.tag, place % 32);
             if (word != XPD_NONE)
                 store_half(to + job.lines.row_strips * LINED_STRIP + half_at(word),
                            {scale, targets.tag});
         });
-        uint32_t taken = xpd_min(job.scale_words, 4 * job.lines.row_strips);
+        uint32_t taken =
+            quantises ? job.scale_words : xpd_min(job.scale_words, 4 * job.lines.row_strips);
         if (strip == 0 && taken < job.lines.side_words)
             push_side_data(job, token, taken, targets);
     }
@@ -257,7 +285,7 @@ XPD_INLINE void push_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn
         chosen.by_rank[lane_id()] = 0;
     if (warp_id() >= 2)
         preload_chosen(view, job, chosen);
-    uint32_t jobs = job.tokens * job.lines.row_strips;
+    uint32_t jobs = job.tokens * Pushing::per_token(job);
     bool entered = false, does_all = false;
 #pragma unroll 1
     for (uint32_t i = first_job(warp_from_top());;) {

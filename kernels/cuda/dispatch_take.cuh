@@ -119,7 +119,7 @@ struct Taking {
     XPD_INLINE void put_side_word(const xpd_job_t &job, const Arrival &arrival, uint32_t w,
                                   uint32_t word)
     {
-        uint64_t step = w * xpd_scale_step(&job), byte = (w - job.scale_words) * 4;
+        uint64_t step = (uint64_t)w * job.scale_step, byte = (w - job.scale_words) * 4;
         for_targets(arrival, (uint64_t)xpd_output_scales(&job, arrival.row, arrival.expert),
                     [&](uint64_t scales) {
                         if (w < job.scale_words)

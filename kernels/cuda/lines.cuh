@@ -32,10 +32,11 @@ XPD_INLINE uint32_t half_at(uint32_t index)
     return index / 32 * LINED_STRIP + STRIP_BYTES + index % 32 * sizeof(uint2);
 }
 
-XPD_INLINE void push_vector(char *strip, const uint4 &vector, uint32_t tag)
+XPD_INLINE void push_vector(char *strip, const uint4 &vector, uint32_t tag,
+                            uint32_t place = lane_id())
 {
-    store_line(strip + line_at(lane_id()), {vector.x, vector.y, vector.z, tag});
-    store_half(strip + half_at(lane_id()), {vector.w, tag});
+    store_line(strip + line_at(place), {vector.x, vector.y, vector.z, tag});
+    store_half(strip + half_at(place), {vector.w, tag});
 }
 
 /* A lane's vector as it was found. */

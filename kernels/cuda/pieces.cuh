@@ -29,13 +29,14 @@ XPD_INLINE uint32_t ceil_log2(uint32_t n)
 struct Pieces {
     uint32_t total, shift, strips;
 
-    __device__ __forceinline__ void cut(uint32_t rows, uint32_t strips_per_row, uint32_t longest)
+    __device__ __forceinline__ void cut(uint32_t rows, uint32_t strips_per_row, uint32_t longest,
+                                        uint32_t most_shift = XPD_NONE)
     {
         uint32_t warps = gridDim.x * (WARPS - 1); /* Warp 0 has the flags to raise. */
         uint32_t fits = max(__clz(rows) - __clz(warps), 1);
         fits -= (uint64_t)rows << fits > warps;
         shift = max(ceil_log2(xpd_ceil_div(strips_per_row, longest)),
-                    xpd_min(fits, ceil_log2(strips_per_row)));
+                    xpd_min(xpd_min(fits, most_shift), ceil_log2(strips_per_row)));
         strips = strips_per_row;
         total = rows << shift;
     }

@@ -29,20 +29,23 @@ XPD_COLD void store_bytes(char *to, uint4 vector, uint32_t bytes)
         to[i] = ((const char *)&vector)[i];
 }
 
-XPD_COLD uint4 load_bytes(const char *from)
+XPD_COLD uint4 load_bytes(const char *from, uint32_t bytes)
 {
-    uint4 vector;
+    uint4 vector = {};
 #pragma unroll 1
-    for (uint32_t i = 0; i < sizeof vector; i++)
+    for (uint32_t i = 0; i < xpd_min(bytes, sizeof vector); i++)
         ((char *)&vector)[i] = __ldcg(from + i);
     return vector;
 }
 
-/* In one of the caller's arrays. Only cold code takes ANY alignment. */
+/* In one of the caller's arrays. Only cold code takes ANY alignment, or has too few bytes `left`.
+ */
 template <bool ANY>
-XPD_INLINE uint4 load_any(const char *at)
+XPD_INLINE uint4 load_any(const char *at, uint32_t left = sizeof(uint4))
 {
-    return ANY && (uint64_t)at % sizeof(uint4) ? load_bytes(at) : load_vector<From::CALLER>(at);
+    return ANY && ((uint64_t)at % sizeof(uint4) || left < sizeof(uint4))
+               ? load_bytes(at, left)
+               : load_vector<From::CALLER>(at);
 }
 
 template <bool ANY>

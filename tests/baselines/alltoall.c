@@ -97,7 +97,7 @@ static void write_record(const alltoall_t *all, int set, int token, uint8_t *rec
     size_t weight_bytes = cell->top_k * sizeof(float);
     const int64_t *ids = input(work, XPD_ARRAY_IDS, set, token, cell->top_k * sizeof *ids);
     xpd_cpu_rows()->quantise(input(work, XPD_ARRAY_TOKENS, set, token, work->pool.plain_bytes),
-                             cell->dtype, cell->hidden, cell->format, record,
+                             cell->dtype, cell->hidden, cell->format, 0, record,
                              (uint32_t *)(record + all->scales_at));
     for (int k = 0; k < cell->top_k; k++)
         ((int32_t *)(record + all->ids_at))[k] = (int32_t)ids[k];

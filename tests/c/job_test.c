@@ -154,7 +154,7 @@ static void refuses_each_bad_field(UNUSED void **state)
         {FIELD(dtype), 3, "dtype is 3"},
         {FIELD(extra_bytes), -1, "extra_bytes is -1"},
         {FIELD(max_received), 0, "max_received is 0"},
-        {FIELD(format), 5, "format is 5"},
+        {FIELD(format), 15, "format is 15"},
         {FIELD(format), XPD_FORMAT_FP8, "scale_words is 0"},
         {FIELD(scale_words), 1, "scale_words is 1"},
         {FIELD(scale_token_stride), -1, "scale_token_stride is -1"},

@@ -50,8 +50,9 @@ static xpd_job_t job_for(const xpd_view_t *view, uint32_t kind, uint32_t format,
                      .alignment = 1,
                      .max_received = 1,
                      .at = {BASE, BASE, BASE}};
-    job.scale_words = format == XPD_FORMAT_PREQUANTISED ? xpd_ceil_div(shape->hidden, 4)
-                                                        : xpd_scale_words(shape->hidden, format);
+    job.scale_words = format == XPD_FORMAT_PREQUANTISED
+                          ? xpd_ceil_div(shape->hidden, 4)
+                          : xpd_scale_words(shape->hidden, xpd_format_traits(format));
     uint64_t bytes[XPD_ARG_COUNT];
     assert_ok(xpd_job_check(&extents, 0, &job, bytes));
     return job;
@@ -61,7 +62,7 @@ static void a_parcel_holds_a_dispatch_of_any_format(UNUSED void **state)
 {
     for (const xpd_shape_t *shape = shapes; shape < shapes + COUNT(shapes); shape++) {
         xpd_view_t view = view_of(shape);
-        for (uint32_t format = 0; format <= XPD_FORMAT_PREQUANTISED; format++) {
+        for (uint32_t format = 0; format < XPD_FORMAT_COUNT; format++) {
             xpd_job_t job = job_for(&view, XPD_KIND_DISPATCH, format, 0);
             /* A number that a client has overwritten names the last row. */
             char *row = xpd_ring_row(&view, &job, (char *)BASE, XPD_NONE);

@@ -1,16 +1,17 @@
 #include "tests/c/reference.h"
 
 #include <math.h>
+#include <stdbool.h>
 #include <string.h>
 
 typedef struct {
     int fraction_bits, bias;
     uint32_t sign;
-    uint32_t top; /* The code that large values round to: infinity, or E4M3's 448. */
+    uint32_t top; /* The code that large values round to: infinity, or else the largest. */
 } format_t;
 
 static const format_t bf16 = {7, 127, 0x8000, 0x7f80}, fp16 = {10, 15, 0x8000, 0x7c00},
-                      e4m3 = {3, 7, 0x80, 0x7e};
+                      e4m3 = {3, 7, 0x80, 0x7e}, e2m1 = {1, 1, 0x08, 0x07};
 
 /* Treats infinity's code as the next power of two, which is how rounding sees it. */
 static double magnitude_of(const format_t *format, uint32_t code)
@@ -75,32 +76,68 @@ float reference_from_fp8(uint8_t code)
     return decode(&e4m3, code);
 }
 
-void reference_quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
-                        uint8_t *to, uint32_t *scales)
+typedef struct {
+    float scale, factor;
+    int byte; /* That stands for the scale, or -1. */
+} scale_t;
+
+static scale_t power_above(double value, int exponent)
 {
-    for (uint32_t first = 0, block = 0; first < hidden; first += 128, block++) {
-        uint32_t end = first + 128 < hidden ? first + 128 : hidden;
-        float largest = 1e-4F;
-        for (uint32_t i = first; i < end; i++)
-            if (fabsf(reference_load(row, dtype, i)) > largest)
-                largest = fabsf(reference_load(row, dtype, i));
+    while (exponent < 128 && ldexp(1, exponent) < value)
+        exponent++;
+    float scale = ldexpf(1, exponent);
+    return (scale_t){scale, 1 / scale, exponent + 127};
+}
 
-        float scale = largest * (1.0F / 448.0F), multiplier = 448.0F / largest;
-        int exponent = -126;
-        if (format != XPD_FORMAT_FP8) {
-            while (ldexpf(1, exponent) < scale)
-                exponent++;
-            scale = ldexpf(1, exponent);
-            multiplier = 1 / scale;
+static scale_t scale_of(float largest, uint32_t format, float global, bool fp4)
+{
+    if (format == XPD_FORMAT_FP8_PER_TOKEN)
+        return (scale_t){fmaxf(largest / 448, 1.0F / (448 * 512)), 0, -1};
+    if (format == XPD_FORMAT_NVFP4) {
+        uint8_t code = reference_to_fp8(global * (largest * (1.0F / 6)));
+        float factor = code ? 1 / (reference_from_fp8(code) * (1 / global)) : 0;
+        bool sound = isfinite(largest) && isfinite(factor) && isnormal(global) && global > 0;
+        return (scale_t){sound ? 1 : INFINITY, factor, sound ? code : 0x7f};
+    }
+    if (format >= XPD_FORMAT_MXFP8)
+        return power_above((double)largest / (fp4 ? 6 : 448), -127);
+    largest = fmaxf(largest, 1e-4F);
+    scale_t scale = {largest * (1.0F / 448.0F), 448.0F / largest, -1};
+    if (format != XPD_FORMAT_FP8)
+        scale = power_above(scale.scale, -126);
+    scale.byte = format == XPD_FORMAT_FP8_UE8M0 ? scale.byte : -1;
+    return scale;
+}
+
+void reference_quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
+                        float global, uint8_t *to, uint32_t *scales)
+{
+    bool fp4 = format == XPD_FORMAT_NVFP4, whole = format == XPD_FORMAT_FP8_PER_TOKEN;
+    uint32_t length = whole                        ? hidden
+                      : format == XPD_FORMAT_NVFP4 ? 16
+                      : format >= XPD_FORMAT_MXFP8 ? 32
+                                                   : 128;
+    for (uint32_t first = 0, block = 0; first < hidden; first += length, block++) {
+        uint32_t end = first + length < hidden ? first + length : hidden;
+        float largest = 0;
+        for (uint32_t i = first; i < end; i++) {
+            float value = reference_load(row, dtype, i);
+            largest = isnan(value) ? (fp4 ? INFINITY : largest) : fmaxf(largest, fabsf(value));
         }
-        for (uint32_t i = first; i < end; i++)
-            to[i] = reference_to_fp8(reference_load(row, dtype, i) * multiplier);
-
-        if (format != XPD_FORMAT_FP8_UE8M0) {
-            memcpy(&scales[block], &scale, sizeof scale);
+        scale_t scale = scale_of(largest, format, global, fp4);
+        for (uint32_t i = first; i < end; i++) {
+            float value = reference_load(row, dtype, i);
+            value = whole ? value / scale.scale : value * scale.factor;
+            uint32_t code = !fp4                 ? reference_to_fp8(value)
+                            : isinf(scale.scale) ? 0
+                                                 : encode(&e2m1, value);
+            to[i >> fp4] = (uint8_t)(fp4 && i % 2 ? to[i / 2] | code << 4 : code);
+        }
+        if (scale.byte < 0) {
+            memcpy(&scales[block], &scale.scale, sizeof scale.scale);
         } else {
             uint32_t earlier = block % 4 ? scales[block / 4] : 0;
-            scales[block / 4] = earlier | (uint32_t)(exponent + 127) << block % 4 * 8;
+            scales[block / 4] = earlier | (uint32_t)scale.byte << block % 4 * 8;
         }
     }
 }

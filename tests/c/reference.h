@@ -14,7 +14,7 @@ float reference_from_fp8(uint8_t code);
 
 /* These take the arguments of xpd_cpu_rows_t's functions. */
 void reference_quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
-                        uint8_t *to, uint32_t *scales);
+                        float global, uint8_t *to, uint32_t *scales);
 void reference_sum(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
                    uint32_t hidden, void *to);
 

@@ -170,7 +170,7 @@ static void take_row(round_t *round, int row, int source, int token, int part)
     memcpy(scales, &input->scales[token * OPAQUE_WORDS], sizeof scales);
     if (round->format != XPD_FORMAT_PLAIN && round->format != XPD_FORMAT_PREQUANTISED)
         reference_quantise(input->rows + token * plain_bytes(round), round->dtype, HIDDEN,
-                           round->format, wanted, scales);
+                           round->format, 0, wanted, scales);
 
     assert_memory_equal(output->rows + row * sent_bytes(round), wanted, sent_bytes(round));
     assert_int_equal(output->sources[row], source * TOKENS + token);

@@ -78,17 +78,25 @@ static void compare(const char *what, const output_t *a, const output_t *b, size
                      b->bytes[i]);
 }
 
+static void check_format(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
+                         float global)
+{
+    uint32_t traits = xpd_format_traits(format), bytes = xpd_row_bytes(hidden, dtype, traits);
+    size_t shift = next_random(&seed) % 64, words = xpd_scale_words(hidden, traits);
+    level->quantise(row, dtype, hidden, format, global, poison(&got, shift, bytes),
+                    poison(&got_scales, 4, 4 * words));
+    reference_quantise(row, dtype, hidden, format, global, poison(&wanted, shift, bytes),
+                       poison(&wanted_scales, 4, 4 * words));
+    compare("scales", &got_scales, &wanted_scales, 4, 4 * words, dtype, hidden);
+    compare(xpd_format_names[format], &got, &wanted, shift, bytes, dtype, hidden);
+}
+
 static void check_quantise(const void *row, uint32_t dtype, uint32_t hidden)
 {
-    for (uint32_t format = XPD_FORMAT_FP8; format <= XPD_FORMAT_FP8_UE8M0; format++) {
-        size_t shift = next_random(&seed) % 64, words = xpd_scale_words(hidden, format);
-        level->quantise(row, dtype, hidden, format, poison(&got, shift, hidden),
-                        poison(&got_scales, 4, 4 * words));
-        reference_quantise(row, dtype, hidden, format, poison(&wanted, shift, hidden),
-                           poison(&wanted_scales, 4, 4 * words));
-        compare("scales", &got_scales, &wanted_scales, 4, 4 * words, dtype, hidden);
-        compare(xpd_format_names[format], &got, &wanted, shift, hidden, dtype, hidden);
-    }
+    const float globals[] = {1, 0.37F, 1300};
+    for (uint32_t format = 0; format < XPD_FORMAT_COUNT; format++)
+        if (xpd_format_traits(format) & XPD_IS_QUANTISED)
+            check_format(row, dtype, hidden, format, globals[next_random(&seed) % COUNT(globals)]);
 }
 
 static void check_sum(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
@@ -165,6 +173,21 @@ static void quantises_both_sides_of_every_tie(UNUSED void **state)
         const float row[XPD_BLOCK] = {448.0F, tie, below, above, -tie, -below, -above};
         check_quantise(row, XPD_FP32, XPD_BLOCK);
     }
+    const float ties[] = {0.25F, 0.75F, 1.25F, 1.75F, 2.5F, 3.5F, 5};
+    for (size_t i = 0; i < COUNT(ties); i++) {
+        float below = nextafterf(ties[i], 0), above = nextafterf(ties[i], INFINITY);
+        const float row[] = {6, ties[i], below, above, -ties[i], -below, -above};
+        check_quantise(row, XPD_FP32, COUNT(row));
+        check_format(row, XPD_FP32, COUNT(row), XPD_FORMAT_NVFP4, 1);
+    }
+}
+
+static void quantises_under_special_global_scales(UNUSED void **state)
+{
+    for (size_t g = 0; g < COUNT(specials); g++)
+        for (size_t s = 0; s < COUNT(specials); s++)
+            check_format((float[]){specials[s], 0, -specials[s] / 3}, XPD_FP32, 3, XPD_FORMAT_NVFP4,
+                         specials[g]);
 }
 
 static void quantises_special_values_in_every_place(UNUSED void **state)
@@ -289,6 +312,7 @@ int main(void)
         cmocka_unit_test(quantises_every_16_bit_value_under_a_fixed_scale),
         cmocka_unit_test(quantises_both_sides_of_every_tie),
         cmocka_unit_test(quantises_special_values_in_every_place),
+        cmocka_unit_test(quantises_under_special_global_scales),
         cmocka_unit_test(quantises_every_length),
         cmocka_unit_test(sums_every_16_bit_value),
         cmocka_unit_test(sums_special_values_with_special_weights),

@@ -58,6 +58,9 @@ def test_bench_defaults_to_the_decode_shape():
         "float16 fp8_pow2 by_token folded",
         "bfloat16 fp8_ue8m0 by_expert_padded unfolded",
         "bfloat16 prequantised by_token folded",
+        "float32 fp8_per_token by_expert folded",
+        "bfloat16 nvfp4 by_expert_padded folded",
+        "float16 mxfp8 by_token folded",
     ],
 )
 def test_bench_checks_each_variant(device, choices):

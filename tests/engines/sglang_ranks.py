@@ -23,6 +23,7 @@ from sglang.srt.runtime_context import get_context
 
 LOCAL, TOP_K, HIDDEN, MAX_TOKENS = 3, 4, 512, 16
 BLOCK, ALIGNMENT, FP8 = 128, 128, torch.float8_e4m3fn
+GLOBAL_SCALE, FP4 = torch.tensor(300.0), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def quantise(x, block, column_major_scales=False, scale_tma_aligned=False, scale_ue8m0=False):
@@ -38,10 +39,23 @@ def quantise(x, block, column_major_scales=False, scale_tma_aligned=False, scale
     return rows, scales.T.contiguous().T if column_major_scales else scales
 
 
+def through_nvfp4(x):
+    blocks = x.float().unflatten(1, (-1, 16))
+    scales = (GLOBAL_SCALE * (blocks.abs().amax(2, True) * (1 / 6))).to(FP8).float()
+    scaled = blocks * (1 / (scales * (1 / GLOBAL_SCALE)))
+    even_first = FP4[[0, 2, 4, 6, 1, 3, 5, 7]].double()
+    nearest = even_first[(scaled.abs()[..., None] - even_first).abs().argmin(3)]
+    return (nearest * scaled.sign() * scales / GLOBAL_SCALE).flatten(1)
+
+
 def dequantise(rows, scales):
     if scales is None:
         assert rows.dtype == torch.bfloat16
         return rows.double()
+    if rows.dtype == torch.uint8:  # Experts come last, and scales in tiles.
+        codes = torch.stack([rows & 15, rows >> 4], 2).flatten(1, 2).permute(2, 0, 1).long()
+        scales = scales.double().permute(5, 2, 1, 0, 4, 3).flatten(1, 3).flatten(2)[:, : len(rows)]
+        return torch.cat([FP4, -FP4])[codes] * scales.repeat_interleave(16, -1) / GLOBAL_SCALE
     assert rows.dtype == FP8
     if scales.dtype == torch.int32:
         shifts = torch.arange(0, 32, 8)
@@ -55,7 +69,8 @@ class Layer:
     def __init__(self, case):
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.experts, self.first = LOCAL * self.ranks, LOCAL * self.rank
-        self.fp8, self.ue8m0 = case["rows"] != "bf16", case["rows"] == "ue8m0"
+        self.fp8, self.ue8m0 = case["rows"] in ("fp8", "ue8m0"), case["rows"] == "ue8m0"
+        self.nvfp4 = case["rows"] == "nvfp4"
         seeded = torch.Generator().manual_seed(0)
         self.matrices = torch.randn(self.experts, HIDDEN, HIDDEN, generator=seeded).double() / 16
 
@@ -74,6 +89,7 @@ class Layer:
 
     def check(self, x, choices, combined):
         rows = dequantise(*quantise(x, BLOCK, scale_ue8m0=self.ue8m0)) if self.fp8 else x.double()
+        rows = through_nvfp4(x) if self.nvfp4 else rows
         outputs = torch.tanh(torch.einsum("th,ehk->tek", rows, self.matrices))
         ids = choices.topk_ids.long()
         terms = outputs[torch.arange(len(x))[:, None], ids]
@@ -148,7 +164,7 @@ def configure(case):
     tuned = json.dumps({"normal_dispatch": tuning, "normal_combine": tuning})
     get_context().override_server_args(
         served_model_name=case["model"],
-        deepep_dispatcher_output_dtype="bf16" if case["rows"] == "bf16" else "fp8",
+        deepep_dispatcher_output_dtype="fp8" if case["rows"] == "ue8m0" else case["rows"],
         deepep_config=tuned if case["overlap"] else None,
     ).install()
     initialize_moe_config()
@@ -167,6 +183,8 @@ def serve(case, rank):
     configure(case)
     layer = Layer(case)
     dispatchers = [make_dispatcher(case, layer) for _ in range(2 if case["overlap"] else 1)]
+    for dispatcher in dispatchers * layer.nvfp4:
+        dispatcher.set_quant_config({"input_global_scale": GLOBAL_SCALE})
     dispatchers[0].prebuild()
     for step, prefill in enumerate([True, False, False, True, True, False]):
         set_is_extend_in_batch(prefill)

@@ -69,6 +69,7 @@ def sglang(tmp_path_factory):
         ("normal", "fp8", True, (0, 0, 1)),
         ("low_latency", "bf16", False, (0, 0, 0)),
         ("low_latency", "fp8", True, (0, 1)),
+        ("low_latency", "nvfp4", True, (0, 1)),
         ("auto", "fp8", False, (0, 0)),
         ("auto", "ue8m0", True, (0, 0, 1, 1)),
         ("v2", "bf16", False, (0, 0)),

@@ -32,6 +32,12 @@ def check_what_was_in_place(line: dict) -> None:
     assert line["in place"] == wanted, line
 
 
+def test_quantised_rows_are_those_of_vllms_references(daemon, env, inside):
+    script = PYTHON, "-m", "expertd.deep_ep", PYTHON, HERE / "vllm_formats.py", daemon.socket
+    with Program(*inside, *script, env=env) as program:
+        assert program.wait() == 0, program.log()
+
+
 def test_every_format_is_right_on_the_cpu(models, daemon, env, inside):
     formats = "cpu", "standard", "batched"
     lines = run_layers(models, daemon, env, inside, *formats)

@@ -9,7 +9,7 @@ from harness.rank import fails, refused_by
 
 SIDE_BRANCHES = {
     "dispatch": "use_nvfp4 x_global_scale",
-    "low_latency_dispatch": "use_nvfp4 x_global_scale",
+    "low_latency_dispatch": "topk_weights",
     "low_latency_combine": "overlap packed_recv_count comp_signal block_m threshold num_sms "
     "src_signals src_signal_expect_value",
 }

@@ -8,7 +8,7 @@ import pytest
 import torch
 from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, host, run, same
 
-from harness.rank import fails
+from harness.rank import fails, refused_by
 
 OPTIONS = {
     "plain": {"use_fp8": False},
@@ -21,7 +21,7 @@ OPTIONS = {
 def start(side, traffic, **options):
     """A dispatch's results, then the arguments of its combine."""
     x, ids, weights = side.inputs(traffic)
-    options = OPTIONS[traffic.format] | options
+    options = OPTIONS.get(traffic.format, {"use_nvfp4": True}) | options
     results = side.buffer.low_latency_dispatch(x, ids, MAX_TOKENS, side.experts, **options)
     return results, (side.expert_rows(traffic), ids, weights, results[2])
 
@@ -51,6 +51,36 @@ def test_dispatch_quantises_and_lays_out_rows_scales_and_handle(ranks):
             np.add.at(lengths, (at.local, at.source), 1)
             assert ranges.dtype == torch.int64
             same("layout_range", ranges, (lengths.cumsum(1) - lengths) << 32 | lengths)
+
+    run(ranks, check)
+
+
+def test_nvfp4_arrives_as_flashinfers_masked_gemm_takes_it(ranks):
+    def check(side):
+        size = side.ranks * MAX_TOKENS
+        for seed, shape in enumerate([(), (1,), (LOCAL,)]):
+            traffic = side.padded(seed, format="nvfp4")
+            scale = torch.full(shape, traffic.global_scale, device=side.device)
+            results, combine = start(
+                side, traffic, x_global_scale=scale, return_recv_hook=seed == 1
+            )
+            (rows, scales), hook = results[0], results[4]
+            if hook:
+                hook()
+            assert (rows.dtype, rows.shape) == (torch.uint8, (size, HIDDEN // 2, LOCAL))
+            assert scales.shape == (32, 4, -(-size // 128), 4, HIDDEN // 64, LOCAL)
+            assert rows.permute(2, 0, 1).is_contiguous()
+            assert scales.permute(5, 2, 4, 0, 1, 3).is_contiguous()
+            by_row = scales.view(torch.uint8).permute(5, 2, 1, 0, 4, 3).flatten(1, 3).flatten(2)
+            at, sent = traffic.arrivals(side.rank), list(map(traffic.sent, range(side.ranks)))
+            for index, part in enumerate([rows.permute(2, 0, 1), by_row[:, :size]]):
+                wanted = traffic.gather([each[index] for each in sent], at).view(np.uint8)
+                same("recv_x", part.flatten(0, 1)[side.tensor(at.row)], wanted)
+            side.check_sums(traffic, side.buffer.low_latency_combine(*combine)[0], unfolded=True)
+
+        for scale, cause in [(None, "x_global_scale"), (torch.tensor([1.0, 2, 2]), "differ")]:
+            with refused_by(side.buffer, cause):
+                start(side, traffic, x_global_scale=scale)
 
     run(ranks, check)
 

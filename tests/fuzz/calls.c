@@ -66,8 +66,8 @@ static void take_in_place(const xpd_shape_t *shape, xpd_job_t *job)
 {
     if (!shape->in_place_bytes || !take_bool())
         return;
-    uint64_t element = xpd_format_is(job->format, XPD_IS_FLOATS) ? xpd_dtype_bytes(job->dtype) : 1;
-    uint64_t bytes = xpd_job_rows(job, shape->experts) * job->hidden * element;
+    uint64_t bytes = xpd_job_rows(job, shape->experts) *
+                     xpd_row_bytes(job->hidden, job->dtype, xpd_format_traits(job->format));
     job->flags |= XPD_JOB_IN_PLACE;
     job->area_offset = (shape->in_place_bytes - xpd_smaller(bytes, shape->in_place_bytes)) & ~15ULL;
 }
@@ -77,8 +77,9 @@ static void take_dispatch(const xpd_shape_t *shape, xpd_job_t *job)
     take_call_shape(shape, job);
     job->flags |= take_below(32) & ~(uint32_t)XPD_JOB_UNFOLDED;
     job->tokens = job->max_tokens - take_below(job->max_tokens + 1);
-    job->format = take_below(XPD_FORMAT_PREQUANTISED + 1);
-    job->scale_words = xpd_scale_words(job->hidden, job->format);
+    job->format = take_below(XPD_FORMAT_COUNT);
+    job->flags |= take_below(4) == 3 ? XPD_JOB_SWIZZLED : 0;
+    job->scale_words = xpd_scale_words(job->hidden, xpd_format_traits(job->format));
     if (job->format == XPD_FORMAT_PREQUANTISED) {
         job->scale_words = take_below(xpd_ceil_div(job->hidden, 4) + 1);
         job->scale_token_stride = take_below(8);

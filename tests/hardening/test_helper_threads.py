@@ -42,7 +42,7 @@ def test_helpers_come_for_large_calls_only_and_go_when_idle(pool):
 @pytest.mark.parametrize(
     ("nodes", "options", "output", "format"),
     [
-        (1, {}, Output("by_expert_padded", column_major=True), "fp8"),
+        (1, {}, Output("by_expert_padded", scale_order="column_major"), "fp8"),
         (1, {"in_place_bytes": 64 << 20}, Output("by_token"), "plain"),
         (2, {"unfolded": True}, Output("by_expert", alignment=8), "plain"),
         (2, {"node_folding": True}, Output("by_expert"), "plain"),
@@ -107,8 +107,8 @@ two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it need
 @pytest.mark.parametrize(
     "output",
     [
-        Output("by_expert", alignment=8, column_major=True),
-        Output("by_expert_padded", spare=3, column_major=True),
+        Output("by_expert", alignment=8, scale_order="column_major"),
+        Output("by_expert_padded", spare=3, scale_order="column_major"),
         Output("by_token", spare=3),
     ],
     ids=lambda output: output.layout,

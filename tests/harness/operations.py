@@ -7,7 +7,8 @@ import numpy as np
 from expertd import CapacityError
 from expertd._native import CombineIn, CombineOut, DispatchIn, DispatchOut, check, lib
 from harness.arrays import assert_same_bits, read
-from harness.reference import DTYPES, FORMATS, LAYOUTS
+from harness.formats import by_row, ceil_div
+from harness.reference import DTYPES, FORMATS, LAYOUTS, SCALE_ORDERS
 
 ID_TYPES = ("int32", "int64")
 
@@ -73,6 +74,8 @@ class Dispatch(Operation):
             self.input.scale_words = traffic.scale_words
             self.input.scale_token_stride, self.input.scale_word_stride = strides or (0, 0)
             self.inputs["scales"] = self._input(self._scale_places().max(initial=-1) + 1, np.uint32)
+        if traffic.format == "nvfp4":
+            self.inputs["global_scale"] = self._input(1, np.float32)
         if traffic.extra_bytes:
             self.input.extra_bytes = traffic.extra_bytes
             self.inputs["extra"] = self._input((tokens, traffic.extra_bytes), np.uint8)
@@ -110,12 +113,14 @@ class Dispatch(Operation):
         wanted, at = traffic.output(self.rank), traffic.arrivals(self.rank)
         out = self.output = DispatchOut()
         out.layout, out.capacity = LAYOUTS.index(wanted.layout), at.capacity
-        out.alignment, out.scale_order = wanted.alignment, int(wanted.column_major)
+        out.alignment, out.scale_order = wanted.alignment, SCALE_ORDERS.index(wanted.scale_order)
         out.id_type, out.in_place = ID_TYPES.index(wanted.id_type), in_place
-        plain = traffic.format == "plain"
-        arrays = {"rows": ((at.rows, shape.hidden), DTYPES[shape.dtype] if plain else np.uint8)}
+        plain, (width, words) = traffic.format == "plain", traffic.widths
+        arrays = {"rows": ((at.rows, width), DTYPES[shape.dtype] if plain else np.uint8)}
         if not plain:
-            arrays["scales"] = ((at.rows, traffic.scale_words), np.uint32)
+            tile = 128 if wanted.scale_order == "swizzled" else 1
+            rows = at.rows and at.rows // at.capacity * ceil_div(at.capacity, tile) * tile
+            arrays["scales"] = ((rows, words), np.uint32)
         if traffic.extra_bytes:
             arrays["extra"] = ((at.rows, traffic.extra_bytes), np.uint8)
         if optional:
@@ -140,6 +145,7 @@ class Dispatch(Operation):
             "extra": traffic.extra(self.rank),
             "ids": traffic.ids[self.rank],
             "weights": traffic.weights[self.rank],
+            "global_scale": [traffic.global_scale],
         }
         if traffic.format == "prequantised":
             values["rows"], scales = traffic.sent(self.rank)
@@ -188,14 +194,14 @@ class Dispatch(Operation):
         """The outputs. Rows, scales and sources are listed by choice, leaving out the undefined."""
         wanted, at = self.traffic.output(self.rank), self.traffic.arrivals(self.rank)
         got = read(self.group.device, self.outputs)
-        if "scales" in got and wanted.column_major and got["scales"].size:
-            words = self.traffic.scale_words
-            columns = got["scales"].reshape(-1, words, at.capacity)
-            got["scales"] = columns.transpose(0, 2, 1).reshape(at.rows, words)
-        by_row = ["rows", "scales", "extra", "sources"] + ["weights"] * (
+        if "scales" in got and got["scales"].size:
+            got["scales"] = by_row(
+                got["scales"], wanted.scale_order, at.rows // at.capacity, at.capacity
+            )
+        listed = ["rows", "scales", "extra", "sources"] + ["weights"] * (
             wanted.layout != "by_token"
         )
-        for name in got.keys() & by_row:
+        for name in got.keys() & listed:
             got[name] = got[name][at.row[at.kept]]
         return got
 
@@ -241,10 +247,11 @@ class Combine(Operation):
         shape, tokens = self.traffic.shape, self.traffic.tokens(self.rank)
         dtype, size = DTYPES[shape.dtype], (tokens, shape.hidden)
         self.rows = dispatch.outputs["rows"]
+        dimensions = self.rows.dimensions[0], shape.hidden
         if in_place:
-            self.rows = self.group.array(self.rows.dimensions, dtype, "area", guard=0)
+            self.rows = self.group.array(dimensions, dtype, "area", guard=0)
         elif not self.traffic.identity:
-            self.rows = self._input(self.rows.dimensions, dtype)
+            self.rows = self._input(dimensions, dtype)
         self.weights = self._input((tokens * unfolded, shape.top_k), np.float32)
         self.biases = [self._input(size, dtype) for _ in range(biases)]
         self.input, self.output = CombineIn(), CombineOut()

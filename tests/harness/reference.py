@@ -6,14 +6,23 @@ from dataclasses import dataclass, field, replace
 import ml_dtypes
 import numpy as np
 
+from harness.formats import ceil_div, quantise
+
 DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
-FORMATS = ("plain", "fp8", "fp8_pow2", "fp8_ue8m0", "prequantised")
+FORMATS = (
+    "plain",
+    "fp8",
+    "fp8_pow2",
+    "fp8_ue8m0",
+    "prequantised",
+    "fp8_per_token",
+    "nvfp4",
+    "mxfp8",
+)
+QUANTISED = tuple(format for format in FORMATS if format not in ("plain", "prequantised"))
+SCALE_ORDERS = ("row_major", "column_major", "swizzled")
 LAYOUTS = ("by_expert", "by_expert_padded", "by_token")
 BLOCK = 128
-
-
-def ceil_div(a, b):
-    return -(-a // b)
 
 
 @dataclass(frozen=True)
@@ -55,30 +64,8 @@ class Output:
     capacity: int | None = None
     spare: int = 0
     alignment: int = 0
-    column_major: bool = False
+    scale_order: str = "row_major"
     id_type: str = "int32"
-
-
-def quantise(rows, format):
-    """FP8 bytes and scale words, in the float32 arithmetic that the format prescribes."""
-    tokens, hidden = rows.shape
-    blocks = ceil_div(hidden, BLOCK)
-    values = np.zeros((tokens, blocks * BLOCK), np.float32)
-    values[:, :hidden] = rows
-    values = values.reshape(tokens, blocks, BLOCK)
-    largest = np.maximum(np.abs(values).max(axis=2), np.float32(1e-4))
-    scales = largest * np.float32(1 / 448)
-    multipliers = np.float32(448) / largest
-    if format != "fp8":
-        fraction, exponent = np.frexp(scales)
-        exponent -= fraction == 0.5
-        scales = np.ldexp(np.float32(1), exponent)
-        multipliers = np.ldexp(np.float32(1), -exponent)
-    if format == "fp8_ue8m0":
-        scales = np.zeros((tokens, ceil_div(blocks, 4) * 4), np.uint8)
-        scales[:, :blocks] = exponent + 127
-    fp8 = np.clip(values * multipliers[..., None], -448, 448).astype(ml_dtypes.float8_e4m3fn)
-    return fp8.view(np.uint8).reshape(tokens, blocks * BLOCK)[:, :hidden], scales.view(np.uint32)
 
 
 class Arrivals:
@@ -194,10 +181,20 @@ class Traffic:
         return [self._draw(rank, 2 + i) for i in range(count)]
 
     @property
+    def global_scale(self):
+        """For nvfp4. Some make scales saturate, and others underflow."""
+        return np.float32([1, 211.7, 0.3, 5000][self.seed % 4])
+
+    @property
+    def widths(self):
+        """The elements of a row as it arrives, and its scale words."""
+        if self.format in ("plain", "prequantised"):
+            return self.shape.hidden, self.given_words * (self.format != "plain")
+        return tuple(a.shape[1] for a in quantise(np.zeros((0, self.shape.hidden)), self.format))
+
+    @property
     def scale_words(self):
-        blocks = ceil_div(self.shape.hidden, BLOCK)
-        other = {"plain": 0, "fp8_ue8m0": ceil_div(blocks, 4), "prequantised": self.given_words}
-        return other.get(self.format, blocks)
+        return self.widths[1]
 
     def sent(self, rank):
         """The rows and scale words of a rank's tokens, as they must arrive."""
@@ -205,7 +202,9 @@ class Traffic:
         if self.format == "plain":
             return self.rows(rank), np.zeros((tokens, 0), np.uint32)
         if self.format != "prequantised":
-            return quantise(self.rows(rank), self.format)
+            return self._once(
+                ("sent", rank), lambda: quantise(self.rows(rank), self.format, self.global_scale)
+            )
         rng = np.random.default_rng([self.seed, 4, rank])
         return (
             rng.integers(0, 2**8, (tokens, self.shape.hidden), np.uint8),

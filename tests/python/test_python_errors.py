@@ -65,7 +65,15 @@ BAD_DISPATCHES = [
     (dict(alignment=8, layout="by_token"), "alignment is only for"),
     (dict(quantise="int4"), "quantise is 'int4'"),
     (dict(scales=WEIGHTS), "x has dtype float32, but must be float8_e4m3fn"),
-    (dict(scale_order="column_major"), "scale_order needs FP8"),
+    (dict(scale_order="column_major"), "scale_order needs rows with scales"),
+    (dict(quantise="nvfp4"), "and global_scale go together"),
+    (dict(quantise="fp8", global_scale=2.0), "and global_scale go together"),
+    (dict(quantise="nvfp4", global_scale=0), "global_scale is 0, but must be above 0"),
+    (dict(quantise="nvfp4", global_scale=np.nan), "global_scale is nan"),
+    (dict(quantise="nvfp4", global_scale="2"), "global_scale .* a number or an array"),
+    (dict(quantise="nvfp4", global_scale=[2.0]), "global_scale .* a number or an array"),
+    (dict(quantise="nvfp4", global_scale=np.ones(2, np.float32)), "global_scale has shape"),
+    (dict(quantise="nvfp4", global_scale=np.ones(1)), "global_scale has dtype float64"),
 ]
 
 

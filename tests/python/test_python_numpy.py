@@ -24,6 +24,8 @@ from small_layer import (
 )
 
 import expertd
+from harness import formats
+from harness.reference import LAYOUTS, QUANTISED, SCALE_ORDERS
 
 
 @pytest.mark.parametrize("dtype", ["float32", np.float16, ml_dtypes.bfloat16])
@@ -150,6 +152,39 @@ def test_quantised_rows_times_their_scales_are_the_input(daemon, quantise, order
         scales = 2.0 ** (np.ascontiguousarray(scales).view(np.uint8)[:, :5].astype(int) - 127)
     restored = batch.rows.astype(np.float32) * scales.repeat(128, axis=1)
     assert_allclose(restored, x[batch.sources], rtol=1 / 16)
+
+
+@pytest.mark.parametrize("quantise", QUANTISED)
+def test_each_format_has_its_arrays_in_every_order(daemon, quantise):
+    hidden, scale = 77, {"global_scale": 3.5} if quantise == "nvfp4" else {}
+    x, ids, _ = inputs(0)
+    x = x[:, :hidden] / 3
+    rows, words = formats.quantise(x, quantise, 3.5)
+    count, dtype = {
+        "fp8_ue8m0": (1, np.int32),
+        "mxfp8": (3, np.uint8),
+        "mxfp4": (3, np.uint8),
+        "nvfp4": (5, ml_dtypes.float8_e4m3fn),
+    }.get(quantise, (1, np.float32))
+    with join(daemon.socket) as group:
+        for layout, order in itertools.product(LAYOUTS, SCALE_ORDERS):
+            options = dict(layout=layout, scale_order=order, shape={"hidden": hidden}, **scale)
+            batch = group.dispatch(x, ids, quantise=quantise, **options)
+            padded, scales = layout == "by_expert_padded", batch.scales
+            used = np.arange(batch.capacity) < batch.counts[:, None] if padded else slice(None)
+            assert batch.rows.dtype == (np.uint8 if "fp4" in quantise else ml_dtypes.float8_e4m3fn)
+            assert_array_equal(batch.rows[used].view(np.uint8), rows[batch.sources[used]])
+            wanted = words[batch.sources[used]]
+            if order == "row_major":
+                assert (scales.dtype, scales.shape) == (dtype, (*batch.sources.shape, count))
+                assert scales[used].tobytes() == wanted.view(dtype)[:, :count].tobytes()
+            else:
+                stored = scales.swapaxes(-1, -2) if order == "column_major" else scales
+                parts = len(batch.rows) if padded else 1
+                found = formats.by_row(stored.ravel().view(np.uint32), order, parts, batch.capacity)
+                assert_array_equal(found.reshape(*batch.sources.shape, -1)[used], wanted)
+            y = np.ones((*batch.sources.shape, hidden), np.float32)
+            assert group.combine(y, batch).shape == x.shape
 
 
 def test_prequantised_scales_may_have_any_strides(daemon):

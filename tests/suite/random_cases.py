@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from harness.reference import DTYPES, FORMATS, LAYOUTS, Output, Shape, Traffic, ceil_div
+from harness.reference import (
+    DTYPES,
+    FORMATS,
+    LAYOUTS,
+    SCALE_ORDERS,
+    Output,
+    Shape,
+    Traffic,
+    ceil_div,
+)
 
 ELEMENTS = 1_500_000  # In all the rows of one dispatch, which bounds the reference's time.
 
@@ -39,14 +48,14 @@ def with_random_rows_and_outputs(rng, traffic):
     for rank in range(shape.ranks):
         layout = pick(rng, *LAYOUTS[: 3 if traffic.weighted else 2])
         alignment = pick(rng, 0, 1, 3, 8, 128) if layout == "by_expert" else 0
-        spare, column_major = pick(rng, 0, 0, 1, 5), pick(rng, False, True)
-        output = Output(layout, None, spare, alignment, column_major, pick(rng, "int32", "int64"))
+        spare, order = pick(rng, 0, 0, 1, 5), pick(rng, *SCALE_ORDERS)
+        output = Output(layout, None, spare, alignment, order, pick(rng, "int32", "int64"))
         if traffic.but(outputs=(output,)).arrivals(rank).rows * shape.hidden > 2 * ELEMENTS:
             output = Output()
         outputs.append(output)
     return traffic.but(
         seed=int(rng.integers(2**31)),
-        format=pick(rng, "plain", *FORMATS),
+        format=pick(rng, "plain", "plain", *FORMATS),
         given_words=int(rng.integers(1, min(ceil_div(shape.hidden, 4), 100) + 1)),
         outputs=tuple(outputs),
     )

@@ -4,9 +4,19 @@ import numpy as np
 import pytest
 
 from harness.arrays import assert_same_bits
+from harness.formats import awkward_values
 from harness.operations import Combine, Dispatch
 from harness.rank import fails
-from harness.reference import DTYPES, FORMATS, LAYOUTS, Output, Shape, Traffic
+from harness.reference import (
+    DTYPES,
+    FORMATS,
+    LAYOUTS,
+    QUANTISED,
+    SCALE_ORDERS,
+    Output,
+    Shape,
+    Traffic,
+)
 from harness.targets import cpu_only, gpu_only
 
 DAEMON_AND_ORDINARY = ("daemon", "ordinary")
@@ -27,7 +37,9 @@ def test_every_format_and_layout(team, dtype, hidden, unaligned):
             unfolded = i in (1, 3)
             layouts = LAYOUTS[:2] if unfolded else (LAYOUTS[i % 3], LAYOUTS[(i + 2) % 3])
             outputs = [
-                Output(layout, None, i % 2, 4 * (layout == "by_expert"), (i + rank) % 2 == 0)
+                Output(
+                    layout, None, i % 2, 4 * (layout == "by_expert"), SCALE_ORDERS[(i + rank) % 3]
+                )
                 for rank, layout in enumerate(layouts)
             ]
             # Tokens get from 1 to 12 choices, since sums are specialised by their length.
@@ -74,7 +86,11 @@ def test_counts_repeat_and_combine_at_the_extremes(team, shape):
 @pytest.mark.parametrize(
     ("shape", "format", "output"),
     [
-        (Shape(2, 64, 8, 7168, 16), "fp8", Output("by_expert_padded", 32, column_major=True)),
+        (
+            Shape(2, 64, 8, 7168, 16),
+            "fp8",
+            Output("by_expert_padded", 32, scale_order="column_major"),
+        ),
         (Shape(2, 64, 8, 7168, 96), "fp8_ue8m0", Output("by_token")),
         (Shape(2, 8, 2, 1024, 3000), "plain", Output(alignment=128)),
         (Shape(2, 4, 2, 32768, 5, "float32"), "fp8_pow2", Output()),
@@ -166,20 +182,9 @@ def test_sums_run_in_the_documented_order(team, dtype, unfolded):
     team(3).run(body)
 
 
-def awkward_values(rng, size):
-    """Each token has its own magnitude, and some tokens have special values sprinkled in."""
-    magnitudes = rng.choice([1e-44, 1e-39, 1e-7, 1e-4, 1, 1, 3e3, 1e37], (size[0], 1))
-    values = rng.standard_normal(size) * magnitudes
-    special = [np.nan, -np.nan, np.inf, -np.inf, -0.0, 0.0, 1e-45, -1e-40, 6e-8, 65504, 3.38e38]
-    sprinkled = rng.random(size) < rng.choice([0, 0.01, 0.3, 1], (size[0], 1))
-    values[sprinkled] = rng.choice(special, sprinkled.sum())
-    values[0], values[1] = -0.0, np.nan
-    return values
-
-
 def awkward_results(me, dtype, hidden):
     group, results = me.join(Shape(2, 6, 5, hidden, 48, dtype)), {}
-    for i, format in enumerate(FORMATS[:4]):
+    for i, format in enumerate(("plain", *QUANTISED)):
         unfolded = i % 2 == 1
         traffic = Traffic.random(
             group.shape, i, 48, weighted=not unfolded, format=format, values=awkward_values

@@ -27,10 +27,12 @@ pytestmark = pytest.mark.gpu
 
 def test_lines_and_chunks_give_the_same_bits(pool):
     def body(me):
-        group, results = me.join(Shape(3, 48, 6, 1040, 12)), []
+        group, results = me.join(Shape(3, 48, 6, 1056, 12)), []
         for i, format in enumerate(FORMATS):
             traffic = group.traffic(i, tokens=(12, 1, 5), weighted=i % 2 == 0, format=format)
-            results.append(group.round(traffic, unfolded=i % 2, biases=i // 3, memory="ordinary"))
+            results.append(
+                group.round(traffic, unfolded=i % 2, biases=i // 2 % 3, memory="ordinary")
+            )
         return results
 
     chunks, *others = (

@@ -11,7 +11,7 @@
 /* One row's worth of each. */
 typedef struct {
     uint8_t row[XPD_MAX_HIDDEN * sizeof(float)];
-    uint8_t scales[XPD_MAX_HIDDEN / XPD_BLOCK * sizeof(float)];
+    uint8_t scales[XPD_POOL_SCALE_BYTES(XPD_MAX_HIDDEN)];
     float got[XPD_MAX_HIDDEN];
     double sum[XPD_MAX_HIDDEN], magnitude[XPD_MAX_HIDDEN];
 } scratch_t;

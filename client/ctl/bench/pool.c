@@ -8,7 +8,6 @@
 #include <string.h>
 
 #define STARTS 2048 /* Distinct rows. */
-#define FP8_MAX 448.0F
 
 static float widen_bf16(uint16_t half)
 {
@@ -53,43 +52,73 @@ static void narrow(int32_t dtype, float value, uint8_t *to)
         memcpy(to, &half, sizeof half);
 }
 
-static uint8_t round_to_e4m3(float value)
+typedef struct {
+    int fraction_bits, least_exponent;
+    uint8_t sign;
+    float most;
+} small_t;
+
+static const small_t e4m3 = {3, -6, 0x80, 448}, e2m1 = {1, 0, 0x08, 6};
+
+/* Returns the code, and rounds `value` to it. */
+static uint8_t round_to(const small_t *small, float *value)
 {
-    float magnitude = fminf(fabsf(value), FP8_MAX);
-    int exponent = magnitude < 0x1p-6F ? -6 : ilogbf(magnitude);
-    int eighths = (int)rintf(ldexpf(magnitude, 3 - exponent));
-    return (uint8_t)((value < 0 ? 0x80 : 0) | ((exponent + 6) * 8 + eighths));
+    float magnitude = fminf(fabsf(*value), small->most);
+    int exponent = ilogbf(fmaxf(magnitude, ldexpf(1, small->least_exponent)));
+    float steps = rintf(ldexpf(magnitude, small->fraction_bits - exponent));
+    *value = copysignf(ldexpf(steps, exponent - small->fraction_bits), *value);
+    int code = ((exponent - small->least_exponent) << small->fraction_bits) + (int)steps;
+    return (uint8_t)((signbit(*value) ? small->sign : 0) | code);
 }
 
-/* Returns the scale. */
-static float quantise_block(const float *from, size_t count, bool power_of_two, uint8_t *to)
+/* Writes a block's scale, and returns its values' factor. The pool has nothing near a floor. */
+static float make_scale(uint32_t traits, const small_t *small, float largest, uint8_t *to)
 {
-    float largest = 1e-4F;
-    for (size_t i = 0; i < count; i++)
-        largest = fmaxf(largest, fabsf(from[i]));
-    float scale = largest * (1 / FP8_MAX), factor = FP8_MAX / largest;
-    if (power_of_two) {
+    float scale = largest * (1 / small->most), factor = small->most / largest;
+    if (traits & XPD_IS_TWO_LEVEL) {
+        scale *= XPD_POOL_GLOBAL_SCALE;
+        *to = round_to(&e4m3, &scale);
+        return 1 / (scale * (1 / XPD_POOL_GLOBAL_SCALE));
+    }
+    if (traits & (XPD_IS_MX | XPD_IS_PER_TOKEN))
+        factor = scale = largest / small->most;
+    if (traits & (XPD_IS_MX | XPD_IS_POWER_OF_2)) {
         float below = ldexpf(1, ilogbf(scale));
         scale = below == scale ? below : 2 * below;
         factor = 1 / scale;
     }
-    for (size_t i = 0; i < count; i++)
-        to[i] = round_to_e4m3(from[i] * factor);
-    return scale;
+    if (traits & XPD_IS_BYTE_SCALED)
+        *to = (uint8_t)(ilogbf(scale) + 127);
+    else
+        memcpy(to, &scale, sizeof scale);
+    return factor;
 }
 
-static bool quantise(const xpd_pool_t *pool, size_t blocks, size_t length, xpd_pool_fp8_t *fp8)
+static size_t scale_bytes_of(uint32_t traits, uint32_t channels)
 {
-    int32_t format = pool->cell.format;
-    bool power_of_two = format == XPD_FORMAT_FP8_POW2 || format == XPD_FORMAT_FP8_UE8M0;
-    fp8->values = malloc(blocks * XPD_BLOCK);
-    fp8->scales = malloc(blocks * sizeof(float));
-    if (!fp8->values || !fp8->scales)
-        return false;
-    for (size_t b = 0; b < blocks; b++)
-        fp8->scales[b] = quantise_block(pool->floats + b * XPD_BLOCK, length, power_of_two,
-                                        fp8->values + b * XPD_BLOCK);
-    return true;
+    size_t scales = xpd_ceil_div(channels, 1U << xpd_block_log2(traits));
+    return scales * (traits & XPD_IS_BYTE_SCALED ? 1 : sizeof(float));
+}
+
+static void quantise(uint32_t traits, const float *from, uint32_t count, uint8_t *to,
+                     uint8_t *scales)
+{
+    const small_t *small = traits & XPD_IS_FP4 ? &e2m1 : &e4m3;
+    for (uint32_t first = 0, end; first < count; first = end) {
+        end = xpd_min(first + (1U << xpd_block_log2(traits)), count);
+        float largest = 0;
+        for (uint32_t i = first; i < end; i++)
+            largest = fmaxf(largest, fabsf(from[i]));
+        float factor = make_scale(traits, small, largest, scales + scale_bytes_of(traits, first));
+        for (uint32_t i = first; i < end; i++) {
+            float value = traits & XPD_IS_PER_TOKEN ? from[i] / factor : from[i] * factor;
+            uint8_t code = round_to(small, &value);
+            if (small == &e4m3)
+                to[i] = code;
+            else
+                to[i / 2] = i % 2 ? (uint8_t)(to[i / 2] | code << 4) : code;
+        }
+    }
 }
 
 /* No value is near zero, so a lost row always shows. Blocks differ in size, and so in scale. */
@@ -110,34 +139,35 @@ static void fill(xpd_pool_t *pool, size_t blocks)
 
 xpd_status_t xpd_pool_make(xpd_pool_t *pool, const xpd_cell_t *cell)
 {
-    size_t row_blocks = xpd_ceil_div(cell->hidden, XPD_BLOCK), blocks = STARTS + row_blocks;
-    size_t element = xpd_dtype_bytes(cell->dtype), tail = cell->hidden % XPD_BLOCK;
+    size_t blocks = STARTS + xpd_ceil_div(cell->hidden, XPD_BLOCK),
+           element = xpd_dtype_bytes(cell->dtype);
+    uint32_t traits =
+        xpd_format_traits(cell->format == XPD_FORMAT_PREQUANTISED ? XPD_FORMAT_FP8 : cell->format);
+    bool quantises = traits & XPD_IS_QUANTISED,
+         by_block = quantises && !(traits & XPD_IS_PER_TOKEN);
     *pool = (xpd_pool_t){.cell = *cell,
+                         .traits = traits,
                          .plain_bytes = cell->hidden * element,
-                         .sent_bytes = cell->hidden * element,
+                         .sent_bytes = xpd_row_bytes(cell->hidden, cell->dtype, traits),
+                         .scale_words = xpd_scale_words(cell->hidden, traits),
+                         .scale_bytes = quantises ? scale_bytes_of(traits, cell->hidden) : 0,
                          .floats = malloc(blocks * XPD_BLOCK * sizeof(float)),
-                         .plain = malloc(blocks * XPD_BLOCK * element)};
-    bool made = pool->floats && pool->plain;
-    if (made)
-        fill(pool, blocks);
-    if (made && cell->format != XPD_FORMAT_PLAIN) {
-        pool->sent_bytes = (size_t)cell->hidden;
-        pool->scale_bytes = row_blocks * (cell->format == XPD_FORMAT_FP8_UE8M0 ? 1 : 4);
-        pool->scale_words = (pool->scale_bytes + 3) / 4;
-        made = quantise(pool, blocks, XPD_BLOCK, &pool->whole) &&
-               (!tail || quantise(pool, blocks, tail, &pool->tail));
-    }
-    return made ? XPD_OK : xpd_fail(XPD_ERR_NO_MEMORY, "no memory for the pool of rows");
+                         .plain = malloc(blocks * XPD_BLOCK * element),
+                         .quantised = by_block ? malloc(blocks * sizeof *pool->quantised) : NULL};
+    if (!pool->floats || !pool->plain || (by_block && !pool->quantised))
+        return xpd_fail(XPD_ERR_NO_MEMORY, "no memory for the pool of rows");
+    fill(pool, blocks);
+    for (size_t b = 0; by_block && b < blocks; b++)
+        quantise(traits, xpd_pool_floats(pool, b), XPD_BLOCK, pool->quantised[b].values,
+                 pool->quantised[b].scales);
+    return XPD_OK;
 }
 
 void xpd_pool_free(xpd_pool_t *pool)
 {
     free(pool->floats);
     free(pool->plain);
-    free(pool->whole.values);
-    free(pool->whole.scales);
-    free(pool->tail.values);
-    free(pool->tail.scales);
+    free(pool->quantised);
 }
 
 size_t xpd_pool_token(const xpd_pool_t *pool, int set, int rank, int token)
@@ -168,14 +198,12 @@ void xpd_pool_sent(const xpd_pool_t *pool, size_t block, uint8_t *row, uint8_t *
         memcpy(row, xpd_pool_plain(pool, block), pool->sent_bytes);
         return;
     }
-    for (size_t b = 0; b * XPD_BLOCK < pool->sent_bytes; b++) {
-        size_t left = pool->sent_bytes - b * XPD_BLOCK;
-        const xpd_pool_fp8_t *fp8 = left < XPD_BLOCK ? &pool->tail : &pool->whole;
-        memcpy(row + b * XPD_BLOCK, fp8->values + (block + b) * XPD_BLOCK,
-               left < XPD_BLOCK ? left : XPD_BLOCK);
-        if (pool->cell.format == XPD_FORMAT_FP8_UE8M0)
-            scales[b] = (uint8_t)(ilogbf(fp8->scales[block + b]) + 127);
-        else
-            memcpy(scales + b * sizeof(float), &fp8->scales[block + b], sizeof(float));
+    size_t row_bytes = xpd_row_bytes(XPD_BLOCK, 0, pool->traits),
+           scale_bytes = scale_bytes_of(pool->traits, XPD_BLOCK);
+    uint32_t left = (uint32_t)pool->cell.hidden;
+    for (; pool->quantised && left >= XPD_BLOCK; left -= XPD_BLOCK, block++) {
+        row = mempcpy(row, pool->quantised[block].values, row_bytes);
+        scales = mempcpy(scales, pool->quantised[block].scales, scale_bytes);
     }
+    quantise(pool->traits, xpd_pool_floats(pool, block), left, row, scales);
 }

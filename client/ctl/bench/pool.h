@@ -8,21 +8,25 @@
 
 #include "client/ctl/bench/cell.h"
 
+/* Of nvfp4. It brings the pool's largest value close to the largest that the format has. */
+#define XPD_POOL_GLOBAL_SCALE 550.0F
+/* The most bytes of scales that so many channels have. */
+#define XPD_POOL_SCALE_BYTES(channels) ((channels) / 16)
+
 typedef struct {
-    uint8_t *values;
-    float *scales; /* One for each block. */
-} xpd_pool_fp8_t;
+    uint8_t values[XPD_BLOCK], scales[XPD_POOL_SCALE_BYTES(XPD_BLOCK)];
+} xpd_pool_block_t;
 
 typedef struct {
     xpd_cell_t cell;
+    uint32_t traits;    /* Of the format that its rows are in. */
     size_t plain_bytes; /* Of a row in the group's dtype. */
     size_t sent_bytes;  /* Of a row as it arrives. */
     size_t scale_words; /* That arrive with it. */
     size_t scale_bytes; /* The part of those words that holds scales. */
     float *floats;
-    uint8_t *plain;       /* The same values in the group's dtype. */
-    xpd_pool_fp8_t whole; /* Each block, quantised. */
-    xpd_pool_fp8_t tail;  /* Each block, cut to the length of a row's last and then quantised. */
+    uint8_t *plain;              /* The same values in the group's dtype. */
+    xpd_pool_block_t *quantised; /* Each block, unless a scale spans the row. */
 } xpd_pool_t;
 
 /* Free it even if this fails. */

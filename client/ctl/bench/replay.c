@@ -18,7 +18,8 @@ static xpd_status_t dispatch(const xpd_bench_rank_t *rank, int set, xpd_handle_t
                             .ids = array(rank, XPD_ARRAY_IDS, set),
                             .weights = cell->unfolded ? NULL : array(rank, XPD_ARRAY_WEIGHTS, set),
                             .id_type = XPD_INT64,
-                            .scales = array(rank, XPD_ARRAY_TOKEN_SCALES, set)};
+                            .scales = array(rank, XPD_ARRAY_TOKEN_SCALES, set),
+                            .global_scale = array(rank, XPD_ARRAY_GLOBAL_SCALE, set)};
     if (in.scales)
         in.scale_words = (int32_t)rank->work.pool.scale_words;
     xpd_dispatch_out_t out = {.size = sizeof out,

@@ -37,6 +37,7 @@ static void size_arrays(xpd_workload_t *work)
     size_per_set(work, XPD_ARRAY_TOKEN_SCALES, token_scale_bytes(work));
     size_per_set(work, XPD_ARRAY_IDS, cell->top_k * sizeof(int64_t));
     size_per_set(work, XPD_ARRAY_WEIGHTS, cell->top_k * sizeof(float));
+    work->bytes[XPD_ARRAY_GLOBAL_SCALE] = pool->traits & XPD_IS_TWO_LEVEL ? sizeof(float) : 0;
     work->bytes[XPD_ARRAY_EXPERT_ROWS] = room * pool->plain_bytes;
     work->bytes[XPD_ARRAY_ROWS] = room * pool->sent_bytes;
     work->bytes[XPD_ARRAY_SCALES] = room * pool->scale_words * sizeof(uint32_t);
@@ -95,6 +96,8 @@ void xpd_workload_fill(const xpd_workload_t *work)
     for (int set = 0; set < work->cell.sets; set++)
         for (int token = 0; token < work->cell.tokens; token++)
             fill_token(work, set, token);
+    if (work->bytes[XPD_ARRAY_GLOBAL_SCALE])
+        *(float *)work->host[XPD_ARRAY_GLOBAL_SCALE] = XPD_POOL_GLOBAL_SCALE;
     for (int i = 0; i < xpd_routing_run_count(&work->routing, work->rank); i++) {
         xpd_row_run_t run = xpd_routing_longest_run(&work->routing, work->rank, i);
         for (size_t row = run.first; row < run.first + run.count; row++)

@@ -11,6 +11,7 @@ typedef enum {
     XPD_ARRAY_TOKEN_SCALES,
     XPD_ARRAY_IDS,
     XPD_ARRAY_WEIGHTS,
+    XPD_ARRAY_GLOBAL_SCALE,
     XPD_ARRAY_EXPERT_ROWS, /* The combine's input. */
     XPD_ARRAY_ROWS,
     XPD_ARRAY_SCALES,

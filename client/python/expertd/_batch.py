@@ -57,8 +57,11 @@ class Batch:
     or the group's `close()`.
 
     Attributes:
-        rows: `R + [hidden]`, by source rank, token and choice within each expert.
-        scales: `R + [words]` for FP8 rows, or None. Column-major scales are a strided view.
+        rows: `R + [hidden]`, by source rank, token and choice within each expert. FP4 rows are
+            uint8 and half as wide.
+        scales: `R + [scales]`, or None. Column-major scales are a strided view, and those that
+            are bytes come four to an int32. Swizzled ones have their capacity rounded up to 128,
+            and bytes to 4.
         extra: `R + extra.shape[1:]`, each row's side data, or None.
         counts: `[local experts]` int32, the choices of each expert.
         offsets: `[local experts]` int32, each expert's first row. None for `by_token`.

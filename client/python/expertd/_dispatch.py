@@ -10,6 +10,7 @@ from ._arrays import Array
 from ._batch import Batch, Routing, unpack
 from ._context import Context
 from ._errors import CapacityError, InvalidError
+from ._formats import take_global_scale
 from ._halves import Halves
 from ._packed import packer, unchecked
 from ._plan import ID_TYPES, Plan, find_plan
@@ -27,7 +28,7 @@ _IN_BYTES, _pack_in = packer(_native.DispatchIn)
 def _room_in(context: Context, rows: Array, plan: Plan, capacity: int | None) -> int:
     if plan.layout != "by_token":
         raise InvalidError(f"a dispatch in place needs layout by_token, not {plan.layout}")
-    shape = "capacity" if capacity is None else capacity, plan.extents.hidden
+    shape = "capacity" if capacity is None else capacity, plan.width
     taken = plan.kind.take("in_place", rows, (plan.row_type,), shape)
     if taken[0] is not rows or context.kinds[type(rows)] is not plan.kind:
         raise InvalidError("in_place must be contiguous, and the same kind of array as x")
@@ -73,6 +74,7 @@ class Dispatch(Halves[Batch]):
         extra: Array | None = None,
         shape: Mapping[str, Any] | None = None,
         in_place: Array | None = None,
+        global_scale: float | Array | None = None,
     ) -> None:
         self._context = context
         if quantise is not None and scales is not None:
@@ -139,6 +141,9 @@ class Dispatch(Halves[Batch]):
         except TypeError:  # An option cannot be hashed. The checks will name it.
             plan = None
         self._plan = plan = plan or Plan(*key)
+        global_at = 0
+        if global_scale is not None or quantise == "nvfp4":
+            scales, global_at = take_global_scale(kind, quantise, global_scale)
         self._in_place = None
         if in_place is not None:
             self._in_place, capacity = in_place, _room_in(context, in_place, plan, capacity)
@@ -166,6 +171,7 @@ class Dispatch(Halves[Batch]):
             0 if side is None else side.address,
             0 if stated is None else address_of(stated),
             0,
+            global_at,
         )
         self._handle = c_uint64()
 

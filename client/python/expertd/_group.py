@@ -19,6 +19,7 @@ from ._combine import Combine
 from ._context import Context
 from ._dispatch import Dispatch
 from ._errors import InvalidError, UnsupportedError
+from ._formats import Quantise, ScaleOrder
 from ._halves import Halves
 from ._member import Member
 from ._native import lib
@@ -27,8 +28,6 @@ from ._pool import Pool, free_orphans
 from ._watch import Watch
 
 Layout = Literal["by_expert", "by_expert_padded", "by_token"]
-Quantise = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
-ScaleOrder = Literal["row_major", "column_major"]
 
 # A compiled torch graph can hold text but no object, so it names its group by a key.
 by_key: "weakref.WeakValueDictionary[str, Group]" = weakref.WeakValueDictionary()
@@ -136,6 +135,7 @@ class Group:
         capacity: int | None = ...,
         alignment: int | None = ...,
         quantise: Quantise | None = ...,
+        global_scale: float | Array | None = ...,
         scales: Array | None = ...,
         scale_order: ScaleOrder = ...,
         repeat: Batch | None = ...,
@@ -157,6 +157,7 @@ class Group:
         capacity: int | None = ...,
         alignment: int | None = ...,
         quantise: Quantise | None = ...,
+        global_scale: float | Array | None = ...,
         scales: Array | None = ...,
         scale_order: ScaleOrder = ...,
         repeat: Batch | None = ...,
@@ -176,6 +177,7 @@ class Group:
         capacity: int | None = None,
         alignment: int | None = None,
         quantise: Quantise | None = None,
+        global_scale: float | Array | None = None,
         scales: Array | None = None,
         scale_order: ScaleOrder = "row_major",
         repeat: Batch | None = None,
@@ -198,8 +200,12 @@ class Group:
             alignment: For "by_expert", each expert starts at a multiple of this many rows.
             quantise: Sends FP8 E4M3 with a scale per 128 channels: a float32 ("fp8"), one that is
                 a power of two ("fp8_pow2"), or its exponent, four to an int32 ("fp8_ue8m0").
+                "fp8_per_token" has one float32 for each row, and "mxfp8" an exponent byte per 32.
+                "nvfp4" is E2M1 with an E4M3 per 16, and "mxfp4" E2M1 with an exponent byte per 32.
+            global_scale: For "nvfp4": a number, or one float32 on the device, which saves a kernel.
             scales: `[tokens, words]` float32, int32 or uint32, for an `x` that is FP8 already.
-            scale_order: The order of `Batch.scales` in memory. Its shape is the same for both.
+            scale_order: The order of `Batch.scales` in memory: "row_major", "column_major", or
+                "swizzled" in the tiles of 128 rows that block-scaled GEMMs take.
             repeat: A batch whose routing to use again, in place of ids and weights. Its layout,
                 alignment and capacity become the defaults, and so does its shape.
             extra: `[tokens, ...]` of any dtype. It arrives with each row, as `Batch.extra`.
@@ -217,9 +223,8 @@ class Group:
             if in_place is not None and not wait:
                 raise InvalidError("only a whole dispatch can be in place, so wait must be true")
             options = layout, capacity, alignment, quantise, scales, scale_order
-            operation = Dispatch(
-                self._context, x, ids, weights, *options, repeat, tag, extra, shape, in_place
-            )
+            others = repeat, tag, extra, shape, in_place, global_scale
+            operation = Dispatch(self._context, x, ids, weights, *options, *others)
             if wait and operation.capacity is not None:
                 return operation.run()
             pending = Pending(self, operation, self._pending)

@@ -8,6 +8,7 @@ import functools
 from . import _arguments, _dtypes, _native
 from ._arrays import Array, round_up
 from ._errors import InvalidError
+from ._formats import FORMATS, SCALE_ORDERS, TILE_ROWS
 from ._kinds import Kind, Shape
 from ._packed import packer
 from ._shapes import Extents
@@ -17,13 +18,6 @@ _LAYOUTS = {
     "by_expert_padded": _native.LAYOUT_BY_EXPERT_PADDED,
     "by_token": _native.LAYOUT_BY_TOKEN,
 }
-# With the channels under each scale word, and its dtype.
-FORMATS = {
-    "fp8": (_native.FORMAT_FP8, 128, "float32"),
-    "fp8_pow2": (_native.FORMAT_FP8_POW2, 128, "float32"),
-    "fp8_ue8m0": (_native.FORMAT_FP8_UE8M0, 512, "int32"),
-}
-_SCALE_ORDERS = {"row_major": _native.SCALES_ROW_MAJOR, "column_major": _native.SCALES_COLUMN_MAJOR}
 ID_TYPES = {"int32": _native.INT32, "int64": _native.INT64}
 _STEP = 64  # Each array in the block of small outputs starts at a multiple of this many words.
 MAX_PLANS = 256
@@ -67,23 +61,34 @@ class Plan:
     def _plan_rows(
         self, quantise: str | None, scale_order: str, scales: tuple[int, str] | None
     ) -> None:
-        self._hidden = self.extents.hidden
+        self._hidden = hidden = self.extents.hidden
         opaque = self.extents.opaque
         plain = scales is None and opaque is None
         self.format = _native.FORMAT_PLAIN if plain else _native.FORMAT_PREQUANTISED
+        self.width, self.row_type = hidden, opaque or (self.extents.dtype if plain else _dtypes.FP8)
         if quantise is not None and opaque:
             raise InvalidError(f"quantise takes rows of a float dtype, not {opaque}")
         if quantise is not None:
-            self.format, channels, dtype = _arguments.choice("quantise", quantise, FORMATS)
-            scales = -(-self._hidden // channels), dtype
-        self._scale_order = _arguments.choice("scale_order", scale_order, _SCALE_ORDERS)
-        self._column_major = self._scale_order == _native.SCALES_COLUMN_MAJOR
-        if self._column_major and scales is None:
-            raise InvalidError("scale_order needs FP8 rows, from quantise or scales")
-        self.row_type = opaque or (self.extents.dtype if scales is None else _dtypes.FP8)
+            format = _arguments.choice("quantise", quantise, FORMATS)
+            self.format, scales = format.number, format.scales(hidden)
+            self.width, self.row_type = format.row(hidden)
         self._row_dtype = self.kind.dtype(self.row_type)
-        self._scale_words = _arguments.integer("the width of scales", scales[0]) if scales else 0
-        self._scale_dtype = None if scales is None else self.kind.dtype(scales[1])
+        self._scale_order = _arguments.choice("scale_order", scale_order, SCALE_ORDERS)
+        self._scale_dtype = None
+        if scales is not None:
+            self._plan_scales(_arguments.integer("the width of scales", scales[0]), scales[1])
+        elif self._scale_order != _native.SCALES_ROW_MAJOR:
+            raise InvalidError("scale_order needs rows with scales, from quantise or scales")
+
+    def _plan_scales(self, used: int, dtype: str) -> None:
+        """Scales that are bytes move four to a word, so in columns they are seen as words."""
+        width = round_up(used, 4 // _dtypes.ITEM_BYTES[dtype])
+        self._column_major = self._scale_order == _native.SCALES_COLUMN_MAJOR
+        if self._column_major and _dtypes.ITEM_BYTES[dtype] == 1:
+            width, dtype = width // 4, "int32"
+        self._scale_width, self._scale_dtype = width, self.kind.dtype(dtype)
+        self._tile = TILE_ROWS if self._scale_order == _native.SCALES_SWIZZLED else 1
+        self._used = used if used < width and self._scale_order == _native.SCALES_ROW_MAJOR else 0
 
     def _plan_block(self) -> None:
         extents = self.extents
@@ -115,28 +120,32 @@ class Plan:
     def allocate(
         self, capacity: int, extra_at: int = 0, in_place: Array = None
     ) -> tuple[Shape, Array, Array, Array, bytes]:
-        """The rows' shape, the rows, their scales, the block, and an xpd_dispatch_out_t of them."""
+        """The shape of a combine's rows, then rows, scales and block, and a struct of those."""
         kind, hidden, parts, head = self.kind, self._hidden, self._parts, self._head
         count = parts * capacity
         room = (count + _STEP - 1) & -_STEP
         words = head + room * self._row_words
         new, address = kind.allocator(), kind.address
+        width = self.width
         if self._padded:
             shape: Shape = (parts, capacity, hidden)
-            rows = new(shape, (capacity * hidden, hidden, 1), self._row_dtype)
+            rows = new((parts, capacity, width), (capacity * width, width, 1), self._row_dtype)
         else:
             shape = (capacity, hidden)
-            rows = new(shape, (hidden, 1), self._row_dtype) if in_place is None else in_place
+            rows = in_place
+            if in_place is None:
+                rows = new((capacity, width), (width, 1), self._row_dtype)
         scales, scales_at = None, 0
         if self._scale_dtype is not None:
-            width = self._scale_words
-            strides: Shape = (1, capacity) if self._column_major else (width, 1)
+            width, length = self._scale_width, capacity + -capacity % self._tile
+            strides: Shape = (1, length) if self._column_major else (width, 1)
             if self._padded:
-                strides = (capacity * width, *strides)
-                scales = new((parts, capacity, width), strides, self._scale_dtype)
+                scales = new((parts, length, width), (length * width, *strides), self._scale_dtype)
             else:
-                scales = new((capacity, width), strides, self._scale_dtype)
+                scales = new((length, width), strides, self._scale_dtype)
             scales_at = address(scales)
+            if self._used:
+                scales = scales[..., : self._used]
         block = new((words,), (1,), self._int32)
         counts = address(block)
         source_counts, offsets, lacking = self._starts

@@ -333,15 +333,24 @@ class Buffer:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
         **unsupported: Any,
     ) -> tuple[Any, Tensor, Any, EventOverlap, Hook | None]:
-        """Returns (recv_x, recv_count, handle, event, hook). It runs on the current stream."""
+        """Returns (recv_x, recv_count, handle, event, hook). It runs on the current stream.
+
+        `use_nvfp4` overrides `use_fp8`, and gives what FlashInfer's masked GEMM takes.
+        """
         if unsupported:
             refuse("low_latency_dispatch", unsupported)
         if async_finish and return_recv_hook:
             raise InvalidError("async_finish and return_recv_hook exclude each other")
-        format = _native.FORMAT_PLAIN
-        if use_fp8:
+        format, scale = _native.FORMAT_PLAIN, None
+        if use_nvfp4:
+            format = _native.FORMAT_NVFP4
+            scale = _inputs.take_global_scale(x_global_scale, self._device, self._transport.where)
+        elif use_fp8:
             if use_ue8m0 and not round_scale:
                 raise InvalidError("use_ue8m0 needs round_scale")
             format = _native.FORMAT_FP8_POW2 if round_scale else _native.FORMAT_FP8
@@ -366,7 +375,7 @@ class Buffer:
             self._check_waits("dispatch_wait_recv_cost_stats", waits)
         statistics = None if counts is None and waits is None else Statistics(counts, waits)
         result, count, handle, hook = mode.dispatch(
-            x, topk_idx, format, statistics, return_recv_hook
+            x, topk_idx, format, scale, statistics, return_recv_hook
         )
         return result, count, handle, EventOverlap(EventHandle() if async_finish else None), hook
 

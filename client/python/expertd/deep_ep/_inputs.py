@@ -5,8 +5,10 @@ from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _arguments, _arrays, _dtypes
+from .._device import Device
 from .._errors import InvalidError, UnsupportedError
 
 Shape = tuple[int | str, ...]  # Text names an extent that is free.
@@ -27,6 +29,8 @@ FLAGS: Kind = (torch.bool,), ()
 MAX_EXPERTS, MAX_TOP_K, MAX_HIDDEN, MAX_TOKENS, MAX_RANKS = 4096, 32, 32768, 65536, 1024
 MAX_CALL_TOKENS = 262144
 NODE_RANKS = 8  # What DeepEP's interface takes a node to hold, wherever the ranks are.
+
+_uniform = WeakIdKeyDictionary()  # Global scales whose elements are known to be equal.
 
 
 def refuse(call: str, keywords: dict[str, Any]) -> NoReturn:
@@ -167,3 +171,22 @@ def check_ids(ids: Tensor, experts: int) -> None:
 def check_tokens(tokens: int, name: str, most: int) -> None:
     if tokens > most:
         raise InvalidError(f"x has {tokens} tokens, but {name} is {most}")
+
+
+def take_global_scale(scale: Any, device: Any, where: Device) -> Tensor:
+    """vLLM gives one for each local expert. That they are equal is checked once, since it waits."""
+    flat = scale.flatten() if isinstance(scale, Tensor) else scale
+    taken = take("x_global_scale", flat, device, WEIGHTS, ("experts",))
+    if not len(taken):
+        raise InvalidError("x_global_scale is empty")
+    if len(taken) > 1 and scale not in _uniform:
+        if where.capturing():
+            raise InvalidError(
+                "an x_global_scale of several elements needs a call before a capture"
+            )
+        if taken.min() != taken.max():
+            raise InvalidError(
+                "x_global_scale's elements differ, but a row has one for all its experts"
+            )
+        _uniform[scale] = True
+    return taken

@@ -125,7 +125,6 @@ class LowLatency:
         self._dispatch_out = DispatchOut(
             layout=_native.LAYOUT_BY_EXPERT_PADDED,
             capacity=rows,
-            scale_order=_native.SCALES_COLUMN_MAJOR,
             lacking=address,
         )
         self._combine_in = CombineIn(unfolded=1)
@@ -147,7 +146,13 @@ class LowLatency:
         return _dispatch(group, given, out, stream, handle)
 
     def dispatch(
-        self, x: Tensor, ids: Tensor, format: int, statistics: Statistics | None, hooked: bool
+        self,
+        x: Tensor,
+        ids: Tensor,
+        format: int,
+        global_scale: Tensor | None,
+        statistics: Statistics | None,
+        hooked: bool,
     ) -> tuple[Any, Tensor, LowLatencyHandle, Hook | None]:
         captured, halves = self._capturing(), hooked and self._fits
         if self._hooks and not halves:
@@ -158,16 +163,17 @@ class LowLatency:
         given.rows = x.data_ptr()
         given.ids = ids.data_ptr()
         given.id_type = ids.dtype is torch.int64
+        given.global_scale = None if global_scale is None else global_scale.data_ptr()
 
         new = self._current_outputs if self._current() == self._ordinal else self._outputs
-        new_rows, new_scales = new.by_format[format]
+        new_rows, new_scales, order = new.by_format[format]
         rows, scales = new_rows(), None if new_scales is None else new_scales()
         counts, (sources, heir) = new.counts(), self._spare
         self._spare = None, _NO_STREAM
         if sources is None or captured or heir != (id(self), stream):
             sources = new.sources()
         if not halves:
-            _point(self._dispatch_out, rows, scales, counts, sources)
+            _point(self._dispatch_out, rows, scales, order, counts, sources)
         self._call(self._send, stream, halves)
         handle = LowLatencyHandle(self, self._handle.value, tokens, counts, sources)
         heir = _NO_STREAM if captured else (id(self), stream)
@@ -175,22 +181,24 @@ class LowLatency:
         result = rows if scales is None else (rows, scales)
         finish = None if statistics is None else partial(self._add, statistics, counts)
         if halves:
-            outputs = partial(self._outputs_at, rows, scales, handle)
+            outputs = partial(self._outputs_at, rows, scales, order, handle)
             return (
                 result,
                 counts,
                 handle,
-                self._hook(lib.xpd_dispatch_collect, outputs, stream, (x, ids), finish),
+                self._hook(
+                    lib.xpd_dispatch_collect, outputs, stream, (x, ids, global_scale), finish
+                ),
             )
         if finish is not None:
             finish()
         return result, counts, handle, _nothing if hooked else None
 
     def _outputs_at(
-        self, rows: Tensor, scales: Tensor | None, handle: LowLatencyHandle
+        self, rows: Tensor, scales: Tensor | None, order: int, handle: LowLatencyHandle
     ) -> DispatchOut:
         out = DispatchOut.from_buffer_copy(self._dispatch_out)
-        _point(out, rows, scales, handle._counts, handle._sources)
+        _point(out, rows, scales, order, handle._counts, handle._sources)
         return out
 
     def staging(self, handle: LowLatencyHandle) -> Tensor:
@@ -291,10 +299,16 @@ def _nothing() -> None:
 
 
 def _point(
-    out: DispatchOut, rows: Tensor, scales: Tensor | None, counts: Tensor, sources: Tensor
+    out: DispatchOut,
+    rows: Tensor,
+    scales: Tensor | None,
+    order: int,
+    counts: Tensor,
+    sources: Tensor,
 ) -> None:
     out.rows = rows.data_ptr()
     out.scales = None if scales is None else scales.data_ptr()
+    out.scale_order = order
     out.counts = counts.data_ptr()
     out.sources = sources.data_ptr()
 

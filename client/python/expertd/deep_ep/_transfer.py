@@ -235,6 +235,7 @@ class Route:
             _at(extra),
             addressof(sending.stated),
             _at(in_rank),
+            0,
         )
         received, counts, member = Received(), [], context.member
         handle, stream = self._handle if fresh else c_uint64(), member.stream()

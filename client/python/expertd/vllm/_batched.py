@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceDelegate
 from vllm.model_executor.layers.fused_moe.utils import (
@@ -12,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.utils import (
 
 from .._batch import Batch
 from .._errors import UnsupportedError
+from .._formats import as_tiles
 from . import _quantise
 from ._exchange import Exchange, Prepared
 
@@ -27,6 +30,16 @@ class ExpertdBatchedPrepareAndFinalize(Exchange):
             name = type(fused_experts).__name__
             raise UnsupportedError(f"expertd cannot serve {name}, which applies its own weights")
         self._packed = bool(fused_experts.supports_packed_ue8m0_act_scales())
+        # FlashInfer's experts heed this switch only with DeepEP, and then answer in BF16.
+        self._sends_nvfp4 = bool(
+            envs.VLLM_DEEPEPLL_NVFP4_DISPATCH
+            and hasattr(fused_experts, "use_deep_ep_ll_nvfp4_dispatch")
+            and fused_experts.quant_config.quant_dtype == "nvfp4"
+            and fused_experts.out_dtype is torch.bfloat16
+            and self.group.hidden % 64 == 0
+        )
+        if self._sends_nvfp4:
+            fused_experts.use_deep_ep_ll_nvfp4_dispatch = True
 
     def max_num_tokens_per_rank(self) -> int:
         return self.group.max_tokens
@@ -35,8 +48,9 @@ class ExpertdBatchedPrepareAndFinalize(Exchange):
         self, x: Tensor, ids: Tensor, weights: Tensor, quant: Any, weighted: bool
     ) -> dict[str, Any]:
         by_block = bool(quant and quant.is_block_quantized)
+        rows = self._sends_nvfp4 and _quantise.in_small_blocks(x, quant, True)
         return {
-            **_quantise.for_dispatch(x, quant, by_block, self._packed),
+            **(rows or _quantise.for_dispatch(x, quant, by_block, self._packed)),
             "ids": ids,
             "weights": None if weighted else weights,
             "layout": "by_expert_padded",
@@ -45,6 +59,8 @@ class ExpertdBatchedPrepareAndFinalize(Exchange):
 
     def _receive(self, batch: Batch, quant: Any) -> Prepared:
         rows, scales = batch.rows, batch.scales
+        if self._sends_nvfp4 and scales is not None:
+            scales = scales.as_strided(*as_tiles(*scales.shape))
         if quant is not None and scales is None and quant.quant_dtype not in _QUANTISED_BY_EXPERTS:
             flat, scale = rows.flatten(0, 1), quant.a1_scale
             if quant.act_scale_is_tensor_wide(scale):

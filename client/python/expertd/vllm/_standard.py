@@ -50,8 +50,9 @@ class ExpertdStandardPrepareAndFinalize(Exchange):
     def _arguments(
         self, x: Tensor, ids: Tensor, weights: Tensor, quant: Any, weighted: bool
     ) -> dict[str, Any]:
+        rows = _quantise.in_small_blocks(x, quant, bool(quant and quant.is_scale_swizzled))
         return {
-            **_quantise.for_dispatch(x, quant, bool(quant and quant.is_scale_transposed)),
+            **(rows or _quantise.for_dispatch(x, quant, bool(quant and quant.is_scale_transposed))),
             "ids": ids,
             "weights": weights,
             "layout": "by_token",
@@ -63,8 +64,10 @@ class ExpertdStandardPrepareAndFinalize(Exchange):
         if self._clears:
             unused = (batch.ids < 0).all(1, keepdim=True)
             rows.view(torch.uint8).masked_fill_(unused, 0)
-            if scales is not None:
+            if scales is not None and scales.dtype is torch.float32:
                 scales.masked_fill_(unused, 1)
+        if scales is not None and quant.quant_dtype == "mxfp8" and quant.is_scale_swizzled:
+            scales = scales.flatten()
         if quant is not None and scales is None:
             rows, scales = _quantise.after_dispatch(rows, quant, quant.a1_scale)
         # No counts, as after vLLM's all-gather: its CUTLASS experts refuse them in this format.

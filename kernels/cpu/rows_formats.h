@@ -1,0 +1,108 @@
+/*
+ * Quantises a row to any format, in plain C. Each level compiles this for its own instructions:
+ * loops over a span have fixed lengths and no branches, so they vectorise.
+ */
+#ifndef XPD_KERNELS_CPU_ROWS_FORMATS_H
+#define XPD_KERNELS_CPU_ROWS_FORMATS_H
+
+#include "kernels/cpu/rows_levels.h"
+
+#define SPAN 512 /* Channels at a time. */
+#define LEAST_BLOCK 16
+
+XPD_SPECIALISED void widen_span(uint32_t dtype, const void *row, uint32_t first, uint32_t hidden,
+                                float *restrict values)
+{
+    const char *from = (const char *)row + (size_t)first * xpd_dtype_bytes(dtype);
+    float padded[SPAN];
+    if (hidden - first < SPAN)
+        from = memcpy(memset(padded, 0, sizeof padded), from,
+                      (size_t)(hidden - first) * xpd_dtype_bytes(dtype));
+    for (uint32_t i = 0; i < SPAN; i++)
+        values[i] = xpd_load_element(from, dtype, i);
+}
+
+/* Magnitudes are ordered as their bits are. */
+XPD_SPECIALISED int32_t largest_of(const float *values, uint32_t count, uint32_t traits)
+{
+    int32_t largest = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        int32_t magnitude = (int32_t)(xpd_float_bits(values[i]) & XPD_FLOAT_MAGNITUDE);
+        if (!(traits & XPD_IS_FP4))
+            magnitude &= -(magnitude <= (int32_t)XPD_FLOAT_EXPONENT);
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return largest;
+}
+
+XPD_SPECIALISED uint32_t to_fp8(float value)
+{
+    uint32_t bits = xpd_float_bits(value), magnitude = bits & XPD_FLOAT_MAGNITUDE;
+    uint32_t code = (bits >> 24 & 0x80) | xpd_round_small(magnitude, false).code;
+    return xpd_pick(magnitude > XPD_FLOAT_EXPONENT, XPD_FP8_NAN, code);
+}
+
+/* `in_row` is the row's largest magnitude, if the format needs that. */
+XPD_SPECIALISED void quantise_span(uint32_t traits, const float *values, int32_t in_row,
+                                   float global, uint8_t *restrict to, uint32_t *restrict scales)
+{
+    const uint32_t block = xpd_min(1U << xpd_block_log2(traits), SPAN), blocks = SPAN / block;
+    int32_t largest[SPAN / LEAST_BLOCK];
+    float factors[SPAN / LEAST_BLOCK];
+    uint32_t codes[SPAN];
+    for (size_t b = 0; b < blocks; b++)
+        largest[b] =
+            traits & XPD_IS_PER_TOKEN ? in_row : largest_of(values + b * block, block, traits);
+    for (size_t b = 0; b < blocks; b++) {
+        xpd_scale_t scale = xpd_block_scale(xpd_bits_float((uint32_t)largest[b]), traits, global);
+        scales[b] = scale.bits;
+        factors[b] = scale.factor;
+    }
+    for (size_t b = 0; b < blocks; b++) {
+        for (size_t i = 0; i < block; i++) {
+            float value = xpd_apply_scale(values[b * block + i], factors[b], traits);
+            codes[b * block + i] = traits & XPD_IS_FP4
+                                       ? xpd_to_fp4(value) & xpd_kept_under(scales[b], traits)
+                                       : to_fp8(value);
+        }
+    }
+    for (size_t i = 0; i < xpd_row_bytes(SPAN, 0, traits); i++)
+        to[i] = (uint8_t)(traits & XPD_IS_FP4 ? codes[2 * i] | codes[2 * i + 1] << 4 : codes[i]);
+}
+
+XPD_SPECIALISED void store_scale(uint32_t *words, uint32_t traits, uint32_t block, uint32_t bits)
+{
+    if (traits & XPD_IS_BYTE_SCALED)
+        ((uint8_t *)words)[block] = (uint8_t)bits;
+    else
+        words[block] = bits;
+}
+
+XPD_SPECIALISED void quantise_any(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
+                                  float global, uint8_t *to, uint32_t *scales)
+{
+    const uint32_t traits = xpd_format_traits(format), log2 = xpd_block_log2(traits);
+    float values[SPAN];
+    int32_t in_row = 0;
+    for (uint32_t first = 0; (traits & XPD_IS_PER_TOKEN) && first < hidden; first += SPAN) {
+        XPD_WITH_DTYPE(widen_span, dtype, row, first, hidden, values);
+        int32_t largest = largest_of(values, SPAN, 0);
+        in_row = largest > in_row ? largest : in_row;
+    }
+    scales[xpd_scale_words(hidden, traits) - 1] = 0;
+    for (uint32_t first = 0; first < hidden; first += SPAN) {
+        uint32_t count = xpd_min(hidden - first, SPAN), bits[SPAN / LEAST_BLOCK];
+        uint8_t tail[SPAN], *place = to + xpd_row_bytes(first, dtype, traits);
+        XPD_WITH_DTYPE(widen_span, dtype, row, first, hidden, values);
+#define XPD_ROW_QUANTISES(id, name, own)                                                           \
+    if (((own)&XPD_IS_QUANTISED) && format == (id))                                                \
+        quantise_span(own, values, in_row, global, count < SPAN ? tail : place, bits);
+        XPD_FORMATS(XPD_ROW_QUANTISES)
+        if (count < SPAN)
+            memcpy(place, tail, xpd_row_bytes(count, dtype, traits));
+        for (uint32_t b = 0; b << log2 < count; b++)
+            store_scale(scales, traits, (first >> log2) + b, bits[b]);
+    }
+}
+
+#endif
