@@ -129,7 +129,8 @@ typedef enum {
     XPD_FORMAT_PREQUANTISED = 4, /* FP8 rows and scale words of yours, bit for bit. */
     XPD_FORMAT_FP8_PER_TOKEN = 5, /* One float scale for each row. */
     XPD_FORMAT_NVFP4 = 6,         /* E2M1, with an E4M3 for each 16 channels, and a global_scale. */
-    XPD_FORMAT_MXFP8 = 7          /* E4M3, with an exponent byte for each 32 channels. */
+    XPD_FORMAT_MXFP8 = 7,         /* E4M3, with an exponent byte for each 32 channels. */
+    XPD_FORMAT_MXFP4 = 8          /* E2M1, likewise. */
 } xpd_format_t;
 
 /* Within an expert (or in all, for BY_TOKEN) rows ascend by source rank, token, then choice. */

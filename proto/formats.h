@@ -40,7 +40,8 @@ enum {
     ROW(XPD_FORMAT_FP8_PER_TOKEN, "fp8_per_token", XPD_IS_QUANTISED | XPD_IS_PER_TOKEN)            \
     ROW(XPD_FORMAT_NVFP4, "nvfp4",                                                                 \
         XPD_IS_QUANTISED | XPD_IS_FP4 | XPD_IS_TWO_LEVEL | XPD_IS_BYTE_SCALED)                     \
-    ROW(XPD_FORMAT_MXFP8, "mxfp8", XPD_IS_QUANTISED | XPD_IS_MX | XPD_IS_BYTE_SCALED)
+    ROW(XPD_FORMAT_MXFP8, "mxfp8", XPD_IS_QUANTISED | XPD_IS_MX | XPD_IS_BYTE_SCALED)              \
+    ROW(XPD_FORMAT_MXFP4, "mxfp4", XPD_IS_QUANTISED | XPD_IS_FP4 | XPD_IS_MX | XPD_IS_BYTE_SCALED)
 
 #define XPD_LAYOUTS(ROW)                                                                           \
     ROW(XPD_LAYOUT_BY_EXPERT, "by_expert", XPD_IS_PACKED)                                          \

@@ -112,7 +112,8 @@ static scale_t scale_of(float largest, uint32_t format, float global, bool fp4)
 void reference_quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
                         float global, uint8_t *to, uint32_t *scales)
 {
-    bool fp4 = format == XPD_FORMAT_NVFP4, whole = format == XPD_FORMAT_FP8_PER_TOKEN;
+    bool fp4 = format == XPD_FORMAT_NVFP4 || format == XPD_FORMAT_MXFP4,
+         whole = format == XPD_FORMAT_FP8_PER_TOKEN;
     uint32_t length = whole                        ? hidden
                       : format == XPD_FORMAT_NVFP4 ? 16
                       : format >= XPD_FORMAT_MXFP8 ? 32

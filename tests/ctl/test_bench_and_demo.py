@@ -61,6 +61,7 @@ def test_bench_defaults_to_the_decode_shape():
         "float32 fp8_per_token by_expert folded",
         "bfloat16 nvfp4 by_expert_padded folded",
         "float16 mxfp8 by_token folded",
+        "bfloat16 mxfp4 by_expert unfolded",
     ],
 )
 def test_bench_checks_each_variant(device, choices):

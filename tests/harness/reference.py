@@ -18,6 +18,7 @@ FORMATS = (
     "fp8_per_token",
     "nvfp4",
     "mxfp8",
+    "mxfp4",
 )
 QUANTISED = tuple(format for format in FORMATS if format not in ("plain", "prequantised"))
 SCALE_ORDERS = ("row_major", "column_major", "swizzled")

@@ -9,7 +9,7 @@ from ._arrays import Array
 from ._errors import InvalidError
 from ._kinds import Kind, Shape
 
-Quantise = Literal["fp8", "fp8_pow2", "fp8_ue8m0", "fp8_per_token", "nvfp4", "mxfp8"]
+Quantise = Literal["fp8", "fp8_pow2", "fp8_ue8m0", "fp8_per_token", "nvfp4", "mxfp8", "mxfp4"]
 ScaleOrder = Literal["row_major", "column_major", "swizzled"]
 
 TILE_ROWS = 128  # Of swizzled scales.
@@ -38,6 +38,7 @@ FORMATS = {
     "fp8_per_token": Format(_native.FORMAT_FP8_PER_TOKEN, 1 << 31, "float32"),
     "nvfp4": Format(_native.FORMAT_NVFP4, 16, _dtypes.FP8, 2),
     "mxfp8": Format(_native.FORMAT_MXFP8, 32, "uint8"),
+    "mxfp4": Format(_native.FORMAT_MXFP4, 32, "uint8", 2),
 }
 SCALE_ORDERS = {
     "row_major": _native.SCALES_ROW_MAJOR,
