@@ -219,7 +219,7 @@ typedef struct {
     size_t memory_budget;
     /*
      * (all) Nonzero: a combine sums within each node first, so that a token crosses the network
-     * once per node in both directions. This implies folded_only, and the
+     * once per node in both directions. It takes the memory of folded_only, and has the
      * three rules of a budget.
      */
     int32_t node_folding;
@@ -459,7 +459,12 @@ xpd_status_t xpd_count_choices(xpd_group_t *group, const xpd_count_choices_t *ca
  * the first one's place.
  *
  * Unfolded: the token's rank adds the biases, then weight * row by choice, and rounds only once.
- * It needs a dispatch without weights, in a layout other than BY_TOKEN.
+ * It needs a dispatch without weights, in a layout other than BY_TOKEN. With node_folding it is
+ * two operations instead: the weights go to the experts' ranks, and a folded combine follows. Then
+ * nothing can be published between its halves (BUSY), and all of a handle's combines must be so.
+ *
+ * In FP8: each row that a rank sends, to itself too, and each node's sum, is rounded to the dtype
+ * and then as by XPD_FORMAT_FP8_POW2. It is read as the nearest finite value of the dtype, or NaN.
  *
  * In place: `rows` lies in the rank's in-place area, at a multiple of 16 bytes, and the node's
  * other ranks read it there. That spares a copy and gives the same bits, but the call also waits
@@ -475,6 +480,10 @@ typedef struct {
     int32_t extra_bytes;           /* Of side data for each row; equal on every rank. */
     const float *extra;            /* Per row. It is summed as the rows are, in float32. */
     const xpd_call_shape_t *shape; /* Default: the dispatch's. */
+    /* For an unfolded combine, in place of the output's. A publish needs them with node_folding. */
+    const float *weights;
+    xpd_format_t format; /* Equal on every rank: PLAIN, or FP8, which is never read in place. */
+    int32_t reserved;
 } xpd_combine_in_t;
 
 typedef struct {

@@ -126,6 +126,16 @@ XPD_INLINE float xpd_apply_scale(float value, float factor, uint32_t traits)
     return traits & XPD_IS_PER_TOKEN ? value / factor : value * factor;
 }
 
+/* A quantised combine's element, to be rounded to the dtype. Rounding up must not overflow that. */
+XPD_INLINE float xpd_unscale(float element, uint32_t exponent, uint32_t dtype)
+{
+    uint32_t most = dtype == XPD_BF16 ? 0x7f7f0000 : dtype == XPD_FP16 ? 0x477fe000 : 0x7f7fffff;
+    uint32_t bits = xpd_float_bits(element * xpd_bits_float(exponent << 23)),
+             magnitude = bits & XPD_FLOAT_MAGNITUDE;
+    return xpd_bits_float(
+        xpd_pick(magnitude - most <= XPD_FLOAT_EXPONENT - most, bits - magnitude + most, bits));
+}
+
 /* A mask for FP4 elements: under a scale that is NaN, they are 0. */
 XPD_INLINE uint32_t xpd_kept_under(uint32_t scale_bits, uint32_t traits)
 {

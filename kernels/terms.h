@@ -24,7 +24,8 @@ typedef struct {
 /* A combine's side data is summed as its rows are, but always as float32 and never in place. */
 XPD_INLINE void xpd_turn_to_side_data(xpd_job_t *job)
 {
-    job->row_offset = xpd_extra_offset(job);
+    job->row_offset = xpd_job_packs(job) ? xpd_packed_bytes(job) : xpd_extra_offset(job);
+    job->format = XPD_FORMAT_PLAIN;
     job->row_bytes = job->extra_bytes;
     job->hidden = job->extra_bytes / sizeof(float);
     job->dtype = XPD_FP32;

@@ -38,8 +38,11 @@ static void name_operation(FILE *text, const call_t *call)
     } else if (call->kind >= XPD_KIND_BARRIER && call->kind < XPD_KINDS) {
         fputs(xpd_kind_phrases[call->kind], text);
     } else if (call->kind == XPD_KIND_COMBINE) {
-        fprintf(text, "%s combine of dispatch %" PRIu64 "%s",
-                call->mode & XPD_MODE_UNFOLDED ? "an unfolded" : "a folded", call->origin, place);
+        const char *way = call->mode & XPD_MODE_WEIGHTS    ? "the weights of a"
+                          : call->mode & XPD_MODE_UNFOLDED ? "an unfolded"
+                                                           : "a folded";
+        fprintf(text, "%s combine of dispatch %" PRIu64 "%s%s", way, call->origin, place,
+                call->format ? " in FP8" : "");
     } else {
         if (call->mode & XPD_MODE_REPEAT)
             fprintf(text, "a repeat of dispatch %" PRIu64, call->origin);

@@ -30,12 +30,15 @@ enum {
 /* Formats with no other traits are the usual ones, for which kernels have faster code. */
 #define XPD_USUAL_TRAITS (XPD_IS_QUANTISED | XPD_IS_BYTE_SCALED | XPD_IS_POWER_OF_2)
 
+/* Of a quantised combine. Its scales are powers of two, so a second rounding changes nothing. */
+#define XPD_PACKED_FORMAT XPD_FORMAT_FP8_UE8M0
+#define XPD_PACKED_TRAITS (XPD_IS_QUANTISED | XPD_IS_POWER_OF_2 | XPD_IS_BYTE_SCALED)
+
 #define XPD_FORMATS(ROW)                                                                           \
     ROW(XPD_FORMAT_PLAIN, "plain", XPD_IS_FLOATS)                                                  \
     ROW(XPD_FORMAT_FP8, "fp8", XPD_IS_QUANTISED)                                                   \
     ROW(XPD_FORMAT_FP8_POW2, "fp8_pow2", XPD_IS_QUANTISED | XPD_IS_POWER_OF_2)                     \
-    ROW(XPD_FORMAT_FP8_UE8M0, "fp8_ue8m0",                                                         \
-        XPD_IS_QUANTISED | XPD_IS_POWER_OF_2 | XPD_IS_BYTE_SCALED)                                 \
+    ROW(XPD_FORMAT_FP8_UE8M0, "fp8_ue8m0", XPD_PACKED_TRAITS)                                      \
     ROW(XPD_FORMAT_PREQUANTISED, "prequantised", XPD_IS_OPAQUE)                                    \
     ROW(XPD_FORMAT_FP8_PER_TOKEN, "fp8_per_token", XPD_IS_QUANTISED | XPD_IS_PER_TOKEN)            \
     ROW(XPD_FORMAT_NVFP4, "nvfp4",                                                                 \

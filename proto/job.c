@@ -51,7 +51,8 @@ uint32_t xpd_experts_here(const xpd_extents_t *extents, uint32_t rank, uint32_t 
 static xpd_status_t check_shape(const xpd_shape_t *shape, const xpd_job_t *job)
 {
     bool dispatches = job->kind == XPD_KIND_DISPATCH, opaque = job->traits & XPD_IS_OPAQUE;
-    CHECK(format, 0, dispatches ? XPD_FORMAT_COUNT - 1 : XPD_FORMAT_PLAIN);
+    if (dispatches || job->format != XPD_PACKED_FORMAT)
+        CHECK(format, 0, dispatches ? XPD_FORMAT_COUNT - 1 : XPD_FORMAT_PLAIN);
     CHECK(experts, 1, shape->experts);
     CHECK(top_k, 1, XPD_MAX_TOP_K);
     CHECK(hidden, 1, XPD_MAX_HIDDEN * (opaque ? 4 : 1));
@@ -91,13 +92,11 @@ static xpd_status_t check_layout(const xpd_shape_t *shape, const xpd_job_t *job,
     if (job->alignment > 1 && !xpd_layout_is(job->layout, XPD_IS_PACKED))
         return xpd_fail(XPD_ERR_INVALID, "alignment %u needs layout by_expert, not %s",
                         job->alignment, xpd_layout_names[job->layout]);
-    if (!(job->flags & XPD_JOB_UNFOLDED))
+    if (!(job->flags & (XPD_JOB_UNFOLDED | XPD_JOB_WEIGHTS)))
         return XPD_OK;
-    if (shape->folded_only || job->kind != XPD_KIND_COMBINE)
-        return xpd_fail(XPD_ERR_INVALID,
-                        "an unfolded combine (weights given at combine) does "
-                        "not fit a group that joined with %s",
-                        shape->node_folding ? "node_folding" : "folded_only");
+    if ((shape->folded_only && (job->flags & XPD_JOB_UNFOLDED)) || job->kind != XPD_KIND_COMBINE)
+        return xpd_fail(XPD_ERR_INVALID, "an unfolded combine (weights given at combine) does "
+                                         "not fit a group that joined with folded_only");
     if (xpd_layout_is(job->layout, XPD_IS_BY_TOKEN))
         return xpd_fail(XPD_ERR_INVALID, "an unfolded combine needs one row per choice, but "
                                          "the dispatch's layout was by_token");
@@ -107,8 +106,12 @@ static xpd_status_t check_layout(const xpd_shape_t *shape, const xpd_job_t *job,
 static xpd_status_t fit_rings(const xpd_extents_t *extents, xpd_job_t *job)
 {
     uint32_t rows = job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1;
-    job->row_bytes = xpd_row_bytes(job->hidden, job->dtype, job->traits);
-    job->stride = xpd_row_stride(job->row_bytes, 4 * job->scale_words + job->extra_bytes);
+    bool packs = xpd_job_packs(job);
+    job->row_bytes = xpd_row_bytes(job->hidden, job->dtype, packs ? XPD_IS_FLOATS : job->traits);
+    job->stride =
+        packs ? xpd_row_stride(job->hidden,
+                               xpd_packed_bytes(job) - xpd_exponents_offset(job) + job->extra_bytes)
+              : xpd_row_stride(job->row_bytes, 4 * job->scale_words + job->extra_bytes);
     job->row_offset = 0;
     job->ring_tokens = (uint32_t)xpd_smaller(extents->parcel_bytes / ((uint64_t)job->stride * rows),
                                              extents->routes_bytes / (16 * (job->top_k + 1)));
@@ -132,7 +135,8 @@ static void sign(xpd_job_t *job)
         return;
     uint32_t mode = (job->flags & XPD_JOB_REPEAT ? XPD_MODE_REPEAT : 0) |
                     (job->flags & XPD_JOB_UNFOLDED ? XPD_MODE_UNFOLDED : 0) |
-                    (job->flags & XPD_JOB_IN_PLACE ? XPD_MODE_IN_PLACE : 0);
+                    (job->flags & XPD_JOB_IN_PLACE ? XPD_MODE_IN_PLACE : 0) |
+                    (job->flags & XPD_JOB_WEIGHTS ? XPD_MODE_WEIGHTS : 0);
     job->signature.operation |= job->format << 4 | mode << 8 | job->dtype << 12 | job->top_k << 16;
     job->signature.shape = job->hidden | job->experts << 19;
     job->signature.side = job->scale_words | job->extra_bytes << 16;
@@ -318,8 +322,27 @@ static xpd_status_t check_dispatch(check_t *check, xpd_job_t *job)
     return XPD_OK;
 }
 
+/* Takes the combine's own job, and makes a token's weights its row. */
+static xpd_status_t check_weights(check_t *check, xpd_job_t *job)
+{
+    job->flags &= XPD_JOB_WEIGHTS | XPD_JOB_WHOLE;
+    job->hidden = job->top_k;
+    job->dtype = XPD_FP32;
+    job->format = job->scale_words = job->extra_bytes = 0;
+    XPD_TRY(check_routed(check, job));
+    check->arrays[XPD_ARG_OUT_LACKING].elements = 0;
+    if (publishes(check->shape, job))
+        check->arrays[XPD_ARG_WEIGHTS] =
+            (array_t){"weights", (uint64_t)job->tokens * job->top_k, 4, true};
+    return XPD_OK;
+}
+
 static xpd_status_t check_combine(check_t *check, xpd_job_t *job)
 {
+    if (xpd_job_sends_weights(job))
+        return check_weights(check, job);
+    if (xpd_job_packs(job)) /* A rank's own terms, and its neighbours', are rounded like any. */
+        job->flags &= ~(uint32_t)(XPD_JOB_WHOLE | XPD_JOB_IN_PLACE);
     XPD_TRY(check_routed(check, job));
     array_t *arrays = check->arrays;
     uint64_t rows = xpd_job_rows(job, check->experts);

@@ -45,7 +45,8 @@ enum {
     XPD_JOB_COUNTED = 64,   /* A collect whose count has done the waiting. */
     XPD_JOB_IN_PLACE = 128, /* A whole call whose received rows are in the area, not in an array. */
     XPD_JOB_LINES = 256,    /* Its dispatch is small enough for lines. */
-    XPD_JOB_SWIZZLED = 512  /* Like COLUMN_MAJOR, an order of the output's scales. */
+    XPD_JOB_SWIZZLED = 512, /* Like COLUMN_MAJOR, an order of the output's scales. */
+    XPD_JOB_WEIGHTS = 1024  /* A combine that moves only its weights; see kernels/weights.h. */
 };
 
 /* A job's arrays. The first three are its handle's. Those from XPD_ARG_OUT_ROWS on are outputs. */
@@ -100,7 +101,7 @@ XPD_INLINE uint32_t xpd_signed_experts(const xpd_signature_t *signature)
     return signature->shape >> 19;
 }
 
-enum { XPD_MODE_REPEAT = 1, XPD_MODE_UNFOLDED = 2, XPD_MODE_IN_PLACE = 4 };
+enum { XPD_MODE_REPEAT = 1, XPD_MODE_UNFOLDED = 2, XPD_MODE_IN_PLACE = 4, XPD_MODE_WEIGHTS = 8 };
 /* In place of a combine's `operation`, for a reader whose tokens the dispatch has lacked. */
 #define XPD_OPERATION_MASKED 15
 
@@ -125,7 +126,7 @@ typedef struct {
     /* xpd_job_check() works these out. */
     uint32_t traits;             /* Of its format. */
     uint32_t scale_step;         /* In the output, from one of a row's scale words to the next. */
-    uint32_t row_bytes;          /* As a row travels and arrives. */
+    uint32_t row_bytes;          /* As a row arrives. Only a quantised combine's travel shorter. */
     uint32_t stride, row_offset; /* Of a ring's rows with their side data, and within one. */
     uint32_t ring_tokens, ring_rows; /* An unfolded combine has a row for each choice. */
     xpd_signature_t signature;
@@ -201,6 +202,28 @@ XPD_INLINE bool xpd_job_is_in_place(const xpd_job_t *job)
 XPD_INLINE bool xpd_job_lends(const xpd_job_t *job)
 {
     return xpd_job_is_in_place(job) && job->kind == XPD_KIND_COMBINE;
+}
+
+XPD_INLINE bool xpd_job_sends_weights(const xpd_job_t *job)
+{
+    return XPD_WITH_STEPS && job->kind == XPD_KIND_COMBINE && (job->flags & XPD_JOB_WEIGHTS);
+}
+
+/* Whether a combine's rings hold rows in XPD_PACKED_FORMAT, each with its exponents after it. */
+XPD_INLINE bool xpd_job_packs(const xpd_job_t *job)
+{
+    return XPD_WITH_STEPS && job->kind == XPD_KIND_COMBINE && job->format;
+}
+
+XPD_INLINE uint32_t xpd_exponents_offset(const xpd_job_t *job)
+{
+    return (job->hidden + 15) & ~15U;
+}
+
+/* With those. Side data is summed in vectors, so it must be aligned too. */
+XPD_INLINE uint32_t xpd_packed_bytes(const xpd_job_t *job)
+{
+    return xpd_exponents_offset(job) + ((4 * job->scale_words + 15) & ~15U);
 }
 
 /* The chunks after the first that a rank with so many tokens takes. */

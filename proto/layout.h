@@ -103,6 +103,8 @@ typedef struct {
     uint64_t overtaken;
     xpd_header_t header;
     xpd_label_t labels[XPD_RING_CHUNKS];
+    /* Only in the first slot: the source has given up while its rows in place were lent. */
+    uint32_t withdrawn;
 } xpd_inbox_t;
 
 /* A token's route is one head, then top_k choices of which only those in its mask are written. */
@@ -216,7 +218,7 @@ XPD_INLINE bool xpd_is_remote(const xpd_view_t *view, uint32_t vrank)
 XPD_INLINE bool xpd_relays(const xpd_view_t *view, const xpd_job_t *job)
 {
     return xpd_folds_nodes(&view->shape) && job->kind == XPD_KIND_COMBINE &&
-           xpd_spans_nodes(view) && view->locals > 1;
+           xpd_spans_nodes(view) && view->locals > 1 && !xpd_job_sends_weights(job);
 }
 
 XPD_INLINE const xpd_tables_t *xpd_tables(const xpd_view_t *view)

@@ -97,10 +97,12 @@ static uint32_t choose_kernel(const xpd_plan_t *plan, const xpd_shape_t *shape,
                               const xpd_job_t *job)
 {
     uint32_t combines = job->kind == XPD_KIND_COMBINE;
+    if (xpd_job_sends_weights(job))
+        return XPD_PLAN_WEIGHTS;
     if (job->flags & XPD_JOB_LINES)
         return XPD_PLAN_IN_LINES + combines;
     if (xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens) ||
-        (xpd_masks(shape) && xpd_job_lends(job)))
+        (xpd_masks(shape) && xpd_job_lends(job)) || xpd_job_packs(job))
         return XPD_PLAN_IN_STEPS + combines;
     uint64_t bytes = (uint64_t)job->tokens * job->row_bytes * xpd_min(job->top_k, shape->ranks);
     uint64_t blocks = blocks_of(&plan->launches[XPD_PLAN_SIMPLE], job->sms);
@@ -134,8 +136,8 @@ static void plan_lines(const xpd_view_t *view, xpd_job_t *job)
     uint32_t most = xpd_min(xpd_min(view->lines.strips / strips, job->ring_tokens),
                             xpd_min(XPD_CUDA_THREADS / job->top_k, XPD_MAX_LINED_TOKENS));
     bool whole = job->row_bytes % 16 == 0 && !((job->traits & XPD_IS_FP4) && job->hidden % 2);
-    bool suits =
-        whole && job->experts <= XPD_MAX_LINED_EXPERTS && (dispatches || !job->extra_bytes);
+    bool suits = whole && job->experts <= XPD_MAX_LINED_EXPERTS &&
+                 (dispatches || !(job->extra_bytes || job->format || xpd_job_sends_weights(job)));
     job->lines.row_strips = row;
     job->lines.token_strips = strips;
     job->lines.side_words = words;
@@ -153,8 +155,11 @@ xpd_status_t xpd_launcher_run(xpd_launcher_t *launcher, const xpd_shape_t *shape
         plan_lines((const xpd_view_t *)&launcher->plan.view, job);
         kind = choose_kernel(&launcher->plan, shape, job);
     }
+    uint32_t sms = job->sms;
+    if (kind == XPD_PLAN_WEIGHTS) /* A thread for each received token is plenty. */
+        sms = xpd_min(sms ? sms : UINT32_MAX, xpd_ceil_div(job->max_received, XPD_CUDA_THREADS));
     void *parameters[] = {&launcher->plan.view, job};
-    return launch_on(launcher, kind, job->sms, parameters, stream);
+    return launch_on(launcher, kind, sms, parameters, stream);
 }
 
 xpd_status_t xpd_launcher_post(xpd_launcher_t *launcher, xpd_job_t *posted, xpd_job_t *own,

@@ -37,11 +37,12 @@ enum {
     XPD_PLAN_BARRIER,
     XPD_PLAN_COLLECTIVE,
     XPD_PLAN_SIMPLE, /* [dispatch, combine][dtype] */
-    /* Each is [dispatch, combine], from the second image. */
+    /* From the second image. The first two are each [dispatch, combine]. */
     XPD_PLAN_IN_STEPS = XPD_PLAN_SIMPLE + 6,
     XPD_PLAN_IN_LINES = XPD_PLAN_IN_STEPS + 2,
+    XPD_PLAN_WEIGHTS = XPD_PLAN_IN_LINES + 2,
     /* As the simple ones, from the third. A plan may leave their work to those in steps. */
-    XPD_PLAN_IN_WAVES = XPD_PLAN_IN_LINES + 2,
+    XPD_PLAN_IN_WAVES,
     XPD_PLAN_KINDS = XPD_PLAN_IN_WAVES + 6
 };
 

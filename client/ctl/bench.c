@@ -69,6 +69,8 @@ static bool parse(flags_t *flags, int argc, char **argv, int *exit_status)
          .help = "Default: by_expert_padded, which gets column-major scales."},
         {"combine", XPD_OPTION_CHOICE, &cell->unfolded, .choices = xpd_report_combine_names,
          .help = "Default: folded."},
+        {"fp8-combine", XPD_OPTION_SWITCH, &cell->fp8_combine,
+         .help = "Send the combine's rows as FP8."},
         {"in-place", XPD_OPTION_SWITCH, &cell->in_place,
          .help = "Let a node's ranks read each other's expert outputs where they lie."},
         {"dispatch-in-place", XPD_OPTION_SWITCH, &cell->dispatch_in_place,
@@ -165,12 +167,12 @@ static void print_heading(const xpd_result_t *result)
     printf("%s, %s executor%s, ranks as %s, %s\n", result->setup.device_name,
            xpd_executor_names[result->setup.executor], result->setup.mps ? " under MPS" : "",
            result->threads ? "threads" : "processes", cell->eager ? "eager calls" : "CUDA graphs");
-    printf("hidden %d, top-%d of %d, %s sent as %s, %s%s, %s combine%s%s, %s routing\n\n",
+    printf("hidden %d, top-%d of %d, %s sent as %s, %s%s, %s combine%s%s%s, %s routing\n\n",
            cell->hidden, cell->top_k, cell->experts, xpd_dtype_names[cell->dtype],
            xpd_format_names[cell->format], xpd_layout_names[cell->layout],
            cell->dispatch_in_place ? " in place" : "", xpd_report_combine_names[cell->unfolded],
            cell->node_folding ? " by node" : "", cell->in_place ? " in place" : "",
-           xpd_routing_names[cell->routing]);
+           cell->fp8_combine ? " in FP8" : "", xpd_routing_names[cell->routing]);
     printf("nodes  ranks  tokens  dispatch_us  combine_us     pair_us    floor_us%s\n",
            result->setup.sms ? "  sms" : "");
 }

@@ -1,18 +1,35 @@
 /* The public combine calls. */
 #include "client/lib/group.h"
 
+/* Keeps the first that are given. */
+static xpd_status_t take_weights(const float *weights, xpd_job_t *job)
+{
+    if (weights && !(job->flags & (XPD_JOB_UNFOLDED | XPD_JOB_WEIGHTS)))
+        return xpd_fail(XPD_ERR_INVALID, "a folded combine takes its weights from the dispatch; "
+                                         "set unfolded to give them here");
+    if (!job->at[XPD_ARG_WEIGHTS])
+        job->at[XPD_ARG_WEIGHTS] = (uint64_t)weights;
+    return XPD_OK;
+}
+
 static xpd_status_t read_input(const xpd_group_t *group, const xpd_combine_in_t *in, xpd_job_t *job,
                                xpd_handle_t *handle)
 {
     xpd_combine_in_t own;
     XPD_TRY(XPD_READ_STRUCT(in, &own));
+    XPD_TRY(xpd_check_range("reserved", own.reserved, 0, 0));
+    if (own.format != XPD_FORMAT_PLAIN && own.format != XPD_FORMAT_FP8)
+        return xpd_fail(XPD_ERR_INVALID, "format is %d, but a combine's is plain or fp8",
+                        (int)own.format);
     *job = (xpd_job_t){
         .kind = XPD_KIND_COMBINE,
+        .format = own.format ? XPD_PACKED_FORMAT : XPD_FORMAT_PLAIN,
         .flags = own.unfolded ? XPD_JOB_UNFOLDED : 0,
         .alignment = 1,
         .tag = own.tag,
         .extra_bytes = (uint32_t)own.extra_bytes,
         .at = {[XPD_ARG_ROWS] = (uint64_t)own.rows, [XPD_ARG_EXTRA] = (uint64_t)own.extra}};
+    XPD_TRY(take_weights(own.weights, job));
     XPD_TRY(xpd_read_call_shape(own.shape, job));
     *handle = own.handle;
     return own.in_place ? xpd_put_in_place(group, own.rows, job) : XPD_OK;
@@ -22,12 +39,9 @@ static xpd_status_t read_output(const xpd_combine_out_t *out, xpd_job_t *job)
 {
     xpd_combine_out_t own;
     XPD_TRY(XPD_READ_STRUCT(out, &own));
-    if (own.weights && !(job->flags & XPD_JOB_UNFOLDED))
-        return xpd_fail(XPD_ERR_INVALID, "a folded combine takes its weights from the dispatch; "
-                                         "set unfolded to give them here");
+    XPD_TRY(take_weights(own.weights, job));
     job->at[XPD_ARG_OUT_ROWS] = (uint64_t)own.rows;
     job->at[XPD_ARG_OUT_EXTRA] = (uint64_t)own.extra;
-    job->at[XPD_ARG_WEIGHTS] = (uint64_t)own.weights;
     job->at[XPD_ARG_BIAS_0] = (uint64_t)own.bias[0];
     job->at[XPD_ARG_BIAS_1] = (uint64_t)own.bias[1];
     job->at[XPD_ARG_OUT_LACKING] = (uint64_t)own.lacking;

@@ -35,6 +35,7 @@ typedef struct {
     uint32_t layout, capacity;
     uint32_t lines; /* XPD_JOB_LINES, or 0. */
     bool weighted;
+    uint32_t combined; /* Under node folding: 0, or 1 + whether its combines send weights. */
     /* The capture that it was last used in (0 for none), and that one's clock at the time. */
     uint64_t capture, last_use;
 } xpd_handle_record_t;

@@ -55,6 +55,24 @@ static void follow_group(const xpd_shape_t *shape, xpd_job_t *job)
     job->most_tokens = job->phases == XPD_PHASE_PUBLISH ? job->tokens : job->max_tokens;
 }
 
+/* Sent weights take the place of the handle's own, which a graph's replay may yet want. */
+static xpd_status_t plan_weights(const xpd_shape_t *shape, const xpd_handle_record_t *handle,
+                                 xpd_job_t *job)
+{
+    bool given = job->flags & XPD_JOB_UNFOLDED;
+    if (given && handle->weighted)
+        return xpd_fail(XPD_ERR_INVALID, "weights came with the dispatch, so the combine is "
+                                         "folded; give them to one or the other");
+    if (!xpd_folds_nodes(shape))
+        return XPD_OK;
+    if (handle->combined && handle->combined != 1U + given)
+        return xpd_fail(
+            XPD_ERR_INVALID,
+            "with node_folding, weights come with all of a dispatch's combines or with none");
+    job->flags ^= given ? XPD_JOB_UNFOLDED | XPD_JOB_WEIGHTS : 0;
+    return XPD_OK;
+}
+
 /* Checks a job against the dispatch that made its handle, and completes it from that. */
 static xpd_status_t follow_handle(const xpd_group_t *group, const xpd_handle_record_t *handle,
                                   xpd_job_t *job)
@@ -79,10 +97,7 @@ static xpd_status_t follow_handle(const xpd_group_t *group, const xpd_handle_rec
         job->tokens = handle->tokens;
         job->layout = handle->layout;
         job->capacity = handle->capacity;
-        if ((job->flags & XPD_JOB_UNFOLDED) && handle->weighted)
-            return xpd_fail(XPD_ERR_INVALID, "weights came with the dispatch, so the combine is "
-                                             "folded; give them to one or the other");
-        return XPD_OK;
+        return plan_weights(&group->extents.shape, handle, job);
     }
     for (uint32_t i = 0; i < group->extents.shape.depth; i++)
         if (group->pending[i].id && group->pending[i].handle == handle)
@@ -107,6 +122,10 @@ static uint32_t next_ticket(const xpd_group_t *group)
 static xpd_status_t check_depth(const xpd_group_t *group, uint64_t operations)
 {
     uint32_t depth = group->extents.shape.depth;
+    for (uint32_t i = 0; xpd_folds_nodes(&group->extents.shape) && i < depth; i++)
+        if (group->pending[i].id && xpd_job_sends_weights(&group->pending[i].job))
+            return xpd_fail(XPD_ERR_BUSY, "with node_folding, a combine that was given weights "
+                                          "must be collected before the next publish");
     uint64_t published = count_published(group);
     for (uint64_t i = 0; i < operations && i < depth; i++) {
         if (!group->pending[(published + i) % depth].id)
@@ -158,6 +177,50 @@ static xpd_status_t follow_collect(xpd_pending_t *before, void *stream, uint64_t
     return XPD_OK;
 }
 
+/* For a call of several operations, of which some are sent. */
+static xpd_status_t fail_halfway(xpd_group_t *group, xpd_status_t status)
+{
+    if (xpd_failure(group) != XPD_OK)
+        return status;
+    return xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "rank %u cannot finish a call: %s",
+                                       group->rank, xpd_last_error()));
+}
+
+/* The folded combine that follows a job's weights. */
+static xpd_job_t after_weights(xpd_job_t job)
+{
+    job.flags &= ~(uint32_t)XPD_JOB_WEIGHTS;
+    if (job.phases == XPD_PHASE_COLLECT) {
+        job.phases |= XPD_PHASE_PUBLISH;
+        job.flags |= XPD_JOB_WHOLE;
+    }
+    return job;
+}
+
+/* Refuses the call while that can still be done, which is before either operation. */
+static xpd_status_t submit(xpd_group_t *group, const xpd_job_t *job, void *stream)
+{
+    if (xpd_job_sends_weights(job))
+        XPD_TRY(xpd_vet(group, after_weights(*job)));
+    return xpd_submit(group, *job, stream);
+}
+
+/* The other ranks now wait for it, so nothing is left to refuse. */
+static xpd_status_t follow_weights(xpd_group_t *group, xpd_handle_record_t *handle,
+                                   const xpd_job_t *weights, void *stream, uint64_t capture)
+{
+    xpd_job_t job = after_weights(*weights);
+    job.ticket = next_ticket(group);
+    xpd_status_t status = follow_collect(&group->pending[job.ticket], stream, capture);
+    if (status == XPD_OK)
+        status = xpd_submit(group, job, stream);
+    if (!xpd_went(group, status))
+        return fail_halfway(group, status);
+    group->pending[job.ticket].collected = false;
+    xpd_handle_use(group, handle, capture, false);
+    return status;
+}
+
 static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *id,
                             xpd_operation_t *operation)
 {
@@ -191,7 +254,7 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
         job->flags |= XPD_JOB_LINES;
     XPD_TRY(xpd_handle_fit(group, handle, job));
     XPD_TRY(follow_collect(pending, stream, capture));
-    xpd_status_t status = xpd_submit(group, *job, stream);
+    xpd_status_t status = submit(group, job, stream);
     if (!xpd_went(group, status))
         return status;
     pending->collected = false;
@@ -203,6 +266,9 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
         handle->top_k = job->top_k;
         handle->weighted = job->at[XPD_ARG_WEIGHTS];
         handle->lines = job->flags & XPD_JOB_LINES;
+        handle->combined = 0;
+    } else if (job->kind == XPD_KIND_COMBINE) {
+        handle->combined = 1 + xpd_job_sends_weights(job);
     }
     note_output(handle, job);
     *id = xpd_handle_use(group, handle, capture, fresh);
@@ -215,6 +281,8 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
         pending->bounded = bounded;
         /* Publishes the fields above to the thread that collects. */
         pending->id = *operation = xpd_unique() * XPD_MAX_DEPTH + job->ticket;
+    } else if (xpd_job_sends_weights(job)) {
+        return follow_weights(group, handle, job, stream, capture);
     }
     return status;
 }
@@ -267,9 +335,8 @@ xpd_status_t xpd_turn_end(xpd_turn_t *turn, xpd_status_t status)
 {
     xpd_group_t *group = turn->group;
     status = xpd_exit_gpu(group, turn->entered, status);
-    if (status != XPD_OK && turn->sent && xpd_failure(group) == XPD_OK)
-        status = xpd_give_up(group, xpd_fail(XPD_ERR_RANK_LOST, "rank %u cannot finish a call: %s",
-                                             group->rank, xpd_last_error()));
+    if (status != XPD_OK && turn->sent)
+        status = fail_halfway(group, status);
     atomic_flag_clear(&group->publishing);
     return status;
 }
@@ -311,7 +378,7 @@ static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, xpd_job_
     if (stream != pending->stream && capture == pending->capture)
         XPD_TRY(XPD_CUDA(StreamWaitEvent, stream, pending->event, 0));
     XPD_TRY(xpd_handle_fit(group, pending->handle, job));
-    xpd_status_t status = xpd_submit(group, *job, stream);
+    xpd_status_t status = submit(group, job, stream);
     if (!xpd_went(group, status))
         return status;
     if (job->phases == XPD_PHASE_COUNT) {
@@ -325,6 +392,8 @@ static xpd_status_t collect(xpd_group_t *group, xpd_pending_t *pending, xpd_job_
         pending->capture = capture;
         pending->collected = true;
     }
+    if (xpd_job_sends_weights(job))
+        status = follow_weights(group, pending->handle, job, stream, capture);
     pending->id = 0;
     return status;
 }

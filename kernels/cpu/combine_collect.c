@@ -41,6 +41,9 @@ static void round_into(xpd_cpu_worker_t *worker, const xpd_job_t *job, xpd_sum_t
 {
     if (part->count == 1 && part->weights[0] == 1) {
         xpd_add_term(whole, part->rows[0], 1);
+    } else if (part->count && xpd_job_packs(job)) {
+        xpd_cpu_answer(worker, job, part, worker->packed, false);
+        xpd_add_term(whole, xpd_cpu_read(worker, job, worker->packed, room), 1);
     } else if (part->count) {
         xpd_cpu_sum(worker, job, part, *room, false);
         xpd_add_term(whole, *room, 1);
@@ -67,6 +70,7 @@ static void sum_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint64_t t
             xpd_term_of(&runner->view, job, runner->slot, own_first, &each->sent, each->k,
                         each == listed || each[-1].sent.rank != each->sent.rank,
                         each == listed || each[-1].node != each->node, &folds);
+        term.row = xpd_cpu_read(worker, job, term.row, &room);
         if (job->flags & XPD_JOB_UNFOLDED) {
             xpd_add_term(&total, term.row, weights[token * job->top_k + each->k]);
             continue;

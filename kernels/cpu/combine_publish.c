@@ -6,7 +6,9 @@
 static void put_row(xpd_cpu_worker_t *worker, const xpd_job_t *job, char *to, const char *row,
                     bool streams)
 {
-    if (row && streams)
+    if (xpd_job_packs(job))
+        xpd_cpu_pack(worker, job, row ? row : memset(worker->unpacked, 0, job->row_bytes), to);
+    else if (row && streams)
         xpd_stream(&to, 1, row, job->row_bytes);
     else if (row)
         memcpy(to, row, job->row_bytes);
@@ -39,7 +41,7 @@ static void answer_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_
             xpd_add_term(&fold, input, place.weight);
     }
     if (!(job->flags & XPD_JOB_UNFOLDED))
-        xpd_cpu_sum(worker, job, &fold, xpd_ring_row(view, job, parcel, row), streams);
+        xpd_cpu_answer(worker, job, &fold, xpd_ring_row(view, job, parcel, row), streams);
 }
 
 /* Other nodes' runs come first, so that theirs ship meanwhile. */
@@ -85,26 +87,34 @@ static uint32_t find_token(const xpd_job_t *job, const xpd_intake_t *owed, uint3
     return high;
 }
 
+uint32_t xpd_cpu_last_chunk(const xpd_cpu_runner_t *runner, const xpd_job_t *job)
+{
+    uint32_t most = xpd_min(XPD_ONCE(xpd_handle_head(job)->most_tokens), job->max_tokens);
+    return xpd_later_chunks(&runner->view.shape, job, most);
+}
+
+xpd_run_t xpd_cpu_answered(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source)
+{
+    xpd_intake_t owed = xpd_owed(job, source);
+    xpd_run_t tokens = xpd_chunk_tokens(&runner->view.shape, job, owed.dispatched, runner->chunk);
+    if (tokens.first == tokens.end)
+        return (xpd_run_t){0, 0};
+    return (xpd_run_t){find_token(job, &owed, tokens.first), find_token(job, &owed, tokens.end)};
+}
+
 void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     const xpd_view_t *view = &runner->view;
-    uint32_t ranks = view->shape.ranks;
-    uint32_t most = xpd_min(XPD_ONCE(xpd_handle_head(job)->most_tokens), job->max_tokens);
+    uint32_t ranks = view->shape.ranks, last = xpd_cpu_last_chunk(runner, job);
     uint64_t answered = 0;
     for (uint32_t i = 0; i < ranks; i++) {
         uint32_t vrank = vrank_of(view, i);
-        xpd_intake_t owed = xpd_owed(job, xpd_rank_at(view, vrank));
-        xpd_run_t tokens = xpd_chunk_tokens(&view->shape, job, owed.dispatched, runner->chunk);
-        xpd_run_t run = {0, 0};
-        if (tokens.first < tokens.end)
-            run = (xpd_run_t){find_token(job, &owed, tokens.first),
-                              find_token(job, &owed, tokens.end)};
+        xpd_run_t run = xpd_cpu_answered(runner, job, xpd_rank_at(view, vrank));
         bool own = vrank == view->vrank && (job->flags & XPD_JOB_WHOLE); /* It reads the input. */
         runner->runs[i] = own ? (xpd_run_t){0, 0} : run;
         answered += run.end - run.first;
         if (runner->chunk == 0)
-            xpd_head_combine(view, job, runner->slot, runner->origin,
-                             xpd_later_chunks(&view->shape, job, most), vrank);
+            xpd_head_combine(view, job, runner->slot, runner->origin, last, vrank);
         if (xpd_is_remote(view, vrank))
             xpd_label_answers(view, job, runner->slot, runner->chunk, vrank, run);
     }
@@ -122,13 +132,14 @@ static void relay_row(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t v
     const xpd_cpu_runner_t *runner = worker->runner;
     const xpd_view_t *view = &runner->view;
     xpd_sum_t sum = {.count = 0};
-    for (uint32_t local = 0; local < view->locals; local++)
-        xpd_add_term(&sum,
-                     xpd_partials_row(view, job, runner->epoch, runner->slot, local, vrank, row,
-                                      runner->lacking),
-                     1);
-    xpd_cpu_sum(worker, job, &sum,
-                xpd_ring_row(view, job, xpd_parcel_to(view, runner->slot, vrank), row), false);
+    char *room = worker->sums;
+    for (uint32_t local = 0; local < view->locals && sum.count < XPD_MAX_TERMS; local++) {
+        const char *term = xpd_partials_row(view, job, runner->epoch, runner->slot, local, vrank,
+                                            row, runner->lacking);
+        xpd_add_term(&sum, xpd_cpu_read(worker, job, term, &room), 1);
+    }
+    xpd_cpu_answer(worker, job, &sum,
+                   xpd_ring_row(view, job, xpd_parcel_to(view, runner->slot, vrank), row), false);
 }
 
 static void relay(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t run, uint32_t row)

@@ -14,6 +14,9 @@ typedef struct {
     /* Writes xpd_row_bytes() and xpd_scale_words(). `format` is one that quantises. */
     void (*quantise)(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
                      float global_scale, uint8_t *to, uint32_t *scales);
+    /* The reverse, for XPD_PACKED_FORMAT. */
+    void (*unpack)(const uint8_t *codes, const uint8_t *exponents, uint32_t dtype, uint32_t hidden,
+                   void *to);
     /*
      * to = sum of weights[i] * rows[i], as float32 fused multiply-adds in order from +0, rounded
      * to nearest even. A NaN result has every bit set but the sign. `count` may be 0. If it

@@ -47,5 +47,5 @@ XPD_SPECIALISED TARGET words_t in_order(words_t packed)
 
 #include "kernels/cpu/rows_vector.h"
 
-const xpd_cpu_rows_t xpd_rows_avx512 = {"avx512", quantise, sum};
+const xpd_cpu_rows_t xpd_rows_avx512 = {"avx512", quantise, unpack, sum};
 #endif

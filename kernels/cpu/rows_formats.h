@@ -1,5 +1,6 @@
 /*
- * Quantises a row to any format, in plain C. Each level compiles this for its own instructions:
+ * Quantises a row to any format, and unpacks one, in plain C.
+ * Each level compiles this for its own instructions:
  * loops over a span have fixed lengths and no branches, so they vectorise.
  */
 #ifndef XPD_KERNELS_CPU_ROWS_FORMATS_H
@@ -103,6 +104,29 @@ XPD_SPECIALISED void quantise_any(const void *row, uint32_t dtype, uint32_t hidd
         for (uint32_t b = 0; b << log2 < count; b++)
             store_scale(scales, traits, (first >> log2) + b, bits[b]);
     }
+}
+
+XPD_SPECIALISED void unpack_block(uint32_t dtype, const uint8_t *restrict codes, uint32_t exponent,
+                                  uint32_t count, void *restrict to)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t code = codes[i] & 0x7f;
+        uint32_t bits = xpd_pick(code < 8, xpd_float_bits((float)(int32_t)code * 0x1p-9F),
+                                 (code << 20) + (120U << 23));
+        bits = xpd_pick(code == XPD_FP8_NAN, XPD_FLOAT_MAGNITUDE, bits) | (codes[i] & 0x80U) << 24;
+        xpd_store_element(to, dtype, i, xpd_unscale(xpd_bits_float(bits), exponent, dtype));
+    }
+}
+
+XPD_SPECIALISED void unpack_row(uint32_t dtype, const uint8_t *codes, const uint8_t *exponents,
+                                uint32_t hidden, char *to)
+{
+    size_t at = 0;
+    for (; at + XPD_BLOCK <= hidden; at += XPD_BLOCK)
+        unpack_block(dtype, codes + at, *exponents++, XPD_BLOCK, to + at * xpd_dtype_bytes(dtype));
+    if (at < hidden)
+        unpack_block(dtype, codes + at, *exponents, hidden - (uint32_t)at,
+                     to + at * xpd_dtype_bytes(dtype));
 }
 
 #endif

@@ -211,6 +211,12 @@ static TARGET void quantise(const void *row, uint32_t dtype, uint32_t hidden, ui
         quantise_any(row, dtype, hidden, format, global_scale, to, scales);
 }
 
+static TARGET void unpack(const uint8_t *codes, const uint8_t *exponents, uint32_t dtype,
+                          uint32_t hidden, void *to)
+{
+    XPD_WITH_DTYPE(unpack_row, dtype, codes, exponents, hidden, to);
+}
+
 /* Sums `bytes` of each row from `offset`: STEP elements, or else fewer, through a padded copy. */
 VECTOR void sum_step(const void *const *rows, const float *weights, uint32_t count, uint32_t dtype,
                      size_t offset, size_t bytes, char *to, bool streams)

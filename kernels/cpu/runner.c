@@ -81,15 +81,21 @@ static bool check_headers(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     return true;
 }
 
-/* By kind. The barrier's serve every collective. */
-static const struct {
+typedef struct {
     void (*publish)(xpd_cpu_runner_t *, const xpd_job_t *);
     bool (*collect)(xpd_cpu_runner_t *, const xpd_job_t *);
-} kernels[] = {
-    [XPD_KIND_DISPATCH] = {xpd_cpu_dispatch_publish, xpd_cpu_dispatch_collect},
-    [XPD_KIND_COMBINE] = {xpd_cpu_combine_publish, xpd_cpu_combine_collect},
-    [XPD_KIND_BARRIER] = {xpd_cpu_collective_publish, xpd_cpu_collective_collect},
-};
+} kernels_t;
+
+static kernels_t kernels_for(const xpd_job_t *job)
+{
+    if (xpd_job_is_collective(job))
+        return (kernels_t){xpd_cpu_collective_publish, xpd_cpu_collective_collect};
+    if (job->kind == XPD_KIND_DISPATCH)
+        return (kernels_t){xpd_cpu_dispatch_publish, xpd_cpu_dispatch_collect};
+    if (xpd_job_sends_weights(job))
+        return (kernels_t){xpd_cpu_weights_publish, xpd_cpu_weights_collect};
+    return (kernels_t){xpd_cpu_combine_publish, xpd_cpu_combine_collect};
+}
 
 /* Returns false if the rank cannot go on. */
 static bool collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
@@ -100,7 +106,7 @@ static bool collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     do { /* A masked rank's rows in place are its own again, and may have changed meanwhile. */
         for (uint32_t rank = 0; rank < runner->view.shape.ranks; rank++)
             xpd_output_word(job, XPD_ARG_OUT_LACKING, rank, xpd_cpu_lacks(runner, rank));
-        if (!kernels[xpd_min(job->kind, XPD_KIND_BARRIER)].collect(runner, job))
+        if (!kernels_for(job).collect(runner, job))
             return false;
         atomic_thread_fence(memory_order_acquire); /* The looks below come after its reads. */
     } while (xpd_job_lends(job) && note_lacking(runner));
@@ -118,7 +124,7 @@ static bool take_step(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t s
         note_lacking(runner);
     xpd_action_t action = xpd_step_action(step);
     if (action == XPD_PUBLISHING)
-        kernels[xpd_min(job->kind, XPD_KIND_BARRIER)].publish(runner, job);
+        kernels_for(job).publish(runner, job);
     else if (action == XPD_RELAYING && xpd_relays(&runner->view, job))
         xpd_cpu_combine_relay(runner, job);
     return action != XPD_COLLECTING || collect(runner, job);

@@ -26,6 +26,8 @@ typedef struct {
     xpd_columns_t columns;
     /* For the partial sums of one token: at most one for each choice, and half as many again. */
     alignas(64) char sums[XPD_MAX_HIDDEN * sizeof(float) * XPD_MAX_TOP_K * 3 / 2];
+    /* In a quantised combine, whose unpacked terms take the place of sums by rank. */
+    alignas(64) char unpacked[XPD_MAX_HIDDEN * sizeof(float)], packed[2 * XPD_MAX_HIDDEN];
 } xpd_cpu_worker_t;
 
 struct xpd_cpu_runner {
@@ -80,8 +82,14 @@ bool xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 void xpd_cpu_combine_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 void xpd_cpu_combine_relay(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 bool xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+void xpd_cpu_weights_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+bool xpd_cpu_weights_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 void xpd_cpu_collective_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job);
 bool xpd_cpu_collective_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+
+/* A combine's last chunk, and the received tokens that it answers of a source in this one. */
+uint32_t xpd_cpu_last_chunk(const xpd_cpu_runner_t *runner, const xpd_job_t *job);
+xpd_run_t xpd_cpu_answered(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source);
 
 static inline bool xpd_cpu_lacks(const xpd_cpu_runner_t *runner, uint32_t rank)
 {
@@ -152,6 +160,37 @@ static inline void xpd_cpu_sum(xpd_cpu_worker_t *worker, const xpd_job_t *job, c
     worker->runner->rows->sum(sum->rows, sum->weights, sum->count, job->dtype, job->hidden, to,
                               streams);
     xpd_yield_count(&worker->yield, (1ULL + sum->count) * job->row_bytes);
+}
+
+static inline void xpd_cpu_pack(const xpd_cpu_worker_t *worker, const xpd_job_t *job,
+                                const char *row, char *to)
+{
+    worker->runner->rows->quantise(row, job->dtype, job->hidden, XPD_PACKED_FORMAT, 0,
+                                   (uint8_t *)to, (uint32_t *)(to + xpd_exponents_offset(job)));
+}
+
+/* A ring's row as a term. If it is packed, that is in `*room`, which moves on. */
+static inline const char *xpd_cpu_read(const xpd_cpu_worker_t *worker, const xpd_job_t *job,
+                                       const char *row, char **room)
+{
+    if (!row || !xpd_job_packs(job))
+        return row;
+    char *to = *room;
+    worker->runner->rows->unpack((const uint8_t *)row,
+                                 (const uint8_t *)row + xpd_exponents_offset(job), job->dtype,
+                                 job->hidden, to);
+    *room += xpd_round_up(job->row_bytes, 64);
+    return to;
+}
+
+/* Sums into a ring's row. */
+static inline void xpd_cpu_answer(xpd_cpu_worker_t *worker, const xpd_job_t *job,
+                                  const xpd_sum_t *sum, char *to, bool streams)
+{
+    bool packs = xpd_job_packs(job);
+    xpd_cpu_sum(worker, job, sum, packs ? worker->unpacked : to, streams && !packs);
+    if (packs)
+        xpd_cpu_pack(worker, job, worker->unpacked, to);
 }
 
 #endif

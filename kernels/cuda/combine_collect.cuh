@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/combine_lines.cuh"
+#include "kernels/cuda/packed_sums.cuh"
 #include "kernels/cuda/waves.cuh"
 
 /* A warp's list of terms, and how deep its partial sums go. */
@@ -101,7 +102,11 @@ XPD_INLINE void sum_listed(const xpd_view_t &view, const xpd_job_t &job, Turn &t
     Range range(piece, job.row_bytes,
                 output | job.at[XPD_ARG_ROWS] | job.at[XPD_ARG_BIAS_0] | job.at[XPD_ARG_BIAS_1]);
     char *to = (char *)output + (uint64_t)piece.row * job.row_bytes;
-    if (STEPS && is_answered_in_lines<Type>(view, turn))
+    uint32_t biases = !!job.at[XPD_ARG_BIAS_0] + !!job.at[XPD_ARG_BIAS_1];
+    if (packs<Type>(job))
+        sum_packed(job, terms, {listed.count, biases, listed.levels == XPD_ENDS_NODE, false}, range,
+                   to);
+    else if (STEPS && is_answered_in_lines<Type>(view, turn))
         sum_any_lines(view, turn, job.dtype, terms, listed.count, listed.levels, range, to);
     else
         sum_rows<Type, From::WINDOW>(job.dtype, terms, listed.count, listed.levels, range, to);

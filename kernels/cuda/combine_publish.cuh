@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/combine_push.cuh"
+#include "kernels/cuda/packed_sums.cuh"
 
 /* Whether the first step answers all tokens, straight into their parcels. */
 XPD_INLINE bool answers_at_once(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
@@ -53,7 +54,7 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const
         mask = folds ? present : mask & -mask;
     __syncwarp(); /* The last piece's terms have been read. */
     if (mask >> k & 1)
-        terms[__popc(mask & lanes_below(k))] = {row, place.weight};
+        terms[__popc(mask & lanes_below(k))] = {row, folds || !packs<Type>(job) ? place.weight : 1};
     __syncwarp();
 
     uint32_t n = __popc(mask), vrank = xpd_vrank(&view, received.source);
@@ -70,7 +71,13 @@ XPD_INLINE void answer_token(const xpd_view_t &view, const xpd_job_t &job, const
     Range range(piece, job.row_bytes, job.at[XPD_ARG_ROWS]);
     Rows rows = {to, job.stride, STEPS ? job.ring_rows - first : XPD_NONE,
                  (uint64_t)job.ring_rows * job.stride};
-    if (folds)
+    if (packs<Type>(job)) {
+#pragma unroll 1
+        for (uint32_t r = 0; r < (folds ? 1 : n); r++) {
+            uint32_t count = folds ? n : terms[r].row != nullptr;
+            sum_packed(job, terms + r, {count, count, false, true}, range, rows[r]);
+        }
+    } else if (folds)
         sum_rows<Type, From::CALLER>(job.dtype, terms, n, 0, range, to);
     else if (std::is_same_v<Type, AnyTypeApart>)
         copy_apart(terms, n, mask & ~present, range, rows);
@@ -143,19 +150,25 @@ XPD_INLINE uint32_t find_token(const xpd_job_t &job, const xpd_intake_t &owed, u
     return low;
 }
 
-/* All threads. Finds each source's received tokens in a chunk. The first part also labels them. */
-XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                              uint32_t chunk, Part part, Runs &runs)
+/* All threads. Finds each source's received tokens in a chunk. */
+XPD_INLINE void find_runs(const xpd_view_t &view, const xpd_job_t &job, uint32_t chunk,
+                          bool with_own, Runs &runs)
 {
     deal(2 * view.shape.ranks, 0, 1, [&](uint32_t i) {
         xpd_intake_t owed = xpd_owed(&job, i / 2);
         xpd_run_t tokens = xpd_chunk_tokens(&view.shape, &job, owed.dispatched, chunk);
-        bool none =
-            tokens.first == tokens.end || (i / 2 == view.rank && (job.flags & XPD_JOB_WHOLE));
+        bool none = tokens.first == tokens.end || (i / 2 == view.rank && !with_own);
         (i % 2 ? runs.end : runs.first)[i / 2] =
             none ? 0 : find_token(job, owed, i % 2 ? tokens.end : tokens.first);
     });
     __syncthreads();
+}
+
+/* All threads. Likewise, those to answer. The first part also labels them. */
+XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                              uint32_t chunk, Part part, Runs &runs)
+{
+    find_runs(view, job, chunk, !(job.flags & XPD_JOB_WHOLE), runs);
     for_threads(part.number == 0 ? view.shape.ranks : 0, [&](uint32_t vrank) {
         uint32_t source = xpd_rank_at(&view, vrank);
         if (!chunk)
@@ -229,9 +242,12 @@ XPD_INLINE void relay_row(const xpd_view_t &view, const xpd_job_t &job, const Tu
         n = xpd_min(n + __popc(lanes), XPD_MAX_TOP_K);
     }
     __syncwarp();
-    sum_rows<Type, From::WINDOW>(
-        job.dtype, terms, n, 0, Range(piece, job.row_bytes, 0),
-        xpd_ring_row(&view, &job, xpd_parcel_to(&view, turn.slot, vrank), piece.row));
+    Range range(piece, job.row_bytes, 0);
+    char *to = xpd_ring_row(&view, &job, xpd_parcel_to(&view, turn.slot, vrank), piece.row);
+    if (packs<Type>(job))
+        sum_packed(job, terms, {n, 0, false, true}, range, to);
+    else
+        sum_rows<Type, From::WINDOW>(job.dtype, terms, n, 0, range, to);
 }
 
 XPD_COLD void relay_side_data(const xpd_view_t &view, const Turn &turn, uint32_t source,

@@ -4,6 +4,7 @@
 #include "kernels/cuda/combine.cuh"
 #include "kernels/cuda/dispatch.cuh"
 #include "kernels/cuda/ring.cuh"
+#include "kernels/cuda/weights.cuh"
 #include "proto/parameters.h"
 
 #define KERNEL(name, ...)                                                                          \
@@ -23,6 +24,7 @@ KERNEL(xpd_dispatch_in_steps, run<Dispatch<AnyType>>)
 KERNEL(xpd_combine_in_steps, run<Combine<AnyType>>)
 KERNEL(xpd_dispatch_in_lines, run_lined<Dispatch<AnyType>>)
 KERNEL(xpd_combine_in_lines, run_lined<Combine<AnyTypeApart>>)
+KERNEL(xpd_weights, run<Weights>)
 #elif XPD_WITH_WAVES
 KERNELS(xpd_dispatch_in_waves, Dispatch)
 KERNELS(xpd_combine_in_waves, Combine)

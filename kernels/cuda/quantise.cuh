@@ -37,18 +37,18 @@ XPD_INLINE uint32_t to_fp4(const float *values, float factor)
     return word;
 }
 
-/* All lanes call this. So many neighbours, up to 8, share a block. */
-XPD_INLINE float largest_in_block(const float (&values)[LANE_CHANNELS], uint32_t lanes,
-                                  uint32_t traits)
+/* All lanes call this. So many neighbours share a block, of at most XPD_BLOCK channels. */
+template <int N>
+XPD_INLINE float largest_in_block(const float (&values)[N], uint32_t lanes, uint32_t traits)
 {
     float each[4] = {}; /* Four short chains. */
 #pragma unroll
-    for (int i = 0; i < LANE_CHANNELS; i++) /* Both functions drop a NaN. */
+    for (int i = 0; i < N; i++) /* Both functions drop a NaN. */
         each[i % 4] = fmaxf(each[i % 4], traits & XPD_IS_FP4 ? fminf(fabsf(values[i]), INFINITY)
                                                              : fabsf(values[i]));
     float largest = fmaxf(fmaxf(each[0], each[1]), fmaxf(each[2], each[3]));
 #pragma unroll
-    for (int step = 4; step; step /= 2)
+    for (int step = XPD_BLOCK / N / 2; step; step /= 2)
         if (step < lanes)
             largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, step));
     return largest;

@@ -49,10 +49,10 @@ XPD_INLINE uint4 load_any(const char *at, uint32_t left = sizeof(uint4))
 }
 
 template <bool ANY>
-XPD_INLINE void store_any(char *at, const uint4 &vector)
+XPD_INLINE void store_any(char *at, const uint4 &vector, uint32_t left = sizeof(uint4))
 {
-    if (ANY && (uint64_t)at % sizeof vector)
-        store_bytes(at, vector, sizeof vector);
+    if (ANY && ((uint64_t)at % sizeof vector || left < sizeof vector))
+        store_bytes(at, vector, left);
     else
         store_vector(at, vector);
 }

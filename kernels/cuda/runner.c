@@ -63,6 +63,7 @@ static const char *const operation_kernels[XPD_PLAN_KINDS] = {
     "xpd_combine_in_steps",
     [XPD_PLAN_IN_LINES] = "xpd_dispatch_in_lines",
     "xpd_combine_in_lines",
+    [XPD_PLAN_WEIGHTS] = "xpd_weights",
     [XPD_PLAN_IN_WAVES] = BY_DTYPE("xpd_dispatch_in_waves"),
     BY_DTYPE("xpd_combine_in_waves")};
 

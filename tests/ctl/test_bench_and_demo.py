@@ -81,7 +81,7 @@ def test_bench_takes_masks_and_a_budget(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("option", ["node_folding", "in_place"])
+@pytest.mark.parametrize("option", ["node_folding", "in_place", "fp8_combine"])
 def test_bench_combines_by_node_or_in_place(device, option):
     line = f"bench --device {device} --nodes 2 --ranks 5 --tokens 9 {SMALL}"
     (cell,) = results(f"{line} --{option.replace('_', '-')}")
@@ -150,7 +150,6 @@ def test_flags_as_people_type_them():
         ("bench --tokens 200 --max-tokens 100", "--tokens 200 is more than --max-tokens 100"),
         ("bench --experts 4", "--top-k 8 is more than --experts 4"),
         ("bench --layout by_token --combine unfolded", "by_token"),
-        ("bench --node-folding --combine unfolded", "needs --combine folded"),
         ("bench --routing one_rank --experts 16 --ranks 4", "with 4 ranks it has 4"),
         ("bench --executor inline", "needs device cuda"),
         ("bench --mps", "--mps needs --device cuda"),

@@ -52,7 +52,7 @@ def on_nodes(cluster, model, ranks, *flags, env, inside):
         ("mixtral", 2, 2, {}),
         ("mixtral", 3, 1, {"memory_budget": "8MiB"}),
         ("glm4_moe", 2, 1, {}),
-        ("glm4_moe", 3, 2, {}),
+        ("glm4_moe", 3, 2, {"node_folding": True}),
     ],
 )
 def test_tokens_are_right_even_while_a_daemon_is_killed_and_replaced(
@@ -71,6 +71,7 @@ def test_tokens_are_right_even_while_a_daemon_is_killed_and_replaced(
         assert (group["ranks"], group["hidden"]) == (ranks, 160)
         assert group["priority"] == options.get("priority", "normal")
         assert group["ranks_elsewhere"] == nodes - 1
+        assert group["node_folding"] == options.get("node_folding", False)
         if "memory_budget" in options:
             assert group["window_bytes"] < 2 * ranks * group["max_tokens"] * 160 * 4
         log = server.log()

@@ -13,7 +13,10 @@ import torch
 import torch.distributed as dist
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_ll
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceDelegate
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
+    TopKWeightAndReduceDelegate,
+    TopKWeightAndReduceNoOP,
+)
 from vllm.model_executor.layers.quantization.utils import mxfp8_utils
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import (
     break_fp4_bytes,
@@ -23,6 +26,7 @@ from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import 
 
 import expertd.deep_ep
 from expertd.vllm._batched import ExpertdBatchedPrepareAndFinalize
+from expertd.vllm._options import Options
 from expertd.vllm._standard import ExpertdStandardPrepareAndFinalize
 
 TOKENS, HIDDEN, EXPERTS, FP8 = 150, 2048, 2, torch.float8_e4m3fn
@@ -69,7 +73,8 @@ def main(socket):
     os.environ.update(VLLM_DEEPEPLL_NVFP4_DISPATCH="1", EXPERTD_SOCKET=socket)
     shape = {"experts": EXPERTS, "top_k": 1, "hidden": HIDDEN, "max_tokens": TOKENS}
     group = expertd.join("formats", rank=0, ranks=1, dtype="bfloat16", **shape)
-    manager = SimpleNamespace(in_place_rows=defaultdict(tuple))
+    manager = SimpleNamespace(in_place_rows=defaultdict(tuple), has_shared_experts=False)
+    manager.options = Options(quantise_combine="fp8")
 
     standard = ExpertdStandardPrepareAndFinalize(manager, group, 0)
     standard._no_expert, standard._clears, standard._capacity = -1, True, lambda: TOKENS
@@ -82,6 +87,12 @@ def main(socket):
     rows, scales, *_ = prepare(standard, FusedMoEQuantConfig.make(FP8, per_act_token_quant=True))
     wanted = (X.float().abs().amax(1, True) / 448).clamp(min=1 / (448 * 512))
     assert torch.equal(scales, wanted) and torch.equal(rows.float(), (X / wanted).to(FP8).float())
+
+    sums, rounded = torch.empty_like(X), group.dispatch(X, IDS, quantise="fp8_pow2")
+    standard.finalize(sums, X, WEIGHTS, IDS, False, TopKWeightAndReduceNoOP())
+    assert torch.equal(
+        sums.float(), rounded.rows.float() * rounded.scales.repeat_interleave(128, 1)
+    )
 
     experts = SimpleNamespace(
         finalize_weight_and_reduce_impl=TopKWeightAndReduceDelegate,

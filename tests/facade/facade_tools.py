@@ -46,6 +46,10 @@ def run(team, function):
     return team.run(lambda me: function(me.side))
 
 
+def nodes_of(team):
+    return tuple(map(team.sockets.index, team.sockets))
+
+
 def host(tensor):
     tensor = tensor.detach().cpu()
     for numpy_type, torch_type, _, bits in TWINS:
@@ -171,7 +175,10 @@ class Side:
         wanted[at.row, at.choice] = at.weight
         same("recv_topk_weights", weights[: at.tokens], wanted[: at.tokens])
 
-    def check_sums(self, traffic, combined, **how):
+    def check_sums(self, traffic, combined, nodes=None, **how):
+        """`nodes` has each rank's, if the buffer folds them."""
+        if nodes:
+            traffic = traffic.but(shape=dataclasses.replace(traffic.shape, folded_nodes=nodes))
         total, bound = traffic.combined(self.rank, **how)
         assert (combined.dtype, combined.shape) == (
             getattr(torch, traffic.shape.dtype),
@@ -190,17 +197,17 @@ class Side:
             x, None, by_rank, by_node, num_tokens_per_expert=by_expert, **options
         )
 
-    def normal_round(self, traffic, buffer=None):
+    def normal_round(self, traffic, buffer=None, nodes=None):
         buffer = buffer or self.buffer
         rows, ids, weights, _, handle, _ = self.dispatch(
             *self.inputs(traffic), buffer, traffic.shape.experts
         )
         self.check_rows(traffic, rows)
         self.check_choices(traffic, ids, weights)
-        self.check_sums(traffic, buffer.combine(self.expert_rows(traffic), handle)[0])
+        self.check_sums(traffic, buffer.combine(self.expert_rows(traffic), handle)[0], nodes)
         return handle
 
-    def low_latency_round(self, traffic, buffer=None):
+    def low_latency_round(self, traffic, buffer=None, nodes=None):
         buffer, shape = buffer or self.buffer, traffic.shape
         x, ids, weights = self.inputs(traffic)
         rows, _, handle, _, _ = buffer.low_latency_dispatch(
@@ -208,7 +215,7 @@ class Side:
         )
         self.check_rows(traffic, rows)
         combined = buffer.low_latency_combine(self.expert_rows(traffic), ids, weights, handle)[0]
-        self.check_sums(traffic, combined, unfolded=True)
+        self.check_sums(traffic, combined, nodes, unfolded=True)
 
     def replays(self, step):
         """Captures step() after one eager call. On the CPU each replay is a call of its own."""

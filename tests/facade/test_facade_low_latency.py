@@ -6,7 +6,7 @@ import gc
 import numpy as np
 import pytest
 import torch
-from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, host, run, same
+from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, host, nodes_of, run, same
 
 from harness.rank import fails, refused_by
 
@@ -129,7 +129,7 @@ def test_zero_copy_rows_are_read_where_they_lie(new_ranks, device, nodes):
         staging = buffer.get_next_low_latency_combine_buffer(handle)
         staging.copy_(side.expert_rows(traffic))
         combined = buffer.low_latency_combine(staging * 0, ids, weights, handle, zero_copy=True)[0]
-        side.check_sums(traffic, combined, unfolded=True)
+        side.check_sums(traffic, combined, folded, unfolded=True)
         assert handle._mode._combine_in.in_place == in_place
         return staging.data_ptr()
 
@@ -137,7 +137,9 @@ def test_zero_copy_rows_are_read_where_they_lie(new_ranks, device, nodes):
         assert len({pair(side, seed, most) for seed, most in enumerate([10, 10, 4])}) == 1
         pair(side, 3, 200, in_place=False)  # Too large for the area that the first has made.
 
-    run(new_ranks(4, device, nodes=nodes), check)
+    team = new_ranks(4, device, nodes=nodes)
+    folded = nodes > 1 and nodes_of(team)
+    run(team, check)
 
 
 def test_any_other_call_first_runs_the_hooks_that_are_due(two):

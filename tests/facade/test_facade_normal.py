@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, run, same
+from facade_tools import HIDDEN, LOCAL, MAX_TOKENS, NVL_BYTES, TOP_K, aligned, nodes_of, run, same
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from expertd import deep_ep
@@ -341,14 +341,16 @@ def test_ten_ranks_on_two_nodes_are_internode(new_ranks, device):
         flags = flags_of(traffic, side.rank)
         by_node = buffer.get_dispatch_layout(side.inputs(traffic)[1], 20)[1]
         same("by node", by_node, [flags[:, :8].any(1).sum(), flags[:, 8:].any(1).sum()])
-        handle = side.normal_round(traffic, buffer)
+        handle = side.normal_round(traffic, buffer, nodes)
         assert len(handle) == 10
         same("handle[-4]", handle[-4], traffic.arrivals(side.rank).source_counts.cumsum())
         received = side.dispatch(*side.inputs(traffic), buffer, 20)
         weights = buffer.combine(received[0], received[4], received[2])[1]
         same("weights", weights, np.nan_to_num(traffic.weights[side.rank]))
-        side.low_latency_round(side.padded(1, shape=shape), buffer)
+        side.low_latency_round(side.padded(1, shape=shape), buffer, nodes)
         side.barrier()
         buffer.destroy()
 
-    run(new_ranks(10, device, nodes=2), check)
+    team = new_ranks(10, device, nodes=2)
+    nodes = nodes_of(team)
+    run(team, check)

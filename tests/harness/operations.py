@@ -241,9 +241,11 @@ class Combine(Operation):
     With `extra`, that many columns of the rows go as side data too.
     """
 
-    def __init__(self, dispatch, unfolded=False, biases=0, memory=None, in_place=False, extra=0):
+    def __init__(
+        self, dispatch, unfolded=False, biases=0, memory=None, in_place=False, extra=0, fp8=False
+    ):
         super().__init__(dispatch.group, dispatch.traffic, memory)
-        self.dispatch, self.unfolded = dispatch, unfolded
+        self.dispatch, self.unfolded, self.fp8 = dispatch, unfolded, fp8
         shape, tokens = self.traffic.shape, self.traffic.tokens(self.rank)
         dtype, size = DTYPES[shape.dtype], (tokens, shape.hidden)
         self.rows = dispatch.outputs["rows"]
@@ -256,9 +258,10 @@ class Combine(Operation):
         self.biases = [self._input(size, dtype) for _ in range(biases)]
         self.input, self.output = CombineIn(), CombineOut()
         self.input.rows, self.input.unfolded = self.rows.address, int(unfolded)
-        self.input.in_place = in_place
+        self.input.in_place, self.input.format = in_place, int(fp8)
         self.output.rows = self._output("combined rows", size, dtype)
-        self.output.weights = self.weights.address
+        early = shape.folded_nodes or self.rank % 2  # Either struct will do for the others.
+        (self.input if early else self.output).weights = self.weights.address
         self.extra = extra and self._input((self.rows.dimensions[0], extra), np.float32)
         if extra:
             self.input.extra, self.input.extra_bytes = self.extra.address, 4 * extra
@@ -318,12 +321,12 @@ class Combine(Operation):
         return read(self.group.device, self.outputs)
 
     def _compare(self, result):
-        self._compare_sums(result["combined rows"].astype(np.float64), len(self.biases))
+        self._compare_sums(result["combined rows"].astype(np.float64), len(self.biases), self.fp8)
         if self.extra:
             self._compare_sums(result["combined extra"], 0)
 
-    def _compare_sums(self, got, biases):
-        sums = self.traffic.combined(self.rank, self.unfolded, biases)
+    def _compare_sums(self, got, biases, fp8=False):
+        sums = self.traffic.combined(self.rank, self.unfolded, biases, fp8)
         exact, bound = (array[:, : got.shape[1]] for array in sums)
         wrong = ~(np.abs(got - exact) <= bound)
         spoilt = self.traffic.spoilt(self.rank)

@@ -255,7 +255,7 @@ class Traffic:
             spoilt[at.token[(at.source == rank) & ~at.kept]] = True
         return spoilt
 
-    def combined(self, rank, unfolded=False, biases=0):
+    def combined(self, rank, unfolded=False, biases=0, fp8=False):
         """
         A rank's combine in float64, and how far a correct result can be from it.
 
@@ -263,12 +263,22 @@ class Traffic:
         a term passes through at most 2 top_k + 2 of them. Each rounding to the dtype errs by its
         unit roundoff times the value, or by half a subnormal step. A folded combine rounds once on
         each expert's rank, node folding once more on each node, and every combine at the end.
+        With `fp8`, all but the last of those round again, as do an unfolded combine's rows.
         """
         shape, rows = self.shape, self.rows(rank)
         info = ml_dtypes.finfo(DTYPES[shape.dtype])
         unit, step = float(info.eps) / 2, float(info.smallest_subnormal)
         total, magnitude, bound = np.zeros((3, *rows.shape))
-        nodes, node_sums = shape.folded_nodes, {}
+        nodes, node_sums, node_errors = shape.folded_nodes, {}, {}
+        folds = not unfolded or nodes
+
+        def packing(sums, error=0):
+            """E4M3 errs by a sixteenth, or by half of its least step under the block's scale."""
+            most = np.abs(sums) + error
+            blocks = np.maximum.reduceat(most, range(0, shape.hidden, BLOCK), axis=1)
+            scales = 2 * np.maximum(blocks, 1e-4).repeat(BLOCK, 1)[:, : shape.hidden] / 448
+            return most / 16 + scales * 2.0**-10 + step / 2
+
         for bias in self.biases(rank, biases):
             total += bias.astype(np.float64)
             magnitude += np.abs(bias.astype(np.float64))
@@ -281,16 +291,21 @@ class Traffic:
                 token = at.token[chosen]
                 weight = self.weights[rank][token, k] if unfolded else at.weight[chosen]
                 terms = self.expert(at.expert[chosen], rows[token]).astype(np.float64)
+                if fp8 and not folds:
+                    bound[token] += packing(terms) * np.abs(weight[:, None])
                 terms *= weight[:, None]
                 partial[token] += terms
                 magnitude[token] += np.abs(terms)
             total += partial
-            if not unfolded:
-                bound += unit * np.abs(partial) + step / 2
+            error = unit * np.abs(partial) + step / 2 if folds else 0
+            error += packing(partial, error) if fp8 and folds else 0
+            bound += error
             if nodes:
                 node_sums[nodes[home]] = node_sums.get(nodes[home], 0) + partial
-        for node_sum in node_sums.values():
-            bound += unit * np.abs(node_sum) + step / 2
+                node_errors[nodes[home]] = node_errors.get(nodes[home], 0) + error
+        for node, node_sum in node_sums.items():
+            error = unit * np.abs(node_sum) + step / 2
+            bound += error + (packing(node_sum, error + node_errors[node]) if fp8 else 0)
         bound += (2 * shape.top_k + 3) * 2.0**-24 * magnitude
         bound += unit * np.abs(total) + step / 2
         # The factor covers the rounding of the errors themselves.

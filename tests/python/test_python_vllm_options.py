@@ -22,6 +22,9 @@ def test_a_bare_key_gives_the_defaults(value):
 def test_words_are_taken_in_any_case():
     given = {"socket": "/a b", "priority": "High", "format": " BATCHED"}
     assert options_of({"expertd": given}) == Options("/a b", "high", None, "batched")
+    for typed, meant in (True, True), ("Off", False), (0, False), ("auto", None):
+        options = options_of({"expertd": {"node_folding": typed, "quantise_combine": "FP8"}})
+        assert options == Options(node_folding=meant, quantise_combine="fp8")
 
 
 @pytest.mark.parametrize(
@@ -35,6 +38,8 @@ def test_a_budget_is_taken_as_people_type_it(typed):
     "value, cause",
     [
         ("yes", "expertd is 'yes', but must be an object"),
+        ({"node_folding": "often"}, "expertd.node_folding is 'often', but must be true, false or"),
+        ({"quantise_combine": "fp4"}, "expertd.quantise_combine is 'fp4', but must be one of fp8"),
         ({"sokcet": "/a"}, "no option 'sokcet'"),
         ({"socket": 5}, "expertd.socket is 5"),
         ({"priority": 1}, "expertd.priority is 1, but must be one of low, normal, high"),

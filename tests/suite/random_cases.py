@@ -71,7 +71,7 @@ def random_traffic(rng, shape):
         ],
         empty=pick(rng, 0, 0, 0.1, 0.7),
         pool=pick(rng, None, None, rng.choice(shape.experts, 3)),
-        weighted=bool(shape.folded_only) or pick(rng, True, False),
+        weighted=bool(shape.folded_only and not shape.folded_nodes) or pick(rng, True, False),
     )
     return with_random_rows_and_outputs(rng, traffic)
 

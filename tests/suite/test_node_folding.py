@@ -11,7 +11,7 @@ import expertd
 from harness.arrays import assert_same_bits
 from harness.cluster import Topology
 from harness.operations import Combine, Dispatch
-from harness.rank import fails
+from harness.rank import fails, refused_by
 from harness.reference import Output, Shape, Traffic
 from harness.restarts import PATIENT, loop_through_kills, steps
 from harness.targets import cpu_only, gpu_only
@@ -44,7 +44,8 @@ def test_random_rounds(seated, seed):
         group = me.join(folding(nodes, replace(shape, max_tokens=min(shape.max_tokens, 200))))
         for _ in range(3):
             dispatch = Dispatch(group, random_traffic(shared, group.shape))
-            combines = [Combine(dispatch, biases=pick(own, 0, 1, 2)) for _ in range(2)]
+            late = not dispatch.traffic.weighted
+            combines = [Combine(dispatch, late, pick(own, 0, 1, 2)) for _ in range(2)]
             for operation in (dispatch, *combines):
                 operation.run() if pick(own, True, False) else operation.publish().collect()
             for operation in (dispatch, *combines):
@@ -130,6 +131,81 @@ def test_calls_in_flight_are_collected_in_order(seated):
     seated((0, 0, 1, 1)).join(folding((0, 0, 1, 1))).run(body)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"memory_budget": 1 << 40, "max_tokens": 6}], ids=["whole", "chunks"]
+)
+def test_weights_that_come_with_the_combine_give_the_bits_of_those_that_came_before(
+    seated, options
+):
+    def body(me):
+        group = me.join(folding(nodes, top_k=5, hidden=8, max_tokens=90), **options)
+        traffic = group.traffic(tokens=(90, 0, 41, 7, 1))
+        wanted = group.round(traffic)["combined rows"]
+        dispatch, combine = group.prepare(traffic.but(weighted=False), unfolded=True)
+        dispatch.run()
+        combine.weights.write(np.ones_like(traffic.weights[me.rank]))
+        combine.run()  # It must leave nothing behind.
+        group.wait()
+        for halves in (False, True, me.rank % 2):
+            combine.load()
+            combine.publish().collect() if halves else combine.run()
+            assert_same_bits("the sums", combine.verify()["combined rows"], wanted)
+
+    nodes = 0, 1, 0, 1, 2
+    seated(nodes).run(body)
+
+
+def test_what_could_mix_up_weights_is_refused_before_they_are_sent(seated):
+    def publish(me):
+        group = me.group
+        dispatch, me.combine = group.prepare(unfolded=True)
+        me.plain, me.next = Combine(dispatch.run()), group.prepare(1)[0]
+        me.combine.input.rows, rows = None, me.combine.input.rows
+        with refused_by(group, "rows is NULL"):
+            me.combine.run()
+        me.combine.input.rows = rows
+
+    def collect(me):
+        with fails("busy", "must be collected before the next publish"):
+            me.next.publish()
+        me.combine.output.rows, rows = None, me.combine.output.rows
+        with fails("invalid", "rows is NULL"):
+            me.combine.collect()
+        me.combine.output.rows = rows
+        me.combine.collect().verify()
+        with refused_by(me.group, "all of a dispatch's combines or with none"):
+            me.plain.run()
+        me.next.run().verify()
+
+    ranks = seated((0, 0, 1)).join(folding((0, 0, 1)))
+    ranks.run(publish)
+    for rank in range(3):  # A publish waits for nobody.
+        ranks.only(rank).run(lambda me: me.combine.publish() and 0)
+    ranks.run(collect)
+
+
+def test_a_rank_that_is_lost_before_it_sends_its_weights_is_only_lacking(seated, may_kill):
+    def dispatch(me):
+        dispatch, me.combine = me.group.prepare(unfolded=True)
+        dispatch.run().verify()
+
+    def combine(me):
+        traffic = me.combine.run().traffic
+        homes = traffic.shape.homes
+        me.combine.traffic = traffic.but(
+            ids=[np.where(homes[ids] == 4, -1, ids) for ids in traffic.ids]
+        )
+        me.combine.verify()
+
+    nodes = 0, 0, 1, 1, 2
+    ranks = seated(nodes).join(folding(nodes), on_failure=1)
+    ranks.run(dispatch)
+    waiting = ranks.without(4).start(combine)
+    ranks.until_waiting_for(4)
+    ranks.workers[4].kill()
+    waiting.result()
+
+
 def test_a_lost_relay_is_named(seated, may_kill):
     def dispatch(me):
         dispatch, me.combine = me.group.prepare()
@@ -148,16 +224,15 @@ def test_a_lost_relay_is_named(seated, may_kill):
     waiting.result()
 
 
-@pytest.mark.parametrize("budget", [False, True], ids=["whole", "chunks"])
-def test_it_goes_on_through_restarts(pool, seated, target, may_kill, tmp_path, budget):
+@pytest.mark.parametrize("budget, late", [(False, True), (True, False)], ids=["whole", "chunks"])
+def test_it_goes_on_through_restarts(pool, seated, target, may_kill, tmp_path, budget, late):
     def body(me):
         fields = {"memory_budget": budget_between(me, sockets, shape, 0.1)} if budget else {}
         group, outputs = me.join(shape, **SMALL_EXCHANGE, **fields), (Output(capacity=1000),)
-        dispatch, combine = group.prepare(
-            group.traffic(tokens=100, outputs=outputs), memory="daemon"
-        )
+        traffic = {"tokens": 100, "outputs": outputs, "weighted": not late}
+        dispatch, combine = group.prepare(group.traffic(**traffic), late, memory="daemon")
         for step in steps(me, tmp_path):
-            dispatch.load(group.traffic(step, tokens=100, outputs=outputs))
+            dispatch.load(group.traffic(step, **traffic))
             combine.load()
             dispatch.run()
             for halves in [False, True] * 16:
@@ -180,11 +255,6 @@ def test_what_does_not_go_with_it_is_refused(seated):
             me.join(shape, self_contained_graphs=2)
         with fails("mismatch", "node_folding"):
             me.join(shape, name=f"{me.name}-mixed", node_folding=me.rank)
-        group = me.join(replace(shape, folded_only=0))
-        dispatch, combine = group.prepare(unfolded=True)
-        dispatch.run()
-        with fails("invalid", "unfolded", "node_folding"):
-            combine.run()
 
     seated((0, 1)).run(body)
 
@@ -198,7 +268,8 @@ def test_the_trays_take_a_parcel_for_each_remote_rank_and_slot():
 
 
 @cpu_only
-def test_python_keeps_a_pending_combine_s_input_right_through_its_relay_step(seated):
+@pytest.mark.parametrize("weights", [None, np.ones((8, 4), np.float32)], ids=["folded", "late"])
+def test_python_keeps_a_pending_combine_s_input_right_through_its_relay_step(seated, weights):
     def body(me):
         shape = dict(ranks=4, experts=4, top_k=4, hidden=64, max_tokens=8, dtype="float32")
         x, ids = np.full((8, 64), 1 + me.rank, np.float32), np.tile(np.arange(4), (8, 1))
@@ -206,7 +277,7 @@ def test_python_keeps_a_pending_combine_s_input_right_through_its_relay_step(sea
             me.name, rank=me.rank, socket=me.socket, node_folding=True, **shape
         ) as group:
             batch = group.dispatch(x, ids)
-            pending = group.combine(batch.rows * (1 + me.rank), batch, wait=False)
+            pending = group.combine(batch.rows * (1 + me.rank), batch, weights, wait=False)
             others = [np.zeros_like(batch.rows) for _ in range(8)]  # They would take its memory.
             assert_same_bits("the sums", pending.wait(), 10 * x)
             return len(others)

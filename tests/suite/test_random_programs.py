@@ -38,11 +38,21 @@ def run_in_order(me, rng, operations):
             collect()
             operation.run()
         else:
+            if halves and sends_weights(halves[-1]):
+                collect()
             halves.append(operation.publish())
     collect()
     me.group.wait(me.device.other_stream)
     for operation in operations:
         operation.verify()
+
+
+def sends_weights(operation):
+    return (
+        isinstance(operation, Combine)
+        and operation.unfolded
+        and operation.traffic.shape.folded_nodes
+    )
 
 
 def is_in_place(operation):
@@ -106,9 +116,13 @@ def run_program(team, topology, seed, draw_shape):
 
         def combine(of):
             unfolded = not of.traffic.weighted and pick(shared, True, True, True, False)
+            if shape.folded_nodes:  # All of a dispatch's combines must agree.
+                unfolded = not of.traffic.weighted
             in_place = bool(fields.get("in_place_bytes")) and pick(side, True, True, False)
             extra = min(pick(side, 0, 1, 8, 9), shape.hidden) if "hidden" in fields else 0
-            return Combine(of, unfolded, pick(own, 0, 0, 1, 2), None, in_place, extra)
+            return Combine(
+                of, unfolded, pick(own, 0, 0, 1, 2), None, in_place, extra, fp8=side.random() < 0.3
+            )
 
         count = shape.depth if shape.max_tokens < 10 and shape.hidden < 1500 else 2
         dispatches = [

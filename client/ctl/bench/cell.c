@@ -57,8 +57,6 @@ xpd_status_t xpd_cell_complete(xpd_cell_t *cell)
             XPD_ERR_INVALID,
             "--routing one_rank needs %d distinct experts on rank 0, but with %d ranks it has %d",
             cell->top_k, cell->ranks, first_run);
-    if (cell->unfolded && cell->node_folding)
-        return xpd_fail(XPD_ERR_INVALID, "--node-folding needs --combine folded");
     if (cell->unfolded && cell->layout == XPD_LAYOUT_BY_TOKEN)
         return xpd_fail(XPD_ERR_INVALID, "--combine unfolded needs a row for each choice, which "
                                          "--layout by_token does not have");

@@ -35,7 +35,7 @@ typedef struct {
     int32_t replays; /* Timed ones, after the warm-up. */
     int32_t seed;
     int32_t routing;
-    bool node_folding, in_place, dispatch_in_place;
+    bool node_folding, fp8_combine, in_place, dispatch_in_place;
     bool eager; /* No CUDA graph. */
 } xpd_cell_t;
 

@@ -130,6 +130,8 @@ static xpd_status_t check_sum(const xpd_workload_t *work, int set, int token, sc
     /* Each stage rounds to the dtype once, and makes a float32 addition for each choice at most. */
     double stages = cell->node_folding ? 3 : 2;
     double tolerance = stages * 1.005 * (roundoff[cell->dtype] + cell->top_k * roundoff[XPD_FP32]);
+    if (cell->fp8_combine) /* All but the last round again. No term is near its block's floor. */
+        tolerance += (stages - 1) * 1.1 * 0x1p-4;
     add_expert_rows(work, xpd_routing_choices(&work->routing, set, work->rank, token), scratch);
     xpd_widen(cell->dtype, work->host[XPD_ARRAY_COMBINED] + token * work->pool.plain_bytes,
               (size_t)cell->hidden, scratch->got);

@@ -44,7 +44,9 @@ static xpd_status_t combine(const xpd_bench_rank_t *rank, int set, xpd_handle_t 
                            .handle = handle,
                            .rows = array(rank, XPD_ARRAY_EXPERT_ROWS, set),
                            .unfolded = rank->work.cell.unfolded,
-                           .in_place = rank->work.cell.in_place};
+                           .in_place = rank->work.cell.in_place,
+                           .format =
+                               rank->work.cell.fp8_combine ? XPD_FORMAT_FP8 : XPD_FORMAT_PLAIN};
     xpd_combine_out_t out = {.size = sizeof out,
                              .rows = array(rank, XPD_ARRAY_COMBINED, set),
                              .weights = in.unfolded ? array(rank, XPD_ARRAY_WEIGHTS, set) : NULL};

@@ -38,6 +38,7 @@ static bool add_result(cJSON *list, const xpd_result_t *result)
            cJSON_AddBoolToObject(to, "in_place", cell->in_place) &&
            cJSON_AddBoolToObject(to, "dispatch_in_place", cell->dispatch_in_place) &&
            cJSON_AddBoolToObject(to, "node_folding", cell->node_folding) &&
+           cJSON_AddBoolToObject(to, "fp8_combine", cell->fp8_combine) &&
            cJSON_AddStringToObject(to, "routing", xpd_routing_names[cell->routing]) &&
            cJSON_AddStringToObject(to, "executor", xpd_executor_names[result->setup.executor]) &&
            cJSON_AddNumberToObject(to, "sms", result->setup.sms) &&

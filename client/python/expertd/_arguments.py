@@ -70,3 +70,15 @@ def placement_table(placement: Any, experts: int) -> "ctypes.Array[ctypes.c_int3
     if len(owners) != experts:
         raise InvalidError(f"placement has {len(owners)} entries, but experts is {experts}")
     return (ctypes.c_int32 * experts)(*owners)
+
+
+_SWITCH: dict[str, bool | None] = {"auto": None}
+_SWITCH |= dict.fromkeys(("1", "true", "on", "yes"), True)
+_SWITCH |= dict.fromkeys(("0", "false", "off", "no"), False)
+
+
+def switch(name: str, value: object) -> bool | None:
+    """As people type one in a file or a variable. None for "auto"."""
+    if (word := str(value).strip().lower()) not in _SWITCH:
+        raise InvalidError(f"{name} is {value!r}, but must be true, false or auto")
+    return _SWITCH[word]

@@ -5,11 +5,12 @@ from ctypes import byref
 from typing import Any
 
 from . import _arrays, _native
-from ._arguments import integer
+from ._arguments import choice, integer
 from ._arrays import Array
 from ._batch import Batch, unpack
 from ._context import Context
 from ._errors import CapacityError, InvalidError
+from ._formats import COMBINE_FORMATS
 from ._halves import Halves
 from ._masks import lacking_address
 from ._packed import packer, unchecked
@@ -59,6 +60,7 @@ class Combine(Halves[Array]):
         tag: int = 0,
         extra: Array | None = None,
         shape: Mapping[str, Any] | None = None,
+        quantise: str | None = None,
     ) -> None:
         self._context = context
         self._routing = routing = unpack("batch", batch, context)
@@ -92,6 +94,9 @@ class Combine(Halves[Array]):
             0 if side is None else side.bytes,
             0 if side is None else side.address,
             0 if stated is None else address_of(stated),
+            self._weights[1],
+            0 if quantise is None else choice("quantise", quantise, COMBINE_FORMATS),
+            0,
         )
 
     def _take_weights(self, weights: Array, batch: Batch) -> Held:
@@ -133,9 +138,7 @@ class Combine(Halves[Array]):
         if self._extra is not None:
             extra, extra_at = self._extra.output(self._shape[:1])
             rows = rows, extra
-        out = _pack_out(
-            _OUT_BYTES, address, self._weights[1], first[1], second[1], self._lacking[1], extra_at
-        )
+        out = _pack_out(_OUT_BYTES, address, 0, first[1], second[1], self._lacking[1], extra_at)
         return rows, out
 
     def run(self) -> Array:
@@ -153,7 +156,7 @@ class Combine(Halves[Array]):
         member = self._context.member
         self._stream = member.stream()
         member.call(unchecked.xpd_combine_publish, self._in, self._stream, byref(self._operation))
-        if not self._context.streams:
+        if not (self._context.streams or self._context.node_folding):
             self._y = _NOTHING
 
     def _prepare(self) -> tuple[Callable[..., int], Array, bytes, object]:
@@ -162,7 +165,7 @@ class Combine(Halves[Array]):
         stream = member.stream()
         if stream is not self._stream:
             # These may be our own contiguous copies, which the caller cannot keep alive.
-            for tensor, _ in (self._weights, *self._biases):
+            for tensor, _ in (self._y, self._weights, *self._biases):
                 if tensor is not None:
                     member.device.keep_for_stream(tensor)
         return unchecked.xpd_combine_collect, rows, out, stream

@@ -24,6 +24,7 @@ class Context:
     max_tokens: int
     dtype: str
     streams: bool  # Then a call may have any number of tokens, and a collect reads its inputs.
+    node_folding: bool  # Then the collect of a combine with weights does so too.
     masks: bool
     handles: Watch[c_uint64] = field(default_factory=Watch)
 

@@ -40,6 +40,7 @@ FORMATS = {
     "mxfp8": Format(_native.FORMAT_MXFP8, 32, "uint8"),
     "mxfp4": Format(_native.FORMAT_MXFP4, 32, "uint8", 2),
 }
+COMBINE_FORMATS = {"fp8": _native.FORMAT_FP8}
 SCALE_ORDERS = {
     "row_major": _native.SCALES_ROW_MAJOR,
     "column_major": _native.SCALES_COLUMN_MAJOR,

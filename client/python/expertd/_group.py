@@ -115,6 +115,7 @@ class Group:
             self.max_tokens,
             dtype,
             streams=config.memory_budget > 0,
+            node_folding=bool(config.node_folding),
             masks=config.on_failure == _native.ON_FAILURE_MASK,
         )
         if config.in_place_bytes:
@@ -244,6 +245,7 @@ class Group:
         out: Array | None = ...,
         lacking: Array | None = ...,
         in_place: bool = ...,
+        quantise: Literal["fp8"] | None = ...,
         extra: Array | None = ...,
         shape: Mapping[str, Any] | None = ...,
         tag: int = ...,
@@ -261,6 +263,7 @@ class Group:
         out: Array | None = ...,
         lacking: Array | None = ...,
         in_place: bool = ...,
+        quantise: Literal["fp8"] | None = ...,
         extra: Array | None = ...,
         shape: Mapping[str, Any] | None = ...,
         tag: int = ...,
@@ -277,6 +280,7 @@ class Group:
         out: Array | None = None,
         lacking: Array | None = None,
         in_place: bool = False,
+        quantise: Literal["fp8"] | None = None,
         extra: Array | None = None,
         shape: Mapping[str, Any] | None = None,
         tag: int = 0,
@@ -290,11 +294,13 @@ class Group:
             batch: The result of the dispatch. It serves any number of combines.
             weights: `[tokens, top_k]` float32, if the dispatch had none. The combine is then
                 unfolded: it moves a row per choice and rounds once. Every rank must do the same.
+                With `node_folding` they are sent first instead, and the combine is folded.
             bias: `[tokens, hidden]` to add to the sums, or a pair of them.
             out: A contiguous array for the result, which overlaps no input.
             lacking: Under the mask policy, `[ranks]` int32 to fill: 1 for each missing rank.
             in_place: `y` is from `in_place()`, and the node's other ranks read it where it lies.
                 Every rank must do the same, with `wait`.
+            quantise: "fp8" sends rows in half the bytes, and costs precision. Ranks must agree.
             extra: float32 with an entry for each row of `y`, which is summed as the rows are. The
                 result is then a pair: the rows' sums, and these.
             shape: The `hidden` and `dtype` of `y`, if they are not the dispatch's, and `sms`.
@@ -304,9 +310,8 @@ class Group:
         operation = None
         try:
             self._tidy()
-            operation = Combine(
-                self._context, y, batch, weights, bias, out, lacking, in_place, tag, extra, shape
-            )
+            options = in_place, tag, extra, shape, quantise
+            operation = Combine(self._context, y, batch, weights, bias, out, lacking, *options)
             return operation.run() if wait else Pending(self, operation, self._pending)
         except BaseException as error:
             self._abandon(error, operation)

@@ -176,6 +176,9 @@ class CombineIn(_Sized):
         ("extra_bytes", c_int32),
         ("extra", c_void_p),
         ("shape", c_void_p),
+        ("weights", c_void_p),
+        ("format", c_int),
+        ("reserved", c_int32),
     ]
 
 

@@ -43,6 +43,10 @@ class Buffer:
             or SGLang serves, or the program's name.
         mask_after: With `enable_shrink`, the seconds until a silent rank is masked, or `math.inf`.
             Default: $EXPERTD_DEEP_EP_MASK_AFTER, or 100.
+        node_folding: Whether a combine sums within each node first. Default:
+            $EXPERTD_DEEP_EP_NODE_FOLDING, or where that pays.
+        quantise_combine: "fp8" halves a combine's bytes, and costs precision. Default:
+            $EXPERTD_DEEP_EP_QUANTISE_COMBINE, or none.
     """
 
     num_sms = 20
@@ -64,6 +68,8 @@ class Buffer:
         device: Any = None,
         name: str | None = None,
         mask_after: float | None = None,
+        node_folding: bool | None = None,
+        quantise_combine: str | None = None,
         **unsupported: Any,
     ) -> None:
         if unsupported:
@@ -76,6 +82,10 @@ class Buffer:
         self.enable_shrink = bool(enable_shrink)
         mask_after = _settings.mask_after(mask_after, self.enable_shrink)
         where, agreed = default_device(device), {each: getattr(self, each) for each in _AGREED}
+        # A lost relay takes living ranks' terms along, which a mask's status could not tell.
+        barred_by = "enable_shrink" if self.enable_shrink else None
+        agreed["node_folding"] = _settings.node_folding(node_folding, barred_by)
+        agreed["quantise_combine"] = _settings.combine_format(quantise_combine)
         size = self.num_nvl_bytes + self.num_rdma_bytes
         self._open(meet(group, comm, where, size, agreed, name), where, mask_after)
 

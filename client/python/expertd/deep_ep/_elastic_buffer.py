@@ -10,7 +10,7 @@ from torch import Tensor
 from .._arguments import integer, wrong_type
 from .._dispatch import MAX_ALIGNMENT
 from .._errors import InvalidError
-from . import _elastic, _inputs, _sizes, _transfer
+from . import _elastic, _inputs, _settings, _sizes, _transfer
 from ._ep_handle import EPHandle
 from ._inputs import refuse
 from ._transport import Transport, default_device, in_step, meet, rank_and_size
@@ -52,6 +52,8 @@ class ElasticBuffer:
         *,
         device: Any = None,
         name: str | None = None,
+        node_folding: bool | None = None,
+        quantise_combine: str | None = None,
         **unsupported: Any,
     ) -> None:
         if unsupported:
@@ -77,6 +79,9 @@ class ElasticBuffer:
             timeout = integer("num_gpu_timeout_secs", num_gpu_timeout_secs, 1)
         names = _MAX_TOKENS, "num_bytes", "allow_multiple_reduction"
         where, agreed = default_device(device), {each: getattr(self, each) for each in names}
+        barred_by = None if self.allow_multiple_reduction else "allow_multiple_reduction=False"
+        agreed["node_folding"] = _settings.node_folding(node_folding, barred_by)
+        agreed["quantise_combine"] = _settings.combine_format(quantise_combine)
         place = meet(group, None, where, self.num_bytes, agreed, name)
         self._transport = Transport(place, where, "num_bytes", self.num_bytes, timeout=timeout)
         self.rank_idx, self.num_ranks = place.rank, place.ranks

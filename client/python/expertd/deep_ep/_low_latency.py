@@ -96,7 +96,9 @@ class LowLatency:
         self.transport, self.stated, self._handles = transport, stated, handles
         self.group = group = transport.group
         where, lacking = transport.where, transport.lacking
-        self._fits = transport.fits(Call(stated.max_tokens, stated.top_k, 2 * stated.hidden, True))
+        self._folds = transport.place.node_folding
+        call = Call(stated.max_tokens, stated.top_k, 2 * stated.hidden, not self._folds)
+        self._fits = transport.fits(call)
         if not self._fits:
             warnings.warn(
                 f"{transport.size_name} is too little for {stated.max_tokens} tokens of this shape "
@@ -127,7 +129,7 @@ class LowLatency:
             capacity=rows,
             lacking=address,
         )
-        self._combine_in = CombineIn(unfolded=1)
+        self._combine_in = CombineIn(unfolded=1, format=transport.place.combine_format)
         self._combine_out = CombineOut(lacking=address)
         self._handle, self._operation = ctypes.c_uint64(), ctypes.c_uint64()
         # Or ctypes would make these references in every call.
@@ -155,7 +157,7 @@ class LowLatency:
         hooked: bool,
     ) -> tuple[Any, Tensor, LowLatencyHandle, Hook | None]:
         captured, halves = self._capturing(), hooked and self._fits
-        if self._hooks and not halves:
+        if self._hooks and (not halves or self.transport.sent_weights):
             self.transport.run_hooks()
         stream, given = self._follow(), self._dispatch_in
         given.tokens = tokens = x.shape[0]
@@ -226,7 +228,7 @@ class LowLatency:
         in_place: bool,
     ) -> tuple[Tensor, Hook | None]:
         captured, halves = self._capturing(), hooked and self._fits
-        if self._hooks and not halves:
+        if self._hooks and (not halves or self.transport.sent_weights):
             self.transport.run_hooks()
         stream = self._follow()
         given, out = self._combine_in, self._combine_out
@@ -238,7 +240,7 @@ class LowLatency:
         else:
             rows = x.new_empty(handle._tokens, self.shape[2])
         out.rows = rows.data_ptr()
-        out.weights = weights.data_ptr()
+        given.weights = weights.data_ptr()
 
         result, finish = rows if target is None else target, None
         if result is not rows or waits is not None or captured:
@@ -246,6 +248,7 @@ class LowLatency:
         given_at, out_at = self._combine_at
         if halves:
             self._call(lib.xpd_combine_publish, given_at, stream, self._operation)
+            self.transport.sent_weights = self._folds
             held, own = (x, weights, rows, handle), CombineOut.from_buffer_copy(out)
             return result, self._hook(lib.xpd_combine_collect, lambda: own, stream, held, finish)
         self._call(lib.xpd_combine, given_at, out_at, stream)

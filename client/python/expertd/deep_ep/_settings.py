@@ -6,11 +6,15 @@ import numbers
 import os
 import sys
 
+from .._arguments import choice, switch
 from .._errors import InvalidError
+from .._formats import COMBINE_FORMATS
 from .._names import stem
 
 NAME_VARIABLE = "EXPERTD_DEEP_EP_NAME"
 MASK_AFTER_VARIABLE = "EXPERTD_DEEP_EP_MASK_AFTER"
+NODE_FOLDING_VARIABLE = "EXPERTD_DEEP_EP_NODE_FOLDING"
+QUANTISE_COMBINE_VARIABLE = "EXPERTD_DEEP_EP_QUANTISE_COMBINE"
 _MASK_AFTER = 100.0  # As in DeepEP.
 
 
@@ -64,3 +68,21 @@ def mask_after(given: object, enable_shrink: bool) -> float | None:
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
         raise InvalidError(f"{name} is {given!r}, but must be a positive number of seconds, or inf")
     return float(seconds)
+
+
+def _setting(name: str, given: object, variable: str) -> tuple[str, object]:
+    return (f"${variable}", os.environ.get(variable) or None) if given is None else (name, given)
+
+
+def node_folding(given: object, barred_by: str | None) -> bool | None:
+    """None leaves it to the model. `barred_by` names an argument that rules it out."""
+    name, value = _setting("node_folding", given, NODE_FOLDING_VARIABLE)
+    folds = None if value is None else switch(name, value)
+    if folds and barred_by:
+        raise InvalidError(f"{name} and {barred_by} exclude each other")
+    return False if barred_by else folds
+
+
+def combine_format(given: object) -> int:
+    name, value = _setting("quantise_combine", given, QUANTISE_COMBINE_VARIABLE)
+    return 0 if value is None else choice(name, str(value).strip().lower(), COMBINE_FORMATS)

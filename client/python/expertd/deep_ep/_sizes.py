@@ -13,7 +13,7 @@ from .._arrays import round_up
 from .._join import group_bytes
 from ._inputs import MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, MAX_TOKENS, MAX_TOP_K, NODE_RANKS
 
-_TOP_K, _HIDDEN = 8, 512
+TOP_K, _HIDDEN = 8, 512
 _EXCHANGE_BYTES = 4 * MAX_EXPERTS  # An all-reduce of counts is the most that a buffer needs.
 _LEAST_TOKENS = 8
 _LINE = 128
@@ -37,31 +37,38 @@ class Call(NamedTuple):
     @property
     def nominal_tokens(self) -> int:
         """As many as have that room, for rows and for routes."""
-        for_rows = -(-self.parcel_bytes // (_TOP_K * 2 * _HIDDEN))
-        return max(for_rows, -(-self.tokens * (self.top_k + 1) // (_TOP_K + 1)), _LEAST_TOKENS)
+        for_rows = -(-self.parcel_bytes // (TOP_K * 2 * _HIDDEN))
+        return max(for_rows, -(-self.tokens * (self.top_k + 1) // (TOP_K + 1)), _LEAST_TOKENS)
 
 
-def nominal_shape(ranks: int, tokens: int) -> dict[str, Any]:
-    """Past the limit on tokens, the rows grow wider."""
+def nominal_shape(ranks: int, tokens: int, folds: bool = False) -> dict[str, Any]:
+    """Past the limit on tokens, the rows grow wider. Folding leaves a token its room."""
     width = -(-tokens // MAX_TOKENS)
     return {
         "ranks": ranks,
         "experts": MAX_EXPERTS,
-        "top_k": _TOP_K,
-        "hidden": _HIDDEN * width,
+        "top_k": TOP_K,
+        "hidden": _hidden(folds) * width,
         "max_tokens": tokens // width,
         "exchange_bytes": _EXCHANGE_BYTES,
+        "node_folding": folds,
     }
 
 
-def nominal_tokens(size: int, ranks: int, device: str, node_sizes: Iterable[int]) -> int:
+def _hidden(folds: bool) -> int:
+    return _HIDDEN * TOP_K if folds else _HIDDEN
+
+
+def nominal_tokens(
+    size: int, ranks: int, device: str, node_sizes: Iterable[int], folds: bool
+) -> int:
     """The most that fit in `size` bytes on every node, or the least that a group has."""
 
     def needed(tokens: int) -> int:
-        shape = nominal_shape(ranks, tokens)
+        shape = nominal_shape(ranks, tokens, folds)
         return max(group_bytes(device=device, node_ranks=each, **shape) for each in node_sizes)
 
-    tried = range(_LEAST_TOKENS, MAX_TOKENS * MAX_HIDDEN // _HIDDEN)
+    tried = range(_LEAST_TOKENS, MAX_TOKENS * MAX_HIDDEN // _hidden(folds))
     return tried[max(bisect.bisect_right(tried, size, key=needed) - 1, 0)]
 
 
@@ -81,7 +88,7 @@ def low_latency_hint(max_tokens: Any, hidden: Any, ranks: Any, experts: Any) -> 
 
 def elastic_hint(ranks: int, max_tokens: Any, hidden: Any, top_k: Any, unfolded: bool) -> int:
     tokens = integer("num_max_tokens_per_rank", max_tokens, 1, MAX_TOKENS)
-    top_k = integer("num_topk", top_k, 0, MAX_TOP_K) or _TOP_K
+    top_k = integer("num_topk", top_k, 0, MAX_TOP_K) or TOP_K
     row_bytes = 2 * integer("hidden", hidden, 1, MAX_HIDDEN) + 8 * top_k
     return round_up(_hint(ranks, Call(tokens, top_k, row_bytes, unfolded)), 2 << 20)
 
@@ -102,7 +109,7 @@ class Config:
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """Enough for the normal mode alone, with any number of tokens."""
         tokens = _NORMAL_ROWS // integer("num_ranks", num_ranks, 1, MAX_RANKS)
-        return _hint(num_ranks, Call(tokens, _TOP_K, _row_bytes(hidden_bytes)))
+        return _hint(num_ranks, Call(tokens, TOP_K, _row_bytes(hidden_bytes)))
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """Room for the mirrors of other nodes' rows. 0 for up to 8 ranks."""

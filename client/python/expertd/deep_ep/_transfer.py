@@ -315,7 +315,7 @@ class Route:
         sums = None if extra is None else new((tokens, width), (width, 1), torch.float32)
         ones = x.new_ones((tokens, top_k), dtype=torch.float32) if unfolded else None
         stated = _call_shape(0, 0, hidden, 0, x.dtype, sms)
-        side = 4 * width, _at(extra), addressof(stated)
+        side = 4 * width, _at(extra), addressof(stated), 0, transport.place.combine_format, 0
         given = _pack_combine_in(
             _COMBINE_IN, self._handle.value, x.data_ptr(), unfolded, 0, 0, *side
         )

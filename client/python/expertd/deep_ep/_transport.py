@@ -4,7 +4,6 @@ import contextlib
 import functools
 import operator
 import os
-import socket
 import sys
 import threading
 import weakref
@@ -18,6 +17,7 @@ import torch
 from .._arguments import wrong_type
 from .._device import Device
 from .._errors import CapacityError, Error, InvalidError, MismatchError, NoMemoryError
+from .._folding import node_of, pays
 from .._group import Group
 from .._join import join
 from .._kinds import Tensors
@@ -44,6 +44,8 @@ class Place:
     secret: str
     nominal_tokens: int
     physical_domain: tuple[int, int]  # The nodes, and the ranks on this one.
+    node_folding: bool
+    combine_format: int
 
 
 def rank_and_size(group: Any, comm: Any = None) -> tuple[int, int]:
@@ -69,11 +71,9 @@ def default_device(device: Any) -> Device:
 def meet(
     group: Any, comm: Any, where: Device, size: int, agreed: dict[str, Any], name: object
 ) -> Place:
-    """`agreed` holds the constructor's arguments that must be equal on every rank."""
+    """`agreed` holds what must be equal on every rank, with the two settings of combines."""
     rank, ranks = rank_and_size(group, comm)
-    device = where.name.partition(":")[0]
-    # Containers may share a daemon unseen, which only makes the size the more careful.
-    node = socket.gethostname(), os.environ.get("EXPERTD_SOCKET")
+    device, node = where.name.partition(":")[0], node_of(None)
     told = node, draw(name_stem(name)), {**agreed, "device": device}
     nodes, identities, all_agreed = zip(*_gather(group, comm, told), strict=True)
     for key, value in all_agreed[0].items():
@@ -81,9 +81,13 @@ def meet(
             if (found := theirs.get(key)) != value:
                 raise MismatchError(f"{key} is {value} on rank 0, but {found} on rank {other}")
     by_node = Counter(nodes)
-    tokens = _sizes.nominal_tokens(size, ranks, device, set(by_node.values()))
+    folds = agreed["node_folding"]
+    if folds is None:  # Only the low-latency mode's weights come late.
+        folds = pays(nodes, _sizes.TOP_K, late_weights=bool(agreed.get("low_latency_mode")))
+    tokens = _sizes.nominal_tokens(size, ranks, device, set(by_node.values()), folds)
+    domain = len(by_node), by_node[node]
     group_name, secret = identities[0]
-    return Place(rank, ranks, group_name, secret, tokens, (len(by_node), by_node[node]))
+    return Place(rank, ranks, group_name, secret, tokens, domain, folds, agreed["quantise_combine"])
 
 
 class Transport:
@@ -117,6 +121,7 @@ class Transport:
             with torch.inference_mode(False):
                 self.lacking = torch.zeros(self.ranks, dtype=torch.int32, device=self.device)
         self.hooks: deque[Hook] = deque()  # Those that are still to run, oldest first.
+        self.sent_weights = False  # Then its hook must run before anything else is published.
         self._collecting = threading.RLock()
         self._held: list[Group] = []
         weakref.finalize(self, _finalise, os.getpid(), self.streams, self._held).atexit = False
@@ -139,7 +144,7 @@ class Transport:
             mask_after=None if mask_after == float("inf") else mask_after,
             timeout=self._timeout,
             join_timeout=join_timeout,
-            **_sizes.nominal_shape(place.ranks, place.nominal_tokens),
+            **_sizes.nominal_shape(place.ranks, place.nominal_tokens, place.node_folding),
         )
         self._held.append(self.group)
         self.hooks.clear()
@@ -186,6 +191,7 @@ class Transport:
                     self.hooks.popleft()
                     raise
                 self.hooks.popleft()
+            self.sent_weights &= bool(self.hooks)
 
     def close(self) -> None:
         if not self.closed:

@@ -117,7 +117,14 @@ class Exchange(mk.FusedMoEPrepareAndFinalizeModular):  # type: ignore[misc]
         if y.data_ptr() == output.data_ptr():  # vLLM lends it to the experts if the shapes agree.
             y = y.clone()
         batch = self._batches.pop(dbo_current_ubatch_id())
-        combine = functools.partial(self.group.combine, y, batch, out=output, tag=self._tag)
+        combine = functools.partial(
+            self.group.combine,
+            y,
+            batch,
+            out=output,
+            quantise=self._manager.options.quantise_combine,
+            tag=self._tag,
+        )
         if self._is_in_place(batch.capacity):
             return None, functools.partial(combine, in_place=True)  # After the shared experts.
         if dbo_enabled() or self._manager.has_shared_experts:

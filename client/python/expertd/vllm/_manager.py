@@ -7,6 +7,7 @@ from vllm.distributed.device_communicators.base_device_communicator import All2A
 from vllm.logger import init_logger
 
 from .._errors import Error, UnsupportedError
+from .._folding import node_of, pays
 from .._group import Group
 from .._join import join
 from .._names import draw, stem
@@ -52,8 +53,14 @@ class Manager(All2AllManagerBase):  # type: ignore[misc]
             placement = [e % ranks for e in range(moe.num_experts)] if round_robin else None
             row_bytes = moe.hidden_dim * moe.in_dtype.itemsize
             rows = range(ranks * -(-IN_PLACE_BYTES // row_bytes), ranks * shape["max_tokens"] + 1)
-            # A budget is better spent on parcels, and rows for other nodes are copied anyway.
-            gains = by_token and rows and not (self.options.memory_budget or self.internode)
+            # A budget is better spent on parcels, and rows that travel or are quantised are copied.
+            gains = (
+                by_token
+                and rows
+                and not (
+                    self.options.memory_budget or self.internode or self.options.quantise_combine
+                )
+            )
             area = rows[-1] * row_bytes if gains else None
             group = self._groups[key] = self._join(
                 placement=placement, in_place_bytes=area, **shape
@@ -68,9 +75,11 @@ class Manager(All2AllManagerBase):  # type: ignore[misc]
 
     def _join(self, **shape: Any) -> Group:
         # This also waits for ranks that still load weights, which can outlast a join.
-        drawn = [draw(self._stem)] * self.world_size
-        torch.distributed.all_gather_object(drawn, drawn[0], group=self.cpu_group)
-        name, secret = drawn[0]
+        told = [(draw(self._stem), node_of(self.options.socket))] * self.world_size
+        torch.distributed.all_gather_object(told, told[0], group=self.cpu_group)
+        (name, secret), folds = told[0][0], self.options.node_folding
+        if folds is None:
+            folds = pays((node for _, node in told), shape["top_k"], late_weights=False)
         group = join(
             name,
             rank=self.rank,
@@ -79,6 +88,7 @@ class Manager(All2AllManagerBase):  # type: ignore[misc]
             socket=self.options.socket,
             executor="daemon" if self._device.type == "cpu" else "inline",
             folded_only=True,
+            node_folding=folds,
             exchange_bytes=MIN_EXCHANGE_BYTES,  # It makes no exchange, so budgets can be smaller.
             priority=self.options.priority,
             secret=secret,

@@ -5,11 +5,16 @@ import sys
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from .._arguments import integer, text
+from .._arguments import integer, switch, text
 from .._errors import InvalidError
 
 KEY = "expertd"
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])I?)?B?\s*")
+_WORDS = {
+    "priority": ("low", "normal", "high"),
+    "format": ("standard", "batched"),
+    "quantise_combine": ("fp8",),
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,8 @@ class Options:
     priority: Literal["low", "normal", "high"] = "normal"
     memory_budget: int | None = None
     format: Literal["standard", "batched"] = "standard"
+    node_folding: bool | None = None  # By default, where it pays.
+    quantise_combine: Literal["fp8"] | None = None
 
 
 def options_of(additional_config: object) -> Options | None:
@@ -40,7 +47,9 @@ def options_of(additional_config: object) -> Options | None:
         text(f"{KEY}.socket", values["socket"])
     if "memory_budget" in values:
         values["memory_budget"] = _bytes(f"{KEY}.memory_budget", values["memory_budget"])
-    for name, words in ("priority", ("low", "normal", "high")), ("format", ("standard", "batched")):
+    if "node_folding" in values:
+        values["node_folding"] = switch(f"{KEY}.node_folding", values["node_folding"])
+    for name, words in _WORDS.items():
         if name in values:
             values[name] = _word(f"{KEY}.{name}", values[name], words)
     return Options(**values)
