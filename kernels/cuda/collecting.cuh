@@ -193,6 +193,19 @@ XPD_INLINE bool is_told_on_board(const xpd_view_t &view, const xpd_job_t &job)
            !xpd_job_is_in_place(&job);
 }
 
+/* One warp, after its block's reads. Under the mask policy, lose_lenders() does this instead. */
+XPD_COLD bool fail_if_withdrawn(const xpd_view_t &view, const xpd_job_t &job, uint64_t epoch)
+{
+    bool any = false;
+    for_lanes(view.locals,
+              [&](uint32_t vrank) { any |= has_withdrawn(view, xpd_rank_at(&view, vrank)); });
+    if (!__any_sync(ALL_LANES, any))
+        return false;
+    report_abort(view, epoch);
+    spoil(view, job, 32);
+    return true;
+}
+
 /* As finish(), where the acknowledgement rises_in_parts(). */
 XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
@@ -229,6 +242,8 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
 {
     bool collects = job.phases & XPD_PHASE_COLLECT;
     if ((!collects && !job.sequence) || !turn.live || !turn.arrived || turn.spoiled)
+        return;
+    if (xpd_job_lends(&job) && !xpd_masks(&view.shape) && fail_if_withdrawn(view, job, turn.epoch))
         return;
     if (rises_in_parts(view))
         return finish_part(view, job, turn);

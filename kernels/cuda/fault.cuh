@@ -131,6 +131,21 @@ XPD_INLINE void fill(uint64_t array, uint64_t bytes, uint8_t value, uint32_t thr
         ((uint8_t *)array)[i] = value;
 }
 
+/* The caller's stream may now overwrite them, and a daemon that is frozen or away tells nobody. */
+XPD_INLINE void withdraw_rows(const xpd_view_t &view)
+{
+    for_lanes(view.locals, [&](uint32_t vrank) {
+        store_relaxed(&xpd_board_inbox(&view, vrank, 0, view.rank)->withdrawn, 1U);
+    });
+    fence_system(); /* A release pattern for has_withdrawn(). */
+}
+
+/* After the reads of a neighbour's rows in place. */
+XPD_INLINE bool has_withdrawn(const xpd_view_t &view, uint32_t rank)
+{
+    return load_relaxed(&xpd_inbox_from(&view, 0, rank)->withdrawn);
+}
+
 /*
  * A failed collect must not leave an earlier step's values, or half of its own, for a caller who
  * has long gone on. Each block that learns of the failure overwrites the whole output, after its
@@ -143,6 +158,8 @@ XPD_COLD void spoil(const xpd_view_t &view, const xpd_job_t &job, uint32_t threa
     uint64_t rows = job.at[XPD_ARG_OUT_ROWS];
     __syncwarp();
     fence_gpu(); /* After `failed` is set: see share_failure(). */
+    if (xpd_job_lends(&job) && view.shape.executor == XPD_EXECUTOR_INLINE)
+        withdraw_rows(view);
     if (job.kind == XPD_KIND_DISPATCH) {
         uint64_t id_bytes = job.flags & XPD_JOB_OUT_IDS_64 ? 8 : 4;
         fill(job.at[XPD_ARG_OUT_COUNTS], job.local_experts * sizeof(uint32_t), 0, threads);

@@ -48,7 +48,8 @@ XPD_INLINE bool lose_lenders(const xpd_view_t &view, const xpd_job_t &job, Turn 
     for_threads(view.locals, [&](uint32_t vrank) {
         uint32_t rank = xpd_rank_at(&view, vrank);
         if (rank == view.rank || lacks(view, turn, rank) ||
-            !xpd_lacks(load_acquire(&control_of(view)->masks.from[rank]), turn.epoch))
+            !(xpd_lacks(load_acquire(&control_of(view)->masks.from[rank]), turn.epoch) ||
+              has_withdrawn(view, rank)))
             return;
         store_relaxed(lost_at(view, turn, rank), xpd_position(turn.epoch, xpd_relay_step(chunk)));
         atomicOr(&turn.lacking[rank / 32], 1U << rank % 32);

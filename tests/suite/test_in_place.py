@@ -1,5 +1,6 @@
 """In-place combines: the node's ranks read the experts' outputs where they lie."""
 
+import signal
 from ctypes import byref, c_void_p
 from dataclasses import replace
 
@@ -122,22 +123,24 @@ def test_a_reader_that_dies_after_its_publish_is_not_awaited(pool, target, may_k
     ranks.only(0).run(combine_step)
 
 
+def capture_a_combine(me):
+    traffic = me.group.traffic(tokens=100)  # Too many for lines, which would be copies.
+    dispatch, me.combine = me.group.prepare(traffic, memory="daemon", in_place=True)
+    dispatch.run().verify()
+    with me.device.capture() as me.replay:  # A call would be refused at once.
+        me.combine.run()
+
+
+def lend_and_overwrite(me):
+    me.replay()
+    me.device.fill(me.combine.rows.address, POISON, me.combine.rows.bytes)
+
+
 @gpu_only
 @pytest.mark.parametrize("topology", ["1node"], indirect=True)
 @pytest.mark.parametrize("options", [{}, {"memory_budget": 1 << 40}], ids=["plain", "budget"])
 @pytest.mark.parametrize("size", [2, 3])  # A third gives up before it reads, and is awaited.
 def test_rows_that_a_rank_overwrites_once_it_has_left_are_not_summed(team, options, size):
-    def dispatch(me):
-        traffic = me.group.traffic(tokens=100)  # Too many for lines, which would be copies.
-        dispatch, me.combine = me.group.prepare(traffic, memory="daemon", in_place=True)
-        dispatch.run().verify()
-        with me.device.capture() as me.replay:  # A call would be refused at once.
-            me.combine.run()
-
-    def lend(me):
-        me.replay()
-        me.device.fill(me.combine.rows.address, POISON, me.combine.rows.bytes)
-
     def read(me):
         with fails("rank_lost", "rank 1"):
             me.replay()
@@ -145,12 +148,46 @@ def test_rows_that_a_rank_overwrites_once_it_has_left_are_not_summed(team, optio
         assert (me.combine.result()["combined rows"].view(np.uint8) == 0xFF).all()
 
     ranks = team(size).join(Shape(size), **AREA, **options)
-    ranks.run(dispatch)
-    ranks.only(*range(1, size)).run(lend)
+    ranks.run(capture_a_combine)
+    ranks.only(*range(1, size)).run(lend_and_overwrite)
     ranks.until_waiting_for(0)
     ranks.only(1).run(lambda me: me.group.leave())
     ranks.only(*range(2, size)).run(lambda me: me.device.read([]))  # Unseen by the daemon.
     ranks.only(0).run(read)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_failure", [0, 1], ids=["fail", "mask"])
+def test_nor_are_those_of_a_rank_that_gives_up_while_the_daemon_is_frozen(pool, on_failure):
+    def time_out(me):
+        lend_and_overwrite(me)
+        with fails("timeout", "frozen"):
+            me.group.wait()
+
+    def read(me):
+        me.replay()
+        if not on_failure:
+            with fails("rank_lost"):
+                me.group.wait()
+            assert (me.combine.result()["combined rows"].view(np.uint8) == 0xFF).all()
+            return
+        traffic = me.combine.traffic
+        homes = traffic.shape.homes
+        me.combine.traffic = traffic.but(ids=[np.where(homes[i] == 1, -1, i) for i in traffic.ids])
+        me.combine.verify()
+
+    def join(me):
+        me.join(Shape(2), **AREA, on_failure=on_failure, timeout_ms=1500 * me.rank)
+
+    ranks = pool.team("cuda-inline", 2, pool.daemon(nodes=1))
+    ranks.run(join)
+    ranks.run(capture_a_combine)
+    ranks.daemon[0].signal(signal.SIGSTOP)
+    try:
+        ranks.only(1).run(time_out)
+        ranks.only(0).run(read)
+    finally:
+        ranks.daemon[0].signal(signal.SIGCONT)
 
 
 def test_it_goes_on_through_a_restart(pool, team, may_kill):
