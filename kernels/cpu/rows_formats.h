@@ -84,6 +84,7 @@ XPD_SPECIALISED void quantise_any(const void *row, uint32_t dtype, uint32_t hidd
 {
     const uint32_t traits = xpd_format_traits(format), log2 = xpd_block_log2(traits);
     float values[SPAN];
+    uint32_t bits[SPAN / LEAST_BLOCK] = {0};
     int32_t in_row = 0;
     for (uint32_t first = 0; (traits & XPD_IS_PER_TOKEN) && first < hidden; first += SPAN) {
         XPD_WITH_DTYPE(widen_span, dtype, row, first, hidden, values);
@@ -92,7 +93,7 @@ XPD_SPECIALISED void quantise_any(const void *row, uint32_t dtype, uint32_t hidd
     }
     scales[xpd_scale_words(hidden, traits) - 1] = 0;
     for (uint32_t first = 0; first < hidden; first += SPAN) {
-        uint32_t count = xpd_min(hidden - first, SPAN), bits[SPAN / LEAST_BLOCK];
+        uint32_t count = xpd_min(hidden - first, SPAN);
         uint8_t tail[SPAN], *place = to + xpd_row_bytes(first, dtype, traits);
         XPD_WITH_DTYPE(widen_span, dtype, row, first, hidden, values);
 #define XPD_ROW_QUANTISES(id, name, own)                                                           \

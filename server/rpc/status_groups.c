@@ -93,7 +93,7 @@ static void describe(const xpd_group_state_t *group, void *context)
     shown->executor = (char *)xpd_executor_names[shape->executor];
     shown->priority = (char *)xpd_priority_names[shape->priority];
     shown->on_failure = (char *)xpd_policy_names[shape->on_failure];
-    shown->node_folding = shape->node_folding;
+    shown->node_folding = shape->node_folding != 0;
     if (group->stage >= XPD_STAGE_MAPPING)
         describe_memory(arena, group, shown);
     describe_waiting(arena, group, shown);
