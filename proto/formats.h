@@ -18,27 +18,25 @@ enum {
     XPD_IS_POWER_OF_2 = 1 << 5,  /* Scales are rounded up to one. */
     XPD_IS_MX = 1 << 6,          /* Likewise, with no floor, and each for 32 channels. */
     XPD_IS_TWO_LEVEL = 1 << 7,   /* Each is an E4M3 for 16 channels, under the caller's float. */
-    XPD_IS_PER_TOKEN = 1 << 8    /* A row has one. */
-};
+    XPD_IS_PER_TOKEN = 1 << 8,   /* A row has one. */
 
-enum {
-    XPD_IS_BY_TOKEN = 1, /* The output has a row for each token, and not for each choice. */
-    XPD_IS_PACKED = 2,   /* Experts share the capacity, each from a multiple of the alignment. */
-    XPD_IS_PADDED = 4    /* Each expert has the whole capacity. */
+    XPD_IS_BY_TOKEN = 1 << 9, /* The output has a row for each token, not each choice. */
+    XPD_IS_PACKED = 1 << 10,  /* Experts share the capacity, each from an aligned row. */
+    XPD_IS_PADDED = 1 << 11   /* Each expert has the whole capacity. */
 };
 
 /* Formats with no other traits are the usual ones, for which kernels have faster code. */
 #define XPD_USUAL_TRAITS (XPD_IS_QUANTISED | XPD_IS_BYTE_SCALED | XPD_IS_POWER_OF_2)
 
 /* Of a quantised combine. Its scales are powers of two, so a second rounding changes nothing. */
-#define XPD_PACKED_FORMAT XPD_FORMAT_FP8_UE8M0
-#define XPD_PACKED_TRAITS (XPD_IS_QUANTISED | XPD_IS_POWER_OF_2 | XPD_IS_BYTE_SCALED)
+#define XPD_COMBINE_FORMAT XPD_FORMAT_FP8_UE8M0
+#define XPD_COMBINE_TRAITS (XPD_IS_QUANTISED | XPD_IS_POWER_OF_2 | XPD_IS_BYTE_SCALED)
 
 #define XPD_FORMATS(ROW)                                                                           \
     ROW(XPD_FORMAT_PLAIN, "plain", XPD_IS_FLOATS)                                                  \
     ROW(XPD_FORMAT_FP8, "fp8", XPD_IS_QUANTISED)                                                   \
     ROW(XPD_FORMAT_FP8_POW2, "fp8_pow2", XPD_IS_QUANTISED | XPD_IS_POWER_OF_2)                     \
-    ROW(XPD_FORMAT_FP8_UE8M0, "fp8_ue8m0", XPD_PACKED_TRAITS)                                      \
+    ROW(XPD_FORMAT_FP8_UE8M0, "fp8_ue8m0", XPD_COMBINE_TRAITS)                                     \
     ROW(XPD_FORMAT_PREQUANTISED, "prequantised", XPD_IS_OPAQUE)                                    \
     ROW(XPD_FORMAT_FP8_PER_TOKEN, "fp8_per_token", XPD_IS_QUANTISED | XPD_IS_PER_TOKEN)            \
     ROW(XPD_FORMAT_NVFP4, "nvfp4",                                                                 \

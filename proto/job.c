@@ -51,7 +51,7 @@ uint32_t xpd_experts_here(const xpd_extents_t *extents, uint32_t rank, uint32_t 
 static xpd_status_t check_shape(const xpd_shape_t *shape, const xpd_job_t *job)
 {
     bool dispatches = job->kind == XPD_KIND_DISPATCH, opaque = job->traits & XPD_IS_OPAQUE;
-    if (dispatches || job->format != XPD_PACKED_FORMAT)
+    if (dispatches || job->format != XPD_COMBINE_FORMAT)
         CHECK(format, 0, dispatches ? XPD_FORMAT_COUNT - 1 : XPD_FORMAT_PLAIN);
     CHECK(experts, 1, shape->experts);
     CHECK(top_k, 1, XPD_MAX_TOP_K);

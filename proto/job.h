@@ -209,7 +209,7 @@ XPD_INLINE bool xpd_job_sends_weights(const xpd_job_t *job)
     return XPD_WITH_STEPS && job->kind == XPD_KIND_COMBINE && (job->flags & XPD_JOB_WEIGHTS);
 }
 
-/* Whether a combine's rings hold rows in XPD_PACKED_FORMAT, each with its exponents after it. */
+/* Whether a combine's rings hold rows in XPD_COMBINE_FORMAT, each with its exponents after it. */
 XPD_INLINE bool xpd_job_packs(const xpd_job_t *job)
 {
     return XPD_WITH_STEPS && job->kind == XPD_KIND_COMBINE && job->format;

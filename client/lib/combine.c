@@ -23,7 +23,7 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_combine_in_t 
                         (int)own.format);
     *job = (xpd_job_t){
         .kind = XPD_KIND_COMBINE,
-        .format = own.format ? XPD_PACKED_FORMAT : XPD_FORMAT_PLAIN,
+        .format = own.format ? XPD_COMBINE_FORMAT : XPD_FORMAT_PLAIN,
         .flags = own.unfolded ? XPD_JOB_UNFOLDED : 0,
         .alignment = 1,
         .tag = own.tag,

@@ -14,7 +14,7 @@ typedef struct {
     /* Writes xpd_row_bytes() and xpd_scale_words(). `format` is one that quantises. */
     void (*quantise)(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
                      float global_scale, uint8_t *to, uint32_t *scales);
-    /* The reverse, for XPD_PACKED_FORMAT. */
+    /* The reverse, for XPD_COMBINE_FORMAT. */
     void (*unpack)(const uint8_t *codes, const uint8_t *exponents, uint32_t dtype, uint32_t hidden,
                    void *to);
     /*

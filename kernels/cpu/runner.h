@@ -165,7 +165,7 @@ static inline void xpd_cpu_sum(xpd_cpu_worker_t *worker, const xpd_job_t *job, c
 static inline void xpd_cpu_pack(const xpd_cpu_worker_t *worker, const xpd_job_t *job,
                                 const char *row, char *to)
 {
-    worker->runner->rows->quantise(row, job->dtype, job->hidden, XPD_PACKED_FORMAT, 0,
+    worker->runner->rows->quantise(row, job->dtype, job->hidden, XPD_COMBINE_FORMAT, 0,
                                    (uint8_t *)to, (uint32_t *)(to + xpd_exponents_offset(job)));
 }
 

@@ -18,9 +18,9 @@ XPD_INLINE uint4 pack(const uint4 &vector)
     float values[N];
     widen<Type>(vector, values);
     auto [exponent, factor] = xpd_block_scale(
-        largest_in_block(values, XPD_BLOCK / N, XPD_PACKED_TRAITS), XPD_PACKED_TRAITS, 0);
-    return {to_fp8(values, factor, XPD_PACKED_TRAITS),
-            to_fp8(values + N - 4, factor, XPD_PACKED_TRAITS), 0, exponent};
+        largest_in_block(values, XPD_BLOCK / N, XPD_COMBINE_TRAITS), XPD_COMBINE_TRAITS, 0);
+    return {to_fp8(values, factor, XPD_COMBINE_TRAITS),
+            to_fp8(values + N - 4, factor, XPD_COMBINE_TRAITS), 0, exponent};
 }
 
 template <class Type>

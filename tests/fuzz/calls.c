@@ -103,7 +103,7 @@ static void take_combine(const xpd_shape_t *shape, xpd_job_t *job)
         job->flags |= XPD_JOB_UNFOLDED;
     if (shape->node_folding && job->layout != XPD_LAYOUT_BY_TOKEN && take_below(4) == 3)
         job->flags |= XPD_JOB_WEIGHTS;
-    job->format = take_below(4) == 3 ? XPD_PACKED_FORMAT : XPD_FORMAT_PLAIN;
+    job->format = take_below(4) == 3 ? XPD_COMBINE_FORMAT : XPD_FORMAT_PLAIN;
     job->scale_words = xpd_scale_words(job->hidden, xpd_format_traits(job->format));
     take_in_place(shape, job);
 }
