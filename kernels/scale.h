@@ -92,8 +92,9 @@ XPD_INLINE xpd_scale_t xpd_two_level_scale(float largest, float global)
         xpd_round_small(xpd_float_bits(global * (largest * (1.0F / XPD_FP4_MOST))), false);
     uint32_t factor =
         xpd_pick(scale.code, xpd_float_bits(1.0F / (scale.value * (1.0F / global))), 0);
-    bool sound = (xpd_float_bits(largest) < XPD_FLOAT_EXPONENT) & (factor < XPD_FLOAT_EXPONENT) &
-                 (xpd_float_bits(global) - 0x800000 < XPD_FLOAT_EXPONENT - 0x800000);
+    uint32_t most = xpd_float_bits(largest) > factor ? xpd_float_bits(largest) : factor;
+    bool normal = xpd_float_bits(global) - 0x800000 < XPD_FLOAT_EXPONENT - 0x800000;
+    bool sound = xpd_pick(normal, most, XPD_FLOAT_EXPONENT) < XPD_FLOAT_EXPONENT;
     xpd_scale_t made = {xpd_pick(sound, scale.code, XPD_FP8_NAN), xpd_bits_float(factor)};
     return made;
 }

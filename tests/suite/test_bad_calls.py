@@ -78,7 +78,7 @@ def test_a_bad_dispatch_is_refused_and_sends_nothing(team):
             (out, "layout", 3, 3),
             (out, "capacity", -1, -1),
             (out, "alignment", -4, -4),
-            (out, "scale_order", 2, 2),
+            (out, "scale_order", 3, 3),
             (out, "id_type", 2, 2),
             (out, "rows", None),
             (out, "scales", None),
@@ -88,7 +88,7 @@ def test_a_bad_dispatch_is_refused_and_sends_nothing(team):
                 dispatch.run()
         dispatch.run().verify()
         plain = Dispatch(group, traffic.but(format="plain"))
-        with changed(plain.input, "format", 5), refused_by(group, "format", 5):
+        with changed(plain.input, "format", 15), refused_by(group, "format", 15):
             plain.run()
         repeat = Dispatch(group, traffic, repeat=dispatch)
         for field, value in [
@@ -113,7 +113,7 @@ def test_a_bad_combine_is_refused_and_sends_nothing(team):
             (combine.input, "rows", combine.input.rows + 1),
             (combine.input, "unfolded", 0),
             (combine.output, "rows", None),
-            (combine.output, "weights", None),
+            (combine.input if combine.input.weights else combine.output, "weights", None),
         ] * me.rank:
             word = "weights" if field == "unfolded" else field
             with changed(struct, field, value), refused_by(group, word):
