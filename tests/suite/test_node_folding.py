@@ -138,8 +138,8 @@ def test_weights_that_come_with_the_combine_give_the_bits_of_those_that_came_bef
     seated, options
 ):
     def body(me):
-        group = me.join(folding(nodes, top_k=5, hidden=8, max_tokens=90), **options)
-        traffic = group.traffic(tokens=(90, 0, 41, 7, 1))
+        group = me.join(folding(nodes, top_k=5, hidden=8, max_tokens=25), **options)
+        traffic = group.traffic(tokens=(25, 0, 13, 7, 1))
         wanted = group.round(traffic)["combined rows"]
         dispatch, combine = group.prepare(traffic.but(weighted=False), unfolded=True)
         dispatch.run()
