@@ -10,8 +10,13 @@ from typing import Any, TypeVar
 
 from ._errors import InvalidError
 
+DEFAULT_SOCKET = "/run/expertd/expertd.sock"
 INT32_MAX = 2**31 - 1
 T = TypeVar("T")
+
+
+def chosen_socket(given: str | None) -> str | None:
+    return given or os.environ.get("EXPERTD_SOCKET") or None
 
 
 def wrong_type(name: str, value: object, wanted: str) -> InvalidError:

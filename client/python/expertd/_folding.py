@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 
-_DEFAULT_SOCKET = "/run/expertd/expertd.sock"
+from ._arguments import DEFAULT_SOCKET, chosen_socket
 
 
 def node_of(socket: str | None) -> Hashable:
     """Equal for the ranks of one daemon, though their containers differ in host name and path."""
-    path = socket or os.environ.get("EXPERTD_SOCKET") or _DEFAULT_SOCKET
+    path = chosen_socket(socket) or DEFAULT_SOCKET
     machine = Path("/proc/sys/kernel/random/boot_id").read_text()
     try:
         found = os.stat(path)

@@ -9,10 +9,11 @@ import shlex
 import sys
 from typing import Any
 
+from .._arguments import DEFAULT_SOCKET, chosen_socket
 from .._errors import Error, InvalidError, NoDaemonError
 from .._local_daemon import local_daemon
 from . import VLLM_VERSION, register
-from ._daemon import DEFAULT_SOCKET, chosen_socket, why_unreachable
+from ._daemon import why_unreachable
 from ._options import KEY, options_of
 
 

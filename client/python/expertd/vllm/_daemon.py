@@ -5,12 +5,6 @@ import os
 import socket
 import time
 
-DEFAULT_SOCKET = "/run/expertd/expertd.sock"
-
-
-def chosen_socket(given: str | None) -> str | None:
-    return given or os.environ.get("EXPERTD_SOCKET") or None
-
 
 def why_unreachable(path: str) -> OSError | None:
     """None also while a stopped daemon's successor is expected, since a join waits for that."""

@@ -11,9 +11,10 @@ from vllm.distributed import get_ep_group
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
+from .._arguments import DEFAULT_SOCKET, chosen_socket
 from .._errors import NoDaemonError, UnsupportedError
 from ._config import PLAIN_BACKEND, replaced
-from ._daemon import DEFAULT_SOCKET, chosen_socket, why_unreachable
+from ._daemon import why_unreachable
 from ._manager import Manager
 from ._options import options_of
 
