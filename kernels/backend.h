@@ -13,6 +13,11 @@ typedef struct {
      * waits. A job with a sequence is marked done when its work is.
      */
     xpd_status_t (*run)(void *runner, xpd_job_t *job, uint64_t epoch);
+    /*
+     * Does what it can of a first collect whose headers are here, but not all its rows. `run` then
+     * does the rest. May be NULL.
+     */
+    void (*run_early)(void *runner, xpd_job_t *job, uint64_t epoch);
     /* Returns when no kernel uses a buffer any more. NULL if `run` is synchronous. */
     void (*drain)(void *runner);
     void (*close)(void *runner);

@@ -217,13 +217,13 @@ XPD_INLINE bool xpd_job_packs(const xpd_job_t *job)
 
 XPD_INLINE uint32_t xpd_exponents_offset(const xpd_job_t *job)
 {
-    return (job->hidden + 15) & ~15U;
+    return (uint32_t)xpd_round_up(job->hidden, 16);
 }
 
 /* With those. Side data is summed in vectors, so it must be aligned too. */
 XPD_INLINE uint32_t xpd_packed_bytes(const xpd_job_t *job)
 {
-    return xpd_exponents_offset(job) + ((4 * job->scale_words + 15) & ~15U);
+    return xpd_exponents_offset(job) + (uint32_t)xpd_round_up(4ULL * job->scale_words, 16);
 }
 
 /* The chunks after the first that a rank with so many tokens takes. */

@@ -96,7 +96,8 @@ typedef struct {
     /*
      * The row that a publish has come to, so that reading can overlap it. For the shipper, the CPU
      * raises `progress` as soon as all but a chunk's rows are written. For a neighbour, a GPU does
-     * not, and gives a position with the row for its step: see kernels/cuda/waves.cuh.
+     * not, and gives a position with the row for its step: see kernels/cuda/waves.cuh. For a
+     * remote source on the CPU, the shipper gives the bytes of the first chunk that have landed.
      */
     uint64_t filled;
     /* Only in a rank's first inbox: a neighbour on a GPU has stopped waiting for it to read. */
@@ -176,6 +177,7 @@ typedef struct {
     uint64_t clock;
     /* Set with the control page's failure, which is slow to read. */
     alignas(XPD_LINE) uint32_t failed;
+    uint32_t left;    /* A ring kernel has seen that failure, and has let its stream go on. */
     uint32_t posted;  /* The last job put on the ring. */
     uint64_t skipped; /* The last epoch that reported skipped input. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];

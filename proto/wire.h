@@ -9,6 +9,10 @@
  *   `counts` words
  *   for each of its routes: the head, then an xpd_wire_choice_t for each bit of the mask
  *   `enclosed` bytes: a small chunk has no other section
+ *
+ * On RDMA, a source that has a grant puts each piece of rows straight into its mirror, and then the
+ * header's `put` into its flag. The message follows at once, without data. Nothing can refuse a
+ * put, so a piece that may have been sent before is never put.
  */
 #ifndef XPD_PROTO_WIRE_H
 #define XPD_PROTO_WIRE_H
@@ -30,8 +34,10 @@ enum {
     XPD_WIRE_RECEIPT = 4,
     /* Message `epoch` of the run `key`, to land at `offset`. One word in `section` bytes is set. */
     XPD_WIRE_PROBE = 5,
-    XPD_WIRE_ANSWER = 6,   /* To that: its data was right up to `offset`. */
-    XPD_WIRE_GPU_PROBE = 7 /* A probe between GPUs. No word is set if `section` is 0. */
+    XPD_WIRE_ANSWER = 6,    /* To that: its data was right up to `offset`. */
+    XPD_WIRE_GPU_PROBE = 7, /* A probe between GPUs. No word is set if `section` is 0. */
+    /* Of a group: grant number `epoch`, for the rank `section`. Without data it takes that back. */
+    XPD_WIRE_GRANT = 8
 };
 
 /* An answer's `offset`, from a rail that cannot land a probe in a GPU. */
@@ -54,11 +60,26 @@ typedef struct {
     uint64_t epoch;
     uint32_t after, step; /* The source's step as of its last message, or 0; and as of this one. */
     uint64_t offset;
+    uint64_t put; /* 0, or the grant's number above 40 bits that count its puts. */
     uint32_t section;
     uint32_t piece, pieces; /* Counted over the whole chunk. */
     /* In a parcel's last piece, in ticks. See Shipment in report.proto. */
     uint32_t waking, queued, sending;
+    uint32_t connection; /* The sender's count of the link's endpoints. */
 } xpd_wire_header_t;
+
+#define XPD_PUT_COUNT_BITS 40
+
+/* Memory that a peer may put to. */
+typedef struct {
+    uint64_t address;
+    char key[248];
+} xpd_wire_place_t;
+
+typedef struct {
+    xpd_wire_place_t mirror, flag;
+    uint64_t slot_bytes;
+} xpd_wire_grant_t;
 
 typedef struct {
     xpd_run_t routes;

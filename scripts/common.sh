@@ -58,7 +58,7 @@ need_build_packages() {
 need_test_packages() {
     local guest=() # For tests/rdma/rxe-vm.sh, whose guest runs the host's programs.
     if [[ $(uname -m) == x86_64 ]]; then
-        guest=(qemu-system-x86 kmod cpio ibverbs-providers)
+        guest=(qemu-system-x86 kmod cpio ibverbs-providers tcpdump)
     fi
     need_build_packages libcmocka-dev libopenmpi-dev openmpi-bin ucx-utils iproute2 util-linux mount \
         spin libboost-context-dev "${guest[@]}" "$@"

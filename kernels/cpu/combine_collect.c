@@ -114,11 +114,28 @@ static void collect_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32
         sum_token(worker, &runner->side, token, listed, count);
 }
 
+static bool has_landed(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t run,
+                       uint32_t token)
+{
+    (void)run;
+    const xpd_view_t *view = &runner->view;
+    for (uint32_t k = 0; k < job->top_k; k++) {
+        xpd_sent_t sent = xpd_cpu_sent(view, job, token, k);
+        if (sent.expert < 0 || !xpd_is_remote(view, xpd_vrank(view, sent.rank)))
+            continue;
+        xpd_term_t term = xpd_term_of(view, job, runner->slot, 0, &sent, k, true, true, &(bool){0});
+        if (!xpd_cpu_has_landed(runner, job, term.row))
+            return false;
+    }
+    return true;
+}
+
 bool xpd_cpu_combine_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
 {
     find_lacking(runner, job);
     runner->streams = xpd_worth_streaming((uint64_t)job->tokens * job->row_bytes);
     xpd_run_t tokens = xpd_chunk_tokens(&runner->view.shape, job, job->tokens, runner->chunk);
+    tokens = xpd_cpu_due(runner, job, 0, tokens, has_landed);
     uint64_t bytes = (uint64_t)job->stride * xpd_ceil_div(job->top_k, 2);
     xpd_cpu_do(runner, job, (xpd_cpu_work_t){&tokens, 1, bytes, collect_token, NULL});
     return true;

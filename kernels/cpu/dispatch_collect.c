@@ -151,6 +151,22 @@ static void push_chunk(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     xpd_cpu_do(runner, job, (xpd_cpu_work_t){&tokens, 1, bytes, push_token, NULL});
 }
 
+static xpd_received_t *route_of(const xpd_cpu_runner_t *runner, const xpd_job_t *job,
+                                uint32_t source, uint32_t number)
+{
+    const xpd_view_t *view = &runner->view;
+    return xpd_route(view, xpd_inbox_from(view, runner->slot, source), job->top_k, job->ring_tokens,
+                     number);
+}
+
+static bool has_landed(const xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t source,
+                       uint32_t number)
+{
+    xpd_received_t head = XPD_LOAD(xpd_received_t, route_of(runner, job, source, number));
+    return xpd_cpu_has_landed(runner, job,
+                              xpd_source_row(&runner->view, job, runner->slot, source, &head));
+}
+
 static void collect_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32_t source,
                           uint32_t number)
 {
@@ -158,8 +174,7 @@ static void collect_token(xpd_cpu_worker_t *worker, const xpd_job_t *job, uint32
     const xpd_view_t *view = &runner->view;
     uint32_t experts = xpd_local_experts(view, job);
     const uint32_t *earlier = count_earlier(worker, experts, source);
-    xpd_received_t *route = xpd_route(view, xpd_inbox_from(view, runner->slot, source), job->top_k,
-                                      job->ring_tokens, number);
+    xpd_received_t *route = route_of(runner, job, source, number);
     xpd_received_t head = XPD_LOAD(xpd_received_t, route);
     head.source = source;
     head.token = xpd_min(head.token, job->max_tokens - 1);
@@ -220,7 +235,9 @@ static void collect_chunk(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32
         xpd_run_t run = xpd_chunk_routes(view, runner->slot, source, runner->chunk, tokens);
         if (xpd_masks(&view->shape) && runner->chunk == 0 && run.end < tokens)
             void_promised(runner, job, experts, source);
-        runner->runs[source] = xpd_cpu_lacks(runner, source) ? (xpd_run_t){0, 0} : run;
+        runner->runs[source] = xpd_cpu_lacks(runner, source)
+                                   ? (xpd_run_t){0, 0}
+                                   : xpd_cpu_due(runner, job, source, run, has_landed);
     }
     xpd_cpu_do(runner, job,
                (xpd_cpu_work_t){runner->runs, view->shape.ranks, xpd_cpu_token_bytes(view, job),
@@ -261,10 +278,10 @@ bool xpd_cpu_dispatch_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)
     uint32_t needed = place_experts(runner, job, experts);
     if (job->phases == XPD_PHASE_COUNT)
         return true;
-    if (runner->chunk == 0)
+    if (runner->chunk == 0 && !runner->early)
         report(runner, job, experts, needed);
     collect_chunk(runner, job, experts);
-    if (xpd_pushes_rows(&runner->view, job))
+    if (xpd_pushes_rows(&runner->view, job) && !runner->early)
         push_chunk(runner, job);
     return true;
 }

@@ -139,17 +139,13 @@ static xpd_fault_t result_of(const xpd_cpu_runner_t *runner, const xpd_job_t *jo
     return runner->skipped;
 }
 
-static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
+static void enter(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint64_t epoch, bool early)
 {
-    xpd_cpu_runner_t *runner = opened;
     if (xpd_job_is_in_place(job))
         runner->view = *runner->latest;
-    const xpd_view_t *view = &runner->view;
-    xpd_control_t *control = (xpd_control_t *)view->control;
-    bool first = job->phases == XPD_PHASE_PUBLISH;
-    uint32_t step = first ? xpd_publish_step(0) : job->step;
     runner->epoch = epoch;
-    runner->slot = (uint32_t)(epoch % view->shape.depth);
+    runner->early = early;
+    runner->slot = (uint32_t)(epoch % runner->view.shape.depth);
     runner->origin = xpd_job_makes_handle(job) ? epoch : xpd_handle_head(job)->origin;
     runner->skipped.status = XPD_OK;
     if (job->kind == XPD_KIND_COMBINE && job->extra_bytes) {
@@ -157,6 +153,25 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
         xpd_turn_to_side_data(&runner->side);
     }
     xpd_yield_claim(runner->own.yield.level, xpd_now_ns());
+}
+
+static void run_early(void *opened, xpd_job_t *job, uint64_t epoch)
+{
+    if (xpd_job_is_collective(job) || xpd_job_sends_weights(job))
+        return;
+    enter(opened, job, epoch, true);
+    xpd_cpu_find_gaps(opened, job);
+    take_step(opened, job, xpd_collect_step(0));
+}
+
+static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
+{
+    xpd_cpu_runner_t *runner = opened;
+    enter(runner, job, epoch, false);
+    const xpd_view_t *view = &runner->view;
+    xpd_control_t *control = (xpd_control_t *)view->control;
+    bool first = job->phases == XPD_PHASE_PUBLISH;
+    uint32_t step = first ? xpd_publish_step(0) : job->step;
     if (!take_step(runner, job, step))
         return XPD_OK;
     /* A call returns as soon as its rank has failed, so its input may have changed since. */
@@ -191,4 +206,4 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     return XPD_OK;
 }
 
-const xpd_backend_t xpd_cpu_backend = {open_runner, run, NULL, close_runner};
+const xpd_backend_t xpd_cpu_backend = {open_runner, run, run_early, NULL, close_runner};

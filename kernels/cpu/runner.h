@@ -30,6 +30,18 @@ typedef struct {
     alignas(64) char unpacked[XPD_MAX_HIDDEN * sizeof(float)], packed[2 * XPD_MAX_HIDDEN];
 } xpd_cpu_worker_t;
 
+/* Addresses whose bytes have yet to land. */
+typedef struct {
+    const char *first, *end;
+} xpd_gap_t;
+
+/* How far early collects have come in each run of an epoch's. A daemon's successor starts afresh.
+ */
+typedef struct {
+    uint64_t epoch;
+    uint32_t reached[XPD_MAX_RANKS];
+} xpd_head_start_t;
+
 struct xpd_cpu_runner {
     xpd_view_t view;
     const xpd_view_t *latest; /* It may gain in-place areas. */
@@ -44,6 +56,10 @@ struct xpd_cpu_runner {
     bool streams;                         /* What it writes is too large for the cache. */
     uint32_t lacking[XPD_MAX_RANKS / 32]; /* A bit for each rank. Fixed as the step starts. */
     uint32_t lacking_terms[XPD_MAX_RANKS / 32];
+    bool early; /* It is a first collect, of which only a part can be done. */
+    uint32_t gap_count;
+    xpd_gap_t gaps[XPD_MAX_RANKS];
+    xpd_head_start_t head_starts[XPD_MAX_DEPTH];
 
     /* Scratch, which workers only read. */
     uint32_t by_expert[XPD_MAX_EXPERTS], starts[XPD_MAX_EXPERTS];
@@ -67,6 +83,14 @@ typedef struct {
 } xpd_cpu_work_t;
 
 void xpd_cpu_do(xpd_cpu_runner_t *runner, const xpd_job_t *job, xpd_cpu_work_t work);
+
+/* early.c */
+void xpd_cpu_find_gaps(xpd_cpu_runner_t *runner, const xpd_job_t *job);
+bool xpd_cpu_has_landed(const xpd_cpu_runner_t *runner, const xpd_job_t *job, const char *row);
+/* Cuts one of a collect's runs down to what is not yet done, and if it is early, to what can be. */
+xpd_run_t xpd_cpu_due(xpd_cpu_runner_t *runner, const xpd_job_t *job, uint32_t run, xpd_run_t items,
+                      bool (*has_landed)(const xpd_cpu_runner_t *, const xpd_job_t *, uint32_t run,
+                                         uint32_t item));
 
 static inline uint32_t xpd_run_length(xpd_run_t run)
 {

@@ -15,9 +15,10 @@ void xpd_cpu_weights_publish(xpd_cpu_runner_t *runner, const xpd_job_t *job)
                    weights + (size_t)token * job->top_k, job->row_bytes);
         xpd_yield_count(&runner->own.yield, xpd_run_length(tokens) * XPD_CHOICE_COST);
     }
+    uint32_t last_chunk = xpd_cpu_last_chunk(runner, job);
     for (uint32_t vrank = 0; vrank < view->shape.ranks; vrank++)
-        xpd_label_weights(view, job, runner->slot, runner->origin, xpd_cpu_last_chunk(runner, job),
-                          runner->chunk, vrank);
+        xpd_label_weights(view, job, runner->slot, runner->origin, last_chunk, runner->chunk,
+                          vrank);
 }
 
 bool xpd_cpu_weights_collect(xpd_cpu_runner_t *runner, const xpd_job_t *job)

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #define LEAST_TURN_NS (25 * XPD_US)
+#define LEAST_SHARED_TURN_NS (100 * XPD_US)
 /* A thread that was stopped or throttled has not been giving way all that time. */
 #define LONGEST_TURN_NS (10 * XPD_MS)
 /* Claims are renewed no more often, so that the threads share their line and seldom write it. */
@@ -28,14 +29,16 @@ void xpd_yield_claim(xpd_level_t level, int64_t now)
 bool xpd_yield_is_due(const xpd_yield_t *yield, int64_t now)
 {
     xpd_yield_claim(yield->level, now);
-    return now < until(yield->level) && now >= yield->keep_until;
+    return (yield->shares || now < until(yield->level)) && now >= yield->keep_until;
 }
 
 void xpd_yield_resume(xpd_yield_t *yield, int64_t offered_at, int64_t now)
 {
-    int64_t turn = (now - offered_at) / XPD_HIGHER_PARTS;
+    bool evenly = yield->shares && offered_at >= until(yield->level);
+    int64_t turn = (now - offered_at) / (evenly ? 1 : XPD_HIGHER_PARTS);
+    int64_t least = evenly ? LEAST_SHARED_TURN_NS : LEAST_TURN_NS;
     turn = turn < LONGEST_TURN_NS ? turn : LONGEST_TURN_NS;
-    yield->keep_until = now + (turn > LEAST_TURN_NS ? turn : LEAST_TURN_NS);
+    yield->keep_until = now + (turn > least ? turn : least);
 }
 
 void xpd_yield_offer(xpd_yield_t *yield)

@@ -17,6 +17,7 @@
 /* One thread's. */
 typedef struct {
     xpd_level_t level;
+    bool shares;        /* A shipper needs a core meanwhile, so it offers its own in any case. */
     uint64_t bytes;     /* Moved since the last look. */
     int64_t keep_until; /* No offer before this. */
 } xpd_yield_t;

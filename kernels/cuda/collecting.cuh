@@ -193,26 +193,39 @@ XPD_INLINE bool is_told_on_board(const xpd_view_t &view, const xpd_job_t &job)
            !xpd_job_is_in_place(&job);
 }
 
-/* One warp, after its block's reads. Under the mask policy, lose_lenders() does this instead. */
-XPD_COLD bool fail_if_withdrawn(const xpd_view_t &view, const xpd_job_t &job, uint64_t epoch)
+/*
+ * One warp, after its block's reads. The first lenders' loads are only asked for, so that a fence
+ * can hide them. Under the mask policy, lose_lenders() does this instead.
+ */
+XPD_INLINE uint32_t ask_lenders(const xpd_view_t &view, const xpd_job_t &job)
 {
-    bool any = false;
-    for_lanes(view.locals,
-              [&](uint32_t vrank) { any |= has_withdrawn(view, xpd_rank_at(&view, vrank)); });
-    if (!__any_sync(ALL_LANES, any))
-        return false;
-    report_abort(view, epoch);
-    spoil(view, job, 32);
-    return true;
+    if (xpd_masks(&view.shape) || !xpd_job_lends(&job) || lane_id() >= view.locals)
+        return 0;
+    uint32_t withdrawn = has_withdrawn(view, xpd_rank_at(&view, lane_id()));
+#pragma unroll 1
+    for (uint32_t vrank = lane_id() + 32; vrank < view.locals; vrank += 32)
+        withdrawn |= has_withdrawn(view, xpd_rank_at(&view, vrank));
+    return withdrawn;
 }
 
-/* As finish(), where the acknowledgement rises_in_parts(). */
+/* One warp, for a rank whose reads may have been overwritten. */
+XPD_COLD void fail_for_lender(const xpd_view_t &view, const xpd_job_t &job, uint64_t epoch)
+{
+    report_abort(view, epoch);
+    spoil(view, job, 32);
+}
+
+/* As finish(), where the acknowledgement rises_in_parts(). Lenders there are inline, and withdraw.
+ */
 XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
     bool in_place = xpd_job_is_in_place(&job);
     uint32_t *counter = &counters_of(view, job, turn)->finished;
+    uint32_t withdrawn = ask_lenders(view, job);
     uint32_t finished = lane_id() == 0 ? atomicInc(counter, gridDim.x - 1) : 0;
     fence_system();
+    if (in_place && __any_sync(ALL_LANES, withdrawn))
+        return fail_for_lender(view, job, turn.epoch);
     raise_part(view, turn, (in_place ? XPD_STEP_READ : XPD_STEP_DONE) - xpd_relay_step(0),
                {blockIdx.x, gridDim.x});
     if (xpd_masks(&view.shape) && __any_sync(ALL_LANES, load_relaxed(overtaken(view, view.vrank))))
@@ -223,12 +236,8 @@ XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const 
         store_record(&xpd_record(&view, turn.epoch)->done, {clock_ns(), turn.epoch});
     if (in_place) {
         tell_daemon(view, turn, XPD_STEP_READ);
-        /* Asked for first, so that the trip to the host overlaps the wait. */
-        uint64_t ending = xpd_job_lends(&job) ? load_relaxed(&control_of(view)->ending_from) : 0;
         if (!await_return(view, job, turn))
             return;
-        if (__any_sync(ALL_LANES, xpd_lacks(ending, turn.epoch)))
-            return await_failure(view, job, turn.epoch);
         raise_part(view, turn, XPD_STEP_DONE - XPD_STEP_READ, {0, 1});
     }
     tell_daemon(view, turn, XPD_STEP_DONE);
@@ -243,10 +252,10 @@ XPD_INLINE void finish(const xpd_view_t &view, const xpd_job_t &job, const Turn 
     bool collects = job.phases & XPD_PHASE_COLLECT;
     if ((!collects && !job.sequence) || !turn.live || !turn.arrived || turn.spoiled)
         return;
-    if (xpd_job_lends(&job) && !xpd_masks(&view.shape) && fail_if_withdrawn(view, job, turn.epoch))
-        return;
     if (rises_in_parts(view))
         return finish_part(view, job, turn);
+    if (xpd_job_lends(&job) && __any_sync(ALL_LANES, ask_lenders(view, job)))
+        return fail_for_lender(view, job, turn.epoch);
     uint32_t finished = 0;
     if (lane_id() == 0) {
         fence_gpu(); /* With the count, a release pattern for the block's loads and stores. */

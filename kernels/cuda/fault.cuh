@@ -42,8 +42,7 @@ XPD_INLINE uint32_t failure_in(uint64_t epoch)
  */
 XPD_INLINE bool may_have_misread(const xpd_view_t &view)
 {
-    return view.shape.executor == XPD_EXECUTOR_DAEMON &&
-           load_relaxed(&control_of(view)->failure.status);
+    return view.shape.executor == XPD_EXECUTOR_DAEMON && load_relaxed(&state_of(view)->left);
 }
 
 XPD_INLINE void report_failure(const xpd_view_t &view, const xpd_fault_t &fault)
@@ -141,7 +140,7 @@ XPD_INLINE void withdraw_rows(const xpd_view_t &view)
 }
 
 /* After the reads of a neighbour's rows in place. */
-XPD_INLINE bool has_withdrawn(const xpd_view_t &view, uint32_t rank)
+XPD_INLINE uint32_t has_withdrawn(const xpd_view_t &view, uint32_t rank)
 {
     return load_relaxed(&xpd_inbox_from(&view, 0, rank)->withdrawn);
 }

@@ -72,9 +72,7 @@ XPD_COLD float largest_in_row(const char *row, uint32_t hidden)
         for (int v = 0; v < LOADS; v++) {
             float values[PER_VECTOR<Type>];
             widen<Type>(loaded[v], values);
-#pragma unroll
-            for (float value : values)
-                largest = fmaxf(largest, fabsf(value));
+            largest = fmaxf(largest, largest_in_block(values, 1, 0));
         }
     }
 #pragma unroll 1

@@ -43,6 +43,8 @@ XPD_INLINE void ring(const xpd_view_t &given, const xpd_job_t &job, const xpd_jo
         fence_system(); /* A release pattern for the daemon's acquire of `posted`. */
         store_relaxed(&cell->posted, sequence);
         done = await_done(view, sequence);
+        if (!done) /* With spoil()'s fence, a release pattern for may_have_misread(). */
+            store_relaxed(&state->left, 1U);
     }
     if (!__all_sync(ALL_LANES, done))
         spoil(view, own, 32);

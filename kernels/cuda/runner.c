@@ -160,4 +160,4 @@ static xpd_status_t run(void *opened, xpd_job_t *job, uint64_t epoch)
     return status;
 }
 
-const xpd_backend_t xpd_cuda_backend = {open_runner, run, drain, close_runner};
+const xpd_backend_t xpd_cuda_backend = {open_runner, run, NULL, drain, close_runner};

@@ -123,6 +123,7 @@ static xpd_status_t check_task(const xpd_schedule_t *schedule, xpd_job_state_t *
     task->job.step = 0;
     task->held_by = XPD_NONE;
     task->begun = xpd_publish_step(0);
+    task->arrival_mark = 0;
     return xpd_job_check(&extents, schedule->member->rank, &task->job, task->bytes);
 }
 
@@ -189,7 +190,8 @@ static bool can_take(xpd_schedule_t *schedule, xpd_job_state_t *task, uint32_t s
         (task->epoch != schedule->started + 1 || xpd_acquire(&schedule->control->failure.status)))
         return false;
     uint32_t vrank = xpd_first_behind(group, xpd_step_need(task->epoch, step, group->shape.depth));
-    if (vrank == XPD_NONE)
+    if (vrank == XPD_NONE ||
+        (task->job.phases == XPD_PHASE_COUNT && xpd_arrival_mark(group, task->epoch)))
         return true;
     if (first)
         xpd_release(&schedule->control->held_epoch, task->epoch);
@@ -231,9 +233,22 @@ static void stamp_waits(const xpd_schedule_t *schedule, xpd_job_state_t *task, u
         stamp_freed(member, task->epoch, task->skew_ns, task->held_by);
     if (collects_first && !(task->job.flags & XPD_JOB_COUNTED))
         stamp_arrivals(member, task->epoch, task->skew_ns);
-    if (step > xpd_collect_step(0) && step < XPD_STEP_READ && task->held_by != XPD_NONE)
+    bool later =
+        step > xpd_collect_step(0) || (collects_first && task->job.flags & XPD_JOB_COUNTED);
+    if (later && step < XPD_STEP_READ && task->held_by != XPD_NONE)
         stamp_held(member, task->epoch, task->held_by, xpd_now_ns() - task->held_since);
     task->held_by = XPD_NONE;
+}
+
+/* Gives a copy of the task's job addresses in place of its references. */
+static xpd_status_t resolve(xpd_schedule_t *schedule, const xpd_job_state_t *task, xpd_job_t *job)
+{
+    const xpd_view_t *view = &schedule->member->view;
+    for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
+        if (job->at[arg])
+            XPD_TRY(xpd_buffers_resolve(schedule->buffers, &job->at[arg], task->bytes[arg]));
+    xpd_job_locate_output(job, (uint64_t)xpd_area(view, view->vrank));
+    return XPD_OK;
 }
 
 static xpd_status_t take_step(xpd_schedule_t *schedule, xpd_job_state_t *task, uint32_t step)
@@ -254,15 +269,33 @@ static xpd_status_t take_step(xpd_schedule_t *schedule, xpd_job_state_t *task, u
     task->job.phases &= XPD_PHASE_COLLECT;
     task->begun = job.phases > XPD_PHASE_COLLECT ? xpd_collect_step(0) : step;
     job.sequence = job.phases == XPD_PHASE_PUBLISH && task->job.phases ? 0 : task->sequence;
-    for (int arg = 0; arg < XPD_ARG_COUNT; arg++)
-        if (job.at[arg])
-            XPD_TRY(xpd_buffers_resolve(schedule->buffers, &job.at[arg], task->bytes[arg]));
-    xpd_job_locate_output(&job, (uint64_t)xpd_area(&member->view, member->view.vrank));
+    XPD_TRY(resolve(schedule, task, &job));
     XPD_TRY(schedule->backend->run(schedule->runner, &job, task->epoch));
     note_flags(schedule);
     if (!member->gpu && job.phases != XPD_PHASE_COUNT)
         announce(member, task->epoch, step);
     return XPD_OK;
+}
+
+/* Returns whether more of its rows had landed. */
+static bool collect_early(xpd_schedule_t *schedule, xpd_job_state_t *task)
+{
+    if (!schedule->backend->run_early || task->job.phases != XPD_PHASE_COLLECT ||
+        next_step(schedule, task) != xpd_collect_step(0) ||
+        xpd_acquire(&schedule->control->failure.status))
+        return false;
+    uint64_t mark = xpd_arrival_mark(schedule->member->group, task->epoch);
+    if (!mark || mark == task->arrival_mark)
+        return false;
+    task->arrival_mark = mark;
+    schedule->member->blocked = false;
+    xpd_job_t job = task->job;
+    xpd_status_t status = resolve(schedule, task, &job);
+    if (status == XPD_OK)
+        schedule->backend->run_early(schedule->runner, &job, task->epoch);
+    else
+        fail_job(schedule, status);
+    return true;
 }
 
 static bool advance(xpd_schedule_t *schedule)
@@ -285,6 +318,9 @@ static bool advance(xpd_schedule_t *schedule)
     for (uint32_t i = 0; abort_from && i < schedule->task_count; i++)
         if (schedule->tasks[i].epoch >= abort_from)
             abandon(schedule, schedule->tasks[i].epoch);
+    for (uint32_t i = 0; i < schedule->task_count; i++)
+        if (collect_early(schedule, &schedule->tasks[i]))
+            return true;
     return false;
 }
 

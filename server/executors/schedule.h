@@ -12,8 +12,9 @@ typedef struct {
     uint32_t held_by;   /* The last vrank that kept it from its next step, or XPD_NONE. */
     int64_t held_since; /* If so, and that is a later step. */
     uint64_t epoch;
-    bool published; /* By an earlier daemon. */
-    uint32_t begun; /* The last step that was started. */
+    bool published;        /* By an earlier daemon. */
+    uint32_t begun;        /* The last step that was started. */
+    uint64_t arrival_mark; /* As of the last early collect. */
     int64_t skew_ns;
     uint64_t bytes[XPD_ARG_COUNT];
 } xpd_job_state_t;

@@ -13,6 +13,9 @@
 #include <string.h>
 
 #define FIRST_BACKOFF_NS (20 * XPD_MS)
+/* A port that is going down still reads as active for a moment, and UCX aborts if it is used then.
+ */
+#define FIRST_RDMA_BACKOFF_NS (500 * XPD_MS)
 #define YIELD_NS (100 * XPD_MS)
 #define KEEP_PROBE_BUFFERS_NS (2 * XPD_SECOND)
 
@@ -129,7 +132,7 @@ static bool take_turn(const xpd_packet_t *packet, uint64_t bytes)
     return true;
 }
 
-void xpd_link_send(xpd_packet_t *packet, const xpd_bytes_t *data, xpd_send_mode_t mode)
+static void complete_header(xpd_packet_t *packet, const xpd_bytes_t *data)
 {
     xpd_link_t *link = packet->link;
     xpd_wire_header_t *header = &packet->header;
@@ -137,6 +140,7 @@ void xpd_link_send(xpd_packet_t *packet, const xpd_bytes_t *data, xpd_send_mode_
     header->version = XPD_PROTOCOL_VERSION;
     header->rail = link->rail->index;
     header->daemon = xpd_self.daemon;
+    header->connection = link->connection;
     header->bytes = (uint32_t)data->bytes;
     if (header->kind != XPD_WIRE_RECEIPT) {
         link->sent += bytes;
@@ -151,7 +155,22 @@ void xpd_link_send(xpd_packet_t *packet, const xpd_bytes_t *data, xpd_send_mode_
     packet->transfer.done = on_sent;
     header->least_lag = link->flights.least_lag;
     header->sent_at = (uint64_t)xpd_now_ns();
-    xpd_endpoint_send(&link->endpoint, header, sizeof *header, data, mode, &packet->transfer);
+}
+
+void xpd_link_send(xpd_packet_t *packet, const xpd_bytes_t *data, xpd_send_mode_t mode)
+{
+    complete_header(packet, data);
+    xpd_endpoint_send(&packet->link->endpoint, &packet->header, sizeof packet->header, data, mode,
+                      &packet->transfer);
+}
+
+void xpd_link_put(xpd_packet_t *packet, const xpd_bytes_t *data, const xpd_put_t *put)
+{
+    xpd_endpoint_t *endpoint = &packet->link->endpoint;
+    packet->header.put = put->value;
+    complete_header(packet, data);
+    endpoint->worker->transport->put(endpoint, &packet->header, sizeof packet->header, data, put,
+                                     &packet->transfer);
 }
 
 bool xpd_link_send_bare(xpd_link_t *link, const xpd_wire_header_t *header)
@@ -182,10 +201,15 @@ void xpd_link_owe_receipt(xpd_link_t *link, uint64_t mark)
     owe_receipt(link, TAILQ_LAST(&link->pulls, xpd_pulls), mark);
 }
 
-void xpd_link_pull(xpd_packet_t *packet, xpd_arrival_t *arrival, const xpd_bytes_t *to)
+void xpd_link_expect(xpd_packet_t *packet)
 {
     packet->is_listed = true;
     TAILQ_INSERT_TAIL(&packet->link->pulls, packet, among_pulls);
+}
+
+void xpd_link_pull(xpd_packet_t *packet, xpd_arrival_t *arrival, const xpd_bytes_t *to)
+{
+    xpd_link_expect(packet);
     xpd_worker_t *worker = packet->link->rail->worker;
     worker->transport->pull(worker, arrival, to, &packet->transfer);
 }
@@ -239,9 +263,16 @@ static void forget_sent(xpd_link_t *link)
     link->resets++;
     link->rail->review_at = 0;
     link->landed = link->marked = link->sent;
-    /* A pull from an endpoint that has gone can hang, and must not hold its successor up. */
-    for (xpd_packet_t *pull; (pull = TAILQ_FIRST(&link->pulls)); pull->is_listed = false)
-        TAILQ_REMOVE(&link->pulls, pull, among_pulls);
+    /*
+     * A pull from an endpoint that has gone can hang, and must not hold its successor up. A put
+     * that hangs must: only when its sender has given the endpoint up is it sure never to land.
+     */
+    for (xpd_packet_t *pull = TAILQ_FIRST(&link->pulls), *next; pull; pull = next) {
+        next = TAILQ_NEXT(pull, among_pulls);
+        pull->is_listed = pull->header.put;
+        if (!pull->is_listed)
+            TAILQ_REMOVE(&link->pulls, pull, among_pulls);
+    }
 }
 
 static void break_off(xpd_link_t *link, const char *fault)
@@ -255,7 +286,9 @@ static void break_off(xpd_link_t *link, const char *fault)
     xpd_endpoint_close(&link->endpoint);
     xpd_peer_reset(link->peer);
     link->state = XPD_LINK_CONNECTING;
-    link->backoff_ns = link->backoff_ns ? 2 * link->backoff_ns : FIRST_BACKOFF_NS;
+    link->backoff_ns = link->backoff_ns   ? 2 * link->backoff_ns
+                       : link->rail->rdma ? FIRST_RDMA_BACKOFF_NS
+                                          : FIRST_BACKOFF_NS;
     if (link->backoff_ns > xpd_heartbeat_ns())
         link->backoff_ns = xpd_heartbeat_ns();
     link->open_at = link->rail->now + link->backoff_ns;
@@ -287,6 +320,7 @@ static void open_if_due(xpd_link_t *link)
         return;
     }
     xpd_endpoint_open(&link->endpoint, rail->worker, address_of(link).data, address_of(link).len);
+    link->connection++;
     link->tried_at_mark = link->sent;
     link->open_at = link->pinged_at = rail->now;
     send_bare(link, XPD_WIRE_PING, 0);

@@ -162,8 +162,7 @@ static bool read_routes(const xpd_view_t *view, xpd_inbox_t *inbox, const xpd_wi
     return true;
 }
 
-bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t vrank, const xpd_landing_t *landing,
-                       bool *whole)
+bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t vrank, xpd_landing_t *landing)
 {
     uint32_t slot = (uint32_t)(xpd_epoch_at(landing->after) % group->shape.depth);
     uint32_t after = xpd_step_at(landing->after);
@@ -185,7 +184,7 @@ bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t vrank, const xpd
             !take(&from, xpd_parcel_from(view, slot, vrank) + reader.offset, reader.enclosed))
             return false;
         xpd_label(inbox, xpd_next_chunk(after))->routes = reader.routes;
-        *whole = XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_WHOLE;
+        landing->whole = XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_WHOLE;
     }
     return from.at == from.end;
 }

@@ -47,6 +47,9 @@ static void rewind_stream(xpd_channel_t *channel, xpd_stream_t *stream)
 {
     uint32_t depth = channel->shipping->group->shape.depth;
     stream->resets = stream->link->resets;
+    stream->put = 0;
+    /* The CPU ships an epoch before it has been published. */
+    stream->fresh_from = xpd_vrank_epoch(channel->shipping->group, stream->source->view.vrank) + 2;
     uint64_t epoch = xpd_epoch_at(stream->shipped);
     move_to(stream, epoch > depth ? epoch - depth : 1, 0);
     channel->shipping->acks[stream->node].must_repeat = true;
@@ -253,7 +256,13 @@ static bool ship_piece(xpd_channel_t *channel, xpd_stream_t *stream)
     xpd_signature_t signature = XPD_LOAD(xpd_signature_t, &inbox_of(stream, 0)->header.signature);
     xpd_timing_sent(stream->source, xpd_signed_kind(&signature), sizeof *header + bytes);
     stamp_piece(stream, header);
-    xpd_link_send(packet, &data, mode);
+    if (stream->section && stream->put && epoch >= stream->fresh_from) {
+        const xpd_wire_grant_t *grant = &stream->grant;
+        at += slot_of(stream) * grant->slot_bytes + (stream->section - 1) * view->parcel_bytes;
+        xpd_link_put(packet, &data, &(xpd_put_t){&grant->mirror, &grant->flag, at, ++stream->put});
+    } else {
+        xpd_link_send(packet, &data, mode);
+    }
 
     stream->mark = stream->link->sent;
     stream->offset += bytes;
@@ -306,7 +315,7 @@ bool xpd_channel_ship(xpd_channel_t *channel)
 {
     const xpd_group_state_t *group = channel->shipping->group;
     xpd_stream_t *end = channel->streams + channel->stream_count;
-    bool busy = false;
+    bool busy = xpd_puts_look(channel);
     for (xpd_stream_t *stream = channel->streams; stream < end; stream++) {
         busy |= attach(channel, stream);
         bool usable = tend(channel, stream);
@@ -328,7 +337,7 @@ bool xpd_channel_ship(xpd_channel_t *channel)
 bool xpd_channel_is_done(xpd_channel_t *channel)
 {
     const xpd_group_state_t *group = channel->shipping->group;
-    bool done = channel->transfers == 0;
+    bool done = xpd_grants_revoke(channel) && channel->transfers == 0;
     for (uint32_t i = 0; i < channel->stream_count && !channel->rail->abandoned; i++) {
         xpd_stream_t *stream = &channel->streams[i];
         if (group->nodes[stream->node].gone)

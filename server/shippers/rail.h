@@ -31,6 +31,7 @@ typedef struct xpd_link {
     uint32_t far_rail;
     uint32_t streams, transfers; /* What refers to it. */
     xpd_endpoint_t endpoint;
+    uint32_t connection, its_connection; /* How many endpoints each side has opened. */
     int64_t open_at, backoff_ns;
     const char *last_fault;
     /* It carries only pings until one sent after `tried_at_mark` has had its receipt. */
@@ -116,9 +117,13 @@ bool xpd_link_can_send(const xpd_link_t *link);
 bool xpd_link_has_room(xpd_link_t *link, xpd_level_t level, uint64_t bytes);
 /* Completes the packet's header, sends it, and returns the packet in time. */
 void xpd_link_send(xpd_packet_t *packet, const xpd_bytes_t *data, xpd_send_mode_t mode);
+/* The same, for a worker that puts. */
+void xpd_link_put(xpd_packet_t *packet, const xpd_bytes_t *data, const xpd_put_t *put);
 /* The same for a message with no data, if the link is open. Returns whether it went. */
 bool xpd_link_send_bare(xpd_link_t *link, const xpd_wire_header_t *header);
-/* Pulls a rendezvous in. The packet's callback must end with xpd_link_pulled(). */
+/* Holds receipts back for a message whose data is still coming, until xpd_link_pulled(). */
+void xpd_link_expect(xpd_packet_t *packet);
+/* That, for a rendezvous, which it pulls in. */
 void xpd_link_pull(xpd_packet_t *packet, xpd_arrival_t *arrival, const xpd_bytes_t *to);
 void xpd_link_pulled(xpd_packet_t *packet, bool ok);
 void xpd_link_owe_receipt(xpd_link_t *link, uint64_t mark);

@@ -12,6 +12,7 @@
 #include <sys/mman.h>
 
 #define STOP_SECONDS 2
+#define FLAGS_BYTES (64U << 10) /* Whole pages of any size. */
 /* With no core to spare, only a publish this long is worth waking the shipper for. */
 #define LONG_PUBLISH_BYTES (8U << 20)
 #define LONG_PUBLISH_NS (20 * XPD_MS) /* By then, receipts keep waking it. */
@@ -60,11 +61,14 @@ static void lay_out(xpd_shipping_t *shipping)
     shipping->most_pieces = manifest / XPD_PIECE_BYTES + 1 +
                             group->locals * (shipping->view->parcel_bytes / XPD_PIECE_BYTES + 2);
     shipping->memory_bytes = 0;
+    shipping->flags = carve(shipping, FLAGS_BYTES, 1);
     shipping->acks = carve(shipping, group->node_count, sizeof *shipping->acks);
     shipping->parcel_bytes = carve(shipping, parcels, sizeof *shipping->parcel_bytes);
+    shipping->granted = carve(shipping, xpd_remotes(shipping->view), sizeof *shipping->granted);
     shipping->landings = carve(shipping, landings, sizeof *shipping->landings);
     for (uint32_t i = 0; i < landings; i++) {
-        xpd_landing_t landing = {.begun = carve(shipping, shipping->most_pieces, 1)};
+        xpd_landing_t landing = {0};
+        landing.by_piece = carve(shipping, shipping->most_pieces, sizeof *landing.by_piece);
         landing.manifest = carve(shipping, manifest, 1);
         if (shipping->landings)
             shipping->landings[i] = landing;
@@ -112,8 +116,11 @@ static xpd_status_t prepare(xpd_shipping_t *shipping)
                         shipping->memory_bytes);
     shipping->memory = memory;
     lay_out(shipping);
-    for (const xpd_channel_t *channel = shipping->channels;
+    for (xpd_channel_t *channel = shipping->channels;
          channel < shipping->channels + xpd_self.n_rails; channel++) {
+        channel->flags = (xpd_bytes_t){.at = shipping->flags, .bytes = FLAGS_BYTES};
+        if (channel->stream_count && xpd_channel_takes_puts(channel))
+            XPD_TRY(xpd_worker_register(channel->rail->worker, &channel->flags));
         for (uint32_t i = 0; i < channel->stream_count; i++) {
             const xpd_member_t *member = channel->streams[i].source;
             uint32_t vrank = member->view.vrank;
@@ -127,6 +134,7 @@ static xpd_status_t prepare(xpd_shipping_t *shipping)
 static void free_shipping(xpd_shipping_t *shipping)
 {
     for (uint32_t rail = 0; shipping->memory && rail < xpd_self.n_rails; rail++) {
+        xpd_worker_unregister(xpd_rails[rail].worker, &shipping->channels[rail].flags);
         for (uint32_t vrank = 0; vrank < shipping->group->locals; vrank++) {
             const xpd_gpu_t *gpu = xpd_member_at(shipping->group, vrank)->gpu;
             int entered = xpd_gpu_enter(gpu);

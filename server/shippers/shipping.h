@@ -19,11 +19,14 @@ typedef struct {
 typedef struct {
     const xpd_member_t *source;
     uint32_t node;
-    xpd_link_t *link; /* NULL until the node is ready. */
-    uint64_t resets;  /* The link's, as last acted on. */
-    uint64_t mark;    /* The link's `sent` after its last piece. */
-    bool reported;    /* As silent. */
-    char *manifests;  /* By xpd_open_chunk(). */
+    xpd_link_t *link;    /* NULL until the node is ready. */
+    uint64_t resets;     /* The link's, as last acted on. */
+    uint64_t mark;       /* The link's `sent` after its last piece. */
+    bool reported;       /* As silent. */
+    char *manifests;     /* By xpd_open_chunk(). */
+    uint64_t put;        /* The last value for the grant's flag, or 0 without a grant. */
+    uint64_t fresh_from; /* The first epoch of which nothing has been sent before. */
+    xpd_wire_grant_t grant;
 
     _Atomic uint64_t shipped; /* A position, with step 0 between epochs. Executors read it too. */
     uint32_t step;            /* What that becomes with this chunk. */
@@ -37,16 +40,32 @@ typedef struct {
     int64_t begun_at;               /* When this parcel's first piece went. */
 } xpd_stream_t;
 
+typedef struct {
+    enum { XPD_PIECE_AWAITED, XPD_PIECE_BEGUN, XPD_PIECE_LANDED } state;
+    uint32_t section;
+    uint64_t end; /* In that. */
+} xpd_landing_piece_t;
+
 /* A chunk as it lands. One rail owns it. */
 typedef struct {
     uint32_t pieces, landed;
+    uint32_t in_order;       /* So many have landed, from the first on. */
+    bool opened, whole;      /* Its manifest has been read, and has XPD_PARCEL_WHOLE. */
     uint64_t after, reaches; /* Its source's positions, before and with it. */
     uint64_t manifest_bytes;
     xpd_shipment_t shipment;
     int64_t left_at; /* When its last piece was sent, by our clock. */
-    uint8_t *begun;  /* By piece. */
+    xpd_landing_piece_t *by_piece;
     char *manifest;
 } xpd_landing_t;
+
+/* A remote source's leave to put. The rail that serves its mirror owns it. */
+typedef struct {
+    xpd_link_t *link; /* NULL unless it has been given. */
+    uint32_t number;
+    uint64_t revoked; /* The link's `sent` after it was taken back, or 0. */
+    xpd_wire_grant_t grant;
+} xpd_granted_t;
 
 /* Whether it has had work since its rail's last sweep, or has been set aside. */
 enum { XPD_CHANNEL_STIRRED, XPD_CHANNEL_QUIET, XPD_CHANNEL_DOZING };
@@ -62,6 +81,8 @@ struct xpd_channel {
     bool last_was_small;               /* The last parcel to land was one message. */
     xpd_stream_t *streams;             /* In order of node. */
     xpd_bytes_t *outboxes, *mirrors;   /* By local vrank; registered if this rail serves it. */
+    xpd_bytes_t flags;                 /* The shipping's, registered if this rail takes puts. */
+    xpd_packet_t *awaited;             /* Puts whose headers have overtaken them. */
     uint64_t collected[XPD_MAX_DEPTH]; /* By slot: a position of all local ranks. */
 };
 
@@ -77,6 +98,8 @@ struct xpd_shipping {
     const xpd_view_t *view;  /* Of the first local rank. */
     xpd_landing_t *landings; /* By remote vrank, then xpd_open_chunk(). */
     uint64_t *parcel_bytes;  /* [remote vrank][slot]: those of its chunks that have landed. */
+    xpd_granted_t *granted;  /* By remote vrank; likewise the next. */
+    uint64_t *flags;         /* Pages of their own, since peers can write them. */
     uint64_t most_pieces;
     bool spins;
     _Atomic int64_t filling_until; /* A long publish has begun, so rails only nap. Only a hint. */
@@ -146,6 +169,20 @@ void xpd_release_slot(xpd_group_state_t *group, uint32_t slot);
 void xpd_acknowledgements_read(xpd_shipping_t *shipping, uint32_t node,
                                const xpd_wire_header_t *header);
 
+/* grants.c */
+/* Whether the rail's peers may put into the group's mirrors. */
+bool xpd_channel_takes_puts(const xpd_channel_t *channel);
+/* For a source whose rows have had to be pulled. */
+void xpd_grant_give(xpd_channel_t *channel, xpd_link_t *link, uint32_t rank);
+xpd_drop_t xpd_grant_take(xpd_channel_t *channel, const xpd_link_t *link,
+                          const xpd_wire_header_t *header, const xpd_arrival_t *arrival);
+/* For a group that is closing. Returns true once no further put is on its way. */
+bool xpd_grants_revoke(xpd_channel_t *channel);
+/* As xpd_link_pull(), for a header whose data is put. */
+void xpd_put_await(xpd_packet_t *packet);
+/* Ends the waits of those that have landed, or never will. Returns whether some are left. */
+bool xpd_puts_look(xpd_channel_t *channel);
+
 /* recovery.c: before the rails have the shipping. */
 void xpd_shipping_recover(xpd_shipping_t *shipping);
 
@@ -154,7 +191,16 @@ uint64_t xpd_manifest_capacity(const xpd_view_t *view, uint32_t readers);
 /* Writes the manifest of a stream's next message, and gives its sections. */
 void xpd_manifest_write(const xpd_stream_t *stream, char *manifest);
 /* Fills the local ranks' inboxes from a remote vrank's manifest. Returns false if it is unsound. */
-bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t vrank, const xpd_landing_t *landing,
-                       bool *whole);
+bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t vrank, xpd_landing_t *landing);
+
+/* landing.c */
+xpd_landing_t *xpd_landing_of(const xpd_shipping_t *shipping, const xpd_wire_header_t *header);
+/* The position that the next chunk to count in a slot follows. */
+uint64_t xpd_next_after(const xpd_member_t *source, uint32_t slot);
+/* The local rank with whom a remote rank's mirror is. */
+xpd_member_t *xpd_holder_of(const xpd_group_state_t *group, uint32_t source);
+/* For a checked piece whose data is in its place. Returns false if a chunk proves unsound. */
+bool xpd_piece_landed(xpd_channel_t *channel, const xpd_link_t *link,
+                      const xpd_wire_header_t *header, int64_t left_at);
 
 #endif

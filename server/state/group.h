@@ -61,6 +61,9 @@ typedef struct {
     atomic_bool blocked; /* Its executor holds a job that waits for another rank. */
     _Atomic uint64_t
         landed[XPD_MAX_DEPTH]; /* By slot: a remote rank's position, as far as it is here. */
+    /* By slot: an epoch whose headers are here before its rows, above a count that rises with them.
+     */
+    _Atomic uint64_t arriving[XPD_MAX_DEPTH];
     /* By slot: when the daemon first knew of its flag. The epoch is stored last. */
     struct {
         _Atomic int64_t ns;

@@ -127,6 +127,19 @@ static xpd_need_t first_collect(const xpd_group_state_t *group, uint64_t epoch)
     return xpd_step_need(epoch, xpd_collect_step(0), group->shape.depth);
 }
 
+uint64_t xpd_arrival_mark(const xpd_group_state_t *group, uint64_t epoch)
+{
+    xpd_need_t need = first_collect(group, epoch);
+    uint64_t mark = 0;
+    for (uint32_t vrank = 0; (vrank = next_behind(group, vrank, need)) != XPD_NONE; vrank++) {
+        uint64_t arriving = xpd_member_at(group, vrank)->arriving[epoch % group->shape.depth];
+        if (xpd_epoch_at(arriving) != epoch)
+            return 0;
+        mark += XPD_STEP_DONE + 1 - xpd_step_at(arriving);
+    }
+    return mark;
+}
+
 bool xpd_member_is_last(const xpd_member_t *member, uint64_t epoch)
 {
     xpd_need_t need = first_collect(member->group, epoch);

@@ -26,6 +26,12 @@ uint64_t xpd_next_landing(const xpd_member_t *member, uint32_t slot);
  */
 uint32_t xpd_first_behind(const xpd_group_state_t *group, xpd_need_t need);
 
+/*
+ * If an epoch's first collect lacks only rows that are landing, gives a number that changes as they
+ * do. Otherwise 0.
+ */
+uint64_t xpd_arrival_mark(const xpd_group_state_t *group, uint64_t epoch);
+
 /* Whether the member's own parcel of `epoch` is the only one that is not here. */
 bool xpd_member_is_last(const xpd_member_t *member, uint64_t epoch);
 

@@ -6,6 +6,7 @@
 #define XPD_SERVER_TRANSPORTS_TRANSPORT_H
 
 #include "base/error.h"
+#include "proto/wire.h"
 #include "server/ip.h"
 
 #include <stdbool.h>
@@ -43,6 +44,7 @@ typedef struct {
     void *address; /* For peers. */
     size_t address_bytes;
     bool takes_gpu_memory;
+    bool puts;   /* The transport's `offer` and `put` work. */
     bool polled; /* Nothing can wake its thread, so it cannot be armed. */
 } xpd_worker_t;
 
@@ -71,8 +73,13 @@ typedef enum {
     XPD_SEND_RENDEZVOUS
 } xpd_send_mode_t;
 
-/* `cut_off` and the two for memory may be NULL. The functions below call those without a comment.
- */
+/* Data for `offset` in a place, and a value for the flag that must not land before it. */
+typedef struct {
+    const xpd_wire_place_t *place, *flag;
+    uint64_t offset, value;
+} xpd_put_t;
+
+/* `cut_off` and those for memory may be NULL. The functions below call those without a comment. */
 struct xpd_transport {
     xpd_status_t (*open)(const xpd_worker_options_t *options, xpd_worker_t **opened);
     xpd_status_t (*register_memory)(xpd_worker_t *worker, xpd_bytes_t *memory);
@@ -92,6 +99,11 @@ struct xpd_transport {
     void (*disconnect)(xpd_endpoint_t *endpoint);
     void (*send)(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
                  const xpd_bytes_t *data, xpd_send_mode_t mode, xpd_completion_t *transfer);
+    /* Gives the key to registered memory. Returns false if it cannot. */
+    bool (*offer)(xpd_worker_t *worker, const xpd_bytes_t *memory, xpd_wire_place_t *place);
+    /* As `send`, but the data is put. The header may overtake it, so the flag tells. */
+    void (*put)(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
+                const xpd_bytes_t *data, const xpd_put_t *put, xpd_completion_t *transfer);
 };
 
 extern const xpd_transport_t xpd_stream_transport, xpd_ucx_transport;

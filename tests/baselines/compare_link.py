@@ -49,7 +49,7 @@ def run_together(commands: Sequence[Sequence[object]]) -> list[str]:
     ends = [subprocess.Popen(list(map(str, each)), stdout=subprocess.PIPE) for each in commands]
     outputs = [end.communicate()[0].decode() for end in ends]
     if any(end.returncode for end in ends):
-        sys.exit("compare_link: a program failed")
+        sys.exit("a program has failed")
     return outputs
 
 

@@ -31,8 +31,11 @@ import vllm_tools as tools  # noqa: E402
 
 from baselines.arguments import numbers, positive  # noqa: E402
 from harness.build import LIB  # noqa: E402
-from harness.cluster import reserved_ports  # noqa: E402
-from harness.daemon import Daemon  # noqa: E402
+from harness.cluster import (  # noqa: E402
+    Cluster,
+    Topology,
+    reserved_ports,  # noqa: E402
+)
 from harness.gpu import private_mps  # noqa: E402
 from harness.pool import until  # noqa: E402
 
@@ -97,10 +100,13 @@ def time_layer(flags: argparse.Namespace) -> None:
         (scratch / "config.json").write_text(json.dumps(model))
         if flags.layer == "cuda":
             stack.enter_context(private_mps())
-        daemon, inside = stack.enter_context(Daemon()), stack.enter_context(tools.own_loopback())
+        daemons = stack.enter_context(Cluster(Topology(flags.nodes)))
+        inside = stack.enter_context(tools.own_loopback())
         env = tools.environment(scratch) | {"STANDIN": "gpu" if flags.layer == "cuda" else "cpu"}
+        env |= {"LAYER_DTYPE": flags.dtype} if flags.dtype else {}
         port = int(stack.enter_context(reserved_ports(1))[0].rpartition(":")[2])
-        given = vars(flags) | {"model": str(scratch), "socket": daemon.socket, "port": port}
+        sockets = [daemons[rank * flags.nodes // flags.ranks].socket for rank in range(flags.ranks)]
+        given = vars(flags) | {"model": str(scratch), "sockets": sockets, "port": port}
         command = *inside, tools.PYTHON, Path(__file__).with_name("vllm_steps.py")
         ranks = [
             stack.enter_context(tools.Program(*command, rank, json.dumps(given), env=env))
@@ -108,6 +114,10 @@ def time_layer(flags: argparse.Namespace) -> None:
         ]
 
         def have_ended() -> bool:
+            if (asked := scratch / "question").exists():  # The ranks have no network.
+                peers = [peer for node in range(flags.nodes) for peer in daemons[node].peers()]
+                asked.write_text(str(sum(int(peer["bytes_sent"]) for peer in peers)))
+                asked.rename(scratch / "answer")
             statuses = [rank.process.poll() for rank in ranks]
             if any(statuses):
                 sys.exit("a rank has failed")  # Each Program then prints its log.
@@ -135,6 +145,9 @@ def main() -> None:
     layer.add_argument("--experts", type=positive, default=256, help="of which a token has 8")
     layer.add_argument("--decode", type=numbers, default=[1, 16, 128], help="each rank's tokens")
     layer.add_argument("--prefill", type=positive, default=4096, help="batched takes 256 at most")
+    layer.add_argument("--nodes", type=positive, default=1, help="daemons; more add the wire's MB")
+    layer.add_argument("--dtype", choices=("bfloat16", "float32"), help="default: the device's")
+    layer.add_argument("--quantise-combine", choices=("fp8",))
     flags = parser.parse_args()
     if not os.path.exists(tools.PYTHON):
         sys.exit("vLLM is missing: run scripts/test-engines, or set $EXPERTD_ENGINES_PYTHON")

@@ -56,11 +56,11 @@ class Pairs:
         self.y: Any = None
         self.is_in_place = False
 
-    def run(self, after_each_step: Callable[[], object] = lambda: None) -> None:
+    def run(self, after_each_step: Callable[[], object] = lambda: None, pairs: int = PAIRS) -> None:
         exchange, quant = self.exchange, self.experts.quant_config
         reducer = self.experts.finalize_weight_and_reduce_impl()
-        for _ in range(PAIRS):
-            rows, _, _, ids, weights = exchange.prepare(
+        for _ in range(pairs):
+            rows, _, counted, ids, weights = exchange.prepare(
                 self.x, self.weights, self.ids, exchange.group.experts, None, False, quant
             )
             after_each_step()
@@ -68,7 +68,8 @@ class Pairs:
             if self.y is None:
                 self.is_in_place = lent is not None
                 self.y = lent if self.is_in_place else self.x.new_empty(rows.shape)
-                self.y.fill_(1)
+                used = counted.expert_num_tokens.max() if rows.dim() == 3 else None
+                self.y[:, :used] = 1  # On the CPU, the rest then takes no memory.
             exchange.finalize(self.out, self.y, weights, ids, False, reducer)
             after_each_step()
 
@@ -97,13 +98,13 @@ class Pairs:
             replay()
             yield [microseconds_between([start, stamp()])[0] / PAIRS]
 
-    def check(self, format: str, placement: list[tuple[int, ...]]) -> None:
+    def check(self, format: str, placement: list[tuple[int, ...]], error: float) -> None:
         """A batched row is weighted by the combine. A standard one is a rank's whole answer."""
         wanted = self.weights.sum(1).cpu()
         if format == "standard":
             ids = self.ids.cpu()
             wanted = sum(torch.isin(ids, torch.tensor(held)).any(1).float() for held in placement)
-        if not torch.allclose(self.out.cpu().float(), wanted[:, None], rtol=0.02):
+        if not torch.allclose(self.out.cpu().float(), wanted[:, None], rtol=error):
             sys.exit(f"the {format} format gave wrong sums for {len(self.x)} tokens")
 
 
@@ -113,15 +114,41 @@ def gather(manager: Any, value: Any) -> list[Any]:
     return values
 
 
-def measure(layer: Layer, manager: Any, tokens: int, calls: str, rounds: int) -> list[str]:
+def bytes_on_links(manager: Any, folder: Path) -> int:
+    """What all daemons have sent by their links' counters, which vllm_pair.py reads."""
+    microseconds_between([stamp(), stamp()])  # A GPU's calls have ended.
+    gather(manager, None)
+    sent = 0
+    if manager.rank == 0:
+        (folder / "question").touch()
+        while not (folder / "answer").exists():
+            time.sleep(0.01)
+        sent = int((folder / "answer").read_text())
+        (folder / "answer").unlink()
+    return int(gather(manager, sent)[0])
+
+
+def megabytes(pairs: Pairs, manager: Any, flags: SimpleNamespace) -> list[str]:
+    """That a rank sends to other nodes in each step."""
+    counts = [bytes_on_links(manager, Path(flags.model))]
+    pairs.run(lambda: counts.append(bytes_on_links(manager, Path(flags.model))), 1)
+    return [f"{(b - a) / flags.ranks / 1e6:.2f}" for a, b in itertools.pairwise(counts)]
+
+
+def measure(
+    layer: Layer, manager: Any, tokens: int, calls: str, flags: SimpleNamespace
+) -> list[str]:
     format, pairs = manager.options.format, Pairs(layer, tokens)
     with layer.step([tokens] * manager.world_size), layer.moe._sequence_parallel_context():
-        times = list((pairs.in_a_graph if calls == "graph" else pairs.eagerly)(rounds))
+        times = list((pairs.in_a_graph if calls == "graph" else pairs.eagerly)(flags.rounds))
+        wire = megabytes(pairs, manager, flags) if flags.nodes > 1 else []
     manager.check()
-    pairs.check(format, gather(manager, pairs.exchange.group.local_experts))
+    error = 0.02 + 0.125 * bool(flags.quantise_combine)  # E4M3 rounds twice, by up to 1/16.
+    pairs.check(format, gather(manager, pairs.exchange.group.local_experts), error)
     slowest = [max(ranks, key=sum) for ranks in zip(*gather(manager, times), strict=True)]
     cells = ["-", "-", *(f"{statistics.median(each):.1f}" for each in zip(*slowest, strict=True))]
-    return [format, str(tokens), calls, "in_place" if pairs.is_in_place else "copied", *cells[-3:]]
+    way = "in_place" if pairs.is_in_place else "copied"
+    return [format, str(tokens), calls, way, *cells[-3:], *wire]
 
 
 def rows_of(worker: Any, format: str, flags: SimpleNamespace) -> Iterator[list[str]]:
@@ -137,23 +164,25 @@ def rows_of(worker: Any, format: str, flags: SimpleNamespace) -> Iterator[list[s
     with set_current_vllm_config(config):
         layer = EmptyLayer(case, worker)
     for tokens, calls in [*((tokens, "graph") for tokens in flags.decode), (most, "eager")]:
-        row = measure(layer, manager, tokens, calls, flags.rounds)
+        row = measure(layer, manager, tokens, calls, flags)
         yield row
         if "in_place" in row:
             with mock.patch.object(layer.kernel.prepare_finalize, "_in_place_rows", range(0)):
-                yield measure(layer, manager, tokens, calls, flags.rounds)
+                yield measure(layer, manager, tokens, calls, flags)
 
 
 @torch.inference_mode()
 def main(rank: int, flags: SimpleNamespace) -> None:
     registry._run_in_subprocess = lambda work: work()  # That would import vLLM once more.
-    options, tokens = {"socket": flags.socket}, max(flags.prefill, BATCHED_TOKENS)
+    options = {"socket": flags.sockets[rank], "quantise_combine": flags.quantise_combine}
+    tokens = max(flags.prefill, BATCHED_TOKENS)
     config = configure(flags.model, options, flags.ranks, tokens, skip_tokenizer_init=True)
     config.parallel_config._data_parallel_master_port_list = [flags.port]
     worker = start_worker(config, rank)
     rows = [row for format in ("standard", "batched") for row in rows_of(worker, format, flags)]
     if rank == 0:
-        lines = ("".join(f"{cell:>10}" for cell in row) + "\n" for row in (COLUMNS, *rows))
+        columns = *COLUMNS, *(["MB_out", "MB_back"] if flags.nodes > 1 else [])
+        lines = ("".join(f"{cell:>10}" for cell in row) + "\n" for row in (columns, *rows))
         Path(flags.model, "table").write_text("".join(lines))
     worker._expertd.destroy()
 

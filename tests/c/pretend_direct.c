@@ -16,6 +16,8 @@ void ucp_get_version(unsigned *major_version, unsigned *minor_version, unsigned 
 
 ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value)
 {
+    if (strcmp(name, "FENCE_MODE") == 0) /* The real version may lack it. */
+        return UCS_OK;
     return REAL(ucp_config_modify)(config, name, strcmp(name, "TLS") == 0 ? "tcp" : value);
 }
 
@@ -40,6 +42,14 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
     ucp_request_param_t own = *param;
     own.memory_type = UCS_MEMORY_TYPE_HOST;
     return REAL(ucp_am_send_nbx)(ep, id, header, header_length, buffer, count, &own);
+}
+
+ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t remote_addr,
+                             ucp_rkey_h rkey, const ucp_request_param_t *param)
+{
+    ucp_request_param_t own = *param;
+    own.memory_type = UCS_MEMORY_TYPE_HOST;
+    return REAL(ucp_put_nbx)(ep, buffer, count, remote_addr, rkey, &own);
 }
 
 ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data_desc, void *buffer,

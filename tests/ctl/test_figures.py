@@ -50,3 +50,9 @@ def test_growth_reports_a_cell():
     report = figures("growth.py", "--ranks 2 --tokens 16 --replays 2")
     assert (report["ranks"], report["moved_mib"]) == (2, 3.9)
     assert report["touched_mib"] <= report["reserved_mib"]
+
+
+def test_network_steps_reports_each_step():
+    report = figures("network_steps.py", "--tokens 32 --replays 1")
+    for steps in report["dispatch"], report["combine"]:
+        assert all(steps[step] > 0 for step in ("publish", "in flight", "collect"))

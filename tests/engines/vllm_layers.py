@@ -28,7 +28,8 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 RANKS, EXPERTS, INTERMEDIATE, MAX_TOKENS, BLOCK = 2, 7, 256, 64, 128
 ON_GPU = current_platform.is_cuda()
-DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPE = getattr(torch, os.environ.get("LAYER_DTYPE", "bfloat16" if ON_GPU else "float32"))
 IN_PLACE_TOKENS = 16
 FP8 = torch.float8_e4m3fn
 LAYER_NUMBERS = itertools.count()

@@ -78,7 +78,10 @@ def test_nvfp4_arrives_as_flashinfers_masked_gemm_takes_it(ranks):
                 same("recv_x", part.flatten(0, 1)[side.tensor(at.row)], wanted)
             side.check_sums(traffic, side.buffer.low_latency_combine(*combine)[0], unfolded=True)
 
-        for scale, cause in [(None, "x_global_scale"), (torch.tensor([1.0, 2, 2]), "differ")]:
+        changed = side.tensor(np.full(3, 2, np.float32))
+        start(side, traffic, x_global_scale=changed)
+        changed[0] = 1
+        for scale, cause in [(None, "x_global_scale"), (changed, "differ")]:
             with refused_by(side.buffer, cause):
                 start(side, traffic, x_global_scale=scale)
 

@@ -12,13 +12,12 @@ static uint64_t after;
 
 static bool read_copy(const void *manifest, size_t bytes)
 {
-    bool whole;
     char *copy = malloc(bytes);
     REQUIRE(copy);
     memcpy(copy, manifest, bytes);
     bool sound = xpd_manifest_read(
         stage.group, stage.locals,
-        &(xpd_landing_t){.after = after, .manifest_bytes = bytes, .manifest = copy}, &whole);
+        &(xpd_landing_t){.after = after, .manifest_bytes = bytes, .manifest = copy});
     free(copy);
     return sound;
 }

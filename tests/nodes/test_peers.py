@@ -91,9 +91,10 @@ def test_a_peer_with_another_tcp_transport_is_refused_by_both_sides(pool, flags,
 @pytest.mark.parametrize("shares", [[], [share(shape=[1])]], ids=["idle", "other_shares"])
 def test_a_peer_of_another_protocol_version_is_refused_with_both_versions(visited, shares):
     cluster, visitor = visited
-    reply = visitor.sync(version="9.0.0", protocol=8, shares=shares)
+    reply = visitor.sync(version="9.0.0", protocol=VERSION + 1, shares=shares)
     reason = refusal(cluster[0])
-    assert all(word in reason for word in ("9.0.0", "version 8", f"with {VERSION}", reply.version))
+    words = "9.0.0", f"version {VERSION + 1}", f"with {VERSION}", reply.version
+    assert all(word in reason for word in words)
 
 
 def test_a_peer_may_have_groups_that_this_daemon_cannot_read(pool, visited):

@@ -32,7 +32,7 @@ start_daemon() {
     done
 }
 
-# start_group REPLAYS. Its parcels are chunks, which go by rendezvous.
+# start_group REPLAYS. Its parcels are large enough to be put.
 start_group() {
     for node in 0 1; do
         "$programs/expertctl" bench --socket /run/socket$node --nodes 2 --node-rank $node --ranks 2 \

@@ -18,7 +18,7 @@ BENCH = (
     "--ranks 4 --experts 16 --top-k 4 --pairs 2 --replays 1 --sets 1 "
     "--dtype float32 --format plain --hidden 2688"
 )
-# Each node's devices. Two tokens travel in one eager message, and 48 as chunks, by rendezvous.
+# Each node's devices. Two tokens travel in one eager message, and 48 are pulled, and then put.
 RUNS = {
     "one rail": "rxe0 rxe1 --tokens 2,48",
     "two rails": "rxe0,rxe1 rxe0,rxe1 --tokens 2,48",

@@ -224,7 +224,8 @@ def test_a_lost_relay_is_named(seated, may_kill):
     waiting.result()
 
 
-@pytest.mark.parametrize("budget, late", [(False, True), (True, False)], ids=["whole", "chunks"])
+@pytest.mark.parametrize("late", [False, True], ids=["early", "late"])
+@pytest.mark.parametrize("budget", [False, True], ids=["whole", "chunks"])
 def test_it_goes_on_through_restarts(pool, seated, target, may_kill, tmp_path, budget, late):
     def body(me):
         fields = {"memory_budget": budget_between(me, sockets, shape, 0.1)} if budget else {}

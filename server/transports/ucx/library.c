@@ -128,3 +128,11 @@ bool xpd_ucx_takes_gpus(void)
     ucp_get_version(&major, &minor, &release);
     return major > 1 || minor >= 19;
 }
+
+const char *xpd_ucx_fence_mode(void)
+{
+    unsigned major, minor, release;
+    ucp_get_version(&major, &minor, &release);
+    /* In between, a fence waits for every endpoint, so that a dead peer would stop the rail. */
+    return major > 1 || minor >= 19 ? "ep_based" : minor < 16 ? "" : NULL;
+}

@@ -12,6 +12,8 @@ void xpd_ucx_leave_cuda_alone(void);
 const char *xpd_ucx_version(void);
 /* From 1.19 on, one process can use UCX with several GPUs. */
 bool xpd_ucx_takes_gpus(void);
+/* The FENCE_MODE in which puts are ordered without a wait: "" for the default, or NULL for none. */
+const char *xpd_ucx_fence_mode(void);
 
 /* What it finds of an RDMA port's device. All false if it cannot open that. */
 typedef struct {

@@ -1,7 +1,8 @@
-/* The UCX transport: active messages. */
+/* The UCX transport: active messages, and on RDMA puts. */
 #include "base/error.h"
 #include "server/ip.h"
 #include "server/transports/transport.h"
+#include "server/transports/ucx/library.h"
 
 #include <stdbool.h>
 #include <stdio.h>
@@ -173,11 +174,14 @@ static xpd_status_t open_context(const xpd_worker_options_t *options, worker_t *
     const char *rdma = options->efa ? "srd" : "rc";
     snprintf(transports, sizeof transports, "%s%s", options->rdma ? rdma : "tcp",
              options->gpus ? ",cuda_copy" : "");
-    /* Never UCP_FEATURE_RMA: over TCP a put is not checked against its key. */
-    const ucp_params_t params = {
-        .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-        .features = UCP_FEATURE_AM | (worker->base.polled ? 0 : UCP_FEATURE_WAKEUP),
-        .mt_workers_shared = 1};
+    /* Over TCP a put is not checked against its key, and EFA keeps no order. */
+    const char *fence = options->rdma && !options->efa ? xpd_ucx_fence_mode() : NULL;
+    worker->base.puts = fence;
+    const ucp_params_t params = {.field_mask =
+                                     UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                                 .features = UCP_FEATURE_AM | (fence ? UCP_FEATURE_RMA : 0) |
+                                             (worker->base.polled ? 0 : UCP_FEATURE_WAKEUP),
+                                 .mt_workers_shared = 1};
     ucp_config_t *config;
     XPD_TRY(UCX(ucp_config_read, NULL, NULL, &config));
     xpd_status_t status = UCX(ucp_config_modify, config, "NET_DEVICES", options->device);
@@ -194,6 +198,8 @@ static xpd_status_t open_context(const xpd_worker_options_t *options, worker_t *
         status = UCX(ucp_config_modify, config, "KEEPALIVE_INTERVAL", "inf");
     if (status == XPD_OK && options->rdma && !options->efa)
         status = UCX(ucp_config_modify, config, "RNDV_SCHEME", "get_zcopy");
+    if (status == XPD_OK && fence && fence[0])
+        status = UCX(ucp_config_modify, config, "FENCE_MODE", fence);
     if (status == XPD_OK)
         status = UCX(ucp_init, &params, config, &worker->context);
     ucp_config_release(config);
@@ -408,6 +414,77 @@ static void send_message(xpd_endpoint_t *endpoint, const void *header, size_t he
         transfer->done(transfer, !started);
 }
 
+static bool offer(xpd_worker_t *worker, const xpd_bytes_t *memory, xpd_wire_place_t *place)
+{
+    void *key;
+    size_t bytes;
+    if (ucp_rkey_pack(own(worker)->context, memory->registration, &key, &bytes) != UCS_OK)
+        return false;
+    bool fits = bytes <= sizeof place->key;
+    memcpy(place->key, key, fits ? bytes : 0);
+    place->address = (uint64_t)memory->at;
+    ucp_rkey_buffer_release(key);
+    return fits;
+}
+
+/* A put, its flag and its header. Keys belong to an endpoint, so each put unpacks its own. */
+typedef struct {
+    xpd_completion_t part;
+    xpd_completion_t *transfer;
+    uint32_t left;
+    bool ok;
+    ucp_rkey_h keys[2];
+    uint64_t value;
+} putting_t;
+
+static void on_part(xpd_completion_t *part, bool ok)
+{
+    putting_t *putting = (putting_t *)part;
+    putting->ok &= ok;
+    if (--putting->left)
+        return;
+    for (int i = 0; i < 2; i++)
+        if (putting->keys[i])
+            ucp_rkey_destroy(putting->keys[i]);
+    putting->transfer->done(putting->transfer, putting->ok);
+    free(putting);
+}
+
+/* Returns false if it has failed at once. */
+static bool put_part(xpd_endpoint_t *endpoint, putting_t *putting, const xpd_bytes_t *data,
+                     const xpd_wire_place_t *place, uint64_t offset, ucp_rkey_h *key)
+{
+    if (ucp_ep_rkey_unpack(endpoint->connection, place->key, key) != UCS_OK) {
+        *key = NULL;
+        return false;
+    }
+    ucp_request_param_t request = request_for(data, &putting->part);
+    request.cb.send = on_sent;
+    void *started = ucp_put_nbx(endpoint->connection, data->at, data->bytes,
+                                place->address + offset, *key, &request);
+    putting->left += UCS_PTR_IS_PTR(started);
+    return !UCS_PTR_IS_ERR(started);
+}
+
+static void put_message(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
+                        const xpd_bytes_t *data, const xpd_put_t *put, xpd_completion_t *transfer)
+{
+    putting_t *putting = malloc(sizeof *putting);
+    if (!putting) {
+        transfer->done(transfer, false);
+        return;
+    }
+    *putting = (putting_t){{on_part}, transfer, 1, true, .value = put->value};
+    const xpd_bytes_t flag = {.at = &putting->value, .bytes = sizeof putting->value};
+    if (put_part(endpoint, putting, data, put->place, put->offset, &putting->keys[0]) &&
+        ucp_worker_fence(own(endpoint->worker)->worker) == UCS_OK &&
+        put_part(endpoint, putting, &flag, put->flag, 0, &putting->keys[1]))
+        send_message(endpoint, header, header_bytes, &(xpd_bytes_t){0}, XPD_SEND_EAGER,
+                     &putting->part);
+    else
+        on_part(&putting->part, false);
+}
+
 const xpd_transport_t xpd_ucx_transport = {.open = open_worker,
                                            .close = close_worker,
                                            .register_memory = register_memory,
@@ -417,4 +494,6 @@ const xpd_transport_t xpd_ucx_transport = {.open = open_worker,
                                            .pull = pull,
                                            .connect = connect_to,
                                            .disconnect = disconnect,
-                                           .send = send_message};
+                                           .send = send_message,
+                                           .offer = offer,
+                                           .put = put_message};

@@ -30,7 +30,9 @@ MAX_EXPERTS, MAX_TOP_K, MAX_HIDDEN, MAX_TOKENS, MAX_RANKS = 4096, 32, 32768, 655
 MAX_CALL_TOKENS = 262144
 NODE_RANKS = 8  # What DeepEP's interface takes a node to hold, wherever the ranks are.
 
-_uniform = WeakIdKeyDictionary()  # Global scales whose elements are known to be equal.
+_uniform = (
+    WeakIdKeyDictionary()
+)  # Global scales, and the version at which their elements were equal.
 
 
 def refuse(call: str, keywords: dict[str, Any]) -> NoReturn:
@@ -174,12 +176,13 @@ def check_tokens(tokens: int, name: str, most: int) -> None:
 
 
 def take_global_scale(scale: Any, device: Any, where: Device) -> Tensor:
-    """vLLM gives one for each local expert. That they are equal is checked once, since it waits."""
+    """vLLM gives one for each local expert. A comparison waits, so only a change repeats it."""
     flat = scale.flatten() if isinstance(scale, Tensor) else scale
     taken = take("x_global_scale", flat, device, WEIGHTS, ("experts",))
     if not len(taken):
         raise InvalidError("x_global_scale is empty")
-    if len(taken) > 1 and scale not in _uniform:
+    version = 0 if scale.is_inference() else scale._version
+    if len(taken) > 1 and _uniform.get(scale) != version:
         if where.capturing():
             raise InvalidError(
                 "an x_global_scale of several elements needs a call before a capture"
@@ -188,5 +191,5 @@ def take_global_scale(scale: Any, device: Any, where: Device) -> Tensor:
             raise InvalidError(
                 "x_global_scale's elements differ, but a row has one for all its experts"
             )
-        _uniform[scale] = True
+        _uniform[scale] = version
     return taken
