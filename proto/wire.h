@@ -36,7 +36,7 @@ enum {
     XPD_WIRE_PROBE = 5,
     XPD_WIRE_ANSWER = 6,    /* To that: its data was right up to `offset`. */
     XPD_WIRE_GPU_PROBE = 7, /* A probe between GPUs. No word is set if `section` is 0. */
-    /* Of a group: grant number `epoch`, for the rank `section`. Without data it takes that back. */
+    /* Of a group: for the rank `section`, whose puts count from `epoch`. No data takes it back. */
     XPD_WIRE_GRANT = 8
 };
 
@@ -60,15 +60,13 @@ typedef struct {
     uint64_t epoch;
     uint32_t after, step; /* The source's step as of its last message, or 0; and as of this one. */
     uint64_t offset;
-    uint64_t put; /* 0, or the grant's number above 40 bits that count its puts. */
+    uint64_t put; /* 0, or a number that rises with each put to a flag. */
     uint32_t section;
     uint32_t piece, pieces; /* Counted over the whole chunk. */
     /* In a parcel's last piece, in ticks. See Shipment in report.proto. */
     uint32_t waking, queued, sending;
     uint32_t connection; /* The sender's count of the link's endpoints. */
 } xpd_wire_header_t;
-
-#define XPD_PUT_COUNT_BITS 40
 
 /* Memory that a peer may put to. */
 typedef struct {

@@ -8,7 +8,8 @@
 
 #include <string.h>
 
-#define MOST_GRANTS (UINT64_MAX >> XPD_PUT_COUNT_BITS)
+/* More than can be on their way, so that no earlier grant's flag passes for a later one's. */
+#define PUTS_APART (1U << 24)
 
 bool xpd_channel_takes_puts(const xpd_channel_t *channel)
 {
@@ -32,7 +33,7 @@ static bool send_grant(xpd_channel_t *channel, uint32_t rank, size_t bytes)
     packet->header = (xpd_wire_header_t){.kind = XPD_WIRE_GRANT,
                                          .key = group->key,
                                          .source = xpd_holder_of(group, rank)->rank,
-                                         .epoch = granted->number,
+                                         .epoch = granted->base,
                                          .section = rank};
     xpd_link_send(packet, &(xpd_bytes_t){.at = &granted->grant, .bytes = bytes}, XPD_SEND_EAGER);
     return true;
@@ -60,21 +61,23 @@ static void let_go(xpd_granted_t *granted)
 
 void xpd_grant_give(xpd_channel_t *channel, xpd_link_t *link, uint32_t rank)
 {
-    xpd_granted_t *granted = &channel->shipping->granted[remote_of(channel->shipping->group, rank)];
-    if (!xpd_channel_takes_puts(channel) || granted->number == MOST_GRANTS ||
-        (!granted->number && !make_grant(channel, rank, &granted->grant)))
+    uint32_t remote = remote_of(channel->shipping->group, rank);
+    xpd_granted_t *granted = &channel->shipping->granted[remote];
+    if (!xpd_channel_takes_puts(channel) ||
+        (!granted->base && !make_grant(channel, rank, &granted->grant)))
         return;
     xpd_link_use(link);
     let_go(granted);
     granted->link = link;
-    granted->number++;
+    granted->base =
+        xpd_larger(granted->base, XPD_ONCE(channel->shipping->flags[remote])) + PUTS_APART;
     send_grant(channel, rank, sizeof granted->grant);
 }
 
 xpd_drop_t xpd_grant_take(xpd_channel_t *channel, const xpd_link_t *link,
                           const xpd_wire_header_t *header, const xpd_arrival_t *arrival)
 {
-    if (!link->rail->rdma || arrival->rendezvous || !header->epoch || header->epoch > MOST_GRANTS ||
+    if (!link->rail->rdma || arrival->rendezvous ||
         (header->bytes && header->bytes != sizeof(xpd_wire_grant_t)))
         return XPD_DROP_MALFORMED;
     for (xpd_stream_t *stream = channel->streams; stream < channel->streams + channel->stream_count;
@@ -85,7 +88,7 @@ xpd_drop_t xpd_grant_take(xpd_channel_t *channel, const xpd_link_t *link,
             stream->put = 0;
         } else if (!stream->put && link->rail->worker->puts) {
             memcpy(&stream->grant, arrival->data, sizeof stream->grant);
-            stream->put = header->epoch << XPD_PUT_COUNT_BITS;
+            stream->put = header->epoch;
         }
     }
     return XPD_KEEP;

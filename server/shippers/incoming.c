@@ -168,7 +168,7 @@ static xpd_drop_t land(xpd_channel_t *channel, xpd_link_t *link, const xpd_wire_
         xpd_put_await(packet);
     } else if (packet) {
         xpd_link_pull(packet, arrival, &to);
-        if (header->section)
+        if (header->section && header->piece + 1 == header->pieces)
             xpd_grant_give(channel, link, header->source);
     } else {
         if (to.bytes)

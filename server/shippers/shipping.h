@@ -62,7 +62,7 @@ typedef struct {
 /* A remote source's leave to put. The rail that serves its mirror owns it. */
 typedef struct {
     xpd_link_t *link; /* NULL unless it has been given. */
-    uint32_t number;
+    uint64_t base;    /* That puts under the newest count from. */
     uint64_t revoked; /* The link's `sent` after it was taken back, or 0. */
     xpd_wire_grant_t grant;
 } xpd_granted_t;
