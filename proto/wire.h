@@ -65,7 +65,7 @@ typedef struct {
     uint32_t piece, pieces; /* Counted over the whole chunk. */
     /* In a parcel's last piece, in ticks. See Shipment in report.proto. */
     uint32_t waking, queued, sending;
-    uint32_t connection; /* The sender's count of the link's endpoints. */
+    uint32_t connection; /* Of the sender's endpoint. A later one has a higher number. */
 } xpd_wire_header_t;
 
 /* Memory that a peer may put to. */

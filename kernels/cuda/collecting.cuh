@@ -215,8 +215,7 @@ XPD_COLD void fail_for_lender(const xpd_view_t &view, const xpd_job_t &job, uint
     spoil(view, job, 32);
 }
 
-/* As finish(), where the acknowledgement rises_in_parts(). Lenders there are inline, and withdraw.
- */
+/* As finish(), where the acknowledgement rises_in_parts(). There a lender surely withdraws. */
 XPD_INLINE void finish_part(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
 {
     bool in_place = xpd_job_is_in_place(&job);

@@ -59,16 +59,18 @@ static void let_go(xpd_granted_t *granted)
     granted->link = NULL;
 }
 
-void xpd_grant_give(xpd_channel_t *channel, xpd_link_t *link, uint32_t rank)
+void xpd_grant_give(xpd_channel_t *channel, xpd_link_t *link, const xpd_wire_header_t *piece)
 {
-    uint32_t remote = remote_of(channel->shipping->group, rank);
+    uint64_t after = xpd_position(piece->epoch, piece->after);
+    uint32_t rank = piece->source, remote = remote_of(channel->shipping->group, rank);
     xpd_granted_t *granted = &channel->shipping->granted[remote];
-    if (!xpd_channel_takes_puts(channel) ||
+    if (!xpd_channel_takes_puts(channel) || granted->answered == after ||
         (!granted->base && !make_grant(channel, rank, &granted->grant)))
         return;
     xpd_link_use(link);
     let_go(granted);
     granted->link = link;
+    granted->answered = after;
     granted->base =
         xpd_larger(granted->base, XPD_ONCE(channel->shipping->flags[remote])) + PUTS_APART;
     send_grant(channel, rank, sizeof granted->grant);

@@ -78,9 +78,8 @@ static void on_pulled(xpd_completion_t *transfer, bool ok)
         note_piece(packet->channel, packet->link, &packet->header, packet->left_at);
     } else {
         const xpd_group_state_t *group = packet->channel->shipping->group;
-        xpd_landing_of(packet->channel->shipping, &packet->header)
-            ->by_piece[packet->header.piece]
-            .state = XPD_PIECE_AWAITED;
+        xpd_landing_t *landing = xpd_landing_of(packet->channel->shipping, &packet->header);
+        landing->by_piece[packet->header.piece].state = XPD_PIECE_AWAITED;
         /* Not the link's peer: its successor's copy of the piece has passed for a repeat. */
         xpd_peer_reset(group->nodes[group->tables.ranks[packet->header.source].node].peer);
     }
@@ -168,8 +167,8 @@ static xpd_drop_t land(xpd_channel_t *channel, xpd_link_t *link, const xpd_wire_
         xpd_put_await(packet);
     } else if (packet) {
         xpd_link_pull(packet, arrival, &to);
-        if (header->section && header->piece + 1 == header->pieces)
-            xpd_grant_give(channel, link, header->source);
+        if (header->section)
+            xpd_grant_give(channel, link, header);
     } else {
         if (to.bytes)
             memcpy(to.at, arrival->data, to.bytes);

@@ -13,8 +13,7 @@
 #include <string.h>
 
 #define FIRST_BACKOFF_NS (20 * XPD_MS)
-/* A port that is going down still reads as active for a moment, and UCX aborts if it is used then.
- */
+/* A port that is going down reads as active for a moment, in which using it aborts UCX. */
 #define FIRST_RDMA_BACKOFF_NS (500 * XPD_MS)
 #define YIELD_NS (100 * XPD_MS)
 #define KEEP_PROBE_BUFFERS_NS (2 * XPD_SECOND)
@@ -320,7 +319,7 @@ static void open_if_due(xpd_link_t *link)
         return;
     }
     xpd_endpoint_open(&link->endpoint, rail->worker, address_of(link).data, address_of(link).len);
-    link->connection++;
+    link->connection = ++rail->connections;
     link->tried_at_mark = link->sent;
     link->open_at = link->pinged_at = rail->now;
     send_bare(link, XPD_WIRE_PING, 0);

@@ -31,7 +31,7 @@ typedef struct xpd_link {
     uint32_t far_rail;
     uint32_t streams, transfers; /* What refers to it. */
     xpd_endpoint_t endpoint;
-    uint32_t connection, its_connection; /* How many endpoints each side has opened. */
+    uint32_t connection, its_connection; /* The numbers of each side's newest endpoint. */
     int64_t open_at, backoff_ns;
     const char *last_fault;
     /* It carries only pings until one sent after `tried_at_mark` has had its receipt. */
@@ -85,6 +85,7 @@ struct xpd_rail {
     int64_t now, sweep_at, review_at;
     xpd_channel_t *channels, *dozing;
     xpd_link_t *links;
+    uint32_t connections; /* Endpoints so far. A link is made anew for a peer that returns. */
     xpd_packet_t *spare_packets;
     xpd_yield_t yield; /* For the pieces that it has lately copied. */
     int64_t probed_at; /* When a probe's message last came or went. */

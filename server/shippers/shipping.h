@@ -61,9 +61,10 @@ typedef struct {
 
 /* A remote source's leave to put. The rail that serves its mirror owns it. */
 typedef struct {
-    xpd_link_t *link; /* NULL unless it has been given. */
-    uint64_t base;    /* That puts under the newest count from. */
-    uint64_t revoked; /* The link's `sent` after it was taken back, or 0. */
+    xpd_link_t *link;  /* NULL unless it has been given. */
+    uint64_t base;     /* That puts under the newest count from. */
+    uint64_t answered; /* The position after which that one's chunk came. */
+    uint64_t revoked;  /* The link's `sent` after it was taken back, or 0. */
     xpd_wire_grant_t grant;
 } xpd_granted_t;
 
@@ -172,8 +173,8 @@ void xpd_acknowledgements_read(xpd_shipping_t *shipping, uint32_t node,
 /* grants.c */
 /* Whether the rail's peers may put into the group's mirrors. */
 bool xpd_channel_takes_puts(const xpd_channel_t *channel);
-/* For a source whose rows have had to be pulled. */
-void xpd_grant_give(xpd_channel_t *channel, xpd_link_t *link, uint32_t rank);
+/* For a piece of rows that has had to be pulled. It answers each chunk once. */
+void xpd_grant_give(xpd_channel_t *channel, xpd_link_t *link, const xpd_wire_header_t *piece);
 xpd_drop_t xpd_grant_take(xpd_channel_t *channel, const xpd_link_t *link,
                           const xpd_wire_header_t *header, const xpd_arrival_t *arrival);
 /* For a group that is closing. Returns true once no further put is on its way. */
