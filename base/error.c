@@ -40,6 +40,7 @@ const char *xpd_status_name(xpd_status_t status)
         [XPD_ERR_DEVICE] = "device",
         [XPD_ERR_SYSTEM] = "system",
         [XPD_ERR_DENIED] = "denied",
+        [XPD_ERR_UNANSWERED] = "unanswered",
     };
     return (size_t)status < sizeof names / sizeof *names ? names[status] : "unknown";
 }

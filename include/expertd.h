@@ -64,6 +64,7 @@ extern "C" {
 #define XPD_MAX_CALL_TOKENS 262144 /* Under a memory budget. */
 #define XPD_MAX_EXTRA_BYTES 16384
 #define XPD_MAX_DEPTH 8
+#define XPD_MAX_SHARDS 256
 #define XPD_MAX_COUNTED_RANKS 8 /* For a dispatch's all_counts. */
 #define XPD_MAX_ALIGNMENT 65536
 #define XPD_MAX_NAME 127      /* Bytes in a group's name, or a job's. */
@@ -91,7 +92,8 @@ typedef enum {
     XPD_ERR_INTERRUPTED = 11, /* The `interrupted` callback ended a wait. */
     XPD_ERR_DEVICE = 12,      /* CUDA reported an error. */
     XPD_ERR_SYSTEM = 13,      /* The operating system reported an error. */
-    XPD_ERR_DENIED = 14       /* The socket's tenant may not do that, or the secret is wrong. */
+    XPD_ERR_DENIED = 14,      /* The socket's tenant may not do that, or the secret is wrong. */
+    XPD_ERR_UNANSWERED = 15   /* A request to a pool has crashed two servers; see xpd_run(). */
 } xpd_status_t;
 
 typedef enum { XPD_BF16 = 0, XPD_FP16 = 1, XPD_FP32 = 2 } xpd_dtype_t;
@@ -276,6 +278,8 @@ typedef struct {
     int32_t host_windows; /* 1 if a GPU's windows and in-place area lie in pinned host memory. */
     /* Empty, or why the group is slower than its hardware allows, and the remedy. Show it. */
     const char *warning;
+    int32_t max_tokens; /* In a pool, a memory budget may have lowered it. */
+    int32_t reserved;
 } xpd_group_info_t;
 
 /* Fills `info`, whose `size` you have set. Its pointers are valid until xpd_leave(). */
@@ -646,6 +650,102 @@ typedef struct {
  * ended. On a GPU, call xpd_wait() first. It asks the daemon, so keep it off the hot path.
  */
 xpd_status_t xpd_last_timing(xpd_group_t *group, xpd_timing_t *timing);
+
+/*
+ * Pools. The experts are cut into shards, and each shard has any number of servers. Clients send
+ * requests at their own pace, and all of them come and go at any time. See docs/pools.md.
+ *
+ * A client or server is an xpd_group_t that publishes only through the calls below. It takes
+ * xpd_leave(), xpd_group_info(), xpd_check(), xpd_wait() and xpd_alloc(), and needs no xpd_retry().
+ * Fields marked (all) must be equal throughout the pool. The rest are as in xpd_config_t.
+ */
+typedef struct {
+    size_t size;
+    const char *name, *socket, *label;
+    const char *secret; /* (all) */
+    const char *model;  /* (all) Names the weights, like `name`. */
+    int32_t shards;     /* (all) */
+    int32_t shard;      /* A server's. */
+    int32_t experts;    /* (all) Likewise the next two. */
+    int32_t top_k;
+    int32_t hidden;
+    /* The most in one request of this client, or one batch of this server (at least top_k). */
+    int32_t max_tokens;
+    const int32_t *placement;   /* (all) [experts]: each expert's shard. Default: in runs. */
+    xpd_dtype_t dtype;          /* (all) Likewise the next four. */
+    xpd_format_t format;        /* Of the rows that servers get. */
+    xpd_format_t answer_format; /* PLAIN or FP8, as for a combine. */
+    int32_t scale_words;        /* For PREQUANTISED. */
+    int32_t extra_bytes;        /* Of side data for each token. */
+    xpd_device_t device;
+    xpd_executor_t executor;
+    int32_t gpu, sms;
+    int32_t self_contained_graphs;
+    size_t memory_budget; /* If need be, max_tokens is lowered to fit it. */
+    int (*interrupted)(void *context);
+    void *context;
+
+    /* For a client. */
+    xpd_priority_t priority;
+    int32_t depth;       /* Requests in flight, up to XPD_MAX_DEPTH / 2. Default 2. */
+    int32_t timeout_ms;  /* Fail if an answer is waited for this long. Default: never. */
+    int32_t patience_ms; /* Pass over a server that answers nothing for this long. Default 2,000. */
+
+    /* For a server. */
+    int32_t linger_us; /* How long a request may wait for others to fill its batch. Default 0. */
+    int32_t idle_ms;   /* After this long without a request, a batch is empty. Default 100. */
+} xpd_pool_config_t;
+
+/* Both return at once. A model or shape that is not the pool's gives XPD_ERR_MISMATCH. */
+xpd_status_t xpd_connect(const xpd_pool_config_t *config, xpd_group_t **client);
+xpd_status_t xpd_serve(const xpd_pool_config_t *config, xpd_group_t **server);
+
+/*
+ * Sends each token to the shards of its experts, and sums their answers like a folded combine: the
+ * biases, then the shards in ascending order. It waits for a shard that has no server. More than
+ * max_tokens go as several requests. `in` may leave format, scale_words and extra_bytes 0, and has
+ * no repeat, shape or in_rank. Servers batch only requests with equal tags, and are told the tag.
+ *
+ * If two servers crash while they hold one request alone, its tokens are NaN, and the client goes
+ * on. That gives XPD_ERR_UNANSWERED: on a GPU, from xpd_check() or the next call.
+ */
+xpd_status_t xpd_run(xpd_group_t *client, const xpd_dispatch_in_t *in, const xpd_combine_out_t *out,
+                     void *stream);
+
+/*
+ * The halves of xpd_run(). A call of more than max_tokens must be the only one in flight (BUSY),
+ * and its inputs must stay valid and unchanged until its collect is done.
+ */
+xpd_status_t xpd_run_publish(xpd_group_t *client, const xpd_dispatch_in_t *in, void *stream,
+                             xpd_operation_t *operation);
+xpd_status_t xpd_run_collect(xpd_group_t *client, xpd_operation_t operation,
+                             const xpd_combine_out_t *out, void *stream);
+
+/* It is on the server's device, like any output, so this struct has no size and never grows. */
+typedef struct {
+    int32_t tag, tokens;
+    int32_t reserved[2];
+} xpd_taken_t;
+
+/*
+ * Takes a batch: the requests that are ready with one tag, as one dispatch from source 0. Its
+ * capacity must suit any routing: max_tokens, which for BY_EXPERT is times the lesser of top_k and
+ * the local experts, plus alignment - 1 for each of those. `taken` may be NULL.
+ */
+xpd_status_t xpd_take(xpd_group_t *server, const xpd_dispatch_out_t *out, xpd_taken_t *taken,
+                      void *stream);
+
+/* The halves of xpd_take(). After xpd_dispatch_counts() between them, any capacity that fits does.
+ */
+xpd_status_t xpd_take_publish(xpd_group_t *server, void *stream, xpd_operation_t *operation);
+xpd_status_t xpd_take_collect(xpd_group_t *server, xpd_operation_t operation,
+                              const xpd_dispatch_out_t *out, xpd_taken_t *taken, void *stream);
+
+/*
+ * Answers the last batch with `rows`, as a folded combine takes them. A server that takes another
+ * batch first fails with XPD_ERR_MISMATCH, unless the last was empty.
+ */
+xpd_status_t xpd_answer(xpd_group_t *server, const void *rows, void *stream);
 
 #ifdef __cplusplus
 }

@@ -103,9 +103,8 @@ static xpd_status_t check_layout(const xpd_shape_t *shape, const xpd_job_t *job,
     return XPD_OK;
 }
 
-static xpd_status_t fit_rings(const xpd_extents_t *extents, xpd_job_t *job)
+void xpd_job_size_rows(xpd_job_t *job)
 {
-    uint32_t rows = job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1;
     bool packs = xpd_job_packs(job);
     job->row_bytes = xpd_row_bytes(job->hidden, job->dtype, packs ? XPD_IS_FLOATS : job->traits);
     job->stride =
@@ -113,6 +112,12 @@ static xpd_status_t fit_rings(const xpd_extents_t *extents, xpd_job_t *job)
                                xpd_packed_bytes(job) - xpd_exponents_offset(job) + job->extra_bytes)
               : xpd_row_stride(job->row_bytes, 4 * job->scale_words + job->extra_bytes);
     job->row_offset = 0;
+}
+
+static xpd_status_t fit_rings(const xpd_extents_t *extents, xpd_job_t *job)
+{
+    uint32_t rows = job->flags & XPD_JOB_UNFOLDED ? job->top_k : 1;
+    xpd_job_size_rows(job);
     job->ring_tokens = (uint32_t)xpd_smaller(extents->parcel_bytes / ((uint64_t)job->stride * rows),
                                              extents->routes_bytes / (16 * (job->top_k + 1)));
     job->ring_rows = job->ring_tokens * rows;

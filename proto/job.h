@@ -293,6 +293,9 @@ extern const char *const xpd_kind_names[XPD_KINDS], *const xpd_kind_phrases[XPD_
 /* The bytes between a ring's rows, with that much side data. Rows of whole lines stay on lines. */
 uint32_t xpd_row_stride(uint32_t row_bytes, uint32_t side_bytes);
 
+/* Works out row_bytes, stride and row_offset, from the kind, the shape and the traits. */
+void xpd_job_size_rows(xpd_job_t *job);
+
 /* The experts that a rank has in a call with so many. Any but the group's lie in runs. */
 uint32_t xpd_experts_here(const xpd_extents_t *extents, uint32_t rank, uint32_t experts);
 

@@ -34,6 +34,7 @@
 
 #include "base/error.h"
 #include "proto/plan.h"
+#include "proto/pool.h"
 
 #include <sys/un.h>
 
@@ -86,6 +87,7 @@ typedef struct {
     uint32_t mask_after_ms;
     uint32_t sent_ms;    /* Unless 0: the Unix time from which its join timeout counts. It wraps. */
     uint64_t area_bytes; /* If it resumes or readmits: of an area reserved after its join. */
+    xpd_pool_join_t pool;
 } xpd_join_t;
 
 /* The daemon's READY. */

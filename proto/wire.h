@@ -37,8 +37,34 @@ enum {
     XPD_WIRE_ANSWER = 6,    /* To that: its data was right up to `offset`. */
     XPD_WIRE_GPU_PROBE = 7, /* A probe between GPUs. No word is set if `section` is 0. */
     /* Of a group: for the rank `section`, whose puts count from `epoch`. No data takes it back. */
-    XPD_WIRE_GRANT = 8
+    XPD_WIRE_GRANT = 8,
+    /* Of a pool: the piece at `offset` of a payload of `epoch` bytes. Its pieces come in order. */
+    XPD_WIRE_POOL = 9
 };
+
+/* A request's payload is xpd_pool_choice_t[tokens][top_k], then its rows. An answer's is rows. */
+enum {
+    XPD_ENVELOPE_REQUEST = 1,
+    XPD_ENVELOPE_ANSWER = 2,
+    XPD_ENVELOPE_BUSY = 3,   /* The server has no room for it now. */
+    XPD_ENVELOPE_GONE = 4,   /* The server has ended, and had not taken it. */
+    XPD_ENVELOPE_CRASHED = 5 /* The server has ended while it held it. */
+};
+
+typedef struct {
+    uint64_t request, server; /* Their ids. */
+    uint16_t kind, shard;
+    int32_t tag;
+    uint32_t tokens, level;
+    uint32_t repeats; /* The most times that one of its tokens names one expert. */
+    uint32_t alone;   /* It is to be, or was, the only request of its batch. */
+    uint64_t backlog; /* In a reply: the tokens that the server has yet to answer. */
+} xpd_envelope_t;
+
+typedef struct {
+    uint32_t expert; /* Local to the shard, or XPD_NONE. */
+    float weight;
+} xpd_pool_choice_t;
 
 /* An answer's `offset`, from a rail that cannot land a probe in a GPU. */
 #define XPD_WIRE_NO_GPU UINT64_MAX
@@ -55,7 +81,10 @@ typedef struct {
 
     uint32_t source;
     uint64_t key;
-    uint64_t acknowledged[XPD_MAX_DEPTH]; /* By slot: a position of all the sender's ranks. */
+    union {
+        uint64_t acknowledged[XPD_MAX_DEPTH]; /* By slot: a position of all the sender's ranks. */
+        xpd_envelope_t envelope;
+    };
 
     uint64_t epoch;
     uint32_t after, step; /* The source's step as of its last message, or 0; and as of this one. */

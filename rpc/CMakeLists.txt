@@ -21,7 +21,7 @@ endif()
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 set(protoc ${XPD_PROTOC} -I${schemas} -I${XPD_GRPC_PROTO})
-set(own expertd.proto network.proto peer.proto report.proto)
+set(own expertd.proto network.proto peer.proto pool.proto report.proto)
 set(served ${own} grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
 list(TRANSFORM own PREPEND ${schemas}/)
 

@@ -9,11 +9,13 @@
 #include <stdio.h>
 
 const char *const xpd_event_names[XPD_EVENT_KINDS] = {
-    [XPD_EVENT_GROUP_STARTED] = "group_started", [XPD_EVENT_GROUP_ENDED] = "group_ended",
-    [XPD_EVENT_GROUP_FAILED] = "group_failed",   [XPD_EVENT_STALL] = "stall",
-    [XPD_EVENT_STALL_OVER] = "stall_over",       [XPD_EVENT_RECORDS_WRITTEN] = "records_written",
-    [XPD_EVENT_PEER_FOUND] = "peer_found",       [XPD_EVENT_PEER_LOST] = "peer_lost",
-    [XPD_EVENT_RANK_MASKED] = "rank_masked",
+    [XPD_EVENT_GROUP_STARTED] = "group_started",   [XPD_EVENT_GROUP_ENDED] = "group_ended",
+    [XPD_EVENT_GROUP_FAILED] = "group_failed",     [XPD_EVENT_STALL] = "stall",
+    [XPD_EVENT_STALL_OVER] = "stall_over",         [XPD_EVENT_RECORDS_WRITTEN] = "records_written",
+    [XPD_EVENT_PEER_FOUND] = "peer_found",         [XPD_EVENT_PEER_LOST] = "peer_lost",
+    [XPD_EVENT_RANK_MASKED] = "rank_masked",       [XPD_EVENT_SERVER_JOINED] = "server_joined",
+    [XPD_EVENT_SERVER_LEFT] = "server_left",       [XPD_EVENT_SERVER_STUCK] = "server_stuck",
+    [XPD_EVENT_SHARD_UNSERVED] = "shard_unserved",
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Held only to copy one event. */

@@ -1,4 +1,5 @@
-/* What happens to groups and peers. Each event is logged, and streamed to those who watch. */
+/* What happens to groups, pools and peers. Each event is logged, and streamed to those who watch.
+ */
 #ifndef XPD_SERVER_EVENTS_H
 #define XPD_SERVER_EVENTS_H
 
@@ -18,6 +19,10 @@ typedef enum {
     XPD_EVENT_PEER_FOUND,
     XPD_EVENT_PEER_LOST,
     XPD_EVENT_RANK_MASKED,
+    XPD_EVENT_SERVER_JOINED,
+    XPD_EVENT_SERVER_LEFT,
+    XPD_EVENT_SERVER_STUCK,
+    XPD_EVENT_SHARD_UNSERVED,
     XPD_EVENT_KINDS
 } xpd_event_kind_t;
 

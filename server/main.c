@@ -8,6 +8,7 @@
 #include "server/groups/groups.h"
 #include "server/metrics/metrics.h"
 #include "server/peers/peer.h"
+#include "server/pools/pools.h"
 #include "server/process.h"
 #include "server/rpc/server.h"
 #include "server/settings.h"
@@ -56,6 +57,7 @@ static xpd_status_t serve(int signals)
     xpd_rpc_hang_up_on_peers();
     xpd_shippers_abandon();
     xpd_connections_stop();
+    xpd_pools_stop();
     xpd_dumps_stop();
     xpd_metrics_stop();
     xpd_devices_stop();
@@ -67,6 +69,7 @@ static xpd_status_t run(void)
 {
     int signals;
     xpd_dumps_start();
+    xpd_pools_listen();
     raise_descriptor_limit();
     XPD_TRY(xpd_signals_take(&signals));
     if (xpd_settings.require_gpu)

@@ -24,6 +24,9 @@ int xpd_ctl_size(int argc, char **argv);
 int xpd_ctl_drain(int argc, char **argv);
 int xpd_ctl_evict(int argc, char **argv);
 
+/* Part of demo. With a `socket`, it starts no daemon. */
+int xpd_ctl_pool_demo(int nodes, const char *socket);
+
 /* Comparisons for qsort(). */
 static inline int xpd_doubles_ascending(const void *left, const void *right)
 {

@@ -9,7 +9,8 @@
 static const char about[] =
     "Starts private daemons and some ranks. They dispatch tokens to each other's experts and\n"
     "combine the results, in several layouts and formats, and check what they get.\n"
-    "With --scenario they act out a slowdown instead, and the daemons' records explain it.";
+    "With --scenario they act out a slowdown instead, and the daemons' records explain it.\n"
+    "With --pool, clients share servers of experts, of which one is killed under load.";
 
 static const struct {
     xpd_dtype_t dtype;
@@ -97,17 +98,26 @@ int xpd_ctl_demo(int argc, char **argv)
     xpd_bench_flags_t flags = {0};
     int32_t ranks = 0;
     const char *scenario = NULL;
+    bool pool = false;
     const xpd_option_t options[] = {
         {"ranks", XPD_OPTION_NUMBER, &ranks, "N",
          "In all. Default: 4, or the nodes if they are more.", .low = 1,
          .high = XPD_CELL_MAX_RANKS},
         {"scenario", XPD_OPTION_TEXT, &scenario, "NAME",
          .help = "idle, slow-link, late-rank, ring or marks; or A to E for those."},
+        {"pool", XPD_OPTION_SWITCH, &pool, .help = "Kill a pool's server under checked load."},
         {.name = NULL},
     };
     int exit_status;
     if (!xpd_bench_parse(&flags, options, about, argc, argv, &exit_status))
         return exit_status;
+    if (pool && (scenario || ranks || flags.json || flags.device != XPD_DEVICE_CPU ||
+                 (flags.socket && flags.nodes > 1))) {
+        xpd_set_error("--pool has its own CPU processes, so it takes only --nodes or --socket");
+        return xpd_bench_refuse(argv[0]);
+    }
+    if (pool)
+        return xpd_ctl_pool_demo(flags.nodes, flags.socket);
     if (scenario)
         return play_scenario(scenario, &flags, ranks);
     xpd_result_t results[ROUNDS];

@@ -8,7 +8,8 @@
 static const char about[] =
     "Says why a group is slow or stuck, with the evidence and a next step: late ranks, stalls,\n"
     "ranks out of step, lost ranks, slow links, idle NICs, fall-backs to TCP, hot experts and\n"
-    "cold starts. The exit status is 0 whether or not it finds any.";
+    "cold starts. In a pool: slow and stuck servers, and shards that are hot or have no server.\n"
+    "The exit status is 0 whether or not it finds any.";
 
 static xpd_status_t diagnose(const xpd_report_flags_t *flags, const xpd_diagnose_options_t *options,
                              cJSON *diagnosis)
@@ -22,7 +23,8 @@ static xpd_status_t diagnose(const xpd_report_flags_t *flags, const xpd_diagnose
     xpd_status_t status = xpd_diagnose(report, options, diagnosis);
     protobuf_c_message_free_unpacked(&report->base, NULL);
     if (status == XPD_OK && *flags->group &&
-        !cJSON_GetArraySize(cJSON_GetObjectItem(diagnosis, "groups")))
+        !cJSON_GetArraySize(cJSON_GetObjectItem(diagnosis, "groups")) &&
+        !cJSON_GetArraySize(cJSON_GetObjectItem(diagnosis, "pools")))
         return xpd_fail(XPD_ERR_INVALID, "%s has no group \"%s\"",
                         flags->file ? flags->file : flags->addr, flags->group);
     return status;

@@ -24,7 +24,7 @@ int xpd_report_flags_read(xpd_report_flags_t *flags, const xpd_option_t *own, co
         {"timeout", XPD_OPTION_TIME, &flags->timeout_ns, "SECONDS",
          .help = "How long to wait for the reply; other nodes get half of it. Default: 5", .low = 1,
          .high = 3600000},
-        {"group", XPD_OPTION_TEXT, &flags->group, "NAME", .help = "Only this group"},
+        {"group", XPD_OPTION_TEXT, &flags->group, "NAME", .help = "Only this group or pool"},
         {"job", XPD_OPTION_TEXT, &flags->job, "TEXT", .help = "Only this job's groups"},
         {"file", XPD_OPTION_TEXT, &flags->file, "PATH",
          .help = "Read the records that a daemon wrote out, and ask none"},

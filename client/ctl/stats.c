@@ -2,6 +2,7 @@
 #include "client/ctl/stats/stats.h"
 
 #include "client/ctl/commands.h"
+#include "client/ctl/pool_text.h"
 #include "client/ctl/report_text.h"
 #include "client/ctl/rpc.h"
 
@@ -39,6 +40,7 @@ int xpd_ctl_stats(int argc, char **argv)
         xpd_print_line("Statistics from %s", report->n_nodes ? report->nodes[0]->node : "no node");
         xpd_write_absences(stdout, report, &flags);
         xpd_report_visit(report, print_group, &all);
+        xpd_write_reported_pools(stdout, report, SIZE_MAX);
         xpd_stats_print_network(report, all);
     }
     expertd__v1__report__free_unpacked(report, NULL);

@@ -1,5 +1,6 @@
 /* expertctl status */
 #include "client/ctl/commands.h"
+#include "client/ctl/pool_text.h"
 #include "client/ctl/rpc.h"
 #include "client/ctl/table.h"
 
@@ -68,6 +69,8 @@ static void print(const ProtobufCMessage *reply)
         xpd_table_print(&group_table, (const void *)status->groups, status->n_groups);
     else
         puts("No groups.");
+    for (size_t i = 0; i < status->n_pools; i++)
+        xpd_write_pool(stdout, status->pools[i], SIZE_MAX);
     xpd_ctl_print_network(status);
 }
 
@@ -77,8 +80,8 @@ int xpd_ctl_status(int argc, char **argv)
     const xpd_rpc_command_t command = {
         .about =
             "Lists a daemon's groups, and the ranks that each is waiting for: those that have\n"
-            "not joined, or have not published the group's newest operation. If the daemon has\n"
-            "peers, also lists them, the rails and the NICs.",
+            "not joined, or have not published the group's newest operation. Also its pools,\n"
+            "with each shard's servers. If it has peers, also lists them, the rails and the NICs.",
         .rpc = {XPD_STATUS_PATH, &request.base, &expertd__v1__status_response__descriptor},
         .print = print,
     };

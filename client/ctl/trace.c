@@ -5,13 +5,14 @@
 
 static const char about[] =
     "Writes the ranks' recent operations, marks and shipments on one timeline, as JSON that\n"
-    "Perfetto and chrome://tracing open. The clocks are aligned from the records themselves.";
+    "Perfetto and chrome://tracing open. The clocks are aligned from the records themselves.\n"
+    "Each pool's server on the daemon's node has a track of its batches.";
 
 static xpd_status_t write_out(const char *path, const Expertd__V1__Report *report,
                               const xpd_timeline_t *timeline)
 {
     int islands = xpd_timeline_islands(timeline);
-    if (islands == 0)
+    if (islands == 0 && !xpd_trace_batches(NULL, report))
         return xpd_fail(XPD_ERR_INVALID, "there are no records to trace: no operation or marked "
                                          "span has ended");
     if (islands > 1)

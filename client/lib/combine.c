@@ -35,7 +35,7 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_combine_in_t 
     return own.in_place ? xpd_put_in_place(group, own.rows, job) : XPD_OK;
 }
 
-static xpd_status_t read_output(const xpd_combine_out_t *out, xpd_job_t *job)
+xpd_status_t xpd_read_combine_out(const xpd_combine_out_t *out, xpd_job_t *job)
 {
     xpd_combine_out_t own;
     XPD_TRY(XPD_READ_STRUCT(out, &own));
@@ -56,7 +56,7 @@ static xpd_status_t combine(xpd_group_t *group, const xpd_combine_in_t *in,
     xpd_handle_t handle;
     XPD_TRY(read_input(group, in, &job, &handle));
     if (!operation)
-        XPD_TRY(read_output(out, &job));
+        XPD_TRY(xpd_read_combine_out(out, &job));
     return xpd_publish(group, &job, stream, &handle, operation);
 }
 
@@ -81,7 +81,7 @@ xpd_status_t xpd_combine_collect(xpd_group_t *group, xpd_operation_t operation,
     XPD_TRY(xpd_pending_get(group, operation, XPD_KIND_COMBINE, &pending));
     xpd_job_t job = pending->job;
     job.phases = XPD_PHASE_COLLECT;
-    xpd_status_t status = read_output(out, &job);
+    xpd_status_t status = xpd_read_combine_out(out, &job);
     if (status == XPD_OK)
         status = xpd_collect(group, pending, &job, stream);
     xpd_pending_put(pending);

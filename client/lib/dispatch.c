@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t *in,
-                               xpd_job_t *job, xpd_handle_t *repeat)
+xpd_status_t xpd_read_dispatch_in(const xpd_group_t *group, const xpd_dispatch_in_t *in,
+                                  xpd_job_t *job, xpd_handle_t *repeat)
 {
     xpd_dispatch_in_t own;
     XPD_TRY(XPD_NEED(group));
@@ -43,8 +43,8 @@ static xpd_status_t read_input(const xpd_group_t *group, const xpd_dispatch_in_t
     return xpd_read_call_shape(own.shape, job);
 }
 
-static xpd_status_t read_output(const xpd_group_t *group, const xpd_dispatch_out_t *out,
-                                xpd_job_t *job)
+xpd_status_t xpd_read_dispatch_out(const xpd_group_t *group, const xpd_dispatch_out_t *out,
+                                   xpd_job_t *job)
 {
     xpd_dispatch_out_t own;
     XPD_TRY(XPD_READ_STRUCT(out, &own));
@@ -79,9 +79,9 @@ static xpd_status_t dispatch(xpd_group_t *group, const xpd_dispatch_in_t *in,
     xpd_job_t job;
     xpd_handle_t id = 0;
     XPD_TRY(XPD_NEED(handle));
-    xpd_status_t status = read_input(group, in, &job, &id);
+    xpd_status_t status = xpd_read_dispatch_in(group, in, &job, &id);
     if (status == XPD_OK && !operation)
-        status = read_output(group, out, &job);
+        status = xpd_read_dispatch_out(group, out, &job);
     if (status == XPD_OK)
         status = xpd_publish(group, &job, stream, &id, operation);
     *handle = xpd_went(group, status) ? id : 0;
@@ -181,7 +181,7 @@ xpd_status_t xpd_dispatch_collect(xpd_group_t *group, xpd_operation_t operation,
     XPD_TRY(xpd_pending_get(group, operation, XPD_KIND_DISPATCH, &pending));
     xpd_job_t job = pending->job;
     job.phases = XPD_PHASE_COLLECT;
-    xpd_status_t status = read_output(group, out, &job);
+    xpd_status_t status = xpd_read_dispatch_out(group, out, &job);
     bound_tokens(group, pending, &job);
     job.flags |= pending->counted ? XPD_JOB_COUNTED : 0;
     if (status == XPD_OK && pending->counted)

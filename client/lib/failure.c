@@ -18,6 +18,16 @@ static xpd_status_t explain(const xpd_group_t *group, const xpd_fault_t *fault)
     return xpd_fault_explain(fault, group->rank);
 }
 
+xpd_status_t xpd_explain_skipped(const xpd_group_t *group, const xpd_fault_t *fault)
+{
+    if (fault->kind != XPD_FAULT_DROPPED || xpd_pool_role(group) != XPD_POOL_CLIENT)
+        return xpd_fault_explain(fault, group->rank);
+    return xpd_fail(XPD_ERR_UNANSWERED,
+                    "two servers of shard %d of pool \"%s\" crashed while they held a request "
+                    "alone, so its tokens are NaN",
+                    (int)fault->values[0] - 1, group->request.name);
+}
+
 xpd_status_t xpd_failure(xpd_group_t *group)
 {
     XPD_TRY(XPD_NEED(group));
@@ -117,7 +127,7 @@ xpd_status_t xpd_check(xpd_group_t *group)
         return XPD_OK;
     xpd_fault_t fault = *skipped;
     fault.status = __atomic_exchange_n(&skipped->status, XPD_OK, __ATOMIC_ACQ_REL);
-    return fault.status ? xpd_fault_explain(&fault, group->rank) : XPD_OK;
+    return fault.status ? xpd_explain_skipped(group, &fault) : XPD_OK;
 }
 
 xpd_status_t xpd_await_failure(const volatile uint32_t *failure, int32_t timeout_ms)

@@ -100,6 +100,12 @@ typedef struct {
     _Atomic uint64_t address; /* 0 unless the caller has it mapped. */
 } xpd_area_t;
 
+/* A call to a pool that has more tokens than one request, between its halves. */
+typedef struct {
+    xpd_job_t job;
+    _Atomic xpd_operation_t first; /* Its first request, or 0 if there is no such call. */
+} xpd_long_run_t;
+
 struct xpd_group {
     xpd_group_t *next; /* In the process's list of connections. */
     xpd_extents_t extents;
@@ -161,6 +167,8 @@ struct xpd_group {
     uint64_t bare_handle; /* Serves every collective: each ends before the next is published. */
     xpd_move_t *moves;    /* Where an exchange's table is made. */
     size_t move_room;
+    xpd_long_run_t long_run;
+    xpd_handle_t batch; /* A server's last. */
 
     _Atomic uint32_t label_count; /* Released after the label, under `request_lock`. */
     _Atomic uint32_t marks,
@@ -171,12 +179,20 @@ struct xpd_group {
     xpd_staging_t stagings[XPD_MAX_STAGINGS];
 };
 
-/* A collective call's hold on `publishing`, for operations in a row. */
+static inline uint32_t xpd_pool_role(const xpd_group_t *group)
+{
+    return group->request.pool.role;
+}
+
+/* A call's hold on `publishing`, for operations in a row. */
 typedef struct {
     xpd_group_t *group;
     void *stream;
     int32_t *lacking; /* Each operation writes it, and masks only grow. */
     int32_t tag;
+    uint32_t role; /* In a pool, that the call needs. */
+    bool goes_on; /* With a call that has begun, so it is too late to report an earlier one's fault.
+                   */
     uint64_t capture; /* This and the rest start as 0. */
     int entered;
     bool sent;
@@ -201,6 +217,17 @@ void xpd_list_local_experts(xpd_group_t *group);
 xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join);
 const char *xpd_socket_path(const xpd_config_t *config);
 
+/* join.c */
+xpd_status_t xpd_enter(const xpd_config_t *config, const xpd_pool_join_t *pool,
+                       xpd_group_t **group);
+
+/* dispatch.c and combine.c: each puts a caller's struct in a job. */
+xpd_status_t xpd_read_dispatch_in(const xpd_group_t *group, const xpd_dispatch_in_t *in,
+                                  xpd_job_t *job, xpd_handle_t *repeat);
+xpd_status_t xpd_read_dispatch_out(const xpd_group_t *group, const xpd_dispatch_out_t *out,
+                                   xpd_job_t *job);
+xpd_status_t xpd_read_combine_out(const xpd_combine_out_t *out, xpd_job_t *job);
+
 /* connection.c */
 /* Makes a socket that a forked child closes, as `*place`, and returns it or -1. */
 int xpd_open_socket(xpd_group_t *group, atomic_int *place);
@@ -217,7 +244,7 @@ void xpd_disconnect(xpd_group_t *group);
 
 /* replies.c */
 /* Waits for a daemon's successor, if one is expected. */
-xpd_status_t xpd_connect(xpd_group_t *group, const char *path);
+xpd_status_t xpd_reach_daemon(xpd_group_t *group, const char *path);
 /* Waits for a message of this type. An ERROR becomes the result. */
 xpd_status_t xpd_hear(xpd_group_t *group, xpd_message_type_t type, xpd_message_t *message);
 
@@ -239,6 +266,8 @@ xpd_status_t xpd_request(xpd_group_t *group, xpd_status_t (*ask)(xpd_group_t *, 
                          void *context);
 
 /* failure.c */
+/* For a fault that the rank goes on after. */
+xpd_status_t xpd_explain_skipped(const xpd_group_t *group, const xpd_fault_t *fault);
 /* Makes the thread's error the rank's failure, unless it has one, and returns the failure. */
 xpd_status_t xpd_give_up(xpd_group_t *group, xpd_status_t status);
 /* The sticky failure, or the refusal of a group that is NULL or a parent process's. */
@@ -303,6 +332,8 @@ xpd_status_t xpd_copy_runs(xpd_group_t *group, xpd_runs_copy_t *runs, uint64_t c
                            uint64_t capacity, void *stream);
 
 /* submit.c */
+/* Only the CPU's ids can be seen from here. A GPU kernel reports bad ones itself. */
+xpd_status_t xpd_check_ids(const xpd_group_t *group, const xpd_job_t *job);
 /* Refuses what xpd_submit() would. */
 xpd_status_t xpd_vet(const xpd_group_t *group, xpd_job_t job);
 /*
@@ -320,6 +351,9 @@ xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_h
                          xpd_operation_t *operation);
 /* Refuses unless that many operations can be published. Makes the GPU current until the end. */
 xpd_status_t xpd_turn_begin(xpd_turn_t *turn, uint64_t operations);
+/* As xpd_publish(), within a turn. */
+xpd_status_t xpd_turn_publish(const xpd_turn_t *turn, xpd_job_t *job, xpd_handle_t *handle,
+                              xpd_operation_t *operation);
 /* Runs a collective's job whole. */
 xpd_status_t xpd_turn_run(xpd_turn_t *turn, xpd_job_t job);
 /* Gives the call's result. An error after something was sent becomes the rank's failure. */

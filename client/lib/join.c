@@ -54,11 +54,13 @@ static xpd_status_t allocate_tables(xpd_group_t *group)
     return status;
 }
 
-static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config, int64_t began)
+static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config,
+                         const xpd_pool_join_t *pool, int64_t began)
 {
     xpd_message_t message;
     xpd_join_t *request = &group->request;
     XPD_TRY(xpd_make_request(config, request));
+    request->pool = *pool;
     group->extents.shape = request->shape;
     group->rank = request->rank;
     group->join_timeout_ms = request->join_timeout_ms;
@@ -75,7 +77,7 @@ static xpd_status_t join(xpd_group_t *group, const xpd_config_t *config, int64_t
     XPD_TRY(allocate_tables(group));
 
     /* If a send fails, the next reply says why: the daemon's refusal, or that it has gone. */
-    XPD_TRY(xpd_connect(group, xpd_socket_path(config)));
+    XPD_TRY(xpd_reach_daemon(group, xpd_socket_path(config)));
     /* Whole seconds, so that a join which has not waited for a daemon keeps the caller's figure. */
     int64_t spent_ms = (xpd_now_ns() - began) / XPD_SECOND * 1000;
     request->join_timeout_ms -= (uint32_t)xpd_smaller(spent_ms, request->join_timeout_ms - 1);
@@ -124,7 +126,8 @@ static void leave(xpd_group_t *group, xpd_status_t status, const char *cause)
     free(group);
 }
 
-static xpd_status_t try_to_join(const xpd_config_t *config, int64_t began, xpd_group_t **group)
+static xpd_status_t try_to_join(const xpd_config_t *config, const xpd_pool_join_t *pool,
+                                int64_t began, xpd_group_t **group)
 {
     xpd_group_t *joining = calloc(1, sizeof *joining);
     if (!joining)
@@ -133,7 +136,7 @@ static xpd_status_t try_to_join(const xpd_config_t *config, int64_t began, xpd_g
     pthread_mutex_init(&joining->descriptor_lock, NULL);
     pthread_mutex_init(&joining->send_lock, NULL);
     pthread_mutex_init(&joining->request_lock, NULL);
-    xpd_status_t status = join(joining, config, began);
+    xpd_status_t status = join(joining, config, pool, began);
     if (status == XPD_OK) {
         *group = joining;
         return XPD_OK;
@@ -144,20 +147,25 @@ static xpd_status_t try_to_join(const xpd_config_t *config, int64_t began, xpd_g
     return xpd_fail(status, "%s", cause);
 }
 
+xpd_status_t xpd_enter(const xpd_config_t *config, const xpd_pool_join_t *pool, xpd_group_t **group)
+{
+    for (int64_t began = xpd_now_ns();;) {
+        xpd_status_t status = try_to_join(config, pool, began, group);
+        /* A daemon that is told to stop drops the joins that are under way. */
+        if (status != XPD_ERR_DAEMON_LOST ||
+            xpd_absence_deadline(xpd_socket_path(config)) < xpd_now_ns())
+            return status;
+        xpd_sleep_ns(XPD_POLL_NS);
+    }
+}
+
 xpd_status_t xpd_join(const xpd_config_t *config, xpd_group_t **group)
 {
     xpd_config_t own;
     XPD_TRY(XPD_NEED(group));
     *group = NULL;
     XPD_TRY(XPD_READ_STRUCT(config, &own));
-    for (int64_t began = xpd_now_ns();;) {
-        xpd_status_t status = try_to_join(&own, began, group);
-        /* A daemon that is told to stop drops the joins that are under way. */
-        if (status != XPD_ERR_DAEMON_LOST ||
-            xpd_absence_deadline(xpd_socket_path(&own)) < xpd_now_ns())
-            return status;
-        xpd_sleep_ns(XPD_POLL_NS);
-    }
+    return xpd_enter(&own, &(xpd_pool_join_t){0}, group);
 }
 
 void xpd_leave(xpd_group_t *group)
@@ -174,15 +182,17 @@ void xpd_leave(xpd_group_t *group)
 xpd_status_t xpd_group_info(const xpd_group_t *group, xpd_group_info_t *info)
 {
     XPD_TRY(XPD_NEED(group));
+    uint32_t depth = group->extents.shape.depth / (xpd_pool_role(group) ? 2 : 1);
     const xpd_group_info_t own = {.local_experts = group->local_experts,
                                   .local_expert_count = (int32_t)group->extents.local_experts,
                                   .executor = group->extents.shape.executor,
-                                  .depth = (int32_t)group->extents.shape.depth,
+                                  .depth = (int32_t)depth,
                                   .sms = (int32_t)group->sms,
                                   .failure = &group->control->failure.status,
                                   .exchange_bytes = group->extents.shape.exchange_bytes,
                                   .round_rows = (int32_t)group->extents.shape.round_rows,
                                   .host_windows = group->area.memory == XPD_MEMORY_PINNED,
-                                  .warning = group->warning};
+                                  .warning = group->warning,
+                                  .max_tokens = (int32_t)group->extents.shape.max_tokens};
     return xpd_write_struct("info", info, &own, sizeof own);
 }

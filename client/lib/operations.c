@@ -156,10 +156,15 @@ static xpd_status_t check_order(const xpd_group_t *group, xpd_operation_t operat
                     xpd_folds_nodes(&group->extents.shape) ? "node_folding" : "memory_budget");
 }
 
-static xpd_status_t start_publishing(xpd_group_t *group)
+static xpd_status_t start_publishing(xpd_group_t *group, uint32_t role, bool goes_on)
 {
+    static const char *const names[] = {"a group's rank", "a pool's client", "a pool's server"};
     XPD_TRY(xpd_failure_ahead(group));
-    XPD_TRY(xpd_check_step(group));
+    if (xpd_pool_role(group) != role)
+        return xpd_fail(XPD_ERR_INVALID, "the call is for %s, but this is %s", names[role],
+                        names[xpd_pool_role(group)]);
+    if (!goes_on)
+        XPD_TRY(xpd_check_step(group));
     if (atomic_flag_test_and_set(&group->publishing))
         return xpd_fail(XPD_ERR_BUSY, "another thread is publishing on this group; the ranks "
                                       "could not agree on which comes first");
@@ -290,7 +295,7 @@ static xpd_status_t publish(xpd_group_t *group, xpd_job_t *job, void *stream, xp
 xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_handle_t *handle,
                          xpd_operation_t *operation)
 {
-    XPD_TRY(start_publishing(group));
+    XPD_TRY(start_publishing(group, XPD_POOL_NONE, false));
     int entered = xpd_gpu_enter(group->gpu);
     xpd_status_t status =
         xpd_exit_gpu(group, entered, publish(group, job, stream, handle, operation));
@@ -301,7 +306,7 @@ xpd_status_t xpd_publish(xpd_group_t *group, xpd_job_t *job, void *stream, xpd_h
 xpd_status_t xpd_turn_begin(xpd_turn_t *turn, uint64_t operations)
 {
     xpd_group_t *group = turn->group;
-    XPD_TRY(start_publishing(group));
+    XPD_TRY(start_publishing(group, turn->role, turn->goes_on));
     turn->entered = xpd_gpu_enter(group->gpu);
     xpd_status_t status = read_stream(group, turn->stream, &turn->capture);
     if (status == XPD_OK)
@@ -309,6 +314,12 @@ xpd_status_t xpd_turn_begin(xpd_turn_t *turn, uint64_t operations)
     if (status == XPD_OK)
         status = check_order(group, UINT64_MAX);
     return status == XPD_OK ? XPD_OK : xpd_turn_end(turn, status);
+}
+
+xpd_status_t xpd_turn_publish(const xpd_turn_t *turn, xpd_job_t *job, xpd_handle_t *handle,
+                              xpd_operation_t *operation)
+{
+    return publish(turn->group, job, turn->stream, handle, operation);
 }
 
 xpd_status_t xpd_turn_run(xpd_turn_t *turn, xpd_job_t job)

@@ -7,10 +7,15 @@
 static const char advice[] = "; this rank publishes nothing until retry() (xpd_retry in C) says "
                              "that its next call repeats the refused one";
 
+static bool leaves_nans(xpd_status_t status)
+{
+    return status == XPD_ERR_CAPACITY || status == XPD_ERR_UNANSWERED;
+}
+
 bool xpd_went(const xpd_group_t *group, xpd_status_t status)
 {
     /* A GPU's call cannot know of its own overflow, so there that status is of an earlier one. */
-    return status == XPD_OK || (status == XPD_ERR_CAPACITY && !group->gpu);
+    return status == XPD_OK || (leaves_nans(status) && !group->gpu);
 }
 
 /* Not BUSY, which says only "not yet". */
@@ -18,12 +23,12 @@ static bool is_refusal(const xpd_group_t *group, xpd_status_t status)
 {
     return status == XPD_ERR_INVALID || status == XPD_ERR_NO_MEMORY ||
            status == XPD_ERR_UNSUPPORTED || status == XPD_ERR_SYSTEM ||
-           (status == XPD_ERR_CAPACITY && !xpd_went(group, status));
+           (leaves_nans(status) && !xpd_went(group, status));
 }
 
 static bool has_company(const xpd_group_t *group)
 {
-    return group && group->socket >= 0 && group->extents.shape.ranks > 1;
+    return group && group->socket >= 0 && group->extents.shape.ranks > 1 && !xpd_pool_role(group);
 }
 
 xpd_status_t xpd_end_call(xpd_group_t *group, xpd_status_t status)

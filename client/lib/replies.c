@@ -40,7 +40,7 @@ static xpd_status_t dial_patiently(xpd_group_t *group, const char *path)
     }
 }
 
-xpd_status_t xpd_connect(xpd_group_t *group, const char *path)
+xpd_status_t xpd_reach_daemon(xpd_group_t *group, const char *path)
 {
     snprintf(group->socket_path, sizeof group->socket_path, "%s", path);
     if (xpd_open_socket(group, &group->socket) < 0)

@@ -5,10 +5,9 @@
 /* A larger capacity may be there only for the worst routing. */
 #define LIKELY_FILLED_BYTES (256ULL << 20)
 
-/* Only the CPU's ids can be seen from here. A GPU kernel reports bad ones itself. */
-static xpd_status_t check_ids(const xpd_group_t *group, const xpd_job_t *job)
+xpd_status_t xpd_check_ids(const xpd_group_t *group, const xpd_job_t *job)
 {
-    for (uint32_t i = 0; job->at[XPD_ARG_IDS] && i < job->tokens * job->top_k; i++) {
+    for (uint32_t i = 0; !group->gpu && job->at[XPD_ARG_IDS] && i < job->tokens * job->top_k; i++) {
         int64_t id = xpd_job_id(job, i);
         if (id >= -1 && id < job->experts)
             continue;
@@ -45,7 +44,7 @@ static xpd_status_t ring_from_host(xpd_group_t *group, const xpd_job_t *job)
     }
     XPD_TRY(xpd_failure(group));
     if (cell->result.status != XPD_OK)
-        return xpd_fault_explain(&cell->result, group->rank);
+        return xpd_explain_skipped(group, &cell->result);
     return XPD_OK;
 }
 
@@ -164,7 +163,7 @@ static xpd_status_t check(const xpd_group_t *group, xpd_job_t *job, uint64_t byt
     if (group->extents.shape.executor == XPD_EXECUTOR_DAEMON) /* For a dispatch's collect. */
         job->at[XPD_ARG_OUT_RUNS] = runs_of(group, job);
     XPD_TRY(xpd_job_check(&group->extents, group->rank, job, bytes));
-    return group->gpu ? XPD_OK : check_ids(group, job);
+    return xpd_check_ids(group, job);
 }
 
 xpd_status_t xpd_vet(const xpd_group_t *group, xpd_job_t job)

@@ -65,7 +65,7 @@ xpd_status_t xpd_client_allocate(xpd_client_t *rank)
 void xpd_client_free_buffer(xpd_client_t *rank)
 {
     xpd_buffers_retire(&rank->buffers, rank->message.region.index);
-    if (rank->executor)
+    if (rank->executor && rank->member->view.shape.executor == XPD_EXECUTOR_DAEMON)
         xpd_control_ring(xpd_member_control(rank->member));
     else
         xpd_buffers_reap(&rank->buffers, false);

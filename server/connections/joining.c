@@ -31,6 +31,11 @@ static xpd_status_t check_join(xpd_message_t *message)
     XPD_TRY(xpd_check_name("the group's name", join->name));
     if (join->job[0])
         XPD_TRY(xpd_check_name("the job", join->job));
+    if (join->pool.role) {
+        join->job[0] = join->pool.shape.model[XPD_MAX_NAME] = '\0'; /* A pool serves many jobs. */
+        join->rank = xpd_pool_rank(join->pool.role);
+        XPD_TRY(xpd_pool_fit_group(&join->pool, &join->shape));
+    }
     XPD_TRY(xpd_shape_check(&join->shape, join->placement));
     if (join->area_bytes)
         XPD_TRY(xpd_check_late_area(&join->shape, join->area_bytes));
@@ -41,7 +46,8 @@ static xpd_status_t check_join(xpd_message_t *message)
 
 static xpd_status_t check_job(const xpd_join_t *join)
 {
-    if (join->job[0] || join->secret[0] || join->shape.ranks == 1 || xpd_settings.is_private)
+    if (join->job[0] || join->secret[0] || join->shape.ranks == 1 || join->pool.role ||
+        xpd_settings.is_private)
         return XPD_OK;
     return xpd_fail(XPD_ERR_INVALID,
                     "group \"%s\" has no job, so it could mix with another program's ranks; start "
@@ -124,7 +130,7 @@ static xpd_status_t enter(xpd_client_t *rank, xpd_member_t **member)
 
 static xpd_status_t start_executor(xpd_client_t *rank)
 {
-    if (rank->member->view.shape.executor != XPD_EXECUTOR_DAEMON)
+    if (rank->member->view.shape.executor != XPD_EXECUTOR_DAEMON && !rank->member->group->pool.role)
         return XPD_OK;
     return xpd_executor_start(rank->member, &rank->buffers, &rank->executor);
 }

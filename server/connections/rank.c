@@ -140,7 +140,13 @@ static bool tell_group(const xpd_client_t *rank)
 {
     xpd_member_t *member = rank->member;
     bool stopping = *rank->stopping;
-    if (stopping)
+    if (member->group->pool.role)
+        xpd_set_error("%s %s (pid %u) of pool \"%s\" %s%s",
+                      member->group->pool.role == XPD_POOL_SERVER ? "server" : "client",
+                      member->label, member->pid, member->group->name,
+                      stopping || rank->gone ? "" : "was dropped: ",
+                      stopping ? "lost its daemon, which was stopped" : xpd_last_error());
+    else if (stopping)
         xpd_set_error("group \"%s\" lost its daemon, which was stopped", member->group->name);
     else
         xpd_set_error("rank %u of group \"%s\" %s%s", member->rank, member->group->name,

@@ -1,7 +1,8 @@
 /*
  * The daemon executor: a thread for each rank takes jobs off its ring, and starts a publish when
  * its slot is free and a collect when its flags are up. So no kernel waits, and a stalled group
- * costs only sleeping threads.
+ * costs only sleeping threads. In a pool the thread also runs the rank's proxy, under either
+ * executor.
  */
 #ifndef XPD_SERVER_EXECUTORS_EXECUTOR_H
 #define XPD_SERVER_EXECUTORS_EXECUTOR_H

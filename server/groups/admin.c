@@ -37,8 +37,9 @@ static bool is_meant(const xpd_rank_name_t *wanted, const char *name, const char
 static xpd_member_t *find_member(const xpd_rank_name_t *wanted, bool ended)
 {
     for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
-        if ((group->ended != XPD_OK) == ended && is_meant(wanted, group->name, group->job) &&
-            wanted->rank < group->shape.ranks && group->members[wanted->rank].present)
+        if ((group->ended != XPD_OK) == ended && !group->pool.role &&
+            is_meant(wanted, group->name, group->job) && wanted->rank < group->shape.ranks &&
+            group->members[wanted->rank].present)
             return &group->members[wanted->rank];
     return NULL;
 }
@@ -64,7 +65,7 @@ static bool is_ambiguous(const xpd_rank_name_t *wanted)
 {
     const char *job = NULL;
     for (const xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
-        if (group->ended || !is_meant(wanted, group->name, group->job))
+        if (group->ended || group->pool.role || !is_meant(wanted, group->name, group->job))
             continue;
         if (job && strcmp(job, group->job) != 0) {
             xpd_set_error("jobs \"%s\" and \"%s\" both have a group \"%s\"; name one with --job",

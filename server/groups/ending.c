@@ -24,7 +24,7 @@ static void describe_exits(const xpd_group_state_t *group, char text[XPD_MESSAGE
 /* Logs and counts the ending, as a failure if its verdict is one. */
 static void announce_end(xpd_group_state_t *group)
 {
-    if (group->stage != XPD_STAGE_RUNNING) {
+    if (group->stage != XPD_STAGE_RUNNING || group->pool.role) {
         xpd_log("%s", group->cause);
         return;
     }

@@ -20,6 +20,7 @@ static xpd_status_t create_group(const xpd_applicant_t *applicant, xpd_group_sta
     memcpy(group->job, join->job, sizeof group->job);
     memcpy(group->placement, join->placement, sizeof group->placement);
     group->shape = join->shape;
+    group->pool = join->pool;
     memset(group->memory.image_fds, -1, sizeof group->memory.image_fds);
     group->tenant = applicant->tenant;
     memcpy(group->digest, applicant->digest, sizeof group->digest);
@@ -60,7 +61,8 @@ static bool has_digest(const xpd_group_state_t *group, const xpd_applicant_t *ap
 
 static bool has_name(const xpd_group_state_t *group, const xpd_applicant_t *applicant)
 {
-    return strcmp(group->name, applicant->join.name) == 0 &&
+    return !group->pool.role && !applicant->join.pool.role &&
+           strcmp(group->name, applicant->join.name) == 0 &&
            strcmp(group->job, applicant->join.job) == 0 &&
            (!applicant->secret_is_job || has_digest(group, applicant));
 }
@@ -141,9 +143,10 @@ static xpd_status_t find_group(const xpd_applicant_t *applicant, xpd_group_state
         XPD_TRY(check_replacement(applicant));
     if (!*link && is_new && xpd_is_draining())
         return xpd_fail(XPD_ERR_BUSY,
-                        "group \"%s\" cannot start on node %s, which is draining; expertctl drain "
+                        "%s \"%s\" cannot start on node %s, which is draining; expertctl drain "
                         "--undo ends that",
-                        join->name, xpd_settings.node);
+                        join->pool.role ? "a client or server of pool" : "group", join->name,
+                        xpd_settings.node);
     if (!*link) {
         XPD_TRY(create_group(applicant, link));
         note_namesakes(*link);
@@ -153,7 +156,7 @@ static xpd_status_t find_group(const xpd_applicant_t *applicant, xpd_group_state
     if ((*found)->ended)
         return xpd_fail((*found)->ended, "%s", (*found)->cause);
     if (memcmp(ticket, &(*found)->inherited.ticket, sizeof *ticket) != 0 ||
-        strcmp(join->name, (*found)->name) != 0)
+        strcmp(join->name, (*found)->name) != 0 || join->pool.role != (*found)->pool.role)
         return xpd_fail(XPD_ERR_BUSY, "rank %u cannot join group \"%s\": %s", join->rank,
                         join->name,
                         ticket->given ? "its ticket is not that group's"

@@ -165,10 +165,11 @@ static void start(xpd_group_state_t *group)
     xpd_timing_start(group);
     if (xpd_masks(&group->shape))
         xpd_masks_start(group);
-    xpd_event(XPD_EVENT_GROUP_STARTED, group->name, group->job,
-              "group \"%s\" %s: %u ranks on %s, %s executor", group->name,
-              group->resumed ? "is taken over" : "runs", group->shape.ranks,
-              xpd_device_names[group->shape.device], xpd_executor_names[group->executor]);
+    if (!group->pool.role)
+        xpd_event(XPD_EVENT_GROUP_STARTED, group->name, group->job,
+                  "group \"%s\" %s: %u ranks on %s, %s executor", group->name,
+                  group->resumed ? "is taken over" : "runs", group->shape.ranks,
+                  xpd_device_names[group->shape.device], xpd_executor_names[group->executor]);
     if (group->node_count > 1)
         xpd_log("group \"%s\" spans %u nodes, with %u of its ranks here", group->name,
                 group->node_count, group->locals);

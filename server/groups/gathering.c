@@ -273,7 +273,7 @@ static xpd_status_t make_stand_in(const xpd_group_state_t *group, bool rdma, xpd
     strcpy(peer->fate, "has been silent since this daemon started");
     Expertd__V1__PeerState card = xpd_self;
     card.node = peer->address;
-    card.n_shares = 0;
+    card.n_shares = card.n_pools = 0;
     XPD_TRY(xpd_peer_state_copy(&card, &peer->card));
     return xpd_peer_state_copy(&card, &peer->state);
 }
@@ -343,14 +343,37 @@ static void regather(xpd_group_state_t *group)
     xpd_group_end(group, status, xpd_last_error(), 1);
 }
 
+/* For a pool's client or server. Its node's revision is the time of its first join. */
+static void form_alone(xpd_group_state_t *group)
+{
+    uint32_t ranks = group->shape.ranks, own = xpd_pool_rank(group->pool.role);
+    xpd_tables_t *tables = &group->tables;
+    if (!(group->nodes = calloc(ranks, sizeof *group->nodes))) {
+        xpd_group_end(group, XPD_ERR_NO_MEMORY, "the daemon cannot allocate a pool's shards", 1);
+        return;
+    }
+    for (uint16_t vrank = 0; vrank < ranks; vrank++) {
+        uint16_t rank = (uint16_t)((own + vrank) % ranks);
+        tables->ranks[rank] = (xpd_location_t){vrank, vrank};
+        tables->rank_at[vrank] = rank;
+        tables->first_vranks[vrank + 1] = vrank + 1;
+    }
+    group->key = group->nodes->share = group->share->message.id;
+    group->nodes->revision =
+        group->resumed ? group->inherited.ticket.revision : group->members[own].joined_ns;
+    group->locals = group->node_count = group->nodes->count = 1;
+    xpd_layout_homes(&group->shape, group->placement, tables->homes);
+    group->stage = XPD_STAGE_BUILDING;
+}
+
 void xpd_group_gather(xpd_group_state_t *group)
 {
     static survey_t survey; /* Under the lock. */
     Expertd__V1__Share *ours = &group->share->message;
     if (group->ended || group->handed_over || ours->n_ranks == 0)
         return;
-    if (group->resumed && xpd_masks(&group->shape)) {
-        regather(group);
+    if (group->pool.role || (group->resumed && xpd_masks(&group->shape))) {
+        (group->pool.role ? form_alone : regather)(group);
         return;
     }
     survey.partners[0] = (partner_t){NULL, ours};

@@ -90,7 +90,7 @@ void xpd_group_destroy(xpd_group_state_t *group);
 struct xpd_share *xpd_member_hold_share(const xpd_member_t *member);
 void xpd_rank_departed(struct xpd_share *share, uint32_t rank);
 
-/* Calls `visit` on each group, oldest first, under the lock. */
+/* Calls `visit` on each group but those of pools, oldest first, under the lock. */
 void xpd_groups_visit(void (*visit)(const xpd_group_state_t *, void *), void *context);
 
 /* admin.c: draining the node, and evicting a rank. */
@@ -137,6 +137,9 @@ bool xpd_membership_depends_on(uint64_t daemon);
 
 /* Calls `visit` on each peer, under the lock. */
 void xpd_membership_visit(void (*visit)(const xpd_peer_t *, void *), void *context);
+
+/* Borrows the cards until the next call. */
+void xpd_membership_advertise(Expertd__V1__PoolCard **pools, size_t count);
 
 /* Tells peers from now on that this daemon stops. Running groups are left as they are. */
 void xpd_membership_leave(void);

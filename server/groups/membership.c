@@ -59,7 +59,8 @@ xpd_status_t xpd_membership_tell(uint64_t addressee,
     if (!state.shares)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot list %zu groups", count);
     for (xpd_share_t *share = xpd_table.shares; share != end; share = share->next)
-        state.shares[state.n_shares++] = &share->message;
+        if (!share->is_private)
+            state.shares[state.n_shares++] = &share->message;
     take(&state, context);
     free((void *)state.shares);
     return XPD_OK;
@@ -266,13 +267,21 @@ void xpd_membership_visit(void (*visit)(const xpd_peer_t *, void *), void *conte
         visit(peer, context);
 }
 
+void xpd_membership_advertise(Expertd__V1__PoolCard **pools, size_t count)
+{
+    XPD_HOLD(&xpd_table.lock);
+    xpd_self.pools = pools;
+    xpd_self.n_pools = count;
+    xpd_self_changed();
+}
+
 void xpd_membership_leave(void)
 {
     XPD_HOLD(&xpd_table.lock);
     xpd_table.stopping = true;
     for (xpd_group_state_t *group = xpd_table.groups; group; group = group->next) {
         group->handed_over = !group->ended && xpd_group_has_run(group);
-        if (group->handed_over)
+        if (group->handed_over && !group->pool.role)
             xpd_event(XPD_EVENT_GROUP_ENDED, group->name, group->job,
                       "group \"%s\" is left to this daemon's successor", group->name);
     }

@@ -171,7 +171,8 @@ xpd_status_t xpd_group_make_memory(xpd_group_state_t *group)
         shape.priority = XPD_PRIORITY_NORMAL;
     XPD_TRY(fit_budget(group, &shape));
     shape.in_place_bytes += group->memory.area_bytes;
-    xpd_layout_plan(&view, &shape, group->placement, group->locals, group->node_count);
+    xpd_layout_plan(&view, &shape, group->placement, group->locals,
+                    group->pool.role ? shape.ranks : group->node_count);
     if (shape.executor == XPD_EXECUTOR_INLINE && !group->memory.windows_reason[0])
         xpd_layout_add_lines(&view);
 

@@ -249,7 +249,8 @@ static void tell_neighbours(xpd_member_t *lost, uint64_t from)
 
 static void note_exit(xpd_member_t *member)
 {
-    if (member->group->stage != XPD_STAGE_RUNNING || member->masked_from)
+    if (member->group->stage != XPD_STAGE_RUNNING || member->masked_from ||
+        member->group->pool.role)
         return;
     const xpd_control_t *control = xpd_member_control(member);
     if (xpd_acquire(&control->failure.status) == XPD_OK)
@@ -345,6 +346,6 @@ void xpd_groups_visit(void (*visit)(const xpd_group_state_t *, void *), void *co
 {
     XPD_HOLD(&xpd_table.lock);
     for (const xpd_group_state_t *group = xpd_table.groups; group; group = group->next)
-        if (group->present)
+        if (group->present && !group->pool.role)
             visit(group, context);
 }

@@ -29,6 +29,7 @@ xpd_status_t xpd_share_create(xpd_group_state_t *group)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a group of %zu ranks", ranks);
     memcpy(share->name, group->name, sizeof share->name);
     share->shape = group->shape;
+    share->is_private = group->pool.role;
     Expertd__V1__Share *message = &share->message;
     expertd__v1__share__init(message);
     message->id = group->resumed ? group->inherited.ticket.share : xpd_random_id();

@@ -17,7 +17,8 @@ typedef struct xpd_share {
     Expertd__V1__Share message;
     uint64_t serial;                       /* Of its last change. */
     uint64_t revised_serial, ready_serial; /* When its ranks last changed, and it became READY. */
-    uint32_t holders;                      /* Masked ranks whose processes are still connected. */
+    bool is_private;      /* It is of a pool's client or server, and no peer is told of it. */
+    uint32_t holders;     /* Masked ranks whose processes are still connected. */
     int64_t linger_until; /* Till then, ranks that come late hear of its mismatch too. */
     int64_t finished_at;
     char name[XPD_MAX_NAME + 1], job[XPD_MAX_NAME + 1], cause[XPD_MESSAGE_BYTES];

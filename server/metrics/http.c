@@ -40,6 +40,7 @@ static struct MHD_Response *make_metrics(void)
     const Expertd__V1__NodeReport *node = xpd_node_report(&page.arena, "", 0);
     xpd_metrics_add_node(&page, node);
     xpd_metrics_add_groups(&page, node);
+    xpd_metrics_add_pools(&page, node);
     size_t bytes;
     char *text = xpd_page_finish(&page, &bytes);
     struct MHD_Response *response =

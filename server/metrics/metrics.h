@@ -54,6 +54,7 @@ char *xpd_page_finish(xpd_page_t *page, size_t *bytes);
 
 /* The metrics, as views of this node's report. docs/metrics.md lists them, with their bounds. */
 void xpd_metrics_add_groups(xpd_page_t *page, const Expertd__V1__NodeReport *node);
+void xpd_metrics_add_pools(xpd_page_t *page, const Expertd__V1__NodeReport *node);
 /* The daemon itself, its peers and its devices. */
 void xpd_metrics_add_node(xpd_page_t *page, const Expertd__V1__NodeReport *node);
 

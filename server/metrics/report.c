@@ -1,6 +1,7 @@
 #include "server/metrics/metrics.h"
 
 #include "base/wait.h"
+#include "server/pools/pools.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/tenants/tenant.h"
@@ -29,5 +30,6 @@ Expertd__V1__NodeReport *xpd_node_report(xpd_arena_t *arena, const char *group, 
     for (uint32_t i = 0; i < xpd_tenant_count; i++)
         describe_tenant(arena, &xpd_tenants[i], XPD_APPEND(arena, report, tenants, tenant_report));
     xpd_timing_report(arena, group, records, report);
+    report->pools = xpd_pools_report(arena, group, records > 0, &report->n_pools);
     return report;
 }

@@ -123,7 +123,7 @@ xpd_status_t xpd_peer_state_copy(const Expertd__V1__PeerState *state, Expertd__V
     Expertd__V1__PeerState kept = *state;
     if (state->protocol !=
         XPD_PROTOCOL_VERSION) /* It is refused for that, not for the form of its shares. */
-        kept.n_shares = 0;
+        kept.n_shares = kept.n_pools = 0;
     XPD_TRY(check_state(&kept));
     size_t bytes = expertd__v1__peer_state__get_packed_size(&kept);
     uint8_t *packed = malloc(bytes);
@@ -190,7 +190,7 @@ xpd_status_t xpd_peer_create(const Expertd__V1__PeerState *state, const char *ad
     if (!peer)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a peer");
     Expertd__V1__PeerState card = *state;
-    card.n_shares = 0;
+    card.n_shares = card.n_pools = 0;
     xpd_status_t status = xpd_peer_state_copy(&card, &peer->card);
     if (status != XPD_OK) {
         free(peer);

@@ -57,6 +57,9 @@ typedef struct xpd_peer {
     _Atomic uint64_t own_resets, its_resets;
     _Atomic uint64_t bytes_sent, bytes_received;
     _Atomic int64_t round_trip_ns; /* Of the link that was last heard from. */
+    /* 0 while the pipe to it is down. It changes whenever messages either way may have been lost.
+     */
+    _Atomic uint64_t pipe;
 
     /* Under the groups' lock. */
     struct xpd_peer *next;

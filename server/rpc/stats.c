@@ -43,7 +43,7 @@ static grpc_status_code make_report(xpd_task_t *task)
     const Expertd__V1__ReportRequest *request = (const Expertd__V1__ReportRequest *)task->request;
     const Expertd__V1__NodeReport *own =
         xpd_node_report(&task->arena, request->group, request->records);
-    if (*request->group && !own->n_groups)
+    if (*request->group && !own->n_groups && !own->n_pools)
         return refuse_name(task, request->group);
     task->reply = &xpd_gather(&task->arena, own, request, &task->abandoned)->base;
     return GRPC_STATUS_OK;

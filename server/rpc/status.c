@@ -2,6 +2,7 @@
 #include "kernels/backend.h"
 #include "kernels/cpu/rows.h"
 #include "server/groups/groups.h"
+#include "server/pools/pools.h"
 #include "server/rpc/handlers.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
@@ -115,6 +116,7 @@ grpc_status_code xpd_handle_status(xpd_call_t *call, const ProtobufCMessage *req
     reply->cuda_kernels = xpd_has_cuda_kernels();
     reply->draining = xpd_is_draining();
     xpd_status_add_groups(&report);
+    reply->pools = xpd_pools_report(&report.arena, "", false, &reply->n_pools);
     if (xpd_settings.peers)
         add_network(&report);
     xpd_call_reply(call, &reply->base);

@@ -228,7 +228,7 @@ static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_ar
     if (arrival->bytes != bytes)
         return arrival->bytes < bytes ? XPD_DROP_TRUNCATED : XPD_DROP_TOO_LONG;
     if (header->version != XPD_PROTOCOL_VERSION || header->kind < XPD_WIRE_PIECE ||
-        header->kind > XPD_WIRE_GRANT || (header->put && header->kind != XPD_WIRE_PIECE))
+        header->kind > XPD_WIRE_POOL || (header->put && header->kind != XPD_WIRE_PIECE))
         return XPD_DROP_MALFORMED;
     if (!link)
         return XPD_DROP_UNKNOWN_GROUP;
@@ -243,6 +243,8 @@ static xpd_drop_t take(xpd_link_t *link, const xpd_wire_header_t *header, xpd_ar
         verdict = take_for_group(link, header, arrival, left_at);
     else if (header->kind == XPD_WIRE_PROBE || header->kind == XPD_WIRE_GPU_PROBE)
         verdict = xpd_probe_land(link, header, arrival);
+    else if (header->kind == XPD_WIRE_POOL)
+        verdict = xpd_pipe_land(link, header, arrival);
     else if (header->kind == XPD_WIRE_ANSWER)
         xpd_probe_take_answer(link, header);
     if (!arrival->pulled)

@@ -32,6 +32,7 @@ xpd_link_t *xpd_link_to(xpd_rail_t *rail, xpd_peer_t *peer, uint32_t far_rail)
                               .its_resets = peer->its_resets,
                               .heard_at = rail->now};
         TAILQ_INIT(&(*link)->pulls);
+        TAILQ_INIT(&(*link)->pipe.outgoing);
     }
     return *link;
 }
@@ -57,6 +58,7 @@ static void return_packet(xpd_packet_t *packet)
     packet->link->transfers--;
     if (packet->channel)
         packet->channel->transfers--;
+    xpd_mail_release(packet->mail);
     packet->next = rail->spare_packets;
     rail->spare_packets = packet;
 }
@@ -121,7 +123,9 @@ bool xpd_link_has_room(xpd_link_t *link, xpd_level_t level, uint64_t bytes)
 static bool take_turn(const xpd_packet_t *packet, uint64_t bytes)
 {
     xpd_link_t *link = packet->link;
-    xpd_level_t level = packet->channel ? xpd_channel_level(packet->channel) : XPD_PROBE_LEVEL;
+    xpd_level_t level = packet->channel ? xpd_channel_level(packet->channel)
+                        : packet->mail  ? packet->mail->envelope.level
+                                        : XPD_PROBE_LEVEL;
     xpd_rail_count(link->rail, level, bytes);
     xpd_turns_charge(&link->turns, level, bytes);
     if (!xpd_turns_is_outranked(&link->turns, level, link->rail->now) ||
@@ -389,7 +393,7 @@ void xpd_links_tend(xpd_rail_t *rail)
     for (xpd_link_t **place = &rail->links, *link; (link = *place);) {
         tend(link);
         if (link->peer->lost && !link->endpoint.connection && !link->streams && !link->transfers &&
-            !link->probed_at)
+            !link->probed_at && !link->pipe.incoming)
             drop(place);
         else
             place = &link->next;

@@ -170,8 +170,7 @@ bool xpd_manifest_read(const xpd_group_state_t *group, uint32_t vrank, xpd_landi
     for (uint32_t i = 0; i < group->locals; i++) {
         const xpd_member_t *member = xpd_member_at(group, i);
         const xpd_view_t *view = &member->view;
-        xpd_inbox_t *inbox = member->gpu ? xpd_landed_inbox(view, slot, vrank)
-                                         : xpd_inbox_from(view, slot, group->tables.rank_at[vrank]);
+        xpd_inbox_t *inbox = xpd_member_inbox(member, slot, vrank);
         xpd_wire_reader_t reader;
         if (!take(&from, &reader, sizeof reader) || !fits_ring(view, &reader) ||
             reader.counts > view->counts_bytes / sizeof(uint32_t) ||

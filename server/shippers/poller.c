@@ -88,6 +88,7 @@ static bool work(xpd_rail_t *rail)
     xpd_links_tend(rail);
     xpd_rail_rouse(rail);
     busy |= serve(rail);
+    busy |= xpd_pipes_serve(rail);
     xpd_rail_sweep(rail);
     xpd_yield_count(&rail->yield, 0);
     return busy;
@@ -96,8 +97,9 @@ static bool work(xpd_rail_t *rail)
 /* Returns whether there was work after all. */
 static bool rest(xpd_rail_t *rail, int64_t idle_ns)
 {
-    bool polled = false, spins = false, waiting = false, filling = false;
-    bool expecting = rail->now - rail->probed_at < CPU_SPIN_NS;
+    bool polled = false, spins = false, waiting = rail->pipes_wait, filling = false;
+    bool expecting =
+        rail->now - rail->probed_at < CPU_SPIN_NS || rail->now - rail->mailed_at < CPU_SPIN_NS;
     for (const xpd_channel_t *channel = rail->channels; channel; channel = channel->next) {
         const xpd_group_state_t *group = channel->shipping->group;
         polled |= channel->stream_count && group->shape.device == XPD_DEVICE_CUDA;

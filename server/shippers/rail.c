@@ -1,6 +1,7 @@
 /* The rails, and what any part of the shippers may do to one. */
 #include "server/shippers/rail.h"
 
+#include <stdlib.h>
 #include <sys/eventfd.h>
 
 xpd_rail_t xpd_rails[XPD_MAX_RAILS];
@@ -21,4 +22,13 @@ void xpd_rail_count(xpd_rail_t *rail, xpd_level_t level, uint64_t bytes)
         return;
     rail->yield.level = level;
     rail->yield.bytes += bytes;
+}
+
+void xpd_mail_release(xpd_mail_t *mail)
+{
+    if (!mail || --mail->references)
+        return;
+    xpd_payload_release(mail->payload);
+    xpd_peer_release(mail->peer);
+    free(mail);
 }

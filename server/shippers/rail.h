@@ -23,6 +23,27 @@ typedef struct {
     xpd_bytes_t bytes;
 } xpd_probe_buffer_t;
 
+/* A pool's message, on its way out or in. */
+typedef struct xpd_mail {
+    TAILQ_ENTRY(xpd_mail) link;
+    xpd_peer_t *peer;
+    uint64_t pipe;
+    xpd_envelope_t envelope;
+    xpd_payload_t *payload;
+    uint64_t offset;  /* Of its next piece. */
+    uint64_t missing; /* Bytes that have yet to land. */
+    uint32_t references;
+} xpd_mail_t;
+
+typedef TAILQ_HEAD(xpd_mails, xpd_mail) xpd_mails_t;
+
+typedef struct {
+    bool open;
+    uint64_t resets; /* The link's, as last acted on. */
+    xpd_mails_t outgoing;
+    xpd_mail_t *incoming; /* Some of its pieces have yet to come. */
+} xpd_pipe_t;
+
 /* The way from one rail to one of a peer's, which all groups share. */
 typedef struct xpd_link {
     struct xpd_link *next;
@@ -52,6 +73,7 @@ typedef struct xpd_link {
 
     xpd_probe_buffer_t probe_buffers[2][2]; /* By whether incoming, and whether on a GPU. */
     int64_t probed_at;                      /* 0 while it has none. */
+    xpd_pipe_t pipe;
 } xpd_link_t;
 
 /* A message on its way out, or being pulled in. */
@@ -62,6 +84,7 @@ typedef struct xpd_packet {
     bool is_listed; /* There. */
     xpd_link_t *link;
     xpd_channel_t *channel; /* NULL if it is of no group. */
+    xpd_mail_t *mail;       /* That it holds a piece of, if any. */
     uint64_t resets;        /* The link's, when it was sent. */
     int64_t left_at;        /* When one that is pulled in was sent, by our clock. */
     xpd_wire_header_t header;
@@ -81,6 +104,7 @@ struct xpd_rail {
     atomic_bool stirred; /* One of `dozing` is. */
     _Atomic(xpd_channel_t *) new_channels;
     _Atomic(xpd_probe_t *) probe;
+    _Atomic(xpd_mail_t *) new_mail; /* A stack, the newest first. */
 
     int64_t now, sweep_at, review_at;
     xpd_channel_t *channels, *dozing;
@@ -89,6 +113,8 @@ struct xpd_rail {
     xpd_packet_t *spare_packets;
     xpd_yield_t yield; /* For the pieces that it has lately copied. */
     int64_t probed_at; /* When a probe's message last came or went. */
+    int64_t mailed_at; /* Likewise, a pool's. */
+    bool pipes_wait;   /* Some pipe is down or has mail, so the rail must not sleep for long. */
     bool probe_first;  /* Before the channels. */
     bool lowest_first; /* A lower level that is owed a turn has found its link at the cap. */
 };
@@ -103,6 +129,16 @@ void *xpd_rail_run(void *argument);
 void xpd_rail_wake(xpd_rail_t *rail);
 /* Notes data that the rail has sent or landed. Over TCP that is a copy, as a kernel's is. */
 void xpd_rail_count(xpd_rail_t *rail, xpd_level_t level, uint64_t bytes);
+
+/* NULL is ignored. */
+void xpd_mail_release(xpd_mail_t *mail);
+
+/* pipes.c */
+/* Sends a piece for each pipe that may. Returns whether it did. */
+bool xpd_pipes_serve(xpd_rail_t *rail);
+xpd_drop_t xpd_pipe_land(xpd_link_t *link, const xpd_wire_header_t *header, xpd_arrival_t *arrival);
+/* Once the rail's thread has ended. */
+void xpd_pipes_close(xpd_rail_t *rail);
 
 /* link.c */
 /* NULL for want of memory; likewise the next. */

@@ -134,8 +134,10 @@ void xpd_shippers_stop(void)
         pthread_join(rail->thread, NULL);
         close(rail->wake_fd);
     }
-    for (xpd_rail_t *rail = xpd_rails; rail < xpd_rails + xpd_self.n_rails; rail++)
+    for (xpd_rail_t *rail = xpd_rails; rail < xpd_rails + xpd_self.n_rails; rail++) {
+        xpd_pipes_close(rail);
         xpd_links_close(rail);
+    }
 }
 
 xpd_worker_t *xpd_shippers_stream(void)

@@ -3,6 +3,7 @@
 #define XPD_SERVER_SHIPPERS_SHIPPERS_H
 
 #include "server/arena.h"
+#include "server/payload.h"
 #include "server/peers/peer.h"
 #include "server/state/group.h"
 #include "server/transports/transport.h"
@@ -65,6 +66,21 @@ void xpd_shipping_review(xpd_group_state_t *group);
  * freed.
  */
 bool xpd_shipping_close(xpd_group_state_t *group);
+
+/* pipes.c: whole messages of pools, to and from each peer. Any thread may send. */
+/* It runs on a rail's thread. The payload may be NULL, and stays the caller's. */
+typedef void xpd_pipe_reader_t(xpd_peer_t *peer, const xpd_envelope_t *envelope,
+                               xpd_payload_t *payload);
+/* Call it before the shippers start. */
+void xpd_pipes_listen(xpd_pipe_reader_t *reader);
+/* Keeps a link to the peer up from now on. */
+void xpd_pipe_open(xpd_peer_t *peer);
+/*
+ * Unless `pipe` is 0, the message is dropped once that is not the peer's. Otherwise it waits for
+ * the link. Whatever is lost changes the pipe on both sides.
+ */
+void xpd_pipe_send(xpd_peer_t *peer, uint64_t pipe, const xpd_envelope_t *envelope,
+                   xpd_payload_t *payload);
 
 /* network_report.c: the peers and the devices, as statistics. */
 /* Takes the groups' lock, and reads sysfs. */

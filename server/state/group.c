@@ -7,6 +7,8 @@
 #include <stdio.h>
 
 #define MOST_THREADS 8 /* More would wait for the memory. */
+/* A pool's clients and servers come and go, so each takes its node to have this many. */
+#define POOL_NEIGHBOURS 4
 
 bool xpd_member_is_awaited(const xpd_member_t *member)
 {
@@ -19,7 +21,8 @@ bool xpd_member_is_awaited(const xpd_member_t *member)
 
 bool xpd_group_spins(const xpd_group_state_t *group)
 {
-    uint32_t threads = 2 * group->locals + (group->node_count > 1 ? 2 : 0);
+    uint32_t locals = group->pool.role ? POOL_NEIGHBOURS : group->locals;
+    uint32_t threads = 2 * locals + (group->node_count > 1 ? 2 : 0);
     return (uint32_t)xpd_core_count() >= threads;
 }
 
@@ -28,7 +31,7 @@ uint32_t xpd_group_threads(const xpd_group_state_t *group)
     if (xpd_settings.cpu_threads)
         return (uint32_t)xpd_settings.cpu_threads;
     uint32_t cores = (uint32_t)xpd_core_count() / (group->node_count > 1 ? 2 : 1);
-    return xpd_min(cores / group->locals, MOST_THREADS);
+    return xpd_min(cores / (group->pool.role ? POOL_NEIGHBOURS : group->locals), MOST_THREADS);
 }
 
 static const char *value_text(uint64_t value, const char *const *words, char text[24])

@@ -126,6 +126,7 @@ struct xpd_group_state {
     uint8_t digest[XPD_DIGEST_BYTES];
     xpd_shape_t shape; /* As asked for; the members' views have the executor that was chosen. */
     int32_t placement[XPD_MAX_EXPERTS];
+    xpd_pool_join_t pool; /* If it has a role, the name is a pool's, and there is one real rank. */
     xpd_stage_t stage;
     uint32_t present, tried, ready;
     struct xpd_share *share;
@@ -144,7 +145,7 @@ struct xpd_group_state {
 
     /* From BUILDING on. */
     bool has_builder;
-    uint32_t locals, node_count;
+    uint32_t locals, node_count; /* In a pool, `nodes` goes on with one for each stand-in. */
     xpd_node_t *nodes;
     xpd_past_peer_t *past_peers;
     xpd_tables_t tables;
@@ -169,6 +170,14 @@ static inline xpd_control_t *xpd_member_control(const xpd_member_t *member)
 static inline xpd_member_t *xpd_member_at(const xpd_group_state_t *group, uint32_t vrank)
 {
     return (xpd_member_t *)&group->members[group->tables.rank_at[vrank]];
+}
+
+/* Where the daemon tells a local member of a remote vrank's parcel. */
+static inline xpd_inbox_t *xpd_member_inbox(const xpd_member_t *member, uint32_t slot,
+                                            uint32_t vrank)
+{
+    return member->gpu ? xpd_landed_inbox(&member->view, slot, vrank)
+                       : xpd_inbox_from(&member->view, slot, member->group->tables.rank_at[vrank]);
 }
 
 /* The rail on which a local member's parcels leave for a node, and its mirrors are filled. */

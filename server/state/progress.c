@@ -113,7 +113,7 @@ static uint32_t next_behind(const xpd_group_state_t *group, uint32_t vrank, xpd_
         if (is_behind(group, vrank, need))
             return vrank;
     uint64_t slot = xpd_epoch_at(need.position) % group->shape.depth;
-    bool awaits_nodes = need.from == XPD_FROM_READERS && group->node_count > 1;
+    bool awaits_nodes = need.from == XPD_FROM_READERS && group->locals < group->shape.ranks;
     return awaits_nodes && group->network.released[slot] < need.position ? vrank : XPD_NONE;
 }
 

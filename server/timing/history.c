@@ -121,6 +121,8 @@ void xpd_timing_start(xpd_group_state_t *group)
         history->ranks[vrank].member = xpd_member_at(group, vrank);
     XPD_HOLD(&lock);
     history->started_at = xpd_now_ns();
+    if (group->pool.role) /* The pool reports for it. */
+        return;
     history->references++;
     while (*link)
         link = &(*link)->next;

@@ -56,7 +56,8 @@ static void note_stall(xpd_rank_history_t *rank)
 {
     bool stalled = xpd_has_stalled(rank, rank->waiting_since) ||
                    (rank->open_span.label && xpd_has_stalled(rank, rank->open_since));
-    if (stalled == rank->stalled || rank->member->group->abort_from)
+    if (stalled == rank->stalled || rank->member->group->abort_from ||
+        rank->member->group->pool.role)
         return;
     rank->stalled = stalled;
     if (stalled && rank->group->stalled_ranks++ == 0)
@@ -83,6 +84,10 @@ static xpd_status_t check_timeout(const xpd_rank_history_t *rank, uint32_t timeo
     uint32_t late[XPD_MAX_RANKS];
     uint32_t count = xpd_list_ranks(rank->late, rank->group->shape.ranks, late);
     char names[XPD_RANKS_TEXT];
+    if (rank->member->group->pool.role && count)
+        return xpd_fail(XPD_ERR_TIMEOUT,
+                        "a client of pool \"%s\" timed out: it waited %u ms for shard %u",
+                        rank->group->name, timeout_ms, late[0] - 1);
     return xpd_fail(
         XPD_ERR_TIMEOUT, "group \"%s\" timed out: it waited %u ms for %s at epoch %" PRIu64,
         rank->group->name, timeout_ms, xpd_ranks_text(late, count, names), rank->waiting_epoch);

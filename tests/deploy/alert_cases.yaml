@@ -29,6 +29,21 @@ tests:
             exp_annotations:
               summary: Group moe of job late spends 50% of its time waiting for rank 1.
 
+  - name: A shard has no server
+    interval: 1m
+    input_series:
+      - series: expertd_pool_unserved_seconds{job="expertd", instance="a", pool="p", shard="1"}
+        values: 10 70 130 0
+    alert_rule_test:
+      - {alertname: ExpertdShardUnserved, eval_time: 0m}
+      - alertname: ExpertdShardUnserved
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: expertd, pool: p, shard: "1"}
+            exp_annotations:
+              summary: Requests have waited 2m 10s for a server of shard 1 of pool p.
+      - {alertname: ExpertdShardUnserved, eval_time: 3m}
+
   - name: A stall, seen from two nodes
     interval: 1m
     input_series:

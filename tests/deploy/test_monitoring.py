@@ -9,6 +9,7 @@ from deploy_tools import CHART, PATIENCE, run, yaml
 
 from harness.build import ROOT, preload
 from harness.certificates import Authority
+from harness.experts import connect
 from harness.happenings import stalled
 from harness.metrics import metrics_text
 from harness.nodes import CPU
@@ -24,7 +25,7 @@ QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.g
 
 @pytest.fixture
 def exported(pool, tmp_path):
-    """The series of a daemon with TLS, a quota, a NIC, a peer and a group that has stalled."""
+    """The series of a daemon with TLS, a quota, a NIC, a peer, a pool and a stalled group."""
     counters = tmp_path / "ports/1/hw_counters"
     counters.mkdir(parents=True)
     (counters / "np_ecn_marked_roce_packets").write_text("1\n")
@@ -40,7 +41,7 @@ def exported(pool, tmp_path):
         late = ("stall_seconds{", "round_trip_seconds{", "seconds_count{", "recent_rows_max{")
         return all(name in text for name in late) and re.findall(r"^(expertd_.*) \S+$", text, re.M)
 
-    with stalled(ranks, 1):
+    with stalled(ranks, 1), connect(cluster[0]):
         return until(scrape, "the stall shows", PATIENCE)
 
 

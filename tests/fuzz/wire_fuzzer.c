@@ -36,7 +36,7 @@ static void make_one_up(void)
     made->bytes = bytes;
     made->header = (xpd_wire_header_t){XPD_PROTOCOL_VERSION, .daemon = stage.echo, .bytes = bytes,
                                        .key = stage.group->key, .pieces = 1};
-    made->header.kind = (uint16_t)take_below(XPD_WIRE_GRANT + 1);
+    made->header.kind = (uint16_t)take_below(XPD_WIRE_POOL + 1);
     made->header.epoch = take_below(8);
     made->header.after = take_bool() ? take_below(9) : 0;
     made->header.step = take_bool() ? take_below(12) : XPD_STEP_DONE;

@@ -22,7 +22,7 @@ GRACE = 2  # How long the other ranks get to report, once one has failed.
 # Ranks import a test's module by its name.
 TEST_FOLDERS = [
     str(ROOT / "tests" / folder)
-    for folder in "suite tenants nodes rdma diagnosis hardening security facade".split()
+    for folder in "suite tenants nodes rdma diagnosis hardening security facade pools".split()
 ]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from harness.targets import long
 
-STEPS, LINES = (Path(__file__).with_name(f"{name}.pml") for name in ("steps", "lines"))
+STEPS, LINES, POOL = (Path(__file__).with_name(f"{n}.pml") for n in ("steps", "lines", "pool"))
 pytestmark = pytest.mark.skipif(not shutil.which("spin"), reason="spin is not installed")
 
 ONE = "EPOCHS=1 DEPTH=1"
@@ -43,6 +43,15 @@ RULES = {
     "RESHIP": f"{ONE} RESTART=1",
 }
 LINE_RULES = {"TAG": "", "TWO_REGIONS": "", "AFTER_READ": "", "FLAG_LAST": "MASKS=1"}
+POOL_RULES = {
+    "ID": "PASSES=1",
+    "NEW_IDS": "PASSES=1 RESTART=1",
+    "REVIEW": "LOSSES=1",
+    "KEEP_REPLIES": "LOSSES=1",
+    "RELEASE_LAST": "RESTART=1",
+    "ALONE": "DEATHS=2",
+}
+MODELS = {STEPS: RULES, LINES: LINE_RULES, POOL: POOL_RULES}
 
 
 def check(model, options, folder, optimise):
@@ -51,7 +60,12 @@ def check(model, options, folder, optimise):
     subprocess.run(["spin", *defines, "-a", model], cwd=folder, check=True, capture_output=True)
     compiler = ["cc", "-w", optimise, "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=12000", "-o", "pan"]
     subprocess.run([*compiler, "pan.c"], cwd=folder, check=True)
-    verifier = ["./pan", "-n", "-w24", *["-E"] * (model is LINES)]  # That one asserts its own end.
+    verifier = [
+        "./pan",
+        "-n",
+        "-w24",
+        *["-E"] * (model is not STEPS),
+    ]  # They assert their own ends.
     return subprocess.run(verifier, cwd=folder, check=False, capture_output=True, text=True).stdout
 
 
@@ -68,13 +82,18 @@ def test_no_line_is_lost_or_misread(tmp_path, options):
     assert "errors: 0" in report and not re.search("not completed|too small", report), report
 
 
-@pytest.mark.parametrize("rule", RULES | LINE_RULES)
+def test_no_request_is_lost_or_answered_wrongly(tmp_path):
+    report = check(POOL, "CALLS=2 DEATHS=2 LOSSES=1 PASSES=1 RESTART=1", tmp_path, "-O1")
+    assert "errors: 0" in report and not re.search("not completed|too small", report), report
+
+
+@pytest.mark.parametrize("rule", RULES | LINE_RULES | POOL_RULES)
 def test_each_rule_is_needed(tmp_path, rule):
-    model, options = (STEPS, RULES[rule]) if rule in RULES else (LINES, LINE_RULES[rule])
-    report = check(model, f"{options} RULE_{rule}=0", tmp_path, "-O0")
+    (model,) = (model for model, rules in MODELS.items() if rule in rules)
+    report = check(model, f"{MODELS[model][rule]} RULE_{rule}=0", tmp_path, "-O0")
     assert re.search(r"assertion violated (?!- invalid array)", report), report
 
 
 def test_every_rule_is_tried():
-    for model, rules in (STEPS, RULES), (LINES, LINE_RULES):
+    for model, rules in MODELS.items():
         assert set(re.findall(r"#define RULE_(\w+) 1", model.read_text())) == set(rules)

@@ -26,6 +26,8 @@ STRUCTS = {
     "xpd_count_choices_t": _native.CountChoices,
     "xpd_exchange_t": _native.Exchange,
     "xpd_readmit_t": _native.Readmit,
+    "xpd_pool_config_t": _native.PoolConfig,
+    "xpd_taken_t": _native.Taken,
     "xpd_timing_t": _native.Timing,
 }
 
@@ -67,8 +69,8 @@ def test_every_function_is_declared_with_its_arguments():
 
 
 def test_every_status_has_its_own_public_exception():
-    kinds = {type(_native.last_error(status)) for status in range(1, _native.ERR_DENIED + 1)}
-    assert len(kinds - {expertd.Error}) == _native.ERR_DENIED
+    kinds = {type(_native.last_error(status)) for status in range(1, _native.ERR_UNANSWERED + 1)}
+    assert len(kinds - {expertd.Error}) == _native.ERR_UNANSWERED
     assert all(getattr(expertd, kind.__name__) is kind for kind in kinds)
 
 

@@ -102,6 +102,7 @@ xpd_status_t xpd_diagnose(const Expertd__V1__Report *report, const xpd_diagnose_
     xpd_report_visit(report, examine, &survey);
     inquiry->group = NULL;
     inquiry->ended = false;
+    xpd_examine_pools(inquiry, xpd_inquiry_add(inquiry, object, "pools", cJSON_CreateArray()));
     xpd_find_nic_faults(inquiry);
     if (inquiry->out_of_memory)
         return xpd_fail(XPD_ERR_NO_MEMORY, "there is not enough memory for the diagnosis");

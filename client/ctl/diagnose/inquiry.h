@@ -49,6 +49,9 @@ void xpd_field_culprit(xpd_inquiry_t *inquiry, uint32_t rank);
 /* `chosen` is by rank. */
 void xpd_field_ranks(xpd_inquiry_t *inquiry, const char *name, const bool *chosen);
 
+/* pools.c: also lists their names. */
+void xpd_examine_pools(xpd_inquiry_t *inquiry, cJSON *examined);
+
 /* words.c: phrases for findings. Each is returned by value, to be used within one expression. */
 typedef struct {
     char text[640];

@@ -51,13 +51,17 @@ void xpd_diagnosis_print(const cJSON *object)
 {
     const cJSON *findings = cJSON_GetObjectItem(object, "findings"), *item;
     const cJSON *groups = cJSON_GetObjectItem(object, "groups");
+    const cJSON *pools = cJSON_GetObjectItem(object, "pools");
     cJSON_ArrayForEach(item, findings) print_finding(item);
     if (!cJSON_GetArraySize(findings))
-        puts(cJSON_GetArraySize(groups) ? "No findings." : "No findings, and no groups.");
+        puts(cJSON_GetArraySize(groups) || cJSON_GetArraySize(pools)
+                 ? "No findings."
+                 : "No findings, and no groups.");
     cJSON_ArrayForEach(item, groups) printf(
         "Examined group %s%s%s (%s): %.0f operations and %.0f marked calls.\n",
         text_of(item, "name"), *text_of(item, "job") ? " of job " : "", text_of(item, "job"),
         text_of(item, "state"), number_of(item, "operations"), number_of(item, "marked_calls"));
+    cJSON_ArrayForEach(item, pools) printf("Examined pool %s.\n", item->valuestring);
     cJSON_ArrayForEach(item, cJSON_GetObjectItem(object, "missing"))
         printf("Node %s (%s) did not reply, so its ranks were not examined: %s\n",
                text_of(item, "node"), text_of(item, "address"), text_of(item, "reason"));

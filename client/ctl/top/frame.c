@@ -3,6 +3,7 @@
 #include "base/wait.h"
 #include "client/ctl/commands.h"
 #include "client/ctl/heat_map.h"
+#include "client/ctl/pool_text.h"
 #include "client/ctl/report_text.h"
 
 #include <math.h>
@@ -194,6 +195,8 @@ void xpd_frame_write(FILE *to, const xpd_frame_t *frame)
     xpd_write_absences(to, frame->now, frame->flags);
     xpd_report_visit(frame->now, write_stall, &page);
     page.lines += xpd_top_write_nics(to, frame, height / 10);
+    page.lines +=
+        xpd_write_reported_pools(to, frame->now, (size_t)height * 2 / (page.groups ? 6 : 3));
 
     int groups = page.groups, room = height - page.lines, each = groups;
     if (frame->height && groups > 1 && groups * LEAST_GROUP_LINES > room) {

@@ -196,6 +196,7 @@ xpd_status_t xpd_trace_write(FILE *to, const Expertd__V1__Report *report,
     for (size_t n = 0; n < report->n_nodes; n++)
         xpd_trace_process(&writer.trace, (int)n + 1, report->nodes[n]->node);
     xpd_report_visit(report, write_group, &writer);
+    xpd_trace_batches(&writer.trace, report);
     xpd_trace_end(&writer.trace);
     return writer.status;
 }

@@ -104,6 +104,9 @@ xpd_status_t xpd_curve_fit(xpd_sample_t *samples, size_t count, xpd_curve_t *cur
 /* A curve with no knots changes nothing. */
 double xpd_curve_at(const xpd_curve_t *curve, double own);
 
+/* batches.c: returns whether the report has any. With no `trace`, it only tells that. */
+bool xpd_trace_batches(xpd_trace_t *trace, const Expertd__V1__Report *report);
+
 /* slices.c: a report's records, spans and shipments as a trace's slices. */
 xpd_status_t xpd_trace_write(FILE *to, const Expertd__V1__Report *report,
                              const xpd_timeline_t *timeline);

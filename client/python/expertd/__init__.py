@@ -8,6 +8,7 @@
             y[start:start + n] = ffn[expert](batch.rows[start:start + n])
         out = group.combine(y, batch)
 
+`connect()` and `serve()` share experts among programs that each go at their own pace.
 NumPy arrays or torch tensors go in, and the same kind comes out. Errors derive from `Error`.
 `expertd.torch` has dispatch and combine with gradients, and for `torch.compile`.
 """
@@ -28,6 +29,7 @@ from ._errors import (
     OperatingSystemError,
     RankLostError,
     TimedOutError,
+    UnansweredError,
     UnsupportedError,
 )
 from ._group import Group
@@ -35,6 +37,9 @@ from ._join import group_bytes, join
 from ._local_daemon import LocalDaemon, local_daemon
 from ._native import lib as _lib
 from ._pending import Pending
+from ._pool_client import PoolClient
+from ._pool_join import connect, serve
+from ._pool_server import PoolBatch, PoolServer
 from ._timing import Timing
 
 __version__: str = _lib.xpd_version().decode()
@@ -56,13 +61,19 @@ __all__ = [
     "NoMemoryError",
     "OperatingSystemError",
     "Pending",
+    "PoolBatch",
+    "PoolClient",
+    "PoolServer",
     "RankLostError",
     "TimedOutError",
     "Timing",
+    "UnansweredError",
     "UnsupportedError",
+    "connect",
     "group_bytes",
     "join",
     "local_daemon",
+    "serve",
 ]
 
 # Tracebacks and help() then show the public names.

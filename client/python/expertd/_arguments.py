@@ -62,6 +62,14 @@ def text(name: str, value: Any) -> bytes:
     return encoded
 
 
+def secret_text(secret: Any) -> bytes | None:
+    if secret is None:
+        return None
+    if not isinstance(secret, str) or "\0" in secret:  # The error must not repeat it.
+        raise InvalidError("secret must be text without a NUL")
+    return text("secret", secret)
+
+
 def integers(name: str, values: Any) -> list[int]:
     """A sequence or one-dimensional array of integers, as a list."""
     listed = values.tolist() if hasattr(values, "tolist") else values

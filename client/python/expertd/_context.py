@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ._kinds import Kinds
 from ._member import Member
 from ._packed import unchecked
-from ._pool import Pool
+from ._recycler import Recycler
 from ._shapes import Extents
 from ._watch import Watch
 
@@ -14,7 +14,7 @@ from ._watch import Watch
 @dataclass(eq=False)
 class Context:
     member: Member
-    pool: Pool
+    recycler: Recycler
     rank: int
     ranks: int
     experts: int
@@ -29,7 +29,7 @@ class Context:
     handles: Watch[c_uint64] = field(default_factory=Watch)
 
     def __post_init__(self) -> None:
-        self.kinds: Kinds = self.pool.kinds
+        self.kinds: Kinds = self.recycler.kinds
         self.dtypes = (self.dtype,)
         self.set_local_experts(self.local_experts)
 

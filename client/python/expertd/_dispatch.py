@@ -12,6 +12,7 @@ from ._context import Context
 from ._errors import CapacityError, InvalidError
 from ._formats import take_global_scale
 from ._halves import Halves
+from ._member import Member
 from ._packed import packer, unchecked
 from ._plan import ID_TYPES, Plan, find_plan
 from ._shapes import SideData, address_of, read_shape
@@ -33,6 +34,22 @@ def _room_in(context: Context, rows: Array, plan: Plan, capacity: int | None) ->
     if taken[0] is not rows or context.kinds[type(rows)] is not plan.kind:
         raise InvalidError("in_place must be contiguous, and the same kind of array as x")
     return int(taken[2][0])
+
+
+def exact_capacity(member: Member, plan: Plan, operation: c_uint64) -> int:
+    """Between a dispatch's halves: waits for the counts."""
+    counts, tokens = (c_int32 * plan.extents.local_experts)(), (c_int32 * 1)()
+    member.call(unchecked.xpd_dispatch_counts, operation, member.stream(), counts, tokens)
+    if plan.layout == "by_token":
+        return int(tokens[0])
+    by_expert: list[int] = counts[:]
+    if plan.layout == "by_expert_padded":
+        return max(by_expert, default=0)
+    if plan.alignment == 1:
+        total = sum(by_expert)
+    else:
+        total = sum(_arrays.round_up(count, plan.alignment) for count in by_expert)
+    return integer("the capacity that this alignment needs", total, 0)
 
 
 class Dispatch(Halves[Batch]):
@@ -181,19 +198,7 @@ class Dispatch(Halves[Batch]):
 
     def _exact_capacity(self) -> int:
         self._refuse_counts_in_capture()
-        member, plan = self._context.member, self._plan
-        counts, tokens = (c_int32 * plan.extents.local_experts)(), (c_int32 * 1)()
-        member.call(unchecked.xpd_dispatch_counts, self._operation, member.stream(), counts, tokens)
-        if plan.layout == "by_token":
-            return int(tokens[0])
-        by_expert: list[int] = counts[:]
-        if plan.layout == "by_expert_padded":
-            return max(by_expert, default=0)
-        if plan.alignment == 1:
-            total = sum(by_expert)
-        else:
-            total = sum(_arrays.round_up(count, plan.alignment) for count in by_expert)
-        return integer("the capacity that this alignment needs", total, 0)
+        return exact_capacity(self._context.member, self._plan, self._operation)
 
     def size_exactly(self, at_least: int) -> None:
         """Between the halves: waits for the counts, and fixes the capacity."""

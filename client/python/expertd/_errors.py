@@ -100,6 +100,19 @@ class DeniedError(Error):
     status = "denied"
 
 
+class UnansweredError(Error):
+    """Two of a pool's servers crashed while they held one request alone. The client goes on.
+
+    On the CPU, `out` holds the call's result, in which that request's tokens are NaN.
+    """
+
+    status = "unanswered"
+    out: Any = None
+
+
+# A call that raises one of these has run, and left NaNs.
+LEAVE_NANS = CapacityError, UnansweredError
+
 _BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 
 

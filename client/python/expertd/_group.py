@@ -24,7 +24,7 @@ from ._halves import Halves
 from ._member import Member
 from ._native import lib
 from ._pending import Pending
-from ._pool import Pool, free_orphans
+from ._recycler import Recycler, free_orphans
 from ._watch import Watch
 
 Layout = Literal["by_expert", "by_expert_padded", "by_token"]
@@ -38,7 +38,7 @@ def _leave(context: Context, wait: bool) -> None:
     try:
         context.member.leave(wait)
     finally:
-        context.pool.close()
+        context.recycler.close()
 
 
 def _discard(operation: Halves[Any]) -> None:
@@ -94,7 +94,7 @@ class Group:
         self.experts: int = config.experts
         self.top_k: int = config.top_k
         self.hidden: int = config.hidden
-        self.max_tokens: int = config.max_tokens
+        self.max_tokens: int = info.max_tokens
         self.dtype = dtype
         self.depth: int = info.depth
         self.sms: int = info.sms
@@ -105,7 +105,7 @@ class Group:
         self._pending: Watch[Halves[Any]] = Watch()
         self._context = Context(
             member,
-            Pool(member),
+            Recycler(member),
             self.rank,
             self.ranks,
             self.experts,
@@ -119,7 +119,7 @@ class Group:
             masks=config.on_failure == _native.ON_FAILURE_MASK,
         )
         if config.in_place_bytes:
-            self._context.pool.map_area(config.in_place_bytes)
+            self._context.recycler.map_area(config.in_place_bytes)
         self._key = next(_keys)
         by_key[self._key] = self
         # The other ranks must not wait for a group that nobody holds. Exiting tells them anyway.
@@ -490,7 +490,7 @@ class Group:
         spec, tensor = self._plan_array(shape, dtype, kind)
         if self._member.device.capturing():
             raise InvalidError("empty() cannot be captured in a CUDA graph: call it beforehand")
-        return self._context.pool.empty(spec, tensor)
+        return self._context.recycler.empty(spec, tensor)
 
     def reserve_in_place(self, size: int) -> None:
         """Gives a group that has a `memory_budget`, and no area yet, one of `size` bytes besides.
@@ -499,7 +499,7 @@ class Group:
         """
         size = _arguments.integer("size", size, 1, sys.maxsize)
         self._member.call(lib.xpd_in_place_reserve, size)
-        self._context.pool.map_area(size)
+        self._context.recycler.map_area(size)
 
     def in_place(
         self,
@@ -517,7 +517,7 @@ class Group:
         spec, tensor = self._plan_array(shape, dtype, kind)
         if _arguments.integer("offset", offset, 0, sys.maxsize) % 16:
             raise InvalidError(f"offset is {offset}, but must be a multiple of 16")
-        return self._context.pool.in_area(spec, offset, tensor)
+        return self._context.recycler.in_area(spec, offset, tensor)
 
     def _plan_array(
         self, shape: int | Sequence[int], dtype: Any, kind: str | None

@@ -8,9 +8,10 @@ from typing import Any, Generic, TypeVar
 
 from . import _native
 from ._context import Context
-from ._errors import CapacityError
+from ._errors import LEAVE_NANS, CapacityError, UnansweredError
 
 T = TypeVar("T")
+_ENDINGS = _native.OK, _native.ERR_CAPACITY, _native.ERR_UNANSWERED
 
 
 class Halves(Generic[T]):
@@ -34,7 +35,7 @@ class Halves(Generic[T]):
     def _result(self, outputs: Any) -> T:
         raise NotImplementedError
 
-    def _attach(self, error: CapacityError, outputs: Any) -> None:
+    def _attach(self, error: Any, outputs: Any) -> None:
         raise NotImplementedError
 
     def _shrink(self) -> None:
@@ -46,7 +47,7 @@ class Halves(Generic[T]):
         return bool(self._operation) and not self._has_ended()
 
     def _has_ended(self) -> bool:
-        return bool(self._statuses) and self._statuses[-1] in (_native.OK, _native.ERR_CAPACITY)
+        return bool(self._statuses) and self._statuses[-1] in _ENDINGS
 
     def _noting(self, group: object, function: Callable[..., int], *arguments: object) -> int:
         # No bytecode, and so no signal handler, runs between the call and the note.
@@ -58,9 +59,11 @@ class Halves(Generic[T]):
             if not self._has_ended():
                 function, self._outputs, out, stream = self._prepare()
                 self._context.member.call(self._noting, function, self._operation, out, stream)
-            elif self._statuses[-1] != _native.OK:
+            elif self._statuses[-1] == _native.ERR_CAPACITY:
                 raise CapacityError("rows were dropped, for want of capacity")
-        except CapacityError as error:
+            elif self._statuses[-1] != _native.OK:
+                raise UnansweredError("a request was not answered")
+        except LEAVE_NANS as error:
             self._attach(error, self._outputs)
             raise
         return self._result(self._outputs)
@@ -70,5 +73,5 @@ class Halves(Generic[T]):
         if self.in_flight:
             self._shrink()
         if self._operation:
-            with contextlib.suppress(CapacityError):
+            with contextlib.suppress(*LEAVE_NANS):
                 self.collect()

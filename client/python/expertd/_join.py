@@ -7,21 +7,20 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from . import _dtypes, _native
-from ._arguments import choice, integer, milliseconds, placement_table, text
+from ._arguments import choice, integer, milliseconds, placement_table, secret_text, text
 from ._arrays import Array
 from ._device import Device
-from ._errors import InvalidError
 from ._group import Group
 from ._jobs import shared_job
 from ._member import Member
-from ._pool import free_orphans
+from ._recycler import free_orphans
 
-_EXECUTORS = {
+EXECUTORS = {
     "auto": _native.EXECUTOR_AUTO,
     "daemon": _native.EXECUTOR_DAEMON,
     "inline": _native.EXECUTOR_INLINE,
 }
-_PRIORITIES = {
+PRIORITIES = {
     "low": _native.PRIORITY_LOW,
     "normal": _native.PRIORITY_NORMAL,
     "high": _native.PRIORITY_HIGH,
@@ -146,7 +145,7 @@ def join(
     config.socket = None if socket is None else text("socket", socket)
     config.rank = integer("rank", rank)
     config.device = _native.DEVICE_CUDA if where.is_gpu else _native.DEVICE_CPU
-    config.executor = choice("executor", executor, _EXECUTORS)
+    config.executor = choice("executor", executor, EXECUTORS)
     config.on_failure = choice("on_failure", on_failure, _POLICIES)
     config.gpu = where.ordinal
     config.sms = 0 if sms is None else integer("sms", sms, 1)
@@ -154,12 +153,9 @@ def join(
     config.timeout_ms = milliseconds("timeout", timeout)
     config.mask_after_ms = milliseconds("mask_after", mask_after)
     config.label = None if label is None else text("label", label)
-    config.priority = choice("priority", priority, _PRIORITIES)
+    config.priority = choice("priority", priority, PRIORITIES)
     config.self_contained_graphs = bool(self_contained_graphs)
-    if secret is not None:
-        if not isinstance(secret, str) or "\0" in secret:  # The error must not repeat it.
-            raise InvalidError("secret must be text without a NUL")
-        config.secret = text("secret", secret)
+    config.secret = secret_text(secret)
     if job is None:
         job = os.environ.get("EXPERTD_JOB") or None
     if job is None and not (os.environ.get("EXPERTD_SECRET") if secret is None else secret):

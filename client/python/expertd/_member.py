@@ -23,7 +23,12 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 class Member:
-    def __init__(self, config: _native.Config, device: Device) -> None:
+    def __init__(
+        self,
+        config: _native.Config | _native.PoolConfig,
+        device: Device,
+        join: Callable[..., int] = lib.xpd_join,
+    ) -> None:
         self.device = device
         self.closed = False
         self.failed = False  # Whether a call has raised the group's failure.
@@ -36,7 +41,7 @@ class Member:
         self._callback = _interrupt.callback(self._stop)
         config.interrupted = ctypes.cast(self._callback, ctypes.c_void_p)
         try:
-            self._check(lib.xpd_join(config, ctypes.byref(self._pointer)))
+            self._check(join(config, ctypes.byref(self._pointer)))
         except BaseException:
             self.leave(wait=False)  # Ctrl-C may have come just after a join that worked.
             raise
@@ -121,7 +126,7 @@ class Member:
         skipped = None
         for stream in tuple(self._streams):
             status = lib.xpd_wait(pointer, stream)
-            if status in (_native.ERR_INVALID, _native.ERR_CAPACITY):
+            if status in (_native.ERR_INVALID, _native.ERR_CAPACITY, _native.ERR_UNANSWERED):
                 skipped = skipped or _native.last_error(status)
                 status = _native.OK
             self._check(status)

@@ -11,7 +11,7 @@ from ._errors import Error, from_status
 OK = 0
 ERR_INVALID, ERR_BUSY, ERR_NO_MEMORY, ERR_UNSUPPORTED, ERR_NO_DAEMON, ERR_CAPACITY = range(1, 7)
 ERR_MISMATCH, ERR_TIMEOUT, ERR_RANK_LOST, ERR_DAEMON_LOST, ERR_INTERRUPTED = range(7, 12)
-ERR_DEVICE, ERR_SYSTEM, ERR_DENIED = range(12, 15)
+ERR_DEVICE, ERR_SYSTEM, ERR_DENIED, ERR_UNANSWERED = range(12, 16)
 BF16, FP16, FP32 = range(3)
 INT32, INT64 = range(2)
 DEVICE_CPU, DEVICE_CUDA = range(2)
@@ -85,7 +85,50 @@ class GroupInfo(_Sized):
         ("round_rows", c_int32),
         ("host_windows", c_int32),
         ("warning", c_char_p),
+        ("max_tokens", c_int32),
+        ("reserved", c_int32),
     ]
+
+
+class PoolConfig(_Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("socket", c_char_p),
+        ("label", c_char_p),
+        ("secret", c_char_p),
+        ("model", c_char_p),
+        ("shards", c_int32),
+        ("shard", c_int32),
+        ("experts", c_int32),
+        ("top_k", c_int32),
+        ("hidden", c_int32),
+        ("max_tokens", c_int32),
+        ("placement", c_void_p),
+        ("dtype", c_int),
+        ("format", c_int),
+        ("answer_format", c_int),
+        ("scale_words", c_int32),
+        ("extra_bytes", c_int32),
+        ("device", c_int),
+        ("executor", c_int),
+        ("gpu", c_int32),
+        ("sms", c_int32),
+        ("self_contained_graphs", c_int32),
+        ("memory_budget", c_size_t),
+        ("interrupted", c_void_p),
+        ("context", c_void_p),
+        ("priority", c_int),
+        ("depth", c_int32),
+        ("timeout_ms", c_int32),
+        ("patience_ms", c_int32),
+        ("linger_us", c_int32),
+        ("idle_ms", c_int32),
+    ]
+
+
+class Taken(ctypes.Structure):
+    _fields_ = [("tag", c_int32), ("tokens", c_int32), ("reserved", c_int32 * 2)]
 
 
 class CallShape(_Sized):
@@ -290,6 +333,15 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "xpd_readmit": (c_int, _GROUP, POINTER(Readmit)),
     "xpd_mark": (c_int, _GROUP, _STREAM, c_char_p),
     "xpd_last_timing": (c_int, _GROUP, POINTER(Timing)),
+    "xpd_connect": (c_int, POINTER(PoolConfig), POINTER(_GROUP)),
+    "xpd_serve": (c_int, POINTER(PoolConfig), POINTER(_GROUP)),
+    "xpd_run": (c_int, _GROUP, POINTER(DispatchIn), POINTER(CombineOut), _STREAM),
+    "xpd_run_publish": (c_int, _GROUP, POINTER(DispatchIn), _STREAM, _ID_OUT),
+    "xpd_run_collect": (c_int, _GROUP, c_uint64, POINTER(CombineOut), _STREAM),
+    "xpd_take": (c_int, _GROUP, POINTER(DispatchOut), c_void_p, _STREAM),
+    "xpd_take_publish": (c_int, _GROUP, _STREAM, _ID_OUT),
+    "xpd_take_collect": (c_int, _GROUP, c_uint64, POINTER(DispatchOut), c_void_p, _STREAM),
+    "xpd_answer": (c_int, _GROUP, c_void_p, _STREAM),
 }
 
 

@@ -8,6 +8,10 @@ from typing import Any
 
 from ._native import _PROTOTYPES, lib
 
+_STEPS = tuple(
+    f"xpd_{name}" for name in "dispatch combine count handle_release run take answer".split()
+)
+
 
 def packer(kind: type[ctypes.Structure]) -> tuple[int, Callable[..., bytes]]:
     """A struct's size, and a function from all its fields to its bytes. NULL is 0.
@@ -29,6 +33,6 @@ unchecked = SimpleNamespace(
     **{
         name: lib[name]  # Unlike an attribute, this is a new object.
         for name in _PROTOTYPES
-        if name.startswith(("xpd_dispatch", "xpd_combine", "xpd_count", "xpd_handle_release"))
+        if name.startswith(_STEPS)
     }
 )

@@ -3,7 +3,7 @@
 import threading
 from typing import Any, Generic, TypeVar
 
-from ._errors import CapacityError
+from ._errors import LEAVE_NANS, Error
 from ._halves import Halves
 from ._watch import Watch
 
@@ -20,7 +20,7 @@ class Pending(Generic[T]):
         self._group = group  # A group that becomes garbage leaves.
         self._lock = threading.Lock()
         self._operation: Halves[T] | None = operation
-        self._overflow: CapacityError | None = None
+        self._overflow: Error | None = None
         self._watch = watch
         operation.begin()
         self._key = operation.key = watch.add(
@@ -37,7 +37,7 @@ class Pending(Generic[T]):
             if self._operation is not None:
                 try:
                     self._result = self._operation.collect()
-                except CapacityError as error:  # Unlike the other errors, it ends the operation.
+                except LEAVE_NANS as error:  # Unlike the other errors, these end the operation.
                     self._overflow = error
                 self._watch.forget(self._key)
                 self._operation = self._group = None

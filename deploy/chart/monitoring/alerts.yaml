@@ -39,6 +39,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A group has failed, or lost a rank, on {{ $labels.instance }}.
+      - alert: ExpertdShardUnserved
+        expr: max by (job, pool, shard) (expertd_pool_unserved_seconds) > 60
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Requests have waited {{ $value | humanizeDuration }} for a server of shard
+            {{ $labels.shard }} of pool {{ $labels.pool }}.
       - alert: ExpertdDeadPeer
         # Each peer has this series, by its name. The peer_lost event would fire at every update.
         expr: |

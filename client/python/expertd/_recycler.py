@@ -70,7 +70,7 @@ def _place(kind: Kind, spec: Spec, memory: Any, offset: int) -> Array:
     return kind.within(memory, offset, *layout) if _bytes(spec) else kind.allocator()(*layout)
 
 
-class Pool:
+class Recycler:
     def __init__(self, member: Member, exact: bool = False) -> None:
         self.kinds = Kinds(member.device)
         self._member = member
