@@ -279,7 +279,7 @@ typedef struct {
     /* Empty, or why the group is slower than its hardware allows, and the remedy. Show it. */
     const char *warning;
     int32_t max_tokens; /* In a pool, a memory budget may have lowered it. */
-    int32_t reserved;
+    int32_t shards;     /* In a pool. */
 } xpd_group_info_t;
 
 /* Fills `info`, whose `size` you have set. Its pointers are valid until xpd_leave(). */
@@ -664,7 +664,7 @@ typedef struct {
     const char *name, *socket, *label;
     const char *secret; /* (all) */
     const char *model;  /* (all) Names the weights, like `name`. */
-    int32_t shards;     /* (all) */
+    int32_t shards;     /* (all) A client may give 0: it then waits until the pool has a member. */
     int32_t shard;      /* A server's. */
     int32_t experts;    /* (all) Likewise the next two. */
     int32_t top_k;
@@ -688,7 +688,7 @@ typedef struct {
     /* For a client. */
     xpd_priority_t priority;
     int32_t depth;       /* Requests in flight, up to XPD_MAX_DEPTH / 2. Default 2. */
-    int32_t timeout_ms;  /* Fail if an answer is waited for this long. Default: never. */
+    int32_t timeout_ms;  /* Fail if the pool is waited for this long. Default: never. */
     int32_t patience_ms; /* Pass over a server that answers nothing for this long. Default 2,000. */
 
     /* For a server. */
@@ -696,7 +696,7 @@ typedef struct {
     int32_t idle_ms;   /* After this long without a request, a batch is empty. Default 100. */
 } xpd_pool_config_t;
 
-/* Both return at once. A model or shape that is not the pool's gives XPD_ERR_MISMATCH. */
+/* Neither waits for the other. A model or shape that is not the pool's gives XPD_ERR_MISMATCH. */
 xpd_status_t xpd_connect(const xpd_pool_config_t *config, xpd_group_t **client);
 xpd_status_t xpd_serve(const xpd_pool_config_t *config, xpd_group_t **server);
 

@@ -3,6 +3,8 @@
  * A body may be short of its struct, whose rest is then zeros.
  *
  *   client                daemon
+ *   SHARDS          ->    any number of times: a pool's name, in a join
+ *                   <-    SHARDS, in a region's `count`, or 0 if it knows no such pool
  *   JOIN            ->
  *                   <-    TRIAL, once every rank has asked: one for each other GPU of its node's
  *   TRIAL           ->    how that went
@@ -55,7 +57,8 @@ typedef enum {
     XPD_MESSAGE_TIMING = 9,
     XPD_MESSAGE_MASK = 10,
     XPD_MESSAGE_TRIAL = 11,
-    XPD_MESSAGE_AREA = 12
+    XPD_MESSAGE_AREA = 12,
+    XPD_MESSAGE_SHARDS = 13
 } xpd_message_type_t;
 
 typedef struct {

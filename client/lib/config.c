@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #define DEFAULT_DEPTH 2
-#define DEFAULT_JOIN_TIMEOUT_MS 120000
 #define DEFAULT_EXCHANGE_BYTES (1 << 20)
 /* A rank has a parcel for every rank, so in a large group the default shrinks to fit this. */
 #define DEFAULT_SLOT_BYTES (64 << 20)
@@ -80,14 +79,14 @@ static xpd_status_t read_shape(const xpd_config_t *config, xpd_shape_t *shape, i
 xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join)
 {
     XPD_TRY(xpd_check_name("the group's name", config->name));
-    *join = (xpd_join_t){
-        .rank = (uint32_t)config->rank,
-        .sms = (uint32_t)config->sms,
-        .join_timeout_ms =
-            (uint32_t)(config->join_timeout_ms ? config->join_timeout_ms : DEFAULT_JOIN_TIMEOUT_MS),
-        .timeout_ms = (uint32_t)config->timeout_ms,
-        .mask_after_ms = (uint32_t)config->mask_after_ms,
-        .pid = (uint32_t)getpid()};
+    *join = (xpd_join_t){.rank = (uint32_t)config->rank,
+                         .sms = (uint32_t)config->sms,
+                         .join_timeout_ms =
+                             (uint32_t)(config->join_timeout_ms ? config->join_timeout_ms
+                                                                : XPD_DEFAULT_JOIN_TIMEOUT_MS),
+                         .timeout_ms = (uint32_t)config->timeout_ms,
+                         .mask_after_ms = (uint32_t)config->mask_after_ms,
+                         .pid = (uint32_t)getpid()};
     gethostname(join->label, XPD_MAX_NAME);
     XPD_TRY(choose_name("the label", config->label, "$EXPERTD_LABEL", join->label));
     XPD_TRY(choose_name("the job", config->job, "$EXPERTD_JOB", join->job));

@@ -16,6 +16,7 @@
 #define XPD_POLL_NS (50 * XPD_MS)
 /* The daemon's own deadlines come first, because it can name the ranks that are missing. */
 #define XPD_DAEMON_MARGIN_NS (2 * XPD_SECOND)
+#define XPD_DEFAULT_JOIN_TIMEOUT_MS 120000
 #define XPD_MAX_STAGINGS 256
 #define XPD_STAGING_ALIGNMENT 256
 
@@ -218,8 +219,8 @@ xpd_status_t xpd_make_request(const xpd_config_t *config, xpd_join_t *join);
 const char *xpd_socket_path(const xpd_config_t *config);
 
 /* join.c */
-xpd_status_t xpd_enter(const xpd_config_t *config, const xpd_pool_join_t *pool,
-                       xpd_group_t **group);
+/* Without `group`, it only waits until it can give `pool` its number of shards. */
+xpd_status_t xpd_enter(const xpd_config_t *config, xpd_pool_join_t *pool, xpd_group_t **group);
 
 /* dispatch.c and combine.c: each puts a caller's struct in a job. */
 xpd_status_t xpd_read_dispatch_in(const xpd_group_t *group, const xpd_dispatch_in_t *in,

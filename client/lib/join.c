@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#define POOL_TRIES 5
+
 static xpd_status_t load_kernels(xpd_group_t *group)
 {
     const xpd_mapping_t *image = &group->regions.mappings[XPD_ROLE_IMAGE];
@@ -126,8 +128,32 @@ static void leave(xpd_group_t *group, xpd_status_t status, const char *cause)
     free(group);
 }
 
-static xpd_status_t try_to_join(const xpd_config_t *config, const xpd_pool_join_t *pool,
-                                int64_t began, xpd_group_t **group)
+static xpd_status_t ask_shards(xpd_group_t *group, const xpd_config_t *config,
+                               xpd_pool_join_t *pool, int64_t began)
+{
+    xpd_message_t reply;
+    snprintf(group->request.name, sizeof group->request.name, "%s", config->name);
+    group->interrupted = config->interrupted;
+    group->context = config->context;
+    group->join_timeout_ms = XPD_DEFAULT_JOIN_TIMEOUT_MS;
+    group->join_deadline = xpd_now_ns() + group->join_timeout_ms * XPD_MS;
+    XPD_TRY(xpd_reach_daemon(group, xpd_socket_path(config)));
+    for (;; xpd_sleep_ns(XPD_POLL_NS)) {
+        group->join_deadline = xpd_now_ns() + group->join_timeout_ms * XPD_MS;
+        xpd_tell(group, XPD_MESSAGE_SHARDS, &group->request, sizeof group->request.name);
+        XPD_TRY(xpd_hear(group, XPD_MESSAGE_SHARDS, &reply));
+        if ((pool->shape.shards = reply.region.count))
+            return XPD_OK;
+        XPD_TRY(xpd_poll_interrupt(group));
+        if (config->timeout_ms > 0 && xpd_now_ns() - began > config->timeout_ms * XPD_MS)
+            return xpd_fail(XPD_ERR_TIMEOUT, "pool \"%s\" has had no server for %d ms",
+                            config->name, config->timeout_ms);
+    }
+}
+
+/* Without `group`, it only asks for the pool's shards. */
+static xpd_status_t try_to_join(const xpd_config_t *config, xpd_pool_join_t *pool, int64_t began,
+                                xpd_group_t **group)
 {
     xpd_group_t *joining = calloc(1, sizeof *joining);
     if (!joining)
@@ -136,8 +162,9 @@ static xpd_status_t try_to_join(const xpd_config_t *config, const xpd_pool_join_
     pthread_mutex_init(&joining->descriptor_lock, NULL);
     pthread_mutex_init(&joining->send_lock, NULL);
     pthread_mutex_init(&joining->request_lock, NULL);
-    xpd_status_t status = join(joining, config, pool, began);
-    if (status == XPD_OK) {
+    xpd_status_t status =
+        group ? join(joining, config, pool, began) : ask_shards(joining, config, pool, began);
+    if (status == XPD_OK && group) {
         *group = joining;
         return XPD_OK;
     }
@@ -147,13 +174,15 @@ static xpd_status_t try_to_join(const xpd_config_t *config, const xpd_pool_join_
     return xpd_fail(status, "%s", cause);
 }
 
-xpd_status_t xpd_enter(const xpd_config_t *config, const xpd_pool_join_t *pool, xpd_group_t **group)
+xpd_status_t xpd_enter(const xpd_config_t *config, xpd_pool_join_t *pool, xpd_group_t **group)
 {
-    for (int64_t began = xpd_now_ns();;) {
+    int64_t began = xpd_now_ns();
+    for (int tries = 1;; tries++) {
         xpd_status_t status = try_to_join(config, pool, began, group);
         /* A daemon that is told to stop drops the joins that are under way. */
-        if (status != XPD_ERR_DAEMON_LOST ||
-            xpd_absence_deadline(xpd_socket_path(config)) < xpd_now_ns())
+        bool has_successor = xpd_absence_deadline(xpd_socket_path(config)) >= xpd_now_ns();
+        /* In a pool, nobody else has waited for this one, so it can try even after a kill. */
+        if (status != XPD_ERR_DAEMON_LOST || !(has_successor || (pool->role && tries < POOL_TRIES)))
             return status;
         xpd_sleep_ns(XPD_POLL_NS);
     }
@@ -193,6 +222,7 @@ xpd_status_t xpd_group_info(const xpd_group_t *group, xpd_group_info_t *info)
                                   .round_rows = (int32_t)group->extents.shape.round_rows,
                                   .host_windows = group->area.memory == XPD_MEMORY_PINNED,
                                   .warning = group->warning,
-                                  .max_tokens = (int32_t)group->extents.shape.max_tokens};
+                                  .max_tokens = (int32_t)group->extents.shape.max_tokens,
+                                  .shards = (int32_t)group->request.pool.shape.shards};
     return xpd_write_struct("info", info, &own, sizeof own);
 }

@@ -86,6 +86,14 @@ static xpd_status_t enter(const xpd_pool_config_t *config, uint32_t role, xpd_gr
     XPD_TRY(XPD_READ_STRUCT(config, &own));
     XPD_TRY(read_pool(&own, &pool));
     bool serves = role == XPD_POOL_SERVER;
+    xpd_config_t as_group = {.name = own.name,
+                             .socket = own.socket,
+                             .timeout_ms = own.timeout_ms,
+                             .interrupted = own.interrupted,
+                             .context = own.context};
+    if (!serves && !own.shards)
+        XPD_TRY(xpd_enter(&as_group, &pool, NULL));
+    own.shards = (int32_t)pool.shape.shards;
     int32_t depth = serves ? 1 : own.depth ? own.depth : DEFAULT_DEPTH;
     xpd_shape_t shape = {
         .max_tokens = (uint32_t)own.max_tokens, .device = own.device, .depth = 2 * (uint32_t)depth};
@@ -95,30 +103,30 @@ static xpd_status_t enter(const xpd_pool_config_t *config, uint32_t role, xpd_gr
         placement[e] = serves ? placement[e] == own.shard : 1 + placement[e];
     if (own.memory_budget)
         XPD_TRY(fit_budget(&pool, placement, own.memory_budget, &shape));
-    const xpd_config_t as_group = {.name = own.name,
-                                   .socket = own.socket,
-                                   .rank = (int32_t)xpd_pool_rank(role),
-                                   .ranks = (int32_t)shape.ranks,
-                                   .experts = own.experts,
-                                   .top_k = own.top_k,
-                                   .hidden = own.hidden,
-                                   .max_tokens = (int32_t)shape.max_tokens,
-                                   .placement = placement,
-                                   .dtype = own.dtype,
-                                   .device = own.device,
-                                   .executor = own.executor,
-                                   .depth = (int32_t)shape.depth,
-                                   .folded_only = true,
-                                   .gpu = own.gpu,
-                                   .sms = own.sms,
-                                   .timeout_ms = own.timeout_ms,
-                                   .interrupted = own.interrupted,
-                                   .context = own.context,
-                                   .exchange_bytes = shape.exchange_bytes,
-                                   .label = own.label,
-                                   .priority = own.priority,
-                                   .secret = own.secret,
-                                   .self_contained_graphs = own.self_contained_graphs};
+    as_group = (xpd_config_t){.name = own.name,
+                              .socket = own.socket,
+                              .rank = (int32_t)xpd_pool_rank(role),
+                              .ranks = (int32_t)shape.ranks,
+                              .experts = own.experts,
+                              .top_k = own.top_k,
+                              .hidden = own.hidden,
+                              .max_tokens = (int32_t)shape.max_tokens,
+                              .placement = placement,
+                              .dtype = own.dtype,
+                              .device = own.device,
+                              .executor = own.executor,
+                              .depth = (int32_t)shape.depth,
+                              .folded_only = true,
+                              .gpu = own.gpu,
+                              .sms = own.sms,
+                              .timeout_ms = own.timeout_ms,
+                              .interrupted = own.interrupted,
+                              .context = own.context,
+                              .exchange_bytes = shape.exchange_bytes,
+                              .label = own.label,
+                              .priority = own.priority,
+                              .secret = own.secret,
+                              .self_contained_graphs = own.self_contained_graphs};
     return xpd_enter(&as_group, &pool, group);
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "base/wait.h"
+#include "server/pools/pools.h"
 #include "server/settings.h"
 #include "server/shippers/shippers.h"
 #include "server/timing/timing.h"
@@ -17,15 +18,21 @@
 /* A client that has not said who it is by then only holds a thread and a descriptor. */
 #define INTRODUCTION_SECONDS 5
 
-static xpd_status_t check_join(xpd_message_t *message)
+static xpd_status_t check_version(const xpd_message_t *message)
 {
-    xpd_join_t *join = &message->join;
     if (message->version != XPD_PROTOCOL_VERSION)
         return xpd_fail(
             XPD_ERR_UNSUPPORTED,
             "the library speaks version %u of the protocol, but the daemon (" XPD_VERSION
             ") speaks %d; give both the same release",
             message->version, XPD_PROTOCOL_VERSION);
+    return XPD_OK;
+}
+
+static xpd_status_t check_join(xpd_message_t *message)
+{
+    xpd_join_t *join = &message->join;
+    XPD_TRY(check_version(message));
     join->name[XPD_MAX_NAME] = join->job[XPD_MAX_NAME] = join->label[XPD_MAX_NAME] = '\0';
     xpd_make_printable(join->label);
     XPD_TRY(xpd_check_name("the group's name", join->name));
@@ -251,10 +258,25 @@ static xpd_status_t read_request(xpd_client_t *rank)
     return XPD_OK;
 }
 
+static xpd_status_t tell_shards(xpd_client_t *rank)
+{
+    char *name = rank->message.join.name;
+    name[XPD_MAX_NAME] = '\0';
+    XPD_TRY(check_version(&rank->message));
+    XPD_TRY(xpd_tenant_qualify(rank->applicant.tenant, name));
+    const xpd_region_t reply = {.count = xpd_pool_shards(name)};
+    return xpd_send(rank->socket, XPD_MESSAGE_SHARDS, &reply, sizeof reply, -1);
+}
+
 xpd_status_t xpd_client_admit(xpd_client_t *rank)
 {
     limit_silence(rank, INTRODUCTION_SECONDS);
-    XPD_TRY(xpd_client_receive(rank, XPD_ONE(JOIN)));
+    for (;;) {
+        XPD_TRY(xpd_client_receive(rank, XPD_ONE(JOIN) | XPD_ONE(SHARDS)));
+        if (rank->message.type == XPD_MESSAGE_JOIN)
+            break;
+        XPD_TRY(tell_shards(rank));
+    }
     XPD_TRY(read_request(rank));
     XPD_TRY(rank->applicant.ticket.given ? resume(rank) : join(rank));
     return xpd_send_ready(rank->socket, rank->member->group);

@@ -17,6 +17,9 @@ void xpd_pools_listen(void);
 /* Once every proxy has closed. */
 void xpd_pools_stop(void);
 
+/* registry.c: of the pool with that name on any node, or 0. */
+uint32_t xpd_pool_shards(const char *name);
+
 /* proxy.c: one thread, the member's executor, owns a proxy. */
 typedef struct xpd_proxy xpd_proxy_t;
 

@@ -25,14 +25,20 @@ static bool has_digest(const Expertd__V1__PoolCard *card, const uint8_t *digest)
            CRYPTO_memcmp(card->digest.data, digest, XPD_DIGEST_BYTES) == 0;
 }
 
+static xpd_pool_shape_t shape_of(const Expertd__V1__PoolCard *card)
+{
+    xpd_pool_shape_t shape = {0};
+    if (card->shape.len == sizeof shape)
+        memcpy(&shape, card->shape.data, sizeof shape);
+    shape.model[XPD_MAX_NAME] = '\0';
+    xpd_make_printable(shape.model);
+    return shape;
+}
+
 static xpd_status_t compare_card(const Expertd__V1__PoolCard *card, const char *name,
                                  const xpd_pool_shape_t *ours)
 {
-    xpd_pool_shape_t theirs = {0};
-    if (card->shape.len == sizeof theirs)
-        memcpy(&theirs, card->shape.data, sizeof theirs);
-    theirs.model[XPD_MAX_NAME] = '\0';
-    xpd_make_printable(theirs.model);
+    xpd_pool_shape_t theirs = shape_of(card);
     return xpd_pool_compare(name, ours, &theirs);
 }
 
@@ -69,6 +75,28 @@ static xpd_pool_t *find_pool(const char *name)
         if (!pool->ended && strcmp(pool->name, name) == 0)
             break;
     return pool;
+}
+
+typedef struct {
+    const char *name;
+    uint32_t shards;
+} search_t;
+
+static void search_cards(const xpd_peer_t *peer, void *context)
+{
+    search_t *search = context;
+    for (size_t i = 0; !peer->refused && i < peer->state->n_pools; i++)
+        if (strcmp(peer->state->pools[i]->name, search->name) == 0)
+            search->shards = shape_of(peer->state->pools[i]).shards;
+}
+
+uint32_t xpd_pool_shards(const char *name)
+{
+    search_t search = {name, 0};
+    xpd_membership_visit(search_cards, &search);
+    XPD_HOLD(&xpd_broker.lock);
+    const xpd_pool_t *pool = find_pool(name);
+    return pool ? pool->shape.shards : search.shards;
 }
 
 static xpd_status_t create_pool(const xpd_group_state_t *group, xpd_pool_t **created)

@@ -33,7 +33,7 @@ static xpd_status_t check_gpu(const xpd_tenant_t *tenant, const xpd_uuid_t *uuid
     return xpd_fail(XPD_ERR_DENIED, "%s is not among the GPUs of tenant %s", text, tenant->name);
 }
 
-static xpd_status_t qualify(const xpd_tenant_t *tenant, char name[XPD_MAX_NAME + 1])
+xpd_status_t xpd_tenant_qualify(const xpd_tenant_t *tenant, char name[XPD_MAX_NAME + 1])
 {
     if (tenant == xpd_tenants) {
         for (const xpd_tenant_t *other = tenant + 1; other < tenant + xpd_tenant_count; other++) {
@@ -62,7 +62,7 @@ xpd_status_t xpd_tenant_admit(const xpd_tenant_t *tenant, xpd_join_t *join,
     if ((int32_t)xpd_level(&join->shape) > tenant->top_level)
         return xpd_fail(XPD_ERR_DENIED, "tenant %s may not use priority %s", tenant->name,
                         xpd_priority_names[join->shape.priority]);
-    XPD_TRY(qualify(tenant, join->name));
+    XPD_TRY(xpd_tenant_qualify(tenant, join->name));
 
     /* With the tenant in it, a node that lacks that tenant cannot lend its names to the default. */
     char text[4 * (XPD_MAX_NAME + 1) + XPD_MAX_SECRET];

@@ -36,8 +36,10 @@ xpd_status_t xpd_tenants_parse(char *list, const char *default_socket);
 
 /* access.c */
 xpd_status_t xpd_tenant_check_user(const xpd_tenant_t *tenant, int socket);
+/* Puts the tenant's name before a group's or a pool's. */
+xpd_status_t xpd_tenant_qualify(const xpd_tenant_t *tenant, char name[XPD_MAX_NAME + 1]);
 /*
- * Checks a request against the tenant's rights, and puts the tenant's name before the group's.
+ * Checks a request against the tenant's rights, and qualifies its name.
  * Ranks belong together only if their digests are equal. Wipes the secret, and names a job after
  * it if there is none.
  */

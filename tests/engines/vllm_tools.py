@@ -254,6 +254,24 @@ class Load:
                 job.result()
 
 
+class Experts(Program):
+    """`python -m expertd.experts`"""
+
+    def __init__(self, model, shard, daemon, *flags, env):
+        flags = "--pool", "p", "--shard", shard, "--socket", daemon.socket, *flags
+        super().__init__(PYTHON, "-m", "expertd.experts", model, *flags, env=env)
+
+    def until_ready(self):
+        until(lambda: "ready: " in self.log() or self.process.poll(), "it is ready", TIMEOUT)
+        assert self.process.poll() is None, self.log()
+        return self
+
+
+def in_pool(daemon, **options):
+    options |= {"pool": "p", "socket": daemon.socket}
+    return "--additional-config", json.dumps({"expertd": options})
+
+
 def check_that_a_killed_rank_gives_no_wrong_token(server, daemon, answers):
     with Load(server, answers) as load:
         load.until_it_flows()

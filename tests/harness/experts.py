@@ -129,13 +129,13 @@ def run_for_ever(socket, calls, **options):
 class Process:
     """Runs `function(*arguments, count)`, where `count` is a shared number."""
 
-    def __init__(self, function, *arguments, **options):
+    def __init__(self, function, *arguments, forks=SERVER, **options):
         self._count = CONTEXT.RawValue("q")
         arguments = *arguments, self._count
         self._process = CONTEXT.Process(
             target=function, args=arguments, kwargs=options, daemon=True
         )
-        SERVER.start(self._process)
+        forks.start(self._process)
         self.pid = self._process.pid
 
     @property

@@ -1,6 +1,7 @@
 """Who may join a pool."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -35,6 +36,18 @@ def test_a_newcomer_that_differs_is_refused_by_name(two_nodes, keep):
         with fails("denied", "secret"):
             connect(daemon, secret="another")
         check(keep(connect(daemon, max_tokens=3)))
+
+
+def test_a_client_can_wait_to_learn_the_number_of_shards(nodes, keep):
+    with fails("timeout", 'pool "p"'):
+        connect(nodes[0], shards=None, timeout=0.1)
+    with ThreadPoolExecutor(1) as thread:
+        connecting = thread.submit(connect, nodes[0], shards=None)
+        for shard in range(3):
+            keep(serving(nodes[-1], shard, shards=3))
+        client = keep(connecting.result())
+    assert client.shards == 3
+    check(client)
 
 
 def test_a_name_is_free_once_its_last_member_has_left(nodes):

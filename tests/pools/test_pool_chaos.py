@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness.cluster import Cluster, Topology
-from harness.daemon import PATIENTLY, thread_names
+from harness.daemon import PATIENTLY
 from harness.experts import Process, run_for_ever, serve_in_process
 from harness.network import private_network
 from harness.pool import until, until_met
@@ -73,12 +73,7 @@ class Stage:
 
     def replace_daemon(self):
         daemon = self.cluster[self.random.randrange(LASTING + 1, NODES)]
-        # A killed daemon's successor is waited for only by those who have joined.
-        until(lambda: all(self.has_joined(server) for server in self.servers), "all have joined")
         daemon.replace(self.random.choice((signal.SIGKILL, signal.SIGTERM)))
-
-    def has_joined(self, server):
-        return "expertd-watch" in thread_names(server.pid)
 
     def partition(self):
         node = self.random.randrange(NODES)

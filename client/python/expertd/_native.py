@@ -86,7 +86,7 @@ class GroupInfo(_Sized):
         ("host_windows", c_int32),
         ("warning", c_char_p),
         ("max_tokens", c_int32),
-        ("reserved", c_int32),
+        ("shards", c_int32),
     ]
 
 

@@ -30,7 +30,6 @@ _SCALE_TYPES = dict.fromkeys(("float32", "int32", "uint32"))
 
 class _Required(TypedDict):
     model: str
-    shards: int
     experts: int
     top_k: int
     hidden: int
@@ -90,7 +89,7 @@ def _read(name: str, config: _native.PoolConfig, given: dict[str, Any]) -> None:
     if missing := [key for key in _Required.__annotations__ if key not in given]:
         raise TypeError(f"missing keyword arguments: {', '.join(missing)}")
     config.name, config.model = text("name", name), text("model", given["model"])
-    for key in ("shards", "experts", "top_k", "hidden", "max_tokens"):
+    for key in ("experts", "top_k", "hidden", "max_tokens"):
         setattr(config, key, integer(key, given[key]))
     for key in ("socket", "label"):
         if given.get(key) is not None:
@@ -123,12 +122,14 @@ def _enter(
         free_orphans()
     member = Member(config, where, _native.lib.xpd_serve if serves else _native.lib.xpd_connect)
     try:
+        info = _native.GroupInfo()
+        member.call(_native.lib.xpd_group_info, info)
         as_group = _native.Config(
             rank=serves,
-            ranks=2 if serves else 1 + config.shards,
+            ranks=2 if serves else 1 + info.shards,
             **{key: getattr(config, key) for key in ("name", "experts", "top_k", "hidden")},
         )
-        return make(Group(member, as_group, dtype), config.model.decode(), config.shards, rows)
+        return make(Group(member, as_group, dtype), config.model.decode(), info.shards, rows)
     except BaseException:
         member.leave(wait=False)
         raise
@@ -137,22 +138,24 @@ def _enter(
 def connect(
     name: str,
     *,
+    shards: int | None = None,
     priority: Literal["low", "normal", "high"] = "normal",
     depth: int = 2,
     timeout: float | None = None,
     patience: float | None = None,
     **options: "Unpack[Options]",
 ) -> PoolClient:
-    """Becomes a client of the named pool. It waits for no server.
+    """Becomes a client of the named pool.
 
     Args:
         name: The pool's name within its tenant.
+        shards: Their number. Without it, this waits until the pool has a member, and takes theirs.
         priority: Servers take a request before those of lower ones that are up to 1 s older.
         depth: Requests in flight, up to 4.
-        timeout: Fails the client if an answer is waited for this many seconds. Default: never.
+        timeout: Fails the client if the pool is waited for this many seconds. Default: never.
         patience: Passes over a server that answers nothing for this many seconds. Default: 2.
         options: These must be equal throughout the pool:
-            `model`, any text that names the weights; `shards`, `experts`, `top_k`, `hidden`;
+            `model`, any text that names the weights; `experts`, `top_k`, `hidden`;
             `dtype`; `placement`, each expert's shard; `secret`; `quantise` and `quantise_answers`,
             as for a dispatch and a combine; `scales`, the width and dtype of those that come with
             FP8 rows; and `extra`, the shape and dtype of one token's side data.
@@ -161,6 +164,7 @@ def connect(
             `sms` and `self_contained_graphs`.
     """
     config = _native.PoolConfig(
+        shards=0 if shards is None else integer("shards", shards, 1),
         priority=choice("priority", priority, PRIORITIES),
         depth=integer("depth", depth, 1),
         timeout_ms=milliseconds("timeout", timeout),
@@ -173,6 +177,7 @@ def serve(
     name: str,
     *,
     shard: int,
+    shards: int,
     layout: Layout = "by_expert",
     alignment: int = 1,
     scale_order: ScaleOrder = "row_major",
@@ -185,7 +190,7 @@ def serve(
 
     Args:
         name: The pool's name within its tenant.
-        shard: Its number, below `shards`.
+        shard: Its number, below `shards`, which must be equal throughout the pool.
         layout, alignment, scale_order: Of its batches, as for `Group.dispatch()`.
         kind: Of their arrays. Default: NumPy's on the CPU.
         linger: Seconds, up to 1, that a request may wait for others to fill its batch.
@@ -196,6 +201,7 @@ def serve(
         raise InvalidError(f"linger is {linger!r}, but must be from 0 to 1 s")
     config = _native.PoolConfig(
         shard=integer("shard", shard),
+        shards=integer("shards", shards),
         linger_us=math.ceil(linger * 1e6),
         idle_ms=milliseconds("idle", idle),
     )

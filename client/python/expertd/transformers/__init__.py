@@ -6,6 +6,7 @@
     model = AutoModelForCausalLM.from_pretrained(name, distributed_config=split)
 
 It serves every family whose `ep_plan` has an "ep_dispatch_experts" rule, with gradients.
+After `configure(pool=NAME)`, a plain `from_pretrained` leaves its experts to that pool instead.
 """
 
 import transformers

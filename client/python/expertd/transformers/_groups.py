@@ -10,8 +10,10 @@ import torch
 
 from .. import Error, Group, join
 from .._names import draw, stem
+from ._pooled import watch_loads
 
 _settings: dict[str, Any] = {}
+_pool_settings: dict[str, Any] = {}  # Empty without a pool.
 
 
 def configure(
@@ -21,6 +23,8 @@ def configure(
     priority: Literal["low", "normal", "high"] = "normal",
     memory_budget: int | None = None,
     timeout: float | None = None,
+    pool: str | None = None,
+    model_id: str | None = None,
 ) -> None:
     """Sets how models that are loaded from now on join. What is not given has its default again.
 
@@ -29,6 +33,8 @@ def configure(
         max_tokens: The most tokens that a rank sends at once. A longer batch goes in pieces, so
             this bounds memory and not prompts.
         priority, memory_budget, timeout: As for `expertd.join()`.
+        pool: A model then loads no routed experts, and sends its tokens to this pool's servers.
+        model_id: Names the weights to the pool. Default: a hash of the checkpoint.
     """
     _settings.update(
         socket=socket,
@@ -37,6 +43,10 @@ def configure(
         memory_budget=memory_budget,
         timeout=timeout,
     )
+    _pool_settings.clear()
+    if pool is not None:
+        _pool_settings.update(_settings, pool=pool, model_id=model_id)
+        watch_loads(_pool_settings)
 
 
 configure()

@@ -2,6 +2,7 @@
 
     vllm serve MODEL -dp 2 --enable-expert-parallel --additional-config '{"expertd": {}}'
     python -m expertd.vllm serve MODEL -dp 2
+    vllm serve MODEL --additional-config '{"expertd": {"pool": "NAME"}}'
 
 vLLM finds it through the wheel's entry point. It does nothing without that key.
 """

@@ -29,11 +29,13 @@ def _spans_nodes(flags: Any) -> bool:
 
 def _add_expertd(flags: Any) -> None:
     """Works on parsed flags, so that a --config file and dotted keys are merged as ever."""
-    flags.enable_expert_parallel = True
     extra = flags.additional_config = {KEY: {}, **flags.additional_config}
     options = options_of(extra)
     if options is None:
         raise InvalidError(f"--additional-config turns {KEY} off: use `vllm serve` for that")
+    if options.pool:  # Its servers are on a daemon that runs already.
+        return
+    flags.enable_expert_parallel = True
     # A daemon that refuses this user is still the node's, and the workers will say so.
     absent = FileNotFoundError, ConnectionRefusedError
     if chosen_socket(options.socket) or not isinstance(why_unreachable(DEFAULT_SOCKET), absent):

@@ -79,6 +79,13 @@ def _exchange_class(moe: Any) -> type[Exchange]:
     return ExpertdStandardPrepareAndFinalize
 
 
+def keep_from_compiler(runner: Any) -> None:
+    """On a GPU, vLLM itself keeps the compiler from tracing into the layer."""
+    if current_platform.is_cpu():
+        ops, shared = torch.ops.vllm, runner.shared_experts is not None
+        runner._forward_entry = ops.moe_forward_shared if shared else ops.moe_forward
+
+
 def adopt(manager: Manager, modules: Iterable[Any]) -> None:
     """Call it with a worker's modules once their weights are loaded."""
     runners = [module for module in modules if isinstance(module, MoERunner)]
@@ -91,8 +98,5 @@ def adopt(manager: Manager, modules: Iterable[Any]) -> None:
                 f"expertd cannot serve {runner.layer_name}: {type(method).__name__} does not use "
                 "vLLM's prepare and finalize steps"
             )
-        if current_platform.is_cpu():  # As on a GPU, keep the compiler from tracing into it.
-            ops = torch.ops.vllm
-            shared = runner.shared_experts is not None
-            runner._forward_entry = ops.moe_forward_shared if shared else ops.moe_forward
+        keep_from_compiler(runner)
     manager.has_shared_experts = any(runner.shared_experts is not None for runner in runners)

@@ -10,6 +10,7 @@ from .._errors import InvalidError
 
 KEY = "expertd"
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])I?)?B?\s*")
+_GROUP_ONLY = {"format", "node_folding", "quantise_combine"}
 _WORDS = {
     "priority": ("low", "normal", "high"),
     "format": ("standard", "batched"),
@@ -25,6 +26,8 @@ class Options:
     format: Literal["standard", "batched"] = "standard"
     node_folding: bool | None = None  # By default, where it pays.
     quantise_combine: Literal["fp8"] | None = None
+    pool: str | None = None
+    model_id: str | None = None  # By default, a hash of the checkpoint.
 
 
 def options_of(additional_config: object) -> Options | None:
@@ -43,8 +46,10 @@ def options_of(additional_config: object) -> Options | None:
         if name not in known:
             raise InvalidError(f"{KEY} has no option {name!r}: it takes {', '.join(known)}")
     values = {name: value for name, value in given.items() if value is not None}
-    if "socket" in values:
-        text(f"{KEY}.socket", values["socket"])
+    for name in values.keys() & {"socket", "pool", "model_id"}:
+        text(f"{KEY}.{name}", values[name])
+    for name in values.keys() & (_GROUP_ONLY if "pool" in values else {"model_id"}):
+        raise InvalidError(f"{KEY}.{name} goes only with{'out' * ('pool' in values)} {KEY}.pool")
     if "memory_budget" in values:
         values["memory_budget"] = _bytes(f"{KEY}.memory_budget", values["memory_budget"])
     if "node_folding" in values:

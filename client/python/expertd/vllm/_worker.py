@@ -5,7 +5,7 @@ vLLM takes a worker class by name. In this module, `a:b:Worker` is `a.b.Worker` 
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.distributed import get_ep_group
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -17,6 +17,9 @@ from ._config import PLAIN_BACKEND, replaced
 from ._daemon import why_unreachable
 from ._manager import Manager
 from ._options import options_of
+
+if TYPE_CHECKING:
+    from ._pooled import Pool
 
 
 class _CheckedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
@@ -34,9 +37,9 @@ class _CheckedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
         return self._output.get_kv_connector_output()
 
 
-def attach(config: Any, device: Any) -> Manager:
+def attach(config: Any, device: Any) -> "Manager | Pool":
     """Call it between making vLLM's process groups and its model."""
-    from . import _layers  # A CPU worker's module has to patch torch before the layers load.
+    from . import _layers, _pooled  # A CPU worker's module must patch torch before these load.
 
     options = options_of(config.additional_config)
     assert options is not None
@@ -46,6 +49,8 @@ def attach(config: Any, device: Any) -> Manager:
             f"no expertd answers on {path} ({error.strerror or error}): start one, or use "
             "`python -m expertd.vllm serve`"
         )
+    if options.pool:
+        return _pooled.Pool(config, device, options)
     model = config.model_config.served_model_name or config.model_config.model
     ranks = get_ep_group()
     manager = Manager(ranks.cpu_group, device, model, options)
@@ -61,7 +66,7 @@ def __getattr__(name: str) -> type:
     base: Any = resolve_obj_by_qualname(name.replace(":", "."))
 
     class Worker(base):  # type: ignore[misc]
-        _expertd: Manager | None = None
+        _expertd: "Manager | Pool | None" = None
 
         def init_device(self) -> None:
             with replaced(self.parallel_config, "all2all_backend", PLAIN_BACKEND):
@@ -74,7 +79,11 @@ def __getattr__(name: str) -> type:
             assert self._expertd is not None
             super().load_model(**keywords)
             models = filter(None, (self.get_model(), self.get_draft_model()))
-            adopt(self._expertd, [module for model in models for module in model.modules()])
+            modules = [module for model in models for module in model.modules()]
+            if isinstance(self._expertd, Manager):
+                adopt(self._expertd, modules)
+            else:
+                self._expertd.adopt(modules)
             # A pipeline's stage may hold dense layers only.
             if not self._expertd.joined and self.parallel_config.pipeline_parallel_size == 1:
                 raise UnsupportedError(

@@ -1,0 +1,1 @@
+"""`python -m expertd.experts` serves one shard of a transformers checkpoint to a pool."""
