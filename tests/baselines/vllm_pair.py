@@ -41,7 +41,6 @@ from harness.pool import until  # noqa: E402
 
 COLUMNS = "dispatch", "combine", "pair", "with waits", "tokens/s"
 PROMPT_TOKENS = 8
-DOWNLOAD = "import huggingface_hub as hub, sys; print(end=hub.snapshot_download(sys.argv[1]))"
 
 
 def read_pairs(folder: Path, ranks: int) -> list[tuple[list[int], ...]]:
@@ -162,9 +161,7 @@ def main() -> None:
             model = scratch / "qwen3_moe"
             command = tools.PYTHON, tools.HERE / "vllm_models.py", scratch, model.name
             subprocess.run(command, env=tools.environment(scratch), check=True)
-        elif not os.path.isdir(model):  # The servers have no network.
-            command = tools.PYTHON, "-c", DOWNLOAD, model
-            model = subprocess.check_output(command, env=tools.environment(scratch), text=True)
+        model = tools.folder_of(model, tools.environment(scratch))
         both = [serve(transport, model, scratch, flags) for transport in ("expertd", "gloo")]
     show("requests", "transport", COLUMNS)
     for requests, (ours, tokens), (gloo, wanted) in zip(flags.requests, *both, strict=True):

@@ -253,6 +253,7 @@ def test_an_install_that_would_give_no_daemon_fails_and_makes_nothing(plane, lev
         ("sidecar", "restricted", 1),
         ("two-models", "privileged", 2),
         ("bench", "privileged", 2),
+        ("pool", "privileged", 6),
     ],
 )
 def test_an_example_gets_its_pods(plane, name, level, pods):

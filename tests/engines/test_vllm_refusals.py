@@ -58,6 +58,9 @@ def test_with_its_key_it_wraps_the_worker(configure, flags):
         ((*plug_in(), "--enable-dbo"), "no microbatches on the CPU"),
         ((*plug_in(), "--enable-eplb"), "not supported on this platform"),
         (plug_in(format="batched"), "no such CPU experts"),
+        (plug_in(pool="p"), "start more engines instead"),
+        ((*plug_in(pool="p")[1:], "-dp", 1, "--enable-lora"), "cannot serve --enable-lora"),
+        ((*plug_in(pool="p")[1:], "-dp", 1, "--enable-dbo"), "cannot serve --enable-dbo"),
         (plug_in(budget=1), "no option 'budget': it takes socket, priority, memory_budget"),
     ],
 )

@@ -76,6 +76,14 @@ def environment(folder):
     }
 
 
+def folder_of(model, env):
+    """Downloads it if need be, since a server's own loopback reaches no hub."""
+    if os.path.isdir(model):
+        return model
+    download = "import huggingface_hub as hub, sys; print(end=hub.snapshot_download(sys.argv[1]))"
+    return subprocess.check_output([PYTHON, "-c", download, model], env=env, text=True)
+
+
 @contextlib.contextmanager
 def own_loopback():
     """A prefix for a command that must not outlive this process, nor share its ports.
