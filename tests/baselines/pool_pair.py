@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """A request to one shard and its answer, beside a pair of a 2-rank group, in microseconds.
 
-Both sides are processes, which share a GPU under MPS with lines off, and replay graphs there. On the
-CPU calls are eager. Rows are BF16, in `by_token`, and the experts give them back unchanged.
+Both sides are processes, which share a GPU under MPS with lines off, and replay graphs there. On
+the CPU calls are eager. Rows are BF16, in `by_token`, and the experts give them back unchanged.
 """
 
 import argparse

@@ -74,11 +74,11 @@ static void a_message_can_quote_the_last(UNUSED void **state)
 
 static void every_status_has_a_name(UNUSED void **state)
 {
-    for (int status = XPD_OK; status <= XPD_ERR_DENIED; status++)
+    for (int status = XPD_OK; status <= XPD_ERR_UNANSWERED; status++)
         assert_string_not_equal(xpd_status_name(status), "unknown");
     assert_string_equal(xpd_status_name(XPD_ERR_RANK_LOST), "rank_lost");
     /* This fails once a status is added, so that the loop is extended to it. */
-    assert_string_equal(xpd_status_name(XPD_ERR_DENIED + 1), "unknown");
+    assert_string_equal(xpd_status_name(XPD_ERR_UNANSWERED + 1), "unknown");
     assert_string_equal(xpd_status_name(1000), "unknown");
     assert_string_equal(xpd_status_name(-1), "unknown");
 }

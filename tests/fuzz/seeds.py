@@ -8,11 +8,14 @@ import struct
 import sys
 from pathlib import Path
 
-JOIN, REGION, READY, ALLOC, FREE, GOODBYE, TIMING, MASK = 2, 4, 5, 6, 7, 8, 9, 10
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from harness.messages import ALLOC, FREE, GOODBYE, JOIN, READY, REGION, TIMING, VERSION, message  # noqa: E402
+
+MASK, SHARDS, BUFFER = 10, 13, 13
 HEAR, ENTER, ATTEND, DEPART, TICK, TIME_OUT, REPORT, ASK_MASK = range(8)
 MASKS, READMITS, RESUMES = 32, 64, 128
-REGIONS_AT = 16532  # In a join, from the end of its timeouts.
-VERSION, BUFFER = 3, 11
+REGIONS_AT, POOL_AT = 16532, 18216  # In a join, from the end of its timeouts.
 
 
 def flags():
@@ -29,10 +32,6 @@ def flags():
         yield line.replace(" ", "\n").encode()
     yield b"--text\nname=a socket=/a users=0,7 memory=1G groups=2 priority=low; name=default"
     yield b"--text\nname=b socket=/b connections=9 gpus=GPU-01234567-0123-0123-0123-0123456789ab"
-
-
-def message(kind, body=b""):
-    return b"xpd\n" + struct.pack("<HHI", VERSION, kind, len(body)) + body
 
 
 def socket():
@@ -55,6 +54,10 @@ def socket():
     yield b"\0\0\0" + join(rest=bytes(15_872) + b"label\n" * 700) + message(READY)
     label = b"label\n" * 22  # It has no end, but stops short of the ticket.
     yield b"\0\0\0" + join(rest=bytes(REGIONS_AT - len(label)) + label) + message(READY)
+    for role in (1, 2):  # A pool's client, and its server.
+        pool = struct.pack("<5I128s10I", role, 0, 100, 0, 10, b"m", 1, 4, 2, 8, *[0] * 6)
+        joined = join(ranks=2, rest=bytes(POOL_AT) + pool) + message(READY)
+        yield b"\0\0\0" + message(SHARDS, b"moe") + joined + message(GOODBYE, bytes(4))
     for role in (0, 3, BUFFER):
         resume = join(rest=bytes(REGIONS_AT) + struct.pack("<5I3Q", 1, 1, 1, 0, 0, 5, 1, 7))
         yield struct.pack("<BH", 1, len(resume)) + resume + region(REGION, 1, 4096, role)
