@@ -33,7 +33,7 @@ def test_a_seeded_run_is_diagnosed(pool, seed):
 
 
 def test_a_daemon_without_groups_has_no_findings(daemon):
-    assert diagnose(daemon) == {"findings": [], "groups": [], "missing": []}
+    assert diagnose(daemon) == {"findings": [], "groups": [], "pools": [], "missing": []}
     assert daemon.ctl("diagnose").stdout == "No findings, and no groups.\n"
 
 
