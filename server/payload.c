@@ -41,8 +41,8 @@ xpd_payload_t *xpd_payload_new(size_t bytes)
 {
     xpd_payload_t *payload = bytes >= LARGE_BYTES ? take_spare(bytes) : NULL;
     if (!payload) {
-        size_t room =
-            bytes >= LARGE_BYTES ? bytes + bytes / 4 : bytes; /* The next may be larger. */
+        /* The next may be larger. */
+        size_t room = bytes >= LARGE_BYTES ? bytes + bytes / 4 : bytes;
         if (!(payload = malloc(sizeof *payload + room)))
             return NULL;
         payload->room = room;

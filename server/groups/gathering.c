@@ -346,7 +346,8 @@ static void regather(xpd_group_state_t *group)
 /* For a pool's client or server. Its node's revision is the time of its first join. */
 static void form_alone(xpd_group_state_t *group)
 {
-    uint32_t ranks = group->shape.ranks, own = xpd_pool_rank(group->pool.role);
+    uint16_t ranks = (uint16_t)group->shape.ranks;
+    uint32_t own = xpd_pool_rank(group->pool.role);
     xpd_tables_t *tables = &group->tables;
     if (!(group->nodes = calloc(ranks, sizeof *group->nodes))) {
         xpd_group_end(group, XPD_ERR_NO_MEMORY, "the daemon cannot allocate a pool's shards", 1);

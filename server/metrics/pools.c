@@ -47,8 +47,8 @@ static void add_shard(xpd_page_t *page, const char *pool, const Expertd__V1__Sha
 
 void xpd_metrics_add_pools(xpd_page_t *page, const Expertd__V1__NodeReport *node)
 {
-    for (size_t i = node->n_pools; i-- > 0 && node->n_pools - i <= MOST_POOLS;) { /* The oldest. */
-        const Expertd__V1__Pool *pool = node->pools[i];
+    for (size_t i = 0; i < node->n_pools && i < MOST_POOLS; i++) {
+        const Expertd__V1__Pool *pool = node->pools[node->n_pools - 1 - i]; /* Oldest first. */
         xpd_page_add(page, &clients, XPD_LABELS(pool->name), pool->local_clients);
         for (size_t s = 0; s < pool->n_shards; s++)
             add_shard(page, pool->name, pool->shards[s]);

@@ -86,9 +86,9 @@ struct xpd_pool {
     uint32_t request_stride, answer_stride;
     uint64_t since_ns;
     uint32_t members, clients;
-    uint32_t far_clients,
-        counted_clients; /* On other nodes: by the last survey, and by this one. */
-    atomic_bool ended;   /* An older pool has its name, and another shape. Stored after `cause`. */
+    /* On other nodes: by the last survey, and by this one. */
+    uint32_t far_clients, counted_clients;
+    atomic_bool ended; /* An older pool has its name, and another shape. Stored after `cause`. */
     char cause[XPD_MESSAGE_BYTES];
     xpd_shard_t shards[];
 };

@@ -103,10 +103,11 @@ static bool fills_batch(const xpd_server_t *server, const xpd_work_t *first)
 bool xpd_queue_take(xpd_server_t *server, xpd_batch_t *batch, int64_t now, int64_t *due)
 {
     xpd_queue_t *queue = server->queue;
-    xpd_work_t *first;
+    xpd_work_t *first = TAILQ_FIRST(&queue->waiting);
     server->heard_at = now;
     server->stuck = false;
-    while ((first = TAILQ_FIRST(&queue->waiting)) && is_unwanted(first)) {
+    for (xpd_work_t *next; first && is_unwanted(first); first = next) {
+        next = TAILQ_NEXT(first, link);
         dequeue(server, &queue->waiting, first);
         xpd_work_free(server, first);
     }

@@ -15,9 +15,8 @@
 /* A pool's last member can leave, here or elsewhere, sooner than the news travels. */
 #define DOUBT_NS (300 * XPD_MS)
 #define DOUBT_STEP_NS (10 * XPD_MS)
-#define FRESH_NS                                                                                   \
-    (200 * XPD_MS) /* For so long, a reply tells a server's load better than a card.               \
-                    */
+/* For so long, a reply tells a server's load better than a card. */
+#define FRESH_NS (200 * XPD_MS)
 
 static bool has_digest(const Expertd__V1__PoolCard *card, const uint8_t *digest)
 {

@@ -29,6 +29,7 @@ def test_two_engines_lose_no_token_while_a_server_is_killed_and_another_is_added
         ]
         for program in started + engines:
             program.until_ready()
+        later = keep(contextlib.ExitStack())  # Its servers outlast the loads.
         loads = [keep(Load(engine, answers[n::2])) for n, engine in enumerate(engines)]
 
         def until_tokens_flow():
@@ -43,7 +44,7 @@ def test_two_engines_lose_no_token_while_a_server_is_killed_and_another_is_added
         doomed.process.send_signal(signal.SIGSTOP)  # So that it dies with both engines' requests.
         until(lambda: requests_held() == 2, "both engines wait for it", TIMEOUT)
         doomed.process.kill()
-        keep(Experts(model, "0/2", cluster[1], env=env)).until_ready()
+        later.enter_context(Experts(model, "0/2", cluster[1], env=env)).until_ready()
         until_tokens_flow()
         assert started[1].stop() == 0
         until_tokens_flow()

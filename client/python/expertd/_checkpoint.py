@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ._errors import InvalidError
 
@@ -39,7 +40,7 @@ def fingerprint(kind: str, files: Iterable[str]) -> str:
     It hashes every tensor's name and shape, and the first bytes of about 1,000 of them. That tells
     a fine-tune from its base, but it is no checksum.
     """
-    tensors = {}
+    tensors: dict[str, tuple[Any, str, int]] = {}
     for file in files:
         with open(file, "rb") as opened:
             size = int.from_bytes(opened.read(8), "little")

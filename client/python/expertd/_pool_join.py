@@ -1,6 +1,7 @@
 """Joining a pool."""
 
 import ctypes
+import functools
 import math
 import os
 import sys
@@ -205,5 +206,12 @@ def serve(
         linger_us=math.ceil(linger * 1e6),
         idle_ms=milliseconds("idle", idle),
     )
-    batches = config.shard, layout, alignment, scale_order, kind
-    return _enter(name, config, options, True, lambda *common: PoolServer(*common, *batches))
+    make = functools.partial(
+        PoolServer,
+        shard=config.shard,
+        layout=layout,
+        alignment=alignment,
+        scale_order=scale_order,
+        kind=kind,
+    )
+    return _enter(name, config, options, True, make)

@@ -33,7 +33,7 @@ def experts_of(model: torch.nn.Module) -> dict[int, tuple[str, Any]]:
     return found
 
 
-def shape_of(layers: dict[int, tuple[str, Any]]) -> dict[str, int]:
+def shape_of(layers: dict[int, tuple[str, Any]]) -> dict[str, Any]:
     """The pool's experts, top_k and hidden."""
     shapes = set()
     for name, module in layers.values():
