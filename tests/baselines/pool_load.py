@@ -97,6 +97,10 @@ class Worker:
         self.process = PROCESSES.Process(target=function, args=(self.tally, *arguments))
         self.process.start()
 
+    def stop(self) -> None:
+        if self.process.is_alive():
+            os.kill(self.process.pid or 0, signal.SIGSTOP)
+
     def kill(self) -> None:
         self.process.kill()
         self.process.join()
@@ -106,10 +110,11 @@ class Worker:
 def stage() -> Iterator[tuple[Daemon, Callable[..., Worker]]]:
     def start(function: Callable[..., None], *arguments: Any) -> Worker:
         worker = Worker(function, daemon.socket, *arguments)
-        stack.callback(worker.kill)
+        kills.callback(worker.kill)
+        stops.callback(worker.stop)  # All stop first, so that no rank sees another die.
         return worker
 
-    with Daemon() as daemon, contextlib.ExitStack() as stack:
+    with Daemon() as daemon, contextlib.ExitStack() as kills, contextlib.ExitStack() as stops:
         yield daemon, start
 
 
@@ -150,7 +155,7 @@ def rate_beside(kind: str, fourth: str, seconds: float) -> float:
             workers = [start(rank, pause, number) for number, pause in enumerate(pauses)]
         until_working(workers)
         if fourth == "stopped":
-            os.kill(workers[-1].process.pid or 0, signal.SIGSTOP)
+            workers[-1].stop()
         return watch(workers[:-1], seconds)[0]
 
 
