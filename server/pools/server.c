@@ -49,10 +49,14 @@ static void route_token(const xpd_view_t *view, xpd_inbox_t *inbox,
     uint32_t top_k = view->shape.top_k, mask = 0, first = batch->rows;
     xpd_received_t *route = xpd_route(view, inbox, top_k, batch->tokens, token);
     for (uint32_t k = 0; k < top_k; k++) {
-        uint32_t expert = choices[k].expert;
-        if (expert >= view->local_experts)
+        xpd_pool_choice_t choice = choices[k];
+        if (choice.expert >= view->local_experts && (mask || k < top_k - 1))
             continue;
-        xpd_choices(route)[k] = (xpd_route_choice_t){expert, counts[expert]++, choices[k].weight};
+        /* A forged token with no choice would get no row, and so an earlier one as its answer. */
+        if (choice.expert >= view->local_experts)
+            choice = (xpd_pool_choice_t){0, 0};
+        xpd_choices(route)[k] =
+            (xpd_route_choice_t){choice.expert, counts[choice.expert]++, choice.weight};
         mask |= 1U << k;
         batch->rows++;
     }

@@ -22,19 +22,24 @@ static void *allocate(player_t *player, uint64_t bytes, uint64_t *reference)
     return player->buffers.mappings[region.index - 1].base;
 }
 
+void give_handle(player_t *player)
+{
+    const xpd_shape_t *shape = &player->member->view.shape;
+    const uint64_t sizes[] = {
+        xpd_handle_bytes(shape->ranks), xpd_sent_bytes(MOST_TOKENS, shape->top_k),
+        xpd_received_bytes((uint64_t)shape->ranks * MOST_TOKENS, shape->top_k)};
+    for (int arg = 0; arg <= XPD_ARG_RECEIVED; arg++) {
+        uint64_t reference;
+        allocate(player, sizes[arg], &reference);
+        REQUIRE(reference == XPD_REFERENCE(1 + arg, 0));
+    }
+}
+
 void begin_calls(void)
 {
     const xpd_shape_t *shape = &stage.group->shape;
-    uint64_t reference;
-    for (player_t *player = stage.players; player < stage.players + stage.locals; player++) {
-        const uint64_t sizes[] = {
-            xpd_handle_bytes(shape->ranks), xpd_sent_bytes(MOST_TOKENS, shape->top_k),
-            xpd_received_bytes((uint64_t)shape->ranks * MOST_TOKENS, shape->top_k)};
-        for (int arg = 0; arg <= XPD_ARG_RECEIVED; arg++) {
-            allocate(player, sizes[arg], &reference);
-            REQUIRE(reference == XPD_REFERENCE(1 + arg, 0));
-        }
-    }
+    for (player_t *player = stage.players; player < stage.players + stage.locals; player++)
+        give_handle(player);
     uint32_t most = xpd_streams(shape) ? MOST_TOKENS : shape->max_tokens;
     last_dispatch = (xpd_job_t){.max_tokens = most,
                                 .experts = shape->experts,

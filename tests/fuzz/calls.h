@@ -6,6 +6,8 @@
 
 #define MOST_CALLS 12
 
+/* As its first buffers. */
+void give_handle(player_t *player);
 /* Gives each rank a new handle. */
 void begin_calls(void);
 

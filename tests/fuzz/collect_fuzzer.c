@@ -15,7 +15,7 @@ static void scribble_on_one(void)
     } else if (what == 13) {
         xpd_member_ask_mask(player->member, take_below(view->shape.ranks));
     } else if (what < 5) {
-        scribble_on(roles[what]);
+        scribble_on(stage.group, roles[what]);
     } else if (what < 9) {
         const xpd_mapping_t *buffer = take_buffer(player);
         if (what == 5)

@@ -54,7 +54,7 @@ static void act(void)
         scribble(control, offsetof(xpd_control_t, failure));
         break;
     case 4:
-        scribble_on(take_bool() ? XPD_ROLE_CONTROL : XPD_ROLE_RECORDS);
+        scribble_on(stage.group, take_bool() ? XPD_ROLE_CONTROL : XPD_ROLE_RECORDS);
         break;
     case 5:
         if (take_below(4) == 3)

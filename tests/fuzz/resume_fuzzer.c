@@ -31,7 +31,7 @@ static void scribble_on_one(void)
     else if (what == 6)
         scribble_on_start(take_buffer(player));
     else if (xpd_role_is_kept(stage.group, role))
-        scribble_on(role);
+        scribble_on(stage.group, role);
 }
 
 static void restart(void)

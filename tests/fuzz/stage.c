@@ -41,6 +41,7 @@ void end_daemon(void)
         xpd_membership_tick();
         pass_time(xpd_settings.grace_ns / 3);
     }
+    xpd_pipes_close(xpd_rails);
     xpd_links_close(xpd_rails);
     xpd_timing_clear();
     xpd_membership_clear();
@@ -89,20 +90,20 @@ static void copy_state(const Expertd__V1__PeerState *state, void *copy)
     REQUIRE(xpd_peer_state_copy(state, copy) == XPD_OK);
 }
 
-/* Answers with this daemon's own state, in which only the ids and the ranks differ. */
-static void hear_echo(void)
+void hear_echo(void)
 {
     Expertd__V1__PeerState *state;
     REQUIRE(xpd_membership_tell(stage.echo, copy_state, (void *)&state) == XPD_OK);
-    REQUIRE(state->n_shares == 1);
-    Expertd__V1__Share *share = state->shares[0];
     state->daemon = stage.echo;
     state->addressee = xpd_self.daemon;
     state->heard = state->serial;
     state->since = 0;
-    share->id = ~share->id;
-    for (size_t i = 0; i < share->n_ranks; i++)
-        share->ranks[i] += stage.locals;
+    for (size_t s = 0; s < state->n_shares; s++) {
+        Expertd__V1__Share *share = state->shares[s];
+        share->id = ~share->id;
+        for (size_t i = 0; i < share->n_ranks; i++)
+            share->ranks[i] += stage.locals;
+    }
     REQUIRE(xpd_membership_hear(state, "127.0.0.1:1", true) == XPD_OK);
     expertd__v1__peer_state__free_unpacked(state, NULL);
 }
@@ -198,14 +199,20 @@ player_t *take_player(void)
     return &stage.players[take_below(stage.locals)];
 }
 
-void scribble_on(xpd_role_t role)
+size_t region_bytes(const xpd_mapping_t *mapping, uint32_t local)
 {
-    const xpd_mapping_t *mapping = &stage.group->memory.mappings[role];
+    char *region = mapping->base + local * mapping->stride;
+    const char *gap = __asan_region_is_poisoned(region, mapping->stride);
+    return gap ? (size_t)(gap - region) : mapping->stride;
+}
+
+void scribble_on(const xpd_group_state_t *group, xpd_role_t role)
+{
+    const xpd_mapping_t *mapping = &group->memory.mappings[role];
     if (!mapping->base)
         return;
-    char *region = mapping->base + take_below(stage.locals) * mapping->stride;
-    const char *gap = __asan_region_is_poisoned(region, mapping->stride);
-    scribble(region, gap ? (size_t)(gap - region) : mapping->stride);
+    uint32_t local = take_below(xpd_member_at(group, 0)->view.locals);
+    scribble(mapping->base + local * mapping->stride, region_bytes(mapping, local));
 }
 
 void turn_executors(void)
@@ -248,6 +255,29 @@ void deliver(const sent_t *message, size_t header_bytes, size_t bytes, bool rend
     xpd_rail_receive(xpd_rails, &(xpd_arrival_t){header, header_bytes, data, bytes, rendezvous, 0});
     free(header);
     free(data);
+}
+
+enum { SOUND = 3, HEADER, DATA, LENGTHS, LOST, REPEATED, FAILED, HOWS };
+
+void deliver_somehow(sent_t *echo)
+{
+    size_t header_bytes = sizeof echo->header, bytes = echo->bytes;
+    uint32_t how = take_below(HOWS);
+    bool rendezvous = take_bool();
+    for (uint32_t left = how == HEADER ? 1 + take_below(3) : 0; left; left--)
+        scribble(&echo->header, sizeof echo->header);
+    if (how == DATA)
+        scribble(echo->data, bytes < 256 || take_bool() ? bytes : 256);
+    if (how == LENGTHS && take_bool()) {
+        header_bytes = take_below(256);
+    } else if (how == LENGTHS) {
+        bytes = take_bool() ? take_below((uint32_t)bytes + 64) : XPD_PIECE_BYTES + take_below(2);
+        echo->header.bytes = take_bool() ? (uint32_t)bytes : echo->header.bytes;
+    }
+    mock_transfers_fail = how == FAILED;
+    for (int left = how == REPEATED ? 2 : how != LOST; left; left--)
+        deliver(echo, header_bytes, bytes, rendezvous);
+    mock_transfers_fail = false;
 }
 
 void settle(void)

@@ -44,15 +44,21 @@ void close_stage(void);
 xpd_status_t start_executor(player_t *player);
 
 player_t *take_player(void);
+/* Without the gap after it. */
+size_t region_bytes(const xpd_mapping_t *mapping, uint32_t local);
 /* Memory of the group that some rank could write. */
-void scribble_on(xpd_role_t role);
+void scribble_on(const xpd_group_state_t *group, xpd_role_t role);
 
 void turn_executors(void);
 void turn_rail(void);
+/* The echo answers with this daemon's own state, in which only the ids and the ranks differ. */
+void hear_echo(void);
 /* The next message from the echo, or NULL. The caller frees it. */
 sent_t *next_echo(uint32_t skip);
 /* Hands the rail exactly these bytes. */
 void deliver(const sent_t *message, size_t header_bytes, size_t bytes, bool rendezvous);
+/* Sound, damaged, repeated or not at all, as the input says. */
+void deliver_somehow(sent_t *echo);
 /* Lets every thread take turns until all is done that can be. */
 void settle(void);
 

@@ -5,29 +5,6 @@
 
 #include <stdlib.h>
 
-enum { SOUND = 3, HEADER, DATA, LENGTHS, LOST, REPEATED, FAILED, HOWS };
-
-static void deliver_somehow(sent_t *echo)
-{
-    size_t header_bytes = sizeof echo->header, bytes = echo->bytes;
-    uint32_t how = take_below(HOWS);
-    bool rendezvous = take_bool();
-    for (uint32_t left = how == HEADER ? 1 + take_below(3) : 0; left; left--)
-        scribble(&echo->header, sizeof echo->header);
-    if (how == DATA)
-        scribble(echo->data, bytes < 256 || take_bool() ? bytes : 256);
-    if (how == LENGTHS && take_bool()) {
-        header_bytes = take_below(256);
-    } else if (how == LENGTHS) {
-        bytes = take_bool() ? take_below((uint32_t)bytes + 64) : XPD_PIECE_BYTES + take_below(2);
-        echo->header.bytes = take_bool() ? (uint32_t)bytes : echo->header.bytes;
-    }
-    mock_transfers_fail = how == FAILED;
-    for (int left = how == REPEATED ? 2 : how != LOST; left; left--)
-        deliver(echo, header_bytes, bytes, rendezvous);
-    mock_transfers_fail = false;
-}
-
 static void make_one_up(void)
 {
     uint32_t bytes = 8 * take_below(64);
