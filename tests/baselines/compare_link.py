@@ -7,6 +7,7 @@ node sends, over the time of a dispatch and a combine. Other flags go to `expert
 """
 
 import argparse
+import contextlib
 import json
 import socket
 import statistics
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -61,13 +62,22 @@ def link_rate(network: Network, blocks: int) -> float:
     return statistics.mean(map(float, run_together(ends)))
 
 
-def pair_seconds(cluster: Cluster, spread: Spread, flags: Sequence[str]) -> float:
-    bench = [BIN / "expertctl", "bench", "--json", "--nodes", 2, "--ranks", spread.ranks, *PREFILL]
-    bench += ["--tokens", spread.tokens, *flags]
+@contextlib.contextmanager
+def limited_link(gbit: int) -> Iterator[tuple[Network, Cluster]]:
+    with private_network(2) as network, Cluster(Topology(2), network=network) as cluster:
+        for host in network.hosts:
+            host.run(f"tc qdisc add dev eth0 root tbf rate {gbit}gbit burst 512k limit 16m")
+        yield network, cluster
+
+
+def pair_us(cluster: Cluster, ranks: int, tokens: int, flags: Sequence[object]) -> float:
+    nodes = range(len(cluster.daemons))
+    bench = [BIN / "expertctl", "bench", "--json", "--nodes", len(nodes), *flags]
+    bench += ["--ranks", ranks, "--tokens", tokens]
     outputs = run_together(
-        [[*bench, "--node-rank", n, "--socket", cluster[n].socket] for n in (0, 1)]
+        [[*bench, "--node-rank", n, "--socket", cluster[n].socket] for n in nodes]
     )
-    return json.loads(outputs[0])["results"][0]["pair_us"] / 1e6
+    return float(json.loads(outputs[0])["results"][0]["pair_us"])
 
 
 def main() -> None:
@@ -80,11 +90,12 @@ def main() -> None:
     spread = Spread(args.ranks, 2, args.tokens)
     by_rank = spread.dispatch_bytes() + spread.combine_bytes("--node-folding" in flags)
     sent = by_rank * args.ranks / 2
-    with private_network(2) as network, Cluster(Topology(2), network=network) as cluster:
-        for host in network.hosts:
-            host.run(f"tc qdisc add dev eth0 root tbf rate {args.gbit}gbit burst 512k limit 16m")
+    with limited_link(args.gbit) as (network, cluster):
         rounds = [
-            (link_rate(network, 1 + int(4 * sent) // BLOCK), pair_seconds(cluster, spread, flags))
+            (
+                link_rate(network, 1 + int(4 * sent) // BLOCK),
+                pair_us(cluster, args.ranks, args.tokens, [*PREFILL, *flags]) / 1e6,
+            )
             for _ in range(args.rounds)
         ]
     link, pair = map(statistics.median, zip(*rounds, strict=True))

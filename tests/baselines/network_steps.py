@@ -19,8 +19,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from baselines.arguments import numbers  # noqa: E402
-from baselines.compare_link import run_together  # noqa: E402
-from harness.build import BIN  # noqa: E402
+from baselines.compare_link import pair_us  # noqa: E402
 from harness.cluster import Cluster, Topology  # noqa: E402
 from harness.gpu import private_mps  # noqa: E402
 
@@ -50,14 +49,9 @@ def medians(events: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
 
 
 def measure(ranks: int, tokens: int, flags: Sequence[object]) -> dict[str, Any]:
-    bench = [BIN / "expertctl", "bench", "--json", "--nodes", 2, *flags]
-    bench += ["--ranks", ranks, "--tokens", tokens]
     with Cluster(Topology(2)) as cluster:
-        outputs = run_together(
-            [[*bench, "--node-rank", n, "--socket", cluster[n].socket] for n in (0, 1)]
-        )
+        pair = round(pair_us(cluster, ranks, tokens, flags), 1)
         trace = json.loads(cluster[0].ctl("trace", "--records", "200").stdout)
-    pair = round(json.loads(outputs[0])["results"][0]["pair_us"], 1)
     return {"ranks": ranks, "tokens": tokens, "pair": pair, **medians(trace["traceEvents"])}
 
 

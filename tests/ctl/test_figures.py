@@ -36,12 +36,21 @@ def test_the_expected_rows_are_those_of_random_routing():
     assert remote(64) == pytest.approx(spread.rows_by_node(), rel=0.01)
 
 
-def test_compare_link_reports_a_share():
+@pytest.fixture
+def limits_links():
     with private_network(1) as network:
         try:
             network.hosts[0].run("tc qdisc add dev eth0 root tbf rate 1gbit burst 1m limit 1m")
         except Unavailable:
             pytest.skip("this kernel cannot limit a link's rate")
+
+
+def test_the_model_is_checked_against_a_run(limits_links):
+    report = figures("scale_model.py", "--check 5 --rounds 1 --replays 1 --sets 1 --pairs 1")
+    assert min(report["measured_ms"], report["measured_folding_ms"]) > 0
+
+
+def test_compare_link_reports_a_share(limits_links):
     report = figures("compare_link.py", "--tokens 32 --rounds 1 --sets 1 --pairs 1")
     assert report["share"] == pytest.approx(report["prefill_gb_s"] / report["link_gb_s"])
 
@@ -56,3 +65,9 @@ def test_network_steps_reports_each_step():
     report = figures("network_steps.py", "--tokens 32 --replays 1")
     for steps in report["dispatch"], report["combine"]:
         assert all(steps[step] > 0 for step in ("publish", "in flight", "collect"))
+
+
+def test_the_pools_benchmarks_report_their_figures():
+    assert figures("pool_pair.py", "--tokens 2 --hidden 64 --replays 2")["2"]["pool"] > 0
+    report = figures("pool_load.py", "growth --clients 2 --rounds 1 --seconds 0.3")
+    assert report["busy_2_calls_a_second"] > 0 < report["paced_2_server_mib"]

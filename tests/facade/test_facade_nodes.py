@@ -52,7 +52,7 @@ def test_the_settings_of_combines(new_ranks):
             buffer.destroy()
             return folds(buffer)
 
-        assert [folding(True), folding(False)] == [True, False]  # Two ranks' sums save too little.
+        assert [folding(True), folding(False)] == [True, False]  # A lone rank folds by itself.
         assert folding(node_folding=True) and not folding(True, enable_shrink=True)
         with fails("invalid", "node_folding and enable_shrink"):
             folding(node_folding=True, enable_shrink=True)
@@ -66,7 +66,7 @@ def test_the_settings_of_combines(new_ranks):
         with fails("invalid", "$EXPERTD_DEEP_EP_QUANTISE_COMBINE", "int4"):
             folding()
 
-    run(new_ranks(4, "cpu", nodes=2), check)
+    run(new_ranks(2, "cpu", nodes=2), check)
 
 
 def test_the_normal_mode_folds_and_quantises(new_ranks, device):

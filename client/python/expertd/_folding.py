@@ -7,6 +7,9 @@ from pathlib import Path
 
 from ._arguments import DEFAULT_SOCKET, chosen_socket
 
+# The model's costs, in the time that one row for each of 128 tokens takes on the wire.
+PULL, RELAY, OPERATION = 0.31, 0.13, 0.78
+
 
 def node_of(socket: str | None) -> Hashable:
     """Equal for the ranks of one daemon, though their containers differ in host name and path."""
@@ -20,7 +23,7 @@ def node_of(socket: str | None) -> Hashable:
 
 
 def pays(nodes: Iterable[Hashable], top_k: int, late_weights: bool) -> bool:
-    """`nodes` has each rank's. A further operation costs as much as a row for each token."""
+    """`nodes` has each rank's."""
     sizes = Counter(nodes).values()
     ranks = sum(sizes)
 
@@ -29,5 +32,8 @@ def pays(nodes: Iterable[Hashable], top_k: int, late_weights: bool) -> bool:
         return float(1 - (1 - size / ranks) ** top_k)
 
     by_rank = top_k / ranks if late_weights else rows(1)
-    saved = sum((1 - size / ranks) * (size * by_rank - rows(size)) for size in sizes)
-    return saved > 1 + late_weights
+    saved = sum(
+        (1 - size / ranks) * (size * by_rank - rows(size) - PULL * (size - 1) * rows(1))
+        for size in sizes
+    )
+    return saved > RELAY + OPERATION * late_weights
