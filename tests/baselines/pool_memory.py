@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """The peak memory of `vllm serve` on the CPU, stock and with a pool, in MiB.
 
-A peak is the sum of each of its processes' own, mapped files included. Both have the same KV cache,
-and must give the same float32 greedy tokens.
+A peak is the sum of each of its processes' own. It includes mapped files, such as the checkpoint,
+so the anonymous memory after a request is given too. Both have the same KV cache, and must give
+the same float32 greedy tokens.
 """
 
 import argparse
@@ -24,25 +25,26 @@ from harness.build import LIB  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 
 FLAGS = *tools.SMALL, "--enforce-eager", "--kv-cache-memory-bytes", 64 << 20
+FIELDS = {"peak": "VmHWM", "anonymous": "RssAnon"}
 PROMPT = "The capital of France is"
 
 
-def peak_mib(session: int) -> float:
+def mib(session: int, field: str) -> float:
     total = 0
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
             if os.getsid(int(folder.name)) == session:
-                total += int((folder / "status").read_text().split("VmHWM:")[1].split()[0])
+                total += int((folder / "status").read_text().split(f"{field}:")[1].split()[0])
     return total / 1024
 
 
-def serve(model: str, env: dict[str, str], *flags: Any) -> tuple[float, list[int]]:
+def serve(model: str, env: dict[str, str], *flags: Any) -> tuple[dict[str, float], list[int]]:
     with (
         tools.own_loopback() as inside,
         tools.Server(model, *FLAGS, *flags, env=env, inside=inside) as engine,
     ):
         tokens, _ = engine.until_ready().complete(PROMPT, 16)
-        return peak_mib(engine.process.pid), tokens
+        return {name: mib(engine.process.pid, field) for name, field in FIELDS.items()}, tokens
 
 
 def main() -> None:
@@ -60,7 +62,8 @@ def main() -> None:
     assert tokens == wanted, "the tokens differ"
     experts = float(size.replace(",", ""))
     figures = {"stock": stock, "pooled": pooled, "experts": experts}
-    print(json.dumps({**figures, "share_saved": (stock - pooled) / experts}))
+    saved = {name: (stock[name] - pooled[name]) / experts for name in FIELDS}
+    print(json.dumps({**figures, "share_saved": saved}))
 
 
 if __name__ == "__main__":
