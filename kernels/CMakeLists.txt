@@ -56,13 +56,14 @@ function(xpd_cuda_image name masks steps)
   target_sources(xpd_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
 endfunction()
 
-# For a build that leaves GPUs out: the two images that have all the code, for those.
+# For a build that leaves GPUs out: one image for all of those, and the largest for the oldest.
 set(samples)
 set(others ${supported})
 list(REMOVE_ITEM others "" ${XPD_CUDA_ARCHITECTURES})
 if(XPD_CUDA AND XPD_NVCC AND XPD_CUDA_ARCHITECTURES AND others)
   set(samples ${CMAKE_CURRENT_BINARY_DIR}/steps.fatbin ${CMAKE_CURRENT_BINARY_DIR}/simple.fatbin)
-  xpd_fatbin(${CMAKE_CURRENT_BINARY_DIR}/steps.fatbin "${others}" true true)
+  list(GET others 0 oldest)
+  xpd_fatbin(${CMAKE_CURRENT_BINARY_DIR}/steps.fatbin ${oldest} true true)
   xpd_fatbin(${CMAKE_CURRENT_BINARY_DIR}/simple.fatbin "${others}" false false -DXPD_SPANS_NODES=false)
 endif()
 add_custom_target(every_gpu DEPENDS ${samples})

@@ -143,12 +143,14 @@ build_for_thread_sanitizer() {
 # install_with_uv ENVIRONMENT ARGUMENT... Makes that Python environment if need be, and installs
 # into it. For vLLM, uv takes one minute where pip takes seven.
 install_with_uv() {
-    local uv=$PWD/build/uv/bin/uv
+    local uv=$PWD/build/uv/bin/uv python=python3
+    # The distribution's is optimised, and takes a fifth less time than one built by hand.
+    ! command -v apt-get >/dev/null || python=/usr/bin/python3
     if [[ ! -x $uv ]]; then
-        need_packages python3 python3-venv
+        need_packages python3 python3-venv python3-dev
         python3 -m venv build/uv
         build/uv/bin/pip install --quiet --disable-pip-version-check uv
     fi
-    [[ -x $1/bin/python ]] || "$uv" venv --quiet --seed --python python3 "$1"
+    [[ -x $1/bin/python ]] || "$uv" venv --quiet --seed --python "$python" "$1"
     "$uv" pip install --quiet --python "$1/bin/python" "${@:2}"
 }

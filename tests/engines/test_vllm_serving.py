@@ -49,9 +49,9 @@ def on_nodes(cluster, model, ranks, *flags, env, inside):
     [
         ("qwen3_moe", 2, 1, {"priority": "high"}),
         ("qwen3_moe", 3, 2, {}),
-        ("mixtral", 2, 2, {}),
+        pytest.param("mixtral", 2, 2, {}, marks=long),
         ("mixtral", 3, 1, {"memory_budget": "8MiB"}),
-        ("glm4_moe", 2, 1, {}),
+        pytest.param("glm4_moe", 2, 1, {}, marks=long),
         ("glm4_moe", 3, 2, {"node_folding": True}),
     ],
 )
