@@ -261,6 +261,7 @@ static void note_exit(xpd_member_t *member)
 static xpd_status_t status_for_others(const xpd_member_t *lost, xpd_status_t status)
 {
     bool mutual = status == XPD_ERR_MISMATCH && lost->group->stage == XPD_STAGE_RUNNING &&
+                  xpd_acquire(&xpd_member_control(lost)->failure.status) &&
                   xpd_fault_is_mutual(&xpd_member_control(lost)->failure);
     return mutual || status == XPD_ERR_DAEMON_LOST ? status : XPD_ERR_RANK_LOST;
 }

@@ -130,8 +130,8 @@ struct xpd_group_state {
     xpd_stage_t stage;
     uint32_t present, tried, ready;
     struct xpd_share *share;
-    bool resumed;     /* It ran under an earlier daemon. */
-    bool handed_over; /* This daemon is stopping, and leaves it to the next. */
+    bool resumed;            /* It ran under an earlier daemon. */
+    atomic_bool handed_over; /* This daemon is stopping, and leaves it to the next. */
     xpd_inheritance_t inherited;
     bool has_namesake; /* Ranks of its name gather apart, with another digest. */
     bool retries;      /* One of its ranks has heard of an earlier mismatch under this name. */
