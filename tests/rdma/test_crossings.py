@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness.build import BIN
+from harness.targets import long
 
 HERE = Path(__file__).parent
 # The opcodes of a reliable connection.
@@ -18,7 +19,13 @@ SEND_ONLY, WRITE_LAST, WRITE_ONLY, READ_REQUEST, ACKNOWLEDGE = 4, 8, 10, 12, 17
 SOURCE, OPCODE = slice(26, 30), 42  # In a frame.
 FLAG_FRAME = 82  # Bytes, for a write of 8.
 
-pytestmark = [pytest.mark.timeout(400), pytest.mark.xdist_group("guest")]
+pytestmark = [
+    pytest.mark.timeout(400),
+    pytest.mark.xdist_group("guest"),
+    pytest.mark.parametrize(
+        "guest_env", ["system", pytest.param("newest", marks=long)], indirect=True
+    ),
+]
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import pytest
 
 from harness.large import LargeRound
 from harness.reference import Shape
+from harness.targets import LONG
 
 NEEDED_GIB = 8
 
@@ -19,7 +20,7 @@ def available_gib():
 
 
 @pytest.mark.xdist_group("memory")
-def test_an_output_of_more_than_4_gib(team, target):
+def test_an_output_of_more_than_4_gib(team, target, topology):
     def body(me):
         # An unfolded combine doubles the memory again, which only a GPU is sure to have.
         group = me.join(Shape(2, 16, 8, 8192, 16400, depth=1, folded_only=int(not me.on_gpu)))
@@ -29,6 +30,8 @@ def test_an_output_of_more_than_4_gib(team, target):
         if me.on_gpu:
             large.verify(unfolded=True)
 
+    if topology.nodes == 3 and not LONG:
+        pytest.skip("set EXPERTD_TEST_LONG=1 to run it")
     if target == "cpu-daemon" and available_gib() < NEEDED_GIB:
         pytest.skip(f"needs {NEEDED_GIB} GiB of free memory")
     team(2).run(body, timeout=180)
