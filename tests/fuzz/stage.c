@@ -94,6 +94,7 @@ void hear_echo(void)
 {
     Expertd__V1__PeerState *state;
     REQUIRE(xpd_membership_tell(stage.echo, copy_state, (void *)&state) == XPD_OK);
+    REQUIRE(state->n_shares == (stage.group ? 1 : 0)); /* A pool's groups are private. */
     state->daemon = stage.echo;
     state->addressee = xpd_self.daemon;
     state->heard = state->serial;

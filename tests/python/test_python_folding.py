@@ -13,6 +13,8 @@ from expertd._folding import node_of, pays
     [
         (1, 8, 8, False, False),
         (2, 8, 8, True, True),
+        (8, 8, 8, True, False),
+        (16, 8, 8, False, False),
         (32, 8, 8, False, False),
         (2, 8, 2, False, False),
         (2, 1, 8, False, True),
