@@ -49,17 +49,17 @@ static void route_token(const xpd_view_t *view, xpd_inbox_t *inbox,
     uint32_t top_k = view->shape.top_k, mask = 0, first = batch->rows;
     xpd_received_t *route = xpd_route(view, inbox, top_k, batch->tokens, token);
     for (uint32_t k = 0; k < top_k; k++) {
-        xpd_pool_choice_t choice = choices[k];
-        if (choice.expert >= view->local_experts && (mask || k < top_k - 1))
+        uint32_t expert = choices[k].expert;
+        if (expert >= view->local_experts)
             continue;
-        /* A forged token with no choice would get no row, and so an earlier one as its answer. */
-        if (choice.expert >= view->local_experts)
-            choice = (xpd_pool_choice_t){0, 0};
-        xpd_choices(route)[k] =
-            (xpd_route_choice_t){choice.expert, counts[choice.expert]++, choice.weight};
+        xpd_choices(route)[k] = (xpd_route_choice_t){expert, counts[expert]++, choices[k].weight};
         mask |= 1U << k;
-        batch->rows++;
     }
+    if (!mask) { /* It is forged. With no row of its own, an earlier one would be its answer. */
+        xpd_choices(route)[0] = (xpd_route_choice_t){0, counts[0]++, 0};
+        mask = 1;
+    }
+    batch->rows += (uint32_t)__builtin_popcount(mask);
     *route = (xpd_received_t){mask, token, 0, {token, token, first}};
 }
 
