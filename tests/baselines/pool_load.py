@@ -24,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np  # noqa: E402
 
 from baselines.arguments import numbers, positive  # noqa: E402
+from harness import signals  # noqa: E402
 from harness.build import LIB, ROOT  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 
@@ -99,7 +100,7 @@ class Worker:
 
     def stop(self) -> None:
         if self.process.is_alive():
-            os.kill(self.process.pid or 0, signal.SIGSTOP)
+            signals.send(self.process.pid, signal.SIGSTOP)
 
     def kill(self) -> None:
         self.process.kill()

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from baselines.arguments import positive  # noqa: E402
 from baselines.compare_link import limited_link, link_rate, pair_us  # noqa: E402
-from baselines.traffic import BF16_ROW, EXPERTS, FP8_ROW, TOP_K, Spread, chance_of_any  # noqa: E402
+from baselines.traffic import BF16_ROW, FP8_ROW, TOP_K, Spread  # noqa: E402
 from harness.cluster import Cluster, Topology  # noqa: E402
 
 TOKENS, NODE_RANKS = 128, 8
@@ -51,12 +51,8 @@ class Machine:
         return fixed + work.memory / self.memory + work.pulled / self.pull + work.sent / self.wire
 
 
-def rows_from_each(spread: Spread) -> float:
-    return spread.tokens * chance_of_any(EXPERTS // spread.ranks)
-
-
 def dispatch(spread: Spread) -> Work:
-    received = spread.ranks * rows_from_each(spread)
+    received = spread.ranks * spread.rows_for_each_rank()
     pulled = received * (1 - spread.nodes / spread.ranks)
     rows = spread.tokens * (1 + TOP_K) + spread.rows_by_node() + received - pulled
     memory = spread.tokens * BF16_ROW + rows * FP8_ROW
@@ -66,7 +62,7 @@ def dispatch(spread: Spread) -> Work:
 def combine(spread: Spread, node_folding: bool = False, late_weights: bool = False) -> Work:
     """Late weights take an operation of their own if nodes fold, and otherwise nothing folds."""
     unfolded, neighbours = late_weights and not node_folding, spread.ranks // spread.nodes - 1
-    each = spread.tokens * TOP_K / spread.ranks if unfolded else rows_from_each(spread)
+    each = spread.tokens * TOP_K / spread.ranks if unfolded else spread.rows_for_each_rank()
     staged = (spread.ranks - 1) * each
     pulled = neighbours * each * (spread.nodes if node_folding else 1)
     sent = spread.rows_by_node() if node_folding else staged - pulled

@@ -23,9 +23,11 @@ class Spread:
     def rows_by_node(self) -> float:
         return self.tokens * (self.nodes - 1) * chance_of_any(EXPERTS // self.nodes)
 
+    def rows_for_each_rank(self) -> float:
+        return self.tokens * chance_of_any(EXPERTS // self.ranks)
+
     def rows_by_rank(self) -> float:
-        remote = self.ranks - self.ranks // self.nodes
-        return self.tokens * remote * chance_of_any(EXPERTS // self.ranks)
+        return (self.ranks - self.ranks // self.nodes) * self.rows_for_each_rank()
 
     def dispatch_bytes(self) -> float:
         return FP8_ROW * self.rows_by_node()
