@@ -57,24 +57,23 @@ XPD_INLINE float largest_in_block(const float (&values)[N], uint32_t lanes, uint
 template <class Type>
 XPD_COLD float largest_in_row(const char *row, uint32_t hidden)
 {
-    constexpr uint32_t ELEMENT = sizeof(typename Type::Element);
     uint32_t vectors = (uint64_t)row % sizeof(uint4) ? 0 : hidden / PER_VECTOR<Type>;
-    float largest = 0;
+    uint4 most = {};
 #pragma unroll 1
     for (uint32_t first = lane_id(); first < vectors; first += 32 * LOADS) {
-        uint4 loaded[LOADS] = {};
+        uint4 loaded[LOADS];
 #pragma unroll
         for (int v = 0; v < LOADS; v++)
-            if (first + 32 * v < vectors)
-                loaded[v] =
-                    load_vector<From::WINDOW>(row + (first + 32 * v) * PER_VECTOR<Type> * ELEMENT);
+            loaded[v] = load_vector<From::WINDOW>(row + xpd_min(first + 32 * v, vectors - 1) *
+                                                            sizeof(uint4));
 #pragma unroll
-        for (int v = 0; v < LOADS; v++) {
-            float values[PER_VECTOR<Type>];
-            widen<Type>(loaded[v], values);
-            largest = fmaxf(largest, largest_in_block(values, 1, 0));
-        }
+        for (const uint4 &each : loaded)
+            most = {Type::larger(most.x, each.x), Type::larger(most.y, each.y),
+                    Type::larger(most.z, each.z), Type::larger(most.w, each.w)};
     }
+    float values[PER_VECTOR<Type>];
+    widen<Type>(most, values);
+    float largest = largest_in_block(values, 1, 0);
 #pragma unroll 1
     for (uint32_t i = vectors * PER_VECTOR<Type> + lane_id(); i < hidden; i += 32)
         largest = fmaxf(largest, fabsf(load_element<Type>(row, i)));

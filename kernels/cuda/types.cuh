@@ -5,9 +5,27 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <string.h>
 #include <type_traits>
 
-/* Each type has PER_WORD elements in 32 bits. */
+template <class Pair>
+XPD_INLINE uint32_t as_word(const Pair &pair)
+{
+    uint32_t word;
+    memcpy(&word, &pair, sizeof word);
+    return word;
+}
+
+template <class Pair>
+XPD_INLINE uint32_t larger_halves(uint32_t largest, uint32_t word)
+{
+    Pair a, b;
+    memcpy((void *)&a, &largest, sizeof a);
+    memcpy((void *)&b, &word, sizeof b);
+    return as_word(__hmax2(a, __habs2(b)));
+}
+
+/* Each type has PER_WORD elements in 32 bits. larger() takes their magnitudes, and drops a NaN. */
 struct Bf16 {
     using Element = uint16_t;
     static constexpr int PER_WORD = 2;
@@ -19,8 +37,11 @@ struct Bf16 {
     }
     static __device__ uint32_t narrow(const float *from)
     {
-        __nv_bfloat162_raw pair = __floats2bfloat162_rn(from[0], from[1]);
-        return pair.x | (uint32_t)pair.y << 16;
+        return as_word(__floats2bfloat162_rn(from[0], from[1]));
+    }
+    static __device__ uint32_t larger(uint32_t largest, uint32_t word)
+    {
+        return larger_halves<__nv_bfloat162>(largest, word);
     }
 };
 
@@ -35,8 +56,11 @@ struct Fp16 {
     }
     static __device__ uint32_t narrow(const float *from)
     {
-        __half2_raw pair = __floats2half2_rn(from[0], from[1]);
-        return pair.x | (uint32_t)pair.y << 16;
+        return as_word(__floats2half2_rn(from[0], from[1]));
+    }
+    static __device__ uint32_t larger(uint32_t largest, uint32_t word)
+    {
+        return larger_halves<__half2>(largest, word);
     }
 };
 
@@ -51,6 +75,10 @@ struct Fp32 {
     static __device__ uint32_t narrow(const float *from)
     {
         return __float_as_uint(from[0]);
+    }
+    static __device__ uint32_t larger(uint32_t largest, uint32_t word)
+    {
+        return __float_as_uint(fmaxf(__uint_as_float(largest), fabsf(__uint_as_float(word))));
     }
 };
 
