@@ -13,13 +13,9 @@ typedef uint32_t words_t __attribute__((vector_size(4 * LANES)));
 typedef uint16_t shorts_t __attribute__((vector_size(4 * LANES)));
 typedef __m256i native_t;
 
-XPD_SPECIALISED TARGET uint32_t largest_word(words_t words)
+XPD_SPECIALISED TARGET floats_t two_halves(floats_t low, floats_t high)
 {
-    __m128i most = _mm_max_epu32(_mm256_castsi256_si128((__m256i)words),
-                                 _mm256_extracti128_si256((__m256i)words, 1));
-    most = _mm_max_epu32(most, _mm_shuffle_epi32(most, _MM_SHUFFLE(1, 0, 3, 2)));
-    most = _mm_max_epu32(most, _mm_shuffle_epi32(most, _MM_SHUFFLE(2, 3, 0, 1)));
-    return (uint32_t)_mm_cvtsi128_si32(most);
+    return _mm256_blend_ps(low, high, 0xf0);
 }
 
 XPD_SPECIALISED TARGET floats_t replace_nans(floats_t values, uint32_t bits)

@@ -13,9 +13,9 @@ typedef uint32_t words_t __attribute__((vector_size(4 * LANES)));
 typedef uint16_t shorts_t __attribute__((vector_size(4 * LANES)));
 typedef __m512i native_t;
 
-XPD_SPECIALISED TARGET uint32_t largest_word(words_t words)
+XPD_SPECIALISED TARGET floats_t two_halves(floats_t low, floats_t high)
 {
-    return _mm512_reduce_max_epu32((__m512i)words);
+    return _mm512_mask_blend_ps(0xff00, low, high);
 }
 
 XPD_SPECIALISED TARGET floats_t replace_nans(floats_t values, uint32_t bits)

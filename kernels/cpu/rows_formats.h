@@ -11,14 +11,22 @@
 #define SPAN 512 /* Channels at a time. */
 #define LEAST_BLOCK 16
 
+/* A row's span from the `first` channel on. A short one is copied to `padded`. */
+XPD_SPECIALISED const char *span_at(uint32_t dtype, const char *row, uint32_t first,
+                                    uint32_t hidden, float *padded)
+{
+    const char *from = row + (size_t)first * xpd_dtype_bytes(dtype);
+    if (hidden - first >= SPAN)
+        return from;
+    return memcpy(memset(padded, 0, (size_t)SPAN * xpd_dtype_bytes(dtype)), from,
+                  (size_t)(hidden - first) * xpd_dtype_bytes(dtype));
+}
+
 XPD_SPECIALISED void widen_span(uint32_t dtype, const void *row, uint32_t first, uint32_t hidden,
                                 float *restrict values)
 {
-    const char *from = (const char *)row + (size_t)first * xpd_dtype_bytes(dtype);
     float padded[SPAN];
-    if (hidden - first < SPAN)
-        from = memcpy(memset(padded, 0, sizeof padded), from,
-                      (size_t)(hidden - first) * xpd_dtype_bytes(dtype));
+    const char *from = span_at(dtype, row, first, hidden, padded);
     for (uint32_t i = 0; i < SPAN; i++)
         values[i] = xpd_load_element(from, dtype, i);
 }
@@ -71,18 +79,40 @@ XPD_SPECIALISED void quantise_span(uint32_t traits, const float *values, int32_t
         to[i] = (uint8_t)(traits & XPD_IS_FP4 ? codes[2 * i] | codes[2 * i + 1] << 4 : codes[i]);
 }
 
-XPD_SPECIALISED void store_scale(uint32_t *words, uint32_t traits, uint32_t block, uint32_t bits)
+/* Where a span's codes are written. Those of a short one wait in `tail` for end_span(). */
+XPD_SPECIALISED uint8_t *codes_at(uint32_t traits, uint32_t first, uint32_t hidden, uint8_t *to,
+                                  uint8_t *tail)
 {
-    if (traits & XPD_IS_BYTE_SCALED)
-        ((uint8_t *)words)[block] = (uint8_t)bits;
-    else
-        words[block] = bits;
+    return hidden - first < SPAN ? tail : to + xpd_row_bytes(first, 0, traits);
+}
+
+XPD_SPECIALISED void store_scales(uint32_t traits, uint32_t first, uint32_t count,
+                                  const uint32_t *restrict bits, uint32_t *restrict scales)
+{
+    const size_t log2 = xpd_block_log2(traits), block = first >> log2;
+    for (size_t b = 0; b < xpd_ceil_div(count, 1U << log2); b++) {
+        if (traits & XPD_IS_BYTE_SCALED)
+            ((uint8_t *)scales)[block + b] = (uint8_t)bits[b];
+        else
+            scales[block + b] = bits[b];
+    }
+}
+
+XPD_SPECIALISED void end_span(uint32_t traits, uint32_t first, uint32_t hidden, const uint8_t *tail,
+                              const uint32_t *bits, uint8_t *to, uint32_t *scales)
+{
+    if (hidden - first >= SPAN) {
+        store_scales(traits, first, SPAN, bits, scales);
+        return;
+    }
+    memcpy(to + xpd_row_bytes(first, 0, traits), tail, xpd_row_bytes(hidden - first, 0, traits));
+    store_scales(traits, first, hidden - first, bits, scales);
 }
 
 XPD_SPECIALISED void quantise_any(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
                                   float global, uint8_t *to, uint32_t *scales)
 {
-    const uint32_t traits = xpd_format_traits(format), log2 = xpd_block_log2(traits);
+    const uint32_t traits = xpd_format_traits(format);
     float values[SPAN];
     uint32_t bits[SPAN / LEAST_BLOCK] = {0};
     int32_t in_row = 0;
@@ -93,17 +123,13 @@ XPD_SPECIALISED void quantise_any(const void *row, uint32_t dtype, uint32_t hidd
     }
     scales[xpd_scale_words(hidden, traits) - 1] = 0;
     for (uint32_t first = 0; first < hidden; first += SPAN) {
-        uint32_t count = xpd_min(hidden - first, SPAN);
-        uint8_t tail[SPAN], *place = to + xpd_row_bytes(first, dtype, traits);
+        uint8_t tail[SPAN];
         XPD_WITH_DTYPE(widen_span, dtype, row, first, hidden, values);
 #define XPD_ROW_QUANTISES(id, name, own)                                                           \
     if (((own)&XPD_IS_QUANTISED) && format == (id))                                                \
-        quantise_span(own, values, in_row, global, count < SPAN ? tail : place, bits);
+        quantise_span(own, values, in_row, global, codes_at(own, first, hidden, to, tail), bits);
         XPD_FORMATS(XPD_ROW_QUANTISES)
-        if (count < SPAN)
-            memcpy(place, tail, xpd_row_bytes(count, dtype, traits));
-        for (uint32_t b = 0; b << log2 < count; b++)
-            store_scale(scales, traits, (first >> log2) + b, bits[b]);
+        end_span(traits, first, hidden, tail, bits, to, scales);
     }
 }
 

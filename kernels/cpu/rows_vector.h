@@ -4,7 +4,7 @@
  *   TARGET, LANES                  its function attribute, and the floats in a vector
  *   floats_t, words_t, shorts_t    vectors of float, uint32_t and uint16_t
  *   OP(name), native_t             an intrinsic of that width, and its vector of integers
- *   largest_word(words)            unsigned, across lanes
+ *   two_halves(low, high)          the lower half of one vector, and the upper of another
  *   replace_nans(values, bits)
  *   widen_halves(at), narrow_halves(at, values)    load and store LANES FP16 values
  *   stream_words(at, words)        an aligned store past the cache
@@ -34,6 +34,9 @@ typedef struct {
 /* These narrow two vectors into one, with signed saturation. */
 #define pack_words(a, b) ON_WORDS(packs_epi32, a, b)
 #define pack_shorts(a, b) ON_WORDS(packs_epi16, a, b)
+/* Likewise, from bytes below 16. */
+#define pair_nibbles(bytes) ON_WORDS(maddubs_epi16, bytes, OP(set1_epi16)(0x1001))
+#define pack_nibbles(a, b) ON_WORDS(packus_epi16, pair_nibbles(a), pair_nibbles(b))
 
 VECTOR words_t load_words(const char *at)
 {
@@ -101,42 +104,91 @@ VECTOR void store_pair(char *at, uint32_t dtype, pair_t pair)
     }
 }
 
-/* Not finite if any value is not: magnitudes are ordered as their bits are, with NaNs on top. */
-VECTOR float largest_magnitude(const char *block, uint32_t dtype)
+/* The greater of each two neighbouring words, of one vector and then the other. */
+VECTOR words_t fold(words_t a, words_t b)
 {
-    words_t most = {0};
-    UNROLLED
-    for (size_t at = 0; at < (size_t)XPD_BLOCK * xpd_dtype_bytes(dtype); at += sizeof most) {
-        words_t words = load_words(block + at) & MAGNITUDES(dtype);
-        most = dtype == XPD_FP32 ? max_words(most, words) : max_shorts(most, words);
-    }
-    if (dtype == XPD_FP32)
-        return xpd_bits_float(largest_word(most));
-    uint32_t bits = largest_word(max_shorts(most, most << 16)) & 0xffff0000U;
-    return dtype == XPD_BF16 ? xpd_bits_float(bits) : _cvtsh_ss((uint16_t)(bits >> 16));
+    return in_order(max_words(OP(shuffle_ps)((floats_t)a, (floats_t)b, 0x88),
+                              OP(shuffle_ps)((floats_t)a, (floats_t)b, 0xdd)));
 }
 
-#define FP8_LEAST_NORMAL 0x1p-6F
-#define FP8_SHIFTER 0x1p20F
-#define FP8_BIAS (8 * (127 - 6 + 20))
-
-/* As xpd_round_small(). Gives 16 times the E4M3 code with that bias. */
-VECTOR words_t round_to_fp8(floats_t magnitudes)
+/*
+ * Gives a word for each block of a span, for as_magnitude(). Magnitudes are ordered as their bits
+ * are, with NaNs on top.
+ */
+VECTOR void measure_span(const char *span, uint32_t dtype, size_t block, words_t *most)
 {
+    const size_t in_block = block * xpd_dtype_bytes(dtype) / sizeof(uint32_t);
+    const size_t merged = in_block > LANES ? in_block / LANES : 1;
+    size_t count = SPAN * xpd_dtype_bytes(dtype) / sizeof *most / merged;
+    UNROLLED
+    for (size_t i = 0; i < count; i++) {
+        words_t own = {0};
+        UNROLLED
+        for (size_t j = 0; j < merged; j++, span += sizeof own) {
+            words_t words = load_words(span) & MAGNITUDES(dtype);
+            own = !j ? words : dtype == XPD_FP32 ? max_words(own, words) : max_shorts(own, words);
+        }
+        most[i] = dtype == XPD_FP32 ? own : max_shorts(own, own << 16);
+    }
+    UNROLLED
+    for (size_t each = in_block / merged; each > 1; each /= 2, count -= count / 2) {
+        UNROLLED
+        for (size_t i = 0; i < count; i += 2)
+            most[i / 2] = fold(most[i], most[i + (count > 1)]);
+    }
+}
+
+VECTOR uint32_t as_magnitude(uint32_t word, uint32_t dtype)
+{
+    return dtype == XPD_FP32   ? word
+           : dtype == XPD_BF16 ? word & 0xffff0000U
+                               : xpd_half_to_bits(word >> 16);
+}
+
+/* The factors for PAIR elements. The widest vectors hold two of the shortest blocks. */
+VECTOR pair_t spread(const float *factors, uint32_t dtype, size_t block)
+{
+    floats_t low = broadcast(factors[0]), high = broadcast(factors[block < PAIR]);
+    if (dtype != XPD_BF16 || block >= PAIR)
+        return (pair_t){low, high};
+    low = two_halves(low, high);
+    return (pair_t){low, low};
+}
+
+/* As xpd_apply_scale(), and as exact: see Brisebarre, Muller and Raina on known divisors, 2004. */
+VECTOR floats_t apply_scale(floats_t values, floats_t factors, uint32_t traits)
+{
+    if (!(traits & XPD_IS_PER_TOKEN))
+        return values * factors;
+    floats_t inverse = 1 / factors, rough = values * inverse;
+    return fused(fused(-factors, rough, values), inverse, rough);
+}
+
+/* A code is the steps, and a multiple of the shifter's exponent. This is 128 over that multiple. */
+#define STEP_LOG2(traits) ((traits)&XPD_IS_FP4 ? 6 : 4)
+#define SHIFTER(traits) ((traits)&XPD_IS_FP4 ? 0x1p22F : 0x1p20F)
+#define LEAST_NORMAL(traits) ((traits)&XPD_IS_FP4 ? 1.0F : 0x1p-6F)
+#define BIAS(traits) (xpd_float_bits(LEAST_NORMAL(traits) * SHIFTER(traits)) >> 16)
+
+/* As xpd_round_small(). Gives the code, shifted and biased. Only one scale can be rounded down. */
+VECTOR words_t round_small(floats_t magnitudes, uint32_t traits)
+{
+    if (traits & XPD_IS_TWO_LEVEL)
+        magnitudes = OP(min_ps)(magnitudes, broadcast(XPD_FP4_MOST));
     words_t power =
-        max_words((words_t)magnitudes & XPD_FLOAT_EXPONENT, (words_t)broadcast(FP8_LEAST_NORMAL));
-    words_t sums = (words_t)fused((floats_t)power, broadcast(FP8_SHIFTER), magnitudes);
-    return weigh_shorts(sums, 1U << 16 | 16);
+        max_words((words_t)magnitudes & XPD_FLOAT_EXPONENT, broadcast(LEAST_NORMAL(traits)));
+    words_t sums = (words_t)fused((floats_t)power, broadcast(SHIFTER(traits)), magnitudes);
+    return weigh_shorts(sums, 1U << 16 | 1U << STEP_LOG2(traits));
 }
 
 /* The codes of PAIR elements without their signs, as shorts. */
-VECTOR words_t pair_codes(const char *at, uint32_t dtype, floats_t multiplier)
+VECTOR words_t pair_codes(const char *at, uint32_t dtype, uint32_t traits, pair_t factors)
 {
     pair_t pair = load_pair(at, dtype, MAGNITUDES(dtype));
-    words_t first = round_to_fp8(pair.first * multiplier);
-    words_t second = round_to_fp8(pair.second * multiplier);
+    words_t first = round_small(apply_scale(pair.first, factors.first, traits), traits);
+    words_t second = round_small(apply_scale(pair.second, factors.second, traits), traits);
     words_t both = dtype == XPD_BF16 ? first | second << 16 : in_order(pack_words(first, second));
-    return (words_t)(((shorts_t)both >> 4) - FP8_BIAS);
+    return (words_t)(((shorts_t)both - (uint16_t)BIAS(traits)) >> STEP_LOG2(traits));
 }
 
 /* Shorts with the signs of PAIR elements. Packing saturates, so it keeps signs. */
@@ -146,68 +198,110 @@ VECTOR words_t pair_signs(const char *at, uint32_t dtype)
     return dtype == XPD_FP32 ? in_order(pack_words(words, load_words(at + sizeof words))) : words;
 }
 
-/* For finite values only. Their products round to 448 at most, so nothing needs a clamp. */
-VECTOR void convert_block(const char *block, uint32_t dtype, floats_t multiplier, uint8_t *to)
+/* A byte for each of two PAIRs of elements, from the `first` on. */
+VECTOR words_t convert(const char *at, size_t first, uint32_t dtype, uint32_t traits,
+                       const float *factors)
 {
-    UNROLLED
-    for (size_t i = 0; i < XPD_BLOCK; i += 2 * PAIR) {
-        const char *low = block + i * xpd_dtype_bytes(dtype);
-        const char *high = low + PAIR * xpd_dtype_bytes(dtype);
-        words_t codes =
-            pack_shorts(pair_codes(low, dtype, multiplier), pair_codes(high, dtype, multiplier));
-        words_t signs = pack_shorts(pair_signs(low, dtype), pair_signs(high, dtype));
-        store_words(to + i, in_order(codes | (signs & 0x80808080U)));
+    const size_t block = 1U << xpd_block_log2(traits);
+    const char *low = at + first * xpd_dtype_bytes(dtype);
+    const char *high = low + PAIR * xpd_dtype_bytes(dtype);
+    words_t codes = pack_shorts(
+        pair_codes(low, dtype, traits, spread(factors + first / block, dtype, block)),
+        pair_codes(high, dtype, traits, spread(factors + (first + PAIR) / block, dtype, block)));
+    words_t signs = pack_shorts(pair_signs(low, dtype), pair_signs(high, dtype)) & 0x80808080U;
+    return in_order(codes | (traits & XPD_IS_FP4 ? signs >> 4 : signs));
+}
+
+VECTOR void convert_span(const char *span, uint32_t dtype, uint32_t traits, const float *factors,
+                         uint8_t *restrict to)
+{
+    const size_t bytes = (size_t)XPD_BLOCK * xpd_dtype_bytes(dtype);
+    for (size_t done = 0; done < SPAN; done += XPD_BLOCK, span += bytes) {
+        prefetch_after(span + SPAN / XPD_BLOCK * bytes, bytes);
+        UNROLLED
+        for (size_t i = 0; i < XPD_BLOCK; i += 4 * PAIR) {
+            words_t low = convert(span, i, dtype, traits, factors);
+            words_t high = convert(span, i + 2 * PAIR, dtype, traits, factors);
+            if (traits & XPD_IS_FP4) {
+                store_words(to + i / 2, in_order(pack_nibbles(low, high)));
+            } else {
+                store_words(to + i, low);
+                store_words(to + i + sizeof low, high);
+            }
+        }
+        factors += XPD_BLOCK >> xpd_block_log2(traits);
+        to += xpd_row_bytes(XPD_BLOCK, dtype, traits);
     }
 }
 
 typedef struct {
-    bool finite;
-    xpd_scale_t scale;
-} block_t;
+    const char *at;
+    uint32_t bits[SPAN / LEAST_BLOCK];
+    float factors[SPAN / LEAST_BLOCK], padded[SPAN];
+} span_t;
 
-VECTOR block_t measure_block(const char *block, uint32_t dtype, uint32_t traits)
+/* Gives the bits of its largest magnitude, or more than any if a scale is not sound. */
+VECTOR uint32_t scale_span(span_t *span, uint32_t dtype, uint32_t traits, uint32_t in_row,
+                           float global)
 {
-    float largest = largest_magnitude(block, dtype);
-    return (block_t){xpd_float_bits(largest) < XPD_FLOAT_EXPONENT,
-                     xpd_block_scale(largest, traits, 0)};
+    const uint32_t block = xpd_min(1U << xpd_block_log2(traits), SPAN);
+    words_t most[SPAN / LANES];
+    uint32_t worst = 0, words[SPAN / LEAST_BLOCK];
+    words[0] = in_row;
+    if (!(traits & XPD_IS_PER_TOKEN)) {
+        measure_span(span->at, dtype, block, most);
+        memcpy(words, most, SPAN / block * sizeof *words);
+    }
+    for (size_t b = 0; b < SPAN / block; b++) {
+        uint32_t largest = as_magnitude(words[b], dtype);
+        xpd_scale_t scale = xpd_block_scale(xpd_bits_float(largest), traits, global);
+        if (traits & XPD_IS_TWO_LEVEL)
+            largest |= ~xpd_kept_under(scale.bits, traits);
+        worst = largest > worst ? largest : worst;
+        span->bits[b] = scale.bits;
+        span->factors[b] = scale.factor;
+    }
+    return worst;
 }
 
-/* Returns false if a value is not finite, and the row must be done again. */
-VECTOR bool quantise_usual(uint32_t dtype, const char *row, uint32_t hidden, uint32_t traits,
-                           uint8_t *to, uint32_t *scales)
+/* Returns false if a value or a scale is not finite, and the row must be done again. */
+VECTOR bool quantise_finite(uint32_t dtype, const char *row, uint32_t hidden, uint32_t traits,
+                            float global, uint8_t *to, uint32_t *scales)
 {
-    const size_t block_bytes = (size_t)XPD_BLOCK * xpd_dtype_bytes(dtype);
-    const uint32_t whole = hidden / XPD_BLOCK, rest = hidden % XPD_BLOCK;
+    span_t spans[2];
+    uint32_t in_row = 0;
     bool finite = true;
-    scales[xpd_scale_words(hidden, traits) - 1] = 0;
-    /* A scale is a long chain ending in a division, so it is begun one block early. */
-    block_t next = whole ? measure_block(row, dtype, traits) : (block_t){0};
-    for (uint32_t b = 0; b < whole; b++, row += block_bytes, to += XPD_BLOCK) {
-        block_t block = next;
-        prefetch_after(row + block_bytes, block_bytes);
-        if (b + 1 < whole)
-            next = measure_block(row + block_bytes, dtype, traits);
-        convert_block(row, dtype, broadcast(block.scale.factor), to);
-        store_scale(scales, traits, b, block.scale.bits);
-        finite &= block.finite;
+    for (uint32_t first = 0; (traits & XPD_IS_PER_TOKEN) && first < hidden; first += SPAN) {
+        words_t most[1];
+        measure_span(span_at(dtype, row, first, hidden, spans->padded), dtype, SPAN, most);
+        in_row = most[0][0] > in_row ? most[0][0] : in_row;
     }
-    if (!rest)
-        return finite;
-    float padded[XPD_BLOCK] = {0};
-    uint8_t codes[XPD_BLOCK];
-    row = memcpy(padded, row, (size_t)rest * xpd_dtype_bytes(dtype));
-    next = measure_block(row, dtype, traits);
-    convert_block(row, dtype, broadcast(next.scale.factor), codes);
-    store_scale(scales, traits, whole, next.scale.bits);
-    memcpy(to, codes, rest);
-    return finite && next.finite;
+    scales[xpd_scale_words(hidden, traits) - 1] = 0;
+    /* A scale is a long chain ending in a division, so it is begun one span early. */
+    for (uint32_t first = 0; first < hidden + SPAN; first += SPAN) {
+        span_t *next = &spans[first / SPAN % 2], *span = &spans[1 - first / SPAN % 2];
+        if (first < hidden) {
+            next->at = span_at(dtype, row, first, hidden, next->padded);
+            finite &= scale_span(next, dtype, traits, in_row, global) < XPD_FLOAT_EXPONENT;
+        }
+        if (!first)
+            continue;
+        uint8_t tail[SPAN], *codes = codes_at(traits, first - SPAN, hidden, to, tail);
+        convert_span(span->at, dtype, traits, span->factors, codes);
+        end_span(traits, first - SPAN, hidden, tail, span->bits, to, scales);
+    }
+    return finite;
 }
 
 static TARGET void quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t format,
                             float global_scale, uint8_t *to, uint32_t *scales)
 {
-    const uint32_t traits = xpd_format_traits(format), usual = traits & XPD_USUAL_TRAITS;
-    if (traits != usual || !XPD_WITH_DTYPE(quantise_usual, dtype, row, hidden, usual, to, scales))
+    bool done = false;
+#define XPD_ROW_TRIES(id, name, own)                                                               \
+    if (((own)&XPD_IS_QUANTISED) && format == (id))                                                \
+        done = XPD_WITH_DTYPE(quantise_finite, dtype, row, hidden, own, global_scale, to, scales);
+    XPD_FORMATS(XPD_ROW_TRIES)
+    if (!done)
         quantise_any(row, dtype, hidden, format, global_scale, to, scales);
 }
 

@@ -182,6 +182,21 @@ static void quantises_both_sides_of_every_tie(UNUSED void **state)
     }
 }
 
+/* The vector levels multiply by the inverse, and correct that. */
+static void divides_exactly_beside_every_tie(UNUSED void **state)
+{
+    float row[1 + 3 * 8];
+    for (int round = 0; round < 20000; round++) {
+        row[0] = ldexpf(1 + (float)(next_random(&seed) % (1 << 23)) * 0x1p-23F, round % 135 - 8);
+        for (size_t i = 0; i < 8; i++) {
+            float tie = ldexpf((float)(17 + 2 * i), round % 17 - 13) * (row[0] / 448);
+            memcpy(&row[1 + 3 * i], (float[]){nextafterf(tie, 0), tie, nextafterf(tie, INFINITY)},
+                   3 * sizeof *row);
+        }
+        check_format(row, XPD_FP32, COUNT(row), XPD_FORMAT_FP8_PER_TOKEN, 1);
+    }
+}
+
 static void quantises_under_special_global_scales(UNUSED void **state)
 {
     for (size_t g = 0; g < COUNT(specials); g++)
@@ -311,6 +326,7 @@ int main(void)
         cmocka_unit_test(quantises_every_16_bit_value),
         cmocka_unit_test(quantises_every_16_bit_value_under_a_fixed_scale),
         cmocka_unit_test(quantises_both_sides_of_every_tie),
+        cmocka_unit_test(divides_exactly_beside_every_tie),
         cmocka_unit_test(quantises_special_values_in_every_place),
         cmocka_unit_test(quantises_under_special_global_scales),
         cmocka_unit_test(quantises_every_length),
