@@ -187,6 +187,7 @@ typedef struct {
     uint64_t pushed[XPD_MAX_BLOCKS]; /* By block: the last epoch whose lines it has seen to. */
     uint32_t done[XPD_RING_CELLS];
     uint64_t released[XPD_MAX_DEPTH];          /* As last seen on the host board. */
+    uint64_t asking[XPD_MAX_DEPTH];            /* Since when a thread is reading that, or 0. */
     uint64_t missed[XPD_MAX_RANKS];            /* As last stored in a record. */
     uint32_t marks, spans[1 + XPD_MAX_LABELS]; /* Counts; the second by label. */
     xpd_tables_t tables;

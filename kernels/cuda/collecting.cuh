@@ -156,7 +156,7 @@ XPD_INLINE bool await_return(const xpd_view_t &view, const xpd_job_t &job, const
         for (uint32_t polls = 1;
              live && !gone && load_acquire(progress_of(view, turn, rank)) < read; polls++) {
             gone = polls % POLLS_PER_LOOK == 0 && !pushed && is_lost(view, turn.epoch, rank);
-            live = gone || polls % POLLS_PER_LOOK || !must_abort(view, turn.epoch);
+            live = gone || polls % POLLS_PER_LOOK || !must_abort(view, turn.epoch, ALONE);
         }
     });
     live = __all_sync(ALL_LANES, live);
@@ -168,7 +168,7 @@ XPD_INLINE bool await_return(const xpd_view_t &view, const xpd_job_t &job, const
 /* One warp. The daemon is about to fail the rank, whose reads may have been overwritten. */
 XPD_COLD void await_failure(const xpd_view_t &view, const xpd_job_t &job, uint64_t epoch)
 {
-    while (!must_abort(view, epoch))
+    while (!must_abort(view, epoch, ALONE))
         continue;
     spoil(view, job, 32);
 }

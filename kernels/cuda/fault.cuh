@@ -83,15 +83,29 @@ XPD_INLINE void report_abort(const xpd_view_t &view, uint64_t epoch)
     report_failure(view, {status ? status : XPD_ERR_RANK_LOST, XPD_FAULT_ABORTED, epoch, {}});
 }
 
+/* Polls between two looks for a failure: some 65 us. */
+constexpr uint32_t POLLS_PER_LOOK = 256;
+/* In place of the polls, for a wait that no other block shares. */
+constexpr uint32_t ALONE = 0;
+
 /*
- * Reads host memory, so only a wait that has already been long calls it. The daemon sees for itself
- * whom the rank awaits, except `for_slot`.
+ * Whether this look may read host memory. Reads of one line there queue, for over 1 us each, and a
+ * block in that queue cannot see its flag. So the blocks take turns, and tell each other.
  */
-XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, bool for_slot = false)
+XPD_COLD bool has_turn(uint32_t polls)
+{
+    return polls == ALONE || (polls / POLLS_PER_LOOK - 1) % gridDim.x == blockIdx.x;
+}
+
+/* A look. The daemon sees for itself whom the rank awaits, except `for_slot`. */
+XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, uint32_t polls,
+                         bool for_slot = false)
 {
     xpd_control_t *control = control_of(view);
     if (load_relaxed(&state_of(view)->failed))
         return true;
+    if (!has_turn(polls))
+        return false;
     store_relaxed(&control->waited, (uint32_t)clock_ns());
     if (for_slot)
         store_relaxed(&control->held_epoch, epoch);
@@ -102,24 +116,14 @@ XPD_COLD bool must_abort(const xpd_view_t &view, uint64_t epoch, bool for_slot =
     return true;
 }
 
-/* Polls between two looks at the abort word: some 100 us. */
-constexpr uint32_t POLLS_PER_LOOK = 256;
-
-/*
- * Waits until *word has reached `value`, as an acquire pattern. Returns false if the wait is given
- * up. `missed_ns` gets the time of the last poll that failed, if any.
- */
+/* Waits until *word has reached `value`, as an acquire pattern. Returns false if it gives up. */
 template <class Word>
-XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const Word *word, Word value,
-                      bool for_slot = false, uint64_t *missed_ns = nullptr)
+XPD_INLINE bool await(const xpd_view_t &view, uint64_t epoch, const Word *word, Word value)
 {
 #pragma unroll 1
-    for (uint32_t polls = 1; load_acquire(word) < value; polls++) {
-        if (missed_ns)
-            *missed_ns = clock_ns();
-        if (polls % POLLS_PER_LOOK == 0 && must_abort(view, epoch, for_slot))
+    for (uint32_t polls = 1; load_acquire(word) < value; polls++)
+        if (polls % POLLS_PER_LOOK == 0 && must_abort(view, epoch, polls))
             return false;
-    }
     return true;
 }
 

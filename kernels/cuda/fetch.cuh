@@ -51,7 +51,7 @@ XPD_INLINE Heard await_landing(const xpd_view_t &view, const Turn &turn, uint32_
         *missed_ns = clock_ns();
         if (polls % POLLS_PER_LOOK)
             continue;
-        if (must_abort(view, turn.epoch))
+        if (must_abort(view, turn.epoch, ALONE))
             return Heard::ABORTED;
         if (xpd_masks(&view.shape) && is_lost(view, turn.epoch, source))
             return Heard::LOST; /* Its flag stays down, so the waits for that give it up. */
@@ -122,8 +122,6 @@ XPD_INLINE void fetch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, 
         if (xpd_has_bit(turn.fetched, source))
             store_position(progress_of(view, turn, source), position);
     });
-    if (last < view.shape.depth) {
-        fence_gpu(); /* Likewise, for claim_first(). */
-        store_relaxed(&state_of(view)->released[last], released);
-    }
+    if (last < view.shape.depth)
+        note_released(view, last, released);
 }

@@ -62,18 +62,18 @@ struct Lined {
 
 constexpr uint32_t GIVEN_UP = XPD_NONE;
 
-/* Reads host memory. `strikes` counts the looks that have found one of `sources` lost. */
+/* `strikes` counts the turns that have found one of `sources` lost. */
 XPD_COLD uint32_t look_for_lines(const xpd_view_t &view, Turn &turn, uint32_t sources,
-                                 uint32_t strikes)
+                                 uint32_t polls, uint32_t strikes)
 {
-    bool lost = false;
-    for (; sources; sources &= sources - 1)
+    bool looks = has_turn(polls), lost = false;
+    for (; looks && sources; sources &= sources - 1)
         lost = lost || load_acquire(&control_of(view)->masks.from[lowest_lane(sources)]);
     if (lost && strikes >= 2 &&
         (xpd_masks(&view.shape) || load_acquire(&control_of(view)->abort_from)))
         report_abort(view, turn.epoch);
-    if (!must_abort(view, turn.epoch))
-        return lost ? strikes + 1 : 0;
+    if (!must_abort(view, turn.epoch, polls))
+        return lost || !looks ? strikes + lost : 0;
     turn.spoiled = true;
     return GIVEN_UP;
 }
@@ -81,7 +81,7 @@ XPD_COLD uint32_t look_for_lines(const xpd_view_t &view, Turn &turn, uint32_t so
 /*
  * After a flag, which may have overtaken its lines. Calls reload() until missing() gives no source,
  * and returns false if the wait is given up. Lines that a lost source has sent are here well within
- * a look, so after two more the rank fails. A WARP waits as one.
+ * a turn, so after two more the rank fails. A WARP waits as one.
  */
 template <bool WARP = false, class Missing, class Reload>
 XPD_INLINE bool await_lines(const xpd_view_t &view, Turn &turn, Missing missing, Reload reload)
@@ -89,7 +89,7 @@ XPD_INLINE bool await_lines(const xpd_view_t &view, Turn &turn, Missing missing,
 #pragma unroll 1
     for (uint32_t polls = 1, strikes = 0, sources; (sources = missing()); polls++) {
         if (polls % POLLS_PER_LOOK == 0) {
-            strikes = look_for_lines(view, turn, sources, strikes);
+            strikes = look_for_lines(view, turn, sources, polls, strikes);
             if (WARP ? __any_sync(ALL_LANES, strikes == GIVEN_UP) : strikes == GIVEN_UP)
                 return false;
         }

@@ -106,9 +106,9 @@ constexpr uint32_t POLLS_PER_FILL = 8;
 enum class Heard { ARRIVED, LOST, ABORTED };
 
 /*
- * Waits for a rank to reach a position, as an acquire pattern. `missed_ns` is as for await(). What
- * ask() loads travels with each poll. A wait for another's first chunk may end with turn.early
- * instead.
+ * Waits for a rank to reach a position, as an acquire pattern. `missed_ns` gets the time of the
+ * last poll that failed, if any. What ask() loads travels with each poll. A wait for another's
+ * first chunk may end with turn.early instead.
  */
 template <class Ask>
 XPD_INLINE Heard await_rank(const xpd_view_t &view, Turn &turn, uint32_t rank, uint64_t position,
@@ -134,11 +134,49 @@ XPD_INLINE Heard await_rank(const xpd_view_t &view, Turn &turn, uint32_t rank, u
         }
         if (polls % POLLS_PER_LOOK)
             continue;
-        if (must_abort(view, turn.epoch, for_slot))
+        if (must_abort(view, turn.epoch, polls, for_slot))
             return Heard::ABORTED;
-        if (xpd_masks(&view.shape) && rank != view.rank && is_lost(view, turn.epoch, rank))
+        if (xpd_masks(&view.shape) && rank != view.rank && has_turn(polls) &&
+            is_lost(view, turn.epoch, rank))
             give_up_on(progress, lost_at(view, turn, rank));
     }
+}
+
+/* After an acquire of the host's word. A late store may lower it, which only costs another. */
+XPD_INLINE void note_released(const xpd_view_t &view, uint32_t slot, uint64_t position)
+{
+    fence_gpu(); /* A release pattern for claim_first() and await_nodes(). */
+    store_relaxed(&state_of(view)->released[slot], position);
+}
+
+/* After so long, a thread that is asking the host has died with its kernel. */
+constexpr uint64_t ASKING_NS = 100000;
+
+/* As in has_turn(), one thread at a time reads the host's word. */
+XPD_COLD void ask_released(const xpd_view_t &view, uint32_t slot)
+{
+    auto *asking = (unsigned long long *)&state_of(view)->asking[slot];
+    uint64_t since = load_relaxed(asking), now = global_timer();
+    if (now - since < ASKING_NS || atomicCAS(asking, since, now) != since)
+        return;
+    note_released(view, slot, load_acquire(xpd_released(&view, slot)));
+    store_relaxed(asking, 0ULL);
+}
+
+/* As await_rank(), for the acknowledgements of all other nodes. */
+XPD_INLINE bool await_nodes(const xpd_view_t &view, const Turn &turn, uint64_t position,
+                            bool for_slot, uint64_t *missed_ns)
+{
+    const uint64_t *released = &state_of(view)->released[turn.slot];
+#pragma unroll 1
+    for (uint32_t polls = 1; load_acquire(released) < position; polls++) {
+        if (polls > 1) /* The first poll may only have been out of date. */
+            *missed_ns = clock_ns();
+        if (polls % POLLS_PER_LOOK == 0 && must_abort(view, turn.epoch, polls, for_slot))
+            return false;
+        ask_released(view, turn.slot);
+    }
+    return true;
 }
 
 /*
@@ -152,8 +190,7 @@ XPD_INLINE bool await_need(const xpd_view_t &view, Turn &turn, xpd_need_t need, 
     for_lanes(need.position ? view.locals + nodes : 0, [&](uint32_t vrank) {
         uint64_t missed_ns = 0;
         if (live && vrank == view.locals) {
-            live = await(view, turn.epoch, xpd_released(&view, turn.slot), need.position, for_slot,
-                         &missed_ns);
+            live = await_nodes(view, turn, need.position, for_slot, &missed_ns);
         } else if (live) {
             uint32_t rank = xpd_rank_at(&view, vrank);
             Heard heard = await_rank(view, turn, rank, need.position, for_slot, &missed_ns, [] {});

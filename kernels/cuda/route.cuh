@@ -234,7 +234,8 @@ XPD_INLINE uint32_t sum_lower_routers(const xpd_view_t &view, const Turn &turn, 
             stale |= word;
             sum += word;
         }
-        if (!(stale >> TOTAL_BITS) || (polls % POLLS_PER_LOOK == 0 && must_abort(view, turn.epoch)))
+        if (!(stale >> TOTAL_BITS) ||
+            (polls % POLLS_PER_LOOK == 0 && must_abort(view, turn.epoch, polls)))
             return sum;
     }
 }

@@ -113,7 +113,8 @@ XPD_COLD void watch_sources(const xpd_view_t &view, Turn &turn, uint32_t source,
          !has_rows(turn, source, rows) && !__any_sync(ALL_LANES, load_relaxed(&turn.spoiled));) {
         if (!look_at_sources(view, turn))
             doze();
-        else if (++polls % POLLS_PER_LOOK == 0 && lane_id() == 0 && must_abort(view, turn.epoch))
+        else if (++polls % POLLS_PER_LOOK == 0 && lane_id() == 0 &&
+                 must_abort(view, turn.epoch, polls))
             store_relaxed(&turn.spoiled, true);
     }
 }

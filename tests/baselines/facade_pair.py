@@ -7,7 +7,8 @@ the replays of the slowest rank's, in microseconds. DeepEP's figures hold for an
 shape and mode. On the CPU a replay is a loop, and host times include the work.
 
 In a model, other libraries' kernels run before each call, and none of them lets the next start
-early. --between puts a tiny one of torch's there, and the time then includes both.
+early. --between puts a tiny one of torch's there, and the time then includes both. And ranks
+seldom come together: with --late, the first spins before each pair, and the others wait for it.
 """
 
 import argparse
@@ -100,6 +101,8 @@ class Rank:
         buffer, how = self.buffer, {"return_recv_hook": hooked}
         kind = ", with a hook" * hooked
         arguments = x, ids, MAX_TOKENS, self.flags.experts
+        if self.flags.late and self.rank == 0:
+            torch.cuda._sleep(self.flags.late)
         self.run_another_kernel()
         sent = call("dispatch" + kind, buffer.low_latency_dispatch, *arguments, **how)
         if hooked:
@@ -184,7 +187,7 @@ def run_rank(number: int, threads: Threads, flags: argparse.Namespace) -> tuple[
 def measure(flags: argparse.Namespace) -> dict[str, Any]:
     report: dict[str, Any] = {"pairs": []}
     comparable = (flags.device, flags.hidden, flags.experts) == ("cuda", 7168, 256)
-    comparable &= flags.mode == "plain" and not flags.between
+    comparable &= flags.mode == "plain" and not flags.between and not flags.late
     for ranks, theirs in DEEP_EP.items():
         threads = Threads(ranks, flags.device == "cuda")
         times, hosts = zip(*threads.run(run_rank, flags), strict=True)
@@ -203,10 +206,13 @@ def main(arguments: list[str] | None = None) -> None:
         parser.add_argument(f"--{name}", type=positive, default=default)
     parser.add_argument("--mode", choices=("plain", "hook", "zero_copy"), default="plain")
     parser.add_argument("--between", action="store_true", help="another kernel before each call")
+    parser.add_argument("--late", type=positive, metavar="CYCLES", help="of the GPU's clock")
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args(arguments)
     if flags.experts < TOP_K or flags.experts % max(DEEP_EP):
         parser.error(f"--experts must be at least {TOP_K}, and a multiple of {max(DEEP_EP)}")
+    if flags.late and flags.device != "cuda":
+        parser.error("--late needs --device cuda")
     if flags.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA GPU")
     with Daemon() as daemon:

@@ -2,7 +2,7 @@
 
 import struct
 
-VERSION = 9
+VERSION = 10
 ERROR, JOIN, WELCOME, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = range(1, 10)
 
 
