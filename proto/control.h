@@ -153,6 +153,7 @@ typedef struct {
     xpd_mark_t marks[XPD_MARKS];
 
     alignas(64) xpd_recovery_t recovery;
+    uint32_t lanes; /* That the daemon cuts the rank's chunks for, on TCP. */
     xpd_masks_t masks;
 
     /*

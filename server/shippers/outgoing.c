@@ -147,18 +147,40 @@ static char *manifest_of(const xpd_group_state_t *group, const xpd_stream_t *str
                xpd_manifest_capacity(&stream->source->view, group->nodes[stream->node].count);
 }
 
+/*
+ * Each lane gets a share of a short chunk, and the rail takes the last. A chunk that is shipped
+ * again must be cut as before, since the receiver keeps the pieces that have landed.
+ */
+static uint32_t choose_piece_bytes(const xpd_stream_t *stream, uint32_t readers)
+{
+    uint64_t bytes = 0;
+    if (!stream->lanes)
+        return XPD_PIECE_BYTES;
+    for (uint32_t i = 1; i <= readers; i++)
+        bytes += stream->sections[i].bytes;
+    uint64_t share = xpd_round_up(bytes / (stream->lanes + 1) + 1, XPD_LINE);
+    return (uint32_t)xpd_smaller(xpd_larger(share, XPD_LEAST_LANE_BYTES), XPD_PIECE_BYTES);
+}
+
+static uint32_t piece_bytes_of(const xpd_stream_t *stream, uint32_t section)
+{
+    return section ? stream->piece_bytes : XPD_PIECE_BYTES;
+}
+
 static void pack(const xpd_group_state_t *group, xpd_stream_t *stream)
 {
     stream->step = awaited_step(stream);
     xpd_manifest_write(stream, manifest_of(group, stream));
     stream->piece = stream->section = 0;
     stream->offset = 0;
+    stream->piece_bytes = choose_piece_bytes(stream, group->nodes[stream->node].count);
     for (uint32_t i = 0; i <= group->nodes[stream->node].count; i++) {
         const xpd_section_t *section = &stream->sections[i];
+        uint64_t most = piece_bytes_of(stream, i);
         uint64_t unwrapped = xpd_smaller(section->bytes, section->ring_bytes - section->offset);
-        stream->pieces += (uint32_t)((xpd_round_up(unwrapped, XPD_PIECE_BYTES) +
-                                      xpd_round_up(section->bytes - unwrapped, XPD_PIECE_BYTES)) /
-                                     XPD_PIECE_BYTES);
+        stream->pieces += (uint32_t)((xpd_round_up(unwrapped, most) +
+                                      xpd_round_up(section->bytes - unwrapped, most)) /
+                                     most);
     }
     if (xpd_step_at(stream->shipped) == xpd_publish_step(0)) /* Its wait for neighbours is over. */
         stream->seen_at[slot_of(stream)] = xpd_now_ns();
@@ -226,8 +248,9 @@ static bool ship_piece(xpd_channel_t *channel, xpd_stream_t *stream)
         stream->section++;
     const xpd_section_t *section = &stream->sections[stream->section];
     uint64_t at = (section->offset + stream->offset) % section->ring_bytes;
-    uint64_t bytes = xpd_smaller(
-        xpd_smaller(section->bytes - stream->offset, section->ring_bytes - at), XPD_PIECE_BYTES);
+    uint64_t bytes =
+        xpd_smaller(xpd_smaller(section->bytes - stream->offset, section->ring_bytes - at),
+                    piece_bytes_of(stream, stream->section));
     if (!is_written(stream, bytes) ||
         !xpd_link_has_room(stream->link, xpd_channel_level(channel), bytes))
         return false;

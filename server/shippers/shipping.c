@@ -26,6 +26,17 @@ static void *carve(xpd_shipping_t *shipping, uint64_t count, uint64_t size)
     return piece;
 }
 
+/* A successor may have other lanes than the daemon that has begun a chunk. */
+static uint32_t settle_lanes(const xpd_member_t *source, const xpd_rail_t *rail)
+{
+    uint32_t *kept = &xpd_member_control(source)->lanes;
+    if (rail->rdma)
+        return 0;
+    if (!source->group->resumed)
+        xpd_release(kept, rail->worker->lanes);
+    return xpd_min(xpd_acquire(kept), XPD_MAX_LANES);
+}
+
 static void lay_out_channel(xpd_shipping_t *shipping, xpd_channel_t *channel)
 {
     const xpd_group_state_t *group = shipping->group;
@@ -42,6 +53,7 @@ static void lay_out_channel(xpd_shipping_t *shipping, xpd_channel_t *channel)
                                    .shipped = xpd_position(1, 0)};
             if (xpd_rail_for(stream.source, node) != channel->rail->index)
                 continue;
+            stream.lanes = settle_lanes(stream.source, channel->rail);
             stream.sections = carve(shipping, 1 + node->count, sizeof *stream.sections);
             stream.manifests =
                 carve(shipping, (uint64_t)group->shape.depth * xpd_open_per_slot(&group->shape),
@@ -58,7 +70,7 @@ static void lay_out(xpd_shipping_t *shipping)
     uint64_t manifest = xpd_manifest_capacity(shipping->view, group->locals);
     uint32_t parcels = xpd_remotes(shipping->view) * group->shape.depth;
     uint32_t landings = parcels * xpd_open_per_slot(&group->shape);
-    shipping->most_pieces = manifest / XPD_PIECE_BYTES + 1 +
+    shipping->most_pieces = manifest / XPD_PIECE_BYTES + 1 + XPD_MAX_LANES + 1 +
                             group->locals * (shipping->view->parcel_bytes / XPD_PIECE_BYTES + 2);
     shipping->memory_bytes = 0;
     shipping->flags = carve(shipping, FLAGS_BYTES, 1);

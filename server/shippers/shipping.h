@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     const xpd_member_t *source;
     uint32_t node;
+    uint32_t lanes;      /* That its chunks are cut for. */
     xpd_link_t *link;    /* NULL until the node is ready. */
     uint64_t resets;     /* The link's, as last acted on. */
     uint64_t mark;       /* The link's `sent` after its last piece. */
@@ -31,6 +32,7 @@ typedef struct {
     _Atomic uint64_t shipped; /* A position, with step 0 between epochs. Executors read it too. */
     uint32_t step;            /* What that becomes with this chunk. */
     uint32_t piece, pieces;   /* `pieces` is 0 until the chunk has been packed. */
+    uint32_t piece_bytes;     /* Of its rows, at most. */
     uint32_t section;
     uint64_t offset; /* In the section. */
     xpd_section_t *sections;

@@ -12,6 +12,8 @@
 #include <stdbool.h>
 
 #define XPD_MOST_HEADER_BYTES 512
+#define XPD_MAX_LANES 16
+#define XPD_LEAST_LANE_BYTES (16U << 10) /* Copying less takes no longer than handing it over. */
 
 typedef struct xpd_transport xpd_transport_t;
 
@@ -43,6 +45,7 @@ typedef struct {
     void *context;
     void *address; /* For peers. */
     size_t address_bytes;
+    uint32_t lanes; /* Threads that copy an endpoint's bulk messages side by side, or 0. */
     bool takes_gpu_memory;
     bool puts;   /* The transport's `offer` and `put` work. */
     bool polled; /* Nothing can wake its thread, so it cannot be armed. */

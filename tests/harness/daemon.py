@@ -73,8 +73,9 @@ class Daemon:
         self.signal(number)
         assert self.process.wait(TIMEOUT) in (0, -signal.SIGKILL), self.log()
 
-    def replace(self, number):
+    def replace(self, number, env=None):
         self.end(number)
+        self._env = env or self._env
         self.begin()
 
     def move(self, inside, listen):

@@ -1,6 +1,7 @@
 """How many bytes a call puts on the wire, between hosts of a private network."""
 
 import json
+import signal
 from collections import Counter
 
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 
 from harness.daemon import PATIENTLY
 from harness.nodes import CPU
+from harness.pool import until
 from harness.reference import Shape, Traffic
+from harness.restarts import PATIENT
 
 
 def sent_by_kind(ranks, node):
@@ -90,3 +93,28 @@ def test_a_combine_sends_a_token_once_from_each_rank_or_node_that_has_it(
     )
     ranks.run(dispatch)
     assert_sends(network, ranks, "combine", lambda me: me.combine.run().verify() and 0, needed)
+
+
+def test_a_successor_cuts_parcels_for_the_lanes_of_the_first_daemon(pool):
+    """Or a parcel that it ships again would not fit the pieces that have landed."""
+    shape = Shape(2, 2, 2, 7168, 16)
+    traffic = Traffic.random(shape, tokens=16, empty=0)
+
+    def round(me):
+        me.group.round(traffic)
+
+    def combine_bytes(ranks):
+        """Each piece has a header, so this tells how many there are."""
+        before = sent_by_kind(ranks, 0)["combine"]
+        ranks.run(round)
+        return sent_by_kind(ranks, 0)["combine"] - before
+
+    sent = {}
+    for first, then in ("1", "4"), ("4", "1"):
+        cluster = pool.daemon(*PATIENT, nodes=2, env={"EXPERTD_TCP_STREAMS": first})
+        ranks = pool.team(CPU, 2, cluster).join(shape)
+        sent[first] = combine_bytes(ranks)
+        cluster[0].replace(signal.SIGKILL, env={"EXPERTD_TCP_STREAMS": then})
+        ranks.run(round)
+        until(lambda r=ranks, n=sent[first]: combine_bytes(r) == n, "one combine sends as much")
+    assert sent["1"] < sent["4"]

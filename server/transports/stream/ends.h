@@ -34,6 +34,7 @@ typedef struct {
 typedef struct {
     xpd_finished_t *finished;
     bool sends, started;
+    uint32_t watchers;   /* The most lanes that spin at once: one peer's, on half of the cores. */
     xpd_socket_t socket; /* The thread's, until it is joined. Its descriptor never changes. */
     pthread_t thread;
     pthread_mutex_t lock;
@@ -75,8 +76,7 @@ typedef struct xpd_newcomer {
 typedef struct {
     xpd_worker_t base;
     xpd_stream_address_t address;
-    uint32_t lanes;  /* Of each endpoint that it opens. */
-    uint64_t serial; /* Of the last. */
+    uint64_t serial; /* Of the last endpoint that it has opened. */
     int epoll;
     xpd_finished_t finished;
     _Atomic(xpd_newcomer_t *) newcomers;

@@ -2,10 +2,17 @@
 
 #include "base/wait.h"
 #include "server/process.h"
+#include "server/settings.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
+
+/* Waking a lane takes as long as moving a piece, and a layer's next call comes within this. */
+#define WATCH_NS XPD_MS
+
+static atomic_uint watching; /* Orders no other memory. */
 
 void xpd_piece_finish(xpd_finished_t *finished, xpd_piece_t *piece, bool ok)
 {
@@ -42,8 +49,28 @@ bool xpd_finished_drain(xpd_finished_t *finished)
     return any;
 }
 
+/* Spins for a while, if it may, until the lane has a piece or its socket is ready. */
+static void watch(xpd_lane_t *lane, bool (*is_ready)(const xpd_lane_t *lane))
+{
+    int64_t until = ++watching <= lane->watchers ? xpd_now_ns() + WATCH_NS : 0;
+    while (xpd_now_ns() < until && !is_ready(lane))
+        sched_yield();
+    watching--;
+}
+
+static bool has_piece(const xpd_lane_t *lane)
+{
+    return lane->backlog;
+}
+
+static bool can_move(const xpd_lane_t *lane)
+{
+    return xpd_socket_await(&lane->socket, 0);
+}
+
 static xpd_piece_t *next_piece(xpd_lane_t *lane)
 {
+    watch(lane, has_piece);
     XPD_HOLD(&lane->lock);
     while (STAILQ_EMPTY(&lane->queue) && !lane->stopping)
         pthread_cond_wait(&lane->stirred, &lane->lock);
@@ -62,7 +89,8 @@ static bool move(xpd_lane_t *lane, xpd_piece_t *piece)
             shutdown(socket->fd, SHUT_RDWR); /* So that the other end fails too. */
             return false;
         }
-        xpd_socket_await(socket);
+        watch(lane, can_move);
+        xpd_socket_await(socket, -1);
     }
     return true;
 }
@@ -89,6 +117,7 @@ void xpd_lane_init(xpd_lane_t *lane, xpd_finished_t *finished, bool sends)
 bool xpd_lane_start(xpd_lane_t *lane, xpd_socket_t socket)
 {
     lane->socket = socket;
+    lane->watchers = xpd_min(2 * xpd_settings.tcp_streams, xpd_core_count() / 2);
     lane->started =
         xpd_thread_start(&lane->thread, lane->sends ? "lane-out" : "lane-in", run, lane) == XPD_OK;
     return lane->started;

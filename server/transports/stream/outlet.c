@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-/* Copying less takes no longer than waking a lane. */
-#define LEAST_LANE_BYTES (64U << 10)
+/* Less is a decode's, which must not queue behind a prefill. */
+#define LEAST_QUEUED_BYTES (64U << 10)
 /* A write costs the worker more than all else for a piece, so frames without data share one. */
 #define MOST_HELD 4
 
@@ -105,12 +105,13 @@ void xpd_outlet_connect(xpd_endpoint_t *endpoint, const void *address, size_t by
         return;
     }
     memcpy(&to, address, sizeof to);
-    outlet_t *outlet = malloc(sizeof *outlet + worker->lanes * sizeof *outlet->lanes);
+    outlet_t *outlet = malloc(sizeof *outlet + worker->base.lanes * sizeof *outlet->lanes);
     if (!outlet) {
         endpoint->fault = strerror(ENOMEM);
         return;
     }
-    *outlet = (outlet_t){{serve}, worker, endpoint, XPD_NO_SOCKET, .lane_count = worker->lanes};
+    *outlet =
+        (outlet_t){{serve}, worker, endpoint, XPD_NO_SOCKET, .lane_count = worker->base.lanes};
     STAILQ_INIT(&outlet->queue);
     for (uint32_t i = 0; i < outlet->lane_count; i++)
         xpd_lane_init(&outlet->lanes[i], &worker->finished, true);
@@ -132,8 +133,8 @@ void xpd_outlet_disconnect(xpd_endpoint_t *endpoint)
     free(outlet);
 }
 
-/* The least busy, and of those the next in turn. Gives its number. */
-static uint16_t choose_lane(outlet_t *outlet)
+/* The least busy, and of those the next in turn. Gives its number, or 0 for none. */
+static uint16_t choose_lane(outlet_t *outlet, size_t bytes)
 {
     uint32_t count = outlet->lane_count, best = outlet->last_lane % count;
     for (uint32_t step = 1; step < count; step++) {
@@ -141,6 +142,8 @@ static uint16_t choose_lane(outlet_t *outlet)
         if (outlet->lanes[other].backlog < outlet->lanes[best].backlog)
             best = other;
     }
+    if (outlet->lanes[best].backlog && bytes < LEAST_QUEUED_BYTES)
+        return 0;
     outlet->last_lane = best + 1;
     return (uint16_t)outlet->last_lane;
 }
@@ -191,10 +194,10 @@ void xpd_outlet_send(xpd_endpoint_t *endpoint, const void *header, size_t header
 {
     outlet_t *outlet = endpoint->connection;
     const struct iovec bytes = {data->at, data->bytes};
-    bool aside = mode == XPD_SEND_BULK && outlet->lane_count && data->bytes >= LEAST_LANE_BYTES;
-    xpd_piece_t *body = aside ? make_piece(0) : NULL;
-    uint16_t lane = body ? choose_lane(outlet) : 0;
-    hold(outlet, header, header_bytes, data->bytes, lane);
+    bool aside = mode == XPD_SEND_BULK && outlet->lane_count && data->bytes >= XPD_LEAST_LANE_BYTES;
+    uint16_t lane = aside ? choose_lane(outlet, data->bytes) : 0;
+    xpd_piece_t *body = lane ? make_piece(0) : NULL;
+    hold(outlet, header, header_bytes, data->bytes, body ? lane : 0);
     if (body) {
         body->parts[1] = bytes;
         body->transfer = transfer;

@@ -192,7 +192,7 @@ bool xpd_socket_has_more(const xpd_socket_t *socket)
     return socket->ssl && SSL_has_pending(socket->ssl);
 }
 
-void xpd_socket_await(const xpd_socket_t *socket)
+bool xpd_socket_await(const xpd_socket_t *socket, int ms)
 {
-    poll(&(struct pollfd){socket->fd, socket->wants_room ? POLLOUT : POLLIN, 0}, 1, -1);
+    return poll(&(struct pollfd){socket->fd, socket->wants_room ? POLLOUT : POLLIN, 0}, 1, ms) > 0;
 }

@@ -16,7 +16,6 @@
  * hello. The main one then carries frames: a prefix, a header and the data. If the prefix names a
  * lane, the data comes on that connection instead, which carries nothing else.
  */
-#define XPD_MAX_LANES 16
 #define XPD_FRAME_DATA_BYTES (1U << 20)    /* At most. */
 #define XPD_HELLO_MAGIC 0x316d727473647078 /* "xpdstrm1" */
 
@@ -64,8 +63,8 @@ size_t xpd_socket_read(xpd_socket_t *socket, void *to, size_t room);
 bool xpd_socket_fill(xpd_socket_t *socket, struct iovec *part);
 /* Whether TLS holds bytes that no event will announce. */
 bool xpd_socket_has_more(const xpd_socket_t *socket);
-/* Sleeps until the last step can go on, or another thread shuts the descriptor down. */
-void xpd_socket_await(const xpd_socket_t *socket);
+/* Waits, as poll() does, until the last step can go on or the descriptor is shut down. */
+bool xpd_socket_await(const xpd_socket_t *socket, int ms);
 
 /* worker.c */
 

@@ -42,12 +42,12 @@ static xpd_status_t open_worker(const xpd_worker_options_t *options, xpd_worker_
     xpd_stream_worker_t *worker = malloc(sizeof *worker);
     if (!worker)
         return xpd_fail(XPD_ERR_NO_MEMORY, "cannot allocate a worker");
-    *worker = (xpd_stream_worker_t){
-        .base = {.address = &worker->address, .address_bytes = sizeof worker->address},
-        .address = {.id = xpd_random_id(), .host = options->host},
-        .lanes = options->streams > 1 ? options->streams : 0,
-        .epoll = epoll_create1(EPOLL_CLOEXEC),
-        .finished.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    *worker = (xpd_stream_worker_t){.base = {.address = &worker->address,
+                                             .address_bytes = sizeof worker->address,
+                                             .lanes = options->streams > 1 ? options->streams : 0},
+                                    .address = {.id = xpd_random_id(), .host = options->host},
+                                    .epoll = epoll_create1(EPOLL_CLOEXEC),
+                                    .finished.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
     pthread_mutex_init(&worker->finished.lock, NULL);
     STAILQ_INIT(&worker->finished.pieces);
     if (epoll_ctl(worker->epoll, EPOLL_CTL_ADD, worker->finished.wake_fd,
