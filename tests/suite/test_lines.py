@@ -143,6 +143,7 @@ class Replays:
         assert_same_bits("the sums", got.view(np.float32).reshape(values.shape), values)
 
 
+@pytest.mark.timeout(700 if LONG else 300)
 @pytest.mark.parametrize("on_failure", [0, 1], ids=["fail", "mask"])
 def test_many_pairs_of_random_sizes_and_contents_as_threads(pool, on_failure):
     """Even the short run goes past the first scrub."""
@@ -174,6 +175,7 @@ def test_many_pairs_of_random_sizes_and_contents_as_threads(pool, on_failure):
     pool.team("cuda-inline", 1, pool.daemon(nodes=1)).run(body, timeout=600)
 
 
+@pytest.mark.timeout(1800 if LONG else 300)
 @pytest.mark.usefixtures("may_kill")
 def test_a_killed_rank_s_lines_count_whole_or_not_at_all(pool, tmp_path):
     def enter(me):
