@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import time
 
 import numpy as np
 import pytest
@@ -218,8 +219,8 @@ def test_statistics_accumulate_in_place(ranks):
     run(ranks, check)
 
 
-def test_waits_are_charged_to_the_late_rank(ranks):
-    late = len(ranks.workers) - 1
+def test_waits_are_charged_to_the_late_rank(ranks, device):
+    late, on_gpu = len(ranks.workers) - 1, device == "cuda"
 
     def dispatch(side):
         side.waits = side.zeros(2, side.ranks, dtype=torch.int64) + 1
@@ -237,6 +238,7 @@ def test_waits_are_charged_to_the_late_rank(ranks):
     for call in (dispatch, combine):
         early = ranks.without(late).start(lambda me, call=call: call(me.side))
         ranks.until_waiting_for(late)
+        time.sleep(0.3 * on_gpu)  # Ranks that take turns on a GPU must each see that it is last.
         run(ranks.only(late), call)
         results = early.result()
     for waits in np.array(results).reshape(-1, late + 1):
