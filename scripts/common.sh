@@ -118,7 +118,8 @@ configure() {
 
 # configure_instrumented FOLDER [CMAKE_OPTION...]. For the CPU only, and quick to compile.
 configure_instrumented() {
-    configure "$@" -DXPD_CUDA=OFF -DXPD_WERROR=ON -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
+    configure "$@" -DXPD_CUDA=OFF -DXPD_WERROR=ON \
+        -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1 -DUNROLLED="
 }
 
 # build FOLDER [TARGET...]

@@ -12,7 +12,9 @@
  */
 
 #define VECTOR XPD_SPECIALISED TARGET
+#ifndef UNROLLED /* Sanitizers take minutes to compile it. */
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 #define PAIR ((size_t)2 * LANES)
 #define STEP ((size_t)64) /* Elements that a sum takes from each row at once. */

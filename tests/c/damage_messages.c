@@ -26,7 +26,7 @@
 #define COPIES 64
 #define MOST_DESCRIPTORS 1024
 
-/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl*): the linker gives these names. */
+/* NOLINTNEXTLINE(bugprone-reserved-identifier): the linker gives these names. */
 __typeof__(xpd_endpoint_send) __real_xpd_endpoint_send, __wrap_xpd_endpoint_send;
 
 /* A daemon with only TCP has one shipper, so these need no lock. */
@@ -140,7 +140,7 @@ static xpd_bytes_t stale_data(const xpd_wire_header_t *header, const xpd_bytes_t
     return *data;
 }
 
-/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl*) */
+/* NOLINTNEXTLINE(bugprone-reserved-identifier) */
 void __wrap_xpd_endpoint_send(xpd_endpoint_t *endpoint, const void *header, size_t header_bytes,
                               const xpd_bytes_t *data, xpd_send_mode_t mode,
                               xpd_completion_t *transfer)

@@ -42,7 +42,8 @@ def installed(env, tmp_path_factory):
     own = {k: v for k, v in env.items() if not k.startswith(("EXPERTD_", "OMP_"))}
     own["PYTHONPATH"] = str(target)
     own["PATH"] = os.pathsep.join(map(str, (target / "bin", Path(PYTHON).parent, env["PATH"])))
-    pip = 'pip() { CMAKE_ARGS=-DXPD_CUDA=OFF command pip "$@" --no-deps -t "$PYTHONPATH"; }\n'
+    own["CMAKE_ARGS"] = "-DXPD_CUDA=OFF -DCMAKE_C_FLAGS_RELEASE=-O0"  # The quickest to build.
+    pip = 'pip() { command pip "$@" --no-deps -t "$PYTHONPATH"; }\n'
     subprocess.run(["bash", "-ec", pip + commands()[0]], env=own, cwd=ROOT, check=True)
     return own | {"HF_HUB_OFFLINE": "1"}
 

@@ -48,7 +48,7 @@ def on_nodes(cluster, model, ranks, *flags, env, inside):
     "family, ranks, nodes, options",
     [
         ("qwen3_moe", 2, 1, {"priority": "high"}),
-        ("qwen3_moe", 3, 2, {}),
+        pytest.param("qwen3_moe", 3, 2, {}, marks=long),
         pytest.param("mixtral", 2, 2, {}, marks=long),
         ("mixtral", 3, 1, {"memory_budget": "8MiB"}),
         pytest.param("glm4_moe", 2, 1, {}, marks=long),

@@ -12,7 +12,7 @@
 
 #define MOST_ARGUMENTS 16
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the tools' names.
+// NOLINTBEGIN(bugprone-reserved-identifier): the tools' names.
 void __lsan_ignore_object(const void *pointer); /* clang-tidy comes without its header. */
 int __real_getaddrinfo(const char *host, const char *service, const struct addrinfo *hints,
                        struct addrinfo **found);
@@ -25,7 +25,7 @@ int __wrap_getaddrinfo(const char *host, const char *service, const struct addri
     numeric.ai_flags |= AI_NUMERICHOST;
     return __real_getaddrinfo(host, service, &numeric, found);
 }
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+// NOLINTEND(bugprone-reserved-identifier)
 
 static void check_text(const char *text)
 {

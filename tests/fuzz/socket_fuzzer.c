@@ -16,7 +16,7 @@
 #define MOST_DESCRIPTORS 8
 #define WATCHED_DESCRIPTORS 32
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names.
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names.
 ssize_t __real_sendmsg(int socket, const struct msghdr *packet, int flags);
 
 /* Nobody reads the daemon's replies, so they are dropped once ASan has seen them. */
@@ -28,7 +28,7 @@ ssize_t __wrap_sendmsg(int socket, const struct msghdr *packet, int flags)
     memcpy(reply, packet->msg_iov->iov_base, packet->msg_iov->iov_len);
     return (ssize_t)packet->msg_iov->iov_len;
 }
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+// NOLINTEND(bugprone-reserved-identifier)
 
 static void send_input(int socket)
 {

@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <setjmp.h>
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names.
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names.
 
 static thread_t *catching;
 static jmp_buf asleep;
@@ -87,4 +87,4 @@ uint64_t __wrap_xpd_random_id(void)
     return ++last;
 }
 
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+// NOLINTEND(bugprone-reserved-identifier)

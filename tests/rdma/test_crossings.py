@@ -23,7 +23,7 @@ pytestmark = [
     pytest.mark.timeout(400),
     pytest.mark.xdist_group("guest"),
     pytest.mark.parametrize(
-        "guest_env", ["system", pytest.param("newest", marks=long)], indirect=True
+        "guest_env", [pytest.param("system", marks=long), "newest"], indirect=True
     ),
 ]
 

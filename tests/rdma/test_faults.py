@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness.build import BIN
-from harness.targets import LONG
+from harness.targets import LONG, long
 
 HERE = Path(__file__).parent
 KINDS = ["kill", "stop", "freeze", "partition", "port"]
@@ -18,6 +18,7 @@ SECONDS = 600 + 30 * len(FAULTS)
 
 @pytest.mark.timeout(SECONDS + 60)
 @pytest.mark.xdist_group("guest")
+@pytest.mark.parametrize("guest_env", ["system", pytest.param("newest", marks=long)], indirect=True)
 def test_no_fault_ends_a_daemon(guest_env):
     env = {**guest_env, "RXE_VM_TIMEOUT": str(SECONDS)}
     command = [HERE / "rxe-vm.sh", HERE / "faults.sh", BIN, "6", "2", *FAULTS]
