@@ -157,7 +157,7 @@ VECTOR pair_t spread(const float *factors, uint32_t dtype, size_t block)
     return (pair_t){low, low};
 }
 
-/* As xpd_apply_scale(), and as exact: see Brisebarre, Muller and Raina on known divisors, 2004. */
+/* As xpd_apply_scale(). A product by the inverse, corrected by its remainder, is the quotient. */
 VECTOR floats_t apply_scale(floats_t values, floats_t factors, uint32_t traits)
 {
     if (!(traits & XPD_IS_PER_TOKEN))
