@@ -45,6 +45,7 @@ XPD_SPECIALISED TARGET words_t in_order(words_t packed)
 }
 
 #include "kernels/cpu/rows_vector.h"
+#include "kernels/cpu/rows_vector_formats.h"
 
 const xpd_cpu_rows_t xpd_rows_avx2 = {"avx2", quantise, unpack, sum};
 #endif
