@@ -26,7 +26,7 @@ import numpy as np  # noqa: E402
 from baselines.arguments import numbers, positive  # noqa: E402
 from harness import signals  # noqa: E402
 from harness.build import LIB, ROOT  # noqa: E402
-from harness.daemon import Daemon  # noqa: E402
+from harness.daemon import Daemon, memory_kib  # noqa: E402
 
 os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
 sys.path.insert(0, str(ROOT / "client" / "python"))
@@ -182,7 +182,7 @@ def batching(flags: argparse.Namespace) -> Figures:
 
 
 def resident_mib(pid: int | None) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return memory_kib(pid)["VmHWM"] / 1024
 
 
 def growth(flags: argparse.Namespace) -> Figures:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import queue
-import re
 import resource
 import signal
 import socket
@@ -24,6 +23,7 @@ from daemon_tools import (
 )
 
 from harness.build import LIB
+from harness.daemon import memory_kib
 
 
 def core_share(pid, seconds):
@@ -40,8 +40,7 @@ def test_an_idle_daemon_is_small_and_asleep(daemon):
     assert daemon.status()["groups"] == []
     with connect(daemon.socket):
         assert core_share(daemon.pid, 4) < 0.01
-    status = Path(f"/proc/{daemon.pid}/status").read_text()
-    assert int(re.search(r"VmRSS:\s+(\d+) kB", status).group(1)) < 50 * 1024
+    assert memory_kib(daemon.pid)["VmRSS"] < 50 * 1024
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])

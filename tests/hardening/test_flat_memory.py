@@ -1,15 +1,13 @@
 """The daemon's memory does not grow with the number of operations."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 from hardening_tools import descriptors, is_sanitized
 
 from expertd._native import check, lib
 from harness.collectives import AllReduce, Exchange, barrier, ring
-from harness.daemon import PATIENTLY
+from harness.daemon import PATIENTLY, memory_kib
 from harness.nodes import CPU
 from harness.pool import until
 from harness.reference import Shape
@@ -44,11 +42,11 @@ def run(me, operations):
 
 def holdings(daemon):
     """Not the pages of files, which come and go with the machine's needs."""
-    status = Path(f"/proc/{daemon.pid}/status").read_text()
-    sizes = re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", status, re.M)
+    own = "RssAnon", "RssShmem", "VmSwap"
+    sizes = [kib for name, kib in memory_kib(daemon.pid).items() if name in own]
     if not sizes:
         pytest.skip("this kernel does not tell a process's own memory from its files")
-    return sum(map(int, sizes)), descriptors(daemon)
+    return sum(sizes), descriptors(daemon)
 
 
 @pytest.mark.timeout(1800)

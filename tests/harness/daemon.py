@@ -20,6 +20,12 @@ TIMEOUT = 30
 PATIENTLY = ("--timeout", TIMEOUT - 5)
 
 
+def memory_kib(pid):
+    """The sizes in /proc that this kernel gives, such as VmRSS, by name."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return {name: int(kib) for name, kib in re.findall(r"^(\w+):\s+(\d+) kB", status, re.M)}
+
+
 def thread_names(pid):
     names = []
     for comm in Path(f"/proc/{pid}/task").glob("*/comm"):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness.cluster import Cluster, Topology
-from harness.daemon import PATIENTLY
+from harness.daemon import PATIENTLY, memory_kib
 from harness.experts import Process, run_for_ever, serve_in_process
 from harness.network import private_network
 from harness.pool import until, until_met
@@ -96,7 +96,7 @@ def is_sanitized(daemon):
 
 
 def resident_kib(daemon):
-    return int(Path(f"/proc/{daemon.pid}/status").read_text().split("RssAnon:")[1].split()[0])
+    return memory_kib(daemon.pid)["RssAnon"]
 
 
 @takes_the_cores

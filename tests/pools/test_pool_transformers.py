@@ -12,7 +12,7 @@ from harness.experts import Process
 from harness.forked import ForkServer
 from harness.rank import fails
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers", "5.27")
 pytestmark = pytest.mark.xdist_group("transformers_pool")  # So that one worker imports it.
 FORKS = ForkServer("expertd.experts._shard", "transformers.models.auto.modeling_auto")
 SIZES = {"vocab_size": 64, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -66,13 +66,16 @@ def load(daemon):
     configure()
 
 
+@pytest.mark.parametrize("served_on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_model_has_no_experts_and_gives_the_same_logits(daemon, keep, load, tmp_path, family):
+def test_a_model_has_no_experts_and_gives_the_same_logits(
+    daemon, keep, load, tmp_path, family, served_on
+):
     import torch
 
     whole = save(family, tmp_path)
     for shard in ("0/2", "1/2"):
-        keep(experts(tmp_path, daemon, shard))
+        keep(experts(tmp_path, daemon, shard, "--device", served_on))
     model, info = load(tmp_path)
     assert not info["unexpected_keys"] and not info["missing_keys"]
     assert not [name for name, _ in model.named_parameters() if ".experts." in name]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import resource
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from security_tools import (
     succeeds,
 )
 
-from harness.daemon import TIMEOUT, Daemon
+from harness.daemon import TIMEOUT, Daemon, memory_kib
 from harness.nodes import CPU
 from harness.pool import until
 from harness.reference import Shape
@@ -92,11 +91,10 @@ def test_past_the_limit_on_calls_the_oldest_goes_and_only_among_its_kind(secured
 
 
 def peak_mib(daemon):
-    status = Path(f"/proc/{daemon.pid}/status").read_text()
-    found = re.search(r"VmHWM:\s+(\d+) kB", status)
+    found = memory_kib(daemon.pid).get("VmHWM")
     if not found or "libasan" in Path(f"/proc/{daemon.pid}/maps").read_text():
         pytest.skip("the daemon's own peak of memory cannot be read")
-    return int(found.group(1)) >> 10
+    return found >> 10
 
 
 @pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip], ids=["plain", "gzip"])
