@@ -34,6 +34,11 @@ XPD_SPECIALISED TARGET void narrow_halves(void *at, floats_t values)
     _mm_storeu_si128(at, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+XPD_SPECIALISED TARGET words_t widen_bytes(const void *at)
+{
+    return (words_t)_mm256_cvtepu8_epi16(_mm_loadu_si128(at));
+}
+
 XPD_SPECIALISED TARGET void stream_words(void *at, words_t words)
 {
     _mm256_stream_si256(at, (__m256i)words);

@@ -34,6 +34,11 @@ XPD_SPECIALISED TARGET void narrow_halves(void *at, floats_t values)
     _mm256_storeu_si256(at, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+XPD_SPECIALISED TARGET words_t widen_bytes(const void *at)
+{
+    return (words_t)_mm512_cvtepu8_epi16(_mm256_loadu_si256(at));
+}
+
 XPD_SPECIALISED TARGET void stream_words(void *at, words_t words)
 {
     _mm512_stream_si512(at, (__m512i)words);

@@ -145,15 +145,4 @@ XPD_SPECIALISED void unpack_block(uint32_t dtype, const uint8_t *restrict codes,
     }
 }
 
-XPD_SPECIALISED void unpack_row(uint32_t dtype, const uint8_t *codes, const uint8_t *exponents,
-                                uint32_t hidden, char *to)
-{
-    size_t at = 0;
-    for (; at + XPD_BLOCK <= hidden; at += XPD_BLOCK)
-        unpack_block(dtype, codes + at, *exponents++, XPD_BLOCK, to + at * xpd_dtype_bytes(dtype));
-    if (at < hidden)
-        unpack_block(dtype, codes + at, *exponents, hidden - (uint32_t)at,
-                     to + at * xpd_dtype_bytes(dtype));
-}
-
 #endif

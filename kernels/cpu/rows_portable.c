@@ -9,6 +9,17 @@ static void quantise(const void *row, uint32_t dtype, uint32_t hidden, uint32_t 
     quantise_any(row, dtype, hidden, format, global_scale, to, scales);
 }
 
+XPD_SPECIALISED void unpack_row(uint32_t dtype, const uint8_t *codes, const uint8_t *exponents,
+                                uint32_t hidden, char *to)
+{
+    size_t at = 0;
+    for (; at + XPD_BLOCK <= hidden; at += XPD_BLOCK)
+        unpack_block(dtype, codes + at, *exponents++, XPD_BLOCK, to + at * xpd_dtype_bytes(dtype));
+    if (at < hidden)
+        unpack_block(dtype, codes + at, *exponents, hidden - (uint32_t)at,
+                     to + at * xpd_dtype_bytes(dtype));
+}
+
 static void unpack(const uint8_t *codes, const uint8_t *exponents, uint32_t dtype, uint32_t hidden,
                    void *to)
 {

@@ -7,6 +7,7 @@
  *   two_halves(low, high)          the lower half of one vector, and the upper of another
  *   replace_nans(values, bits)
  *   widen_halves(at), narrow_halves(at, values)    load and store LANES FP16 values
+ *   widen_bytes(at)                loads twice LANES of them as shorts
  *   stream_words(at, words)        an aligned store past the cache
  *   in_order()                     undoes the way that packing interleaves them
  */

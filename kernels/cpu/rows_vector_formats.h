@@ -1,4 +1,5 @@
 /* quantise() and unpack() for any vector width. A level includes this after rows_vector.h. */
+#include <math.h>
 
 /* The greater of each two neighbouring words, of one vector and then the other. */
 VECTOR words_t fold(words_t a, words_t b)
@@ -201,8 +202,37 @@ static TARGET void quantise(const void *row, uint32_t dtype, uint32_t hidden, ui
         quantise_any(row, dtype, hidden, format, global_scale, to, scales);
 }
 
+/* As xpd_unscale(), for LANES elements that are FP16 over 256. The clamps let a NaN through. */
+VECTOR floats_t unscale(const char *halves, uint32_t exponent, uint32_t dtype)
+{
+    floats_t most = broadcast(xpd_unscale(INFINITY, 127, dtype));
+    floats_t values = widen_halves(halves) * 256 * xpd_bits_float(exponent << 23);
+    return OP(max_ps)(-most, OP(min_ps)(most, values));
+}
+
+VECTOR void unpack_blocks(uint32_t dtype, const uint8_t *codes, const uint8_t *exponents,
+                          uint32_t hidden, char *to)
+{
+    const size_t whole = (size_t)hidden / XPD_BLOCK * XPD_BLOCK;
+    for (size_t i = 0; i < whole; i += PAIR, to += PAIR * xpd_dtype_bytes(dtype)) {
+        /* A code's exponent and fraction lie as in FP16, whose bias is 8 more. */
+        shorts_t bytes = (shorts_t)widen_bytes(codes + i), magnitudes = bytes & 0x7f;
+        shorts_t halves = (bytes + (bytes & 0x80)) << 7 | (shorts_t)(magnitudes == XPD_FP8_NAN);
+        const char *at = (const char *)&halves;
+        pair_t pair = {unscale(at, exponents[i / XPD_BLOCK], dtype),
+                       unscale(at + sizeof halves / 2, exponents[i / XPD_BLOCK], dtype)};
+        if (dtype == XPD_BF16)
+            store_words(to, in_order(ON_WORDS(packus_epi32, round_to_bf16(pair.first) >> 16,
+                                              round_to_bf16(pair.second) >> 16)));
+        else
+            store_pair(to, dtype, pair);
+    }
+    if (whole < hidden)
+        unpack_block(dtype, codes + whole, exponents[whole / XPD_BLOCK], hidden % XPD_BLOCK, to);
+}
+
 static TARGET void unpack(const uint8_t *codes, const uint8_t *exponents, uint32_t dtype,
                           uint32_t hidden, void *to)
 {
-    XPD_WITH_DTYPE(unpack_row, dtype, codes, exponents, hidden, to);
+    XPD_WITH_DTYPE(unpack_blocks, dtype, codes, exponents, hidden, to);
 }

@@ -234,6 +234,26 @@ static void quantises_every_length(UNUSED void **state)
     }
 }
 
+static void unpacks_every_code_under_every_normal_scale(UNUSED void **state)
+{
+    const float most[] = {[XPD_BF16] = 0x1.fep127F, [XPD_FP16] = 65504, [XPD_FP32] = FLT_MAX};
+    for (uint32_t round = 0; round < 3 * 254; round++) {
+        uint32_t dtype = round % 3, hidden = 2 * XPD_BLOCK + round % XPD_BLOCK;
+        size_t bytes = (size_t)hidden * xpd_dtype_bytes(dtype);
+        uint8_t *codes = (uint8_t *)inputs[0] + ROW_BYTES - hidden, exponents[3];
+        void *right = poison(&wanted, 0, bytes);
+        for (uint32_t i = 0; i < hidden; i++) {
+            uint32_t exponent = exponents[i / XPD_BLOCK] = 1 + (round / 3 + i / XPD_BLOCK) % 254;
+            codes[i] = (uint8_t)(i + round);
+            float value = ldexpf(reference_from_fp8(codes[i]), (int)exponent - 127);
+            reference_store(right, dtype, i,
+                            fabsf(value) > most[dtype] ? copysignf(most[dtype], value) : value);
+        }
+        level->unpack(codes, exponents, dtype, hidden, poison(&got, 0, bytes));
+        compare("unpack", &got, &wanted, 0, bytes, dtype, hidden);
+    }
+}
+
 static void sums_every_16_bit_value(UNUSED void **state)
 {
     /* Exact, ties, inexact, underflow and overflow. */
@@ -330,6 +350,7 @@ int main(void)
         cmocka_unit_test(quantises_special_values_in_every_place),
         cmocka_unit_test(quantises_under_special_global_scales),
         cmocka_unit_test(quantises_every_length),
+        cmocka_unit_test(unpacks_every_code_under_every_normal_scale),
         cmocka_unit_test(sums_every_16_bit_value),
         cmocka_unit_test(sums_special_values_with_special_weights),
         cmocka_unit_test(sums_every_length_and_count),
