@@ -13,7 +13,7 @@
  */
 
 #define VECTOR XPD_SPECIALISED TARGET
-#ifndef UNROLLED /* Sanitizers take minutes to compile it. */
+#ifndef UNROLLED /* Instrumented builds leave it out, and compile in half the time. */
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 

@@ -15,7 +15,7 @@ static void recover_acknowledgements(xpd_group_state_t *group, uint32_t slot)
     group->network.released[slot] = released;
     for (uint32_t node = 1; node < group->node_count; node++)
         group->nodes[node].acknowledged[slot] = released;
-    for (uint32_t vrank = 0; vrank < group->locals; vrank++) /* Pairs with await_need(). */
+    for (uint32_t vrank = 0; vrank < group->locals; vrank++) /* Pairs with ask_released(). */
         xpd_release(xpd_released(&xpd_member_at(group, vrank)->view, slot), released);
 }
 

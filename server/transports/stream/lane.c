@@ -49,13 +49,15 @@ bool xpd_finished_drain(xpd_finished_t *finished)
     return any;
 }
 
-/* Spins for a while, if it may, until the lane has a piece or its socket is ready. */
-static void watch(xpd_lane_t *lane, bool (*is_ready)(const xpd_lane_t *lane))
+/* Spins for a while, if it may. Returns whether it has seen the lane ready. */
+static bool watch(xpd_lane_t *lane, bool (*is_ready)(const xpd_lane_t *lane))
 {
     int64_t until = ++watching <= lane->watchers ? xpd_now_ns() + WATCH_NS : 0;
-    while (xpd_now_ns() < until && !is_ready(lane))
+    bool ready = false;
+    while (xpd_now_ns() < until && !(ready = is_ready(lane)))
         sched_yield();
     watching--;
+    return ready;
 }
 
 static bool has_piece(const xpd_lane_t *lane)
@@ -89,8 +91,8 @@ static bool move(xpd_lane_t *lane, xpd_piece_t *piece)
             shutdown(socket->fd, SHUT_RDWR); /* So that the other end fails too. */
             return false;
         }
-        watch(lane, can_move);
-        xpd_socket_await(socket, -1);
+        if (!watch(lane, can_move))
+            xpd_socket_await(socket, -1);
     }
     return true;
 }
