@@ -1,9 +1,10 @@
+import fcntl
 import json
 import os
 import subprocess
 
 import pytest
-from vllm_tools import HERE, PYTHON, environment, own_loopback
+from vllm_tools import HERE, PYTHON, WITH_TRANSFORMERS, WITH_VLLM, environment, own_loopback
 
 TINY = "qwen3_moe", "qwen3_moe-even", "mixtral", "glm4_moe", "llama"
 
@@ -14,14 +15,21 @@ def env(tmp_path_factory):
     if not os.path.exists(PYTHON):
         pytest.skip("vLLM is not installed: run scripts/test-engines")
     pytest.importorskip("tomllib")
-    return environment(tmp_path_factory.mktemp("vllm"))
+    env = environment(tmp_path_factory.mktemp("vllm"))
+    with WITH_VLLM.serving(PYTHON, env), WITH_TRANSFORMERS.serving(PYTHON, env):
+        yield env
 
 
 @pytest.fixture(scope="session")
 def models(env, tmp_path_factory):
     """The folder of each tiny model, and transformers' answers."""
-    folder = tmp_path_factory.mktemp("models")
-    subprocess.run([PYTHON, HERE / "vllm_models.py", folder, *TINY], env=env, check=True)
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "models"
+    folder.mkdir(exist_ok=True)
+    with open(folder / "lock", "w") as lock:  # The first worker makes them for all.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not all((folder / name / "answers.json").exists() for name in TINY):
+            subprocess.run([PYTHON, HERE / "vllm_models.py", folder, *TINY], env=env, check=True)
     return {
         name: (folder / name, json.loads((folder / name / "answers.json").read_text()))
         for name in TINY

@@ -3,7 +3,7 @@
 import statistics
 
 import pytest
-from vllm_tools import PYTHON, SMALL, VLLM, Server
+from vllm_tools import PYTHON, SMALL, SMALL_CACHE, VLLM, Server
 
 
 @pytest.mark.parametrize("backend", ["deepep_high_throughput", "deepep_low_latency", "deepep_v2"])
@@ -11,6 +11,7 @@ def test_a_back_end_gives_the_reference_odds(models, daemon, env, inside, backen
     model, answers = models["qwen3_moe-even"]
     flags = "-dp", 2, "--enable-expert-parallel", "--all2all-backend", backend, "--enforce-eager"
     flags += "--dtype", "bfloat16"  # vLLM allows these back ends nothing wider.
+    flags += SMALL_CACHE
     env = env | {"EXPERTD_SOCKET": daemon.socket, "STANDIN_ALSO": "vllm_standin.deep_ep"}
     command = "-m", "expertd.deep_ep", PYTHON, *VLLM
     with Server(model, *SMALL, *flags, env=env, inside=inside, command=command) as server:

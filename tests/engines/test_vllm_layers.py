@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from vllm_tools import HERE, PYTHON, Program
+from vllm_tools import HERE, PYTHON, WITH_VLLM, Program
 
 CPU_CASES = {"plain", "shared experts", "weights on the input", "round robin"}
 FP8_CASES = {f"FP8 by {way}" for way in ("block", "token", "tensor", "constant")} | {"CUTLASS"}
@@ -12,7 +12,7 @@ STANDIN_CASES = {"unreduced", "host windows", "several nodes"}
 
 def run_layers(models, daemon, env, inside, *formats):
     script = PYTHON, HERE / "vllm_layers.py", models["qwen3_moe"][0], daemon.socket
-    with Program(*inside, *script, *formats, env=env) as program:
+    with Program(*script, *formats, env=env, inside=inside, forks=WITH_VLLM) as program:
         status = program.wait()
         print(program.log())
         assert status == 0

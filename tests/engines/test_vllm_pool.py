@@ -4,14 +4,12 @@ import contextlib
 import signal
 
 import pytest
-from vllm_tools import SMALL, TIMEOUT, Experts, Load, Server, in_pool, own_loopback
+from vllm_tools import EAGER, TIMEOUT, Experts, Load, Server, in_pool, own_loopback
 
 from harness.cluster import Cluster, Topology
 from harness.experts import servers
 from harness.pool import until, until_met
 from harness.targets import long
-
-EAGER = *SMALL, "--enforce-eager"
 
 
 def test_two_engines_lose_no_token_while_a_server_is_killed_and_another_is_added(models, env):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 from vllm_tools import (
+    EAGER,
     LAUNCHER,
-    SMALL,
     Load,
     Server,
     check_that_a_killed_rank_gives_no_wrong_token,
@@ -20,8 +20,6 @@ from harness.cluster import Cluster, Topology
 from harness.happenings import past_events
 from harness.pool import until, until_met
 from harness.targets import long
-
-EAGER = *SMALL, "--enforce-eager"
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from forking import ForkServer
+
 from harness import network
 from harness.build import ROOT
 from harness.pool import until
@@ -32,8 +34,17 @@ PRIVATE = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 SMALL = "--dtype float32 --max-model-len 256 --api-server-count 1".split()
+# Ample for a tiny model. Each rank would fill 512 MiB with zeros.
+SMALL_CACHE = "--kv-cache-memory-bytes", 32 << 20
+EAGER = *SMALL, *SMALL_CACHE, "--enforce-eager"
 VLLM = "-m", "vllm.entrypoints.cli.main"  # What the `vllm` command runs.
 LAUNCHER = "-m", "expertd.vllm"
+WITH_VLLM = ForkServer(
+    *(f"vllm.entrypoints.cli.{name}" for name in ("benchmark.main", "launch", "serve")),
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.v1.worker.cpu_worker",
+)
+WITH_TRANSFORMERS = ForkServer("torch", "transformers.modeling_utils")
 
 
 def plug_in(**options):
@@ -115,12 +126,18 @@ class Failed(Exception):
 
 
 class Program:
-    """A command and all that it starts. Leaving a `with` block ends them."""
+    """A command and all that it starts. Leaving a `with` block ends them.
 
-    def __init__(self, *command, env, cwd=None):
+    A command of PYTHON may name a fork server, which is used if it suits.
+    """
+
+    def __init__(self, *command, env, cwd=None, inside=(), forks=None):
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        if forks and forks.suits(env) and not cwd:
+            self.process = forks.fork(command[1:], env, self._log, inside)
+            return
         self.process = subprocess.Popen(
-            list(map(str, command)),
+            list(map(str, (*inside, *command))),
             env=env,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
@@ -158,9 +175,9 @@ class Server(Program):
         self._folder = tempfile.TemporaryDirectory(prefix="xpd-")
         self.socket = f"{self._folder.name}/http"
         listen = () if "--headless" in flags else ("--uds", self.socket)
-        super().__init__(
-            *inside, PYTHON, *command, "serve", model, *listen, *flags, env=env, cwd=cwd
-        )
+        forks = WITH_VLLM if command in (VLLM, LAUNCHER) else None
+        command = PYTHON, *command, "serve", model, *listen, *flags
+        super().__init__(*command, env=env, cwd=cwd, inside=inside, forks=forks)
 
     def _request(self, method, path, body=None):
         connection = _UnixConnection(self.socket, timeout=TIMEOUT)
@@ -267,7 +284,8 @@ class Experts(Program):
 
     def __init__(self, model, shard, daemon, *flags, env):
         flags = "--pool", "p", "--shard", shard, "--socket", daemon.socket, *flags
-        super().__init__(PYTHON, "-m", "expertd.experts", model, *flags, env=env)
+        command = PYTHON, "-m", "expertd.experts", model, *flags
+        super().__init__(*command, env=env, forks=WITH_TRANSFORMERS)
 
     def until_ready(self):
         until(lambda: "ready: " in self.log() or self.process.poll(), "it is ready", TIMEOUT)
