@@ -15,7 +15,7 @@ def env(tmp_path_factory):
     if not os.path.exists(PYTHON):
         pytest.skip("vLLM is not installed: run scripts/test-engines")
     pytest.importorskip("tomllib")
-    env = environment(tmp_path_factory.mktemp("vllm"))
+    env = environment(tmp_path_factory.mktemp("vllm")) | {"DOZE": "1"}  # See sitecustomize.py.
     with WITH_VLLM.serving(PYTHON, env), WITH_TRANSFORMERS.serving(PYTHON, env):
         yield env
 

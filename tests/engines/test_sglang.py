@@ -27,7 +27,7 @@ def sglang(tmp_path_factory):
     if not PACKAGES.exists():
         pytest.skip("SGLang is not installed: run scripts/test-engines")
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(SHIM), str(PACKAGES), str(CLIENT)]),
+        "PYTHONPATH": os.pathsep.join([str(SHIM), str(PACKAGES), str(CLIENT), str(HERE)]),
         "HOME": str(tmp_path_factory.mktemp("home")),  # For the caches that its imports make.
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",

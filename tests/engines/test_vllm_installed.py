@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def installed(env, tmp_path_factory):
     own["CMAKE_ARGS"] = "-DXPD_CUDA=OFF -DCMAKE_C_FLAGS_RELEASE=-O0"  # The quickest to build.
     pip = 'pip() { command pip "$@" --no-deps -t "$PYTHONPATH"; }\n'
     subprocess.run(["bash", "-ec", pip + commands()[0]], env=own, cwd=ROOT, check=True)
-    return own | {"HF_HUB_OFFLINE": "1"}
+    shutil.copy(HERE / "sitecustomize.py", target)  # It only saves time.
+    return own | {"HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "passive"}
 
 
 @pytest.fixture(scope="module")
