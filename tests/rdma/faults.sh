@@ -6,6 +6,8 @@
 # with a "+" after its name for longer than that period. It fails if a daemon ends by itself, if a
 # result is wrong, or if a new group does not work at the end.
 set -uo pipefail
+# shellcheck source=tests/rdma/guest.sh
+source "${BASH_SOURCE[0]%/*}/guest.sh"
 programs=$1 grace=$2 daemons=() benches=()
 RANDOM=$3
 
@@ -26,7 +28,7 @@ start_daemon() {
         --peers 192.0.2.1,192.0.2.2 --node "node-$1" --net-devices "rxe$1" --require-rdma \
         --grace-period "$grace" --records-dir none >"/run/log$1" 2>&1 &
     daemons[$1]=$!
-    until grep -qs 'ready:' "/run/log$1"; do
+    until is_ready "/run/log$1"; do
         kill -0 "${daemons[$1]}" 2>/dev/null || fail "node $1's daemon did not start"
         sleep 0.2
     done
@@ -48,15 +50,12 @@ end_group() {
     ! grep -qi 'wrong' /run/bench[01] || fail "a result was wrong"
 }
 
-packets() {
-    cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts
-}
-
 # A link may still be on its way back from the last fault, and cost a group its grace period.
 await_traffic() {
     local enough deadline=$((SECONDS + 240))
+    local packets=/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts
     start_group 1000
-    for ((enough = $(packets) + 300; $(packets) < enough; )); do
+    for ((enough = $(<$packets) + 300; $(<$packets) < enough; )); do
         check_daemons
         ((SECONDS < deadline)) || fail "no group works after the last fault"
         sleep 0.1

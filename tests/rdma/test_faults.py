@@ -20,7 +20,7 @@ SECONDS = 600 + 30 * len(FAULTS)
 @pytest.mark.xdist_group("guest")
 @pytest.mark.parametrize("guest_env", ["system", pytest.param("newest", marks=long)], indirect=True)
 def test_no_fault_ends_a_daemon(guest_env):
-    env = {**guest_env, "RXE_VM_TIMEOUT": str(SECONDS)}
+    env = {**guest_env, "RXE_VM_TIMEOUT": str(SECONDS), "RXE_VM_QUICK": "1"}
     command = [HERE / "rxe-vm.sh", HERE / "faults.sh", BIN, "6", "2", *FAULTS]
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert result.returncode == 0 and "survived" in result.stdout, result.stdout + result.stderr

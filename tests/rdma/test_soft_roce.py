@@ -34,7 +34,7 @@ def runs():
     script = shlex.join(map(str, [HERE / "two_nodes.sh", BIN]))
     result = subprocess.run(
         [HERE / "rxe-vm.sh", " && ".join(f"{script} {run} {BENCH}" for run in RUNS.values())],
-        env={**os.environ, "RXE_VM_MEM": "4G"},
+        env={**os.environ, "RXE_VM_MEM": "4G", "RXE_VM_QUICK": "1"},
         capture_output=True,
         text=True,
         check=False,

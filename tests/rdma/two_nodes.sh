@@ -5,6 +5,8 @@
 # JSON: the benchmark's and the daemons' reports, the packets that each Soft-RoCE device counted, and
 # then node 0's probe and doctor.
 set -euo pipefail
+# shellcheck source=tests/rdma/guest.sh
+source "${BASH_SOURCE[0]%/*}/guest.sh"
 programs=$1 devices=("$2" "$3") daemons=() benches=()
 trap 'cat /run/log*' ERR
 
@@ -24,7 +26,7 @@ for node in 0 1; do
     daemons+=($!)
 done
 for node in 0 1; do
-    until grep -q 'ready:' /run/log$node; do
+    until is_ready /run/log$node; do
         kill -0 "${daemons[node]}"
         sleep 0.2
     done
