@@ -36,6 +36,10 @@ def has_gpu():
     return count.value > 0
 
 
+def has_real_gpu():
+    return SHARING != "emulated" and has_gpu()
+
+
 @functools.cache
 def ucx_takes_gpus():
     with Daemon("--peers", "127.0.0.1") as daemon:

@@ -15,7 +15,7 @@ from harness import shipping, signals
 from harness.build import ROOT, WRAPPER
 from harness.cluster import Cluster, Topology
 from harness.forked import SERVER, Forked
-from harness.gpu import UNDER_MPS, has_gpu
+from harness.gpu import UNDER_MPS, has_real_gpu
 
 TIMEOUT = float(os.environ.get("EXPERTD_TEST_TIMEOUT", 90 if WRAPPER else 30))
 GRACE = 2  # How long the other ranks get to report, once one has failed.
@@ -50,7 +50,7 @@ class Worker:
         self.pid, self.prefix, self.killed, self.calls = None, prefix, False, 0
         path = os.pathsep.join([*TEST_FOLDERS, os.environ["PYTHONPATH"]])
         with theirs:
-            if not (prefix or WRAPPER) and (server.with_gpu or not has_gpu()):
+            if not (prefix or WRAPPER) and (server.with_gpu or not has_real_gpu()):
                 self.process = Forked(server, theirs, self._output, TEST_FOLDERS)
                 return
             self.process = subprocess.Popen(
