@@ -22,10 +22,14 @@ class ForkServer:
         self._server = forkserver.ForkServer()
         self._server.set_forkserver_preload(["harness.worker", "harness.pool", "pytest", *modules])
 
-    def start(self, process):
+    def chosen(self):
+        """The processes of CONTEXT that start in the block are this server's."""
         # multiprocessing has one server of its own, and no argument that chooses another.
         connect = self._server.connect_to_new_process
-        with mock.patch.object(forkserver, "connect_to_new_process", connect):
+        return mock.patch.object(forkserver, "connect_to_new_process", connect)
+
+    def start(self, process):
+        with self.chosen():
             process.start()
 
 

@@ -1,10 +1,8 @@
 """expertd.torch on three processes: eager, compiled and captured, against an unsplit layer."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 from small_layer import results_of
+from torch_processes import on_one_worker, torch_processes
 
 from harness.targets import long
 
@@ -12,8 +10,7 @@ pytest.importorskip("torch")
 
 import torch_ranks as ranks  # noqa: E402
 
-# One pytest worker takes them all, so that torch is imported into one set of ranks.
-pytestmark = [pytest.mark.xdist_group("gradients"), pytest.mark.timeout(600)]
+pytestmark = [on_one_worker, pytest.mark.timeout(600)]
 
 GPU = pytest.mark.gpu
 INLINE = pytest.param({"device": "cuda", "executor": "inline"}, id="cuda-inline", marks=GPU)
@@ -26,7 +23,7 @@ CHANGING = ranks.TOKENS, (5, 12, 3), (1, 0, 9)
 
 @pytest.fixture(scope="module")
 def processes():
-    with ProcessPoolExecutor(ranks.RANKS, multiprocessing.get_context("spawn")) as pool:
+    with torch_processes(ranks.RANKS) as pool:
         yield pool
 
 

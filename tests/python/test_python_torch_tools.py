@@ -1,21 +1,19 @@
 """expertd.torch under torch's tools for saving, sharding, copying, casting and saving memory."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 from small_layer import results_of
+from torch_processes import on_one_worker, torch_processes
 
 pytest.importorskip("torch")
 
 import tool_ranks as ranks  # noqa: E402
 
-pytestmark = [pytest.mark.xdist_group("tools"), pytest.mark.timeout(600)]
+pytestmark = [on_one_worker, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")
 def processes():
-    with ProcessPoolExecutor(ranks.RANKS, multiprocessing.get_context("spawn")) as pool:
+    with torch_processes(ranks.RANKS) as pool:
         yield pool
 
 
