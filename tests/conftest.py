@@ -1,6 +1,7 @@
 """Markers and fixtures for every test folder."""
 
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -11,6 +12,8 @@ import pytest
 # scripts/test installs packages without bytecode, so whoever imports them first must keep it.
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+gc.set_threshold(700, 10, 1000)  # As in sitecustomize.py.
 
 TESTS = Path(__file__).resolve().parent
 sys.path[:0] = [str(TESTS), str(TESTS.parent / "client" / "python")]
@@ -47,6 +50,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="it cannot run under MPS"))
         if item.get_closest_marker("gpu") and not gpu.has_gpu():
             item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each gc.collect() in a test would walk every module and every test.
 
 
 @pytest.fixture(scope="session", autouse=True)
