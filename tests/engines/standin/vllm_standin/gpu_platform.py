@@ -18,6 +18,9 @@ class StandIn(CudaPlatform):
     def register_triton_kernel_overrides(cls):
         """This is the hook that each worker calls before it picks its GPU."""
         from vllm.config import ParallelConfig
+        from vllm.v1.sample.ops import topk_topp_triton
 
         super().register_triton_kernel_overrides()
         ParallelConfig.get_local_gpu_index = lambda *arguments: 0
+        # The tests are greedy, and this kernel can take minutes to compile.
+        topk_topp_triton._supported_device = lambda: False
