@@ -156,13 +156,18 @@ XPD_INLINE xpd_run_t xpd_chunk_routes(const xpd_view_t *view, uint32_t slot, uin
     return run;
 }
 
-/* Where a source has the row of a token. Its window has every token, and a mirror only ours. */
+/* Which of a source's rows is a token's. Its window has every token, and a mirror only ours. */
+XPD_INLINE uint32_t xpd_source_number(const xpd_view_t *view, uint32_t source,
+                                      const xpd_received_t *head)
+{
+    return xpd_is_remote(view, xpd_vrank(view, source)) ? (uint32_t)head->rows.node : head->token;
+}
+
 XPD_INLINE char *xpd_source_row(const xpd_view_t *view, const xpd_job_t *job, uint32_t slot,
                                 uint32_t source, const xpd_received_t *head)
 {
-    uint32_t vrank = xpd_vrank(view, source);
-    return xpd_ring_row(view, job, xpd_shared_parcel(view, slot, vrank),
-                        xpd_is_remote(view, vrank) ? (uint32_t)head->rows.node : head->token);
+    return xpd_ring_row(view, job, xpd_shared_parcel(view, slot, xpd_vrank(view, source)),
+                        xpd_source_number(view, source, head));
 }
 
 #endif

@@ -91,13 +91,15 @@ typedef struct {
 
 typedef struct {
     alignas(XPD_LINE) uint64_t progress; /* The source's position. Only GPUs read it. */
-    /* A GPU reader's own: 0, or the first position at which it goes without the source. */
-    uint64_t lost_at;
+    union {                              /* One load takes it with `progress`. */
+        /* A GPU reader's own: 0, or the first position at which it goes without the source. */
+        uint64_t lost_at;
+        uint64_t landing; /* In a landed inbox: the shipper's promise, which becomes `filled`. */
+    };
     /*
-     * The row that a publish has come to, so that reading can overlap it. For the shipper, the CPU
-     * raises `progress` as soon as all but a chunk's rows are written. For a neighbour, a GPU does
-     * not, and gives a position with the row for its step: see kernels/cuda/waves.cuh. For a
-     * remote source on the CPU, the shipper gives the bytes of the first chunk that have landed.
+     * An xpd_promise(), so that reading can overlap a publish. A shipper takes it once `progress`
+     * says that all but the chunk's rows are written. For a remote source on the CPU, the shipper
+     * instead gives the bytes of the first chunk that have landed.
      */
     uint64_t filled;
     /* Only in a rank's first inbox: a neighbour on a GPU has stopped waiting for it to read. */
@@ -182,12 +184,13 @@ typedef struct {
     uint64_t skipped; /* The last epoch that reported skipped input. */
     xpd_counters_t publishing, collecting[XPD_MAX_DEPTH];
     xpd_claims_t claims[XPD_MAX_DEPTH];
-    /* By wave: the parts of a publish that are past it. */
-    alignas(XPD_LINE) uint32_t waves[XPD_MAX_WAVES];
+    /* By slot and wave: the parts of a step that are past it. */
+    alignas(XPD_LINE) uint32_t waves[XPD_MAX_DEPTH][XPD_MAX_WAVES];
     uint64_t pushed[XPD_MAX_BLOCKS]; /* By block: the last epoch whose lines it has seen to. */
     uint32_t done[XPD_RING_CELLS];
     uint64_t released[XPD_MAX_DEPTH];          /* As last seen on the host board. */
     uint64_t asking[XPD_MAX_DEPTH];            /* Since when a thread is reading that, or 0. */
+    uint64_t following[XPD_MAX_DEPTH];         /* Likewise, for the rows that are landing. */
     uint64_t missed[XPD_MAX_RANKS];            /* As last stored in a record. */
     uint32_t marks, spans[1 + XPD_MAX_LABELS]; /* Counts; the second by label. */
     xpd_tables_t tables;

@@ -1,6 +1,7 @@
 #include "proto/plan.h"
 
 #include "proto/lines.h"
+#include "proto/wire.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -101,7 +102,9 @@ static uint32_t choose_kernel(const xpd_plan_t *plan, const xpd_shape_t *shape,
         return XPD_PLAN_WEIGHTS;
     if (job->flags & XPD_JOB_LINES)
         return XPD_PLAN_IN_LINES + combines;
-    if (xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens) ||
+    bool overlaps_wire = xpd_spans_nodes((const xpd_view_t *)&plan->view) &&
+                         (uint64_t)job->tokens * job->stride > XPD_PIECE_BYTES;
+    if (overlaps_wire || xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens) ||
         (xpd_masks(shape) && xpd_job_lends(job)) || xpd_job_packs(job))
         return XPD_PLAN_IN_STEPS + combines;
     uint64_t bytes = (uint64_t)job->tokens * job->row_bytes * xpd_min(job->top_k, shape->ranks);

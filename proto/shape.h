@@ -28,7 +28,7 @@
 #endif
 
 /* Libraries, daemons and their peers speak one version. Raise it with any change under proto/. */
-#define XPD_PROTOCOL_VERSION 10
+#define XPD_PROTOCOL_VERSION 11
 
 /* `experts` to `dtype` are the defaults of its calls, and give the group its size. */
 typedef struct {

@@ -42,6 +42,17 @@ XPD_INLINE uint32_t xpd_step_at(uint64_t position)
     return (uint32_t)position & XPD_STEP_DONE;
 }
 
+/* A promise of an epoch's first rows, ahead of its flag. Only the flag promises all. */
+XPD_INLINE uint64_t xpd_promise(uint64_t epoch, uint64_t rows)
+{
+    return xpd_position(epoch, (uint32_t)xpd_smaller(rows, XPD_STEP_DONE - 1));
+}
+
+XPD_INLINE uint32_t xpd_promised_rows(uint64_t promise, uint64_t epoch)
+{
+    return xpd_epoch_at(promise) == epoch ? xpd_step_at(promise) : 0;
+}
+
 XPD_INLINE uint32_t xpd_publish_step(uint32_t chunk)
 {
     return 3 * chunk + 1;

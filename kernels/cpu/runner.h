@@ -159,7 +159,8 @@ static inline void xpd_cpu_begin_shipping(const xpd_cpu_runner_t *runner)
 static inline void xpd_cpu_filled(const xpd_cpu_runner_t *runner, uint32_t vrank, uint32_t end)
 {
     if (xpd_is_remote(&runner->view, vrank))
-        xpd_release(&xpd_inbox_to(&runner->view, runner->slot, vrank)->filled, end);
+        xpd_release(&xpd_inbox_to(&runner->view, runner->slot, vrank)->filled,
+                    xpd_promise(runner->epoch, end));
 }
 
 /* Sums of rows, which a combine's steps share. */

@@ -99,7 +99,7 @@ XPD_INLINE void await_chunk(const xpd_view_t &view, const xpd_job_t &job, Turn &
         if (threadIdx.x == 0)
             turn.most_routes = 0;
         if (warp_id() == 2)
-            turn.fetched[lane_id()] = 0;
+            turn.fetched[lane_id()] = turn.landing[lane_id()] = 0;
         if (__syncthreads_or(leads && turn.live))
             fetch(view, job, turn, chunk);
     }

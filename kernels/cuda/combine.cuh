@@ -74,7 +74,9 @@ struct Combine {
         Terms &terms = shared.terms[warp_id()];
         Part part = {turn.part, turn.parts};
         uint32_t waves = xpd_job_is_in_place(&job) ? 1 : count_waves(view, turn, part.count);
-        if (XPD_WITH_STEPS && !answers_at_once(view, job, turn)) {
+        uint32_t tokens = turn.received - turn.own_tokens;
+        if (XPD_WITH_STEPS &&
+            (!answers_at_once(view, job, turn) || rows_in_wave(view, job, tokens) < tokens)) {
             take(view, job, turn, shared, xpd_publish_step(0), part);
         } else if (waves > 1) {
             plan_part(view, job, turn, shared, xpd_publish_step(0), part, waves);
@@ -104,10 +106,10 @@ struct Combine {
             return;
         Terms &terms = shared.terms[warp_id()];
         if (xpd_step_action(step) == XPD_PUBLISHING)
-            answer_runs<Type>(view, job, turn, shared.runs, part, terms);
+            answer_runs<Type>(view, job, turn, xpd_step_chunk(step), shared.runs, part, terms);
         else if (xpd_step_action(step) == XPD_COLLECTING)
             sum_chunk<Type>(view, job, turn, xpd_step_chunk(step), part, terms);
         else if (xpd_relays(&view, &job))
-            relay_runs<Type>(view, job, turn, shared.runs, part, terms);
+            relay_runs<Type>(view, job, turn, xpd_step_chunk(step), shared.runs, part, terms);
     }
 };

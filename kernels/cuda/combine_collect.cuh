@@ -117,12 +117,18 @@ struct Needed {
     uint32_t source, rows;
 };
 
-/* Lane k has choice k. A source's waves count the tokens that it answers. */
+/* Lane k has choice k. A neighbour's waves count the tokens that it answers. */
 XPD_INLINE Needed needed_for(const xpd_view_t &view, const xpd_job_t &job, uint32_t token)
 {
     xpd_sent_t sent = load_record(xpd_sent(&job, token) + xpd_min(lane_id(), job.top_k - 1));
-    bool needs = sent.expert >= 0 && !xpd_reads_input(&view, &job, sent.rank);
-    return {sent.rank, needs ? (uint32_t)sent.rows.folded + 1 : 0};
+    uint32_t source = xpd_min(sent.rank, view.shape.ranks - 1);
+    if (sent.expert < 0 || xpd_reads_input(&view, &job, source))
+        return {source, 0};
+    bool remote = xpd_is_remote(&view, xpd_vrank(&view, source));
+    if (remote && xpd_folds_nodes(&view.shape))
+        return {xpd_their_relay(&view, &job, source), (uint32_t)sent.rows.node + 1};
+    bool by_choice = remote && (job.flags & XPD_JOB_UNFOLDED);
+    return {source, (uint32_t)(by_choice ? sent.rows.unfolded : sent.rows.folded) + 1};
 }
 
 /* One warp. Once all flags are known to be up, this reads nothing of the handle. */

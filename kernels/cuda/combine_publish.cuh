@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/combine_push.cuh"
 #include "kernels/cuda/packed_sums.cuh"
+#include "kernels/cuda/waves.cuh"
 
 /* Whether the first step answers all tokens, straight into their parcels. */
 XPD_INLINE bool answers_at_once(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn)
@@ -180,21 +181,38 @@ XPD_INLINE void find_answered(const xpd_view_t &view, const xpd_job_t &job, cons
     });
 }
 
-/* All threads. Calls work(rank, piece) for this warp's share of the runs' rows. */
-template <class Work>
-XPD_INLINE void deal_runs(const xpd_view_t &view, const Runs &runs, const Pieces &pieces, Part part,
-                          Work work)
+/*
+ * All threads. As deal_in_waves(), with work(rank, piece) for the runs' items. The ranks after this
+ * node's go first, so that the wire starts soon, and towards another node from each. end_of(vrank,
+ * item) is the row after an item's.
+ */
+template <class Work, class End>
+XPD_INLINE void deal_runs(const xpd_view_t &view, Turn &turn, const Runs &runs,
+                          const Pieces &pieces, Part part, Work work, End end_of)
 {
-    deal(pieces.total, part.number, part.count, [&](uint32_t i) {
-        Piece piece = pieces[i];
-        uint32_t rank = runs.find(view.shape.ranks, 0, piece.row);
-        work(rank, piece);
-    });
+    uint32_t ranks = view.shape.ranks, next = xpd_rank_at(&view, view.locals - 1) + 1;
+    uint32_t start = xpd_spans_nodes(&view) && next < ranks ? runs.end[next] : 0;
+    deal_in_waves(
+        view, turn, runs.each, pieces, part,
+        [&](Piece piece) {
+            piece.row += piece.row + start < runs.each ? start : start - runs.each;
+            uint32_t rank = runs.find(ranks, 0, piece.row);
+            work(rank, piece);
+        },
+        [&](uint32_t items) {
+            for_lanes(xpd_remotes(&view), [&](uint32_t remote) {
+                uint32_t vrank = view.locals + remote, rank = xpd_rank_at(&view, vrank);
+                uint32_t before = runs.end[rank] - start + (runs.end[rank] < start ? runs.each : 0);
+                uint32_t done = xpd_min(items - xpd_min(before, items), runs.slice(ranks, rank));
+                if (done)
+                    promise_rows(view, turn, vrank, end_of(vrank, runs.first[rank] + done - 1));
+            });
+        });
 }
 
 template <class Type>
-XPD_INLINE void answer_runs(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
-                            const Runs &runs, Part part, Terms &terms)
+XPD_INLINE void answer_runs(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                            uint32_t chunk, const Runs &runs, Part part, Terms &terms)
 {
     deal(xpd_job_is_in_place(&job) ? runs.each : 0, part.number, part.count, [&](uint32_t index) {
         runs.find(view.shape.ranks, 0, index);
@@ -202,10 +220,17 @@ XPD_INLINE void answer_runs(const xpd_view_t &view, const xpd_job_t &job, const 
             push_locator(view, job, turn, index, lane_id());
     });
     Pieces pieces;
-    cut_answers(view, job, runs.each, pieces);
-    deal_runs(view, runs, pieces, part, [&](uint32_t, const Piece &piece) {
-        answer_piece<Type, true>(view, job, turn, pieces, piece, terms);
-    });
+    bool whole = chunk || xpd_relays(&view, &job);
+    cut_answers(view, job, whole ? runs.each : rows_in_wave(view, job, runs.each), pieces);
+    deal_runs(
+        view, turn, runs, pieces, part,
+        [&](uint32_t, const Piece &piece) {
+            answer_piece<Type, true>(view, job, turn, pieces, piece, terms);
+        },
+        [&](uint32_t vrank, uint32_t index) {
+            xpd_received_t received = load_record(xpd_received(&job, index));
+            return xpd_answer_rows(&view, &job, vrank, &received).end;
+        });
 }
 
 /* All threads. Finds the rows that this rank sums for each source. The first part labels them. */
@@ -257,14 +282,17 @@ XPD_COLD void relay_side_data(const xpd_view_t &view, const Turn &turn, uint32_t
 }
 
 template <class Type>
-XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+XPD_INLINE void relay_runs(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t chunk,
                            const Runs &runs, Part part, Terms &terms)
 {
     Pieces pieces;
-    pieces.cut_bytes(runs.each, job.row_bytes);
-    deal_runs(view, runs, pieces, part, [&](uint32_t source, const Piece &piece) {
-        relay_row<Type>(view, job, turn, source, piece, terms);
-        if (has_side_data(job, pieces, piece))
-            relay_side_data(view, turn, source, piece.row, terms);
-    });
+    pieces.cut_bytes(chunk ? runs.each : rows_in_wave(view, job, runs.each), job.row_bytes);
+    deal_runs(
+        view, turn, runs, pieces, part,
+        [&](uint32_t source, const Piece &piece) {
+            relay_row<Type>(view, job, turn, source, piece, terms);
+            if (has_side_data(job, pieces, piece))
+                relay_side_data(view, turn, source, piece.row, terms);
+        },
+        [](uint32_t, uint32_t row) { return row + 1; });
 }

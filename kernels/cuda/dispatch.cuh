@@ -35,7 +35,7 @@ struct Dispatch {
                                              gridDim.x - (routers <= gridDim.x / 4 ? routers : 0));
         if (!xpd_spans_nodes(&view))
             return;
-        turn.packing.cut_bytes(tokens, job.stride);
+        turn.packing.cut_bytes(rows_in_wave(view, job, tokens), job.stride);
         turn.first_packing = turn.parts;
         turn.parts += parts_for(turn.packing, gridDim.x);
     }

@@ -38,7 +38,7 @@ XPD_INLINE void collect_token(const xpd_view_t &view, const xpd_job_t &job, Turn
     head.mask &= xpd_top_k_mask(&job);
     Arrival arrival = place_token(view, job, turn, arrivals, head, number, mine);
     if (is_early(view, turn))
-        await_rows(view, turn, source, head.token + 1);
+        await_rows(view, turn, source, xpd_source_number(&view, source, &head) + 1);
     char *from = xpd_source_row(&view, &job, turn.slot, source, &head);
     uint64_t output = job.at[XPD_ARG_OUT_ROWS];
     if (copies)

@@ -11,8 +11,8 @@ XPD_INLINE void cut_input(const xpd_view_t &view, const xpd_job_t &job, uint32_t
                           Pieces &pieces)
 {
     uint32_t strips = xpd_ceil_div(job.hidden, STRIP_CHANNELS);
-    if (job.traits & XPD_IS_PER_TOKEN) /* Each piece reads the whole row for its scale. */
-        pieces.cut(tokens, strips, strips, 2);
+    if (job.traits & XPD_IS_PER_TOKEN) /* So that a block's warps take whole rows. */
+        pieces.cut(tokens, strips, strips, 3);
     else if (job.traits & XPD_IS_QUANTISED)
         pieces.cut(tokens, strips, QUANTISE_STRIPS);
     else if (xpd_pushes_rows(&view, &job))
@@ -27,6 +27,14 @@ XPD_INLINE char *window_row(const xpd_view_t &view, const xpd_job_t &job, uint32
     return xpd_ring_row(&view, &job, xpd_shared_parcel(&view, slot, view.vrank), token);
 }
 
+XPD_INLINE void publish_extra(const xpd_job_t &job, const Piece &piece, char *row)
+{
+    if (job.extra_bytes && piece.first == 0 && piece.count)
+        copy_extra(row + xpd_extra_offset(&job),
+                   (const char *)job.at[XPD_ARG_EXTRA] + (uint64_t)piece.row * job.extra_bytes,
+                   job.extra_bytes);
+}
+
 template <class Type>
 XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint32_t slot,
                               const Piece &piece)
@@ -35,9 +43,7 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
     uint64_t token = piece.row;
     char *row = window_row(view, job, slot, piece.row);
     auto *scales = (uint32_t *)(row + xpd_scales_offset(&job));
-    if (job.extra_bytes && piece.first == 0 && piece.count)
-        copy_extra(row + xpd_extra_offset(&job),
-                   (const char *)job.at[XPD_ARG_EXTRA] + token * job.extra_bytes, job.extra_bytes);
+    publish_extra(job, piece, row);
     if (job.traits & XPD_IS_QUANTISED)
         return quantise<Type>(job, piece, row);
     if (!xpd_pushes_rows(&view, &job))
@@ -47,6 +53,32 @@ XPD_INLINE void publish_token(const xpd_view_t &view, const xpd_job_t &job, uint
         (const uint32_t *)job.at[XPD_ARG_SCALES] + token * job.scale_token_stride;
     for_lanes(piece.first == 0 ? job.scale_words : 0,
               [&](uint32_t w) { scales[w] = __ldcg(given + (uint64_t)w * job.scale_word_stride); });
+}
+
+/* All threads. Where a row has one scale, its pieces go to neighbouring warps, which share that. */
+template <class Type>
+XPD_COLD void publish_rows_together(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
+                                    Part part)
+{
+    static_assert(WARPS % 8 == 0, "see cut_input()");
+    const Pieces &pieces = turn.publishing;
+    uint32_t shift = pieces.shift, tokens = pieces.total >> shift, nth = warp_id() >> shift;
+#pragma unroll 1
+    for (uint32_t first = part.number; first < tokens; first += part.count * (WARPS >> shift)) {
+        Piece piece =
+            pieces[(first + nth * part.count) << shift | (warp_id() & lanes_below(shift))];
+        bool works = piece.row < tokens;
+        __syncthreads(); /* The last round's have been read. */
+        turn.largest[warp_id()] = works ? largest_in_piece<Type>(job, piece) : 0;
+        __syncthreads();
+        if (!works)
+            continue;
+        char *row = window_row(view, job, turn.slot, piece.row);
+        publish_extra(job, piece, row);
+        quantise_any<Type>(job, unquantised_row(job, piece.row), piece.first,
+                           piece.first + piece.count, row,
+                           largest_of_warps(turn, nth << shift, 1U << shift));
+    }
 }
 
 /* Lane k brings choice k. The first choice on each other node takes the copy. */
@@ -65,6 +97,19 @@ XPD_INLINE void pack_token(const xpd_view_t &view, const xpd_job_t &job, uint32_
                               targets, xpd_ring_row(&view, &job, parcel, sent.rows.node));
 }
 
+/* One warp. A node that none of the last 32 choices is for keeps its earlier promise. */
+XPD_INLINE void promise_tokens(const xpd_view_t &view, const xpd_job_t &job, const Turn &turn,
+                               uint32_t tokens)
+{
+    xpd_sent_t sent =
+        load_record(xpd_sent(&job, tokens) - xpd_min(lane_id() + 1, tokens * job.top_k));
+    uint32_t node = xpd_location(&view, sent.rank).node;
+    bool leaves = sent.expert >= 0 && node != 0;
+    uint32_t same = lanes_with(node, view.nodes, __ballot_sync(ALL_LANES, leaves));
+    if (leaves && !(same & lanes_below(lane_id())))
+        promise_rows(view, turn, xpd_first_vrank(&view, node), sent.rows.node + 1);
+}
+
 template <class Type>
 XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn,
                                  uint32_t *table)
@@ -72,8 +117,11 @@ XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
     uint32_t parts = xpd_spans_nodes(&view) ? turn.first_packing : turn.parts;
     if (xpd_spans_nodes(&view) && turn.part >= parts) {
         await_parts(view, turn, parts);
-        deal(turn.packing.total, turn.part - parts, turn.parts - parts,
-             [&](uint32_t i) { pack_token(view, job, turn.slot, turn.packing[i]); });
+        deal_in_waves(
+            view, turn, xpd_chunk_tokens(&view.shape, &job, job.tokens, 0).end, turn.packing,
+            {turn.part - parts, turn.parts - parts},
+            [&](const Piece &piece) { pack_token(view, job, turn.slot, piece); },
+            [&](uint32_t tokens) { promise_tokens(view, job, turn, tokens); });
         return;
     }
     bool alone = parts == 1;
@@ -88,9 +136,12 @@ XPD_INLINE void publish_dispatch(const xpd_view_t &view, const xpd_job_t &job, T
             publish_token<Type>(view, job, turn.slot, pieces[i]);
     };
     auto rows = [&](uint32_t wave) { return (wave + 1) * tokens; };
-    if ((alone || turn.part >= routers) && waves > 1)
+    bool fills = alone || turn.part >= routers;
+    if (fills && waves > 1)
         fill_waves(view, turn, waves, tokens << pieces.shift, part, work, rows);
-    else if (alone || turn.part >= routers)
+    else if (fills && (job.traits & XPD_IS_PER_TOKEN) && pieces.shift)
+        publish_rows_together<Type>(view, job, turn, part);
+    else if (fills)
         deal(pieces.total, part.number, part.count, [&](uint32_t i) { work(0, i); });
     if (turn.part >= routers)
         return;

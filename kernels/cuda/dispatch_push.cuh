@@ -176,6 +176,7 @@ struct Pushing {
     int64_t expert;
     uint4 vectors[4];
     uint32_t scale;
+    float largest = UNKNOWN; /* In the row. */
 
     /* The base 2 logarithm of the input's strips for each of lines. */
     XPD_INLINE uint32_t halving(const xpd_job_t &job)
@@ -186,6 +187,13 @@ struct Pushing {
     XPD_INLINE uint32_t per_token(const xpd_job_t &job)
     {
         return job.lines.row_strips << halving(job);
+    }
+
+    /* Whether each block takes whole rows, so that its warps can share a row's one scale. */
+    XPD_INLINE bool shares_rows(const xpd_job_t &job)
+    {
+        return (job.traits & XPD_IS_PER_TOKEN) && job.lines.row_strips >= JOBS_TOGETHER &&
+               job.lines.row_strips <= WARPS;
     }
 
     /* Of the input, for each lane. */
@@ -221,6 +229,21 @@ struct Pushing {
             scale = given_scale(job, token, word);
     }
 
+    __device__ __forceinline__ float largest_in_strip(const xpd_job_t &job) const
+    {
+        float values[LANE_CHANNELS];
+        with_type<AnyType>(job.dtype, [&](auto type) { widen_to<decltype(type)>(values); });
+        return largest_in_warp(largest_in_block(values, 1, 0));
+    }
+
+    template <class Type>
+    __device__ __forceinline__ void widen_to(float (&values)[LANE_CHANNELS]) const
+    {
+#pragma unroll
+        for (int v = 0; v < LANE_CHANNELS / PER_VECTOR<Type>; v++)
+            widen<Type>(vectors[v], values + v * PER_VECTOR<Type>);
+    }
+
     template <bool ANY>
     __device__ __forceinline__ void quantise(const xpd_job_t &job)
     {
@@ -228,15 +251,11 @@ struct Pushing {
         Coding coding = {job.traits & XPD_USUAL_TRAITS, 0, 0};
         with_type<AnyType>(job.dtype, [&](auto type) {
             using Type = decltype(type);
-            constexpr int N = PER_VECTOR<Type>;
             if (ANY) /* Strides of 0 have made the first lane's word the global scale. */
-                coding = any_coding<Type>(job,
-                                          (const char *)job.at[XPD_ARG_ROWS] +
-                                              token * job.hidden * sizeof(typename Type::Element),
-                                          __uint_as_float(__shfl_sync(ALL_LANES, scale, 0)));
-#pragma unroll
-            for (int v = 0; v < LANE_CHANNELS / N; v++)
-                widen<Type>(vectors[v], values + v * N);
+                coding =
+                    any_coding<Type>(job, unquantised_row(job, token),
+                                     __uint_as_float(__shfl_sync(ALL_LANES, scale, 0)), largest);
+            widen_to<Type>(values);
         });
         Quantised made = quantise_lane(values, from, coding);
         scale = made.word;
@@ -286,9 +305,12 @@ XPD_INLINE void push_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn
     if (warp_id() >= 2)
         preload_chosen(view, job, chosen);
     uint32_t jobs = job.tokens * Pushing::per_token(job);
-    bool entered = false, does_all = false;
+    bool entered = false, does_all = false, shares = Pushing::shares_rows(job);
+    uint32_t i = first_job(warp_from_top()), each = shares ? job.lines.row_strips : WARPS;
+    if (shares && worker() < workers())
+        i = warp_from_top() < each ? worker() * each + warp_from_top() : jobs;
 #pragma unroll 1
-    for (uint32_t i = first_job(warp_from_top());;) {
+    for (;;) {
         Pushing pushing(job, i);
         __syncwarp();
         if (!entered)
@@ -297,7 +319,11 @@ XPD_INLINE void push_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn
             pushing.load(job);
         if (!entered) {
             Choice choice = load_choice(job);
+            if (__builtin_expect(shares, 0))
+                turn.largest[warp_id()] = pushing.largest_in_strip(job);
             bool live = enter_publish(view, job, turn, held);
+            if (__builtin_expect(shares, 0))
+                pushing.largest = largest_of_warps(turn, 0, WARPS);
             if (live && leads(turn))
                 route_lines(view, job, turn, chosen, choice);
             begin_pushing(view, job, turn);
@@ -307,7 +333,7 @@ XPD_INLINE void push_dispatch(const xpd_view_t &view, const xpd_job_t &job, Turn
         }
         if (i < jobs)
             pushing.push(view, job, turn, chosen);
-        i += does_all ? WARPS : workers() * WARPS;
+        i += does_all ? WARPS : workers() * each;
         if (i < jobs)
             continue;
         if (!(does_all = end_pushing(view, job, turn, jobs, does_all)))

@@ -37,9 +37,12 @@ XPD_INLINE void fetch_routes(const xpd_view_t &view, const xpd_job_t &job, uint3
     });
 }
 
-/* An acquire pattern for the shipper's release, after the mirror and the inbox. */
-XPD_INLINE Heard await_landing(const xpd_view_t &view, const Turn &turn, uint32_t vrank,
-                               uint64_t position, uint64_t *missed_ns)
+/*
+ * An acquire pattern for the shipper's release, after the mirror and the inbox. If `early`, a
+ * promise will do, and turn.landing then says so.
+ */
+XPD_INLINE Heard await_landing(const xpd_view_t &view, Turn &turn, uint32_t vrank,
+                               uint64_t position, bool early, uint64_t *missed_ns)
 {
     uint32_t source = xpd_rank_at(&view, vrank);
     uint64_t lost = xpd_masks(&view.shape) ? load_relaxed(lost_at(view, turn, source)) : 0;
@@ -47,8 +50,15 @@ XPD_INLINE Heard await_landing(const xpd_view_t &view, const Turn &turn, uint32_
         return Heard::LOST;
     const uint64_t *landed = &xpd_landed_inbox(&view, turn.slot, vrank)->progress;
 #pragma unroll 1
-    for (uint32_t polls = 1; load_acquire(landed) < position; polls++) {
+    for (uint32_t polls = 1;; polls++) {
+        uint64_t promise = 0;
+        if ((early ? load_acquire_two(landed, promise) : load_acquire(landed)) >= position)
+            return Heard::ARRIVED;
         *missed_ns = clock_ns();
+        if (early && xpd_epoch_at(promise) == turn.epoch) {
+            atomicOr(&turn.landing[source / 32], 1U << source % 32);
+            return Heard::ARRIVED;
+        }
         if (polls % POLLS_PER_LOOK)
             continue;
         if (must_abort(view, turn.epoch, ALONE))
@@ -56,7 +66,6 @@ XPD_INLINE Heard await_landing(const xpd_view_t &view, const Turn &turn, uint32_
         if (xpd_masks(&view.shape) && is_lost(view, turn.epoch, source))
             return Heard::LOST; /* Its flag stays down, so the waits for that give it up. */
     }
-    return Heard::ARRIVED;
 }
 
 /* All threads. Neighbouring lanes take a source's header and labels, which makes that one read. */
@@ -78,21 +87,22 @@ XPD_INLINE void fetch_headers(const xpd_view_t &view, const xpd_job_t &job, Turn
 }
 
 /*
- * All threads. turn.most_routes and turn.fetched start at 0. What a count has fetched stays as it
- * is: no block would wait for it again, so this one could overwrite a later chunk.
+ * All threads. turn.most_routes and its two sets of bits start at 0. What a count has fetched stays
+ * as it is: no block would wait for it again, so this one could overwrite a later chunk.
  */
 XPD_INLINE void fetch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t chunk)
 {
     uint64_t position = xpd_position(turn.epoch, xpd_relay_step(chunk)),
              since_ns = chunk ? clock_ns() : 0;
     uint32_t slot = turn.slot;
-    bool live = true;
+    bool live = true, early = reads_early(view) && !chunk && !xpd_job_sends_weights(&job);
     for_threads(xpd_remotes(&view), [&](uint32_t remote) {
         uint32_t vrank = view.locals + remote, source = xpd_rank_at(&view, vrank);
-        if (!live || load_relaxed(progress_of(view, turn, source)) >= position)
+        if (!live || load_relaxed(progress_of(view, turn, source)) >= position ||
+            (early && xpd_epoch_at(load_filled(view, turn, source)) == turn.epoch))
             return;
         uint64_t missed_ns = 0;
-        Heard heard = await_landing(view, turn, vrank, position, &missed_ns);
+        Heard heard = await_landing(view, turn, vrank, position, early, &missed_ns);
         live = heard != Heard::ABORTED;
         if (heard != Heard::ARRIVED)
             return;
@@ -119,9 +129,39 @@ XPD_INLINE void fetch(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, 
     for_threads(xpd_remotes(&view), [&](uint32_t remote) {
         uint32_t source = xpd_rank_at(&view, view.locals + remote);
         fence_gpu(); /* A release pattern for every block's wait for the flag. */
-        if (xpd_has_bit(turn.fetched, source))
+        if (early && xpd_has_bit(turn.landing, source))
+            store_relaxed(&xpd_inbox_from(&view, slot, source)->filled, xpd_promise(turn.epoch, 0));
+        else if (xpd_has_bit(turn.fetched, source))
             store_position(progress_of(view, turn, source), position);
     });
     if (last < view.shape.depth)
         note_released(view, last, released);
+}
+
+/* One warp. Brings the board the promises, and at last the flags, of sources fetched early. */
+XPD_COLD void follow_landings(const xpd_view_t &view, const Turn &turn)
+{
+    uint64_t *following = &state_of(view)->following[turn.slot];
+    uint64_t position = xpd_position(turn.epoch, xpd_relay_step(0));
+    if (!__any_sync(ALL_LANES, lane_id() == 0 && may_ask(following)))
+        return;
+    for_lanes(xpd_remotes(&view), [&](uint32_t remote) {
+        uint32_t vrank = view.locals + remote, source = xpd_rank_at(&view, vrank);
+        xpd_inbox_t *inbox = xpd_inbox_from(&view, turn.slot, source);
+        uint64_t seen = load_relaxed(&inbox->progress), promise;
+        if (seen >= position)
+            return;
+        uint64_t landed =
+            load_acquire_two(&xpd_landed_inbox(&view, turn.slot, vrank)->progress, promise);
+        fence_gpu();              /* A release pattern for look_at_sources(). */
+        if (landed >= position) { /* Not a store, which could come after a later chunk's. */
+            atomicCAS((unsigned long long *)&inbox->progress, seen, position);
+        } else {
+            store_relaxed(&inbox->filled, promise);
+            stamp_missed(view, turn, 0, source, 0, clock_ns());
+        }
+    });
+    __syncwarp();
+    if (lane_id() == 0)
+        store_relaxed(following, (uint64_t)0);
 }

@@ -86,15 +86,14 @@ XPD_COLD void give_up_on(const uint64_t *progress, uint64_t *lost)
 
 /*
  * Whether a publish can be read before its flags rise. Under the mask policy they decide whether it
- * counts, and across nodes the network sets the pace. A lane serves each rank.
+ * counts, and no kernel of the daemon's may wait.
  */
 XPD_INLINE bool reads_early(const xpd_view_t &view)
 {
-    return XPD_WITH_WAVES && !xpd_masks(&view.shape) && !xpd_spans_nodes(&view) &&
-           view.shape.ranks <= 32 && view.shape.executor == XPD_EXECUTOR_INLINE;
+    return XPD_WITH_WAVES && !xpd_masks(&view.shape) && view.shape.executor == XPD_EXECUTOR_INLINE;
 }
 
-/* An acquire pattern for end_wave(). */
+/* An acquire pattern for end_wave(), fetch() and follow_landings(). */
 XPD_INLINE uint64_t load_filled(const xpd_view_t &view, const Turn &turn, uint32_t rank)
 {
     return load_acquire(&xpd_inbox_from(&view, turn.slot, rank)->filled);
@@ -152,15 +151,20 @@ XPD_INLINE void note_released(const xpd_view_t &view, uint32_t slot, uint64_t po
 /* After so long, a thread that is asking the host has died with its kernel. */
 constexpr uint64_t ASKING_NS = 100000;
 
-/* As in has_turn(), one thread at a time reads the host's word. */
+/* As in has_turn(), one thread at a time reads the host's words. It clears `asking` afterwards. */
+XPD_INLINE bool may_ask(uint64_t *asking)
+{
+    uint64_t since = load_relaxed(asking), now = global_timer();
+    return now - since >= ASKING_NS && atomicCAS((unsigned long long *)asking, since, now) == since;
+}
+
 XPD_COLD void ask_released(const xpd_view_t &view, uint32_t slot)
 {
-    auto *asking = (unsigned long long *)&state_of(view)->asking[slot];
-    uint64_t since = load_relaxed(asking), now = global_timer();
-    if (now - since < ASKING_NS || atomicCAS(asking, since, now) != since)
+    uint64_t *asking = &state_of(view)->asking[slot];
+    if (!may_ask(asking))
         return;
     note_released(view, slot, load_acquire(xpd_released(&view, slot)));
-    store_relaxed(asking, 0ULL);
+    store_relaxed(asking, (uint64_t)0);
 }
 
 /* As await_rank(), for the acknowledgements of all other nodes. */

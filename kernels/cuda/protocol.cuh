@@ -60,7 +60,7 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job, Stage stage
         return;
     if (xpd_masks(&view.shape) && warp_id() == 2)
         turn.lacking[lane_id()] = 0;
-    if (reads_early(view) && warp_id() == 3)
+    if (XPD_WITH_WAVES && warp_id() == 3)
         begin_waves(turn);
     if (threadIdx.x == 32 && is_new)
         begin_turn(turn);
@@ -111,8 +111,8 @@ XPD_INLINE void run_on(const xpd_view_t &view, const xpd_job_t &job, Stage stage
     if constexpr (XPD_WITH_STEPS)
         if (reads && job.phases != XPD_PHASE_COUNT && (!simple || turn.last_chunk))
             ends = take_steps<Operation>(view, job, turn, shared, simple);
-    if ((job.phases & XPD_PHASE_COLLECT) && warp_id() == 0 && is_early(view, turn))
-        await_rows(view, turn, lane_id(), ALL_ROWS); /* Until then a source can still fail. */
+    if (job.phases & XPD_PHASE_COLLECT)
+        await_promised(view, turn);
     if (rises_in_parts(view) && publishes && reads && warp_id() == 0)
         follow_flags(view, job, turn);
     __syncthreads();

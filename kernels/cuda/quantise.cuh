@@ -54,6 +54,12 @@ XPD_INLINE float largest_in_block(const float (&values)[N], uint32_t lanes, uint
     return largest;
 }
 
+/* Of magnitudes. */
+XPD_INLINE float largest_in_warp(float value)
+{
+    return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(value)));
+}
+
 template <class Type>
 XPD_COLD float largest_in_row(const char *row, uint32_t hidden)
 {
@@ -77,15 +83,24 @@ XPD_COLD float largest_in_row(const char *row, uint32_t hidden)
 #pragma unroll 1
     for (uint32_t i = vectors * PER_VECTOR<Type> + lane_id(); i < hidden; i += 32)
         largest = fmaxf(largest, fabsf(load_element<Type>(row, i)));
-    return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(largest)));
+    return largest_in_warp(largest);
+}
+
+/* In place of a row's largest magnitude, if the warp must read the whole row for it. */
+constexpr float UNKNOWN = -1;
+
+/* One warp, after a barrier. Takes the largest of what so many warps have found. */
+XPD_INLINE float largest_of_warps(const Turn &turn, uint32_t first, uint32_t count)
+{
+    return largest_in_warp(lane_id() < count ? turn.largest[first + lane_id()] : 0);
 }
 
 /* One warp. `row` is a token's input. */
 template <class Type>
-XPD_INLINE Coding any_coding(const xpd_job_t &job, const char *row, float global)
+XPD_INLINE Coding any_coding(const xpd_job_t &job, const char *row, float global, float largest)
 {
-    return {job.traits, global,
-            job.traits & XPD_IS_PER_TOKEN ? largest_in_row<Type>(row, job.hidden) : 0};
+    bool reads = (job.traits & XPD_IS_PER_TOKEN) && largest == UNKNOWN;
+    return {job.traits, global, reads ? largest_in_row<Type>(row, job.hidden) : largest};
 }
 
 struct Quantised {
@@ -173,11 +188,11 @@ XPD_INLINE void quantise_strips(const char *from, uint32_t strip, uint32_t count
 
 template <class Given>
 XPD_COLD void quantise_any(const xpd_job_t &job, const char *from, uint32_t first, uint32_t end,
-                           char *row)
+                           char *row, float largest = UNKNOWN)
 {
     auto *global = (const float *)job.at[XPD_ARG_SCALES];
     with_type<Given>(job.dtype, [&](auto type) {
-        Coding coding = any_coding<decltype(type)>(job, from, global ? __ldcg(global) : 0);
+        Coding coding = any_coding<decltype(type)>(job, from, global ? __ldcg(global) : 0, largest);
 #pragma unroll 1
         for (; first < end; first += QUANTISE_STRIPS)
             quantise_strips<decltype(type), true>(from, first, end - first, job.hidden, coding, row,
@@ -185,11 +200,28 @@ XPD_COLD void quantise_any(const xpd_job_t &job, const char *from, uint32_t firs
     });
 }
 
+XPD_INLINE const char *unquantised_row(const xpd_job_t &job, uint64_t token)
+{
+    return (const char *)job.at[XPD_ARG_ROWS] + token * job.hidden * xpd_dtype_bytes(job.dtype);
+}
+
+template <class Given>
+XPD_INLINE float largest_in_piece(const xpd_job_t &job, const Piece &piece)
+{
+    uint32_t first = xpd_min(piece.first * STRIP_CHANNELS, job.hidden);
+    float largest;
+    with_type<Given>(job.dtype, [&](auto type) {
+        largest = largest_in_row<decltype(type)>(
+            unquantised_row(job, piece.row) + first * xpd_dtype_bytes(job.dtype),
+            xpd_min(piece.count * STRIP_CHANNELS, job.hidden - first));
+    });
+    return largest;
+}
+
 template <class Given>
 XPD_INLINE void quantise(const xpd_job_t &job, const Piece &piece, char *row)
 {
-    const char *from = (const char *)job.at[XPD_ARG_ROWS] +
-                       (uint64_t)piece.row * job.hidden * xpd_dtype_bytes(job.dtype);
+    const char *from = unquantised_row(job, piece.row);
     if ((job.traits & ~XPD_USUAL_TRAITS) || job.hidden % 8 || (uint64_t)from % sizeof(uint4))
         return quantise_any<Given>(job, from, piece.first, piece.first + piece.count, row);
     with_type<Given>(job.dtype, [&](auto type) {

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "kernels/cuda/collecting.cuh"
+#include "kernels/cuda/waves.cuh"
 
 /* All threads. Waits for what the step needs, and returns false if that is given up. */
 XPD_INLINE bool await_step(const xpd_view_t &view, const xpd_job_t &job, Turn &turn, uint32_t step,
@@ -145,6 +146,8 @@ XPD_INLINE bool take_steps(const xpd_view_t &view, const xpd_job_t &job, Turn &t
         bool closes = false;
         for (Part taking = {part, parts};;) {
             Operation::take(view, job, turn, shared, step, taking);
+            if (step == xpd_collect_step(0) && xpd_spans_nodes(&view))
+                await_promised(view, turn); /* Or its acknowledgement could pass a piece. */
             __syncthreads();
             if (closes && ++taking.number < parts)
                 continue;

@@ -31,6 +31,7 @@ struct Turn {
     } routing;
     /* A bit for each rank. Under the mask policy, `lacking` starts as none. */
     uint32_t lacking[XPD_MAX_RANKS / 32], fetched[XPD_MAX_RANKS / 32];
+    uint32_t landing[XPD_MAX_RANKS / 32]; /* Of those fetched: their rows are not all here. */
     bool lacks_any;
     /* Masks have a bit for each rank. */
     struct {
@@ -46,10 +47,11 @@ struct Turn {
     struct {
         uint32_t claimed, looking;
         uint32_t ended[XPD_MAX_WAVES]; /* The warps that are past each. */
-        uint32_t filled[32];           /* By source: the rows that may be read. */
+        uint32_t filled[32];           /* By source modulo 32: the rows that may be read. */
         uint32_t summed[WARPS];        /* By warp: the pieces that keep_up() has summed. */
     } waves;
-    xpd_job_t side; /* A combine's job for its side data. */
+    float largest[WARPS]; /* By warp: in its piece of a row that has one scale. */
+    xpd_job_t side;       /* A combine's job for its side data. */
 };
 
 XPD_INLINE bool has_side_data(const xpd_job_t &job, const Pieces &pieces, const Piece &piece)

@@ -121,23 +121,30 @@ static bool open_manifest(const xpd_shipping_t *shipping, uint32_t rank, xpd_lan
 /* Under the mask policy, only a flag says that a source counts. */
 static bool is_read_early(const xpd_shape_t *shape, const xpd_landing_t *landing)
 {
-    return shape->device == XPD_DEVICE_CPU && !xpd_masks(shape) &&
-           xpd_step_at(landing->after) < xpd_relay_step(0);
+    return (shape->device == XPD_DEVICE_CPU || shape->executor == XPD_EXECUTOR_INLINE) &&
+           !xpd_masks(shape) && xpd_step_at(landing->after) < xpd_relay_step(0);
 }
 
-/* Says that all has landed up to `end` in that section. Pairs with xpd_cpu_find_gaps(). */
-static void tell_filled(const xpd_group_state_t *group, uint32_t rank, uint32_t slot,
+/* Says that all has landed up to `end` in that section. */
+static void tell_filled(const xpd_group_state_t *group, uint32_t rank, const xpd_landing_t *landing,
                         uint32_t section, uint64_t end)
 {
     for (uint32_t vrank = 0; vrank < group->locals; vrank++) {
-        xpd_inbox_t *inbox = xpd_inbox_from(&xpd_member_at(group, vrank)->view, slot, rank);
+        const xpd_member_t *member = xpd_member_at(group, vrank);
+        xpd_inbox_t *inbox =
+            xpd_member_inbox(member, slot_of(group, landing), group->tables.ranks[rank].vrank);
         uint32_t its = XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_SHARED ? 1 : 1 + vrank;
-        xpd_release(&inbox->filled, its < section ? UINT64_MAX : its == section ? end : 0);
+        uint64_t bytes = its < section ? UINT64_MAX : its == section ? end : 0;
+        uint64_t rows = bytes / xpd_larger(XPD_ONCE(inbox->header.remote.stride), 1);
+        if (member->gpu) /* Pairs with await_landing() and follow_landings(). */
+            xpd_release(&inbox->landing, xpd_promise(xpd_epoch_at(landing->after), rows));
+        else /* Pairs with xpd_cpu_find_gaps(). */
+            xpd_release(&inbox->filled, bytes);
     }
 }
 
 /* Lets the ranks begin with the rows that are here, once the manifest is. */
-static void offer_early(const xpd_shipping_t *shipping, uint32_t rank, xpd_landing_t *landing)
+static void offer_early(xpd_shipping_t *shipping, uint32_t rank, xpd_landing_t *landing)
 {
     xpd_group_state_t *group = shipping->group;
     uint32_t before = landing->in_order, slot = slot_of(group, landing);
@@ -148,7 +155,11 @@ static void offer_early(const xpd_shipping_t *shipping, uint32_t rank, xpd_landi
     const xpd_landing_piece_t *last = &landing->by_piece[landing->in_order - 1];
     if (!last->section || !open_manifest(shipping, rank, landing))
         return;
-    tell_filled(group, rank, slot, last->section, last->end);
+    if (group->network.direct)
+        flush_gpu_writes(xpd_holder_of(group, rank));
+    if (shipping->broken)
+        return;
+    tell_filled(group, rank, landing, last->section, last->end);
     group->members[rank].arriving[slot] =
         xpd_position(xpd_epoch_at(landing->after), xpd_min(landing->in_order, XPD_STEP_DONE));
     xpd_wake_blocked(group, (xpd_need_t){0});
@@ -163,8 +174,8 @@ static bool deliver(xpd_channel_t *channel, uint32_t rank, xpd_landing_t *landin
     bool sound = open_manifest(shipping, rank, landing);
     if (sound && group->network.direct && landing->pieces > 1)
         flush_gpu_writes(xpd_holder_of(group, rank));
-    if (sound && is_read_early(&group->shape, landing))
-        tell_filled(group, rank, slot, XPD_NONE, 0);
+    if (sound && group->shape.device == XPD_DEVICE_CPU && is_read_early(&group->shape, landing))
+        tell_filled(group, rank, landing, XPD_NONE, 0);
     channel->landings--;
     channel->last_was_small = landing->pieces == 1;
     memset(landing->by_piece, 0, landing->pieces * sizeof *landing->by_piece);

@@ -48,7 +48,7 @@ static void rewind_stream(xpd_channel_t *channel, xpd_stream_t *stream)
     uint32_t depth = channel->shipping->group->shape.depth;
     stream->resets = stream->link->resets;
     stream->put = 0;
-    /* The CPU ships an epoch before it has been published. */
+    /* An epoch is shipped before it has been published. */
     stream->fresh_from = xpd_vrank_epoch(channel->shipping->group, stream->source->view.vrank) + 2;
     uint64_t epoch = xpd_epoch_at(stream->shipped);
     move_to(stream, epoch > depth ? epoch - depth : 1, 0);
@@ -80,19 +80,38 @@ static bool has_reached(const xpd_stream_t *stream, uint32_t step)
            xpd_position(xpd_epoch_at(stream->shipped), step);
 }
 
-/* Whether the source has ended that step, or is a CPU rank that is writing a long chunk in it. */
+static uint64_t chunk_bytes(const xpd_stream_t *stream, uint32_t chunk)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < stream->source->group->nodes[stream->node].count; i++) {
+        xpd_inbox_t *inbox = inbox_of(stream, i);
+        const xpd_run_t *rows = &xpd_label(inbox, chunk)->rows;
+        bytes += (uint64_t)(XPD_ONCE(rows->end) - XPD_ONCE(rows->first)) *
+                 XPD_ONCE(inbox->header.remote.stride);
+        if (XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_SHARED)
+            break;
+    }
+    return bytes;
+}
+
+/*
+ * A daemon's successor takes a step again, and the receiver keeps the pieces that have landed. If a
+ * rank was masked meanwhile, a relay or its sums would then differ from those.
+ */
+static bool repeats_alike(const xpd_shape_t *shape)
+{
+    return !xpd_masks(shape) || !xpd_folds_nodes(shape) || shape->executor == XPD_EXECUTOR_INLINE;
+}
+
+/* Whether the source has ended that step, or is writing a long chunk in it. */
 static bool can_begin(const xpd_stream_t *stream, uint32_t step)
 {
-    if (has_reached(stream, step))
-        return true;
-    xpd_inbox_t *inbox = inbox_of(stream, 0);
-    const xpd_run_t *rows = &xpd_label(inbox, xpd_step_chunk(step))->rows;
-    /* Pairs with xpd_cpu_begin_shipping(). */
-    return stream->source->view.shape.device == XPD_DEVICE_CPU &&
-           xpd_acquire(&inbox->progress) == xpd_position(xpd_epoch_at(stream->shipped), step) &&
-           (uint64_t)(XPD_ONCE(rows->end) - XPD_ONCE(rows->first)) *
-                   XPD_ONCE(inbox->header.remote.stride) >
-               XPD_PIECE_BYTES;
+    /* Pairs with xpd_cpu_begin_shipping() and deal_in_waves(). */
+    return has_reached(stream, step) ||
+           (xpd_acquire(&inbox_of(stream, 0)->progress) ==
+                xpd_position(xpd_epoch_at(stream->shipped), step) &&
+            repeats_alike(&stream->source->view.shape) &&
+            chunk_bytes(stream, xpd_step_chunk(step)) > XPD_PIECE_BYTES);
 }
 
 /* These two read the header, so the source must have begun the epoch. */
@@ -227,11 +246,14 @@ static bool is_written(const xpd_stream_t *stream, uint64_t bytes)
         return true;
     if (stream->piece + 1 == stream->pieces)
         return false;
+    if (stream->section == 0)
+        return true;
     const xpd_section_t *section = &stream->sections[stream->section];
-    /* Pairs with xpd_cpu_filled(). */
-    return stream->section == 0 ||
-           xpd_acquire(&inbox_of(stream, stream->section - 1)->filled) * section->stride >=
-               (uint64_t)section->first_row * section->stride + stream->offset + bytes;
+    /* Pairs with xpd_cpu_filled() and promise_rows(). */
+    uint64_t rows = xpd_promised_rows(xpd_acquire(&inbox_of(stream, stream->section - 1)->filled),
+                                      xpd_epoch_at(stream->shipped));
+    return rows * section->stride >=
+           (uint64_t)section->first_row * section->stride + stream->offset + bytes;
 }
 
 static bool ship_piece(xpd_channel_t *channel, xpd_stream_t *stream)

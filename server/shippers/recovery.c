@@ -44,8 +44,6 @@ static uint64_t recover_cpu_flags(const xpd_group_state_t *group, uint32_t slot,
         const xpd_inbox_t *inbox =
             xpd_inbox_from(&member->view, slot, group->tables.rank_at[source]);
         last = member->masked_from ? last : XPD_ONCE(inbox->header.contents.last_chunk);
-        /* A publish that was cut short runs again, and its routes are not sound meanwhile. */
-        xpd_release(&xpd_inbox_to(&member->view, slot, source)->progress, 0);
     }
     if (!collected || step == XPD_STEP_DONE)
         return collected;
@@ -62,6 +60,10 @@ static void recover_landings(xpd_shipping_t *shipping, uint32_t slot, uint64_t c
         xpd_acks_t *acks = &shipping->acks[group->tables.ranks[member->rank].node];
         member->landed[slot] = on_gpu ? recover_gpu_flags(group, slot, source)
                                       : recover_cpu_flags(group, slot, source, collected);
+        /* A publish that was cut short runs again, and its routes are not sound meanwhile. */
+        for (uint32_t vrank = 0; vrank < group->locals; vrank++)
+            xpd_release(&xpd_inbox_to(&xpd_member_at(group, vrank)->view, slot, source)->progress,
+                        0);
         acks->told[slot] = collected;
         xpd_raise(&acks->newest[false], xpd_epoch_at(member->landed[slot]));
     }

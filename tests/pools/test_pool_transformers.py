@@ -62,7 +62,9 @@ def load(daemon):
     from expertd.transformers import configure
 
     configure(pool="p", socket=daemon.socket, max_tokens=8, timeout=100)
-    yield lambda folder: AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    yield lambda folder: AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, use_kernels=False
+    )
     configure()
 
 

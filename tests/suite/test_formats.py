@@ -13,7 +13,7 @@ ONE_NODE = pytest.mark.parametrize("topology", ["1node"], indirect=True)
 
 @ONE_NODE
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("hidden", [1, 31, 544, 1063, 4640])  # Lines take 544 and 4640.
+@pytest.mark.parametrize("hidden", [1, 31, 544, 1063, 4640, 12800])  # Lines take multiples of 32.
 def test_special_values_and_short_blocks_have_the_bits_of_the_definition(team, dtype, hidden):
     def body(me):
         group = me.join(Shape(2, 4, 2, hidden, 12, dtype))

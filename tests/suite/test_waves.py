@@ -2,17 +2,19 @@
 
 import pytest
 
+from harness.control import ask
 from harness.operations import Combine, Dispatch
 from harness.rank import fails
 from harness.reference import Output, Shape
+from harness.targets import gpu_only
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.parametrize("target", ["cuda-inline"]),
-    pytest.mark.parametrize("topology", ["1node"], indirect=True),
-]
+inline = pytest.mark.parametrize("target", [pytest.param("cuda-inline", marks=pytest.mark.gpu)])
+on_one_node = pytest.mark.parametrize("topology", ["1node"], indirect=True)
+on_two_nodes = pytest.mark.parametrize("topology", ["2nodes", "2direct"], indirect=True)
 
 
+@inline
+@on_one_node
 @pytest.mark.parametrize(
     ("tokens", "sms"),
     [((700, 700, 700), (2, 2, 2)), ((700, 650, 31), (1, 5, 3)), ((2, 700, 0), (4, 1, 2))],
@@ -44,6 +46,7 @@ def test_rows_and_sums_are_whole_however_the_ranks_keep_pace(team, tokens, sms, 
     team(3).run(body)
 
 
+@inline
 def test_a_reader_in_chunks_takes_the_waves_of_one_that_is_not(team):
     def body(me):
         options = {"memory_budget": 1 << 40, "max_tokens": 400, "sms": (1, 3)[me.rank]}
@@ -53,6 +56,7 @@ def test_a_reader_in_chunks_takes_the_waves_of_one_that_is_not(team):
     team(2).run(body)
 
 
+@inline
 def test_sums_made_early_do_not_outlast_a_mismatch(team):
     def body(me):
         group = me.join(Shape(2, 4, 2, 512, 700), sms=1)
@@ -65,3 +69,58 @@ def test_sums_made_early_do_not_outlast_a_mismatch(team):
         assert (combine.result()["combined rows"].view("uint8") == 0xFF).all()
 
     team(2).run(body)
+
+
+@gpu_only
+@pytest.mark.sanitize
+@pytest.mark.three_gpu_nodes
+@pytest.mark.parametrize(
+    ("topology", "nodes"),
+    [("2nodes", (0, 0, 1, 1)), ("2direct", (0, 1, 0, 1)), ("3nodes", (2, 0, 1, 0))],
+    indirect=["topology"],
+)
+@pytest.mark.parametrize("on_failure", [0, 1], ids=["fail", "mask"])
+@pytest.mark.parametrize("folds", [False, True], ids=["ranks", "nodes"])
+def test_rows_and_sums_are_whole_when_the_wire_takes_waves(team, nodes, on_failure, folds):
+    def body(me):
+        shape = Shape(
+            4, 8, 3, 2048, 320, folded_only=int(folds), folded_nodes=folds and nodes or None
+        )
+        group = me.join(shape, on_failure=on_failure, sms=1 + me.rank % 3)
+        for seed, (layout, format, way) in enumerate(
+            [
+                ("by_token", "fp8", {"extra": 3}),
+                ("by_expert", "plain", {"unfolded": True, "fp8": folds}),
+            ]
+        ):
+            late, tokens = "unfolded" in way, (300, 170, 9 * seed, 250)
+            traffic = group.traffic(seed, tokens=tokens, weighted=not late, format=format)
+            dispatch = Dispatch(group, traffic.but(outputs=(Output(layout),)))
+            combine = Combine(dispatch, **way)
+            dispatch.publish().verify_counts().collect() if seed == me.rank else dispatch.run()
+            combine.publish().collect() if seed == me.rank - 2 else combine.run()
+            dispatch.verify(), combine.verify()
+
+    team(4).place(*nodes).run(body)
+
+
+@gpu_only
+@on_two_nodes
+def test_the_wire_starts_before_the_publish_has_ended(team):
+    """A parcel is queued from its flag until its first piece is sent."""
+
+    def was_never_queued(kind):
+        (group,) = ask(ranks.daemon[0], "Records", local_only=True).nodes[0].groups
+        records = group.members[0].records[kind::2]
+        return any(not each.queued_ns for record in records for each in record.shipments)
+
+    def pair(me):
+        me.group.round(me.group.traffic(tokens=512, empty=0))
+        me.group.wait()
+
+    ranks = team(2).join(Shape(2, 4, 2, 4096, 512), sms=1)
+    for _ in range(10):
+        ranks.run(pair)
+        if was_never_queued(0) and was_never_queued(1):
+            return
+    pytest.fail("every dispatch or every combine was shipped after its flag")
