@@ -41,6 +41,8 @@ enum {
     XPD_CU_MEMHOSTREGISTER_READ_ONLY = 8
 };
 
+#define XPD_CU_STREAM_PER_THREAD ((void *)2)
+
 typedef struct {
     uint8_t bytes[16];
 } xpd_uuid_t;
@@ -96,6 +98,7 @@ typedef struct {
     X(MemHostUnregister, cuMemHostUnregister, (void *))                                            \
     X(MemHostGetDevicePointer, cuMemHostGetDevicePointer_v2, (uint64_t *, void *, unsigned))       \
     X(MemcpyAsync, cuMemcpyAsync, (uint64_t, uint64_t, size_t, void *))                            \
+    X(MemcpyPeerAsync, cuMemcpyPeerAsync, (uint64_t, void *, uint64_t, void *, size_t, void *))    \
     X(MemsetD8Async, cuMemsetD8Async, (uint64_t, unsigned char, size_t, void *))                   \
     X(ModuleLoadData, cuModuleLoadData, (void **, const void *))                                   \
     X(ModuleUnload, cuModuleUnload, (void *))                                                      \

@@ -66,7 +66,7 @@ xpd_status_t xpd_group_build(xpd_group_state_t *group)
 {
     bool spans = group->node_count > 1;
     XPD_TRY(xpd_group_choose(group));
-    if (spans)
+    if (spans || group->pool.role)
         XPD_TRY(xpd_shipping_choose_path(group));
     XPD_TRY(xpd_group_make_memory(group));
     XPD_TRY(xpd_timing_open(group));

@@ -18,12 +18,32 @@
 
 typedef struct xpd_pool xpd_pool_t;
 
+typedef struct xpd_request xpd_request_t;
+
+/* Rows in a GPU's memory, or without one in the host's. */
+typedef struct {
+    char *at;
+    const xpd_gpu_t *gpu;
+} xpd_rows_at_t;
+
+/* A part of a client's regions, which stay mapped until it is returned. See loans.c. */
+typedef struct {
+    xpd_rows_at_t rows;
+    uint32_t *count; /* NULL if nothing is lent. */
+} xpd_loan_t;
+
 /* A request in a local server's queue. A long one is answered over several batches. */
 typedef struct xpd_work {
     TAILQ_ENTRY(xpd_work) link;
     xpd_envelope_t envelope;
     xpd_peer_t *origin; /* NULL for this node. */
+    /* This node's requests have only their choices here, and lend their rows while they are open.
+     */
     xpd_payload_t *request, *answer;
+    xpd_request_t *lender;
+    LIST_ENTRY(xpd_work) borrowers;
+    xpd_loan_t loan;
+    bool landed;      /* Its answer has gone straight to its client. */
     uint64_t charged; /* To the server's tenant. */
     int64_t came_at;
     xpd_run_t taken; /* Its tokens in the batch. Those before have been answered. */
@@ -96,21 +116,28 @@ struct xpd_pool {
 typedef enum { XPD_REQUEST_NONE, XPD_REQUEST_OPEN, XPD_REQUEST_DONE } xpd_request_state_t;
 
 /* One call's tokens for one shard. While it is open, it is the broker's. */
-typedef struct xpd_request {
+struct xpd_request {
     TAILQ_ENTRY(xpd_request) link;
     const xpd_member_t *client;
     xpd_pool_t *pool;
     uint32_t shard, crashes;
     xpd_envelope_t envelope;
-    xpd_payload_t *payload, *answer; /* It is done without an answer if it has failed. */
-    xpd_server_t *server;            /* That has it now, if any. */
-    uint64_t pipe;                   /* To that, as it was then. */
-    int64_t offered_at;              /* Or when it last lost its server. */
+    xpd_payload_t *choices, *whole; /* The second is made only for another node. */
+    xpd_payload_t *answer;      /* It has failed if it is done without that, and has not landed. */
+    xpd_rows_at_t rows, mirror; /* The second is set once the client has read its last answer. */
+    LIST_HEAD(, xpd_work) borrowers;
+    uint32_t *loans;      /* Its client's count of those. */
+    bool landing, landed; /* In the mirror, by a local server's proxy. */
+    atomic_bool wants_whole;
+    xpd_server_t *server; /* That has it now, if any. */
+    uint64_t pipe;        /* To that, as it was then. */
+    int64_t offered_at;   /* Or when it last lost its server. */
     _Atomic xpd_request_state_t state;
-} xpd_request_t;
+};
 
 typedef struct {
     pthread_mutex_t lock;
+    pthread_cond_t returned; /* A client's last loan. */
     LIST_HEAD(, xpd_pool) pools;
     TAILQ_HEAD(, xpd_request) requests; /* The open ones, oldest first. */
     uint64_t last_id;
@@ -132,9 +159,9 @@ static inline const char *xpd_server_node(const xpd_server_t *server, const char
 /* Unless they say otherwise, the functions below need the lock. */
 
 /* queue.c: a local server's requests. */
-/* Returns false, with no reply sent, if it has no room. */
-bool xpd_queue_add(xpd_server_t *server, xpd_peer_t *origin, const xpd_envelope_t *envelope,
-                   xpd_payload_t *payload);
+/* Returns NULL, with no reply sent, if it has no room. */
+xpd_work_t *xpd_queue_add(xpd_server_t *server, xpd_peer_t *origin, const xpd_envelope_t *envelope,
+                          xpd_payload_t *payload);
 /* Moves a batch to `held`. Or it returns false, and may lower `*due` to when one will be ready. */
 bool xpd_queue_take(xpd_server_t *server, xpd_batch_t *batch, int64_t now, int64_t *due);
 /* Once the batch's answers are in its works. It moves those that are whole to `done`. */
@@ -143,8 +170,20 @@ void xpd_queue_finish(xpd_server_t *server, const xpd_batch_t *batch, xpd_works_
 void xpd_queue_empty(xpd_server_t *server, bool crashed, xpd_works_t *done);
 void xpd_work_free(const xpd_server_t *server, xpd_work_t *work);
 
+/* loans.c. Each of the first two may leave the work's loan empty. */
+void xpd_work_borrow_rows(xpd_work_t *work);
+/* Only for an answer that is whole. No other counts until it is returned. */
+void xpd_work_borrow_mirror(xpd_work_t *work);
+void xpd_work_return(xpd_work_t *work);
+/* It lends no more to that work. */
+void xpd_work_disown(xpd_work_t *work);
+
 /* requests.c */
 void xpd_request_open(xpd_request_t *request);
+/* Takes over the reference to what the request has wanted. */
+void xpd_request_give_whole(xpd_request_t *request, xpd_payload_t *whole);
+/* After xpd_work_borrow_mirror(), and before the work's reply. */
+void xpd_work_end_landing(xpd_work_t *work, bool landed);
 /* In any state. */
 void xpd_request_close(xpd_request_t *request);
 /* Offers again those that have no server, have lost theirs, or have waited too long for it. */

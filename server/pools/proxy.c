@@ -64,18 +64,19 @@ static xpd_status_t hear_next(xpd_proxy_t *proxy, bool *heard)
 
 bool xpd_proxy_poll(xpd_proxy_t *proxy, int64_t *most_ns)
 {
-    bool heard = false;
+    bool worked = false;
     if (proxy->failed || proxy->member->group->abort_from)
         return false;
-    xpd_status_t status = hear_next(proxy, &heard);
-    if (status != XPD_OK) {
-        proxy->failed = true;
-        xpd_set_error("%s (pid %u) is dropped from pool \"%s\": %s", proxy->member->label,
-                      proxy->member->pid, proxy->pool->name, xpd_last_error());
-        xpd_member_drop(proxy->member, status, xpd_last_error());
-        proxy->role->close(proxy);
-        return true;
-    }
     *most_ns = LOOK_NS;
-    return proxy->role->poll(proxy, most_ns) || heard;
+    xpd_status_t status = hear_next(proxy, &worked);
+    if (status == XPD_OK)
+        status = proxy->role->poll(proxy, most_ns, &worked);
+    if (status == XPD_OK)
+        return worked;
+    proxy->failed = true;
+    xpd_set_error("%s (pid %u) is dropped from pool \"%s\": %s", proxy->member->label,
+                  proxy->member->pid, proxy->pool->name, xpd_last_error());
+    xpd_member_drop(proxy->member, status, xpd_last_error());
+    proxy->role->close(proxy);
+    return true;
 }

@@ -9,7 +9,8 @@ typedef struct {
     size_t (*bytes)(const xpd_group_state_t *group);
     /* For each operation that the member has published, in order, with its header. */
     xpd_status_t (*hear)(xpd_proxy_t *proxy, uint64_t epoch, const xpd_header_t *header);
-    bool (*poll)(xpd_proxy_t *proxy, int64_t *most_ns);
+    /* It sets `*worked` if it has done anything. */
+    xpd_status_t (*poll)(xpd_proxy_t *proxy, int64_t *most_ns, bool *worked);
     void (*close)(xpd_proxy_t *proxy); /* It may be called twice. */
 } xpd_role_ops_t;
 
@@ -19,9 +20,18 @@ struct xpd_proxy {
     const xpd_role_ops_t *role;
     uint64_t heard; /* The last epoch. */
     bool failed;
+    bool copying; /* On its member's GPU. */
 };
 
 extern const xpd_role_ops_t xpd_client_ops, xpd_server_ops;
+
+/* copies.c */
+/* In the member's outbox or mirrors. */
+xpd_rows_at_t xpd_proxy_rows(const xpd_proxy_t *proxy, char *at);
+/* It may only have begun, until xpd_proxy_settle(). Call that even after a failure. */
+xpd_status_t xpd_proxy_copy(xpd_proxy_t *proxy, xpd_rows_at_t to, xpd_rows_at_t from, size_t bytes);
+/* Gives `status`, unless that is good and a copy has failed. */
+xpd_status_t xpd_proxy_settle(xpd_proxy_t *proxy, xpd_status_t status);
 
 /* flags.c. Stand-ins have the vranks from 1 on. */
 static inline uint32_t xpd_proxy_slot(const xpd_proxy_t *proxy, uint64_t epoch)

@@ -42,15 +42,15 @@ static bool charge(xpd_server_t *server, xpd_work_t *work)
     return true;
 }
 
-bool xpd_queue_add(xpd_server_t *server, xpd_peer_t *origin, const xpd_envelope_t *envelope,
-                   xpd_payload_t *payload)
+xpd_work_t *xpd_queue_add(xpd_server_t *server, xpd_peer_t *origin, const xpd_envelope_t *envelope,
+                          xpd_payload_t *payload)
 {
     xpd_work_t *work = server->queued_requests < MOST_REQUESTS ? malloc(sizeof *work) : NULL;
     if (work)
         *work = (xpd_work_t){.envelope = *envelope, .origin = origin, .request = payload};
     if (!work || !charge(server, work)) {
         free(work);
-        return false;
+        return NULL;
     }
     xpd_payload_hold(payload);
     if (origin)
@@ -60,7 +60,7 @@ bool xpd_queue_add(xpd_server_t *server, xpd_peer_t *origin, const xpd_envelope_
     line_up(server->queue, work);
     if (TAILQ_EMPTY(&server->queue->held))
         xpd_control_ring(xpd_member_control(server->queue->member));
-    return true;
+    return work;
 }
 
 static void dequeue(xpd_server_t *server, xpd_works_t *from, xpd_work_t *work)
@@ -72,6 +72,7 @@ static void dequeue(xpd_server_t *server, xpd_works_t *from, xpd_work_t *work)
 
 void xpd_work_free(const xpd_server_t *server, xpd_work_t *work)
 {
+    xpd_work_disown(work);
     server->queue->bytes -= work->charged;
     xpd_quota_return(server->queue->member->group->tenant, XPD_QUOTA_MEMORY, work->charged);
     xpd_payload_release(work->request);
@@ -83,7 +84,7 @@ void xpd_work_free(const xpd_server_t *server, xpd_work_t *work)
 /* Its client has left, or has had another server's answer. */
 static bool is_unwanted(const xpd_work_t *work)
 {
-    return !work->origin && work->request->references == 1;
+    return !work->origin && !work->lender;
 }
 
 static bool goes_with(const xpd_work_t *work, const xpd_work_t *first)
@@ -150,10 +151,11 @@ void xpd_queue_finish(xpd_server_t *server, const xpd_batch_t *batch, xpd_works_
 {
     xpd_queue_t *queue = server->queue;
     for (xpd_work_t *work; (work = TAILQ_FIRST(&queue->held));) {
-        if (!work->answer || work->taken.end == work->envelope.tokens) {
-            server->total.requests += work->answer != NULL;
-            finish(server, &queue->held, work,
-                   work->answer ? XPD_ENVELOPE_ANSWER : XPD_ENVELOPE_BUSY, done);
+        bool answered = work->answer || work->landed;
+        if (!answered || work->taken.end == work->envelope.tokens) {
+            server->total.requests += answered;
+            finish(server, &queue->held, work, answered ? XPD_ENVELOPE_ANSWER : XPD_ENVELOPE_BUSY,
+                   done);
             continue;
         }
         /* The rest goes to the back, so that a long request holds no other up. */

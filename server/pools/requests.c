@@ -9,6 +9,7 @@
 #define UNSERVED_NS XPD_SECOND /* A shorter wait for a server is no news. */
 
 xpd_broker_t xpd_broker = {.lock = PTHREAD_MUTEX_INITIALIZER,
+                           .returned = PTHREAD_COND_INITIALIZER,
                            .requests = TAILQ_HEAD_INITIALIZER(xpd_broker.requests)};
 
 /* The tokens that it would have to get through, with half as much again for another node. */
@@ -46,6 +47,26 @@ static void unassign(xpd_request_t *request)
     request->offered_at = xpd_now_ns();
 }
 
+static bool hand_to(xpd_request_t *request, xpd_server_t *server)
+{
+    if (server->peer && !request->whole) { /* No rows are copied under the lock. */
+        request->wants_whole = true;
+        xpd_control_ring(xpd_member_control(request->client));
+        return false;
+    }
+    if (server->peer) {
+        if (request->pipe)
+            xpd_pipe_send(server->peer, request->pipe, &request->envelope, request->whole);
+        return request->pipe;
+    }
+    xpd_work_t *work = xpd_queue_add(server, NULL, &request->envelope, request->choices);
+    if (work) {
+        work->lender = request;
+        LIST_INSERT_HEAD(&request->borrowers, work, borrowers);
+    }
+    return work;
+}
+
 /* If that fails, the next review tries again. */
 static void offer(xpd_request_t *request)
 {
@@ -55,11 +76,8 @@ static void offer(xpd_request_t *request)
         return;
     request->envelope.server = server->id;
     request->pipe = server->peer ? server->peer->pipe : 0;
-    if (server->peer ? !request->pipe
-                     : !xpd_queue_add(server, NULL, &request->envelope, request->payload))
+    if (!hand_to(request, server))
         return;
-    if (server->peer)
-        xpd_pipe_send(server->peer, request->pipe, &request->envelope, request->payload);
     request->server = server;
     request->offered_at = xpd_now_ns();
     request->pool->shards[request->shard].unserved = false;
@@ -77,14 +95,22 @@ void xpd_request_open(xpd_request_t *request)
     offer(request);
 }
 
+void xpd_request_give_whole(xpd_request_t *request, xpd_payload_t *whole)
+{
+    request->wants_whole = false;
+    request->whole = whole;
+    if (request->state == XPD_REQUEST_OPEN && !request->server)
+        offer(request);
+}
+
 void xpd_request_close(xpd_request_t *request)
 {
     if (request->state != XPD_REQUEST_OPEN)
         return;
     unassign(request);
     TAILQ_REMOVE(&xpd_broker.requests, request, link);
-    xpd_payload_release(request->payload);
-    request->payload = NULL;
+    while (!LIST_EMPTY(&request->borrowers))
+        xpd_work_disown(LIST_FIRST(&request->borrowers));
     request->state = XPD_REQUEST_DONE; /* Hands it back to its proxy. */
 }
 
@@ -96,6 +122,20 @@ static void end(xpd_request_t *request, xpd_payload_t *answer)
     xpd_control_ring(control);
 }
 
+void xpd_work_end_landing(xpd_work_t *work, bool landed)
+{
+    xpd_request_t *request = work->lender;
+    work->landed = landed;
+    if (!request)
+        return;
+    request->landing = false;
+    request->landed = landed;
+    if (landed)
+        end(request, NULL);
+    else /* Another server's reply may have gone unheard meanwhile. */
+        unassign(request);
+}
+
 /* A server that was passed over may still answer, and the first answer counts. */
 static void hear_reply(xpd_server_t *server, const xpd_envelope_t *reply, xpd_payload_t *answer)
 {
@@ -103,7 +143,7 @@ static void hear_reply(xpd_server_t *server, const xpd_envelope_t *reply, xpd_pa
     TAILQ_FOREACH (request, &xpd_broker.requests, link)
         if (request->envelope.request == reply->request)
             break;
-    if (!request)
+    if (!request || request->landing)
         return;
     bool has_it = server && request->server == server;
     if (reply->kind == XPD_ENVELOPE_ANSWER) {
@@ -131,7 +171,7 @@ void xpd_works_reply(xpd_server_t *server, xpd_works_t *done)
         work->envelope.backlog = server->queued_tokens;
         if (work->origin)
             xpd_pipe_send(work->origin, 0, &work->envelope, answer);
-        else
+        else if (!work->landed)
             hear_reply(server, &work->envelope, answer);
         xpd_work_free(server, work);
     }

@@ -63,20 +63,36 @@ static void route_token(const xpd_view_t *view, xpd_inbox_t *inbox,
     *route = (xpd_received_t){mask, token, 0, {token, token, first}};
 }
 
-static void fill(server_t *server, xpd_inbox_t *inbox)
+static xpd_status_t copy_requests(server_t *server)
+{
+    xpd_proxy_t *proxy = &server->base;
+    size_t stride = proxy->pool->request_stride;
+    xpd_rows_at_t to =
+        xpd_proxy_rows(proxy, xpd_parcel_from(&proxy->member->view,
+                                              xpd_proxy_slot(proxy, server->asking), CLIENTS));
+    const xpd_work_t *work;
+    TAILQ_FOREACH (work, &server->queue.held, link) {
+        size_t taken_bytes = (work->taken.end - work->taken.first) * stride;
+        xpd_rows_at_t from = work->loan.rows;
+        if (work->origin)
+            from.at =
+                (char *)work->request->data + xpd_choices_bytes(proxy->pool, work->envelope.tokens);
+        from.at += work->taken.first * stride;
+        XPD_TRY(xpd_proxy_copy(proxy, to, from, taken_bytes));
+        to.at += taken_bytes;
+    }
+    return XPD_OK;
+}
+
+static void route_batch(server_t *server, xpd_inbox_t *inbox)
 {
     const xpd_view_t *view = &server->base.member->view;
-    const xpd_pool_t *pool = server->base.pool;
     xpd_batch_t *batch = &server->batch;
-    char *rows = xpd_parcel_from(view, xpd_proxy_slot(&server->base, server->asking), CLIENTS);
     uint32_t counts[XPD_MAX_EXPERTS], token = 0;
     memset(counts, 0, view->local_experts * sizeof *counts);
     const xpd_work_t *work;
     TAILQ_FOREACH (work, &server->queue.held, link) {
         const xpd_pool_choice_t *choices = (const xpd_pool_choice_t *)work->request->data;
-        const char *from = (const char *)choices + xpd_choices_bytes(pool, work->envelope.tokens);
-        rows = mempcpy(rows, from + (size_t)work->taken.first * pool->request_stride,
-                       (size_t)(work->taken.end - work->taken.first) * pool->request_stride);
         for (size_t own = work->taken.first; own < work->taken.end; own++)
             route_token(view, inbox, choices + own * view->shape.top_k, token++, counts, batch);
     }
@@ -89,49 +105,97 @@ static void fill(server_t *server, xpd_inbox_t *inbox)
     *xpd_label(inbox, 0) = (xpd_label_t){{0, batch->tokens}, {0, batch->tokens}};
 }
 
-static bool poll(xpd_proxy_t *proxy, int64_t *most_ns)
+/* It needs the lock. */
+static void for_held(server_t *server, void (*apply)(xpd_work_t *))
+{
+    xpd_work_t *work;
+    TAILQ_FOREACH (work, &server->queue.held, link)
+        apply(work);
+}
+
+static bool take(server_t *server, int64_t now, int64_t *due)
+{
+    XPD_HOLD(&xpd_broker.lock);
+    bool taken = xpd_queue_take(&server->entry, &server->batch, now, due);
+    for_held(server, xpd_work_borrow_rows);
+    return taken;
+}
+
+static xpd_status_t fill(server_t *server, xpd_inbox_t *inbox)
+{
+    xpd_status_t status = copy_requests(server);
+    route_batch(server, inbox);
+    status = xpd_proxy_settle(&server->base, status);
+    XPD_HOLD(&xpd_broker.lock);
+    for_held(server, xpd_work_return);
+    return status;
+}
+
+static xpd_status_t poll(xpd_proxy_t *proxy, int64_t *most_ns, bool *worked)
 {
     server_t *server = (server_t *)proxy;
     if (!server->asking)
-        return false;
+        return XPD_OK;
     int64_t now = xpd_now_ns(), due = server->idle_at;
-    pthread_mutex_lock(&xpd_broker.lock);
-    bool taken = xpd_queue_take(&server->entry, &server->batch, now, &due);
-    pthread_mutex_unlock(&xpd_broker.lock);
+    bool taken = take(server, now, &due);
     if (!taken && now < server->idle_at) {
         *most_ns = (int64_t)xpd_smaller(xpd_smaller(due, server->idle_at) - now, *most_ns);
-        return false;
+        return XPD_OK;
     }
     xpd_inbox_t *inbox = xpd_proxy_echo(proxy, server->asking, CLIENTS, &server->take);
     if (taken)
-        fill(server, inbox);
+        XPD_TRY(fill(server, inbox));
     xpd_proxy_raise(proxy, server->asking, CLIENTS);
     xpd_proxy_release(proxy, server->asking);
     server->holding = taken ? server->asking : 0;
     server->asking = 0;
-    return true;
+    *worked = true;
+    return XPD_OK;
 }
 
-static void split_answer(server_t *server, uint64_t epoch)
+/* For want of memory, it leaves a work without an answer. */
+static xpd_status_t copy_answers(server_t *server, uint64_t epoch)
 {
-    const xpd_proxy_t *proxy = &server->base;
+    xpd_proxy_t *proxy = &server->base;
     size_t stride = proxy->pool->answer_stride;
-    const char *rows = xpd_parcel_to(&proxy->member->view, xpd_proxy_slot(proxy, epoch), CLIENTS);
-    server->batch.busy_ns = xpd_now_ns() - server->batch.taken_at;
+    xpd_rows_at_t from = xpd_proxy_rows(
+        proxy, xpd_parcel_to(&proxy->member->view, xpd_proxy_slot(proxy, epoch), CLIENTS));
     xpd_work_t *work;
     TAILQ_FOREACH (work, &server->queue.held, link) {
         size_t taken_bytes = (work->taken.end - work->taken.first) * stride;
-        if (!work->answer)
+        xpd_rows_at_t to = work->loan.rows;
+        if (!to.at && !work->answer)
             work->answer = xpd_payload_new(work->envelope.tokens * stride);
         if (work->answer)
-            memcpy((char *)work->answer->data + work->taken.first * stride, rows, taken_bytes);
-        rows += taken_bytes;
+            to.at = (char *)work->answer->data + work->taken.first * stride;
+        if (to.at)
+            XPD_TRY(xpd_proxy_copy(proxy, to, from, taken_bytes));
+        from.at += taken_bytes;
     }
-    xpd_works_t done = TAILQ_HEAD_INITIALIZER(done);
+    return XPD_OK;
+}
+
+static xpd_status_t split_answer(server_t *server, uint64_t epoch)
+{
+    server->batch.busy_ns = xpd_now_ns() - server->batch.taken_at;
     server->holding = 0;
+    pthread_mutex_lock(&xpd_broker.lock);
+    for_held(server, xpd_work_borrow_mirror);
+    pthread_mutex_unlock(&xpd_broker.lock);
+    xpd_status_t status = xpd_proxy_settle(&server->base, copy_answers(server, epoch));
+
     XPD_HOLD(&xpd_broker.lock);
+    xpd_work_t *work;
+    TAILQ_FOREACH (work, &server->queue.held, link) {
+        if (work->loan.count)
+            xpd_work_end_landing(work, status == XPD_OK);
+        xpd_work_return(work);
+    }
+    XPD_TRY(status);
+    xpd_works_t done = TAILQ_HEAD_INITIALIZER(done);
     xpd_queue_finish(&server->entry, &server->batch, &done);
     xpd_works_reply(&server->entry, &done);
+    return XPD_OK;
 }
 
 static xpd_status_t hear(xpd_proxy_t *proxy, uint64_t epoch, const xpd_header_t *header)
@@ -154,12 +218,12 @@ static xpd_status_t hear(xpd_proxy_t *proxy, uint64_t epoch, const xpd_header_t 
         server->idle_at = xpd_now_ns() + proxy->member->group->pool.idle_ms * XPD_MS;
         return XPD_OK;
     }
-    if (server->holding) /* Otherwise the batch was empty, or an earlier daemon's. */
-        split_answer(server, epoch);
-    if (!raised) {
+    if (!raised) { /* First, so that the server goes on to its next take meanwhile. */
         xpd_proxy_echo(proxy, epoch, CLIENTS, header);
         xpd_proxy_raise(proxy, epoch, CLIENTS);
     }
+    if (server->holding) /* Otherwise the batch was empty, or an earlier daemon's. */
+        XPD_TRY(split_answer(server, epoch));
     xpd_proxy_release(proxy, epoch);
     return XPD_OK;
 }

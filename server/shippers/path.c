@@ -80,6 +80,12 @@ xpd_status_t xpd_shipping_choose_path(xpd_group_state_t *group)
             xpd_nearest_rail(xpd_member_at(group, vrank)->gpu, vrank);
     if (group->shape.device == XPD_DEVICE_CPU)
         return XPD_OK;
+    if (group->pool.role) { /* Its proxy copies the rows, so no NIC has a say. */
+        group->network.direct = group->resumed ? group->inherited.ticket.direct
+                                               : xpd_settings.gpu_path != XPD_PATH_HOST &&
+                                                     !group->memory.windows_reason[0];
+        return XPD_OK;
+    }
     if (group->resumed) { /* Its outboxes and mirrors stay where they are. */
         group->network.direct = group->inherited.ticket.direct;
         strcpy(group->network.path_reason, "an earlier daemon chose it");

@@ -3,6 +3,8 @@
 
 Both sides are processes, which share a GPU under MPS with lines off, and replay graphs there. On
 the CPU calls are eager. Rows are BF16, in `by_token`, and the experts give them back unchanged.
+"held" is the part of a request from the choice of its batch until the daemon hears the answer.
+Other flags go to the daemon.
 """
 
 import argparse
@@ -32,7 +34,7 @@ sys.path.insert(0, str(ROOT / "client" / "python"))
 import expertd  # noqa: E402
 
 PROCESSES = get_context("fork")
-EXPERTS, TOP_K, PAIRS, SMS = 256, 8, 24, 60
+EXPERTS, TOP_K, PAIRS = 256, 8, 24
 
 
 def replayable(step: Callable[[], object], device: str) -> Callable[[], object]:
@@ -51,7 +53,7 @@ def replayable(step: Callable[[], object], device: str) -> Callable[[], object]:
 
 
 def run_side(kind: str, side: int, flags: argparse.Namespace, shape: Any, shared: Any) -> None:
-    """Side 0 puts its time in `shared`. A server goes on until then."""
+    """Side 0 puts its time in `shared`. A server goes on until that is cleared."""
     torch.set_num_threads(1)
     tokens, device = shape["max_tokens"], flags.device
     x = torch.randn(tokens, flags.hidden, device=device).bfloat16()
@@ -79,7 +81,7 @@ def run_side(kind: str, side: int, flags: argparse.Namespace, shape: Any, shared
 
     with member:
         replay, times = replayable(step, device), []
-        while not shared.value if (kind, side) == ("pool", 1) else len(times) <= flags.replays:
+        while shared.value if (kind, side) == ("pool", 1) else len(times) <= flags.replays:
             began = time.perf_counter()
             replay()
             times.append(time.perf_counter() - began)
@@ -90,20 +92,28 @@ def run_side(kind: str, side: int, flags: argparse.Namespace, shape: Any, shared
         shared.value = statistics.median(times[1:]) / PAIRS * 1e6
 
 
-def measure(kind: str, tokens: int, socket: str, flags: argparse.Namespace) -> float:
+def held_us(daemon: Daemon) -> float:
+    events = json.loads(daemon.ctl("trace").stdout)["traceEvents"]
+    return float(statistics.median(e["dur"] for e in events if "requests" in e.get("args", ())))
+
+
+def measure(kind: str, tokens: int, daemon: Daemon, flags: argparse.Namespace) -> dict[str, float]:
     shape = {"experts": EXPERTS, "top_k": TOP_K, "hidden": flags.hidden, "max_tokens": tokens}
-    shape |= {"device": flags.device, "socket": socket, "sms": SMS}
-    shared = PROCESSES.RawValue("d")
+    shape |= {"device": flags.device, "socket": daemon.socket, "sms": flags.sms}
+    shared = PROCESSES.RawValue("d", -1)
     sides = [
         PROCESSES.Process(target=run_side, args=(kind, side, flags, shape, shared), daemon=True)
         for side in range(2)
     ]
     for process in sides:
         process.start()
-    for process in sides:
-        process.join(120)
-        assert process.exitcode == 0, f"a process of the {kind} has failed"
-    return round(shared.value, 1)
+    sides[0].join(120)
+    assert sides[0].exitcode == 0, f"a process of the {kind} has failed"
+    times = {kind: shared.value} | ({"held": held_us(daemon)} if kind == "pool" else {})
+    shared.value = 0
+    sides[1].join(120)
+    assert sides[1].exitcode == 0, f"a process of the {kind} has failed"
+    return {name: round(us, 1) for name, us in times.items()}
 
 
 def main() -> None:
@@ -112,13 +122,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=numbers, default=[1, 16, 128], help="default: 1,16,128")
     parser.add_argument("--hidden", type=positive, default=7168, help="default: 7168")
     parser.add_argument("--replays", type=positive, default=21, help="default: 21")
-    flags = parser.parse_args()
+    parser.add_argument("--sms", type=positive, default=60, help="of each side (default: 60)")
+    flags, others = parser.parse_known_args()
     mps = private_mps() if flags.device == "cuda" else contextlib.nullcontext()
-    with mps, Daemon("--line-bytes", "0") as daemon:
+    with mps, Daemon("--line-bytes", "0", *others) as daemon:
         figures = {
-            tokens: {
-                kind: measure(kind, tokens, daemon.socket, flags) for kind in ("pool", "group")
-            }
+            tokens: measure("pool", tokens, daemon, flags) | measure("group", tokens, daemon, flags)
             for tokens in flags.tokens
         }
     print(json.dumps(figures))

@@ -338,6 +338,12 @@ __attribute__((weak)) int cuStreamQuery(void *stream)
     return exists("failed") ? UNCORRECTABLE : 0;
 }
 
+int cuMemcpyPeerAsync(uint64_t to, void *to_context, uint64_t from, void *from_context,
+                      size_t bytes, void *stream)
+{
+    return to_context == from_context ? INVALID : cuMemcpyAsync(to, from, bytes, stream);
+}
+
 int cuFuncGetAttribute(int *value, int attribute, void *function)
 {
     (void)attribute, (void)function;

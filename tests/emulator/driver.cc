@@ -16,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/cuda_api.h"
 #include "proto/layout.h"
 #include "proto/parameters.h"
 extern "C" {
@@ -78,7 +79,7 @@ static Stream *make_stream()
 static Stream *find(void *stream)
 {
     static Stream *const fallback = make_stream();
-    return stream ? (Stream *)stream : fallback;
+    return stream && stream != XPD_CU_STREAM_PER_THREAD ? (Stream *)stream : fallback;
 }
 
 static Capture *capture_of(void *stream)

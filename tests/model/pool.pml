@@ -43,13 +43,17 @@
 #define RULE_ALONE 1
 #endif
 
+#ifndef RULE_ONE_WRITER /* While a local server's answer is copied to the mirror, no reply counts. */
+#define RULE_ONE_WRITER 1
+#endif
+
 #define FAILED 255
 mtype = { REQUEST, ANSWER, GONE, CRASHED };
 
 /* The client's regions, which outlast a daemon. */
 byte published, window, released, flag, mirror;
 /* Its daemon. */
-byte heard, last_id, id, rows, server, seen_pipe, crashes;
+byte heard, last_id, id, rows, server, seen_pipe, crashes, landing;
 bool open, offered, alone;
 /* A server's queue has a request's id, its rows and `alone`. A reply has a kind before those. */
 chan queue[2] = [4] of { byte, byte, bool };
@@ -93,7 +97,7 @@ proctype Daemon()
     :: atomic { !way_back_down && nempty(replies) ->
                 replies ? kind, its_id, value, was_alone;
                 if
-                :: !open || RULE_ID && its_id != id
+                :: !open || RULE_ID && its_id != id || RULE_ONE_WRITER && landing
                 :: else ->
                    if
                    :: kind == ANSWER -> land(value)
@@ -104,9 +108,11 @@ proctype Daemon()
                    fi
                 fi;
                 kind = 0; its_id = 0; value = 0; was_alone = false }
+    :: d_step { landing -> if :: open -> land(landing) :: else -> mirror = landing fi; landing = 0 }
     /* Its own server's queue ends with it, but the other node may still reply. */
     :: atomic { restarts < RESTART ->
                 restarts++; heard = 0; open = false; offered = false; crashes = 0; alone = false;
+                landing = 0;
                 if :: !RULE_NEW_IDS -> last_id = 0 :: else fi;
                 do :: nempty(queue[0]) -> queue[0] ? _, _, _ :: empty(queue[0]) -> break od }
     :: finished -> break
@@ -131,6 +137,7 @@ proctype Server(bit me)
                 if :: skip :: is_alone = true fi }; /* Another client's request may join it. */
        atomic { if
                 :: reply(ANSWER, its_rows)
+                :: me == 0 && open && its_id == id && !landing -> landing = its_rows
                 :: deaths < DEATHS ->
                    deaths++; died_alone[its_rows] = died_alone[its_rows] + is_alone;
                    reply(CRASHED, 0);

@@ -44,6 +44,7 @@ RULES = {
 }
 LINE_RULES = {"TAG": "", "TWO_REGIONS": "", "AFTER_READ": "", "FLAG_LAST": "MASKS=1"}
 POOL_RULES = {
+    "ONE_WRITER": "PASSES=1",
     "ID": "PASSES=1",
     "NEW_IDS": "PASSES=1 RESTART=1",
     "REVIEW": "LOSSES=1",

@@ -9,6 +9,7 @@ import pytest
 from expertd import _native
 from expertd._native import check, lib
 from harness.experts import SHAPE, expected, factor, make, only_for, until_serving
+from harness.gpu import SHARING
 from harness.pool import until
 from harness.rank import DEVICES, EXECUTORS, fails
 from harness.targets import CPU, GPU, LONG, TARGETS
@@ -132,18 +133,40 @@ def every_kind_of_call(me):
     Call(me, 50).load(make(7, 50)).publish().collect().verify()
 
 
+def check_every_kind_of_call(client, servers, folder):
+    flag = folder / "stop"
+    serving = servers.start(lambda me: serve_until(me, me.rank, flag))
+    try:
+        client.run(every_kind_of_call)
+    finally:
+        flag.touch()
+        serving.result()
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 @pytest.mark.parametrize("servers_on", TARGETS)
 @pytest.mark.parametrize("client_on", TARGETS)
 def test_any_device_serves_any_other(pool, folder, client_on, servers_on, nodes):
-    cluster, flag = pool.daemon(nodes=nodes), folder / "stop"
+    cluster = pool.daemon(nodes=nodes)
     servers = pool.team(servers_on, 2, cluster).place(-1, 0)
-    serving = servers.start(lambda me: serve_until(me, me.rank, flag))
-    try:
-        pool.team(client_on, 1, cluster).run(every_kind_of_call)
-    finally:
-        flag.touch()
-        serving.result()
+    check_every_kind_of_call(pool.team(client_on, 1, cluster), servers, folder)
+
+
+@pytest.mark.parametrize("target", GPU)
+def test_rows_can_take_the_host_path(pool, folder, target):
+    cluster = pool.daemon("--gpu-path", "host", nodes=2)
+    servers = pool.team(target, 2, cluster).place(-1, 0)
+    check_every_kind_of_call(pool.team(target, 1, cluster), servers, folder)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(SHARING != "emulated", reason="it needs a second GPU")
+def test_rows_cross_between_gpus_that_cannot_map_each_other(pool, folder, monkeypatch):
+    two = "gpus=2 apart=01,10"
+    monkeypatch.setenv("MOCK_CUDA", two)
+    cluster, second = pool.daemon(nodes=1), ("env", f"MOCK_CUDA={two}", "CUDA_VISIBLE_DEVICES=1")
+    servers = pool.team("cuda-inline", 2, cluster, prefix=second)
+    check_every_kind_of_call(pool.team("cuda-inline", 1, cluster), servers, folder)
 
 
 def capture_calls(me):

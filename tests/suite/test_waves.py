@@ -1,11 +1,14 @@
 """Calls that are large for their SMs, so that readers take rows while the rest are written."""
 
+import itertools
+import json
+
 import pytest
 
-from harness.control import ask
 from harness.operations import Combine, Dispatch
 from harness.rank import fails
 from harness.reference import Output, Shape
+from harness.restarts import PATIENT, loop_through_kills, steps
 from harness.targets import gpu_only
 
 inline = pytest.mark.parametrize("target", [pytest.param("cuda-inline", marks=pytest.mark.gpu)])
@@ -84,7 +87,7 @@ def test_sums_made_early_do_not_outlast_a_mismatch(team):
 def test_rows_and_sums_are_whole_when_the_wire_takes_waves(team, nodes, on_failure, folds):
     def body(me):
         shape = Shape(
-            4, 8, 3, 2048, 320, folded_only=int(folds), folded_nodes=folds and nodes or None
+            4, 8, 3, 2048, 320, folded_only=int(folds), folded_nodes=nodes if folds else None
         )
         group = me.join(shape, on_failure=on_failure, sms=1 + me.rank % 3)
         for seed, (layout, format, way) in enumerate(
@@ -106,21 +109,40 @@ def test_rows_and_sums_are_whole_when_the_wire_takes_waves(team, nodes, on_failu
 
 @gpu_only
 @on_two_nodes
-def test_the_wire_starts_before_the_publish_has_ended(team):
+def test_the_wire_starts_before_the_publish_has_ended(pool, team):
     """A parcel is queued from its flag until its first piece is sent."""
 
-    def was_never_queued(kind):
-        (group,) = ask(ranks.daemon[0], "Records", local_only=True).nodes[0].groups
-        records = group.members[0].records[kind::2]
-        return any(not each.queued_ns for record in records for each in record.shipments)
+    def kinds_never_queued():
+        """In a trace, a parcel's steps follow it, and those of no length are left out."""
+        slices = json.loads(ranks.daemon[0].ctl("trace").stdout)["traceEvents"]
+        return {
+            parcel["args"]["epoch"] % 2
+            for parcel, step in itertools.pairwise(each for each in slices if each["ph"] == "X")
+            if "bytes" in parcel.get("args", ()) and step["name"] in ("sending", "in flight")
+        }
 
     def pair(me):
         me.group.round(me.group.traffic(tokens=512, empty=0))
         me.group.wait()
 
-    ranks = team(2).join(Shape(2, 4, 2, 4096, 512), sms=1)
+    ranks = team(2, pool.daemon()).join(Shape(2, 4, 2, 4096, 512), sms=1)
     for _ in range(10):
         ranks.run(pair)
-        if was_never_queued(0) and was_never_queued(1):
+        if kinds_never_queued() == {0, 1}:
             return
     pytest.fail("every dispatch or every combine was shipped after its flag")
+
+
+@gpu_only
+@pytest.mark.usefixtures("may_kill")
+@pytest.mark.parametrize("topology", ["2nodes"], indirect=True)
+@pytest.mark.parametrize("folds", [False, True], ids=["ranks", "nodes"])
+def test_waves_on_the_wire_go_on_through_restarts(pool, team, tmp_path, folds):
+    def body(me):
+        for step in steps(me, tmp_path):
+            me.group.round(me.group.traffic(step, tokens=100, empty=0))
+
+    nodes = 0, 0, 1
+    shape = Shape(3, 6, 3, 4096, 100, folded_only=int(folds), folded_nodes=nodes if folds else None)
+    ranks = team(3, pool.daemon(*PATIENT)).place(*nodes).join(shape, sms=1)
+    loop_through_kills(ranks, body, tmp_path, 3)
