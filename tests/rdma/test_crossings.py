@@ -16,7 +16,7 @@ from harness.targets import long
 HERE = Path(__file__).parent
 # The opcodes of a reliable connection.
 SEND_ONLY, WRITE_LAST, WRITE_ONLY, READ_REQUEST, ACKNOWLEDGE = 4, 8, 10, 12, 17
-SOURCE, OPCODE = slice(26, 30), 42  # In a frame.
+SOURCE, OPCODE, QUEUE, SEQUENCE = slice(26, 30), 42, slice(47, 50), slice(51, 54)  # In a frame.
 FLAG_FRAME = 82  # Bytes, for a write of 8.
 
 pytestmark = [
@@ -37,15 +37,15 @@ def printed(guest_env):
 
 
 def requests_by_node(capture):
-    """Each node's (opcode, frame's bytes) in order, without the devices' acknowledgements."""
-    rest, sent = base64.b64decode(capture)[24:], defaultdict(list)
+    """Each node's (opcode, frame's bytes) in order, without acknowledgements or retransmissions."""
+    rest, sent = base64.b64decode(capture)[24:], defaultdict(dict)
     while rest:
         kept, length = struct.unpack_from("<II", rest, 8)
         frame, rest = rest[16 : 16 + kept], rest[16 + kept :]
         if frame[OPCODE] != ACKNOWLEDGE:
-            sent[frame[SOURCE]].append((frame[OPCODE], length))
+            sent[frame[SOURCE]].setdefault(frame[QUEUE] + frame[SEQUENCE], (frame[OPCODE], length))
     assert len(sent) == 2
-    return sent.values()
+    return [list(requests.values()) for requests in sent.values()]
 
 
 def test_a_small_parcel_is_one_packet_that_nothing_answers(printed):
