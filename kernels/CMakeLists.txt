@@ -74,4 +74,5 @@ xpd_cuda_image(xpd_one_node_waves false false -DXPD_SPANS_NODES=false -DXPD_WITH
 xpd_cuda_image(xpd_one_node_masks true false -DXPD_SPANS_NODES=false)
 xpd_cuda_image(xpd_spanning_masks true false -DXPD_SPANS_NODES=true)
 xpd_cuda_image(xpd_one_node false false -DXPD_SPANS_NODES=false)
+xpd_cuda_image(xpd_without_lines false false -DXPD_SPANS_NODES=false -DXPD_WITH_LINES=false)
 xpd_cuda_image(xpd_spanning false false -DXPD_SPANS_NODES=true)

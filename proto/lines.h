@@ -26,7 +26,7 @@
 
 XPD_INLINE bool xpd_has_lines(const xpd_view_t *view)
 {
-    return !xpd_spans_nodes(view) && view->lines.offset;
+    return XPD_WITH_LINES && !xpd_spans_nodes(view) && view->lines.offset;
 }
 
 /* Never 0, which is what a region starts with. */

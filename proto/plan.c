@@ -92,6 +92,8 @@ static xpd_status_t launch_on(xpd_launcher_t *launcher, uint32_t kind, uint32_t 
 
 /* What one SM moves in two rounds of its warps, or a little more. */
 #define LARGE_BYTES (256 << 10)
+/* For each SM. Below this, overlapping the wire gains less than the kernel for it costs. */
+#define OVERLAPPED_BYTES (32 << 10)
 
 /* Of a dispatch or a combine. A kernel that can do more is slower at the rest. */
 static uint32_t choose_kernel(const xpd_plan_t *plan, const xpd_shape_t *shape,
@@ -102,13 +104,14 @@ static uint32_t choose_kernel(const xpd_plan_t *plan, const xpd_shape_t *shape,
         return XPD_PLAN_WEIGHTS;
     if (job->flags & XPD_JOB_LINES)
         return XPD_PLAN_IN_LINES + combines;
+    uint64_t blocks = blocks_of(&plan->launches[XPD_PLAN_SIMPLE], job->sms);
     bool overlaps_wire = xpd_spans_nodes((const xpd_view_t *)&plan->view) &&
-                         (uint64_t)job->tokens * job->stride > XPD_PIECE_BYTES;
+                         (uint64_t)job->tokens * job->stride >
+                             xpd_larger(XPD_PIECE_BYTES, blocks * OVERLAPPED_BYTES);
     if (overlaps_wire || xpd_folds_nodes(shape) || xpd_later_chunks(shape, job, job->most_tokens) ||
         (xpd_masks(shape) && xpd_job_lends(job)) || xpd_job_packs(job))
         return XPD_PLAN_IN_STEPS + combines;
     uint64_t bytes = (uint64_t)job->tokens * job->row_bytes * xpd_min(job->top_k, shape->ranks);
-    uint64_t blocks = blocks_of(&plan->launches[XPD_PLAN_SIMPLE], job->sms);
     bool large = job->phases != XPD_PHASE_COUNT && bytes > blocks * LARGE_BYTES;
     uint32_t typed = 3 * combines + job->dtype;
     if (!large && !(combines ? job->extra_bytes : xpd_job_is_in_place(job)))

@@ -19,6 +19,9 @@
 #ifndef XPD_WITH_MASKS
 #define XPD_WITH_MASKS true
 #endif
+#ifndef XPD_WITH_LINES
+#define XPD_WITH_LINES true
+#endif
 #ifndef XPD_WITH_STEPS
 #define XPD_WITH_STEPS true
 #endif

@@ -1,6 +1,7 @@
 /* The CUDA back end: launch plans, and the daemon's own launches. */
 #include "kernels/backend.h"
 #include "kernels/cpu/yield.h"
+#include "proto/lines.h"
 #include "proto/parameters.h"
 
 #include <stdio.h>
@@ -16,10 +17,11 @@ typedef struct {
 } runner_t;
 
 extern const unsigned char xpd_one_node[], xpd_spanning[], xpd_one_node_masks[],
-    xpd_spanning_masks[], xpd_one_node_steps[], xpd_any_steps[], xpd_one_node_waves[];
+    xpd_spanning_masks[], xpd_one_node_steps[], xpd_any_steps[], xpd_one_node_waves[],
+    xpd_without_lines[];
 extern const size_t xpd_one_node_bytes, xpd_spanning_bytes, xpd_one_node_masks_bytes,
     xpd_spanning_masks_bytes, xpd_one_node_steps_bytes, xpd_any_steps_bytes,
-    xpd_one_node_waves_bytes;
+    xpd_one_node_waves_bytes, xpd_without_lines_bytes;
 
 xpd_status_t xpd_cuda_check(const xpd_gpu_t *gpu)
 {
@@ -48,7 +50,8 @@ void xpd_cuda_images(const xpd_view_t *view, xpd_image_t images[XPD_IMAGES])
     bool masks = xpd_masks(&view->shape), spans = xpd_spans_nodes(view);
     const xpd_image_t simple[2][2] = {{IMAGE(xpd_one_node), IMAGE(xpd_one_node_masks)},
                                       {IMAGE(xpd_spanning), IMAGE(xpd_spanning_masks)}};
-    images[0] = simple[spans][masks];
+    images[0] =
+        spans || masks || xpd_has_lines(view) ? simple[spans][masks] : IMAGE(xpd_without_lines);
     images[1] = masks || spans ? IMAGE(xpd_any_steps) : IMAGE(xpd_one_node_steps);
     images[2] = IMAGE(xpd_one_node_waves);
 }

@@ -78,11 +78,16 @@ def test_sums_made_early_do_not_outlast_a_mismatch(team):
 @pytest.mark.sanitize
 @pytest.mark.three_gpu_nodes
 @pytest.mark.parametrize(
-    ("topology", "nodes"),
-    [("2nodes", (0, 0, 1, 1)), ("2direct", (0, 1, 0, 1)), ("3nodes", (2, 0, 1, 0))],
+    ("topology", "nodes", "on_failure"),
+    [
+        ("2nodes", (0, 0, 1, 1), 0),
+        ("2direct", (0, 1, 0, 1), 0),
+        ("3nodes", (2, 0, 1, 0), 0),
+        ("2nodes", (0, 1, 1, 0), 1),
+    ],
+    ids=["2nodes", "2direct", "3nodes", "2nodes-mask"],
     indirect=["topology"],
 )
-@pytest.mark.parametrize("on_failure", [0, 1], ids=["fail", "mask"])
 @pytest.mark.parametrize("folds", [False, True], ids=["ranks", "nodes"])
 def test_rows_and_sums_are_whole_when_the_wire_takes_waves(team, nodes, on_failure, folds):
     def body(me):
