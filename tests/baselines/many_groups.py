@@ -9,7 +9,6 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import CDLL, byref, c_int
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
@@ -22,18 +21,15 @@ os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
 
 import expertd  # noqa: E402
 from harness.cluster import Cluster, Topology  # noqa: E402
+from harness.daemon import cpu_seconds  # noqa: E402
 from harness.pool import until_met  # noqa: E402
 
 SHAPE = dict(ranks=2, experts=2, top_k=1, hidden=8, max_tokens=4, exchange_bytes=16)
 IDLE_SECONDS = 3
 
 
-def cpu_seconds(cluster: Cluster) -> float:
-    """The mean of its daemons'."""
-    clocks = [c_int() for _ in cluster.daemons]
-    for daemon, clock in zip(cluster.daemons, clocks, strict=True):
-        CDLL(None).clock_getcpuclockid(daemon.pid, byref(clock))
-    return statistics.mean(time.clock_gettime(clock.value) for clock in clocks)
+def mean_cpu_seconds(cluster: Cluster) -> float:
+    return float(statistics.mean(cpu_seconds(daemon.pid) for daemon in cluster.daemons))
 
 
 def measure(count: int) -> tuple[float, float]:
@@ -43,13 +39,13 @@ def measure(count: int) -> tuple[float, float]:
 
     with Cluster(Topology(2)) as cluster, ThreadPoolExecutor(2) as threads:
         until_met(cluster)
-        before = cpu_seconds(cluster)
+        before = mean_cpu_seconds(cluster)
         groups = [group for some in threads.map(join_all, range(2)) for group in some]
-        joining = cpu_seconds(cluster) - before
+        joining = mean_cpu_seconds(cluster) - before
         time.sleep(1)
-        before = cpu_seconds(cluster)
+        before = mean_cpu_seconds(cluster)
         time.sleep(IDLE_SECONDS)
-        idle = (cpu_seconds(cluster) - before) / IDLE_SECONDS
+        idle = (mean_cpu_seconds(cluster) - before) / IDLE_SECONDS
         for group in groups:
             group.close()
     return joining, idle

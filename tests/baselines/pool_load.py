@@ -26,7 +26,7 @@ import numpy as np  # noqa: E402
 from baselines.arguments import numbers, positive  # noqa: E402
 from harness import signals  # noqa: E402
 from harness.build import LIB, ROOT  # noqa: E402
-from harness.daemon import Daemon, memory_kib  # noqa: E402
+from harness.daemon import Daemon, cpu_seconds, memory_kib  # noqa: E402
 
 os.environ.setdefault("EXPERTD_LIBRARY", str(LIB / "libexpertd.so"))
 sys.path.insert(0, str(ROOT / "client" / "python"))
@@ -186,7 +186,7 @@ def resident_mib(pid: int | None) -> float:
 
 
 def growth(flags: argparse.Namespace) -> Figures:
-    """A request's time and the peak memory, for clients that pause for 0.1 s and for none."""
+    """A request's times and the peak memory, for clients that pause for 0.1 s and for none."""
     figures = {}
     for pace, pause in ("paced", 0.1), ("busy", 0):
         for count in flags.clients:
@@ -194,7 +194,15 @@ def growth(flags: argparse.Namespace) -> Figures:
                 servers = [start(serve, shard, False) for shard in range(SHARDS)]
                 clients = [start(client, pause) for _ in range(count)]
                 until_working(servers + clients)
+                pids = {"daemon": [daemon.pid]}
+                pids["servers"], pids["clients"] = (
+                    [each.process.pid for each in kind] for kind in (servers, clients)
+                )
+                before = {kind: sum(map(cpu_seconds, pids[kind])) for kind in pids}
                 rate, took = watch(clients, flags.seconds)
+                for kind, used in before.items():
+                    busy = (sum(map(cpu_seconds, pids[kind])) - used) / flags.seconds
+                    figures[f"{pace}_{count}_{kind}_cpu_us"] = 1e6 * busy / rate
                 figures |= {
                     f"{pace}_{count}_calls_a_second": rate,
                     f"{pace}_{count}_request_ms": 1000 * took,

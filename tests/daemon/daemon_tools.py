@@ -5,7 +5,6 @@ import os
 import re
 import socket
 import subprocess
-from pathlib import Path
 
 import grpc
 import pytest
@@ -72,11 +71,6 @@ def is_healthy(address):
 
 def eventually(condition):
     return until(condition, "the condition holds", TIMEOUT)
-
-
-def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def descriptor_count(pid):

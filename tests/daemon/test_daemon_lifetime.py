@@ -15,7 +15,6 @@ from daemon_tools import (
     TIMEOUT,
     address_once_ready,
     connect,
-    cpu_seconds,
     descriptor_count,
     eventually,
     is_healthy,
@@ -23,7 +22,7 @@ from daemon_tools import (
 )
 
 from harness.build import LIB
-from harness.daemon import memory_kib
+from harness.daemon import cpu_seconds, memory_kib
 
 
 def core_share(pid, seconds):

@@ -1,6 +1,7 @@
 """A private expertd, on its own socket and a free loopback port."""
 
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -24,6 +25,12 @@ def memory_kib(pid):
     """The sizes in /proc that this kernel gives, such as VmRSS, by name."""
     status = Path(f"/proc/{pid}/status").read_text()
     return {name: int(kib) for name, kib in re.findall(r"^(\w+):\s+(\d+) kB", status, re.M)}
+
+
+def cpu_seconds(pid):
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)
 
 
 def thread_names(pid):

@@ -2,7 +2,7 @@
 
 import struct
 
-VERSION = 10
+VERSION = 11
 ERROR, JOIN, WELCOME, REGION, READY, ALLOC, FREE, GOODBYE, TIMING = range(1, 10)
 
 

@@ -1,14 +1,12 @@
 """How daemons find each other, whom they refuse, and what they make of a bad Sync."""
 
-import os
 import time
-from pathlib import Path
 
 import grpc
 import pytest
 
 from harness.cluster import UCX, reserved_ports
-from harness.daemon import Daemon
+from harness.daemon import Daemon, cpu_seconds, memory_kib
 from harness.messages import VERSION
 from harness.nodes import CPU, SHORT_GRACE
 from harness.peer import Visitor, shape_words, share
@@ -182,9 +180,7 @@ def test_a_malformed_sync_is_explained_and_harms_nothing(pool, visited):
 
 def test_an_idle_daemon_with_peers_is_cheap(pool):
     def usage():
-        fields = Path(f"/proc/{cluster[0].pid}/stat").read_text().rpartition(")")[2].split()
-        seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-        return seconds, int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+        return cpu_seconds(cluster[0].pid), memory_kib(cluster[0].pid)["VmRSS"] << 10
 
     with reserved_ports(1) as absent:
         cluster = pool.daemon(nodes=4)
