@@ -99,7 +99,7 @@ static const xpd_option_t options[] = {
      "The most bytes on their way from one rail to one of a peer's. Default: 4MiB", .low = 256,
      .high = 1 << 20, .variable = true},
     {"gpu-path", XPD_OPTION_CHOICE, &xpd_settings.gpu_path, NULL,
-     "How GPU parcels cross the network: through pinned host memory, or direct from GPU memory",
+     "How GPU parcels reach other nodes and pools: through host memory, or direct from the GPU's",
      .choices = xpd_path_choices, .variable = true},
     {"net-devices", XPD_OPTION_TEXT, &xpd_settings.net_devices, "NAME,...",
      "RDMA ports, and an interface for TCP. Default: that of --listen, and off loopback every port",
