@@ -37,8 +37,7 @@ typedef struct xpd_work {
     TAILQ_ENTRY(xpd_work) link;
     xpd_envelope_t envelope;
     xpd_peer_t *origin; /* NULL for this node. */
-    /* This node's requests have only their choices here, and lend their rows while they are open.
-     */
+    /* A request of this node has only its choices here, and lends its rows while it is open. */
     xpd_payload_t *request, *answer;
     xpd_request_t *lender;
     LIST_ENTRY(xpd_work) borrowers;

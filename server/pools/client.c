@@ -13,6 +13,7 @@
 typedef struct {
     uint64_t epoch; /* Of its dispatch, or 0. */
     bool combining;
+    bool has_mirrors; /* Its requests have had them from the start. */
     xpd_header_t combine;
 } call_t;
 
@@ -117,11 +118,10 @@ static xpd_rows_at_t mirror_of(const xpd_proxy_t *proxy, const call_t *call, uin
     return xpd_proxy_rows(proxy, xpd_parcel_from(&proxy->member->view, slot, 1 + shard));
 }
 
-/* Whether the client has read what the call's answers will overwrite. */
-static bool has_room(const xpd_proxy_t *proxy, const call_t *call)
+/* Whether the client has read what that combine's answers will overwrite. */
+static bool has_room(const xpd_proxy_t *proxy, uint64_t epoch)
 {
     const xpd_group_state_t *group = proxy->member->group;
-    uint64_t epoch = call->epoch + 1;
     return xpd_vrank_position(group, 0, xpd_proxy_slot(proxy, epoch)) >=
            xpd_step_need(epoch, xpd_publish_step(0), group->shape.depth).position;
 }
@@ -141,7 +141,7 @@ static xpd_status_t hear_dispatch(client_t *client, uint64_t epoch, const xpd_he
     xpd_request_t *requests = requests_of(client, call);
     if (call->epoch)
         return xpd_fail(XPD_ERR_MISMATCH, "it has overwritten a request that is not answered");
-    *call = (call_t){.epoch = epoch};
+    *call = (call_t){.epoch = epoch, .has_mirrors = has_room(proxy, epoch + 1)};
     for (uint32_t shard = 0; shard < proxy->pool->shape.shards; shard++) {
         if (!xpd_proxy_has_raised(proxy, epoch, 1 + shard)) {
             xpd_proxy_echo(proxy, epoch, 1 + shard, header);
@@ -150,7 +150,7 @@ static xpd_status_t hear_dispatch(client_t *client, uint64_t epoch, const xpd_he
     }
     for (uint32_t shard = 0; shard < proxy->pool->shape.shards; shard++) {
         XPD_TRY(make_request(client, epoch, shard, header->signature.tag, &requests[shard]));
-        if (has_room(proxy, call))
+        if (call->has_mirrors)
             requests[shard].mirror = mirror_of(proxy, call, shard);
         XPD_HOLD(&xpd_broker.lock);
         if (requests[shard].choices)
@@ -174,6 +174,8 @@ static xpd_status_t hear(xpd_proxy_t *proxy, uint64_t epoch, const xpd_header_t 
     }
     call->combining = true;
     call->combine = *header;
+    if (call->has_mirrors)
+        return XPD_OK;
     XPD_HOLD(&xpd_broker.lock);
     for (uint32_t shard = 0; shard < proxy->pool->shape.shards; shard++)
         requests_of(client, call)[shard].mirror = mirror_of(proxy, call, shard);

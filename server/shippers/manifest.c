@@ -40,8 +40,15 @@ static char *write_routes(const xpd_view_t *view, xpd_inbox_t *inbox,
     return to;
 }
 
-static xpd_section_t find_section(const xpd_view_t *view, xpd_inbox_t *inbox, uint32_t chunk)
+/* A parcel that the node's readers share is its first one's. */
+static xpd_section_t find_section(const xpd_stream_t *stream, uint32_t slot, uint32_t chunk,
+                                  uint32_t reader)
 {
+    const xpd_view_t *view = &stream->source->view;
+    uint32_t vrank = stream->source->group->nodes[stream->node].first_vrank + reader;
+    xpd_inbox_t *inbox = xpd_inbox_to(view, slot, vrank);
+    if (reader > 0 && (XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_SHARED))
+        return (xpd_section_t){0};
     xpd_remote_t ring = XPD_LOAD(xpd_remote_t, &inbox->header.remote);
     xpd_run_t rows = XPD_LOAD(xpd_label_t, xpd_label(inbox, chunk)).rows;
     uint64_t bytes = (uint64_t)ring.stride * ring.ring_rows;
@@ -50,6 +57,14 @@ static xpd_section_t find_section(const xpd_view_t *view, xpd_inbox_t *inbox, ui
     return (xpd_section_t){(uint64_t)(rows.first % ring.ring_rows) * ring.stride,
                            (uint64_t)xpd_min(rows.end - rows.first, ring.ring_rows) * ring.stride,
                            bytes, rows.first, ring.stride};
+}
+
+uint64_t xpd_chunk_bytes(const xpd_stream_t *stream, uint32_t slot, uint32_t chunk)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < stream->source->group->nodes[stream->node].count; i++)
+        bytes += find_section(stream, slot, chunk, i).bytes;
+    return bytes;
 }
 
 /* Those of a relay go ahead, while it may be writing all else. */
@@ -62,15 +77,12 @@ static bool has_only_headers(const xpd_stream_t *stream)
 static bool find_sections(const xpd_stream_t *stream, const xpd_node_t *node, uint32_t slot,
                           uint32_t chunk)
 {
-    const xpd_view_t *view = &stream->source->view;
     uint64_t total = 0;
     bool wraps = false;
     for (uint32_t i = 0; i < node->count; i++) {
-        xpd_inbox_t *inbox = xpd_inbox_to(view, slot, node->first_vrank + i);
         xpd_section_t *section = &stream->sections[1 + i];
-        bool has_none = has_only_headers(stream) ||
-                        (i > 0 && (XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_SHARED));
-        *section = has_none ? (xpd_section_t){0} : find_section(view, inbox, chunk);
+        *section =
+            has_only_headers(stream) ? (xpd_section_t){0} : find_section(stream, slot, chunk, i);
         total += section->bytes;
         wraps |= section->offset + section->bytes > section->ring_bytes;
     }

@@ -80,20 +80,6 @@ static bool has_reached(const xpd_stream_t *stream, uint32_t step)
            xpd_position(xpd_epoch_at(stream->shipped), step);
 }
 
-static uint64_t chunk_bytes(const xpd_stream_t *stream, uint32_t chunk)
-{
-    uint64_t bytes = 0;
-    for (uint32_t i = 0; i < stream->source->group->nodes[stream->node].count; i++) {
-        xpd_inbox_t *inbox = inbox_of(stream, i);
-        const xpd_run_t *rows = &xpd_label(inbox, chunk)->rows;
-        bytes += (uint64_t)(XPD_ONCE(rows->end) - XPD_ONCE(rows->first)) *
-                 XPD_ONCE(inbox->header.remote.stride);
-        if (XPD_ONCE(inbox->header.details.flags) & XPD_PARCEL_SHARED)
-            break;
-    }
-    return bytes;
-}
-
 /*
  * A daemon's successor takes a step again, and the receiver keeps the pieces that have landed. If a
  * rank was masked meanwhile, a relay or its sums would then differ from those.
@@ -111,7 +97,7 @@ static bool can_begin(const xpd_stream_t *stream, uint32_t step)
            (xpd_acquire(&inbox_of(stream, 0)->progress) ==
                 xpd_position(xpd_epoch_at(stream->shipped), step) &&
             repeats_alike(&stream->source->view.shape) &&
-            chunk_bytes(stream, xpd_step_chunk(step)) > XPD_PIECE_BYTES);
+            xpd_chunk_bytes(stream, slot_of(stream), xpd_step_chunk(step)) > XPD_PIECE_BYTES);
 }
 
 /* These two read the header, so the source must have begun the epoch. */

@@ -191,6 +191,8 @@ void xpd_shipping_recover(xpd_shipping_t *shipping);
 
 /* manifest.c */
 uint64_t xpd_manifest_capacity(const xpd_view_t *view, uint32_t readers);
+/* Of the rows that a stream's source has labelled for its node. */
+uint64_t xpd_chunk_bytes(const xpd_stream_t *stream, uint32_t slot, uint32_t chunk);
 /* Writes the manifest of a stream's next message, and gives its sections. */
 void xpd_manifest_write(const xpd_stream_t *stream, char *manifest);
 /* Fills the local ranks' inboxes from a remote vrank's manifest. Returns false if it is unsound. */
